@@ -1,0 +1,1 @@
+"""The built-in backends: one file per solver library."""

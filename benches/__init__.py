@@ -1,0 +1,1 @@
+"""The pytest-benchmark files: one per measure."""

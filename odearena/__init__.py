@@ -1,0 +1,28 @@
+"""odearena compares differentiable ODE solvers on recovering parameters from measurements.
+
+These names are what backend and bench files use. Every submodule is internal.
+"""
+
+from odearena.backend import Backend, Settings, Solver
+from odearena.errors import SolverError, UnsupportedError
+from odearena.frameworks.jax_solver import jax_solver
+from odearena.frameworks.torch_solver import torch_placer, torch_solver
+from odearena.measure.trial import Trial
+from odearena.model.arrays import Array
+from odearena.model.experiment import Experiment
+from odearena.model.problem import Model
+
+__all__ = [
+    "Array",
+    "Backend",
+    "Experiment",
+    "Model",
+    "Settings",
+    "Solver",
+    "SolverError",
+    "Trial",
+    "UnsupportedError",
+    "jax_solver",
+    "torch_placer",
+    "torch_solver",
+]

@@ -1,0 +1,3 @@
+from odearena.cli.main import main
+
+raise SystemExit(main())

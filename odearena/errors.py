@@ -1,0 +1,49 @@
+"""The ways in which things go wrong that are not bugs."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """A file or an argument is wrong. The message names the place and the cause."""
+
+
+class SolverError(Exception):
+    """A solve did not succeed. The message becomes the reason of a `failed` row."""
+
+    @classmethod
+    def step_limit(cls, max_steps: int) -> "SolverError":
+        return cls(
+            f"it reached the limit of {max_steps} steps; the problem may be stiff or unstable, "
+            "or need a higher --max-steps"
+        )
+
+
+class UnsupportedError(Exception):
+    """The backend cannot do this. The message becomes the reason of an `unsupported` row."""
+
+
+class UnavailableError(Exception):
+    """A library or a device is not on this machine."""
+
+
+class NoReferenceError(Exception):
+    """The reference cannot be solved, so nothing can be scored."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else a list."""
+    names = list(valid)
+    folded = {other.casefold(): other for other in names}
+    if nearest := difflib.get_close_matches(name.casefold(), folded, n=1):
+        return f"did you mean {folded[nearest[0]]!r}?"
+    if not names:
+        return "there are none"
+    listed = ", ".join(map(repr, names[:12]))
+    return f"choose from {listed}{', ...' if len(names) > 12 else ''}"
+
+
+def one_line(error: BaseException) -> str:
+    """An unexpected exception, short enough for a table."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

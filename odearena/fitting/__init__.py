@@ -1,0 +1,1 @@
+"""The optimisers that every backend shares."""

@@ -1,0 +1,41 @@
+"""Gradient descent and Adam: a fixed number of steps, each projected back into the bounds."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from odearena.errors import SolverError
+from odearena.fitting.search import Search
+from odearena.model.arrays import Array
+
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+
+
+def gradient_descent(search: Search, steps: int, lr: float) -> str:
+    return _descend(search, steps, lambda gradient, _: lr * gradient)
+
+
+def adam(search: Search, steps: int, lr: float) -> str:
+    mean, square = np.zeros((2, len(search.start)))
+
+    def update(gradient: Array, step: int) -> Array:
+        mean[:] = _BETA1 * mean + (1 - _BETA1) * gradient
+        square[:] = _BETA2 * square + (1 - _BETA2) * gradient**2
+        spread = np.sqrt(square / (1 - _BETA2**step))
+        return np.asarray(lr * mean / (1 - _BETA1**step) / (spread + _EPSILON))
+
+    return _descend(search, steps, update)
+
+
+def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) -> str:
+    x = search.start
+    loss, gradient = search.loss_and_gradient(x)
+    search.record(x, loss)
+    for step in range(1, steps + 1):
+        x = np.clip(x - update(gradient, step), search.lower, search.upper)
+        try:
+            loss, gradient = search.loss_and_gradient(x)
+        except SolverError as error:
+            raise SolverError(f"step {step} failed, so --lr may be too high: {error}") from None
+        search.record(x, loss)
+    return f"its {steps} steps were used up"

@@ -1,0 +1,95 @@
+"""What the optimisers share: coordinates to search in, and the record of a search."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from odearena.model.arrays import Array
+from odearena.model.problem import Parameter
+from odearena.objective import require_finite
+
+
+class Differentiable(Protocol):
+    def loss_and_gradient(self, p: Array) -> tuple[float, Array]: ...
+
+    def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]: ...
+
+
+class Iterate(NamedTuple):
+    evaluations: int  # so far
+    loss: float
+    parameters: Array
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The best point that was evaluated."""
+
+    parameters: Array
+    loss: float
+    evaluations: int
+    history: list[Iterate]  # the start, and then each iteration
+    stop: str  # why it ended, to follow "it stopped because"
+
+
+class Search:
+    """An objective in the coordinates x = p / unit, or log(p / unit) for a log parameter."""
+
+    def __init__(
+        self, objective: Differentiable, parameters: Sequence[Parameter], units: Array, start: Array
+    ) -> None:
+        self._objective, self._units = objective, units
+        self._log = np.array([each.log for each in parameters])
+        self._p_lower = np.array([max(e.lower, 0) if e.log else e.lower for e in parameters])
+        self._p_upper = np.array([each.upper for each in parameters])
+        self.start, self.lower, self.upper = map(self._to_x, (start, self._p_lower, self._p_upper))
+        self.evaluations = 0
+        self.history: list[Iterate] = []
+        self.best = Iterate(0, np.inf, start)
+        self.best_x = self.start
+
+    def loss_and_gradient(self, x: Array) -> tuple[float, Array]:
+        p, dp_dx = self._visit(x)
+        loss, gradient = self._objective.loss_and_gradient(p)
+        require_finite("loss or its gradient", loss, gradient)
+        self._keep_if_best(x, loss, p)
+        return loss, gradient * dp_dx
+
+    def residuals_and_jacobian(self, x: Array) -> tuple[Array, Array]:
+        p, dp_dx = self._visit(x)
+        residuals, jacobian = self._objective.residuals_and_jacobian(p)
+        loss = float(residuals @ residuals)
+        require_finite("loss or the Jacobian", loss, jacobian)
+        self._keep_if_best(x, loss, p)
+        return residuals, jacobian * dp_dx
+
+    def relative_move(self, x: Array, other: Array) -> float:
+        """The largest relative change of a parameter, taking one near zero as 1% of its unit."""
+        sizes = np.where(self._log, 1.0, np.maximum(np.abs(x), 0.01))
+        return float((np.abs(x - other) / sizes).max())
+
+    def record(self, x: Array, loss: float) -> None:
+        self.history.append(Iterate(self.evaluations, float(loss), self._to_p(x)))
+
+    def finish(self, stop: str) -> Fit:
+        return Fit(self.best.parameters, self.best.loss, self.evaluations, self.history, stop)
+
+    def _visit(self, x: Array) -> tuple[Array, Array]:
+        p = self._to_p(x)
+        require_finite("next set of parameters", p)
+        self.evaluations += 1
+        return p, np.where(self._log, p, self._units)
+
+    def _keep_if_best(self, x: Array, loss: float, p: Array) -> None:
+        if loss < self.best.loss:
+            self.best, self.best_x = Iterate(self.evaluations, loss, p), x.copy()
+
+    def _to_x(self, p: Array) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(self._log, np.log(p / self._units), p / self._units)
+
+    def _to_p(self, x: Array) -> Array:
+        p = self._units * np.exp(x, where=self._log, out=x.astype(float))
+        return np.clip(p, self._p_lower, self._p_upper)  # rounding must not cross a bound

@@ -1,0 +1,98 @@
+"""SciPy's L-BFGS-B and trust-region least squares, with stopping rules free of the data's units."""
+
+import numpy as np
+from scipy import optimize
+
+from odearena.errors import SolverError
+from odearena.fitting.search import Search
+from odearena.model.arrays import Array
+
+_SETTLED = "the parameters had settled"
+_QUIET_TRIALS = 3
+
+
+class _SettledError(Exception):
+    """Ends L-BFGS-B from inside a line search, where its callback has no say."""
+
+
+def lbfgs(search: Search, steps: int, tol: float) -> str:
+    """Stops once three trial points in a row lie within 10 × tol of the best one before them.
+
+    Closer in, a line search sees only the solver's noise, and would spend dozens of solves on it.
+    """
+    first_loss, first_gradient = search.loss_and_gradient(search.start)
+    search.record(search.start, first_loss)
+    unit = first_loss or 1.0
+    quiet = 0
+
+    def evaluate(x: Array) -> tuple[float, Array]:
+        nonlocal quiet
+        if (x == search.start).all():
+            return first_loss / unit, first_gradient / unit
+        quiet = quiet + 1 if search.relative_move(search.best_x, x) <= min(10 * tol, 1e-4) else 0
+        if quiet == _QUIET_TRIALS:
+            raise _SettledError
+        try:
+            loss, gradient = search.loss_and_gradient(x)
+        except SolverError:
+            loss = np.inf
+        if loss > 1e3 * unit:
+            # Against a wall this steep, or infinite, interpolation would give a step of nothing.
+            return 2.0, np.zeros_like(x)
+        return loss / unit, gradient / unit
+
+    def record(intermediate_result: optimize.OptimizeResult) -> None:
+        search.record(intermediate_result.x, intermediate_result.fun * unit)
+
+    try:
+        result = optimize.minimize(
+            evaluate,
+            search.start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=optimize.Bounds(search.lower, search.upper),
+            callback=record,
+            options={"maxiter": steps, "maxfun": 20 * steps + 20, "ftol": 0, "gtol": 0},
+        )
+    except _SettledError:
+        return _SETTLED
+    if result.nit >= steps:
+        return f"its {steps} steps were used up"
+    return _SETTLED if result.success else "no step along the gradient lowered the loss"
+
+
+def least_squares(search: Search, steps: int, tol: float) -> str:
+    """Stops once a step is smaller than tol, relative to the scaled parameters."""
+    latest = search.residuals_and_jacobian(search.start)
+    latest_x = search.start
+    unit = float(np.linalg.norm(latest[0])) or 1.0
+    # SciPy sizes its first trust region by |x0|, which says nothing when x0 is near 0.
+    origin = search.start - 1
+
+    def residuals(shifted: Array) -> Array:
+        nonlocal latest, latest_x
+        x = shifted + origin
+        if not np.allclose(x, latest_x, rtol=1e-15, atol=1e-16):
+            try:
+                latest, latest_x = search.residuals_and_jacobian(x), x
+            except SolverError:
+                return np.full_like(latest[0], np.inf)  # which shrinks the trust region
+        return latest[0] / unit
+
+    def jacobian(_: Array) -> Array:
+        # Asked for at the start and at each accepted point, straight after its residuals.
+        search.record(latest_x, float(latest[0] @ latest[0]))
+        return latest[1] / unit
+
+    with np.errstate(divide="ignore", invalid="ignore"):  # SciPy's, where the Jacobian is zero
+        result = optimize.least_squares(
+            residuals,
+            search.start - origin,
+            jacobian,
+            bounds=(search.lower - origin, search.upper - origin),
+            xtol=min(tol, 1e-5),
+            ftol=None,
+            gtol=1e-15,
+            max_nfev=steps + 1,
+        )
+    return _SETTLED if result.success else f"its {steps} steps were used up"

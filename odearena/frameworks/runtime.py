@@ -1,0 +1,120 @@
+"""Sets a process up for a backend: environment, imports, precision and device."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+from collections.abc import Callable
+from functools import cache
+
+from packaging.version import Version
+
+from odearena.backend import Backend
+from odearena.errors import UnavailableError, UnsupportedError, one_line
+from odearena.frameworks.jax_solver import jax_device
+from odearena.frameworks.torch_solver import torch_device
+from odearena.hardware import cpu_name
+from odearena.model.codegen import Framework
+
+_EXTRA_OPTIONS = "--xla_backend_extra_options="
+_LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
+
+
+def modules_of(backend: Backend) -> list[str]:
+    return list(dict.fromkeys([backend.framework, *backend.requires]))
+
+
+def require_usable(backend: Backend, device: str, dtype: str) -> None:
+    """All that can be told without importing anything."""
+    if backend.framework == "numpy" and device != "cpu":
+        raise UnsupportedError("it runs on the CPU only; use --device cpu")
+    if backend.framework == "numpy" and dtype != "float64":
+        raise UnsupportedError("it computes in float64 only; use --dtype float64")
+    for module in modules_of(backend):
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            raise UnavailableError(f"{module} is not installed; install it to measure this backend")
+
+
+def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, str]:
+    """Variables that must be set before the framework starts."""
+    if framework != "jax":
+        return {}
+    variables = {
+        "JAX_ENABLE_COMPILATION_CACHE": "false",  # or a first call is not cold
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    if device == "cpu":
+        variables["JAX_PLATFORMS"] = "cpu"
+        if not stock and _loop_flag_helps():
+            variables["XLA_FLAGS"] = _with_loop_flag(os.environ.get("XLA_FLAGS", ""))
+    return variables
+
+
+def uses_loop_flag(framework: Framework) -> bool:
+    """In this process."""
+    return framework == "jax" and _LOOP_THRESHOLD in os.environ.get("XLA_FLAGS", "")
+
+
+def _loop_flag_helps() -> bool:
+    """The flag has XLA compile a small loop as one kernel. From 0.12 on, JAX is as fast without."""
+    try:
+        return Version(importlib.metadata.version("jaxlib")) < Version("0.12")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def _with_loop_flag(flags: str) -> str:
+    if _LOOP_THRESHOLD in flags:
+        return flags
+    option = f"{_EXTRA_OPTIONS}{_LOOP_THRESHOLD}=1000000"
+    if _EXTRA_OPTIONS in flags:
+        return flags.replace(_EXTRA_OPTIONS, f"{option},", 1)
+    return f"{flags} {option}".strip()
+
+
+def start(backend: Backend, device: str, dtype: str) -> str:
+    """Imports the libraries and wakes the device, so that no clock counts either. Gives its name."""
+    require_usable(backend, device, dtype)
+    for module in modules_of(backend):
+        try:
+            importlib.import_module(module)
+        except (ImportError, OSError) as error:
+            raise UnavailableError(f"{module} cannot be imported: {one_line(error)}") from None
+    if backend.framework == "jax":
+        # Off for float32, where a float64 time would promote the state.
+        importlib.import_module("jax").config.update("jax_enable_x64", dtype == "float64")
+    return wake(backend.framework, device)
+
+
+def wake(framework: Framework, device: str) -> str:
+    """The device's name, once a first array has been to it and back."""
+    name = None
+    if framework == "jax":
+        import jax
+
+        found = jax_device(device)
+        jax.device_put(0.0, found).block_until_ready()
+        name = None if found.platform == "cpu" else str(found.device_kind)
+    elif framework == "torch":
+        import torch
+
+        placed = torch_device(device)
+        torch.zeros(1, device=placed).cpu()
+        name = None if placed.type == "cpu" else torch.cuda.get_device_name(placed)
+    return name or cpu_name()
+
+
+@cache
+def compilation_counter(framework: Framework) -> Callable[[], int]:
+    """Counts what has been traced or compiled since the counter was first asked for."""
+    events: list[str] = []
+
+    def listen(event: str, duration_secs: float, **_: str | int) -> None:
+        if event.startswith("/jax/core/compile/"):
+            events.append(event)
+
+    if framework == "jax":
+        import jax.monitoring
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+    return events.__len__

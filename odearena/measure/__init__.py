@@ -1,0 +1,1 @@
+"""What happens inside a cell's process: timing and scoring."""

@@ -1,0 +1,1 @@
+"""What a problem is: an expression graph, experiments, and the code made from them."""

@@ -1,0 +1,54 @@
+"""Keeps the branch that a `where` does not take from spoiling a reverse-mode gradient.
+
+In where(y > 0, sqrt(y), 0), JAX and PyTorch send a zero back through sqrt(y) even when y < 0, and
+0 × NaN is NaN. The cure is a second `where`, which hands sqrt a harmless number there.
+"""
+
+from collections.abc import Sequence
+
+from odearena.model.graph import Graph
+
+_HARMLESS = 0.5  # inside the domain of every operation below
+_RISKY_ARGUMENTS = {
+    "divide": (1,),
+    "power": (0, 1),
+    "atan2": (1,),
+    **dict.fromkeys(("sqrt", "log", "log10", "asin", "acos", "exp", "sinh", "cosh"), (0,)),
+}
+
+
+def guard_branches(graph: Graph, roots: Sequence[int]) -> list[int]:
+    in_use = _conditions_of_use(graph, roots)
+
+    def guard(node: int, args: list[int]) -> int | None:
+        op = graph.nodes[node].op
+        if op == "where":
+            return graph.apply(op, graph.nodes[node].args[0], *args[1:])
+        if op not in _RISKY_ARGUMENTS or node not in in_use:
+            return None
+        for position in _RISKY_ARGUMENTS[op]:
+            if graph.value(args[position]) is None:
+                harmless = graph.constant(_HARMLESS)
+                args[position] = graph.apply("where", in_use[node], args[position], harmless)
+        return graph.apply(op, *args)
+
+    return graph.rewrite(roots, guard)
+
+
+def _conditions_of_use(graph: Graph, roots: Sequence[int]) -> dict[int, int]:
+    """For each node, the condition under which its value reaches a root."""
+    in_use = dict.fromkeys(roots, graph.constant(1))
+    for node in reversed(graph.needed(roots)):
+        if node not in in_use:  # it serves only conditions, and they pass no gradient
+            continue
+        op, args, _ = graph.nodes[node]
+        uses = [(arg, in_use[node]) for arg in args]
+        if op == "where":
+            sides = (args[0], graph.apply("logical_not", args[0]))
+            uses = [
+                (branch, graph.apply("logical_and", in_use[node], side))
+                for branch, side in zip(args[1:], sides, strict=True)
+            ]
+        for arg, condition in uses:
+            in_use[arg] = graph.apply("logical_or", in_use.get(arg, condition), condition)
+    return in_use

@@ -1,0 +1,120 @@
+"""A problem: named parameters, a model, and the experiments that share them."""
+
+import hashlib
+import math
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+
+from odearena.model.arrays import Array
+from odearena.model.codegen import Framework, Function, generate
+from odearena.model.experiment import Experiment
+from odearena.model.graph import Graph, Node
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A fitted parameter."""
+
+    name: str
+    guess: float
+    truth: float | None = None
+    lower: float = -math.inf
+    upper: float = math.inf
+    log: bool = False
+
+    @property
+    def size(self) -> float:
+        """What counts as large for this parameter."""
+        return abs(self.guess) or 1.0
+
+
+class ModelFunctions(NamedTuple):
+    """The model in one framework. t is time, y the state, u the inputs, p the parameters."""
+
+    initial: Function  # (t, u, p) -> y
+    rate: Function  # (t, y, u, p) -> dy/dt
+    outputs: Function  # (t, y, u, p) -> (R, K), where t, y and u have R rows
+    residuals: Function  # (t, y, u, p, readings, weights) -> (R, K); unweighted, 0 in a gap
+
+
+@dataclass(frozen=True)
+class Model:
+    """The equations. A backend needs `functions` and the names; the graph is internal."""
+
+    parameters: tuple[Parameter, ...]
+    states: tuple[str, ...]
+    columns: tuple[str, ...]  # the observed ones
+    scored: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    initial_nodes: tuple[int, ...]
+    rate_nodes: tuple[int, ...]
+    output_nodes: tuple[int, ...]
+    residual_nodes: tuple[int, ...]
+    scored_nodes: tuple[int, ...]
+    energy_node: int | None
+
+    def functions(self, framework: Framework) -> ModelFunctions:
+        graph = Graph(self.nodes)
+        with_data = "t, y, u, p, readings, weights"
+        return ModelFunctions(
+            initial=generate(graph, self.initial_nodes, "t, u, p", framework),
+            rate=generate(graph, self.rate_nodes, "t, y, u, p", framework),
+            outputs=generate(graph, self.output_nodes, "t, y, u, p", framework, rows=True),
+            residuals=generate(graph, self.residual_nodes, with_data, framework, rows=True),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    name: str
+    description: str
+    model: Model
+    experiments: tuple[Experiment, ...]
+    stiff: bool = False
+    time_label: str = "t"
+    notes: tuple[str, ...] = ()  # what the reader skipped or assumed
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.model.parameters
+
+    @property
+    def guess(self) -> Array:
+        return np.array([parameter.guess for parameter in self.parameters])
+
+    @property
+    def truth(self) -> Array:
+        """NaN where it is not known."""
+        return np.array([parameter.truth for parameter in self.parameters], dtype=float)
+
+    @property
+    def sizes(self) -> Array:
+        return np.array([parameter.size for parameter in self.parameters])
+
+    @property
+    def weights(self) -> Array:
+        """Of all experiments' rows, one below the other."""
+        return np.concatenate([experiment.weights for experiment in self.experiments])
+
+    @property
+    def reading_count(self) -> int:
+        return int(np.count_nonzero(self.weights))
+
+    def named(self, p: Array) -> dict[str, float]:
+        return {each.name: float(value) for each, value in zip(self.parameters, p, strict=True)}
+
+    def scored(self, p: Array) -> Array:
+        """The quantities on which recovery is scored."""
+        function = generate(Graph(self.model.nodes), self.model.scored_nodes, "p", "numpy")
+        return np.asarray(function(p))
+
+    def digest(self) -> str:
+        """Changes with all that changes an answer, and not with the file's name or place."""
+        digest = hashlib.sha256(repr((self.model, self.stiff)).encode())
+        for experiment in self.experiments:
+            for field in fields(experiment):
+                array = getattr(experiment, field.name)
+                digest.update(repr(array.shape).encode() + array.astype("<f8").tobytes())
+        return digest.hexdigest()

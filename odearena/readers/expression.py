@@ -1,0 +1,171 @@
+"""Parses an expression into the graph. Only the grammar below is known, and nothing is run.
+
+sum       = product {("+" | "-") product}
+product   = signed {("*" | "/") signed}
+signed    = ("+" | "-") signed | atom [("^" | "**") signed]
+atom      = number | name | name "(" sum {"," sum} ")" | "(" sum ")"
+          | "where" "(" condition "," sum "," sum ")"
+condition = sum comparison sum {comparison sum}
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from functools import reduce
+from typing import NamedTuple
+
+from odearena.errors import suggest
+from odearena.model.graph import Graph
+
+NAME = re.compile(r"[^\W\d]\w*")
+MAX_DEPTH = 100
+
+_TOKEN = re.compile(
+    rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>{NAME.pattern})"
+    r"|(?P<symbol>\*\*|[<>=!]=|\S)"
+)
+_ARITIES = dict.fromkeys(
+    re.split(" ", "sin cos tan asin acos atan sinh cosh tanh exp log log10 sqrt abs sign"), 1
+) | {"atan2": 2}
+_EXTREMES = {"min": "minimum", "max": "maximum"}
+_COMPARISONS = {
+    "<": "less",
+    "<=": "less_equal",
+    ">": "less",
+    ">=": "less_equal",
+    "==": "equal",
+    "!=": "not_equal",
+}
+
+
+class ExpressionError(Exception):
+    """The cause, and where in the expression. The caller knows the file and the key."""
+
+
+class UnknownNameError(ExpressionError):
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+class _Token(NamedTuple):
+    kind: str | None
+    text: str
+    position: int
+
+
+def parse(text: str, graph: Graph, names: Mapping[str, int]) -> int:
+    """The node for `text`. `names` are the user's, and win over `t` and `pi`."""
+    known = {"t": graph.variable("t"), "pi": graph.constant(math.pi), **names}
+    parser = _Parser(text, graph, known)
+    node = parser.sum()
+    parser.expect("")
+    for part in graph.needed([node]):
+        if not math.isfinite(graph.value(part) or 0):
+            raise ExpressionError(f"a constant part of it comes to {graph.value(part)}")
+    return node
+
+
+class _Parser:
+    def __init__(self, text: str, graph: Graph, names: Mapping[str, int]) -> None:
+        self.graph = graph
+        self.names = names
+        self.depth = 0
+        tokens = [_Token(m.lastgroup, m.group(), m.start()) for m in _TOKEN.finditer(text)]
+        self.ahead = [_Token("end", "", len(text)), *reversed(tokens)]
+
+    def take(self, *texts: str) -> str | None:
+        return self.ahead.pop().text if self.ahead[-1].text in texts else None
+
+    def expect(self, text: str) -> None:
+        if self.take(text) is None:
+            raise self.unexpected(repr(text) if text else "an operator")
+
+    def unexpected(self, wanted: str) -> ExpressionError:
+        token = self.ahead[-1]
+        if token.kind == "end":
+            return ExpressionError(f"it ends where {wanted} should follow")
+        message = f"expected {wanted} at character {token.position + 1}, found {token.text!r}"
+        if token.text in _COMPARISONS:
+            message += "; a comparison can only be the first argument of where(...)"
+        return ExpressionError(message)
+
+    def sum(self) -> int:
+        node = self.product()
+        while sign := self.take("+", "-"):
+            node = self.graph.apply("add" if sign == "+" else "subtract", node, self.product())
+        return node
+
+    def product(self) -> int:
+        node = self.signed()
+        while sign := self.take("*", "/"):
+            node = self.graph.apply("multiply" if sign == "*" else "divide", node, self.signed())
+        return node
+
+    def signed(self) -> int:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise ExpressionError(f"it is nested more than {MAX_DEPTH} levels deep")
+        if sign := self.take("+", "-"):
+            node = self.signed() if sign == "+" else self.graph.apply("negative", self.signed())
+        else:
+            node = self.atom()
+            if self.take("^", "**"):
+                node = self.graph.apply("power", node, self.signed())
+        self.depth -= 1
+        return node
+
+    def atom(self) -> int:
+        if self.take("("):
+            node = self.sum()
+            self.expect(")")
+            return node
+        if self.ahead[-1].kind not in ("number", "name"):
+            raise self.unexpected("a number, a name or '('")
+        token = self.ahead.pop()
+        if token.kind == "number":
+            return self.graph.constant(float(token.text))
+        if self.take("("):
+            return self.call(token)
+        if token.text not in self.names:
+            raise UnknownNameError(
+                f"unknown name {token.text!r} at character {token.position + 1}; "
+                + suggest(token.text, self.names),
+                token.text,
+            )
+        return self.names[token.text]
+
+    def call(self, function: _Token) -> int:
+        name = function.text
+        arities = _ARITIES | {"where": 3} | dict.fromkeys(_EXTREMES, 2)
+        if name not in arities:
+            advice = f"to multiply, write {name}*(...)" if name in self.names else None
+            raise ExpressionError(
+                f"unknown function {name!r} at character {function.position + 1}; "
+                + (advice or suggest(name, arities))
+            )
+        args = [self.condition() if name == "where" else self.sum()]
+        while self.take(","):
+            args.append(self.sum())
+        self.expect(")")
+        if name in _EXTREMES and len(args) >= 2:
+            return reduce(lambda a, b: self.graph.apply(_EXTREMES[name], a, b), args)
+        if len(args) != arities[name]:
+            raise ExpressionError(
+                f"{name} at character {function.position + 1} takes {arities[name]} "
+                f"argument{'s' * (arities[name] > 1)}, not {len(args)}"
+            )
+        return self.graph.apply(name, *args)
+
+    def condition(self) -> int:
+        left = self.sum()
+        if self.ahead[-1].text not in _COMPARISONS:
+            raise self.unexpected("a comparison such as '<'")
+        holds = self.graph.constant(1)
+        while symbol := self.take(*_COMPARISONS):
+            right = self.sum()
+            sides = (right, left) if symbol.startswith(">") else (left, right)
+            comparison = self.graph.apply(_COMPARISONS[symbol], *sides)
+            holds = self.graph.apply("logical_and", holds, comparison)
+            left = right
+        return holds

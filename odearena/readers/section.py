@@ -1,0 +1,66 @@
+"""Typed access to a TOML table, with messages that name the file and the key."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from odearena.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Section:
+    file: Path
+    entries: dict[str, Any]
+    path: tuple[str, ...] = ()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.entries
+
+    def place(self, key: str | None = None) -> str:
+        keys = self.path if key is None else (*self.path, key)
+        if not self.path:
+            return ": ".join([str(self.file), *keys])
+        return f"{self.file}: [{keys[0]}] {'.'.join(keys[1:])}".rstrip()
+
+    def error(self, key: str | None, cause: str) -> InputError:
+        return InputError(f"{self.place(key)}: {cause}")
+
+    def allow(self, *keys: str) -> None:
+        for key in self.entries:
+            if key not in keys:
+                raise self.error(None, f"unknown key {key!r}; {suggest(key, keys)}")
+
+    def get(self, key: str, kinds: tuple[type, ...], wanted: str) -> Any:
+        if key not in self.entries:
+            raise self.error(None, f"{key!r} is missing; it should be {wanted}")
+        if type(self.entries[key]) not in kinds:
+            raise self.error(key, f"should be {wanted}, not {self.entries[key]!r:.80}")
+        return self.entries[key]
+
+    def is_table(self, key: str) -> bool:
+        return isinstance(self.entries[key], dict)
+
+    def table(self, key: str, wanted: str = "a table") -> "Section":
+        """An absent table is an empty one."""
+        entries = self.get(key, (dict,), wanted) if key in self else {}
+        return Section(self.file, entries, (*self.path, key))
+
+    def text(self, key: str) -> str:
+        return str(self.get(key, (str,), "text in quotes"))
+
+    def choice(self, key: str, choices: Sequence[str]) -> str:
+        value = str(self.get(key, (str,), " or ".join(f'"{choice}"' for choice in choices)))
+        if value not in choices:
+            raise self.error(key, f"unknown value {value!r}; {suggest(value, choices)}")
+        return value
+
+    def number(self, key: str, *, finite: bool = True) -> float:
+        value = float(str(self.get(key, (int, float), "a number")))  # a huge int becomes inf
+        if math.isnan(value) or (finite and math.isinf(value)):
+            raise self.error(key, f"should be a finite number, not {value}")
+        return value

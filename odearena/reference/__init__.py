@@ -1,0 +1,1 @@
+"""The right answers, by methods that no backend uses."""

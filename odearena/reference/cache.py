@@ -1,0 +1,62 @@
+"""Keeps reference results on disk, under a digest of the problem and of the code that solves it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import platformdirs
+import scipy
+
+from odearena.files import write_atomically
+from odearena.model.problem import Problem
+from odearena.reference.at_guess import AtGuess, Target, solve_at_guess
+from odearena.reference.optimum import Optimum, find_optimum
+
+_Result = TypeVar("_Result", AtGuess, Optimum)
+
+
+def cached_at_guess(problem: Problem) -> AtGuess:
+    def decode(stored: dict[str, Any]) -> AtGuess:
+        targets = {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
+        return AtGuess(**stored | targets)
+
+    return _cached(problem, solve_at_guess, decode)
+
+
+def cached_optimum(problem: Problem) -> Optimum:
+    return _cached(problem, find_optimum, lambda stored: Optimum(**stored))
+
+
+def _cached(
+    problem: Problem,
+    compute: Callable[[Problem], _Result],
+    decode: Callable[[dict[str, Any]], _Result],
+) -> _Result:
+    folder = Path(os.environ.get("ODEARENA_CACHE") or platformdirs.user_cache_dir("odearena"))
+    path = folder / f"{compute.__name__}-{problem.digest()[:32]}-{_code_digest()}.json"
+    with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged: solve again
+        return decode(json.loads(path.read_bytes(), object_hook=_from_json))
+    result = compute(problem)
+    with suppress(OSError):  # a cache that cannot be written costs only time
+        write_atomically(path, json.dumps(asdict(result), default=lambda a: {"array": a.tolist()}))
+    return result
+
+
+def _from_json(entries: dict[str, Any]) -> Any:
+    return np.array(entries["array"]) if set(entries) == {"array"} else entries
+
+
+@cache
+def _code_digest() -> str:
+    digest = hashlib.sha256(scipy.__version__.encode())
+    for package in ("model", "fitting", "reference"):
+        for file in sorted((Path(__file__).parents[1] / package).glob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,70 @@
+"""What the data can tell apart near one point, read from the Jacobian of the residuals."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import connected_components
+
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.reference.linearised import Linearised
+from odearena.reference.solver import Solution
+
+_NO_EFFECT = 1e-9  # of the signal, when the parameter changes by its own size
+_SINGULAR = 1e-7  # well above the reference's error, and well below any fit's reach
+_INVOLVED = 1e-4  # the share of a direction that lies in the null space
+
+
+class Identifiability:
+    """The columns of J are scaled to length 1 first, so that units play no part."""
+
+    def __init__(self, problem: Problem, p: Array, solution: Solution) -> None:
+        self._problem, self._p = problem, p
+        self._loss = solution.loss
+        logs = [parameter.log for parameter in problem.parameters]
+        sizes = np.where(logs, p, np.maximum(np.abs(p), problem.sizes))
+        lengths = np.linalg.norm(solution.jacobian, axis=0)
+        idle = lengths * sizes <= _NO_EFFECT * solution.signal
+        self._units = np.where(idle, sizes, 1 / np.where(idle, 1, lengths))
+        scaled = np.where(idle, 0.0, solution.jacobian * self._units)
+        padding = np.zeros((len(p), len(p)))  # so that there is a singular value for each column
+        _, singular, directions = np.linalg.svd(np.vstack([scaled, padding]), full_matrices=False)
+        seen = singular > _SINGULAR
+        self._null = directions[~seen]
+        self._inverse_root = directions[seen] / singular[seen, None]
+
+    def groups(self) -> list[list[str]]:
+        """Parameters that can change together, or one alone, with no effect on the outputs."""
+        linked = np.abs(self._null.T @ self._null) > _INVOLVED**2
+        _, labels = connected_components(linked, directed=False)
+        groups: dict[int, list[str]] = {}
+        for k, parameter in enumerate(self._problem.parameters):
+            if linked[k, k]:
+                groups.setdefault(labels[k], []).append(parameter.name)
+        return list(groups.values())
+
+    def identifiable_scores(self) -> NDArray[np.bool_]:
+        return self._identifiable(self._score_gradients())
+
+    def standard_errors(self) -> dict[str, float]:
+        """Of each parameter and scored quantity that is identifiable: √diag(s² G (JᵀJ)⁺ Gᵀ).
+
+        The noise level s² is estimated from the residuals, so sigma sets relative weights only.
+        """
+        freedom = self._problem.reading_count - len(self._inverse_root)
+        if freedom <= 0:
+            return {}
+        names = [*(each.name for each in self._problem.parameters), *self._problem.model.scored]
+        gradients = np.vstack([np.eye(len(self._p)), self._score_gradients()])
+        spreads = np.linalg.norm((gradients * self._units) @ self._inverse_root.T, axis=1)
+        errors = np.sqrt(self._loss / freedom) * spreads
+        known = self._identifiable(gradients)
+        return {name: float(errors[k]) for k, name in enumerate(names) if known[k]}
+
+    def _score_gradients(self) -> Array:
+        scored = Linearised(self._problem.model, self._problem.model.scored_nodes, "p")
+        return scored.by_parameter(scored(self._p)[1])
+
+    def _identifiable(self, gradients: Array) -> NDArray[np.bool_]:
+        scaled = gradients * self._units
+        hidden = np.linalg.norm(scaled @ self._null.T, axis=1)
+        return np.asarray(hidden <= _INVOLVED * np.linalg.norm(scaled, axis=1))

@@ -1,0 +1,139 @@
+"""Steps the sensitivity equations through an experiment with SciPy's DOP853 or Radau."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.integrate import DOP853, Radau
+
+from odearena.errors import NoReferenceError
+from odearena.model.arrays import Array
+from odearena.model.experiment import Experiment, Segment
+from odearena.reference.sensitivity import SensitivitySystem
+
+# Error control cannot see a pulse in t that falls between a step's stages.
+_FEWEST_STEPS_IF_FORCED = 400
+
+
+class StepLimitError(NoReferenceError):
+    """The steps ran out, which for an explicit method is the sign of stiffness."""
+
+
+@dataclass(frozen=True)
+class Method:
+    implicit: bool
+    rtol: float
+    atol: Array | float
+    max_steps: int  # beyond ten for each of the experiment's times
+
+
+class Integration:
+    """One solve. `values` has z at the experiment's times, and `peaks` the largest |z| seen."""
+
+    def __init__(
+        self, system: SensitivitySystem, experiment: Experiment, p: Array, method: Method
+    ) -> None:
+        self._system, self._p, self._method = system, p, method
+        self._end = experiment.times[-1]
+        self._step_limit = method.max_steps + 10 * len(experiment.times)
+        span = self._end - experiment.times[0]
+        self._longest_step = span / _FEWEST_STEPS_IF_FORCED if system.depends_on_time else np.inf
+        self.steps = 0
+        with np.errstate(all="ignore"):
+            values = [system.initial(experiment.times[0], experiment.inputs[0], p)]
+            self.peaks = np.abs(values[0])
+            for segment in experiment.segments:
+                values += self._through(segment, values[-1])
+        self.values = np.array(values)
+
+    def _through(self, segment: Segment, z: Array) -> list[Array]:
+        """z at the segment's times after its first."""
+        system, p = self._system, self._p
+        found: list[Array] = []
+        stepper = self._start(segment, segment.times[0], z)
+        while len(found) < len(segment.times) - 1:
+            before = (stepper.t, stepper.y)
+            self._step(stepper, segment)
+            reached, restart = stepper.t, None
+            sides = partial(system.sides, segment=segment, p=p)
+            if system.has_switches and (sides(*before) != sides(reached, stepper.y)).any():
+                left, right = _bracket(sides, stepper.dense_output(), before, (reached, stepper.y))
+                reached, restart = right[0], system.cross(left, right, segment, p)
+            due = segment.times[len(found) + 1 : np.searchsorted(segment.times, reached, "right")]
+            if len(due) == 1 and due[0] == stepper.t:
+                found.append(stepper.y)
+            elif len(due):
+                found.extend(stepper.dense_output()(due).T)
+            if restart is not None and reached < segment.times[-1]:
+                stepper = self._start(segment, reached, restart)
+        return found
+
+    def _start(self, segment: Segment, t: float, z: Array) -> Any:
+        rate = partial(self._system.rate, segment=segment, p=self._p)
+        for what, values in (("value", z), ("rate", rate(t, z))):
+            if not np.isfinite(values).all():
+                name = self._name(int(np.argmin(np.isfinite(values))))
+                raise _failure(t, f"the {what} of {name} is not finite there")
+        method = self._method
+        options: dict[str, Any] = {"rtol": method.rtol, "atol": method.atol}
+        options["max_step"] = self._longest_step
+        if not method.implicit:
+            return DOP853(rate, t, z, segment.times[-1], **options)
+        jac = partial(self._system.newton_matrix, segment=segment, p=self._p)
+        return Radau(rate, t, z, segment.times[-1], jac=jac, **options)
+
+    def _step(self, stepper: Any, segment: Segment) -> None:
+        self.steps += 1
+        if self.steps > self._step_limit:
+            raise StepLimitError(
+                f"the solution fails at t = {stepper.t:.6g}: {self._step_limit} steps did not "
+                f"reach t = {self._end:.6g}; is the model very fast, or does it chatter?"
+            )
+        try:
+            stepper.step()
+        except ValueError:  # Radau's linear algebra refuses infinities
+            stepper.status = "failed"
+        if stepper.status == "failed" or not np.isfinite(stepper.y).all():
+            raise _failure(stepper.t, self._diagnose(stepper.t, stepper.y, segment))
+        self.peaks = np.maximum(self.peaks, np.abs(stepper.y))
+
+    def _diagnose(self, t: float, z: Array, segment: Segment) -> str:
+        y = z[: self._system.states]
+        rate = self._system.rate(t, z, segment, self._p)[: len(y)]
+        k = int(np.argmax(np.nan_to_num(np.abs(rate), nan=np.inf)))
+        at_peak = not abs(y[k]) < self.peaks[k]
+        if at_peak and not abs(rate[k]) * (self._end - segment.times[0]) < 1e6 * abs(y[k]):
+            cause = f"{self._name(k)} grows without bound (it has reached {y[k]:.3g})"
+        else:
+            state = ", ".join(f"{self._name(k)} = {value:.3g}" for k, value in enumerate(y[:6]))
+            cause = f"the rate is singular or undefined just past {state}"
+        return f"{cause}, before the last reading at t = {self._end:.6g}"
+
+    def _name(self, index: int) -> str:
+        model = self._system.model
+        column, state = divmod(index, len(model.states))
+        name = model.states[state]
+        return f"∂{name}/∂{model.parameters[column - 1].name}" if column else name
+
+
+def _failure(t: float, cause: str) -> NoReferenceError:
+    return NoReferenceError(f"the solution fails at t = {t:.6g}: {cause}")
+
+
+def _bracket(
+    sides: Callable[[float, Array], Array],
+    solution: Callable[[float], Array],
+    left: tuple[float, Array],
+    right: tuple[float, Array],
+) -> tuple[tuple[float, Array], tuple[float, Array]]:
+    """Points just before and just after a switch within a step."""
+    start = sides(*left)
+    for _ in range(50):
+        t = (left[0] + right[0]) / 2
+        if not left[0] < t < right[0]:
+            break
+        middle = (t, solution(t))
+        left, right = (middle, right) if (sides(*middle) == start).all() else (left, middle)
+    return left, right

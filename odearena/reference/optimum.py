@@ -1,0 +1,121 @@
+"""The reference's own least-squares optimum: what a fit is scored against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from odearena.errors import NoReferenceError, SolverError
+from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.reference.identifiability import Identifiability
+from odearena.reference.solver import ReferenceSolver, Solution
+
+_SEARCH_RTOL = 1e-7
+
+
+@dataclass(frozen=True)
+class Optimum:
+    parameters: Array
+    loss: float
+    identifiable: NDArray[np.bool_]  # for each scored quantity
+    floor: float  # how far the last Gauss-Newton step would still move them
+
+
+@dataclass(frozen=True)
+class _Objective:
+    solver: ReferenceSolver
+    rtol: float
+
+    def _solve(self, p: Array) -> Solution:
+        try:
+            return self.solver.solve(p, self.rtol)
+        except NoReferenceError as error:  # at a trial point: the optimiser steps back
+            raise SolverError(str(error)) from None
+
+    def loss_and_gradient(self, p: Array) -> tuple[float, Array]:
+        solution = self._solve(p)
+        return solution.loss, solution.gradient
+
+    def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
+        solution = self._solve(p)
+        return solution.residuals, solution.jacobian
+
+
+def distance(problem: Problem, p: Array, target: Array, counted: NDArray[np.bool_]) -> float | None:
+    """The largest relative error of the counted scored quantities, of those with a target."""
+    wanted = problem.scored(target)
+    counted = counted & ~np.isnan(wanted)
+    if not counted.any():
+        return None
+    at_guess = np.abs(problem.scored(problem.guess))
+    sizes = np.where(wanted != 0, np.abs(wanted), np.where(at_guess > 0, at_guess, 1.0))
+    errors = np.abs(problem.scored(p) - wanted) / sizes
+    return float(np.nan_to_num(errors[counted], nan=np.inf).max())
+
+
+def find_optimum(problem: Problem) -> Optimum:
+    """Searches from the guess with both optimisers, since they can end in different minima."""
+    solver = ReferenceSolver(problem, problem.guess)
+    rough = _Objective(solver, _SEARCH_RTOL)
+    lbfgs = minimise(rough, problem.parameters, Optimizer("lbfgs", steps=60), 1e-5)
+    return refine(problem, [problem.guess, lbfgs.parameters], solver)
+
+
+def refine(
+    problem: Problem, starts: Sequence[Array], solver: ReferenceSolver | None = None
+) -> Optimum:
+    """The lowest of the minima that are reached from `starts` and from the truth."""
+    solver = solver or ReferenceSolver(problem, starts[0])
+    least_squares = Optimizer("least-squares", steps=200)
+    fits, failure = [], None
+    for start in [*starts, *_truth_as_start(problem)]:
+        try:
+            rough = _Objective(solver, _SEARCH_RTOL)
+            fits.append(minimise(rough, problem.parameters, least_squares, _SEARCH_RTOL, start))
+        except SolverError as error:
+            failure = error
+    if not fits:
+        raise NoReferenceError(str(failure))
+    lowest = min(fit.loss for fit in fits)
+    # Of minima that are equally low (k and −k, say), the one that the first start leads to.
+    slack = 1e-5 * lowest + 1e-12 * fits[0].history[0].loss
+    best = next(fit for fit in fits if fit.loss <= lowest + slack).parameters
+
+    solver = ReferenceSolver(problem, best)
+    tight = _Objective(solver, solver.rtol)
+    p = minimise(tight, problem.parameters, least_squares, 1e-10, best).parameters
+    solution = solver.solve(p)
+    identifiable = Identifiability(problem, p, solution).identifiable_scores()
+    p, further = _settle(problem, p, solution)
+    floor = distance(problem, further, p, identifiable) or 0.0
+    return Optimum(p, solution.loss, identifiable, max(floor, 10 * solver.rtol))
+
+
+def _truth_as_start(problem: Problem) -> list[Array]:
+    start = np.where(np.isnan(problem.truth), problem.guess, problem.truth)
+    allowed = all(
+        each.lower <= value <= each.upper and (value > 0 or not each.log)
+        for each, value in zip(problem.parameters, start, strict=True)
+    )
+    return [start] if allowed and (start != problem.guess).any() else []
+
+
+def _settle(problem: Problem, p: Array, solution: Solution) -> tuple[Array, Array]:
+    """p with its zeros made exact, and where one more Gauss-Newton step would lead.
+
+    A trust region stays off its bounds, and an error relative to a zero's remains means nothing.
+    """
+    lengths = np.linalg.norm(solution.jacobian, axis=0)
+    zero = (np.abs(p) < 1e-4 * problem.sizes) & (np.abs(p) * lengths < 1e-6 * solution.signal)
+    zero &= [not each.log for each in problem.parameters]
+    bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
+    at_bound = np.isclose(bounds, p[:, None], rtol=1e-6, atol=0).any(axis=1)
+    free = ~zero & ~at_bound & (lengths > 0)
+    p = np.where(zero, 0.0, p)
+    further = p.copy()
+    scaled = solution.jacobian[:, free] / lengths[free]
+    further[free] -= np.linalg.lstsq(scaled, solution.residuals, rcond=1e-7)[0] / lengths[free]
+    return p, further

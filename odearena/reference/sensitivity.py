@@ -1,0 +1,100 @@
+"""The forward sensitivity equations: y' = f and S' = f_y S + f_p, for S = ∂y/∂p.
+
+They are solved as one system z = [y, S[:, 0], S[:, 1], …], so that S is under error control too.
+"""
+
+import numpy as np
+from scipy import sparse
+
+from odearena.errors import NoReferenceError
+from odearena.model.arrays import Array
+from odearena.model.codegen import generate
+from odearena.model.experiment import Segment
+from odearena.model.graph import Graph
+from odearena.model.problem import Model
+from odearena.reference.linearised import Linearised
+
+_DENSE_UP_TO = 150  # unknowns; beyond that a sparse factorisation is faster
+
+
+class SensitivitySystem:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.states = len(model.states)
+        graph = Graph(model.nodes)
+        self.depends_on_time = "t" in graph.depends_on(model.rate_nodes)
+        self._initial = Linearised(model, model.initial_nodes, "t, u, p")
+        self._rate = Linearised(model, model.rate_nodes, "t, y, u, p")
+
+        # Each g whose sign switches the rate, where the moment of switching moves with p.
+        surfaces = []
+        for node in graph.needed(model.rate_nodes):
+            op, args, _ = graph.nodes[node]
+            if op in ("less", "less_equal", "sign") and graph.depends_on([node]) & {"y", "p"}:
+                surfaces.append(args[0] if op == "sign" else graph.apply("subtract", *args))
+        surfaces = list(dict.fromkeys(surfaces))
+        self.has_switches = bool(surfaces)
+        self._surface_values = generate(graph, surfaces, "t, y, u, p", "numpy")
+        self._surfaces = Linearised(model, surfaces, "t, y, u, p", graph=graph)
+
+    def split(self, z: Array) -> tuple[Array, Array]:
+        """y and S, also for rows of z."""
+        columns = z[..., self.states :].reshape(*z.shape[:-1], -1, self.states)
+        return z[..., : self.states], columns.swapaxes(-1, -2)
+
+    def initial(self, t: float, u: Array, p: Array) -> Array:
+        y, slopes = self._initial(t, u, p)
+        return _join(y, self._initial.by_parameter(slopes))
+
+    def rate(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
+        y, sensitivity = self.split(z)
+        f, slopes = self._rate(t, y, _inputs(t, segment), p)
+        return _join(f, self._rate.total(slopes, sensitivity))
+
+    def newton_matrix(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
+        """f_y down the diagonal. Second derivatives would only speed Newton's iteration up."""
+        _, slopes = self._rate(t, z[: self.states], _inputs(t, segment), p)
+        block = np.nan_to_num(self._rate.by_state(slopes), posinf=0, neginf=0)
+        if len(z) <= _DENSE_UP_TO:
+            return np.kron(np.eye(len(p) + 1), block)
+        return sparse.block_diag([block] * (len(p) + 1), format="csc")  # type: ignore[return-value]
+
+    def sides(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
+        """On which side of each switching surface the state is."""
+        values = self._surface_values(t, z[: self.states], _inputs(t, segment), p)
+        return np.nan_to_num(np.sign(values))
+
+    def cross(
+        self, before: tuple[float, Array], after: tuple[float, Array], segment: Segment, p: Array
+    ) -> Array:
+        """z past a switch. The switching time τ moves with p, so S gains (f⁻ − f⁺) ∂τ/∂p."""
+        f_before, f_after = (self.rate(*side, segment, p)[: self.states] for side in (before, after))
+        t, z = after
+        if np.allclose(f_before, f_after, rtol=1e-9, atol=1e-12 * np.abs(f_before).max()):
+            return z
+        y, sensitivity = self.split(z)
+        changed = self.sides(*before, segment, p) != self.sides(*after, segment, p)
+        slopes = self._surfaces(t, y, _inputs(t, segment), p)[1][changed][0]
+        approach, departure = (
+            self._surfaces.along_time(slopes, f, segment.slope) for f in (f_before, f_after)
+        )
+        if approach * departure < 0:
+            raise NoReferenceError(
+                f"the solution fails at t = {t:.6g}: it sticks on a switch (a sign or a where) "
+                "with the rate pointing back from both sides; smooth the switch, with tanh say"
+            )
+        shift = self._surfaces.total(slopes[None], sensitivity)[0]
+        if approach == 0 or not shift.any():
+            return z
+        return _join(y, sensitivity + np.outer(f_after - f_before, shift / approach))
+
+
+def _inputs(t: float, segment: Segment) -> Array:
+    if not len(segment.level):
+        return segment.level
+    inputs: Array = segment.level + segment.slope * (t - segment.times[0])
+    return inputs
+
+
+def _join(y: Array, sensitivity: Array) -> Array:
+    return np.concatenate([y, sensitivity.T.ravel()])

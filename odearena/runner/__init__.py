@@ -1,0 +1,1 @@
+"""Plans a run and gives each cell a fresh process."""
