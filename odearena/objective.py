@@ -29,6 +29,10 @@ class Objective:
     def has_jacobian(self) -> bool:
         return all(solver.residuals_and_jacobian for solver, _, _ in self._parts)
 
+    def warm_up(self, p: Array, *, jacobian: bool) -> None:
+        """Has the function compiled that an optimiser is about to call."""
+        (self.residuals_and_jacobian if jacobian else self.loss_and_gradient)(p)
+
     def outputs(self, p: Array) -> Array:
         """Of all experiments' rows, one below the other."""
         parts = [
@@ -49,7 +53,10 @@ class Objective:
         """One row for each reading, scaled so that the loss is the sum of the squares."""
         residuals, jacobians = [], []
         for solver, readings, weights in self._parts:
-            assert solver.residuals_and_jacobian is not None
+            if solver.residuals_and_jacobian is None:
+                raise UnsupportedError(
+                    "it gives no Jacobian for least squares; try --optimizer lbfgs"
+                )
             values, slopes = solver.residuals_and_jacobian(p.copy(), readings, weights)
             present = weights > 0
             root = np.sqrt(weights[present])

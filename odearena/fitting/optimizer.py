@@ -21,6 +21,10 @@ class Optimizer:
     steps: int
     lr: float | None = None
 
+    @property
+    def needs_jacobian(self) -> bool:
+        return self.name == "least-squares"
+
 
 def minimise(
     objective: Differentiable,
@@ -40,5 +44,5 @@ def minimise(
             return search.finish(descend(search, optimizer.steps, optimizer.lr))
         sizes = np.array([parameter.size for parameter in parameters])
         search = Search(objective, parameters, sizes, start)
-        method = lbfgs if optimizer.name == "lbfgs" else least_squares
+        method = least_squares if optimizer.needs_jacobian else lbfgs
         return search.finish(method(search, optimizer.steps, tol))

@@ -1,5 +1,7 @@
 """SciPy's L-BFGS-B and trust-region least squares, with stopping rules free of the data's units."""
 
+import math
+
 import numpy as np
 from scipy import optimize
 
@@ -22,7 +24,8 @@ def lbfgs(search: Search, steps: int, tol: float) -> str:
     """
     first_loss, first_gradient = search.loss_and_gradient(search.start)
     search.record(search.start, first_loss)
-    unit = first_loss or 1.0
+    # In this unit of loss the first trial step has length 1, whatever the data are measured in.
+    unit = math.hypot(*first_gradient) or 1.0
     quiet = 0
 
     def evaluate(x: Array) -> tuple[float, Array]:
@@ -36,9 +39,9 @@ def lbfgs(search: Search, steps: int, tol: float) -> str:
             loss, gradient = search.loss_and_gradient(x)
         except SolverError:
             loss = np.inf
-        if loss > 1e3 * unit:
+        if loss > 1e3 * first_loss:
             # Against a wall this steep, or infinite, interpolation would give a step of nothing.
-            return 2.0, np.zeros_like(x)
+            return 2 * first_loss / unit, np.zeros_like(x)
         return loss / unit, gradient / unit
 
     def record(intermediate_result: optimize.OptimizeResult) -> None:

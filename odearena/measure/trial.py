@@ -1,1 +1,173 @@
-class Trial: ...
+"""What a bench file works with: one cell's backend, a clock, and the right answers."""
+
+import math
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, TypeVar
+
+from odearena.errors import SolverError
+from odearena.fitting.optimizer import minimise
+from odearena.fitting.search import Fit
+from odearena.frameworks import runtime
+from odearena.measure import scoring
+from odearena.measure.cell import Cell
+from odearena.model.arrays import Array
+from odearena.objective import Objective
+from odearena.reference.at_guess import AtGuess
+from odearena.reference.optimum import Optimum
+from odearena.results.measurement import Outcome
+
+_Result = TypeVar("_Result")
+
+_WARM_BUDGET_S = 1.0
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
+_SINGLE_FIT_S = 2.0
+
+
+class InaccurateError(AssertionError):
+    """Fails the bench of a backend that gave a wrong answer without complaint."""
+
+
+class Trial:
+    """The `trial` fixture. A bench times one thing with it, and then has the result scored."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        measure: str,
+        benchmark: Any,
+        at_guess: AtGuess,
+        optimum: Optimum | None,
+        *,
+        fresh_process: bool,
+    ) -> None:
+        self._cell, self._measure, self._benchmark = cell, measure, benchmark
+        self._at_guess, self._optimum = at_guess, optimum
+        self._fresh_process = fresh_process
+        self._backend = cell.backend.load()
+        self._settings = cell.settings(at_guess.state_scale)
+        self.guess = cell.problem.guess
+        self._outcome = Outcome("failed", "the bench scored nothing")
+        self._outcome.values = {
+            "device_name": runtime.start(self._backend, cell.device, cell.dtype),
+            "loop_flag": runtime.uses_loop_flag(self._backend.framework),
+            "atol": self._settings.atol,
+        }
+        self._compilations = runtime.compilation_counter(self._backend.framework)
+
+    def time(self, call: Callable[[Objective], _Result]) -> _Result:
+        """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
+        began = perf_counter()
+        objective = self._build()
+        call(objective)
+        self._note_first_call(perf_counter() - began)
+
+        compiled = self._compilations()
+        pilot = _seconds(lambda: call(objective))
+        rounds = _rounds(pilot)
+        result: _Result = self._benchmark.pedantic(call, (objective,), rounds=rounds - 1)
+        if self._benchmark.stats is not None:  # None under --benchmark-disable
+            self._benchmark.stats.update(pilot)
+        self._audit(objective, compiled)
+        return result
+
+    def time_fit(self) -> Fit:
+        """Builds the backend and times whole fits from the guess, with compiled functions."""
+        cell = self._cell
+        began = perf_counter()
+        objective = self._build()
+        objective.warm_up(self.guess, jacobian=cell.optimizer.needs_jacobian)
+
+        def fit() -> Fit:
+            return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
+
+        compiled = self._compilations()
+        result: Fit = self._benchmark.pedantic(fit)
+        self._note_first_call(perf_counter() - began)
+        # The fixture serves once, and only now is it known whether there is time for more.
+        stats = self._benchmark.stats
+        if stats is not None and stats["max"] <= _SINGLE_FIT_S:
+            for _ in range(_rounds(stats["max"]) - 1):
+                stats.update(_seconds(fit))
+        self._audit(objective, compiled)
+        return result
+
+    def score_outputs(self, outputs: Array) -> None:
+        cell = self._cell
+        score = scoring.score_outputs(cell.problem, self._at_guess, outputs, cell.tol)
+        self._conclude(score, "try a tighter --tol")
+
+    def score_gradient(self, loss: float, gradient: Array) -> None:
+        score = scoring.score_gradient(self._at_guess, loss, gradient, self._cell.tol)
+        self._conclude(score, self._backend.caveat or "try a tighter --tol")
+
+    def score_fit(self, fit: Fit) -> None:
+        problem = self._cell.problem
+        assert self._optimum is not None
+        optimum = scoring.fairest_optimum(problem, self._optimum, fit)
+        self._outcome.values |= {
+            "loss": fit.loss,
+            "evaluations": fit.evaluations,
+            "iterations": len(fit.history) - 1,
+        }
+        self._outcome.details["fit"] = {
+            "parameters": problem.named(fit.parameters),
+            "optimum": problem.named(optimum.parameters),
+            "stop": fit.stop,
+            "history": [[n, loss, *p.tolist()] for n, loss, p in fit.history],
+        }
+        self._conclude(scoring.score_fit(problem, optimum, fit), "")
+
+    def _build(self) -> Objective:
+        return Objective(self._backend, self._cell.problem, self._settings)
+
+    def _note_first_call(self, seconds: float) -> None:
+        # In a process that has served other cells, nothing is cold.
+        self._outcome.first_call_s = seconds if self._fresh_process else None
+
+    def _audit(self, objective: Objective, compiled_before: int) -> None:
+        objective.check_placement()
+        if self._compilations() != compiled_before:
+            raise SolverError(
+                "it traced or compiled inside a timed round, so its warm time would be false; "
+                "jit its functions once, in build"
+            )
+
+    def _conclude(self, score: scoring.Score, advice: str) -> None:
+        outcome, benchmark = self._outcome, self._benchmark
+        outcome.values |= score.errors
+        outcome.status = "inaccurate" if score.complaint else "ok"
+        outcome.reason = score.complaint and "; ".join(filter(None, [score.complaint, advice]))
+        identity = self._cell.identity(self._measure)
+        benchmark.extra_info.update(identity, status=outcome.status, **outcome.values)
+        if benchmark.stats is not None:
+            # pytest-benchmark ranks within a group, where a wrong answer must not compete.
+            group = "{problem}: {measure}, {dtype}, tol {tol:g}".format(**identity)
+            benchmark.stats.group = group + (" (inaccurate)" if score.complaint else "")
+            outcome.samples = list(benchmark.stats["data"])
+            entry = benchmark.stats.as_dict(stats=False)
+            kept = ("group", "name", "fullname", "param", "options")
+            outcome.details["benchmark"] = {key: entry[key] for key in kept}
+        if score.complaint:
+            raise InaccurateError(outcome.reason)
+
+
+def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
+    """What a bench found, given how it ended."""
+    if trial is not None and (error is None or isinstance(error, InaccurateError)):
+        return trial._outcome
+    assert error is not None
+    outcome = scoring.outcome_of(error)
+    if trial is not None:
+        outcome.values = trial._outcome.values
+    return outcome
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    began = perf_counter()
+    call()
+    return perf_counter() - began
+
+
+def _rounds(seconds_each: float) -> int:
+    return min(max(math.ceil(_WARM_BUDGET_S / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)

@@ -127,4 +127,6 @@ def _check_decimal_marks(path: Path, cells: list[_Cell]) -> None:
 
 
 def _bad_cell(path: Path, cell: _Cell, cause: str) -> InputError:
-    return InputError(f"{path}, line {cell.line}, column {cell.column!r}: {cell.text!r:.60} {cause}")
+    return InputError(
+        f"{path}, line {cell.line}, column {cell.column!r}: {cell.text!r:.60} {cause}"
+    )

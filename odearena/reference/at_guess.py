@@ -11,6 +11,7 @@ from odearena.model.problem import Problem
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.solver import ReferenceSolver
 
+_ROUNDING = 1e-13  # what two solves that happen to agree may still share
 _WORST_FLOOR = 1e-4
 
 
@@ -31,7 +32,7 @@ class Target:
         size = float(np.linalg.norm(fine * units))
         norm = size if size > zero else 1.0
         floor = float(np.linalg.norm((coarse - fine) * units)) / norm
-        return cls(np.asarray(fine), units, norm, max(floor, 4 * float(np.finfo(float).eps)))
+        return cls(np.asarray(fine), units, norm, max(floor, _ROUNDING))
 
     def error(self, value: Array | float) -> float:
         difference = np.ravel((value - self.value) * self.units)

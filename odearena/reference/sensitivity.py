@@ -68,7 +68,9 @@ class SensitivitySystem:
         self, before: tuple[float, Array], after: tuple[float, Array], segment: Segment, p: Array
     ) -> Array:
         """z past a switch. The switching time τ moves with p, so S gains (f⁻ − f⁺) ∂τ/∂p."""
-        f_before, f_after = (self.rate(*side, segment, p)[: self.states] for side in (before, after))
+        f_before, f_after = (
+            self.rate(*side, segment, p)[: self.states] for side in (before, after)
+        )
         t, z = after
         if np.allclose(f_before, f_after, rtol=1e-9, atol=1e-12 * np.abs(f_before).max()):
             return z

@@ -56,7 +56,9 @@ class ReferenceSolver:
     def _survey(self, p: Array, *, implicit: bool) -> None:
         experiments, states = self.problem.experiments, self._system.states
         with np.errstate(all="ignore"):
-            starts = [self._system.initial(e.times[0], e.inputs[0], p)[:states] for e in experiments]
+            starts = [
+                self._system.initial(e.times[0], e.inputs[0], p)[:states] for e in experiments
+            ]
         unit = min(float(np.nan_to_num(np.abs(starts)).max()), 1.0) or 1.0
         atol = 1e-12 * unit / np.repeat([1.0, *self.problem.sizes], states)
         method = Method(implicit, _SURVEY_RTOL, atol, _SURVEY_STEPS)

@@ -1,0 +1,60 @@
+"""`odearena check`: what was read, and the reference's loss and gradient at the guess."""
+
+import argparse
+
+import pandas as pd
+
+from odearena.catalog import load_problem
+from odearena.cli.output import print_json, tell_notes, unidentifiable_lines
+from odearena.model.problem import Problem
+from odearena.reference.at_guess import AtGuess
+from odearena.reference.cache import cached_at_guess
+from odearena.report.terminal import console, print_table, printable
+
+
+def command(args: argparse.Namespace) -> int:
+    problem = load_problem(args.problem, args.data)
+    tell_notes(problem)
+    reference = cached_at_guess(problem)
+    if args.json:
+        print_json(
+            {
+                "problem": problem.name,
+                "loss": float(reference.loss.value),
+                "gradient": problem.named(reference.gradient.value),
+                "readings": problem.reading_count,
+                "unidentifiable": reference.unidentifiable,
+                "gradient_floor": reference.gradient.floor,
+                "notes": problem.notes,
+            }
+        )
+    else:
+        _describe(problem, reference)
+    return 0
+
+
+def _describe(problem: Problem, reference: AtGuess) -> None:
+    out, model = console(), problem.model
+    counts = (problem.weights > 0).sum(axis=0)
+    by_column = ", ".join(f"{n} of {name}" for name, n in zip(model.columns, counts, strict=True))
+    gaps = problem.weights.size - problem.reading_count
+    lines = [
+        ": ".join(filter(None, [problem.name, problem.description])),
+        f"States: {', '.join(model.states)}",
+        f"Readings: {problem.reading_count} ({by_column}); gaps: {gaps}",
+        *(
+            f"Time: {each.times[0]:g} to {each.times[-1]:g}, in {len(each.segments)} segment(s)"
+            for each in problem.experiments
+        ),
+        f"Loss at the guess: {float(reference.loss.value):.10g}",
+        f"Reference: {reference.method}; its gradient is good to {reference.gradient.floor:.0e}",
+        *unidentifiable_lines(reference.unidentifiable),
+        "",
+    ]
+    for line in lines:
+        out.print(printable(line))
+    rows = [
+        {"parameter": each.name, "guess": f"{each.guess:.8g}", "gradient": f"{slope:.10g}"}
+        for each, slope in zip(problem.parameters, reference.gradient.value, strict=True)
+    ]
+    print_table(out, pd.DataFrame(rows), left=["parameter"])

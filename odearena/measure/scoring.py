@@ -1,0 +1,109 @@
+"""From a backend's answer and the reference's to errors and a status."""
+
+from dataclasses import dataclass
+
+from odearena.errors import (
+    NoReferenceError,
+    SolverError,
+    UnavailableError,
+    UnsupportedError,
+    one_line,
+)
+from odearena.fitting.search import Fit
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.objective import require_finite
+from odearena.reference.at_guess import AtGuess
+from odearena.reference.optimum import Optimum, distance, refine
+from odearena.results.measurement import Outcome
+
+LARGEST_GAP = 0.01
+
+
+@dataclass(frozen=True)
+class Score:
+    errors: dict[str, float | None]
+    complaint: str  # empty if the answer is accurate enough
+
+
+def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: float) -> Score:
+    at_readings = outputs[problem.weights > 0]
+    require_finite("solution", at_readings)
+    error, floor = reference.outputs.error(at_readings), reference.outputs.floor
+    complaint = _complaint("solution", error, floor, tol)
+    return Score({"solution_error": error, "error_floor": floor}, complaint)
+
+
+def score_gradient(reference: AtGuess, loss: float, gradient: Array, tol: float) -> Score:
+    require_finite("loss or its gradient", loss, gradient)
+    error, floor = reference.gradient.error(gradient), reference.gradient.floor
+    loss_error = reference.loss.error(loss)
+    return Score(
+        {
+            "gradient_error": error,
+            "loss_error": loss_error,
+            "error_floor": floor,
+            "loss": float(loss),
+        },
+        _complaint("gradient", error, floor, tol)
+        or _complaint("loss", loss_error, reference.loss.floor, tol),
+    )
+
+
+def _complaint(what: str, error: float, floor: float, tol: float) -> str:
+    limit = min(1e4 * tol, 0.1)
+    if error <= max(limit, floor):
+        return ""
+    return (
+        f"the {what} is off by {error:.1e}, over the limit of {limit:.0e}, and nothing was raised"
+    )
+
+
+def fairest_optimum(problem: Problem, optimum: Optimum, fit: Fit) -> Optimum:
+    """The reference's, unless the fit has led to another minimum that is as low or lower."""
+    gap = distance(problem, fit.parameters, optimum.parameters, optimum.identifiable)
+    negligible = 1e-8 * fit.history[0].loss
+    if gap is None or gap <= LARGEST_GAP or fit.loss > 1.001 * optimum.loss + negligible:
+        return optimum
+    try:
+        other = refine(problem, [fit.parameters])
+    except NoReferenceError:
+        return optimum
+    return other if other.loss <= (1 + 1e-6) * optimum.loss + 1e-4 * negligible else optimum
+
+
+def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
+    gap = distance(problem, fit.parameters, optimum.parameters, optimum.identifiable)
+    errors = {
+        "optimum_gap": gap,
+        "recovery_error": distance(problem, fit.parameters, problem.truth, optimum.identifiable),
+        "error_floor": optimum.floor,
+    }
+    if gap is None:  # nothing scored is identifiable, so only the loss can be judged
+        allowed = LARGEST_GAP * optimum.loss + 1e-8 * fit.history[0].loss
+        reached, how_far = abs(fit.loss - optimum.loss) <= allowed, "away"
+    else:
+        reached, how_far = gap <= LARGEST_GAP, f"{100 * gap:.3g}%"
+    if reached:
+        return Score(errors, "")
+    if "used up" in fit.stop:
+        advice = "give it more --steps"
+    else:
+        advice = "a local minimum or a wrong gradient? try another guess or a tighter --tol"
+    return Score(
+        errors,
+        f"the fit ended {how_far} from the optimum (loss {fit.loss:.4g} against "
+        f"{optimum.loss:.4g}) when {fit.stop}; {advice}",
+    )
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    """The row for a measurement that raised."""
+    message = " ".join(str(error).split())
+    if isinstance(error, UnsupportedError):
+        return Outcome("unsupported", message)
+    if isinstance(error, UnavailableError | ModuleNotFoundError):
+        return Outcome("unavailable", message)
+    if isinstance(error, NoReferenceError):
+        return Outcome("failed", f"there is no reference to score against: {message}")
+    return Outcome("failed", message if isinstance(error, SolverError) else one_line(error))

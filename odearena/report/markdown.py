@@ -1,0 +1,35 @@
+"""report.md."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from itertools import groupby
+from pathlib import Path
+
+from odearena.files import write_atomically
+from odearena.report.tables import LEGEND, TEXT_COLUMNS, comparisons, setting
+from odearena.results.store import Run
+
+
+def escape(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|$&~#@!]|:(?=//)|^[-+]", r"\\\g<0>", " ".join(text.split()))
+
+
+def write_markdown(run: Run, figures: Mapping[str, Mapping[str, Path]]) -> None:
+    """`figures` has, for each problem, each figure's caption and file."""
+    command = f"Command: {shlex.join(run.about['command'])}"
+    facts = [f"Started: {run.about['started']}", command, *setting(run)]
+    blocks = ["# odearena run", "\n".join(f"- {escape(line)}" for line in facts), escape(LEGEND)]
+    for problem, group in groupby(comparisons(run), key=lambda each: each.problem):
+        blocks += [f"## {escape(problem)}", escape(run.about["problems"][problem]["description"])]
+        for comparison in group:
+            cells = comparison.cells.map(escape)
+            sides = ["left" if name in TEXT_COLUMNS else "right" for name in cells.columns]
+            blocks += [
+                f"### {comparison.title}",
+                cells.to_markdown(index=False, disable_numparse=True, colalign=sides),
+                "\n".join(f"- {escape(reason)}" for reason in comparison.reasons),
+            ]
+        for caption, file in figures.get(problem, {}).items():
+            blocks.append(f"![{caption}]({file.relative_to(run.folder).as_posix()})")
+    write_atomically(run.folder / "report.md", "\n\n".join(filter(None, blocks)) + "\n")

@@ -1,0 +1,41 @@
+"""A run in pytest-benchmark's format, for `pytest-benchmark compare` and the tools built on it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pytest_benchmark.stats import Stats
+
+from odearena.results.measurement import MEASURED, Measurement
+
+_PARAMS = ("problem", "backend", "device", "dtype", "tol")
+
+
+def benchmark_json(about: dict[str, Any], measurements: Iterable[Measurement]) -> dict[str, Any]:
+    entries, unmeasured = [], []
+    for measurement in measurements:
+        if measurement.worst.status in MEASURED:
+            entries.append(_entry(measurement))
+        else:  # the format has no place for a benchmark without samples
+            unmeasured.append(measurement.row())
+    rest = {key: value for key, value in about.items() if key not in ("machine", "commit")}
+    return {
+        "machine_info": about["machine"],
+        "commit_info": about["commit"],
+        "benchmarks": entries,
+        "datetime": about["started"],
+        "version": about["versions"]["pytest-benchmark"],
+        "odearena": rest | {"unmeasured": unmeasured},
+    }
+
+
+def _entry(measurement: Measurement) -> dict[str, Any]:
+    row = measurement.row()
+    stats = Stats()
+    for sample in measurement.samples:
+        stats.update(sample)
+    by_process = [outcome.samples for outcome in measurement.outcomes]
+    return measurement.worst.details["benchmark"] | {
+        "params": {name: row[name] for name in _PARAMS},
+        "extra_info": row | {"samples_by_process": by_process},
+        "stats": stats.as_dict() | {"data": stats.data, "iterations": 1},
+    }

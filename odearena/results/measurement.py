@@ -1,0 +1,61 @@
+"""What is known of one row: what was asked, and what each process found."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+Status = Literal["ok", "inaccurate", "failed", "timeout", "unsupported", "unavailable"]
+
+MEASURES = ("gradient", "solve", "fit")  # the gradient's first call is ranked, so it goes first
+ERROR_OF = {"solve": "solution_error", "gradient": "gradient_error", "fit": "optimum_gap"}
+MEASURED: tuple[Status, ...] = ("ok", "inaccurate")
+_WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "ok")
+
+
+@dataclass
+class Outcome:
+    """One measure in one process. Only a measured one has times and errors."""
+
+    status: Status
+    reason: str = ""
+    samples: list[float] = field(default_factory=list)  # warm, in seconds
+    first_call_s: float | None = None
+    values: dict[str, Any] = field(default_factory=dict)  # further columns of the row
+    details: dict[str, Any] = field(default_factory=dict)  # all that is not a column
+
+
+@dataclass
+class Measurement:
+    order: int
+    identity: dict[str, Any]  # the first columns of the row
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    @property
+    def worst(self) -> Outcome:
+        """The outcome that speaks for the row: a fault in any process is the row's fault."""
+        error = ERROR_OF[self.identity["measure"]]
+        return min(
+            self.outcomes,
+            key=lambda each: (_WORST_FIRST.index(each.status), -(each.values.get(error) or 0)),
+        )
+
+    @property
+    def samples(self) -> list[float]:
+        return [sample for outcome in self.outcomes for sample in outcome.samples]
+
+    def row(self) -> dict[str, Any]:
+        worst = self.worst
+        row = self.identity | {"status": worst.status, "reason": worst.reason} | worst.values
+        if worst.status not in MEASURED:
+            return row
+        medians = [np.median(outcome.samples) for outcome in self.outcomes]
+        lower, upper = np.percentile(self.samples, [25, 75])
+        return row | {
+            "median_s": float(np.median(medians)),
+            "iqr_s": float(upper - lower),
+            "process_spread": float(np.std(np.log(medians), ddof=1)) if len(medians) > 1 else None,
+            "rounds": len(self.samples),
+            "processes": len(medians),
+            "first_call_s": float(np.median([each.first_call_s or 0 for each in self.outcomes])),
+        }

@@ -1,0 +1,74 @@
+"""What a run is asked to do, and the cells that follow from it."""
+
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any
+
+from odearena.catalog import BackendRef
+from odearena.fitting.optimizer import Optimizer
+from odearena.frameworks import runtime
+from odearena.measure.cell import Cell
+from odearena.model.problem import Problem
+from odearena.results.provenance import provenance
+from odearena.runner.probe import find_gpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    measures: tuple[str, ...]
+    device: str  # "cpu", "gpu" or "all"
+    dtypes: tuple[str, ...]
+    tols: tuple[float, ...]
+    optimizer: Optimizer
+    max_steps: int | None
+    stock: bool
+    timeout: float
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    problems: list[Problem]
+    backends: list[BackendRef]
+    options: Options
+
+    def cells(self) -> list[Cell]:
+        o = self.options
+        return [
+            Cell(problem, backend, device, dtype, tol, o.optimizer, o.max_steps, o.stock)
+            for problem, dtype, tol, backend in product(
+                self.problems, o.dtypes, o.tols, self.backends
+            )
+            for device in self._devices(backend)
+        ]
+
+    def about(self, command: list[str]) -> dict[str, Any]:
+        """The content of run.json."""
+        backends = [ref.load() for ref in self.backends]
+        return provenance(module for each in backends for module in runtime.modules_of(each)) | {
+            "command": command,
+            "options": asdict(self.options),
+            "problems": {problem.name: _describe(problem) for problem in self.problems},
+            "backends": {
+                each.name: {"description": each.description, "framework": each.framework}
+                for each in backends
+            },
+        }
+
+    def _devices(self, backend: BackendRef) -> list[str]:
+        if self.options.device != "all":
+            return [self.options.device]
+        framework = backend.load().framework
+        return ["cpu", "gpu"] if framework != "numpy" and find_gpu(framework).present else ["cpu"]
+
+
+def _describe(problem: Problem) -> dict[str, Any]:
+    return {
+        "description": problem.description,
+        "digest": problem.digest(),
+        "parameters": [asdict(parameter) for parameter in problem.parameters],
+        "scored": problem.model.scored,
+        "readings": problem.reading_count,
+        "stiff": problem.stiff,
+        "notes": problem.notes,
+    }

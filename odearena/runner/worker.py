@@ -1,0 +1,83 @@
+"""A cell's process: runs the bench files under pytest, and tells the runner how each went.
+
+Standard output carries one JSON event a line. All that anything else prints goes to the log.
+"""
+
+import json
+import os
+import pickle
+import sys
+import threading
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TextIO
+
+import pytest
+
+from odearena.catalog import builtin_folder
+from odearena.measure.plugin import JOB, TRIAL, Job, measure_of
+from odearena.measure.trial import outcome_after
+from odearena.results.provenance import speed_variables
+from odearena.runner.process import kill_group
+
+
+class _Reporter:
+    def __init__(self, job: Job, events: TextIO) -> None:
+        self._job, self._events = job, events
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[JOB] = self._job
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items.sort(key=lambda item: self._job.measures.index(measure_of(item)))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        self._send(started=measure_of(item))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        if call.when == "call" or (call.when == "setup" and call.excinfo):
+            error = call.excinfo.value if call.excinfo else None
+            outcome = outcome_after(item.stash.get(TRIAL, None), error)
+            outcome.details["environment"] = speed_variables()
+            self._send(finished=measure_of(item), outcome=asdict(outcome))
+
+    def _send(self, **event: Any) -> None:
+        print(json.dumps(event), file=self._events, flush=True)
+
+
+def _leave_with_the_runner(lifeline: int) -> None:
+    os.read(lifeline, 1)  # returns when the runner's end closes, however it died
+    kill_group(os.getpid())
+
+
+def main(job_file: Path) -> int:
+    events = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    threading.Thread(target=_leave_with_the_runner, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    job: Job = pickle.loads(job_file.read_bytes())
+    benches = builtin_folder("benches")
+    no_config = job_file.with_name("pytest.ini")
+    no_config.write_text("[pytest]\n")
+    arguments = [
+        *(str(benches / f"test_{measure}.py") for measure in job.measures),
+        # None of the user's configuration, conftest files or plug-ins.
+        f"--config-file={no_config}",
+        f"--rootdir={benches}",
+        f"--confcutdir={benches}",
+        *("-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider"),
+        f"--benchmark-storage={job_file.parent}",
+        "--import-mode=importlib",
+        "--assert=plain",
+        "--capture=no",
+        "--tb=native",
+        "--verbose",
+    ]
+    return int(pytest.main(arguments, plugins=[_Reporter(job, events)]))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main(Path(sys.argv[1])))
