@@ -81,5 +81,5 @@ def _shaped(what: str, values: Array, shape: tuple[int, ...]) -> Array:
 def require_finite(what: str, *values: Array | float) -> None:
     if not all(np.isfinite(value).all() for value in values):
         raise SolverError(
-            f"the {what} is not finite; try a tighter --tol, a higher --max-steps or another backend"
+            f"the {what} is not finite; try a tighter --tol, more --max-steps or another backend"
         )

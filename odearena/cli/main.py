@@ -1,4 +1,4 @@
-"""The `odearena` command: picks the subcommand, and turns errors into messages and exit statuses."""
+"""The `odearena` command: picks the subcommand, and turns errors into exit statuses."""
 
 import importlib
 import io

@@ -79,13 +79,14 @@ def least_squares(search: Search, steps: int, tol: float) -> str:
             try:
                 latest, latest_x = search.residuals_and_jacobian(x), x
             except SolverError:
-                return np.full_like(latest[0], np.inf)  # which shrinks the trust region
-        return latest[0] / unit
+                return np.full(len(latest[0]) + len(x), np.inf)  # which shrinks the trust region
+        return np.append(latest[0] / unit, np.zeros_like(x))
 
     def jacobian(_: Array) -> Array:
         # Asked for at the start and at each accepted point, straight after its residuals.
         search.record(latest_x, float(latest[0] @ latest[0]))
-        return latest[1] / unit
+        slopes = latest[1] / unit
+        return np.vstack([slopes, _anchors(slopes, blur=np.clip(10 * tol, 1e-7, 1e-4))])
 
     with np.errstate(divide="ignore", invalid="ignore"):  # SciPy's, where the Jacobian is zero
         result = optimize.least_squares(
@@ -99,3 +100,15 @@ def least_squares(search: Search, steps: int, tol: float) -> str:
             max_nfev=steps + 1,
         )
     return _SETTLED if result.success else f"its {steps} steps were used up"
+
+
+def _anchors(jacobian: Array, blur: float) -> Array:
+    """Rows that, with zero residuals, keep a step out of the directions that the data cannot see.
+
+    Without them a trust region walks along g/L = constant, say, until the parameters overflow.
+    """
+    lengths = np.linalg.norm(jacobian, axis=0)
+    lengths = np.where(lengths > 0, lengths, 1.0)
+    padded = np.vstack([jacobian / lengths, np.zeros((len(lengths), len(lengths)))])
+    _, singular, directions = np.linalg.svd(padded, full_matrices=False)
+    return np.asarray((singular < blur)[:, None] * directions * lengths)

@@ -73,7 +73,7 @@ def _with_loop_flag(flags: str) -> str:
 
 
 def start(backend: Backend, device: str, dtype: str) -> str:
-    """Imports the libraries and wakes the device, so that no clock counts either. Gives its name."""
+    """Imports the libraries and wakes the device, off every clock. Gives the device's name."""
     require_usable(backend, device, dtype)
     for module in modules_of(backend):
         try:

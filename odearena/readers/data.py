@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment, Signal, lay_out
@@ -62,7 +63,7 @@ def _input_entry(inputs: Section, name: str) -> Section:
     return entry
 
 
-def _inside_window(data: Section, times: Array) -> "np.typing.NDArray[np.bool_]":
+def _inside_window(data: Section, times: Array) -> NDArray[np.bool_]:
     start, end = -math.inf, math.inf
     if "window" in data:
         ends = data.get("window", (list,), "[from, to]")

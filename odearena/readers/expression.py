@@ -24,9 +24,12 @@ _TOKEN = re.compile(
     rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>{NAME.pattern})"
     r"|(?P<symbol>\*\*|[<>=!]=|\S)"
 )
-_ARITIES = dict.fromkeys(
-    re.split(" ", "sin cos tan asin acos atan sinh cosh tanh exp log log10 sqrt abs sign"), 1
-) | {"atan2": 2}
+_ARITIES = {
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"), 1),
+    **dict.fromkeys(("exp", "log", "log10", "sqrt", "abs", "sign"), 1),
+    **dict.fromkeys(("atan2", "min", "max"), 2),
+    "where": 3,
+}
 _EXTREMES = {"min": "minimum", "max": "maximum"}
 _COMPARISONS = {
     "<": "less",
@@ -137,12 +140,11 @@ class _Parser:
 
     def call(self, function: _Token) -> int:
         name = function.text
-        arities = _ARITIES | {"where": 3} | dict.fromkeys(_EXTREMES, 2)
-        if name not in arities:
+        if name not in _ARITIES:
             advice = f"to multiply, write {name}*(...)" if name in self.names else None
             raise ExpressionError(
                 f"unknown function {name!r} at character {function.position + 1}; "
-                + (advice or suggest(name, arities))
+                + (advice or suggest(name, _ARITIES))
             )
         args = [self.condition() if name == "where" else self.sum()]
         while self.take(","):
@@ -150,10 +152,10 @@ class _Parser:
         self.expect(")")
         if name in _EXTREMES and len(args) >= 2:
             return reduce(lambda a, b: self.graph.apply(_EXTREMES[name], a, b), args)
-        if len(args) != arities[name]:
+        if len(args) != _ARITIES[name]:
             raise ExpressionError(
-                f"{name} at character {function.position + 1} takes {arities[name]} "
-                f"argument{'s' * (arities[name] > 1)}, not {len(args)}"
+                f"{name} at character {function.position + 1} takes {_ARITIES[name]} "
+                f"argument{'s' * (_ARITIES[name] > 1)}, not {len(args)}"
             )
         return self.graph.apply(name, *args)
 

@@ -101,7 +101,7 @@ def _check_width(path: Path, header: Header, row: Row, last_wanted: int) -> None
     else:
         return
     raise InputError(
-        f"{path}, line {row.line}: has {len(row.cells)} cell(s) for {header.width} columns; {advice}"
+        f"{path}, line {row.line}: {len(row.cells)} cell(s) for {header.width} columns; {advice}"
     )
 
 

@@ -24,8 +24,8 @@ _Result = TypeVar("_Result", AtGuess, Optimum)
 
 def cached_at_guess(problem: Problem) -> AtGuess:
     def decode(stored: dict[str, Any]) -> AtGuess:
-        targets = {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
-        return AtGuess(**stored | targets)
+        stored |= {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
+        return AtGuess(**stored)
 
     return _cached(problem, solve_at_guess, decode)
 

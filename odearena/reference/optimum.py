@@ -13,7 +13,8 @@ from odearena.model.problem import Problem
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.solver import ReferenceSolver, Solution
 
-_SEARCH_RTOL = 1e-7
+_SEARCH_RTOL = 1e-8
+_LEAST_SQUARES = Optimizer("least-squares", steps=200)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def find_optimum(problem: Problem) -> Optimum:
     solver = ReferenceSolver(problem, problem.guess)
     rough = _Objective(solver, _SEARCH_RTOL)
     lbfgs = minimise(rough, problem.parameters, Optimizer("lbfgs", steps=60), 1e-5)
-    return refine(problem, [problem.guess, lbfgs.parameters], solver)
+    return refine(problem, [lbfgs.parameters, problem.guess], solver)
 
 
 def refine(
@@ -69,29 +70,37 @@ def refine(
 ) -> Optimum:
     """The lowest of the minima that are reached from `starts` and from the truth."""
     solver = solver or ReferenceSolver(problem, starts[0])
-    least_squares = Optimizer("least-squares", steps=200)
-    fits, failure = [], None
-    for start in [*starts, *_truth_as_start(problem)]:
-        try:
-            rough = _Objective(solver, _SEARCH_RTOL)
-            fits.append(minimise(rough, problem.parameters, least_squares, _SEARCH_RTOL, start))
-        except SolverError as error:
-            failure = error
-    if not fits:
-        raise NoReferenceError(str(failure))
-    lowest = min(fit.loss for fit in fits)
-    # Of minima that are equally low (k and −k, say), the one that the first start leads to.
-    slack = 1e-5 * lowest + 1e-12 * fits[0].history[0].loss
-    best = next(fit for fit in fits if fit.loss <= lowest + slack).parameters
+    best = _lowest(solver, [*starts, *_truth_as_start(problem)])
+    if Identifiability(problem, best, solver.solve(best, _SEARCH_RTOL)).groups():
+        # Two rates with equal guesses stay equal, on a saddle, unless they are pushed apart.
+        bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
+        apart = np.clip(best * np.linspace(0.9, 1.1, len(best)), *bounds.T)
+        best = _lowest(solver, [best, apart])
 
     solver = ReferenceSolver(problem, best)
     tight = _Objective(solver, solver.rtol)
-    p = minimise(tight, problem.parameters, least_squares, 1e-10, best).parameters
+    p = minimise(tight, problem.parameters, _LEAST_SQUARES, 1e-10, best).parameters
     solution = solver.solve(p)
     identifiable = Identifiability(problem, p, solution).identifiable_scores()
     p, further = _settle(problem, p, solution)
     floor = distance(problem, further, p, identifiable) or 0.0
     return Optimum(p, solution.loss, identifiable, max(floor, 10 * solver.rtol))
+
+
+def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
+    """Of minima that are equally low (k and −k, say), the one that the first start leads to."""
+    rough, parameters = _Objective(solver, _SEARCH_RTOL), solver.problem.parameters
+    fits, failure = [], None
+    for start in starts:
+        try:
+            fits.append(minimise(rough, parameters, _LEAST_SQUARES, 1e-6, start))
+        except SolverError as error:
+            failure = error
+    if not fits:
+        raise NoReferenceError(str(failure))
+    signal = solver.solve(fits[0].parameters, _SEARCH_RTOL).signal
+    as_low = (1 + 1e-5) * min(fit.loss for fit in fits) + (1e-6 * signal) ** 2
+    return next(fit.parameters for fit in fits if fit.loss <= as_low)
 
 
 def _truth_as_start(problem: Problem) -> list[Array]:

@@ -3,6 +3,8 @@
 They are solved as one system z = [y, S[:, 0], S[:, 1], …], so that S is under error control too.
 """
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
@@ -51,18 +53,18 @@ class SensitivitySystem:
         f, slopes = self._rate(t, y, _inputs(t, segment), p)
         return _join(f, self._rate.total(slopes, sensitivity))
 
-    def newton_matrix(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
+    def newton_matrix(self, t: float, z: Array, segment: Segment, p: Array) -> Any:
         """f_y down the diagonal. Second derivatives would only speed Newton's iteration up."""
         _, slopes = self._rate(t, z[: self.states], _inputs(t, segment), p)
         block = np.nan_to_num(self._rate.by_state(slopes), posinf=0, neginf=0)
         if len(z) <= _DENSE_UP_TO:
             return np.kron(np.eye(len(p) + 1), block)
-        return sparse.block_diag([block] * (len(p) + 1), format="csc")  # type: ignore[return-value]
+        return sparse.block_diag([block] * (len(p) + 1), format="csc")
 
     def sides(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
         """On which side of each switching surface the state is."""
         values = self._surface_values(t, z[: self.states], _inputs(t, segment), p)
-        return np.nan_to_num(np.sign(values))
+        return np.nan_to_num(np.asarray(np.sign(values)))
 
     def cross(
         self, before: tuple[float, Array], after: tuple[float, Array], segment: Segment, p: Array

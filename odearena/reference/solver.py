@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
@@ -112,7 +113,7 @@ class ReferenceSolver:
         y, sensitivity = self._system.split(values[rows])
         return (experiment.times[rows], y, experiment.inputs[rows], p), sensitivity
 
-    def _require_finite(self, times: Array, finite: "np.typing.NDArray[np.bool_]") -> None:
+    def _require_finite(self, times: Array, finite: NDArray[np.bool_]) -> None:
         if not finite.all():
             row, column = np.argwhere(~finite)[0]
             raise NoReferenceError(

@@ -22,7 +22,8 @@ from odearena.results.measurement import MEASURED
 from odearena.results.store import Run
 
 _MARKERS = "osD^vP<>ph"
-_DASHES = ((4, 0), (4, 2), (1, 1.5), (5, 1.5, 1, 1.5))
+_DASHES = ((4, 0), (3, 1.5), (1, 1.5), (8, 2, 2, 2))
+_WIDTHS = (5.0, 3.6, 2.4, 1.2)
 _MOST_PANELS = 12
 _GREY = "0.35"
 
@@ -32,13 +33,14 @@ class _Style:
     color: Any
     marker: str
     dashes: tuple[float, ...]
+    width: float
 
 
 def draw_figures(run: Run) -> dict[str, dict[str, Path]]:
     """For each problem, each figure's caption and file."""
     table = run.table()
     table = table[table["status"].isin(MEASURED)].assign(series=_series_names(table))
-    looks = zip(cycle(sns.color_palette("colorblind")), cycle(_MARKERS), cycle(_DASHES))
+    looks = zip(cycle(sns.color_palette("colorblind")), *map(cycle, (_MARKERS, _DASHES, _WIDTHS)))
     styles = {name: _Style(*next(looks)) for name in _series_names(run.table()).unique()}
     drawings = {
         "gradient": ("Time against gradient error", "gradient", _time_against_error),
@@ -87,7 +89,8 @@ def _time_against_error(run: Run, rows: pd.DataFrame, styles: dict[str, _Style])
 
 
 def _history(run: Run, rows: pd.DataFrame, styles: dict[str, _Style]) -> Figure:
-    parameters = run.about["problems"][rows["problem"].iloc[0]]["parameters"][: _MOST_PANELS - 1]
+    problem = run.about["problems"][rows["problem"].iloc[0]]
+    parameters = problem["parameters"][: _MOST_PANELS - 1]
     figure, panels = _panels(1 + len(parameters))
     handles, losses = [], []
     for name, key in _tightest(rows):
@@ -103,7 +106,7 @@ def _history(run: Run, rows: pd.DataFrame, styles: dict[str, _Style]) -> Figure:
     truths = []
     for axes, parameter in zip(panels[1:], parameters, strict=True):
         axes.set_ylabel(_literal(parameter["name"]))
-        if parameter["truth"] is not None:
+        if parameter["truth"] is not None and parameter["name"] in problem["scored"]:
             truths.append(axes.axhline(parameter["truth"], color=_GREY, lw=1, label="truth"))
     for axes in panels:
         axes.set_xlabel("iteration")
@@ -117,9 +120,10 @@ def _trajectories(run: Run, rows: pd.DataFrame, styles: dict[str, _Style]) -> Fi
         return None
     columns = curves["columns"][:_MOST_PANELS]
     figure, panels = _panels(len(columns), size=(7.0, 3.8) if len(columns) == 1 else (4.6, 3.2))
-    lines = {"guess": {"color": _GREY, "linewidth": 1, "dashes": (2, 2)}}
+    lines: dict[str, dict[str, Any]] = {}
+    lines["guess"] = {"color": _GREY, "linewidth": 1, "dashes": (2, 2)}
     lines |= {f"{name} fit": _line(styles[name]) for name, _ in _tightest(rows)}
-    dots: dict[str, Any] = {"color": "black", "alpha": 0.55, "linewidth": 0}
+    dots: dict[str, Any] = {"color": "black", "alpha": 0.6, "linewidth": 0, "zorder": 3}
     for experiment in curves["experiments"]:
         drawn = [experiment["guess"], *(experiment["fits"].get(key) for _, key in _tightest(rows))]
         for k, axes in enumerate(panels):
@@ -142,8 +146,8 @@ def _tightest(rows: pd.DataFrame) -> list[tuple[str, str]]:
 
 
 def _line(style: _Style, points: int = 0) -> dict[str, Any]:
-    """Good backends coincide, so each has its own dashes and all of them show."""
-    look = {"color": style.color, "dashes": style.dashes, "linewidth": 1.8}
+    """Good backends coincide, so each is thinner than the one below it and all of them show."""
+    look = {"color": style.color, "dashes": style.dashes, "linewidth": style.width}
     return look | {"marker": style.marker} if points == 1 else look
 
 

@@ -8,23 +8,24 @@ from odearena.results.measurement import ERROR_OF
 # The standard deviation of log(median time) between fresh processes: scripts/process_noise.py.
 PROCESS_NOISE = 0.2
 _AS_ASKED = 100  # an error within this many times the tolerance is as good as was asked for
+_CLEARLY = 10  # beyond that, a row loses to any other that is this many times as accurate
 
 
 def ranked(rows: pd.DataFrame) -> pd.DataFrame:
     """Best first, with a `rank`: "2", or "2=" in a tie, or "" for a row that is not ok."""
     ok = rows[rows["status"] == "ok"]
     error = ok[ERROR_OF[rows["measure"].iloc[0]]].astype(float).fillna(0).to_numpy()
-    allowed = np.maximum(_AS_ASKED * ok["tol"], ok["error_floor"]).to_numpy(dtype=float)
-    decades_short = np.ceil(np.log10(np.maximum(error / allowed, 1)))
+    allowed = np.asarray(np.maximum(_AS_ASKED * ok["tol"], ok["error_floor"]), dtype=float)
+    shortfall = np.maximum(error, allowed / _CLEARLY)
+    less_accurate = shortfall[:, None] > _CLEARLY * shortfall
 
     log_time = np.log(ok["median_s"].to_numpy(dtype=float))
     spread = np.fmax(ok["process_spread"].to_numpy(dtype=float), PROCESS_NOISE)
     variance = spread**2 / ok["processes"].to_numpy(dtype=float)
-    faster = log_time[:, None] - log_time > 2 * np.sqrt(variance[:, None] + variance)
-    as_accurate = decades_short[:, None] == decades_short
-    beaten_by = (decades_short[:, None] > decades_short) | (as_accurate & faster)
+    slower = log_time[:, None] - log_time > 2 * np.sqrt(variance[:, None] + variance)
+    defeats = (less_accurate | (slower & ~less_accurate.T)).sum(axis=1)
 
-    place = pd.Series(1 + beaten_by.sum(axis=1), index=ok.index)
-    labels = place.astype(str) + np.where(place.duplicated(keep=False), "=", "")
+    place = pd.Series(defeats, index=ok.index).rank(method="min").astype(int)
+    labels = place.astype(str).mask(place.duplicated(keep=False), place.astype(str) + "=")
     table = rows.assign(place=place, rank=labels).fillna({"rank": ""})
     return table.sort_values(["place", "median_s"], kind="stable").drop(columns="place")

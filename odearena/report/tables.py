@@ -14,8 +14,8 @@ TEXT_COLUMNS = ("rank", "backend", "device", "status")
 LEGEND = (
     "warm: the median, ± half the interquartile range, over n rounds. first call: building, "
     "compiling and the first run. Errors are relative; < floor means below the reference's own. "
-    "Only ok rows are ranked: by time if their error is within 100 × tol, and otherwise by the "
-    "decade of their error first. = marks a tie, given a noise between processes of at least "
+    "Only ok rows are ranked, by time; but one whose error is over 100 × tol loses to any that is "
+    "ten times as accurate. = marks a tie, given a noise between processes of at least "
     f"{PROCESS_NOISE:.0%}."
 )
 

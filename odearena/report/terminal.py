@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from itertools import groupby
 
 import pandas as pd
 from rich import box
@@ -55,12 +54,12 @@ def _squeeze(table: Table, cells: pd.DataFrame, out: Console) -> None:
 
 def print_run(run: Run) -> None:
     out = console()
-    for problem, group in groupby(comparisons(run), key=lambda each: each.problem):
-        for comparison in group:
-            out.print(printable(f"\n{problem}: {comparison.title}"), style="bold")
-            print_table(out, comparison.cells, TEXT_COLUMNS)
-            for reason in comparison.reasons:
-                out.print(printable(f"  {reason}"))
+    for comparison in comparisons(run):
+        out.print()
+        out.print(printable(f"{comparison.problem}: {comparison.title}"), style="bold")
+        print_table(out, comparison.cells, TEXT_COLUMNS)
+        for reason in comparison.reasons:
+            out.print(printable(f"  {reason}"))
     out.print()
     for line in [LEGEND, *setting(run)]:
         out.print(printable(line), style="dim")

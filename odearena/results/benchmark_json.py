@@ -34,7 +34,8 @@ def _entry(measurement: Measurement) -> dict[str, Any]:
     for sample in measurement.samples:
         stats.update(sample)
     by_process = [outcome.samples for outcome in measurement.outcomes]
-    return measurement.worst.details["benchmark"] | {
+    return {
+        **measurement.worst.details["benchmark"],
         "params": {name: row[name] for name in _PARAMS},
         "extra_info": row | {"samples_by_process": by_process},
         "stats": stats.as_dict() | {"data": stats.data, "iterations": 1},

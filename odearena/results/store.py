@@ -16,13 +16,13 @@ from odearena.results.benchmark_json import benchmark_json
 from odearena.results.measurement import Measurement, Outcome
 
 FORMAT = 1
-COLUMNS = re.split(
-    " ",
-    "problem backend measure device dtype tol batch status reason median_s first_call_s "
-    "solution_error gradient_error recovery_error optimum_gap loss_error error_floor "
-    "iqr_s process_spread rounds processes loss evaluations iterations optimizer "
-    "device_name loop_flag atol max_steps problem_digest key",
-)
+COLUMNS = [
+    *("problem", "backend", "measure", "device", "dtype", "tol", "batch", "status", "reason"),
+    *("median_s", "first_call_s", "solution_error", "gradient_error", "recovery_error"),
+    *("optimum_gap", "loss_error", "error_floor", "iqr_s", "process_spread", "rounds", "processes"),
+    *("loss", "evaluations", "iterations", "optimizer", "device_name", "loop_flag", "atol"),
+    *("max_steps", "problem_digest", "key"),
+]
 _COUNTS = ("batch", "rounds", "processes", "evaluations", "iterations", "max_steps")
 _FILES = ("run.json", "results.csv", "benchmark.json", "report.md")
 _FOLDERS = ("measurements", "curves", "figures", "logs")

@@ -1,0 +1,58 @@
+"""Each session installs odearena with pip, at the versions in constraints.txt."""
+
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2"
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+CONSTRAINTS = Path("constraints.txt")
+
+
+def install(session: nox.Session, target: str) -> None:
+    session.install("--constraint", str(CONSTRAINTS), "--editable", target)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Run the comparison. Arguments after -- go to `odearena run`."""
+    install(session, ".")
+    session.chdir(session.invoked_from)
+    session.run("odearena", "run", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments after -- go to pytest."""
+    install(session, ".[test]")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code, and mypy on the source."""
+    install(session, ".[lint]")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+@nox.session
+def overhead(session: nox.Session) -> None:
+    """Time each backend beside the same call written by hand."""
+    install(session, ".")
+    session.run("python", "scripts/overhead.py", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def pin(session: nox.Session) -> None:
+    """Write constraints.txt again. Arguments after -- hold packages back, as jax==0.10.2 would."""
+    torch = next(line for line in CONSTRAINTS.read_text().splitlines() if "torch==" in line)
+    session.install("--editable", ".[test,lint]", *(session.posargs or [torch]))
+    frozen = session.run("pip", "freeze", "--exclude-editable", silent=True, stderr=None)
+    # Without its local part, torch==2.13.0+cpu admits the CUDA build of that release too.
+    pins = [line.partition("+")[0] for line in str(frozen).splitlines()]
+    CONSTRAINTS.write_text("\n".join(["# Written by `nox -s pin`.", *pins, ""]))
