@@ -28,7 +28,8 @@ def bench(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     install(session, ".[test]")
-    session.run("pytest", *session.posargs)
+    # No test is timed, so two can run at once.
+    session.run("pytest", "-n2", "--dist=loadfile", "-p", "no:benchmark", *session.posargs)
 
 
 @nox.session

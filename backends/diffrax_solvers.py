@@ -48,7 +48,7 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
         return solution.ys, solution.result == diffrax.RESULTS.max_steps_reached
 
     # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096, and
-    # that must not cost it time: on pinn-pendulum the larger buffers would cost 15%.
+    # that must not cost it time: on a short solve, the larger buffers have cost 15%.
     checkpoints = math.isqrt(2 * (4096 + 10 * len(switches)))
     reverse = partial(trajectory, adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints))
     forward = partial(trajectory, adjoint=diffrax.ForwardMode())

@@ -40,7 +40,7 @@ def scheduled_signal(graph: Graph, node: int, t0: float, t1: float) -> Signal:
     function = generate(graph, [node], "t", "numpy", rows=True)
 
     def value(t: Array) -> Array:
-        return np.nan_to_num(np.asarray(function(t))[:, 0])
+        return np.asarray(np.nan_to_num(function(t)[:, 0]))
 
     grid = np.linspace(t0, t1, _SEARCH_POINTS)
     on_grid = value(grid)

@@ -64,7 +64,7 @@ class SensitivitySystem:
     def sides(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
         """On which side of each switching surface the state is."""
         values = self._surface_values(t, z[: self.states], _inputs(t, segment), p)
-        return np.nan_to_num(np.asarray(np.sign(values)))
+        return np.asarray(np.nan_to_num(np.sign(values)))
 
     def cross(
         self, before: tuple[float, Array], after: tuple[float, Array], segment: Segment, p: Array

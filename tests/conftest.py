@@ -1,0 +1,59 @@
+import os
+import textwrap
+
+import pytest
+from hypothesis import settings
+
+from odearena.catalog import load_problem
+from odearena.frameworks import runtime
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["ODEARENA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _jax_with_two_devices():
+    """Starts JAX with a second host device, and leaves the environment as it was."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
+        patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        flags = runtime.environment("jax", "cpu", stock=False).get("XLA_FLAGS")
+        patch.setenv("XLA_FLAGS", flags or os.environ["XLA_FLAGS"])
+        import jax
+
+        jax.devices()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def write_problem(tmp_path):
+    """Writes a problem file and its data.csv, and gives the problem file's path."""
+
+    def write(toml, data, name="model"):
+        content = data if isinstance(data, bytes) else textwrap.dedent(data).encode()
+        (tmp_path / "data.csv").write_bytes(content)
+        path = tmp_path / f"{name}.toml"
+        path.write_text(textwrap.dedent(toml), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def make_problem(write_problem):
+    return lambda toml, data: load_problem(str(write_problem(toml, data)))

@@ -1,0 +1,79 @@
+"""What several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from odearena.catalog import builtin_backends, load_problem
+from odearena.frameworks import runtime
+from odearena.measure.cell import Cell
+from odearena.objective import Objective
+from odearena.reference.cache import cached_at_guess
+
+ROOT = Path(__file__).parents[1]
+CASES = ROOT / "tests" / "cases"
+# Other people's measurements, which the repository cannot hold.
+MEASURED = Path(os.environ.get("ODEARENA_MEASURED", ROOT.parent / "shared" / "cases" / "measured"))
+SOLVERS = ["diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"]
+CORE = ["pendulum", "pinn-pendulum", "pvtol"]
+
+DECAY_DATA = "t,y\n0,2\n1,1.2130613194\n2,0.7357588823\n"  # 2 exp(−t/2)
+
+
+def one_state(rate="-k*y", *, initial=2, observe='"y"', k="{ guess = 1 }", top="", extra=""):
+    """A problem file for y' = rate. `extra` continues [parameters]."""
+    return (
+        f"{top}\n[parameters]\nk = {k}\n{extra}\n"
+        f'[states]\ny = {{ initial = {initial}, rate = "{rate}" }}\n'
+        f'[observe]\ny = {observe}\n[data]\nfile = "data.csv"\ntime = "t"\n'
+    )
+
+
+def table(**columns):
+    return pd.DataFrame(columns).to_csv(index=False)
+
+
+def case(folder, name):
+    """A problem and its right answers."""
+    directory = MEASURED if folder == "measured" else CASES / folder
+    if not directory.is_dir():
+        pytest.skip("set ODEARENA_MEASURED to a folder with the measured cases")
+    expected = json.loads((directory / "expected.json").read_text())[name]
+    return load_problem(name if folder == "core" else str(directory / f"{name}.toml")), expected
+
+
+def gradient_error(problem, gradient, expected):
+    expected = np.array(list(expected.values()) if isinstance(expected, dict) else expected)
+    scale = np.array([abs(each.guess) or 1 for each in problem.parameters])
+    return np.linalg.norm((gradient - expected) * scale) / np.linalg.norm(expected * scale)
+
+
+def objective(problem, backend, tol=1e-8, **options):
+    cell = Cell(problem, builtin_backends()[backend], tol=tol, **options)
+    runtime.start(cell.backend.load(), "cpu", cell.dtype)
+    settings = cell.settings(cached_at_guess(problem).state_scale)
+    return Objective(cell.backend.load(), problem, settings)
+
+
+def with_guess(problem, guess):
+    parameters = tuple(replace(p, guess=g) for p, g in zip(problem.parameters, guess, strict=True))
+    return replace(problem, model=replace(problem.model, parameters=parameters))
+
+
+def odearena(*words, cwd, env=None):
+    """The command, in a process of its own."""
+    command = [sys.executable, "-m", "odearena", *map(str, words)]
+    env = os.environ | (env or {})
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+
+
+def rows_of(folder):
+    rows = pd.read_csv(Path(folder, "results.csv"), converters={"reason": str})
+    return rows.set_index(["backend", "measure"]).sort_index()

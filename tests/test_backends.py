@@ -1,0 +1,136 @@
+"""One set of checks over every built-in backend, with the real libraries."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from closed_forms import FOR_BACKENDS
+from support import CORE, DECAY_DATA, SOLVERS, case, gradient_error, objective, one_state
+
+from odearena import Settings, SolverError, UnsupportedError
+from odearena.catalog import builtin_backends
+from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.measure.scoring import score_gradient
+from odearena.reference.cache import cached_at_guess
+
+every_backend = pytest.mark.parametrize("backend", SOLVERS)
+
+
+def test_these_checks_cover_every_built_in_backend():
+    assert sorted(builtin_backends()) == SOLVERS
+
+
+@every_backend
+@pytest.mark.parametrize("name", CORE)
+def test_gradient_and_fit_of_the_built_in_problems(name, backend):
+    problem, expected = case("core", name)
+    solver = objective(problem, backend)
+    loss, gradient = solver.loss_and_gradient(problem.guess)
+    assert loss == pytest.approx(expected["loss"], rel=1e-6)
+    assert gradient_error(problem, gradient, expected["gradient"]) <= 1e-5
+    if backend.startswith("torch") and name != "pvtol":
+        return  # half a minute each; `odearena run --tol 1e-8` makes these fits
+    fit = minimise(solver, problem.parameters, Optimizer("lbfgs", 500), 1e-8)
+    optimum = list(expected["optimum"].values())
+    assert problem.scored(fit.parameters) == pytest.approx(optimum, rel=1e-5)
+
+
+@every_backend
+@pytest.mark.parametrize("name", FOR_BACKENDS)
+def test_closed_forms(make_problem, name, backend):
+    exact = FOR_BACKENDS[name]
+    problem = make_problem(exact.toml, exact.data)
+    loss, gradient = exact.loss_and_gradient(problem.guess)
+    solver = objective(problem, backend, tol=1e-9)
+    found = solver.loss_and_gradient(problem.guess)
+    assert found[0] == pytest.approx(loss, rel=1e-7, abs=0)
+    assert gradient_error(problem, found[1], gradient) < 1e-6
+    if name == "everything":
+        outputs = solver.outputs(problem.guess)[problem.weights > 0]
+        assert cached_at_guess(problem).outputs.error(outputs) < 1e-7
+        if solver.has_jacobian:
+            residuals, jacobian = solver.residuals_and_jacobian(problem.guess)
+            assert gradient_error(problem, 2 * residuals @ jacobian, gradient) < 1e-6
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["pulse", "replicates"])
+def test_traps_that_every_backend_must_get_right(name, backend):
+    problem, expected = case("traps", name)
+    _, gradient = objective(problem, backend).loss_and_gradient(problem.guess)
+    assert gradient_error(problem, gradient, expected["gradient"]) < 1e-6
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["damped-backward", "equilibrium", "stiff-tracking"])
+def test_no_wrong_gradient_passes_as_ok(name, backend):
+    problem, expected = case("traps", name)
+    try:
+        found = objective(problem, backend, max_steps=1000).loss_and_gradient(problem.guess)
+        score = score_gradient(cached_at_guess(problem), *found, tol=1e-8)
+    except SolverError:
+        assert name != "equilibrium"
+    else:
+        right = gradient_error(problem, found[1], expected["gradient"]) <= 1e-4
+        assert right == (not score.complaint)
+
+
+@every_backend
+def test_the_step_limit_reaches_the_library(make_problem, backend):
+    problem = make_problem(one_state(), DECAY_DATA)
+    solver = objective(problem, backend, max_steps=2)
+    if backend == "jax-odeint":  # which extrapolates without a word
+        assert abs(solver.outputs(problem.guess)[-1, 0] - 2 * np.exp(-2)) > 1e-3
+    else:
+        with pytest.raises(SolverError, match="limit of 2 steps"):
+            solver.outputs(problem.guess)
+
+
+@every_backend
+def test_readings_and_weights_are_arguments(make_problem, backend):
+    problem = make_problem(one_state(), DECAY_DATA)
+    settings = Settings(rtol=1e-9, atol=1e-9, max_steps=1000)
+    solver = builtin_backends()[backend].load().build(problem.model, *problem.experiments, settings)
+    readings, weights = np.zeros((3, 1)), np.zeros((3, 1))
+    for t, reading in [(1, 0.5), (2, 3.0)]:
+        weights[:], weights[t], readings[t] = 0, 2, reading  # in place, so no copy may be kept
+        y = 2 * np.exp(-t)
+        loss, (slope,) = solver.loss_and_gradient(problem.guess, readings, weights)
+        assert [loss, slope] == pytest.approx([2 * (y - reading) ** 2, -4 * (y - reading) * t * y])
+
+
+@pytest.mark.parametrize("backend", [name for name in SOLVERS if name != "scipy-fd"])
+def test_float32_is_really_float32(backend):
+    problem, expected = case("core", "pvtol")
+    solver = objective(problem, backend, tol=1e-5, dtype="float32")
+    _, gradient = solver.loss_and_gradient(problem.guess)
+    solver.check_placement()
+    assert (gradient.astype("float32") == gradient).all()
+    assert gradient_error(problem, gradient, expected["gradient"]) < 1e-3
+
+
+def test_times_that_float32_cannot_separate_are_unsupported(make_problem):
+    problem = make_problem(one_state(), "t,y\n1e8,2\n100000001,1\n")
+    with pytest.raises(UnsupportedError, match="cannot tell the times apart"):
+        objective(problem, "jax-odeint", dtype="float32")
+
+
+def test_the_harness_adds_up_experiments(make_problem):
+    first = make_problem(one_state(), "t,y\n0,2\n1,1\n")
+    second = make_problem(one_state(top="t0 = 5"), "t,y\n7,1\n")
+    both = replace(first, experiments=first.experiments + second.experiments)
+    solver = objective(both, "scipy-fd")
+    t = np.array([0, 1, 2])
+    y = 2 * np.exp(-t)
+    loss, (slope,) = solver.loss_and_gradient(both.guess)
+    assert solver.outputs(both.guess)[:, 0] == pytest.approx(y)
+    misfit = y - [2, 1, 1]
+    assert [loss, slope] == pytest.approx([np.mean(misfit**2), np.mean(-2 * misfit * t * y)])
+
+
+def test_differences_stay_within_the_bounds(make_problem):
+    problem = make_problem(
+        one_state("k + sqrt(k)^6", k="{ guess = 0, min = 0 }"), "t,y\n0,2\n1,3\n"
+    )
+    _, gradient = objective(problem, "scipy-fd").loss_and_gradient(problem.guess)
+    assert gradient == pytest.approx([-1])
