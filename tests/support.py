@@ -75,5 +75,5 @@ def odearena(*words, cwd, env=None):
 
 
 def rows_of(folder):
-    rows = pd.read_csv(Path(folder, "results.csv"), converters={"reason": str})
+    rows = pd.read_csv(Path(folder, "results.csv"), dtype={"reason": str}).fillna({"reason": ""})
     return rows.set_index(["backend", "measure"]).sort_index()

@@ -1,6 +1,7 @@
 """`odearena run` and `pytest benches` with the real backends, and what they leave on disk."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -131,7 +132,8 @@ def test_plain_pytest_runs_the_benches_and_fails_a_wrong_gradient(tmp_path):
     command = [sys.executable, "-m", "pytest", "benches", "-k", "gradient"]
     command += ["--problem", CASES / "traps" / "equilibrium.toml", "--backend", "diffrax-tsit5"]
     command += ["--backend", "scipy-fd", f"--benchmark-json={tmp_path / 'b.json'}"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
     assert "1 failed, 1 passed" in result.stdout
     found = [
         each["extra_info"] for each in json.loads((tmp_path / "b.json").read_text())["benchmarks"]

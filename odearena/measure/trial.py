@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 from odearena.errors import SolverError
 from odearena.fitting.optimizer import minimise
@@ -74,21 +77,22 @@ class Trial:
     def time_fit(self) -> Fit:
         """Builds the backend and times whole fits from the guess, with compiled functions."""
         cell = self._cell
-        began = perf_counter()
-        objective = self._build()
-        objective.warm_up(self.guess, jacobian=cell.optimizer.needs_jacobian)
 
         def fit() -> Fit:
             return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
 
-        compiled = self._compilations()
-        result: Fit = self._benchmark.pedantic(fit)
-        self._note_first_call(perf_counter() - began)
-        # The fixture serves once, and only now is it known whether there is time for more.
-        stats = self._benchmark.stats
-        if stats is not None and stats["max"] <= _SINGLE_FIT_S:
-            for _ in range(_rounds(stats["max"]) - 1):
-                stats.update(_seconds(fit))
+        with _single_threaded_optimiser():
+            began = perf_counter()
+            objective = self._build()
+            objective.warm_up(self.guess, jacobian=cell.optimizer.needs_jacobian)
+            compiled = self._compilations()
+            result: Fit = self._benchmark.pedantic(fit)
+            self._note_first_call(perf_counter() - began)
+            # The fixture serves once, and only now is it known whether there is time for more.
+            stats = self._benchmark.stats
+            if stats is not None and stats["max"] <= _SINGLE_FIT_S:
+                for _ in range(_rounds(stats["max"]) - 1):
+                    stats.update(_seconds(fit))
         self._audit(objective, compiled)
         return result
 
@@ -161,6 +165,15 @@ def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
     if trial is not None:
         outcome.values = trial._outcome.values
     return outcome
+
+
+def _single_threaded_optimiser() -> Any:
+    """Limits SciPy's own BLAS, whose threads can make L-BFGS-B 50× slower on a busy machine."""
+    pools = ThreadpoolController()
+    paths = [pool["filepath"] for pool in pools.info()]
+    return pools.select(filepath=[p for p in paths if "scipy" in Path(p).parent.name]).limit(
+        limits=1
+    )
 
 
 def _seconds(call: Callable[[], object]) -> float:

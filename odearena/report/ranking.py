@@ -6,7 +6,7 @@ import pandas as pd
 from odearena.results.measurement import ERROR_OF
 
 # The standard deviation of log(median time) between fresh processes: scripts/process_noise.py.
-PROCESS_NOISE = 0.2
+PROCESS_NOISE = 0.24
 _AS_ASKED = 100  # an error within this many times the tolerance is as good as was asked for
 _CLEARLY = 10  # beyond that, a row loses to any other that is this many times as accurate
 
