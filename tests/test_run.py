@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import CASES, ROOT, SOLVERS, odearena, rows_of
+from support import CASES, DECAY_DATA, ROOT, SOLVERS, odearena, one_state, rows_of
 
 from odearena.frameworks import runtime
 from odearena.runner.probe import find_gpu
@@ -143,3 +143,20 @@ def test_plain_pytest_runs_the_benches_and_fails_a_wrong_gradient(tmp_path):
         "scipy-fd": "ok",
     }
     assert not any("first_call_s" in each for each in found)
+
+
+def test_users_text_stays_text(write_problem, tmp_path):
+    name, column = "=1+1 [red]$x_ a|b <i>", r"_$\bad{$ y"
+    toml = one_state(top='description = "<script> \\u001b[31m"').replace(
+        'y = "y"', f"'{column}' = 'y'"
+    )
+    problem = write_problem(toml, DECAY_DATA.replace("t,y", f"t,{column}"), name)
+    result = odearena("run", problem, "-b", "scipy-fd", "--out", "out", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert f"{name}: gradient" in result.stdout
+    assert set(rows_of(tmp_path / "out")["problem"]) == {f"'{name}"}
+    report = (tmp_path / "out" / "report.md").read_text()
+    assert r"## =1+1 \[red\]\$x\_ a\|b \<i\>" in report
+    assert "<script>" not in report
+    assert "\x1b" not in report
+    assert len(list((tmp_path / "out" / "figures").iterdir())) == 3

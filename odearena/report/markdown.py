@@ -8,11 +8,14 @@ from pathlib import Path
 
 from odearena.files import write_atomically
 from odearena.report.tables import LEGEND, TEXT_COLUMNS, comparisons, setting
+from odearena.report.terminal import printable
 from odearena.results.store import Run
 
 
 def escape(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|$&~#@!]|:(?=//)|^[-+]", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(
+        r"[\\`*_\[\]<>|$&~#@!]|:(?=//)|^[-+]", r"\\\g<0>", printable(" ".join(text.split()))
+    )
 
 
 def write_markdown(run: Run, figures: Mapping[str, Mapping[str, Path]]) -> None:
