@@ -49,6 +49,12 @@ def test_columns_by_position(tmp_path, above):
     assert (columns["#1"].tolist(), columns["#3"].tolist()) == ([0, 1], [5, 6])
 
 
+@pytest.mark.parametrize("time", ["t", "#1"])
+def test_a_missing_column_is_not_taken_for_the_time(tmp_path, time):
+    with pytest.raises(InputError, match="has no column 'T'"):
+        read(tmp_path, "t,temperature\n0,20\n1,21\n", (time, "T"))
+
+
 def test_it_says_what_it_skipped(tmp_path):
     notes = read(tmp_path, "A title\nt,y\ns,m\n0,1\n#1,2\n2,3\n").notes
     for part in ("1 line(s) above the header", "line 3", "the first on line 5"):

@@ -37,6 +37,7 @@ def read_table(path: Path, time: str, wanted: Mapping[str, str]) -> Table:
     lines = read_text(path).split("\n")
     header = find_header(path, lines, wanted)
     positions = {name: _locate(path, header, name, place) for name, place in wanted.items()}
+    _check_distinct(path, header, positions, wanted)
     notes = [f"skipped {header.skipped} line(s) above the header"] if header.skipped else []
 
     body = enumerate(lines[header.first_data_line - 1 :], start=header.first_data_line)
@@ -78,6 +79,20 @@ def _locate(path: Path, header: Header, name: str, place: str) -> int:
         raise InputError(f"{place}: {path} has {header.width} column(s), so there is no {name!r}")
     advice = suggest(name, header.names) if header.names else 'with no header, write "#1", "#2"...'
     raise InputError(f"{place}: {path} has no column {name!r}; {advice}")
+
+
+def _check_distinct(
+    path: Path, header: Header, positions: Mapping[str, int], wanted: Mapping[str, str]
+) -> None:
+    """Whoever asks for both t and T means two columns, so the one cannot stand for the other."""
+    for name, k in positions.items():
+        if position_of(name) is None and name not in header.names:
+            for other, taken in positions.items():
+                if taken == k and other != name:
+                    raise InputError(
+                        f"{wanted[name]}: {path} has no column {name!r}, and {header.names[k]!r} "
+                        f"is already read as {other!r}; name the column as its header spells it"
+                    )
 
 
 def _body(path: Path, lines: list[str], header: Header) -> Iterator[Row]:
