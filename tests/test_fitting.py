@@ -97,6 +97,13 @@ def test_a_failed_trial_step_does_not_end_the_fit(optimizer):
     assert max(bowl.seen) > 3
 
 
+def test_a_search_can_go_on_from_a_log_parameter_that_ran_off_to_zero():
+    bowl, parameters = Bowl([-1]), [Parameter("a", 1, log=True)]
+    ended = minimise(bowl, parameters, Optimizer("gd", 1, 100.0), 1e-8).parameters
+    found = minimise(bowl, parameters, LEAST_SQUARES, 1e-8, ended)
+    assert found.loss == pytest.approx(np.expm1(1) ** 2)
+
+
 def test_a_diverging_descent_blames_its_learning_rate():
     with pytest.raises(SolverError, match="--lr may be too high"):
         minimise(Bowl([2.9], wall=3), [Parameter("a", 2)], Optimizer("gd", 9, 10.0), 1e-8)

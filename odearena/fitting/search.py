@@ -10,6 +10,8 @@ from odearena.model.arrays import Array
 from odearena.model.problem import Parameter
 from odearena.objective import require_finite
 
+_SMALLEST = 1e-150  # of its unit
+
 
 class Differentiable(Protocol):
     def loss_and_gradient(self, p: Array) -> tuple[float, Array]: ...
@@ -92,4 +94,6 @@ class Search:
 
     def _to_p(self, x: Array) -> Array:
         p = self._units * np.exp(x, where=self._log, out=x.astype(float))
+        # Underflow to 0 would leave a log parameter with no logarithm to search on from.
+        p = np.where(self._log, np.maximum(p, _SMALLEST * self._units), p)
         return np.clip(p, self._p_lower, self._p_upper)  # rounding must not cross a bound
