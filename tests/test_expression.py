@@ -95,6 +95,9 @@ def test_values_and_derivatives_match_sympy(text, framework):
         ("where(a > 1, sqrt(-b), 0) + where(b < 1, sqrt(-b), a)", 0.3, [1, 0]),
         ("where(a < 1, where(b < 1, asin(b), b^2), exp(1000*b))", 2.89, [0, 3.4]),
         ("where(a < 1, 0.1, 0.2)*b", 0.17, [0, 0.1]),
+        ("b*sqrt(2*b*max(a - 1, 0)) + a", 0.3, [1, 0]),
+        ("max(0, a - 1)^0.5 + (b - min(b, 2))^a + b", 1.7, [0, 1]),
+        ("sqrt(max(a + 3.7, 0)) + max(a - 1, 0)^(b - 1.7 + 2)", 2, [0.25, 0]),
     ],
 )
 def test_the_branch_not_taken_spoils_nothing(text, value, gradient, framework):

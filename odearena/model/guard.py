@@ -1,7 +1,8 @@
 """Keeps the branch that a `where` does not take from spoiling a reverse-mode gradient.
 
 In where(y > 0, sqrt(y), 0), JAX and PyTorch send a zero back through sqrt(y) even when y < 0, and
-0 × NaN is NaN. The cure is a second `where`, which hands sqrt a harmless number there.
+0 × NaN is NaN. The cure is a second `where`, which hands sqrt a harmless number there. A root of a
+clipped value, as in sqrt(max(y, 0)), meets 0 × ∞ instead, and is first given such a branch.
 """
 
 from collections.abc import Sequence
@@ -15,9 +16,11 @@ _RISKY_ARGUMENTS = {
     "atan2": (1,),
     **dict.fromkeys(("sqrt", "log", "log10", "asin", "acos", "exp", "sinh", "cosh"), (0,)),
 }
+_CLIPS = ("maximum", "minimum", "where", "abs")
 
 
 def guard_branches(graph: Graph, roots: Sequence[int]) -> list[int]:
+    roots = _branch_at_clipped_zeros(graph, roots)
     in_use = _conditions_of_use(graph, roots)
 
     def guard(node: int, args: list[int]) -> int | None:
@@ -33,6 +36,24 @@ def guard_branches(graph: Graph, roots: Sequence[int]) -> list[int]:
         return graph.apply(op, *args)
 
     return graph.rewrite(roots, guard)
+
+
+def _branch_at_clipped_zeros(graph: Graph, roots: Sequence[int]) -> list[int]:
+    """√x becomes where(x == 0, 0, √x) if x is clipped, and so does any power between 0 and 1."""
+    clipped: set[int] = set()
+
+    def branch(node: int, args: list[int]) -> int | None:
+        op, old_args, _ = graph.nodes[node]
+        if op in _CLIPS or clipped.intersection(old_args):
+            clipped.add(node)
+        if op not in ("sqrt", "power") or old_args[0] not in clipped:
+            return None
+        f, zero, one = graph.apply, graph.constant(0), graph.constant(1)
+        exponent = args[1] if op == "power" else graph.constant(0.5)
+        steep = f("logical_and", f("less", zero, exponent), f("less", exponent, one))
+        return f("where", f("logical_and", steep, f("equal", args[0], zero)), zero, f(op, *args))
+
+    return graph.rewrite(roots, branch)
 
 
 def _conditions_of_use(graph: Graph, roots: Sequence[int]) -> dict[int, int]:
