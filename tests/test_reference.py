@@ -103,6 +103,14 @@ def test_an_optimum_on_a_bound_of_zero_is_measured_against_the_guess(make_proble
     assert distance(problem, np.array([0.02]), optimum.parameters, optimum.identifiable) == 0.005
 
 
+def test_what_rounded_data_leave_of_a_zero_counts_as_zero(make_problem):
+    t = np.linspace(0, 10, 21)
+    toml = one_state(observe='"y + c"', extra="c = { guess = 0 }")
+    problem = make_problem(toml, table(t=t, y=np.round(2 * np.exp(-t / 2), 4)))
+    optimum = cached_optimum(problem)
+    assert distance(problem, np.array([0.5, 0]), optimum.parameters, optimum.identifiable) < 1e-4
+
+
 def test_equal_guesses_do_not_trap_it_on_a_saddle(make_problem):
     t = np.linspace(0, 4, 20)
     toml = one_state(observe='"y + 2*exp(-m*t)"', extra="m = { guess = 1 }")

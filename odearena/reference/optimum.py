@@ -115,16 +115,17 @@ def _truth_as_start(problem: Problem) -> list[Array]:
 def _settle(problem: Problem, p: Array, solution: Solution) -> tuple[Array, Array]:
     """p with its zeros made exact, and where one more Gauss-Newton step would lead.
 
-    A trust region stays off its bounds, and an error relative to a zero's remains means nothing.
+    A trust region stays off its bounds, and data are rounded. An error relative to what these
+    leave of a zero means nothing: a solver's own 1e-6 would be over 1% of it.
     """
     lengths = np.linalg.norm(solution.jacobian, axis=0)
-    zero = (np.abs(p) < 1e-4 * problem.sizes) & (np.abs(p) * lengths < 1e-6 * solution.signal)
+    zero = (np.abs(p) < 1e-4 * problem.sizes) & (np.abs(p) * lengths < 1e-4 * solution.signal)
     zero &= [not each.log for each in problem.parameters]
     bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
     at_bound = np.isclose(bounds, p[:, None], rtol=1e-6, atol=0).any(axis=1)
     free = ~zero & ~at_bound & (lengths > 0)
+    further = p.copy()  # with the remains, so that the floor covers them
     p = np.where(zero, 0.0, p)
-    further = p.copy()
     scaled = solution.jacobian[:, free] / lengths[free]
     further[free] -= np.linalg.lstsq(scaled, solution.residuals, rcond=1e-7)[0] / lengths[free]
     return p, further
