@@ -101,6 +101,45 @@ FOR_REFERENCE = FOR_BACKENDS | {
         ONES,
         lambda k: np.where(T < 1.5, T, k * np.exp(k - T)) - 1,
     ),
+    "fitted switching time on an input's switch": ClosedForm(
+        one_state(
+            "where(t < k, 0, 1)",
+            initial=0,
+            k="{ guess = 1.5 }",
+            extra='[inputs]\nu = { column = "u", hold = "step" }',
+        ),
+        "t,u,y\n0,0,1\n1,,1\n1.5,1,\n2,,1\n4,,1\n",
+        lambda k: np.where(T < 1.5, 0, T - k) - 1,
+    ),
+    "delay guessed to be zero": ClosedForm(
+        one_state("where(t < k, 0, 1)", initial=0, k="{ guess = 0, min = 0 }"),
+        ONES,
+        lambda k: np.where(T > 0, T - k, 0) - 1,
+    ),
+    "ramp in Unix time": ClosedForm(
+        one_state("u - k*y", initial=0, extra='[inputs]\nu = { column = "u", hold = "linear" }'),
+        table(t=1.7e9 + T, u=T, y=np.ones(4)),
+        lambda k: T / k + np.expm1(-k * T) / k**2 - 1,
+    ),
+    "switch late in a long record": ClosedForm(
+        one_state("where(t > k, 100, 0)", initial=0, k="{ guess = 1991.5 }"),
+        table(t=1990 + T, y=np.ones(4)),
+        lambda k: np.where(T < 1.5, 0, 100 * (1990 + T - k)) - 1,
+    ),
+    "kink late in a long record": ClosedForm(
+        one_state("max(t - k, 0)", initial=0, k="{ guess = 1991.5 }"),
+        table(t=1990 + T, y=np.ones(4)),
+        lambda k: np.where(T < 1.5, 0, (1990 + T - k) ** 2 / 2) - 1,
+    ),
+    "band on a ramped input": ClosedForm(
+        one_state(
+            "where(3 < u < 3.01, 50*k, 0)",
+            initial=0,
+            extra='[inputs]\nu = { column = "u", hold = "linear" }',
+        ),
+        table(t=T, u=T, y=np.ones(4)),
+        lambda k: 0.5 * k * (T > 3) - 1,
+    ),
     "infinite slope at the start": ClosedForm(
         one_state("1 + 0*k", initial=0, observe='"sqrt(k*y)"'), ONES, lambda k: np.sqrt(k * T) - 1
     ),

@@ -28,11 +28,11 @@ class SensitivitySystem:
         self._initial = Linearised(model, model.initial_nodes, "t, u, p")
         self._rate = Linearised(model, model.rate_nodes, "t, y, u, p")
 
-        # Each g whose sign switches the rate, where the moment of switching moves with p.
+        # Each g whose sign switches the rate. Its zero may move with p, or lie along a ramp.
         surfaces = []
         for node in graph.needed(model.rate_nodes):
             op, args, _ = graph.nodes[node]
-            if op in ("less", "less_equal", "sign") and graph.depends_on([node]) & {"y", "p"}:
+            if op in ("less", "less_equal", "sign") and graph.depends_on([node]) - {"t"}:
                 surfaces.append(args[0] if op == "sign" else graph.apply("subtract", *args))
         surfaces = list(dict.fromkeys(surfaces))
         self.has_switches = bool(surfaces)
@@ -84,8 +84,8 @@ class SensitivitySystem:
         )
         if approach * departure < 0:
             raise NoReferenceError(
-                f"the solution fails at t = {t:.6g}: it sticks on a switch (a sign or a where) "
-                "with the rate pointing back from both sides; smooth the switch, with tanh say"
+                "it sticks on a switch (a sign or a where) with the rate pointing back from both "
+                "sides; smooth the switch, with tanh say"
             )
         shift = self._surfaces.total(slopes[None], sensitivity)[0]
         if approach == 0 or not shift.any():
