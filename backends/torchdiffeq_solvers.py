@@ -60,8 +60,8 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
                     raise SolverError.step_limit(settings.max_steps) from None
                 cause = str(error).partition(":")[0]
                 raise SolverError(
-                    f"torchdiffeq gave up ({cause}); the solution may blow up, forwards or in "
-                    "the adjoint's backward solve, so try a backend that keeps the forward one"
+                    f"torchdiffeq gave up ({cause}); the solution may blow up or leave the model's "
+                    "domain in the adjoint's backward solve, so try a backend without one"
                 ) from None
 
         return call

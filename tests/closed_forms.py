@@ -79,6 +79,11 @@ FOR_BACKENDS = {
     "nanomoles": ClosedForm(
         one_state(initial=1e-9), table(t=T, y=[1e-9] * 4), lambda k: 1e-9 * (np.exp(-k * T) - 1)
     ),
+    "growth from a seed": ClosedForm(
+        one_state("6*k*y*(1 - y)", initial=1e-9, observe='"log(y)"'),
+        ONES,
+        lambda k: -np.log(1 + (1e9 - 1) * np.exp(-6 * k * T)) - 1,
+    ),
     "rate of time alone": ClosedForm(
         one_state("cos(t)", initial='"k"'), ONES, lambda k: k + np.sin(T) - 1
     ),

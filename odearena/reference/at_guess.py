@@ -45,7 +45,7 @@ class AtGuess:
     loss: Target
     gradient: Target
     method: str
-    state_scale: float  # the largest magnitude that any state reaches
+    state_scale: float  # the states' highest peak or, if less, their smallest start that is not 0
     unidentifiable: list[list[str]]
 
 
@@ -62,7 +62,8 @@ def solve_at_guess(problem: Problem) -> AtGuess:
         raise NoReferenceError(
             f"the solution at the guess is too large or too sensitive: two tight solves differ by "
             f"{outputs.floor:.0e} and the loss is {fine.loss:.3g}; if the model is chaotic or "
-            "unstable, shorten the record with [data] window"
+            "unstable, or an output is the log of next to nothing, shorten the record "
+            "with [data] window"
         )
     return AtGuess(
         outputs=outputs,

@@ -68,10 +68,14 @@ class ReferenceSolver:
         # One row for y and one for each column of S. An unknown that is next to nothing beside
         # its row may be rounding noise, which no step size would resolve.
         peaks = np.max([solve.peaks for solve in solves], axis=0).reshape(-1, states)
-        self.state_scale = float(peaks[0].max()) or 1.0
-        natural = self.state_scale / np.append(1.0, self.problem.sizes)
+        highest = float(peaks[0].max()) or 1.0
+        natural = highest / np.append(1.0, self.problem.sizes)
         largest = np.maximum(peaks.max(axis=1), 1e-3 * natural)
-        self._sizes = np.maximum(peaks, 1e-5 * largest[:, None]).ravel()
+        sizes = np.maximum(peaks, 1e-5 * largest[:, None])
+        # What grows from a small seed, as an epidemic does, needs error control while it is small.
+        seeds = np.where(np.abs(starts) > 1e-13 * highest, np.abs(starts), np.inf).min(axis=0)
+        self._sizes = (sizes * np.minimum(1, seeds / sizes[0])).ravel()
+        self.state_scale = min(highest, float(seeds.min()))
         self.implicit = implicit
         self.rtol = _IMPLICIT_RTOL if implicit else _EXPLICIT_RTOL
         self._max_steps = 2000 + 30 * max(solve.steps for solve in solves)
