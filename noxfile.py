@@ -28,7 +28,8 @@ def bench(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     install(session, ".[test]")
-    # No test is timed, so two can run at once.
+    # No test is timed, so two can run at once, each on one thread.
+    session.env.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     session.run("pytest", "-n2", "--dist=loadfile", "-p", "no:benchmark", *session.posargs)
 
 

@@ -41,16 +41,24 @@ class Solver:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Backend:
-    """One library, one method, one way to get gradients. A file lists its own in `BACKENDS`.
+class Plugin:
+    """What a file lists in `BACKENDS`: a Backend or an Estimator.
 
     The file imports its library inside `build` only, so that it can be listed without it.
-    A backend does not time, score, optimise or add up experiments.
     """
 
     name: str
-    build: Callable[[Model, Experiment, Settings], Solver]
     description: str = ""
     framework: Framework = "numpy"  # decides the devices, the dtypes and the process's set-up
     requires: tuple[str, ...] = ()  # modules, imported before any clock starts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend(Plugin):
+    """One library, one method, one way to get gradients.
+
+    A backend does not time, score, optimise or add up experiments.
+    """
+
+    build: Callable[[Model, Experiment, Settings], Solver]
     caveat: str = ""  # a known way in which it goes silently wrong, shown when it has

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import get_args
 
 from odearena.backend import Backend
-from odearena.errors import InputError, one_line, suggest
+from odearena.errors import InputError, NoReferenceError, one_line, suggest
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
+from odearena.network.estimator import Estimator
 from odearena.readers.problem_file import read_problem
+from odearena.reference.simulate import simulated
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,12 @@ class BackendRef:
     name: str
     file: Path
 
-    def load(self) -> Backend:
+    def load(self) -> Backend | Estimator:
         return _load_file(self.file)[self.name]
+
+    @property
+    def is_network(self) -> bool:
+        return isinstance(self.load(), Estimator)
 
 
 def builtin_folder(name: str) -> Path:
@@ -41,7 +47,8 @@ def builtin_problems() -> dict[str, Path]:
 
 def builtin_backends() -> dict[str, BackendRef]:
     files = sorted(builtin_folder("backends").glob("[!_]*.py"))
-    return {name: BackendRef(name, file) for file in files for name in _load_file(file)}
+    refs = [BackendRef(name, file) for file in files for name in _load_file(file)]
+    return {ref.name: ref for ref in sorted(refs, key=lambda ref: ref.is_network)}
 
 
 def load_problem(name_or_path: str, data: Path | None = None) -> Problem:
@@ -50,7 +57,11 @@ def load_problem(name_or_path: str, data: Path | None = None) -> Problem:
     if not path.suffix and path.name == name_or_path and not path.is_file():
         valid = [*builtins, *(file.name for file in sorted(Path().glob("*.toml")))]
         raise InputError(f"unknown problem {name_or_path!r}; {suggest(name_or_path, valid)}")
-    return read_problem(path, data)
+    problem = read_problem(path, data)
+    try:
+        return simulated(problem) if problem.simulation.replaces_data else problem
+    except NoReferenceError as error:
+        raise InputError(f"{path}: [simulate]: at the true parameters, {error}") from None
 
 
 def load_problems(names_or_paths: Iterable[str]) -> list[Problem]:
@@ -82,7 +93,7 @@ def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
 
 
 @cache
-def _load_file(file: Path) -> dict[str, Backend]:
+def _load_file(file: Path) -> dict[str, Backend | Estimator]:
     module_name = f"odearena_backend_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(module_name, file)
     if not file.is_file() or spec is None or spec.loader is None:
@@ -94,7 +105,8 @@ def _load_file(file: Path) -> dict[str, Backend]:
         advice = "; import the library inside build" if isinstance(error, ImportError) else ""
         raise InputError(f"{file}: cannot be loaded: {one_line(error)}{advice}") from None
     backends = getattr(module, "BACKENDS", None)
-    if not isinstance(backends, list | tuple) or {type(each) for each in backends} != {Backend}:
+    kinds = {type(each) for each in backends} if isinstance(backends, list | tuple) else set()
+    if not backends or not kinds or kinds - {Backend, Estimator}:
         raise InputError(f"{file}: should define BACKENDS, a list of odearena.Backend")
     for backend in backends:
         if backend.framework not in get_args(Framework):

@@ -14,6 +14,7 @@ import direct
 import numpy as np
 import pandas as pd
 
+from odearena import Backend
 from odearena.catalog import find_backends, load_problem
 from odearena.frameworks import runtime
 from odearena.measure.cell import DEFAULT_TOL, Cell
@@ -38,6 +39,7 @@ def in_turns(calls: list[Callable[[], object]], seconds: float) -> Any:
 
 def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     backend, p = cell.backend.load(), cell.problem.guess
+    assert isinstance(backend, Backend)
     runtime.start(backend, cell.device, cell.dtype)
     compilations = runtime.compilation_counter(backend.framework)
     ours = Objective(backend, cell.problem, cell.settings(state_scale=1.0))

@@ -22,6 +22,7 @@ CASES = ROOT / "tests" / "cases"
 # Other people's measurements, which the repository cannot hold.
 MEASURED = Path(os.environ.get("ODEARENA_MEASURED", ROOT.parent / "shared" / "cases" / "measured"))
 SOLVERS = ["diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"]
+NETWORKS = ["pinn-jax", "pinn-torch"]
 CORE = ["pendulum", "pinn-pendulum", "pvtol"]
 
 DECAY_DATA = "t,y\n0,2\n1,1.2130613194\n2,0.7357588823\n"  # 2 exp(−t/2)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from closed_forms import FOR_BACKENDS
-from support import CORE, DECAY_DATA, SOLVERS, case, gradient_error, objective, one_state
+from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, case, gradient_error, objective, one_state
 
 from odearena import Settings, SolverError, UnsupportedError
 from odearena.catalog import builtin_backends
@@ -17,7 +17,7 @@ every_backend = pytest.mark.parametrize("backend", SOLVERS)
 
 
 def test_these_checks_cover_every_built_in_backend():
-    assert sorted(builtin_backends()) == SOLVERS
+    assert list(builtin_backends()) == [*SOLVERS, *NETWORKS]
 
 
 @every_backend

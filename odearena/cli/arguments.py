@@ -4,12 +4,14 @@ import argparse
 import importlib.metadata
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from odearena.errors import InputError, suggest
-from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
+from odearena.errors import suggest
+from odearena.fitting.optimizer import DEFAULT_STEPS
 from odearena.measure.cell import DEFAULT_TOL
+from odearena.network.recipe import PRESETS, SETTINGS, complaint
 from odearena.results.measurement import MEASURES
 
 _DTYPES = ("float64", "float32")
@@ -43,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
         single.add_argument("--data", type=Path, metavar="FILE", help="in place of [data] file")
         single.add_argument("--json", action="store_true", help="print one JSON object")
     _add_fit(fit)
+    _add_study(add("study", "make many fits: ensembles, calibration and robustness"))
     return top
 
 
@@ -63,17 +66,24 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     add("--dtype", type=_several(_among(_DTYPES)), default=_DTYPES[:1], help="of float64,float32")
     add("--timeout", type=_positive, default=120.0, metavar="S", help="for each measurement (120)")
     add("--repeats", type=_count, default=1, metavar="N", help="processes for each cell (1)")
-    add("--out", type=Path, metavar="DIR", help="default: a new folder in results/local")
-    add("--overwrite", action="store_true", help="replace an earlier run in --out")
+    _add_output(run)
     _add_shared(run, default_optimizer="lbfgs")
 
 
 def _add_fit(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument
     add("-b", "--backend", default="scipy-fd", help=f"{_BACKEND_HELP} (default: scipy-fd)")
+    _add_one_process(fit)
+    _add_oversight(fit)
+
+
+def _add_one_process(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
     add("--tol", type=_tolerance, default=DEFAULT_TOL, help="the solver's tolerance (default 1e-6)")
     add("--device", choices=("cpu", "gpu"), default="cpu")
-    _add_shared(fit, default_optimizer="least-squares if the backend has a Jacobian, else lbfgs")
+    _add_shared(
+        command, default_optimizer="least-squares if the backend has a Jacobian, else lbfgs"
+    )
 
 
 def _add_shared(command: argparse.ArgumentParser, default_optimizer: str) -> None:
@@ -84,13 +94,77 @@ def _add_shared(command: argparse.ArgumentParser, default_optimizer: str) -> Non
     add("--steps", type=_count, metavar="N", help="gd and adam's steps (1000); the others' limit")
     add("--max-steps", type=_count, metavar="N", help="the ODE solver's limit (10,000 + 10 a row)")
     add("--stock", action="store_true", help="run JAX without the XLA loop flag")
+    _add_network(command)
 
 
-def chosen_optimizer(args: argparse.Namespace, default: str) -> Optimizer:
-    name = args.optimizer or default
-    if args.lr is not None and name not in DEFAULT_RATES:
-        raise InputError("--lr: only gd and adam have a learning rate; add --optimizer gd or adam")
-    return Optimizer(name, args.steps or DEFAULT_STEPS[name], args.lr or DEFAULT_RATES.get(name))
+def _add_study(study: argparse.ArgumentParser) -> None:
+    kinds = study.add_subparsers(dest="kind", required=True)
+    summaries = {
+        "ensemble": "bootstrap intervals for the parameters and the trajectory",
+        "calibration": "how often the intervals hold the truth, over fresh synthetic data",
+        "robustness": "recovery over a grid of starts, true values, noise and numbers of readings",
+    }
+    for name, summary in summaries.items():
+        kind = kinds.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        add = kind.add_argument
+        add("problem", metavar="PROBLEM", help=_PROBLEM_HELP)
+        add("-b", "--backend", action="append", default=[], help="repeatable (default: scipy-fd)")
+        if name != "robustness":
+            add("--members", type=_count, default=25, metavar="N", help="of an ensemble (25)")
+        if name == "calibration":
+            add("--datasets", type=_count, metavar="N", help="200, or 5 for an ensemble")
+            add(
+                "--bootstrap",
+                action="store_true",
+                help="give a solver an ensemble, as networks have",
+            )
+        if name == "robustness":
+            add("--datasets", type=_count, default=1, metavar="N", help="at each grid point (1)")
+            vary = "a state's start, a true value, noise or readings (default: [simulate.grid])"
+            add("--vary", action="append", default=[], metavar="NAME=X,Y,...", help=vary)
+        add("--data", type=Path, metavar="FILE", help="in place of [data] file")
+        _add_output(kind)
+        _add_one_process(kind)
+        if name == "ensemble":
+            _add_oversight(kind)
+
+
+def _add_output(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--out", type=Path, metavar="DIR", help="default: a new folder in results/local")
+    add("--overwrite", action="store_true", help="replace what an earlier command wrote in --out")
+
+
+def _add_network(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("networks").add_argument
+    add("--preset", choices=PRESETS, help="the settings to start from")
+    add("--network", type=Path, metavar="FILE", help="a TOML file of settings, over the preset")
+    for name, setting in SETTINGS.items():
+        flag, about = (
+            f"--{name.replace('_', '-')}",
+            f"{setting.metadata['about']} ({setting.default})",
+        )
+        if setting.type is bool:
+            add(flag, action=argparse.BooleanOptionalAction, help=about)
+        else:
+            add(flag, type=partial(_network_setting, name), metavar="X", help=about)
+
+
+def _add_oversight(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("long training").add_argument
+    add("--checkpoint", type=Path, metavar="FILE", help="keep the training's state here")
+    add("--resume", action="store_true", help="go on from --checkpoint, if it exists")
+    add("--tensorboard", type=Path, metavar="DIR", help="write TensorBoard logs here")
+
+
+def _network_setting(name: str, text: str) -> float:
+    whole = SETTINGS[name].type is int
+    value = _number(
+        text, lambda x: not whole or x % 1 == 0, "a whole number" if whole else "a number"
+    )
+    if cause := complaint(name, value):
+        raise argparse.ArgumentTypeError(cause)
+    return int(value) if whole else value
 
 
 def _optimizer_name(text: str) -> str:

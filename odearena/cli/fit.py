@@ -8,45 +8,45 @@ from dataclasses import asdict
 import pandas as pd
 
 from odearena.catalog import find_backends, load_problem
-from odearena.cli.arguments import chosen_optimizer
+from odearena.cli.methods import chosen_cells, chosen_oversight
 from odearena.cli.output import print_json, tell, tell_notes, unidentifiable_lines
-from odearena.errors import InputError, NoReferenceError
-from odearena.measure.cell import Cell
-from odearena.measure.scoring import outcome_of
+from odearena.cli.progress import counting
+from odearena.errors import InputError
 from odearena.measure.single_fit import Answer, fit_once
 from odearena.report.terminal import console, print_table, printable
 
 
 def command(args: argparse.Namespace) -> int:
-    optimizer = chosen_optimizer(args, "lbfgs")
     problem = load_problem(args.problem, args.data)
-    backend, *others = find_backends([args.backend])
-    if others:
-        raise InputError(f"{args.backend}: defines {1 + len(others)} backends, and fit takes one")
+    backends = find_backends([args.backend])
+    if len(backends) > 1:
+        raise InputError(f"{args.backend}: defines {len(backends)} backends, and fit takes one")
+    (cell,), with_jacobian = chosen_cells(args, problem, backends)
     tell_notes(problem)
-    cell = Cell(
-        problem, backend, args.device, "float64", args.tol, optimizer, args.max_steps, args.stock
-    )
-    try:
-        with redirect_stdout(sys.stderr):  # a backend's prints are not results
-            answer = fit_once(cell, with_jacobian=chosen_optimizer(args, "least-squares"))
-    except NoReferenceError as error:
-        answer = Answer("failed", outcome_of(error).reason, backend.name, optimizer.name)
+    with counting() as count, redirect_stdout(sys.stderr):  # a backend's prints are not results
+        answer = fit_once(cell, with_jacobian, chosen_oversight(args, backends, count.epochs))
 
     if args.json:
         print_json(asdict(answer))
     elif answer.parameters:
         _describe(problem.name, answer)
     if answer.status != "ok":
-        tell(f"{args.problem}: {backend.name} {answer.status}: {answer.reason}")
+        tell(f"{args.problem}: {answer.backend} {answer.status}: {answer.reason}")
     return 0 if answer.status == "ok" else 1
 
 
 def _describe(problem: str, answer: Answer) -> None:
     out = console()
-    how = f"{answer.backend}, {answer.optimizer}, {answer.evaluations} evaluations"
+    how = f"{answer.backend}, {answer.optimizer}, {answer.evaluations} "
+    how += "epochs" if answer.network else "evaluations"
     out.print(printable(f"{problem}: {answer.status} ({how})"))
-    out.print(f"Loss: {answer.initial_loss:.6g} → {answer.loss:.6g}; sse {answer.sse:.8g}\n")
+    before = "" if answer.initial_loss is None else f"{answer.initial_loss:.6g} → "
+    out.print(f"Loss: {before}{answer.loss:.6g}; sse {answer.sse:.8g}")
+    extras = {"Trajectory RMSE": answer.trajectory_rmse, "Energy drift": answer.energy_drift}
+    for label, value in extras.items():
+        if value is not None:
+            out.print(f"{label}: {value:.3g}")
+    out.print()
     errors = {name: f"{value:.2g}" for name, value in answer.stderr.items()}
     rows = [
         {"name": name, "value": f"{value:.7g}", "standard error": errors.get(name, "")}

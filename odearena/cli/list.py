@@ -4,7 +4,7 @@ import argparse
 
 import pandas as pd
 
-from odearena.backend import Backend
+from odearena.backend import Plugin
 from odearena.catalog import find_backends, load_problems
 from odearena.errors import UnavailableError
 from odearena.frameworks import runtime
@@ -30,7 +30,7 @@ def command(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(backend: Backend) -> dict[str, str]:
+def _describe(backend: Plugin) -> dict[str, str]:
     try:
         runtime.require_usable(backend, "cpu", "float64")
     except UnavailableError as error:

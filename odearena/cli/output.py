@@ -6,7 +6,7 @@ from typing import Any
 
 from odearena.model.problem import Problem
 from odearena.report.terminal import printable
-from odearena.results.store import strict_json
+from odearena.results.folder import strict_json
 
 
 def tell(message: str) -> None:

@@ -1,14 +1,24 @@
-"""The progress bar of a run, and each row as it finishes, on standard error."""
+"""Progress on standard error: a run's rows as they finish, a study's fits, a network's epochs."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
 from rich.text import Text
 
 from odearena.report.tables import main_error, seconds
 from odearena.report.terminal import STYLES, console, printable
 from odearena.results.measurement import ERROR_OF, MEASURED, Measurement
+
+_TELL_EVERY_S = 5
 
 
 class _Watcher:
@@ -34,13 +44,46 @@ class _Watcher:
         self._progress.console.print(Text.assemble(prefix, status, f", {printable(detail)}"))
 
 
+class _Counter:
+    """A bar for each thing that is counted. Without a terminal, a line every few seconds."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._tasks: dict[str, TaskID] = {}
+        self._told_at = time.monotonic()
+
+    def epochs(self, done: int, total: int, loss: float) -> None:
+        self._show("epochs", done, total, f"epochs, loss {loss:.4g}")
+
+    def fits(self, done: int, total: int, what: str) -> None:
+        self._show("fits", done, total, printable(what))
+
+    def _show(self, name: str, done: int, total: int, text: str) -> None:
+        if name not in self._tasks:
+            self._tasks[name] = self._progress.add_task("")
+        self._progress.update(self._tasks[name], completed=done, total=total, description=text)
+        if self._progress.disable and time.monotonic() - self._told_at > _TELL_EVERY_S:
+            self._progress.console.print(f"[{done}/{total}] {text}")
+            self._told_at = time.monotonic()
+
+
 @contextmanager
 def watch(total: int) -> Iterator[_Watcher]:
+    with _bars() as progress:
+        yield _Watcher(progress, total)
+
+
+@contextmanager
+def counting() -> Iterator[_Counter]:
+    with _bars() as progress:
+        yield _Counter(progress)
+
+
+def _bars() -> Progress:
     err = console(stderr=True)
     description = TextColumn("{task.description}", markup=False)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description)
     # Drawing takes CPU time from the cell that is being timed, so it is done seldom.
-    with Progress(
+    return Progress(
         *columns, console=err, transient=True, refresh_per_second=1, disable=not err.is_terminal
-    ) as progress:
-        yield _Watcher(progress, total)
+    )

@@ -2,16 +2,15 @@
 
 import argparse
 import signal
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 from odearena.catalog import find_backends, load_problems
-from odearena.cli.arguments import chosen_optimizer
+from odearena.cli.methods import chosen_methods
 from odearena.cli.output import tell, tell_notes
 from odearena.cli.progress import watch
 from odearena.report.markdown import write_markdown
 from odearena.report.terminal import print_run, printable
+from odearena.results.folder import new_folder
 from odearena.results.measurement import MEASURED, MEASURES
 from odearena.results.store import Run
 from odearena.runner.execute import execute
@@ -19,26 +18,30 @@ from odearena.runner.plan import Options, Plan
 
 
 def command(args: argparse.Namespace) -> int:
+    problems, backends = load_problems(args.problems), find_backends(args.backend)
+    optimizer, recipe = chosen_methods(args, backends, "lbfgs")
     options = Options(
         measures=tuple(measure for measure in MEASURES if measure in args.measure),
         device=args.device,
         dtypes=args.dtype,
         tols=args.tol,
-        optimizer=chosen_optimizer(args, "lbfgs"),
+        optimizer=optimizer,
         max_steps=args.max_steps,
         stock=args.stock,
         timeout=args.timeout,
         repeats=args.repeats,
+        network=recipe,
     )
-    plan = Plan(load_problems(args.problems), find_backends(args.backend), options)
+    plan = Plan(problems, backends, options, by_name=bool(args.backend))
     for problem in plan.problems:
         tell_notes(problem)
-    run = Run.create(args.out or _new_folder(), plan.about(args.words), overwrite=args.overwrite)
+    run = Run.create(args.out or new_folder(), plan.about(args.words), overwrite=args.overwrite)
 
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         cells = plan.cells()
-        with watch(len(cells) * len(options.measures) * options.repeats) as watcher:
+        rows = sum(len(cell.measures(options.measures)) for cell in cells)
+        with watch(rows * options.repeats) as watcher:
             unsolved = execute(cells, options, run, watcher)
     except KeyboardInterrupt:
         _report(run.folder)
@@ -53,12 +56,6 @@ def command(args: argparse.Namespace) -> int:
         tell("nothing could be measured; the reasons are under the tables")
         return 1
     return 1 if unsolved else 0
-
-
-def _new_folder() -> Path:
-    stamp = f"{datetime.now():%Y-%m-%d-%H%M%S}"
-    folders = (Path("results", "local", f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
-    return next(folder for folder in folders if not folder.exists())
 
 
 def _report(folder: Path) -> None:

@@ -16,6 +16,7 @@ Trajectory = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def jax_device(device: str) -> Any:
+    """JAX's own object for a device that is spelt as in Settings."""
     import jax
 
     platform, _, index = device.partition(":")
@@ -24,6 +25,14 @@ def jax_device(device: str) -> Any:
     except (RuntimeError, IndexError):
         advice = "it needs an NVIDIA card, its driver and odearena's cuda extra"
         raise UnavailableError(f"JAX sees no {device.upper()}; {advice}") from None
+
+
+def jax_label(array: Any) -> str:
+    """The device that holds the array, spelt as in Settings."""
+    import jax
+
+    (holder,) = array.devices()
+    return f"{holder.platform}:{jax.devices(holder.platform).index(holder)}"
 
 
 def jax_solver(
@@ -113,8 +122,7 @@ def jax_solver(
     def ran_on() -> str:
         if latest.dtype != settings.dtype:
             raise SolverError(f"JAX computed in {latest.dtype}, not in {settings.dtype} as asked")
-        (holder,) = latest.devices()
-        return f"{holder.platform}:{jax.devices(holder.platform).index(holder)}"
+        return jax_label(latest)
 
     return Solver(
         outputs=outputs,

@@ -9,7 +9,7 @@ from functools import cache
 
 from packaging.version import Version
 
-from odearena.backend import Backend
+from odearena.backend import Plugin
 from odearena.errors import UnavailableError, UnsupportedError, one_line
 from odearena.frameworks.jax_solver import jax_device
 from odearena.frameworks.torch_solver import torch_device
@@ -20,11 +20,11 @@ _EXTRA_OPTIONS = "--xla_backend_extra_options="
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
 
-def modules_of(backend: Backend) -> list[str]:
+def modules_of(backend: Plugin) -> list[str]:
     return list(dict.fromkeys([backend.framework, *backend.requires]))
 
 
-def require_usable(backend: Backend, device: str, dtype: str) -> None:
+def require_usable(backend: Plugin, device: str, dtype: str) -> None:
     """All that can be told without importing anything."""
     if backend.framework == "numpy" and device != "cpu":
         raise UnsupportedError("it runs on the CPU only; use --device cpu")
@@ -72,7 +72,7 @@ def _with_loop_flag(flags: str) -> str:
     return f"{flags} {option}".strip()
 
 
-def start(backend: Backend, device: str, dtype: str) -> str:
+def start(backend: Plugin, device: str, dtype: str) -> str:
     """Imports the libraries and wakes the device, off every clock. Gives the device's name."""
     require_usable(backend, device, dtype)
     for module in modules_of(backend):

@@ -23,6 +23,11 @@ def torch_device(device: str) -> Any:
     return found
 
 
+def torch_label(tensor: Any) -> str:
+    """The device that holds the tensor, spelt as in Settings."""
+    return f"{tensor.device.type.replace('cuda', 'gpu')}:{tensor.device.index or 0}"
+
+
 def torch_placer(settings: Settings) -> Callable[[Array], Any]:
     """A function that copies an array into a tensor of the settings' dtype, on their device."""
     import torch
@@ -48,7 +53,7 @@ def torch_solver(
     def at_rows(p: Any) -> tuple[Any, ...]:
         nonlocal latest
         ys = trajectory(functions.initial(times[0], inputs[0], p), p)
-        latest = ys.device
+        latest = ys.detach()
         return row_times, ys[rows], row_inputs, p
 
     def to_host(tensor: Any) -> Array:
@@ -66,7 +71,6 @@ def torch_solver(
         result = to_host(torch.cat([loss[None], gradient]))
         return result[0], result[1:]
 
-    def ran_on() -> str:
-        return f"{latest.type.replace('cuda', 'gpu')}:{latest.index or 0}"
-
-    return Solver(outputs=outputs, loss_and_gradient=loss_and_gradient, ran_on=ran_on)
+    return Solver(
+        outputs=outputs, loss_and_gradient=loss_and_gradient, ran_on=lambda: torch_label(latest)
+    )

@@ -9,6 +9,7 @@ from odearena.backend import Settings
 from odearena.catalog import BackendRef
 from odearena.fitting.optimizer import DEFAULT_STEPS, Optimizer
 from odearena.model.problem import Problem
+from odearena.network.recipe import Recipe
 
 DEFAULT_TOL = 1e-6
 
@@ -23,6 +24,7 @@ class Cell:
     optimizer: Optimizer = field(default_factory=lambda: Optimizer("lbfgs", DEFAULT_STEPS["lbfgs"]))
     max_steps: int | None = None
     stock: bool = False
+    recipe: Recipe = field(default_factory=Recipe)  # of a network
 
     @property
     def label(self) -> str:
@@ -32,6 +34,10 @@ class Cell:
     def step_limit(self) -> int:
         """By default it grows with the record, where every row may be a switch."""
         return self.max_steps or 10_000 + 10 * max(len(e.times) for e in self.problem.experiments)
+
+    def measures(self, asked: tuple[str, ...]) -> tuple[str, ...]:
+        """A network has no `solve`. Asked for nothing else, it gets a row that says so."""
+        return tuple(m for m in asked if m != "solve" or not self.backend.is_network) or asked
 
     def settings(self, state_scale: float) -> Settings:
         # atol = tol would leave a model in nanomoles, say, without any error control.
@@ -46,6 +52,8 @@ class Cell:
 
     def identity(self, measure: str) -> dict[str, Any]:
         """The columns that say what was measured, with a key over all the settings."""
+        network = self.backend.is_network
+        optimizer = "adam" if network else self.optimizer.name
         columns: dict[str, Any] = {
             "problem": self.problem.name,
             "backend": self.backend.name,
@@ -54,11 +62,18 @@ class Cell:
             "dtype": self.dtype,
             "tol": self.tol,
             "batch": 1,
-            "optimizer": self.optimizer.name if measure == "fit" else None,
-            "max_steps": self.step_limit,
+            "kind": "network" if network else "solver",
+            "optimizer": optimizer if measure == "fit" else None,
+            "max_steps": None if network else self.step_limit,
             "problem_digest": self.problem.digest()[:16],
         }
-        unlisted = (self.stock, self.optimizer if measure == "fit" else None)
+        fitting = (self.optimizer.steps, self.optimizer.lr) if measure == "fit" else None
+        unlisted = (self.stock, self.recipe.changes() if network else fitting)
         return columns | {
             "key": hashlib.sha256(repr((columns, unlisted)).encode()).hexdigest()[:16]
         }
+
+
+def runs_by_default(backend: BackendRef, problem: Problem) -> bool:
+    """Unasked, the networks enter only where a problem has an `energy` to judge them by."""
+    return not backend.is_network or problem.model.energy_node is not None

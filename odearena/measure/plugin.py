@@ -10,12 +10,13 @@ import pytest
 from odearena.catalog import find_backends, load_problems
 from odearena.errors import InputError
 from odearena.frameworks import runtime
-from odearena.measure.cell import DEFAULT_TOL, Cell
+from odearena.measure.cell import DEFAULT_TOL, Cell, runs_by_default
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Trial
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess, cached_optimum
 from odearena.reference.optimum import Optimum
+from odearena.results.measurement import MEASURES
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if _CELLS not in stash:
         cells = [stash[JOB].cell] if JOB in stash else _cells_from_options(metafunc.config)
         stash[_CELLS] = {cell.label: cell for cell in cells}
-    metafunc.parametrize("cell", list(stash[_CELLS]))
+    measure = measure_of(metafunc.definition)
+    asked = stash[JOB].measures if JOB in stash else MEASURES
+    labels = [label for label, cell in stash[_CELLS].items() if measure in cell.measures(asked)]
+    metafunc.parametrize("cell", labels)
 
 
 def _cells_from_options(config: pytest.Config) -> list[Cell]:
@@ -64,6 +68,7 @@ def _cells_from_options(config: pytest.Config) -> list[Cell]:
         Cell(problem, backend, device=device, tol=tol, stock=stock)
         for problem in problems
         for backend in backends
+        if config.getoption("backend") or runs_by_default(backend, problem)
     ]
 
 

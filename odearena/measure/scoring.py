@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from odearena.errors import (
     NoReferenceError,
     SolverError,
@@ -18,6 +20,7 @@ from odearena.reference.optimum import Optimum, distance, refine
 from odearena.results.measurement import Outcome
 
 LARGEST_GAP = 0.01
+LARGEST_NETWORK_GAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -72,13 +75,41 @@ def fairest_optimum(problem: Problem, optimum: Optimum, fit: Fit) -> Optimum:
     return other if other.loss <= (1 + 1e-6) * optimum.loss + 1e-4 * negligible else optimum
 
 
-def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
-    gap = distance(problem, fit.parameters, optimum.parameters, optimum.identifiable)
-    errors = {
-        "optimum_gap": gap,
+def _fit_errors(problem: Problem, optimum: Optimum, fit: Fit) -> dict[str, float | None]:
+    return {
+        "optimum_gap": distance(problem, fit.parameters, optimum.parameters, optimum.identifiable),
         "recovery_error": distance(problem, fit.parameters, problem.truth, optimum.identifiable),
         "error_floor": optimum.floor,
     }
+
+
+def score_network_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
+    errors = _fit_errors(problem, optimum, fit)
+    gap = errors["optimum_gap"]
+    (experiment,) = problem.experiments
+    readings = np.where(experiment.weights > 0, experiment.readings / problem.model.sigmas, np.nan)
+    variance = float(np.nanmean((readings - np.nanmean(readings, axis=0)) ** 2))
+    # Its parameters mean nothing then, however near they happen to lie.
+    if not fit.loss <= 2 * optimum.loss + 0.01 * variance:
+        return Score(
+            errors,
+            f"the network does not fit the data: its RMS residual is {fit.loss**0.5:.3g}, the "
+            f"data's own spread is {variance**0.5:.3g}, and the model can reach "
+            f"{optimum.loss**0.5:.3g}; its inputs may miss the data's time scale, so try the "
+            "default preset, more --harmonics or more --epochs",
+        )
+    if gap is None or gap <= LARGEST_NETWORK_GAP:
+        return Score(errors, "")
+    return Score(
+        errors,
+        f"the network follows the data, but its parameters are {100 * gap:.3g}% from the optimum; "
+        "try more --epochs or a higher --physics-weight",
+    )
+
+
+def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
+    errors = _fit_errors(problem, optimum, fit)
+    gap = errors["optimum_gap"]
     if gap is None:  # nothing scored is identifiable, so only the loss can be judged
         allowed = LARGEST_GAP * optimum.loss + 1e-8 * fit.history[0].loss
         reached, how_far = abs(fit.loss - optimum.loss) <= allowed, "away"

@@ -1,13 +1,19 @@
 """One fit in this process, for its answer. The reference then checks that it is a minimum."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
+from odearena.errors import InputError, NoReferenceError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
-from odearena.measure.scoring import outcome_of, score_fit
-from odearena.objective import Objective
+from odearena.measure.entrants import entrant_for
+from odearena.measure.scoring import outcome_of
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.network.training import Oversight
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.optimum import refine
 from odearena.reference.solver import ReferenceSolver
@@ -19,6 +25,7 @@ class Answer:
     reason: str
     backend: str
     optimizer: str
+    network: dict[str, Any] | None  # its settings
     parameters: dict[str, float] = field(default_factory=dict)
     scored: dict[str, float] = field(default_factory=dict)
     stderr: dict[str, float] = field(default_factory=dict)
@@ -29,43 +36,84 @@ class Answer:
     evaluations: int | None = None
     optimum_gap: float | None = None
     recovery_error: float | None = None
+    trajectory_rmse: float | None = None
+    energy_drift: float | None = None
 
 
-def fit_once(cell: Cell, with_jacobian: Optimizer) -> Answer:
-    """With the cell's optimiser, or with `with_jacobian` if the backend gives one."""
-    problem, backend, optimizer = cell.problem, cell.backend.load(), cell.optimizer
-    settings = cell.settings(ReferenceSolver(problem, problem.guess).state_scale)
-    os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
-    try:
+class Fitter:
+    """A cell's backend, built. A solver with a Jacobian gets the optimiser `with_jacobian`."""
+
+    def __init__(self, cell: Cell, with_jacobian: Optimizer, oversight: Oversight) -> None:
+        backend = cell.backend.load()
+        state_scale = ReferenceSolver(cell.problem, cell.problem.guess).state_scale
+        os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
         runtime.start(backend, cell.device, cell.dtype)
-        objective = Objective(backend, problem, settings)
-        optimizer = with_jacobian if objective.has_jacobian else optimizer
-        fit = minimise(objective, problem.parameters, optimizer, cell.tol)
-        objective.check_placement()
-    except Exception as error:  # whatever a library raises
-        outcome = outcome_of(error)
-        return Answer(outcome.status, outcome.reason, backend.name, optimizer.name)
+        self.cell, self.entrant = cell, entrant_for(cell, state_scale, oversight)
+        self.objective = self.entrant.build()
+        if not cell.backend.is_network and self.objective.has_jacobian:
+            self.cell = replace(cell, optimizer=with_jacobian)
+            self.entrant = entrant_for(self.cell, state_scale)
 
-    solver = ReferenceSolver(problem, fit.parameters)
-    solution = solver.solve(fit.parameters)
-    optimum = refine(problem, [fit.parameters], solver)
-    score = score_fit(problem, optimum, replace(fit, loss=solution.loss))
-    identifiability = Identifiability(problem, fit.parameters, solution)
-    return Answer(
-        status="inaccurate" if score.complaint else "ok",
-        reason=score.complaint,
-        backend=backend.name,
-        optimizer=optimizer.name,
-        parameters=problem.named(fit.parameters),
-        scored=dict(
-            zip(problem.model.scored, problem.scored(fit.parameters).tolist(), strict=True)
-        ),
-        stderr={} if score.complaint else identifiability.standard_errors(),
-        unidentifiable=identifiability.groups(),
-        sse=solution.loss * problem.reading_count,
-        loss=solution.loss,
-        initial_loss=fit.history[0].loss,
-        evaluations=fit.evaluations,
-        optimum_gap=score.errors["optimum_gap"],
-        recovery_error=score.errors["recovery_error"],
-    )
+    def fit(self) -> Fit:
+        self.entrant.warm_up(self.objective)
+        fit: Fit = self.entrant.fit(self.objective)
+        self.objective.check_placement()
+        return fit
+
+    def refit(self, problem: Problem, start: Array | None = None) -> Fit:
+        """A solver's fit to other readings or weights at the same times."""
+        objective, cell = self.objective.with_data(problem), self.cell
+        fit = minimise(objective, problem.parameters, cell.optimizer, cell.tol, start)
+        if "used up" in fit.stop and cell.optimizer.lr is None:
+            raise SolverError(f"the fit had not settled when {fit.stop}; give it more --steps")
+        return fit
+
+    def judge(self, fit: Fit) -> Answer:
+        problem, p = self.cell.problem, fit.parameters
+        network = self.cell.backend.is_network
+        solver = ReferenceSolver(problem, p)
+        solution = solver.solve(p)
+        # A network that missed the data says nothing of where the optimum is.
+        optimum = refine(problem, [p, problem.guess] if network else [p], solver)
+        fit = fit if network else replace(fit, loss=solution.loss)
+        score = self.entrant.score_fit(optimum, fit)
+        identifiability = Identifiability(problem, p, solution)
+        return replace(
+            _blank(self.cell, "inaccurate" if score.complaint else "ok", score.complaint),
+            parameters=problem.named(p),
+            scored=dict(zip(problem.model.scored, problem.scored(p).tolist(), strict=True)),
+            stderr={} if score.complaint else identifiability.standard_errors(),
+            unidentifiable=identifiability.groups(),
+            sse=fit.loss * problem.reading_count,
+            loss=fit.loss,
+            initial_loss=None if network else fit.history[0].loss,
+            evaluations=fit.evaluations,
+            **{name: value for name, value in score.errors.items() if name != "error_floor"},
+        )
+
+
+def fit_once(cell: Cell, with_jacobian: Optimizer, oversight: Oversight) -> Answer:
+    try:
+        fitter = Fitter(cell, with_jacobian, oversight)
+        cell = fitter.cell
+        fit = fitter.fit()
+    except Exception as error:  # whatever a library raises
+        return failure(cell, error)
+    try:
+        return fitter.judge(fit)
+    except NoReferenceError as error:
+        return failure(cell, error)
+
+
+def failure(cell: Cell, error: Exception) -> Answer:
+    """The answer of a backend that raised. Bad input and a failing disk are not its fault."""
+    if isinstance(error, InputError | OSError):
+        raise error
+    outcome = outcome_of(error)
+    return _blank(cell, outcome.status, outcome.reason)
+
+
+def _blank(cell: Cell, status: str, reason: str) -> Answer:
+    if cell.backend.is_network:
+        return Answer(status, reason, cell.backend.name, "adam", asdict(cell.recipe))
+    return Answer(status, reason, cell.backend.name, cell.optimizer.name, None)

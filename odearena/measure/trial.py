@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from threadpoolctl import ThreadpoolController
 
 from odearena.errors import SolverError
-from odearena.fitting.optimizer import minimise
 from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
 from odearena.measure.cell import Cell
+from odearena.measure.entrants import entrant_for
 from odearena.model.arrays import Array
 from odearena.objective import Objective
 from odearena.reference.at_guess import AtGuess
@@ -47,21 +47,22 @@ class Trial:
         self._cell, self._measure, self._benchmark = cell, measure, benchmark
         self._at_guess, self._optimum = at_guess, optimum
         self._fresh_process = fresh_process
-        self._backend = cell.backend.load()
-        self._settings = cell.settings(at_guess.state_scale)
-        self.guess = cell.problem.guess
+        backend = cell.backend.load()
         self._outcome = Outcome("failed", "the bench scored nothing")
         self._outcome.values = {
-            "device_name": runtime.start(self._backend, cell.device, cell.dtype),
-            "loop_flag": runtime.uses_loop_flag(self._backend.framework),
-            "atol": self._settings.atol,
+            "device_name": runtime.start(backend, cell.device, cell.dtype),
+            "loop_flag": runtime.uses_loop_flag(backend.framework),
         }
-        self._compilations = runtime.compilation_counter(self._backend.framework)
+        self._compilations = runtime.compilation_counter(backend.framework)
+        self._entrant = entrant_for(cell, at_guess.state_scale)
+        self._outcome.values |= self._entrant.columns
+        self._outcome.details |= self._entrant.details(None)
+        self.guess: Array = self._entrant.start  # for a network, its initial weights
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
         began = perf_counter()
-        objective = self._build()
+        objective = self._entrant.build()
         call(objective)
         self._note_first_call(perf_counter() - began)
 
@@ -76,15 +77,14 @@ class Trial:
 
     def time_fit(self) -> Fit:
         """Builds the backend and times whole fits from the guess, with compiled functions."""
-        cell = self._cell
 
-        def fit() -> Fit:
-            return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
+        def fit() -> Any:
+            return self._entrant.fit(objective)
 
         with _single_threaded_optimiser():
             began = perf_counter()
-            objective = self._build()
-            objective.warm_up(self.guess, jacobian=cell.optimizer.needs_jacobian)
+            objective = self._entrant.build()
+            self._entrant.warm_up(objective)
             compiled = self._compilations()
             result: Fit = self._benchmark.pedantic(fit)
             self._note_first_call(perf_counter() - began)
@@ -102,8 +102,8 @@ class Trial:
         self._conclude(score, "try a tighter --tol")
 
     def score_gradient(self, loss: float, gradient: Array) -> None:
-        score = scoring.score_gradient(self._at_guess, loss, gradient, self._cell.tol)
-        self._conclude(score, self._backend.caveat or "try a tighter --tol")
+        score = self._entrant.score_gradient(self._at_guess, loss, gradient)
+        self._conclude(score, self._entrant.advice)
 
     def score_fit(self, fit: Fit) -> None:
         problem = self._cell.problem
@@ -112,18 +112,18 @@ class Trial:
         self._outcome.values |= {
             "loss": fit.loss,
             "evaluations": fit.evaluations,
-            "iterations": len(fit.history) - 1,
+            "iterations": fit.evaluations
+            if self._cell.backend.is_network
+            else len(fit.history) - 1,
         }
+        self._outcome.details |= self._entrant.details(fit)
         self._outcome.details["fit"] = {
             "parameters": problem.named(fit.parameters),
             "optimum": problem.named(optimum.parameters),
             "stop": fit.stop,
             "history": [[n, loss, *p.tolist()] for n, loss, p in fit.history],
         }
-        self._conclude(scoring.score_fit(problem, optimum, fit), "")
-
-    def _build(self) -> Objective:
-        return Objective(self._backend, self._cell.problem, self._settings)
+        self._conclude(self._entrant.score_fit(optimum, fit), "")
 
     def _note_first_call(self, seconds: float) -> None:
         # In a process that has served other cells, nothing is cold.
@@ -147,6 +147,8 @@ class Trial:
         if benchmark.stats is not None:
             # pytest-benchmark ranks within a group, where a wrong answer must not compete.
             group = "{problem}: {measure}, {dtype}, tol {tol:g}".format(**identity)
+            if identity["kind"] == "network":  # whose gradient is of another loss
+                group += ", networks"
             benchmark.stats.group = group + (" (inaccurate)" if score.complaint else "")
             outcome.samples = list(benchmark.stats["data"])
             entry = benchmark.stats.as_dict(stats=False)

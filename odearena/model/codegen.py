@@ -95,6 +95,8 @@ class _Dialect:
         operands = [self.operand(arg) for arg in node.args]
         if node.op in _OPERATORS:
             return _OPERATORS[node.op].format(*operands)
+        if node.op == "chain" and self.module in ("jax.numpy", "torch"):  # as in their own autodiff
+            return " * ".join(operands)
         if node.op == "power":
             exponent = self.graph.value(node.args[1])
             if exponent is not None and exponent.is_integer() and abs(exponent) < 100:

@@ -117,13 +117,17 @@ def lay_out(t0: float, times: Array, readings: Array, signals: Sequence[Signal])
     )
 
 
+def inputs_at(experiment: Experiment, times: Array) -> Array:
+    starts = experiment.times[experiment.edges[:-1]]
+    segment = np.searchsorted(starts, times, side="right") - 1
+    elapsed = (times - starts[segment])[:, None]
+    return np.asarray(experiment.levels[segment] + experiment.slopes[segment] * elapsed)
+
+
 def resampled(experiment: Experiment, count: int) -> Experiment:
     """The same start and inputs, with empty rows at `count` even times and at each switch."""
     old = experiment.times
-    starts = old[experiment.edges[:-1]]
-    times = np.union1d(np.linspace(old[0], old[-1], count), starts)
-    segment = np.searchsorted(starts, times, side="right") - 1
-    elapsed = (times - starts[segment])[:, None]
+    times = np.union1d(np.linspace(old[0], old[-1], count), old[experiment.edges])
     empty = np.zeros((len(times), experiment.readings.shape[1]))
     return replace(
         experiment,
@@ -131,6 +135,6 @@ def resampled(experiment: Experiment, count: int) -> Experiment:
         rows=np.arange(len(times)),
         readings=empty,
         weights=empty,
-        inputs=experiment.levels[segment] + experiment.slopes[segment] * elapsed,
+        inputs=inputs_at(experiment, times),
         edges=np.searchsorted(times, old[experiment.edges]),
     )

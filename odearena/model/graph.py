@@ -1,5 +1,6 @@
 """The expression graph: a flat list of nodes, in which each refers only to earlier ones."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -79,6 +80,15 @@ class Graph:
     def depends_on(self, roots: Iterable[int]) -> set[str]:
         """Which of VARIABLES the roots use."""
         return {self.nodes[node].op for node in self.needed(roots)}.intersection(VARIABLES)
+
+    def fingerprints(self, roots: Sequence[int]) -> list[str]:
+        """Hashes of the roots' expressions, which do not depend on how the nodes are numbered."""
+        found: dict[int, str] = {}
+        for node in self.needed(roots):
+            op, args, value = self.nodes[node]
+            text = f"{op} {float(value)!r} {' '.join(found[arg] for arg in args)}"
+            found[node] = hashlib.sha256(text.encode()).hexdigest()
+        return [found[root] for root in roots]
 
     def rewrite(
         self, roots: Sequence[int], rule: Callable[[int, list[int]], int | None]

@@ -1,8 +1,9 @@
 """A problem: named parameters, a model, and the experiments that share them."""
 
 import hashlib
+import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from odearena.model.arrays import Array
 from odearena.model.codegen import Framework, Function, generate
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph, Node
+from odearena.model.simulation import Simulation
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Model:
     parameters: tuple[Parameter, ...]
     states: tuple[str, ...]
     columns: tuple[str, ...]  # the observed ones
+    sigmas: tuple[float, ...]
     scored: tuple[str, ...]
     nodes: tuple[Node, ...]
     initial_nodes: tuple[int, ...]
@@ -72,6 +75,7 @@ class Problem:
     description: str
     model: Model
     experiments: tuple[Experiment, ...]
+    simulation: Simulation
     stiff: bool = False
     time_label: str = "t"
     notes: tuple[str, ...] = ()  # what the reader skipped or assumed
@@ -112,9 +116,26 @@ class Problem:
 
     def digest(self) -> str:
         """Changes with all that changes an answer, and not with the file's name or place."""
-        digest = hashlib.sha256(repr((self.model, self.stiff)).encode())
-        for experiment in self.experiments:
-            for field in fields(experiment):
-                array = getattr(experiment, field.name)
+        # Spelt out, so that it stays the same when a later release adds a field.
+        model, graph = self.model, Graph(self.model.nodes)
+        energy = [] if model.energy_node is None else [model.energy_node]
+        roots = [model.initial_nodes, model.rate_nodes, model.residual_nodes, model.scored_nodes]
+        content = [
+            [(p.name, p.guess, p.truth, p.lower, p.upper, p.log) for p in self.parameters],
+            [model.states, model.columns, model.scored, self.stiff],
+            [graph.fingerprints(nodes) for nodes in (*roots, energy)],
+        ]
+        digest = hashlib.sha256(json.dumps(content).encode())
+        for e in self.experiments:
+            for array in (
+                e.times,
+                e.rows,
+                e.readings,
+                e.weights,
+                e.inputs,
+                e.edges,
+                e.levels,
+                e.slopes,
+            ):
                 digest.update(repr(array.shape).encode() + array.astype("<f8").tobytes())
         return digest.hexdigest()

@@ -1,7 +1,8 @@
-"""The experiment's half of a problem file: [data], [inputs] and the start time."""
+"""The experiment's half of a problem file: [data] or [simulate], [inputs] and the start time."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +13,18 @@ from odearena.model.experiment import Experiment, Signal, lay_out
 from odearena.model.graph import Graph
 from odearena.model.problem import Model
 from odearena.model.schedule import scheduled_signal
+from odearena.model.simulation import Simulation
 from odearena.readers.section import Section
+from odearena.readers.simulate_section import Times, read_options, read_times
 from odearena.readers.table import read_table
 
 
 def read_experiment(
     root: Section, model: Model, schedule: Sequence[int], file: Path | None
-) -> tuple[Experiment, list[str]]:
-    """The experiment, and notes on what was skipped or assumed."""
+) -> tuple[Experiment, Simulation, list[str]]:
+    """The experiment, how to simulate its like, and notes on what was skipped or assumed."""
+    if "simulate" in root and "data" not in root and file is None:
+        return _without_data(root, model, schedule)
     data, observe = root.table("data"), root.table("observe")
     data.allow("file", "time", "window")
     inputs = [_input_entry(root.table("inputs"), name) for name in root.table("inputs")]
@@ -49,12 +54,64 @@ def read_experiment(
         raise root.error("t0", f"{cause}; start earlier, or leave readings out with [data] window")
 
     signals = [_signal(entry, times, table.columns, t0, last, notes) for entry in inputs]
-    signals += [scheduled_signal(Graph(model.nodes), node, t0, last) for node in schedule]
-    experiment = lay_out(t0, times[used], readings[used], signals)
+    clocked = _scheduled(model, schedule, t0, last)
+    experiment = lay_out(t0, times[used], readings[used], signals + clocked)
     if len(experiment.times) < 2:
         cause = f"every reading is at the start time, {t0:g}, so there is nothing to solve"
         raise data.error(None, f"{cause}; set t0 if the initial state holds earlier")
-    return experiment, notes
+
+    section = root.table("simulate")
+    simulation = Simulation(
+        t0=t0,
+        signals=(*signals, *clocked),
+        times=times[used],
+        blanks=0 * readings[used],
+        count=None,
+        replaces_data=False,
+        **read_options(section, model),
+    )
+    # Other data, or a window, may start after the times that the file's own simulation has.
+    if "times" in section and (asked := read_times(section)).candidates.min() >= t0:
+        return experiment, _at_times(simulation, asked, signals, model, schedule), notes
+    if "times" in section:
+        notes.append(f"[simulate] times start before t0 ({t0:g}), so the data's times are used")
+    return experiment, simulation, notes
+
+
+def _without_data(
+    root: Section, model: Model, schedule: Sequence[int]
+) -> tuple[Experiment, Simulation, list[str]]:
+    """The readings are left at zero, for the reference to fill in."""
+    section = root.table("simulate")
+    options, asked = read_options(section, model), read_times(section)
+    if root.table("inputs").entries:
+        raise root.error("inputs", "inputs come from a file, so [data] is needed too")
+    if unknown := [each.name for each in model.parameters if each.truth is None]:
+        raise root.table("parameters").error(unknown[0], "simulating the data needs its truth")
+    first, last = asked.candidates.min(), asked.candidates.max()
+    t0 = root.number("t0") if "t0" in root else float(first)
+    if first < t0 or last <= t0:
+        raise section.error("times", f"should be at or after t0 ({t0:g}), and one of them after it")
+    if options["noise"] is None:
+        options["noise"] = np.zeros(len(model.columns))
+    empty = Simulation(t0, (), np.empty(0), np.empty(0), None, replaces_data=True, **options)
+    plan = _at_times(empty, asked, [], model, schedule)
+    notes = ["there is no [data], so the readings are simulated from truth"]
+    return lay_out(t0, plan.times, plan.blanks, plan.signals), plan, notes
+
+
+def _at_times(
+    plan: Simulation, times: Times, signals: list[Signal], model: Model, schedule: Sequence[int]
+) -> Simulation:
+    clocked = _scheduled(model, schedule, plan.t0, times.candidates.max())
+    blanks = np.zeros((len(times.candidates), len(model.columns)))
+    return replace(
+        plan, signals=(*signals, *clocked), times=times.candidates, blanks=blanks, count=times.drawn
+    )
+
+
+def _scheduled(model: Model, schedule: Sequence[int], t0: float, t1: float) -> list[Signal]:
+    return [scheduled_signal(Graph(model.nodes), node, t0, t1) for node in schedule]
 
 
 def _input_entry(inputs: Section, name: str) -> Section:

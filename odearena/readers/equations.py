@@ -26,7 +26,7 @@ def read_model(root: Section) -> tuple[Model, list[int]]:
         scope.declare(scope.definitions, name, scope.expression(scope.definitions, name))
 
     initial, rate = zip(*(_read_state(states, name, scope) for name in states), strict=True)
-    outputs, residuals = zip(
+    outputs, residuals, sigmas = zip(
         *(_read_observation(observe, column, k, scope) for k, column in enumerate(observe)),
         strict=True,
     )
@@ -37,6 +37,7 @@ def read_model(root: Section) -> tuple[Model, list[int]]:
         parameters=tuple(parameters),
         states=tuple(states),
         columns=tuple(observe),
+        sigmas=sigmas,
         scored=tuple(scored),
         nodes=tuple(graph.nodes),
         initial_nodes=initial,
@@ -120,8 +121,10 @@ def _read_state(states: Section, name: str, scope: _Scope) -> tuple[int, int]:
     return initial, scope.expression(entry, "rate")
 
 
-def _read_observation(observe: Section, column: str, k: int, scope: _Scope) -> tuple[int, int]:
-    """The output, and its residual (output − reading) / sigma."""
+def _read_observation(
+    observe: Section, column: str, k: int, scope: _Scope
+) -> tuple[int, int, float]:
+    """The output, its residual (output − reading) / sigma, and sigma."""
     graph, sigma = scope.graph, 1.0
     if observe.is_table(column):
         entry = observe.table(column)
@@ -136,7 +139,7 @@ def _read_observation(observe: Section, column: str, k: int, scope: _Scope) -> t
     # In a gap the output need not be finite (the log of a concentration at t = 0).
     zero = graph.constant(0)
     present = graph.apply("less", zero, graph.variable("weights", k))
-    return output, graph.apply("where", present, residual, zero)
+    return output, graph.apply("where", present, residual, zero), sigma
 
 
 def _read_score(root: Section, scope: _Scope) -> list[str]:

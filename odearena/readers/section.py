@@ -1,12 +1,14 @@
 """Typed access to a TOML table, with messages that name the file and the key."""
 
 import math
+import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from odearena.errors import InputError, suggest
+from odearena.readers.text import read_text
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,10 @@ class Section:
         if math.isnan(value) or (finite and math.isinf(value)):
             raise self.error(key, f"should be a finite number, not {value}")
         return value
+
+
+def read_toml(path: Path) -> Section:
+    try:
+        return Section(path, tomllib.loads(read_text(path)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid TOML: {error}") from None

@@ -31,6 +31,7 @@ class Identifiability:
         seen = singular > _SINGULAR
         self._null = directions[~seen]
         self._inverse_root = directions[seen] / singular[seen, None]
+        self.freedom = problem.reading_count - int(seen.sum())
 
     def groups(self) -> list[list[str]]:
         """Parameters that can change together, or one alone, with no effect on the outputs."""
@@ -50,15 +51,18 @@ class Identifiability:
 
         The noise level s² is estimated from the residuals, so sigma sets relative weights only.
         """
-        freedom = self._problem.reading_count - len(self._inverse_root)
-        if freedom <= 0:
+        if self.freedom <= 0:
             return {}
         names = [*(each.name for each in self._problem.parameters), *self._problem.model.scored]
         gradients = np.vstack([np.eye(len(self._p)), self._score_gradients()])
-        spreads = np.linalg.norm((gradients * self._units) @ self._inverse_root.T, axis=1)
-        errors = np.sqrt(self._loss / freedom) * spreads
+        errors = self.spreads(gradients)
         known = self._identifiable(gradients)
         return {name: float(errors[k]) for k, name in enumerate(names) if known[k]}
+
+    def spreads(self, gradients: Array) -> Array:
+        """The standard errors of quantities with these gradients by p."""
+        lengths = np.linalg.norm((gradients * self._units) @ self._inverse_root.T, axis=1)
+        return np.asarray(np.sqrt(self._loss / self.freedom) * lengths)
 
     def _score_gradients(self) -> Array:
         scored = Linearised(self._problem.model, self._problem.model.scored_nodes, "p")

@@ -107,6 +107,22 @@ class ReferenceSolver:
         """The outputs at every row, accurately enough to draw."""
         return np.asarray(self._outputs(*self._at_rows(experiment, p, _SURVEY_RTOL)[0]))
 
+    def states(self, experiment: Experiment, p: Array) -> Array:
+        """At every row, far more accurately than any estimate is."""
+        (_, y, _, _), _ = self._at_rows(experiment, p, 1e-9)
+        return y
+
+    def outputs_and_slopes(
+        self, experiment: Experiment, p: Array, rtol: float
+    ) -> tuple[Array, Array]:
+        """At every row, with their derivatives by p."""
+        model = self.problem.model
+        linearised = Linearised(model, model.output_nodes, "t, y, u, p", rows=True)
+        at_rows, sensitivity = self._at_rows(experiment, p, rtol)
+        outputs, slopes = linearised(*at_rows)
+        with np.errstate(all="ignore"):
+            return outputs, linearised.total(slopes, sensitivity)
+
     def _at_rows(
         self, experiment: Experiment, p: Array, rtol: float
     ) -> tuple[tuple[Array, Array, Array, Array], Array]:

@@ -2,9 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import groupby
 from pathlib import Path
+
+import pandas as pd
 
 from odearena.files import write_atomically
 from odearena.report.tables import LEGEND, TEXT_COLUMNS, comparisons, setting
@@ -18,6 +20,12 @@ def escape(text: str) -> str:
     )
 
 
+def markdown_table(cells: pd.DataFrame, left: Collection[str]) -> str:
+    sides = ["left" if name in left else "right" for name in cells.columns]
+    safe = cells.map(escape).rename(columns=escape)
+    return safe.to_markdown(index=False, disable_numparse=True, colalign=sides)
+
+
 def write_markdown(run: Run, figures: Mapping[str, Mapping[str, Path]]) -> None:
     """`figures` has, for each problem, each figure's caption and file."""
     command = f"Command: {shlex.join(run.about['command'])}"
@@ -26,11 +34,9 @@ def write_markdown(run: Run, figures: Mapping[str, Mapping[str, Path]]) -> None:
     for problem, group in groupby(comparisons(run), key=lambda each: each.problem):
         blocks += [f"## {escape(problem)}", escape(run.about["problems"][problem]["description"])]
         for comparison in group:
-            cells = comparison.cells.map(escape)
-            sides = ["left" if name in TEXT_COLUMNS else "right" for name in cells.columns]
             blocks += [
                 f"### {comparison.title}",
-                cells.to_markdown(index=False, disable_numparse=True, colalign=sides),
+                markdown_table(comparison.cells, TEXT_COLUMNS),
                 "\n".join(f"- {escape(reason)}" for reason in comparison.reasons),
             ]
         for caption, file in figures.get(problem, {}).items():

@@ -10,7 +10,7 @@ from odearena.report.ranking import PROCESS_NOISE, ranked
 from odearena.results.measurement import ERROR_OF
 from odearena.results.store import Run
 
-TEXT_COLUMNS = ("rank", "backend", "device", "status")
+TEXT_COLUMNS = ("rank", "backend", "device", "dtype", "status")
 LEGEND = (
     "warm: the median, ± half the interquartile range, over n rounds. first call: building, "
     "compiling and the first run. Errors are relative; < floor means below the reference's own. "
@@ -30,24 +30,50 @@ class Comparison:
 
 def comparisons(run: Run) -> Iterator[Comparison]:
     table = run.table()
+    show_device = set(table["device"]) != {"cpu"}
+    # A network's gradient is of another loss, so only its fit competes with the solvers'.
+    table["apart"] = (table["kind"] == "network") & (table["measure"] != "fit")
     for _, of_problem in table.groupby("problem", sort=False):
-        for _, rows in of_problem.groupby(["measure", "dtype", "tol"], sort=False):
-            yield _comparison(ranked(rows), show_device=set(table["device"]) != {"cpu"})
+        for _, rows in of_problem.groupby(["apart", "measure", "dtype", "tol"], sort=False):
+            yield _comparison(ranked(rows), show_device=show_device)
+        if len(trained := of_problem.dropna(subset="epoch_s")):
+            yield _training(trained)
+
+
+def _training(rows: pd.DataFrame) -> Comparison:
+    cells = [
+        {
+            **{name: row[name] for name in ("backend", "device", "dtype", "status")},
+            "epochs": str(row["evaluations"]),
+            "per epoch": seconds(row["epoch_s"]),
+            "trajectory RMSE": _error(row["trajectory_rmse"]),
+            "energy drift": _error(row["energy_drift"]),
+        }
+        for row in rows.to_dict("records")
+    ]
+    return Comparison(rows["problem"].iloc[0], "the networks' training", pd.DataFrame(cells), [])
+
+
+def _title(rows: pd.DataFrame) -> str:
+    first = rows.iloc[0]
+    if first["apart"]:
+        return f"{first['measure']} of the networks' own loss, {first['dtype']}"
+    methods = rows.sort_values("kind", ascending=False)["optimizer"].dropna().unique()
+    measure = f"fit ({'; networks: '.join(methods)})" if len(methods) else first["measure"]
+    return f"{measure}, {first['dtype']}, tol {first['tol']:g}"
 
 
 def _comparison(rows: pd.DataFrame, *, show_device: bool) -> Comparison:
     records: list[dict[Any, Any]] = rows.to_dict("records")
-    first = records[0]
     cells = pd.DataFrame([_cells(row) for row in records])
-    measure = f"fit ({first['optimizer']})" if first["measure"] == "fit" else first["measure"]
     reasons: dict[str, list[str]] = {}
     for row in records:
         if row["reason"]:
             who = f"{row['backend']} on {row['device']}" if show_device else row["backend"]
             reasons.setdefault(row["reason"], []).append(who)
     return Comparison(
-        problem=first["problem"],
-        title=f"{measure}, {first['dtype']}, tol {first['tol']:g}",
+        problem=records[0]["problem"],
+        title=_title(rows),
         cells=cells if show_device else cells.drop(columns="device"),
         reasons=[f"{', '.join(who)}: {reason}" for reason, who in reasons.items()],
     )
@@ -56,7 +82,7 @@ def _comparison(rows: pd.DataFrame, *, show_device: bool) -> Comparison:
 def _cells(row: Mapping[str, Any]) -> dict[str, str]:
     measured = pd.notna(row["median_s"])
     has_spread = measured and row["rounds"] > 1
-    cells = {name: row[name] for name in TEXT_COLUMNS} | {
+    cells = {name: row[name] for name in ("rank", "backend", "device", "status")} | {
         "warm": seconds(row["median_s"]),
         "±": f"{row['iqr_s'] / 2 / row['median_s']:.0%}" if has_spread else "",
         "n": str(row["rounds"]) if measured else "",

@@ -10,7 +10,13 @@ Status = Literal["ok", "inaccurate", "failed", "timeout", "unsupported", "unavai
 MEASURES = ("gradient", "solve", "fit")  # the gradient's first call is ranked, so it goes first
 ERROR_OF = {"solve": "solution_error", "gradient": "gradient_error", "fit": "optimum_gap"}
 MEASURED: tuple[Status, ...] = ("ok", "inaccurate")
+CURVE_POINTS = 600
 _WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "ok")
+
+
+def rounded(columns: Any) -> list[list[float]]:
+    """Curves to store: six digits are enough to draw."""
+    return [[float(f"{value:.6g}") for value in column] for column in columns]
 
 
 @dataclass
@@ -46,11 +52,15 @@ class Measurement:
 
     def row(self) -> dict[str, Any]:
         worst = self.worst
-        row = self.identity | {"status": worst.status, "reason": worst.reason} | worst.values
+        row: dict[str, Any] = (
+            self.identity | {"status": worst.status, "reason": worst.reason} | worst.values
+        )
         if worst.status not in MEASURED:
             return row
         medians = [np.median(outcome.samples) for outcome in self.outcomes]
         lower, upper = np.percentile(self.samples, [25, 75])
+        if row.get("kind") == "network" and row["measure"] == "fit":
+            row["epoch_s"] = float(np.median(medians)) / row["evaluations"]
         return row | {
             "median_s": float(np.median(medians)),
             "iqr_s": float(upper - lower),

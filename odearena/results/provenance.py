@@ -16,7 +16,7 @@ from odearena.hardware import cpu_name, usable_cores
 _ALWAYS = ("odearena", "numpy", "scipy", "pytest", "pytest-benchmark")
 _COMPANIONS = {"jax": ("jaxlib",), "diffrax": ("equinox",)}
 _CHANGES_SPEED = re.compile(
-    r"(XLA|JAX|EQX|TF|TORCH|PYTORCH|ATEN|CUDA|OMP|KMP|MKL|OPENBLAS|VECLIB|NPY|NUMBA|MALLOC)_"
+    r"(XLA|JAX|EQX|TORCH|PYTORCH|ATEN|CUDA|OMP|KMP|MKL|OPENBLAS|VECLIB|NPY|NUMBA|MALLOC)_"
     r"(?!.*(TOKEN|SECRET|PASSWORD|KEY))|LD_PRELOAD|PYTHON(MALLOC|DEVMODE|TRACEMALLOC)"
 )
 

@@ -1,4 +1,4 @@
-"""The data and the trajectories to draw. All are the reference's, so only the parameters differ."""
+"""The data and the trajectories to draw: a network's own, and otherwise the reference's."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,15 +10,13 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment, resampled
 from odearena.model.problem import Problem
 from odearena.reference.solver import ReferenceSolver
-from odearena.results.measurement import Measurement
-
-_POINTS = 600
+from odearena.results.measurement import CURVE_POINTS, Measurement, rounded
 
 
 def curves(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, Any]:
     """The content of the problem's file in curves/."""
     fitted = {
-        each.identity["key"]: np.array(list(each.worst.details["fit"]["parameters"].values()))
+        each.identity["key"]: each.worst.details
         for each in measurements
         if each.identity["problem"] == problem.name and "fit" in each.worst.details
     }
@@ -32,15 +30,13 @@ def curves(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, A
 
 
 def _draw(
-    solver: ReferenceSolver, experiment: Experiment, fitted: dict[str, Array]
+    solver: ReferenceSolver, experiment: Experiment, fitted: dict[str, Any]
 ) -> dict[str, Any]:
-    dense = resampled(experiment, _POINTS)
+    dense = resampled(experiment, CURVE_POINTS)
 
     def outputs(p: Array) -> list[list[float]] | None:
         try:
-            return [
-                [float(f"{value:.6g}") for value in column] for column in solver.curve(dense, p).T
-            ]
+            return rounded(solver.curve(dense, p).T)
         except NoReferenceError:  # a wrong fit can end where there is no solution
             return None
 
@@ -49,5 +45,8 @@ def _draw(
         "readings": np.where(experiment.weights > 0, experiment.readings, np.nan).T.tolist(),
         "times": dense.times.tolist(),
         "guess": outputs(solver.problem.guess),
-        "fits": {key: outputs(p) for key, p in fitted.items()},
+        "fits": {
+            key: each.get("curve") or outputs(np.array([*each["fit"]["parameters"].values()]))
+            for key, each in fitted.items()
+        },
     }

@@ -14,8 +14,9 @@ from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess, cached_optimum
 from odearena.reference.optimum import Optimum
+from odearena.results.folder import safe_name
 from odearena.results.measurement import Measurement, Outcome
-from odearena.results.store import Run, safe_name
+from odearena.results.store import Run
 from odearena.runner.curves import curves
 from odearena.runner.plan import Options
 from odearena.runner.supervise import supervise
@@ -68,20 +69,21 @@ def _solve_references(problem: Problem, *, with_optimum: bool) -> _References:
 def _outcomes(
     cell: Cell, options: Options, references: _References, run: Run
 ) -> Iterator[tuple[str, Outcome]]:
+    measures = cell.measures(options.measures)
     try:
         runtime.require_usable(cell.backend.load(), cell.device, cell.dtype)
     except (UnavailableError, UnsupportedError) as error:
-        yield from ((measure, outcome_of(error)) for measure in options.measures)
+        yield from ((measure, outcome_of(error)) for measure in measures)
         return
-    covered = tuple(filter(references.cover, options.measures))
-    if references.at_guess:
+    covered = tuple(filter(references.cover, measures))
+    if references.at_guess and covered:
         job = Job(cell, covered, references.at_guess, references.optimum)
         log = run.folder / "logs" / f"{safe_name(cell.label)}.log"
         for measure, outcome in supervise(job, options.timeout, log):
             yield measure, _with_stiffness_hint(outcome, references.at_guess)
     if references.failure:
         lost = outcome_of(references.failure)
-        yield from ((measure, lost) for measure in options.measures if measure not in covered)
+        yield from ((measure, lost) for measure in measures if measure not in covered)
 
 
 def _with_stiffness_hint(outcome: Outcome, at_guess: AtGuess) -> Outcome:

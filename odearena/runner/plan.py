@@ -1,5 +1,6 @@
 """What a run is asked to do, and the cells that follow from it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from odearena.catalog import BackendRef
 from odearena.fitting.optimizer import Optimizer
 from odearena.frameworks import runtime
-from odearena.measure.cell import Cell
+from odearena.measure.cell import Cell, runs_by_default
 from odearena.model.problem import Problem
+from odearena.network.recipe import Recipe
 from odearena.results.provenance import provenance
 from odearena.runner.probe import find_gpu
 
@@ -24,6 +26,7 @@ class Options:
     stock: bool
     timeout: float
     repeats: int
+    network: Recipe
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,27 @@ class Plan:
     problems: list[Problem]
     backends: list[BackendRef]
     options: Options
+    by_name: bool  # the backends were asked for
 
     def cells(self) -> list[Cell]:
         o = self.options
+        if o.device == "all":  # each question takes seconds, so they are asked at once
+            with ThreadPoolExecutor() as pool:
+                pool.map(find_gpu, {ref.load().framework for ref in self.backends} - {"numpy"})
         return [
-            Cell(problem, backend, device, dtype, tol, o.optimizer, o.max_steps, o.stock)
+            Cell(problem, backend, device, dtype, tol, o.optimizer, o.max_steps, o.stock, o.network)
             for problem, dtype, tol, backend in product(
                 self.problems, o.dtypes, o.tols, self.backends
             )
+            if self._enters(backend, problem, tol)
             for device in self._devices(backend)
         ]
+
+    def _enters(self, backend: BackendRef, problem: Problem, tol: float) -> bool:
+        if backend.is_network and tol != self.options.tols[0]:  # it has no tolerance to sweep
+            return False
+        fits = self.options.measures != ("solve",) or not backend.is_network
+        return self.by_name or (fits and runs_by_default(backend, problem))
 
     def about(self, command: list[str]) -> dict[str, Any]:
         """The content of run.json."""

@@ -1,0 +1,164 @@
+"""The two kinds of backend behind one face: how each is built, made to fit, and scored."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from odearena.backend import Backend, Settings
+from odearena.errors import NoReferenceError, UnsupportedError
+from odearena.fitting.optimizer import minimise
+from odearena.fitting.search import Fit
+from odearena.measure import scoring
+from odearena.measure.cell import Cell
+from odearena.measure.trajectory import States, outputs_of, solved, trajectory_errors
+from odearena.model.arrays import Array
+from odearena.model.experiment import resampled
+from odearena.network.check import GradientCheck
+from odearena.network.estimator import Estimator
+from odearena.network.network import Network
+from odearena.network.training import Oversight, train, untrained
+from odearena.objective import Objective, require_finite, require_on, shaped
+from odearena.reference.at_guess import AtGuess
+from odearena.reference.optimum import Optimum
+from odearena.results.measurement import CURVE_POINTS, rounded
+
+
+class SolverEntrant:
+    def __init__(self, cell: Cell, backend: Backend, settings: Settings) -> None:
+        self._cell, self._backend, self._settings = cell, backend, settings
+        self.start = cell.problem.guess
+        self.advice = backend.caveat or "try a tighter --tol"
+        self.columns = {"atol": settings.atol}
+
+    def build(self) -> Objective:
+        return Objective(self._backend, self._cell.problem, self._settings)
+
+    def warm_up(self, objective: Objective) -> None:
+        objective.warm_up(self.start, jacobian=self._cell.optimizer.needs_jacobian)
+
+    def fit(self, objective: Objective) -> Fit:
+        cell = self._cell
+        return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
+
+    def score_gradient(self, reference: AtGuess, loss: float, gradient: Array) -> scoring.Score:
+        return scoring.score_gradient(reference, loss, gradient, self._cell.tol)
+
+    def score_fit(self, optimum: Optimum, fit: Fit) -> scoring.Score:
+        problem, p = self._cell.problem, fit.parameters
+        score = scoring.score_fit(problem, optimum, fit)
+        if np.isfinite(problem.truth).all():
+            with suppress(NoReferenceError):  # a wrong fit can end where there is no solution
+                score.errors.update(
+                    trajectory_errors(problem, solved(problem, p), p, problem.truth)
+                )
+        return score
+
+    def details(self, fit: Fit | None) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class NetworkFit(Fit):
+    """`loss` is that of the network's trajectory against the data, as a solver's is.
+
+    The losses in `history` are the training's.
+    """
+
+    states: States
+
+
+class NetworkObjective:
+    """An Estimator's functions, with the checks that an Objective makes."""
+
+    def __init__(self, estimator: Estimator, network: Network, settings: Settings) -> None:
+        self.trainer = estimator.build(network, settings)
+        self._weights, self._device = network.problem.experiments[0].weights, settings.device
+
+    def outputs(self, p: Array) -> Array:
+        raise UnsupportedError("a network solves no ODE; measure its gradient or its fit")
+
+    def loss_and_gradient(self, weights: Array) -> tuple[float, Array]:
+        loss, gradient = self.trainer.loss_and_gradient(weights.copy(), self._weights)
+        return float(loss), shaped("gradient", gradient, weights.shape)
+
+    def check_placement(self) -> None:
+        require_on(self._device, self.trainer.ran_on())
+
+
+class NetworkEntrant:
+    advice = "the check is by differences of the same loss in NumPy"
+
+    def __init__(
+        self, cell: Cell, estimator: Estimator, settings: Settings, oversight: Oversight
+    ) -> None:
+        self._cell, self._estimator, self._settings = cell, estimator, settings
+        self._oversight = oversight
+        self._network = Network(cell.problem, cell.recipe)
+        self._all_readings = cell.problem.experiments[0].weights[None]
+        self.start = self._network.initial_weights()
+        self.columns: dict[str, float] = {}
+
+    def build(self) -> NetworkObjective:
+        return NetworkObjective(self._estimator, self._network, self._settings)
+
+    def warm_up(self, objective: NetworkObjective) -> None:
+        objective.trainer.fit(untrained(self._network, 1), self._all_readings, np.empty(0))
+
+    def fit(self, objective: NetworkObjective) -> NetworkFit:
+        (fit,) = self.fit_together(objective, self._all_readings)
+        require_finite("network's trajectory", fit.loss)
+        return fit
+
+    def fit_together(self, objective: NetworkObjective, reading_weights: Array) -> list[NetworkFit]:
+        """A member for each set of weights. One that diverged has a loss that is not finite."""
+        network = self._network
+        members, history = train(network, objective.trainer, reading_weights, self._oversight)
+        epochs = network.recipe.epochs
+
+        def finish(weights: Array) -> NetworkFit:
+            def states(experiment: Any) -> Array:
+                return network.states(weights, experiment.times[experiment.rows])
+
+            with np.errstate(all="ignore"):
+                p = network.parameters(weights)
+                stop = f"its {epochs} epochs were done"
+                return NetworkFit(p, self.misfit(states, p), epochs, history, stop, states)
+
+        return [finish(weights) for weights in members]
+
+    def misfit(self, states: States, p: Array) -> float:
+        problem = self._cell.problem
+        (experiment,) = problem.experiments
+        outputs = outputs_of(problem, experiment, states, p)
+        residuals = (outputs - experiment.readings) / problem.model.sigmas
+        return float(np.mean(residuals[experiment.weights > 0] ** 2))
+
+    def score_gradient(self, reference: AtGuess, loss: float, gradient: Array) -> scoring.Score:
+        check = GradientCheck(self._network, self.start)
+        against = replace(reference, loss=check.loss, gradient=check.gradient)
+        return scoring.score_gradient(against, loss, check.project(gradient), self._cell.tol)
+
+    def score_fit(self, optimum: Optimum, fit: NetworkFit) -> scoring.Score:
+        problem = self._cell.problem
+        score = scoring.score_network_fit(problem, optimum, fit)
+        target = problem.truth if np.isfinite(problem.truth).all() else optimum.parameters
+        score.errors.update(trajectory_errors(problem, fit.states, fit.parameters, target))
+        return score
+
+    def details(self, fit: NetworkFit | None) -> dict[str, Any]:
+        problem = self._cell.problem
+        details: dict[str, Any] = {"network": asdict(self._cell.recipe)}
+        if fit:
+            dense = resampled(problem.experiments[0], CURVE_POINTS)
+            details["curve"] = rounded(outputs_of(problem, dense, fit.states, fit.parameters).T)
+        return details
+
+
+def entrant_for(cell: Cell, state_scale: float, oversight: Oversight | None = None) -> Any:
+    """A SolverEntrant or a NetworkEntrant. Each takes only the objectives and fits that it made."""
+    backend, settings = cell.backend.load(), cell.settings(state_scale)
+    if isinstance(backend, Estimator):
+        return NetworkEntrant(cell, backend, settings, oversight or Oversight())
+    return SolverEntrant(cell, backend, settings)

@@ -1,0 +1,54 @@
+"""What can be read from the shape of the equations."""
+
+from typing import NamedTuple
+
+from odearena.model.derivative import derivatives
+from odearena.model.graph import Graph
+from odearena.model.problem import Model
+
+
+class Damping(NamedTuple):
+    parameter: int
+    position: int
+    velocity: int
+
+
+def velocities(model: Model) -> dict[int, int]:
+    """{i: j} where the rate of state i is state j. No state is in two pairs."""
+    rates = [model.nodes[node] for node in model.rate_nodes]
+    links = {i: int(rate.value) for i, rate in enumerate(rates) if rate.op == "y"}
+    pairs: dict[int, int] = {}
+    for i in sorted(links, key=lambda i: i in links.values()):  # the heads of chains first
+        if i != links[i] and not {i, links[i]} & {*pairs, *pairs.values()}:
+            pairs[i] = links[i]
+    return pairs
+
+
+def positions(model: Model) -> list[int]:
+    """The states that are no other state's velocity."""
+    return sorted(set(range(len(model.states))) - set(velocities(model).values()))
+
+
+def dampings(model: Model) -> list[Damping]:
+    """Each parameter that does nothing but multiply a velocity in that velocity's own rate."""
+    graph = Graph(model.nodes)
+    leaves = [graph.variable("p", k) for k in range(len(model.parameters))]
+    roots = [*model.rate_nodes, *model.initial_nodes, *model.output_nodes]
+    slopes = derivatives(graph, roots, leaves)
+    found = []
+    for position, velocity in velocities(model).items():
+        for k, slope in slopes[velocity].items():
+            used = [graph.nodes[node] for node in graph.needed([slope])]
+            states = {node.value for node in used if node.op == "y"}
+            linear = graph.nodes[leaves[k]] not in used
+            if states == {velocity} and linear and sum(k in other for other in slopes) == 1:
+                found.append(Damping(k, position, velocity))
+    return found
+
+
+def energy_slopes(model: Model, graph: Graph) -> list[int]:
+    """∂E/∂y for each state, and then ∂E/∂t."""
+    assert model.energy_node is not None
+    leaves = [*(graph.variable("y", k) for k in range(len(model.states))), graph.variable("t")]
+    (found,) = derivatives(graph, [model.energy_node], leaves)
+    return [found.get(k, graph.constant(0)) for k in range(len(leaves))]

@@ -1,0 +1,57 @@
+"""A training's state on disk. docs/networks.md describes the format."""
+
+import hashlib
+import io
+import json
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from odearena.errors import InputError
+from odearena.files import write_atomically
+from odearena.fitting.search import Iterate
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.network.estimator import Training
+from odearena.network.recipe import Recipe
+
+FORMAT = 1
+
+
+def describe(problem: Problem, recipe: Recipe, reading_weights: Array) -> dict[str, Any]:
+    """What must be the same for a training to go on. The framework need not be."""
+    resampling = hashlib.sha256(reading_weights.astype("<f8").tobytes()).hexdigest()
+    members = {"members": len(reading_weights), "resampling": resampling}
+    return {"problem": problem.digest(), **asdict(recipe), **members}
+
+
+def save(path: Path, about: dict[str, Any], training: Training, history: list[Iterate]) -> None:
+    content = io.BytesIO()
+    arrays: dict[str, Any] = training._asdict()
+    rows = [[epoch, loss, *p] for epoch, loss, p in history]
+    np.savez(content, format=FORMAT, about=json.dumps(about), history=rows, **arrays)
+    write_atomically(path, content.getvalue())
+
+
+def load(path: Path, about: dict[str, Any]) -> tuple[Training, list[Iterate]]:
+    try:
+        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
+            if stored["format"] != FORMAT:
+                found = stored["format"]
+                raise InputError(f"{path}: has format {found}, and this odearena reads {FORMAT}")
+            theirs = json.loads(str(stored["about"]))
+            training = Training(
+                stored["weights"], stored["mean"], stored["square"], int(stored["epoch"])
+            )
+            history = [Iterate(int(row[0]), float(row[1]), row[2:]) for row in stored["history"]]
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{path}: is not a checkpoint, or is damaged") from None
+    for key, value in theirs.items():
+        if about.get(key) != value:
+            hashed = key in ("problem", "resampling")
+            other = "another problem or other data" if hashed else f"{key} = {value}"
+            raise InputError(f"{path}: was trained with {other}; use the same, or another file")
+    return training, history

@@ -1,0 +1,94 @@
+"""Trains in stretches of epochs. Between them come history, progress, checkpoints and logs."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from odearena.errors import InputError, SolverError
+from odearena.fitting.search import Iterate
+from odearena.model.arrays import Array
+from odearena.network import checkpoint
+from odearena.network.estimator import Trainer, Training
+from odearena.network.network import Network
+
+_STRETCH = 100
+_CHECKPOINT_EVERY_S = 5.0
+
+
+@dataclass(frozen=True)
+class Oversight:
+    progress: Callable[[int, int, float], None] | None = None  # epoch, epochs, loss
+    checkpoint: Path | None = None  # to go on from, if it exists
+    tensorboard: Path | None = None
+
+
+def untrained(network: Network, members: int) -> Training:
+    weights = np.array([network.initial_weights(member) for member in range(members)])
+    return Training(weights, np.zeros_like(weights), np.zeros_like(weights), 0)
+
+
+def train(
+    network: Network, trainer: Trainer, reading_weights: Array, oversight: Oversight
+) -> tuple[Array, list[Iterate]]:
+    """Each member's weights, and the first member's history."""
+    recipe, file = network.recipe, oversight.checkpoint
+    about = checkpoint.describe(network.problem, recipe, reading_weights)
+    loss = network.loss("numpy", np.asarray)
+
+    def observe(training: Training) -> Iterate:
+        first = training.weights[0].astype(float)
+        with np.errstate(all="ignore"):
+            value = float(loss(first, reading_weights[0]))
+            return Iterate(training.epoch, value, network.parameters(first))
+
+    if file and file.exists():
+        training, history = checkpoint.load(file, about)
+    else:
+        training = untrained(network, len(reading_weights))
+        history = [observe(training)]
+
+    saved_at = -np.inf  # so that a file that cannot be written is found out at once
+    with _logger(network, oversight.tensorboard) as log:
+        try:
+            while training.epoch < recipe.epochs:
+                rates = recipe.rates(training.epoch, min(training.epoch + _STRETCH, recipe.epochs))
+                after = trainer.fit(training, reading_weights, rates)
+                if not np.isfinite(after.weights).all(axis=1).any():
+                    raise SolverError(
+                        f"the weights are not finite by epoch {after.epoch}; lower "
+                        "--learning-rate, or keep the model defined for any state"
+                    )
+                training, history = after, [*history, observe(after)]
+                log(history[-1])
+                if oversight.progress:
+                    oversight.progress(training.epoch, recipe.epochs, history[-1].loss)
+                if file and time.monotonic() - saved_at > _CHECKPOINT_EVERY_S:
+                    checkpoint.save(file, about, training, history)
+                    saved_at = time.monotonic()
+        finally:
+            if file:
+                checkpoint.save(file, about, training, history)
+    return training.weights.astype(float), history
+
+
+@contextmanager
+def _logger(network: Network, folder: Path | None) -> Iterator[Callable[[Iterate], None]]:
+    if folder is None:
+        yield lambda _: None
+        return
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        raise InputError("--tensorboard: install odearena's tensorboard extra first") from None
+
+    def log(point: Iterate) -> None:
+        writer.add_scalar("loss", point.loss, point.evaluations)
+        for name, value in network.problem.named(point.parameters).items():
+            writer.add_scalar(f"parameters/{name}", value, point.evaluations)
+
+    with SummaryWriter(str(folder)) as writer:
+        yield log

@@ -1,0 +1,103 @@
+"""The [simulate] section of a problem file."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from odearena.model.arrays import Array
+from odearena.model.graph import Graph
+from odearena.model.problem import Model
+from odearena.readers.expression import ExpressionError, parse
+from odearena.readers.section import Section
+
+_MOST_TIMES = 1_000_000
+
+
+class Times(NamedTuple):
+    candidates: Array
+    drawn: int | None
+
+
+def read_times(section: Section) -> Times:
+    wanted = "a list of times, or { from = 0, to = 10, count = 100 }"
+    if isinstance(section.get("times", (list, dict), wanted), list):
+        return Times(np.array(read_numbers(section, "times")), None)
+    spec = section.table("times")
+    spec.allow("from", "to", "count", "among")
+    start, end = spec.number("from"), spec.number("to")
+    if start >= end:
+        raise spec.error(None, f"from ({start:g}) should be below to ({end:g})")
+    count = _whole(spec, "count", 2, _MOST_TIMES)
+    if "among" not in spec:
+        return Times(np.linspace(start, end, count), None)
+    return Times(np.linspace(start, end, _whole(spec, "among", count, _MOST_TIMES)), count)
+
+
+def read_options(section: Section, model: Model) -> dict[str, Any]:
+    """All but the times, as fields of a Simulation."""
+    section.allow("times", "noise", "relative_noise", "seed", "grid")
+    grid = section.table("grid")
+    entries = tuple((name, tuple(read_numbers(grid, name))) for name in grid)
+    for name, values in entries:
+        if cause := grid_complaint(model, name, values):
+            raise grid.error(name, cause)
+    given = "noise" in section or "relative_noise" in section
+    return {
+        "noise": _levels(section, "noise", model) if given else None,
+        "relative_noise": _levels(section, "relative_noise", model),
+        "seed": _whole(section, "seed", 0, 2**63) if "seed" in section else 0,
+        "grid": entries,
+    }
+
+
+def grid_complaint(model: Model, name: str, values: tuple[float, ...]) -> str | None:
+    """What is wrong with varying this, if anything. A user's name wins over ours."""
+    if name in (*model.states, *(each.name for each in model.parameters)):
+        return None
+    if name == "noise":
+        return "a noise level should be at least 0" if min(values) < 0 else None
+    if name == "readings":
+        good = all(value % 1 == 0 and 2 <= value <= _MOST_TIMES for value in values)
+        return None if good else f"each should be a whole number from 2 to {_MOST_TIMES}"
+    valid = ", ".join([*model.states, *(each.name for each in model.parameters)])
+    return f"can vary only noise, readings, a state's start or a fitted parameter ({valid})"
+
+
+def constant(text: str) -> float:
+    """The value of an expression such as "10*pi/180"."""
+    graph = Graph()
+    value = graph.value(parse(text, graph, {}))
+    if value is None:
+        raise ExpressionError("it should be a constant")
+    return value
+
+
+def read_numbers(section: Section, key: str) -> list[float]:
+    entries = section.get(key, (list,), "a list of numbers")
+    if not entries:
+        raise section.error(key, "should list at least one number")
+    try:
+        return [constant(str(entry)) for entry in entries]
+    except ExpressionError as error:
+        raise section.error(key, f"should list numbers or constant expressions: {error}") from None
+
+
+def _levels(section: Section, key: str, model: Model) -> Array:
+    """One number for all observed columns, or a table by column."""
+    if key not in section:
+        return np.zeros(len(model.columns))
+    if section.is_table(key):
+        section.table(key).allow(*model.columns)
+        levels = [section.table(key).number(column) for column in model.columns]
+    else:
+        levels = [section.number(key)] * len(model.columns)
+    if min(levels) < 0:
+        raise section.error(key, "should be at least 0")
+    return np.array(levels)
+
+
+def _whole(section: Section, key: str, low: int, high: int) -> int:
+    value = int(section.get(key, (int,), "a whole number"))
+    if not low <= value <= high:
+        raise section.error(key, f"should be from {low} to {high}, not {value}")
+    return value

@@ -1,0 +1,95 @@
+"""The folder that a run or a study is written to, and the kinds of file in it."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from odearena.errors import InputError
+from odearena.files import write_atomically
+
+
+def new_folder() -> Path:
+    stamp = f"{datetime.now():%Y-%m-%d-%H%M%S}"
+    folders = (Path("results", "local", f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def claim(
+    folder: Path, kind: str, about: dict[str, Any], contents: Sequence[str], *, overwrite: bool
+) -> None:
+    """Writes KIND.json. It removes `contents` only if told to, and only from an earlier KIND."""
+    marker = folder / f"{kind}.json"
+    try:
+        taken = [path for path in (*(folder / name for name in contents), marker) if path.exists()]
+        if taken and not _is_ours(marker):
+            name = taken[0].name
+            raise InputError(f"{folder}: has a {name!r} that is no {kind}'s; choose another --out")
+        if taken and not overwrite:
+            advice = "choose another --out, or add --overwrite"
+            raise InputError(f"{folder}: holds an earlier {kind}; {advice}")
+        for path in taken:
+            (shutil.rmtree if path.is_dir() else Path.unlink)(path)
+        write_json(marker, about)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot hold the {kind}: {error.strerror}") from None
+
+
+def read_marker(folder: Path, kind: str, format_version: int) -> dict[str, Any]:
+    about: dict[str, Any] = read_json(folder / f"{kind}.json")
+    if (found := about.get("format")) != format_version:
+        raise InputError(f"{folder}: has format {found}, and this odearena reads {format_version}")
+    return about
+
+
+def _is_ours(marker: Path) -> bool:
+    try:
+        return "odearena" in read_json(marker)["versions"]
+    except (InputError, KeyError, TypeError):
+        return False
+
+
+def safe_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9+=-]+", "_", text).strip("_=+-")[:80] or "_"
+
+
+def strict_json(value: Any) -> Any:
+    """With null for NaN and infinity, which JSON does not have."""
+    if isinstance(value, dict):
+        return {key: strict_json(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    safe = table.astype(object).apply(_guard_column).rename(columns=_not_a_formula)
+    write_atomically(path, safe.to_csv(index=False))
+
+
+def _guard_column(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    return pd.Series([_not_a_formula(cell) for cell in column], column.index, dtype=object)
+
+
+def _not_a_formula(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like this."""
+    risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if risky else cell
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(strict_json(content), allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read as a stored result: {error}") from None

@@ -1,0 +1,1 @@
+"""Studies of many fits: ensembles, calibration and robustness."""

@@ -1,0 +1,144 @@
+"""The calibration study: how often intervals hold the truth, over fresh synthetic data sets."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from odearena.errors import InputError
+from odearena.measure.cell import Cell
+from odearena.measure.single_fit import Answer, Fitter, failure
+from odearena.measure.trajectory import outputs_of, solved
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.reference.simulate import generator, noiseless, with_noise
+from odearena.study.estimate import Estimate, Spread, bootstrap, from_standard_errors, grid
+from odearena.study.request import Findings, Request
+
+LEVELS = (0.5, 0.8, 0.9, 0.95)
+_DATASETS = {"standard errors": 200, "ensemble": 5}
+
+
+def calibration_study(
+    request: Request, datasets: int | None, members: int, *, resample: bool
+) -> Findings:
+    """The times are drawn once and the noise each time. Every backend gets the same data sets."""
+    clean = noiseless(request.problem, generator(request.problem))
+    plan = clean.simulation
+    if not np.any(plan.noise) and not plan.relative_noise.any():
+        raise InputError(f"{clean.name}: [simulate] noise: is 0, so there is nothing to calibrate")
+    true_outputs = outputs_of(clean, grid(clean), solved(clean, clean.truth), clean.truth)
+
+    rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for cell in request.cells:
+        method = "ensemble" if resample or cell.backend.is_network else "standard errors"
+        count = datasets or _DATASETS[method]
+        results = list(
+            _results(request, cell, clean, count, members if method == "ensemble" else 0)
+        )
+        estimates = {n: each for n, each in enumerate(results, 1) if isinstance(each, Estimate)}
+        faults = [each for each in results if isinstance(each, Answer)]
+        who = {"backend": cell.backend.name}
+        rows["summary"].append(
+            who
+            | {"status": faults[0].status if faults else "ok", "intervals": method}
+            | {"datasets": len(estimates), "lost": count - len(estimates)}
+            | {"reason": faults[0].reason if faults else ""}
+        )
+        for name, row in _rows(clean, estimates, true_outputs) if estimates else ():
+            rows[name].append(who | row)
+
+    levels = zip(clean.model.columns, np.asarray(plan.noise), plan.relative_noise, strict=True)
+    noise = (f"{name} {sd:.3g}" + f" and {share:.1%}" * bool(share) for name, sd, share in levels)
+    return Findings(
+        {name: pd.DataFrame(found) for name, found in rows.items()},
+        {
+            "summary": "The data sets",
+            "coverage": "Coverage: the share of intervals that hold the truth",
+            "bias": "Bias against variance",
+        },
+        [
+            f"Noise s.d.: {', '.join(noise)}.",
+            "calibration error is the mean of |coverage − level|. sd is that of the estimates "
+            "between data sets, and claimed sd is what the intervals assumed.",
+        ],
+    )
+
+
+def _results(
+    request: Request, cell: Cell, clean: Problem, count: int, members: int
+) -> Iterator[Estimate | Answer]:
+    """An Answer stands for a data set that was lost."""
+    fitter: Fitter | None = None
+    for number in range(count):
+        request.progress(number, count, f"{cell.backend.name}: data sets")
+        rng = generator(clean, request.seed, number)
+        problem = with_noise(clean, rng)
+        try:
+            if fitter is None or cell.backend.is_network:  # a network is scaled to its data
+                fitter = request.fitter(cell, problem)
+        except Exception as error:  # whatever a library raises
+            yield failure(cell, error)
+            return
+        try:
+            if members:
+                yield bootstrap(fitter, problem, members, rng).estimate
+            else:
+                yield from_standard_errors(problem, fitter.refit(problem))
+        except Exception as error:
+            yield failure(cell, error)
+
+
+def _rows(
+    problem: Problem, estimates: dict[int, Estimate], true_outputs: Array
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with the name of its table."""
+    model, truths = problem.model, problem.scored(problem.truth)
+    scored = [each.scored for each in estimates.values()]
+    outputs = [each.outputs for each in estimates.values()]
+    parts: list[tuple[str, list[Spread], Array, Any]] = [
+        *((name, scored, truths, [k]) for k, name in enumerate(model.scored)),
+        # The start is left out: a solver is handed it.
+        *(
+            (f"{name}(t)", outputs, true_outputs, np.s_[1:, k])
+            for k, name in enumerate(model.columns)
+        ),
+        ("trajectory", outputs, true_outputs, np.s_[1:]),
+    ]
+    for name, spreads, truth, where in parts:
+        errors = np.array([(each.centre - truth)[where].ravel() for each in spreads])
+        claimed = np.array([each.sd[where].ravel() for each in spreads])
+        if np.isnan(claimed).all():  # unidentifiable
+            continue
+        slack = 1e-8 * np.abs(truth[where]).max()  # where no parameter has any effect yet
+        held = {
+            f"{level:.0%}": np.abs(errors)
+            <= np.array([each.half_width(level)[where].ravel() for each in spreads]) + slack
+            for level in LEVELS
+        }
+        coverage = {label: float(hits.mean()) for label, hits in held.items()}
+        miss = float(np.mean(np.abs(np.array([*coverage.values()]) - LEVELS)))
+        yield "coverage", {"quantity": name, **coverage, "calibration_error": miss}
+        for k, number in enumerate(estimates):
+            single = (
+                {"error": errors[k, 0], "claimed_sd": claimed[k, 0]} if errors[k].size == 1 else {}
+            )
+            yield (
+                "datasets",
+                {"dataset": number, "quantity": name, "95%": held["95%"][k].mean(), **single},
+            )
+        if name != "trajectory":  # whose columns have different units
+            yield "bias", {"quantity": name, **_bias_and_variance(errors, claimed)}
+
+
+def _bias_and_variance(errors: Array, claimed: Array) -> dict[str, float]:
+    """rmse² = bias² + sd². Along a trajectory, each is a root mean square over time."""
+    bias = errors.mean(axis=0)
+    return {
+        "bias": float(bias[0] if len(bias) == 1 else np.sqrt(np.mean(bias**2))),
+        "sd": float(np.sqrt(errors.var(axis=0).mean())),
+        "rmse": float(np.sqrt(np.mean(errors**2))),
+        "claimed_sd": float(np.sqrt(np.nanmean(claimed**2))),
+    }

@@ -1,0 +1,94 @@
+"""The ensemble study: bootstrap intervals for the parameters and the trajectory."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from odearena.errors import NoReferenceError
+from odearena.measure.single_fit import failure
+from odearena.measure.trajectory import outputs_of, solved
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.study.estimate import Ensemble, bootstrap, grid
+from odearena.study.request import Findings, Request
+
+LEVEL = 0.95
+_SUMMARY = ("backend", "status", "recovery_error", "trajectory_rmse", "energy_drift", "reason")
+
+
+def ensemble_study(request: Request, members: int) -> Findings:
+    problem = request.problem
+    rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    true_outputs = _true_outputs(problem)
+    for done, cell in enumerate(request.cells):
+        request.progress(done, len(request.cells), f"{cell.backend.name}: {members} members")
+        try:
+            fitter = request.fitter(cell, problem)
+            ensemble = bootstrap(fitter, problem, members, np.random.default_rng(request.seed))
+            answer = fitter.judge(ensemble.centre)
+        except Exception as error:  # whatever a library raises
+            rows["summary"].append(vars(failure(cell, error)))
+            continue
+        finished = sum(not isinstance(member, str) for member in ensemble.members)
+        rows["summary"].append(vars(answer) | {"members": finished})
+        for name, row in _rows(problem, ensemble, true_outputs):
+            rows[name].append({"backend": cell.backend.name} | row)
+
+    tables = {name: pd.DataFrame(found) for name, found in rows.items()}
+    tables["summary"] = tables["summary"].reindex(columns=[*_SUMMARY[:2], "members", *_SUMMARY[2:]])
+    tables["readings"] = _readings(problem)
+    shown = {"summary": "The ensembles", "intervals": f"{LEVEL:.0%} intervals"}
+    return Findings(tables, shown, ["An unidentifiable quantity gets no interval."])
+
+
+def _rows(
+    problem: Problem, ensemble: Ensemble, truth: Array
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each with the name of its table."""
+    model, scored, outputs = problem.model, ensemble.estimate.scored, ensemble.estimate.outputs
+
+    def interval(centre: Any, half: Any, truth: Any) -> dict[str, Any]:
+        return {"estimate": centre, "lower": centre - half, "upper": centre + half, "truth": truth}
+
+    halves, truths = scored.half_width(LEVEL), problem.scored(problem.truth)
+    for k, name in enumerate(model.scored):
+        row = interval(scored.centre[k], halves[k], truths[k])
+        yield "intervals", {"quantity": name, **row, "sd": scored.sd[k]}
+    times, halves = grid(problem).times, outputs.half_width(LEVEL)
+    for at in np.ndindex(outputs.centre.shape):
+        row = interval(outputs.centre[at], halves[at], truth[at])
+        yield "trajectory", {"column": model.columns[at[1]], "time": times[at[0]], **row}
+    for number, member in enumerate(ensemble.members, start=1):
+        if isinstance(member, str):
+            yield "members", {"member": number, "reason": member}
+            continue
+        values = dict(zip(model.scored, problem.scored(member.parameters), strict=True))
+        for name, value in (problem.named(member.parameters) | values).items():
+            yield (
+                "members",
+                {"member": number, "quantity": name, "value": value, "loss": member.loss},
+            )
+
+
+def _true_outputs(problem: Problem) -> Array:
+    dense, truth = grid(problem), problem.truth
+    if np.isfinite(truth).all():
+        with suppress(NoReferenceError):
+            return outputs_of(problem, dense, solved(problem, truth), truth)
+    return np.full(dense.readings.shape, np.nan)
+
+
+def _readings(problem: Problem) -> pd.DataFrame:
+    (experiment,) = problem.experiments
+    rows, columns = np.nonzero(experiment.weights)
+    return pd.DataFrame(
+        {
+            "column": np.array(problem.model.columns)[columns],
+            "time": experiment.times[experiment.rows[rows]],
+            "reading": experiment.readings[rows, columns],
+        }
+    )

@@ -1,0 +1,123 @@
+"""The robustness study: recovery over a grid of starts, true values, noise and readings."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from odearena.errors import NoReferenceError
+from odearena.measure.single_fit import Answer, failure, fit_once
+from odearena.model.graph import Graph
+from odearena.model.problem import Problem
+from odearena.reference.simulate import noise, simulated
+from odearena.study import small_angle
+from odearena.study.request import Findings, Request
+
+Grid = Mapping[str, tuple[float, ...]]
+
+
+def robustness_study(request: Request, grid: Grid, datasets: int) -> Findings:
+    """Every backend gets the same data sets, and starts from the problem's own guess."""
+    base, cells, notes = request.problem, list(request.cells), []
+    base = replace(base, simulation=replace(base.simulation, noise=noise(base)))
+    if small_angle.applies(base):
+        cells.append(replace(cells[0], backend=small_angle.REF, device="cpu"))
+        notes.append(
+            "small-angle is the closed form of the model, linearised about the zero state."
+        )
+    points = list(product(product(*grid.values()), range(datasets)))
+
+    rows = []
+    for done, (values, dataset) in enumerate(points):
+        request.progress(done, len(points), "grid points")
+        point = dict(zip(grid, values, strict=True))
+        problem = _varied(base, point)
+        try:
+            problem = simulated(problem, request.seed, done)
+            answers = [
+                fit_once(replace(cell, problem=problem), request.with_jacobian, request.oversight)
+                for cell in cells
+            ]
+        except NoReferenceError as error:
+            answers = [failure(cell, error) for cell in cells]
+        where = {f"{name} =": value for name, value in point.items()} | {"dataset": dataset + 1}
+        rows += [{"backend": each.backend} | where | _row(problem, each) for each in answers]
+
+    fits = pd.DataFrame(rows)
+    tables = {
+        "summary": _summary(fits),
+        "factors": pd.DataFrame(_by_factor(fits, grid)),
+        "fits": fits,
+    }
+    shown = {"summary": "All fits", "factors": "Median relative error, by each thing varied"}
+    return Findings(tables, shown, notes)
+
+
+def _varied(problem: Problem, point: Mapping[str, float]) -> Problem:
+    model, plan = problem.model, problem.simulation
+    graph = Graph(model.nodes)
+    initial = tuple(
+        graph.constant(point[name]) if name in point else node
+        for name, node in zip(model.states, model.initial_nodes, strict=True)
+    )
+    parameters = tuple(replace(p, truth=point.get(p.name, p.truth)) for p in model.parameters)
+    ours = set(point) - {*model.states, *(each.name for each in parameters)}
+    if "noise" in ours:
+        level = np.full(len(model.columns), point["noise"])
+        plan = replace(plan, noise=level, relative_noise=0 * level)
+    if "readings" in ours:
+        count = int(point["readings"])
+        if plan.count is not None and count <= len(plan.times):
+            plan = replace(plan, count=count)
+        else:
+            times = np.linspace(plan.times.min(), plan.times.max(), count)
+            plan = replace(
+                plan, times=times, blanks=np.zeros((count, len(model.columns))), count=None
+            )
+    model = replace(model, nodes=tuple(graph.nodes), initial_nodes=initial, parameters=parameters)
+    return replace(problem, model=model, simulation=plan)
+
+
+def _row(problem: Problem, answer: Answer) -> dict[str, Any]:
+    truths = problem.scored(problem.truth)
+    sizes = np.where(truths != 0, np.abs(truths), np.abs(problem.scored(problem.guess)))
+    hidden = {name for group in answer.unidentifiable for name in group}
+    errors = {
+        f"{name} error": abs(answer.scored.get(name, np.nan) - truth) / (size or 1.0)
+        for name, truth, size in zip(problem.model.scored, truths, sizes, strict=True)
+        if name not in hidden
+    }
+    if answer.backend == small_angle.REF.name and answer.status == "inaccurate":
+        answer = replace(
+            answer, reason="the linearised model leads to other parameters than the full one"
+        )
+    measures = ("recovery_error", "optimum_gap", "trajectory_rmse", "reason")
+    return {"status": answer.status, **errors, **{name: getattr(answer, name) for name in measures}}
+
+
+def _summary(fits: pd.DataFrame) -> pd.DataFrame:
+    """The status is the commonest, and the reason is that of the first fit that was not ok."""
+    rows = [
+        {
+            "backend": backend,
+            "status": group["status"].mode().iloc[0],
+            "fits": len(group),
+            "ok": int((group["status"] == "ok").sum()),
+            "median_recovery_error": group["recovery_error"].astype(float).median(),
+            "reason": next((f"for example, {reason}" for reason in group["reason"] if reason), ""),
+        }
+        for backend, group in fits.groupby("backend", sort=False)
+    ]
+    return pd.DataFrame(rows)
+
+
+def _by_factor(fits: pd.DataFrame, grid: Grid) -> Iterator[dict[str, Any]]:
+    errors = [name for name in fits.columns if name.endswith(" error")]
+    for name in grid:
+        for (value, backend), group in fits.groupby([f"{name} =", "backend"], sort=False):
+            counts = {"fits": len(group), "ok": int((group["status"] == "ok").sum())}
+            medians = {error: group[error].median() for error in errors}
+            yield {"varied": name, "value": value, "backend": backend, **counts, **medians}

@@ -1,0 +1,50 @@
+"""What format 1 wrote must open, whole, in every later release. Never write these files again."""
+
+import json
+import shutil
+
+import pytest
+from support import ROOT
+
+from odearena.catalog import load_problem
+from odearena.cli.main import main
+from odearena.errors import InputError
+from odearena.results.store import Run
+from odearena.results.study import Study
+
+STORED = ROOT / "tests" / "stored" / "format-1"
+SLOPE = 60.1 / 30  # Σ t y / Σ t²
+
+
+def test_a_run():
+    run = Run.load(STORED / "run")
+    rows = run.table().set_index("backend")
+    assert rows["status"].to_dict() == {"scipy-fd": "ok", "pinn-jax": "inaccurate"}
+    assert rows.loc["scipy-fd", "recovery_error"] == pytest.approx(SLOPE / 2 - 1, rel=1e-4)
+    assert rows.loc["pinn-jax", "epoch_s"] == pytest.approx(rows.loc["pinn-jax", "median_s"] / 200)
+    assert set(run.curves["line"]["experiments"][0]["fits"]) == set(rows["key"])
+    assert (
+        run.about["problems"]["line"]["digest"] == load_problem(str(STORED / "line.toml")).digest()
+    )
+
+
+def test_a_study():
+    (row,) = Study.load(STORED / "study").tables["intervals"].to_dict("records")
+    assert row["lower"] < row["estimate"] == pytest.approx(SLOPE)
+
+
+def test_a_checkpoint(tmp_path, capsys):
+    """It was interrupted at epoch 100, and ends where the stored run's unbroken training did."""
+    file = shutil.copy(STORED / "checkpoint.npz", tmp_path)
+    words = ["fit", STORED / "line.toml", "-b", "pinn-jax", "--network", STORED / "network.toml"]
+    main([*map(str, words), "--checkpoint", file, "--resume", "--json"])
+    unbroken = list(Run.load(STORED / "run").measurements.values())[1].worst.details["fit"]
+    assert json.loads(capsys.readouterr().out)["parameters"] == pytest.approx(
+        unbroken["parameters"]
+    )
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match="has format 99"):
+        Run.load(tmp_path)
