@@ -1,5 +1,7 @@
 """Studies, against what is known of a straight line and of a pendulum's period."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -112,3 +114,99 @@ def test_a_backend_that_cannot_take_part_is_a_row(study, words, status, reason):
     (row,) = study(*words.split(), status=1).tables["summary"].to_dict("records")
     assert row["status"] == status
     assert reason in row["reason"]
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("odearena.report.study_figures.draw_study", lambda study: {})
+
+
+@pytest.mark.parametrize(
+    "words", [["--optimizer=adam", "--steps=1"], ["-b", "pinn-jax", "--epochs=1", *TINY]]
+)
+def test_calibration_does_not_call_wrong_fits_ok(study, write_problem, no_figures, words):
+    # One small step from 1 cannot reach 2.
+    found = study("calibration", write_problem(LINE, ""), "--datasets=2", "--members=2", *words)
+    (row,) = found.tables["summary"].to_dict("records")
+    assert (row["status"], row["inaccurate"], row["lost"]) == ("inaccurate", 2, 0)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("observe", ["y", "log(y)"])
+def test_coverage_leaves_out_times_with_nothing_to_get_wrong(
+    study, write_problem, no_figures, observe
+):
+    # y is 0 until t = 0.5 and in proportion to the parameter from then on, so it is covered as
+    # often as that is.
+    toml = LINE.replace("k = {", "trajectory = {").replace("from = 0,", "from = 0.6,")
+    toml = toml.replace('rate = "k"', 'rate = "where(t < 0.5, 0, trajectory)"')
+    problem = write_problem("t0 = 0" + toml.replace('y = "y"', f'y = "{observe}"'), "")
+    coverage = study("calibration", problem, "--datasets=8").tables["coverage"]
+    assert coverage["quantity"].tolist() == ["trajectory", "y(t)", "whole trajectory"]
+    assert 0 < coverage["50%"][0] < 1
+    assert coverage["50%"].tolist() == pytest.approx([coverage["50%"][0]] * 3)
+
+
+def test_robustness_gives_no_error_for_an_unidentifiable_score(study, write_problem, no_figures):
+    toml = 'score = ["total", "product"]' + LINE.replace('rate = "k"', 'rate = "product"').replace(
+        "[states]",
+        'm = { guess = 3, truth = 1 }\n[define]\ntotal = "k + m"\nproduct = "k*m"\n[states]',
+    )
+    vary = ["--vary=k=1", "--vary=k=4", "--vary=noise=0"]
+    fits = study("robustness", write_problem(toml, ""), *vary).tables["fits"]
+    assert "total error" not in fits
+    assert fits["k ="].tolist() == [1, 4]
+    assert (fits["product error"] < 1e-5).all()
+
+
+def test_a_fitted_start_is_not_varied_as_a_state(write_problem, capsys):
+    problem = write_problem(LINE.replace("initial = 0", 'initial = "k"'), "")
+    assert main(["study", "robustness", str(problem), "--vary=y=1,2"]) == 2
+    assert "vary that parameter instead" in capsys.readouterr().err
+
+
+def test_bad_input_spares_an_earlier_study(study, write_problem, no_figures, tmp_path):
+    problem = write_problem(LINE.replace("noise = 0.1", ""), "")
+    fresh = ["study", "calibration", str(problem), "--out", str(tmp_path / "out")]
+    assert main(fresh) == 2
+    assert not list((tmp_path / "out").iterdir())
+    study("robustness", problem, "--vary=k=3")
+    assert study("calibration", problem, status=2).tables["fits"]["k ="].tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("words", "column", "finished"),
+    [
+        ("robustness --vary=k=1,2,3", "fits", [1]),
+        ("calibration -b scipy-fd -b jax-odeint", "datasets", [1]),
+        ("ensemble --members=2 -b scipy-fd -b jax-odeint", "members", [2]),
+    ],
+)
+def test_an_interrupted_study_keeps_what_had_finished(
+    study, write_problem, no_figures, monkeypatch, words, column, finished
+):
+    def interrupt_the_second(self, done, total, what):
+        if done == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("odearena.cli.progress._Counter.fits", interrupt_the_second)
+    found = study(*words.split(), write_problem(LINE, ""), status=130)
+    assert found.tables["summary"][column].tolist() == finished
+    assert "interrupted" in found.about["notes"][-1]
+
+
+def test_a_wild_fit_does_not_make_a_parameter_unidentifiable(write_problem, capsys):
+    # One step of 60 leaves k where exp(-k) has no effect; at the optimum it has.
+    toml = LINE.replace('rate = "k"', 'rate = "1 + exp(-k)"').replace("noise = 0.1", "")
+    words = ["--optimizer=adam", "--lr=60", "--steps=1", "--json"]
+    assert main(["fit", str(write_problem(toml, "")), *words]) == 1
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["parameters"]["k"] > 50
+    assert answer["unidentifiable"] == []
+
+
+@pytest.mark.parametrize("flag", ["--checkpoint", "--tensorboard"])
+def test_a_path_through_a_file_is_bad_input(write_problem, capsys, flag):
+    problem = write_problem(LINE, "")
+    assert main(["fit", str(problem), "-b", "pinn-jax", f"{flag}={problem}/x"]) == 2
+    assert "cannot make the folder" in capsys.readouterr().err

@@ -69,4 +69,10 @@ def chosen_oversight(
     if checkpoint and checkpoint.exists() and not resume:
         advice = "add --resume to go on from it, or name another file"
         raise InputError(f"{checkpoint}: exists; {advice}")
+    for path, folder in ((checkpoint, checkpoint and checkpoint.parent), (tensorboard,) * 2):
+        try:
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{path}: cannot make the folder {folder}: {error.strerror}") from None
     return Oversight(progress, checkpoint, tensorboard)

@@ -52,13 +52,16 @@ def command(args: argparse.Namespace) -> int:
     }
     with counting() as count, redirect_stdout(sys.stderr):  # a backend's prints are not results
         oversight = chosen_oversight(args, backends, count.epochs)
-        study = Study.create(args.out or new_folder(), about, overwrite=args.overwrite)
         seed = cells[0].recipe.seed
         request = Request(problem, cells, with_jacobian, oversight, seed, count.fits)
-        findings = _conduct(request, args, grid)
+        with Study.begun(args.out or new_folder(), about, overwrite=args.overwrite) as study:
+            findings = _conduct(request, args, grid)
+    if request.interruption.came:
+        findings.notes.append("The study was interrupted, and holds only what had finished.")
     study.finish(findings.tables, findings.shown, findings.notes)
     report_study(Study.load(study.folder))
     print(printable(f"Saved in {study.folder}"))
+    request.interruption.pass_on()
     if findings.tables["summary"]["status"].isin(MEASURED).any() or "coverage" in findings.tables:
         return 0
     tell("nothing could be measured; the reasons are under the first table")
@@ -78,11 +81,12 @@ def _grid(problem: Problem, varied: list[str]) -> Grid:
     for text in varied:
         name, _, listed = (part.strip() for part in text.partition("="))
         try:
-            grid[name] = tuple(dict.fromkeys(map(constant, listed.split(","))))
+            values = (*grid.get(name, ()), *map(constant, listed.split(",")))
         except ExpressionError as error:
             raise InputError(
                 f"--vary {text}: should be NAME=X,Y,... with numbers: {error}"
             ) from None
+        grid[name] = tuple(dict.fromkeys(values))
         if cause := grid_complaint(problem.model, name, grid[name]):
             raise InputError(f"--vary {text}: {cause}")
     if not grid:

@@ -78,6 +78,10 @@ class Fitter:
         fit = fit if network else replace(fit, loss=solution.loss)
         score = self.entrant.score_fit(optimum, fit)
         identifiability = Identifiability(problem, p, solution)
+        if score.complaint:  # a wrong fit can end where no parameter has any effect
+            best = optimum.parameters
+            at_best = ReferenceSolver(problem, best).solve(best)
+            identifiability = Identifiability(problem, best, at_best)
         return replace(
             _blank(self.cell, "inaccurate" if score.complaint else "ok", score.complaint),
             parameters=problem.named(p),

@@ -52,6 +52,10 @@ def read_options(section: Section, model: Model) -> dict[str, Any]:
 
 def grid_complaint(model: Model, name: str, values: tuple[float, ...]) -> str | None:
     """What is wrong with varying this, if anything. A user's name wins over ours."""
+    if name in model.states:
+        start = model.initial_nodes[model.states.index(name)]
+        if "p" in Graph(model.nodes).depends_on([start]):  # the fit would be handed the answer
+            return "its start depends on a fitted parameter; vary that parameter instead"
     if name in (*model.states, *(each.name for each in model.parameters)):
         return None
     if name == "noise":

@@ -56,5 +56,6 @@ def _cell(column: str, value: Any) -> str:
         return f"{value:.1%}"
     if column.endswith("error"):
         return f"{100 * value:.3g}%" if value < 10 else f"{value:.0%}"
-    exact = column in ("estimate", "lower", "upper", "truth", "value", "fits", "ok", "datasets")
+    counts = ("fits", "ok", "datasets", "lost", "inaccurate", "members")
+    exact = column in ("estimate", "lower", "upper", "truth", "value", *counts)
     return f"{value:.6g}" if exact else f"{value:.3g}"

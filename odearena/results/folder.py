@@ -29,7 +29,7 @@ def claim(
     marker = folder / f"{kind}.json"
     try:
         taken = [path for path in (*(folder / name for name in contents), marker) if path.exists()]
-        if taken and not _is_ours(marker):
+        if taken and not is_ours(marker):
             name = taken[0].name
             raise InputError(f"{folder}: has a {name!r} that is no {kind}'s; choose another --out")
         if taken and not overwrite:
@@ -49,7 +49,7 @@ def read_marker(folder: Path, kind: str, format_version: int) -> dict[str, Any]:
     return about
 
 
-def _is_ours(marker: Path) -> bool:
+def is_ours(marker: Path) -> bool:
     try:
         return "odearena" in read_json(marker)["versions"]
     except (InputError, KeyError, TypeError):

@@ -1,12 +1,15 @@
 """The folder that holds a study. docs/studies.md describes the format."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from odearena.results.folder import claim, read_marker, write_csv, write_json
+from odearena.results.folder import claim, is_ours, read_marker, write_csv, write_json
 
 FORMAT = 1
 _TABLES = (
@@ -23,10 +26,20 @@ class Study:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @classmethod
-    def create(cls, folder: Path, about: dict[str, Any], *, overwrite: bool) -> "Study":
-        study = cls(folder, {"format": FORMAT, **about})
-        claim(folder, "study", study.about, _CONTENTS, overwrite=overwrite)
-        return study
+    @contextmanager
+    def begun(cls, folder: Path, about: dict[str, Any], *, overwrite: bool) -> Iterator["Study"]:
+        """If the block raises, an earlier study is still there, and a new folder is still free."""
+        study, marker = cls(folder, {"format": FORMAT, **about}), folder / "study.json"
+        replacing = overwrite and is_ours(marker) and os.access(folder, os.W_OK)
+        if not replacing:
+            claim(folder, "study", study.about, _CONTENTS, overwrite=overwrite)
+        try:
+            yield study
+        except BaseException:
+            if not replacing:
+                marker.unlink(missing_ok=True)
+            raise
+        claim(folder, "study", study.about, _CONTENTS, overwrite=True)
 
     @classmethod
     def load(cls, folder: Path) -> "Study":

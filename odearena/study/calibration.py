@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from odearena.errors import InputError
+from odearena.fitting.search import Fit
 from odearena.measure.cell import Cell
-from odearena.measure.single_fit import Answer, Fitter, failure
+from odearena.measure.single_fit import Fitter, failure
 from odearena.measure.trajectory import outputs_of, solved
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
@@ -19,6 +21,15 @@ from odearena.study.request import Findings, Request
 
 LEVELS = (0.5, 0.8, 0.9, 0.95)
 _DATASETS = {"standard errors": 200, "ensemble": 5}
+
+
+class _Result(NamedTuple):
+    estimate: Estimate | None  # None for a data set that was lost
+    status: str = "ok"
+    reason: str = ""
+
+    def is_kept(self) -> bool:
+        return self.estimate is not None
 
 
 def calibration_study(
@@ -35,20 +46,29 @@ def calibration_study(
     for cell in request.cells:
         method = "ensemble" if resample or cell.backend.is_network else "standard errors"
         count = datasets or _DATASETS[method]
-        results = list(
-            _results(request, cell, clean, count, members if method == "ensemble" else 0)
-        )
-        estimates = {n: each for n, each in enumerate(results, 1) if isinstance(each, Estimate)}
-        faults = [each for each in results if isinstance(each, Answer)]
+        results: list[_Result] = []
+        with request.interruption:
+            results.extend(
+                _results(request, cell, clean, count, members if method == "ensemble" else 0)
+            )
+        if request.interruption.came and not (count := len(results)):
+            break
+        estimates = {n: each.estimate for n, each in enumerate(results, 1) if each.estimate}
+        faults = sorted((each for each in results if each.status != "ok"), key=_Result.is_kept)
         who = {"backend": cell.backend.name}
         rows["summary"].append(
             who
             | {"status": faults[0].status if faults else "ok", "intervals": method}
             | {"datasets": len(estimates), "lost": count - len(estimates)}
+            | {"inaccurate": sum(each.is_kept() for each in faults)}
             | {"reason": faults[0].reason if faults else ""}
         )
         for name, row in _rows(clean, estimates, true_outputs) if estimates else ():
             rows[name].append(who | row)
+        if request.interruption.came:
+            break
+    if not rows:
+        request.interruption.pass_on()
 
     levels = zip(clean.model.columns, np.asarray(plan.noise), plan.relative_noise, strict=True)
     noise = (f"{name} {sd:.3g}" + f" and {share:.1%}" * bool(share) for name, sd, share in levels)
@@ -69,8 +89,7 @@ def calibration_study(
 
 def _results(
     request: Request, cell: Cell, clean: Problem, count: int, members: int
-) -> Iterator[Estimate | Answer]:
-    """An Answer stands for a data set that was lost."""
+) -> Iterator[_Result]:
     fitter: Fitter | None = None
     for number in range(count):
         request.progress(number, count, f"{cell.backend.name}: data sets")
@@ -80,15 +99,37 @@ def _results(
             if fitter is None or cell.backend.is_network:  # a network is scaled to its data
                 fitter = request.fitter(cell, problem)
         except Exception as error:  # whatever a library raises
-            yield failure(cell, error)
+            yield _lost(cell, error)
             return
         try:
             if members:
-                yield bootstrap(fitter, problem, members, rng).estimate
+                ensemble = bootstrap(fitter, problem, members, rng)
+                fit, estimate = ensemble.centre, ensemble.estimate
             else:
-                yield from_standard_errors(problem, fitter.refit(problem))
+                fit = fitter.refit(problem)
+                estimate = from_standard_errors(problem, fit)
+            # The reference's optimum costs more than a solver's fit, so it is sought only in doubt.
+            if fitter.cell.problem is problem:
+                answer = fitter.judge(fit)
+            elif _worse_than_truth(fit, problem, clean):
+                answer = request.fitter(cell, problem).judge(fit)
+            else:
+                yield _Result(estimate)
+                continue
+            yield _Result(estimate, answer.status, answer.reason)
         except Exception as error:
-            yield failure(cell, error)
+            yield _lost(cell, error)
+
+
+def _lost(cell: Cell, error: Exception) -> _Result:
+    answer = failure(cell, error)
+    return _Result(None, answer.status, answer.reason)
+
+
+def _worse_than_truth(fit: Fit, problem: Problem, clean: Problem) -> bool:
+    """Which no least-squares optimum is."""
+    noise = (problem.experiments[0].readings - clean.experiments[0].readings) / problem.model.sigmas
+    return bool(fit.loss > np.mean(noise[problem.weights > 0] ** 2))
 
 
 def _rows(
@@ -98,6 +139,7 @@ def _rows(
     model, truths = problem.model, problem.scored(problem.truth)
     scored = [each.scored for each in estimates.values()]
     outputs = [each.outputs for each in estimates.values()]
+    whole = "whole trajectory" if "trajectory" in model.scored else "trajectory"
     parts: list[tuple[str, list[Spread], Array, Any]] = [
         *((name, scored, truths, [k]) for k, name in enumerate(model.scored)),
         # The start is left out: a solver is handed it.
@@ -105,17 +147,17 @@ def _rows(
             (f"{name}(t)", outputs, true_outputs, np.s_[1:, k])
             for k, name in enumerate(model.columns)
         ),
-        ("trajectory", outputs, true_outputs, np.s_[1:]),
+        (whole, outputs, true_outputs, np.s_[1:]),
     ]
     for name, spreads, truth, where in parts:
-        errors = np.array([(each.centre - truth)[where].ravel() for each in spreads])
-        claimed = np.array([each.sd[where].ravel() for each in spreads])
+        at = _uncertain(spreads, truth, where)
+        errors = np.array([each.centre[at] - truth[at] for each in spreads])
+        claimed = np.array([each.sd[at] for each in spreads])
         if np.isnan(claimed).all():  # unidentifiable
             continue
-        slack = 1e-8 * np.abs(truth[where]).max()  # where no parameter has any effect yet
         held = {
             f"{level:.0%}": np.abs(errors)
-            <= np.array([each.half_width(level)[where].ravel() for each in spreads]) + slack
+            <= np.array([each.half_width(level)[at] for each in spreads])
             for level in LEVELS
         }
         coverage = {label: float(hits.mean()) for label, hits in held.items()}
@@ -129,8 +171,23 @@ def _rows(
                 "datasets",
                 {"dataset": number, "quantity": name, "95%": held["95%"][k].mean(), **single},
             )
-        if name != "trajectory":  # whose columns have different units
+        if name != whole:  # whose columns have different units
             yield "bias", {"quantity": name, **_bias_and_variance(errors, claimed)}
+
+
+def _uncertain(spreads: list[Spread], truth: Array, where: Any) -> NDArray[np.bool_]:
+    """Those of the places that have a true value, and something to get wrong.
+
+    Where no parameter has any effect yet, an interval of no width would hold at every level.
+    """
+    at = np.zeros(truth.shape, dtype=bool)
+    at[where] = np.isfinite(truth[where])
+    if truth.ndim == 1:  # the scored quantities
+        return at
+    slack = 1e-8 * np.abs(np.where(at, truth, 0)).max(axis=0)
+    with np.errstate(invalid="ignore"):
+        exact = [(np.abs(each.centre - truth) <= slack) & (each.sd <= slack) for each in spreads]
+    return np.asarray(at & ~np.all(exact, axis=0))
 
 
 def _bias_and_variance(errors: Array, claimed: Array) -> dict[str, float]:

@@ -24,19 +24,23 @@ def ensemble_study(request: Request, members: int) -> Findings:
     problem = request.problem
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
     true_outputs = _true_outputs(problem)
-    for done, cell in enumerate(request.cells):
-        request.progress(done, len(request.cells), f"{cell.backend.name}: {members} members")
-        try:
-            fitter = request.fitter(cell, problem)
-            ensemble = bootstrap(fitter, problem, members, np.random.default_rng(request.seed))
-            answer = fitter.judge(ensemble.centre)
-        except Exception as error:  # whatever a library raises
-            rows["summary"].append(vars(failure(cell, error)))
-            continue
-        finished = sum(not isinstance(member, str) for member in ensemble.members)
-        rows["summary"].append(vars(answer) | {"members": finished})
-        for name, row in _rows(problem, ensemble, true_outputs):
-            rows[name].append({"backend": cell.backend.name} | row)
+    with request.interruption:
+        for done, cell in enumerate(request.cells):
+            request.progress(done, len(request.cells), f"{cell.backend.name}: {members} members")
+            try:
+                fitter = request.fitter(cell, problem)
+                ensemble = bootstrap(fitter, problem, members, np.random.default_rng(request.seed))
+                answer = fitter.judge(ensemble.centre)
+            except Exception as error:  # whatever a library raises
+                rows["summary"].append(vars(failure(cell, error)))
+                continue
+            finished = sum(not isinstance(member, str) for member in ensemble.members)
+            details = list(_rows(problem, ensemble, true_outputs))
+            rows["summary"].append(vars(answer) | {"members": finished})
+            for name, row in details:
+                rows[name].append({"backend": cell.backend.name} | row)
+    if not rows:
+        request.interruption.pass_on()
 
     tables = {name: pd.DataFrame(found) for name, found in rows.items()}
     tables["summary"] = tables["summary"].reindex(columns=[*_SUMMARY[:2], "members", *_SUMMARY[2:]])

@@ -92,7 +92,8 @@ def bootstrap(fitter: Fitter, problem: Problem, count: int, rng: np.random.Gener
     solver = ReferenceSolver(problem, p)
     identifiable = Identifiability(problem, p, solver.solve(p)).identifiable_scores()
     scored = np.std([problem.scored(fit.parameters) for fit in fits], axis=0, ddof=1)
-    outputs = np.std([outputs_on_grid(problem, fit) for fit in fits], axis=0, ddof=1)
+    with np.errstate(invalid="ignore"):  # between the readings, an output may be log(0)
+        outputs = np.std([outputs_on_grid(problem, fit) for fit in fits], axis=0, ddof=1)
     estimate = Estimate(
         Spread(problem.scored(p), np.where(identifiable, scored, np.nan), len(fits) - 1),
         Spread(outputs_on_grid(problem, centre), outputs, len(fits) - 1),

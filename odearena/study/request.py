@@ -12,6 +12,24 @@ from odearena.model.problem import Problem
 from odearena.network.training import Oversight
 
 
+@dataclass
+class Interruption:
+    """Ctrl-C leaves a block under this, so that the study can keep what it has finished."""
+
+    came: bool = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        self.came |= isinstance(error, KeyboardInterrupt)
+        return isinstance(error, KeyboardInterrupt)
+
+    def pass_on(self) -> None:
+        if self.came:
+            raise KeyboardInterrupt
+
+
 @dataclass(frozen=True)
 class Request:
     problem: Problem
@@ -20,6 +38,7 @@ class Request:
     oversight: Oversight
     seed: int
     progress: Callable[[int, int, str], None]  # done, total, what
+    interruption: Interruption = field(default_factory=Interruption)
 
     def fitter(self, cell: Cell, problem: Problem) -> Fitter:
         return Fitter(replace(cell, problem=problem), self.with_jacobian, self.oversight)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import product
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,12 @@ import pandas as pd
 
 from odearena.errors import NoReferenceError
 from odearena.measure.single_fit import Answer, failure, fit_once
+from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Problem
+from odearena.reference.identifiability import Identifiability
 from odearena.reference.simulate import noise, simulated
+from odearena.reference.solver import ReferenceSolver
 from odearena.study import small_angle
 from odearena.study.request import Findings, Request
 
@@ -31,20 +34,28 @@ def robustness_study(request: Request, grid: Grid, datasets: int) -> Findings:
     points = list(product(product(*grid.values()), range(datasets)))
 
     rows = []
-    for done, (values, dataset) in enumerate(points):
-        request.progress(done, len(points), "grid points")
-        point = dict(zip(grid, values, strict=True))
-        problem = _varied(base, point)
-        try:
-            problem = simulated(problem, request.seed, done)
-            answers = [
-                fit_once(replace(cell, problem=problem), request.with_jacobian, request.oversight)
-                for cell in cells
+    with request.interruption:
+        for done, (values, dataset) in enumerate(points):
+            request.progress(done, len(points), "grid points")
+            point = dict(zip(grid, values, strict=True))
+            problem = _varied(base, point)
+            try:
+                problem = simulated(problem, request.seed, done)
+                counted = _identifiable(problem)
+                answers = [
+                    fit_once(
+                        replace(cell, problem=problem), request.with_jacobian, request.oversight
+                    )
+                    for cell in cells
+                ]
+            except NoReferenceError as error:
+                counted, answers = [], [failure(cell, error) for cell in cells]
+            where = {f"{name} =": value for name, value in point.items()} | {"dataset": dataset + 1}
+            rows += [
+                {"backend": each.backend} | where | _row(problem, each, counted) for each in answers
             ]
-        except NoReferenceError as error:
-            answers = [failure(cell, error) for cell in cells]
-        where = {f"{name} =": value for name, value in point.items()} | {"dataset": dataset + 1}
-        rows += [{"backend": each.backend} | where | _row(problem, each) for each in answers]
+    if not rows:
+        request.interruption.pass_on()
 
     fits = pd.DataFrame(rows)
     tables = {
@@ -81,14 +92,27 @@ def _varied(problem: Problem, point: Mapping[str, float]) -> Problem:
     return replace(problem, model=model, simulation=plan)
 
 
-def _row(problem: Problem, answer: Answer) -> dict[str, Any]:
+def _identifiable(problem: Problem) -> list[str]:
+    """Judged at the truth, so that a fit cannot hide its error by ending where nothing matters."""
+
+    def at(p: Array) -> Identifiability:
+        return Identifiability(problem, p, ReferenceSolver(problem, p).solve(p))
+
+    there = at(problem.truth)
+    known = there.identifiable_scores()
+    if there.groups():  # where k = m, the product k m fixes k + m to first order, and only there
+        nearby = problem.truth * np.linspace(0.99, 1.01, len(problem.truth))
+        known = known & at(nearby).identifiable_scores()
+    return list(compress(problem.model.scored, known))
+
+
+def _row(problem: Problem, answer: Answer, counted: list[str]) -> dict[str, Any]:
     truths = problem.scored(problem.truth)
     sizes = np.where(truths != 0, np.abs(truths), np.abs(problem.scored(problem.guess)))
-    hidden = {name for group in answer.unidentifiable for name in group}
     errors = {
         f"{name} error": abs(answer.scored.get(name, np.nan) - truth) / (size or 1.0)
         for name, truth, size in zip(problem.model.scored, truths, sizes, strict=True)
-        if name not in hidden
+        if name in counted
     }
     if answer.backend == small_angle.REF.name and answer.status == "inaccurate":
         answer = replace(
