@@ -17,9 +17,9 @@ STYLES = {"ok": "green", "inaccurate": "bold yellow", "failed": "red", "timeout"
 
 def console(*, stderr: bool = False) -> Console:
     """One on which users' text stays text, and which wraps nothing that goes to a file."""
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
-        made.width = 400
+        made.width, made.soft_wrap = 400, True
     return made
 
 
