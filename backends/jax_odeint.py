@@ -15,7 +15,7 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
     import jax.numpy as jnp
     from jax.experimental.ode import odeint
 
-    rate = model.functions("jax").rate
+    split, rate = model.split_rate("jax")
     # Every traced argument joins the adjoint system, so inputs are passed only if there are any.
     tables = [table for table in (experiment.levels, experiment.slopes) if table.size]
     if not experiment.slopes.any():
@@ -31,7 +31,7 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
         def solve(y: Any, piece: list[Any]) -> tuple[Any, Any]:
             ts, *inputs = piece
             options = {"rtol": settings.rtol, "atol": settings.atol, "mxstep": settings.max_steps}
-            ys = odeint(field, y, ts, p, *inputs, **options)  # type: ignore[no-untyped-call]
+            ys = odeint(field, y, ts, split(p), *inputs, **options)  # type: ignore[no-untyped-call]
             return ys[-1], ys[1:]
 
         # odeint cannot be told of a switch, so it is restarted at each.

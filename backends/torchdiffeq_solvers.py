@@ -1,9 +1,11 @@
-"""torchdiffeq: Dormand-Prince 5(4), with the continuous adjoint."""
+"""torchdiffeq: Dormand-Prince 5(4), with the continuous adjoint or with backpropagation."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from odearena import (
     Backend,
@@ -16,39 +18,51 @@ from odearena import (
     torch_solver,
 )
 
+_CALLS_PER_STEP = 6
+_JUST_PAST = 1 + 1e-9  # so that rounding leaves no sliver for a further step
 
-def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
+
+def build(
+    model: Model, experiment: Experiment, settings: Settings, *, adjoint: dict[str, str] | None
+) -> Solver:
+    """`adjoint` has the backward solve's options; None is for backpropagation."""
     import torch
     import torchdiffeq
 
-    rate = model.functions("torch").rate
     place = torch_placer(settings)
     segments = [
         (place(times), place(level), place(slope) if slope.any() else None)
         for times, level, slope in experiment.segments
     ]
+    spans = [float(times[-1] - times[0]) for times, _, _ in experiment.segments]
 
-    def field(t: Any, y: Any, *, p: Any, start: Any, level: Any, slope: Any) -> Any:
-        y_dot = rate(t, y, level if slope is None else level + slope * (t - start), p)
-        # The adjoint asks autograd about the rate, even one that uses neither y nor p.
-        return y_dot + 0 * y if y.requires_grad and not y_dot.requires_grad else y_dot
+    def solve(field: Any, y0: Any, ts: Any, parts: Any, first_step: float | None) -> Any:
+        options = {"max_num_steps": settings.max_steps, "first_step": first_step}
+        shared = {"rtol": settings.rtol, "atol": settings.atol, "method": "dopri5", "options": options}
+        if adjoint is None:
+            return torchdiffeq.odeint(field, y0, ts, **shared)
+        # Options for the backward solve take the place of the forward ones, so these are repeated.
+        backward = {"adjoint_params": parts, "adjoint_options": options | adjoint}
+        return torchdiffeq.odeint_adjoint(field, y0, ts, **shared, **backward)
 
-    def trajectory(y0: Any, p: Any) -> Any:
+    def trajectory(y0: Any, p: Any, *, split: Any, rate: Any) -> Any:
+        parts, calls, easy_span = split(p), 0, 0.0
+
+        def field(t: Any, y: Any, *, start: Any, level: Any, slope: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            y_dot = rate(t, y, level if slope is None else level + slope * (t - start), parts)
+            # The adjoint asks autograd about the rate, even one that uses neither y nor p.
+            return y_dot + 0 * y if y.requires_grad and not y_dot.requires_grad else y_dot
+
         # Restarted at each switch: a step that lands exactly on a `jump_t` disables the later ones.
         states = [y0[None]]
-        for ts, level, slope in segments:
-            ys = torchdiffeq.odeint_adjoint(
-                partial(field, p=p, start=ts[0], level=level, slope=slope),
-                states[-1][-1],
-                ts,
-                rtol=settings.rtol,
-                atol=settings.atol,
-                method="dopri5",
-                # The backward solve inherits these only while `adjoint_options` is left out.
-                options={"max_num_steps": settings.max_steps},
-                adjoint_params=(p,),
-            )
-            states.append(ys[1:])
+        for (ts, level, slope), span in zip(segments, spans, strict=True):
+            along, calls = partial(field, start=ts[0], level=level, slope=slope), 0
+            first_step = _JUST_PAST * span if span < easy_span else None
+            states.append(solve(along, states[-1][-1], ts, parts, first_step)[1:])
+            # After a segment of two steps at most, one as long is tried in one.
+            easy_span = 1.01 * span * (calls < 3 * _CALLS_PER_STEP)
         return torch.cat(states)
 
     def explained(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,28 +73,50 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
                 if "max_num_steps" in str(error):
                     raise SolverError.step_limit(settings.max_steps) from None
                 cause = str(error).partition(":")[0]
+                where = "" if adjoint is None else " in the backward solve; try backpropagation"
                 raise SolverError(
                     f"torchdiffeq gave up ({cause}); the solution may blow up or leave the model's "
-                    "domain in the adjoint's backward solve, so try a backend without one"
+                    f"domain{where}"
                 ) from None
 
         return call
 
-    solver = torch_solver(trajectory, model, experiment, settings)
-    return replace(
-        solver,
-        outputs=explained(solver.outputs),
-        loss_and_gradient=explained(solver.loss_and_gradient),
-    )
+    guess = np.array([each.guess for each in model.parameters])
+    rates = [model.split_rate("torch"), model.split_rate("torch", ("y", "p"))]
+    if adjoint is not None and all(part.ndim == 0 for part in rates[0][0](place(guess))):
+        # The adjoint pays for each tensor in every step, so single numbers stay in one.
+        rates = [(lambda p: (p,), _of_one(model, batched=batched)) for batched in (False, True)]
+    alone, together = (partial(trajectory, split=split, rate=rate) for split, rate in rates)
+    solver = torch_solver(alone, model, experiment, settings, batch_trajectory=together)
+    names = ("outputs", "loss_and_gradient", "batch_outputs", "batch_loss_and_gradient")
+    return replace(solver, **{name: explained(getattr(solver, name)) for name in names})
 
+
+def _of_one(model: Model, *, batched: bool) -> Callable[..., Any]:
+    rate = model.functions("torch", batched=batched).rate
+    return lambda t, y, u, parts: rate(t, y, u, *parts)
+
+
+_BACKWARDS = "its adjoint solves the state backwards, which is unstable under strong damping"
+_variant = partial(Backend, framework="torch", requires=("torchdiffeq",))
 
 BACKENDS = [
-    Backend(
+    _variant(
         name="torchdiffeq-adjoint",
         description="torchdiffeq.odeint_adjoint: Dormand-Prince 5(4), continuous adjoint",
-        framework="torch",
-        requires=("torchdiffeq",),
-        build=build,
-        caveat="its adjoint solves the state backwards, which is unstable under strong damping",
-    )
+        build=partial(build, adjoint={}),
+        caveat=_BACKWARDS,
+    ),
+    _variant(
+        name="torchdiffeq-seminorm",
+        description="torchdiffeq.odeint_adjoint, with the gradient left out of the error's norm",
+        build=partial(build, adjoint={"norm": "seminorm"}),
+        caveat=_BACKWARDS,
+    ),
+    _variant(
+        name="torchdiffeq-backprop",
+        description="torchdiffeq.odeint: Dormand-Prince 5(4), backpropagation through the steps",
+        build=partial(build, adjoint=None),
+        caveat="its steps control the state's error, not the sensitivity's",
+    ),
 ]

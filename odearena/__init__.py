@@ -1,13 +1,16 @@
 """odearena compares differentiable ODE solvers on recovering parameters from measurements.
 
-These names are what backend and bench files use. Every submodule is internal.
+These names are what problem, backend and bench files use. Every submodule is internal.
 """
 
-from odearena.backend import Backend, Settings, Solver
+from odearena.backend import Backend, Settings, Solver, Work
 from odearena.errors import SolverError, UnsupportedError
+from odearena.frameworks.casadi_model import casadi_functions
 from odearena.frameworks.jax_solver import jax_device, jax_label, jax_solver
+from odearena.frameworks.numba_model import numba_kernels
 from odearena.frameworks.torch_solver import torch_label, torch_placer, torch_solver
 from odearena.measure.trial import Trial
+from odearena.model import xp
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
@@ -28,10 +31,14 @@ __all__ = [
     "Training",
     "Trial",
     "UnsupportedError",
+    "Work",
+    "casadi_functions",
     "jax_device",
     "jax_label",
     "jax_solver",
+    "numba_kernels",
     "torch_label",
     "torch_placer",
     "torch_solver",
+    "xp",
 ]

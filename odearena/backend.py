@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from odearena.model.arrays import Array
 from odearena.model.codegen import Framework
@@ -20,6 +21,13 @@ class Settings:
     dtype: str = "float64"
 
 
+class Work(NamedTuple):
+    """What a call took, as far as the library tells."""
+
+    steps: int | None = None  # of the forward solve, rejected ones too; in a batch, the most
+    rate_evaluations: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Solver:
     """One model and one experiment as functions, NumPy in and NumPy out.
@@ -32,12 +40,21 @@ class Solver:
     loss_and_gradient(p, readings, weights): Σ weights × residuals², and its gradient, (P,).
     residuals_and_jacobian(p, readings, weights): unweighted, (R, K) and (R, K, P).
     ran_on(): the device that held the latest result, spelt as in Settings.
+    batch_outputs, batch_loss_and_gradient: for p of shape (B, P), with the library's own batching.
+        Their results have a leading axis. Without them, the harness loops over the members.
+    work(): of the latest call. Without it, the harness counts the calls of the model's rate.
+    with_tolerance(rtol, atol): the same solver, sharing what is compiled. Without it, the harness
+        builds another.
     """
 
     outputs: Callable[[Array], Array]
     loss_and_gradient: Callable[[Array, Array, Array], tuple[float, Array]]
     residuals_and_jacobian: Callable[[Array, Array, Array], tuple[Array, Array]] | None = None
     ran_on: Callable[[], str] = lambda: "cpu"
+    batch_outputs: Callable[[Array], Array] | None = None
+    batch_loss_and_gradient: Callable[[Array, Array, Array], tuple[Array, Array]] | None = None
+    work: Callable[[], Work] | None = None
+    with_tolerance: "Callable[[float, float], Solver] | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +79,5 @@ class Backend(Plugin):
 
     build: Callable[[Model, Experiment, Settings], Solver]
     caveat: str = ""  # a known way in which it goes silently wrong, shown when it has
+    stiff: bool = False  # it is made for stiff problems, and joins their default run
+    floor: bool = False  # tables give the others' times as multiples of its own

@@ -3,10 +3,13 @@
 import hashlib
 import importlib.resources
 import importlib.util
+import os
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import get_args
 
@@ -42,7 +45,8 @@ def builtin_folder(name: str) -> Path:
 
 
 def builtin_problems() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(builtin_folder("problems").glob("*.toml"))}
+    files = sorted(builtin_folder("problems").glob("[!_]*"))
+    return {path.stem: path for path in files if path.suffix in (".toml", ".py")}
 
 
 def builtin_backends() -> dict[str, BackendRef]:
@@ -51,35 +55,60 @@ def builtin_backends() -> dict[str, BackendRef]:
     return {ref.name: ref for ref in sorted(refs, key=lambda ref: ref.is_network)}
 
 
-def load_problem(name_or_path: str, data: Path | None = None) -> Problem:
+def load_problem(asked: str, data: Path | None = None) -> Problem:
+    """A name or a path, and for a problem in Python any options: `neural-ode:width=64`."""
+    if len(problems := _load_family(asked, data)) > 1:
+        raise InputError(f"{asked}: is {len(problems)} problems; give each option one value")
+    return problems[0]
+
+
+def load_problems(asked: Iterable[str]) -> list[Problem]:
+    """An option with several values, as in `neural-ode:width=2,20`, gives a problem for each."""
+    problems: dict[str, Problem] = {}
+    for text in asked:
+        for problem in _load_family(text, None):
+            if problems.setdefault(problem.name, problem).digest() != problem.digest():
+                raise InputError(f"{text}: another problem is named {problem.name!r} too; rename one")
+    return list(problems.values())
+
+
+def _load_family(asked: str, data: Path | None) -> list[Problem]:
+    name, options = _split_options(asked)
     builtins = builtin_problems()
-    path = builtins.get(name_or_path, Path(name_or_path))
-    if not path.suffix and path.name == name_or_path and not path.is_file():
+    path = builtins.get(name, Path(name))
+    if not path.suffix and path.name == name and not path.is_file():
         valid = [*builtins, *(file.name for file in sorted(Path().glob("*.toml")))]
-        raise InputError(f"unknown problem {name_or_path!r}; {suggest(name_or_path, valid)}")
-    problem = read_problem(path, data)
+        raise InputError(f"unknown problem {name!r}; {suggest(name, valid)}")
+    family = [
+        read_problem(path, data, dict(zip(options, values, strict=True)))
+        for values in product(*options.values())
+    ]
     try:
-        return simulated(problem) if problem.simulation.replaces_data else problem
+        return [simulated(each) if each.simulation.replaces_data else each for each in family]
     except NoReferenceError as error:
         raise InputError(f"{path}: [simulate]: at the true parameters, {error}") from None
 
 
-def load_problems(names_or_paths: Iterable[str]) -> list[Problem]:
-    """Every built-in one if none is asked for."""
-    problems: dict[str, Problem] = {}
-    for asked in list(names_or_paths) or builtin_problems():
-        problem = load_problem(asked)
-        if problems.setdefault(problem.name, problem).digest() != problem.digest():
-            raise InputError(f"{asked}: another problem is named {problem.name!r} too; rename one")
-    return list(problems.values())
+def _split_options(asked: str) -> tuple[str, dict[str, list[float]]]:
+    name, *settings = [asked] if os.path.isfile(asked) else re.split(r":(?=\w+=)", asked)  # noqa: PTH113
+    options = {}
+    for key, _, listed in (setting.partition("=") for setting in settings):
+        try:
+            values = [float(text) for text in listed.split(",")]
+        except ValueError:
+            raise InputError(f"{asked}: {key} should be numbers, as in {key}=2,20") from None
+        options[key] = [int(value) if value.is_integer() else value for value in values]
+    return name, options
 
 
 def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
-    """Every built-in one if none is asked for. A path gives all the backends in its file."""
+    """A path gives all the backends in its file, and "all" every built-in one."""
     builtins = builtin_backends()
     found: dict[str, BackendRef] = {}
-    for asked in list(names_or_paths) or builtins:
-        if asked in builtins:
+    for asked in names_or_paths:
+        if asked == "all":
+            refs = list(builtins.values())
+        elif asked in builtins:
             refs = [builtins[asked]]
         elif asked.endswith(".py"):
             file = Path(asked).resolve()

@@ -1,10 +1,11 @@
 """A backend on a whole problem: adds up the experiments and checks what comes back."""
 
 from copy import copy
+from typing import Any
 
 import numpy as np
 
-from odearena.backend import Backend, Settings
+from odearena.backend import Backend, Settings, Solver, Work
 from odearena.errors import SolverError, UnsupportedError
 from odearena.model.arrays import Array, read_only
 from odearena.model.problem import Problem
@@ -19,6 +20,16 @@ class Objective:
         self._count = len(problem.parameters)
         self._solvers = [backend.build(problem.model, e, settings) for e in problem.experiments]
         self._take_data(problem)
+
+    def with_tolerance(self, settings: Settings) -> "Objective | None":
+        """None if the backend must be built again for that."""
+        makers = [solver.with_tolerance for solver in self._solvers if solver.with_tolerance]
+        if len(makers) < len(self._solvers):
+            return None
+        other = copy(self)
+        other._solvers = [make(settings.rtol, settings.atol) for make in makers]
+        other._parts = [(new, *old[1:]) for new, old in zip(other._solvers, self._parts, strict=True)]
+        return other
 
     def with_data(self, problem: Problem) -> "Objective":
         """For a problem that differs only in its readings and weights. Nothing is built again."""
@@ -41,21 +52,38 @@ class Objective:
         """Has the function compiled that an optimiser is about to call."""
         (self.residuals_and_jacobian if jacobian else self.loss_and_gradient)(p)
 
-    def outputs(self, p: Array) -> Array:
-        """Of all experiments' rows, one below the other."""
-        parts = [
-            shaped("outputs", solver.outputs(p.copy()), readings.shape)
-            for solver, readings, _ in self._parts
-        ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    @property
+    def has_batching(self) -> bool:
+        return all(each.batch_outputs and each.batch_loss_and_gradient for each in self._solvers)
 
-    def loss_and_gradient(self, p: Array) -> tuple[float, Array]:
-        total, gradients = 0.0, []
+    def outputs(self, p: Array) -> Array:
+        """Of all experiments' rows, one below the other. For rows of p, with a leading axis."""
+        if p.ndim == 1 and len(self._parts) == 1:  # the fastest solves take a few microseconds
+            solver, readings, _ = self._parts[0]
+            return shaped("outputs", solver.outputs(p.copy()), readings.shape)
+        parts = []
+        for solver, readings, _ in self._parts:
+            function = solver.outputs if p.ndim == 1 else solver.batch_outputs
+            found = function(p.copy()) if function else [*map(solver.outputs, p.copy())]
+            parts.append(shaped("outputs", found, (*p.shape[:-1], *readings.shape)))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-2)
+
+    def loss_and_gradient(self, p: Array) -> tuple[Any, Array]:
+        """For rows of p, a loss and a gradient for each."""
+        total: Any = None
         for solver, readings, weights in self._parts:
-            loss, gradient = solver.loss_and_gradient(p.copy(), readings, weights)
-            total += float(loss)
-            gradients.append(shaped("gradient", gradient, (self._count,)))
-        return total, sum(gradients[1:], gradients[0])
+            if p.ndim == 1:
+                loss, gradient = solver.loss_and_gradient(p.copy(), readings, weights)
+                found: Any = float(loss), shaped("gradient", gradient, p.shape)
+            else:
+                found = _batch_gradient(solver, p.copy(), readings, weights)
+            total = found if total is None else (total[0] + found[0], total[1] + found[1])
+        return total[0], total[1]
+
+    def work(self) -> Work:
+        """Of the latest call, as far as every experiment's solver tells."""
+        each = [solver.work() if solver.work else Work() for solver in self._solvers]
+        return Work(*(None if None in n else int(sum(n)) for n in zip(*each, strict=True)))
 
     def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
         """One row for each reading, scaled so that the loss is the sum of the squares."""
@@ -78,12 +106,22 @@ class Objective:
             require_on(self._device, solver.ran_on())
 
 
+def _batch_gradient(solver: Solver, p: Array, *data: Array) -> tuple[Array, Array]:
+    losses: Any
+    gradients: Any
+    if solver.batch_loss_and_gradient:
+        losses, gradients = solver.batch_loss_and_gradient(p, *data)
+    else:
+        losses, gradients = zip(*(solver.loss_and_gradient(row, *data) for row in p), strict=True)
+    return shaped("losses", losses, p.shape[:1]), shaped("gradient", gradients, p.shape)
+
+
 def require_on(asked: str, actual: str) -> None:
     if actual.removesuffix(":0") != asked.removesuffix(":0"):
         raise SolverError(f"the work ran on {actual}, not on {asked} as asked")
 
 
-def shaped(what: str, values: Array, shape: tuple[int, ...]) -> Array:
+def shaped(what: str, values: Any, shape: tuple[int, ...]) -> Array:
     array = np.asarray(values, dtype=float)
     if array.shape != shape:
         raise SolverError(f"the backend gave its {what} the shape {array.shape}, not {shape}")

@@ -13,10 +13,12 @@ from odearena.fitting.optimizer import DEFAULT_STEPS
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.network.recipe import PRESETS, SETTINGS, complaint
 from odearena.results.measurement import MEASURES
+from odearena.runner.profiles import PROFILES
 
 _DTYPES = ("float64", "float32")
 _PROBLEM_HELP = "a built-in problem's name, or the path of a problem file"
 _BACKEND_HELP = "a built-in backend's name, or the path of a backend file"
+_ONE_DEFAULT = "default: scipy-fd, or scipy-lsoda-fd if the problem is stiff"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,20 +53,19 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_run(run: argparse.ArgumentParser) -> None:
     add = run.add_argument
-    add("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM_HELP} (default: all built-in)")
-    add("-b", "--backend", action="append", default=[], help=f"{_BACKEND_HELP}; repeatable")
-    add(
-        "--measure", type=_several(_among(MEASURES)), default=MEASURES, help="of solve,gradient,fit"
-    )
-    add(
-        "--tol",
-        type=_several(_tolerance),
-        default=(DEFAULT_TOL,),
-        help="as 1e-6,1e-8 (default 1e-6)",
-    )
+    add("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM_HELP} (default: the core ones)")
+    add("-b", "--backend", action="append", default=[], help=f"{_BACKEND_HELP}, or all; repeatable")
+    add("--profile", choices=PROFILES, default="default", help="what to run, where no flag says")
+    add("--measure", type=_several(_among(MEASURES)), help="of solve,gradient,fit")
+    add("--tol", type=_several(_tolerance), help="as 1e-6,1e-8 (default 1e-6)")
+    add("--sweep", action="store_true", help="the gradient at each --tol from 1e-3 to 1e-10")
+    target = "rank a sweep by the time to this gradient error (1e-6)"
+    add("--target-error", type=_tolerance, metavar="X", help=target)
+    add("--batch", type=_several(_batch), metavar="N,...", help="sets of parameters at once (1)")
     add("--device", choices=("cpu", "gpu", "all"), default="all", help="default: all present")
-    add("--dtype", type=_several(_among(_DTYPES)), default=_DTYPES[:1], help="of float64,float32")
+    add("--dtype", type=_several(_among(_DTYPES)), help="of float64,float32 (default float64)")
     add("--timeout", type=_positive, default=120.0, metavar="S", help="for each measurement (120)")
+    add("--budget", type=_positive, metavar="S", help="for all of a cell's measurements together")
     add("--repeats", type=_count, default=1, metavar="N", help="processes for each cell (1)")
     _add_output(run)
     _add_shared(run, default_optimizer="lbfgs")
@@ -72,7 +73,7 @@ def _add_run(run: argparse.ArgumentParser) -> None:
 
 def _add_fit(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument
-    add("-b", "--backend", default="scipy-fd", help=f"{_BACKEND_HELP} (default: scipy-fd)")
+    add("-b", "--backend", help=f"{_BACKEND_HELP} ({_ONE_DEFAULT})")
     _add_one_process(fit)
     _add_oversight(fit)
 
@@ -108,7 +109,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
         kind = kinds.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         add = kind.add_argument
         add("problem", metavar="PROBLEM", help=_PROBLEM_HELP)
-        add("-b", "--backend", action="append", default=[], help="repeatable (default: scipy-fd)")
+        add("-b", "--backend", action="append", default=[], help=f"repeatable ({_ONE_DEFAULT})")
         if name != "robustness":
             add("--members", type=_count, default=25, metavar="N", help="of an ensemble (25)")
         if name == "calibration":
@@ -201,6 +202,10 @@ def _positive(text: str) -> float:
 
 def _tolerance(text: str) -> float:
     return _number(text, lambda value: 1e-13 <= value <= 0.1, "a number from 1e-13 to 0.1")
+
+
+def _batch(text: str) -> int:
+    return int(_number(text, lambda n: 1 <= n <= 1e6 and n % 1 == 0, "a whole number from 1 to 1e6"))
 
 
 def _count(text: str) -> int:

@@ -48,7 +48,7 @@ def _describe(problem: Problem, reference: AtGuess) -> None:
         ),
         f"Loss at the guess: {float(reference.loss.value):.10g}",
         f"Reference: {reference.method}; its gradient is good to {reference.gradient.floor:.0e}",
-        *unidentifiable_lines(reference.unidentifiable),
+        *unidentifiable_lines(reference.unidentifiable or []),
         "",
     ]
     for line in lines:

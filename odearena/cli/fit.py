@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 import pandas as pd
 
-from odearena.catalog import find_backends, load_problem
-from odearena.cli.methods import chosen_cells, chosen_oversight
+from odearena.catalog import load_problem
+from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
 from odearena.cli.output import print_json, tell, tell_notes, unidentifiable_lines
 from odearena.cli.progress import counting
 from odearena.errors import InputError
@@ -18,7 +18,7 @@ from odearena.report.terminal import console, print_table, printable
 
 def command(args: argparse.Namespace) -> int:
     problem = load_problem(args.problem, args.data)
-    backends = find_backends([args.backend])
+    backends = chosen_backends([args.backend] if args.backend else [], problem)
     if len(backends) > 1:
         raise InputError(f"{args.backend}: defines {len(backends)} backends, and fit takes one")
     (cell,), with_jacobian = chosen_cells(args, problem, backends)

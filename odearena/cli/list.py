@@ -5,7 +5,7 @@ import argparse
 import pandas as pd
 
 from odearena.backend import Plugin
-from odearena.catalog import find_backends, load_problems
+from odearena.catalog import builtin_problems, find_backends, load_problems
 from odearena.errors import UnavailableError
 from odearena.frameworks import runtime
 from odearena.hardware import cpu_name, usable_cores
@@ -15,8 +15,8 @@ from odearena.runner.probe import find_gpu
 
 
 def command(args: argparse.Namespace) -> int:
-    backends = [ref.load() for ref in find_backends([])]
-    problems = [{"problem": each.name, "about": each.description} for each in load_problems([])]
+    backends = [ref.load() for ref in find_backends(["all"])]
+    problems = [{"problem": each.name, "about": each.description} for each in load_problems(builtin_problems())]
     devices = [{"device": "cpu", "status": "ok", "about": f"{cpu_name()}, {usable_cores()} cores"}]
     for framework in dict.fromkeys(each.framework for each in backends):
         if framework != "numpy":

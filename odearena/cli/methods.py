@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from odearena.catalog import BackendRef
+from odearena.catalog import BackendRef, find_backends
 from odearena.errors import InputError
 from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
 from odearena.measure.cell import Cell
@@ -42,6 +42,11 @@ def chosen_methods(
         flags.setdefault("passivity", flags["passivity_weight"] > 0)
     rate = (args.lr or DEFAULT_RATES[name]) if name in DEFAULT_RATES else None
     return Optimizer(name, args.steps or DEFAULT_STEPS[name], rate), replace(base, **flags)
+
+
+def chosen_backends(asked: Sequence[str], problem: Problem) -> list[BackendRef]:
+    """For fits in this process. The default has nothing to compile."""
+    return find_backends(asked or ["scipy-lsoda-fd" if problem.stiff else "scipy-fd"])
 
 
 def chosen_cells(

@@ -14,7 +14,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from odearena.report.tables import main_error, seconds
+from odearena.report.cells import main_error, seconds
 from odearena.report.terminal import STYLES, console, printable
 from odearena.results.measurement import ERROR_OF, MEASURED, Measurement
 
@@ -34,7 +34,8 @@ class _Watcher:
         self._progress.advance(self._task)
         self._done += 1
         row = measurement.row()
-        what = "{problem} {backend} {measure} ({device}, {dtype}, {tol:g}): ".format(**row)
+        what = "{problem} {backend} {measure} ({device}, {dtype}, {tol:g}".format(**row)
+        what += f", batch {row['batch']}): " if row["batch"] > 1 else "): "
         detail = row["reason"]
         if row["status"] in MEASURED:
             error = f"{ERROR_OF[row['measure']].replace('_', ' ')} {main_error(row) or 'undefined'}"

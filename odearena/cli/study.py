@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from odearena.catalog import find_backends, load_problem
-from odearena.cli.methods import chosen_cells, chosen_oversight
+from odearena.catalog import load_problem
+from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
 from odearena.cli.output import tell, tell_notes
 from odearena.cli.progress import counting
 from odearena.errors import InputError
@@ -31,8 +31,10 @@ from odearena.study.robustness import Grid, robustness_study
 
 def command(args: argparse.Namespace) -> int:
     problem = load_problem(args.problem, args.data)
-    backends = find_backends(args.backend or ["scipy-fd"])
+    backends = chosen_backends(args.backend, problem)
     cells, with_jacobian = chosen_cells(args, problem, backends)
+    if not problem.has_optimum:
+        raise InputError(f"{args.problem}: {cells[0].lacks('fit')} with `odearena run`")
     if getattr(args, "members", 2) < 2:
         raise InputError("--members: a spread needs at least 2")
     if args.kind != "ensemble":

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from odearena.backend import Settings, Solver
+from odearena.backend import Settings, Solver, Work
 from odearena.errors import SolverError, UnavailableError
 from odearena.frameworks.transfer import remember_last
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
 
-Trajectory = Callable[[Any, Any], tuple[Any, Any]]
+Trajectory = Callable[..., tuple[Any, ...]]
 
 
 def jax_device(device: str) -> Any:
@@ -42,91 +42,128 @@ def jax_solver(
     settings: Settings,
     *,
     forward_mode: Trajectory | None = None,
+    traced_tolerances: bool = False,
 ) -> Solver:
-    """`trajectory(y0, p)` gives the states at `experiment.times`, and whether the steps ran out.
+    """`trajectory(y0, p)` gives the states at `experiment.times`, whether the steps ran out, and
+    their number if it knows that.
 
-    It is differentiated in reverse. `forward_mode` is its twin for jacfwd, if the library has one.
+    It is differentiated in reverse. `forward_mode` is its twin for jacfwd, if the library has one;
+    if it is `trajectory` itself, the gradient is taken forwards too. With `traced_tolerances`, both
+    also take rtol and atol, and one compilation serves every tolerance. A batch is a vmap.
     """
+    import jax
+
+    device, dtype = jax_device(settings.device), np.dtype(settings.dtype)
+    packed = _packed_functions(trajectory, forward_mode, model, experiment, dtype)
+    batched = jax.vmap(packed[0], (0, None)), jax.vmap(packed[1], (0, None, None, None))
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    jit_outputs, jit_gradient, jit_jacobian, jit_batch_outputs, jit_batch_gradient = (
+        jax.jit(function, in_shardings=sharding) for function in (*packed, *batched)
+    )
+
+    def place(array: Any) -> Any:
+        return jax.device_put(np.asarray(array, dtype), device)
+
+    place_readings, place_weights = remember_last(place), remember_last(place)
+    shape = experiment.readings.shape
+    latest: Any = None
+
+    def call(compiled: Callable[..., Any], p: Array, *rest: Any) -> Array:
+        nonlocal latest
+        latest = compiled(p if p.dtype == dtype else p.astype(dtype), *rest)
+        result = np.asarray(latest)  # waits for the device
+        if result[-1] if result.ndim == 1 else result[:, -1].any():
+            raise SolverError.step_limit(settings.max_steps)
+        return result
+
+    def ran_on() -> str:
+        if latest.dtype != dtype:
+            raise SolverError(f"JAX computed in {latest.dtype}, not in {dtype} as asked")
+        return jax_label(latest)
+
+    def work() -> Work:
+        return Work(steps=int(np.asarray(latest)[..., -2].max()) or None)
+
+    def at_tolerance(rtol: float, atol: float) -> Solver:
+        tols = place([rtol, atol]) if traced_tolerances else None
+
+        def with_data(compiled: Any, p: Array, readings: Array, weights: Array) -> Array:
+            return call(compiled, p, tols, place_readings(readings), place_weights(weights))
+
+        def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
+            result = with_data(jit_gradient, p, readings, weights)
+            return result[0], result[1:-2]
+
+        def batch_gradient(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
+            result = with_data(jit_batch_gradient, p, readings, weights)
+            return result[:, 0], result[:, 1:-2]
+
+        def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
+            result = with_data(jit_jacobian, p, readings, weights)
+            values, slopes = np.split(result[:-2], [readings.size])
+            return values.reshape(shape), slopes.reshape(*shape, -1)
+
+        return Solver(
+            outputs=lambda p: call(jit_outputs, p, tols)[:-2].reshape(shape),
+            loss_and_gradient=loss_and_gradient,
+            residuals_and_jacobian=jacobian if forward_mode else None,
+            ran_on=ran_on,
+            batch_outputs=lambda p: call(jit_batch_outputs, p, tols)[:, :-2].reshape(-1, *shape),
+            batch_loss_and_gradient=batch_gradient,
+            work=work,
+            with_tolerance=at_tolerance if traced_tolerances else None,
+        )
+
+    return at_tolerance(settings.rtol, settings.atol)
+
+
+def _packed_functions(
+    trajectory: Trajectory,
+    forward_mode: Trajectory | None,
+    model: Model,
+    experiment: Experiment,
+    dtype: Any,
+) -> tuple[Callable[..., Any], ...]:
+    """Each gives one array, so that one transfer brings it all: results, steps, and exhausted."""
     import jax
     import jax.numpy as jnp
 
     functions = model.functions("jax")
-    device = jax_device(settings.device)
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    times, inputs = (a.astype(settings.dtype) for a in (experiment.times, experiment.inputs))
+    times, inputs = (array.astype(dtype) for array in (experiment.times, experiment.inputs))
     rows = experiment.rows
     one_row_each = len(rows) == rows[-1] - rows[0] + 1 and (np.diff(rows) == 1).all()
     picked = slice(rows[0], None) if one_row_each else rows  # a slice spares a gather and a scatter
 
-    def at_rows(solve: Trajectory, p: Any) -> tuple[tuple[Any, ...], Any]:
-        ys, exhausted = solve(functions.initial(times[0], inputs[0], p), p)
-        return (times[rows], ys[picked], inputs[rows], p), exhausted
+    def at_rows(solve: Trajectory, p: Any, tols: Any) -> tuple[tuple[Any, ...], Any]:
+        y0 = functions.initial(times[0], inputs[0], p)
+        ys, exhausted, *steps = solve(y0, p) if tols is None else solve(y0, p, *tols)
+        return (times[rows], ys[picked], inputs[rows], p), (steps[0] if steps else 0, exhausted)
 
-    # Each function packs its results into one array, so that one transfer brings them all.
-    def pack(exhausted: Any, *results: Any) -> Any:
-        return jnp.concatenate([jnp.ravel(part) for part in (*results, exhausted)])
+    def pack(*parts: Any) -> Any:
+        return jnp.concatenate([jnp.ravel(part) for part in parts])
 
-    def packed_outputs(p: Any) -> Any:
-        arguments, exhausted = at_rows(trajectory, p)
-        return pack(exhausted, functions.outputs(*arguments))
+    def packed_outputs(p: Any, tols: Any) -> Any:
+        arguments, status = at_rows(trajectory, p, tols)
+        return pack(functions.outputs(*arguments), *status)
 
-    def packed_gradient(p: Any, readings: Any, weights: Any) -> Any:
+    def packed_gradient(p: Any, tols: Any, readings: Any, weights: Any) -> Any:
         def loss(p: Any) -> tuple[Any, Any]:
-            arguments, exhausted = at_rows(trajectory, p)
-            residuals = functions.residuals(*arguments, readings, weights)
-            return jnp.sum(weights * residuals**2), exhausted
+            arguments, status = at_rows(trajectory, p, tols)
+            value = jnp.sum(weights * functions.residuals(*arguments, readings, weights) ** 2)
+            return value, (value, status)
 
-        (value, exhausted), gradient = jax.value_and_grad(loss, has_aux=True)(p)
-        return pack(exhausted, value, gradient)
+        differentiate: Any = jax.jacfwd if forward_mode is trajectory else jax.grad
+        gradient, (value, status) = differentiate(loss, has_aux=True)(p)
+        return pack(value, gradient, *status)
 
-    def packed_jacobian(p: Any, readings: Any, weights: Any) -> Any:
+    def packed_jacobian(p: Any, tols: Any, readings: Any, weights: Any) -> Any:
         def residuals(p: Any) -> tuple[Any, Any]:
             assert forward_mode is not None
-            arguments, exhausted = at_rows(forward_mode, p)
+            arguments, status = at_rows(forward_mode, p, tols)
             values = functions.residuals(*arguments, readings, weights)
-            return values, (values, exhausted)
+            return values, (values, status)
 
-        slopes, (values, exhausted) = jax.jacfwd(residuals, has_aux=True)(p)
-        return pack(exhausted, values, slopes)
+        slopes, (values, status) = jax.jacfwd(residuals, has_aux=True)(p)
+        return pack(values, slopes, *status)
 
-    compiled_outputs, compiled_gradient, compiled_jacobian = (
-        jax.jit(function, in_shardings=sharding)
-        for function in (packed_outputs, packed_gradient, packed_jacobian)
-    )
-    place_readings, place_weights = (
-        remember_last(lambda array: jax.device_put(array.astype(settings.dtype), device))
-        for _ in range(2)
-    )
-    latest: Any = None
-
-    def call(compiled: Callable[..., Any], p: Array, *data: Any) -> Array:
-        nonlocal latest
-        latest = compiled(p.astype(settings.dtype, copy=False), *data)
-        result = np.asarray(latest)  # waits for the device
-        if result[-1]:
-            raise SolverError.step_limit(settings.max_steps)
-        return result[:-1]
-
-    def outputs(p: Array) -> Array:
-        return call(compiled_outputs, p).reshape(len(rows), -1)
-
-    def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
-        result = call(compiled_gradient, p, place_readings(readings), place_weights(weights))
-        return result[0], result[1:]
-
-    def residuals_and_jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
-        result = call(compiled_jacobian, p, place_readings(readings), place_weights(weights))
-        values, slopes = np.split(result, [readings.size])
-        return values.reshape(readings.shape), slopes.reshape(*readings.shape, -1)
-
-    def ran_on() -> str:
-        if latest.dtype != settings.dtype:
-            raise SolverError(f"JAX computed in {latest.dtype}, not in {settings.dtype} as asked")
-        return jax_label(latest)
-
-    return Solver(
-        outputs=outputs,
-        loss_and_gradient=loss_and_gradient,
-        residuals_and_jacobian=residuals_and_jacobian if forward_mode else None,
-        ran_on=ran_on,
-    )
+    return packed_outputs, packed_gradient, packed_jacobian

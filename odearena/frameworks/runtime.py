@@ -16,6 +16,7 @@ from odearena.frameworks.torch_solver import torch_device
 from odearena.hardware import cpu_name
 from odearena.model.codegen import Framework
 
+_EXTRAS = ("casadi", "numba", "torchode")
 _EXTRA_OPTIONS = "--xla_backend_extra_options="
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
@@ -32,7 +33,8 @@ def require_usable(backend: Plugin, device: str, dtype: str) -> None:
         raise UnsupportedError("it computes in float64 only; use --dtype float64")
     for module in modules_of(backend):
         if importlib.util.find_spec(module.partition(".")[0]) is None:
-            raise UnavailableError(f"{module} is not installed; install it to measure this backend")
+            what = f"odearena's {module} extra" if module in _EXTRAS else "it"
+            raise UnavailableError(f"{module} is not installed; install {what} to measure this backend")
 
 
 def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, str]:
@@ -106,7 +108,7 @@ def wake(framework: Framework, device: str) -> str:
 
 @cache
 def compilation_counter(framework: Framework) -> Callable[[], int]:
-    """Counts what has been traced or compiled since the counter was first asked for."""
+    """Counts what JAX has traced or compiled since the counter was first asked for."""
     events: list[str] = []
 
     def listen(event: str, duration_secs: float, **_: str | int) -> None:

@@ -37,40 +37,59 @@ def torch_placer(settings: Settings) -> Callable[[Array], Any]:
 
 
 def torch_solver(
-    trajectory: Callable[[Any, Any], Any], model: Model, experiment: Experiment, settings: Settings
+    trajectory: Callable[[Any, Any], Any],
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    batch_trajectory: Callable[[Any, Any], Any] | None = None,
 ) -> Solver:
-    """`trajectory(y0, p)` gives the states at `experiment.times`, and raises if it fails."""
+    """`trajectory(y0, p)` gives the states at `experiment.times`, and raises if it fails.
+
+    `batch_trajectory` does so for y0 and p with a row for each member, and gives (T, B, states).
+    """
     import torch
 
-    functions = model.functions("torch")
+    single, batched = model.functions("torch"), model.functions("torch", batched=True)
     place = torch_placer(settings)
     times, inputs = place(experiment.times), place(experiment.inputs)
     rows = torch.tensor(experiment.rows, device=times.device)
     row_times, row_inputs = times[rows], inputs[rows]
     place_readings, place_weights = remember_last(place), remember_last(place)
-    latest: Any = None
+    holder = ""
 
-    def at_rows(p: Any) -> tuple[Any, ...]:
-        nonlocal latest
-        ys = trajectory(functions.initial(times[0], inputs[0], p), p)
-        latest = ys.detach()
-        return row_times, ys[rows], row_inputs, p
+    def at_rows(p: Any) -> tuple[Any, tuple[Any, ...]]:
+        nonlocal holder
+        solve, functions = (trajectory, single) if p.ndim == 1 else (batch_trajectory, batched)
+        assert solve is not None
+        ys = solve(functions.initial(times[0], inputs[0], p), p)[rows]
+        holder = torch_label(ys)
+        if p.ndim == 2:
+            ys, p = ys.transpose(0, 1), p[:, None]
+        return functions, (row_times, ys, row_inputs, p)
 
     def to_host(tensor: Any) -> Array:
         return np.asarray(tensor.detach().cpu())  # waits for the device
 
     def outputs(p: Array) -> Array:
         with torch.no_grad():
-            return to_host(functions.outputs(*at_rows(place(p))))
+            functions, arguments = at_rows(place(p))
+            return to_host(functions.outputs(*arguments))
 
-    def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
+    def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[Any, Array]:
         leaf, placed_weights = place(p).requires_grad_(), place_weights(weights)
-        residuals = functions.residuals(*at_rows(leaf), place_readings(readings), placed_weights)
-        loss = (placed_weights * residuals**2).sum()
-        (gradient,) = torch.autograd.grad(loss, leaf, materialize_grads=True)
-        result = to_host(torch.cat([loss[None], gradient]))
-        return result[0], result[1:]
+        functions, arguments = at_rows(leaf)
+        residuals = functions.residuals(*arguments, place_readings(readings), placed_weights)
+        loss = (placed_weights * residuals**2).sum((-2, -1))
+        # The members share nothing, so the gradient of the sum is each one's own.
+        (gradient,) = torch.autograd.grad(loss.sum(), leaf, materialize_grads=True)
+        result = to_host(torch.cat([loss[..., None], gradient], dim=-1))
+        return result[..., 0], result[..., 1:]
 
     return Solver(
-        outputs=outputs, loss_and_gradient=loss_and_gradient, ran_on=lambda: torch_label(latest)
+        outputs=outputs,
+        loss_and_gradient=loss_and_gradient,
+        ran_on=lambda: holder,
+        batch_outputs=outputs if batch_trajectory else None,
+        batch_loss_and_gradient=loss_and_gradient if batch_trajectory else None,
     )

@@ -1,17 +1,19 @@
-"""A cell: one backend on one problem, with one device, dtype and tolerance."""
+"""A cell: one backend on one problem, with one device, dtype, tolerance and batch size."""
 
 import hashlib
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from odearena.backend import Settings
-from odearena.catalog import BackendRef
+from odearena.backend import Backend, Settings
+from odearena.catalog import BackendRef, builtin_backends
 from odearena.fitting.optimizer import DEFAULT_STEPS, Optimizer
-from odearena.model.problem import Problem
+from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.network.recipe import Recipe
 
 DEFAULT_TOL = 1e-6
+CORE_PROBLEMS = ("pendulum", "pinn-pendulum", "pvtol")
+CORE_SOLVERS = ("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint")
 
 
 @dataclass(frozen=True)
@@ -25,19 +27,41 @@ class Cell:
     max_steps: int | None = None
     stock: bool = False
     recipe: Recipe = field(default_factory=Recipe)  # of a network
+    batch: int = 1
+
+    @property
+    def process(self) -> str:
+        """Cells that differ only in their tolerance share one, and so what it has compiled."""
+        name = f"{self.problem.name}-{self.backend.name}-{self.device}-{self.dtype}"
+        return name if self.batch == 1 else f"{name}-batch{self.batch}"
 
     @property
     def label(self) -> str:
-        return f"{self.problem.name}-{self.backend.name}-{self.device}-{self.dtype}-{self.tol:g}"
+        return f"{self.process}-{self.tol:g}"
 
     @property
     def step_limit(self) -> int:
         """By default it grows with the record, where every row may be a switch."""
         return self.max_steps or 10_000 + 10 * max(len(e.times) for e in self.problem.experiments)
 
+    def lacks(self, measure: str) -> str | None:
+        """Why the measure does not apply, if it does not."""
+        if self.backend.is_network and self.batch > 1:
+            return "a network has no batch of solves; use --batch 1"
+        if self.backend.is_network and measure == "solve":
+            return "a network solves no ODE; measure its gradient or its fit"
+        if measure == "fit" and self.batch > 1:
+            return "a batch has no fit; measure its gradient, or use --batch 1"
+        if measure == "fit" and not self.problem.has_optimum:
+            return (
+                f"the problem scores no parameter, or has over {MOST_ANALYSED}, so there is no "
+                "optimum to check a fit against; measure its gradient"
+            )
+        return None
+
     def measures(self, asked: tuple[str, ...]) -> tuple[str, ...]:
-        """A network has no `solve`. Asked for nothing else, it gets a row that says so."""
-        return tuple(m for m in asked if m != "solve" or not self.backend.is_network) or asked
+        """Those that apply. If none does, they all get rows that say why."""
+        return tuple(measure for measure in asked if not self.lacks(measure)) or asked
 
     def settings(self, state_scale: float) -> Settings:
         # atol = tol would leave a model in nanomoles, say, without any error control.
@@ -61,7 +85,8 @@ class Cell:
             "device": self.device,
             "dtype": self.dtype,
             "tol": self.tol,
-            "batch": 1,
+            "batch": self.batch,
+            "parameters": len(self.problem.parameters),
             "kind": "network" if network else "solver",
             "optimizer": optimizer if measure == "fit" else None,
             "max_steps": None if network else self.step_limit,
@@ -74,6 +99,24 @@ class Cell:
         }
 
 
-def runs_by_default(backend: BackendRef, problem: Problem) -> bool:
+class Task(NamedTuple):
+    """One row of a run."""
+
+    cell: Cell
+    measure: str
+
+
+def suits(backend: BackendRef, problem: Problem) -> bool:
     """Unasked, the networks enter only where a problem has an `energy` to judge them by."""
     return not backend.is_network or problem.model.energy_node is not None
+
+
+def default_backends(problem: Problem) -> list[BackendRef]:
+    """The core solvers, the networks, and on a stiff problem the solvers for those."""
+
+    def enters(ref: BackendRef) -> bool:
+        if isinstance(backend := ref.load(), Backend):
+            return ref.name in CORE_SOLVERS or (backend.stiff and problem.stiff)
+        return suits(ref, problem)
+
+    return list(filter(enters, builtin_backends().values()))

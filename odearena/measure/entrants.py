@@ -1,17 +1,22 @@
 """The two kinds of backend behind one face: how each is built, made to fit, and scored."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from odearena.backend import Backend, Settings
-from odearena.errors import NoReferenceError, UnsupportedError
+from odearena.errors import NoReferenceError
 from odearena.fitting.optimizer import minimise
 from odearena.fitting.search import Fit
 from odearena.measure import scoring
 from odearena.measure.cell import Cell
+from odearena.measure.cost import solver_cost
+from odearena.measure.memory import memory_of
 from odearena.measure.trajectory import States, outputs_of, solved, trajectory_errors
 from odearena.model.arrays import Array
 from odearena.model.experiment import resampled
@@ -21,6 +26,7 @@ from odearena.network.network import Network
 from odearena.network.training import Oversight, train, untrained
 from odearena.objective import Objective, require_finite, require_on, shaped
 from odearena.reference.at_guess import AtGuess
+from odearena.reference.batch import members
 from odearena.reference.optimum import Optimum
 from odearena.results.measurement import CURVE_POINTS, rounded
 
@@ -28,12 +34,17 @@ from odearena.results.measurement import CURVE_POINTS, rounded
 class SolverEntrant:
     def __init__(self, cell: Cell, backend: Backend, settings: Settings) -> None:
         self._cell, self._backend, self._settings = cell, backend, settings
-        self.start = cell.problem.guess
+        self.start = cell.problem.guess if cell.batch == 1 else members(cell.problem, cell.batch)
         self.advice = backend.caveat or "try a tighter --tol"
         self.columns = {"atol": settings.atol}
 
-    def build(self) -> Objective:
-        return Objective(self._backend, self._cell.problem, self._settings)
+    def build(self, earlier: Objective | None = None) -> Objective:
+        """`earlier` is of another tolerance, and lends what it has compiled if it can."""
+        reused = earlier and earlier.with_tolerance(self._settings)
+        return reused or Objective(self._backend, self._cell.problem, self._settings)
+
+    def cost(self, objective: Objective, call: Any, warm_s: float, deadline: float) -> Any:
+        return solver_cost(self._cell, self._settings, objective, call, warm_s, deadline)
 
     def warm_up(self, objective: Objective) -> None:
         objective.warm_up(self.start, jacobian=self._cell.optimizer.needs_jacobian)
@@ -42,8 +53,22 @@ class SolverEntrant:
         cell = self._cell
         return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
 
-    def score_gradient(self, reference: AtGuess, loss: float, gradient: Array) -> scoring.Score:
-        return scoring.score_gradient(reference, loss, gradient, self._cell.tol)
+    def score_outputs(self, references: Sequence[AtGuess], outputs: Array) -> scoring.Score:
+        score = partial(scoring.score_outputs, self._cell.problem, tol=self._cell.tol)
+        return self._worst("solution_error", score, references, outputs)
+
+    def score_gradient(self, references: Sequence[AtGuess], loss: Any, gradient: Array) -> scoring.Score:
+        score = partial(scoring.score_gradient, tol=self._cell.tol)
+        return self._worst("gradient_error", score, references, loss, gradient)
+
+    def _worst(
+        self, error: str, score: Any, references: Sequence[AtGuess], *answers: Any
+    ) -> scoring.Score:
+        """A batch is as good as its worst member."""
+        by_member = zip(*answers, strict=True) if self._cell.batch > 1 else [answers]
+        scores = [score(right, *answer) for right, answer in zip(cycle(references), by_member)]
+        worst: scoring.Score = max(scores, key=lambda each: (each.complaint != "", each.errors[error]))
+        return worst
 
     def score_fit(self, optimum: Optimum, fit: Fit) -> scoring.Score:
         problem, p = self._cell.problem, fit.parameters
@@ -76,9 +101,6 @@ class NetworkObjective:
         self.trainer = estimator.build(network, settings)
         self._weights, self._device = network.problem.experiments[0].weights, settings.device
 
-    def outputs(self, p: Array) -> Array:
-        raise UnsupportedError("a network solves no ODE; measure its gradient or its fit")
-
     def loss_and_gradient(self, weights: Array) -> tuple[float, Array]:
         loss, gradient = self.trainer.loss_and_gradient(weights.copy(), self._weights)
         return float(loss), shaped("gradient", gradient, weights.shape)
@@ -100,8 +122,11 @@ class NetworkEntrant:
         self.start = self._network.initial_weights()
         self.columns: dict[str, float] = {}
 
-    def build(self) -> NetworkObjective:
-        return NetworkObjective(self._estimator, self._network, self._settings)
+    def build(self, earlier: NetworkObjective | None = None) -> NetworkObjective:
+        return earlier or NetworkObjective(self._estimator, self._network, self._settings)
+
+    def cost(self, objective: NetworkObjective, call: Any, warm_s: float, deadline: float) -> Any:
+        return memory_of(lambda: call(objective), self._estimator.framework, self._cell.device)
 
     def warm_up(self, objective: NetworkObjective) -> None:
         objective.trainer.fit(untrained(self._network, 1), self._all_readings, np.empty(0))
@@ -135,9 +160,9 @@ class NetworkEntrant:
         residuals = (outputs - experiment.readings) / problem.model.sigmas
         return float(np.mean(residuals[experiment.weights > 0] ** 2))
 
-    def score_gradient(self, reference: AtGuess, loss: float, gradient: Array) -> scoring.Score:
+    def score_gradient(self, references: Sequence[AtGuess], loss: float, gradient: Array) -> scoring.Score:
         check = GradientCheck(self._network, self.start)
-        against = replace(reference, loss=check.loss, gradient=check.gradient)
+        against = replace(references[0], loss=check.loss, gradient=check.gradient)
         return scoring.score_gradient(against, loss, check.project(gradient), self._cell.tol)
 
     def score_fit(self, optimum: Optimum, fit: NetworkFit) -> scoring.Score:

@@ -10,28 +10,25 @@ import pytest
 from odearena.catalog import find_backends, load_problems
 from odearena.errors import InputError
 from odearena.frameworks import runtime
-from odearena.measure.cell import DEFAULT_TOL, Cell, runs_by_default
+from odearena.measure.cell import CORE_PROBLEMS, DEFAULT_TOL, Cell, Task, default_backends
 from odearena.measure.scoring import outcome_of
-from odearena.measure.trial import Trial
-from odearena.reference.at_guess import AtGuess
-from odearena.reference.cache import cached_at_guess, cached_optimum
-from odearena.reference.optimum import Optimum
+from odearena.measure.trial import Bench, Trial
+from odearena.reference.batch import references
+from odearena.reference.cache import cached_optimum
 from odearena.results.measurement import MEASURES
 
 
 @dataclass(frozen=True)
 class Job:
-    """What the runner hands to a fresh process."""
+    """What the runner hands to a fresh process. Its cells differ only in their tolerance."""
 
-    cell: Cell
-    measures: tuple[str, ...]
-    at_guess: AtGuess
-    optimum: Optimum | None
+    tasks: tuple[Task, ...]
+    bench: Bench
 
 
 JOB = pytest.StashKey[Job]()
 TRIAL = pytest.StashKey[Trial]()
-_CELLS = pytest.StashKey[dict[str, Cell]]()
+_TASKS = pytest.StashKey[dict[tuple[str, str], Task]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--backend", action="append", default=[], help="a name or a path; repeatable")
     group.addoption("--device", choices=("cpu", "gpu"), default="cpu")
     group.addoption("--tol", type=float, default=DEFAULT_TOL)
+    group.addoption("--batch", type=int, default=1, help="sets of parameters to solve at once")
     group.addoption("--stock", action="store_true", help="run JAX without the loop flag")
 
 
@@ -47,46 +45,49 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "trial" not in metafunc.fixturenames:
         return
     stash = metafunc.config.stash
-    if _CELLS not in stash:
-        cells = [stash[JOB].cell] if JOB in stash else _cells_from_options(metafunc.config)
-        stash[_CELLS] = {cell.label: cell for cell in cells}
-    measure = measure_of(metafunc.definition)
-    asked = stash[JOB].measures if JOB in stash else MEASURES
-    labels = [label for label, cell in stash[_CELLS].items() if measure in cell.measures(asked)]
-    metafunc.parametrize("cell", labels)
+    if _TASKS not in stash:
+        tasks = stash[JOB].tasks if JOB in stash else _tasks_from_options(metafunc.config)
+        stash[_TASKS] = {(task.cell.label, task.measure): task for task in tasks}
+    wanted = _measure_of(metafunc.definition)
+    metafunc.parametrize("cell", [label for label, measure in stash[_TASKS] if measure == wanted])
 
 
-def _cells_from_options(config: pytest.Config) -> list[Cell]:
-    device, tol, stock = (config.getoption(name, None) for name in ("device", "tol", "stock"))
+def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
+    options = {name: config.getoption(name) for name in ("device", "tol", "stock", "batch")}
     try:
-        problems = load_problems(config.getoption("problem"))
+        if options["batch"] < 1:
+            raise InputError("--batch: should be at least 1")
+        problems = load_problems(config.getoption("problem") or CORE_PROBLEMS)
         backends = find_backends(config.getoption("backend"))
     except InputError as error:
         pytest.fail(str(error), pytrace=False)
-    os.environ.update(runtime.environment("jax", device, stock=stock))
-    return [
-        Cell(problem, backend, device=device, tol=tol, stock=stock)
+    os.environ.update(runtime.environment("jax", options["device"], stock=options["stock"]))
+    cells = [
+        Cell(problem, backend, **options)
         for problem in problems
-        for backend in backends
-        if config.getoption("backend") or runs_by_default(backend, problem)
+        for backend in backends or default_backends(problem)
     ]
+    return tuple(Task(cell, measure) for cell in cells for measure in cell.measures(MEASURES))
 
 
-def measure_of(item: pytest.Item) -> str:
+def _measure_of(item: pytest.Item) -> str:
     return item.path.stem.removeprefix("test_")
+
+
+def task_of(item: Any) -> Task:
+    task: Task = item.config.stash[_TASKS][item.callspec.params["cell"], _measure_of(item)]
+    return task
 
 
 @pytest.fixture
 def trial(request: pytest.FixtureRequest, cell: str, benchmark: Any) -> Trial:
-    stash = request.config.stash
-    chosen, measure = stash[_CELLS][cell], measure_of(request.node)
-    if JOB in stash:
-        at_guess, optimum = stash[JOB].at_guess, stash[JOB].optimum
+    task = task_of(request.node)
+    if JOB in request.config.stash:
+        bench = request.config.stash[JOB].bench
     else:
-        at_guess = cached_at_guess(chosen.problem)
-        optimum = cached_optimum(chosen.problem) if measure == "fit" else None
-    made = Trial(chosen, measure, benchmark, at_guess, optimum, fresh_process=JOB in stash)
-    request.node.stash[TRIAL] = made
+        problem, fits = task.cell.problem, task.measure == "fit" and not task.cell.lacks("fit")
+        bench = Bench(references(problem, task.cell.batch), cached_optimum(problem) if fits else None)
+    made = request.node.stash[TRIAL] = Trial(task, benchmark, bench)
     return made
 
 

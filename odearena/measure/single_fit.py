@@ -12,7 +12,7 @@ from odearena.measure.cell import Cell
 from odearena.measure.entrants import entrant_for
 from odearena.measure.scoring import outcome_of
 from odearena.model.arrays import Array
-from odearena.model.problem import Problem
+from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.network.training import Oversight
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.optimum import refine
@@ -50,7 +50,8 @@ class Fitter:
         runtime.start(backend, cell.device, cell.dtype)
         self.cell, self.entrant = cell, entrant_for(cell, state_scale, oversight)
         self.objective = self.entrant.build()
-        if not cell.backend.is_network and self.objective.has_jacobian:
+        small = len(cell.problem.parameters) <= MOST_ANALYSED
+        if not cell.backend.is_network and self.objective.has_jacobian and small:
             self.cell = replace(cell, optimizer=with_jacobian)
             self.entrant = entrant_for(self.cell, state_scale)
 
@@ -73,6 +74,8 @@ class Fitter:
         network = self.cell.backend.is_network
         solver = ReferenceSolver(problem, p)
         solution = solver.solve(p)
+        if not problem.has_optimum:
+            return self._without_optimum(fit if network else replace(fit, loss=solution.loss))
         # A network that missed the data says nothing of where the optimum is.
         optimum = refine(problem, [p, problem.guess] if network else [p], solver)
         fit = fit if network else replace(fit, loss=solution.loss)
@@ -93,6 +96,19 @@ class Fitter:
             initial_loss=None if network else fit.history[0].loss,
             evaluations=fit.evaluations,
             **{name: value for name, value in score.errors.items() if name != "error_floor"},
+        )
+
+    def _without_optimum(self, fit: Fit) -> Answer:
+        """All that can be said is whether the search came to rest."""
+        problem = self.cell.problem
+        unsettled = f"the fit had not settled when {fit.stop}" if "settled" not in fit.stop else ""
+        return replace(
+            _blank(self.cell, "inaccurate" if unsettled else "ok", unsettled),
+            parameters=problem.named(fit.parameters),
+            sse=fit.loss * problem.reading_count,
+            loss=fit.loss,
+            initial_loss=fit.history[0].loss,
+            evaluations=fit.evaluations,
         )
 
 

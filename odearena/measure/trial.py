@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-from odearena.errors import SolverError
+from odearena.errors import SolverError, UnsupportedError
 from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
-from odearena.measure.cell import Cell
+from odearena.measure.cell import Task
 from odearena.measure.entrants import entrant_for
 from odearena.model.arrays import Array
 from odearena.objective import Objective
@@ -22,7 +23,7 @@ from odearena.results.measurement import Outcome
 
 _Result = TypeVar("_Result")
 
-_WARM_BUDGET_S = 1.0
+_WARM_BUDGET_S, _SWEEP_BUDGET_S = 1.0, 0.3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 _SINGLE_FIT_S = 2.0
 
@@ -31,22 +32,26 @@ class InaccurateError(AssertionError):
     """Fails the bench of a backend that gave a wrong answer without complaint."""
 
 
+@dataclass
+class Bench:
+    """What the trials of one process share."""
+
+    references: tuple[AtGuess, ...]  # at the guess, and at the other members of a batch
+    optimum: Optimum | None
+    fresh_process: bool = False
+    deadline: float = math.inf  # of the trial in hand, by perf_counter
+    built: dict[str, Any] = field(default_factory=dict)  # by measure, at the first tolerance
+
+
 class Trial:
     """The `trial` fixture. A bench times one thing with it, and then has the result scored."""
 
-    def __init__(
-        self,
-        cell: Cell,
-        measure: str,
-        benchmark: Any,
-        at_guess: AtGuess,
-        optimum: Optimum | None,
-        *,
-        fresh_process: bool,
-    ) -> None:
-        self._cell, self._measure, self._benchmark = cell, measure, benchmark
-        self._at_guess, self._optimum = at_guess, optimum
-        self._fresh_process = fresh_process
+    def __init__(self, task: Task, benchmark: Any, bench: Bench) -> None:
+        cell, measure = task
+        self._cell, self._measure, self._benchmark, self._bench = cell, measure, benchmark, bench
+        if cause := cell.lacks(measure):
+            raise UnsupportedError(cause)
+        self._first_tolerance = measure not in bench.built
         backend = cell.backend.load()
         self._outcome = Outcome("failed", "the bench scored nothing")
         self._outcome.values = {
@@ -54,25 +59,26 @@ class Trial:
             "loop_flag": runtime.uses_loop_flag(backend.framework),
         }
         self._compilations = runtime.compilation_counter(backend.framework)
-        self._entrant = entrant_for(cell, at_guess.state_scale)
+        self._entrant = entrant_for(cell, bench.references[0].state_scale)
         self._outcome.values |= self._entrant.columns
         self._outcome.details |= self._entrant.details(None)
-        self.guess: Array = self._entrant.start  # for a network, its initial weights
+        self.guess: Array = self._entrant.start  # a row for each member of a batch; a network's weights
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
         began = perf_counter()
-        objective = self._entrant.build()
+        objective = self._build()
         call(objective)
         self._note_first_call(perf_counter() - began)
 
         compiled = self._compilations()
         pilot = _seconds(lambda: call(objective))
-        rounds = _rounds(pilot)
+        rounds = self._rounds(pilot)
         result: _Result = self._benchmark.pedantic(call, (objective,), rounds=rounds - 1)
         if self._benchmark.stats is not None:  # None under --benchmark-disable
             self._benchmark.stats.update(pilot)
         self._audit(objective, compiled)
+        self._outcome.values |= self._entrant.cost(objective, call, pilot, self._bench.deadline)
         return result
 
     def time_fit(self) -> Fit:
@@ -83,7 +89,7 @@ class Trial:
 
         with _single_threaded_optimiser():
             began = perf_counter()
-            objective = self._entrant.build()
+            objective = self._build()
             self._entrant.warm_up(objective)
             compiled = self._compilations()
             result: Fit = self._benchmark.pedantic(fit)
@@ -91,24 +97,23 @@ class Trial:
             # The fixture serves once, and only now is it known whether there is time for more.
             stats = self._benchmark.stats
             if stats is not None and stats["max"] <= _SINGLE_FIT_S:
-                for _ in range(_rounds(stats["max"]) - 1):
+                for _ in range(self._rounds(stats["max"]) - 1):
                     stats.update(_seconds(fit))
         self._audit(objective, compiled)
         return result
 
     def score_outputs(self, outputs: Array) -> None:
-        cell = self._cell
-        score = scoring.score_outputs(cell.problem, self._at_guess, outputs, cell.tol)
+        score = self._entrant.score_outputs(self._bench.references, outputs)
         self._conclude(score, "try a tighter --tol")
 
     def score_gradient(self, loss: float, gradient: Array) -> None:
-        score = self._entrant.score_gradient(self._at_guess, loss, gradient)
+        score = self._entrant.score_gradient(self._bench.references, loss, gradient)
         self._conclude(score, self._entrant.advice)
 
     def score_fit(self, fit: Fit) -> None:
         problem = self._cell.problem
-        assert self._optimum is not None
-        optimum = scoring.fairest_optimum(problem, self._optimum, fit)
+        assert self._bench.optimum is not None
+        optimum = scoring.fairest_optimum(problem, self._bench.optimum, fit)
         self._outcome.values |= {
             "loss": fit.loss,
             "evaluations": fit.evaluations,
@@ -125,9 +130,19 @@ class Trial:
         }
         self._conclude(self._entrant.score_fit(optimum, fit), "")
 
+    def _build(self) -> Any:
+        objective = self._entrant.build(self._bench.built.get(self._measure))
+        self._bench.built.setdefault(self._measure, objective)
+        return objective
+
+    def _rounds(self, seconds_each: float) -> int:
+        budget = _WARM_BUDGET_S if self._first_tolerance else _SWEEP_BUDGET_S
+        return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)
+
     def _note_first_call(self, seconds: float) -> None:
-        # In a process that has served other cells, nothing is cold.
-        self._outcome.first_call_s = seconds if self._fresh_process else None
+        if self._bench.fresh_process:  # in one that has served other cells, nothing is cold
+            self._outcome.first_call_s = seconds
+            self._outcome.values["cold"] = self._first_tolerance
 
     def _audit(self, objective: Objective, compiled_before: int) -> None:
         objective.check_placement()
@@ -147,6 +162,8 @@ class Trial:
         if benchmark.stats is not None:
             # pytest-benchmark ranks within a group, where a wrong answer must not compete.
             group = "{problem}: {measure}, {dtype}, tol {tol:g}".format(**identity)
+            if self._cell.batch > 1:
+                group += f", batch {self._cell.batch}"
             if identity["kind"] == "network":  # whose gradient is of another loss
                 group += ", networks"
             benchmark.stats.group = group + (" (inaccurate)" if score.complaint else "")
@@ -182,7 +199,3 @@ def _seconds(call: Callable[[], object]) -> float:
     began = perf_counter()
     call()
     return perf_counter() - began
-
-
-def _rounds(seconds_each: float) -> int:
-    return min(max(math.ceil(_WARM_BUDGET_S / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)

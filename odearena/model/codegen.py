@@ -5,18 +5,19 @@ The source is put together from operation names and numbers alone: no text of th
 
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from odearena.model.graph import VARIABLES, Graph, Node, meaning
+from odearena.model import array_ops
+from odearena.model.graph import STRUCTURAL, VARIABLES, Graph, Node, meaning
 from odearena.model.guard import guard_branches
 
 Framework = Literal["numpy", "jax", "torch"]
 Function = Callable[..., Any]
 
-_OPERATORS = {
+OPERATORS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
@@ -29,22 +30,42 @@ _OPERATORS = {
     "logical_and": "{} & {}",
     "logical_or": "{} | {}",
 }
+# On single numbers, where `xp` is `math`.
+SCALAR_SPELLINGS = {
+    "abs": "abs({0})",
+    "power": "xp.pow({0}, {1})",
+    "sign": "1.0 if {0} > 0 else -1.0 if {0} < 0 else {0}",
+    "minimum": "{0} if {0} < {1} or {0} != {0} else {1}",
+    "maximum": "{0} if {0} > {1} or {0} != {0} else {1}",
+    "where": "{1} if {0} else {2}",
+    "logical_not": "not {0}",
+    "chain": "{0} * {1} if {0} and {1} else 0.0",
+}
 
 
 def generate(
-    graph: Graph, roots: Sequence[int], signature: str, framework: Framework, *, rows: bool = False
+    graph: Graph,
+    roots: Sequence[int],
+    signature: str,
+    framework: Framework,
+    *,
+    rows: bool = False,
+    leading: Collection[str] = (),
+    parts: Sequence[int] | None = None,
 ) -> Function:
     """A function of the variables in `signature` (such as "t, y, p") that returns the roots.
 
-    With `rows`, every argument but `p` has a leading axis, and so has the result.
+    The variables in `leading` have leading axes that broadcast, and so has the result. With `rows`,
+    all but `p` do. With `parts`, `p` is a tuple that holds the values of those nodes.
     """
-    roots = guard_branches(graph, roots)
-    if framework == "torch":
-        return _Torch(graph, rows).compile(roots, signature)
-    if framework == "jax":
-        return _Jax(graph, rows).compile(roots, signature)
-    arrays = _NumPy(graph, rows).compile(roots, signature)
-    return arrays if rows else _Floats(graph, arrays).compile(roots, signature)
+    leading = {*leading, *(set(VARIABLES) - {"p"} if rows else ())}
+    arrays = graph.has_arrays(roots)
+    roots = guard_branches(graph, [graph.concatenate(roots)] if arrays else roots)
+    dialect = {"torch": _Torch, "jax": _Jax, "numpy": _NumPy}[framework]
+    function = dialect(graph, signature, leading, parts).compile(roots)
+    if framework != "numpy" or leading or arrays or parts is not None:
+        return function
+    return _Floats(graph, signature, function).compile(roots)
 
 
 class _Dialect:
@@ -52,31 +73,67 @@ class _Dialect:
 
     module = "numpy"
 
-    def __init__(self, graph: Graph, rows: bool) -> None:
-        self.graph = graph
-        self.rows = rows
-        self.names: dict[str, Any] = {
-            "xp": importlib.import_module(self.module),
-            "inf": math.inf,
-            "nan": math.nan,
-        }
+    def __init__(
+        self,
+        graph: Graph,
+        signature: str,
+        leading: Collection[str] = (),
+        parts: Sequence[int] | None = None,
+    ) -> None:
+        self.graph, self.signature, self.parts = graph, signature, parts
+        arguments = signature.split(", ")
+        self.leading = [name for name in arguments if name in leading]
+        # Whose dtype and device a constant gets, and whose leading axes the result has.
+        self.like = next(name for name in ("y", "p", "t") if name in arguments)
+        self.anchor = next((name for name in ("y", "p", "t") if name in self.leading), None)
+        self.uses: dict[int, set[str]] = {}
+        self.xp = importlib.import_module(self.module)
+        self.names: dict[str, Any] = {"xp": self.xp, "inf": math.inf, "nan": math.nan}
 
-    def compile(self, roots: Sequence[int], signature: str) -> Function:
+    def compile(self, roots: Sequence[int]) -> Function:
         needed = [(node, self.graph.nodes[node]) for node in self.graph.needed(roots)]
-        vectors = sorted(self.graph.depends_on(roots))
-        lines = [line for vector in vectors if (line := self.unpack(vector))]
+        indexed = {n.op for k, n in needed if n.op in VARIABLES[1:] and self.is_indexed(k)}
+        lines = [line for vector in sorted(indexed) if (line := self.unpack(vector))]
         for position, node in needed:
-            if node.op in VARIABLES:
-                lines.append(f"v{position} = {self.variable(node)}")
-            elif node.args:
-                lines.append(f"v{position} = {self.operation(node)}")
-        lines.append(f"return {self.stack(roots)}")
-        body = "".join(f"\n    {line}" for line in self.enclose(lines, signature))
-        exec(compile(f"def function({signature}):{body}", "<model>", "exec"), self.names)
+            self.uses[position] = {node.op}.intersection(VARIABLES).union(
+                *(self.uses[arg] for arg in node.args)
+            )
+            if node.op != "constant":
+                lines.append(f"v{position} = {self.expression(position)}")
+        whole = self.graph.shape(roots[0]) if roots else ()
+        lines.append(f"return {self.vector(roots[0]) if whole else self.stack(roots)}")
+        body = "".join(f"\n    {line}" for line in self.enclose(lines))
+        exec(compile(f"def function({self.signature}):{body}", "<model>", "exec"), self.names)
         function: Function = self.names["function"]
         return function
 
-    def enclose(self, lines: list[str], signature: str) -> list[str]:
+    def is_indexed(self, variable: int) -> bool:
+        return not self.graph.shape(variable) and variable not in (self.parts or ())
+
+    def leads(self, node: int) -> bool:
+        return not self.uses[node].isdisjoint(self.leading)
+
+    def expression(self, position: int) -> str:
+        node = self.graph.nodes[position]
+        if self.parts and position in self.parts:
+            return f"p[{self.parts.index(position)}]"
+        if node.op in VARIABLES and not node.shape:
+            return self.variable(node)
+        if node.op in VARIABLES:
+            length = self.graph.length(node.op)
+            function, operands = array_ops.take(self.xp, (length,), node.positions), [node.op]
+        elif node.op == "array":
+            function, operands = array_ops.constant(self.xp, node), [self.like]
+        elif node.op in STRUCTURAL:
+            args = [self.graph.nodes[arg] for arg in node.args]
+            function = array_ops.structural(self.xp, node, args, [*map(self.leads, node.args)])
+            operands = [*map(self.operand, node.args)]
+        else:
+            return self.operation(node)
+        self.names[f"f{position}"] = function
+        return f"f{position}({', '.join(operands)})"
+
+    def enclose(self, lines: list[str]) -> list[str]:
         return lines
 
     def unpack(self, vector: str) -> str | None:
@@ -85,32 +142,49 @@ class _Dialect:
     def variable(self, node: Node) -> str:
         if node.op == "t":
             return "t"
-        return f"{node.op}[{':, ' if self.rows and node.op != 'p' else ''}{node.value}]"
+        return f"{node.op}[{'..., ' if node.op in self.leading else ''}{node.value}]"
 
     def operand(self, node: int) -> str:
         value = self.graph.value(node)
         return f"v{node}" if value is None else f"({value!r})"
 
+    def operands(self, node: Node, spell: Callable[[int], str] | None = None) -> list[str]:
+        """A number with leading axes gets further ones, so as to broadcast against an array."""
+        further = f"[...{', None' * len(node.shape)}]" if node.shape else ""
+        return [
+            (spell or self.operand)(arg) + further * (self.leads(arg) and not self.graph.shape(arg))
+            for arg in node.args
+        ]
+
     def operation(self, node: Node) -> str:
-        operands = [self.operand(arg) for arg in node.args]
-        if node.op in _OPERATORS:
-            return _OPERATORS[node.op].format(*operands)
+        operands = self.operands(node)
+        if node.op in OPERATORS:
+            return OPERATORS[node.op].format(*operands)
         if node.op == "chain" and self.module in ("jax.numpy", "torch"):  # as in their own autodiff
             return " * ".join(operands)
         if node.op == "power":
             exponent = self.graph.value(node.args[1])
             if exponent is not None and exponent.is_integer() and abs(exponent) < 100:
                 return f"{operands[0]} ** {int(exponent)}"  # multiplies; a float would call pow
-        return self.call(node.op, node.args)
+        return self.call(node)
 
-    def call(self, op: str, args: Sequence[int]) -> str:
-        return f"xp.{op}({', '.join(map(self.operand, args))})"
+    def call(self, node: Node) -> str:
+        return f"xp.{node.op}({', '.join(self.operands(node))})"
+
+    def vector(self, root: int) -> str:
+        if self.anchor is None or self.anchor in self.uses[root]:
+            return f"v{root}"
+        self.names["with_lead"] = array_ops.with_lead
+        return f"with_lead(xp, v{root}, {self.one_entry()}.shape)"
+
+    def one_entry(self) -> str:
+        return "t" if self.anchor == "t" else f"{self.anchor}[..., 0]"
 
     def stack(self, roots: Sequence[int]) -> str:
         entries = "".join(f"{self.operand(root)}, " for root in roots)
-        if self.rows:
-            return f"xp.stack(xp.broadcast_arrays({entries}t)[:-1], axis=-1)"
-        return f"xp.array([{entries}], dtype=p.dtype)"
+        if self.leading:
+            return f"xp.stack(xp.broadcast_arrays({entries}{self.one_entry()})[:-1], axis=-1)"
+        return f"xp.array([{entries}], dtype={self.like}.dtype)"
 
 
 class _Jax(_Dialect):
@@ -118,56 +192,46 @@ class _Jax(_Dialect):
 
 
 class _NumPy(_Dialect):
-    def enclose(self, lines: list[str], signature: str) -> list[str]:
+    def enclose(self, lines: list[str]) -> list[str]:
         # As in the other frameworks, a domain error is a silent NaN.
         return ["with xp.errstate(all='ignore'):", *(f"    {line}" for line in lines)]
 
     def variable(self, node: Node) -> str:
         return "xp.asarray(t)" if node.op == "t" else super().variable(node)
 
-    def call(self, op: str, args: Sequence[int]) -> str:
-        self.names[op] = meaning(op)
-        return super().call(op, args).removeprefix("xp.")
+    def call(self, node: Node) -> str:
+        self.names[node.op] = meaning(node.op)
+        return super().call(node).removeprefix("xp.")
 
 
 class _Floats(_Dialect):
     """Python floats and `math`, several times faster than NumPy on single numbers."""
 
     module = "math"
-    _SPELLINGS = {  # noqa: RUF012
-        "abs": "abs({0})",
-        "power": "xp.pow({0}, {1})",
-        "sign": "1.0 if {0} > 0 else -1.0 if {0} < 0 else {0}",
-        "minimum": "{0} if {0} < {1} or {0} != {0} else {1}",
-        "maximum": "{0} if {0} > {1} or {0} != {0} else {1}",
-        "where": "{1} if {0} else {2}",
-        "logical_not": "not {0}",
-        "chain": "{0} * {1} if {0} and {1} else 0.0",
-    }
 
-    def __init__(self, graph: Graph, with_numpy: Function) -> None:
-        super().__init__(graph, rows=False)
+    def __init__(self, graph: Graph, signature: str, with_numpy: Function) -> None:
+        super().__init__(graph, signature)
         self.names |= {"array": np.array, "with_numpy": with_numpy}
 
-    def enclose(self, lines: list[str], signature: str) -> list[str]:
+    def enclose(self, lines: list[str]) -> list[str]:
         # `math` raises where NumPy gives NaN or infinity, from which a solver can step back.
         return [
             "try:",
             *(f"    {line}" for line in lines),
             "except (ArithmeticError, ValueError):",
-            f"    return with_numpy({signature})",
+            f"    return with_numpy({self.signature})",
         ]
 
     def unpack(self, vector: str) -> str | None:
-        return None if vector == "t" else f"{vector}_ = {vector}.tolist()"
+        return f"{vector}_ = {vector}.tolist()"
 
     def variable(self, node: Node) -> str:
         return "float(t)" if node.op == "t" else f"{node.op}_[{node.value}]"
 
-    def call(self, op: str, args: Sequence[int]) -> str:
-        if op in self._SPELLINGS:
-            return self._SPELLINGS[op].format(*map(self.operand, args))
-        return super().call(op, args)
+    def call(self, node: Node) -> str:
+        if node.op in SCALAR_SPELLINGS:
+            return SCALAR_SPELLINGS[node.op].format(*self.operands(node))
+        return super().call(node)
 
     def stack(self, roots: Sequence[int]) -> str:
         return f"array([{', '.join(map(self.operand, roots))}])"
@@ -178,7 +242,7 @@ class _Torch(_Dialect):
 
     def unpack(self, vector: str) -> str | None:
         # One unbind costs less than an index for each entry, forwards and backwards.
-        return None if vector == "t" else f"{vector}_ = {vector}.unbind(-1)"
+        return f"{vector}_ = {vector}.unbind(-1)"
 
     def variable(self, node: Node) -> str:
         return "t" if node.op == "t" else f"{node.op}_[{node.value}]"
@@ -187,15 +251,20 @@ class _Torch(_Dialect):
         """Torch's functions refuse a plain float, or take it for float32 on the CPU."""
         if self.graph.value(node) is None:
             return self.operand(node)
-        return f"p.new_full((), {self.operand(node)})"
+        return f"{self.like}.new_full((), {self.operand(node)})"
 
-    def call(self, op: str, args: Sequence[int]) -> str:
-        if op == "power":
-            return " ** ".join(map(self.operand, args))
-        return f"xp.{op}({', '.join(map(self.tensor, args))})"
+    def call(self, node: Node) -> str:
+        if node.op == "power":
+            return " ** ".join(self.operands(node))
+        return f"xp.{node.op}({', '.join(self.operands(node, self.tensor))})"
 
     def stack(self, roots: Sequence[int]) -> str:
-        entries = "".join(f"{self.tensor(root)}, " for root in roots)
-        if self.rows:
-            return f"xp.stack(xp.broadcast_tensors({entries}t)[:-1], dim=-1)"
-        return f"xp.stack([{entries}])"
+        entries = [
+            self.tensor(root) + f".expand({self.like}.shape[:-1])" * self.falls_short(root)
+            for root in roots
+        ]
+        return f"xp.stack([{', '.join(entries)}], dim=-1)"
+
+    def falls_short(self, root: int) -> bool:
+        """Of the result's leading axes, perhaps."""
+        return self.anchor is not None and self.anchor not in self.uses[root]

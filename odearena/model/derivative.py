@@ -3,15 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from odearena.model.graph import Graph
+import numpy as np
+
+from odearena.model.graph import CONDITIONS, VARIABLES, Graph
 
 
 def derivatives(graph: Graph, roots: Sequence[int], leaves: Sequence[int]) -> list[dict[int, int]]:
     """For each root, {k: ∂root/∂leaves[k]}. Derivatives that are always zero are left out."""
+    if graph.has_arrays(roots):
+        return [_in_reverse(graph, root, leaves) for root in roots]
     zero = graph.constant(0)
     found = {leaf: {column: graph.constant(1)} for column, leaf in enumerate(leaves)}
     for node in graph.needed(roots):
-        op, args, _ = graph.nodes[node]
+        op, args, *_ = graph.nodes[node]
         inner = [found.get(arg, {}) for arg in args]
         if not any(inner):
             continue
@@ -29,9 +33,81 @@ def derivatives(graph: Graph, roots: Sequence[int], leaves: Sequence[int]) -> li
     return [found.get(root, {}) for root in roots]
 
 
+def _in_reverse(graph: Graph, root: int, leaves: Sequence[int]) -> dict[int, int]:
+    columns = {(graph.nodes[leaf].op, graph.nodes[leaf].value): k for k, leaf in enumerate(leaves)}
+    found: dict[int, int] = {}
+    for variable, cotangent in pull_back(graph, root, graph.constant(1)).items():
+        block = graph.nodes[variable]
+        for k in range(block.size):
+            if (column := columns.get((block.op, block.value + k))) is not None:
+                earlier = found.get(column, graph.constant(0))
+                found[column] = graph.apply("add", earlier, graph.take(cotangent, k))
+    return found
+
+
+def pull_back(graph: Graph, root: int, seed: int) -> dict[int, int]:
+    """Reverse mode: {variable: ∂(seed · root)/∂variable}, at about the cost of the root itself."""
+    needed = graph.needed([root])
+    moving: set[int] = set()
+    for node in needed:
+        op, args, *_ = graph.nodes[node]
+        if op in VARIABLES[:4] or (moving.intersection(args) and op not in (*CONDITIONS, "sign")):
+            moving.add(node)
+    found = {root: seed} if root in moving else {}
+    for node in reversed(needed):
+        if node in found and (args := graph.nodes[node].args):
+            for arg, share in zip(args, _shares(graph, node, found[node]), strict=True):
+                if arg in moving:
+                    found[arg] = graph.apply("add", found.get(arg, graph.constant(0)), share)
+    return {node: found[node] for node in sorted(found) if graph.nodes[node].op in VARIABLES}
+
+
+def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
+    """What each argument gets of the node's cotangent."""
+    op, args, *_ = graph.nodes[node]
+    match op:
+        case "take":
+            return [_put_back(graph, node, cotangent)]
+        case "sum":
+            spread = np.broadcast_to(graph.places(cotangent)[..., None], graph.shape(args[0]))
+            return [graph.take(cotangent, spread)]
+        case "concatenate":
+            ends = np.cumsum([graph.nodes[arg].size for arg in args])
+            return [graph.take(cotangent, p) for p in np.split(np.arange(ends[-1]), ends[:-1])]
+        case "matmul":
+            inner = graph.shape(args[1])[0]
+            a, b = graph.places(args[0]).reshape(-1, inner), graph.places(args[1]).reshape(inner, -1)
+            g = graph.reshape(cotangent, (len(a), b.shape[1]))
+            products = (
+                graph.matmul(g, graph.take(args[1], b.T)),
+                graph.matmul(graph.take(args[0], a.T), g),
+            )
+            return [graph.reshape(x, graph.shape(y)) for x, y in zip(products, args, strict=True)]
+        case "where":
+            zero = graph.constant(0)
+            taken = ((cotangent, zero), (zero, cotangent))
+            shares = [zero, *(graph.apply("where", args[0], *sides) for sides in taken)]
+        case _:
+            shares = [graph.apply("chain", slope, cotangent) for slope in _slopes(graph, node)]
+    return [
+        share if graph.shape(arg) else graph.sum(graph.reshape(share, (-1,)))
+        for arg, share in zip(args, shares, strict=True)
+    ]
+
+
+def _put_back(graph: Graph, take: int, cotangent: int) -> int:
+    """Each entry of the take's argument gets the sum over the places that it went to."""
+    source, went = graph.nodes[graph.nodes[take].args[0]], graph.nodes[take].positions.ravel()
+    order, counts = np.argsort(went, kind="stable"), np.bincount(went, minlength=source.size)
+    table = np.full((source.size, counts.max()), len(went))  # past the end, where a zero is added
+    table[went[order], np.arange(len(went)) - (counts.cumsum() - counts)[went[order]]] = order
+    padded = graph.concatenate([cotangent, graph.constant(0)])
+    return graph.sum(graph.take(padded, table.reshape(*source.shape, -1)))
+
+
 def _slopes(graph: Graph, node: int) -> list[int]:
     """∂node/∂argument, for each of its arguments."""
-    op, args, _ = graph.nodes[node]
+    op, args, *_ = graph.nodes[node]
     a, b = args[0], args[-1]
     f, number = graph.apply, graph.constant
     one, half = number(1), number(0.5)

@@ -1,21 +1,46 @@
-"""The expression graph: a flat list of nodes, in which each refers only to earlier ones."""
+"""The expression graph: a flat list of nodes, in which each refers only to earlier ones.
+
+A node is a number or an array. The arguments of an elementwise operation are numbers or have its
+shape; any other broadcasting, slicing, reshaping or transposing is a `take`.
+"""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from odearena.model.arrays import Array, Indices
+
+Shape = tuple[int, ...]
 
 
 class Node(NamedTuple):
     op: str
     args: tuple[int, ...] = ()
-    value: float = 0  # of a constant; for a variable, its position in its vector
+    value: float = 0  # of a constant; for a variable, where in its vector it starts
+    shape: Shape = ()
+    entries: tuple[float, ...] = ()  # of a constant array; for a take, the flat positions
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def positions(self) -> Indices:
+        """Where a take's entries lie in its flattened argument, or a variable's in its vector."""
+        flat = self.entries if self.op == "take" else self.value + np.arange(self.size)
+        return np.array(flat, dtype=np.intp).reshape(self.shape)
 
 
-# Time, and the vectors of states, inputs, fitted parameters, readings and their weights.
-VARIABLES = ("t", "y", "u", "p", "readings", "weights")
+# Time; the vectors of states, inputs, fitted parameters, readings and their weights; a cotangent.
+VARIABLES = ("t", "y", "u", "p", "readings", "weights", "seed")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+CONDITIONS = (*COMPARISONS, "logical_and", "logical_or", "logical_not")
+# Not elementwise. `sum` is over the last axis, and `concatenate` joins vectors.
+STRUCTURAL = ("take", "sum", "matmul", "concatenate")
 
 
 def _chain(outer: Any, inner: Any) -> Any:
@@ -38,19 +63,47 @@ class Graph:
     def constant(self, value: float) -> int:
         return self._intern(Node("constant", value=float(value)))
 
-    def variable(self, vector: str, position: int = 0) -> int:
-        return self._intern(Node(vector, value=position))
+    def array(self, values: ArrayLike) -> int:
+        numbers = np.asarray(values, dtype=float)
+        if not numbers.shape:
+            return self.constant(float(numbers))
+        return self._intern(Node("array", (), 0, numbers.shape, tuple(numbers.ravel().tolist())))
+
+    def variable(self, vector: str, position: int = 0, shape: Shape = ()) -> int:
+        return self._intern(Node(vector, value=position, shape=shape))
+
+    def shape(self, node: int) -> Shape:
+        return self.nodes[node].shape
+
+    def length(self, vector: str) -> int:
+        """Of one of VARIABLES, as far as it has been declared."""
+        return max((int(n.value) + n.size for n in self.nodes if n.op == vector), default=0)
 
     def value(self, node: int) -> float | None:
-        """The node's value if it is a constant."""
+        """The node's value if it is a constant number."""
         return self.nodes[node].value if self.nodes[node].op == "constant" else None
 
+    def values(self, node: int) -> Array | None:
+        """The node's value if it is a constant of any shape."""
+        op, _, value, shape, entries = self.nodes[node]
+        return np.reshape(entries or value, shape) if op in ("constant", "array") else None
+
     def apply(self, op: str, *args: int) -> int:
-        values = [self.value(arg) for arg in args]
-        if None not in values:
+        """An elementwise operation, broadcast as in NumPy."""
+        shapes = {self.shape(arg) for arg in args} - {()}
+        shape = np.broadcast_shapes(*shapes) if shapes else ()
+        if all(self.nodes[arg].op in ("constant", "array") for arg in args) and not (
+            shape and op in CONDITIONS  # as numbers, they would be no conditions to PyTorch
+        ):
             with np.errstate(all="ignore"):
-                return self.constant(meaning(op)(*np.array(values)))
-        match op, values:
+                return self.array(meaning(op)(*map(self.values, args)))
+        if (simpler := self._simplified(op, args)) is not None:
+            return simpler if op in CONDITIONS else self.broadcast(simpler, shape)
+        alike = tuple(self.broadcast(arg, shape) if self.shape(arg) else arg for arg in args)
+        return self._intern(Node(op, alike, shape=shape))
+
+    def _simplified(self, op: str, args: Sequence[int]) -> int | None:
+        match op, [self.value(arg) for arg in args]:
             case ("add" | "logical_or", [0, _]) | ("multiply" | "chain" | "logical_and", [1, _]):
                 return args[1]
             case ("add" | "subtract" | "logical_or", [_, 0]):
@@ -65,7 +118,83 @@ class Graph:
                 return args[1] if holds else args[2]
         if op in ("where", "logical_or", "logical_and") and args[-1] == args[-2]:
             return args[-1]
-        return self._intern(Node(op, args))
+        return None
+
+    def places(self, node: int) -> Indices:
+        """The flat positions of the node's entries, in its shape. Rearrange them for `take`."""
+        return np.arange(self.nodes[node].size).reshape(self.shape(node))
+
+    def take(self, node: int, positions: ArrayLike) -> int:
+        """Entries of the flattened node, in the shape of `positions`."""
+        source, picked = self.nodes[node], np.asarray(positions, dtype=np.intp)
+        first, in_a_row = int(picked.flat[0]), bool((np.diff(picked.ravel()) == 1).all())
+        if in_a_row and picked.shape == source.shape:
+            return node
+        if (values := self.values(node)) is not None:
+            return self.array(values.ravel()[picked])
+        if source.op == "take":
+            return self.take(source.args[0], source.positions.ravel()[picked])
+        if source.op in VARIABLES[1:] and in_a_row:
+            return self.variable(source.op, int(source.value) + first, picked.shape)
+        if source.op == "concatenate":
+            start = 0
+            for part in source.args:
+                if start <= picked.min() and picked.max() < start + self.nodes[part].size:
+                    return self.take(part, picked - start)
+                start += self.nodes[part].size
+        return self._intern(Node("take", (node,), 0, picked.shape, tuple(picked.ravel().tolist())))
+
+    def reshape(self, node: int, shape: Shape) -> int:
+        return self.take(node, self.places(node).reshape(shape))
+
+    def broadcast(self, node: int, shape: Shape) -> int:
+        if self.shape(node) == shape:
+            return node
+        return self.take(node, np.broadcast_to(self.places(node), shape))
+
+    def entries(self, node: int) -> list[int]:
+        """One node for each number in it."""
+        return [self.take(node, k) for k in range(self.nodes[node].size)]
+
+    def sum(self, node: int) -> int:
+        """Over the last axis."""
+        *shape, terms = self.shape(node)
+        if (values := self.values(node)) is not None:
+            return self.array(values.sum(axis=-1))
+        if terms == 1:
+            return self.reshape(node, tuple(shape))
+        return self._intern(Node("sum", (node,), shape=tuple(shape)))
+
+    def matmul(self, a: int, b: int) -> int:
+        """Of vectors and matrices whose inner sizes agree."""
+        left, right = self.values(a), self.values(b)
+        if left is not None and right is not None:
+            return self.array(left @ right)
+        return self._intern(Node("matmul", (a, b), shape=self.shape(a)[:-1] + self.shape(b)[1:]))
+
+    def concatenate(self, nodes: Iterable[int]) -> int:
+        """One vector of all their entries. Neighbours that come from one array are taken at once."""
+        runs: list[tuple[int, list[int]]] = []
+        wholes = {name: self.length(name) for name in VARIABLES[1:]}
+        for node in nodes:
+            each, source = self.nodes[node], node
+            if each.op == "take":
+                source = each.args[0]
+            elif each.op in wholes:
+                source = self.variable(each.op, 0, (wholes[each.op],))
+            picked = (self.places(node) if source == node else each.positions).ravel().tolist()
+            if runs and runs[-1][0] == source:
+                runs[-1][1].extend(picked)
+            else:
+                runs.append((source, picked))
+        parts = tuple(self.take(source, picked) for source, picked in runs)
+        if all(self.nodes[part].op == "array" for part in parts):
+            return self.array([entry for part in parts for entry in self.nodes[part].entries])
+        size = sum(self.nodes[part].size for part in parts)
+        return parts[0] if len(parts) == 1 else self._intern(Node("concatenate", parts, 0, (size,)))
+
+    def has_arrays(self, roots: Iterable[int]) -> bool:
+        return any(self.shape(node) for node in self.needed(roots))
 
     def needed(self, roots: Iterable[int]) -> list[int]:
         """The roots and all that they are computed from, in an order fit for evaluation."""
@@ -85,8 +214,10 @@ class Graph:
         """Hashes of the roots' expressions, which do not depend on how the nodes are numbered."""
         found: dict[int, str] = {}
         for node in self.needed(roots):
-            op, args, value = self.nodes[node]
+            op, args, value, shape, entries = self.nodes[node]
             text = f"{op} {float(value)!r} {' '.join(found[arg] for arg in args)}"
+            if shape or entries:
+                text += f" {shape} {entries}"
             found[node] = hashlib.sha256(text.encode()).hexdigest()
         return [found[root] for root in roots]
 
@@ -96,13 +227,25 @@ class Graph:
         """Rebuild from the leaves up. `rule(node, rebuilt arguments)` may give a replacement."""
         rebuilt: dict[int, int] = {}
         for node in self.needed(roots):
-            op, args, _ = self.nodes[node]
-            new_args = [rebuilt[arg] for arg in args]
+            new_args = [rebuilt[arg] for arg in self.nodes[node].args]
             replacement = rule(node, new_args)
-            if replacement is None:
-                replacement = self.apply(op, *new_args) if args else node
-            rebuilt[node] = replacement
+            rebuilt[node] = self._with_args(node, new_args) if replacement is None else replacement
         return [rebuilt[root] for root in roots]
+
+    def _with_args(self, node: int, args: Sequence[int]) -> int:
+        old = self.nodes[node]
+        if tuple(args) == old.args:
+            return node
+        match old.op:
+            case "take":
+                return self.take(args[0], old.positions)
+            case "sum":
+                return self.sum(*args)
+            case "matmul":
+                return self.matmul(*args)
+            case "concatenate":
+                return self.concatenate(args)
+        return self.apply(old.op, *args)
 
     def _intern(self, node: Node) -> int:
         if node not in self._positions:

@@ -7,7 +7,7 @@ clipped value, as in sqrt(max(y, 0)), meets 0 × ∞ instead, and is first given
 
 from collections.abc import Sequence
 
-from odearena.model.graph import Graph
+from odearena.model.graph import STRUCTURAL, Graph
 
 _HARMLESS = 0.5  # inside the domain of every operation below
 _RISKY_ARGUMENTS = {
@@ -43,7 +43,7 @@ def _branch_at_clipped_zeros(graph: Graph, roots: Sequence[int]) -> list[int]:
     clipped: set[int] = set()
 
     def branch(node: int, args: list[int]) -> int | None:
-        op, old_args, _ = graph.nodes[node]
+        op, old_args, *_ = graph.nodes[node]
         if op in _CLIPS or clipped.intersection(old_args):
             clipped.add(node)
         if op not in ("sqrt", "power") or old_args[0] not in clipped:
@@ -62,7 +62,7 @@ def _conditions_of_use(graph: Graph, roots: Sequence[int]) -> dict[int, int]:
     for node in reversed(graph.needed(roots)):
         if node not in in_use:  # it serves only conditions, and they pass no gradient
             continue
-        op, args, _ = graph.nodes[node]
+        op, args, *_ = graph.nodes[node]
         uses = [(arg, in_use[node]) for arg in args]
         if op == "where":
             sides = (args[0], graph.apply("logical_not", args[0]))
@@ -71,5 +71,8 @@ def _conditions_of_use(graph: Graph, roots: Sequence[int]) -> dict[int, int]:
                 for branch, side in zip(args[1:], sides, strict=True)
             ]
         for arg, condition in uses:
+            # A condition by entry says nothing of an argument whose entries are other ones.
+            if graph.shape(condition) and (op in STRUCTURAL or not graph.shape(arg)):
+                condition = graph.constant(1)
             in_use[arg] = graph.apply("logical_or", in_use.get(arg, condition), condition)
     return in_use

@@ -1,18 +1,24 @@
 """A problem: named parameters, a model, and the experiments that share them."""
 
 import hashlib
+import importlib
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from odearena.model import array_ops
 from odearena.model.arrays import Array
 from odearena.model.codegen import Framework, Function, generate
 from odearena.model.experiment import Experiment
-from odearena.model.graph import Graph, Node
+from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.simulation import Simulation
+
+MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
 
 
 @dataclass(frozen=True)
@@ -58,15 +64,34 @@ class Model:
     scored_nodes: tuple[int, ...]
     energy_node: int | None
 
-    def functions(self, framework: Framework) -> ModelFunctions:
-        graph = Graph(self.nodes)
-        with_data = "t, y, u, p, readings, weights"
+    def functions(self, framework: Framework, *, batched: bool = False) -> ModelFunctions:
+        """If `batched`, any argument may have further leading axes, which broadcast against y's."""
+        make = partial(generate, Graph(self.nodes), framework=framework)
+        make = partial(make, leading=VARIABLES if batched else ())
         return ModelFunctions(
-            initial=generate(graph, self.initial_nodes, "t, u, p", framework),
-            rate=generate(graph, self.rate_nodes, "t, y, u, p", framework),
-            outputs=generate(graph, self.output_nodes, "t, y, u, p", framework, rows=True),
-            residuals=generate(graph, self.residual_nodes, with_data, framework, rows=True),
+            initial=make(self.initial_nodes, "t, u, p"),
+            rate=make(self.rate_nodes, "t, y, u, p"),
+            outputs=make(self.output_nodes, "t, y, u, p", rows=True),
+            residuals=make(self.residual_nodes, "t, y, u, p, readings, weights", rows=True),
         )
+
+    def split_rate(
+        self, framework: Framework, leading: Collection[str] = ()
+    ) -> tuple[Function, Function]:
+        """`split(p)`, and a rate that takes its result in place of p.
+
+        That is a tuple of the numbers and arrays which the rate uses, so that no step has to cut
+        them out of p or pad their gradients. Those of t, y, u and p that `leading` names have a
+        leading axis, for the members of a batch.
+        """
+        graph = Graph(self.nodes)
+        roots = self.rate_nodes
+        needed = graph.needed([graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
+        parts = [node for node in needed if graph.nodes[node].op == "p"]
+        xp = importlib.import_module("jax.numpy" if framework == "jax" else framework)
+        cuts = [array_ops.take(xp, (len(self.parameters),), graph.nodes[k].positions) for k in parts]
+        rate = generate(graph, roots, "t, y, u, p", framework, leading=leading, parts=parts)
+        return lambda p: tuple(cut(p) for cut in cuts), rate
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +130,15 @@ class Problem:
     @property
     def reading_count(self) -> int:
         return int(np.count_nonzero(self.weights))
+
+    @property
+    def has_optimum(self) -> bool:
+        """Whether a fit can be scored. A network's weights, say, have no right values."""
+        return bool(self.model.scored) and len(self.parameters) <= MOST_ANALYSED
+
+    def with_guess(self, p: Array) -> "Problem":
+        moved = (replace(old, guess=float(new)) for old, new in zip(self.parameters, p, strict=True))
+        return replace(self, model=replace(self.model, parameters=tuple(moved)))
 
     def named(self, p: Array) -> dict[str, float]:
         return {each.name: float(value) for each, value in zip(self.parameters, p, strict=True)}

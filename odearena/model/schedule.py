@@ -25,11 +25,12 @@ def extract_schedule(
         op = graph.nodes[node].op
         if op not in (*COMPARISONS, "sign") or graph.depends_on([node]) != {"t"}:
             return None
-        stepped = graph.variable("u", first_input + len(schedule))
+        stepped = graph.variable("u", first_input + len(schedule), graph.shape(node))
         if op == "sign":
-            schedule.append(node)
+            schedule.extend(graph.entries(node))
             return stepped
-        schedule.append(graph.apply("where", node, graph.constant(1), graph.constant(0)))
+        as_number = graph.apply("where", node, graph.constant(1), graph.constant(0))
+        schedule.extend(graph.entries(as_number))
         return graph.apply("less", graph.constant(0), stepped)
 
     return graph.rewrite(rate, replace), schedule

@@ -32,8 +32,10 @@ def positions(model: Model) -> list[int]:
 def dampings(model: Model) -> list[Damping]:
     """Each parameter that does nothing but multiply a velocity in that velocity's own rate."""
     graph = Graph(model.nodes)
-    leaves = [graph.variable("p", k) for k in range(len(model.parameters))]
     roots = [*model.rate_nodes, *model.initial_nodes, *model.output_nodes]
+    if graph.has_arrays(roots):
+        return []
+    leaves = [graph.variable("p", k) for k in range(len(model.parameters))]
     slopes = derivatives(graph, roots, leaves)
     found = []
     for position, velocity in velocities(model).items():

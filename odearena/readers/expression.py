@@ -63,10 +63,15 @@ def parse(text: str, graph: Graph, names: Mapping[str, int]) -> int:
     parser = _Parser(text, graph, known)
     node = parser.sum()
     parser.expect("")
-    for part in graph.needed([node]):
-        if not math.isfinite(graph.value(part) or 0):
-            raise ExpressionError(f"a constant part of it comes to {graph.value(part)}")
+    require_finite_parts(graph, node)
     return node
+
+
+def require_finite_parts(graph: Graph, node: int) -> None:
+    for part in map(graph.nodes.__getitem__, graph.needed([node])):
+        for value in (part.value, *part.entries):
+            if not math.isfinite(value):
+                raise ExpressionError(f"a constant part of it comes to {value}")
 
 
 class _Parser:

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from odearena.errors import InputError, suggest
+from odearena.model.arrays import Array
 from odearena.readers.text import read_text
 
 
@@ -66,6 +69,19 @@ class Section:
         if math.isnan(value) or (finite and math.isinf(value)):
             raise self.error(key, f"should be a finite number, not {value}")
         return value
+
+    def numbers(self, key: str, *, finite: bool = True) -> Array:
+        """A number, or a list of them, nested for a matrix."""
+        if not isinstance(self.entries.get(key), list):
+            return np.array(self.number(key, finite=finite))
+        cells = np.array(self.entries[key], dtype=object)
+        if not cells.size or {type(cell) for cell in cells.flat} - {int, float}:
+            wanted = "a number, or a list of numbers or of equally long lists"
+            raise self.error(key, f"should be {wanted}, not {self.entries[key]!r:.80}")
+        values = cells.astype(str).astype(float)
+        if np.isnan(values).any() or (finite and np.isinf(values).any()):
+            raise self.error(key, "should hold finite numbers only")
+        return values
 
 
 def read_toml(path: Path) -> Section:

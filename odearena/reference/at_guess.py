@@ -45,8 +45,8 @@ class AtGuess:
     loss: Target
     gradient: Target
     method: str
-    state_scale: float  # the states' highest peak or, if less, their smallest start that is not 0
-    unidentifiable: list[list[str]]
+    state_scale: float  # the size of state that atol must resolve
+    unidentifiable: list[list[str]] | None  # None where there is no optimum to speak of
 
 
 def solve_at_guess(problem: Problem) -> AtGuess:
@@ -71,5 +71,5 @@ def solve_at_guess(problem: Problem) -> AtGuess:
         gradient=Target.between(fine.gradient, coarse.gradient, exact * steepness, problem.sizes),
         method="Radau" if solver.implicit else "DOP853",
         state_scale=solver.state_scale,
-        unidentifiable=Identifiability(problem, problem.guess, fine).groups(),
+        unidentifiable=Identifiability(problem, problem.guess, fine).groups() if problem.has_optimum else None,
     )

@@ -31,9 +31,9 @@ class SensitivitySystem:
         # Each g whose sign switches the rate. Its zero may move with p, or lie along a ramp.
         surfaces = []
         for node in graph.needed(model.rate_nodes):
-            op, args, _ = graph.nodes[node]
+            op, args, *_ = graph.nodes[node]
             if op in ("less", "less_equal", "sign") and graph.depends_on([node]) - {"t"}:
-                surfaces.append(args[0] if op == "sign" else graph.apply("subtract", *args))
+                surfaces += graph.entries(args[0] if op == "sign" else graph.apply("subtract", *args))
         surfaces = list(dict.fromkeys(surfaces))
         self.has_switches = bool(surfaces)
         self._surface_values = generate(graph, surfaces, "t, y, u, p", "numpy")
@@ -54,12 +54,21 @@ class SensitivitySystem:
         return _join(f, self._rate.total(slopes, sensitivity))
 
     def newton_matrix(self, t: float, z: Array, segment: Segment, p: Array) -> Any:
-        """f_y down the diagonal. Second derivatives would only speed Newton's iteration up."""
-        _, slopes = self._rate(t, z[: self.states], _inputs(t, segment), p)
+        """f_y down the diagonal, and by differences how the sensitivities' rate moves with y.
+
+        That part only speeds Newton's iteration up, and a large system does without it.
+        """
+        n = self.states
+        _, slopes = self._rate(t, z[:n], _inputs(t, segment), p)
         block = np.nan_to_num(self._rate.by_state(slopes), posinf=0, neginf=0)
-        if len(z) <= _DENSE_UP_TO:
-            return np.kron(np.eye(len(p) + 1), block)
-        return sparse.block_diag([block] * (len(p) + 1), format="csc")
+        if len(z) > _DENSE_UP_TO:
+            return sparse.block_diag([block] * (len(p) + 1), format="csc")
+        matrix, here = np.kron(np.eye(len(p) + 1), block), self.rate(t, z, segment, p)
+        for k in range(0 if self.has_switches else n):
+            step = 1e-6 * (abs(z[k]) or 1e-6 * np.abs(z[:n]).max() or 1.0)
+            moved = self.rate(t, z + step * (np.arange(len(z)) == k), segment, p)
+            matrix[n:, k] = np.nan_to_num((moved - here)[n:] / step, posinf=0, neginf=0)
+        return matrix
 
     def sides(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
         """On which side of each switching surface the state is."""

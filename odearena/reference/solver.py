@@ -76,6 +76,9 @@ class ReferenceSolver:
         seeds = np.where(np.abs(starts) > 1e-13 * highest, np.abs(starts), np.inf).min(axis=0)
         self._sizes = (sizes * np.minimum(1, seeds / sizes[0])).ravel()
         self.state_scale = min(highest, float(seeds.min()))
+        if implicit:  # a short-lived species is tiny, and yet drives the rest
+            lowest = peaks[0][peaks[0] > 1e-13 * highest].min(initial=highest)
+            self.state_scale = min(self.state_scale, max(float(lowest), 1e-6 * highest))
         self.implicit = implicit
         self.rtol = _IMPLICIT_RTOL if implicit else _EXPLICIT_RTOL
         self._max_steps = 2000 + 30 * max(solve.steps for solve in solves)

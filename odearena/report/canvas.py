@@ -21,7 +21,7 @@ from odearena.files import write_atomically
 GREY = "0.35"
 DOTS: dict[str, Any] = {"color": "black", "alpha": 0.6, "linewidth": 0, "zorder": 3}
 MOST_PANELS = 12
-_MARKERS = "osD^vP<>ph"
+_MARKERS = "osD^vP<>phd*H"  # 13, against 10 colours, so that no pair repeats
 _DASHES = ((4, 0), (3, 1.5), (1, 1.5), (8, 2, 2, 2))
 _WIDTHS = (5.0, 3.6, 2.4, 1.2, 1.8, 1.0)
 

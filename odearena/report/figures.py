@@ -1,5 +1,7 @@
-"""The figures of a run: time against error, the path of each fit, and the fits over the data."""
+"""Which figures a run gets; and those of its fits: their paths, and their curves over the data."""
 
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,62 +25,56 @@ from odearena.report.canvas import (
     theme,
     with_legend,
 )
+from odearena.report.cost_figures import scaling_figure, time_against_error
+from odearena.report.scaling import scalings
+from odearena.report.series import annotated
+from odearena.results.folder import safe_name
 from odearena.results.measurement import MEASURED
 from odearena.results.store import Run
 
 
 def draw_figures(run: Run) -> dict[str, dict[str, Path]]:
-    """For each problem, each figure's caption and file."""
-    table = run.table()
-    table = table[table["status"].isin(MEASURED)].assign(series=_series_names(table))
-    styles = styles_for(_series_names(run.table()))
-    fits, solvers = table["measure"] == "fit", table["kind"] == "solver"
-    drawings = {
-        # A network's gradient is of another loss, and its iterations are of another kind.
-        "gradient": ("Time against gradient error", solvers & (table["measure"] == "gradient")),
-        "history": ("Loss and parameters by iteration", solvers & fits),
-        "training": ("Training loss and parameters by epoch", ~solvers & fits),
-        "trajectories": ("The data, before and after the fit", fits),
-    }
-    painters = {"gradient": _time_against_error, "trajectories": _trajectories}
+    """For each problem or family of problems, each figure's caption and file."""
     files: dict[str, dict[str, Path]] = {}
+    taken: set[str] = set()
     with theme():
-        for problem in run.about["problems"]:
-            for name, (caption, chosen) in drawings.items():
-                rows = table[chosen & (table["problem"] == problem)]
-                if len(rows) and (figure := painters.get(name, _history)(run, rows, styles)):
-                    file = run.folder / "figures" / f"{run.stem(problem)}-{name}.png"
-                    save(figure, f"{problem}: {caption.lower()}", file)
-                    files.setdefault(problem, {})[caption] = file
+        for subject, name, caption, figure in _figures(run):
+            stem = run.stem(subject) if subject in run.about["problems"] else safe_name(subject)
+            names = (f"{stem}-{name}" + f"-{k}" * (k > 1) for k in count(1))
+            taken.add(free := next(each for each in names if each not in taken))
+            file = files.setdefault(subject, {})[caption] = run.folder / "figures" / f"{free}.png"
+            save(figure, f"{subject}: {caption[0].lower()}{caption[1:]}", file)
     return files
 
 
-def _series_names(table: pd.DataFrame) -> "pd.Series[str]":
-    names = table["backend"].astype(str)
-    for column in ("device", "dtype"):
-        if table[column].nunique() > 1:
-            names = names + ", " + table[column]
-    return names
-
-
-def _time_against_error(run: Run, rows: pd.DataFrame, styles: dict[str, Style]) -> Figure:
-    figure, (axes,) = panels(1, size=(7.0, 4.6))
-    rows = rows.assign(error=np.maximum(rows["gradient_error"], rows["error_floor"]).astype(float))
-    handles = []
-    for name, points in rows.sort_values("tol", kind="stable").groupby("series", sort=False):
-        style = styles[str(name)]
-        look = {"color": style.color, "marker": style.marker, "markersize": 9}
-        sns.lineplot(points, x="error", y="median_s", estimator=None, sort=False, ax=axes, **look)
-        handles.append(Line2D([], [], label=literal(str(name)), linestyle="", **look))
-    if len(wrong := rows[rows["status"] == "inaccurate"]):
-        cross: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 14, "linestyle": ""}
-        handles += axes.plot(wrong["error"], wrong["median_s"], label="inaccurate", **cross)
-    floor = rows["error_floor"].max()
-    if rows["error"].min() < 100 * floor:
-        handles.append(axes.axvline(floor, color=GREY, linestyle=":", label="reference's floor"))
-    axes.set(xscale="log", yscale="log", xlabel="gradient error", ylabel="warm time (s)")
-    axes.set(xlim=decades(rows["error"]), ylim=decades(rows["median_s"]))
-    return with_legend(figure, handles)
+def _figures(run: Run) -> Iterator[tuple[str, str, str, Figure]]:
+    table = annotated(run)
+    table["series"] = table["who"]
+    if table["dtype"].nunique() > 1:
+        table["series"] = table["who"].mask(table["dtype"] == "float32", table["who"] + ", float32")
+    measured = table["status"].isin(MEASURED)
+    styles = styles_for([*table["who"], *table["series"]])
+    target = run.about["options"].get("target_error")
+    for name, rows in table[measured].groupby("problem", sort=False):
+        problem, fits, solvers = str(name), rows["measure"] == "fit", rows["kind"] == "solver"
+        # A network's gradient is of another loss, and its iterations are of another kind.
+        gradients = rows[solvers & (rows["measure"] == "gradient")]
+        for _, alike in gradients.groupby(["dtype", "batch"], sort=False):
+            dtype, batch = alike[["dtype", "batch"]].iloc[0]
+            setting = ", float32" * (dtype == "float32") + f", batch {batch}" * bool(batch > 1)
+            figure = time_against_error(alike, styles, target)
+            yield problem, "gradient", f"Time against gradient error{setting}", figure
+        if len(chosen := rows[solvers & fits]):
+            yield problem, "history", "Loss and parameters by iteration", _history(run, chosen, styles)
+        if len(chosen := rows[~solvers & fits]):
+            caption = "Training loss and parameters by epoch"
+            yield problem, "training", caption, _history(run, chosen, styles)
+        if fits.any() and (curves := _trajectories(run, rows[fits], styles)):
+            yield problem, "trajectories", "The data, before and after the fit", curves
+    for scaling in scalings(table):
+        if scaling.rows["status"].isin(MEASURED).any():
+            caption = scaling.title.capitalize()
+            yield scaling.subject, f"by-{scaling.axis}", caption, scaling_figure(scaling, styles)
 
 
 def _history(run: Run, rows: pd.DataFrame, styles: dict[str, Style]) -> Figure:

@@ -3,12 +3,12 @@
 import re
 import shlex
 from collections.abc import Collection, Mapping
-from itertools import groupby
 from pathlib import Path
 
 import pandas as pd
 
 from odearena.files import write_atomically
+from odearena.report.cells import Comparison
 from odearena.report.tables import LEGEND, TEXT_COLUMNS, comparisons, setting
 from odearena.report.terminal import printable
 from odearena.results.store import Run
@@ -31,14 +31,18 @@ def write_markdown(run: Run, figures: Mapping[str, Mapping[str, Path]]) -> None:
     command = f"Command: {shlex.join(run.about['command'])}"
     facts = [f"Started: {run.about['started']}", command, *setting(run)]
     blocks = ["# odearena run", "\n".join(f"- {escape(line)}" for line in facts), escape(LEGEND)]
-    for problem, group in groupby(comparisons(run), key=lambda each: each.problem):
-        blocks += [f"## {escape(problem)}", escape(run.about["problems"][problem]["description"])]
+    by_subject: dict[str, list[Comparison]] = {}
+    for comparison in comparisons(run):
+        by_subject.setdefault(comparison.problem, []).append(comparison)
+    for subject, group in by_subject.items():
+        description = run.about["problems"].get(subject, {}).get("description", "")
+        blocks += [f"## {escape(subject)}", escape(description)]
         for comparison in group:
             blocks += [
                 f"### {comparison.title}",
                 markdown_table(comparison.cells, TEXT_COLUMNS),
                 "\n".join(f"- {escape(reason)}" for reason in comparison.reasons),
             ]
-        for caption, file in figures.get(problem, {}).items():
+        for caption, file in figures.get(subject, {}).items():
             blocks.append(f"![{caption}]({file.relative_to(run.folder).as_posix()})")
     write_atomically(run.folder / "report.md", "\n\n".join(filter(None, blocks)) + "\n")

@@ -1,12 +1,15 @@
 """The comparison tables as text cells, for the terminal and for Markdown alike."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
 import pandas as pd
 
+from odearena.report import cells as text
+from odearena.report.cells import Comparison, Row
+from odearena.report.precision import precision_tables, sweeps
 from odearena.report.ranking import PROCESS_NOISE, ranked
+from odearena.report.scaling import scaling_table, scalings
+from odearena.report.series import annotated, with_floor
 from odearena.results.measurement import ERROR_OF
 from odearena.results.store import Run
 
@@ -15,29 +18,29 @@ LEGEND = (
     "warm: the median, ± half the interquartile range, over n rounds. first call: building, "
     "compiling and the first run. Errors are relative; < floor means below the reference's own. "
     "Only ok rows are ranked, by time; but one whose error is over 100 × tol loses to any that is "
-    "ten times as accurate. = marks a tie, given a noise between processes of at least "
-    f"{PROCESS_NOISE:.0%}."
+    "ten times as accurate. = marks a tie, and 2–4 the places that a row could have, given a noise "
+    f"between processes of at least {PROCESS_NOISE:.0%}. work: steps of the forward solve, or all "
+    "evaluations of the rate. memory: what one warm call adds."
 )
-
-
-@dataclass(frozen=True)
-class Comparison:
-    problem: str
-    title: str
-    cells: pd.DataFrame
-    reasons: list[str]
+_MOST_TOLERANCES = 3  # with more, the sweep's tables stand for all but the first
 
 
 def comparisons(run: Run) -> Iterator[Comparison]:
-    table = run.table()
-    show_device = set(table["device"]) != {"cpu"}
+    """Family by family, and within one problem by problem."""
+    table, target = annotated(run), run.about["options"].get("target_error")
     # A network's gradient is of another loss, so only its fit competes with the solvers'.
     table["apart"] = (table["kind"] == "network") & (table["measure"] != "fit")
-    for _, of_problem in table.groupby("problem", sort=False):
-        for _, rows in of_problem.groupby(["apart", "measure", "dtype", "tol"], sort=False):
-            yield _comparison(ranked(rows), show_device=show_device)
-        if len(trained := of_problem.dropna(subset="epoch_s")):
-            yield _training(trained)
+    for _, family in table.groupby("family", sort=False):
+        for _, of_problem in family.groupby("problem", sort=False):
+            for _, rows in of_problem.groupby(["apart", "measure", "dtype", "batch"], sort=False):
+                tables = [each for _, each in rows.groupby("tol", sort=False)]
+                swept = rows["measure"].iloc[0] == "gradient" and len(tables) > _MOST_TOLERANCES
+                yield from map(_comparison, tables[:1] if swept else tables)
+            if len(trained := of_problem.dropna(subset="epoch_s")):
+                yield _training(trained)
+            for sweep in sweeps(of_problem, target):
+                yield from precision_tables(sweep, target)
+        yield from map(scaling_table, scalings(family))
 
 
 def _training(rows: pd.DataFrame) -> Comparison:
@@ -45,9 +48,9 @@ def _training(rows: pd.DataFrame) -> Comparison:
         {
             **{name: row[name] for name in ("backend", "device", "dtype", "status")},
             "epochs": str(row["evaluations"]),
-            "per epoch": seconds(row["epoch_s"]),
-            "trajectory RMSE": _error(row["trajectory_rmse"]),
-            "energy drift": _error(row["energy_drift"]),
+            "per epoch": text.seconds(row["epoch_s"]),
+            "trajectory RMSE": text.error(row["trajectory_rmse"]),
+            "energy drift": text.error(row["energy_drift"]),
         }
         for row in rows.to_dict("records")
     ]
@@ -60,56 +63,38 @@ def _title(rows: pd.DataFrame) -> str:
         return f"{first['measure']} of the networks' own loss, {first['dtype']}"
     methods = rows.sort_values("kind", ascending=False)["optimizer"].dropna().unique()
     measure = f"fit ({'; networks: '.join(methods)})" if len(methods) else first["measure"]
-    return f"{measure}, {first['dtype']}, tol {first['tol']:g}"
+    batch = f", batch {first['batch']}" if first["batch"] > 1 else ""
+    return f"{measure}, {first['dtype']}, tol {first['tol']:g}{batch}"
 
 
-def _comparison(rows: pd.DataFrame, *, show_device: bool) -> Comparison:
-    records: list[dict[Any, Any]] = rows.to_dict("records")
-    cells = pd.DataFrame([_cells(row) for row in records])
-    reasons: dict[str, list[str]] = {}
-    for row in records:
-        if row["reason"]:
-            who = f"{row['backend']} on {row['device']}" if show_device else row["backend"]
-            reasons.setdefault(row["reason"], []).append(who)
+def _comparison(rows: pd.DataFrame) -> Comparison:
+    records = ranked(with_floor(rows)).to_dict("records")
+    cells = text.tidy([_cells(row) for row in records], ["× floor", "work", "memory"])
     return Comparison(
         problem=records[0]["problem"],
         title=_title(rows),
-        cells=cells if show_device else cells.drop(columns="device"),
-        reasons=[f"{', '.join(who)}: {reason}" for reason, who in reasons.items()],
+        cells=cells if (rows["who"] != rows["backend"]).any() else cells.drop(columns="device"),
+        reasons=text.reasons((row["who"], row["reason"]) for row in records),
     )
 
 
-def _cells(row: Mapping[str, Any]) -> dict[str, str]:
+def _cells(row: Row) -> dict[str, str]:
     measured = pd.notna(row["median_s"])
     has_spread = measured and row["rounds"] > 1
     cells = {name: row[name] for name in ("rank", "backend", "device", "status")} | {
-        "warm": seconds(row["median_s"]),
+        "warm": text.seconds(row["median_s"]),
         "±": f"{row['iqr_s'] / 2 / row['median_s']:.0%}" if has_spread else "",
         "n": str(row["rounds"]) if measured else "",
-        "first call": seconds(row["first_call_s"]),
-        ERROR_OF[row["measure"]].replace("_", " "): main_error(row),
+        "× floor": text.multiple(row),
+        "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
+        ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
     }
-    if row["measure"] == "fit":
-        cells["recovery error"] = _error(row["recovery_error"])
-        cells["evals"] = str(row["evaluations"]) if measured else ""
-    return cells
-
-
-def main_error(row: Mapping[str, Any]) -> str:
-    error = row.get(ERROR_OF[row["measure"]])
-    return "< floor" if pd.notna(error) and error < row["error_floor"] else _error(error)
-
-
-def _error(value: Any) -> str:
-    return f"{value:.1e}" if pd.notna(value) else ""
-
-
-def seconds(value: Any) -> str:
-    if pd.isna(value):
-        return ""
-    value = float(f"{value:.3g}")
-    unit, factor = ("s", 1.0) if value >= 1 else ("ms", 1e3) if value >= 1e-3 else ("µs", 1e6)
-    return f"{value * factor:#.3g}".rstrip(".") + f" {unit}" if value < 1000 else f"{value:.0f} s"
+    if row["measure"] != "fit":
+        return cells | {"work": text.work(row), "memory": text.memory(row)}
+    return cells | {
+        "recovery error": text.error(row["recovery_error"]),
+        "evals": str(row["evaluations"]) if measured else "",
+    }
 
 
 def setting(run: Run) -> list[str]:
@@ -119,9 +104,11 @@ def setting(run: Run) -> list[str]:
     gpus = table.loc[table["device"] == "gpu", "device_name"].dropna().unique()
     hardware = [f"{machine['cpu_name']} ({machine['usable_cores']} cores)", *gpus]
     flagged = table.loc[table["loop_flag"].eq(other=True), "backend"].unique()
+    floors = [name for name, each in about["backends"].items() if each.get("floor")]
     versions = (f"{name} {version}" for name, version in about["versions"].items())
     return [
         f"Machine: {', '.join(hardware)}, {machine['system']}, Python {machine['python_version']}",
         f"Versions: {', '.join(versions)}",
         f"XLA loop flag: {'on for ' + ', '.join(flagged) if len(flagged) else 'off'}",
+        *(f"× floor: the time as a multiple of that of {name}" for name in floors),
     ]

@@ -7,7 +7,7 @@ from pytest_benchmark.stats import Stats
 
 from odearena.results.measurement import MEASURED, Measurement
 
-_PARAMS = ("problem", "backend", "device", "dtype", "tol")
+_PARAMS = ("problem", "backend", "device", "dtype", "tol", "batch")
 
 
 def benchmark_json(about: dict[str, Any], measurements: Iterable[Measurement]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pytest_benchmark.utils import get_commit_info
 from odearena.hardware import cpu_name, usable_cores
 
 _ALWAYS = ("odearena", "numpy", "scipy", "pytest", "pytest-benchmark")
-_COMPANIONS = {"jax": ("jaxlib",), "diffrax": ("equinox",)}
+_COMPANIONS = {"jax": ("jaxlib",), "diffrax": ("equinox",), "numba": ("llvmlite",)}
 _CHANGES_SPEED = re.compile(
     r"(XLA|JAX|EQX|TORCH|PYTORCH|ATEN|CUDA|OMP|KMP|MKL|OPENBLAS|VECLIB|NPY|NUMBA|MALLOC)_"
     r"(?!.*(TOKEN|SECRET|PASSWORD|KEY))|LD_PRELOAD|PYTHON(MALLOC|DEVMODE|TRACEMALLOC)"

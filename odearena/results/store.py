@@ -1,5 +1,6 @@
 """The folder that holds a run. docs/results.md describes the format."""
 
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ COLUMNS = [
     *("optimum_gap", "loss_error", "error_floor", "iqr_s", "process_spread", "rounds", "processes"),
     *("loss", "evaluations", "iterations", "optimizer", "device_name", "loop_flag", "atol"),
     *("kind", "epoch_s", "trajectory_rmse", "energy_drift", "max_steps", "problem_digest", "key"),
+    *("parameters", "cold", "batching", "steps", "rate_evaluations"),
+    *("peak_memory_mb", "call_memory_mb", "device_memory_mb"),
 ]
-_COUNTS = ("batch", "rounds", "processes", "evaluations", "iterations", "max_steps")
+_COUNTS = ("batch", "rounds", "processes", "evaluations", "iterations", "max_steps", "parameters", "steps", "rate_evaluations")
 _CONTENTS = (
     "results.csv",
     "benchmark.json",
@@ -36,13 +39,15 @@ class Run:
     about: dict[str, Any]  # run.json
     measurements: dict[str, Measurement] = field(default_factory=dict)  # by key
     curves: dict[str, dict[str, Any]] = field(default_factory=dict)  # by problem
+    _rows: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    _json_due: float = field(default=0.0, repr=False)
 
     @classmethod
     def create(cls, folder: Path, about: dict[str, Any], *, overwrite: bool) -> "Run":
         run = cls(folder, {"format": FORMAT, **about})
         claim(folder, "run", run.about, _CONTENTS, overwrite=overwrite)
         (folder / "logs").mkdir()
-        run._write_summaries()
+        run.write_summaries()
         return run
 
     @classmethod
@@ -65,7 +70,8 @@ class Run:
         )
         measurement.outcomes.append(outcome)
         write_json(self.folder / "measurements" / f"{key}.json", asdict(measurement))
-        self._write_summaries()
+        self._rows.pop(key, None)
+        self.write_summaries(with_json=time.monotonic() > self._json_due)
         return measurement
 
     def add_curves(self, curves: dict[str, Any]) -> None:
@@ -80,10 +86,17 @@ class Run:
         return stem if stems.count(stem.casefold()) == 1 else f"{stem}-{names.index(problem) + 1}"
 
     def table(self) -> pd.DataFrame:
-        rows = [measurement.row() for measurement in self.measurements.values()]
+        for key in self.measurements.keys() - self._rows.keys():
+            self._rows[key] = self.measurements[key].row()
+        rows = [self._rows[key] for key in self.measurements]
         return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_COUNTS, "Int64"))
 
-    def _write_summaries(self) -> None:
+    def write_summaries(self, *, with_json: bool = True) -> None:
         write_csv(self.folder / "results.csv", self.table())
-        document = benchmark_json(self.about, self.measurements.values())
-        write_json(self.folder / "benchmark.json", document)
+        if with_json:
+            began = time.monotonic()
+            document = benchmark_json(self.about, self.measurements.values())
+            write_json(self.folder / "benchmark.json", document)
+            # It holds every sample. Once that takes long, it is written for 1% of the time at most.
+            took = time.monotonic() - began
+            self._json_due = began + 100 * took * (took > 0.05)

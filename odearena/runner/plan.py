@@ -1,87 +1,115 @@
 """What a run is asked to do, and the cells that follow from it."""
 
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from itertools import product
 from typing import Any
 
-from odearena.catalog import BackendRef
+from odearena.catalog import BackendRef, builtin_folder, find_backends, load_problems
 from odearena.fitting.optimizer import Optimizer
 from odearena.frameworks import runtime
-from odearena.measure.cell import Cell, runs_by_default
+from odearena.measure.cell import DEFAULT_TOL, Cell, Task, default_backends, suits
 from odearena.model.problem import Problem
 from odearena.network.recipe import Recipe
+from odearena.results.measurement import MEASURES
 from odearena.results.provenance import provenance
 from odearena.runner.probe import find_gpu
+from odearena.runner.profiles import FINEST_FLOAT32, SWEEP, Part
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    measures: tuple[str, ...]
+    profile: str
     device: str  # "cpu", "gpu" or "all"
-    dtypes: tuple[str, ...]
-    tols: tuple[float, ...]
     optimizer: Optimizer
     max_steps: int | None
     stock: bool
     timeout: float
+    budget: float
     repeats: int
+    target_error: float | None
     network: Recipe
 
 
-@dataclass(frozen=True)
 class Plan:
-    problems: list[Problem]
-    backends: list[BackendRef]
-    options: Options
-    by_name: bool  # the backends were asked for
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = tuple(dict.fromkeys(parts))
+        self.problems: dict[str, Problem] = {}
+        self._pairs: list[tuple[Part, Problem, BackendRef]] = []
+        for part in self.parts:
+            asked = find_backends(part.backends)
+            for loaded in load_problems(part.problems):
+                problem = self.problems.setdefault(loaded.name, loaded)
+                self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
+        self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
 
-    def cells(self) -> list[Cell]:
-        o = self.options
-        if o.device == "all":  # each question takes seconds, so they are asked at once
+    def tasks(self, options: Options) -> list[Task]:
+        """Within a process, the default tolerance comes first, and then the rest from loose on."""
+        if options.device == "all":  # each question takes seconds, so they are asked at once
             with ThreadPoolExecutor() as pool:
                 pool.map(find_gpu, {ref.load().framework for ref in self.backends} - {"numpy"})
-        return [
-            Cell(problem, backend, device, dtype, tol, o.optimizer, o.max_steps, o.stock, o.network)
-            for problem, dtype, tol, backend in product(
-                self.problems, o.dtypes, o.tols, self.backends
-            )
-            if self._enters(backend, problem, tol)
-            for device in self._devices(backend)
-        ]
+        found = {
+            (task.cell.label, task.measure): task
+            for pair in self._pairs
+            for task in self._tasks_of(*pair, options)
+        }
+        order = {name: k for k, name in enumerate(dict.fromkeys(t.cell.process for t in found.values()))}
 
-    def _enters(self, backend: BackendRef, problem: Problem, tol: float) -> bool:
-        if backend.is_network and tol != self.options.tols[0]:  # it has no tolerance to sweep
-            return False
-        fits = self.options.measures != ("solve",) or not backend.is_network
-        return self.by_name or (fits and runs_by_default(backend, problem))
+        def place(task: Task) -> tuple[Any, ...]:
+            cell = task.cell
+            return order[cell.process], cell.tol != DEFAULT_TOL, -cell.tol, MEASURES.index(task.measure)
 
-    def about(self, command: list[str]) -> dict[str, Any]:
+        return sorted(found.values(), key=place)
+
+    def _tasks_of(self, part: Part, problem: Problem, ref: BackendRef, o: Options) -> Iterator[Task]:
+        # A network that was not asked for by name enters only where it has something to show.
+        unasked = ref.is_network and (not part.backends or "all" in part.backends)
+        unasked &= ref.name not in part.backends and ref.file.parent == builtin_folder("backends")
+        tols = part.tols
+        if ref.is_network:  # it has no tolerance to sweep
+            tols = (DEFAULT_TOL,) if DEFAULT_TOL in tols else tols[:1]
+        for batch, dtype, device, tol in product(part.batches, part.dtypes, _devices(ref, o), tols):
+            if part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
+                continue
+            shared = (o.optimizer, o.max_steps, o.stock, o.network)
+            cell = Cell(problem, ref, device, dtype, tol, *shared, batch)
+            for measure in cell.measures(part.measures):
+                if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
+                    yield Task(cell, measure)
+
+    def about(self, options: Options, command: list[str]) -> dict[str, Any]:
         """The content of run.json."""
         backends = [ref.load() for ref in self.backends]
         return provenance(module for each in backends for module in runtime.modules_of(each)) | {
             "command": command,
-            "options": asdict(self.options),
-            "problems": {problem.name: _describe(problem) for problem in self.problems},
+            "options": asdict(options) | {"parts": [asdict(part) for part in self.parts]},
+            "problems": {name: _describe(problem) for name, problem in self.problems.items()},
             "backends": {
-                each.name: {"description": each.description, "framework": each.framework}
+                each.name: {
+                    "description": each.description,
+                    "framework": each.framework,
+                    "floor": getattr(each, "floor", False),
+                }
                 for each in backends
             },
         }
 
-    def _devices(self, backend: BackendRef) -> list[str]:
-        if self.options.device != "all":
-            return [self.options.device]
-        framework = backend.load().framework
-        return ["cpu", "gpu"] if framework != "numpy" and find_gpu(framework).present else ["cpu"]
+
+def _devices(backend: BackendRef, options: Options) -> list[str]:
+    if options.device != "all":
+        return [options.device]
+    framework = backend.load().framework
+    return ["cpu", "gpu"] if framework != "numpy" and find_gpu(framework).present else ["cpu"]
 
 
 def _describe(problem: Problem) -> dict[str, Any]:
+    fitted = problem.parameters if problem.has_optimum else ()  # others may be thousands
     return {
         "description": problem.description,
         "digest": problem.digest(),
-        "parameters": [asdict(parameter) for parameter in problem.parameters],
-        "scored": problem.model.scored,
+        "parameters": [asdict(parameter) for parameter in fitted],
+        "scored": problem.model.scored if fitted else (),
         "readings": problem.reading_count,
         "stiff": problem.stiff,
         "notes": problem.notes,

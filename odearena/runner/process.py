@@ -64,6 +64,11 @@ class Child:
                     return event
         raise TimeoutError
 
+    def tell(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):  # that it has died is found out by listening
+            os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+
     def ending(self, patience: float = 5) -> str:
         """How the process ended, given that long to do so."""
         with suppress(subprocess.TimeoutExpired):

@@ -2,55 +2,90 @@
 
 import pickle
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from odearena.frameworks import runtime
+from odearena.measure.cell import Task
 from odearena.measure.plugin import Job
 from odearena.results.measurement import Outcome
 from odearena.runner.process import Child
 
-_START_UP_S = 60  # at least, for Python and the imports, which --timeout does not count
+_START_UP_S = 60  # at least, for Python and the imports, which no limit counts
 
 
-def supervise(job: Job, timeout: float, log: Path) -> Iterator[tuple[str, Outcome]]:
-    """One outcome for each of the job's measures, as it finishes."""
-    pending = list(job.measures)
-    while pending:
-        for measure, outcome in _one_process(replace(job, measures=tuple(pending)), timeout, log):
-            pending.remove(measure)
-            yield measure, outcome
+class Supervisor:
+    """`timeout` is for each of the job's tasks, and `budget` for all of them together."""
 
+    def __init__(self, job: Job, timeout: float, budget: float, log: Path) -> None:
+        self._job, self._timeout, self._budget, self._log = job, timeout, budget, log
+        self._pending = list(job.tasks)
+        self._spent = 0.0
 
-def _one_process(job: Job, timeout: float, log: Path) -> Iterator[tuple[str, Outcome]]:
-    cell = job.cell
-    variables = runtime.environment(cell.backend.load().framework, cell.device, stock=cell.stock)
-    see_log = f"see {log.parent.name}/{log.name}"
-    with tempfile.TemporaryDirectory(prefix="odearena-") as scratch, log.open("ab") as log_stream:
-        job_file = Path(scratch, "job.pickle")
-        job_file.write_bytes(pickle.dumps(job))
-        with Child("odearena.runner.worker", str(job_file), variables, log_stream) as child:
-            pending, running = list(job.measures), False
-            while pending:
-                limit = timeout if running else max(timeout, _START_UP_S)
-                try:
-                    event = child.next_event(limit)
-                except TimeoutError:
-                    advice = "raise --timeout or loosen --tol" if running else "it never started"
-                    lost = Outcome("timeout", f"it was stopped after {limit:g} s; {advice}")
-                    break
-                if event is None:
-                    lost = Outcome("failed", f"its process {child.ending()}; {see_log}")
-                    break
-                running = "started" in event
-                if "finished" in event:
-                    pending.remove(event["finished"])
-                    yield event["finished"], Outcome(**event["outcome"])
-            else:
-                child.ending(patience=2)  # lets pytest finish the log
-                return
-    # A process that cannot even import its library will fare no better with the next measure.
-    never_started = not running and len(pending) == len(job.measures)
-    for measure in pending if never_started else pending[:1]:
-        yield measure, lost
+    def outcomes(self) -> Iterator[tuple[Task, Outcome]]:
+        """One for each task, as it finishes."""
+        while self._pending:
+            for task, outcome in self._one_process():
+                self._pending.remove(task)
+                yield task, outcome
+
+    def _one_process(self) -> Iterator[tuple[Task, Outcome]]:
+        job = replace(self._job, tasks=tuple(self._pending))
+        cell, log = job.tasks[0].cell, self._log
+        framework = cell.backend.load().framework
+        variables = runtime.environment(framework, cell.device, stock=cell.stock)
+        with tempfile.TemporaryDirectory(prefix="odearena-") as scratch, log.open("ab") as stream:
+            job_file = Path(scratch, "job.pickle")
+            job_file.write_bytes(pickle.dumps(job))
+            with Child("odearena.runner.worker", str(job_file), variables, stream) as child:
+                lost = yield from self._listen(child, job)
+        yield from lost
+
+    def _listen(
+        self, child: Child, job: Job
+    ) -> Generator[tuple[Task, Outcome], None, list[tuple[Task, Outcome]]]:
+        """Yields what the process finishes, and returns what is lost with it."""
+        running = False
+        while self._pending:
+            left = self._budget - self._spent
+            limit = min(self._timeout, left) if running else max(self._timeout, _START_UP_S)
+            if running:
+                child.tell(repr(limit))
+            began = time.monotonic()
+            try:
+                event = child.next_event(limit)
+            except TimeoutError:
+                if running:
+                    self._spent += limit
+                    return self._out_of_time(by_budget=left <= self._timeout)
+                return self._lost(job, Outcome("timeout", f"it had not started after {limit:g} s"))
+            self._spent += (time.monotonic() - began) * running
+            if event is None:
+                see = f"see {self._log.parent.name}/{self._log.name}"
+                crash = Outcome("failed", f"its process {child.ending()}; {see}")
+                return [(self._pending[0], crash)] if running else self._lost(job, crash)
+            running = "started" in event
+            if "finished" in event:
+                yield job.tasks[event["finished"]], Outcome(**event["outcome"])
+        child.ending(patience=2)  # lets pytest finish the log
+        return []
+
+    def _lost(self, job: Job, outcome: Outcome) -> list[tuple[Task, Outcome]]:
+        """A process that cannot even import its library will fare no better with the next task."""
+        never_started = len(self._pending) == len(job.tasks)
+        return [(task, outcome) for task in self._pending[: None if never_started else 1]]
+
+    def _out_of_time(self, *, by_budget: bool) -> list[tuple[Task, Outcome]]:
+        stopped, *rest = self._pending
+        if by_budget:
+            cut = f"the cell's budget of {self._budget:g} s ran out; raise --budget"
+            return [(task, Outcome("timeout", cut)) for task in self._pending]
+        late = f"it was stopped after {self._timeout:g} s; raise --timeout or loosen --tol"
+        untried = f"not tried, since it ran past --timeout at tol {stopped.cell.tol:g}"
+        return [(stopped, Outcome("timeout", late))] + [
+            (task, Outcome("timeout", untried))
+            for task in rest
+            if task.measure == stopped.measure and task.cell.tol < stopped.cell.tol
+        ]

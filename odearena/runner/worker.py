@@ -1,39 +1,45 @@
 """A cell's process: runs the bench files under pytest, and tells the runner how each went.
 
 Standard output carries one JSON event a line. All that anything else prints goes to the log.
+Before each trial it waits for a line on standard input, with the seconds that the trial may take. So
+the runner's own work is over before any clock starts.
 """
 
 import json
 import os
 import pickle
+import queue
 import sys
 import threading
 from dataclasses import asdict
 from pathlib import Path
+from time import perf_counter
 from typing import Any, TextIO
 
 import pytest
 
 from odearena.catalog import builtin_folder
-from odearena.measure.plugin import JOB, TRIAL, Job, measure_of
+from odearena.measure.plugin import JOB, TRIAL, Job, task_of
 from odearena.measure.trial import outcome_after
 from odearena.results.provenance import speed_variables
 from odearena.runner.process import kill_group
 
 
 class _Reporter:
-    def __init__(self, job: Job, events: TextIO) -> None:
-        self._job, self._events = job, events
+    def __init__(self, job: Job, events: TextIO, grants: queue.SimpleQueue[float]) -> None:
+        self._job, self._events, self._grants = job, events, grants
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[JOB] = self._job
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        items.sort(key=lambda item: self._job.measures.index(measure_of(item)))
+        items.sort(key=self._number)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
-        self._send(started=measure_of(item))
+        self._send(started=self._number(item))
+        seconds = self._grants.get()
+        self._job.bench.deadline = perf_counter() + seconds
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
@@ -41,21 +47,26 @@ class _Reporter:
             error = call.excinfo.value if call.excinfo else None
             outcome = outcome_after(item.stash.get(TRIAL, None), error)
             outcome.details["environment"] = speed_variables()
-            self._send(finished=measure_of(item), outcome=asdict(outcome))
+            self._send(finished=self._number(item), outcome=asdict(outcome))
+
+    def _number(self, item: pytest.Item) -> int:
+        return self._job.tasks.index(task_of(item))
 
     def _send(self, **event: Any) -> None:
         print(json.dumps(event), file=self._events, flush=True)
 
 
-def _leave_with_the_runner(lifeline: int) -> None:
-    os.read(lifeline, 1)  # returns when the runner's end closes, however it died
+def _hear_the_runner(lifeline: int, grants: queue.SimpleQueue[float]) -> None:
+    for line in os.fdopen(lifeline):  # ends when the runner's end closes, however it died
+        grants.put(float(line))
     kill_group(os.getpid())
 
 
 def main(job_file: Path) -> int:
     events = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    threading.Thread(target=_leave_with_the_runner, args=(os.dup(0),), daemon=True).start()
+    grants: queue.SimpleQueue[float] = queue.SimpleQueue()
+    threading.Thread(target=_hear_the_runner, args=(os.dup(0), grants), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     job: Job = pickle.loads(job_file.read_bytes())
@@ -63,7 +74,7 @@ def main(job_file: Path) -> int:
     no_config = job_file.with_name("pytest.ini")
     no_config.write_text("[pytest]\n")
     arguments = [
-        *(str(benches / f"test_{measure}.py") for measure in job.measures),
+        *(str(benches / f"test_{measure}.py") for measure in {task.measure for task in job.tasks}),
         # None of the user's configuration, conftest files or plug-ins.
         f"--config-file={no_config}",
         f"--rootdir={benches}",
@@ -76,7 +87,7 @@ def main(job_file: Path) -> int:
         "--tb=native",
         "--verbose",
     ]
-    return int(pytest.main(arguments, plugins=[_Reporter(job, events)]))
+    return int(pytest.main(arguments, plugins=[_Reporter(job, events, grants)]))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,74 @@
+"""A problem in Python: `problem()` gives what a TOML file holds, with arrays and functions in it."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from odearena.errors import InputError, one_line, suggest
+from odearena.model.graph import Graph
+from odearena.model.xp import Traced, node_of
+from odearena.readers.expression import ExpressionError, UnknownNameError, require_finite_parts
+from odearena.readers.section import Section
+from odearena.readers.text import read_text
+
+
+def read_python(path: Path, options: Mapping[str, float]) -> Section:
+    """`options` are keyword arguments of the file's `problem`."""
+    source, names = read_text(path), {"__name__": "odearena_problem", "__file__": str(path)}
+    function: Any = _users(path, lambda: exec(compile(source, path, "exec"), names)) or names.get(
+        "problem"
+    )
+    if not inspect.isfunction(function):
+        raise InputError(f"{path}: should define a function problem(), which returns a dict")
+    known = inspect.signature(function).parameters
+    for name in options:
+        if name not in known:
+            raise InputError(f"{path}: has no option {name!r}; {suggest(name, known)}")
+    document = _users(path, lambda: function(**options))
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: problem() should return a dict, not {document!r:.60}")
+    return Section(path, _plain(document))
+
+
+def traced(function: Callable[..., Any], graph: Graph, names: Mapping[str, int]) -> int:
+    """The node for what the function returns. Its arguments are looked up by their names."""
+    known = {"t": graph.variable("t"), **names}
+    arguments = {}
+    for name, argument in inspect.signature(function).parameters.items():
+        if name in known:
+            arguments[name] = Traced(graph, known[name])
+        elif argument.default is argument.empty:
+            raise UnknownNameError(f"unknown name {name!r}; {suggest(name, known)}", name)
+    try:
+        node = node_of(graph, function(**arguments))
+    except Exception as error:  # whatever the user's code raises
+        raise ExpressionError(_located(error, function.__code__.co_filename)) from None
+    require_finite_parts(graph, node)
+    return node
+
+
+def _users(path: Path, call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{path}: {_located(error, str(path))}") from None
+
+
+def _located(error: BaseException, file: str) -> str:
+    lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == file]
+    return f"line {lines[-1]}: {one_line(error)}" if lines else one_line(error)
+
+
+def _plain(value: Any) -> Any:
+    """With the types that TOML has in place of NumPy's, of tuples and of paths."""
+    if isinstance(value, dict):
+        return {str(key): _plain(entry) for key, entry in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    return str(value) if isinstance(value, Path) else value

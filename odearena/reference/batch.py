@@ -1,0 +1,26 @@
+"""A batch: many sets of parameters at once, as in a search from many starts."""
+
+import numpy as np
+
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.reference.at_guess import AtGuess
+from odearena.reference.cache import cached_at_guess
+
+# The members repeat after this many, so that every one is checked at a cost that does not grow.
+# No library can profit from a repeat.
+_DISTINCT = 16
+
+
+def members(problem: Problem, count: int) -> Array:
+    """The guess, and then points within 10% of it and within the bounds."""
+    shifts = np.random.default_rng(0).uniform(-0.1, 0.1, (_DISTINCT, len(problem.parameters)))
+    shifts[0] = 0
+    bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
+    return np.clip(problem.guess + shifts * problem.sizes, *bounds.T)[np.arange(count) % _DISTINCT]
+
+
+def references(problem: Problem, count: int) -> tuple[AtGuess, ...]:
+    """Member k is scored against the one at k modulo their number."""
+    others = members(problem, min(count, _DISTINCT))[1:]
+    return tuple(map(cached_at_guess, [problem, *map(problem.with_guess, others)]))
