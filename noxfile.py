@@ -19,7 +19,8 @@ def install(session: nox.Session, target: str) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Run the comparison. Arguments after -- go to `odearena run`."""
-    install(session, ".")
+    # The default and the quick profile need no extra, and no one should wait for them to install.
+    install(session, "." if session.posargs in ([], ["--profile", "quick"]) else ".[all]")
     session.chdir(session.invoked_from)
     session.run("odearena", "run", *session.posargs)
 
@@ -45,7 +46,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def overhead(session: nox.Session) -> None:
     """Time each backend beside the same call written by hand."""
-    install(session, ".")
+    install(session, ".[all]")
     session.run("python", "scripts/overhead.py", *session.posargs)
 
 

@@ -1,4 +1,4 @@
-"""CasADi with SUNDIALS' CVODES: BDF, and forward sensitivities under error control."""
+"""CasADi with SUNDIALS' CVODES, and its forward sensitivities under error control."""
 
 import io
 import os
@@ -21,7 +21,7 @@ from odearena import (
 )
 
 
-def _integrator(rate: Any, settings: Settings, grid: tuple[float, ...]) -> Any:
+def _integrator(rate: Any, settings: Settings, method: str, grid: tuple[float, ...]) -> Any:
     """Over a segment's own time, from 0 to 1, so that segments with the same grid share it."""
     import casadi
 
@@ -35,26 +35,30 @@ def _integrator(rate: Any, settings: Settings, grid: tuple[float, ...]) -> Any:
         "reltol": settings.rtol,
         "abstol": settings.atol,
         "max_num_steps": settings.max_steps,
+        "linear_multistep_method": method,
+        "second_order_correction": False,  # Newton's iteration converges without, and sooner
         "disable_internal_warnings": True,
         "show_eval_warnings": False,
     }
     return casadi.integrator("solve", "cvodes", equations, 0, grid, options)
 
 
-def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
+def build(model: Model, experiment: Experiment, settings: Settings, *, method: str) -> Solver:
     import casadi
 
     functions = casadi_functions(model)
     times, rows, (count, columns) = experiment.times, experiment.rows, experiment.readings.shape
     p = casadi.MX.sym("p", len(model.parameters))
     readings, weights = (casadi.MX.sym(name, columns, count) for name in ("readings", "weights"))
-    integrator = cache(partial(_integrator, functions.rate, settings))
+    integrator = cache(partial(_integrator, functions.rate, settings, method))
     # Its controls would carry CVODES' history across a switch, so it is restarted at each.
     states = [functions.initial(times[0], experiment.inputs[0], p)]
     for ts, level, slope in experiment.segments:
         span = ts[-1] - ts[0]
         solve = integrator(tuple((ts[1:] - ts[0]) / span))
-        states.append(solve(x0=states[-1][:, -1], p=casadi.vertcat(p, ts[0], span, level, slope))["xf"])
+        states.append(
+            solve(x0=states[-1][:, -1], p=casadi.vertcat(p, ts[0], span, level, slope))["xf"]
+        )
     ys = casadi.horzcat(*states)[:, rows.tolist()]
     # Along changes of the parameters' own sizes, or atol would be far off for the sensitivities.
     sizes = np.array([each.size for each in model.parameters])
@@ -82,7 +86,9 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
         except RuntimeError as error:
             if "CV_TOO_MUCH_WORK" in str(error):
                 raise SolverError.step_limit(settings.max_steps) from None
-            cause = " ".join(re.findall(r"CV_[A-Z_]+", str(error))[:1]) or "in a member of the batch"
+            cause = (
+                " ".join(re.findall(r"CV_[A-Z_]+", str(error))[:1]) or "in a member of the batch"
+            )
             raise SolverError(f"CVODES gave up ({cause}); the solution may blow up") from None
 
     def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[Any, Array]:
@@ -110,7 +116,13 @@ BACKENDS = [
         name="casadi-cvodes",
         description="CasADi: CVODES (BDF), forward sensitivities under error control",
         requires=("casadi",),
-        build=build,
+        build=partial(build, method="bdf"),
         stiff=True,
-    )
+    ),
+    Backend(
+        name="casadi-cvodes-adams",
+        description="CasADi: CVODES (Adams, for what is not stiff), forward sensitivities",
+        requires=("casadi",),
+        build=partial(build, method="adams"),
+    ),
 ]

@@ -1,4 +1,4 @@
-"""diffrax: adaptive Runge-Kutta methods. The method and the way to a gradient are separate choices."""
+"""diffrax: adaptive Runge-Kutta methods. The method and the gradient are separate choices."""
 
 import math
 from functools import partial
@@ -12,6 +12,7 @@ def build(
 ) -> Solver:
     import diffrax
     import jax.numpy as jnp
+    import optimistix
 
     split, rate = model.split_rate("jax")
     ts, levels, slopes = (
@@ -20,6 +21,13 @@ def build(
     )
     starts = ts[experiment.edges[:-1]]
     switches = starts[1:]
+
+    solver, gains = getattr(diffrax, method)(), {}
+    if isinstance(solver, diffrax.AbstractImplicitSolver):
+        # Its default iteration keeps one Jacobian for a step, and fails so often that it takes
+        # many times the steps. The gains are those that diffrax advises for stiff problems.
+        newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
+        solver, gains = type(solver)(root_finder=newton), {"pcoeff": 0.3, "icoeff": 0.4}
 
     def field(t: Any, y: Any, p: Any) -> Any:
         # Looked up in the very times that the controller stops at, so the two cannot disagree.
@@ -30,12 +38,12 @@ def build(
         return rate(t, y, u, p)
 
     def trajectory(y0: Any, p: Any, rtol: Any, atol: Any, *, adjoint: Any) -> tuple[Any, ...]:
-        controller: Any = diffrax.PIDController(rtol=rtol, atol=atol)
+        controller: Any = diffrax.PIDController(rtol=rtol, atol=atol, **gains)
         if len(switches):
             controller = diffrax.ClipStepSizeController(controller, jump_ts=jnp.asarray(switches))
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
-            getattr(diffrax, method)(),
+            solver,
             t0=ts[0],
             t1=ts[-1],
             dt0=None,
@@ -60,7 +68,9 @@ def build(
         "forward": forward,
     }[gradient]
     twin = None if gradient == "backsolve" else forward
-    return jax_solver(chosen, model, experiment, settings, forward_mode=twin, traced_tolerances=True)
+    return jax_solver(
+        chosen, model, experiment, settings, forward_mode=twin, traced_tolerances=True
+    )
 
 
 _variant = partial(

@@ -22,7 +22,9 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
 _EXHAUSTED, _STUCK = -1, -2  # in place of a number of steps
 
 
-def _integrator(model: Model, experiment: Experiment, max_steps: int, kernels: Any, size: int) -> Any:
+def _integrator(
+    model: Model, experiment: Experiment, max_steps: int, kernels: Any, size: int
+) -> Any:
     """integrate(p, rtol, atol, scratch, zs) fills zs at the times, and gives the steps it took."""
     import numba
     from scipy.integrate import RK45  # for its tableau
@@ -46,7 +48,9 @@ def _integrator(model: Model, experiment: Experiment, max_steps: int, kernels: A
         return math.sqrt(max(state / n, rest / max(size - n, 1)) + 0 * (state + rest))  # keeps NaN
 
     @numba.njit(**_OPTIONS, _nrt=False)
-    def integrate(p: Array, rtol: float, atol: float, scratch: Array, work: Array, u: Array, zs: Array) -> int:
+    def integrate(
+        p: Array, rtol: float, atol: float, scratch: Array, work: Array, u: Array, zs: Array
+    ) -> int:
         k, z, trial, error = work, work[7], work[8], work[9]
         initial(times[0], u0, p, scratch, z)
         for i in range(size):
@@ -76,7 +80,9 @@ def _integrator(model: Model, experiment: Experiment, max_steps: int, kernels: A
                             total += a[stage, j] * k[j, i]
                         trial[i] = z[i] + step * total
                     for i in range(inputs if ramps else 0):
-                        u[i] = levels[segment, i] + slopes[segment, i] * (t - start + c[stage] * step)
+                        u[i] = levels[segment, i] + slopes[segment, i] * (
+                            t - start + c[stage] * step
+                        )
                     rate(t + c[stage] * step, trial, u, p, scratch, k[stage])
                 for i in range(size):
                     total = 0.0
@@ -128,7 +134,9 @@ def _program(model: Model, experiment: Experiment, max_steps: int, what: str) ->
     times, inputs, rows = experiment.times, experiment.inputs, experiment.rows
 
     @numba.njit(**_OPTIONS, _nrt=False)
-    def gather(p: Array, readings: Array, weights: Array, zs: Array, scratch: Array, row: Array, out: Array) -> None:
+    def gather(
+        p: Array, readings: Array, weights: Array, zs: Array, scratch: Array, row: Array, out: Array
+    ) -> None:
         for r, at in enumerate(rows):
             if plain:
                 outputs(times[at], zs[at], inputs[at], p, scratch, row)
@@ -145,13 +153,17 @@ def _program(model: Model, experiment: Experiment, max_steps: int, what: str) ->
     @numba.njit(**_OPTIONS)
     def one(p: Array, readings: Array, weights: Array, rtol: float, atol: float, out: Array) -> Any:
         scratch, zs = np.empty(scratch_size), np.empty((len(times), size))
-        steps = integrate(p, rtol, atol, scratch, np.empty((13, size)), np.empty(inputs.shape[1]), zs)
+        steps = integrate(
+            p, rtol, atol, scratch, np.empty((13, size)), np.empty(inputs.shape[1]), zs
+        )
         if steps > 0:
             gather(p, readings, weights, zs, scratch, np.empty(row_size), out)
         return steps
 
     @numba.njit(**_OPTIONS, parallel=True)
-    def many(p: Array, readings: Array, weights: Array, rtol: float, atol: float, out: Array) -> Any:
+    def many(
+        p: Array, readings: Array, weights: Array, rtol: float, atol: float, out: Array
+    ) -> Any:
         steps = np.empty(len(p), dtype=np.int64)
         for b in numba.prange(len(p)):
             steps[b] = one(p[b], readings, weights, rtol, atol, out[b])

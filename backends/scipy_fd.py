@@ -59,7 +59,12 @@ def _lsoda(field: Field, settings: Settings) -> Method:
 
 
 def build(
-    model: Model, experiment: Experiment, settings: Settings, *, method: Callable[[Field, Settings], Method], step: float
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    method: Callable[[Field, Settings], Method],
+    step: float,
 ) -> Solver:
     """A difference is taken over `step` × tol^(1/3), relative to the parameter."""
     from scipy.integrate import ODEintWarning

@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from odearena import (
     Backend,
     Experiment,
@@ -38,7 +36,12 @@ def build(
 
     def solve(field: Any, y0: Any, ts: Any, parts: Any, first_step: float | None) -> Any:
         options = {"max_num_steps": settings.max_steps, "first_step": first_step}
-        shared = {"rtol": settings.rtol, "atol": settings.atol, "method": "dopri5", "options": options}
+        shared = {
+            "rtol": settings.rtol,
+            "atol": settings.atol,
+            "method": "dopri5",
+            "options": options,
+        }
         if adjoint is None:
             return torchdiffeq.odeint(field, y0, ts, **shared)
         # Options for the backward solve take the place of the forward ones, so these are repeated.
@@ -81,20 +84,13 @@ def build(
 
         return call
 
-    guess = np.array([each.guess for each in model.parameters])
-    rates = [model.split_rate("torch"), model.split_rate("torch", ("y", "p"))]
-    if adjoint is not None and all(part.ndim == 0 for part in rates[0][0](place(guess))):
-        # The adjoint pays for each tensor in every step, so single numbers stay in one.
-        rates = [(lambda p: (p,), _of_one(model, batched=batched)) for batched in (False, True)]
-    alone, together = (partial(trajectory, split=split, rate=rate) for split, rate in rates)
+    alone, together = (
+        partial(trajectory, split=split, rate=rate)
+        for split, rate in (model.split_rate("torch"), model.split_rate("torch", ("y", "p")))
+    )
     solver = torch_solver(alone, model, experiment, settings, batch_trajectory=together)
     names = ("outputs", "loss_and_gradient", "batch_outputs", "batch_loss_and_gradient")
     return replace(solver, **{name: explained(getattr(solver, name)) for name in names})
-
-
-def _of_one(model: Model, *, batched: bool) -> Callable[..., Any]:
-    rate = model.functions("torch", batched=batched).rate
-    return lambda t, y, u, parts: rate(t, y, u, *parts)
 
 
 _BACKWARDS = "its adjoint solves the state backwards, which is unstable under strong damping"

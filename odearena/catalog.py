@@ -68,7 +68,9 @@ def load_problems(asked: Iterable[str]) -> list[Problem]:
     for text in asked:
         for problem in _load_family(text, None):
             if problems.setdefault(problem.name, problem).digest() != problem.digest():
-                raise InputError(f"{text}: another problem is named {problem.name!r} too; rename one")
+                raise InputError(
+                    f"{text}: another problem is named {problem.name!r} too; rename one"
+                )
     return list(problems.values())
 
 

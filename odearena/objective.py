@@ -28,7 +28,9 @@ class Objective:
             return None
         other = copy(self)
         other._solvers = [make(settings.rtol, settings.atol) for make in makers]
-        other._parts = [(new, *old[1:]) for new, old in zip(other._solvers, self._parts, strict=True)]
+        other._parts = [
+            (new, *old[1:]) for new, old in zip(other._solvers, self._parts, strict=True)
+        ]
         return other
 
     def with_data(self, problem: Problem) -> "Objective":

@@ -9,6 +9,7 @@ from odearena.frameworks import runtime
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+os.environ.setdefault("NUMBA_OPT", "1")  # no test is timed, and this compiles sooner
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,14 +4,13 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from odearena.catalog import builtin_backends, load_problem
+from odearena.catalog import builtin_backends, builtin_problems, load_problem
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
 from odearena.objective import Objective
@@ -22,6 +21,15 @@ CASES = ROOT / "tests" / "cases"
 # Other people's measurements, which the repository cannot hold.
 MEASURED = Path(os.environ.get("ODEARENA_MEASURED", ROOT.parent / "shared" / "cases" / "measured"))
 SOLVERS = ["diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"]
+# The other solvers, by how long a test waits for them to compile.
+NOTHING_TO_COMPILE = [
+    *("casadi-cvodes", "casadi-cvodes-adams", "scipy-lsoda-fd"),
+    *("torchdiffeq-backprop", "torchdiffeq-seminorm", "torchode-tsit5"),
+]
+COMPILED = [
+    *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-tsit5-forward"),
+    *("numba-dopri5", "torchode-tsit5-compiled"),
+]
 NETWORKS = ["pinn-jax", "pinn-torch"]
 CORE = ["pendulum", "pinn-pendulum", "pvtol"]
 
@@ -47,7 +55,9 @@ def case(folder, name):
     if not directory.is_dir():
         pytest.skip("set ODEARENA_MEASURED to a folder with the measured cases")
     expected = json.loads((directory / "expected.json").read_text())[name]
-    return load_problem(name if folder == "core" else str(directory / f"{name}.toml")), expected
+    return load_problem(
+        name if name in builtin_problems() else str(directory / f"{name}.toml")
+    ), expected
 
 
 def gradient_error(problem, gradient, expected):
@@ -61,11 +71,6 @@ def objective(problem, backend, tol=1e-8, **options):
     runtime.start(cell.backend.load(), "cpu", cell.dtype)
     settings = cell.settings(cached_at_guess(problem).state_scale)
     return Objective(cell.backend.load(), problem, settings)
-
-
-def with_guess(problem, guess):
-    parameters = tuple(replace(p, guess=g) for p, g in zip(problem.parameters, guess, strict=True))
-    return replace(problem, model=replace(problem.model, parameters=parameters))
 
 
 def odearena(*words, cwd, env=None):

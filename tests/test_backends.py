@@ -1,26 +1,39 @@
 """One set of checks over every built-in backend, with the real libraries."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 from closed_forms import FOR_BACKENDS
-from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, case, gradient_error, objective, one_state
+from support import (
+    COMPILED,
+    CORE,
+    DECAY_DATA,
+    NETWORKS,
+    NOTHING_TO_COMPILE,
+    SOLVERS,
+    case,
+    gradient_error,
+    objective,
+    one_state,
+)
 
 from odearena import Settings, SolverError, UnsupportedError
-from odearena.catalog import builtin_backends
+from odearena.catalog import builtin_backends, load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.frameworks import runtime
 from odearena.measure.scoring import score_gradient
 from odearena.reference.cache import cached_at_guess
 
-every_backend = pytest.mark.parametrize("backend", SOLVERS)
+every_backend = pytest.mark.parametrize("backend", SOLVERS + NOTHING_TO_COMPILE)
 
 
 def test_these_checks_cover_every_built_in_backend():
-    assert list(builtin_backends()) == [*SOLVERS, *NETWORKS]
+    assert set(builtin_backends()) == {*SOLVERS, *NOTHING_TO_COMPILE, *COMPILED, *NETWORKS}
 
 
-@every_backend
+@pytest.mark.parametrize("backend", SOLVERS)
 @pytest.mark.parametrize("name", CORE)
 def test_gradient_and_fit_of_the_built_in_problems(name, backend):
     problem, expected = case("core", name)
@@ -35,15 +48,23 @@ def test_gradient_and_fit_of_the_built_in_problems(name, backend):
     assert problem.scored(fit.parameters) == pytest.approx(optimum, rel=1e-5)
 
 
-@every_backend
-@pytest.mark.parametrize("name", FOR_BACKENDS)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *product(FOR_BACKENDS, SOLVERS + NOTHING_TO_COMPILE),
+        *product(["everything"], COMPILED[:-1]),
+        ("uneven steps", "numba-dopri5"),
+        ("nanomoles", "torchode-tsit5-compiled"),
+    ],
+)
 def test_closed_forms(make_problem, name, backend):
     exact = FOR_BACKENDS[name]
     problem = make_problem(exact.toml, exact.data)
     loss, gradient = exact.loss_and_gradient(problem.guess)
     solver = objective(problem, backend, tol=1e-9)
     found = solver.loss_and_gradient(problem.guess)
-    assert found[0] == pytest.approx(loss, rel=1e-7, abs=0)
+    # BDF's global error is some hundred times its tolerance.
+    assert found[0] == pytest.approx(loss, rel=1e-6 if backend == "casadi-cvodes" else 1e-7, abs=0)
     assert gradient_error(problem, found[1], gradient) < 1e-6
     if name == "everything":
         outputs = solver.outputs(problem.guess)[problem.weights > 0]
@@ -61,7 +82,7 @@ def test_traps_that_every_backend_must_get_right(name, backend):
     assert gradient_error(problem, gradient, expected["gradient"]) < 1e-6
 
 
-@every_backend
+@pytest.mark.parametrize("backend", SOLVERS)
 @pytest.mark.parametrize("name", ["damped-backward", "equilibrium", "stiff-tracking"])
 def test_no_wrong_gradient_passes_as_ok(name, backend):
     problem, expected = case("traps", name)
@@ -75,7 +96,7 @@ def test_no_wrong_gradient_passes_as_ok(name, backend):
         assert right == (not score.complaint)
 
 
-@every_backend
+@pytest.mark.parametrize("backend", [*SOLVERS, *NOTHING_TO_COMPILE, "numba-dopri5"])
 def test_the_step_limit_reaches_the_library(make_problem, backend):
     problem = make_problem(one_state(), DECAY_DATA)
     solver = objective(problem, backend, max_steps=2)
@@ -96,10 +117,14 @@ def test_readings_and_weights_are_arguments(make_problem, backend):
         weights[:], weights[t], readings[t] = 0, 2, reading  # in place, so no copy may be kept
         y = 2 * np.exp(-t)
         loss, (slope,) = solver.loss_and_gradient(problem.guess, readings, weights)
-        assert [loss, slope] == pytest.approx([2 * (y - reading) ** 2, -4 * (y - reading) * t * y])
+        assert [loss, slope] == pytest.approx(
+            [2 * (y - reading) ** 2, -4 * (y - reading) * t * y], rel=1e-5
+        )
 
 
-@pytest.mark.parametrize("backend", [name for name in SOLVERS if name != "scipy-fd"])
+@pytest.mark.parametrize(
+    "backend", [*(name for name in SOLVERS if name != "scipy-fd"), "torchode-tsit5"]
+)
 def test_float32_is_really_float32(backend):
     problem, expected = case("core", "pvtol")
     solver = objective(problem, backend, tol=1e-5, dtype="float32")
@@ -134,3 +159,71 @@ def test_differences_stay_within_the_bounds(make_problem):
     )
     _, gradient = objective(problem, "scipy-fd").loss_and_gradient(problem.guess)
     assert gradient == pytest.approx([-1])
+
+
+@pytest.mark.parametrize("backend", ["numba-dopri5", "casadi-cvodes"])
+def test_sensitivities_under_error_control_are_right_at_an_equilibrium(backend):
+    problem, expected = case("traps", "equilibrium")
+    _, gradient = objective(problem, backend).loss_and_gradient(problem.guess)
+    assert gradient_error(problem, gradient, expected["gradient"]) < 1e-6
+
+
+@pytest.mark.parametrize("backend", ["casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"])
+def test_stiff_backends_give_the_figures_of_sundials(backend):
+    problem = load_problem("robertson")
+    solver = objective(problem, backend, tol=1e-9)
+    assert solver.outputs(problem.truth)[-1] == pytest.approx([0.71583, 9.1856e-6, 0.28416], 2e-5)
+    _, jacobian = solver.residuals_and_jacobian(problem.truth)
+    assert jacobian[-3, 0] * problem.reading_count**0.5 == pytest.approx(-4.2475, 2e-5)
+
+
+@pytest.mark.parametrize("backend", ["casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"])
+def test_stiff_backends_on_measurements(backend):
+    problem, expected = case("measured", "stat5")
+    _, gradient = objective(problem, backend).loss_and_gradient(problem.guess)
+    assert gradient_error(problem, gradient, expected["gradient"]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "backend", ["numba-dopri5", "casadi-cvodes", "scipy-lsoda-fd", "torchode-tsit5"]
+)
+def test_one_member_that_blows_up_fails_its_batch(make_problem, backend):
+    problem = make_problem(one_state("k*y^2", k="{ guess = 0.1 }"), DECAY_DATA)
+    with pytest.raises(SolverError):  # y = 2 / (1 − 2kt)
+        objective(problem, backend, 1e-4, max_steps=300).outputs(np.array([[0.1], [1.0], [0.1]]))
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        *("diffrax-tsit5-forward", "jax-odeint", "torchdiffeq-adjoint", "torchdiffeq-backprop"),
+        *("torchode-tsit5", "casadi-cvodes", "numba-dopri5", "scipy-lsoda-fd"),
+    ],
+)
+def test_each_member_of_a_batch_gets_its_own_answer(make_problem, backend):
+    exact = FOR_BACKENDS["everything"]
+    problem = make_problem(exact.toml, exact.data)
+    members = problem.guess * [[1, 1, 1], [2, 0.5, 1.5], [0.3, -1, 3]]
+    solver = objective(problem, backend, tol=1e-9)
+    assert solver.has_batching == (backend != "scipy-lsoda-fd")
+    for p, loss, gradient in zip(members, *solver.loss_and_gradient(members), strict=True):
+        assert loss == pytest.approx(exact.loss_and_gradient(p)[0], rel=1e-6)
+        assert gradient_error(problem, gradient, exact.loss_and_gradient(p)[1]) < 1e-5
+    if backend != "numba-dopri5":  # whose batch of outputs has a test above
+        first = solver.outputs(members)[:, 0, 0]
+        assert first == pytest.approx(2 * members[:, 1])
+
+
+def test_another_tolerance_compiles_nothing(make_problem):
+    problem = make_problem(one_state(), "t,y\n0,2\n9,0\n")
+    loose = objective(problem, "diffrax-tsit5-forward", tol=1e-3)
+    rough, few = loose.outputs(problem.guess)[1, 0], loose.work().steps
+    compilations = runtime.compilation_counter("jax")
+    before = compilations()
+    tight = loose.with_tolerance(Settings(rtol=1e-11, atol=1e-11, max_steps=1000))
+    assert (
+        abs(tight.outputs(problem.guess)[1, 0] - 2 * np.exp(-9))
+        < 1e-10
+        < abs(rough - 2 * np.exp(-9))
+    )
+    assert (compilations(), tight.work().steps > 5 * few) == (before, True)

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 import jax
+import numpy as np
 import pytest
 import torch
 import torchdiffeq
 from closed_forms import FOR_BACKENDS
-from support import SOLVERS, case, gradient_error
+from support import case, gradient_error
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from odearena import Settings, SolverError
@@ -58,7 +59,7 @@ def test_the_gradient_lowers_for_cuda(name, monkeypatch):
     jitted, jit = {}, jax.jit
 
     def remember(function, **options):
-        jitted[getattr(function, "__name__", "")] = function
+        jitted.setdefault(getattr(function, "__name__", ""), function)
         return jit(function, **options)
 
     problem = load_problem("pvtol")
@@ -67,8 +68,9 @@ def test_the_gradient_lowers_for_cuda(name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "jit", remember)
         load(name).build(problem.model, experiment, SETTINGS)
+    tols = np.array([1e-8, 1e-8]) if name.startswith("diffrax") else None
     traced = jit(jitted["packed_gradient"]).trace(
-        problem.guess, experiment.readings, experiment.weights
+        problem.guess, tols, experiment.readings, experiment.weights
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "stablehlo.while" in text
@@ -106,7 +108,9 @@ def test_torch_keeps_every_tensor_on_the_device(make_problem, monkeypatch):
     objective.check_placement()
 
 
-@pytest.mark.parametrize("name", [name for name in SOLVERS if name != "scipy-fd"])
+@pytest.mark.parametrize(
+    "name", [name for name in builtin_backends() if name.startswith(("diffrax", "jax", "torch"))]
+)
 def test_on_a_real_gpu(name):
     try:
         card = runtime.start(load(name), "gpu", "float64")

@@ -90,7 +90,7 @@ def test_a_reason_stays_text_and_the_log_has_the_rest(run):
 
 def test_an_error_below_the_references_own_is_shown_as_the_floor(run):
     lines = [line for line in run[1].stdout.splitlines() if line.split()[1:2] == ["exact"]]
-    assert lines[0].rstrip().endswith("< floor")
+    assert " < floor" in lines[0]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import case, objective, with_guess
+from support import case, objective
 
 from odearena import SolverError
 from odearena.catalog import load_problem
@@ -33,7 +33,7 @@ def test_the_published_pvtol_fit():
 
 
 def test_the_default_optimisers_get_past_where_gradient_descent_stalls():
-    problem = with_guess(load_problem("pendulum"), [3.42, 7.81])
+    problem = load_problem("pendulum").with_guess([3.42, 7.81])
     assert fit(problem, Optimizer("gd", 1000, 0.01)).parameters == pytest.approx(
         [2.1, 8.25], abs=0.01
     )

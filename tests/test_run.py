@@ -130,7 +130,7 @@ def test_a_problem_without_a_solution_says_where_it_fails(tmp_path):
 
 def test_plain_pytest_runs_the_benches_and_fails_a_wrong_gradient(tmp_path):
     command = [sys.executable, "-m", "pytest", "benches", "-k", "gradient"]
-    command += ["--problem", CASES / "traps" / "equilibrium.toml", "--backend", "diffrax-tsit5"]
+    command += ["--problem", "equilibrium", "--backend", "diffrax-tsit5"]
     command += ["--backend", "scipy-fd", f"--benchmark-json={tmp_path / 'b.json'}"]
     env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)

@@ -9,8 +9,8 @@ from odearena.catalog import load_problem
 from odearena.fitting.search import Fit, Iterate
 from odearena.measure.scoring import fairest_optimum, score_fit, score_gradient
 from odearena.reference.cache import cached_at_guess, cached_optimum
+from odearena.report.cells import seconds
 from odearena.report.ranking import ranked
-from odearena.report.tables import seconds
 from odearena.results.measurement import Measurement, Outcome
 
 
@@ -82,6 +82,12 @@ def test_a_difference_within_the_noise_is_a_tie_until_there_are_more_processes()
     rows = [("a", "ok", 1.3, 1e-7), ("b", "ok", 1.0, 1e-7)]
     assert ranks(*rows) == [["b", "1="], ["a", "1="]]
     assert ranks(*rows, processes=20) == [["b", "1"], ["a", "2"]]
+
+
+def test_rows_that_cannot_be_separated_share_a_place():
+    # b is within the noise of both a and c, which differ.
+    rows = [("a", "ok", 1.0, 0), ("b", "ok", 1.6, 0), ("c", "ok", 2.6, 0), ("d", "ok", 9.0, 0)]
+    assert ranks(*rows) == [["a", "1–2"], ["b", "1–3"], ["c", "2–3"], ["d", "4"]]
 
 
 def test_each_process_counts_once_and_the_worst_one_speaks():

@@ -205,7 +205,9 @@ def _tolerance(text: str) -> float:
 
 
 def _batch(text: str) -> int:
-    return int(_number(text, lambda n: 1 <= n <= 1e6 and n % 1 == 0, "a whole number from 1 to 1e6"))
+    return int(
+        _number(text, lambda n: 1 <= n <= 1e6 and n % 1 == 0, "a whole number from 1 to 1e6")
+    )
 
 
 def _count(text: str) -> int:

@@ -16,7 +16,10 @@ from odearena.runner.probe import find_gpu
 
 def command(args: argparse.Namespace) -> int:
     backends = [ref.load() for ref in find_backends(["all"])]
-    problems = [{"problem": each.name, "about": each.description} for each in load_problems(builtin_problems())]
+    problems = [
+        {"problem": each.name, "about": each.description}
+        for each in load_problems(builtin_problems())
+    ]
     devices = [{"device": "cpu", "status": "ok", "about": f"{cpu_name()}, {usable_cores()} cores"}]
     for framework in dict.fromkeys(each.framework for each in backends):
         if framework != "numpy":

@@ -21,8 +21,7 @@ from odearena.runner.profiles import PROFILES, SWEEP
 
 
 def command(args: argparse.Namespace) -> int:
-    profile = PROFILES[args.profile]
-    plan = Plan([replace(part, **_given(args)) for part in profile.parts])
+    plan = Plan([replace(part, **_given(args)) for part in PROFILES[args.profile]])
     optimizer, recipe = chosen_methods(args, plan.backends, "lbfgs")
     options = Options(
         profile=args.profile,
@@ -31,7 +30,6 @@ def command(args: argparse.Namespace) -> int:
         max_steps=args.max_steps,
         stock=args.stock,
         timeout=args.timeout,
-        budget=args.budget or profile.budget,
         repeats=args.repeats,
         target_error=args.target_error,
         network=recipe,
@@ -73,8 +71,10 @@ def _given(args: argparse.Namespace) -> dict[str, Any]:
         "tols": SWEEP if sweep else args.tol,
         "dtypes": args.dtype,
         "batches": args.batch,
+        "budget": args.budget,
     }
-    return {name: value for name, value in given.items() if value}
+    named = {"without": ()} if args.backend else {}
+    return {name: value for name, value in given.items() if value} | named
 
 
 def _report(folder: Path) -> None:

@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from functools import cache
 
@@ -34,13 +35,15 @@ def require_usable(backend: Plugin, device: str, dtype: str) -> None:
     for module in modules_of(backend):
         if importlib.util.find_spec(module.partition(".")[0]) is None:
             what = f"odearena's {module} extra" if module in _EXTRAS else "it"
-            raise UnavailableError(f"{module} is not installed; install {what} to measure this backend")
+            raise UnavailableError(
+                f"{module} is not installed; install {what} to measure this backend"
+            )
 
 
 def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, str]:
     """Variables that must be set before the framework starts."""
-    if framework != "jax":
-        return {}
+    if framework != "jax":  # torch.compile has a cache too
+        return {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"} if framework == "torch" else {}
     variables = {
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # or a first call is not cold
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -108,13 +111,19 @@ def wake(framework: Framework, device: str) -> str:
 
 @cache
 def compilation_counter(framework: Framework) -> Callable[[], int]:
-    """Counts what JAX has traced or compiled since the counter was first asked for."""
+    """Counts what JAX and torch.compile trace or compile."""
     events: list[str] = []
 
     def listen(event: str, duration_secs: float, **_: str | int) -> None:
         if event.startswith("/jax/core/compile/"):
             events.append(event)
 
+    def graphs() -> int:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        return int(dynamo.counters["stats"]["unique_graphs"]) if dynamo else 0
+
+    if framework == "torch":
+        return graphs
     if framework == "jax":
         import jax.monitoring
 

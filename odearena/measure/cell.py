@@ -28,6 +28,7 @@ class Cell:
     stock: bool = False
     recipe: Recipe = field(default_factory=Recipe)  # of a network
     batch: int = 1
+    budget: float = math.inf  # seconds for all that its process measures
 
     @property
     def process(self) -> str:

@@ -57,7 +57,9 @@ class SolverEntrant:
         score = partial(scoring.score_outputs, self._cell.problem, tol=self._cell.tol)
         return self._worst("solution_error", score, references, outputs)
 
-    def score_gradient(self, references: Sequence[AtGuess], loss: Any, gradient: Array) -> scoring.Score:
+    def score_gradient(
+        self, references: Sequence[AtGuess], loss: Any, gradient: Array
+    ) -> scoring.Score:
         score = partial(scoring.score_gradient, tol=self._cell.tol)
         return self._worst("gradient_error", score, references, loss, gradient)
 
@@ -67,7 +69,9 @@ class SolverEntrant:
         """A batch is as good as its worst member."""
         by_member = zip(*answers, strict=True) if self._cell.batch > 1 else [answers]
         scores = [score(right, *answer) for right, answer in zip(cycle(references), by_member)]
-        worst: scoring.Score = max(scores, key=lambda each: (each.complaint != "", each.errors[error]))
+        worst: scoring.Score = max(
+            scores, key=lambda each: (each.complaint != "", each.errors[error])
+        )
         return worst
 
     def score_fit(self, optimum: Optimum, fit: Fit) -> scoring.Score:
@@ -160,7 +164,9 @@ class NetworkEntrant:
         residuals = (outputs - experiment.readings) / problem.model.sigmas
         return float(np.mean(residuals[experiment.weights > 0] ** 2))
 
-    def score_gradient(self, references: Sequence[AtGuess], loss: float, gradient: Array) -> scoring.Score:
+    def score_gradient(
+        self, references: Sequence[AtGuess], loss: float, gradient: Array
+    ) -> scoring.Score:
         check = GradientCheck(self._network, self.start)
         against = replace(references[0], loss=check.loss, gradient=check.gradient)
         return scoring.score_gradient(against, loss, check.project(gradient), self._cell.tol)

@@ -15,7 +15,7 @@ _MB = 1e6
 
 
 def memory_of(call: Callable[[], object], framework: Framework, device: str) -> dict[str, float]:
-    """The columns for it. Only Linux lets a process's peak be reset, so elsewhere there are none."""
+    """The columns for it. Only Linux lets a process's peak be reset, so others have none."""
     on_gpu = device.startswith("gpu")
     if on_gpu and framework == "torch":
         sys.modules["torch"].cuda.reset_peak_memory_stats(torch_device(device))

@@ -86,7 +86,9 @@ def trial(request: pytest.FixtureRequest, cell: str, benchmark: Any) -> Trial:
         bench = request.config.stash[JOB].bench
     else:
         problem, fits = task.cell.problem, task.measure == "fit" and not task.cell.lacks("fit")
-        bench = Bench(references(problem, task.cell.batch), cached_optimum(problem) if fits else None)
+        bench = Bench(
+            references(problem, task.cell.batch), cached_optimum(problem) if fits else None
+        )
     made = request.node.stash[TRIAL] = Trial(task, benchmark, bench)
     return made
 

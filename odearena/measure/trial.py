@@ -62,7 +62,9 @@ class Trial:
         self._entrant = entrant_for(cell, bench.references[0].state_scale)
         self._outcome.values |= self._entrant.columns
         self._outcome.details |= self._entrant.details(None)
-        self.guess: Array = self._entrant.start  # a row for each member of a batch; a network's weights
+        self.guess: Array = (
+            self._entrant.start
+        )  # a row for each member of a batch; a network's weights
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""

@@ -45,7 +45,9 @@ def structural(xp: Any, node: Node, args: Sequence[Node], leads: Sequence[bool])
 def with_lead(xp: Any, vector: Any, lead: Shape) -> Any:
     if vector.shape[:-1] == lead:
         return vector
-    return xp.broadcast_to(vector, (*np.broadcast_shapes(lead, vector.shape[:-1]), vector.shape[-1]))
+    return xp.broadcast_to(
+        vector, (*np.broadcast_shapes(lead, vector.shape[:-1]), vector.shape[-1])
+    )
 
 
 def take(xp: Any, shape: Shape, positions: Indices) -> Operation:

@@ -76,7 +76,10 @@ def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
             return [graph.take(cotangent, p) for p in np.split(np.arange(ends[-1]), ends[:-1])]
         case "matmul":
             inner = graph.shape(args[1])[0]
-            a, b = graph.places(args[0]).reshape(-1, inner), graph.places(args[1]).reshape(inner, -1)
+            a, b = (
+                graph.places(args[0]).reshape(-1, inner),
+                graph.places(args[1]).reshape(inner, -1),
+            )
             g = graph.reshape(cotangent, (len(a), b.shape[1]))
             products = (
                 graph.matmul(g, graph.take(args[1], b.T)),

@@ -173,7 +173,7 @@ class Graph:
         return self._intern(Node("matmul", (a, b), shape=self.shape(a)[:-1] + self.shape(b)[1:]))
 
     def concatenate(self, nodes: Iterable[int]) -> int:
-        """One vector of all their entries. Neighbours that come from one array are taken at once."""
+        """One vector of all their entries. Neighbours from one array are taken at once."""
         runs: list[tuple[int, list[int]]] = []
         wholes = {name: self.length(name) for name in VARIABLES[1:]}
         for node in nodes:

@@ -80,16 +80,21 @@ class Model:
     ) -> tuple[Function, Function]:
         """`split(p)`, and a rate that takes its result in place of p.
 
-        That is a tuple of the numbers and arrays which the rate uses, so that no step has to cut
-        them out of p or pad their gradients. Those of t, y, u and p that `leading` names have a
-        leading axis, for the members of a batch.
+        That is a tuple of the arrays which the rate uses, so that no step has to cut them out of
+        p or pad their gradients. Those of t, y, u and p that `leading` names have a leading axis,
+        for the members of a batch.
         """
         graph = Graph(self.nodes)
         roots = self.rate_nodes
         needed = graph.needed([graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
         parts = [node for node in needed if graph.nodes[node].op == "p"]
+        if not any(map(graph.shape, parts)):  # single numbers are as fast, or faster, in one vector
+            whole = generate(graph, roots, "t, y, u, p", framework, leading=leading)
+            return lambda p: (p,), lambda t, y, u, parts: whole(t, y, u, *parts)
         xp = importlib.import_module("jax.numpy" if framework == "jax" else framework)
-        cuts = [array_ops.take(xp, (len(self.parameters),), graph.nodes[k].positions) for k in parts]
+        cuts = [
+            array_ops.take(xp, (len(self.parameters),), graph.nodes[k].positions) for k in parts
+        ]
         rate = generate(graph, roots, "t, y, u, p", framework, leading=leading, parts=parts)
         return lambda p: tuple(cut(p) for cut in cuts), rate
 
@@ -137,7 +142,9 @@ class Problem:
         return bool(self.model.scored) and len(self.parameters) <= MOST_ANALYSED
 
     def with_guess(self, p: Array) -> "Problem":
-        moved = (replace(old, guess=float(new)) for old, new in zip(self.parameters, p, strict=True))
+        moved = (
+            replace(old, guess=float(new)) for old, new in zip(self.parameters, p, strict=True)
+        )
         return replace(self, model=replace(self.model, parameters=tuple(moved)))
 
     def named(self, p: Array) -> dict[str, float]:

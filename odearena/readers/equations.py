@@ -137,7 +137,12 @@ def _read_fitted(entry: Section) -> tuple[Shape, list[Parameter]]:
             raise entry.error(key, f"has the shape {given.shape}, and guess has {guesses.shape}")
         return np.broadcast_to(given, guesses.shape)
 
-    columns = (guesses, beside("truth", math.nan), beside("min", -math.inf), beside("max", math.inf))
+    columns = (
+        guesses,
+        beside("truth", math.nan),
+        beside("min", -math.inf),
+        beside("max", math.inf),
+    )
     log = "scale" in entry and entry.choice("scale", ("linear", "log")) == "log"
     found = []
     for name, guess, truth, lower, upper in zip(

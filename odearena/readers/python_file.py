@@ -1,4 +1,4 @@
-"""A problem in Python: `problem()` gives what a TOML file holds, with arrays and functions in it."""
+"""A problem in Python: `problem()` gives what a TOML file holds, with arrays and functions."""
 
 import inspect
 import traceback

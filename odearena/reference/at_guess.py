@@ -71,5 +71,7 @@ def solve_at_guess(problem: Problem) -> AtGuess:
         gradient=Target.between(fine.gradient, coarse.gradient, exact * steepness, problem.sizes),
         method="Radau" if solver.implicit else "DOP853",
         state_scale=solver.state_scale,
-        unidentifiable=Identifiability(problem, problem.guess, fine).groups() if problem.has_optimum else None,
+        unidentifiable=Identifiability(problem, problem.guess, fine).groups()
+        if problem.has_optimum
+        else None,
     )

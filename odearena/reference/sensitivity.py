@@ -33,7 +33,9 @@ class SensitivitySystem:
         for node in graph.needed(model.rate_nodes):
             op, args, *_ = graph.nodes[node]
             if op in ("less", "less_equal", "sign") and graph.depends_on([node]) - {"t"}:
-                surfaces += graph.entries(args[0] if op == "sign" else graph.apply("subtract", *args))
+                surfaces += graph.entries(
+                    args[0] if op == "sign" else graph.apply("subtract", *args)
+                )
         surfaces = list(dict.fromkeys(surfaces))
         self.has_switches = bool(surfaces)
         self._surface_values = generate(graph, surfaces, "t, y, u, p", "numpy")

@@ -18,7 +18,9 @@ from odearena.results.measurement import MEASURED
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
 
 
-def time_against_error(rows: pd.DataFrame, styles: dict[str, Style], target: float | None) -> Figure:
+def time_against_error(
+    rows: pd.DataFrame, styles: dict[str, Style], target: float | None
+) -> Figure:
     figure, (axes,) = panels(1, size=(7.0, 4.6) if rows["who"].nunique() < 7 else (8.6, 6.4))
     rows = rows.assign(error=np.maximum(rows["gradient_error"], rows["error_floor"]).astype(float))
     handles = _draw(axes, rows, "tol", "error", "median_s", styles)

@@ -65,7 +65,12 @@ def _figures(run: Run) -> Iterator[tuple[str, str, str, Figure]]:
             figure = time_against_error(alike, styles, target)
             yield problem, "gradient", f"Time against gradient error{setting}", figure
         if len(chosen := rows[solvers & fits]):
-            yield problem, "history", "Loss and parameters by iteration", _history(run, chosen, styles)
+            yield (
+                problem,
+                "history",
+                "Loss and parameters by iteration",
+                _history(run, chosen, styles),
+            )
         if len(chosen := rows[~solvers & fits]):
             caption = "Training loss and parameters by epoch"
             yield problem, "training", caption, _history(run, chosen, styles)

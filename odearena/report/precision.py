@@ -30,7 +30,9 @@ def at_target(sweep: pd.DataFrame, target: float) -> pd.DataFrame:
     order = sweep.assign(missed=~reached, by=sweep["median_s"].where(reached, error))
     best = order.sort_values(["missed", "by"], kind="stable").drop_duplicates("who").sort_index()
     short = best["missed"] & (best["status"] == "ok")
-    return ranked(with_floor(best.assign(status=best["status"].mask(short, "not reached"))), by_time=True)
+    return ranked(
+        with_floor(best.assign(status=best["status"].mask(short, "not reached"))), by_time=True
+    )
 
 
 def precision_tables(sweep: pd.DataFrame, target: float | None) -> Iterator[Comparison]:
@@ -38,15 +40,21 @@ def precision_tables(sweep: pd.DataFrame, target: float | None) -> Iterator[Comp
     setting = first["dtype"] + f", batch {first['batch']}" * bool(first["batch"] > 1)
     best = at_target(sweep, target).to_dict("records")
     cells = text.tidy([_cells(row) for row in best], ["× floor", "work", "memory"])
-    yield Comparison(first["problem"], f"time to a gradient error of {target:g}, {setting}", cells, [])
+    yield Comparison(
+        first["problem"], f"time to a gradient error of {target:g}, {setting}", cells, []
+    )
 
     grid = {row["who"]: {"backend": row["who"]} for row in best}
     by_tolerance = sweep.sort_values("tol", ascending=False, kind="stable").to_dict("records")
     for row in by_tolerance:
         shown = text.main_error(row) + "!" * (row["status"] == "inaccurate")
-        grid[row["who"]][f"{row['tol']:.3g}"] = shown if row["status"] in MEASURED else row["status"]
+        grid[row["who"]][f"{row['tol']:.3g}"] = (
+            shown if row["status"] in MEASURED else row["status"]
+        )
     # Of a backend's inaccurate rows, the tightest one speaks for all.
-    faults = {(row["who"], row["status"] == "inaccurate" or row["reason"]): row for row in by_tolerance}
+    faults = {
+        (row["who"], row["status"] == "inaccurate" or row["reason"]): row for row in by_tolerance
+    }
     reasons = text.reasons((row["who"], row["reason"]) for row in faults.values())
     title = f"gradient error by tolerance (! is inaccurate), {setting}"
     yield Comparison(first["problem"], title, text.tidy(list(grid.values()), []), reasons)

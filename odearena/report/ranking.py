@@ -20,14 +20,20 @@ def ranked(rows: pd.DataFrame, *, by_time: bool = False) -> pd.DataFrame:
     # separate always have a place in common, also when only one of them beats a third.
     spans = list(zip(1 + loses.sum(axis=1), len(ok) - loses.sum(axis=0), strict=True))
     labels = [
-        f"{best}" if worst <= best
-        else f"{best}=" if spans.count((best, worst)) == worst - best + 1
+        f"{best}"
+        if worst <= best
+        else f"{best}="
+        if spans.count((best, worst)) == worst - best + 1
         else f"{best}–{worst}"
         for best, worst in spans
     ]
     place = pd.Series([sum(span) for span in spans], index=ok.index, dtype=float)
     table = rows.assign(place=place, rank=pd.Series(labels, index=ok.index, dtype=object))
-    return table.fillna({"rank": ""}).sort_values(["place", "median_s"], kind="stable").drop(columns="place")
+    return (
+        table.fillna({"rank": ""})
+        .sort_values(["place", "median_s"], kind="stable")
+        .drop(columns="place")
+    )
 
 
 def defeats(ok: pd.DataFrame, *, by_time: bool = False) -> NDArray[np.bool_]:
@@ -35,7 +41,9 @@ def defeats(ok: pd.DataFrame, *, by_time: bool = False) -> NDArray[np.bool_]:
     log_time = np.log(ok["median_s"].to_numpy(dtype=float))
     spread = np.fmax(ok["process_spread"].to_numpy(dtype=float), PROCESS_NOISE)
     variance = spread**2 / ok["processes"].to_numpy(dtype=float)
-    slower: NDArray[np.bool_] = log_time[:, None] - log_time > 2 * np.sqrt(variance[:, None] + variance)
+    slower: NDArray[np.bool_] = log_time[:, None] - log_time > 2 * np.sqrt(
+        variance[:, None] + variance
+    )
     if by_time or ok.empty:
         return slower
     error = ok[ERROR_OF[ok["measure"].iloc[0]]].astype(float).fillna(0).to_numpy()

@@ -40,7 +40,9 @@ def scaling_table(scaling: Scaling) -> Comparison:
     for row in rows:
         cells = grid.setdefault(row["who"], {"backend": row["who"]})
         cells[f"{row[scaling.axis]:,}"] = _cell(row)
-    loops = [(row["who"], "it has no batching, so it loops") for row in rows if row["batching"] == "loop"]
+    loops = [
+        (row["who"], "it has no batching, so it loops") for row in rows if row["batching"] == "loop"
+    ]
     reasons = text.reasons([*loops, *((row["who"], row["reason"]) for row in rows)])
     title = f"{scaling.title}: warm time (error; ! is inaccurate)"
     return Comparison(scaling.subject, title, text.tidy(list(grid.values()), []), reasons)

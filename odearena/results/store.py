@@ -21,7 +21,17 @@ COLUMNS = [
     *("parameters", "cold", "batching", "steps", "rate_evaluations"),
     *("peak_memory_mb", "call_memory_mb", "device_memory_mb"),
 ]
-_COUNTS = ("batch", "rounds", "processes", "evaluations", "iterations", "max_steps", "parameters", "steps", "rate_evaluations")
+_COUNTS = (
+    "batch",
+    "rounds",
+    "processes",
+    "evaluations",
+    "iterations",
+    "max_steps",
+    "parameters",
+    "steps",
+    "rate_evaluations",
+)
 _CONTENTS = (
     "results.csv",
     "benchmark.json",

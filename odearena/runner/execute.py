@@ -88,9 +88,10 @@ def _outcomes(
     if possible := tuple(t for t, obstacle in zip(tasks, obstacles, strict=True) if not obstacle):
         cell = possible[0].cell
         job = Job(possible, Bench(right.members[: cell.batch], right.optimum, fresh_process=True))
+        budget = max(task.cell.budget for task in possible)
         log = run.folder / "logs" / f"{safe_name(cell.process)}.log"
         hint = right.members[0].method == "Radau" and not getattr(cell.backend.load(), "stiff", 0)
-        for task, outcome in Supervisor(job, options.timeout, options.budget, log).outcomes():
+        for task, outcome in Supervisor(job, options.timeout, budget, log).outcomes():
             if hint and outcome.status in ("inaccurate", "failed", "timeout"):
                 advice = "a stiff problem wants an implicit method"
                 outcome = replace(outcome, reason=f"{outcome.reason} ({advice})")

@@ -26,7 +26,6 @@ class Options:
     max_steps: int | None
     stock: bool
     timeout: float
-    budget: float
     repeats: int
     target_error: float | None
     network: Recipe
@@ -38,7 +37,7 @@ class Plan:
         self.problems: dict[str, Problem] = {}
         self._pairs: list[tuple[Part, Problem, BackendRef]] = []
         for part in self.parts:
-            asked = find_backends(part.backends)
+            asked = [ref for ref in find_backends(part.backends) if ref.name not in part.without]
             for loaded in load_problems(part.problems):
                 problem = self.problems.setdefault(loaded.name, loaded)
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
@@ -49,20 +48,24 @@ class Plan:
         if options.device == "all":  # each question takes seconds, so they are asked at once
             with ThreadPoolExecutor() as pool:
                 pool.map(find_gpu, {ref.load().framework for ref in self.backends} - {"numpy"})
-        found = {
+        found = {  # of a row that is in several parts, the one with the largest budget
             (task.cell.label, task.measure): task
-            for pair in self._pairs
+            for pair in sorted(self._pairs, key=lambda pair: pair[0].budget)
             for task in self._tasks_of(*pair, options)
         }
-        order = {name: k for k, name in enumerate(dict.fromkeys(t.cell.process for t in found.values()))}
+        problems = list(self.problems.values())
 
         def place(task: Task) -> tuple[Any, ...]:
             cell = task.cell
-            return order[cell.process], cell.tol != DEFAULT_TOL, -cell.tol, MEASURES.index(task.measure)
+            process = (cell.batch, cell.dtype != "float64", self.backends.index(cell.backend))
+            within = (cell.tol != DEFAULT_TOL, -cell.tol, MEASURES.index(task.measure))
+            return problems.index(cell.problem), *process, cell.device, *within
 
         return sorted(found.values(), key=place)
 
-    def _tasks_of(self, part: Part, problem: Problem, ref: BackendRef, o: Options) -> Iterator[Task]:
+    def _tasks_of(
+        self, part: Part, problem: Problem, ref: BackendRef, o: Options
+    ) -> Iterator[Task]:
         # A network that was not asked for by name enters only where it has something to show.
         unasked = ref.is_network and (not part.backends or "all" in part.backends)
         unasked &= ref.name not in part.backends and ref.file.parent == builtin_folder("backends")
@@ -73,7 +76,7 @@ class Plan:
             if part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
                 continue
             shared = (o.optimizer, o.max_steps, o.stock, o.network)
-            cell = Cell(problem, ref, device, dtype, tol, *shared, batch)
+            cell = Cell(problem, ref, device, dtype, tol, *shared, batch, part.budget)
             for measure in cell.measures(part.measures):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
                     yield Task(cell, measure)

@@ -1,8 +1,8 @@
 """A cell's process: runs the bench files under pytest, and tells the runner how each went.
 
 Standard output carries one JSON event a line. All that anything else prints goes to the log.
-Before each trial it waits for a line on standard input, with the seconds that the trial may take. So
-the runner's own work is over before any clock starts.
+Before each trial it waits for a line on standard input, with the seconds that it may take. So the
+runner's own work is over before any clock starts.
 """
 
 import json

@@ -1,0 +1,106 @@
+"""odeint and diffrax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from direct.cases import Calls, Case, layers, network
+
+
+def _rate(case: Case, y: Any, args: Any, u: Any) -> Any:
+    import jax.numpy as jnp
+
+    return jnp.array(case.rate(jnp, y, args, u)) if case.rate else network(jnp, y, args)
+
+
+def _jitted(case: Case, solve: Callable[[Any], Any], *, forward: bool = False) -> Calls:
+    """`solve` gives the states, and whether it succeeded if it knows."""
+    import jax
+
+    def observed(p: Any) -> Any:
+        ys, ok = solve(p if case.rate else layers(p))
+        return case.observed(ys), ok
+
+    def loss(p: Any) -> Any:
+        ys, ok = observed(p)
+        value = ((ys - case.data) ** 2).mean()
+        return value, (value, ok)
+
+    differentiate: Any = jax.jacfwd if forward else jax.grad
+    jit_outputs, jit_gradient = jax.jit(observed), jax.jit(differentiate(loss, has_aux=True))
+
+    def outputs(p: Any) -> Any:
+        ys, ok = jit_outputs(p)
+        assert ok is None or np.asarray(ok)
+        return np.asarray(ys)
+
+    def loss_and_gradient(p: Any) -> Any:
+        gradient, (value, ok) = jit_gradient(p)
+        assert ok is None or np.asarray(ok)
+        return np.asarray(value), np.asarray(gradient)
+
+    return outputs, loss_and_gradient
+
+
+def odeint_solve(case: Case, tol: float) -> Calls:
+    import jax
+    import jax.numpy as jnp
+    from jax.experimental import ode
+
+    odeint: Any = ode.odeint
+
+    def field(y: Any, t: Any, p: Any, u: Any = None) -> Any:
+        return _rate(case, y, p, u)
+
+    def solve(p: Any) -> Any:
+        if case.inputs is None:
+            return odeint(field, case.y0, case.ts, p, rtol=tol, atol=tol), None
+
+        def interval(y: Any, piece: Any) -> tuple[Any, Any]:
+            y = odeint(field, y, piece[0], p, piece[1], rtol=tol, atol=tol)[1]
+            return y, y
+
+        spans = np.column_stack([case.ts[:-1], case.ts[1:]])
+        return jnp.vstack([case.y0, jax.lax.scan(interval, case.y0, (spans, case.inputs))[1]]), None
+
+    return _jitted(case, solve)
+
+
+def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls:
+    import diffrax
+    import jax.numpy as jnp
+    import optimistix
+
+    jumps = None if case.inputs is None else jnp.asarray(case.ts[1:-1])
+    adjoints = {
+        "default": diffrax.RecursiveCheckpointAdjoint(),
+        "forward": diffrax.ForwardMode(),
+        "back": diffrax.BacksolveAdjoint(),
+    }
+
+    solver, gains = getattr(diffrax, method)(), {}
+    if method == "Kvaerno5":
+        newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
+        solver, gains = diffrax.Kvaerno5(root_finder=newton), {"pcoeff": 0.3, "icoeff": 0.4}
+
+    def field(t: Any, y: Any, p: Any) -> Any:
+        u = None if jumps is None else jnp.asarray(case.inputs)[jnp.searchsorted(jumps, t, "right")]
+        return _rate(case, y, p, u)
+
+    def solve(p: Any) -> Any:
+        controller: Any = diffrax.PIDController(rtol=tol, atol=tol, **gains)
+        if jumps is not None:
+            controller = diffrax.ClipStepSizeController(controller, jump_ts=jumps)
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(field),
+            solver,
+            *(case.ts[0], case.ts[-1], None, case.y0, p),
+            saveat=diffrax.SaveAt(ts=case.ts),
+            stepsize_controller=controller,
+            adjoint=adjoints[adjoint],
+            throw=False,
+        )
+        return solution.ys, solution.result == diffrax.RESULTS.successful
+
+    return _jitted(case, solve, forward=adjoint == "forward")

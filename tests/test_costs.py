@@ -1,0 +1,139 @@
+"""Sweeps, batches, memory, counts, budgets and profiles."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, odearena, one_state
+
+from odearena.catalog import builtin_backends, builtin_problems
+from odearena.cli.main import main
+from odearena.report.precision import at_target
+from odearena.report.series import annotated
+from odearena.results.store import Run
+
+PLANTED = Path(__file__).with_name("planted_costs.py")
+
+
+def run_planted(folder, *words):
+    (folder / "data.csv").write_text(DECAY_DATA)
+    (folder / "decay.toml").write_text(one_state())
+    result = odearena("run", "decay.toml", "-b", PLANTED, *words, "--out", "out", cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return annotated(Run.load(folder / "out")), result.stdout
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    return run_planted(folder, "--target-error", "1e-7", "--timeout", "3")
+
+
+def test_the_rank_goes_by_the_time_to_the_target(sweep):
+    rows, printed = sweep
+    best = at_target(rows, 1e-7).set_index("backend")
+    assert best["status"].to_dict() == {
+        "hangs": "ok",
+        "as-asked": "ok",
+        "fast-and-stuck": "not reached",
+    }
+    assert best.loc["as-asked", "tol"] <= 1e-8
+    assert best.loc["fast-and-stuck", "rank"] == ""
+    table = printed.partition("time to a gradient error of 1e-07")[2]
+    assert re.search(r"as-asked +ok +\S+ \S+ +1\.0 ", table)  # the floor is 1 × itself
+    assert re.search(r"fast-and-stuck( +1.0e-04){5} .*1.0e-04!", table)
+
+
+def test_only_the_first_tolerance_is_cold(sweep):
+    rows = sweep[0].query("backend == 'as-asked'")
+    assert rows["cold"].tolist() == [True] + [False] * 7
+    assert rows["tol"].tolist()[:3] == [1e-6, 1e-3, 1e-4]
+
+
+def test_after_a_timeout_tighter_tolerances_are_not_tried(sweep):
+    rows = sweep[0].query("backend == 'hangs'").set_index("tol")
+    assert rows["status"].tolist() == ["ok"] * 4 + ["timeout"] * 4
+    assert "not tried" in rows.loc[1e-8, "reason"]
+
+
+def test_memory_and_evaluations_are_those_of_one_call(sweep):
+    rows = sweep[0].query("tol == 1e-4").set_index("backend")
+    assert rows["rate_evaluations"].tolist() == [7, 7, 7]
+    assert rows["call_memory_mb"].tolist() == pytest.approx([40, 0, 0], abs=3)
+    assert (rows["peak_memory_mb"] > rows["call_memory_mb"] + 20).all()
+
+
+def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
+    words = ["--batch", "1,40", "--tol", "1e-7,1e-8", "--measure", "gradient", "--budget", "3"]
+    source = PLANTED.read_text().replace("megabytes=40", "").replace("lambda tol: 1e-4", "abs")
+    (tmp_path / "mine.py").write_text(source)
+    (tmp_path / "data.csv").write_text(DECAY_DATA)
+    (tmp_path / "decay.toml").write_text(one_state())
+    result = odearena("run", "decay.toml", "-b", "mine.py", *words, "--out", "out", cwd=tmp_path)
+    rows = Run.load(tmp_path / "out").table().query("tol == 1e-8").set_index(["backend", "batch"])
+    assert rows["status"].tolist() == ["ok", "ok", "ok", "inaccurate", "timeout", "timeout"]
+    assert rows.loc[("fast-and-stuck", 40), "gradient_error"] == pytest.approx(1, rel=1e-4)
+    assert rows.loc[("as-asked", 40), ["batching", "rate_evaluations"]].tolist() == ["loop", 280]
+    assert "budget of 3 s ran out" in rows.loc[("hangs", 1), "reason"]
+    assert "gradient by batch size" in result.stdout
+    assert (tmp_path / "out" / "figures" / "decay-by-batch.png").exists()
+
+
+def test_sizes_of_one_problem_make_a_scaling_table(tmp_path):
+    words = ["neural-ode:width=1,2", "-b", "jax-odeint", "--measure", "gradient,fit"]
+    result = odearena("run", *words, "--device", "cpu", "--out", "out", cwd=tmp_path)
+    rows = Run.load(tmp_path / "out").table()
+    assert rows[["parameters", "measure", "status"]].values.tolist() == [
+        [7, "gradient", "ok"],
+        [12, "gradient", "ok"],
+    ]
+    # It restarts at each of the 25 readings on the way back, and a step has six stages.
+    assert (rows["rate_evaluations"] > 25 * 6).all()
+    assert re.search(
+        r"neural-ode: gradient by number of parameters.*\nbackend +7 +12", result.stdout
+    )
+    assert "(figures/neural-ode-by-parameters.png)" in (tmp_path / "out" / "report.md").read_text()
+
+
+@pytest.fixture
+def planned(monkeypatch, tmp_path):
+    """The rows that a run would have."""
+
+    def plan(*words):
+        found = []
+        monkeypatch.setattr("odearena.cli.run.execute", lambda tasks, *_: found.extend(tasks) or [])
+        main(["run", *words, "--device", "cpu", "--out", str(tmp_path), "--overwrite"])
+        return pd.DataFrame(cell.identity(measure) for cell, measure in found)
+
+    return plan
+
+
+def test_the_default_stays_the_core(planned):
+    rows = planned()
+    assert (set(rows["problem"]), set(rows["backend"])) == (set(CORE), {*SOLVERS, *NETWORKS})
+    assert len(rows) == 3 * 4 * 3 + 2 * 2
+    stiff = {"casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"}
+    assert set(planned("robertson")["backend"]) == {*SOLVERS, *stiff}
+
+
+def test_the_full_profile_has_everything_once(planned):
+    rows = planned("--profile", "full")
+    assert set(rows["backend"]) == set(builtin_backends())
+    assert set(rows["problem"]) > set(builtin_problems())
+    assert rows["key"].is_unique
+    assert (rows["parameters"].max(), rows["batch"].max(), rows["tol"].min()) == (
+        10_002,
+        4096,
+        1e-10,
+    )
+    assert set(rows.query("kind == 'network'")["problem"]) == {"pinn-pendulum"}
+
+
+def test_flags_take_the_place_of_a_profiles_choices(planned):
+    rows = planned("lotka-volterra", "--profile", "quick", "-b", "scipy-fd", "--batch", "1,8")
+    assert rows.groupby("batch")["measure"].agg(set).to_dict() == {
+        1: {"gradient", "solve", "fit"},
+        8: {"gradient", "solve"},
+    }
+    assert planned("pendulum", "--sweep", "--dtype", "float32")["tol"].min() == 1e-7
