@@ -18,18 +18,20 @@ from odearena import (
     Solver,
     SolverError,
     casadi_functions,
+    remember_last,
 )
 
 
 def _integrator(rate: Any, settings: Settings, method: str, grid: tuple[float, ...]) -> Any:
-    """Over a segment's own time, from 0 to 1, so that segments with the same grid share it."""
+    """Over a segment's own time. A grid that ends at 1 is scaled by the span, and can be shared."""
     import casadi
 
-    kind = casadi.SX if rate.is_a("SXFunction") else casadi.MX
+    kind: Any = casadi.SX if rate.is_a("SXFunction") else casadi.MX
     states, inputs, count = (rate.numel_in(k) for k in (1, 2, 3))
     sizes = (1, states, count, 1, 1, inputs, inputs)
     x, y, p, start, span, level, slope = (kind.sym("v", size) for size in sizes)
     equations = {"t": x, "x": y, "p": casadi.vertcat(p, start, span, level, slope)}
+    span = span if grid[-1] == 1 else 1
     equations["ode"] = span * rate(start + span * x, y, level + slope * span * x, p)
     options = {
         "reltol": settings.rtol,
@@ -46,7 +48,7 @@ def _integrator(rate: Any, settings: Settings, method: str, grid: tuple[float, .
 def build(model: Model, experiment: Experiment, settings: Settings, *, method: str) -> Solver:
     import casadi
 
-    functions = casadi_functions(model)
+    functions: Any = casadi_functions(model)
     times, rows, (count, columns) = experiment.times, experiment.rows, experiment.readings.shape
     p = casadi.MX.sym("p", len(model.parameters))
     readings, weights = (casadi.MX.sym(name, columns, count) for name in ("readings", "weights"))
@@ -54,7 +56,7 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
     # Its controls would carry CVODES' history across a switch, so it is restarted at each.
     states = [functions.initial(times[0], experiment.inputs[0], p)]
     for ts, level, slope in experiment.segments:
-        span = ts[-1] - ts[0]
+        span = ts[-1] - ts[0] if len(experiment.levels) > 1 else 1.0
         solve = integrator(tuple((ts[1:] - ts[0]) / span))
         states.append(
             solve(x0=states[-1][:, -1], p=casadi.vertcat(p, ts[0], span, level, slope))["xf"]
@@ -71,18 +73,22 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
         if what == "outputs":
             return casadi.Function(what, [p], [casadi.vec(functions.outputs.map(count)(*at_rows))])
         residuals = casadi.vec(functions.residuals.map(count)(*at_rows, readings, weights))
-        slopes = casadi.jtimes(residuals, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
-        both = casadi.horzcat(residuals, slopes)
-        if what == "gradient":
-            weighted = (casadi.vec(weights) * residuals).T
-            both = casadi.horzcat(weighted @ residuals, 2 * weighted @ slopes)
+        values = casadi.dot(casadi.vec(weights), residuals**2) if what == "gradient" else residuals
+        slopes = casadi.jtimes(values, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
+        both = casadi.horzcat(values, slopes)
         return casadi.Function(what, [p, readings, weights], [casadi.vec(both.T)])
+
+    placers = [remember_last(lambda array: casadi.DM(array.T)) for _ in ("readings", "weights")]
 
     def run(what: str, p: Array, *data: Array) -> Array:
         function = program(what, len(p) if p.ndim == 2 else 0)
         try:
             with redirect_stderr(io.StringIO()):  # on a failure, it prints all its inputs
-                return np.asarray(function(p.T, *(array.T for array in data)).full()).T
+                return np.asarray(
+                    function(
+                        p.T, *(place(a) for place, a in zip(placers, data, strict=False))
+                    ).full()
+                ).T
         except RuntimeError as error:
             if "CV_TOO_MUCH_WORK" in str(error):
                 raise SolverError.step_limit(settings.max_steps) from None

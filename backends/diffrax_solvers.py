@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from odearena import Backend, Experiment, Model, Settings, Solver, jax_solver
 
@@ -22,7 +22,8 @@ def build(
     starts = ts[experiment.edges[:-1]]
     switches = starts[1:]
 
-    solver, gains = getattr(diffrax, method)(), {}
+    solver = getattr(diffrax, method)()
+    gains: dict[str, Any] = {}
     if isinstance(solver, diffrax.AbstractImplicitSolver):
         # Its default iteration keeps one Jacobian for a step, and fails so often that it takes
         # many times the steps. The gains are those that diffrax advises for stiff problems.
@@ -64,13 +65,11 @@ def build(
     forward = partial(trajectory, adjoint=diffrax.ForwardMode())
     chosen = {
         "checkpoints": partial(trajectory, adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints)),
-        "backsolve": partial(trajectory, adjoint=diffrax.BacksolveAdjoint()),
+        "backsolve": partial(trajectory, adjoint=cast("Any", diffrax).BacksolveAdjoint()),
         "forward": forward,
     }[gradient]
     twin = None if gradient == "backsolve" else forward
-    return jax_solver(
-        chosen, model, experiment, settings, forward_mode=twin, traced_tolerances=True
-    )
+    return jax_solver(chosen, model, experiment, settings, forward_mode=twin, takes_tolerances=True)
 
 
 _variant = partial(

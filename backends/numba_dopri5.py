@@ -1,7 +1,8 @@
 """The floor: Dormand-Prince 5(4) on the model and its forward sensitivities, as machine code."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,20 @@ from odearena import (
     numba_kernels,
 )
 
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"}}
 _EXHAUSTED, _STUCK = -1, -2  # in place of a number of steps
+
+
+def _jit(**options: bool) -> Callable[[Callable[..., Any]], Any]:
+    """`_nrt=False` leaves reference counts out, which would cost more than a small model does."""
+    import numba
+
+    return partial(numba.njit, error_model="numpy", fastmath={"contract"}, **options)
 
 
 def _integrator(
     model: Model, experiment: Experiment, max_steps: int, kernels: Any, size: int
 ) -> Any:
     """integrate(p, rtol, atol, scratch, zs) fills zs at the times, and gives the steps it took."""
-    import numba
     from scipy.integrate import RK45  # for its tableau
 
     initial, rate = kernels.initial, kernels.rate
@@ -38,7 +44,7 @@ def _integrator(
     # An error in ∂y/∂p counts as what it makes of a change in p by p's own size.
     units = np.append(np.ones(n), np.tile([1 / each.size for each in model.parameters], n))[:size]
 
-    @numba.njit(**_OPTIONS, forceinline=True, _nrt=False)
+    @_jit(forceinline=True, _nrt=False)
     def norm(values: Array, z: Array, other: Array, rtol: float, atol: float) -> float:
         """The larger of the state's and the sensitivities', so that neither dilutes the other."""
         state = rest = 0.0
@@ -47,7 +53,7 @@ def _integrator(
             state, rest = (state + ratio**2, rest) if i < n else (state, rest + ratio**2)
         return math.sqrt(max(state / n, rest / max(size - n, 1)) + 0 * (state + rest))  # keeps NaN
 
-    @numba.njit(**_OPTIONS, _nrt=False)
+    @_jit(_nrt=False)
     def integrate(
         p: Array, rtol: float, atol: float, scratch: Array, work: Array, u: Array, zs: Array
     ) -> int:
@@ -133,7 +139,7 @@ def _program(model: Model, experiment: Experiment, max_steps: int, what: str) ->
     integrate = _integrator(model, experiment, max_steps, kernels, size)
     times, inputs, rows = experiment.times, experiment.inputs, experiment.rows
 
-    @numba.njit(**_OPTIONS, _nrt=False)
+    @_jit(_nrt=False)
     def gather(
         p: Array, readings: Array, weights: Array, zs: Array, scratch: Array, row: Array, out: Array
     ) -> None:
@@ -150,7 +156,7 @@ def _program(model: Model, experiment: Experiment, max_steps: int, what: str) ->
                 for k in range(count):
                     out[1 + k] += 2 * weighted * row[columns + i * count + k]
 
-    @numba.njit(**_OPTIONS)
+    @_jit()
     def one(p: Array, readings: Array, weights: Array, rtol: float, atol: float, out: Array) -> Any:
         scratch, zs = np.empty(scratch_size), np.empty((len(times), size))
         steps = integrate(
@@ -160,7 +166,7 @@ def _program(model: Model, experiment: Experiment, max_steps: int, what: str) ->
             gather(p, readings, weights, zs, scratch, np.empty(row_size), out)
         return steps
 
-    @numba.njit(**_OPTIONS, parallel=True)
+    @_jit(parallel=True)
     def many(
         p: Array, readings: Array, weights: Array, rtol: float, atol: float, out: Array
     ) -> Any:

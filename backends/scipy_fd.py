@@ -3,136 +3,163 @@
 import math
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from typing import Any
 
 import numpy as np
 
 from odearena import Array, Backend, Experiment, Model, Settings, Solver, SolverError
 
-Field = Callable[[float, Array], Array]
-# From a segment's times and its first state to the states at the others. One serves a whole solve.
-Method = Callable[[Array, Array], Array]
+# From rate(t, y, *args), a segment's times, its first state and args, to the states at those times.
+Method = Callable[[Callable[..., Any], Array, Array, tuple[Any, ...]], Array]
 
 _CALLS_PER_STEP = 6  # RK45's
+_AT_ONCE = 64  # parameters whose residuals are computed together
 
 
-def _rk45(field: Field, settings: Settings) -> Method:
+def _rk45(settings: Settings) -> Callable[[], Method]:
     from scipy.integrate import solve_ivp
 
-    calls_left, easy_span = _CALLS_PER_STEP * settings.max_steps, 0.0
+    def for_one_solve() -> Method:
+        calls_left, easy_span = _CALLS_PER_STEP * settings.max_steps, 0.0
 
-    def limited(t: float, y: Array) -> Array:
-        nonlocal calls_left  # solve_ivp has no step limit, and can loop for ever on a NaN
-        calls_left -= 1
-        if calls_left < 0:
-            raise SolverError.step_limit(settings.max_steps)
-        return field(t, y)
+        def through(rate: Any, ts: Array, y0: Array, args: tuple[Any, ...]) -> Array:
+            nonlocal easy_span
+            if not math.isfinite(sum(y0.tolist())):
+                raise SolverError(f"the state is not finite at t = {ts[0]:.6g}")
+            inside, span, (u, p) = len(ts) > 2, ts[-1] - ts[0], args
 
-    def through(ts: Array, y0: Array) -> Array:
-        nonlocal easy_span
-        inside, span = len(ts) > 2, ts[-1] - ts[0]
-        solution = solve_ivp(
-            limited,
-            (ts[0], ts[-1]),
-            y0,
-            method="RK45",
-            t_eval=ts[1:] if inside else None,  # with no reading inside, nothing to interpolate
-            rtol=settings.rtol,
-            atol=settings.atol,
-            first_step=span if span < easy_span else None,
-        )
-        if not solution.success:
-            raise SolverError(f"solve_ivp gave up before t = {ts[-1]:.6g}: {solution.message}")
-        # After a segment of two steps at most, one as long is tried in one.
-        easy_span = 1.01 * span * (solution.nfev < 3 * _CALLS_PER_STEP)
-        return solution.y.T if inside else solution.y.T[-1:]
+            def limited(t: float, y: Array) -> Any:
+                nonlocal calls_left  # solve_ivp has no step limit, and can loop for ever on a NaN
+                calls_left -= 1
+                if calls_left < 0:
+                    raise SolverError.step_limit(settings.max_steps)
+                return rate(t, y, u, p)
 
-    return through
+            solution = solve_ivp(
+                limited,
+                (ts[0], ts[-1]),
+                y0,
+                method="RK45",
+                t_eval=ts if inside else None,  # with no reading inside, nothing to interpolate
+                rtol=settings.rtol,
+                atol=settings.atol,
+                first_step=span if span < easy_span else None,
+            )
+            if not solution.success:
+                raise SolverError(f"solve_ivp gave up before t = {ts[-1]:.6g}: {solution.message}")
+            # After a segment of two steps at most, one as long is tried in one.
+            easy_span = 1.01 * span * (solution.nfev < 3 * _CALLS_PER_STEP)
+            return solution.y.T if inside else solution.y.T[:: len(solution.t) - 1]
+
+        return through
+
+    return for_one_solve
 
 
-def _lsoda(field: Field, settings: Settings) -> Method:
+def _lsoda(settings: Settings) -> Callable[[], Method]:
     """Through odeint, whose loop is compiled. solve_ivp would take each step from Python."""
     from scipy.integrate import odeint
 
     rtol, atol, steps = settings.rtol, settings.atol, settings.max_steps
-    return lambda ts, y0: odeint(field, y0, ts, rtol=rtol, atol=atol, mxstep=steps, tfirst=True)[1:]
+
+    def through(rate: Any, ts: Array, y0: Array, args: tuple[Any, ...]) -> Array:
+        return odeint(rate, y0, ts, args, rtol=rtol, atol=atol, mxstep=steps, tfirst=True)
+
+    return lambda: through
 
 
 def build(
-    model: Model,
-    experiment: Experiment,
-    settings: Settings,
-    *,
-    method: Callable[[Field, Settings], Method],
-    step: float,
+    model: Model, experiment: Experiment, settings: Settings, *, method: Any, step: float
 ) -> Solver:
     """A difference is taken over `step` × tol^(1/3), relative to the parameter."""
     from scipy.integrate import ODEintWarning
 
-    functions = model.functions("numpy")
-    rate = functions.rate
-    times, inputs, rows = experiment.times, experiment.inputs, experiment.rows
-    segments = [(*segment, bool(segment.slope.any())) for segment in experiment.segments]
-    step *= settings.rtol ** (1 / 3)
+    initial, functions = model.functions("numpy").initial, model.functions("numpy", batched=True)
+    (split, rate), for_one_solve = model.split_rate("numpy"), method(settings)
+    t0, u0, rows = experiment.times[0], experiment.inputs[0], experiment.rows
+    times, inputs = experiment.times[rows], experiment.inputs[rows]
+    picked = slice(None) if np.array_equal(rows, range(len(experiment.times))) else rows
+    differences = _differences(model, step * settings.rtol ** (1 / 3))
 
-    def at_rows(p: Array) -> tuple[Array, Array, Array, Array]:
-        def field(t: float, y: Array) -> Array:
-            y_dot: Array = rate(t, y, level + slope * (t - ts[0]) if ramps else level, p)
-            return y_dot
+    def ramped(t: float, y: Array, ramp: Any, p: Any) -> Any:
+        ts, level, slope = ramp
+        return rate(t, y, level + slope * (t - ts[0]), p)
 
-        through = method(field, settings)
-        states = [functions.initial(times[0], inputs[0], p)[None]]
-        with warnings.catch_warnings(action="error", category=ODEintWarning):  # its only status
-            for ts, level, slope, ramps in segments:  # noqa: B007 (field reads them)
-                if not math.isfinite(sum((y0 := states[-1][-1]).tolist())):
-                    raise SolverError(f"the state is not finite at t = {ts[0]:.6g}")
+    pieces = [
+        (ramped, each.times, each) if each.slope.any() else (rate, each.times, each.level)
+        for each in experiment.segments
+    ]
+
+    def states(p: Array) -> Array:
+        through, parts, y = for_one_solve(), split(p), initial(t0, u0, p)
+        found: list[Array] = []
+        for field, ts, u in pieces:
+            ys = through(field, ts, y, (u, parts))
+            found.append(ys[1:] if found else ys)
+            y = ys[-1]
+        return (found[0] if len(found) == 1 else np.concatenate(found))[picked]
+
+    def watched(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def call(*args: Any) -> Any:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", ODEintWarning)  # odeint's only status
+                warnings.simplefilter("ignore", RuntimeWarning)  # a solver steps back from a NaN
                 try:
-                    states.append(through(ts, y0))
+                    return function(*args)
                 except ODEintWarning as warning:
                     if "Excess work" in str(warning):
                         raise SolverError.step_limit(settings.max_steps) from None
                     cause = str(warning).partition(" Run with")[0]
-                    raise SolverError(f"LSODA gave up before t = {ts[-1]:.6g}: {cause}") from None
-        return times[rows], np.concatenate(states)[rows], inputs[rows], p
+                    raise SolverError(f"LSODA gave up: {cause}") from None
 
-    def outputs(p: Array) -> Array:
-        return np.asarray(functions.outputs(*at_rows(p)))
+        return call
 
+    @watched
     def residuals_and_jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
-        def residuals(p: Array) -> Array:
-            return np.asarray(functions.residuals(*at_rows(p), readings, weights))
-
-        centre = residuals(p)
-        slopes = [_difference(residuals, p, centre, k, model, step) for k in range(len(p))]
-        return centre, np.stack(slopes, axis=-1)
+        shifts, factors = differences(p)
+        jacobian, centre = np.empty((*readings.shape, len(p))), states(p)
+        for first in range(0, len(p), _AT_ONCE):
+            ks = np.arange(first, min(first + _AT_ONCE, len(p)))
+            points = np.repeat(p[None], 1 + 2 * len(ks), axis=0)
+            points[1 + np.arange(2 * len(ks)), np.repeat(ks, 2)] += shifts[ks].ravel()
+            ys = np.array([centre, *map(states, points[1:])])
+            found = functions.residuals(times, ys, inputs, points[:, None], readings, weights)
+            rises = (found[1:] - found[0]).reshape(len(ks), 2, *readings.shape)
+            jacobian[..., ks] = np.einsum("ksrc,ks->rck", rises, factors[ks])
+        return found[0], jacobian
 
     def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
         # Differences of the residuals, not of the loss, vanish with them at an exact fit.
         residuals, jacobian = residuals_and_jacobian(p, readings, weights)
-        return np.sum(weights * residuals**2), 2 * np.tensordot(weights * residuals, jacobian)
+        weighted = (weights * residuals).ravel()
+        return weighted @ residuals.ravel(), 2 * weighted @ jacobian.reshape(-1, len(p))
 
     return Solver(
-        outputs=outputs,
+        outputs=watched(lambda p: functions.outputs(times, states(p), inputs, p)),
         loss_and_gradient=loss_and_gradient,
         residuals_and_jacobian=residuals_and_jacobian,
     )
 
 
-def _difference(
-    f: Callable[[Array], Array], p: Array, centre: Array, k: int, model: Model, step: float
-) -> Array:
-    """∂f/∂p[k] to second order, from points within the parameter's bounds."""
-    parameter = model.parameters[k]
-    size = p[k] if parameter.log else max(abs(p[k]), parameter.size / 100 if parameter.guess else 1)
-    h = min(step * size, (parameter.upper - parameter.lower) / 4)
+def _differences(model: Model, step: float) -> Callable[[Array], tuple[Array, Array]]:
+    """Gives two shifts within each parameter's bounds, and the factors of f(p + shift) − f(p).
 
-    def shifted(by: float) -> Array:
-        return f(p + by * (np.arange(len(p)) == k))
+    Their sum is ∂f/∂p to second order: central, or one-sided at a bound.
+    """
+    lower, upper = np.array([(each.lower, each.upper) for each in model.parameters]).T
+    least = np.array([0 if e.log else e.size / 100 if e.guess else 1 for e in model.parameters])
+    shifts = np.array([[1, -1], [1, 2], [-1, -2]])
+    factors = np.array([[0.5, -0.5], [2, -0.5], [-2, 0.5]])
+    longest = (upper - lower) / 4
 
-    if parameter.lower <= p[k] - h and p[k] + h <= parameter.upper:
-        return (shifted(h) - shifted(-h)) / (2 * h)
-    h = h if p[k] - h < parameter.lower else -h
-    return (4 * shifted(h) - shifted(2 * h) - 3 * centre) / (2 * h)
+    def at(p: Array) -> tuple[Array, Array]:
+        h = np.minimum(step * np.maximum(np.abs(p), least), longest)
+        kind = (p - h < lower) + 2 * (p + h > upper)
+        return shifts[kind] * h[:, None], factors[kind] / h[:, None]
+
+    return at
 
 
 _variant = partial(

@@ -9,6 +9,7 @@ from odearena.frameworks.casadi_model import casadi_functions
 from odearena.frameworks.jax_solver import jax_device, jax_label, jax_solver
 from odearena.frameworks.numba_model import numba_kernels
 from odearena.frameworks.torch_solver import torch_label, torch_placer, torch_solver
+from odearena.frameworks.transfer import remember_last
 from odearena.measure.trial import Trial
 from odearena.model import xp
 from odearena.model.arrays import Array
@@ -37,6 +38,7 @@ __all__ = [
     "jax_label",
     "jax_solver",
     "numba_kernels",
+    "remember_last",
     "torch_label",
     "torch_placer",
     "torch_solver",

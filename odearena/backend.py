@@ -19,6 +19,7 @@ class Settings:
     max_steps: int
     device: str = "cpu"  # "cpu" or "gpu", with ":N" for another than the first
     dtype: str = "float64"
+    sweep: bool = False  # other tolerances will follow, so `with_tolerance` is worth its price
 
 
 class Work(NamedTuple):

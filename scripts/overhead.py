@@ -40,7 +40,7 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     for measure, pair in pairs.items():
         before, calls = compilations(), [partial(call, p) for call in pair]
         times = in_turns(calls, seconds, fewest=10)
-        row = {
+        row: dict[str, Any] = {
             "problem": cell.problem.name,
             "backend": backend.name,
             "measure": measure,

@@ -28,7 +28,7 @@ def recipe(case: cases.Case) -> Callable[[], Array]:
     import jax.numpy as jnp
     import optax
 
-    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
     term = diffrax.ODETerm(lambda t, y, args: jnp.array(cases.pvtol(jnp, y, *args)))
     adam = optax.adam(0.05)
 
@@ -66,12 +66,12 @@ def main() -> int:
     args = parser.parse_args()
     os.environ.update(runtime.environment("jax", "cpu", stock=not args.loop_flag))
     problem = load_problem("pvtol")
-    cell = Cell(problem, *find_backends([args.backend]))
+    cell = Cell(problem, find_backends([args.backend])[0])
     backend = cell.backend.load()
     assert isinstance(backend, Backend)
     runtime.start(backend, "cpu", "float64")
     objective = Objective(backend, problem, cell.settings(state_scale=1.0))
-    fits = {
+    fits: dict[str, Callable[[], Array]] = {
         "published recipe": recipe(cases.load("pvtol", problem.guess)),
         backend.name: lambda: (
             minimise(objective, problem.parameters, cell.optimizer, cell.tol).parameters

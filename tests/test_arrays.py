@@ -16,6 +16,7 @@ from odearena.reference.cache import cached_at_guess
 PROBLEM = load_problem(str(ROOT / "tests" / "array_model.py"))
 
 
+@np.errstate(invalid="ignore")  # in the branch that is not taken
 def plain_rate(t, y, p):
     v, m, s, k, big, w = y[:3], y[3:7].reshape(2, 2), y[7], p[0], p[1:7].reshape(2, 3), p[7:]
     parts = (
@@ -41,9 +42,8 @@ def plain_loss(p):
 @pytest.fixture(scope="module")
 def exact():
     p = PROBLEM.guess
-    with np.errstate(invalid="ignore"):  # the branch that is not taken
-        slopes = [(plain_loss(p + h) - plain_loss(p - h)) / 2e-4 for h in 1e-4 * np.eye(len(p))]
-        return plain_loss(p), np.array(slopes)
+    slopes = [(plain_loss(p + h) - plain_loss(p - h)) / 2e-4 for h in 1e-4 * np.eye(len(p))]
+    return plain_loss(p), np.array(slopes)
 
 
 def test_entries_are_named_and_a_matrix_product_stays_one_node():

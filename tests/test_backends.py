@@ -216,7 +216,7 @@ def test_each_member_of_a_batch_gets_its_own_answer(make_problem, backend):
 
 def test_another_tolerance_compiles_nothing(make_problem):
     problem = make_problem(one_state(), "t,y\n0,2\n9,0\n")
-    loose = objective(problem, "diffrax-tsit5-forward", tol=1e-3)
+    loose = objective(problem, "diffrax-tsit5-forward", tol=1e-3, sweep=True)
     rough, few = loose.outputs(problem.guess)[1, 0], loose.work().steps
     compilations = runtime.compilation_counter("jax")
     before = compilations()

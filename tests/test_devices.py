@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import jax
-import numpy as np
 import pytest
 import torch
 import torchdiffeq
@@ -68,9 +67,8 @@ def test_the_gradient_lowers_for_cuda(name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "jit", remember)
         load(name).build(problem.model, experiment, SETTINGS)
-    tols = np.array([1e-8, 1e-8]) if name.startswith("diffrax") else None
     traced = jit(jitted["packed_gradient"]).trace(
-        problem.guess, tols, experiment.readings, experiment.weights
+        problem.guess, None, experiment.readings, experiment.weights
     )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "stablehlo.while" in text

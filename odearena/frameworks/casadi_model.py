@@ -21,7 +21,7 @@ _NAMES = {
     "logical_or": "logic_or",
     "logical_not": "logic_not",
 }
-_OPERATORS = {
+_OPERATORS: dict[str, Any] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

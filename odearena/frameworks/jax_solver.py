@@ -42,19 +42,22 @@ def jax_solver(
     settings: Settings,
     *,
     forward_mode: Trajectory | None = None,
-    traced_tolerances: bool = False,
+    takes_tolerances: bool = False,
 ) -> Solver:
     """`trajectory(y0, p)` gives the states at `experiment.times`, whether the steps ran out, and
     their number if it knows that.
 
     It is differentiated in reverse. `forward_mode` is its twin for jacfwd, if the library has one;
-    if it is `trajectory` itself, the gradient is taken forwards too. With `traced_tolerances`, both
-    also take rtol and atol, and one compilation serves every tolerance. A batch is a vmap.
+    if it is `trajectory` itself, the gradient is taken forwards too. With `takes_tolerances`, both
+    also take rtol and atol. In a sweep those are traced, and one compilation serves them all;
+    otherwise they are constants, which is a little faster. A batch is a vmap.
     """
     import jax
 
     device, dtype = jax_device(settings.device), np.dtype(settings.dtype)
-    packed = _packed_functions(trajectory, forward_mode, model, experiment, dtype)
+    traced = takes_tolerances and settings.sweep
+    fixed = (settings.rtol, settings.atol) if takes_tolerances else ()
+    packed = _packed_functions(trajectory, forward_mode, model, experiment, dtype, fixed)
     batched = jax.vmap(packed[0], (0, None)), jax.vmap(packed[1], (0, None, None, None))
     sharding = jax.sharding.SingleDeviceSharding(device)
     jit_outputs, jit_gradient, jit_jacobian, jit_batch_outputs, jit_batch_gradient = (
@@ -70,7 +73,7 @@ def jax_solver(
 
     def call(compiled: Callable[..., Any], p: Array, *rest: Any) -> Array:
         nonlocal latest
-        latest = compiled(p if p.dtype == dtype else p.astype(dtype), *rest)
+        latest = compiled(p if p.dtype is dtype else p.astype(dtype), *rest)
         result = np.asarray(latest)  # waits for the device
         if result[-1] if result.ndim == 1 else result[:, -1].any():
             raise SolverError.step_limit(settings.max_steps)
@@ -85,7 +88,7 @@ def jax_solver(
         return Work(steps=int(np.asarray(latest)[..., -2].max()) or None)
 
     def at_tolerance(rtol: float, atol: float) -> Solver:
-        tols = place([rtol, atol]) if traced_tolerances else None
+        tols = place([rtol, atol]) if traced else None
 
         def with_data(compiled: Any, p: Array, readings: Array, weights: Array) -> Array:
             return call(compiled, p, tols, place_readings(readings), place_weights(weights))
@@ -111,7 +114,7 @@ def jax_solver(
             batch_outputs=lambda p: call(jit_batch_outputs, p, tols)[:, :-2].reshape(-1, *shape),
             batch_loss_and_gradient=batch_gradient,
             work=work,
-            with_tolerance=at_tolerance if traced_tolerances else None,
+            with_tolerance=at_tolerance if traced else None,
         )
 
     return at_tolerance(settings.rtol, settings.atol)
@@ -123,6 +126,7 @@ def _packed_functions(
     model: Model,
     experiment: Experiment,
     dtype: Any,
+    fixed_tolerances: tuple[float, ...],
 ) -> tuple[Callable[..., Any], ...]:
     """Each gives one array, so that one transfer brings it all: results, steps, and exhausted."""
     import jax
@@ -136,7 +140,7 @@ def _packed_functions(
 
     def at_rows(solve: Trajectory, p: Any, tols: Any) -> tuple[tuple[Any, ...], Any]:
         y0 = functions.initial(times[0], inputs[0], p)
-        ys, exhausted, *steps = solve(y0, p) if tols is None else solve(y0, p, *tols)
+        ys, exhausted, *steps = solve(y0, p, *(fixed_tolerances if tols is None else tols))
         return (times[rows], ys[picked], inputs[rows], p), (steps[0] if steps else 0, exhausted)
 
     def pack(*parts: Any) -> Any:

@@ -28,6 +28,7 @@ class Cell:
     stock: bool = False
     recipe: Recipe = field(default_factory=Recipe)  # of a network
     batch: int = 1
+    sweep: bool = False  # its process takes other tolerances too
     budget: float = math.inf  # seconds for all that its process measures
 
     @property
@@ -73,6 +74,7 @@ class Cell:
             max_steps=self.step_limit,
             device=self.device,
             dtype=self.dtype,
+            sweep=self.sweep,
         )
 
     def identity(self, measure: str) -> dict[str, Any]:

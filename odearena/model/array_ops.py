@@ -80,7 +80,7 @@ def _lead(x: Any, shape: Shape) -> Shape:
 
 def _matmul(left: int, right: int, leads: Sequence[bool]) -> Operation:
     """By the numbers of axes. With leading axes, `@` would take a vector for a matrix."""
-    if left == right == 2 or not leads[1]:
+    if left == right == 2:
         return lambda a, b: a @ b
     if left == right:
         return lambda a, b: (a * b).sum(-1)

@@ -63,9 +63,15 @@ def generate(
     roots = guard_branches(graph, [graph.concatenate(roots)] if arrays else roots)
     dialect = {"torch": _Torch, "jax": _Jax, "numpy": _NumPy}[framework]
     function = dialect(graph, signature, leading, parts).compile(roots)
-    if framework != "numpy" or leading or arrays or parts is not None:
+    if framework != "numpy" or leading or arrays:
         return function
     return _Floats(graph, signature, function).compile(roots)
+
+
+def generate_for_lists(graph: Graph, roots: Sequence[int], signature: str) -> Function:
+    """For a graph without arrays. It takes p as a list and gives one, which spares two copies."""
+    with_numpy = generate(graph, roots, signature, "numpy")
+    return _Lists(graph, signature, with_numpy).compile(guard_branches(graph, roots))
 
 
 class _Dialect:
@@ -119,8 +125,11 @@ class _Dialect:
             return f"p[{self.parts.index(position)}]"
         if node.op in VARIABLES and not node.shape:
             return self.variable(node)
+        if node.op == "matmul" and not self.leads(node.args[1]):
+            return " @ ".join(map(self.operand, node.args))
         if node.op in VARIABLES:
-            length = self.graph.length(node.op)
+            if node.shape == (length := self.graph.length(node.op),):
+                return node.op
             function, operands = array_ops.take(self.xp, (length,), node.positions), [node.op]
         elif node.op == "array":
             function, operands = array_ops.constant(self.xp, node), [self.like]
@@ -182,6 +191,9 @@ class _Dialect:
 
     def stack(self, roots: Sequence[int]) -> str:
         entries = "".join(f"{self.operand(root)}, " for root in roots)
+        nodes = [self.graph.nodes[root] for root in roots]
+        if self.leading and nodes == [Node("y", value=k) for k in range(len(roots))]:
+            return f"y[..., :{len(roots)}]"
         if self.leading:
             return f"xp.stack(xp.broadcast_arrays({entries}{self.one_entry()})[:-1], axis=-1)"
         return f"xp.array([{entries}], dtype={self.like}.dtype)"
@@ -193,6 +205,8 @@ class _Jax(_Dialect):
 
 class _NumPy(_Dialect):
     def enclose(self, lines: list[str]) -> list[str]:
+        if self.parts is not None:  # in a solver's inner loop, the caller sees to that once
+            return lines
         # As in the other frameworks, a domain error is a silent NaN.
         return ["with xp.errstate(all='ignore'):", *(f"    {line}" for line in lines)]
 
@@ -235,6 +249,18 @@ class _Floats(_Dialect):
 
     def stack(self, roots: Sequence[int]) -> str:
         return f"array([{', '.join(map(self.operand, roots))}])"
+
+
+class _Lists(_Floats):
+    def enclose(self, lines: list[str]) -> list[str]:
+        *attempt, fallback = super().enclose(lines)
+        return [*attempt, "    p = array(p)", fallback]
+
+    def unpack(self, vector: str) -> str | None:
+        return "p_ = p" if vector == "p" else super().unpack(vector)
+
+    def stack(self, roots: Sequence[int]) -> str:
+        return f"[{', '.join(map(self.operand, roots))}]"
 
 
 class _Torch(_Dialect):

@@ -13,7 +13,7 @@ import numpy as np
 
 from odearena.model import array_ops
 from odearena.model.arrays import Array
-from odearena.model.codegen import Framework, Function, generate
+from odearena.model.codegen import Framework, Function, generate, generate_for_lists
 from odearena.model.experiment import Experiment
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.simulation import Simulation
@@ -82,12 +82,14 @@ class Model:
 
         That is a tuple of the arrays which the rate uses, so that no step has to cut them out of
         p or pad their gradients. Those of t, y, u and p that `leading` names have a leading axis,
-        for the members of a batch.
+        for the members of a batch. In NumPy, the rate may give a list, and may warn of a NaN.
         """
         graph = Graph(self.nodes)
         roots = self.rate_nodes
         needed = graph.needed([graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
         parts = [node for node in needed if graph.nodes[node].op == "p"]
+        if framework == "numpy" and not leading and not graph.has_arrays(roots):
+            return np.ndarray.tolist, generate_for_lists(graph, roots, "t, y, u, p")
         if not any(map(graph.shape, parts)):  # single numbers are as fast, or faster, in one vector
             whole = generate(graph, roots, "t, y, u, p", framework, leading=leading)
             return lambda p: (p,), lambda t, y, u, parts: whole(t, y, u, *parts)

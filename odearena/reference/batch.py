@@ -17,7 +17,8 @@ def members(problem: Problem, count: int) -> Array:
     shifts = np.random.default_rng(0).uniform(-0.1, 0.1, (_DISTINCT, len(problem.parameters)))
     shifts[0] = 0
     bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
-    return np.clip(problem.guess + shifts * problem.sizes, *bounds.T)[np.arange(count) % _DISTINCT]
+    distinct: Array = np.clip(problem.guess + shifts * problem.sizes, *bounds.T)
+    return distinct[np.arange(count) % _DISTINCT]
 
 
 def references(problem: Problem, count: int) -> tuple[AtGuess, ...]:

@@ -80,7 +80,7 @@ def _comparison(rows: pd.DataFrame) -> Comparison:
 
 def _cells(row: Row) -> dict[str, str]:
     measured = pd.notna(row["median_s"])
-    has_spread = measured and row["rounds"] > 1
+    has_spread = bool(measured and row["rounds"] > 1)
     cells = {name: row[name] for name in ("rank", "backend", "device", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": f"{row['iqr_s'] / 2 / row['median_s']:.0%}" if has_spread else "",

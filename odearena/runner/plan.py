@@ -1,8 +1,9 @@
 """What a run is asked to do, and the cells that follow from it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -61,7 +62,11 @@ class Plan:
             within = (cell.tol != DEFAULT_TOL, -cell.tol, MEASURES.index(task.measure))
             return problems.index(cell.problem), *process, cell.device, *within
 
-        return sorted(found.values(), key=place)
+        tolerances = Counter((cell.process, measure) for cell, measure in found.values())
+        return [
+            Task(replace(cell, sweep=tolerances[cell.process, measure] > 1), measure)
+            for cell, measure in sorted(found.values(), key=place)
+        ]
 
     def _tasks_of(
         self, part: Part, problem: Problem, ref: BackendRef, o: Options
@@ -76,7 +81,7 @@ class Plan:
             if part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
                 continue
             shared = (o.optimizer, o.max_steps, o.stock, o.network)
-            cell = Cell(problem, ref, device, dtype, tol, *shared, batch, part.budget)
+            cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
             for measure in cell.measures(part.measures):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
                     yield Task(cell, measure)

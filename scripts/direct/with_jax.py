@@ -1,7 +1,7 @@
 """odeint and diffrax."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -76,10 +76,11 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
     adjoints = {
         "default": diffrax.RecursiveCheckpointAdjoint(),
         "forward": diffrax.ForwardMode(),
-        "back": diffrax.BacksolveAdjoint(),
+        "back": cast("Any", diffrax).BacksolveAdjoint(),
     }
 
-    solver, gains = getattr(diffrax, method)(), {}
+    solver = getattr(diffrax, method)()
+    gains: dict[str, Any] = {}
     if method == "Kvaerno5":
         newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
         solver, gains = diffrax.Kvaerno5(root_finder=newton), {"pcoeff": 0.3, "icoeff": 0.4}
