@@ -29,6 +29,15 @@ def test_the_example_backend_fits_the_example_problem(tmp_path, capsys):
     assert found == pytest.approx({"k": 0.8, "h0": 1.21}, rel=0.02)
 
 
+def test_the_example_in_python_is_the_tank_again(tmp_path, capsys):
+    (tmp_path / "tanks.py").write_text(block("problems.md", "python"))
+    (tmp_path / "tank.csv").write_text(block("problems.md", "csv"))
+    assert main(["fit", f"{tmp_path / 'tanks.py'}:tanks=2", "--json"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["parameters"]["k[0]"] == pytest.approx(0.8, rel=0.02)
+    assert answer["unidentifiable"] == [["k[1]"]]  # only the first tank is observed
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_resolve(page):
     text = page.read_text(encoding="utf-8")
