@@ -146,3 +146,22 @@ def test_a_mistake_is_named_with_its_place(tmp_path, rate, options, message):
 def test_a_fit_with_nothing_to_score_claims_no_optimum(capsys):
     assert main(["fit", "neural-ode:width=1", "--steps", "2"]) == 1
     assert "had not settled" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        "y, k: -k * y * (1 + xp.where(y[::-1] > 3, xp.sqrt(y - 3)[::-1], 0))",
+        "y, k: -k * y * (1 + xp.where(y > 3, xp.concatenate([xp.log(y[:1] - 3), y[1:]]), 0))",
+        "y, k: -k * y * (1 + xp.where(y > 3, xp.sqrt(y[0] - 3), 0))",
+    ],
+)
+def test_a_branch_that_is_not_taken_may_be_rearranged_first(tmp_path, rate):
+    (tmp_path / "data.csv").write_text("t,y\n0,2\n1,0\n")
+    header = "from __future__ import annotations\nimport dataclasses\n"
+    (tmp_path / "mine.py").write_text(
+        f"{header}@dataclasses.dataclass\nclass Unused:\n    x: int\n{FILE.format(rate)}"
+    )
+    problem = load_problem(str(tmp_path / "mine.py"))
+    _, gradient = objective(problem, "torchdiffeq-backprop").loss_and_gradient(problem.guess)
+    assert gradient == pytest.approx([-4 * np.exp(-2), 0], abs=1e-6)  # the loss is 2 exp(−2k)

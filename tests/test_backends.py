@@ -161,6 +161,13 @@ def test_differences_stay_within_the_bounds(make_problem):
     assert gradient == pytest.approx([-1])
 
 
+def test_numba_takes_a_negative_power_of_zero_in_a_branch_that_is_not_taken(make_problem):
+    problem = make_problem(one_state("k + where(y > 9, y^-2, 0)", initial=0), DECAY_DATA)
+    assert objective(problem, "numba-dopri5").outputs(problem.guess)[:, 0] == pytest.approx(
+        [0, 1, 2]
+    )
+
+
 @pytest.mark.parametrize("backend", ["numba-dopri5", "casadi-cvodes"])
 def test_sensitivities_under_error_control_are_right_at_an_equilibrium(backend):
     problem, expected = case("traps", "equilibrium")

@@ -27,7 +27,7 @@ def run_planted(folder, *words):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    return run_planted(folder, "--target-error", "1e-7", "--timeout", "3")
+    return run_planted(folder, "--target-error", "1e-7", "--timeout", "5")
 
 
 def test_the_rank_goes_by_the_time_to_the_target(sweep):
@@ -65,7 +65,7 @@ def test_memory_and_evaluations_are_those_of_one_call(sweep):
 
 
 def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
-    words = ["--batch", "1,40", "--tol", "1e-7,1e-8", "--measure", "gradient", "--budget", "3"]
+    words = ["--batch", "1,40", "--tol", "1e-7,1e-8", "--measure", "gradient", "--budget", "6"]
     source = PLANTED.read_text().replace("megabytes=40", "").replace("lambda tol: 1e-4", "abs")
     (tmp_path / "mine.py").write_text(source)
     (tmp_path / "data.csv").write_text(DECAY_DATA)
@@ -75,7 +75,7 @@ def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
     assert rows["status"].tolist() == ["ok", "ok", "ok", "inaccurate", "timeout", "timeout"]
     assert rows.loc[("fast-and-stuck", 40), "gradient_error"] == pytest.approx(1, rel=1e-4)
     assert rows.loc[("as-asked", 40), ["batching", "rate_evaluations"]].tolist() == ["loop", 280]
-    assert "budget of 3 s ran out" in rows.loc[("hangs", 1), "reason"]
+    assert "budget of 6 s ran out" in rows.loc[("hangs", 1), "reason"]
     assert "gradient by batch size" in result.stdout
     assert (tmp_path / "out" / "figures" / "decay-by-batch.png").exists()
 

@@ -173,5 +173,6 @@ class _Writer:
             operands = [self.at(arg, "i") for arg in args]
             spelling = _SPELLINGS.get(op, f"xp.{op}({', '.join(['{}'] * len(args))})")
             if op == "power" and (exponent := graph.value(args[1])) in range(-99, 100):
-                spelling = f"{{0}} ** {int(exponent or 0)}"
+                whole = int(exponent or 0)  # Numba's own negative power raises at 0
+                spelling = f"{'1.0 / ' * (whole < 0)}{{0}} ** {abs(whole)}"
             yield f"{loop * bool(shape)} {target} = {spelling.format(*operands)}".lstrip()

@@ -96,7 +96,11 @@ class Cell:
             "problem_digest": self.problem.digest()[:16],
         }
         fitting = (self.optimizer.steps, self.optimizer.lr) if measure == "fit" else None
-        unlisted = (self.stock, self.recipe.changes() if network else fitting)
+        unlisted = (
+            self.stock,
+            self.recipe.changes() if network else fitting,
+            *["sweep"] * self.sweep,
+        )
         return columns | {
             "key": hashlib.sha256(repr((columns, unlisted)).encode()).hexdigest()[:16]
         }

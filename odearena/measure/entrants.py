@@ -15,7 +15,7 @@ from odearena.fitting.optimizer import minimise
 from odearena.fitting.search import Fit
 from odearena.measure import scoring
 from odearena.measure.cell import Cell
-from odearena.measure.cost import solver_cost
+from odearena.measure.cost import Clock, solver_cost
 from odearena.measure.memory import memory_of
 from odearena.measure.trajectory import States, outputs_of, solved, trajectory_errors
 from odearena.model.arrays import Array
@@ -43,8 +43,8 @@ class SolverEntrant:
         reused = earlier and earlier.with_tolerance(self._settings)
         return reused or Objective(self._backend, self._cell.problem, self._settings)
 
-    def cost(self, objective: Objective, call: Any, warm_s: float, deadline: float) -> Any:
-        return solver_cost(self._cell, self._settings, objective, call, warm_s, deadline)
+    def cost(self, objective: Objective, call: Any, clock: Clock) -> dict[str, Any]:
+        return solver_cost(self._cell, self._settings, objective, call, clock)
 
     def warm_up(self, objective: Objective) -> None:
         objective.warm_up(self.start, jacobian=self._cell.optimizer.needs_jacobian)
@@ -129,7 +129,9 @@ class NetworkEntrant:
     def build(self, earlier: NetworkObjective | None = None) -> NetworkObjective:
         return earlier or NetworkObjective(self._estimator, self._network, self._settings)
 
-    def cost(self, objective: NetworkObjective, call: Any, warm_s: float, deadline: float) -> Any:
+    def cost(self, objective: NetworkObjective, call: Any, clock: Clock) -> dict[str, Any]:
+        if not clock.allows(clock.warm_s):
+            return {}
         return memory_of(lambda: call(objective), self._estimator.framework, self._cell.device)
 
     def warm_up(self, objective: NetworkObjective) -> None:

@@ -14,6 +14,7 @@ from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
 from odearena.measure.cell import Task
+from odearena.measure.cost import Clock
 from odearena.measure.entrants import entrant_for
 from odearena.model.arrays import Array
 from odearena.objective import Objective
@@ -71,7 +72,7 @@ class Trial:
         began = perf_counter()
         objective = self._build()
         call(objective)
-        self._note_first_call(perf_counter() - began)
+        self._note_first_call(first_call := perf_counter() - began)
 
         compiled = self._compilations()
         pilot = _seconds(lambda: call(objective))
@@ -80,7 +81,8 @@ class Trial:
         if self._benchmark.stats is not None:  # None under --benchmark-disable
             self._benchmark.stats.update(pilot)
         self._audit(objective, compiled)
-        self._outcome.values |= self._entrant.cost(objective, call, pilot, self._bench.deadline)
+        clock = Clock(pilot, first_call, self._bench.deadline)
+        self._outcome.values |= self._entrant.cost(objective, call, clock)
         return result
 
     def time_fit(self) -> Fit:

@@ -67,7 +67,7 @@ def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
     op, args, *_ = graph.nodes[node]
     match op:
         case "take":
-            return [_put_back(graph, node, cotangent)]
+            return [put_back(graph, node, cotangent)]
         case "sum":
             spread = np.broadcast_to(graph.places(cotangent)[..., None], graph.shape(args[0]))
             return [graph.take(cotangent, spread)]
@@ -98,7 +98,7 @@ def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
     ]
 
 
-def _put_back(graph: Graph, take: int, cotangent: int) -> int:
+def put_back(graph: Graph, take: int, cotangent: int) -> int:
     """Each entry of the take's argument gets the sum over the places that it went to."""
     source, went = graph.nodes[graph.nodes[take].args[0]], graph.nodes[take].positions.ravel()
     order, counts = np.argsort(went, kind="stable"), np.bincount(went, minlength=source.size)

@@ -7,6 +7,9 @@ clipped value, as in sqrt(max(y, 0)), meets 0 × ∞ instead, and is first given
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from odearena.model.derivative import put_back
 from odearena.model.graph import STRUCTURAL, Graph
 
 _HARMLESS = 0.5  # inside the domain of every operation below
@@ -58,7 +61,7 @@ def _branch_at_clipped_zeros(graph: Graph, roots: Sequence[int]) -> list[int]:
 
 def _conditions_of_use(graph: Graph, roots: Sequence[int]) -> dict[int, int]:
     """For each node, the condition under which its value reaches a root."""
-    in_use = dict.fromkeys(roots, graph.constant(1))
+    in_use, zero = dict.fromkeys(roots, graph.constant(1)), graph.constant(0)
     for node in reversed(graph.needed(roots)):
         if node not in in_use:  # it serves only conditions, and they pass no gradient
             continue
@@ -70,9 +73,32 @@ def _conditions_of_use(graph: Graph, roots: Sequence[int]) -> dict[int, int]:
                 (branch, graph.apply("logical_and", in_use[node], side))
                 for branch, side in zip(args[1:], sides, strict=True)
             ]
+        elif graph.shape(in_use[node]):
+            uses = list(zip(args, _by_entry(graph, node, in_use[node]), strict=True))
         for arg, condition in uses:
-            # A condition by entry says nothing of an argument whose entries are other ones.
-            if graph.shape(condition) and (op in STRUCTURAL or not graph.shape(arg)):
-                condition = graph.constant(1)
+            if graph.shape(condition) and not graph.shape(arg):  # one number serves every entry
+                condition = graph.apply("less", zero, graph.sum(_flat_numbers(graph, condition)))
             in_use[arg] = graph.apply("logical_or", in_use.get(arg, condition), condition)
     return in_use
+
+
+def _by_entry(graph: Graph, node: int, condition: int) -> list[int]:
+    """For each argument, which of its entries reach the node's where the condition holds."""
+    op, args, *_ = graph.nodes[node]
+    if op not in STRUCTURAL:
+        return [condition] * len(args)
+    numbers = _flat_numbers(graph, condition)
+    if op == "take":
+        counts = [put_back(graph, node, numbers)]
+    elif op == "concatenate":
+        ends = np.cumsum([graph.nodes[arg].size for arg in args])
+        counts = [graph.take(numbers, at) for at in np.split(np.arange(ends[-1]), ends[:-1])]
+    else:  # a sum or a product mixes the entries
+        return [graph.constant(1)] * len(args)
+    return [graph.apply("less", graph.constant(0), count) for count in counts]
+
+
+def _flat_numbers(graph: Graph, condition: int) -> int:
+    return graph.reshape(
+        graph.apply("where", condition, graph.constant(1), graph.constant(0)), (-1,)
+    )

@@ -1,9 +1,11 @@
 """A problem in Python: `problem()` gives what a TOML file holds, with arrays and functions."""
 
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,10 @@ from odearena.readers.text import read_text
 
 def read_python(path: Path, options: Mapping[str, float]) -> Section:
     """`options` are keyword arguments of the file's `problem`."""
-    source, names = read_text(path), {"__name__": "odearena_problem", "__file__": str(path)}
-    function: Any = _users(path, lambda: exec(compile(source, path, "exec"), names)) or names.get(
-        "problem"
-    )
+    source, module = read_text(path), ModuleType("odearena_problem")
+    module.__file__, sys.modules[module.__name__] = str(path), module  # a dataclass looks it up
+    _users(path, lambda: exec(compile(source, path, "exec"), vars(module)))
+    function = getattr(module, "problem", None)
     if not inspect.isfunction(function):
         raise InputError(f"{path}: should define a function problem(), which returns a dict")
     known = inspect.signature(function).parameters

@@ -143,4 +143,5 @@ def _tightest(rows: pd.DataFrame) -> list[tuple[str, str]]:
 def _line(style: Style, points: int = 0) -> dict[str, Any]:
     """Good backends coincide, so each is thinner than the one below it and all of them show."""
     look = {"color": style.color, "dashes": style.dashes, "linewidth": style.width}
+    look["zorder"] = 2.9 - style.width / 10
     return look | {"marker": style.marker} if points == 1 else look

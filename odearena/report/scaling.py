@@ -29,7 +29,9 @@ def scalings(table: pd.DataFrame) -> Iterator[Scaling]:
     rows = table[(table["kind"] == "solver") & (table["measure"] != "fit")]
     for axis, keys in (("parameters", ["family", "batch"]), ("batch", ["problem"])):
         for (subject, *_), alike in rows.groupby([*keys, "measure", "dtype", "tol"], sort=False):
-            if alike[axis].nunique() > 1:
+            # Two problems of one size, as with a second option, would share a cell.
+            ambiguous = (alike.groupby(axis)["problem_digest"].nunique() > 1).any()
+            if alike[axis].nunique() > 1 and not ambiguous:
                 once = alike.drop_duplicates(["who", axis])
                 yield Scaling(str(subject), axis, once.sort_values(axis, kind="stable"))
 
