@@ -41,6 +41,8 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
 
         method = torchode.Tsit5(term=torchode.ODETerm(field, with_stats=False, with_args=True))
         if compiled:  # torch.compile(solver) would leave its `solve` as it is
+            # Each build adds variants of one function, and past its limit torch stops compiling.
+            torch._dynamo.config.cache_size_limit = 128
             method.step = torch.compile(method.step)
         return split, method
 

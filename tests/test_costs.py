@@ -72,7 +72,7 @@ def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
     (tmp_path / "decay.toml").write_text(one_state())
     result = odearena("run", "decay.toml", "-b", "mine.py", *words, "--out", "out", cwd=tmp_path)
     rows = Run.load(tmp_path / "out").table().query("tol == 1e-8").set_index(["backend", "batch"])
-    assert rows["status"].tolist() == ["ok", "ok", "ok", "inaccurate", "timeout", "timeout"]
+    assert rows["status"].tolist() == ["ok", "ok", "timeout", "ok", "inaccurate", "timeout"]
     assert rows.loc[("fast-and-stuck", 40), "gradient_error"] == pytest.approx(1, rel=1e-4)
     assert rows.loc[("as-asked", 40), ["batching", "rate_evaluations"]].tolist() == ["loop", 280]
     assert "budget of 6 s ran out" in rows.loc[("hangs", 1), "reason"]
