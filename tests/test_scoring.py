@@ -86,7 +86,7 @@ def test_a_difference_within_the_noise_is_a_tie_until_there_are_more_processes()
 
 def test_rows_that_cannot_be_separated_share_a_place():
     # b is within the noise of both a and c, which differ.
-    rows = [("a", "ok", 1.0, 0), ("b", "ok", 1.6, 0), ("c", "ok", 2.6, 0), ("d", "ok", 9.0, 0)]
+    rows = [("a", "ok", 1.0, 0), ("b", "ok", 2.2, 0), ("c", "ok", 4.5, 0), ("d", "ok", 20.0, 0)]
     assert ranks(*rows) == [["a", "1–2"], ["b", "1–3"], ["c", "2–3"], ["d", "4"]]
 
 

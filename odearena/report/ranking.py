@@ -8,6 +8,7 @@ from odearena.results.measurement import ERROR_OF
 
 # The standard deviation of log(median time) between fresh processes: scripts/process_noise.py.
 PROCESS_NOISE = 0.24
+_STANDARD_ERRORS = 3  # a run compares dozens of pairs, and at 2 some would differ by chance
 _AS_ASKED = 100  # an error within this many times the tolerance is as good as was asked for
 _CLEARLY = 10  # beyond that, a row loses to any other that is this many times as accurate
 
@@ -41,7 +42,7 @@ def defeats(ok: pd.DataFrame, *, by_time: bool = False) -> NDArray[np.bool_]:
     log_time = np.log(ok["median_s"].to_numpy(dtype=float))
     spread = np.fmax(ok["process_spread"].to_numpy(dtype=float), PROCESS_NOISE)
     variance = spread**2 / ok["processes"].to_numpy(dtype=float)
-    slower: NDArray[np.bool_] = log_time[:, None] - log_time > 2 * np.sqrt(
+    slower: NDArray[np.bool_] = log_time[:, None] - log_time > _STANDARD_ERRORS * np.sqrt(
         variance[:, None] + variance
     )
     if by_time or ok.empty:
