@@ -26,9 +26,29 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def regress(session: nox.Session) -> None:
+    """Run the regression gate. Arguments after -- go to `odearena regress`."""
+    names_more = {"-b", "--backend", "--profile"} & {w.partition("=")[0] for w in session.posargs}
+    install(session, ".[all]" if names_more else ".")
+    session.chdir(session.invoked_from)
+    session.run("odearena", "regress", *session.posargs)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     install(session, ".[test]")
+    run_tests(session)
+
+
+@nox.session(python="3.12")
+def newest(session: nox.Session) -> None:
+    """Run the tests on Python 3.12, with the newest release of JAX and of all the rest."""
+    session.install("--upgrade", "--upgrade-strategy=eager", "--editable", ".[test]")
+    run_tests(session)
+
+
+def run_tests(session: nox.Session) -> None:
     # No test is timed, so two can run at once, each on one thread.
     session.env.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     session.run("pytest", "-n2", "--dist=loadfile", "-p", "no:benchmark", *session.posargs)

@@ -40,6 +40,9 @@ def parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
 
     _add_run(add("run", "time and score backends on problems"))
+    _add_compare(add("compare", "judge one stored run against another"))
+    _add_regress(add("regress", "measure two versions now, in turns, and judge them"))
+    _add_history(add("history", "show each measure over a folder of runs, and where it stepped"))
     add("list", "show the problems, backends and devices, and what is unavailable")
     check, fit = add("check", "read a problem and solve its reference"), add("fit", "fit a problem")
     for single in (check, fit):
@@ -51,23 +54,82 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def words_for_run(words: Sequence[str]) -> list[str]:
+    """Those of `regress` that say what to measure."""
+    own = _Parser(add_help=False)
+    _add_sides(own)
+    return own.parse_known_args(words)[1]
+
+
 def _add_run(run: argparse.ArgumentParser) -> None:
     add = run.add_argument
-    add("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM_HELP} (default: the core ones)")
+    _add_selection(run, profile="default")
+    target = "rank a sweep by the time to this gradient error (1e-6)"
+    add("--target-error", type=_tolerance, metavar="X", help=target)
+    add("--repeats", type=_count, default=1, metavar="N", help="processes for each cell (1)")
+    _add_output(run)
+
+
+def _add_compare(compare: argparse.ArgumentParser) -> None:
+    compare.add_argument("base", type=Path, metavar="BASE", help="the earlier run's folder")
+    compare.add_argument("head", type=Path, metavar="HEAD", help="the later run's folder")
+    _add_verdict(compare)
+
+
+def _add_regress(regress: argparse.ArgumentParser) -> None:
+    _add_sides(regress)
+    _add_selection(regress, profile="quick")
+
+
+def _add_sides(regress: argparse.ArgumentParser) -> None:
+    add = regress.add_argument_group("the two versions").add_argument
+    add("--base", metavar="REF", help="a git ref (default: HEAD, unless a Python is given)")
+    add("--head", metavar="REF", help="a git ref (default: the working tree)")
+    for side in ("base", "head"):
+        add(f"--{side}-python", metavar="PYTHON", help="or its environment (default: this one)")
+    add("--install", metavar="COMMAND", help="sets each side up, in a venv of its own")
+    budget = "no more rounds are added beyond this (480)"
+    add("--time-budget", type=_positive, default=480.0, metavar="S", help=budget)
+    _add_output(regress, default="a new temporary folder")
+    _add_verdict(regress)
+
+
+def _add_verdict(command: argparse.ArgumentParser) -> None:
+    _add_rules(command)
+    add = command.add_argument_group("the verdict").add_argument
+    failing = ("regressed", "inconclusive", "never")
+    add("--fail-on", choices=failing, default=failing[0], help="what gives exit status 1")
+    add("--markdown", type=Path, metavar="FILE", help="write a summary for a pull request")
+    add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _add_rules(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("thresholds").add_argument
+    add("--gate", type=Path, metavar="FILE", help="default: odearena-gate.toml, if there is one")
+    forms = "as warm=20%% or error=3x; without a check, for both times; repeatable"
+    add("--threshold", action="append", default=[], metavar="[CHECK=]AMOUNT", help=forms)
+
+
+def _add_history(history: argparse.ArgumentParser) -> None:
+    history.add_argument("folder", type=Path, metavar="FOLDER", help="holds runs, at any depth")
+    _add_output(history)
+    _add_rules(history)
+
+
+def _add_selection(run: argparse.ArgumentParser, profile: str) -> None:
+    add = run.add_argument
+    add("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM_HELP} (default: the profile's)")
     add("-b", "--backend", action="append", default=[], help=f"{_BACKEND_HELP}, or all; repeatable")
-    add("--profile", choices=PROFILES, default="default", help="what to run, where no flag says")
+    add("--profile", choices=PROFILES, default=profile, help=f"where no flag says ({profile})")
     add("--measure", type=_several(_among(MEASURES)), help="of solve,gradient,fit")
     add("--tol", type=_several(_tolerance), help="as 1e-6,1e-8 (default 1e-6)")
     add("--sweep", action="store_true", help="the gradient at each --tol from 1e-3 to 1e-10")
-    target = "rank a sweep by the time to this gradient error (1e-6)"
-    add("--target-error", type=_tolerance, metavar="X", help=target)
     add("--batch", type=_several(_batch), metavar="N,...", help="sets of parameters at once (1)")
     add("--device", choices=("cpu", "gpu", "all"), default="all", help="default: all present")
     add("--dtype", type=_several(_among(_DTYPES)), help="of float64,float32 (default float64)")
     add("--timeout", type=_positive, default=120.0, metavar="S", help="for each measurement (120)")
     add("--budget", type=_positive, metavar="S", help="for all of a cell's measurements together")
-    add("--repeats", type=_count, default=1, metavar="N", help="processes for each cell (1)")
-    _add_output(run)
     _add_shared(run, default_optimizer="lbfgs")
 
 
@@ -130,9 +192,11 @@ def _add_study(study: argparse.ArgumentParser) -> None:
             _add_oversight(kind)
 
 
-def _add_output(command: argparse.ArgumentParser) -> None:
+def _add_output(
+    command: argparse.ArgumentParser, default: str = "a new folder in results/local"
+) -> None:
     add = command.add_argument
-    add("--out", type=Path, metavar="DIR", help="default: a new folder in results/local")
+    add("--out", type=Path, metavar="DIR", help=f"default: {default}")
     add("--overwrite", action="store_true", help="replace what an earlier command wrote in --out")
 
 

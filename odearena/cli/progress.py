@@ -34,14 +34,12 @@ class _Watcher:
         self._progress.advance(self._task)
         self._done += 1
         row = measurement.row()
-        what = "{problem} {backend} {measure} ({device}, {dtype}, {tol:g}".format(**row)
-        what += f", batch {row['batch']}): " if row["batch"] > 1 else "): "
         detail = row["reason"]
         if row["status"] in MEASURED:
             error = f"{ERROR_OF[row['measure']].replace('_', ' ')} {main_error(row) or 'undefined'}"
             detail = f"{seconds(row['median_s'])}, {error}"
         status = (row["status"], STYLES.get(row["status"], ""))
-        prefix = f"[{self._done}/{self._total}] {printable(what)}"
+        prefix = f"[{self._done}/{self._total}] {printable(str(measurement.question))}: "
         self._progress.console.print(Text.assemble(prefix, status, f", {printable(detail)}"))
 
 

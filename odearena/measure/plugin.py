@@ -24,6 +24,7 @@ class Job:
 
     tasks: tuple[Task, ...]
     bench: Bench
+    in_turns: bool = False  # with another process
 
 
 JOB = pytest.StashKey[Job]()

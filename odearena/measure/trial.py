@@ -1,7 +1,7 @@
 """What a bench file works with: one cell's backend, a clock, and the right answers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
@@ -20,7 +20,7 @@ from odearena.model.arrays import Array
 from odearena.objective import Objective
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.optimum import Optimum
-from odearena.results.measurement import Outcome
+from odearena.results.measurement import TURNS, Outcome
 
 _Result = TypeVar("_Result")
 
@@ -42,6 +42,9 @@ class Bench:
     fresh_process: bool = False
     deadline: float = math.inf  # of the trial in hand, by perf_counter
     built: dict[str, Any] = field(default_factory=dict)  # by measure, at the first tolerance
+    with_costs: bool = True  # memory and counts, which one process of several need not repeat
+    # Lets another process have the machine. It is told the share of the warm rounds that is done.
+    give_way: Callable[[float], None] | None = None
 
 
 class Trial:
@@ -75,14 +78,20 @@ class Trial:
         self._note_first_call(first_call := perf_counter() - began)
 
         compiled = self._compilations()
+        self._give_way(0.0)
         pilot = _seconds(lambda: call(objective))
-        rounds = self._rounds(pilot)
-        result: _Result = self._benchmark.pedantic(call, (objective,), rounds=rounds - 1)
+        rounds = self._rounds(pilot) - 1
+        turns = self._in_turns(rounds)
+        result: _Result = self._benchmark.pedantic(
+            call, (objective,), setup=turns.__next__, rounds=rounds
+        )
+        self._give_way(1.0)
         if self._benchmark.stats is not None:  # None under --benchmark-disable
             self._benchmark.stats.update(pilot)
         self._audit(objective, compiled)
-        clock = Clock(pilot, first_call, self._bench.deadline)
-        self._outcome.values |= self._entrant.cost(objective, call, clock)
+        if self._bench.with_costs:
+            clock = Clock(pilot, first_call, self._bench.deadline)
+            self._outcome.values |= self._entrant.cost(objective, call, clock)
         return result
 
     def time_fit(self) -> Fit:
@@ -101,8 +110,9 @@ class Trial:
             # The fixture serves once, and only now is it known whether there is time for more.
             stats = self._benchmark.stats
             if stats is not None and stats["max"] <= _SINGLE_FIT_S:
-                for _ in range(self._rounds(stats["max"]) - 1):
+                for _ in self._in_turns(self._rounds(stats["max"]) - 1):
                     stats.update(_seconds(fit))
+        self._give_way(1.0)
         self._audit(objective, compiled)
         return result
 
@@ -142,6 +152,17 @@ class Trial:
     def _rounds(self, seconds_each: float) -> int:
         budget = _WARM_BUDGET_S if self._first_tolerance else _SWEEP_BUDGET_S
         return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+    def _in_turns(self, rounds: int) -> Iterator[None]:
+        """Yields before each round."""
+        for done in range(rounds):
+            if done * TURNS // rounds != (done - 1) * TURNS // rounds:
+                self._give_way((done + 0.5) / rounds)
+            yield
+
+    def _give_way(self, progress: float) -> None:
+        if self._bench.give_way:
+            self._bench.give_way(progress)
 
     def _note_first_call(self, seconds: float) -> None:
         if self._bench.fresh_process:  # in one that has served other cells, nothing is cold

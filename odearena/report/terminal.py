@@ -13,6 +13,7 @@ from odearena.report.tables import LEGEND, TEXT_COLUMNS, comparisons, setting
 from odearena.results.store import Run
 
 STYLES = {"ok": "green", "inaccurate": "bold yellow", "failed": "red", "timeout": "red"}
+STYLES |= {"improved": "green", "inconclusive": "yellow", "regressed": "bold red"}
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -34,7 +35,7 @@ def print_table(out: Console, cells: pd.DataFrame, left: Collection[str]) -> Non
     for name in cells.columns:
         table.add_column(name, justify="left" if name in left else "right", overflow="fold")
     for row in cells.to_dict("records"):
-        styles = {"status": STYLES.get(row.get("status", ""), "")}
+        styles = {name: STYLES.get(row.get(name, ""), "") for name in ("status", "verdict")}
         table.add_row(*(Text(printable(v), styles.get(str(k), "")) for k, v in row.items()))
     _squeeze(table, cells, out)
     out.print(table, soft_wrap=False)

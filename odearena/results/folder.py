@@ -43,9 +43,20 @@ def claim(
 
 
 def read_marker(folder: Path, kind: str, format_version: int) -> dict[str, Any]:
-    about: dict[str, Any] = read_json(folder / f"{kind}.json")
-    if (found := about.get("format")) != format_version:
-        raise InputError(f"{folder}: has format {found}, and this odearena reads {format_version}")
+    marker = folder / f"{kind}.json"
+    if not marker.exists():
+        cause = f"it has no {marker.name}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder}: is not a stored {kind}: {cause}")
+    about = read_json(marker)
+    found = about.get("format") if isinstance(about, dict) else None
+    if type(found) is not int:
+        raise InputError(f"{marker}: is not that of an odearena {kind}: it names no format")
+    if found != format_version:
+        advice = "; upgrade odearena" * (found > format_version)
+        raise InputError(
+            f"{folder}: has format {found}, and this odearena reads {format_version}{advice}"
+        )
+    assert isinstance(about, dict)
     return about
 
 
@@ -91,5 +102,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read as a stored result: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is cut short or damaged: {error}") from None

@@ -1,7 +1,7 @@
 """What is known of one row: what was asked, and what each process found."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,37 @@ MEASURES = ("gradient", "solve", "fit")  # the gradient's first call is ranked, 
 ERROR_OF = {"solve": "solution_error", "gradient": "gradient_error", "fit": "optimum_gap"}
 MEASURED: tuple[Status, ...] = ("ok", "inaccurate")
 CURVE_POINTS = 600
+TURNS = 40  # at most, in which two processes that are compared share out their warm rounds
 _WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "ok")
 
 
 def rounded(columns: Any) -> list[list[float]]:
     """Curves to store: six digits are enough to draw."""
     return [[float(f"{value:.6g}") for value in column] for column in columns]
+
+
+class Question(NamedTuple):
+    """What makes a row of one run the same row in another, whatever else has changed."""
+
+    problem: str
+    backend: str
+    measure: str
+    device: str
+    dtype: str
+    tol: float
+    batch: int
+
+    @property
+    def process(self) -> tuple[Any, ...]:
+        return self.problem, self.backend, self.device, self.dtype, self.batch
+
+    @property
+    def setting(self) -> str:
+        batch = f", batch {self.batch}" if self.batch > 1 else ""
+        return f"{self.device}, {self.dtype}, tol {self.tol:g}{batch}"
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.backend} {self.measure} ({self.setting})"
 
 
 @dataclass
@@ -45,6 +70,10 @@ class Measurement:
             self.outcomes,
             key=lambda each: (_WORST_FIRST.index(each.status), -(each.values.get(error) or 0)),
         )
+
+    @property
+    def question(self) -> "Question":
+        return Question(*(self.identity[name] for name in Question._fields))
 
     @property
     def samples(self) -> list[float]:

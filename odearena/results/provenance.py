@@ -3,9 +3,11 @@
 import importlib.metadata
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from pytest_benchmark.plugin import pytest_benchmark_generate_machine_info
@@ -13,7 +15,8 @@ from pytest_benchmark.utils import get_commit_info
 
 from odearena.hardware import cpu_name, usable_cores
 
-_ALWAYS = ("odearena", "numpy", "scipy", "pytest", "pytest-benchmark")
+_OURS = ("odearena", "numpy", "scipy")
+_ALWAYS = (*_OURS, "pytest", "pytest-benchmark")
 _COMPANIONS = {"jax": ("jaxlib",), "diffrax": ("equinox",), "numba": ("llvmlite",)}
 _CHANGES_SPEED = re.compile(
     r"(XLA|JAX|EQX|TORCH|PYTORCH|ATEN|CUDA|OMP|KMP|MKL|OPENBLAS|VECLIB|NPY|NUMBA|MALLOC)_"
@@ -40,6 +43,26 @@ def versions(modules: Iterable[str]) -> dict[str, str]:
             with suppress(importlib.metadata.PackageNotFoundError):
                 found[name] = importlib.metadata.version(name)
     return found
+
+
+def imported(already: Collection[str]) -> dict[str, dict[str, str]]:
+    """The path and version of each package that this process has imported since `already`."""
+    tops = {name for name in list(sys.modules) if name.isidentifier() and name not in already}
+    tops = {name for name in tops if not name.startswith(("_", "odearena_", "test_", "conftest"))}
+    found = {name: _origin(name) for name in sorted((tops - sys.stdlib_module_names) | {*_OURS})}
+    return {name: origin for name, origin in found.items() if origin}
+
+
+@cache
+def _origin(name: str) -> dict[str, str] | None:
+    # Through vars, since a lazy module would import more when asked for an attribute.
+    module = getattr(sys.modules.get(name), "__dict__", {})
+    path = next(iter(module.get("__path__") or ()), None) or module.get("__file__")
+    if not isinstance(path, str) or module.get("__name__") != name:
+        return None
+    version = module.get("__version__")
+    known = version if isinstance(version, str) else versions([name]).get(name, "")
+    return {"path": os.path.realpath(path), "version": str(known)}
 
 
 def speed_variables() -> dict[str, str]:

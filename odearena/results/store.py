@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from odearena.errors import InputError, one_line
 from odearena.results.benchmark_json import benchmark_json
 from odearena.results.folder import claim, read_json, read_marker, safe_name, write_csv, write_json
-from odearena.results.measurement import Measurement, Outcome
+from odearena.results.measurement import MEASURED, Measurement, Outcome
 
 FORMAT = 1
 COLUMNS = [
@@ -63,21 +64,26 @@ class Run:
     @classmethod
     def load(cls, folder: Path) -> "Run":
         run = cls(folder, read_marker(folder, "run", FORMAT))
-        stored = [read_json(path) for path in folder.glob("measurements/*.json")]
-        for entry in sorted(stored, key=lambda entry: entry["order"]):
-            outcomes = [Outcome(**outcome) for outcome in entry["outcomes"]]
-            measurement = Measurement(entry["order"], entry["identity"], outcomes)
+        stored = [_read_measurement(path) for path in folder.glob("measurements/*.json")]
+        for measurement in sorted(stored, key=lambda each: each.order):
             run.measurements[measurement.identity["key"]] = measurement
         for path in sorted(folder.glob("curves/*.json")):
             curves = read_json(path)
             run.curves[curves["problem"]] = curves
         return run
 
+    def note(self, **facts: Any) -> None:
+        """Adds to run.json."""
+        if self.about | facts != self.about:
+            self.about |= facts
+            write_json(self.folder / "run.json", self.about)
+
     def add(self, identity: dict[str, Any], outcome: Outcome) -> Measurement:
         key = identity["key"]
         measurement = self.measurements.setdefault(
             key, Measurement(len(self.measurements), identity)
         )
+        self.note(imported=self.about.get("imported", {}) | outcome.details.pop("imported", {}))
         measurement.outcomes.append(outcome)
         write_json(self.folder / "measurements" / f"{key}.json", asdict(measurement))
         self._rows.pop(key, None)
@@ -110,3 +116,17 @@ class Run:
             # It holds every sample. Once that takes long, it is written for 1% of the time at most.
             took = time.monotonic() - began
             self._json_due = began + 100 * took * (took > 0.05)
+
+
+def _read_measurement(path: Path) -> Measurement:
+    entry = read_json(path)
+    try:
+        outcomes = [Outcome(**outcome) for outcome in entry["outcomes"]]
+        measurement = Measurement(int(entry["order"]), entry["identity"], outcomes)
+        for outcome in outcomes:
+            if outcome.status in MEASURED and not min(outcome.samples, default=0) > 0:
+                raise ValueError("a measured row has no times")
+        str(measurement.question), measurement.identity["key"], measurement.row()
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path}: is not a whole measurement ({one_line(error)})") from None
+    return measurement

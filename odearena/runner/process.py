@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TextIO
 
 # PYTHONOPTIMIZE would strip the asserts by which torchdiffeq reports a failure.
 _WITHHELD = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT")
@@ -21,13 +21,21 @@ class Child:
     """Its standard output is a stream of JSON events, and its standard error goes to `log`."""
 
     def __init__(
-        self, module: str, argument: str, variables: Mapping[str, str], log: IO[bytes] | int
+        self,
+        module: str,
+        argument: str,
+        variables: Mapping[str, str],
+        log: IO[bytes] | int,
+        *,
+        python: Path | None = None,
+        folder: Path | None = None,
     ) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_WITHHELD)}
         # -P keeps the user's files from hiding a library, unless odearena itself came from there.
-        safe_path = [] if Path(__file__).parents[2] == Path.cwd() else ["-P"]
+        safe_path = [] if Path(__file__).parents[2] == Path.cwd() and not python else ["-P"]
         self._process = subprocess.Popen(
-            [sys.executable, *safe_path, "-u", "-m", module, argument],
+            [python or sys.executable, *safe_path, "-u", "-m", module, argument],
+            cwd=folder,
             env={**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -86,6 +94,20 @@ class Child:
             for line in stream:
                 self._lines.put(line)
         self._lines.put(b"")
+
+
+def event_stream() -> TextIO:
+    """In a child: its standard output, to which nothing else can print from now on."""
+    events = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return events
+
+
+def private_input() -> TextIO:
+    """In a child: its standard input, which nothing else can read from now on."""
+    lines = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    return lines
 
 
 def kill_group(pid: int) -> None:

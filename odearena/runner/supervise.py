@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +15,18 @@ from odearena.runner.process import Child
 
 _START_UP_S = 60  # at least, for Python and the imports, which no limit counts
 
+# Returns when the task may go on. Its progress is −1 before its first call, and then from 0 to 1.
+Turn = Callable[[Task, float], None]
+
 
 class Supervisor:
     """`timeout` is for each of the job's tasks, and `budget` for all of them together."""
 
-    def __init__(self, job: Job, timeout: float, budget: float, log: Path) -> None:
+    def __init__(
+        self, job: Job, timeout: float, budget: float, log: Path, turn: Turn | None = None
+    ) -> None:
         self._job, self._timeout, self._budget, self._log = job, timeout, budget, log
+        self._turn = turn
         self._pending = list(job.tasks)
         self._spent = 0.0
 
@@ -32,7 +38,7 @@ class Supervisor:
                 yield task, outcome
 
     def _one_process(self) -> Iterator[tuple[Task, Outcome]]:
-        job = replace(self._job, tasks=tuple(self._pending))
+        job = replace(self._job, tasks=tuple(self._pending), in_turns=self._turn is not None)
         cell, log = job.tasks[0].cell, self._log
         framework = cell.backend.load().framework
         variables = runtime.environment(framework, cell.device, stock=cell.stock)
@@ -47,11 +53,13 @@ class Supervisor:
         self, child: Child, job: Job
     ) -> Generator[tuple[Task, Outcome], None, list[tuple[Task, Outcome]]]:
         """Yields what the process finishes, and returns what is lost with it."""
-        running = False
+        running, progress, used = False, -1.0, 0.0
         while self._pending:
             left = self._budget - self._spent
-            limit = min(self._timeout, left) if running else max(self._timeout, _START_UP_S)
+            limit = min(self._timeout - used, left) if running else max(self._timeout, _START_UP_S)
             if running:
+                if self._turn:
+                    self._turn(self._pending[0], progress)
                 child.tell(repr(limit))
             began = time.monotonic()
             try:
@@ -59,16 +67,20 @@ class Supervisor:
             except TimeoutError:
                 if running:
                     self._spent += limit
-                    return self._out_of_time(by_budget=left <= self._timeout)
+                    return self._out_of_time(by_budget=left <= self._timeout - used)
                 return self._lost(job, Outcome("timeout", f"it had not started after {limit:g} s"))
-            self._spent += (time.monotonic() - began) * running
+            took = (time.monotonic() - began) * running
+            self._spent, used = self._spent + took, used + took
             if event is None:
                 see = f"see {self._log.parent.name}/{self._log.name}"
                 crash = Outcome("failed", f"its process {child.ending()}; {see}")
                 return [(self._pending[0], crash)] if running else self._lost(job, crash)
-            running = "started" in event
-            if "finished" in event:
-                yield job.tasks[event["finished"]], Outcome(**event["outcome"])
+            running, progress = "finished" not in event, event.get("paused", -1.0)
+            if not running:
+                outcome = Outcome(**event["outcome"])
+                share, used = max(used / self._timeout, self._spent / self._budget), 0.0
+                outcome.details["share_of_time_limit"] = share
+                yield job.tasks[event["finished"]], outcome
         child.ending(patience=2)  # lets pytest finish the log
         return []
 

@@ -2,7 +2,7 @@
 
 Standard output carries one JSON event a line. All that anything else prints goes to the log.
 Before each trial it waits for a line on standard input, with the seconds that it may take. So the
-runner's own work is over before any clock starts.
+runner's own work is over before any clock starts. A job in turns waits between warm rounds too.
 """
 
 import json
@@ -21,13 +21,15 @@ import pytest
 from odearena.catalog import builtin_folder
 from odearena.measure.plugin import JOB, TRIAL, Job, task_of
 from odearena.measure.trial import outcome_after
-from odearena.results.provenance import speed_variables
-from odearena.runner.process import kill_group
+from odearena.results.provenance import imported, speed_variables
+from odearena.runner.process import event_stream, kill_group, private_input
 
 
 class _Reporter:
     def __init__(self, job: Job, events: TextIO, grants: queue.SimpleQueue[float]) -> None:
         self._job, self._events, self._grants = job, events, grants
+        self._ours = set(sys.modules)
+        job.bench.give_way = self._give_way if job.in_turns else None
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[JOB] = self._job
@@ -37,7 +39,13 @@ class _Reporter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
-        self._send(started=self._number(item))
+        self._wait(started=self._number(item))
+
+    def _give_way(self, progress: float) -> None:
+        self._wait(paused=progress)
+
+    def _wait(self, **event: Any) -> None:
+        self._send(**event)
         seconds = self._grants.get()
         self._job.bench.deadline = perf_counter() + seconds
 
@@ -47,6 +55,7 @@ class _Reporter:
             error = call.excinfo.value if call.excinfo else None
             outcome = outcome_after(item.stash.get(TRIAL, None), error)
             outcome.details["environment"] = speed_variables()
+            outcome.details["imported"] = imported(already=self._ours)
             self._send(finished=self._number(item), outcome=asdict(outcome))
 
     def _number(self, item: pytest.Item) -> int:
@@ -56,18 +65,16 @@ class _Reporter:
         print(json.dumps(event), file=self._events, flush=True)
 
 
-def _hear_the_runner(lifeline: int, grants: queue.SimpleQueue[float]) -> None:
-    for line in os.fdopen(lifeline):  # ends when the runner's end closes, however it died
+def _hear_the_runner(lifeline: TextIO, grants: queue.SimpleQueue[float]) -> None:
+    for line in lifeline:  # ends when the runner's end closes, however it died
         grants.put(float(line))
     kill_group(os.getpid())
 
 
 def main(job_file: Path) -> int:
-    events = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    events = event_stream()
     grants: queue.SimpleQueue[float] = queue.SimpleQueue()
-    threading.Thread(target=_hear_the_runner, args=(os.dup(0), grants), daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_hear_the_runner, args=(private_input(), grants), daemon=True).start()
 
     job: Job = pickle.loads(job_file.read_bytes())
     benches = builtin_folder("benches")

@@ -1,0 +1,105 @@
+"""One side of `odearena regress`. It runs in that side's Python, with that side's odearena.
+
+So the driver may be of another release, and these messages must keep their meaning. Each is a line
+of JSON. The argument is the request: the `words` of an `odearena run`, the `problems`, `backends`
+and `network` that take the place of those in it, and a folder for `logs`.
+
+    out: {about, rows, refused, unsolved}, or {error}
+    in:  {rows, with_costs}      numbers of rows that share a process
+    out: {row, progress}         it waits for its turn, which any line gives it
+    out: {row, outcome}
+    out: {}                      those rows are done
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from odearena.catalog import find_backends, load_problems
+from odearena.cli.arguments import parser
+from odearena.cli.planning import chosen_plan
+from odearena.errors import InputError
+from odearena.measure.cell import Task
+from odearena.results.provenance import provenance
+from odearena.runner.process import event_stream, private_input
+from odearena.runner.proctor import Proctor
+
+
+class _Side:
+    def __init__(self) -> None:
+        self._events, self._orders = event_stream(), private_input()
+        self._tasks: list[Task] = []
+        self._proctors: dict[str, Proctor] = {}
+
+    def serve(self, request: dict[str, Any]) -> None:
+        try:
+            self._plan(request)
+        except InputError as error:
+            self._send(error=str(error))
+            return
+        while True:
+            order = self._listen()
+            if tasks := [self._tasks[row] for row in order["rows"]]:
+                proctor = self._proctors[tasks[0].cell.problem.name]
+                found = proctor.outcomes(tasks, self._await_turn, with_costs=order["with_costs"])
+                for task, outcome in found:
+                    self._send(row=self._tasks.index(task), outcome=asdict(outcome))
+            self._send()
+
+    def _plan(self, request: dict[str, Any]) -> None:
+        args, _ = parser().parse_known_args(["run", *request["words"]])
+        refused: list[tuple[int, str]] = []
+        problems, backends = request["problems"], request["backends"]
+        args.problems = _loadable(problems, load_problems, refused, 0)
+        args.backend = _loadable(backends, find_backends, refused, len(problems))
+        args.network = request["network"] and Path(request["network"])
+        about = provenance([]) | {"command": [], "options": {}, "problems": {}, "backends": {}}
+        if bool(args.problems) == bool(problems) and bool(args.backend) == bool(backends):
+            plan, options = chosen_plan(args)
+            about = plan.about(options, ["odearena", "run", *request["words"]])
+            self._tasks = plan.tasks(options)
+        for name in dict.fromkeys(task.cell.problem.name for task in self._tasks):
+            own = [task for task in self._tasks if task.cell.problem.name == name]
+            self._proctors[name] = Proctor(own, args.timeout, Path(request["logs"]))
+        self._send(
+            about=about,
+            rows=[cell.identity(measure) for cell, measure in self._tasks],
+            refused=refused,
+            unsolved=[line for proctor in self._proctors.values() for line in proctor.unsolved],
+        )
+
+    def _await_turn(self, task: Task, progress: float) -> None:
+        self._send(row=self._tasks.index(task), progress=progress)
+        self._listen()
+
+    def _send(self, **event: Any) -> None:
+        print(json.dumps(event), file=self._events, flush=True)
+
+    def _listen(self) -> Any:
+        if not (line := self._orders.readline()):  # the driver has gone
+            raise SystemExit
+        return json.loads(line)
+
+
+def _loadable(
+    asked: list[str],
+    load: Callable[[list[str]], object],
+    refused: list[tuple[int, str]],
+    first: int,
+) -> list[str]:
+    """One that this version lacks or has broken costs only its own rows."""
+    good = []
+    for place, word in enumerate(asked, first):
+        try:
+            load([word])
+            good.append(word)
+        except InputError as error:
+            refused.append((place, str(error)))
+    return good
+
+
+if __name__ == "__main__":
+    _Side().serve(json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Judges one stored run against another, and a series of them over time."""

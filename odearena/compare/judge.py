@@ -1,0 +1,183 @@
+"""From two runs to a verdict on each row. docs/gate.md gives the rules."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from odearena.compare import noise
+from odearena.compare.checks import CHECKS, Check, negligible_error
+from odearena.compare.differences import commit_of, differences, machine_of
+from odearena.compare.rules import Acceptance, Rules
+from odearena.compare.verdict import Finding, Judgement, RowVerdict, Verdict
+from odearena.results.measurement import MEASURED, Measurement, Outcome, Question
+from odearena.results.store import Run
+
+RISK = 0.05  # at most, that noise alone makes any time of a whole comparison seem to have grown
+
+
+class Judge:
+    def __init__(self, base: Run, head: Run, rules: Rules) -> None:
+        self._runs, self._rules = (base, head), rules
+        self._base, self._head = (by_question(run) for run in self._runs)
+        self._same_machine = machine_of(base) == machine_of(head)
+        sides = [run.about.get("regress") or {} for run in self._runs]
+        self._paired = bool(sides[0]) and sides[0].get("id") == sides[1].get("id")
+        self._before = [_predecessors(rows) for rows in (self._base, self._head)]
+        # Bonferroni's share for each test: two times in each row, at each look.
+        both = [row for row in self._base if self._measured(row)]
+        self._risk = RISK / max(2 * len(both), 1) / (noise.MOST_ROUNDS if self._paired else 1)
+        self._used: list[Acceptance] = []
+
+    def judgement(self) -> Judgement:
+        rows = [self.row(question) for question in self._base | self._head]
+        stored = [*self._base.values(), *self._head.values()]
+        comparable = any(each.worst.status in MEASURED for each in stored)
+        unused = [rule for rule in self._rules.acceptances if rule not in self._used]
+        idle = [
+            rule
+            for rule in self._rules.thresholds
+            if not any(rule.matches(row.question) for row in rows)
+        ]
+        notes = [
+            *["The machines differ, so times are shown but not gated."] * (not self._same_machine),
+            *(f"{rule.place} accepted nothing; remove it if it has served." for rule in unused),
+            *(f"{rule.place} matches no row." for rule in idle),
+        ]
+        return Judgement(rows, differences(*self._runs), comparable, notes)
+
+    def row(self, question: Question) -> RowVerdict:
+        base, head = self._base.get(question), self._head.get(question)
+        findings = [self._status(base, head)]
+        if base and head and self._measured(question):
+            findings += self._values(base, head)
+        counts = [len(each.outcomes) if each else 0 for each in (base, head)]
+        settled = {each.check: self._with_acceptance(each, question) for each in findings}
+        return RowVerdict(question, settled, (counts[0], counts[1]))
+
+    def _measured(self, question: Question) -> bool:
+        found = (rows.get(question) for rows in (self._base, self._head))
+        return all(each and each.worst.status in MEASURED for each in found)
+
+    def _status(self, base: Measurement | None, head: Measurement | None) -> Finding:
+        if base is None:
+            assert head is not None
+            return Finding("status", "new", "absent", head.worst.status, note=head.worst.reason)
+        if head is None:
+            return Finding("status", "regressed", base.worst.status, "gone")
+        old, new = base.worst.status, head.worst.status
+        verdict, note = _status_verdict(old, new), head.worst.reason
+        # A timeout is a time too. Where the base was near the limit itself, it may be noise.
+        share = max(each.details.get("share_of_time_limit", 0) for each in base.outcomes)
+        near = share > (0.1 if not self._same_machine else 0.5 if self._paired else math.inf)
+        if new == "timeout" and verdict == "regressed" and near:
+            verdict, note = "inconclusive", f"the base took {share:.0%} of the limit; {note}"
+        return Finding("status", verdict, old, new, note=note)
+
+    def _values(self, base: Measurement, head: Measurement) -> Iterator[Finding]:
+        question = base.question
+        devices = [each.worst.values.get("device_name") for each in (base, head)]
+        same_hardware = self._same_machine and devices[0] == devices[1]
+        # What a process has done before a row decides the row's first call and its peak memory.
+        same_start = self._before[0][question] == self._before[1][question]
+        for check in CHECKS.values():
+            old, new = values_of(check, base), values_of(check, head)
+            if not old or not new:
+                continue
+            limit = self._rules.limit(check, question)
+            if check.group == "time":
+                finding = self._time(check, limit, base, head)
+            else:
+                finding = exact_finding(check, limit, base, head)
+            if check.name in ("cold", "peak_memory") and not same_start:
+                finding = replace(finding, gated=False, note="other rows came before it")
+            elif (check.group == "time" or check.name == "peak_memory") and not same_hardware:
+                finding = replace(finding, gated=False, note="on other hardware")
+            elif limit == math.inf:
+                finding = replace(finding, gated=False, note="its threshold is off")
+            yield finding
+
+    def _time(self, check: Check, limit: float, base: Measurement, head: Measurement) -> Finding:
+        old, new = values_of(check, base), values_of(check, head)
+        if self._paired:
+            pairs = zip(*(_samples(check, each.outcomes) for each in (base, head)), strict=False)
+            estimate = noise.paired(list(pairs))
+        else:
+            estimate = noise.unpaired(old, new)
+        typical = float(np.median(old))
+        limit = max(limit, 1 + check.slack / typical)
+        verdict = time_verdict(estimate, limit, self._risk)
+        if verdict == "improved" and head.worst.status != "ok":  # a wrong answer wins nothing
+            verdict = "unchanged"
+        shown = check.show(typical), check.show(float(np.median(new)))
+        return Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval)
+
+    def _with_acceptance(self, finding: Finding, row: Question) -> Finding:
+        if finding.gated and finding.verdict in ("regressed", "inconclusive"):
+            commit = commit_of(self._runs[0])
+            if rule := self._rules.acceptance(finding.check, row, finding.ratio, commit):
+                self._used.append(rule)
+                return replace(finding, verdict="accepted", note=rule.reason)
+        return finding
+
+
+def by_question(run: Run) -> dict[Question, Measurement]:
+    return {each.question: each for each in run.measurements.values()}
+
+
+def values_of(check: Check, measurement: Measurement) -> list[float]:
+    """One for each process that has it."""
+    outcomes = [each for each in measurement.outcomes if each.status in MEASURED]
+    if check.group == "time":
+        return [float(np.median(samples)) for samples in _samples(check, outcomes)]
+    found = (each.values.get(check.column) for each in outcomes)
+    return [value for value in found if isinstance(value, int | float)]
+
+
+def time_verdict(estimate: noise.Estimate, limit: float, risk: float) -> Verdict:
+    if estimate.p_value < risk and not 1 / limit <= estimate.ratio <= limit:
+        return "regressed" if estimate.ratio > 1 else "improved"
+    return "unchanged" if estimate.interval[1] <= limit else "inconclusive"
+
+
+def exact_finding(check: Check, limit: float, base: Measurement, head: Measurement) -> Finding:
+    """For what does not vary with the machine's load: an error, a count or memory."""
+    # Memory has some noise, all of it upwards. Of the others, the worst process speaks.
+    pick = min if check.group == "memory" else max
+    old, new = (pick(values_of(check, each)) for each in (base, head))
+    least = 0.0
+    if check.group == "error":
+        floor = max(each.worst.values.get("error_floor") or 0 for each in (base, head))
+        least = negligible_error(check, base.question.tol, base.question.dtype, floor)
+    before, after = max(old, least), max(new, least)
+    verdict: Verdict = "unchanged"
+    if abs(after - before) > check.slack and max(after, before) > limit * min(after, before):
+        verdict = "regressed" if after > before else "improved"
+    ratio = after / before if before else math.inf if after else 1.0
+    return Finding(check.name, verdict, check.show(old), check.show(new), ratio)
+
+
+def _status_verdict(old: str, new: str) -> Verdict:
+    if old == new:
+        return "unchanged"
+    before, after = ({"ok": 0, "inaccurate": 1}.get(status, 2) for status in (old, new))
+    if before != after:
+        return "regressed" if after > before else "improved"
+    return "regressed" if new == "failed" and old != "unavailable" else "inconclusive"
+
+
+def _samples(check: Check, outcomes: list[Outcome]) -> list[list[float]]:
+    if check.name == "warm":
+        return [each.samples for each in outcomes]
+    cold = (each for each in outcomes if each.values.get("cold", True))
+    return [[each.first_call_s] for each in cold if each.first_call_s]
+
+
+def _predecessors(rows: dict[Question, Measurement]) -> dict[Question, tuple[Question, ...]]:
+    found: dict[Question, tuple[Question, ...]] = {}
+    so_far: dict[tuple[object, ...], tuple[Question, ...]] = {}
+    for question in rows:
+        found[question] = so_far.get(question.process, ())
+        so_far[question.process] = (*found[question], question)
+    return found

@@ -1,0 +1,137 @@
+"""A judgement on the terminal, as Markdown and as JSON."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+
+from odearena.compare.noise import LEVEL
+from odearena.compare.verdict import ORDER, Finding, Judgement, RowVerdict
+from odearena.report.cells import tidy
+from odearena.report.markdown import escape, markdown_table
+from odearena.report.terminal import console, print_table, printable
+from odearena.results.measurement import ERROR_OF
+
+_TEXT = ("verdict", "problem", "backend", "measure", "setting", "status")
+_KINDS = {
+    "version": "Versions",
+    "commit": "Code",
+    "flag": "Flags",
+    "hardware": "Hardware",
+    "problem": "Problems",
+}
+_MOST_ROWS = 100  # in Markdown, so that it fits into a comment on a pull request
+_LEGEND = (
+    f"× is head over base, with its {LEVEL:.0%} interval; one in brackets is not gated. n: processes "
+    "on each side. A time has regressed if it is beyond its threshold, and beyond the noise of all "
+    "rows together. It is inconclusive if a slowdown beyond the threshold is neither shown nor "
+    "ruled out."
+)
+
+
+def print_judgement(judgement: Judgement, fail_on: str) -> None:
+    out, rows = console(), _worst_first(judgement)
+    print_table(out, _table(rows, rows), _TEXT)
+    out.print()
+    for line in _details(rows):
+        out.print(printable(line))
+    out.print(_LEGEND, style="dim")
+    for line in _context(judgement):
+        out.print(printable(line))
+    for line in judgement.warnings:
+        out.print(printable(f"Warning: {line}"), style="bold yellow")
+    out.print(judgement.headline(fail_on), style="bold")
+
+
+def as_markdown(judgement: Judgement, fail_on: str) -> str:
+    rows = _worst_first(judgement)
+    shown = rows[:_MOST_ROWS]
+    notable = [row for row in shown if row.verdict != "unchanged"]
+    blocks = [f"## odearena: {judgement.headline(fail_on)}"]
+    blocks += [f"> **Warning:** {escape(line)}" for line in judgement.warnings]
+    if notable:
+        blocks.append(markdown_table(_table(notable, rows), _TEXT))
+    blocks.append("\n".join(f"- {escape(line)}" for line in _details(shown)))
+    if rest := shown[len(notable) :]:
+        table = markdown_table(_table(rest, rows), _TEXT)
+        blocks += [f"<details><summary>{len(rest)} unchanged</summary>", table, "</details>"]
+    if len(rows) > len(shown):
+        blocks.append(f"{len(rows) - len(shown)} more rows are left out; the worst come first.")
+    blocks += [*map(escape, _context(judgement)), f"<sub>{escape(_LEGEND)}</sub>"]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def as_json(judgement: Judgement, fail_on: str) -> dict[str, Any]:
+    return {
+        "passed": judgement.passed(fail_on),
+        "counts": judgement.counts,
+        "rows": [
+            row.question._asdict()
+            | {"verdict": row.verdict, "processes": row.processes}
+            | {"checks": {name: asdict(each) for name, each in row.findings.items()}}
+            for row in judgement.rows
+        ],
+        "differences": [each._asdict() for each in judgement.differences],
+        "notes": judgement.notes,
+        "warnings": judgement.warnings,
+    }
+
+
+def _worst_first(judgement: Judgement) -> list[RowVerdict]:
+    return sorted(judgement.rows, key=lambda row: ORDER.index(row.verdict))
+
+
+def _table(rows: Sequence[RowVerdict], among: Sequence[RowVerdict]) -> pd.DataFrame:
+    several = len({row.question.setting for row in among}) > 1
+    cells = []
+    for row in rows:
+        question, found, status = row.question, row.findings, row.findings["status"]
+        cells.append(
+            {
+                "verdict": row.verdict,
+                **{name: getattr(question, name) for name in ("problem", "backend", "measure")},
+                "setting": question.setting * several,
+                "status": "" if status.base == status.head == "ok" else _both(status),
+                "warm": _both(found.get("warm")),
+                "warm ×": _change(found.get("warm")),
+                "cold ×": _change(found.get("cold")),
+                "error": _both(found.get(ERROR_OF[question.measure])),
+                "n": "/".join(map(str, dict.fromkeys(row.processes))),
+            }
+        )
+    return tidy(cells, ["setting", "status", "warm", "warm ×", "cold ×", "error"])
+
+
+def _both(finding: Finding | None) -> str:
+    return " → ".join(dict.fromkeys([finding.base, finding.head])) if finding else ""
+
+
+def _change(finding: Finding | None) -> str:
+    if finding is None:
+        return ""
+    return finding.change[1:] if finding.gated else f"({finding.change[1:]})"
+
+
+def _details(rows: Sequence[RowVerdict]) -> Iterator[str]:
+    """All that the table does not say."""
+    for row in rows:
+        status = row.findings["status"]
+        told = [
+            str(each)
+            for each in row.notable
+            if each.verdict not in ("inconclusive", "new") or each.note
+        ]
+        if status.verdict == "unchanged" and status.note:
+            told.append(f"still {status.head}: {status.note}")
+        if told:
+            yield f"{row.question}: {'; '.join(told)}"
+
+
+def _context(judgement: Judgement) -> Iterator[str]:
+    for kind, title in _KINDS.items():
+        if found := [str(each) for each in judgement.differences if each.kind == kind]:
+            yield f"{title}: {', '.join(found)}"
+    if not judgement.differences:
+        yield "The runs have the same versions, flags, hardware and problems."
+    yield from judgement.notes

@@ -1,0 +1,1 @@
+"""Sets two versions up, and measures them in turns."""

@@ -1,0 +1,106 @@
+"""Measures both sides in turns, and then again where a verdict is still in doubt."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from odearena.compare.checks import CHECKS
+from odearena.compare.judge import Judge
+from odearena.compare.noise import MOST_ROUNDS
+from odearena.compare.rules import Rules
+from odearena.compare.verdict import Finding, RowVerdict
+from odearena.regress.agent import Agent
+from odearena.results.measurement import Question
+
+_MEMORY_ROUNDS = 3  # that must all show more memory
+
+
+@dataclass
+class _Process:
+    rows: list[Question] = field(default_factory=list)
+    rounds: int = 0
+    spent: float = 0.0
+    start_up: float = 0.0
+    seconds: dict[Question, float] = field(default_factory=dict)  # of each row's latest round
+
+    def cost(self, rows: Sequence[Question]) -> float:
+        return self.start_up + sum(self.seconds.get(row, 0) for row in rows)
+
+
+class Rounds:
+    def __init__(self, base: Agent, head: Agent, rules: Rules, tell: Callable[[str], None]) -> None:
+        self._sides, self._rules, self._tell = (base, head), rules, tell
+        self._processes: dict[tuple[object, ...], _Process] = {}
+        for question in base.questions | head.questions:
+            self._processes.setdefault(question.process, _Process()).rows.append(question)
+
+    def measure(self, budget: float) -> None:
+        """Every row is measured once, whatever the budget."""
+        deadline = time.monotonic() + budget
+        for process in self._processes.values():
+            self._round(process, process.rows, with_costs=True)
+        while chosen := self._most_in_doubt(deadline - time.monotonic()):
+            process, rows = chosen
+            costs = any(_needs_costs(row) for row in rows)
+            self._round(process, [row.question for row in rows], with_costs=costs)
+
+    def _most_in_doubt(self, left: float) -> tuple[_Process, list[RowVerdict]] | None:
+        """Rows that look worse come first. Among equals, each process gets the same time."""
+        judge = Judge(self._sides[0].run, self._sides[1].run, self._rules)
+        candidates = []
+        for process in self._processes.values():
+            rows = [row for row in map(judge.row, process.rows) if _in_doubt(row)]
+            while rows and process.cost([row.question for row in rows]) > left:
+                rows.remove(max(rows, key=lambda row: process.cost([row.question])))
+            if rows:
+                weight = 8 if any(map(self._looks_worse, rows)) else 1
+                after = process.spent + process.cost([row.question for row in rows])
+                candidates.append((after / weight, process, rows))
+        return min(candidates, key=lambda each: each[0])[1:] if candidates else None
+
+    def _looks_worse(self, row: RowVerdict) -> bool:
+        return _needs_costs(row) or any(
+            (each.ratio or 0) > self._rules.limit(CHECKS[each.check], row.question)
+            for each in _open_times(row)
+        )
+
+    def _round(self, process: _Process, rows: list[Question], *, with_costs: bool) -> None:
+        """A fresh process on each side. They start together, and then only one runs at a time."""
+        process.rounds += 1
+        measures = ", ".join(dict.fromkeys(row.measure for row in rows))
+        self._tell(f"{rows[0].problem} {rows[0].backend}: round {process.rounds} ({measures})")
+        began = time.monotonic()
+        sides = list(self._sides[:: 1 if process.rounds % 2 else -1])
+        for side in sides:
+            side.begin(rows, with_costs=with_costs)
+        for side in sides:
+            side.settle()
+        process.start_up = time.monotonic() - began
+        process.seconds |= dict.fromkeys(rows, 0.0)
+        while places := [(s, *s.waiting) for s in sides if s.waiting]:
+            side, row, _ = min(places, key=lambda place: (rows.index(place[1]), place[2]))
+            turn_began = time.monotonic()
+            side.take_turn()
+            process.seconds[row] += time.monotonic() - turn_began
+        process.spent += time.monotonic() - began
+
+
+def _open_times(row: RowVerdict) -> list[Finding]:
+    return [each for each in row.notable if each.verdict == "inconclusive" and each.interval]
+
+
+def _regressed(row: RowVerdict, *, memory: bool) -> bool:
+    return any(
+        each.verdict == "regressed" and each.check.endswith("memory") == memory
+        for each in row.notable
+    )
+
+
+def _needs_costs(row: RowVerdict) -> bool:
+    return _regressed(row, memory=True) and min(row.processes) < _MEMORY_ROUNDS
+
+
+def _in_doubt(row: RowVerdict) -> bool:
+    if _regressed(row, memory=False) or max(row.processes) >= MOST_ROUNDS:
+        return False
+    return _needs_costs(row) or (bool(_open_times(row)) and not _regressed(row, memory=True))
