@@ -1,9 +1,11 @@
 """This machine's processor."""
 
+import ctypes
 import os
 import platform
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -21,3 +23,19 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+@contextmanager
+def handing_over(core_file: Path) -> Iterator[None]:
+    """Around a wait for another process that does the same: go on where that one stopped.
+
+    Two cores of a shared machine can differ by half for seconds on end. The thread is only moved
+    and not held, so that the library's own threads keep all cores. It does nothing off Linux.
+    """
+    with suppress(OSError, AttributeError, TypeError):
+        core_file.write_text(str(ctypes.CDLL(None).sched_getcpu()))
+    yield
+    with suppress(OSError, AttributeError, ValueError):
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, allowed & {int(core_file.read_text())})
+        os.sched_setaffinity(0, allowed)

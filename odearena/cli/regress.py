@@ -51,9 +51,10 @@ def _measure(args: argparse.Namespace, rules: Rules) -> Judgement:
             log = out / "logs" / f"{version.side}-install.log"
             version.set_up(scratch.resolve() / version.side, args.install, log, tell)
         notes: list[str] = []
+        shared = {"core_file": str(scratch / "core")}
         base, head = (
-            stack.enter_context(started(version, _request(args, version, pair[1], notes), out))
-            for version in pair
+            stack.enter_context(started(each, shared | _request(args, each, pair[1], notes), out))
+            for each in pair
         )
         for side in (base, head):
             side.await_plan(pairing)

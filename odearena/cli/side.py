@@ -2,7 +2,7 @@
 
 So the driver may be of another release, and these messages must keep their meaning. Each is a line
 of JSON. The argument is the request: the `words` of an `odearena run`, the `problems`, `backends`
-and `network` that take the place of those in it, and a folder for `logs`.
+and `network` that take the place of those in it, a folder for `logs`, and the `core_file`.
 
     out: {about, rows, refused, unsolved}, or {error}
     in:  {rows, with_costs}      numbers of rows that share a process
@@ -26,6 +26,7 @@ from odearena.measure.cell import Task
 from odearena.results.provenance import provenance
 from odearena.runner.process import event_stream, private_input
 from odearena.runner.proctor import Proctor
+from odearena.runner.supervise import Turns
 
 
 class _Side:
@@ -40,11 +41,12 @@ class _Side:
         except InputError as error:
             self._send(error=str(error))
             return
+        turns = Turns(self._await_turn, Path(request["core_file"]))
         while True:
             order = self._listen()
             if tasks := [self._tasks[row] for row in order["rows"]]:
                 proctor = self._proctors[tasks[0].cell.problem.name]
-                found = proctor.outcomes(tasks, self._await_turn, with_costs=order["with_costs"])
+                found = proctor.outcomes(tasks, turns, with_costs=order["with_costs"])
                 for task, outcome in found:
                     self._send(row=self._tasks.index(task), outcome=asdict(outcome))
             self._send()

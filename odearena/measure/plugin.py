@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -24,7 +25,7 @@ class Job:
 
     tasks: tuple[Task, ...]
     bench: Bench
-    in_turns: bool = False  # with another process
+    core_file: Path | None = None  # shared with another process, if it takes turns with one
 
 
 JOB = pytest.StashKey[Job]()

@@ -16,7 +16,7 @@ from odearena.reference.cache import cached_optimum
 from odearena.reference.optimum import Optimum
 from odearena.results.folder import safe_name
 from odearena.results.measurement import Outcome
-from odearena.runner.supervise import Supervisor, Turn
+from odearena.runner.supervise import Supervisor, Turns
 
 
 class Proctor:
@@ -35,7 +35,7 @@ class Proctor:
         return [f"{name}: the reference cannot be solved: {why}" for why in self._failures.values()]
 
     def outcomes(
-        self, tasks: Sequence[Task], turn: Turn | None = None, *, with_costs: bool = True
+        self, tasks: Sequence[Task], turns: Turns | None = None, *, with_costs: bool = True
     ) -> Iterator[tuple[Task, Outcome]]:
         """Of tasks that share a process."""
         obstacles = [self._obstacle(task) for task in tasks]
@@ -46,7 +46,7 @@ class Proctor:
             budget = max(task.cell.budget for task in possible)
             log = self._logs / f"{safe_name(cell.process)}.log"
             hint = members[0].method == "Radau" and not getattr(cell.backend.load(), "stiff", 0)
-            supervisor = Supervisor(Job(possible, bench), self._timeout, budget, log, turn)
+            supervisor = Supervisor(Job(possible, bench), self._timeout, budget, log, turns)
             for task, outcome in supervisor.outcomes():
                 if hint and outcome.status in ("inaccurate", "failed", "timeout"):
                     advice = "a stiff problem wants an implicit method"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from odearena.frameworks import runtime
 from odearena.measure.cell import Task
@@ -15,18 +16,24 @@ from odearena.runner.process import Child
 
 _START_UP_S = 60  # at least, for Python and the imports, which no limit counts
 
-# Returns when the task may go on. Its progress is −1 before its first call, and then from 0 to 1.
-Turn = Callable[[Task, float], None]
+
+
+class Turns(NamedTuple):
+    """How a cell shares the machine with another."""
+
+    # Returns when the task may go on. Its progress is −1 before its first call, then 0 to 1.
+    wait: Callable[[Task, float], None]
+    core_file: Path
 
 
 class Supervisor:
     """`timeout` is for each of the job's tasks, and `budget` for all of them together."""
 
     def __init__(
-        self, job: Job, timeout: float, budget: float, log: Path, turn: Turn | None = None
+        self, job: Job, timeout: float, budget: float, log: Path, turns: Turns | None = None
     ) -> None:
         self._job, self._timeout, self._budget, self._log = job, timeout, budget, log
-        self._turn = turn
+        self._turns = turns
         self._pending = list(job.tasks)
         self._spent = 0.0
 
@@ -38,7 +45,8 @@ class Supervisor:
                 yield task, outcome
 
     def _one_process(self) -> Iterator[tuple[Task, Outcome]]:
-        job = replace(self._job, tasks=tuple(self._pending), in_turns=self._turn is not None)
+        core_file = self._turns.core_file if self._turns else None
+        job = replace(self._job, tasks=tuple(self._pending), core_file=core_file)
         cell, log = job.tasks[0].cell, self._log
         framework = cell.backend.load().framework
         variables = runtime.environment(framework, cell.device, stock=cell.stock)
@@ -58,8 +66,8 @@ class Supervisor:
             left = self._budget - self._spent
             limit = min(self._timeout - used, left) if running else max(self._timeout, _START_UP_S)
             if running:
-                if self._turn:
-                    self._turn(self._pending[0], progress)
+                if self._turns:
+                    self._turns.wait(self._pending[0], progress)
                 child.tell(repr(limit))
             began = time.monotonic()
             try:

@@ -11,6 +11,7 @@ import pickle
 import queue
 import sys
 import threading
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
@@ -19,6 +20,7 @@ from typing import Any, TextIO
 import pytest
 
 from odearena.catalog import builtin_folder
+from odearena.hardware import handing_over
 from odearena.measure.plugin import JOB, TRIAL, Job, task_of
 from odearena.measure.trial import outcome_after
 from odearena.results.provenance import imported, speed_variables
@@ -29,7 +31,7 @@ class _Reporter:
     def __init__(self, job: Job, events: TextIO, grants: queue.SimpleQueue[float]) -> None:
         self._job, self._events, self._grants = job, events, grants
         self._ours = set(sys.modules)
-        job.bench.give_way = self._give_way if job.in_turns else None
+        job.bench.give_way = self._give_way if job.core_file else None
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[JOB] = self._job
@@ -45,8 +47,9 @@ class _Reporter:
         self._wait(paused=progress)
 
     def _wait(self, **event: Any) -> None:
-        self._send(**event)
-        seconds = self._grants.get()
+        with handing_over(self._job.core_file) if self._job.core_file else nullcontext():
+            self._send(**event)
+            seconds = self._grants.get()
         self._job.bench.deadline = perf_counter() + seconds
 
     @pytest.hookimpl(tryfirst=True)
