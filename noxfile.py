@@ -1,5 +1,7 @@
 """Each session installs odearena with pip, at the versions in constraints.txt."""
 
+import re
+import shutil
 from pathlib import Path
 
 import nox
@@ -28,8 +30,8 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def regress(session: nox.Session) -> None:
     """Run the regression gate. Arguments after -- go to `odearena regress`."""
-    names_more = {"-b", "--backend", "--profile"} & {w.partition("=")[0] for w in session.posargs}
-    install(session, ".[all]" if names_more else ".")
+    beyond_core = {"-b", "--backend", "full"} & set("=".join(session.posargs).split("="))
+    install(session, ".[all]" if beyond_core else ".")
     session.chdir(session.invoked_from)
     session.run("odearena", "regress", *session.posargs)
 
@@ -61,6 +63,24 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+
+
+@nox.session
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub workflows with actionlint, the one in the manual too."""
+    scratch = Path(session.create_tmp()).absolute()
+    if not (actionlint := shutil.which("actionlint")):
+        if not shutil.which("micromamba"):
+            session.skip("it needs actionlint, or micromamba to install that")
+        create = ["create", "--yes", "--quiet", "--prefix", str(scratch / "tools")]
+        packages = ["--override-channels", "--channel", "conda-forge", "actionlint", "shellcheck"]
+        session.run("micromamba", *create, *packages, external=True)
+        actionlint = str(scratch / "tools" / "bin" / "actionlint")
+    (example,) = re.findall(r"```yaml\n(.*?)```", Path("docs/gate.md").read_text("utf-8"), re.S)
+    (scratch / "example.yml").write_text(example)
+    files = [*Path(".github/workflows").glob("*.yml"), scratch / "example.yml"]
+    shellcheck = shutil.which("shellcheck") or str(Path(actionlint).with_name("shellcheck"))
+    session.run(actionlint, "-shellcheck", shellcheck, *files, external=True)
 
 
 @nox.session

@@ -41,7 +41,7 @@ def test_the_example_in_python_is_the_tank_again(tmp_path, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_resolve(page):
     text = page.read_text(encoding="utf-8")
-    for command in re.findall(r"^odearena ((?:run|list|check|fit|study)\b.*)$", text, re.MULTILINE):
+    for command in re.findall(r"^odearena ((?!compares|is )[a-z]+\b.*)$", text, re.MULTILINE):
         assert parser().parse_args(shlex.split(command, comments=True)).command
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         file = page.parent / target if target else page

@@ -58,7 +58,8 @@ class _Side:
         args.problems = _loadable(problems, load_problems, refused, 0)
         args.backend = _loadable(backends, find_backends, refused, len(problems))
         args.network = request["network"] and Path(request["network"])
-        about = provenance([]) | {"command": [], "options": {}, "problems": {}, "backends": {}}
+        about = provenance([])
+        about |= {"command": [], "options": {}, "problems": {}, "backends": {}}
         if bool(args.problems) == bool(problems) and bool(args.backend) == bool(backends):
             plan, options = chosen_plan(args)
             about = plan.about(options, ["odearena", "run", *request["words"]])

@@ -31,7 +31,7 @@ CHECKS = {
     check.name: check
     for check in (
         Check("warm", "time", "median_s", 1.10),
-        Check("cold", "time", "first_call_s", 1.25, slack=0.02),
+        Check("cold", "time", "first_call_s", 1.5, slack=0.02),
         *(Check(name, "error", name, 2.0) for name in _ERRORS),
         Check("steps", "work", "steps", 1.05),
         Check("rate_evaluations", "work", "rate_evaluations", 1.05),

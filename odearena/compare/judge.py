@@ -14,7 +14,7 @@ from odearena.compare.verdict import Finding, Judgement, RowVerdict, Verdict
 from odearena.results.measurement import MEASURED, Measurement, Outcome, Question
 from odearena.results.store import Run
 
-RISK = 1e-30  # at most, that noise alone makes any time of a whole comparison seem to have grown
+RISK = 0.05  # at most, that noise alone makes any time of a whole comparison seem to have grown
 
 
 class Judge:

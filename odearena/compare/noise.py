@@ -17,10 +17,13 @@ from odearena.results.measurement import TURNS
 LEVEL = 0.99  # of an interval
 MOST_ROUNDS = 20  # of `regress`, which looks at the verdicts after each
 # Standard deviations of log(ratio), from scripts/gate_trials.py:
-IN_TURNS = 0.03  # in a pair of processes, when the warm rounds take many short turns
-IN_ONE_GO = 0.12  # in a pair, for a first call or a slow call
+IN_TURNS = 0.05  # in a pair of processes, when the warm rounds take many short turns
+IN_ONE_GO = 0.17  # in a pair, for a first call or a slow call
 BETWEEN_RUNS = 0.10  # of a whole run against another, which no repeat within them shows
-_PRIOR_WEIGHT = 4
+_PRIOR_WEIGHT = 6
+_FEWEST_PAIRS = (
+    3  # a process is now and then 30% off throughout, and with fewer that cannot be told
+)
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,12 @@ def paired(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Estimate
     """From the samples of processes that took turns."""
     logs = [log_ratio(*pair) for pair in pairs]
     turns = min(len(samples) for pair in pairs for samples in pair)
-    prior = max(IN_TURNS, IN_ONE_GO / math.sqrt(turns))
+    prior = max(IN_TURNS, IN_ONE_GO / math.sqrt(turns if len(logs) >= _FEWEST_PAIRS else 1))
     variance, freedom = _moderated([logs], prior)
     return Estimate(float(np.mean(logs)), math.sqrt(variance / len(logs)), freedom)
 
 
-def unpaired(base: Sequence[float], head: Sequence[float], drift: float = BETWEEN_RUNS) -> Estimate:
+def unpaired(base: Sequence[float], head: Sequence[float]) -> Estimate:
     """From each process's median, in runs made at different times."""
     if list(base) == list(head):  # one measurement, given twice
         return Estimate(0.0, 0.0, math.inf)
@@ -76,7 +79,7 @@ def unpaired(base: Sequence[float], head: Sequence[float], drift: float = BETWEE
     spread = variance * (1 / len(base) + 1 / len(head))
     # The floor and the drift are measured and set high, so they are taken as known.
     alone = len(base) == len(head) == 1  # the floor has the drift in it
-    error = math.sqrt(spread + drift**2 * (not alone))
+    error = math.sqrt(spread + BETWEEN_RUNS**2 * (not alone))
     return Estimate(float(np.mean(after) - np.mean(before)), error, math.inf)
 
 

@@ -23,10 +23,10 @@ _KINDS = {
 }
 _MOST_ROWS = 100  # in Markdown, so that it fits into a comment on a pull request
 _LEGEND = (
-    f"× is head over base, with its {LEVEL:.0%} interval; one in brackets is not gated. n: processes "
-    "on each side. A time has regressed if it is beyond its threshold, and beyond the noise of all "
-    "rows together. It is inconclusive if a slowdown beyond the threshold is neither shown nor "
-    "ruled out."
+    f"× is head over base, with its {LEVEL:.0%} interval; in round brackets, it is not gated. "
+    "n: processes on each side. A time has regressed if it is beyond its threshold, and beyond the "
+    "noise of all rows together. It is inconclusive if a slowdown beyond the threshold is neither "
+    "shown nor ruled out."
 )
 
 

@@ -8,7 +8,7 @@ from odearena.regress.agent import Agent
 def imported_lines(base: Agent, head: Agent) -> Iterator[str]:
     """For the packages that came from different places. run.json has all of them."""
     before, after = (side.run.about.get("imported", {}) for side in (base, head))
-    brought = base.version.provides | head.version.provides
+    brought = (base.version.provides | head.version.provides) - {"odearena"}  # the refs say that
     for name in sorted(before.keys() & after.keys()):
         old, new = before[name], after[name]
         if old["version"] != new["version"] or (name in brought and old != new):

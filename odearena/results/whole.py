@@ -1,4 +1,4 @@
-"""Opens a run only if nothing of it is missing. A verdict on part of a run could pass by mistake."""
+"""Opens a run only if nothing of it is missing. A verdict on a part could pass by mistake."""
 
 import csv
 import io

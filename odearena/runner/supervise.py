@@ -17,7 +17,6 @@ from odearena.runner.process import Child
 _START_UP_S = 60  # at least, for Python and the imports, which no limit counts
 
 
-
 class Turns(NamedTuple):
     """How a cell shares the machine with another."""
 
