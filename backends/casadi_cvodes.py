@@ -49,6 +49,7 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
     import casadi
 
     functions: Any = casadi_functions(model)
+    jump: Any = model.events and casadi_functions(model.events).rate
     times, rows, (count, columns) = experiment.times, experiment.rows, experiment.readings.shape
     p = casadi.MX.sym("p", len(model.parameters))
     readings, weights = (casadi.MX.sym(name, columns, count) for name in ("readings", "weights"))
@@ -58,9 +59,8 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
     for ts, level, slope in experiment.segments:
         span = ts[-1] - ts[0] if len(experiment.levels) > 1 else 1.0
         solve = integrator(tuple((ts[1:] - ts[0]) / span))
-        states.append(
-            solve(x0=states[-1][:, -1], p=casadi.vertcat(p, ts[0], span, level, slope))["xf"]
-        )
+        y = jump(ts[0], states[-1][:, -1], level, p) if model.events else states[-1][:, -1]
+        states.append(solve(x0=y, p=casadi.vertcat(p, ts[0], span, level, slope))["xf"])
     ys = casadi.horzcat(*states)[:, rows.tolist()]
     # Along changes of the parameters' own sizes, or atol would be far off for the sensitivities.
     sizes = np.array([each.size for each in model.parameters])
@@ -123,6 +123,7 @@ BACKENDS = [
         description="CasADi: CVODES (BDF), forward sensitivities under error control",
         requires=("casadi",),
         build=partial(build, method="bdf"),
+        events=True,
         stiff=True,
     ),
     Backend(
@@ -130,5 +131,6 @@ BACKENDS = [
         description="CasADi: CVODES (Adams, for what is not stiff), forward sensitivities",
         requires=("casadi",),
         build=partial(build, method="adams"),
+        events=True,
     ),
 ]

@@ -2,7 +2,10 @@
 
 import math
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
+
+import numpy as np
 
 from odearena import Backend, Experiment, Model, Settings, Solver, jax_solver
 
@@ -11,16 +14,17 @@ def build(
     model: Model, experiment: Experiment, settings: Settings, *, method: str, gradient: str
 ) -> Solver:
     import diffrax
+    import jax
     import jax.numpy as jnp
     import optimistix
 
     split, rate = model.split_rate("jax")
-    ts, levels, slopes = (
-        array.astype(settings.dtype)
-        for array in (experiment.times, experiment.levels, experiment.slopes)
-    )
-    starts = ts[experiment.edges[:-1]]
-    switches = starts[1:]
+    jump = model.events and model.events.functions("jax").rate
+    switches, ramps = len(experiment.levels) - 1, bool(experiment.slopes.any())
+    # A jump of the state needs a new solve. And a backsolve takes a traced table of inputs into its
+    # adjoint system, so it is given one row at a time.
+    restarts = bool(jump or (gradient == "backsolve" and settings.shared and switches))
+    padded, segments, kept = _pieces(experiment)
 
     solver = getattr(diffrax, method)()
     gains: dict[str, Any] = {}
@@ -30,18 +34,31 @@ def build(
         newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
         solver, gains = type(solver)(root_finder=newton), {"pcoeff": 0.3, "icoeff": 0.4}
 
-    def field(t: Any, y: Any, p: Any) -> Any:
-        # Looked up in the very times that the controller stops at, so the two cannot disagree.
-        k = jnp.searchsorted(switches, t, side="right") if len(switches) else 0
-        u = jnp.asarray(levels)[k]
-        if slopes.any():
-            u = u + jnp.asarray(slopes)[k] * (t - jnp.asarray(starts)[k])
-        return rate(t, y, u, p)
+    def tables(each: Experiment) -> tuple[Any, ...]:
+        inputs = (each.levels, each.slopes, each.times[each.edges[:-1]])
+        if restarts:
+            return each.times[padded], tuple(table[segments, None] for table in inputs)
+        return each.times, inputs
 
-    def trajectory(y0: Any, p: Any, rtol: Any, atol: Any, *, adjoint: Any) -> tuple[Any, ...]:
-        controller: Any = diffrax.PIDController(rtol=rtol, atol=atol, **gains)
-        if len(switches):
-            controller = diffrax.ClipStepSizeController(controller, jump_ts=jnp.asarray(switches))
+    def solve(y0: Any, parts: Any, table: Any, tolerances: Any, adjoint: Any) -> Any:
+        ts, inputs = table
+        # What is traced must reach the field as an argument. A constant is faster if it does not.
+        known = inputs if isinstance(ts, np.ndarray) else None
+        if not experiment.levels.size:
+            known = experiment.levels, experiment.slopes, np.zeros(1)
+
+        def field(t: Any, y: Any, args: Any) -> Any:
+            levels, slopes, starts = known or args[1]
+            # Looked up in the very times that the controller stops at, so the two cannot disagree.
+            k = jnp.searchsorted(starts[1:], t, side="right") if len(starts) > 1 else 0
+            u = jnp.asarray(levels)[k]
+            if ramps:
+                u = u + jnp.asarray(slopes)[k] * (t - jnp.asarray(starts)[k])
+            return rate(t, y, u, args[0])
+
+        controller: Any = diffrax.PIDController(*tolerances, **gains)
+        if len(jump_ts := inputs[2][1:]):
+            controller = diffrax.ClipStepSizeController(controller, jump_ts=jnp.asarray(jump_ts))
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
             solver,
@@ -49,7 +66,7 @@ def build(
             t1=ts[-1],
             dt0=None,
             y0=y0,
-            args=split(p),
+            args=(parts, None if known else inputs),
             saveat=diffrax.SaveAt(ts=jnp.asarray(ts)),
             stepsize_controller=controller,
             adjoint=adjoint,
@@ -59,9 +76,24 @@ def build(
         exhausted = solution.result == diffrax.RESULTS.max_steps_reached
         return solution.ys, exhausted, solution.stats["num_steps"]
 
+    def trajectory(y0: Any, p: Any, *tolerances: Any, tables: Any, adjoint: Any) -> Any:
+        parts = split(p)
+        if not restarts:
+            return solve(y0, parts, tables, tolerances, adjoint)
+
+        def piece(y: Any, table: Any) -> tuple[Any, Any]:
+            ts, (levels, _, starts) = table
+            if jump:
+                y = jnp.where(ts[0] == starts[0], jump(ts[0], y, levels[0], p), y)
+            found = solve(y, parts, table, tolerances, adjoint)
+            return found[0][-1], found
+
+        ys, exhausted, steps = jax.lax.scan(piece, y0, tables)[1]
+        return jnp.concatenate([y0[None], ys[:, 1:][kept]]), exhausted.any(), steps.sum()
+
     # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096, and
     # that must not cost it time: on a short solve, the larger buffers have cost 15%.
-    checkpoints = math.isqrt(2 * (4096 + 10 * len(switches)))
+    checkpoints = math.isqrt(2 * (4096 + 10 * switches))
     forward = partial(trajectory, adjoint=diffrax.ForwardMode())
     chosen = {
         "checkpoints": partial(trajectory, adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints)),
@@ -69,13 +101,32 @@ def build(
         "forward": forward,
     }[gradient]
     twin = None if gradient == "backsolve" else forward
-    return jax_solver(chosen, model, experiment, settings, forward_mode=twin, takes_tolerances=True)
+    options: dict[str, Any] = {"forward_mode": twin, "takes_tolerances": True, "tables": tables}
+    return jax_solver(chosen, model, experiment, settings, **options)
+
+
+def _pieces(experiment: Experiment) -> tuple[Any, Any, Any]:
+    """For lax.scan: equally many places in `times` each, their segments, and which are no padding.
+
+    A segment far longer than the rest is cut up, so that padding at most triples the outputs.
+    """
+    lengths = np.diff(experiment.edges)
+    most = min(lengths.max(), math.ceil(2 * lengths.mean()))
+    spans = [
+        (start, min(start + most, end), k)
+        for k, (first, end) in enumerate(pairwise(experiment.edges))
+        for start in range(first, end, most)
+    ]
+    starts, ends, segments = np.array(spans).T
+    places = starts[:, None] + np.arange(most + 1)
+    return np.minimum(places, ends[:, None]), segments, places[:, 1:] <= ends[:, None]
 
 
 _variant = partial(
     Backend,
     framework="jax",
     requires=("diffrax",),
+    events=True,
     caveat="its steps control the state's error, not the sensitivity's",
 )
 

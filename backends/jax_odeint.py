@@ -16,10 +16,17 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
     from jax.experimental.ode import odeint
 
     split, rate = model.split_rate("jax")
+    jump = model.events and model.events.functions("jax").rate
     # Every traced argument joins the adjoint system, so inputs are passed only if there are any.
-    tables = [table for table in (experiment.levels, experiment.slopes) if table.size]
-    if not experiment.slopes.any():
-        tables = tables[:1]
+    passed = 3 if experiment.slopes.any() else 1 if experiment.levels.size else 0
+
+    def tables(each: Experiment) -> list[tuple[Array, Any, list[Array]]]:
+        """For each run of pieces: their times, which of them start a segment, and their inputs."""
+        inputs = (each.levels, each.slopes, each.times[each.edges[:-1]])
+        return [
+            (ts, ts[:, 0] == inputs[2][segments], [table[segments] for table in inputs[:passed]])
+            for ts, segments in _batches(each)
+        ]
 
     def field(y: Any, t: Any, p: Any, level: Any = None, *ramp: Any) -> Any:
         if ramp:
@@ -27,28 +34,26 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
             level = level + slope * (t - start)
         return rate(t, y, level, p)
 
-    def trajectory(y0: Any, p: Any) -> tuple[Any, bool]:
-        def solve(y: Any, piece: list[Any]) -> tuple[Any, Any]:
-            ts, *inputs = piece
+    def trajectory(y0: Any, p: Any, *, tables: Any) -> tuple[Any, bool]:
+        def solve(y: Any, piece: Any) -> tuple[Any, Any]:
+            ts, starts_a_segment, inputs = piece
+            if jump:
+                y = jnp.where(starts_a_segment, jump(ts[0], y, inputs[0], p), y)
             options = {"rtol": settings.rtol, "atol": settings.atol, "mxstep": settings.max_steps}
             ys = odeint(field, y, ts, split(p), *inputs, **options)  # type: ignore[no-untyped-call]
             return ys[-1], ys[1:]
 
         # odeint cannot be told of a switch, so it is restarted at each.
         y, states = y0, [y0[None]]
-        for ts, segments in _batches(experiment):
-            pieces = [ts, *(table[segments] for table in tables)]
-            if len(tables) == 2:
-                pieces.append(experiment.times[experiment.edges[segments]])
-            pieces = [piece.astype(settings.dtype) for piece in pieces]
-            if len(ts) == 1:
-                y, ys = solve(y, [piece[0] for piece in pieces])
+        for pieces in tables:
+            if len(pieces[0]) == 1:
+                y, ys = solve(y, jax.tree.map(lambda table: table[0], pieces))
             else:
                 y, ys = jax.lax.scan(solve, y, pieces)
             states.append(ys.reshape(-1, len(y0)))
         return jnp.concatenate(states), False  # odeint does not say when its steps run out
 
-    return jax_solver(trajectory, model, experiment, settings)
+    return jax_solver(trajectory, model, experiment, settings, tables=tables)
 
 
 def _batches(experiment: Experiment) -> list[tuple[Array, list[int]]]:
@@ -71,6 +76,7 @@ BACKENDS = [
         framework="jax",
         requires=("jax.experimental.ode",),
         build=build,
+        events=True,
         caveat="odeint extrapolates silently past --max-steps, and its adjoint solves backwards",
     )
 ]

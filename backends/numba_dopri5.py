@@ -29,18 +29,23 @@ def _jit(**options: bool) -> Callable[[Callable[..., Any]], Any]:
     return partial(numba.njit, error_model="numpy", fastmath={"contract"}, **options)
 
 
+def _tables(experiment: Experiment) -> tuple[Array, ...]:
+    """Constants of the machine code, unless several experiments share that."""
+    return experiment.times, experiment.inputs, experiment.levels, experiment.slopes
+
+
 def _integrator(
-    model: Model, experiment: Experiment, max_steps: int, kernels: Any, size: int
+    model: Model, experiment: Experiment, settings: Settings, kernels: Any, jump: Any, size: int
 ) -> Any:
-    """integrate(p, rtol, atol, scratch, zs) fills zs at the times, and gives the steps it took."""
+    """Its function fills zs at the times, and gives the steps that it took."""
     from scipy.integrate import RK45  # for its tableau
 
     initial, rate = kernels.initial, kernels.rate
     a, c = np.vstack([np.pad(RK45.A, ((0, 0), (0, 1))), RK45.B]), np.append(RK45.C, 1.0)
     e, dense = RK45.E, np.ascontiguousarray(RK45.P.T)
-    times, edges, u0 = experiment.times, experiment.edges, experiment.inputs[0]
-    levels, slopes, ramps = experiment.levels, experiment.slopes, bool(experiment.slopes.any())
-    n, inputs, limit = len(model.states), len(u0), max_steps
+    own, edges, ramps = _tables(experiment), experiment.edges, bool(experiment.slopes.any())
+    n, inputs, limit = len(model.states), experiment.inputs.shape[1], settings.max_steps
+    shared, jumps = settings.shared, model.events is not None
     # An error in ∂y/∂p counts as what it makes of a change in p by p's own size.
     units = np.append(np.ones(n), np.tile([1 / each.size for each in model.parameters], n))[:size]
 
@@ -55,10 +60,18 @@ def _integrator(
 
     @_jit(_nrt=False)
     def integrate(
-        p: Array, rtol: float, atol: float, scratch: Array, work: Array, u: Array, zs: Array
+        p: Array,
+        given: Any,
+        rtol: float,
+        atol: float,
+        scratch: Array,
+        work: Array,
+        u: Array,
+        zs: Array,
     ) -> int:
+        times, us, levels, slopes = given if shared else own
         k, z, trial, error = work, work[7], work[8], work[9]
-        initial(times[0], u0, p, scratch, z)
+        initial(times[0], us[0], p, scratch, z)
         for i in range(size):
             zs[0, i] = z[i]
         h, steps, due = 0.0, 0, 1
@@ -67,6 +80,10 @@ def _integrator(
             end = times[edges[segment + 1]]
             for i in range(inputs):
                 u[i] = levels[segment, i]
+            if jumps:
+                jump(t, z, u, p, scratch, trial)
+                for i in range(size):
+                    z[i] = trial[i]
             rate(t, z, u, p, scratch, k[0])
             if not segment:  # a step that would make an error of 1% if y⁽⁵⁾ were as large as y′
                 speed = norm(k[0], z, z, rtol, atol)
@@ -127,22 +144,29 @@ def _integrator(
     return integrate
 
 
-def _program(model: Model, experiment: Experiment, max_steps: int, what: str) -> tuple[Any, Any]:
+def _program(
+    model: Model, experiment: Experiment, settings: Settings, what: str
+) -> tuple[Any, Any]:
     """For one p and for rows of them. Each fills `out` with `what`, and then with the steps."""
     import numba
 
     gradient, jacobian, plain = what == "gradient", what == "jacobian", what == "outputs"
     kernels = numba_kernels(model, sensitivities=not plain)
-    outputs, residuals, scratch_size = kernels.outputs, kernels.residuals, kernels.scratch_size
+    events = numba_kernels(model.events, sensitivities=not plain) if model.events else kernels
+    outputs, residuals = kernels.outputs, kernels.residuals
+    scratch_size = max(kernels.scratch_size, events.scratch_size)
     count, columns = 0 if plain else len(model.parameters), len(model.columns)
     size, row_size = len(model.states) * (1 + count), columns * (1 + count)
-    integrate = _integrator(model, experiment, max_steps, kernels, size)
-    times, inputs, rows = experiment.times, experiment.inputs, experiment.rows
+    integrate = _integrator(model, experiment, settings, kernels, events.rate, size)
+    own, rows, shared = _tables(experiment), experiment.rows, settings.shared
+    length, input_count = experiment.inputs.shape
 
     @_jit(_nrt=False)
     def gather(
-        p: Array, readings: Array, weights: Array, zs: Array, scratch: Array, row: Array, out: Array
+        p: Array, given: Any, data: Any, zs: Array, scratch: Array, row: Array, out: Array
     ) -> None:
+        times, inputs, _, _ = given if shared else own
+        readings, weights = data
         for r, at in enumerate(rows):
             if plain:
                 outputs(times[at], zs[at], inputs[at], p, scratch, row)
@@ -157,44 +181,45 @@ def _program(model: Model, experiment: Experiment, max_steps: int, what: str) ->
                     out[1 + k] += 2 * weighted * row[columns + i * count + k]
 
     @_jit()
-    def one(p: Array, readings: Array, weights: Array, rtol: float, atol: float, out: Array) -> Any:
-        scratch, zs = np.empty(scratch_size), np.empty((len(times), size))
-        steps = integrate(
-            p, rtol, atol, scratch, np.empty((13, size)), np.empty(inputs.shape[1]), zs
-        )
+    def one(
+        p: Array, given: Any, readings: Array, weights: Array, rtol: float, atol: float, out: Array
+    ) -> Any:
+        scratch, zs, u = np.empty(scratch_size), np.empty((length, size)), np.empty(input_count)
+        steps = integrate(p, given, rtol, atol, scratch, np.empty((13, size)), u, zs)
         if steps > 0:
-            gather(p, readings, weights, zs, scratch, np.empty(row_size), out)
+            gather(p, given, (readings, weights), zs, scratch, np.empty(row_size), out)
         return steps
 
     @_jit(parallel=True)
     def many(
-        p: Array, readings: Array, weights: Array, rtol: float, atol: float, out: Array
+        p: Array, given: Any, readings: Array, weights: Array, rtol: float, atol: float, out: Array
     ) -> Any:
         steps = np.empty(len(p), dtype=np.int64)
         for b in numba.prange(len(p)):
-            steps[b] = one(p[b], readings, weights, rtol, atol, out[b])
+            steps[b] = one(p[b], given, readings, weights, rtol, atol, out[b])
         return steps
 
     return one, many
 
 
 def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
-    program = cache(lambda what: _program(model, experiment, settings.max_steps, what))
+    program = cache(lambda what: _program(model, experiment, settings, what))
     count, (rows, columns) = len(model.parameters), experiment.readings.shape
     sizes = {"outputs": rows * columns, "gradient": 1 + count}
     sizes["jacobian"] = sizes["outputs"] * sizes["gradient"]
-    data = experiment.readings, experiment.weights
-    steps = 0
 
-    def at_tolerance(rtol: float, atol: float) -> Solver:
+    def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
+        data, steps = (experiment.readings, experiment.weights), 0
+        given = _tables(experiment) if settings.shared else 0
+
         def run(what: str, p: Array, readings: Array, weights: Array) -> Array:
             nonlocal steps
             if p.ndim == 1:
                 out = np.zeros(sizes[what])
-                worst = steps = program(what)[0](p, readings, weights, rtol, atol, out)
+                worst = steps = program(what)[0](p, given, readings, weights, rtol, atol, out)
             else:
                 out = np.zeros((len(p), sizes[what]))
-                each = program(what)[1](p, readings, weights, rtol, atol, out)
+                each = program(what)[1](p, given, readings, weights, rtol, atol, out)
                 worst, steps = each.min(), int(each.max())
             if worst == _EXHAUSTED:
                 raise SolverError.step_limit(settings.max_steps)
@@ -217,10 +242,11 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
             batch_outputs=lambda p: run("outputs", p, *data).reshape(-1, rows, columns),
             batch_loss_and_gradient=loss_and_gradient,
             work=lambda: Work(steps, 6 * steps + len(experiment.edges) - 1),
-            with_tolerance=at_tolerance,
+            with_tolerance=partial(solver_for, experiment),
+            with_experiment=partial(solver_for, rtol=rtol, atol=atol) if settings.shared else None,
         )
 
-    return at_tolerance(settings.rtol, settings.atol)
+    return solver_for(experiment, settings.rtol, settings.atol)
 
 
 BACKENDS = [
@@ -229,6 +255,7 @@ BACKENDS = [
         description="Numba: Dormand-Prince 5(4), forward sensitivities under error control",
         requires=("numba", "scipy.integrate"),
         build=build,
+        events=True,
         floor=True,
     )
 ]

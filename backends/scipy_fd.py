@@ -77,6 +77,7 @@ def build(
 
     initial, functions = model.functions("numpy").initial, model.functions("numpy", batched=True)
     (split, rate), for_one_solve = model.split_rate("numpy"), method(settings)
+    jump = model.events and model.events.functions("numpy").rate
     t0, u0, rows = experiment.times[0], experiment.inputs[0], experiment.rows
     times, inputs = experiment.times[rows], experiment.inputs[rows]
     picked = slice(None) if np.array_equal(rows, range(len(experiment.times))) else rows
@@ -87,15 +88,15 @@ def build(
         return rate(t, y, level + slope * (t - ts[0]), p)
 
     pieces = [
-        (ramped, each.times, each) if each.slope.any() else (rate, each.times, each.level)
+        (ramped, each, *each[:2]) if each.slope.any() else (rate, each.level, *each[:2])
         for each in experiment.segments
     ]
 
     def states(p: Array) -> Array:
         through, parts, y = for_one_solve(), split(p), initial(t0, u0, p)
-        found: list[Array] = []
-        for field, ts, u in pieces:
-            ys = through(field, ts, y, (u, parts))
+        found = [y[None]] if jump else []
+        for field, u, ts, level in pieces:
+            ys = through(field, ts, jump(ts[0], y, level, p) if jump else y, (u, parts))
             found.append(ys[1:] if found else ys)
             y = ys[-1]
         return (found[0] if len(found) == 1 else np.concatenate(found))[picked]
@@ -165,6 +166,7 @@ def _differences(model: Model, step: float) -> Callable[[Array], tuple[Array, Ar
 _variant = partial(
     Backend,
     requires=("scipy.integrate",),
+    events=True,
     caveat="differences magnify the solver's error; a tighter --tol helps",
 )
 

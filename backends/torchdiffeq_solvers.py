@@ -32,6 +32,7 @@ def build(
         (place(times), place(level), place(slope) if slope.any() else None)
         for times, level, slope in experiment.segments
     ]
+    jump = model.events and model.events.functions("torch", batched=True).rate
     spans = [float(times[-1] - times[0]) for times, _, _ in experiment.segments]
 
     def solve(field: Any, y0: Any, ts: Any, parts: Any, first_step: float | None) -> Any:
@@ -63,7 +64,8 @@ def build(
         for (ts, level, slope), span in zip(segments, spans, strict=True):
             along, calls = partial(field, start=ts[0], level=level, slope=slope), 0
             first_step = _JUST_PAST * span if span < easy_span else None
-            states.append(solve(along, states[-1][-1], ts, parts, first_step)[1:])
+            y = jump(ts[0], states[-1][-1], level, p) if jump else states[-1][-1]
+            states.append(solve(along, y, ts, parts, first_step)[1:])
             # After a segment of two steps at most, one as long is tried in one.
             easy_span = 1.01 * span * (calls < 3 * _CALLS_PER_STEP)
         return torch.cat(states)
@@ -94,7 +96,7 @@ def build(
 
 
 _BACKWARDS = "its adjoint solves the state backwards, which is unstable under strong damping"
-_variant = partial(Backend, framework="torch", requires=("torchdiffeq",))
+_variant = partial(Backend, framework="torch", requires=("torchdiffeq",), events=True)
 
 BACKENDS = [
     _variant(

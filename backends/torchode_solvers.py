@@ -22,11 +22,7 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
     import torchode
 
     place = torch_placer(settings)
-    segments = [
-        (place(times), place(level), place(slope) if slope.any() else None, times[-1] - times[0])
-        for times, level, slope in experiment.segments
-    ]
-    steps = 0
+    jump = model.events and model.events.functions("torch", batched=True).rate
 
     def stepper(*leading: str) -> tuple[Any, Any]:
         split, rate = model.split_rate(
@@ -46,14 +42,14 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
             method.step = torch.compile(method.step)
         return split, method
 
-    def trajectory(solver: Any, split: Any, y0: Any, p: Any) -> Any:
-        nonlocal steps
-        parts, states, steps, easy_span = split(p), [y0[:, None]], 0, 0.0
+    def trajectory(solver: Any, split: Any, segments: Any, work: list[int], y0: Any, p: Any) -> Any:
+        parts, states, work[0], easy_span = split(p), [y0[:, None]], 0, 0.0
         for ts, level, slope, span in segments:  # it cannot be told of a switch
             times = ts.expand(len(y0), -1)
             start, end, inside = times[:, 0], times[:, -1], times[:, 1:] if len(ts) > 2 else None
+            y = jump(ts[0], states[-1][:, -1], level, p) if jump else states[-1][:, -1]
             solution = solver.solve(
-                torchode.InitialValueProblem(states[-1][:, -1], start, end, inside),
+                torchode.InitialValueProblem(y, start, end, inside),
                 dt0=end - start if span < easy_span else None,
                 args=(parts, ts[0], level, slope),
             )
@@ -64,14 +60,20 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
             if status != torchode.Status.SUCCESS:
                 raise SolverError(f"torchode gave up ({status.name}); the solution may blow up")
             states.append(solution.ys)
-            steps += (taken := int(solution.stats["n_steps"].max()))
+            work[0] += (taken := int(solution.stats["n_steps"].max()))
             # After a segment of two steps at most, one as long is tried in one.
             easy_span = 1.01 * span * (taken <= 2)
         return torch.cat(states, dim=1).transpose(0, 1)
 
     steppers = stepper("t", "y"), stepper("t", "y", "p")
 
-    def at_tolerance(rtol: float, atol: float) -> Solver:
+    def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
+        segments = [
+            (place(ts), place(level), place(slope) if slope.any() else None, ts[-1] - ts[0])
+            for ts, level, slope in experiment.segments
+        ]
+        steps = [0]
+
         def controlled(split: Any, method: Any) -> Any:
             solver = torchode.AutoDiffAdjoint(
                 method,
@@ -79,7 +81,7 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
                 max_steps=settings.max_steps + 1,  # reaching it counts as a failure
                 backprop_through_step_size_control=False,
             )
-            return partial(trajectory, solver.to(segments[0][0].device), split)
+            return partial(trajectory, solver.to(segments[0][0].device), split, segments, steps)
 
         alone, together = (controlled(*each) for each in steppers)
         made = torch_solver(
@@ -89,15 +91,21 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
             settings,
             batch_trajectory=together,
         )
-        return replace(made, work=lambda: Work(steps), with_tolerance=at_tolerance)
+        return replace(
+            made,
+            work=lambda: Work(steps[0]),
+            with_tolerance=partial(solver_for, experiment),
+            with_experiment=partial(solver_for, rtol=rtol, atol=atol),
+        )
 
-    return at_tolerance(settings.rtol, settings.atol)
+    return solver_for(experiment, settings.rtol, settings.atol)
 
 
 _variant = partial(
     Backend,
     framework="torch",
     requires=("torchode",),
+    events=True,
     caveat="its steps control the state's error, not the sensitivity's",
 )
 

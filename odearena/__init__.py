@@ -1,30 +1,43 @@
 """odearena compares differentiable ODE solvers on recovering parameters from measurements.
 
-These names are what problem, backend and bench files use. Every submodule is internal.
+`load`, `fit` and `run` are for programs and notebooks. The other names are what problem, backend
+and bench files use. Every submodule is internal.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from odearena.backend import Backend, Settings, Solver, Work
-from odearena.errors import SolverError, UnsupportedError
+from odearena.errors import InputError, SolverError, UnsupportedError
 from odearena.frameworks.casadi_model import casadi_functions
 from odearena.frameworks.jax_solver import jax_device, jax_label, jax_solver
 from odearena.frameworks.numba_model import numba_kernels
 from odearena.frameworks.torch_solver import torch_label, torch_placer, torch_solver
 from odearena.frameworks.transfer import remember_last
-from odearena.measure.trial import Trial
 from odearena.model import xp
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
-from odearena.model.problem import Model
+from odearena.model.problem import Model, Problem
 from odearena.network.estimator import Estimator, Trainer, Training
 from odearena.network.network import Network
+
+if TYPE_CHECKING:
+    from odearena.api import FitResult, fit, load, run
+    from odearena.measure.trial import Trial
+
+# Imported when they are first used, since they bring in most of the harness.
+_LATER = {"Trial": "measure.trial", **dict.fromkeys(("FitResult", "fit", "load", "run"), "api")}
 
 __all__ = [
     "Array",
     "Backend",
     "Estimator",
     "Experiment",
+    "FitResult",
+    "InputError",
     "Model",
     "Network",
+    "Problem",
     "Settings",
     "Solver",
     "SolverError",
@@ -34,13 +47,26 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "casadi_functions",
+    "fit",
     "jax_device",
     "jax_label",
     "jax_solver",
+    "load",
     "numba_kernels",
     "remember_last",
+    "run",
     "torch_label",
     "torch_placer",
     "torch_solver",
     "xp",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATER:
+        raise AttributeError(f"module 'odearena' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"odearena.{_LATER[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -20,6 +20,7 @@ class Settings:
     device: str = "cpu"  # "cpu" or "gpu", with ":N" for another than the first
     dtype: str = "float64"
     sweep: bool = False  # other tolerances will follow, so `with_tolerance` is worth its price
+    shared: bool = False  # other experiments of this layout will follow, for `with_experiment`
 
 
 class Work(NamedTuple):
@@ -46,6 +47,7 @@ class Solver:
     work(): of the latest call. Without it, the harness counts the calls of the model's rate.
     with_tolerance(rtol, atol): the same solver, sharing what is compiled. Without it, the harness
         builds another.
+    with_experiment(experiment): the same for an experiment of the same `layout`.
     """
 
     outputs: Callable[[Array], Array]
@@ -56,6 +58,7 @@ class Solver:
     batch_loss_and_gradient: Callable[[Array, Array, Array], tuple[Array, Array]] | None = None
     work: Callable[[], Work] | None = None
     with_tolerance: "Callable[[float, float], Solver] | None" = None
+    with_experiment: "Callable[[Experiment], Solver] | None" = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,4 +84,5 @@ class Backend(Plugin):
     build: Callable[[Model, Experiment, Settings], Solver]
     caveat: str = ""  # a known way in which it goes silently wrong, shown when it has
     stiff: bool = False  # it is made for stiff problems, and joins their default run
+    events: bool = False  # it applies the jumps of `model.events`
     floor: bool = False  # tables give the others' times as multiples of its own

@@ -1,6 +1,7 @@
-"""Finds problems and backends: built-in ones by name, and a user's by path."""
+"""Finds problems and backends: built-in and installed ones by name, and a user's by path."""
 
 import hashlib
+import importlib.metadata
 import importlib.resources
 import importlib.util
 import os
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from odearena.backend import Backend
 from odearena.errors import InputError, NoReferenceError, one_line, suggest
@@ -19,7 +20,10 @@ from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.network.estimator import Estimator
 from odearena.readers.problem_file import read_problem
+from odearena.readers.table.source import Source
 from odearena.reference.simulate import simulated
+
+ENTRY_POINTS = "odearena.backends"
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,14 @@ class BackendRef:
     """Where a backend is. Unlike the backend, this can be sent to another process."""
 
     name: str
-    file: Path
+    source: Path | str  # a file, or the value of an entry point
 
     def load(self) -> Backend | Estimator:
-        return _load_file(self.file)[self.name]
+        return _load(self.source)[self.name]
+
+    @property
+    def is_builtin(self) -> bool:
+        return Path(self.source).parent == builtin_folder("backends")
 
     @property
     def is_network(self) -> bool:
@@ -51,30 +59,48 @@ def builtin_problems() -> dict[str, Path]:
 
 def builtin_backends() -> dict[str, BackendRef]:
     files = sorted(builtin_folder("backends").glob("[!_]*.py"))
-    refs = [BackendRef(name, file) for file in files for name in _load_file(file)]
+    refs = [BackendRef(name, file) for file in files for name in _load(file)]
     return {ref.name: ref for ref in sorted(refs, key=lambda ref: ref.is_network)}
 
 
-def load_problem(asked: str, data: Path | None = None) -> Problem:
+def installed_backends() -> tuple[dict[str, BackendRef], dict[str, str]]:
+    """Those of other packages' entry points, and what is wrong with each that cannot be used."""
+    found: dict[str, BackendRef] = {}
+    broken, builtins = {}, builtin_backends()
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            refs = {name: BackendRef(name, entry.value) for name in _load(entry.value)}
+            if taken := [n for n, ref in refs.items() if n in builtins or found.get(n, ref) != ref]:
+                raise InputError(
+                    f"{entry.value}: another backend is named {taken[0]!r} too; rename it"
+                )
+            found |= refs
+        except InputError as error:
+            broken[entry.name] = str(error)
+    return found, broken
+
+
+def load_problem(asked: str, data: Source | None = None) -> Problem:
     """A name or a path, and for a problem in Python any options: `neural-ode:width=64`."""
     if len(problems := _load_family(asked, data)) > 1:
         raise InputError(f"{asked}: is {len(problems)} problems; give each option one value")
     return problems[0]
 
 
-def load_problems(asked: Iterable[str]) -> list[Problem]:
+def load_problems(asked: Iterable[str | Problem]) -> list[Problem]:
     """An option with several values, as in `neural-ode:width=2,20`, gives a problem for each."""
     problems: dict[str, Problem] = {}
     for text in asked:
-        for problem in _load_family(text, None):
+        for problem in _load_family(text, None) if isinstance(text, str) else [text]:
             if problems.setdefault(problem.name, problem).digest() != problem.digest():
+                where = f"{text}: " * isinstance(text, str)
                 raise InputError(
-                    f"{text}: another problem is named {problem.name!r} too; rename one"
+                    f"{where}another problem is named {problem.name!r} too; rename one"
                 )
     return list(problems.values())
 
 
-def _load_family(asked: str, data: Path | None) -> list[Problem]:
+def _load_family(asked: str, data: Source | None) -> list[Problem]:
     name, options = _split_options(asked)
     builtins = builtin_problems()
     path = builtins.get(name, Path(name))
@@ -85,10 +111,15 @@ def _load_family(asked: str, data: Path | None) -> list[Problem]:
         read_problem(path, data, dict(zip(options, values, strict=True)))
         for values in product(*options.values())
     ]
+    return [with_readings(each, str(path)) for each in family]
+
+
+def with_readings(problem: Problem, place: str) -> Problem:
+    """One that has no data gets simulated ones."""
     try:
-        return [simulated(each) if each.simulation.replaces_data else each for each in family]
+        return simulated(problem) if problem.simulation.replaces_data else problem
     except NoReferenceError as error:
-        raise InputError(f"{path}: [simulate]: at the true parameters, {error}") from None
+        raise InputError(f"{place}: [simulate]: at the true parameters, {error}") from None
 
 
 def _split_options(asked: str) -> tuple[str, dict[str, list[float]]]:
@@ -104,38 +135,59 @@ def _split_options(asked: str) -> tuple[str, dict[str, list[float]]]:
 
 
 def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
-    """A path gives all the backends in its file, and "all" every built-in one."""
+    """A path gives all the backends in its file, and "all" every built-in and installed one."""
     builtins = builtin_backends()
     found: dict[str, BackendRef] = {}
     for asked in names_or_paths:
-        if asked == "all":
-            refs = list(builtins.values())
-        elif asked in builtins:
+        if asked in builtins:
             refs = [builtins[asked]]
         elif asked.endswith(".py"):
             file = Path(asked).resolve()
-            refs = [BackendRef(name, file) for name in _load_file(file)]
+            refs = [BackendRef(name, file) for name in _load(file)]
         else:
-            raise InputError(f"unknown backend {asked!r}; {suggest(asked, builtins)}")
+            refs = _by_name(asked, builtins)
         for ref in refs:
             if found.setdefault(ref.name, ref) != ref:
                 raise InputError(f"{asked}: another backend is named {ref.name!r} too; rename one")
     return list(found.values())
 
 
+def _by_name(asked: str, builtins: dict[str, BackendRef]) -> list[BackendRef]:
+    installed, broken = installed_backends()
+    if asked == "all" or asked in installed:
+        return [ref for ref in (builtins | installed).values() if asked in ("all", ref.name)]
+    advice = suggest(asked, builtins | installed)
+    raise InputError(broken.get(asked) or f"unknown backend {asked!r}; {advice}")
+
+
+def _imported(source: Path | str) -> Any:
+    if isinstance(source, str):
+        return importlib.metadata.EntryPoint("", source, ENTRY_POINTS).load()
+    name = f"odearena_backend_{hashlib.sha256(bytes(source)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, source)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def forget_backends() -> None:
+    """For a process that outlives an edit of a backend file, as a notebook's does."""
+    _load.cache_clear()
+
+
 @cache
-def _load_file(file: Path) -> dict[str, Backend | Estimator]:
-    module_name = f"odearena_backend_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(module_name, file)
-    if not file.is_file() or spec is None or spec.loader is None:
+def _load(file: Path | str) -> dict[str, Backend | Estimator]:
+    if isinstance(file, Path) and not file.is_file():
         raise InputError(f"{file}: there is no such backend file")
-    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        loaded = _imported(file)
     except (Exception, SystemExit) as error:
         advice = "; import the library inside build" if isinstance(error, ImportError) else ""
         raise InputError(f"{file}: cannot be loaded: {one_line(error)}{advice}") from None
-    backends = getattr(module, "BACKENDS", None)
+    backends = (
+        [loaded] if isinstance(loaded, Backend | Estimator) else getattr(loaded, "BACKENDS", loaded)
+    )
     kinds = {type(each) for each in backends} if isinstance(backends, list | tuple) else set()
     if not backends or not kinds or kinds - {Backend, Estimator}:
         raise InputError(f"{file}: should define BACKENDS, a list of odearena.Backend")

@@ -1,6 +1,9 @@
 """A backend on a whole problem: adds up the experiments and checks what comes back."""
 
+from collections import Counter
+from collections.abc import Iterator
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,13 @@ class Objective:
         for experiment in problem.experiments:
             if (np.diff(experiment.times.astype(settings.dtype)) <= 0).any():
                 raise UnsupportedError(f"{settings.dtype} cannot tell the times apart; use float64")
+        if problem.model.events and not backend.events:
+            raise UnsupportedError(
+                "it has no events; apply model.events in it, and set events=True"
+            )
         self._device = settings.device
         self._count = len(problem.parameters)
-        self._solvers = [backend.build(problem.model, e, settings) for e in problem.experiments]
+        self._solvers = list(_solvers(backend, problem, settings))
         self._take_data(problem)
 
     def with_tolerance(self, settings: Settings) -> "Objective | None":
@@ -28,9 +35,7 @@ class Objective:
             return None
         other = copy(self)
         other._solvers = [make(settings.rtol, settings.atol) for make in makers]
-        other._parts = [
-            (new, *old[1:]) for new, old in zip(other._solvers, self._parts, strict=True)
-        ]
+        other._take_data(self._problem)
         return other
 
     def with_data(self, problem: Problem) -> "Objective":
@@ -40,9 +45,10 @@ class Objective:
         return other
 
     def _take_data(self, problem: Problem) -> None:
+        self._problem, count = problem, problem.reading_count
         # With these weights, the backends' sums add up to the mean over all readings.
         self._parts = [
-            (solver, experiment.readings, read_only(experiment.weights / problem.reading_count))
+            (solver, experiment, read_only(experiment.weights / count))
             for solver, experiment in zip(self._solvers, problem.experiments, strict=True)
         ]
 
@@ -61,24 +67,30 @@ class Objective:
     def outputs(self, p: Array) -> Array:
         """Of all experiments' rows, one below the other. For rows of p, with a leading axis."""
         if p.ndim == 1 and len(self._parts) == 1:  # the fastest solves take a few microseconds
-            solver, readings, _ = self._parts[0]
-            return shaped("outputs", solver.outputs(p.copy()), readings.shape)
+            solver, experiment, _ = self._parts[0]
+            return shaped("outputs", solver.outputs(p.copy()), experiment.readings.shape)
         parts = []
-        for solver, readings, _ in self._parts:
-            function = solver.outputs if p.ndim == 1 else solver.batch_outputs
-            found = function(p.copy()) if function else [*map(solver.outputs, p.copy())]
-            parts.append(shaped("outputs", found, (*p.shape[:-1], *readings.shape)))
+        for solver, experiment, _ in self._parts:
+            function, own = (
+                solver.outputs if p.ndim == 1 else solver.batch_outputs,
+                experiment.own(p),
+            )
+            found = function(own.copy()) if function else [*map(solver.outputs, own.copy())]
+            parts.append(shaped("outputs", found, (*p.shape[:-1], *experiment.readings.shape)))
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-2)
 
     def loss_and_gradient(self, p: Array) -> tuple[Any, Array]:
         """For rows of p, a loss and a gradient for each."""
         total: Any = None
-        for solver, readings, weights in self._parts:
+        for solver, experiment, weights in self._parts:
+            own = p.copy() if experiment.places is None else experiment.own(p).copy()
             if p.ndim == 1:
-                loss, gradient = solver.loss_and_gradient(p.copy(), readings, weights)
-                found: Any = float(loss), shaped("gradient", gradient, p.shape)
+                loss, gradient = solver.loss_and_gradient(own, experiment.readings, weights)
+                found: Any = float(loss), shaped("gradient", gradient, own.shape)
             else:
-                found = _batch_gradient(solver, p.copy(), readings, weights)
+                found = _batch_gradient(solver, own, experiment.readings, weights)
+            if experiment.places is not None:
+                found = found[0], experiment.among(found[1], self._count)
             total = found if total is None else (total[0] + found[0], total[1] + found[1])
         return total[0], total[1]
 
@@ -90,22 +102,37 @@ class Objective:
     def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
         """One row for each reading, scaled so that the loss is the sum of the squares."""
         residuals, jacobians = [], []
-        for solver, readings, weights in self._parts:
+        for solver, experiment, weights in self._parts:
             if solver.residuals_and_jacobian is None:
                 raise UnsupportedError(
                     "it gives no Jacobian for least squares; try --optimizer lbfgs"
                 )
-            values, slopes = solver.residuals_and_jacobian(p.copy(), readings, weights)
+            own, readings = experiment.own(p).copy(), experiment.readings
+            values, slopes = solver.residuals_and_jacobian(own, readings, weights)
             present = weights > 0
             root = np.sqrt(weights[present])
             residuals.append(root * shaped("residuals", values, readings.shape)[present])
-            slopes = shaped("Jacobian", slopes, (*readings.shape, self._count))
-            jacobians.append(root[:, None] * slopes[present])
+            slopes = shaped("Jacobian", slopes, (*readings.shape, len(own)))
+            jacobians.append(experiment.among(root[:, None] * slopes[present], self._count))
         return np.concatenate(residuals), np.concatenate(jacobians)
 
     def check_placement(self) -> None:
         for solver in self._solvers:
             require_on(self._device, solver.ran_on())
+
+
+def _solvers(backend: Backend, problem: Problem, settings: Settings) -> Iterator[Solver]:
+    """Experiments of one layout share what is compiled, if the backend can do that."""
+    counts = Counter(experiment.layout for experiment in problem.experiments)
+    built: dict[object, Solver] = {}
+    for experiment in problem.experiments:
+        first = built.get(layout := experiment.layout)
+        if first and first.with_experiment:
+            yield first.with_experiment(experiment)
+        else:
+            own = replace(settings, shared=counts[layout] > 1)
+            built[layout] = backend.build(problem.model, experiment, own)
+            yield built[layout]
 
 
 def _batch_gradient(solver: Solver, p: Array, *data: Array) -> tuple[Array, Array]:

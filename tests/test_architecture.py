@@ -16,16 +16,17 @@ LAYERS = [
     {"errors", "files", "hardware"},
     {"model", "results"},
     {"readers", "backend", "report"},
-    {"objective", "frameworks", "compare"},
+    {"objective", "frameworks", "compare", "scaffold"},
     {"fitting"},
     {"reference"},
     {"network"},
     {"catalog"},
     {"measure"},
-    {"runner", "study", "__init__"},
+    {"runner", "study"},
     {"regress"},
     {"cli"},
-    {"__main__"},
+    {"api"},
+    {"__init__", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 

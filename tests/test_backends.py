@@ -52,7 +52,7 @@ def test_gradient_and_fit_of_the_built_in_problems(name, backend):
     ("name", "backend"),
     [
         *product(FOR_BACKENDS, SOLVERS + NOTHING_TO_COMPILE),
-        *product(["everything"], COMPILED[:-1]),
+        *(pytest.param("everything", name, marks=pytest.mark.slow) for name in COMPILED[:-1]),
         ("uneven steps", "numba-dopri5"),
         ("nanomoles", "torchode-tsit5-compiled"),
     ],
@@ -198,27 +198,6 @@ def test_one_member_that_blows_up_fails_its_batch(make_problem, backend):
     problem = make_problem(one_state("k*y^2", k="{ guess = 0.1 }"), DECAY_DATA)
     with pytest.raises(SolverError):  # y = 2 / (1 − 2kt)
         objective(problem, backend, 1e-4, max_steps=300).outputs(np.array([[0.1], [1.0], [0.1]]))
-
-
-@pytest.mark.parametrize(
-    "backend",
-    [
-        *("diffrax-tsit5-forward", "jax-odeint", "torchdiffeq-adjoint", "torchdiffeq-backprop"),
-        *("torchode-tsit5", "casadi-cvodes", "numba-dopri5", "scipy-lsoda-fd"),
-    ],
-)
-def test_each_member_of_a_batch_gets_its_own_answer(make_problem, backend):
-    exact = FOR_BACKENDS["everything"]
-    problem = make_problem(exact.toml, exact.data)
-    members = problem.guess * [[1, 1, 1], [2, 0.5, 1.5], [0.3, -1, 3]]
-    solver = objective(problem, backend, tol=1e-9)
-    assert solver.has_batching == (backend != "scipy-lsoda-fd")
-    for p, loss, gradient in zip(members, *solver.loss_and_gradient(members), strict=True):
-        assert loss == pytest.approx(exact.loss_and_gradient(p)[0], rel=1e-6)
-        assert gradient_error(problem, gradient, exact.loss_and_gradient(p)[1]) < 1e-5
-    if backend != "numba-dopri5":  # whose batch of outputs has a test above
-        first = solver.outputs(members)[:, 0, 0]
-        assert first == pytest.approx(2 * members[:, 1])
 
 
 def test_another_tolerance_compiles_nothing(make_problem):

@@ -124,6 +124,15 @@ def test_on_another_machine_only_accuracy_and_counts_are_gated(store, capsys):
     assert compared(capsys, runs=("base", "worse"))[0] == 1
 
 
+def test_an_acceptance_does_not_swallow_a_time_that_has_not_grown(store, capsys, tmp_path):
+    store("base", a={})
+    store("head", a={})
+    (tmp_path / "odearena-gate.toml").write_text('[[accept]]\ncheck = "warm"\nreason = "old"')
+    found = compared(capsys)[1]
+    assert found["counts"] == {"inconclusive": 1}
+    assert "accepted nothing" in found["notes"][0]
+
+
 def test_nothing_measured_is_no_pass(store, capsys):
     store("base", a={"status": "unavailable"})
     assert compared(capsys, runs=("base", "base"))[0] == 1

@@ -9,6 +9,7 @@ from support import ROOT
 
 from odearena.cli.arguments import parser
 from odearena.cli.main import main
+from odearena.scaffold.problem import template
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
@@ -22,6 +23,7 @@ def test_the_example_backend_fits_the_example_problem(tmp_path, capsys):
     (tmp_path / "tank.toml").write_text(block("problems.md", "toml"))
     (tmp_path / "tank.csv").write_text(block("problems.md", "csv"))
     (tmp_path / "midpoint.py").write_text(block("backends.md", "python"))
+    assert block("backends.md", "python") == template("backend.py.txt")
     words = ["fit", str(tmp_path / "tank.toml"), "-b", str(tmp_path / "midpoint.py"), "--json"]
     assert main(words) == 0
     # With the pump off, √h falls by k / (2 area) a second, and the readings have it fall by 0.2.

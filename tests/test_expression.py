@@ -153,7 +153,7 @@ def test_any_text_is_parsed_or_refused_with_a_reason(text):
     ("text", "message"),
     [
         ('__import__("os")', "unknown function '__import__'"),
-        ("a.real", "expected an operator at character 2"),
+        ("a.real", "unknown name 'a.real' at character 1"),
         ("sinn(a)", "did you mean 'sin'"),
         ("a + B", "unknown name 'B' at character 5; did you mean 'b'"),
         ("a(b + 1)", "to multiply, write a*(...)"),

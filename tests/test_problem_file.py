@@ -112,6 +112,7 @@ def test_a_problem_file_saved_on_windows(write_problem):
         (one_state() + "window = [0, 0]", "nothing to solve"),
         (one_state().replace("data.csv", "gone.csv"), "[data] file: there is no file"),
         (one_state(extra='[inputs]\nu = { column = "y" }'), "[inputs] u: 'hold' is missing"),
+        (one_state().replace("initial = 2", "shape = 10001, initial = 2"), "the limit is 10,000"),
         (one_state(top="t0 = -1", extra=STEP.replace('"u"', '"y"')), "no value at or before"),
     ],
     ids=lambda value: "" if "\n" in value else value[:40],

@@ -188,6 +188,22 @@ class Scripted:
             self.run.add(identity, Outcome("ok", samples=[times[-1]] * 40))
 
 
+def test_a_row_that_seems_far_slower_is_followed_up_past_the_budget(tmp_path):
+    base = Scripted(tmp_path / "base", {"same": [1.0], "slow": [1.0]})
+    head = Scripted(tmp_path / "head", {"same": [1.0], "slow": [2.0]})
+    assert Rounds(base, head, Rules(), lambda _: None).measure(budget=0) == 1
+    assert [len(each.outcomes) for each in head.run.measurements.values()] == [1, 3]
+
+
+def test_a_backend_file_does_not_hide_the_library_of_its_name(repository):
+    commit(
+        repository, {"tabulate.py": "from tabulate import tabulate\n" + BENCH.format("make('t')")}
+    )
+    status, found = gate(repository, "-b", "tabulate.py")
+    assert (status, found["counts"]) == (0, {"unchanged": 2})
+    assert found["warnings"] == ["Both sides are the same commit; name another with --base."]
+
+
 def test_only_rows_in_doubt_get_more_rounds(tmp_path):
     base = Scripted(tmp_path / "base", {name: [1.0] for name in ("same", "far", "near", "wild")})
     head = Scripted(

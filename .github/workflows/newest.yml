@@ -11,13 +11,13 @@ permissions:
 jobs:
   tests:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install nox && nox -s newest
+      - run: pip install nox && nox -s newest -- -m "slow or not slow"
 
   regress:
     runs-on: ubuntu-latest

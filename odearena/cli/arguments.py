@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from odearena.errors import suggest
+from odearena.errors import InputError, suggest
 from odearena.fitting.optimizer import DEFAULT_STEPS
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.network.recipe import PRESETS, SETTINGS, complaint
@@ -17,8 +17,14 @@ from odearena.runner.profiles import PROFILES
 
 _DTYPES = ("float64", "float32")
 _PROBLEM_HELP = "a built-in problem's name, or the path of a problem file"
-_BACKEND_HELP = "a built-in backend's name, or the path of a backend file"
+_BACKEND_HELP = "a backend's name, or the path of a backend file"
 _ONE_DEFAULT = "default: scipy-fd, or scipy-lsoda-fd if the problem is stiff"
+
+
+class UsageError(InputError):
+    def __init__(self, command: str, cause: str) -> None:
+        super().__init__(cause)
+        self.command = command
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        raise UsageError(self.prog, message)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -50,6 +56,8 @@ def parser() -> argparse.ArgumentParser:
         single.add_argument("--data", type=Path, metavar="FILE", help="in place of [data] file")
         single.add_argument("--json", action="store_true", help="print one JSON object")
     _add_fit(fit)
+    _add_new(add("new", "write a problem file or a backend file to start from"))
+    _add_conform(add("conform", "check that backends keep the contract"))
     _add_study(add("study", "make many fits: ensembles, calibration and robustness"))
     return top
 
@@ -135,14 +143,34 @@ def _add_selection(run: argparse.ArgumentParser, profile: str) -> None:
 
 def _add_fit(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument
-    add("-b", "--backend", help=f"{_BACKEND_HELP} ({_ONE_DEFAULT})")
+    add("-b", "--backend", help=f"{_BACKEND_HELP} (default: the fastest that suits)")
+    add("--tol", type=_tolerance, help="the solver's tolerance (1e-8; with -b, 1e-6)")
+    add("--starts", type=_starts, default=1, metavar="N", help="the guess and N − 1 others (1)")
+    stalls = "where a plain fit stalls, widen the horizon step by step (yes)"
+    add("--widen", action=argparse.BooleanOptionalAction, default=True, help=stalls)
+    add("--plot", type=_picture, metavar="FILE", help="draw the fit and its residuals")
     _add_one_process(fit)
     _add_oversight(fit)
 
 
+def _add_new(new: argparse.ArgumentParser) -> None:
+    add = new.add_argument
+    add("file", nargs="?", type=Path, metavar="FILE", help="NAME.toml, or NAME.py for array code")
+    add("--data", type=Path, metavar="FILE", help="take the columns from this table")
+    add("--backend", action="store_true", help="write a backend file, and no problem")
+    add("--overwrite", action="store_true", help="replace FILE if it exists")
+
+
+def _add_conform(conform: argparse.ArgumentParser) -> None:
+    add = conform.add_argument
+    add("backends", nargs="+", metavar="BACKEND", help=f"{_BACKEND_HELP}, or all")
+    add("--device", choices=("cpu", "gpu"), default="cpu")
+    add("--timeout", type=_positive, default=300.0, metavar="S", help="for each check (300)")
+    add("--json", action="store_true", help="print one JSON object")
+
+
 def _add_one_process(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--tol", type=_tolerance, default=DEFAULT_TOL, help="the solver's tolerance (default 1e-6)")
     add("--device", choices=("cpu", "gpu"), default="cpu")
     _add_shared(
         command, default_optimizer="least-squares if the backend has a Jacobian, else lbfgs"
@@ -186,6 +214,7 @@ def _add_study(study: argparse.ArgumentParser) -> None:
             vary = "a state's start, a true value, noise or readings (default: [simulate.grid])"
             add("--vary", action="append", default=[], metavar="NAME=X,Y,...", help=vary)
         add("--data", type=Path, metavar="FILE", help="in place of [data] file")
+        add("--tol", type=_tolerance, default=DEFAULT_TOL, help="the solver's tolerance (1e-6)")
         _add_output(kind)
         _add_one_process(kind)
         if name == "ensemble":
@@ -266,6 +295,18 @@ def _positive(text: str) -> float:
 
 def _tolerance(text: str) -> float:
     return _number(text, lambda value: 1e-13 <= value <= 0.1, "a number from 1e-13 to 0.1")
+
+
+def _picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"should end in .png, .svg or .pdf, not {text!r}")
+    return Path(text)
+
+
+def _starts(text: str) -> int:
+    return int(
+        _number(text, lambda n: 1 <= n <= 1e4 and n % 1 == 0, "a whole number from 1 to 1e4")
+    )
 
 
 def _batch(text: str) -> int:

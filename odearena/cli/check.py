@@ -6,6 +6,7 @@ import pandas as pd
 
 from odearena.catalog import load_problem
 from odearena.cli.output import print_json, tell_notes, unidentifiable_lines
+from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
@@ -26,6 +27,7 @@ def command(args: argparse.Namespace) -> int:
                 "unidentifiable": reference.unidentifiable,
                 "gradient_floor": reference.gradient.floor,
                 "notes": problem.notes,
+                "read": problem.sources,
             }
         )
     else:
@@ -40,11 +42,13 @@ def _describe(problem: Problem, reference: AtGuess) -> None:
     gaps = problem.weights.size - problem.reading_count
     lines = [
         ": ".join(filter(None, [problem.name, problem.description])),
+        *(f"Read {source}" for source in problem.sources),
         f"States: {', '.join(model.states)}",
         f"Readings: {problem.reading_count} ({by_column}); gaps: {gaps}",
+        *(_span(each, "Run") for each in problem.experiments),
         *(
-            f"Time: {each.times[0]:g} to {each.times[-1]:g}, in {len(each.segments)} segment(s)"
-            for each in problem.experiments
+            _span(each, "Held-out run")
+            for each in (problem.held_out.experiments if problem.held_out else ())
         ),
         f"Loss at the guess: {float(reference.loss.value):.10g}",
         f"Reference: {reference.method}; its gradient is good to {reference.gradient.floor:.0e}",
@@ -58,3 +62,13 @@ def _describe(problem: Problem, reference: AtGuess) -> None:
         for each, slope in zip(problem.parameters, reference.gradient.value, strict=True)
     ]
     print_table(out, pd.DataFrame(rows), left=["parameter"])
+
+
+def _span(experiment: Experiment, kind: str) -> str:
+    times, count = experiment.times, int((experiment.weights > 0).sum())
+    span = f"{times[0]:g} to {times[-1]:g}, in {len(experiment.levels)} segment(s)"
+    return (
+        f"{kind} {experiment.name}: {count} readings; time {span}"
+        if experiment.name
+        else f"Time: {span}"
+    )

@@ -4,6 +4,7 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 
 import pandas as pd
 
@@ -12,27 +13,56 @@ from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
 from odearena.cli.output import print_json, tell, tell_notes, unidentifiable_lines
 from odearena.cli.progress import counting
 from odearena.errors import InputError
-from odearena.measure.single_fit import Answer, fit_once
+from odearena.measure.best_fit import Effort, best_fit
+from odearena.measure.cell import DEFAULT_TOL
+from odearena.measure.fit_curves import fit_curves
+from odearena.measure.single_fit import Answer
+from odearena.model.problem import Problem
 from odearena.report.terminal import console, print_table, printable
+
+_TOL_FOR_AN_ANSWER = 1e-8
 
 
 def command(args: argparse.Namespace) -> int:
     problem = load_problem(args.problem, args.data)
-    backends = chosen_backends([args.backend] if args.backend else [], problem)
-    if len(backends) > 1:
-        raise InputError(f"{args.backend}: defines {len(backends)} backends, and fit takes one")
-    (cell,), with_jacobian = chosen_cells(args, problem, backends)
     tell_notes(problem)
-    with counting() as count, redirect_stdout(sys.stderr):  # a backend's prints are not results
-        answer = fit_once(cell, with_jacobian, chosen_oversight(args, backends, count.epochs))
-
+    answer = fitted(problem, args)
     if args.json:
-        print_json(asdict(answer))
+        print_json(asdict(answer) | {"notes": problem.notes})
     elif answer.parameters:
         _describe(problem.name, answer)
+    if args.plot and answer.parameters:
+        _plot(problem, answer, args.plot)
     if answer.status != "ok":
         tell(f"{args.problem}: {answer.backend} {answer.status}: {answer.reason}")
     return 0 if answer.status == "ok" else 1
+
+
+def fitted(problem: Problem, args: argparse.Namespace) -> Answer:
+    backends = chosen_backends([args.backend] if args.backend else [], problem)
+    if len(backends) > 1:
+        raise InputError(f"{args.backend}: defines {len(backends)} backends, and fit takes one")
+    if args.starts > 1 and backends[0].is_network:
+        raise InputError("--starts: a network has one start; vary --seed, or use `study ensemble`")
+    args.tol = args.tol or (DEFAULT_TOL if args.backend else _TOL_FOR_AN_ANSWER)
+    (cell,), with_jacobian = chosen_cells(args, problem, backends)
+    # Whoever sets the steps, or a learning rate, wants that very search.
+    widens = args.widen and not args.steps and cell.optimizer.lr is None
+    with counting() as count, redirect_stdout(sys.stderr):  # a backend's prints are not results
+        oversight = chosen_oversight(args, backends, count.epochs)
+        effort = Effort(with_jacobian, oversight, not args.backend, args.starts, widens, count.fits)
+        return best_fit(cell, effort)
+
+
+def _plot(problem: Problem, answer: Answer, file: Path) -> None:
+    from odearena.report.canvas import write_figure  # seaborn is slow to import
+    from odearena.report.fit_figure import fit_figure
+
+    try:
+        write_figure(fit_figure(fit_curves(problem, answer)), file)
+    except OSError as error:
+        raise InputError(f"{file}: cannot be written: {error.strerror}") from None
+    tell(f"the fit and its residuals are drawn in {file}")
 
 
 def _describe(problem: str, answer: Answer) -> None:
@@ -53,5 +83,30 @@ def _describe(problem: str, answer: Answer) -> None:
         for name, value in (answer.parameters | answer.scored).items()
     ]
     print_table(out, pd.DataFrame(rows), left=["name"])
-    for line in unidentifiable_lines(answer.unidentifiable):
+    runs = [
+        {"run": name, "used for": use, "RMS residual": f"{rmse:.4g}"}
+        for use, found in (("the fit", answer.runs), ("validation", answer.validation))
+        for name, rmse in found.items()
+    ]
+    if runs:
+        out.print()
+        print_table(out, pd.DataFrame(runs), left=["run", "used for"])
+    for line in [*unidentifiable_lines(answer.unidentifiable), *_remarks(answer)]:
         out.print(printable(line))
+
+
+def _remarks(answer: Answer) -> list[str]:
+    lines = [
+        f"{name} is at its bound, where a standard error says little." for name in answer.at_bounds
+    ]
+    if answer.widened:
+        lines.append("A plain fit stalled, so the horizon was widened step by step.")
+    if len(starts := answer.start_losses) > 1:
+        losses = [loss for loss in starts if loss is not None]
+        as_low = 1.001 * min(losses) + 1e-10 * (answer.initial_loss or 0)
+        best = sum(loss <= as_low for loss in losses)
+        lines.append(
+            f"Of {len(starts)} starts, {best} reached this minimum, {len(losses) - best} ended "
+            f"higher, and {len(starts) - len(losses)} failed."
+        )
+    return lines

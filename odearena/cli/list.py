@@ -5,7 +5,7 @@ import argparse
 import pandas as pd
 
 from odearena.backend import Plugin
-from odearena.catalog import builtin_problems, find_backends, load_problems
+from odearena.catalog import builtin_problems, find_backends, installed_backends, load_problems
 from odearena.errors import UnavailableError
 from odearena.frameworks import runtime
 from odearena.hardware import cpu_name, usable_cores
@@ -26,8 +26,12 @@ def command(args: argparse.Namespace) -> int:
             present, text = find_gpu(framework)
             status = "ok" if present else "unavailable"
             devices.append({"device": f"gpu ({framework})", "status": status, "about": text})
+    described = [_describe(backend) for backend in backends] + [
+        {"backend": name, "status": "unavailable", "about": cause}
+        for name, cause in installed_backends()[1].items()
+    ]
     out = console()
-    for rows in (problems, [_describe(backend) for backend in backends], devices):
+    for rows in (problems, described, devices):
         print_table(out, pd.DataFrame(rows), left=rows[0])
         out.print()
     return 0

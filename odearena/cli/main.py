@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from odearena.cli.arguments import parser
+from odearena.cli.arguments import UsageError, parser
 from odearena.errors import InputError, NoReferenceError
 
 
@@ -15,7 +15,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a user's θ must not end a run under ASCII
             stream.reconfigure(errors="backslashreplace")
-    args = parser().parse_args(words)
+    top = parser()
+    try:
+        args = top.parse_args(words)
+    except UsageError as error:
+        top.exit(2, f"{error.command}: {error} (see {error.command} --help)\n")
     args.words = ["odearena", *words]
     try:
         # Imported only now, so that --help and a usage error come quickly.

@@ -45,7 +45,7 @@ def chosen_methods(
 
 
 def chosen_backends(asked: Sequence[str], problem: Problem) -> list[BackendRef]:
-    """For fits in this process. The default has nothing to compile."""
+    """For many fits in this process. The default has nothing to compile."""
     return find_backends(asked or ["scipy-lsoda-fd" if problem.stiff else "scipy-fd"])
 
 

@@ -49,7 +49,8 @@ def _measure(args: argparse.Namespace, rules: Rules) -> Judgement:
         for version in pair:
             tell(f"{version.side}: {version}")
             log = out / "logs" / f"{version.side}-install.log"
-            version.set_up(scratch.resolve() / version.side, args.install, log, tell)
+            named = [Path(word) for word in (*args.problems, *args.backend)]
+            version.set_up(scratch.resolve() / version.side, args.install, named, log, tell)
         notes: list[str] = []
         shared = {"core_file": str(scratch / "core")}
         base, head = (
@@ -59,7 +60,8 @@ def _measure(args: argparse.Namespace, rules: Rules) -> Judgement:
         for side in (base, head):
             side.await_plan(pairing)
         warnings = _obstacles(base, head)
-        Rounds(base, head, rules, tell).measure(args.time_budget)
+        if undecided := Rounds(base, head, rules, tell).measure(args.time_budget):
+            notes.append(f"--time-budget ran out with {undecided} row(s) still in doubt.")
     for side in (base, head):
         side.finish()
     judgement = Judge(base.run, head.run, rules).judgement()
@@ -77,7 +79,7 @@ def _measure(args: argparse.Namespace, rules: Rules) -> Judgement:
 def _versions(args: argparse.Namespace) -> tuple[Version, Version]:
     pythons = args.base_python or args.head_python
     root = checkout.repository() if args.base or args.head or args.install or not pythons else None
-    refs = {"base": args.base or (None if pythons else "HEAD"), "head": args.head}
+    refs = {"base": args.base or ("HEAD" if args.head or not pythons else None), "head": args.head}
     pair = Version("base", root=root), Version("head", root=root)
     for version in pair:
         if python := getattr(args, f"{version.side}_python"):

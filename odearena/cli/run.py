@@ -2,6 +2,7 @@
 
 import argparse
 import signal
+from collections.abc import Callable
 from pathlib import Path
 
 from odearena.cli.output import tell, tell_notes
@@ -16,24 +17,11 @@ from odearena.runner.execute import execute
 
 
 def command(args: argparse.Namespace) -> int:
-    plan, options = chosen_plan(args)
-    for problem in plan.problems.values():
-        tell_notes(problem)
-    about = plan.about(options, args.words)
-    run = Run.create(args.out or new_folder(), about, overwrite=args.overwrite)
-
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        tasks = plan.tasks(options)
-        with watch(len(tasks) * options.repeats) as watcher:
-            unsolved = execute(tasks, options, run, watcher)
-    except KeyboardInterrupt:
-        _report(run.folder)
-        raise
+        run, unsolved = measured(args, _show)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    _report(run.folder)
-
     for message in unsolved:
         tell(message)
     if not unsolved and not run.table()["status"].isin(MEASURED).any():
@@ -42,12 +30,34 @@ def command(args: argparse.Namespace) -> int:
     return 1 if unsolved else 0
 
 
-def _report(folder: Path) -> None:
+def measured(args: argparse.Namespace, show: Callable[[Run], None]) -> tuple[Run, list[str]]:
+    """The run, and a message for each reference that could not be solved."""
+    plan, options = chosen_plan(args)
+    for problem in plan.problems.values():
+        tell_notes(problem)
+    about = plan.about(options, args.words)
+    run = Run.create(args.out or new_folder(), about, overwrite=args.overwrite)
+    try:
+        tasks = plan.tasks(options)
+        with watch(len(tasks) * options.repeats) as watcher:
+            unsolved = execute(tasks, options, run, watcher)
+    except KeyboardInterrupt:
+        show(_reported(run.folder))
+        raise
+    show(run := _reported(run.folder))
+    return run, unsolved
+
+
+def _reported(folder: Path) -> Run:
     """From what is on disk, so that a stored run is known to hold all that its report needs."""
     from odearena.report.figures import draw_figures  # seaborn is slow to import
 
     run = Run.load(folder)
     run.write_summaries()
     write_markdown(run, draw_figures(run))
+    return run
+
+
+def _show(run: Run) -> None:
     print_run(run)
-    print(printable(f"Saved in {folder}"))
+    print(printable(f"Saved in {run.folder}"))

@@ -12,6 +12,7 @@ and `network` that take the place of those in it, a folder for `logs`, and the `
 """
 
 import json
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -105,4 +106,5 @@ def _loadable(
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     _Side().serve(json.loads(sys.argv[1]))

@@ -26,7 +26,8 @@ class Check:
         return cells.error(value) if self.group == "error" else f"{value:,.0f}"
 
 
-_ERRORS = ("solution_error", "gradient_error", "loss_error", "recovery_error", "optimum_gap")
+_OF_A_FIT = ("recovery_error", "optimum_gap", "validation_rmse")
+_ERRORS = ("solution_error", "gradient_error", "loss_error", *_OF_A_FIT)
 CHECKS = {
     check.name: check
     for check in (
@@ -47,5 +48,5 @@ NAMES = (*dict.fromkeys(check.group for check in CHECKS.values()), *CHECKS)  # g
 def negligible_error(check: Check, tol: float, dtype: str, reference_floor: float) -> float:
     """An error below this is as good as was asked for, and its size is chance."""
     asked = min(tol, 1e-5) if dtype == "float64" else 1e-5  # float32's rounding adds up to that
-    stopping = 10 if check.name in ("recovery_error", "optimum_gap") else 1
+    stopping = 10 if check.name in _OF_A_FIT else 1
     return max(stopping * asked, reference_floor)

@@ -75,6 +75,7 @@ def _flags(run: Run) -> dict[str, str]:
     options["budget"] = max((part.get("budget") or 0 for part in parts), default=0) or None
     flagged = any(each.worst.values.get("loop_flag") for each in run.measurements.values())
     flags = {"XLA loop flag": "on" if flagged else "off"} | run.about.get("environment", {})
+    flags.pop("KMP_DUPLICATE_LIB_OK", None)  # threadpoolctl's, in runs of the first release
     return _texts(dict(_flattened(options)) | flags)
 
 

@@ -15,6 +15,7 @@ from odearena.results.measurement import MEASURED, Measurement, Outcome, Questio
 from odearena.results.store import Run
 
 RISK = 0.05  # at most, that noise alone makes any time of a whole comparison seem to have grown
+MEMORY_ROUNDS = 3  # of `regress`, that must all show more memory
 
 
 class Judge:
@@ -45,7 +46,9 @@ class Judge:
             *(f"{rule.place} accepted nothing; remove it if it has served." for rule in unused),
             *(f"{rule.place} matches no row." for rule in idle),
         ]
-        return Judgement(rows, differences(*self._runs), comparable, notes)
+        apart = comparable and not any(map(self._measured, self._base))
+        warnings = ["No row has an answer on both sides, so only statuses were compared."] * apart
+        return Judgement(rows, differences(*self._runs), comparable, notes, warnings)
 
     def row(self, question: Question) -> RowVerdict:
         base, head = self._base.get(question), self._head.get(question)
@@ -70,7 +73,7 @@ class Judge:
         verdict, note = _status_verdict(old, new), head.worst.reason
         # A timeout is a time too. Where the base was near the limit itself, it may be noise.
         share = max(each.details.get("share_of_time_limit", 0) for each in base.outcomes)
-        near = share > (0.1 if not self._same_machine else 0.5 if self._paired else math.inf)
+        near = share > (0.1 if not self._same_machine else 0.75 if self._paired else math.inf)
         if new == "timeout" and verdict == "regressed" and near:
             verdict, note = "inconclusive", f"the base took {share:.0%} of the limit; {note}"
         return Finding("status", verdict, old, new, note=note)
@@ -90,8 +93,11 @@ class Judge:
                 finding = self._time(check, limit, base, head)
             else:
                 finding = exact_finding(check, limit, base, head)
+            unconfirmed = self._paired and min(len(old), len(new)) < MEMORY_ROUNDS
+            if check.group == "memory" and finding.verdict == "regressed" and unconfirmed:
+                finding = replace(finding, verdict="inconclusive", note="in too few rounds so far")
             if check.name in ("cold", "peak_memory") and not same_start:
-                finding = replace(finding, gated=False, note="other rows came before it")
+                finding = replace(finding, gated=False, note="different rows came before it")
             elif (check.group == "time" or check.name == "peak_memory") and not same_hardware:
                 finding = replace(finding, gated=False, note="on other hardware")
             elif limit == math.inf:
@@ -114,11 +120,16 @@ class Judge:
         return Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval)
 
     def _with_acceptance(self, finding: Finding, row: Question) -> Finding:
-        if finding.gated and finding.verdict in ("regressed", "inconclusive"):
-            commit = commit_of(self._runs[0])
-            if rule := self._rules.acceptance(finding.check, row, finding.ratio, commit):
-                self._used.append(rule)
-                return replace(finding, verdict="accepted", note=rule.reason)
+        """What is in doubt is accepted only if it seems to have grown, and surely not too far."""
+        ratio, commit = finding.ratio, commit_of(self._runs[0])
+        if finding.verdict == "inconclusive" and finding.interval:
+            if (ratio or 0) <= self._rules.limit(CHECKS[finding.check], row):
+                return finding
+            ratio = finding.interval[1]
+        wanting = finding.gated and finding.verdict in ("regressed", "inconclusive")
+        if wanting and (rule := self._rules.acceptance(finding.check, row, ratio, commit)):
+            self._used.append(rule)
+            return replace(finding, verdict="accepted", note=rule.reason)
         return finding
 
 

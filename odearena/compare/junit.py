@@ -19,11 +19,10 @@ def as_junit(judgement: Judgement, fail_on: str) -> str:
         asked = row.question
         name = f"{asked.backend} {asked.measure} ({asked.setting})"
         case = _add(suite, "testcase", classname=asked.problem, name=name)
-        doubts = [each for each in row.notable if each.verdict == "inconclusive"]
         if failures := row.failures(fail_on):
             _add(case, "failure", message="; ".join(map(str, failures)))
-        elif doubts:
-            _add(case, "skipped", message="; ".join(map(str, doubts)))
+        elif row.doubts:
+            _add(case, "skipped", message="; ".join(map(str, row.doubts)))
         lines = (_legal(str(each)) for each in row.findings.values())
         _add(case, "system-out").text = "\n".join(lines)
     if not judgement.comparable:

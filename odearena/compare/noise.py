@@ -16,10 +16,10 @@ from odearena.results.measurement import TURNS
 
 LEVEL = 0.99  # of an interval
 MOST_ROUNDS = 20  # of `regress`, which looks at the verdicts after each
-# Standard deviations of log(ratio), from scripts/gate_trials.py:
+# Standard deviations of log(ratio), at least those that scripts/gate_trials.py finds:
 IN_TURNS = 0.05  # in a pair of processes, when the warm rounds take many short turns
 IN_ONE_GO = 0.17  # in a pair, for a first call or a slow call
-BETWEEN_RUNS = 0.10  # of a whole run against another, which no repeat within them shows
+BETWEEN_RUNS = 0.12  # of a whole run against another, which no repeat within them shows
 _PRIOR_WEIGHT = 6
 _FEWEST_PAIRS = (
     3  # a process is now and then 30% off throughout, and with fewer that cannot be told

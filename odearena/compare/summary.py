@@ -120,7 +120,8 @@ def _details(rows: Sequence[RowVerdict]) -> Iterator[str]:
         told = [
             str(each)
             for each in row.notable
-            if each.verdict not in ("inconclusive", "new") or each.note
+            if each.note
+            or not (each.verdict == row.verdict and row.verdict in ("inconclusive", "new"))
         ]
         if status.verdict == "unchanged" and status.note:
             told.append(f"still {status.head}: {status.note}")

@@ -54,6 +54,10 @@ class RowVerdict:
         gated = (each for each in self.findings.values() if each.gated)
         return [each for each in gated if each.verdict != "unchanged"]
 
+    @property
+    def doubts(self) -> list[Finding]:
+        return [each for each in self.notable if each.verdict == "inconclusive"]
+
     def failures(self, fail_on: str) -> list[Finding]:
         failing = {"regressed", fail_on} if fail_on != "never" else set()
         return [each for each in self.notable if each.verdict in failing]
@@ -79,6 +83,12 @@ class Judgement:
         if not self.comparable:
             return "Failed: no row could be measured in either run"
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())
+        hidden = sum(
+            row.verdict in ("accepted", "improved") and bool(row.doubts) for row in self.rows
+        )
+        counts += f"; {hidden} of the accepted or improved with an inconclusive check" * bool(
+            hidden
+        )
         return f"{'Passed' if self.passed(fail_on) else 'Failed'}: {counts}"
 
 

@@ -9,6 +9,7 @@ from odearena.fitting.search import Search
 from odearena.model.arrays import Array
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_MOST_HALVINGS = 20
 
 
 def gradient_descent(search: Search, steps: int, lr: float) -> str:
@@ -32,10 +33,16 @@ def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) 
     loss, gradient = search.loss_and_gradient(x)
     search.record(x, loss)
     for step in range(1, steps + 1):
-        x = np.clip(x - update(gradient, step), search.lower, search.upper)
-        try:
-            loss, gradient = search.loss_and_gradient(x)
-        except SolverError as error:
-            raise SolverError(f"step {step} failed, so --lr may be too high: {error}") from None
-        search.record(x, loss)
+        move = update(gradient, step)
+        for halvings in range(_MOST_HALVINGS + 1):  # from where the solver fails, it steps back
+            trial = np.clip(x - move / 2**halvings, search.lower, search.upper)
+            try:
+                loss, gradient = search.loss_and_gradient(trial)
+                break
+            except SolverError as error:
+                if halvings == _MOST_HALVINGS:
+                    raise SolverError(
+                        f"step {step} failed, so --lr may be too high: {error}"
+                    ) from None
+        search.record(x := trial, loss)
     return f"its {steps} steps were used up"

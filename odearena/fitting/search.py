@@ -1,16 +1,18 @@
 """What the optimisers share: coordinates to search in, and the record of a search."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from odearena.errors import SolverError, one_line
 from odearena.model.arrays import Array
 from odearena.model.problem import Parameter
 from odearena.objective import require_finite
 
 _SMALLEST = 1e-150  # of its unit
+_Result = TypeVar("_Result")
 
 
 class Differentiable(Protocol):
@@ -54,14 +56,14 @@ class Search:
 
     def loss_and_gradient(self, x: Array) -> tuple[float, Array]:
         p, dp_dx = self._visit(x)
-        loss, gradient = self._objective.loss_and_gradient(p)
+        loss, gradient = self._tried(self._objective.loss_and_gradient, p)
         require_finite("loss or its gradient", loss, gradient)
         self._keep_if_best(x, loss, p)
         return loss, gradient * dp_dx
 
     def residuals_and_jacobian(self, x: Array) -> tuple[Array, Array]:
         p, dp_dx = self._visit(x)
-        residuals, jacobian = self._objective.residuals_and_jacobian(p)
+        residuals, jacobian = self._tried(self._objective.residuals_and_jacobian, p)
         loss = float(residuals @ residuals)
         require_finite("loss or the Jacobian", loss, jacobian)
         self._keep_if_best(x, loss, p)
@@ -77,6 +79,17 @@ class Search:
 
     def finish(self, stop: str) -> Fit:
         return Fit(self.best.parameters, self.best.loss, self.evaluations, self.history, stop)
+
+    def _tried(self, function: Callable[[Array], _Result], p: Array) -> _Result:
+        """A backend that worked at the start has met a bad trial point, however it says so."""
+        try:
+            return function(p)
+        except (SolverError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            if self.evaluations == 1:
+                raise
+            raise SolverError(one_line(error)) from error
 
     def _visit(self, x: Array) -> tuple[Array, Array]:
         p = self._to_p(x)

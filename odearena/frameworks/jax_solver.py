@@ -1,6 +1,7 @@
 """From a JAX trajectory to a Solver: the loss, its derivatives, jit, placement and waiting."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from odearena.backend import Settings, Solver, Work
 from odearena.errors import SolverError, UnavailableError
 from odearena.frameworks.transfer import remember_last
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Indices
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
 
@@ -43,6 +44,7 @@ def jax_solver(
     *,
     forward_mode: Trajectory | None = None,
     takes_tolerances: bool = False,
+    tables: Callable[[Experiment], Any] | None = None,
 ) -> Solver:
     """`trajectory(y0, p)` gives the states at `experiment.times`, whether the steps ran out, and
     their number if it knows that.
@@ -51,13 +53,24 @@ def jax_solver(
     if it is `trajectory` itself, the gradient is taken forwards too. With `takes_tolerances`, both
     also take rtol and atol. In a sweep those are traced, and one compilation serves them all;
     otherwise they are constants, which is a little faster. A batch is a vmap.
+
+    `tables(experiment)` gives the arrays that a trajectory needs of it, in any tuples and lists.
+    The trajectories then take them as the keyword `tables`. Where experiments share a layout they
+    are traced, and one compilation serves them all.
     """
     import jax
 
     device, dtype = jax_device(settings.device), np.dtype(settings.dtype)
     traced = takes_tolerances and settings.sweep
     fixed = (settings.rtol, settings.atol) if takes_tolerances else ()
-    packed = _packed_functions(trajectory, forward_mode, model, experiment, dtype, fixed)
+    shared = tables is not None and settings.shared
+
+    def numbers(experiment: Experiment) -> Any:
+        found = (experiment.times, experiment.inputs, tables(experiment) if tables else None)
+        return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, found)
+
+    constants = (fixed, numbers(experiment))
+    packed = _packed_functions(trajectory, forward_mode, model, experiment.rows, constants)
     batched = jax.vmap(packed[0], (0, None)), jax.vmap(packed[1], (0, None, None, None))
     sharding = jax.sharding.SingleDeviceSharding(device)
     jit_outputs, jit_gradient, jit_jacobian, jit_batch_outputs, jit_batch_gradient = (
@@ -67,92 +80,90 @@ def jax_solver(
     def place(array: Any) -> Any:
         return jax.device_put(np.asarray(array, dtype), device)
 
-    place_readings, place_weights = remember_last(place), remember_last(place)
     shape = experiment.readings.shape
-    latest: Any = None
 
-    def call(compiled: Callable[..., Any], p: Array, *rest: Any) -> Array:
-        nonlocal latest
-        latest = compiled(p if p.dtype is dtype else p.astype(dtype), *rest)
-        result = np.asarray(latest)  # waits for the device
-        if result[-1] if result.ndim == 1 else result[:, -1].any():
-            raise SolverError.step_limit(settings.max_steps)
-        return result
+    def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
+        place_readings, place_weights = remember_last(place), remember_last(place)
+        given: Any = None  # what is traced
+        if traced or shared:
+            own = jax.device_put(numbers(experiment), device) if shared else None
+            given = (place([rtol, atol]) if traced else None, own)
+        latest: Any = None
 
-    def ran_on() -> str:
-        if latest.dtype != dtype:
-            raise SolverError(f"JAX computed in {latest.dtype}, not in {dtype} as asked")
-        return jax_label(latest)
+        def call(compiled: Callable[..., Any], p: Array, *data: Any) -> Array:
+            nonlocal latest
+            latest = compiled(p if p.dtype is dtype else p.astype(dtype), given, *data)
+            result = np.asarray(latest)  # waits for the device
+            if result[-1] if result.ndim == 1 else result[:, -1].any():
+                raise SolverError.step_limit(settings.max_steps)
+            return result
 
-    def work() -> Work:
-        return Work(steps=int(np.asarray(latest)[..., -2].max()) or None)
-
-    def at_tolerance(rtol: float, atol: float) -> Solver:
-        tols = place([rtol, atol]) if traced else None
-
-        def with_data(compiled: Any, p: Array, readings: Array, weights: Array) -> Array:
-            return call(compiled, p, tols, place_readings(readings), place_weights(weights))
+        def ran_on() -> str:
+            if latest.dtype != dtype:
+                raise SolverError(f"JAX computed in {latest.dtype}, not in {dtype} as asked")
+            return jax_label(latest)
 
         def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
-            result = with_data(jit_gradient, p, readings, weights)
+            result = call(jit_gradient, p, place_readings(readings), place_weights(weights))
             return result[0], result[1:-2]
 
         def batch_gradient(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
-            result = with_data(jit_batch_gradient, p, readings, weights)
+            result = call(jit_batch_gradient, p, place_readings(readings), place_weights(weights))
             return result[:, 0], result[:, 1:-2]
 
         def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
-            result = with_data(jit_jacobian, p, readings, weights)
+            result = call(jit_jacobian, p, place_readings(readings), place_weights(weights))
             values, slopes = np.split(result[:-2], [readings.size])
             return values.reshape(shape), slopes.reshape(*shape, -1)
 
         return Solver(
-            outputs=lambda p: call(jit_outputs, p, tols)[:-2].reshape(shape),
+            outputs=lambda p: call(jit_outputs, p)[:-2].reshape(shape),
             loss_and_gradient=loss_and_gradient,
             residuals_and_jacobian=jacobian if forward_mode else None,
             ran_on=ran_on,
-            batch_outputs=lambda p: call(jit_batch_outputs, p, tols)[:, :-2].reshape(-1, *shape),
+            batch_outputs=lambda p: call(jit_batch_outputs, p)[:, :-2].reshape(-1, *shape),
             batch_loss_and_gradient=batch_gradient,
-            work=work,
-            with_tolerance=at_tolerance if traced else None,
+            work=lambda: Work(steps=int(np.asarray(latest)[..., -2].max()) or None),
+            with_tolerance=partial(solver_for, experiment) if traced else None,
+            with_experiment=partial(solver_for, rtol=rtol, atol=atol) if shared else None,
         )
 
-    return at_tolerance(settings.rtol, settings.atol)
+    return solver_for(experiment, settings.rtol, settings.atol)
 
 
 def _packed_functions(
     trajectory: Trajectory,
     forward_mode: Trajectory | None,
     model: Model,
-    experiment: Experiment,
-    dtype: Any,
-    fixed_tolerances: tuple[float, ...],
+    rows: Indices,
+    constants: tuple[Any, Any],
 ) -> tuple[Callable[..., Any], ...]:
     """Each gives one array, so that one transfer brings it all: results, steps, and exhausted."""
     import jax
     import jax.numpy as jnp
 
     functions = model.functions("jax")
-    times, inputs = (array.astype(dtype) for array in (experiment.times, experiment.inputs))
-    rows = experiment.rows
     one_row_each = len(rows) == rows[-1] - rows[0] + 1 and (np.diff(rows) == 1).all()
     picked = slice(rows[0], None) if one_row_each else rows  # a slice spares a gather and a scatter
 
-    def at_rows(solve: Trajectory, p: Any, tols: Any) -> tuple[tuple[Any, ...], Any]:
+    def at_rows(solve: Trajectory, p: Any, given: Any) -> tuple[tuple[Any, ...], Any]:
+        pairs = zip(given or constants, constants, strict=True)
+        tolerances, (times, inputs, tables) = (known if x is None else x for x, known in pairs)
         y0 = functions.initial(times[0], inputs[0], p)
-        ys, exhausted, *steps = solve(y0, p, *(fixed_tolerances if tols is None else tols))
+        keywords = {} if tables is None else {"tables": tables}
+        ys, exhausted, *steps = solve(y0, p, *tolerances, **keywords)
         return (times[rows], ys[picked], inputs[rows], p), (steps[0] if steps else 0, exhausted)
 
     def pack(*parts: Any) -> Any:
         return jnp.concatenate([jnp.ravel(part) for part in parts])
 
-    def packed_outputs(p: Any, tols: Any) -> Any:
-        arguments, status = at_rows(trajectory, p, tols)
+    def packed_outputs(p: Any, given: Any) -> Any:
+        arguments, status = at_rows(trajectory, p, given)
         return pack(functions.outputs(*arguments), *status)
 
-    def packed_gradient(p: Any, tols: Any, readings: Any, weights: Any) -> Any:
+    def packed_gradient(p: Any, given: Any, readings: Any, weights: Any) -> Any:
         def loss(p: Any) -> tuple[Any, Any]:
-            arguments, status = at_rows(trajectory, p, tols)
+            arguments, status = at_rows(trajectory, p, given)
             value = jnp.sum(weights * functions.residuals(*arguments, readings, weights) ** 2)
             return value, (value, status)
 
@@ -160,10 +171,10 @@ def _packed_functions(
         gradient, (value, status) = differentiate(loss, has_aux=True)(p)
         return pack(value, gradient, *status)
 
-    def packed_jacobian(p: Any, tols: Any, readings: Any, weights: Any) -> Any:
+    def packed_jacobian(p: Any, given: Any, readings: Any, weights: Any) -> Any:
         def residuals(p: Any) -> tuple[Any, Any]:
             assert forward_mode is not None
-            arguments, status = at_rows(forward_mode, p, tols)
+            arguments, status = at_rows(forward_mode, p, given)
             values = functions.residuals(*arguments, readings, weights)
             return values, (values, status)
 

@@ -42,7 +42,7 @@ class Counter:
         return counted
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _CountingModel(Model):
     counter: Counter
 

@@ -163,8 +163,8 @@ class NetworkEntrant:
         problem = self._cell.problem
         (experiment,) = problem.experiments
         outputs = outputs_of(problem, experiment, states, p)
-        residuals = (outputs - experiment.readings) / problem.model.sigmas
-        return float(np.mean(residuals[experiment.weights > 0] ** 2))
+        squares = experiment.weights * problem.model.misfits(outputs, experiment.readings) ** 2
+        return float(np.mean(squares[experiment.weights > 0]))
 
     def score_gradient(
         self, references: Sequence[AtGuess], loss: float, gradient: Array

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from odearena.errors import (
     NoReferenceError,
     SolverError,
@@ -13,10 +11,12 @@ from odearena.errors import (
 )
 from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
+from odearena.model.baselines import Baselines
 from odearena.model.problem import Problem
 from odearena.objective import require_finite
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.optimum import Optimum, distance, refine
+from odearena.reference.validation import validate
 from odearena.results.measurement import Outcome
 
 LARGEST_GAP = 0.01
@@ -76,7 +76,8 @@ def fairest_optimum(problem: Problem, optimum: Optimum, fit: Fit) -> Optimum:
 
 
 def _fit_errors(problem: Problem, optimum: Optimum, fit: Fit) -> dict[str, float | None]:
-    return {
+    validation = validate(problem, fit.parameters)
+    return ({"validation_rmse": validation.rmse} if validation else {}) | {
         "optimum_gap": distance(problem, fit.parameters, optimum.parameters, optimum.identifiable),
         "recovery_error": distance(problem, fit.parameters, problem.truth, optimum.identifiable),
         "error_floor": optimum.floor,
@@ -86,9 +87,7 @@ def _fit_errors(problem: Problem, optimum: Optimum, fit: Fit) -> dict[str, float
 def score_network_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
     errors = _fit_errors(problem, optimum, fit)
     gap = errors["optimum_gap"]
-    (experiment,) = problem.experiments
-    readings = np.where(experiment.weights > 0, experiment.readings / problem.model.sigmas, np.nan)
-    variance = float(np.nanmean((readings - np.nanmean(readings, axis=0)) ** 2))
+    variance = Baselines.of(problem).flat
     # Its parameters mean nothing then, however near they happen to lie.
     if not fit.loss <= 2 * optimum.loss + 0.01 * variance:
         return Score(
@@ -99,7 +98,7 @@ def score_network_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
             "default preset, more --harmonics or more --epochs",
         )
     if gap is None or gap <= LARGEST_NETWORK_GAP:
-        return Score(errors, "")
+        return Score(errors, missed_signal(problem, fit.loss))
     return Score(
         errors,
         f"the network follows the data, but its parameters are {100 * gap:.3g}% from the optimum; "
@@ -115,8 +114,9 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
         reached, how_far = abs(fit.loss - optimum.loss) <= allowed, "away"
     else:
         reached, how_far = gap <= LARGEST_GAP, f"{100 * gap:.3g}%"
+    missed = missed_signal(problem, fit.loss)
     if reached:
-        return Score(errors, "")
+        return Score(errors, missed)
     if "used up" in fit.stop:
         advice = "give it more --steps"
     else:
@@ -124,7 +124,20 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
     return Score(
         errors,
         f"the fit ended {how_far} from the optimum (loss {fit.loss:.4g} against "
-        f"{optimum.loss:.4g}) when {fit.stop}; {advice}",
+        f"{optimum.loss:.4g}) when {fit.stop}"
+        f"{', with residuals as large as the signal' * bool(missed)}; {advice}",
+    )
+
+
+def missed_signal(problem: Problem, loss: float) -> str:
+    """A complaint, if the fit is little better than a flat line."""
+    baselines = Baselines.of(problem)
+    if not baselines.misses_the_signal(loss):
+        return ""
+    return (
+        f"its residuals are as large as the signal (RMS {loss**0.5:.3g}, against "
+        f"{baselines.flat**0.5:.3g} for a flat line), so the model does not follow the data; try "
+        "another guess, --starts in `odearena fit`, or another model"
     )
 
 

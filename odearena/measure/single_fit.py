@@ -4,19 +4,23 @@ import os
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from odearena.errors import InputError, NoReferenceError, SolverError
+from odearena.fitting.horizon import WIDENED
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
 from odearena.measure.entrants import entrant_for
-from odearena.measure.scoring import outcome_of
+from odearena.measure.scoring import missed_signal, outcome_of
 from odearena.model.arrays import Array
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.network.training import Oversight
 from odearena.reference.identifiability import Identifiability
-from odearena.reference.optimum import refine
-from odearena.reference.solver import ReferenceSolver
+from odearena.reference.optimum import at_hand, refine
+from odearena.reference.solver import ReferenceSolver, Solution
+from odearena.reference.validation import rmse_by_run, validate
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,26 @@ class Answer:
     recovery_error: float | None = None
     trajectory_rmse: float | None = None
     energy_drift: float | None = None
+    at_bounds: list[str] = field(default_factory=list)
+    runs: dict[str, float] = field(default_factory=dict)  # the RMS residual of each, if several
+    validation: dict[str, float] = field(default_factory=dict)  # the same, of the held-out ones
+    validation_rmse: float | None = None
+    start_losses: list[float | None] = field(default_factory=list)  # where each start led
+    widened: bool = False
 
 
 class Fitter:
     """A cell's backend, built. A solver with a Jacobian gets the optimiser `with_jacobian`."""
 
-    def __init__(self, cell: Cell, with_jacobian: Optimizer, oversight: Oversight) -> None:
+    def __init__(
+        self,
+        cell: Cell,
+        with_jacobian: Optimizer,
+        oversight: Oversight,
+        survey: ReferenceSolver | None = None,
+    ) -> None:
         backend = cell.backend.load()
-        state_scale = ReferenceSolver(cell.problem, cell.problem.guess).state_scale
+        state_scale = (survey or ReferenceSolver(cell.problem, cell.problem.guess)).state_scale
         os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
         runtime.start(backend, cell.device, cell.dtype)
         self.cell, self.entrant = cell, entrant_for(cell, state_scale, oversight)
@@ -63,22 +79,31 @@ class Fitter:
 
     def refit(self, problem: Problem, start: Array | None = None) -> Fit:
         """A solver's fit to other readings or weights at the same times."""
-        objective, cell = self.objective.with_data(problem), self.cell
-        fit = minimise(objective, problem.parameters, cell.optimizer, cell.tol, start)
-        if "used up" in fit.stop and cell.optimizer.lr is None:
+        fit = self.search(problem, start)
+        if "used up" in fit.stop and self.cell.optimizer.lr is None:
             raise SolverError(f"the fit had not settled when {fit.stop}; give it more --steps")
         return fit
+
+    def search(self, problem: Problem, start: Array | None) -> Fit:
+        """The same, however it ends."""
+        objective, cell = self.objective.with_data(problem), self.cell
+        return minimise(objective, problem.parameters, cell.optimizer, cell.tol, start)
 
     def judge(self, fit: Fit) -> Answer:
         problem, p = self.cell.problem, fit.parameters
         network = self.cell.backend.is_network
         solver = ReferenceSolver(problem, p)
         solution = solver.solve(p)
-        if not problem.has_optimum:
-            return self._without_optimum(fit if network else replace(fit, loss=solution.loss))
-        # A network that missed the data says nothing of where the optimum is.
-        optimum = refine(problem, [p, problem.guess] if network else [p], solver)
         fit = fit if network else replace(fit, loss=solution.loss)
+        answer = self._facts(fit, solution)
+        if not problem.has_optimum:
+            unsettled = f"the fit had not settled when {fit.stop}" * ("settled" not in fit.stop)
+            complaint = unsettled or missed_signal(problem, fit.loss)
+            return replace(answer, status="inaccurate" if complaint else "ok", reason=complaint)
+        if network:  # one that missed the data says nothing of where the optimum is
+            optimum = refine(problem, [p, problem.guess], solver)
+        else:
+            optimum = at_hand(problem, p, solution) or refine(problem, [p], solver)
         score = self.entrant.score_fit(optimum, fit)
         identifiability = Identifiability(problem, p, solution)
         if score.complaint:  # a wrong fit can end where no parameter has any effect
@@ -86,29 +111,33 @@ class Fitter:
             at_best = ReferenceSolver(problem, best).solve(best)
             identifiability = Identifiability(problem, best, at_best)
         return replace(
-            _blank(self.cell, "inaccurate" if score.complaint else "ok", score.complaint),
-            parameters=problem.named(p),
-            scored=dict(zip(problem.model.scored, problem.scored(p).tolist(), strict=True)),
+            answer,
+            status="inaccurate" if score.complaint else "ok",
+            reason=score.complaint,
+            scored=dict(zip(problem.scores, problem.scored(p).tolist(), strict=True)),
             stderr={} if score.complaint else identifiability.standard_errors(),
             unidentifiable=identifiability.groups(),
-            sse=fit.loss * problem.reading_count,
-            loss=fit.loss,
-            initial_loss=None if network else fit.history[0].loss,
-            evaluations=fit.evaluations,
             **{name: value for name, value in score.errors.items() if name != "error_floor"},
         )
 
-    def _without_optimum(self, fit: Fit) -> Answer:
-        """All that can be said is whether the search came to rest."""
-        problem = self.cell.problem
-        unsettled = f"the fit had not settled when {fit.stop}" if "settled" not in fit.stop else ""
+    def _facts(self, fit: Fit, solution: Solution) -> Answer:
+        """All that needs no optimum."""
+        problem, p = self.cell.problem, fit.parameters
+        validation = validate(problem, p)
+        bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
+        near = np.isclose(bounds / problem.sizes[:, None], (p / problem.sizes)[:, None], 1e-6, 1e-7)
         return replace(
-            _blank(self.cell, "inaccurate" if unsettled else "ok", unsettled),
-            parameters=problem.named(fit.parameters),
+            _blank(self.cell, "ok", ""),
+            parameters=problem.named(p),
             sse=fit.loss * problem.reading_count,
             loss=fit.loss,
-            initial_loss=fit.history[0].loss,
+            initial_loss=None if self.cell.backend.is_network else fit.history[0].loss,
             evaluations=fit.evaluations,
+            at_bounds=[e.name for e, at in zip(problem.parameters, near, strict=True) if at.any()],
+            runs=rmse_by_run(problem, solution) if problem.experiments[0].name else {},
+            validation=validation.by_run if validation else {},
+            validation_rmse=validation.rmse if validation else None,
+            widened=WIDENED in fit.stop,
         )
 
 

@@ -1,6 +1,7 @@
 """How good an estimated trajectory is: its RMSE, and the drift of its energy."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -19,14 +20,17 @@ _POINTS = 1000
 
 def solved(problem: Problem, p: Array) -> States:
     """The model's own trajectory at these parameters."""
-    return lambda experiment: ReferenceSolver(problem, p).states(experiment, p)
+    solver = cache(lambda: ReferenceSolver(problem, p))
+    return lambda experiment: solver().states(experiment, p)
 
 
 def outputs_of(problem: Problem, experiment: Experiment, states: States, p: Array) -> Array:
     rows = experiment.rows
     outputs = problem.model.functions("numpy").outputs
     return np.asarray(
-        outputs(experiment.times[rows], states(experiment), experiment.inputs[rows], p)
+        outputs(
+            experiment.times[rows], states(experiment), experiment.inputs[rows], experiment.own(p)
+        )
     )
 
 
@@ -34,14 +38,15 @@ def trajectory_errors(
     problem: Problem, states: States, p: Array, target: Array
 ) -> dict[str, float | None]:
     """Against the model's trajectory at the parameters `target`."""
-    model, dense = problem.model, resampled(problem.experiments[0], _POINTS)
-    y = states(dense)
-    misses = (y - solved(problem, target)(dense))[:, positions(model)]
-    drift = None
-    if model.energy_node is not None:
-        function = generate(
-            Graph(model.nodes), [model.energy_node], "t, y, u, p", "numpy", rows=True
-        )
-        energy = function(dense.times, y, dense.inputs, p)[:, 0]
-        drift = float((energy - np.minimum.accumulate(energy)).max())
-    return {"trajectory_rmse": float(np.sqrt(np.mean(misses**2))), "energy_drift": drift}
+    model, true_states = problem.model, solved(problem, target)
+    squares, drifts = [], []
+    for experiment in problem.experiments:
+        y = states(dense := resampled(experiment, _POINTS))
+        squares.append(np.mean((y - true_states(dense))[:, positions(model)] ** 2))
+        if model.energy_node is not None:
+            graph, own = Graph(model.nodes), experiment.own(p)
+            function = generate(graph, [model.energy_node], "t, y, u, p", "numpy", rows=True)
+            energy = function(dense.times, y, dense.inputs, own)[:, 0]
+            drifts.append(float((energy - np.minimum.accumulate(energy)).max()))
+    rmse = float(np.sqrt(np.mean(squares)))
+    return {"trajectory_rmse": rmse, "energy_drift": max(drifts, default=None)}

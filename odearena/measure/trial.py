@@ -7,8 +7,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, TypeVar
 
-from threadpoolctl import ThreadpoolController
-
 from odearena.errors import SolverError, UnsupportedError
 from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
@@ -213,6 +211,8 @@ def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
 
 def _single_threaded_optimiser() -> Any:
     """Limits SciPy's own BLAS, whose threads can make L-BFGS-B 50× slower on a busy machine."""
+    from threadpoolctl import ThreadpoolController  # only now, since it sets a variable
+
     pools = ThreadpoolController()
     paths = [pool["filepath"] for pool in pools.info()]
     return pools.select(filepath=[p for p in paths if "scipy" in Path(p).parent.name]).limit(

@@ -1,6 +1,5 @@
 """An experiment: a start time, inputs and readings, laid out once for every solver."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -39,6 +38,16 @@ class Signal:
         return switches
 
 
+class Impulses(NamedTuple):
+    """An input for events: it has a value on the segment that starts at one, and is else 0."""
+
+    times: Array
+    values: Array
+
+    def switches(self) -> Array:
+        return self.times
+
+
 class Segment(NamedTuple):
     """A stretch on which the inputs are smooth: u(t) = level + slope × (t − times[0])."""
 
@@ -57,19 +66,39 @@ class Experiment:
     times: Array  # (T,) strictly increasing: the start, each reading's time and each switch
     rows: Indices  # (R,) replicates point to the same time
     readings: Array  # (R, K) 0 in a gap
-    weights: Array  # (R, K) 1, or 0 in a gap
+    weights: Array  # (R, K) 0 in a gap; else 1, or 1 / sigma² where a column gives sigma
     inputs: Array  # (T, U) at each time
     edges: Indices  # (S + 1,) where in `times` the segments start, and where the last ends
     levels: Array  # (S, U)
     slopes: Array  # (S, U)
+    name: str = ""  # of one among several
+    places: Indices | None = None  # of the model's parameters among the problem's, if they differ
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            read_only(getattr(self, field.name))
+            if isinstance(value := getattr(self, field.name), np.ndarray):
+                read_only(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through __init__, so that an unpickled copy is read-only too.
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """Experiments that agree in this differ only in numbers, and can share compiled code."""
+        return self.rows.tobytes(), self.edges.tobytes(), bool(self.slopes.any())
+
+    def own(self, p: Array) -> Array:
+        """The model's parameters for this experiment, out of the problem's."""
+        return p if self.places is None else p[..., self.places]
+
+    def among(self, slopes: Array, count: int) -> Array:
+        """Derivatives by its own parameters, as derivatives by all `count` of the problem's."""
+        if self.places is None:
+            return slopes
+        whole = np.zeros((*slopes.shape[:-1], count))
+        whole[..., self.places] = slopes
+        return whole
 
     @property
     def segments(self) -> list[Segment]:
@@ -81,10 +110,34 @@ class Experiment:
         ]
 
 
-def lay_out(t0: float, times: Array, readings: Array, signals: Sequence[Signal]) -> Experiment:
-    """From rows of readings at times ≥ t0, in any order and with NaN for a gap."""
-    order = np.argsort(times, kind="stable")
-    times, readings = times[order], readings[order]
+@dataclass(frozen=True, eq=False)
+class Design:
+    """All of an experiment but the values of its readings."""
+
+    t0: float
+    signals: tuple[Signal | Impulses, ...]
+    times: Array  # of the rows: at or after t0, and in any order
+    weights: Array
+    name: str = ""
+    places: Indices | None = None
+
+    def with_rows(self, rows: Indices) -> "Design":
+        return replace(self, times=self.times[rows], weights=self.weights[rows])
+
+    def at_times(self, times: Array) -> "Design":
+        """With a reading in each column that has any, weighted as those around it are."""
+        known = self.with_rows(np.argsort(self.times))
+        columns = [
+            np.interp(times, known.times[each > 0], each[each > 0]) if each.any() else 0 * times
+            for each in known.weights.T
+        ]
+        return replace(self, times=times, weights=np.column_stack(columns))
+
+
+def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
+    t0, signals, order = design.t0, design.signals, np.argsort(design.times, kind="stable")
+    times, weights = design.times[order], design.weights[order]
+    readings = np.where(design.weights > 0, readings, 0.0)[order]
     switches = np.concatenate([np.empty(0), *(signal.switches() for signal in signals)])
     switches = switches[(switches > t0) & (switches < times[-1])]
 
@@ -97,23 +150,28 @@ def lay_out(t0: float, times: Array, readings: Array, signals: Sequence[Signal])
 
     edges = np.unique(np.concatenate([[0, len(grid) - 1], place(switches)]))
     starts, middles = grid[edges[:-1]], (grid[edges[:-1]] + grid[edges[1:]]) / 2
-    levels, slopes = np.empty((2, len(starts), len(signals)))
-    inputs = np.empty((len(grid), len(signals)))
+    levels, slopes = np.zeros((2, len(starts), len(signals)))
+    inputs = np.zeros((len(grid), len(signals)))
     for k, signal in enumerate(signals):
+        if isinstance(signal, Impulses):
+            due = (signal.times >= t0) & (place(signal.times) < len(grid) - 1)
+            levels[np.searchsorted(edges, place(signal.times[due])), k] = signal.values[due]
+            continue
         values, slopes[:, k] = signal.at(middles)
         levels[:, k] = values - slopes[:, k] * (middles - starts)
         inputs[:, k], _ = signal.at(grid)
 
-    present = ~np.isnan(readings)
     return Experiment(
         times=grid,
         rows=place(times),
-        readings=np.where(present, readings, 0.0),
-        weights=present.astype(float),
+        readings=readings,
+        weights=weights,
         inputs=inputs,
         edges=edges,
         levels=levels,
         slopes=slopes,
+        name=design.name,
+        places=design.places,
     )
 
 
@@ -124,10 +182,15 @@ def inputs_at(experiment: Experiment, times: Array) -> Array:
     return np.asarray(experiment.levels[segment] + experiment.slopes[segment] * elapsed)
 
 
-def resampled(experiment: Experiment, count: int) -> Experiment:
-    """The same start and inputs, with empty rows at `count` even times and at each switch."""
+def resampled(experiment: Experiment, count: int, *, times_too: bool = False) -> Experiment:
+    """The same start and inputs, with empty rows at `count` even times and at each switch.
+
+    With `times_too`, also at all of its own times.
+    """
     old = experiment.times
-    times = np.union1d(np.linspace(old[0], old[-1], count), old[experiment.edges])
+    times = np.union1d(
+        np.linspace(old[0], old[-1], count), old if times_too else old[experiment.edges]
+    )
     empty = np.zeros((len(times), experiment.readings.shape[1]))
     return replace(
         experiment,

@@ -5,8 +5,8 @@ import importlib
 import json
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from odearena.model.arrays import Array
 from odearena.model.codegen import Framework, Function, generate, generate_for_lists
 from odearena.model.experiment import Experiment
 from odearena.model.graph import VARIABLES, Graph, Node
+from odearena.model.noise import Noise
 from odearena.model.simulation import Simulation
 
 MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
@@ -31,6 +32,7 @@ class Parameter:
     lower: float = -math.inf
     upper: float = math.inf
     log: bool = False
+    each: bool = False  # every experiment has its own
 
     @property
     def size(self) -> float:
@@ -63,6 +65,35 @@ class Model:
     residual_nodes: tuple[int, ...]
     scored_nodes: tuple[int, ...]
     energy_node: int | None
+    jump_nodes: tuple[int, ...] = ()  # the state after the events, if there are any
+    noise: tuple[Noise, ...] = ()  # of each column
+
+    @cached_property
+    def events(self) -> "Model | None":
+        """If the state jumps, a model whose `rate` gives the state after the jump.
+
+        A solver applies it at the start of every segment, the first too, with u the segment's
+        level. The state that it reports for that time is the one before.
+        """
+        if not self.jump_nodes:
+            return None
+        content = {field.name: getattr(self, field.name) for field in fields(Model)}
+        return replace(Model(**content), rate_nodes=self.jump_nodes, jump_nodes=())
+
+    def spreads(self, readings: Array) -> Array:
+        """The sigma of each reading, as far as it is not in the weights."""
+        nodes = [each.sigma_node for each in self.noise]
+        function = generate(Graph(self.nodes), nodes, "t, readings", "numpy", rows=True)
+        return np.asarray(function(np.zeros(len(readings)), readings))
+
+    def misfits(self, outputs: Array, readings: Array) -> Array:
+        """The residuals that these outputs would have."""
+        with np.errstate(all="ignore"):
+            pairs = zip(
+                self.noise, np.broadcast_to(outputs, readings.shape).T, readings.T, strict=True
+            )
+            gaps = [noise.difference(*columns) for noise, *columns in pairs]
+            return np.column_stack(gaps) / self.spreads(readings)
 
     def functions(self, framework: Framework, *, batched: bool = False) -> ModelFunctions:
         """If `batched`, any argument may have further leading axes, which broadcast against y's."""
@@ -101,8 +132,10 @@ class Model:
         return lambda p: tuple(cut(p) for cut in cuts), rate
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Problem:
+    """What `odearena.load` gives. Its attributes are internal."""
+
     name: str
     description: str
     model: Model
@@ -111,10 +144,27 @@ class Problem:
     stiff: bool = False
     time_label: str = "t"
     notes: tuple[str, ...] = ()  # what the reader skipped or assumed
+    sources: tuple[str, ...] = ()  # what it read
+    fitted: tuple[Parameter, ...] = ()  # if some of the model's are there for each experiment
+    held_out: "Problem | None" = None  # the experiments that are for validation
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
-        return self.model.parameters
+        return self.fitted or self.model.parameters
+
+    @cached_property
+    def scores(self) -> dict[str, tuple[int, int]]:
+        """The scored quantities, each with its experiment and its place among the model's."""
+        model, graph = self.model, Graph(self.model.nodes)
+        found: dict[str, tuple[int, int]] = {}
+        own = np.array([each.each for each in model.parameters])
+        for k, (name, node) in enumerate(zip(model.scored, model.scored_nodes, strict=True)):
+            used = (graph.nodes[n] for n in graph.needed([node] if self.fitted else []))
+            if any(leaf.op == "p" and own[leaf.positions].any() for leaf in used):
+                found |= {f"{name}[{e.name}]": (j, k) for j, e in enumerate(self.experiments)}
+            else:
+                found[name] = (0, k)
+        return found
 
     @property
     def guess(self) -> Array:
@@ -135,6 +185,10 @@ class Problem:
         return np.concatenate([experiment.weights for experiment in self.experiments])
 
     @property
+    def readings(self) -> Array:
+        return np.concatenate([experiment.readings for experiment in self.experiments])
+
+    @property
     def reading_count(self) -> int:
         return int(np.count_nonzero(self.weights))
 
@@ -147,7 +201,27 @@ class Problem:
         moved = (
             replace(old, guess=float(new)) for old, new in zip(self.parameters, p, strict=True)
         )
+        if self.fitted:
+            return replace(self, fitted=tuple(moved))
         return replace(self, model=replace(self.model, parameters=tuple(moved)))
+
+    def with_data(
+        self, *, readings: Array | None = None, weights: Array | None = None
+    ) -> "Problem":
+        """Both are of all experiments' rows, one below the other."""
+        readings = self.readings if readings is None else readings
+        weights = self.weights if weights is None else weights
+        ends = np.cumsum([len(each.rows) for each in self.experiments])[:-1]
+        parts = zip(
+            self.experiments, np.split(readings, ends), np.split(weights, ends), strict=True
+        )
+        return replace(
+            self, experiments=tuple(replace(e, readings=r, weights=w) for e, r, w in parts)
+        )
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.parameters)} parameters, {len(self.model.states)} states"
+        return f"<Problem {self.name!r}: {sizes}, {self.reading_count} readings>"
 
     def named(self, p: Array) -> dict[str, float]:
         return {each.name: float(value) for each, value in zip(self.parameters, p, strict=True)}
@@ -155,7 +229,10 @@ class Problem:
     def scored(self, p: Array) -> Array:
         """The quantities on which recovery is scored."""
         function = generate(Graph(self.model.nodes), self.model.scored_nodes, "p", "numpy")
-        return np.asarray(function(p))
+        if not self.fitted:
+            return np.asarray(function(p))
+        values = [function(each.own(p)) for each in self.experiments]
+        return np.array([values[j][k] for j, k in self.scores.values()])
 
     def digest(self) -> str:
         """Changes with all that changes an answer, and not with the file's name or place."""
@@ -168,7 +245,15 @@ class Problem:
             [model.states, model.columns, model.scored, self.stiff],
             [graph.fingerprints(nodes) for nodes in (*roots, energy)],
         ]
-        digest = hashlib.sha256(json.dumps(content).encode())
+        places: list[list[int]] = [
+            [] if e.places is None else e.places.tolist() for e in self.experiments
+        ]
+        later = [
+            graph.fingerprints(model.jump_nodes),
+            places if self.fitted else None,
+            self.held_out and self.held_out.digest(),
+        ]
+        digest = hashlib.sha256(json.dumps([*content, later] if any(later) else content).encode())
         for e in self.experiments:
             for array in (
                 e.times,

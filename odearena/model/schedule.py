@@ -3,7 +3,7 @@
 Left in the rate, they would be discontinuities that no solver was told about.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -16,24 +16,41 @@ _SEARCH_POINTS = 200_001
 
 
 def extract_schedule(
-    graph: Graph, rate: Sequence[int], first_input: int
-) -> tuple[list[int], list[int]]:
-    """The rate with new inputs in place of such switches, and the node that each input follows."""
-    schedule: list[int] = []
+    graph: Graph, rate: Sequence[int], steady: Collection[int], feed: Callable[[int], int]
+) -> list[int]:
+    """The rate with a new input in place of each such switch.
+
+    `steady` are the inputs that are constant in an experiment. `feed` makes one from a node.
+    """
+
+    def on_the_clock(node: int) -> bool:
+        if graph.depends_on([node]) - {"u"} != {"t"}:
+            return False
+        inputs = (graph.nodes[n] for n in graph.needed([node]) if graph.nodes[n].op == "u")
+        return all(k in steady for each in inputs for k in each.positions.flat)
 
     def replace(node: int, args: list[int]) -> int | None:
         op = graph.nodes[node].op
-        if op not in (*COMPARISONS, "sign") or graph.depends_on([node]) != {"t"}:
+        if op not in (*COMPARISONS, "sign") or not on_the_clock(node):
             return None
-        stepped = graph.variable("u", first_input + len(schedule), graph.shape(node))
         if op == "sign":
-            schedule.extend(graph.entries(node))
-            return stepped
+            return feed(node)
         as_number = graph.apply("where", node, graph.constant(1), graph.constant(0))
-        schedule.extend(graph.entries(as_number))
-        return graph.apply("less", graph.constant(0), stepped)
+        return graph.apply("less", graph.constant(0), feed(as_number))
 
-    return graph.rewrite(rate, replace), schedule
+    return graph.rewrite(rate, replace)
+
+
+def with_inputs(graph: Graph, node: int, values: Mapping[int, float]) -> int:
+    """The node with these values in place of the inputs at their positions."""
+
+    def known(at: int, _: list[int]) -> int | None:
+        each = graph.nodes[at]
+        if each.op != "u" or not all(k in values for k in each.positions.flat):
+            return None
+        return graph.array(np.reshape([values[int(k)] for k in each.positions.flat], each.shape))
+
+    return graph.rewrite([node], known)[0]
 
 
 def scheduled_signal(graph: Graph, node: int, t0: float, t1: float) -> Signal:

@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 
 from odearena.model.arrays import Array
-from odearena.model.experiment import Signal
+from odearena.model.experiment import Design
 
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
-    t0: float
-    signals: tuple[Signal, ...]
-    times: Array
-    blanks: Array  # a row for each time: 0 where there is to be a reading, and NaN in a gap
+    designs: tuple[Design, ...]
     count: int | None  # how many of the times to draw at random; None for all
     noise: Array | None  # each column's standard deviation; None for that of the real data
     relative_noise: Array  # and the share of its value that is added in quadrature

@@ -184,6 +184,8 @@ class Network:
 def _require_suitable(problem: Problem, recipe: Recipe) -> None:
     if len(problem.experiments) > 1:
         raise UnsupportedError("a network follows one experiment; use a solver")
+    if problem.model.events:
+        raise UnsupportedError("a smooth network cannot follow the jump at an event; use a solver")
     segments = problem.experiments[0].segments
     sizes = np.abs(problem.experiments[0].inputs).max(axis=0)
     for (times, level, slope), following in pairwise(segments):

@@ -51,13 +51,18 @@ def problem_scales(problem: Problem) -> Scales:
         slopes = generate(graph, energy_slopes(model, graph), "t, y, u, p", "numpy", rows=True)
         power = float(np.abs(slopes(*along)[:, :-1] * rates).sum(axis=1).mean()) or 1.0
 
+    pairs = zip(model.noise, readings, strict=True)
+    compared = [np.log(values) if noise.log else values for noise, values in pairs]
+    spreads = np.where(present, model.spreads(experiment.readings), np.nan)
+    sigmas = np.nanmedian(spreads, axis=0)
+
     # A rate can be next to nothing at the guess while the data move.
     slowest = states / (dense.times[-1] - dense.times[0])
     return Scales(
         centres=centres,
         states=states,
         rates=np.maximum(np.sqrt((rates**2).mean(axis=0)), slowest),
-        columns=np.array([_spread(values) for values in readings]) / model.sigmas,
+        columns=np.array([_spread(values) for values in compared]) / sigmas,
         power=power,
     )
 

@@ -1,123 +1,290 @@
-"""The experiment's half of a problem file: [data] or [simulate], [inputs] and the start time."""
+"""The experiments' half of a problem file: which runs there are, and the rows of each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from odearena.errors import InputError, suggest
 from odearena.model.arrays import Array
-from odearena.model.experiment import Experiment, Signal, lay_out
-from odearena.model.graph import Graph
-from odearena.model.problem import Model
-from odearena.model.schedule import scheduled_signal
-from odearena.model.simulation import Simulation
+from odearena.model.experiment import Design
+from odearena.readers.equations import Equations
+from odearena.readers.overrides import DATA_KEYS, Overrides, no_overrides
+from odearena.readers.recording import Constants, Library, Recording, columns_in
 from odearena.readers.section import Section
-from odearena.readers.simulate_section import Times, read_options, read_times
-from odearena.readers.table import read_table
+from odearena.readers.signals import Signals, columns_for_inputs
+from odearena.readers.simulate_section import Times, read_times
+
+_UNIX_TIME = 1e9
 
 
-def read_experiment(
-    root: Section, model: Model, schedule: Sequence[int], file: Path | None
-) -> tuple[Experiment, Simulation, list[str]]:
-    """The experiment, how to simulate its like, and notes on what was skipped or assumed."""
-    if "simulate" in root and "data" not in root and file is None:
-        return _without_data(root, model, schedule)
-    data, observe = root.table("data"), root.table("observe")
-    data.allow("file", "time", "window")
-    inputs = [_input_entry(root.table("inputs"), name) for name in root.table("inputs")]
-    if file is None:
-        file = root.file.parent / data.text("file")
-        if not file.is_file():
-            raise data.error("file", f"there is no file {str(file)!r}")
-
-    time = data.text("time")
-    places = {entry.text("column"): entry.place("column") for entry in inputs}
-    places |= {column: observe.place(column) for column in observe}
-    table = read_table(file, time, places | {time: data.place("time")})
-    notes = list(table.notes)
-    times = table.columns[time]
-    readings = np.column_stack([table.columns[column] for column in observe])
-
-    inside = _inside_window(data, times)
-    t0 = root.number("t0") if "t0" in root else float(times[inside].min())
-    for column, values in zip(observe, readings[inside].T, strict=True):
-        if np.isnan(values).all():
-            where = " inside the window" if "window" in data else ""
-            raise observe.error(column, f"{file} has no reading in this column{where}")
-    used = inside & ~np.isnan(readings).all(axis=1)
-    first, last = times[used].min(), times[used].max()
-    if first < t0:
-        cause = f"{t0:g} is after the first reading, at {first:g}"
-        raise root.error("t0", f"{cause}; start earlier, or leave readings out with [data] window")
-
-    signals = [_signal(entry, times, table.columns, t0, last, notes) for entry in inputs]
-    clocked = _scheduled(model, schedule, t0, last)
-    experiment = lay_out(t0, times[used], readings[used], signals + clocked)
-    if len(experiment.times) < 2:
-        cause = f"every reading is at the start time, {t0:g}, so there is nothing to solve"
-        raise data.error(None, f"{cause}; set t0 if the initial state holds earlier")
-
-    section = root.table("simulate")
-    simulation = Simulation(
-        t0=t0,
-        signals=(*signals, *clocked),
-        times=times[used],
-        blanks=0 * readings[used],
-        count=None,
-        replaces_data=False,
-        **read_options(section, model),
-    )
-    # Other data, or a window, may start after the times that the file's own simulation has.
-    if "times" in section and (asked := read_times(section)).candidates.min() >= t0:
-        return experiment, _at_times(simulation, asked, signals, model, schedule), notes
-    if "times" in section:
-        notes.append(f"[simulate] times start before t0 ({t0:g}), so the data's times are used")
-    return experiment, simulation, notes
+class Run(NamedTuple):
+    design: Design
+    readings: Array
+    simulated: Design  # where [simulate] would put its readings
+    is_fitted: bool
 
 
-def _without_data(
-    root: Section, model: Model, schedule: Sequence[int]
-) -> tuple[Experiment, Simulation, list[str]]:
-    """The readings are left at zero, for the reference to fill in."""
-    section = root.table("simulate")
-    options, asked = read_options(section, model), read_times(section)
-    if root.table("inputs").entries:
-        raise root.error("inputs", "inputs come from a file, so [data] is needed too")
-    if unknown := [each.name for each in model.parameters if each.truth is None]:
-        raise root.table("parameters").error(unknown[0], "simulating the data needs its truth")
-    first, last = asked.candidates.min(), asked.candidates.max()
-    t0 = root.number("t0") if "t0" in root else float(first)
-    if first < t0 or last <= t0:
-        raise section.error("times", f"should be at or after t0 ({t0:g}), and one of them after it")
-    if options["noise"] is None:
-        options["noise"] = np.zeros(len(model.columns))
-    empty = Simulation(t0, (), np.empty(0), np.empty(0), None, replaces_data=True, **options)
-    plan = _at_times(empty, asked, [], model, schedule)
-    notes = ["there is no [data], so the readings are simulated from truth"]
-    return lay_out(t0, plan.times, plan.blanks, plan.signals), plan, notes
+class _EmptyRunError(InputError):
+    """There is nothing to fit in it."""
 
 
-def _at_times(
-    plan: Simulation, times: Times, signals: list[Signal], model: Model, schedule: Sequence[int]
-) -> Simulation:
-    clocked = _scheduled(model, schedule, plan.t0, times.candidates.max())
-    blanks = np.zeros((len(times.candidates), len(model.columns)))
-    return replace(
-        plan, signals=(*signals, *clocked), times=times.candidates, blanks=blanks, count=times.drawn
-    )
+class DataReader:
+    def __init__(
+        self, root: Section, data: Section, equations: Equations, overrides: Mapping[str, Overrides]
+    ) -> None:
+        data.allow("group", *DATA_KEYS)
+        self._root, self._data, self._overrides = root, data, overrides
+        self._equations, self._none = equations, no_overrides(root)
+        self._library = Library(keeps_unix_time=self._speaks_unix_time())
+        self._notes: list[str] = []
+        self._accounts: list[str] = []
+        simulate = root.table("simulate")
+        own_files = any("file" in each.data for each in overrides.values())
+        self.is_simulated = "simulate" in root and not data.entries and not own_files
+        asked = "times" in simulate or self.is_simulated
+        self.times: Times | None = read_times(simulate) if asked else None
 
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys([*self._library.notes, *self._notes]))
 
-def _scheduled(model: Model, schedule: Sequence[int], t0: float, t1: float) -> list[Signal]:
-    return [scheduled_signal(Graph(model.nodes), node, t0, t1) for node in schedule]
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys([*self._library.summaries, *self._accounts]))
 
+    def runs(self) -> list[Run]:
+        read = self._without_data if self.is_simulated else self._from_table
+        runs, empty = [], []
+        for name in self._names():
+            try:
+                runs.append(read(name))
+            except _EmptyRunError as error:
+                if not name or name in self._overrides:
+                    raise
+                empty.append(error)  # a subject who was dosed and never sampled, say
+                self._notes.append(f"skipped run {name!r}: {error}")
+        if not runs:
+            raise empty[0]
+        fitted = [run for run in runs if run.is_fitted]
+        if not fitted:
+            raise self._root.error("experiments", "every run has fit = false, so nothing is fitted")
+        counts = np.sum([(run.design.weights > 0).sum(axis=0) for run in fitted], axis=0)
+        for column, count in zip(self._equations.model.columns, counts, strict=True):
+            if not count:
+                source = self._data.entries.get("file")
+                name = source if isinstance(source, str) and len(runs) == 1 else "the data"
+                where = " inside the window" * ("window" in self._data)
+                raise self._root.table("observe").error(
+                    column, f"{name} has no reading in this column{where}"
+                )
+        return runs
 
-def _input_entry(inputs: Section, name: str) -> Section:
-    entry = inputs.table(name, 'a table such as { column = "u", hold = "step" }')
-    entry.allow("column", "hold")
-    return entry
+    def _speaks_unix_time(self) -> bool:
+        """A file that gives its own times so wants them as they are."""
+        sections = [self._root, self._data]
+        sections += [
+            part for each in self._overrides.values() for part in (each.section, each.data)
+        ]
+        given = [s.entries[key] for s in sections for key in ("t0", "window") if key in s]
+        numbers = [x for each in given for x in (each if isinstance(each, list) else [each])]
+        events, simulate = self._root.table("events"), self._root.table("simulate")
+        for at in (events.table(name).entries.get("at") for name in events):
+            numbers += at if isinstance(at, list) else []
+        if "times" in simulate:
+            numbers.append(float(read_times(simulate).candidates.max()))
+        graph, parameters = self._equations.scope.graph, self._equations.model.parameters
+        for node in graph.nodes:  # as in t − 1.7e9, or t > t_on
+            args = [graph.nodes[arg] for arg in node.args]
+            if node.op in ("subtract", "less", "less_equal") and any(a.op == "t" for a in args):
+                numbers += (
+                    parameters[int(a.value)].guess if a.op == "p" else a.value for a in args
+                )
+        return any(isinstance(x, int | float) and _UNIX_TIME <= x < math.inf for x in numbers)
+
+    def _names(self) -> list[str]:
+        if "group" not in self._data:
+            return list(self._overrides) or [""]
+        key = self._data.text("group"), self._data.place("group")
+        time, wanted = self._wanted("", self._none, self._data)
+        groups = self._library.table(self._data, time, wanted, key)[1]
+        for name, each in self._overrides.items():
+            if name not in groups and "file" not in each.data:
+                raise each.section.error(
+                    None, f"column {key[0]!r} has no run {name!r}; {suggest(name, groups)}"
+                )
+        return list(dict.fromkeys([*groups, *self._overrides]))
+
+    def _constants(self, run: str) -> Constants:
+        return cache(partial(self._equations.scope.constant, run=run))
+
+    def _derived(self, own: Overrides) -> Section:
+        """What only this run defines comes first, so that the shared definitions see it."""
+        shared = self._root.table("columns")
+        return own.columns.only(set(own.columns) - set(shared)).under(shared).under(own.columns)
+
+    def _wanted(self, run: str, own: Overrides, data: Section) -> tuple[str | None, dict[str, str]]:
+        """The table's time column, unless that is derived, and all that are needed of it."""
+        derived, observe = self._derived(own), self._root.table("observe")
+        time, constants = data.text("time"), self._constants(run)
+        ours = set() if time in derived else {"t"}
+        wanted: dict[str, str] = {}
+        for name in derived:
+            wanted |= columns_in(derived, name, constants, ours)
+            ours.add(name)
+        for each in self._equations.observations:
+            if each.by_columns is not None:
+                wanted |= columns_in(each.by_columns, "sigma", constants, ours | {"reading", "t"})
+        asked = columns_for_inputs(self._equations.scope, run)
+        asked |= {column: observe.place(column) for column in observe} | {time: data.place("time")}
+        wanted |= {name: place for name, place in asked.items() if name not in derived}
+        return None if time in derived else time, wanted
+
+    def _recording(self, run: str, own: Overrides, data: Section) -> Recording:
+        time, wanted = self._wanted(run, own, data)
+        grouped = "group" in data and "file" not in own.data
+        key = (data.text("group"), data.place("group")) if grouped else None
+        table, groups = self._library.table(data, time, wanted, key)
+        if grouped and run not in groups:
+            raise own.section.error(None, f"{table.name} has no rows of this run")
+        recording = Recording.of(table, groups.get(run), time, self._constants(run))
+        derived = self._derived(own)
+        if time is None:
+            data.refuse(("time_unit", "time_format"), "cannot go with a time from [columns]")
+        elif "window" in data:
+            recording.counted = _inside_window(data, recording.times)
+        for name in derived:
+            recording.columns[name] = recording.evaluate(derived, name)
+            if name == data.text("time"):
+                times = recording.times = recording.columns[name]
+                recording.require(~np.isnan(times), data.place("time"), "the time is", times)
+        steps = np.diff(recording.times)
+        if (steps < 0).any() and (steps > 0).any():
+            advice = "" if grouped else "; if they are separate runs, split them with [data] group"
+            self._notes.append(
+                f"{table.name}: time restarts or goes back on line "
+                f"{recording.lines[1 + np.argmax(steps < 0)]}. The rows are sorted, and those at "
+                f"one time count as replicates{advice}"
+            )
+        return recording
+
+    def _from_table(self, name: str) -> Run:
+        own = self._overrides.get(name, self._none)
+        data, where = self._data.under(own.data), f" of run {name!r}" * bool(name)
+        recording, start = (
+            self._recording(name, own, data),
+            self._root.only(["t0"]).under(own.section),
+        )
+        times, model = recording.times, self._equations.model
+        readings = np.column_stack([recording.columns[column] for column in model.columns])
+        inside = _inside_window(data, times)
+        t0 = start.number("t0") if "t0" in start else float(times[inside].min())
+        readings[~inside] = np.nan
+        for column, values, each in zip(
+            model.columns, readings.T, self._equations.observations, strict=True
+        ):
+            if (marked := np.isin(values, each.missing)).any():
+                values[marked] = np.nan
+                self._accounts.append(
+                    f"{marked.sum()} readings of {column!r}{where} are listed as missing"
+                )
+        if not (used := ~np.isnan(readings).all(axis=1)).any():
+            within = where + " inside the window" * ("window" in data)
+            place = self._root.table("observe").place(model.columns[0])
+            raise _EmptyRunError(f"{place}: {recording.name} has no reading in this column{within}")
+        first, last = times[used].min(), times[used].max()
+        if first < t0:
+            cause = f"{t0:g} is after the first reading{where}, at {first:g}"
+            raise start.error(
+                "t0", f"{cause}; start earlier, or leave readings out with [data] window"
+            )
+        if last - t0 <= 4 * np.spacing(abs(last)):
+            cause = (
+                f"every reading{where} is at the start time, {t0:g}, so there is nothing to solve"
+            )
+            raise _EmptyRunError(
+                f"{data.place()}: {cause}; set t0 if the initial state holds earlier"
+            )
+        if outside := int((~inside).sum()):
+            self._accounts.append(
+                f"{recording.name}: {outside:,} rows{where} lie outside the window"
+            )
+
+        weights = np.column_stack(list(self._weights(recording, readings)))
+        signals = Signals(
+            self._equations.scope,
+            self._library,
+            data,
+            name,
+            recording,
+            t0,
+            "t0" in start,
+            self._notes,
+        )
+        design = simulated = Design(t0, signals.until(last), times[used], weights[used], name)
+        # Other data, or a window, may start after the times that the file's own simulation has.
+        if self.times and self.times.candidates.min() < t0:
+            self._notes.append(
+                f"[simulate] times start before t0 ({t0:g}), so the data's times are used"
+            )
+        elif self.times:
+            further = replace(signals, notes=[]).until(self.times.candidates.max())
+            simulated = replace(design.at_times(self.times.candidates), signals=further)
+        return Run(design, readings[used], simulated, own.is_fitted)
+
+    def _weights(self, recording: Recording, readings: Array) -> Iterator[Array]:
+        """Of each column. Readings that its noise model cannot take are refused."""
+        model, observe = self._equations.model, self._root.table("observe")
+        spreads = model.spreads(readings)
+        for k, each in enumerate(self._equations.observations):
+            values, place = readings[:, k], observe.place(model.columns[k])
+            gap, sigma = np.isnan(values), np.ones(len(values))
+            if each.noise.log:
+                advice = (
+                    ", which has no logarithm; empty the cell, or add missing = [0] to this entry"
+                )
+                recording.require(gap | (values > 0), place, "the reading is", values, advice)
+            if each.by_columns is not None:
+                own = {"reading": values, model.columns[k]: values}
+                sigma = recording.evaluate(each.by_columns, "sigma", own)
+            whole, advice = sigma * spreads[:, k], ", and should be above 0"
+            recording.require(
+                gap | ((whole > 0) & (whole < math.inf)), place, "sigma is", whole, advice
+            )
+            yield np.divide(1, sigma**2, out=np.zeros(len(values)), where=~gap)
+
+    def _without_data(self, name: str) -> Run:
+        """The readings are left at zero, for the reference to fill in."""
+        assert self.times is not None
+        own, times = self._overrides.get(name, self._none), self.times.candidates
+        for each in self._equations.observations:
+            if each.by_columns is not None:
+                raise each.by_columns.error(
+                    "sigma", "it comes from a file, so [data] is needed too"
+                )
+        start = self._root.only(["t0"]).under(own.section)
+        t0 = start.number("t0") if "t0" in start else float(times.min())
+        if times.min() < t0 or times.max() <= t0:
+            cause = f"should be at or after t0 ({t0:g}), and one of them after it"
+            raise self._root.table("simulate").error("times", cause)
+        self._notes.append("there is no [data], so the readings are simulated from truth")
+        signals = Signals(
+            self._equations.scope,
+            self._library,
+            self._data,
+            name,
+            None,
+            t0,
+            "t0" in start,
+            self._notes,
+        )
+        weights = np.ones((len(times), len(self._equations.model.columns)))
+        design = Design(t0, signals.until(times.max()), times, weights, name)
+        return Run(design, 0 * weights, design, own.is_fitted)
 
 
 def _inside_window(data: Section, times: Array) -> NDArray[np.bool_]:
@@ -126,31 +293,16 @@ def _inside_window(data: Section, times: Array) -> NDArray[np.bool_]:
         ends = data.get("window", (list,), "[from, to]")
         if len(ends) != 2:
             raise data.error("window", f"should be two numbers, [from, to], not {ends!r:.80}")
-        window = Section(data.file, {"from": ends[0], "to": ends[1]}, (*data.path, "window"))
+        window = Section(
+            data.file,
+            {"from": ends[0], "to": ends[1]},
+            (*data.homes.get("window", data.path), "window"),
+        )
         start, end = window.number("from", finite=False), window.number("to", finite=False)
     inside = (start <= times) & (times <= end)
     if not inside.any():
         span = f"the data run from {times.min():g} to {times.max():g}"
-        raise data.error("window", f"no row lies from {start:g} to {end:g}; {span}")
-    return inside
-
-
-def _signal(
-    entry: Section, times: Array, columns: dict[str, Array], t0: float, t1: float, notes: list[str]
-) -> Signal:
-    column = entry.text("column")
-    linear = entry.choice("hold", ("step", "linear")) == "linear"
-    order = np.argsort(times, kind="stable")
-    order = order[~np.isnan(columns[column][order])]
-    times, values = times[order], columns[column][order]
-    if len(times) == 0 or times[0] > t0:
-        cause = f"column {column!r} has no value at or before the start time, {t0:g}"
-        raise entry.error(None, f"{cause}; add a row that gives one")
-    if linear and times[-1] < t1:
-        notes.append(f"input {column!r} ends at {times[-1]:g}, and is held from there on")
-    if (clashes := np.flatnonzero((np.diff(times) == 0) & (np.diff(values) != 0))).size:
-        notes.append(
-            f"input {column!r} has different values at one time (first at "
-            f"{times[clashes[0]]:g}); the later row holds from then on"
+        raise _EmptyRunError(
+            f"{data.place('window')}: no row lies from {start:g} to {end:g}; {span}"
         )
-    return Signal(times, values, linear)
+    return inside

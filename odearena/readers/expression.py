@@ -10,20 +10,25 @@ condition = sum comparison sum {comparison sum}
 
 import math
 import re
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from functools import reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 from odearena.errors import suggest
 from odearena.model.graph import Graph
+from odearena.readers.limits import DEPTH
 
 NAME = re.compile(r"[^\W\d]\w*")
-MAX_DEPTH = 100
+# As Modelica has them: pump.flow or x[2].
+QUALIFIED_NAME = re.compile(rf"{NAME.pattern}(?:\.{NAME.pattern}|\[[0-9]+(?:,[0-9]+)*\])*")
 
 _TOKEN = re.compile(
-    rf"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)|(?P<name>{NAME.pattern})"
-    r"|(?P<symbol>\*\*|[<>=!]=|\S)"
+    r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)"
+    rf"|(?P<name>{QUALIFIED_NAME.pattern})|(?P<symbol>\*\*|[<>=!]=|\S)"
 )
+_AS_TYPED = str.maketrans("−–×·", "--**")  # by a word processor
 _ARITIES = {
     **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"), 1),
     **dict.fromkeys(("exp", "log", "log10", "sqrt", "abs", "sign"), 1),
@@ -59,12 +64,24 @@ class _Token(NamedTuple):
 
 def parse(text: str, graph: Graph, names: Mapping[str, int]) -> int:
     """The node for `text`. `names` are the user's, and win over `t` and `pi`."""
-    known = {"t": graph.variable("t"), "pi": graph.constant(math.pi), **names}
+    known = ChainMap(names, {"t": graph.variable("t"), "pi": graph.constant(math.pi)})  # type: ignore[arg-type]
     parser = _Parser(text, graph, known)
     node = parser.sum()
     parser.expect("")
     require_finite_parts(graph, node)
     return node
+
+
+def names_in(text: str) -> list[str]:
+    """Those that are not called as functions."""
+    pairs = pairwise(_tokens(text))
+    return [*dict.fromkeys(a.text for a, b in pairs if a.kind == "name" and b.text != "(")]
+
+
+def _tokens(text: str) -> Iterator[_Token]:
+    for found in _TOKEN.finditer(text.translate(_AS_TYPED)):
+        yield _Token(found.lastgroup, found.group(), found.start())
+    yield _Token("end", "", len(text))
 
 
 def require_finite_parts(graph: Graph, node: int) -> None:
@@ -79,18 +96,22 @@ class _Parser:
         self.graph = graph
         self.names = names
         self.depth = 0
-        tokens = [_Token(m.lastgroup, m.group(), m.start()) for m in _TOKEN.finditer(text)]
-        self.ahead = [_Token("end", "", len(text)), *reversed(tokens)]
+        self.tokens = _tokens(text)
+        self.next = next(self.tokens)
+
+    def advance(self) -> _Token:
+        token, self.next = self.next, next(self.tokens, self.next)
+        return token
 
     def take(self, *texts: str) -> str | None:
-        return self.ahead.pop().text if self.ahead[-1].text in texts else None
+        return self.advance().text if self.next.text in texts else None
 
     def expect(self, text: str) -> None:
         if self.take(text) is None:
             raise self.unexpected(repr(text) if text else "an operator")
 
     def unexpected(self, wanted: str) -> ExpressionError:
-        token = self.ahead[-1]
+        token = self.next
         if token.kind == "end":
             return ExpressionError(f"it ends where {wanted} should follow")
         message = f"expected {wanted} at character {token.position + 1}, found {token.text!r}"
@@ -112,8 +133,8 @@ class _Parser:
 
     def signed(self) -> int:
         self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise ExpressionError(f"it is nested more than {MAX_DEPTH} levels deep")
+        if self.depth > DEPTH:
+            raise ExpressionError(f"it is nested more than {DEPTH} levels deep, which is the limit")
         if sign := self.take("+", "-"):
             node = self.signed() if sign == "+" else self.graph.apply("negative", self.signed())
         else:
@@ -128,13 +149,16 @@ class _Parser:
             node = self.sum()
             self.expect(")")
             return node
-        if self.ahead[-1].kind not in ("number", "name"):
+        if self.next.kind not in ("number", "name"):
             raise self.unexpected("a number, a name or '('")
-        token = self.ahead.pop()
+        token = self.advance()
         if token.kind == "number":
             return self.graph.constant(float(token.text))
         if self.take("("):
             return self.call(token)
+        array, _, index = token.text.removesuffix("]").partition("[")
+        if token.text not in self.names and array in self.names and re.fullmatch("[0-9,]+", index):
+            return self.entry(token, self.names[array], tuple(map(int, index.split(","))))
         if token.text not in self.names:
             raise UnknownNameError(
                 f"unknown name {token.text!r} at character {token.position + 1}; "
@@ -143,8 +167,21 @@ class _Parser:
             )
         return self.names[token.text]
 
+    def entry(self, token: _Token, array: int, index: tuple[int, ...]) -> int:
+        shape = self.graph.shape(array)
+        if len(index) > len(shape) or any(k >= n for k, n in zip(index, shape, strict=False)):
+            raise ExpressionError(
+                f"{token.text} at character {token.position + 1} is outside the shape {shape}; "
+                "entries are counted from 0"
+            )
+        return self.graph.take(array, self.graph.places(array)[index])
+
     def call(self, function: _Token) -> int:
         name = function.text
+        if name in ("delay", "lag") and name not in self.names:
+            raise ExpressionError(
+                "delays, fitted or not, are not supported; a chain of transit states can stand in"
+            )
         if name not in _ARITIES:
             advice = f"to multiply, write {name}*(...)" if name in self.names else None
             raise ExpressionError(
@@ -166,7 +203,7 @@ class _Parser:
 
     def condition(self) -> int:
         left = self.sum()
-        if self.ahead[-1].text not in _COMPARISONS:
+        if self.next.text not in _COMPARISONS:
             raise self.unexpected("a comparison such as '<'")
         holds = self.graph.constant(1)
         while symbol := self.take(*_COMPARISONS):

@@ -1,37 +1,102 @@
-"""Reads a problem file, in TOML or in Python."""
+"""Reads a problem file, in TOML or in Python, or the same as a dict."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from odearena.errors import InputError
+from odearena.model.experiment import lay_out
 from odearena.model.problem import Problem
-from odearena.readers.data import read_experiment
-from odearena.readers.equations import read_model
-from odearena.readers.python_file import read_python
-from odearena.readers.section import read_toml
+from odearena.model.simulation import Simulation
+from odearena.readers.data import DataReader, Run
+from odearena.readers.equations import Equations, read_equations
+from odearena.readers.overrides import read_overrides
+from odearena.readers.parameters import MIXED_EFFECTS
+from odearena.readers.python_file import plain, read_python
+from odearena.readers.section import Section, read_toml
+from odearena.readers.simulate_section import read_options
+from odearena.readers.table.source import Source
 
 _SETTINGS = ("description", "t0", "stiff", "score", "energy")
-_TABLES = ("parameters", "define", "states", "inputs", "data", "observe", "simulate")
+_TABLES = (
+    *("model", "parameters", "define", "states", "inputs", "events"),
+    *("data", "columns", "experiments", "observe", "simulate"),
+)
 
 
 def read_problem(
-    path: Path, data: Path | None = None, options: Mapping[str, float] | None = None
+    path: Path, data: Source | None = None, options: Mapping[str, float] | None = None
 ) -> Problem:
     """`data` stands in for the file that [data] names."""
     options = options or {}
     if options and path.suffix != ".py":
         raise InputError(f"{path}: only a problem in Python has options")
-    root = read_python(path, options) if path.suffix == ".py" else read_toml(path)
+    if path.suffix == ".mo":
+        advice = f'write a problem file with [model] modelica = "{path.name}"'
+        raise InputError(f"{path}: a Modelica model needs guesses and data too; {advice}")
+    root = read_python(path, options) if path.suffix.lower() == ".py" else read_toml(path)
+    name = ":".join([path.stem, *(f"{name}={value}" for name, value in options.items())])
+    return _read(root, name, data)
+
+
+def build_problem(definition: Mapping[str, Any], name: str, data: Source | None) -> Problem:
+    """Its files are looked for in the current folder."""
+    return _read(Section(Path(name.replace("/", "_")), plain(dict(definition))), name, data)
+
+
+def _read(root: Section, name: str, source: Source | None) -> Problem:
+    root.refuse(("random", "random_effects", "mixed_effects", "population"), MIXED_EFFECTS)
+    root.refuse(("delay", "delays"), "delays, fitted or not, are not supported")
     root.allow(*_SETTINGS, *_TABLES)
-    model, schedule = read_model(root)
-    experiment, simulation, notes = read_experiment(root, model, schedule, data)
-    return Problem(
-        name=":".join([path.stem, *(f"{name}={value}" for name, value in options.items())]),
+    overrides, data = read_overrides(root), root.table("data")
+    if source is not None:
+        data = replace(data, entries=data.entries | {"file": source})
+        if overrides and "group" not in data and all("file" in e.data for e in overrides.values()):
+            raise root.error("experiments", "every run names its own file, so --data replaces none")
+    equations = read_equations(root, overrides)
+    reader = DataReader(root, data, equations, overrides)
+    options = read_options(root.table("simulate"), equations.model)
+    runs = reader.runs()
+    if reader.is_simulated and options["noise"] is None:
+        options["noise"] = np.zeros(len(equations.model.columns))
+    at_asked_times = reader.times and all(run.simulated is not run.design for run in runs)
+    count = reader.times.drawn if reader.times and (at_asked_times or reader.is_simulated) else None
+    timed = [each for each in (data, *(e.data for e in overrides.values())) if "time" in each]
+    blank = Problem(
+        name=name,
         description=root.text("description") if "description" in root else "",
-        model=model,
-        experiments=(experiment,),
-        simulation=simulation,
+        model=equations.model,
+        experiments=(),
+        simulation=Simulation((), count, replaces_data=reader.is_simulated, **options),
         stiff="stiff" in root and root.get("stiff", (bool,), "true or false"),
-        time_label="t" if simulation.replaces_data else root.table("data").text("time"),
-        notes=tuple(notes),
+        time_label=timed[0].text("time") if timed else "t",
+    )
+    held_out = [run for run in runs if not run.is_fitted]
+    problem = replace(
+        _with_runs(blank, equations, [run for run in runs if run.is_fitted]),
+        held_out=_with_runs(blank, equations, held_out) if held_out else None,
+        notes=(*equations.notes, *reader.notes),
+        sources=tuple(reader.sources),
+    )
+    for each in problem.parameters + (problem.held_out.parameters if problem.held_out else ()):
+        if reader.is_simulated and each.truth is None:
+            raise root.table("parameters").error(each.name, "simulating the data needs its truth")
+    return problem
+
+
+def _with_runs(blank: Problem, equations: Equations, runs: Sequence[Run]) -> Problem:
+    names = [run.design.name for run in runs]
+    fitted, places = equations.parameters.across(names) if any(names) else ((), [None])
+    pairs = list(zip(runs, places, strict=True))
+    designs = tuple(replace(run.simulated, places=own) for run, own in pairs)
+    return replace(
+        blank,
+        experiments=tuple(
+            lay_out(replace(run.design, places=own), run.readings) for run, own in pairs
+        ),
+        simulation=replace(blank.simulation, designs=designs),
+        fitted=fitted,
     )

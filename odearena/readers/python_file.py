@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from odearena.errors import InputError, one_line, suggest
 from odearena.model.graph import Graph
@@ -33,7 +34,7 @@ def read_python(path: Path, options: Mapping[str, float]) -> Section:
     document = _users(path, lambda: function(**options))
     if not isinstance(document, dict):
         raise InputError(f"{path}: problem() should return a dict, not {document!r:.60}")
-    return Section(path, _plain(document))
+    return Section(path, plain(document))
 
 
 def traced(function: Callable[..., Any], graph: Graph, names: Mapping[str, int]) -> int:
@@ -65,12 +66,12 @@ def _located(error: BaseException, file: str) -> str:
     return f"line {lines[-1]}: {one_line(error)}" if lines else one_line(error)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """With the types that TOML has in place of NumPy's, of tuples and of paths."""
-    if isinstance(value, dict):
-        return {str(key): _plain(entry) for key, entry in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, Mapping):
+        return {str(key): plain(entry) for key, entry in value.items()}
+    if isinstance(value, np.ndarray | np.generic | pd.Series):
         return value.tolist()
-    if isinstance(value, list | tuple):
-        return [_plain(entry) for entry in value]
+    if isinstance(value, list | tuple | range):
+        return [plain(entry) for entry in value]
     return str(value) if isinstance(value, Path) else value

@@ -2,8 +2,8 @@
 
 import math
 import tomllib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ class Section:
     file: Path
     entries: dict[str, Any]
     path: tuple[str, ...] = ()
+    homes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of keys from elsewhere
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)
@@ -27,8 +28,9 @@ class Section:
         return key in self.entries
 
     def place(self, key: str | None = None) -> str:
-        keys = self.path if key is None else (*self.path, key)
-        if not self.path:
+        path = self.homes.get(key or "", self.path)
+        keys = path if key is None else (*path, key)
+        if not path:
             return ": ".join([str(self.file), *keys])
         return f"{self.file}: [{keys[0]}] {'.'.join(keys[1:])}".rstrip()
 
@@ -53,7 +55,21 @@ class Section:
     def table(self, key: str, wanted: str = "a table") -> "Section":
         """An absent table is an empty one."""
         entries = self.get(key, (dict,), wanted) if key in self else {}
-        return Section(self.file, entries, (*self.path, key))
+        return Section(self.file, entries, (*self.homes.get(key, self.path), key))
+
+    def under(self, other: "Section") -> "Section":
+        """With the other's keys in place of its own."""
+        homes = self.homes | {key: other.homes.get(key, other.path) for key in other}
+        return Section(self.file, self.entries | other.entries, self.path, homes)
+
+    def only(self, keys: Collection[str]) -> "Section":
+        entries = {key: value for key, value in self.entries.items() if key in keys}
+        return Section(self.file, entries, self.path, self.homes)
+
+    def refuse(self, keys: Collection[str], cause: str) -> None:
+        """For what users may well try, and odearena does not do."""
+        for key in self.only(keys):
+            raise self.error(key, cause)
 
     def text(self, key: str) -> str:
         return str(self.get(key, (str,), "text in quotes"))

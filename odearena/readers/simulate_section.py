@@ -1,5 +1,6 @@
 """The [simulate] section of a problem file."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Model
-from odearena.readers.expression import ExpressionError, parse
+from odearena.readers.expression import ExpressionError, names_in, parse
 from odearena.readers.section import Section
 
 _MOST_TIMES = 1_000_000
@@ -67,21 +68,24 @@ def grid_complaint(model: Model, name: str, values: tuple[float, ...]) -> str | 
     return f"can vary only noise, readings, a state's start or a fitted parameter ({valid})"
 
 
-def constant(text: str) -> float:
+def constant(text: str, known: Callable[[str], float | None] = lambda _: None) -> float:
     """The value of an expression such as "10*pi/180"."""
     graph = Graph()
-    value = graph.value(parse(text, graph, {}))
+    names = {n: graph.constant(v) for n in names_in(text) if (v := known(n)) is not None}
+    value = graph.value(parse(text, graph, names))
     if value is None:
         raise ExpressionError("it should be a constant")
     return value
 
 
-def read_numbers(section: Section, key: str) -> list[float]:
+def read_numbers(
+    section: Section, key: str, known: Callable[[str], float | None] = lambda _: None
+) -> list[float]:
     entries = section.get(key, (list,), "a list of numbers")
     if not entries:
         raise section.error(key, "should list at least one number")
     try:
-        return [constant(str(entry)) for entry in entries]
+        return [constant(str(entry), known) for entry in entries]
     except ExpressionError as error:
         raise section.error(key, f"should list numbers or constant expressions: {error}") from None
 

@@ -4,6 +4,7 @@ import codecs
 from pathlib import Path
 
 from odearena.errors import InputError
+from odearena.readers.limits import PROBLEM_BYTES
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -13,19 +14,36 @@ _MARKS = {
 }
 
 
-def read_text(path: Path) -> str:
-    """With every line end as LF."""
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as stream:  # a pipe has no size to ask for
+            content = (
+                b"" if (size := path.stat().st_size) > limit else stream.read(size or limit + 1)
+            )
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot be read: {cause}") from None
-    marked = [encoding for mark, encoding in _MARKS.items() if content.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
+    if max(size, len(content)) > limit:
+        raise InputError(f"{path}: is over the limit of {limit // 10**6} MB")
+    return content
+
+
+def read_text(path: Path) -> str:
+    if (text := decoded(read_bytes(path, PROBLEM_BYTES))) is None:
+        raise InputError(f"{path}: is not a text file that can be decoded; save it as UTF-8 text")
+    return text
+
+
+def decoded(content: bytes, encoding: str | None = None) -> str | None:
+    """With every line end as LF. None for what is no text."""
+    marked = [name for mark, name in _MARKS.items() if content.startswith(mark)]
+    if 0 in content[:2]:  # ASCII in UTF-16, without a mark
+        marked.append("utf-16-le" if content[0] else "utf-16-be")
+    for name in [encoding] if encoding else marked[:1] or ["utf-8-sig", "cp1252"]:
         try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
+            text = content.decode(name).removeprefix("\ufeff")
+        except UnicodeError:
             continue
         if "\0" not in text:
             return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path}: is not a text file that can be decoded; save it as UTF-8 text")
+    return None

@@ -53,7 +53,7 @@ class Identifiability:
         """
         if self.freedom <= 0:
             return {}
-        names = [*(each.name for each in self._problem.parameters), *self._problem.model.scored]
+        names = [*(each.name for each in self._problem.parameters), *self._problem.scores]
         gradients = np.vstack([np.eye(len(self._p)), self._score_gradients()])
         errors = self.spreads(gradients)
         known = self._identifiable(gradients)
@@ -65,8 +65,11 @@ class Identifiability:
         return np.asarray(np.sqrt(self._loss / self.freedom) * lengths)
 
     def _score_gradients(self) -> Array:
-        scored = Linearised(self._problem.model, self._problem.model.scored_nodes, "p")
-        return scored.by_parameter(scored(self._p)[1])
+        problem, p = self._problem, self._p
+        scored = Linearised(problem.model, problem.model.scored_nodes, "p")
+        runs = problem.experiments if problem.fitted else problem.experiments[:1]
+        slopes = [e.among(scored.by_parameter(scored(e.own(p))[1]), len(p)) for e in runs]
+        return np.array([slopes[j][k] for j, k in problem.scores.values()]).reshape(-1, len(p))
 
     def _identifiable(self, gradients: Array) -> NDArray[np.bool_]:
         scaled = gradients * self._units

@@ -48,7 +48,9 @@ class Integration:
     def __init__(
         self, system: SensitivitySystem, experiment: Experiment, p: Array, method: Method
     ) -> None:
+        p = experiment.own(p)
         self._system, self._p, self._method = system, p, method
+        self._next_step: float | None = None  # a restart need not search for its step again
         self._end = experiment.times[-1]
         self._step_limit = method.max_steps + 10 * len(experiment.times)
         span = self._end - experiment.times[0]
@@ -59,6 +61,8 @@ class Integration:
             self.peaks = np.abs(values[0])
             z = values[0]
             for k, segment in enumerate(experiment.segments):
+                z = system.after_events(z, segment, p)
+                self.peaks = np.maximum(self.peaks, np.abs(z))
                 # Far from zero (Unix time), rounding in t would be noise in a ramped input.
                 self._origin = 0.0 if system.depends_on_time else max(segment.times[0], 0.0)
                 local = segment._replace(times=segment.times - self._origin)
@@ -92,7 +96,8 @@ class Integration:
         system, p = self._system, self._p
         found: list[Array] = []
         restart = None
-        stepper = self._start(segment, segment.times[0], z)
+        first_step = self._next_step and min(self._next_step, segment.times[-1] - segment.times[0])
+        stepper = self._start(segment, segment.times[0], z, first_step)
         while len(found) < len(segment.times) - 1:
             before = (stepper.t, stepper.y)
             stepper = self._step(stepper, segment)
@@ -117,6 +122,7 @@ class Integration:
                 found.extend(stepper.dense_output()(due).T)
             if restart is not None and reached < segment.times[-1]:
                 stepper = self._start(segment, reached, restart)
+        self._next_step = getattr(stepper, "h_abs", None) if not self._method.implicit else None
         return found, found[-1] if restart is None else restart
 
     def _start(self, segment: Segment, t: float, z: Array, first_step: float | None = None) -> Any:

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError, SolverError
+from odearena.fitting.horizon import widen_if_stalled
 from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.reference.identifiability import Identifiability
@@ -26,7 +28,7 @@ class Optimum:
 
 
 @dataclass(frozen=True)
-class _Objective:
+class ReferenceObjective:
     solver: ReferenceSolver
     rtol: float
 
@@ -60,9 +62,33 @@ def distance(problem: Problem, p: Array, target: Array, counted: NDArray[np.bool
 def find_optimum(problem: Problem) -> Optimum:
     """Searches from the guess with both optimisers, since they can end in different minima."""
     solver = ReferenceSolver(problem, problem.guess)
-    rough = _Objective(solver, _SEARCH_RTOL)
+    rough = ReferenceObjective(solver, _SEARCH_RTOL)
     lbfgs = minimise(rough, problem.parameters, Optimizer("lbfgs", steps=60), 1e-5)
-    return refine(problem, [lbfgs.parameters, problem.guess], solver)
+
+    def fit(part: Problem, start: Array) -> Fit:
+        objective = ReferenceObjective(solver.with_data(part), _SEARCH_RTOL)
+        return minimise(objective, problem.parameters, _LEAST_SQUARES, 1e-4, start)
+
+    wider = widen_if_stalled(problem, problem.guess, lbfgs, fit)
+    starts = [lbfgs.parameters, problem.guess, *[wider.parameters] * (wider is not lbfgs)]
+    return refine(problem, starts, solver)
+
+
+def at_hand(problem: Problem, p: Array, solution: Solution) -> Optimum | None:
+    """The minimum beside p, if a Gauss-Newton step shows it too near to need a search."""
+    identifiability = Identifiability(problem, p, solution)
+    if identifiability.groups() or _truth_as_start(problem) or at_bounds(problem, p).any():
+        return None
+    settled, further = _settle(problem, p, solution)
+    identifiable = identifiability.identifiable_scores()
+    gap = distance(problem, p, further, identifiable)
+    near = gap is not None and gap < 1e-4 and (settled == p).all()
+    return Optimum(further, solution.loss, identifiable, 0.0) if near else None
+
+
+def at_bounds(problem: Problem, p: Array) -> NDArray[np.bool_]:
+    bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
+    return np.asarray(np.isclose(bounds, p[:, None], rtol=1e-6, atol=0).any(axis=1))
 
 
 def refine(
@@ -78,7 +104,7 @@ def refine(
         best = _lowest(solver, [best, apart])
 
     solver = ReferenceSolver(problem, best)
-    tight = _Objective(solver, solver.rtol)
+    tight = ReferenceObjective(solver, solver.rtol)
     p = minimise(tight, problem.parameters, _LEAST_SQUARES, 1e-10, best).parameters
     solution = solver.solve(p)
     identifiable = Identifiability(problem, p, solution).identifiable_scores()
@@ -89,7 +115,7 @@ def refine(
 
 def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
     """Of minima that are equally low (k and −k, say), the one that the first start leads to."""
-    rough, parameters = _Objective(solver, _SEARCH_RTOL), solver.problem.parameters
+    rough, parameters = ReferenceObjective(solver, _SEARCH_RTOL), solver.problem.parameters
     fits, failure = [], None
     for start in starts:
         try:
@@ -121,9 +147,7 @@ def _settle(problem: Problem, p: Array, solution: Solution) -> tuple[Array, Arra
     lengths = np.linalg.norm(solution.jacobian, axis=0)
     zero = (np.abs(p) < 1e-4 * problem.sizes) & (np.abs(p) * lengths < 1e-4 * solution.signal)
     zero &= [not each.log for each in problem.parameters]
-    bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
-    at_bound = np.isclose(bounds, p[:, None], rtol=1e-6, atol=0).any(axis=1)
-    free = ~zero & ~at_bound & (lengths > 0)
+    free = ~zero & ~at_bounds(problem, p) & (lengths > 0)
     further = p.copy()  # with the remains, so that the floor covers them
     p = np.where(zero, 0.0, p)
     scaled = solution.jacobian[:, free] / lengths[free]

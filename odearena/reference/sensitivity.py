@@ -27,6 +27,7 @@ class SensitivitySystem:
         self.depends_on_time = "t" in graph.depends_on(model.rate_nodes)
         self._initial = Linearised(model, model.initial_nodes, "t, u, p")
         self._rate = Linearised(model, model.rate_nodes, "t, y, u, p")
+        self._jump = Linearised(model, model.jump_nodes, "t, y, u, p") if model.jump_nodes else None
 
         # Each g whose sign switches the rate. Its zero may move with p, or lie along a ramp.
         surfaces = []
@@ -38,6 +39,7 @@ class SensitivitySystem:
                 )
         surfaces = list(dict.fromkeys(surfaces))
         self.has_switches = bool(surfaces)
+        self.switches_move = bool(graph.depends_on(surfaces) & {"y", "p"})
         self._surface_values = generate(graph, surfaces, "t, y, u, p", "numpy")
         self._surfaces = Linearised(model, surfaces, "t, y, u, p", graph=graph)
 
@@ -54,6 +56,14 @@ class SensitivitySystem:
         y, sensitivity = self.split(z)
         f, slopes = self._rate(t, y, _inputs(t, segment), p)
         return _join(f, self._rate.total(slopes, sensitivity))
+
+    def after_events(self, z: Array, segment: Segment, p: Array) -> Array:
+        """At the segment's start. The times are known, so S follows by the chain rule alone."""
+        if self._jump is None:
+            return z
+        y, sensitivity = self.split(z)
+        after, slopes = self._jump(segment.times[0], y, segment.level, p)
+        return _join(after, self._jump.total(slopes, sensitivity))
 
     def newton_matrix(self, t: float, z: Array, segment: Segment, p: Array) -> Any:
         """f_y down the diagonal, and by differences how the sensitivities' rate moves with y.

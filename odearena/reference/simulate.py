@@ -14,7 +14,10 @@ from odearena.reference.solver import ReferenceSolver
 def simulated(problem: Problem, *seeds: int) -> Problem:
     """With data from the file's seed. Further seeds give other, independent sets."""
     rng = generator(problem, *seeds)
-    return with_noise(noiseless(problem, rng), rng)
+    made = with_noise(noiseless(problem, rng), rng)
+    if problem.held_out and not seeds:
+        return replace(made, held_out=with_noise(noiseless(problem.held_out, rng), rng))
+    return made
 
 
 def require_truth(problem: Problem) -> None:
@@ -28,34 +31,40 @@ def generator(problem: Problem, *seeds: int) -> np.random.Generator:
 
 def noiseless(problem: Problem, rng: np.random.Generator) -> Problem:
     plan = problem.simulation
-    rows = np.arange(len(plan.times))
+    designs = plan.designs
     if plan.count is not None:
-        rows = np.sort(rng.choice(rows, plan.count, replace=False))
-    experiment = lay_out(plan.t0, plan.times[rows], plan.blanks[rows], plan.signals)
-    blank = replace(
-        problem, experiments=(experiment,), simulation=replace(plan, noise=noise(problem))
-    )
-    return with_readings(blank, np.nan_to_num(_true_outputs(blank)))
+        drawn = (rng.choice(np.arange(len(e.times)), plan.count, replace=False) for e in designs)
+        designs = tuple(e.with_rows(np.sort(rows)) for e, rows in zip(designs, drawn, strict=True))
+    # A reading of 1 suits every noise model, until the true ones are known.
+    experiments = tuple(lay_out(design, 1.0) for design in designs)
+    plan = replace(plan, noise=noise(problem))
+    blank = replace(problem, experiments=experiments, simulation=plan, held_out=None)
+    return blank.with_data(readings=np.nan_to_num(_true_outputs(blank)))
 
 
 def with_noise(clean: Problem, rng: np.random.Generator) -> Problem:
-    outputs = clean.experiments[0].readings
-    spread = np.hypot(noise(clean), clean.simulation.relative_noise * outputs)
-    return with_readings(clean, outputs + spread * rng.normal(size=outputs.shape[::-1]).T)
+    outputs, logs = clean.readings, [each.log for each in clean.model.noise]
+    relative = clean.simulation.relative_noise * np.where(logs, 1, outputs)
+    with np.errstate(all="ignore"):  # in a gap
+        spread = np.hypot(noise(clean) * _profile(clean), relative)
+        errors = spread * rng.normal(size=outputs.shape[::-1]).T
+        readings = np.where(logs, outputs * np.exp(errors), outputs + errors)
+    return clean.with_data(readings=np.where(clean.weights > 0, readings, 0.0))
 
 
 def noise(problem: Problem) -> Array:
     """Each column's level: as given, or else that of the real data about the true trajectory."""
     if problem.simulation.noise is not None:
         return problem.simulation.noise
-    misfit = _true_outputs(problem) - problem.experiments[0].readings
-    return np.asarray(np.sqrt(np.nanmean(misfit**2, axis=0)))
+    model = problem.model
+    misfits = model.misfits(_true_outputs(problem), problem.readings) * model.sigmas
+    return np.asarray(np.sqrt(np.nanmean(problem.weights * misfits**2, axis=0)))
 
 
-def with_readings(problem: Problem, readings: Array) -> Problem:
-    (experiment,) = problem.experiments
-    present = np.where(experiment.weights > 0, readings, 0.0)
-    return replace(problem, experiments=(replace(experiment, readings=present),))
+def _profile(problem: Problem) -> Array:
+    """How a sigma that varies shapes the noise. A constant one leaves it alone."""
+    model = problem.model
+    return np.asarray(model.spreads(problem.readings) / model.sigmas / np.sqrt(problem.weights))
 
 
 def _true_outputs(problem: Problem) -> Array:

@@ -1,5 +1,6 @@
 """The reference solver: outputs, residuals and their Jacobian at any parameters."""
 
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
-from odearena.model.experiment import Experiment
+from odearena.model.experiment import Experiment, Segment
 from odearena.model.problem import Problem
 from odearena.reference.integrate import Integration, Method, StepLimitError
 from odearena.reference.linearised import Linearised
@@ -57,11 +58,10 @@ class ReferenceSolver:
     def _survey(self, p: Array, *, implicit: bool) -> None:
         experiments, states = self.problem.experiments, self._system.states
         with np.errstate(all="ignore"):
-            starts = [
-                self._system.initial(e.times[0], e.inputs[0], p)[:states] for e in experiments
-            ]
+            starts = [self._start(each, p) for each in experiments]
+        own_sizes = np.array([each.size for each in self.problem.model.parameters])
         unit = min(float(np.nan_to_num(np.abs(starts)).max()), 1.0) or 1.0
-        atol = 1e-12 * unit / np.repeat([1.0, *self.problem.sizes], states)
+        atol = 1e-12 * unit / np.repeat([1.0, *own_sizes], states)
         method = Method(implicit, _SURVEY_RTOL, atol, _SURVEY_STEPS)
         solves = [Integration(self._system, experiment, p, method) for experiment in experiments]
 
@@ -69,7 +69,7 @@ class ReferenceSolver:
         # its row may be rounding noise, which no step size would resolve.
         peaks = np.max([solve.peaks for solve in solves], axis=0).reshape(-1, states)
         highest = float(peaks[0].max()) or 1.0
-        natural = highest / np.append(1.0, self.problem.sizes)
+        natural = highest / np.append(1.0, own_sizes)
         largest = np.maximum(peaks.max(axis=1), 1e-3 * natural)
         sizes = np.maximum(peaks, 1e-5 * largest[:, None])
         # What grows from a small seed, as an epidemic does, needs error control while it is small.
@@ -82,22 +82,40 @@ class ReferenceSolver:
         self.implicit = implicit
         self.rtol = _IMPLICIT_RTOL if implicit else _EXPLICIT_RTOL
         self._max_steps = 2000 + 30 * max(solve.steps for solve in solves)
+        self.survey_steps = sum(solve.steps for solve in solves)
+        self.switches_move = self._system.switches_move
+
+    def _start(self, experiment: Experiment, p: Array) -> Array:
+        """The state that the solve sets out from: a first dose counts."""
+        system, own = self._system, experiment.own(p)
+        z = system.initial(experiment.times[0], experiment.inputs[0], own)
+        first = Segment(experiment.times, experiment.levels[0], experiment.slopes[0])
+        return system.after_events(z, first, own)[: system.states]
+
+    def with_data(self, problem: Problem) -> "ReferenceSolver":
+        """For a problem that differs only in its readings and weights."""
+        other = copy(self)
+        other.problem = problem
+        return other
 
     def solve(self, p: Array, rtol: float | None = None) -> Solution:
-        problem = self.problem
+        problem, count = self.problem, self.problem.reading_count
+        logs = [each.log for each in problem.model.noise]
         outputs, residuals, jacobians, signals = [], [], [], []
         for experiment in problem.experiments:
             at_rows, sensitivity = self._at_rows(experiment, p, rtol or self.rtol)
             present = experiment.weights > 0
-            root = np.sqrt(experiment.weights[present] / problem.reading_count)
+            root = np.sqrt(experiment.weights[present] / count)
             values, slopes = self._residuals(*at_rows, experiment.readings, experiment.weights)
             with np.errstate(all="ignore"):
                 jacobian = self._residuals.total(slopes, sensitivity)
             self._require_finite(at_rows[0], np.isfinite(values) & np.isfinite(jacobian).all(-1))
-            against_zero, _ = self._residuals(*at_rows, 0 * values, experiment.weights)
-            outputs.append(self._outputs(*at_rows)[present])
+            found = self._outputs(*at_rows)
+            with np.errstate(all="ignore"):  # in a gap
+                against_zero = np.where(logs, 1, found) / problem.model.spreads(experiment.readings)
+            outputs.append(found[present])
             residuals.append(root * values[present])
-            jacobians.append(root[:, None] * jacobian[present])
+            jacobians.append(experiment.among(root[:, None] * jacobian[present], len(p)))
             signals.append(root * against_zero[present])
         return Solution(
             outputs=np.concatenate(outputs),
@@ -124,7 +142,7 @@ class ReferenceSolver:
         at_rows, sensitivity = self._at_rows(experiment, p, rtol)
         outputs, slopes = linearised(*at_rows)
         with np.errstate(all="ignore"):
-            return outputs, linearised.total(slopes, sensitivity)
+            return outputs, experiment.among(linearised.total(slopes, sensitivity), len(p))
 
     def _at_rows(
         self, experiment: Experiment, p: Array, rtol: float
@@ -134,7 +152,7 @@ class ReferenceSolver:
         rows = experiment.rows
         values = Integration(self._system, experiment, p, method).values
         y, sensitivity = self._system.split(values[rows])
-        return (experiment.times[rows], y, experiment.inputs[rows], p), sensitivity
+        return (experiment.times[rows], y, experiment.inputs[rows], experiment.own(p)), sensitivity
 
     def _require_finite(self, times: Array, finite: NDArray[np.bool_]) -> None:
         if not finite.all():

@@ -78,4 +78,7 @@ def started(version: Version, request: dict[str, Any], out: Path) -> Iterator[Ag
         log.open("ab") as stream,
         Child(AGENT, argument, version.variables, stream, **where) as child,
     ):
-        yield Agent(version, child, folder, log)
+        try:
+            yield Agent(version, child, folder, log)
+        finally:
+            child.ask_to_end(patience=3)

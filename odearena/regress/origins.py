@@ -1,6 +1,7 @@
 """What each side really imported, and whether the two were different at all."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from odearena.regress.agent import Agent
 
@@ -19,7 +20,12 @@ def sameness_warnings(base: Agent, head: Agent, *, environments: bool) -> Iterat
     """`environments`: the user meant the sides to differ in what is installed."""
     before, after = (side.run.about.get("imported", {}) for side in (base, head))
     same = {name for name in before.keys() & after.keys() if before[name] == after[name]}
-    missed = sorted(same & (base.version.provides | head.version.provides))
+    missed = sorted(
+        name
+        for name in same
+        if name in base.version.provides | head.version.provides
+        or _in_working_tree(Path(before[name]["path"]), base.version.root)
+    )
     for name in missed:
         yield (
             f"Both sides imported the same {name}, {_shown(before[name])}, and not their own, so "
@@ -33,8 +39,16 @@ def sameness_warnings(base: Agent, head: Agent, *, environments: bool) -> Iterat
         )
     commits = [side.run.about["commit"] for side in (base, head)]
     unchanged = commits[0].get("id") == commits[1].get("id")
-    if not environments and unchanged and not any(each.get("dirty") for each in commits):
+    alike = all(
+        before[name]["version"] == after[name]["version"] for name in before.keys() & after.keys()
+    )
+    if base.version.root and unchanged and alike and not any(each.get("dirty") for each in commits):
         yield "Both sides are the same commit; name another with --base."
+
+
+def _in_working_tree(path: Path, root: Path | None) -> bool:
+    """As an editable install is, and a package in a venv there is not."""
+    return bool(root and path.is_relative_to(root) and "site-packages" not in path.parts)
 
 
 def _shown(origin: dict[str, str]) -> str:

@@ -12,7 +12,8 @@ from odearena.compare.verdict import Finding, RowVerdict
 from odearena.regress.agent import Agent
 from odearena.results.measurement import Question
 
-_MEMORY_ROUNDS = 3  # that must all show more memory
+# A row that seems this much slower gets this many rounds, whatever the budget.
+_ALARMING, _OWED_ROUNDS = 1.5, 4
 
 
 @dataclass
@@ -34,8 +35,8 @@ class Rounds:
         for question in base.questions | head.questions:
             self._processes.setdefault(question.process, _Process()).rows.append(question)
 
-    def measure(self, budget: float) -> None:
-        """Every row is measured once, whatever the budget."""
+    def measure(self, budget: float) -> int:
+        """Every row is measured once, whatever the budget. Gives how many it left in doubt."""
         deadline = time.monotonic() + budget
         for process in self._processes.values():
             self._round(process, process.rows, with_costs=True)
@@ -43,6 +44,8 @@ class Rounds:
             process, rows = chosen
             costs = any(_needs_costs(row) for row in rows)
             self._round(process, [row.question for row in rows], with_costs=costs)
+        judged = Judge(self._sides[0].run, self._sides[1].run, self._rules).judgement()
+        return sum(map(_in_doubt, judged.rows))
 
     def _most_in_doubt(self, left: float) -> tuple[_Process, list[RowVerdict]] | None:
         """Rows that look worse come first. Among equals, each process gets the same time."""
@@ -50,19 +53,24 @@ class Rounds:
         candidates = []
         for process in self._processes.values():
             rows = [row for row in map(judge.row, process.rows) if _in_doubt(row)]
-            while rows and process.cost([row.question for row in rows]) > left:
-                rows.remove(max(rows, key=lambda row: process.cost([row.question])))
+            optional = [row for row in rows if not self._is_owed(row)]
+            optional.sort(key=lambda row: process.cost([row.question]))
+            while optional and process.cost([row.question for row in rows]) > left:
+                rows.remove(optional.pop())
             if rows:
                 weight = 8 if any(map(self._looks_worse, rows)) else 1
                 after = process.spent + process.cost([row.question for row in rows])
                 candidates.append((after / weight, process, rows))
         return min(candidates, key=lambda each: each[0])[1:] if candidates else None
 
-    def _looks_worse(self, row: RowVerdict) -> bool:
+    def _looks_worse(self, row: RowVerdict, at_least: float = 1.0) -> bool:
         return _needs_costs(row) or any(
-            (each.ratio or 0) > self._rules.limit(CHECKS[each.check], row.question)
+            (each.ratio or 0) > max(at_least, self._rules.limit(CHECKS[each.check], row.question))
             for each in _open_times(row)
         )
+
+    def _is_owed(self, row: RowVerdict) -> bool:
+        return min(row.processes) < _OWED_ROUNDS and self._looks_worse(row, _ALARMING)
 
     def _round(self, process: _Process, rows: list[Question], *, with_costs: bool) -> None:
         """A fresh process on each side. They start together, and then only one runs at a time."""
@@ -86,21 +94,13 @@ class Rounds:
 
 
 def _open_times(row: RowVerdict) -> list[Finding]:
-    return [each for each in row.notable if each.verdict == "inconclusive" and each.interval]
-
-
-def _regressed(row: RowVerdict, *, memory: bool) -> bool:
-    return any(
-        each.verdict == "regressed" and each.check.endswith("memory") == memory
-        for each in row.notable
-    )
+    return [each for each in row.doubts if each.interval]
 
 
 def _needs_costs(row: RowVerdict) -> bool:
-    return _regressed(row, memory=True) and min(row.processes) < _MEMORY_ROUNDS
+    return any(each.check.endswith("memory") for each in row.doubts)
 
 
 def _in_doubt(row: RowVerdict) -> bool:
-    if _regressed(row, memory=False) or max(row.processes) >= MOST_ROUNDS:
-        return False
-    return _needs_costs(row) or (bool(_open_times(row)) and not _regressed(row, memory=True))
+    settled = row.verdict == "regressed" or max(row.processes) >= MOST_ROUNDS
+    return not settled and (_needs_costs(row) or bool(_open_times(row)))

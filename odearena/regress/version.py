@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,8 +39,14 @@ class Version:
         return whole
 
     def set_up(
-        self, scratch: Path, command: str | None, log: Path, tell: Callable[[str], None]
+        self,
+        scratch: Path,
+        command: str | None,
+        named: Collection[Path],
+        log: Path,
+        tell: Callable[[str], None],
     ) -> None:
+        """`named` are the problem and backend files, which are not for importing."""
         scratch.mkdir()
         if self.root:
             self.copy = scratch / (self.root.name or "repository")
@@ -55,12 +61,17 @@ class Version:
         paths = [self.place(Path(entry)) for entry in inherited]
         # An install decides for itself what can be imported: a source tree may need building.
         sources = [self.copy, self.copy / "src"] if self.copy else []
-        self.provides = {name for folder in sources for name in _packages(folder)}
+        hidden = {
+            path.name.partition(":")[0].removesuffix(".py") for path in named if ".py" in path.name
+        }
+        hidden |= sys.stdlib_module_names
+        self.provides = {name for folder in sources for name in _packages(folder)} - hidden
         if command:
             tell(f"{self.side}: {command}")
             self._install(command, scratch / ".venv", log)
         else:
-            paths += [folder for folder in sources if folder.is_dir()]
+            views = (scratch / f".view{k}" for k in range(len(sources)))
+            paths += [_without(hidden, *pair) for pair in zip(sources, views, strict=True)]
         harness = scratch / ".harness"
         if not environment.provide_odearena(self.python, self.copy, harness):
             self.warnings.append(
@@ -93,6 +104,17 @@ def with_place(word: str, move: Callable[[Path], Path]) -> str:
 def last_line(log: Path) -> str:
     lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
     return lines[-1][:300] if lines else "it printed nothing"
+
+
+def _without(modules: set[str], folder: Path, view: Path) -> Path:
+    """The folder, or links to the rest of it: a file named casadi.py must not hide CasADi."""
+    if not any(path.stem in modules for path in folder.glob("*.py")):
+        return folder
+    view.mkdir()
+    for path in folder.iterdir():
+        if not (path.suffix == ".py" and path.stem in modules):
+            (view / path.name).symlink_to(path)
+    return view
 
 
 def _packages(folder: Path) -> Iterator[str]:

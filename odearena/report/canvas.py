@@ -79,8 +79,12 @@ def literal(text: str, width: int = 40) -> str:
 
 def save(figure: Figure, title: str, file: Path) -> None:
     figure.suptitle(literal(title, int(10 * figure.get_figwidth())))
+    write_figure(figure, file)
+
+
+def write_figure(figure: Figure, file: Path) -> None:
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(picture, format="png", dpi=120)
+        figure.savefig(picture, format=file.suffix[1:].lower(), dpi=120)
     write_atomically(file, picture.getvalue())

@@ -69,7 +69,9 @@ def _title(rows: pd.DataFrame) -> str:
 
 def _comparison(rows: pd.DataFrame) -> Comparison:
     records = ranked(with_floor(rows)).to_dict("records")
-    cells = text.tidy([_cells(row) for row in records], ["× floor", "work", "memory"])
+    cells = text.tidy(
+        [_cells(row) for row in records], ["× floor", "work", "memory", "validation RMSE"]
+    )
     return Comparison(
         problem=records[0]["problem"],
         title=_title(rows),
@@ -93,6 +95,7 @@ def _cells(row: Row) -> dict[str, str]:
         return cells | {"work": text.work(row), "memory": text.memory(row)}
     return cells | {
         "recovery error": text.error(row["recovery_error"]),
+        "validation RMSE": text.error(row["validation_rmse"]),
         "evals": str(row["evaluations"]) if measured else "",
     }
 

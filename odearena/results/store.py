@@ -20,7 +20,7 @@ COLUMNS = [
     *("loss", "evaluations", "iterations", "optimizer", "device_name", "loop_flag", "atol"),
     *("kind", "epoch_s", "trajectory_rmse", "energy_drift", "max_steps", "problem_digest", "key"),
     *("parameters", "cold", "batching", "steps", "rate_evaluations"),
-    *("peak_memory_mb", "call_memory_mb", "device_memory_mb"),
+    *("peak_memory_mb", "call_memory_mb", "device_memory_mb", "validation_rmse"),
 ]
 _COUNTS = (
     "batch",

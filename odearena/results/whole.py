@@ -22,7 +22,8 @@ def load_whole(path: Path) -> Run:
     orders = [each.order for each in run.measurements.values()]
     found = sum(len(each.outcomes) for each in run.measurements.values())
     planned = run.about.get("planned", found)  # the first release did not record it
-    if not found or found != planned or orders != list(range(len(orders))):
+    empty = not found and "regress" not in run.about  # a side can have lost all its rows
+    if empty or found != planned or orders != list(range(len(orders))):
         share = f"{found} of its {planned}" if planned and found < planned else "not all of its"
         raise InputError(
             f"{folder}: is incomplete: it holds {share} measurements. It was interrupted, is still "

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Any
 
-from odearena.catalog import BackendRef, builtin_folder, find_backends, load_problems
+from odearena.catalog import BackendRef, find_backends, load_problems
 from odearena.fitting.optimizer import Optimizer
 from odearena.frameworks import runtime
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task, default_backends, suits
@@ -37,9 +38,10 @@ class Plan:
         self.parts = tuple(dict.fromkeys(parts))
         self.problems: dict[str, Problem] = {}
         self._pairs: list[tuple[Part, Problem, BackendRef]] = []
+        load = cache(lambda asked: load_problems([asked]))
         for part in self.parts:
             asked = [ref for ref in find_backends(part.backends) if ref.name not in part.without]
-            for loaded in load_problems(part.problems):
+            for loaded in load_problems(each for one in part.problems for each in load(one)):
                 problem = self.problems.setdefault(loaded.name, loaded)
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
         self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
@@ -73,7 +75,7 @@ class Plan:
     ) -> Iterator[Task]:
         # A network that was not asked for by name enters only where it has something to show.
         unasked = ref.is_network and (not part.backends or "all" in part.backends)
-        unasked &= ref.name not in part.backends and ref.file.parent == builtin_folder("backends")
+        unasked &= ref.name not in part.backends and ref.is_builtin
         tols = part.tols
         if ref.is_network:  # it has no tolerance to sweep
             tols = (DEFAULT_TOL,) if DEFAULT_TOL in tols else tols[:1]
@@ -91,7 +93,7 @@ class Plan:
         backends = [ref.load() for ref in self.backends]
         return provenance(module for each in backends for module in runtime.modules_of(each)) | {
             "command": command,
-            "options": asdict(options) | {"parts": [asdict(part) for part in self.parts]},
+            "options": asdict(options) | {"parts": [_describe_part(part) for part in self.parts]},
             "problems": {name: _describe(problem) for name, problem in self.problems.items()},
             "backends": {
                 each.name: {
@@ -111,13 +113,18 @@ def _devices(backend: BackendRef, options: Options) -> list[str]:
     return ["cpu", "gpu"] if framework != "numpy" and find_gpu(framework).present else ["cpu"]
 
 
+def _describe_part(part: Part) -> dict[str, Any]:
+    names = tuple(each if isinstance(each, str) else each.name for each in part.problems)
+    return asdict(replace(part, problems=names))
+
+
 def _describe(problem: Problem) -> dict[str, Any]:
     fitted = problem.parameters if problem.has_optimum else ()  # others may be thousands
     return {
         "description": problem.description,
         "digest": problem.digest(),
         "parameters": [asdict(parameter) for parameter in fitted],
-        "scored": problem.model.scored if fitted else (),
+        "scored": tuple(problem.scores) if fitted else (),
         "readings": problem.reading_count,
         "stiff": problem.stiff,
         "notes": problem.notes,

@@ -77,6 +77,11 @@ class Child:
         with suppress(OSError):  # that it has died is found out by listening
             os.write(self._process.stdin.fileno(), f"{line}\n".encode())
 
+    def ask_to_end(self, patience: float) -> None:
+        """So that it can end what it has started in sessions of their own."""
+        self._process.terminate()
+        self.ending(patience)
+
     def ending(self, patience: float = 5) -> str:
         """How the process ended, given that long to do so."""
         with suppress(subprocess.TimeoutExpired):

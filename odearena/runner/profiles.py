@@ -6,6 +6,7 @@ from functools import partial
 
 from odearena.catalog import builtin_problems
 from odearena.measure.cell import CORE_PROBLEMS, DEFAULT_TOL
+from odearena.model.problem import Problem
 from odearena.results.measurement import MEASURES
 
 SWEEP = tuple(float(f"1e-{digits}") for digits in range(3, 11))
@@ -16,7 +17,7 @@ FINEST_FLOAT32 = 1e-7  # about its rounding; a sweep stops there
 class Part:
     """Every combination of these. A flag that is given takes the place of its field."""
 
-    problems: tuple[str, ...]
+    problems: tuple[str | Problem, ...]
     backends: tuple[str, ...] = ()  # none: each problem's default ones
     measures: tuple[str, ...] = MEASURES
     tols: tuple[float, ...] = (DEFAULT_TOL,)

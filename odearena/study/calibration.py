@@ -12,11 +12,16 @@ from odearena.errors import InputError
 from odearena.fitting.search import Fit
 from odearena.measure.cell import Cell
 from odearena.measure.single_fit import Fitter, failure
-from odearena.measure.trajectory import outputs_of, solved
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.reference.simulate import generator, noiseless, with_noise
-from odearena.study.estimate import Estimate, Spread, bootstrap, from_standard_errors, grid
+from odearena.study.estimate import (
+    Estimate,
+    Spread,
+    bootstrap,
+    from_standard_errors,
+    outputs_on_grid,
+)
 from odearena.study.request import Findings, Request
 
 LEVELS = (0.5, 0.8, 0.9, 0.95)
@@ -40,7 +45,7 @@ def calibration_study(
     plan = clean.simulation
     if not np.any(plan.noise) and not plan.relative_noise.any():
         raise InputError(f"{clean.name}: [simulate] noise: is 0, so there is nothing to calibrate")
-    true_outputs = outputs_of(clean, grid(clean), solved(clean, clean.truth), clean.truth)
+    true_outputs = outputs_on_grid(clean, clean.truth)
 
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for cell in request.cells:
@@ -128,8 +133,8 @@ def _lost(cell: Cell, error: Exception) -> _Result:
 
 def _worse_than_truth(fit: Fit, problem: Problem, clean: Problem) -> bool:
     """Which no least-squares optimum is."""
-    noise = (problem.experiments[0].readings - clean.experiments[0].readings) / problem.model.sigmas
-    return bool(fit.loss > np.mean(noise[problem.weights > 0] ** 2))
+    squares = problem.weights * problem.model.misfits(clean.readings, problem.readings) ** 2
+    return bool(fit.loss > np.mean(squares[problem.weights > 0]))
 
 
 def _rows(
@@ -139,9 +144,9 @@ def _rows(
     model, truths = problem.model, problem.scored(problem.truth)
     scored = [each.scored for each in estimates.values()]
     outputs = [each.outputs for each in estimates.values()]
-    whole = "whole trajectory" if "trajectory" in model.scored else "trajectory"
+    whole = "whole trajectory" if "trajectory" in problem.scores else "trajectory"
     parts: list[tuple[str, list[Spread], Array, Any]] = [
-        *((name, scored, truths, [k]) for k, name in enumerate(model.scored)),
+        *((name, scored, truths, [k]) for k, name in enumerate(problem.scores)),
         # The start is left out: a solver is handed it.
         *(
             (f"{name}(t)", outputs, true_outputs, np.s_[1:, k])

@@ -10,10 +10,10 @@ import pandas as pd
 
 from odearena.errors import NoReferenceError
 from odearena.measure.single_fit import failure
-from odearena.measure.trajectory import outputs_of, solved
 from odearena.model.arrays import Array
+from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
-from odearena.study.estimate import Ensemble, bootstrap, grid
+from odearena.study.estimate import Ensemble, bootstrap, grid, outputs_on_grid
 from odearena.study.request import Findings, Request
 
 LEVEL = 0.95
@@ -43,7 +43,13 @@ def ensemble_study(request: Request, members: int) -> Findings:
         request.interruption.pass_on()
 
     tables = {name: pd.DataFrame(found) for name, found in rows.items()}
-    tables["summary"] = tables["summary"].reindex(columns=[*_SUMMARY[:2], "members", *_SUMMARY[2:]])
+    columns = [
+        *_SUMMARY[:2],
+        "members",
+        *["validation_rmse"] * bool(problem.held_out),
+        *_SUMMARY[2:],
+    ]
+    tables["summary"] = tables["summary"].reindex(columns=columns)
     tables["readings"] = _readings(problem)
     shown = {"summary": "The ensembles", "intervals": f"{LEVEL:.0%} intervals"}
     return Findings(tables, shown, ["An unidentifiable quantity gets no interval."])
@@ -53,24 +59,26 @@ def _rows(
     problem: Problem, ensemble: Ensemble, truth: Array
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each with the name of its table."""
-    model, scored, outputs = problem.model, ensemble.estimate.scored, ensemble.estimate.outputs
+    scored, outputs = ensemble.estimate.scored, ensemble.estimate.outputs
 
     def interval(centre: Any, half: Any, truth: Any) -> dict[str, Any]:
         return {"estimate": centre, "lower": centre - half, "upper": centre + half, "truth": truth}
 
     halves, truths = scored.half_width(LEVEL), problem.scored(problem.truth)
-    for k, name in enumerate(model.scored):
+    for k, name in enumerate(problem.scores):
         row = interval(scored.centre[k], halves[k], truths[k])
         yield "intervals", {"quantity": name, **row, "sd": scored.sd[k]}
-    times, halves = grid(problem).times, outputs.half_width(LEVEL)
+    points = [(each, time) for each in grid(problem) for time in each.times]
+    halves = outputs.half_width(LEVEL)
     for at in np.ndindex(outputs.centre.shape):
         row = interval(outputs.centre[at], halves[at], truth[at])
-        yield "trajectory", {"column": model.columns[at[1]], "time": times[at[0]], **row}
+        experiment, time = points[at[0]]
+        yield "trajectory", {"column": _label(problem, experiment, at[1]), "time": time, **row}
     for number, member in enumerate(ensemble.members, start=1):
         if isinstance(member, str):
             yield "members", {"member": number, "reason": member}
             continue
-        values = dict(zip(model.scored, problem.scored(member.parameters), strict=True))
+        values = dict(zip(problem.scores, problem.scored(member.parameters), strict=True))
         for name, value in (problem.named(member.parameters) | values).items():
             yield (
                 "members",
@@ -78,21 +86,25 @@ def _rows(
             )
 
 
+def _label(problem: Problem, experiment: Experiment, column: int) -> str:
+    name = problem.model.columns[column]
+    return f"{name}[{experiment.name}]" if len(problem.experiments) > 1 else name
+
+
 def _true_outputs(problem: Problem) -> Array:
-    dense, truth = grid(problem), problem.truth
-    if np.isfinite(truth).all():
+    if np.isfinite(problem.truth).all():
         with suppress(NoReferenceError):
-            return outputs_of(problem, dense, solved(problem, truth), truth)
-    return np.full(dense.readings.shape, np.nan)
+            return outputs_on_grid(problem, problem.truth)
+    return np.full(np.concatenate([each.readings for each in grid(problem)]).shape, np.nan)
 
 
 def _readings(problem: Problem) -> pd.DataFrame:
-    (experiment,) = problem.experiments
-    rows, columns = np.nonzero(experiment.weights)
     return pd.DataFrame(
         {
-            "column": np.array(problem.model.columns)[columns],
-            "time": experiment.times[experiment.rows[rows]],
-            "reading": experiment.readings[rows, columns],
+            "column": _label(problem, e, k),
+            "time": e.times[e.rows[row]],
+            "reading": e.readings[row, k],
         }
+        for e in problem.experiments
+        for row, k in np.argwhere(e.weights)
     )

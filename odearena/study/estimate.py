@@ -44,24 +44,27 @@ class Ensemble:
     members: list[Fit | str]  # for one that failed, the reason
 
 
-def grid(problem: Problem) -> Experiment:
-    return resampled(problem.experiments[0], _POINTS)
+def grid(problem: Problem) -> list[Experiment]:
+    return [resampled(each, _POINTS) for each in problem.experiments]
 
 
-def outputs_on_grid(problem: Problem, fit: Fit) -> Array:
-    states = fit.states if isinstance(fit, NetworkFit) else solved(problem, fit.parameters)
-    return outputs_of(problem, grid(problem), states, fit.parameters)
+def outputs_on_grid(problem: Problem, fit: Fit | Array) -> Array:
+    """Of a fit, or of the model at these parameters. The runs' rows are one below the other."""
+    p = fit.parameters if isinstance(fit, Fit) else fit
+    states = fit.states if isinstance(fit, NetworkFit) else solved(problem, p)
+    return np.concatenate([outputs_of(problem, each, states, p) for each in grid(problem)])
 
 
 def from_standard_errors(problem: Problem, fit: Fit) -> Estimate:
-    p, model = fit.parameters, problem.model
+    p = fit.parameters
     solver = ReferenceSolver(problem, p)
     identifiability = Identifiability(problem, p, solver.solve(p, max(_RTOL, solver.rtol)))
     if identifiability.freedom < 1:
         raise SolverError("there are no more readings than parameters, so no noise level")
     errors = identifiability.standard_errors()
-    scored = np.array([errors.get(name, np.nan) for name in model.scored])
-    outputs, slopes = solver.outputs_and_slopes(grid(problem), p, _RTOL)
+    scored = np.array([errors.get(name, np.nan) for name in problem.scores])
+    by_run = [solver.outputs_and_slopes(each, p, _RTOL) for each in grid(problem)]
+    outputs, slopes = map(np.concatenate, zip(*by_run, strict=True))
     spreads = identifiability.spreads(slopes.reshape(-1, len(p))).reshape(outputs.shape)
     freedom = identifiability.freedom
     return Estimate(Spread(problem.scored(p), scored, freedom), Spread(outputs, spreads, freedom))
@@ -69,10 +72,7 @@ def from_standard_errors(problem: Problem, fit: Fit) -> Estimate:
 
 def bootstrap(fitter: Fitter, problem: Problem, count: int, rng: np.random.Generator) -> Ensemble:
     """Each member weights the rows by how often it drew them, so nothing is compiled again."""
-    (experiment,) = problem.experiments
-    rows = len(experiment.rows)
-    draws = rng.multinomial(rows, np.full(rows, 1 / rows), size=count)
-    weights = draws[:, :, None] * experiment.weights
+    weights = _draws(problem, count, rng)[:, :, None] * problem.weights
     members: list[Fit | str]
     if fitter.cell.backend.is_network:
         trained = fitter.entrant.fit_together(fitter.objective, weights)
@@ -82,9 +82,7 @@ def bootstrap(fitter: Fitter, problem: Problem, count: int, rng: np.random.Gener
         )
     else:
         centre = fitter.refit(problem)
-        variants = (
-            replace(problem, experiments=(replace(experiment, weights=w),)) for w in weights
-        )
+        variants = (problem.with_data(weights=w) for w in weights)
         members = [_member(fitter, variant, centre.parameters) for variant in variants]
     fitter.objective.check_placement()
 
@@ -99,6 +97,18 @@ def bootstrap(fitter: Fitter, problem: Problem, count: int, rng: np.random.Gener
         Spread(outputs_on_grid(problem, centre), outputs, len(fits) - 1),
     )
     return Ensemble(estimate, centre, members)
+
+
+def _draws(problem: Problem, count: int, rng: np.random.Generator) -> Array:
+    """Within each run if they have parameters of their own, which would else be left without data.
+
+    There, n − 1 of n rows are drawn and scaled up, or a short run would vary too little.
+    """
+    if not problem.fitted:
+        rows = len(problem.weights)
+        return rng.multinomial(rows, np.full(rows, 1 / rows), size=count).astype(float)
+    sizes = [(len(each.rows), max(len(each.rows) - 1, 1)) for each in problem.experiments]
+    return np.hstack([n / m * rng.multinomial(m, np.full(n, 1 / n), size=count) for n, m in sizes])
 
 
 def _member(fitter: Fitter, problem: Problem, start: Array) -> Fit | str:

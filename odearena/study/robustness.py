@@ -75,21 +75,25 @@ def _varied(problem: Problem, point: Mapping[str, float]) -> Problem:
         for name, node in zip(model.states, model.initial_nodes, strict=True)
     )
     parameters = tuple(replace(p, truth=point.get(p.name, p.truth)) for p in model.parameters)
+    fitted = tuple(  # one that each run has of its own is varied in all of them
+        replace(p, truth=point.get(p.name.rpartition("[")[0] if p.each else p.name, p.truth))
+        for p in problem.fitted
+    )
     ours = set(point) - {*model.states, *(each.name for each in parameters)}
     if "noise" in ours:
         level = np.full(len(model.columns), point["noise"])
         plan = replace(plan, noise=level, relative_noise=0 * level)
     if "readings" in ours:
         count = int(point["readings"])
-        if plan.count is not None and count <= len(plan.times):
+        if plan.count is not None and count <= len(plan.designs[0].times):
             plan = replace(plan, count=count)
         else:
-            times = np.linspace(plan.times.min(), plan.times.max(), count)
-            plan = replace(
-                plan, times=times, blanks=np.zeros((count, len(model.columns))), count=None
+            even = (
+                e.at_times(np.linspace(e.times.min(), e.times.max(), count)) for e in plan.designs
             )
+            plan = replace(plan, designs=tuple(even), count=None)
     model = replace(model, nodes=tuple(graph.nodes), initial_nodes=initial, parameters=parameters)
-    return replace(problem, model=model, simulation=plan)
+    return replace(problem, model=model, simulation=plan, fitted=fitted)
 
 
 def _identifiable(problem: Problem) -> list[str]:
@@ -103,7 +107,7 @@ def _identifiable(problem: Problem) -> list[str]:
     if there.groups():  # where k = m, the product k m fixes k + m to first order, and only there
         nearby = problem.truth * np.linspace(0.99, 1.01, len(problem.truth))
         known = known & at(nearby).identifiable_scores()
-    return list(compress(problem.model.scored, known))
+    return list(compress(problem.scores, known))
 
 
 def _row(problem: Problem, answer: Answer, counted: list[str]) -> dict[str, Any]:
@@ -111,7 +115,7 @@ def _row(problem: Problem, answer: Answer, counted: list[str]) -> dict[str, Any]
     sizes = np.where(truths != 0, np.abs(truths), np.abs(problem.scored(problem.guess)))
     errors = {
         f"{name} error": abs(answer.scored.get(name, np.nan) - truth) / (size or 1.0)
-        for name, truth, size in zip(problem.model.scored, truths, sizes, strict=True)
+        for name, truth, size in zip(problem.scores, truths, sizes, strict=True)
         if name in counted
     }
     if answer.backend == small_angle.REF.name and answer.status == "inaccurate":

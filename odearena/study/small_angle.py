@@ -21,8 +21,8 @@ _STEP = 1e-6  # the closed form is exact, so a difference has only rounding to f
 
 def applies(problem: Problem) -> bool:
     """To an unforced model that rests at the zero state, and is not linear already."""
-    model, p = problem.model, problem.guess
-    if Graph(model.nodes).depends_on(model.rate_nodes) & {"t", "u"}:
+    model, p = problem.model, problem.experiments[0].own(problem.guess)
+    if Graph(model.nodes).depends_on(model.rate_nodes) & {"t", "u"} or model.events:
         return False
     rate = Linearised(model, model.rate_nodes, "y, p")
     (at_rest, slopes), (_, elsewhere) = (rate(np.full(len(model.states), y), p) for y in (0.0, 0.7))

@@ -1,0 +1,316 @@
+"""Declares a Modelica model's states and variables in a problem's scope."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from odearena.errors import InputError, one_line, suggest
+from odearena.model.arrays import Indices
+from odearena.model.graph import Graph
+from odearena.readers import limits
+from odearena.readers.modelica.flat import Flat, Tree, flatten
+from odearena.readers.modelica.sorting import Equation, solved, substituted
+from odearena.readers.modelica.translate import Translator
+from odearena.readers.scope import Scope, entry_names
+from odearena.readers.section import Section
+
+
+def declare_modelica(root: Section, scope: Scope) -> tuple[dict[str, tuple[int, int]], list[str]]:
+    """Gives each state's initial value and rate, and notes. Parameters and inputs come before."""
+    flat = flatten(root.table("model"))
+    try:
+        found = _Importer(root, scope, flat).states()
+    except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+        raise InputError(
+            f"{flat.file}: has a construct that is not supported ({one_line(error)})"
+        ) from None
+    asserts = len(flat.tree["assert_equations"])
+    return found, [f"{flat.file}: its {asserts} assertion(s) are not checked"] * bool(asserts)
+
+
+class _Importer:
+    """It works in a graph of its own, where y holds every variable and `seed` their derivatives."""
+
+    def __init__(self, root: Section, scope: Scope, flat: Flat) -> None:
+        self._root, self._scope, self._flat, self._graph = root, scope, flat, Graph()
+        self._declared: dict[str, Tree] = flat.tree["variables"]
+        self._values: dict[str, Indices] = {"time": np.array(self._graph.variable("t"))}
+        self._labels: dict[int, str] = {}  # of the variables' entries
+        self._derivatives: dict[int, int] = {}
+        self._outside: dict[int, int] = {}  # the scope's node for each placeholder
+        self._translate = Translator(flat, self._graph, self._variable, self._derivative)
+
+    def states(self) -> dict[str, tuple[int, int]]:
+        flat, graph = self._flat, self._graph
+        self._refuse_events()
+        self._check_names()
+        for name in self._declared:
+            self._variable(name)
+        equations = list(self._equations(""))
+        states = sorted(self._derivatives)
+        if not 0 < len(states) <= limits.STATES:
+            raise flat.error(
+                None, f"it has {len(states):,} states, and should have 1 to {limits.STATES:,}"
+            )
+        unknowns = {n: label for n, label in self._labels.items() if n not in self._derivatives}
+        unknowns |= {self._derivatives[node]: f"der({self._labels[node]})" for node in states}
+        values = solved(flat, graph, equations, unknowns)
+        if lost := [label for node, label in unknowns.items() if node not in values]:
+            raise flat.error(None, f"no equation decides {', '.join(lost[:8])}")
+        for node, source in self._translate.relations:
+            if "y" in graph.depends_on(substituted(graph, [node], values)):
+                raise flat.error(
+                    source,
+                    "a comparison on the state is a state event, which is not supported; write "
+                    "noEvent(...) around it to have it taken as a plain switch",
+                )
+        starts = self._starts(states, values)
+        self._outside |= {node: self._scope.graph.variable("y", k) for k, node in enumerate(states)}
+        for name, declared in self._declared.items():
+            nodes = (
+                substituted(graph, self._values[name].ravel().tolist(), values)
+                if name in self._values
+                else []
+            )
+            for label, node in zip(
+                self._entries(name, declared), self._copied(nodes), strict=False
+            ):
+                if label not in self._scope.nodes and "'" not in label:
+                    self._scope.declare(self._root.table("model"), label, node)
+        rates = self._copied([values[self._derivatives[node]] for node in states])
+        pairs = zip(self._copied(starts), rates, strict=True)
+        return dict(zip((self._labels[node] for node in states), pairs, strict=True))
+
+    def _refuse_events(self) -> None:
+        flat = self._flat
+        if chains := flat.tree["when_chains"]:
+            raise flat.error(
+                chains,
+                "a when-clause (a state event, or reinit) is not supported; for jumps at known "
+                "times, use [events] in the problem file",
+            )
+        if flat.tree["initial_algorithms"]:
+            raise flat.error(
+                flat.tree["initial_algorithms"], "an initial algorithm is not supported"
+            )
+
+    def _check_names(self) -> None:
+        """What the problem file sets must be the model's to set, or be used in the file itself."""
+        root = self._root
+        kinds: dict[str, str] = {}
+        for name, declared in self._declared.items():
+            kinds |= dict.fromkeys([name, *self._entries(name, declared)], self._kind(name))
+        structural = set(
+            re.findall(
+                r"[\w.]+",
+                str(
+                    [
+                        e["references"]
+                        for e in self._flat.tree.get("parameter_branch_selections", [])
+                    ]
+                ),
+            )
+        )
+        for table, settable in (("parameters", ("parameter", "input")), ("inputs", ("input",))):
+            section = root.table(table)
+            elsewhere = repr(
+                {
+                    k: v
+                    for k, v in root.entries.items()
+                    if k not in ("description", "model", "score", "data", table)
+                }
+            )
+            valid = [name for name, kind in kinds.items() if kind in settable]
+            for name in section:
+                if name in structural and name in kinds:
+                    raise section.error(
+                        name, f"it decides the shape of the model; set it in {self._flat.file}"
+                    )
+                if name in kinds and name not in valid:
+                    raise section.error(
+                        name,
+                        f"in {self._flat.file} it is a {kinds[name]}, which cannot be set here",
+                    )
+                used = "<function" in elsewhere or re.search(
+                    rf"(?<![\w.]){re.escape(name)}(?!\w)", elsewhere
+                )
+                if name not in kinds and not used:
+                    raise section.error(
+                        name, f"{self._flat.file} has no such {settable[0]}; {suggest(name, valid)}"
+                    )
+
+    def _kind(self, name: str) -> str:
+        declared = self._declared[name]
+        for kind in ("Parameter", "Constant"):
+            if kind in declared["variability"]:
+                return kind.lower()
+        top = re.split(r"[.\[]", name)[0] in self._flat.tree["top_level_input_components"]
+        return "input" if top and "Input" in declared["causality"] else "variable"
+
+    def _entries(self, name: str, declared: Tree) -> list[str]:
+        if math.prod(declared["dims"]) > 10 * limits.STATES:
+            raise self._flat.error(
+                declared, f"{name} is too large; the limit is {limits.STATES:,} states"
+            )
+        return entry_names(name, tuple(declared["dims"]), first=1)
+
+    def _variable(self, name: str) -> Indices:
+        if name not in self._values:
+            if name in (ordinals := self._flat.tree["enum_literal_ordinals"]):
+                return np.array(self._graph.constant(ordinals[name]))
+            if name not in self._declared:
+                return self._gathered(name)
+            if self._flat.tree["variable_type_names"].get(name) == "String":
+                return np.array(self._graph.constant(0))
+            self._values[name] = self._made(name, self._declared[name])
+        return self._values[name]
+
+    def _gathered(self, name: str) -> Indices:
+        """An entry that is named with its index, as x[2]."""
+        whole, _, index = name.removesuffix("]").rpartition("[")
+        if whole not in self._declared:
+            raise self._flat.error(
+                None, f"{name} is a record or a slice of components, which is not supported"
+            )
+        return np.array(self._variable(whole)[tuple(int(k) - 1 for k in index.split(","))])
+
+    def _made(self, name: str, declared: Tree) -> Indices:
+        graph, shape, kind = self._graph, tuple(declared["dims"]), self._kind(name)
+        labels = self._entries(name, declared)
+        if kind == "variable":
+            nodes = [graph.variable("y", len(self._labels) + k) for k in range(len(labels))]
+            self._labels |= zip(nodes, labels, strict=True)
+            return np.array(nodes, dtype=np.intp).reshape(shape)
+        given = self._given(name, labels, shape)
+        if len(given) < len(labels) and kind == "input" and not declared["binding"]:
+            missing = next(label for k, label in enumerate(labels) if k not in given)
+            raise self._root.error(
+                "inputs",
+                f"the input {missing!r} of {self._flat.file} needs a column or an expression",
+            )
+        if len(given) < len(labels) and declared["fixed"] is False:
+            raise self._flat.error(
+                declared, f"{name} has fixed = false, which is not supported; give it a guess"
+            )
+        values = (
+            np.zeros(shape, dtype=np.intp) if len(given) == len(labels) else self._default(declared)
+        )
+        for k, outer in given.items():
+            number = self._scope.graph.value(outer)
+            node = (
+                graph.variable("p", len(self._outside))
+                if number is None
+                else graph.constant(number)
+            )
+            values.flat[k] = node
+            self._outside |= {node: outer} if number is None else {}
+        return values
+
+    def _given(self, name: str, labels: list[str], shape: tuple[int, ...]) -> dict[int, int]:
+        scope = self._scope
+        if name not in scope.nodes:
+            return {k: scope.nodes[label] for k, label in enumerate(labels) if label in scope.nodes}
+        if scope.graph.shape(scope.nodes[name]) not in ((), shape):
+            raise self._root.table("parameters").error(name, f"should have the shape {shape}")
+        return dict(enumerate(scope.graph.entries(scope.graph.broadcast(scope.nodes[name], shape))))
+
+    def _default(self, declared: Tree, key: str = "binding") -> Indices:
+        tree = declared[key] or declared["start"]
+        value = self._translate.value(tree, {}) if tree else np.array(self._graph.constant(0))
+        return np.broadcast_to(value, declared["dims"]).copy()
+
+    def _derivative(self, node: int) -> int | None:
+        if node not in self._labels:
+            return self._graph.constant(0) if self._graph.value(node) is not None else None
+        position = int(self._graph.nodes[node].value)
+        return self._derivatives.setdefault(node, self._graph.variable("seed", position))
+
+    def _equations(self, prefix: str) -> Iterator[Equation]:
+        tree, translate = self._flat.tree, self._translate
+        found: list[tuple[Indices, Tree]] = []
+        listed = dict(enumerate(tree[f"{prefix}equations"]))
+        for family in tree[f"{prefix}structured_equations"]:
+            if not family["interiors_materialized"]:  # a long loop is given only by its body
+                binders = family["domain"]["binders"]
+                points = list(
+                    product(
+                        *(
+                            range(b["lower"], b["upper"] + np.sign(b["step"]), b["step"])
+                            for b in binders
+                        )
+                    )
+                )
+                for k in range(len(points) * family["equations_per_point"]):
+                    del listed[family["first_equation_index"] + k]
+                for point, body in product(points, family["template"]["body"]):
+                    names = {
+                        b["display_name"]: np.array(self._graph.constant(k))
+                        for b, k in zip(binders, point, strict=True)
+                    }
+                    found.append((translate.value(body, names), body))
+        found += [(translate.value(each["residual"], {}), each) for each in listed.values()]
+        for name, declared in () if prefix else self._declared.items():
+            if declared["binding"] and self._kind(name) == "variable":
+                found.append(
+                    (
+                        translate.each("subtract", self._variable(name), self._default(declared)),
+                        declared,
+                    )
+                )
+        for algorithm in () if prefix else tree["algorithms"]:
+            outputs = list(dict.fromkeys(each["name"] for each in algorithm["outputs"]))
+            after = translate.run(
+                algorithm["statements"],
+                {n: self._default(self._declared[n], "start") for n in outputs},
+            )
+            found += [
+                (translate.each("subtract", self._variable(n), after[n]), algorithm)
+                for n in outputs
+            ]
+        return (Equation(int(node), source) for nodes, source in found for node in nodes.flat)
+
+    def _starts(self, states: list[int], values: dict[int, int]) -> list[int]:
+        """From the initial equations, and where they leave a state open, from its start value."""
+        graph = self._graph
+        starts: dict[int, int] = {}
+        fixed: set[int] = set()
+        for name, declared in self._declared.items():
+            if self._kind(name) == "variable" and name in self._values:
+                nodes = self._values[name].ravel().tolist()
+                starts |= zip(nodes, self._default(declared, "start").ravel().tolist(), strict=True)
+                fixed |= (
+                    set(nodes)
+                    if declared["fixed"] in (True, [True] * len(nodes), [True])
+                    else set()
+                )
+        equations = list(self._equations("initial_"))
+        equations += [
+            Equation(graph.apply("subtract", n, starts[n]), None)
+            for n in sorted(fixed - set(states))
+        ]
+        explicit = [
+            e._replace(residual=substituted(graph, [e.residual], values)[0]) for e in equations
+        ]
+        free = {node: self._labels[node] for node in states if node not in fixed}
+        decided = solved(self._flat, graph, explicit, free) if explicit else {}
+        rest = {node: starts[node] for node in states if node not in decided}
+        return substituted(graph, [decided.get(node, node) for node in states], rest)
+
+    def _copied(self, roots: list[int]) -> list[int]:
+        """In the scope's graph."""
+        outer, copies = self._scope.graph, self._outside
+        for node in self._graph.needed(roots):
+            if node not in copies:
+                op, args, value, *_ = self._graph.nodes[node]
+                if args:
+                    copies[node] = outer.apply(op, *(copies[arg] for arg in args))
+                else:
+                    copies[node] = (
+                        outer.constant(value)
+                        if op == "constant"
+                        else outer.variable({"t": "t"}[op])
+                    )
+        return [copies[root] for root in roots]

@@ -1,0 +1,85 @@
+"""[observe]: each column's model, and its noise."""
+
+from typing import NamedTuple
+
+from odearena.model.noise import Noise
+from odearena.readers.expression import ExpressionError, names_in, parse
+from odearena.readers.scope import Scope
+from odearena.readers.section import Section
+
+
+class Observation(NamedTuple):
+    output: int
+    residual: int
+    noise: Noise
+    by_columns: (
+        Section | None
+    )  # its entry, if sigma needs other columns. That goes into the weights
+    missing: tuple[float, ...]  # readings that stand for none
+
+
+def read_observation(root: Section, column: str, k: int, scope: Scope) -> Observation:
+    graph, observe = scope.graph, root.table("observe")
+    reading, by_columns, missing = graph.variable("readings", k), None, []
+    if observe.is_table(column):
+        entry = observe.table(column)
+        entry.allow("model", "sigma", "transform", "period", "missing")
+        output = scope.expression(entry, "model", ())
+        sigma = _sigma(root, entry, reading, scope) if "sigma" in entry else graph.constant(1)
+        by_columns = entry if sigma is None else None
+        log = "transform" in entry and entry.choice("transform", ("log", "none")) == "log"
+        noise = Noise(graph.constant(1) if sigma is None else sigma, log, _period(entry, scope))
+        missing = entry.numbers("missing").ravel().tolist() if "missing" in entry else []
+        if noise.log and noise.period:
+            raise entry.error("period", 'cannot go with transform = "log"')
+    else:
+        output, noise = scope.expression(observe, column, ()), Noise(graph.constant(1))
+    # In a gap the output need not be finite (the log of a concentration at t = 0).
+    zero = graph.constant(0)
+    present = graph.apply("less", zero, graph.variable("weights", k))
+    residual = graph.apply("where", present, noise.residual(graph, output, reading), zero)
+    return Observation(output, residual, noise, by_columns, tuple(missing))
+
+
+def _sigma(root: Section, entry: Section, reading: int, scope: Scope) -> int | None:
+    """None if it needs more of the data than the reading."""
+    graph, column = scope.graph, entry.path[-1]
+    given = entry.get(
+        "sigma", (int, float, str, dict), 'a number, or an expression such as "0.1*reading"'
+    )
+    if isinstance(given, dict):
+        scope.value(entry, "sigma")
+        return None
+    if isinstance(given, str):
+        own = {"reading": reading, column: reading}
+        others = [name for name in names_in(given) if name not in (*own, "pi")]
+        in_data = {*root.table("observe"), *root.table("columns")}
+        for name in others:
+            modelled = name in scope.nodes and graph.depends_on([scope.nodes[name]]) & {"y", "p"}
+            if modelled and name not in in_data:
+                cause = (
+                    "sigma can use the reading, columns and constants, but nothing that is fitted"
+                )
+                raise entry.error("sigma", f"{name!r} belongs to the model; {cause}")
+        if any(
+            name not in scope.nodes or graph.value(scope.nodes[name]) is None for name in others
+        ):
+            return None
+        try:
+            node = parse(given, graph, scope.nodes | own)
+        except ExpressionError as error:
+            raise entry.error("sigma", f"in {given!r:.80}: {error}") from None
+    else:
+        node = graph.constant(entry.number("sigma"))
+    if (value := graph.value(node)) is not None and value <= 0:
+        raise entry.error("sigma", f"should be above 0, not {value:g}")
+    return node
+
+
+def _period(entry: Section, scope: Scope) -> float | None:
+    if "period" not in entry:
+        return None
+    period = scope.graph.value(scope.expression(entry, "period", ()))
+    if period is None or period <= 0:
+        raise entry.error("period", 'should be a constant above 0, such as "2*pi" or 360')
+    return period

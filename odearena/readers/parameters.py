@@ -1,0 +1,123 @@
+"""[parameters]: constants, and what is fitted."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from odearena.model.arrays import Array, Indices
+from odearena.model.graph import Shape
+from odearena.model.problem import Parameter
+from odearena.readers.feeds import Column
+from odearena.readers.overrides import Overrides
+from odearena.readers.scope import Scope, entry_names
+from odearena.readers.section import Section
+
+MIXED_EFFECTS = "mixed effects are not supported; with each = true, every run gets its own value"
+_RANDOM = ("random", "mixed", "omega", "eta", "sd", "variance", "distribution", "population", "iiv")
+_WANTED = "a number, or a table such as { guess = 1 }"
+
+
+class Parameters:
+    """Declares them. An array's entries are named from `first` on."""
+
+    def __init__(
+        self, section: Section, scope: Scope, runs: Mapping[str, Overrides], first: int
+    ) -> None:
+        self.fitted: list[Parameter] = []
+        self._by_run: dict[tuple[str, int], Parameter] = {}
+        self._first = first
+        for name in section:
+            own = {run: each.parameters for run, each in runs.items() if name in each.parameters}
+            if _is_fitted(section, name):
+                node = scope.graph.variable(
+                    "p", len(self.fitted), self._add(section.table(name), own)
+                )
+            else:
+                node = _constant(section, name, scope, own)
+            scope.declare(section, name, node)
+        if not self.fitted:
+            raise section.error(None, "nothing is fitted; give a parameter as name = { guess = 1 }")
+
+    def across(self, runs: Sequence[str]) -> tuple[tuple[Parameter, ...], list[Indices | None]]:
+        """A problem's parameters, unless they are the model's, and each run's places in them."""
+        if not any(each.each for each in self.fitted):
+            return (), [None] * len(runs)
+        found: list[Parameter] = []
+        places = np.zeros((len(runs), len(self.fitted)), dtype=np.intp)
+        for k, shared in enumerate(self.fitted):
+            places[:, k] = len(found) + np.arange(len(runs)) * shared.each
+            own = (self._by_run.get((run, k), shared) for run in runs)
+            named = [replace(e, name=f"{e.name}[{run}]") for e, run in zip(own, runs, strict=True)]
+            found += named if shared.each else [shared]
+        return tuple(found), list(places)
+
+    def _add(self, entry: Section, own: Mapping[str, Section]) -> Shape:
+        name = entry.path[-1]
+        shape, entries = _read_fitted(entry, self._first)
+        for run, section in own.items():
+            if not entries[0].each:
+                raise section.error(name, "is fitted for all runs together; give it each = true")
+            changes = section.table(name, "a table such as { guess = 1 }, since it is fitted")
+            changes.allow("guess", "truth")
+            own_shape, changed = _read_fitted(entry.under(changes), self._first)
+            if own_shape != shape:
+                raise changes.error("guess", f"should have the shape {shape}")
+            self._by_run |= {(run, k): each for k, each in enumerate(changed, len(self.fitted))}
+        self.fitted += entries
+        return shape
+
+
+def _is_fitted(section: Section, name: str) -> bool:
+    given = section.get(name, (int, float, list, dict), _WANTED)
+    return isinstance(given, dict) and "column" not in given
+
+
+def _constant(section: Section, name: str, scope: Scope, own: Mapping[str, Section]) -> int:
+    default = scope.value(section, name)
+    shape = () if isinstance(default, Column) else scope.graph.shape(default)
+    choices: dict[str | None, int | Column] = {None: default}
+    for run, overrides in own.items():
+        if _is_fitted(overrides, name):
+            raise overrides.error(name, "is a constant in [parameters], so it should be a number")
+        choices[run] = scope.value(overrides, name, shape)
+    for key, choice in choices.items():
+        choices[key] = choice._replace(is_covariate=True) if isinstance(choice, Column) else choice
+    return scope.by_run(choices, shape)
+
+
+def _read_fitted(entry: Section, first: int) -> tuple[Shape, list[Parameter]]:
+    entry.refuse(_RANDOM, MIXED_EFFECTS)
+    entry.allow("guess", "truth", "min", "max", "scale", "each")
+    each = "each" in entry and entry.get("each", (bool,), "true or false")
+    guesses = entry.numbers("guess")
+
+    def beside(key: str, default: float) -> Array:
+        given = entry.numbers(key, finite=key == "truth") if key in entry else np.array(default)
+        if given.shape not in ((), guesses.shape):
+            raise entry.error(key, f"has the shape {given.shape}, and guess has {guesses.shape}")
+        return np.broadcast_to(given, guesses.shape)
+
+    columns = (
+        guesses,
+        beside("truth", math.nan),
+        beside("min", -math.inf),
+        beside("max", math.inf),
+    )
+    log = "scale" in entry and entry.choice("scale", ("linear", "log")) == "log"
+    found = []
+    for name, guess, truth, lower, upper in zip(
+        entry_names(entry.path[-1], guesses.shape, first),
+        *(column.ravel().tolist() for column in columns),
+        strict=True,
+    ):
+        if lower >= upper:
+            raise entry.error(None, f"min ({lower:g}) should be below max ({upper:g})")
+        if not lower <= guess <= upper:
+            raise entry.error("guess", f"{guess:g} is outside its bounds, {lower:g} to {upper:g}")
+        if log and guess <= 0:
+            raise entry.error("guess", f'should be above 0 with scale = "log", not {guess:g}')
+        known = truth if "truth" in entry else None
+        found.append(Parameter(name, guess, known, lower, upper, log, each))
+    return guesses.shape, found

@@ -1,0 +1,124 @@
+"""The names that a problem has declared so far, and the graph that they stand in."""
+
+import math
+from collections.abc import Sequence
+from types import FunctionType
+
+import numpy as np
+
+from odearena.model.graph import Graph, Shape
+from odearena.model.schedule import with_inputs
+from odearena.readers.expression import (
+    NAME,
+    QUALIFIED_NAME,
+    ExpressionError,
+    UnknownNameError,
+    parse,
+)
+from odearena.readers.feeds import ByRun, Column, Feed, Steady, for_run
+from odearena.readers.python_file import traced
+from odearena.readers.section import Section
+
+
+class Scope:
+    def __init__(self, definitions: Section, *, qualified_names: bool) -> None:
+        self.graph = Graph()
+        self.definitions = definitions
+        self.nodes: dict[str, int] = {}
+        self.feeds: list[Feed] = []
+        self._homes: dict[str, str] = {}
+        self._pattern = QUALIFIED_NAME if qualified_names else NAME
+
+    def declare(self, section: Section, name: str, node: int) -> None:
+        if not self._pattern.fullmatch(name):
+            raise section.error(name, "a name is letters, digits and _, and starts with no digit")
+        if name in self.nodes:
+            raise section.error(name, f"the name is already taken in [{self._homes[name]}]")
+        self.nodes[name], self._homes[name] = node, section.path[0]
+
+    def feed(self, feeds: Sequence[Feed], shape: Shape = ()) -> int:
+        """New entries of u."""
+        self.feeds += feeds
+        return self.graph.variable("u", len(self.feeds) - len(feeds), shape)
+
+    def by_run(self, choices: ByRun[int | Column], shape: Shape = ()) -> int:
+        """One node for what each run gives its own way. Numbers and columns are just inputs."""
+        graph = self.graph
+        if len(choices) == 1 and isinstance(only := choices[None], int):
+            return only
+        nodes = {r: c for r, c in choices.items() if isinstance(c, int) and graph.values(c) is None}
+
+        def entry(choice: int | Column, k: int) -> float | Column:
+            if isinstance(choice, Column):
+                return choice
+            values = graph.values(choice)
+            return 0.0 if values is None else float(np.broadcast_to(values, shape).flat[k])
+
+        if len(nodes) < len(choices):
+            sizes = range(math.prod(shape))
+            plain = self.feed(
+                [Steady({r: entry(c, k) for r, c in choices.items()}) for k in sizes], shape
+            )
+            nodes = {run: nodes.get(run, plain) for run in choices}
+        chosen, *others = distinct = list(dict.fromkeys(nodes.values()))
+        if others:
+            which = self.feed([Steady({r: float(distinct.index(n)) for r, n in nodes.items()})])
+            for k, node in enumerate(others, 1):
+                chosen = graph.apply(
+                    "where", graph.apply("equal", which, graph.constant(k)), node, chosen
+                )
+        return chosen
+
+    def constant(self, name: str, run: str) -> float | None:
+        """The value that a name has in a run, if it is a number that needs no data."""
+        steady = {
+            k: for_run(f.values, run) for k, f in enumerate(self.feeds) if isinstance(f, Steady)
+        }
+        numbers = {k: value for k, value in steady.items() if not isinstance(value, Column)}
+        known = name in self.nodes
+        return (
+            self.graph.value(with_inputs(self.graph, self.nodes[name], numbers)) if known else None
+        )
+
+    def value(self, section: Section, key: str, shape: Shape | None = None) -> int | Column:
+        """An expression, or { column = "name" }."""
+        if key not in section or not section.is_table(key):
+            return self.expression(section, key, shape)
+        (entry := section.table(key)).allow("column")
+        return Column(entry.text("column"), entry.place("column"))
+
+    def expression(self, section: Section, key: str, shape: Shape | None = None) -> int:
+        """If a shape is given, the value must have it or be one number for all entries."""
+        node = self._node(section, key)
+        if shape is None:
+            return node
+        if (found := self.graph.shape(node)) not in ((), shape):
+            wanted = f"have the shape {shape}" if shape else "be one number"
+            raise section.error(key, f"should {wanted}, but has the shape {found}")
+        return self.graph.broadcast(node, shape)
+
+    def _node(self, section: Section, key: str) -> int:
+        kinds = (str, int, float, list, FunctionType)
+        given = section.get(key, kinds, "a number or an expression in quotes")
+        if not isinstance(given, str | FunctionType):
+            return self.graph.array(section.numbers(key))
+        try:
+            if isinstance(given, str):
+                return parse(given, self.graph, self.nodes)
+            return traced(given, self.graph, self.nodes)
+        except (ExpressionError, ValueError) as error:  # the latter for shapes that do not match
+            if isinstance(error, UnknownNameError) and error.name in self.definitions:
+                cause = (
+                    f"{error.name!r} is used before it is defined; a definition can use only "
+                    "those above it, so none can be circular"
+                )
+                if section.path != self.definitions.path:
+                    cause = f"{error.name!r} is a definition, and those cannot be used here"
+                raise section.error(key, cause) from None
+            where = f"in {given!r:.80}: " if isinstance(given, str) else ""
+            raise section.error(key, f"{where}{error}") from None
+
+
+def entry_names(name: str, shape: Shape, first: int = 0) -> list[str]:
+    indices = (",".join(str(first + k) for k in at) for at in np.ndindex(shape))
+    return [f"{name}[{at}]" if at else name for at in indices]

@@ -1,0 +1,1 @@
+"""Tables of data, as instruments and spreadsheets save them."""

@@ -1,0 +1,151 @@
+"""The wanted cells of the rows below the header, and an account of every line that is no row."""
+
+import csv
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from odearena.errors import InputError
+from odearena.readers.table import cells
+from odearena.readers.table.cells import COMMENT, NUMBER_START, Row
+from odearena.readers.table.header import Header, is_value
+from odearena.readers.table.source import Sheet
+
+_GAPS = (
+    "",
+    "nan",
+    "-nan",
+    "na",
+    "n/a",
+    "#n/a",
+    "#nv",
+    "<na>",
+    "null",
+    "none",
+    ".",
+    "-",
+    "--",
+    "–",
+    "—",
+)
+_SUMMARY = re.compile(r"(?i)\b(totals?|sum|summe|mean|average|avg|median|std|min|max|count)\b")
+
+
+@dataclass
+class Body:
+    name: str
+    texts: dict[str, list[str]]  # by column; a gap is empty
+    lines: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def error(self, column: str, row: int, cause: str) -> InputError:
+        text = self.texts[column][row]
+        return InputError(
+            f"{self.name}, line {self.lines[row]}, column {column!r}: {text!r:.60} {cause}"
+        )
+
+
+def read_body(
+    sheet: Sheet,
+    header: Header,
+    numeric: Mapping[str, int],
+    labels: Mapping[str, int],
+    time: str | None,
+    missing: tuple[str, ...],
+) -> Body:
+    """`numeric` and `labels` give the positions of the columns. `time` is among the first."""
+    body = Body(sheet.name, {name: [] for name in (*numeric, *labels)})
+    # Marks that are numbers are found by their value, later, and never among the times.
+    gaps = {*_GAPS, *(text.casefold() for text in missing if not re.fullmatch(r"[-+.0-9e]+", text))}
+    clock = None if time is None else list(numeric).index(time)
+    skipped: dict[str, list[int]] = {}
+    doubtful: list[tuple[int, InputError]] = []  # a footer, unless more rows follow
+    for line, row in _rows(sheet, header, skipped):
+        texts = [
+            row[k] if k < len(row) and row[k].casefold() not in gaps else ""
+            for k in numeric.values()
+        ]
+        misshapen = _width_complaint(header, row, max(numeric.values()))
+        if not misshapen and not any(texts):
+            continue
+        numeric_looking = any(map(NUMBER_START.match, row if misshapen else texts))
+        dated = not misshapen and re.search(r"\d:\d\d|\d{4}", texts[clock or 0])
+        if row == header.names or not (numeric_looking or dated):
+            skipped.setdefault("hold no number" + " (units?)" * (not body.lines), []).append(line)
+            continue
+        timed = clock is None or any(map(str.isdigit, texts[clock]))
+        if timed and not misshapen:
+            if doubtful and body.lines:
+                raise doubtful[0][1]
+            for above, _ in doubtful:
+                skipped.setdefault("have no time (units?)", []).append(above)
+            doubtful.clear()
+            if len(row) <= max(numeric.values()) and sheet.title is None:
+                skipped.setdefault("", []).append(line)
+            body.lines.append(line)
+            texts += [row[k] if k < len(row) else "" for k in labels.values()]
+            for column, text in zip(body.texts.values(), texts, strict=True):
+                column.append(text)
+            continue
+        cause = misshapen or f"has values but no time in {time!r}"
+        error = InputError(f"{sheet.name}, line {line}: {cause}")
+        worded = row[0] and not is_value(row[0]) if misshapen else texts[clock or 0]
+        if not _SUMMARY.search(" ".join(row)) and (
+            not worded or (misshapen and NUMBER_START.match(row[0]))
+        ):
+            raise error
+        doubtful.append((line, error))
+    if not body.lines:
+        raise doubtful[0][1] if doubtful else InputError(f"{sheet.name}: has no rows of numbers")
+    if doubtful:
+        skipped["follow the table and have no time (totals?)"] = [line for line, _ in doubtful]
+    body.notes += [_account(what, lines) for what, lines in skipped.items()]
+    return body
+
+
+def _account(what: str, lines: list[int]) -> str:
+    where = (
+        f"line {lines[0]}" if len(lines) == 1 else f"{len(lines)} lines, from line {lines[0]} on"
+    )
+    if not what:
+        return f"cells are missing at the end of {where}, and count as gaps"
+    return f"skipped lines that {what}: {where}"
+
+
+def _rows(sheet: Sheet, header: Header, skipped: dict[str, list[int]]) -> Iterator[Row]:
+    first = header.first_data_line
+    lines = sheet.lines[first - 1 :]
+    for k, line in enumerate(lines):
+        if "#" in line or COMMENT.match(line):
+            lines[k] = cells.without_comment(line, header.delimiter)
+            if not lines[k]:
+                skipped.setdefault("are comments", []).append(first + k)
+    if header.delimiter == " ":
+        rows = (Row(number, header.split(line)) for number, line in enumerate(lines, first))
+        yield from (row for row in rows if any(row.cells))
+        return
+    try:
+        for row in cells.delimited(lines, header.delimiter, first):
+            if any(row.cells):
+                yield row
+            first = row.line + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{sheet.name}, from line {first}: {error}; is a quote left open?"
+        ) from None
+
+
+def _width_complaint(header: Header, row: list[str], last_wanted: int) -> str | None:
+    beyond = [cell for cell in row[header.width :] if cell]
+    # A remark beside the table shifts nothing, but a number there may be half of one.
+    if beyond and (header.delimiter == " " or any(map(is_value, beyond))):
+        advice = "does a cell hold the separator, as a decimal comma would?"
+    elif header.delimiter == " " and len(row) < header.width:
+        advice = (
+            "between spaces a gap cannot be seen unless the columns are aligned, so write NaN in it"
+        )
+    elif len(row) == 1 <= last_wanted and re.search(r"[0-9][,;\t]", row[0]):
+        advice = "does it use another separator? Name it in [data] delimiter"
+    else:
+        return None
+    return f"{len(row)} cell(s) for {header.width} columns; {advice}"

@@ -1,0 +1,76 @@
+"""Splits lines into cells."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+# But not a spreadsheet's #N/A or #DIV/0!
+COMMENT = re.compile(r" *(?:#(?!N/A|[A-Z/0]+[!?])|//|% )")
+NUMBER_START = re.compile(r"[(+\-−]? ?[.,]?\d(?!/\D)")
+_TRAILING_COMMENT = re.compile(r"\s+#\s[^\"]*$")
+_ONLY_NUMBERS = re.compile(r"[-+0-9.,eE\s]*")
+_QUOTED = r'"[^"]*"'
+# A cell between spaces: a word; a word with its unit or its time of day; or up to a double space.
+WORDS = tuple(
+    re.compile(rf"{_QUOTED}|{form}")
+    for form in (r"\S+", r"\S+(?: [(\[][^)\]]*[)\]]| \d+:\d\d\S*(?: [AP]M)?)?", r"\S+(?: \S+)*")
+)
+
+Span = tuple[int, int]
+
+
+class Row(NamedTuple):
+    line: int  # counted from 1
+    cells: list[str]
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return words_of(line, WORDS[0])
+    with suppress(csv.Error):
+        return next(delimited([line], delimiter, 1)).cells
+    return []
+
+
+def delimited(lines: Sequence[str], delimiter: str, first_line: int) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    for cells in reader:
+        yield Row(first_line + reader.line_num - 1, [cell.strip() for cell in cells])
+
+
+def without_comment(line: str, delimiter: str) -> str:
+    if COMMENT.match(line):
+        return ""
+    found = _TRAILING_COMMENT.search(line) if "# " in line else None
+    # In the middle of a row it is the text of a cell.
+    return line[: found.start()] if found and delimiter not in found[0].replace(" ", "") else line
+
+
+def words_of(line: str, word: re.Pattern[str]) -> list[str]:
+    return [text.strip('"').strip() for text in word.findall(line)]
+
+
+def spaced(line: str, width: int, spans: Sequence[Span]) -> list[str]:
+    """`spans` are where the columns stand, if they are aligned. Only then can a gap be seen."""
+    plain = line.split()
+    if len(plain) == width and _ONLY_NUMBERS.fullmatch(line):
+        return plain
+    for word in WORDS[::-1] if spans else ():
+        if (placed := under(line, word, spans)) is not None:
+            return placed
+    readings = (words_of(line, word) for word in WORDS)
+    return next((cells for cells in readings if len(cells) == width), plain)
+
+
+def under(line: str, word: re.Pattern[str], spans: Sequence[Span]) -> list[str] | None:
+    """The cells, if each word stands under one column of its own."""
+    cells = [""] * len(spans)
+    for found in word.finditer(line):
+        left, right = found.span()
+        over = [k for k, (start, end) in enumerate(spans) if start < right and left < end]
+        if len(over) != 1 or cells[over[0]]:
+            return None
+        cells[over[0]] = found[0].strip('"')
+    return cells

@@ -1,0 +1,160 @@
+"""The time column as seconds: from timestamps, times of day, Unix times, or another unit."""
+
+import re
+import warnings
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from odearena.model.arrays import Array
+from odearena.readers.table.body import Body
+from odearena.readers.table.dialect import SECONDS, Dialect
+
+_SHORT_DATE = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d\d)(?!\d|:)"
+DATE = re.compile(
+    rf"{_SHORT_DATE}|^\d{{4}}[./-]\d\d?[./-]\d|\d.*[A-Za-z]{{3}}.*\d\d|[A-Za-z]{{3}}.*\d{{4}}"
+)
+TIME_OF_DAY = re.compile(r"(\d+):(\d\d)(?::(\d\d))?([.,]\d+)? ?([AaPp][Mm])?")
+_FRACTION = r"(?<=\d:\d\d:\d\d)[.,](\d+)"
+_ZONE = r"\d:\d\d.*(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
+_UNIX_UNITS = {9: "s", 12: "ms", 15: "us", 18: "ns"}  # by the power of ten, from 2001 to 2286
+_SETTLE = '[data] time_format, as in "%d/%m/%Y %H:%M:%S"'
+_DAY = 86400
+
+
+class Clock(NamedTuple):
+    seconds: Array
+    origin: Decimal | None  # of times that are counted from the first; in seconds, since 1970
+
+
+def holds_timestamps(texts: list[str], dialect: Dialect) -> bool:
+    return bool(dialect.time_format or DATE.search(texts[0]) or TIME_OF_DAY.match(texts[0]))
+
+
+def from_numbers(body: Body, name: str, values: Array, dialect: Dialect) -> Clock:
+    first = float(values.min())
+    power = int(np.log10(first)) if first > 0 else 0
+    looks_it = power in _UNIX_UNITS and values.max() < 1.25 * first
+    unix = looks_it if dialect.unix_time is None else dialect.unix_time
+    unit = dialect.time_unit or (_UNIX_UNITS.get(power, "s") if unix else "s")
+    scale = Decimal(str(SECONDS[unit]))
+    if not unix:
+        # Dividing by 1000 is exact to the last bit, where multiplying by 0.001 is not.
+        return Clock(values * float(scale) if scale >= 1 else values / float(1 / scale), None)
+    exact = [Decimal(text) * scale for text in body.texts[name]]  # a float stops at 0.2 µs
+    origin = min(exact)
+    advice = "; [data] unix_time = false keeps the numbers" * (dialect.unix_time is None)
+    body.notes.append(
+        f"{name!r} is read as Unix time in {unit}, and as seconds from the first{advice}"
+    )
+    return Clock(np.array([float(each - origin) for each in exact]), origin)
+
+
+def from_timestamps(body: Body, name: str, dialect: Dialect) -> Clock:
+    texts = pd.Series(body.texts[name], dtype=object)
+    fractions = np.zeros(len(texts))
+    if dialect.time_format:
+        whole, fractions = _by_format(body, name, texts, dialect.time_format)
+    elif TIME_OF_DAY.fullmatch(texts.iloc[0]):
+        whole, fractions = _times_of_day(body, name)
+    else:
+        fractions = ("0." + texts.str.extract(_FRACTION)[0].fillna("0")).to_numpy(dtype=float)
+        whole = _by_guessing(body, name, texts.str.replace(_FRACTION, "", regex=True))
+    first = int(np.lexsort((fractions, whole))[0])
+    seconds = np.round(whole - whole[first] + (fractions - fractions[first]), 9)
+    body.notes.append(f"{name!r} is read as seconds from its first time, {texts.iloc[first]}")
+    return Clock(seconds, Decimal(int(whole[first])) + Decimal(str(fractions[first])))
+
+
+def _by_format(body: Body, name: str, texts: "pd.Series[str]", form: str) -> tuple[Array, Array]:
+    try:
+        micros = _microseconds(texts, form)
+    except (ValueError, re.error) as error:
+        raise body.error(name, 0, f"cannot be read by [data] time_format: {error}") from None
+    if np.isnan(micros).any():
+        raise body.error(name, int(np.isnan(micros).argmax()), f"does not fit time_format {form!r}")
+    whole, rest = np.divmod(micros, 1e6)
+    return whole if re.search("%[dj]", form) else _past_midnight(body, whole), rest / 1e6
+
+
+def _times_of_day(body: Body, name: str) -> tuple[Array, Array]:
+    whole, fractions = np.zeros((2, len(body.lines)))
+    for row, text in enumerate(body.texts[name]):
+        if not (found := TIME_OF_DAY.fullmatch(text)):
+            raise body.error(name, row, f"is no time of day, as the first is; give {_SETTLE}")
+        first, second, third, fraction, half = found.groups()
+        if not (third or fraction or half):
+            advice = 'say which with [data] time_format = "%H:%M" or "%M:%S"'
+            raise body.error(
+                name, row, f"could be hours and minutes, or minutes and seconds; {advice}"
+            )
+        parts = (first, second, third or 0) if third or half else (0, first, second)
+        hours, minutes, seconds = map(int, parts)
+        if half:
+            hours = hours % 12 + 12 * (half.lower() == "pm")
+        whole[row] = 3600 * hours + 60 * minutes + seconds
+        fractions[row] = float((fraction or "0").replace(",", "."))
+    return _past_midnight(body, whole), fractions
+
+
+def _past_midnight(body: Body, seconds: Array) -> Array:
+    """A clock that goes from the evening to the small hours has begun another day."""
+    turns = np.diff(seconds, prepend=seconds[0]) / _DAY
+    days = np.cumsum((turns < -0.5) * 1 - (turns > 0.9) * 1) if seconds.max() < _DAY else 0 * turns
+    if days.any():
+        line = body.lines[int(np.flatnonzero(days)[0])]
+        body.notes.append(f"the times have no date, and are taken to pass midnight on line {line}")
+    return np.asarray(seconds + _DAY * days)
+
+
+def _by_guessing(body: Body, name: str, texts: "pd.Series[str]") -> Array:
+    """Whole seconds. The order of day, month and year need not be known if it changes no time."""
+    zoned = texts.str.contains(_ZONE).to_numpy(dtype=bool)
+    if (zoned != zoned[0]).any():
+        cause = "and the first time should both have a time zone, or neither"
+        raise body.error(name, int((zoned != zoned[0]).argmax()), cause)
+    orders = [texts]
+    if re.match(_SHORT_DATE, texts.iloc[0]):
+        orders = [_as_iso(texts, *order) for order in ((3, 2, 1), (3, 1, 2), (1, 2, 3))]
+    readings = [_parsed(each) for each in orders]
+    whole = [each for each in readings if not np.isnan(each).any()]
+    if not whole:
+        row = max(int(np.isnan(each).argmax()) for each in readings)
+        raise body.error(name, row, f"is no date and time that can be read; give {_SETTLE}")
+    for other in whole[1:]:
+        if (differs := other - other[0] != whole[0] - whole[0][0]).any():
+            cause = f"could have its day or its month first; say which with {_SETTLE}"
+            raise body.error(name, int(differs.argmax()), cause)
+    return whole[0]
+
+
+def _as_iso(texts: "pd.Series[str]", year: int, month: int, day: int) -> "pd.Series[str]":
+    def rewritten(found: re.Match[str]) -> str:
+        if len(found[year]) == 1 or len(found[day]) > 2:
+            return "0000-00-00"
+        century = "" if len(found[year]) == 4 else "19" if found[year] >= "69" else "20"
+        return f"{century}{found[year]}-{found[month]:0>2}-{found[day]:0>2}"
+
+    return texts.str.replace(_SHORT_DATE, rewritten, regex=True)
+
+
+def _parsed(texts: "pd.Series[str]") -> Array:
+    micros = _microseconds(texts, "ISO8601")
+    # The slow parser would swap a month that is too large with the day, and fill a missing year in.
+    dates = texts.str.extract(r"^(\d{4}-\d\d-\d\d)")[0]
+    wrong = dates.notna().to_numpy() & np.isnan(_microseconds(dates, "%Y-%m-%d"))
+    loose = np.isnan(micros) & ~wrong & np.array([bool(DATE.search(text)) for text in texts])
+    if loose.any() and not wrong.any():
+        micros[loose] = _microseconds(texts[loose], "mixed")
+    return micros // 1e6
+
+
+def _microseconds(texts: "pd.Series[str]", form: str) -> Array:
+    """Since 1970, and NaN for what cannot be read."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        stamps = pd.to_datetime(texts, format=form, utc=True, errors="coerce")
+    counts = stamps.dt.tz_localize(None).to_numpy("datetime64[us]").astype(np.int64)
+    return np.where(stamps.isna(), np.nan, counts)

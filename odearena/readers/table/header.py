@@ -1,0 +1,176 @@
+"""Finds a table's separator and header, by looking for the columns that are wanted."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from odearena.errors import InputError
+from odearena.readers.table import cells
+from odearena.readers.table.cells import COMMENT, WORDS, Span
+from odearena.readers.table.dialect import Dialect
+from odearena.readers.table.source import Sheet
+
+_DELIMITERS = ("\t", ";", ",", "|", " ")
+_LINES_SEARCHED = 1000
+_VALUE = re.compile(
+    r"[(+\-−]?[.,]?\d[\d.,']*(?:[eEdD][+-]?\d+)?[-)]?"
+    r"|[\d./-]*[ T]?\d+:\d\d[^,;\t]*|\d{1,4}[./-]\w{1,3}[./-]\d{1,4}"
+)
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]  # empty for a table without a header
+    width: int
+    delimiter: str
+    first_data_line: int
+    skipped: int = 0  # lines above it that are neither blank nor comments
+    spans: Sequence[Span] = ()  # of columns that are aligned by spaces
+
+    def matches(self, name: str) -> list[int]:
+        """The columns that `name` could mean: as spelt, by position, or in any letter case."""
+        if name in self.names:
+            return [k for k, other in enumerate(self.names) if other == name]
+        if (position := position_of(name)) is not None:
+            return [position] if position < self.width else []
+        return [k for k, other in enumerate(self.names) if _fold(other) == _fold(name)]
+
+    def split(self, line: str) -> list[str]:
+        if self.delimiter == " ":
+            return cells.spaced(line, self.width, self.spans)
+        return cells.cells_of(line, self.delimiter)
+
+
+def position_of(name: str) -> int | None:
+    """2 for "#3"."""
+    return int(name[1:]) - 1 if re.fullmatch(r"#[1-9][0-9]{0,8}", name) else None
+
+
+def is_value(cell: str) -> bool:
+    """A number, a date or a time of day."""
+    return bool(_VALUE.fullmatch(cell))
+
+
+def find_header(sheet: Sheet, wanted: Collection[str], dialect: Dialect) -> Header:
+    """The line that names the most wanted columns; failing that, the one above the numbers."""
+    top = [""] * min(dialect.skip, len(sheet.lines))
+    top += sheet.lines[dialect.skip : dialect.skip + _LINES_SEARCHED]
+    delimiters = [sheet.delimiter] if sheet.delimiter else _DELIMITERS
+    named = [name for name in wanted if position_of(name) is None]
+    header = _by_names(top, named, delimiters) if named and dialect.header is not False else None
+    if header is None:
+        header = _above_the_numbers(sheet.name, top, wanted, delimiters, dialect.header)
+    return replace(header, spans=_spans(header, top)) if header.delimiter == " " else header
+
+
+def _by_names(top: list[str], named: list[str], delimiters: Sequence[str]) -> Header | None:
+    best, best_score = None, (0, False, False)
+    for number, line in enumerate(top, start=1):
+        for names, delimiter in _readings(line, delimiters):
+            header = Header(names, len(names), delimiter, number + 1)
+            if found := sum(bool(header.matches(name)) for name in named):
+                score = (found, _fits_numbers_below(header, top), not COMMENT.match(line))
+                if score > best_score:
+                    best, best_score = (
+                        replace(header, skipped=_count_text(top[: number - 1])),
+                        score,
+                    )
+        if best_score == (len(named), True, True):
+            break
+    return best
+
+
+def _readings(line: str, delimiters: Sequence[str]) -> Iterator[tuple[list[str], str]]:
+    # A header may stand in a comment, where "#" is a mark or a column's name.
+    bare = re.sub(r"^ *(?:#+|%+|//)\s*", "", line)
+    for text in dict.fromkeys([bare, line]):
+        for delimiter in delimiters:
+            if delimiter == " ":
+                yield from ((cells.words_of(text, word), " ") for word in WORDS)
+            else:
+                yield cells.cells_of(text, delimiter), delimiter
+
+
+def _fits_numbers_below(header: Header, top: list[str]) -> bool:
+    rows = map(header.split, top[header.first_data_line - 1 :][:8])
+    return any(len(row) == header.width and sum(map(is_value, row)) > 1 for row in rows)
+
+
+def _above_the_numbers(
+    name: str, top: list[str], wanted: Collection[str], delimiters: Sequence[str], has: bool | None
+) -> Header:
+    """Of the lines that could start the numbers, the first that the lines below it are like."""
+    positions = [k for k in map(position_of, wanted) if k is not None]
+    starts = _starts(top, positions, delimiters)
+    if (first := next(starts, None) or next(_starts(top, [], delimiters), None)) is None:
+        raise InputError(f"{name}: has no rows of numbers")
+    index, delimiter, width = first
+    above = [k for k, text in enumerate(top[:index]) if _count_text([text]) or text[:1] == "#"]
+    # A units row may lie between the names and the numbers.
+    rows = [(k, next(_alike(top[k], delimiter, width), None)) for k in above[-2:]]
+    alike = [(k, names) for k, names in rows if names and sum(map(bool, names)) > 1]
+    if len(alike) == 2 and sum(map(is_value, alike[0][1])):  # a line of settings
+        del alike[0]
+    if has and not alike:  # the names are numbers
+        names = cells.cells_of(top[index], delimiter)
+        return Header(names, width, delimiter, index + 2, _count_text(top[:index]))
+    if not alike or has is False:
+        return Header([], width, delimiter, index + 1, _count_text(top[:index]))
+    at, names = alike[0] if not positions else alike[-1]
+    return Header(names, len(names), delimiter, at + 2, _count_text(top[:at]))
+
+
+def _starts(
+    top: list[str], positions: list[int], delimiters: Sequence[str]
+) -> Iterator[tuple[int, str, int]]:
+    for index, line in enumerate(top):
+        for delimiter in () if COMMENT.match(line) else delimiters:
+            row = (
+                cells.words_of(line, WORDS[1])
+                if delimiter == " "
+                else cells.cells_of(line, delimiter)
+            )
+            asked = [row[k] if k < len(row) else "" for k in positions] or row
+            filled = [cell for cell in asked if cell and cell.casefold() not in ("nan", "#n/a")]
+            values = sum(map(is_value, filled))
+            enough = values == len(filled) if positions else values > 1 or values == len(filled)
+            if len(row) > 1 and values and enough and not _is_outgrown(top[index:], delimiter):
+                yield index, delimiter, len(row)
+                break
+
+
+def _is_outgrown(lines: list[str], delimiter: str) -> bool:
+    """Whether the first line is a setting: a line of names follows it, and then more numbers."""
+    rows = [cells.cells_of(line, delimiter) for line in lines[:4] if _count_text([line])]
+    counts = [sum(map(is_value, row)) for row in rows]
+    return len(rows) > 2 and counts[1] == 0 and sum(map(bool, rows[1])) > 1 and any(counts[2:])
+
+
+def _alike(line: str, delimiter: str, width: int) -> Iterator[list[str]]:
+    """The line as names for that many columns. A row may stop short of the last ones."""
+    for names, _ in _readings(line, [delimiter]):
+        if len(names) == width or (delimiter != " " and len(names) >= width - 1):
+            yield names + [""] * (width - len(names))
+
+
+def _spans(header: Header, top: list[str]) -> list[Span]:
+    """Where the columns stand, if the rows near the top stand under them, and one is full."""
+    body = [line for line in top[header.first_data_line - 1 :] if _count_text([line])][:50]
+    title = top[header.first_data_line - 2] if header.names else next(iter(body), "")
+    spans, at = [], 0
+    for text in header.names or header.split(title):
+        at = title.find(text, at) + len(text)
+        spans.append((at - len(text), at))
+    rows = [line for line in body if sum(map(is_value, line.split())) > 1]
+    placed = [next(filter(None, (cells.under(r, word, spans) for word in WORDS[::-1])), None) for r in rows]
+    padded = all("\t" not in line for line in body) and any("  " in line for line in [title, *rows])
+    return spans if padded and all(placed) and any(all(row or [""]) for row in placed) else []
+
+
+def _count_text(lines: list[str]) -> int:
+    return sum(bool(line.strip(" \t,;")) and not COMMENT.match(line) for line in lines)
+
+
+def _fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().strip("'\"“”‘’ ").split())

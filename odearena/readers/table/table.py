@@ -1,0 +1,157 @@
+"""Reads the wanted columns of a table as numbers, and says what it read and passed over."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import product
+
+import numpy as np
+
+from odearena.errors import InputError, suggest
+from odearena.model.arrays import Array, Indices
+from odearena.readers.table import clock
+from odearena.readers.table.body import read_body
+from odearena.readers.table.dialect import Dialect
+from odearena.readers.table.header import Header, find_header, position_of
+from odearena.readers.table.numbers import read_numbers
+from odearena.readers.table.source import Sheet, Source, read_sheets
+
+_PLAIN = Dialect()
+_DATE = "\0date"  # no user's column
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    lines: Indices  # of the rows, in the file
+    columns: dict[str, Array]  # NaN for a gap; the time column has none
+    labels: list[str] | None  # of the rows, from the group's column
+    origin: Decimal | None  # if the times are counted from the first
+    summary: str
+    notes: list[str]
+
+
+def read_table(
+    source: Source,
+    time: str | None,
+    wanted: Mapping[str, str],
+    dialect: Dialect = _PLAIN,
+    group: tuple[str, str | None] | None = None,
+) -> Table:
+    """`wanted` maps each column, `time` among them, to the place that asks for it.
+
+    `group` is a column of labels and its place, or with None if the table may lack it.
+    """
+    sheet, header, notes = choose_sheet(source, wanted, dialect)
+    positions = {name: _locate(sheet, header, name, place) for name, place in wanted.items()}
+    _check_distinct(sheet, header, positions, wanted)
+    labels = {}
+    if group and (group[1] or header.matches(group[0])):
+        labels["\0group"] = _locate(sheet, header, group[0], group[1] or sheet.name)
+    if time and not dialect.time_format:
+        labels |= _date_beside(sheet, header, positions[time])
+    body = read_body(sheet, header, positions, labels, time, dialect.missing)
+    if time and _DATE in labels:
+        pairs = zip(body.texts[_DATE], body.texts[time], strict=True)
+        body.texts[time] = [f"{date.removesuffix(' 00:00:00')} {text}" for date, text in pairs]
+        body.notes.append(f"the times take their dates from column {labels[_DATE] + 1}")
+
+    stamped = time if time and clock.holds_timestamps(body.texts[time], dialect) else None
+    numeric = [name for name in positions if name != stamped]
+    columns, origin = read_numbers(body, numeric, dialect, header.delimiter == ","), None
+    for mark, name in product(dialect.missing, set(numeric) - {time}):
+        with suppress(ValueError):
+            columns[name][columns[name] == float(mark)] = np.nan
+    if stamped:
+        columns[stamped], origin = clock.from_timestamps(body, stamped, dialect)
+    elif time:
+        columns[time], origin = clock.from_numbers(body, time, columns[time], dialect)
+    return Table(
+        name=sheet.name,
+        lines=np.array(body.lines),
+        columns={name: columns[name] for name in positions},
+        labels=body.texts.get("\0group"),
+        origin=origin,
+        summary=_summary(sheet, header, body.lines, {*positions.values(), *labels.values()}),
+        notes=[f"{sheet.name}: {note}" for note in (*notes, *body.notes)],
+    )
+
+
+def choose_sheet(
+    source: Source, wanted: Collection[str], dialect: Dialect
+) -> tuple[Sheet, Header, list[str]]:
+    """Of a workbook, the one that has the columns. With notes on what was passed over."""
+    sheets, found = read_sheets(source, dialect), []
+    for sheet in sheets:
+        with suppress(*(InputError,) * (len(sheets) > 1)):
+            header = find_header(sheet, wanted, dialect)
+            found.append((sum(bool(header.matches(name)) for name in wanted), sheet, header))
+    if not found:
+        raise InputError(f"{source}: has no rows of numbers")
+    count, sheet, header = max(found, key=lambda each: each[0])
+    rivals = [each.title for other, each, _ in found if other == count == len(wanted)]
+    if wanted and len(rivals) > 1:
+        raise InputError(
+            f"{source}: the sheets {', '.join(map(repr, rivals))} all have these columns; "
+            "say which with [data] sheet"
+        )
+    notes = [
+        *sheet.notes,
+        *[f"skipped {header.skipped} line(s) above the header"] * bool(header.skipped),
+    ]
+    return sheet, header, notes + [f"skipped {len(sheets) - 1} other sheet(s)"] * (len(sheets) > 1)
+
+
+def _date_beside(sheet: Sheet, header: Header, position: int) -> dict[str, int]:
+    """A logger may give the date and the time of day a column each."""
+    for row in map(header.split, sheet.lines[header.first_data_line - 1 :][:5]):
+        if position < len(row) and clock.TIME_OF_DAY.fullmatch(row[position]):
+            dates = (
+                k for k, cell in enumerate(row) if clock.DATE.match(cell) and cell[0].isdigit()
+            )
+            return next(({_DATE: k} for k in dates if abs(k - position) == 1), {})
+    return {}
+
+
+def _locate(sheet: Sheet, header: Header, name: str, place: str) -> int:
+    matches, where = header.matches(name), f"{place}: {sheet.name}"
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        choices = " or ".join(f'"#{k + 1}"' for k in matches)
+        raise InputError(f"{where} has several columns named {name!r}; say {choices}")
+    if position_of(name) is not None:
+        raise InputError(f"{where} has {header.width} column(s), so there is no {name!r}")
+    names = [each for each in header.names if each]
+    longer = [each for each in names if each.casefold().startswith(f"{name.casefold()} ")]
+    advice = f"did you mean {longer[0]!r}?" if longer else suggest(name, names)
+    advice = advice if names else 'with no header, write "#1", "#2"...'
+    raise InputError(f"{where} has no column {name!r}; {advice}")
+
+
+def _check_distinct(
+    sheet: Sheet, header: Header, positions: Mapping[str, int], wanted: Mapping[str, str]
+) -> None:
+    """Whoever asks for both t and T means two columns, so the one cannot stand for the other."""
+    for name, k in positions.items():
+        if position_of(name) is None and name not in header.names:
+            for other, taken in positions.items():
+                if taken == k and other != name:
+                    raise InputError(
+                        f"{wanted[name]}: {sheet.name} has no column {name!r}, and "
+                        f"{header.names[k]!r} is already read as {other!r}; name the column as its "
+                        "header spells it"
+                    )
+
+
+def _summary(sheet: Sheet, header: Header, lines: list[int], read: set[int]) -> str:
+    def listed(columns: Collection[int]) -> str:
+        names = [repr(header.names[k]) if header.names else f"#{k + 1}" for k in sorted(columns)]
+        return ", ".join(names[:20]) + f" and {len(names) - 20} more" * (len(names) > 20)
+
+    unused = [
+        k for k in range(header.width) if k not in read and (not header.names or header.names[k])
+    ]
+    rows = f"{len(lines):,} rows, on lines {lines[0]} to {lines[-1]}"
+    return f"{sheet.name}: {rows}; read {listed(read)}" + f"; left {listed(unused)}" * bool(unused)

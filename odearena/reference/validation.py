@@ -1,0 +1,67 @@
+"""How well fitted parameters predict each run, the held-out ones too."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from odearena.errors import NoReferenceError, SolverError
+from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.model.arrays import Array, Indices
+from odearena.model.problem import Problem
+from odearena.reference.optimum import ReferenceObjective
+from odearena.reference.solver import ReferenceSolver, Solution
+
+_RTOL = 1e-9
+
+
+@dataclass(frozen=True)
+class Validation:
+    parameters: Array  # of the held-out problem
+    by_run: dict[str, float]  # the RMS residual; infinite if the model has no solution there
+    rmse: float
+
+
+def rmse_by_run(problem: Problem, solution: Solution) -> dict[str, float]:
+    counts = [np.count_nonzero(each.weights) for each in problem.experiments]
+    parts = np.split(solution.residuals**2 * sum(counts), np.cumsum(counts)[:-1])
+    return {
+        e.name: float(np.sqrt(x.mean())) for e, x in zip(problem.experiments, parts, strict=True)
+    }
+
+
+def validate(problem: Problem, p: Array) -> Validation | None:
+    """The shared parameters stay. Those that a held-out run has of its own are fitted."""
+    if (held := problem.held_out) is None:
+        return None
+    known = problem.named(p)
+    start = np.array([known.get(each.name, each.guess) for each in held.parameters])
+    own = np.flatnonzero([each.name not in known for each in held.parameters])
+    try:
+        solver = ReferenceSolver(held, start)
+        if own.size:
+            objective = _OfSome(ReferenceObjective(solver, _RTOL), start, own)
+            free = [held.parameters[k] for k in own]
+            start[own] = minimise(objective, free, Optimizer("least-squares", 100), 1e-7).parameters
+        solution = solver.solve(start, _RTOL)
+    except (NoReferenceError, SolverError):
+        return Validation(start, {each.name: np.inf for each in held.experiments}, np.inf)
+    return Validation(start, rmse_by_run(held, solution), solution.loss**0.5)
+
+
+@dataclass(frozen=True)
+class _OfSome:
+    """An objective in which only some parameters move."""
+
+    whole: ReferenceObjective
+    fixed: Array
+    free: Indices
+
+    def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
+        point = self.fixed.copy()
+        point[self.free] = p
+        residuals, jacobian = self.whole.residuals_and_jacobian(point)
+        return residuals, jacobian[:, self.free]
+
+    def loss_and_gradient(self, p: Array) -> tuple[float, Array]:
+        residuals, jacobian = self.residuals_and_jacobian(p)
+        return float(residuals @ residuals), 2 * residuals @ jacobian

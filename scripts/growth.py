@@ -1,0 +1,96 @@
+"""How the cost grows with the rows of a record (`rows`), and with the number of runs (`runs`)."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import signal
+
+import odearena
+
+HEATER = """
+[parameters]
+k = {{ guess = 0.1, scale = "log" }}
+gain = {{ guess = 1 }}
+[inputs]
+u = {}
+[states]
+y = {{ initial = 0, rate = "k*(gain*u - y)" }}
+[data]
+file = "log.csv"
+time = "t"
+[observe]
+y = "y"
+"""
+
+
+def command_cost(folder: Path, *words: str) -> str:
+    """With an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        began, variables = time.monotonic(), os.environ | {"ODEARENA_CACHE": cache}
+        command = [sys.executable, "-m", "odearena", *words]
+        process = subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{words} failed")
+    return f"{time.monotonic() - began:.1f} s, {usage.ru_maxrss / 1000:.0f} MB"
+
+
+def by_rows(folder: Path) -> Iterator[dict[str, Any]]:
+    """A first-order lag at 10 Hz. The stepped input changes on every row."""
+    rng, decay = np.random.default_rng(0), np.exp(-0.05 * 0.1)
+    for stepped in (False, True):
+        for rows in (3000, 30_000):
+            t = np.arange(rows) / 10
+            u = 1 + stepped * (np.sin(t / 20) + rng.normal(0, 0.2, rows))
+            y = signal.lfilter([0, 2 * (1 - decay)], [1, -decay], u) + rng.normal(0, 0.01, rows)
+            pd.DataFrame({"t": t, "u": u, "y": y}).to_csv(folder / "log.csv", index=False)
+            source = '{ column = "u", hold = "step" }' if stepped else "1"
+            (folder / "lag.toml").write_text(HEATER.format(source))
+            costs = {name: command_cost(folder, name, "lag.toml") for name in ("check", "fit")}
+            yield {"input": "stepped" if stepped else "none", "rows": f"{rows:,}", **costs}
+
+
+def pendulums(count: int) -> odearena.Problem:
+    """Each run has its own times, readings and fitted start."""
+    rng = np.random.default_rng(0)
+    times = [np.append(0, np.sort(rng.uniform(0, 3, 20))) for _ in range(count)]
+    runs = [pd.DataFrame({"run": k, "t": t, "x": np.cos(2 * t)}) for k, t in enumerate(times)]
+    definition = {
+        "parameters": {"w2": {"guess": 5}, "c": {"guess": 0.2}, "x0": {"guess": 1, "each": True}},
+        "states": {
+            "x": {"initial": "x0", "rate": "v"},
+            "v": {"initial": 0, "rate": "-w2*sin(x) - c*v"},
+        },
+        "data": {"time": "t", "group": "run"},
+        "observe": {"x": "x"},
+    }
+    return odearena.load(definition, pd.concat(runs), name=f"runs-{count}")
+
+
+def by_runs(folder: Path) -> Iterator[dict[str, Any]]:
+    problems = [pendulums(2), pendulums(20)]
+    rows = odearena.run(problems, "all", measure="gradient", device="cpu", out=folder / "run")
+    for backend, pair in rows[rows["status"] == "ok"].groupby("backend", sort=False):
+        (cold, later_cold), (warm, later_warm) = pair["first_call_s"], pair["median_s"]
+        yield {
+            "backend": backend,
+            "first call, 2 runs (s)": f"{cold:.3g}",
+            "growth": f"{later_cold / cold:.2f}",
+            "warm, 2 runs (s)": f"{warm:.3g}",
+            "its growth": f"{later_warm / warm:.1f}",
+        }
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind in sys.argv[1:] or ["rows", "runs"]:
+            found = {"rows": by_rows, "runs": by_runs}[kind](Path(scratch))
+            print(pd.DataFrame(found).to_markdown(index=False, disable_numparse=True), flush=True)
