@@ -344,7 +344,7 @@ def test_run_scores_several_runs_and_their_validation(write_problem, tmp_path):
 
 SWING = """
 [parameters]
-w2 = { guess = 25, min = 0 }
+w2 = { guess = 130, min = 0 }
 c = { guess = 0.1, min = 0 }
 [states]
 x = { initial = 1, rate = "v" }

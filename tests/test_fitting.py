@@ -104,6 +104,16 @@ def test_a_search_can_go_on_from_a_log_parameter_that_ran_off_to_zero():
     assert found.loss == pytest.approx(np.expm1(1) ** 2)
 
 
-def test_a_diverging_descent_blames_its_learning_rate():
-    with pytest.raises(SolverError, match="--lr may be too high"):
-        minimise(Bowl([2.9], wall=3), [Parameter("a", 2)], Optimizer("gd", 9, 10.0), 1e-8)
+def test_a_descent_steps_back_from_where_the_solver_fails():
+    fit = minimise(Bowl([2.9], wall=3), [Parameter("a", 2)], Optimizer("gd", 9, 10.0), 1e-8)
+    assert len(fit.history) == 10
+    assert 2 < fit.parameters[0] <= 3
+
+
+def test_any_exception_at_a_trial_point_counts_as_a_failed_solve():
+    class Overflowing(Bowl):
+        def residuals_and_jacobian(self, p):
+            return super().residuals_and_jacobian(p) if p[0] < 3 else 1 / 0
+
+    fit = minimise(Overflowing([2.9]), [Parameter("a", 2)], LEAST_SQUARES, 1e-8)
+    assert fit.parameters == pytest.approx([2.9])

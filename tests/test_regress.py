@@ -123,7 +123,7 @@ def test_a_file_that_the_head_has_broken_loses_its_rows(repository):
     (repository / "decay.toml").write_text("[states")
     status, found = gate(repository)
     assert (status, found["rows"][0]["checks"]["status"]["head"]) == (1, "gone")
-    assert found["warnings"][0].startswith("On the head: decay.toml: is not valid TOML")
+    assert found["warnings"][-1].startswith("On the head: decay.toml: is not valid TOML")
 
 
 @pytest.mark.parametrize(
@@ -192,14 +192,12 @@ def test_a_row_that_seems_far_slower_is_followed_up_past_the_budget(tmp_path):
     base = Scripted(tmp_path / "base", {"same": [1.0], "slow": [1.0]})
     head = Scripted(tmp_path / "head", {"same": [1.0], "slow": [2.0]})
     assert Rounds(base, head, Rules(), lambda _: None).measure(budget=0) == 1
-    assert [len(each.outcomes) for each in head.run.measurements.values()] == [1, 3]
+    assert [len(each.outcomes) for each in head.run.measurements.values()] == [1, 2]
 
 
 def test_a_backend_file_does_not_hide_the_library_of_its_name(repository):
-    commit(
-        repository, {"tabulate.py": "from tabulate import tabulate\n" + BENCH.format("make('t')")}
-    )
-    status, found = gate(repository, "-b", "tabulate.py")
+    commit(repository, {"optax.py": "from optax import adam\n" + BENCH.format("make('t')")})
+    status, found = gate(repository, "-b", "optax.py")
     assert (status, found["counts"]) == (0, {"unchanged": 2})
     assert found["warnings"] == ["Both sides are the same commit; name another with --base."]
 

@@ -80,6 +80,7 @@ def test_it_says_what_it_skipped(tmp_path):
     ("content", "message"),
     [
         ("t,y\n0,1\n1,abc\n", "line 3, column 'y': 'abc' is not a finite number"),
+        ("t,y\ninf,1\n1,2\n", "line 2, column 't'"),
         ("t,y\n0,inf\n", "line 2, column 'y'"),
         ("t,y\n0,1_0\n", "line 2, column 'y'"),
         ("y,t\n1,0\n#DIV/0!,1\n", "line 3, column 'y'"),

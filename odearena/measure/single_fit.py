@@ -103,7 +103,8 @@ class Fitter:
         if network:  # one that missed the data says nothing of where the optimum is
             optimum = refine(problem, [p, problem.guess], solver)
         else:
-            optimum = at_hand(problem, p, solution) or refine(problem, [p], solver)
+            near = at_hand(problem, p, solution) if "settled" in fit.stop else None
+            optimum = near or refine(problem, [p], solver)
         score = self.entrant.score_fit(optimum, fit)
         identifiability = Identifiability(problem, p, solution)
         if score.complaint:  # a wrong fit can end where no parameter has any effect

@@ -76,8 +76,7 @@ class DataReader:
         counts = np.sum([(run.design.weights > 0).sum(axis=0) for run in fitted], axis=0)
         for column, count in zip(self._equations.model.columns, counts, strict=True):
             if not count:
-                source = self._data.entries.get("file")
-                name = source if isinstance(source, str) and len(runs) == 1 else "the data"
+                name = " or ".join(self._library.names[:3])
                 where = " inside the window" * ("window" in self._data)
                 raise self._root.table("observe").error(
                     column, f"{name} has no reading in this column{where}"

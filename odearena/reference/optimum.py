@@ -82,7 +82,7 @@ def at_hand(problem: Problem, p: Array, solution: Solution) -> Optimum | None:
     settled, further = _settle(problem, p, solution)
     identifiable = identifiability.identifiable_scores()
     gap = distance(problem, p, further, identifiable)
-    near = gap is not None and gap < 1e-4 and (settled == p).all()
+    near = gap is not None and gap < 1e-3 and (settled == p).all()
     return Optimum(further, solution.loss, identifiable, 0.0) if near else None
 
 

@@ -28,6 +28,7 @@ _GAPS = (
     "–",
     "—",
 )
+_MEANT_AS_A_TIME = re.compile(r"(?i)\d|^#|^[+-]?inf(inity)?$")
 _SUMMARY = re.compile(r"(?i)\b(totals?|sum|summe|mean|average|avg|median|std|min|max|count)\b")
 
 
@@ -73,7 +74,7 @@ def read_body(
         if row == header.names or not (numeric_looking or dated):
             skipped.setdefault("hold no number" + " (units?)" * (not body.lines), []).append(line)
             continue
-        timed = clock is None or any(map(str.isdigit, texts[clock]))
+        timed = clock is None or bool(_MEANT_AS_A_TIME.search(texts[clock]))
         if timed and not misshapen:
             if doubtful and body.lines:
                 raise doubtful[0][1]

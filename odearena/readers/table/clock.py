@@ -41,6 +41,9 @@ def from_numbers(body: Body, name: str, values: Array, dialect: Dialect) -> Cloc
     unit = dialect.time_unit or (_UNIX_UNITS.get(power, "s") if unix else "s")
     scale = Decimal(str(SECONDS[unit]))
     if not unix:
+        if dialect.time_unit is None and 36526 < first <= values.max() < min(first + 1000, 60000):
+            advice = 'if those are a spreadsheet\'s dates, time_unit = "d" makes seconds of them'
+            body.notes.append(f"{name!r} starts at {first:g}, and is used as it is; {advice}")
         # Dividing by 1000 is exact to the last bit, where multiplying by 0.001 is not.
         return Clock(values * float(scale) if scale >= 1 else values / float(1 / scale), None)
     exact = [Decimal(text) * scale for text in body.texts[name]]  # a float stops at 0.2 µs

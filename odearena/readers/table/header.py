@@ -163,7 +163,10 @@ def _spans(header: Header, top: list[str]) -> list[Span]:
         at = title.find(text, at) + len(text)
         spans.append((at - len(text), at))
     rows = [line for line in body if sum(map(is_value, line.split())) > 1]
-    placed = [next(filter(None, (cells.under(r, word, spans) for word in WORDS[::-1])), None) for r in rows]
+    placed = [
+        next(filter(None, (cells.under(r, word, spans) for word in WORDS[::-1])), None)
+        for r in rows
+    ]
     padded = all("\t" not in line for line in body) and any("  " in line for line in [title, *rows])
     return spans if padded and all(placed) and any(all(row or [""]) for row in placed) else []
 
@@ -173,4 +176,6 @@ def _count_text(lines: list[str]) -> int:
 
 
 def _fold(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().strip("'\"“”‘’ ").split())
+    return " ".join(
+        unicodedata.normalize("NFKC", name).casefold().strip("'\"“”‘’ ").replace("_", " ").split()
+    )
