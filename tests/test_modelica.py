@@ -81,6 +81,18 @@ end f;
             "k*t",
         ),
         ("Real x; equation der(x) = if k > 0.8 then 1 else k;", {}, "k*t"),
+        ("Real x, a(start = 2); equation a = x; der(x) = -k*x;", {}, "2*exp(-k*t)"),
+        (
+            "Real x(start = 1, fixed = true), r, f; equation r = 2*x - time; f = der(r); f = -k*x;",
+            {"observe": "x"},
+            "1/k + (1 - 1/k)*exp(-k*t/2)",
+        ),
+        (
+            "Real x(start = 1), v, r, f; equation r = x - 5; f = 2*k*der(r); der(x) = v;"
+            "der(v) = -f - k^2*x; initial equation x = 1; v = 0;",
+            {},
+            "(1 + k*t)*exp(-k*t)",
+        ),
         ("Real x; initial equation 2*x = k; equation der(x) = -x;", {}, "k/2*exp(-t)"),
         (
             "Real x; initial equation der(x) = 0; equation der(x) = k + time - x;",
@@ -155,7 +167,13 @@ DECAY = "Real x(start = 1); equation der(x) = -k*x;"
             "algebraic loop is not supported: a, b",
         ),
         ("Real x, a; equation der(x) = a; a + sin(a) = k;", {}, "not linear in a"),
-        ("Real x, z, f; equation der(x) = f; der(z) = k - f; x = z;", {}, "higher index"),
+        ("Real x, z, f; equation der(x) = f; der(z) = k - f; x = z;", {}, "algebraic loop"),
+        (
+            "input Real u; Real x, z; equation x = u; der(z) = k*der(x);",
+            {"parameters": 'k = { guess = 1 }\n[inputs]\nu = "t"'},
+            "higher index",
+        ),
+        (f"parameter Real a(fixed = false); {DECAY} initial equation a = k;", {}, "fixed = false"),
         ("Real x; equation der(x) = k*delay(x, 1.0);", {}, "delay() is not supported"),
         ("Real x; equation der(x) = kk;", {}, "m.mo, line 3: unknown name 'kk'; did you mean 'k'?"),
         ("Real x equation der(x) = k;", {}, "m.mo, line 3: unexpected"),
@@ -174,3 +192,9 @@ DECAY = "Real x(start = 1); equation der(x) = -k*x;"
 def test_what_cannot_be_taken_is_named(modelica, body, options, message):
     with pytest.raises(InputError, match=re.escape(message)):
         modelica(body, **options)
+
+
+def test_an_old_copy_beside_the_model_does_no_harm(modelica, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.mo").write_text("model M Real z; equation der(z) = 1; end M;")
+    assert modelica(DECAY).model.states == ("x",)

@@ -48,6 +48,8 @@ def test_a_table_as_instruments_save_it(name):
         "| t | y |\n|---|---|\n| 0 | 1.5 |\n| 1 | |\n| 2 | -3 |\n",
         "  t      y   state\n  0    1.5   all well\n  1          sensor off\n  2   -3.0\n",
         "t;y\n0.0;1,5 m\n1.0;\n２;-0,3D+1 m\n",
+        '"t" "y"\n"1" 0 1.5\n"2" 1 NA\n"3" 2 -3\n',
+        '"t"\t"y"\t"id"\n"1"\t0\t1.5\t"a"\n"2"\t1\tNA\t"a"\n"3"\t2\t-3\t"b"\n',
         "t,y\n0,1.5,a remark\n1,\n2,-3\n",
     ],
 )
@@ -62,6 +64,10 @@ def test_spellings_of_one_table(tmp_path, content):
 def test_columns_by_position(tmp_path, above):
     columns = read(tmp_path, f"{above}0,9,5\n1,9,6\n", ("#1", "#3")).columns
     assert (columns["#1"].tolist(), columns["#3"].tolist()) == ([0, 1], [5, 6])
+
+
+def test_a_first_row_with_a_gap_is_no_header(tmp_path):
+    assert read(tmp_path, "0,NA\n1,2\n2,3\n", ("#1", "#2")).columns["#1"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("time", ["t", "#1"])
@@ -80,6 +86,8 @@ def test_it_says_what_it_skipped(tmp_path):
     ("content", "message"),
     [
         ("t,y\n0,1\n1,abc\n", "line 3, column 'y': 'abc' is not a finite number"),
+        ("t,y\n0,1\n\nt,z\n0,100\n", "line 4: another table starts here"),
+        ("t,y\n1,0,a\n2,1,b\n", "every row has more cells"),
         ("t,y\ninf,1\n1,2\n", "line 2, column 't'"),
         ("t,y\n0,inf\n", "line 2, column 'y'"),
         ("t,y\n0,1_0\n", "line 2, column 'y'"),
@@ -154,6 +162,13 @@ def test_a_key_or_the_other_cells_settle_a_doubt(tmp_path, content, keys, expect
         ("01/02/2024|02/02/2024", {"time_format": "%d/%m/%Y"}, 86400),
         ("5 Mar 2024 10:00|5 Mar 2024 10:01", {}, 60),
         ("23:59:59.5|00:00:00.75", {}, 1.25),
+        ("0:00:00|23:00:00", {}, 82800),
+        ("59:59.0|00:00.5", {}, 1.5),
+        ("2020-03-29 01:00:00 GMT+1|2020-03-29 03:00:00 GMT+2", {}, 3600),
+        ("2020-01-01 10:00:00 CET|2020-01-01 10:00:02 CET", {}, 2),
+        ("0 days 23:59:59|1 days 00:00:00.500000", {}, 1.5),
+        ("2020-01|2020-02", {}, 31 * 86400),
+        ("20200131|20200201", {"time_format": "%Y%m%d"}, 86400),
         ("00:59.5|01:00.0", {}, 0.5),
         ("10:00|10:30", {"time_format": "%H:%M"}, 1800),
         ("1700000000.123456789|1700000000.223456790", {}, 0.100000001),
@@ -167,9 +182,18 @@ def test_times_become_seconds_from_the_first(tmp_path, times, keys, seconds):
     assert read(tmp_path, content, **keys).columns["t"].tolist() == [0, seconds]
 
 
-def test_a_date_in_a_column_of_its_own_counts(tmp_path):
-    content = "date,t,y\n2024-05-01,08:00:00,1\n2024-05-03,09:00:00,2\n"
-    assert read(tmp_path, content).columns["t"].tolist() == [0, 49 * 3600]
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        ("date,t,y\n2024-05-01,08:00:00,1\n2024-05-03,09:00:00,2\n", {}),
+        ("date,unit,t,y\nMay 1 2024,m,08:00:00,1\nMay 3 2024,m,09:00:00,2\n", {}),
+        ("date,t,half,y\n2024-05-01,12:00:00,PM,1\n2024-05-03,1:00:00,PM,2\n", {}),
+        ("date,t,y\n2024-05-01,08:00,1\n2024-05-03,09:00,2\n", {"time_format": "%H:%M"}),
+        ("date,t,y\n01/05/24,08:00,1\n03/05/24,09:00,2\n", {"time_format": "%d/%m/%y %H:%M"}),
+    ],
+)
+def test_a_date_in_a_column_of_its_own_counts(tmp_path, content, keys):
+    assert read(tmp_path, content, **keys).columns["t"].tolist() == [0, 49 * 3600]
 
 
 def test_unix_times_keep_float32_accurate(make_problem):

@@ -57,6 +57,17 @@ class DataReader:
     def sources(self) -> list[str]:
         return list(dict.fromkeys([*self._library.summaries, *self._accounts]))
 
+    @property
+    def time_label(self) -> str:
+        for keys in (
+            self._data,
+            *(self._data.under(each.data) for each in self._overrides.values()),
+        ):
+            if "time" in keys:
+                converted = "time_unit" in keys or self._library.has_timestamps
+                return "time (s)" if converted else keys.text("time")
+        return "t"
+
     def runs(self) -> list[Run]:
         read = self._without_data if self.is_simulated else self._from_table
         runs, empty = [], []

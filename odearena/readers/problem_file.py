@@ -64,7 +64,6 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         options["noise"] = np.zeros(len(equations.model.columns))
     at_asked_times = reader.times and all(run.simulated is not run.design for run in runs)
     count = reader.times.drawn if reader.times and (at_asked_times or reader.is_simulated) else None
-    timed = [each for each in (data, *(e.data for e in overrides.values())) if "time" in each]
     blank = Problem(
         name=name,
         description=root.text("description") if "description" in root else "",
@@ -72,7 +71,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         experiments=(),
         simulation=Simulation((), count, replaces_data=reader.is_simulated, **options),
         stiff="stiff" in root and root.get("stiff", (bool,), "true or false"),
-        time_label=timed[0].text("time") if timed else "t",
+        time_label=reader.time_label,
     )
     held_out = [run for run in runs if not run.is_fitted]
     problem = replace(

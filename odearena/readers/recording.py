@@ -34,6 +34,10 @@ class Library:
         return [note for table, _ in self._tables.values() for note in table.notes]
 
     @property
+    def has_timestamps(self) -> bool:
+        return any(table.origin is not None for table, _ in self._tables.values())
+
+    @property
     def names(self) -> list[str]:
         return [table.name for table, _ in self._tables.values()]
 

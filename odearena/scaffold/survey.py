@@ -12,10 +12,10 @@ from odearena.readers.table.header import is_value
 from odearena.readers.table.table import choose_sheet
 
 _TIME = re.compile(
-    r"(?i)(t|time\w*|zeit\w*|temps|tiempo|date\w*|elapsed\w*|year|day|hours?|sec\w*|millis|t_\w+)\b"
+    r"(?i)(t|time\w*|zeit\w*|temps|tiempo|date\w*|elapsed\w*|year|day|hours?|sec\w*|millis|t_[mu]?s(ec)?)\b"
 )
 _GROUP = re.compile(r"(?i)(id|run|subject|patient|trial|experiment|batch|group)(_?id)?")
-_INDEX = re.compile(r"(?i)(|#|n|no\.?|index|row|sample|unnamed.*)")
+_INDEX = re.compile(r"(?i)(|#|n|no\.?|index|row|record|sample|unnamed.*)")
 
 
 class Columns(NamedTuple):
@@ -42,7 +42,11 @@ def survey(file: Path) -> Columns:
         valued, group = [k for k in valued if k != group], None
     valued = [k for k in valued if k != group and not _INDEX.fullmatch(titles[k])]
     of_day = [k for k in valued if clock.TIME_OF_DAY.fullmatch(cells[k][0])]
-    timed = [k for k in valued if _TIME.match(titles[k]) and titles[k] != "T"]
+    timed = [
+        k
+        for k in valued
+        if (_TIME.match(titles[k]) or "time" in titles[k].lower()) and titles[k] != "T"
+    ]
     time = next(iter(of_day + timed + valued), None)
     numeric = [
         k

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,11 +45,19 @@ def flatten(model: Section) -> Flat:
     libraries = model.get("libraries", (list,), "a list of folders") if "libraries" in model else []
     roots = [str(model.file.parent / str(folder)) for folder in libraries]
     roots += filter(None, os.environ.get("MODELICAPATH", "").split(os.pathsep))
-    try:
-        compiled = rumoca.Session(roots).loads(text, model=name, filename=file.name)
-        return Flat(file, text, compiled.to_dict("flat"))
-    except (rumoca.RumocaError, RuntimeError, ValueError, OSError) as error:
-        cause = str(error).strip().partition("\n")[0]
+    # Rumoca loads the files beside the one that it is told of, where an old copy would clash. So
+    # those are let in only if the model does not stand by itself.
+    causes = []
+    with tempfile.TemporaryDirectory() as empty:
+        for folder in (Path(empty), file.parent.absolute()):
+            try:
+                compiled = rumoca.Session(roots).loads(
+                    text, model=name, filename=str(folder / file.name)
+                )
+                return Flat(file, text, compiled.to_dict("flat"))
+            except (rumoca.RumocaError, RuntimeError, ValueError, OSError) as error:
+                causes.append(str(error).strip().partition("\n")[0].replace(f"{folder}/", ""))
+    cause = causes[0] if "Duplicate" in causes[1] else causes[1]
     for problem in rumoca.validate_source(text, filename=file.name):
         if found := re.search(r"× (.*)\n.*:(\d+):\d+\]", problem.message):
             raise InputError(f"{file}, line {found[2]}: {found[1]}")

@@ -2,17 +2,25 @@
 
 import math
 import re
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Collection, Iterator
+from itertools import compress, product
 
 import numpy as np
 
 from odearena.errors import InputError, one_line, suggest
 from odearena.model.arrays import Indices
+from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph
 from odearena.readers import limits
 from odearena.readers.modelica.flat import Flat, Tree, flatten
-from odearena.readers.modelica.sorting import Equation, solved, substituted
+from odearena.readers.modelica.sorting import (
+    HIGHER_INDEX,
+    Equation,
+    dependent_states,
+    solved,
+    substituted,
+    without_chains,
+)
 from odearena.readers.modelica.translate import Translator
 from odearena.readers.scope import Scope, entry_names
 from odearena.readers.section import Section
@@ -55,8 +63,8 @@ class _Importer:
             raise flat.error(
                 None, f"it has {len(states):,} states, and should have 1 to {limits.STATES:,}"
             )
-        unknowns = {n: label for n, label in self._labels.items() if n not in self._derivatives}
-        unknowns |= {self._derivatives[node]: f"der({self._labels[node]})" for node in states}
+        states, equations = self._independent(states, equations)
+        unknowns = self._unknowns(states)
         values = solved(flat, graph, equations, unknowns)
         if lost := [label for node, label in unknowns.items() if node not in values]:
             raise flat.error(None, f"no equation decides {', '.join(lost[:8])}")
@@ -83,6 +91,54 @@ class _Importer:
         rates = self._copied([values[self._derivatives[node]] for node in states])
         pairs = zip(self._copied(starts), rates, strict=True)
         return dict(zip((self._labels[node] for node in states), pairs, strict=True))
+
+    def _unknowns(self, states: Collection[int]) -> dict[int, str]:
+        rest = {node: self._labels[node] for node in self._labels.keys() - states}
+        return rest | {
+            rate: f"der({self._labels[node]})" for node, rate in self._derivatives.items()
+        }
+
+    def _independent(
+        self, states: list[int], equations: list[Equation]
+    ) -> tuple[list[int], list[Equation]]:
+        """A state that follows from others becomes a variable, and gets the derivative of that."""
+        graph, fixed = self._graph, self._start_values()[1]
+        candidates = {node: (self._labels[node], node in fixed) for node in states}
+        dependent = dependent_states(
+            self._flat, graph, equations, self._unknowns(states), candidates
+        )
+        states = [node for node in states if node not in dependent]
+        leaves = [*states, graph.variable("t")]
+        rates = [*(self._derivatives[node] for node in states), graph.constant(1)]
+        varying = {
+            n for n, outer in self._outside.items() if self._scope.graph.depends_on([outer]) - {"p"}
+        }
+        for node, value in dependent.items():
+            used = set(graph.needed([value]))
+            if used & (varying | {*self._derivatives.values()} | (self._labels.keys() - states)):
+                cause = (
+                    f"{self._labels[node]} is differentiated, and tied to an input or a derivative"
+                )
+                raise self._flat.error(None, f"{cause}. {HIGHER_INDEX}")
+            residual = self._derivatives[node]
+            for k, slope in derivatives(graph, [value], leaves)[0].items():
+                residual = graph.apply(
+                    "subtract", residual, graph.apply("multiply", slope, rates[k])
+                )
+            equations = [*equations, Equation(without_chains(graph, residual), None)]
+        return states, equations
+
+    def _start_values(self) -> tuple[dict[int, int], set[int]]:
+        """Of every variable, and those that are fixed."""
+        starts: dict[int, int] = {}
+        fixed: set[int] = set()
+        for name, declared in self._declared.items():
+            if self._kind(name) == "variable" and name in self._values:
+                nodes = self._values[name].ravel().tolist()
+                starts |= zip(nodes, self._default(declared, "start").ravel().tolist(), strict=True)
+                flags = np.broadcast_to(np.ravel(declared["fixed"] or False), len(nodes))
+                fixed |= set(compress(nodes, flags))
+        return starts, fixed
 
     def _refuse_events(self) -> None:
         flat = self._flat
@@ -191,7 +247,7 @@ class _Importer:
                 "inputs",
                 f"the input {missing!r} of {self._flat.file} needs a column or an expression",
             )
-        if len(given) < len(labels) and declared["fixed"] is False:
+        if len(given) < len(labels) and declared["fixed"] in (False, [False]):
             raise self._flat.error(
                 declared, f"{name} has fixed = false, which is not supported; give it a guess"
             )
@@ -274,18 +330,15 @@ class _Importer:
 
     def _starts(self, states: list[int], values: dict[int, int]) -> list[int]:
         """From the initial equations, and where they leave a state open, from its start value."""
-        graph = self._graph
-        starts: dict[int, int] = {}
-        fixed: set[int] = set()
-        for name, declared in self._declared.items():
-            if self._kind(name) == "variable" and name in self._values:
-                nodes = self._values[name].ravel().tolist()
-                starts |= zip(nodes, self._default(declared, "start").ravel().tolist(), strict=True)
-                fixed |= (
-                    set(nodes)
-                    if declared["fixed"] in (True, [True] * len(nodes), [True])
-                    else set()
-                )
+        graph, (starts, fixed) = self._graph, self._start_values()
+        for alias, node in values.items():  # a state without a start takes that of its other name
+            if (
+                alias in starts
+                and node in starts
+                and node not in fixed
+                and graph.value(starts[node]) == 0
+            ):
+                starts[node] = starts[alias]
         equations = list(self._equations("initial_"))
         equations += [
             Equation(graph.apply("subtract", n, starts[n]), None)

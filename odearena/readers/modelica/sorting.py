@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import maximum_bipartite_matching
+from scipy.sparse.csgraph import maximum_bipartite_matching, min_weight_full_bipartite_matching
 
 from odearena.model.derivative import derivatives
 from odearena.model.graph import CONDITIONS, Graph
 from odearena.readers.modelica.flat import Flat
+
+HIGHER_INDEX = "Such a DAE of higher index is not supported; write the model in independent states"
 
 
 class Equation(NamedTuple):
@@ -22,23 +24,68 @@ def solved(
     flat: Flat, graph: Graph, equations: Sequence[Equation], unknowns: Mapping[int, str]
 ) -> dict[int, int]:
     """For each unknown that an equation is matched to, its value without any other that is."""
-    leaves = list(unknowns)
+    rows, uses = _matched(flat, graph, equations, dict.fromkeys(unknowns, 1))
+    return _in_order(flat, graph, equations, unknowns, rows, uses, list(rows))
+
+
+def dependent_states(
+    flat: Flat,
+    graph: Graph,
+    equations: Sequence[Equation],
+    unknowns: Mapping[int, str],
+    states: Mapping[int, tuple[str, bool]],
+) -> dict[int, int]:
+    """Those that the equations make a function of the others, as a damper's length is.
+
+    Each state comes with its name, and whether its start is fixed. Such a one stays if it can.
+    """
+    costs = dict.fromkeys(unknowns, 1) | {
+        node: 10 + 10 * fixed for node, (_, fixed) in states.items()
+    }
+    rows, uses = _matched(flat, graph, equations, costs)
+    names = {**unknowns, **{node: name for node, (name, _) in states.items()}}
+    wanted = [node for node in states if node in rows]
+    values = _in_order(flat, graph, equations, names, rows, uses, wanted)
+    return {node: values[node] for node in wanted}
+
+
+def _matched(
+    flat: Flat, graph: Graph, equations: Sequence[Equation], costs: Mapping[int, int]
+) -> tuple[dict[int, int], list[list[int]]]:
+    """The equation that decides each unknown, at the least cost; and the unknowns in each."""
+    leaves = list(costs)
     column = {leaf: k for k, leaf in enumerate(leaves)}
     uses = [
         [node for node in graph.needed([each.residual]) if node in column] for each in equations
     ]
     incidence = sparse.lil_array((len(equations), len(leaves) + 1))
     for row, used in enumerate(uses):
-        incidence[row, [column[node] for node in used]] = 1
-    matched = maximum_bipartite_matching(sparse.csr_matrix(incidence), perm_type="column")
-    if (matched < 0).any():
-        raise flat.error(
-            equations[int(np.argmin(matched))].source,
-            "this equation constrains what others already decide. A constraint between states (a "
-            "DAE of higher index) is not supported; write the model in independent states",
-        )
-    rows = {leaves[k]: row for row, k in enumerate(matched)}
-    needs = {leaf: [n for n in uses[row] if n != leaf and n in rows] for leaf, row in rows.items()}
+        for node in used:
+            incidence[row, column[node]] = costs[node]
+    matrix = sparse.csr_matrix(incidence)
+    if (lost := maximum_bipartite_matching(matrix, perm_type="column") < 0).any():
+        cause = "this equation constrains what others already decide"
+        raise flat.error(equations[int(np.argmax(lost))].source, f"{cause}. {HIGHER_INDEX}")
+    rows, columns = min_weight_full_bipartite_matching(matrix)
+    return {leaves[k]: int(row) for row, k in zip(rows, columns, strict=True)}, uses
+
+
+def _in_order(
+    flat: Flat,
+    graph: Graph,
+    equations: Sequence[Equation],
+    unknowns: Mapping[int, str],
+    rows: Mapping[int, int],
+    uses: Sequence[Sequence[int]],
+    wanted: list[int],
+) -> dict[int, int]:
+    """The values of the wanted unknowns, and of those that they need."""
+    needs: dict[int, list[int]] = {}
+    waiting = list(wanted)
+    while waiting:
+        if (leaf := waiting.pop()) not in needs:
+            needs[leaf] = [node for node in uses[rows[leaf]] if node != leaf and node in rows]
+            waiting += needs[leaf]
     try:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
@@ -72,8 +119,13 @@ def _isolated(graph: Graph, residual: int, unknown: int) -> int | None:
     if slope is None or unknown in graph.needed([slope, *switches]):
         return None
     (rest,) = substituted(graph, [residual], {unknown: graph.constant(0)})
-    (slope,) = graph.rewrite(
-        [slope],
-        lambda n, args: graph.apply("multiply", *args) if graph.nodes[n].op == "chain" else None,
-    )
-    return graph.apply("divide", graph.apply("negative", rest), slope)
+    return graph.apply("divide", graph.apply("negative", rest), without_chains(graph, slope))
+
+
+def without_chains(graph: Graph, root: int) -> int:
+    """With plain products, which every backend has, in place of the chain rule's."""
+
+    def plain(node: int, args: list[int]) -> int | None:
+        return graph.apply("multiply", *args) if graph.nodes[node].op == "chain" else None
+
+    return graph.rewrite([root], plain)[0]

@@ -27,7 +27,10 @@ _REFUSED = {
     **dict.fromkeys(
         ("sample", "pre", "edge", "change", "initial", "terminal"), "{}() needs events"
     ),
-    **dict.fromkeys(("floor", "ceil", "integer", "mod", "rem", "div"), "{}() causes state events"),
+    **dict.fromkeys(
+        ("floor", "ceil", "integer", "mod", "rem", "div"),
+        "{}() causes events, which are not supported",
+    ),
 }
 
 
@@ -245,6 +248,12 @@ class Translator:
                 value = args.pop(0) if name == "fill" else np.array(constant(name == "ones"))
                 shape = [int(self._numbers(each, part)) for each in args]
                 return np.broadcast_to(value, (*shape, *value.shape)).copy()
+            case "linspace":
+                shares = np.linspace(0, 1, int(self._numbers(args[2], part)))
+                span = self.each("subtract", args[1], args[0])
+                return self.each(
+                    "add", args[0], self.each("multiply", span, [*map(constant, shares)])
+                )
             case "transpose":
                 return args[0].swapaxes(0, 1)
             case "cat":

@@ -61,17 +61,25 @@ def read_body(
     clock = None if time is None else list(numeric).index(time)
     skipped: dict[str, list[int]] = {}
     doubtful: list[tuple[int, InputError]] = []  # a footer, unless more rows follow
+    remarked = 0
     for line, row in _rows(sheet, header, skipped):
         texts = [
             row[k] if k < len(row) and row[k].casefold() not in gaps else ""
             for k in numeric.values()
         ]
-        misshapen = _width_complaint(header, row, max(numeric.values()))
+        misshapen = None if sheet.title else _width_complaint(header, row, max(numeric.values()))
+        remarked += any(row[header.width :]) and not sheet.title
         if not misshapen and not any(texts):
             continue
         numeric_looking = any(map(NUMBER_START.match, row if misshapen else texts))
         dated = not misshapen and re.search(r"\d:\d\d|\d{4}", texts[clock or 0])
         if row == header.names or not (numeric_looking or dated):
+            titles = [header.names[k] for k in numeric.values()] if header.names else []
+            if body.lines and set(titles) & set(row) and texts != titles and not misshapen:
+                raise InputError(
+                    f"{sheet.name}, line {line}: another table starts here, with other columns; "
+                    "save each in a file of its own"
+                )
             skipped.setdefault("hold no number" + " (units?)" * (not body.lines), []).append(line)
             continue
         timed = clock is None or bool(_MEANT_AS_A_TIME.search(texts[clock]))
@@ -98,6 +106,11 @@ def read_body(
         doubtful.append((line, error))
     if not body.lines:
         raise doubtful[0][1] if doubtful else InputError(f"{sheet.name}: has no rows of numbers")
+    if remarked >= len(body.lines) > 1:
+        raise InputError(
+            f"{sheet.name}, line {body.lines[0]}: every row has more cells than the header has "
+            "names, so it is unclear which is which; name them all"
+        )
     if doubtful:
         skipped["follow the table and have no time (totals?)"] = [line for line, _ in doubtful]
     body.notes += [_account(what, lines) for what, lines in skipped.items()]

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -16,9 +17,16 @@ _SHORT_DATE = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d\d)(?!\d|:)"
 DATE = re.compile(
     rf"{_SHORT_DATE}|^\d{{4}}[./-]\d\d?[./-]\d|\d.*[A-Za-z]{{3}}.*\d\d|[A-Za-z]{{3}}.*\d{{4}}"
 )
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_ONLY_A_DATE = re.compile(
+    rf"(?:{_SHORT_DATE}|\d{{4}}[./-]\d\d?[./-]\d\d?|(?:\d\d?[ .-]+)?{_MONTH}\w*[ .,-]+[\d ,]*\d\d)"
+    r"(?: 00:00:00)?"
+)
 TIME_OF_DAY = re.compile(r"(\d+):(\d\d)(?::(\d\d))?([.,]\d+)? ?([AaPp][Mm])?")
 _FRACTION = r"(?<=\d:\d\d:\d\d)[.,](\d+)"
+_ZONE_NAME = r" ([A-Z]{2,4}T)$"
 _ZONE = r"\d:\d\d.*(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([0-5]\d){0,3}")
 _UNIX_UNITS = {9: "s", 12: "ms", 15: "us", 18: "ns"}  # by the power of ten, from 2001 to 2286
 _SETTLE = '[data] time_format, as in "%d/%m/%Y %H:%M:%S"'
 _DAY = 86400
@@ -30,13 +38,40 @@ class Clock(NamedTuple):
 
 
 def holds_timestamps(texts: list[str], dialect: Dialect) -> bool:
-    return bool(dialect.time_format or DATE.search(texts[0]) or TIME_OF_DAY.match(texts[0]))
+    other = re.fullmatch(r"\d{4}-\d\d|\d+ days? .*", texts[0])
+    return bool(
+        dialect.time_format or DATE.search(texts[0]) or TIME_OF_DAY.match(texts[0]) or other
+    )
+
+
+def is_date(text: str) -> bool:
+    return bool(_ONLY_A_DATE.fullmatch(text))
+
+
+def join_dates(body: Body, name: str, dates: list[str], dialect: Dialect) -> Dialect:
+    """Makes timestamps of the times, and gives their dialect. An empty date is the one above."""
+    form = dialect.time_format
+    if form and not re.search("%[dj]", form):  # it is of the time alone
+        whole, fractions = _by_format(body, name, pd.Series(body.texts[name], dtype=object), form)
+        stamps = pd.to_datetime(whole % _DAY + fractions, unit="s").round("us")
+        body.texts[name], form = list(stamps.strftime("%H:%M:%S.%f")), None
+    date = ""
+    for row, text in enumerate(body.texts[name]):
+        date = dates[row].removesuffix(" 00:00:00") or date
+        body.texts[name][row] = f"{date} {text}"
+    return replace(dialect, time_format=form)
 
 
 def from_numbers(body: Body, name: str, values: Array, dialect: Dialect) -> Clock:
     first = float(values.min())
     power = int(np.log10(first)) if first > 0 else 0
     looks_it = power in _UNIX_UNITS and values.max() < 1.25 * first
+    if dialect.unix_time is None and all(map(_COMPACT_DATE.fullmatch, body.texts[name])):
+        advice = 'if they are dates, say so with [data] time_format, as in "%Y%m%d"'
+        body.notes.append(
+            f"{name!r} has numbers like {body.texts[name][0]}, used as they are; {advice}"
+        )
+        looks_it = False
     unix = looks_it if dialect.unix_time is None else dialect.unix_time
     unit = dialect.time_unit or (_UNIX_UNITS.get(power, "s") if unix else "s")
     scale = Decimal(str(SECONDS[unit]))
@@ -62,6 +97,11 @@ def from_timestamps(body: Body, name: str, dialect: Dialect) -> Clock:
         whole, fractions = _by_format(body, name, texts, dialect.time_format)
     elif TIME_OF_DAY.fullmatch(texts.iloc[0]):
         whole, fractions = _times_of_day(body, name)
+    elif re.match(r"\d+ days? ", texts.iloc[0]):  # as pandas saves a duration
+        spans = pd.to_timedelta(texts, errors="coerce").dt.total_seconds().to_numpy()
+        if np.isnan(spans).any():
+            raise body.error(name, int(np.isnan(spans).argmax()), "is no duration, as the first is")
+        whole, fractions = np.divmod(spans, 1)
     else:
         fractions = ("0." + texts.str.extract(_FRACTION)[0].fillna("0")).to_numpy(dtype=float)
         whole = _by_guessing(body, name, texts.str.replace(_FRACTION, "", regex=True))
@@ -79,7 +119,9 @@ def _by_format(body: Body, name: str, texts: "pd.Series[str]", form: str) -> tup
     if np.isnan(micros).any():
         raise body.error(name, int(np.isnan(micros).argmax()), f"does not fit time_format {form!r}")
     whole, rest = np.divmod(micros, 1e6)
-    return whole if re.search("%[dj]", form) else _past_midnight(body, whole), rest / 1e6
+    return whole if re.search("%[dj]", form) else _unwrapped(
+        body, whole, _DAY if "%H" in form or "%I" in form else 3600
+    ), rest / 1e6
 
 
 def _times_of_day(body: Body, name: str) -> tuple[Array, Array]:
@@ -99,21 +141,30 @@ def _times_of_day(body: Body, name: str) -> tuple[Array, Array]:
             hours = hours % 12 + 12 * (half.lower() == "pm")
         whole[row] = 3600 * hours + 60 * minutes + seconds
         fractions[row] = float((fraction or "0").replace(",", "."))
-    return _past_midnight(body, whole), fractions
+    return _unwrapped(body, whole, _DAY if third or half else 3600), fractions
 
 
-def _past_midnight(body: Body, seconds: Array) -> Array:
-    """A clock that goes from the evening to the small hours has begun another day."""
-    turns = np.diff(seconds, prepend=seconds[0]) / _DAY
-    days = np.cumsum((turns < -0.5) * 1 - (turns > 0.9) * 1) if seconds.max() < _DAY else 0 * turns
-    if days.any():
-        line = body.lines[int(np.flatnonzero(days)[0])]
-        body.notes.append(f"the times have no date, and are taken to pass midnight on line {line}")
-    return np.asarray(seconds + _DAY * days)
+def _unwrapped(body: Body, seconds: Array, period: int) -> Array:
+    """A clock that goes back by over half its round has begun another day, or another hour."""
+    turns = np.cumsum(np.diff(seconds, prepend=seconds[0]) < -period / 2) * (
+        np.ptp(seconds) < period
+    )
+    if turns.any():
+        line, what = (
+            body.lines[int(np.flatnonzero(turns)[0])],
+            "midnight" if period == _DAY else "the hour",
+        )
+        body.notes.append(f"the times have no date, and are taken to pass {what} on line {line}")
+    return np.asarray(seconds + period * turns)
 
 
 def _by_guessing(body: Body, name: str, texts: "pd.Series[str]") -> Array:
     """Whole seconds. The order of day, month and year need not be known if it changes no time."""
+    # The slow parser takes GMT+1 for an hour behind, as POSIX does.
+    # And the name of one zone throughout changes no difference.
+    texts = texts.str.replace(r" ?(?:GMT|UTC)([+-])(\d\d?):?(\d\d)?$", _as_offset, regex=True)
+    if texts.str.extract(_ZONE_NAME)[0].nunique(dropna=False) == 1:
+        texts = texts.str.replace(_ZONE_NAME, "", regex=True)
     zoned = texts.str.contains(_ZONE).to_numpy(dtype=bool)
     if (zoned != zoned[0]).any():
         cause = "and the first time should both have a time zone, or neither"
@@ -131,6 +182,10 @@ def _by_guessing(body: Body, name: str, texts: "pd.Series[str]") -> Array:
             cause = f"could have its day or its month first; say which with {_SETTLE}"
             raise body.error(name, int(differs.argmax()), cause)
     return whole[0]
+
+
+def _as_offset(found: re.Match[str]) -> str:
+    return f"{found[1]}{found[2]:0>2}:{found[3] or '00'}"
 
 
 def _as_iso(texts: "pd.Series[str]", year: int, month: int, day: int) -> "pd.Series[str]":

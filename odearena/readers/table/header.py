@@ -61,7 +61,28 @@ def find_header(sheet: Sheet, wanted: Collection[str], dialect: Dialect) -> Head
     header = _by_names(top, named, delimiters) if named and dialect.header is not False else None
     if header is None:
         header = _above_the_numbers(sheet.name, top, wanted, delimiters, dialect.header)
+    header = _with_row_names(header, top)
     return replace(header, spans=_spans(header, top)) if header.delimiter == " " else header
+
+
+def _with_row_names(header: Header, top: list[str]) -> Header:
+    """R writes each row's name in quotes, and gives that column no heading."""
+    below = [line for line in top[header.first_data_line - 1 :][:5] if line]
+    rows = [cells.cells_of(line, header.delimiter) for line in below]
+    named = all(line.startswith('"') and not line.endswith('"' * 2) for line in below)
+    longer = all(len(row) == header.width + 1 and row[-1] for row in rows)
+    counted = (
+        [row[0] for row in rows] == [str(k + 1) for k in range(len(rows))] if longer else False
+    )
+    if (
+        header.names
+        and rows
+        and named
+        and longer
+        and (counted or not any(is_value(r[0]) for r in rows))
+    ):
+        return replace(header, names=["", *header.names], width=header.width + 1)
+    return header
 
 
 def _by_names(top: list[str], named: list[str], delimiters: Sequence[str]) -> Header | None:
@@ -102,16 +123,27 @@ def _above_the_numbers(
 ) -> Header:
     """Of the lines that could start the numbers, the first that the lines below it are like."""
     positions = [k for k in map(position_of, wanted) if k is not None]
-    starts = _starts(top, positions, delimiters)
-    if (first := next(starts, None) or next(_starts(top, [], delimiters), None)) is None:
+    first = next(_starts(top, positions, delimiters), None) if positions else None
+    if (first := first or _longest_block(top, delimiters)) is None:
         raise InputError(f"{name}: has no rows of numbers")
     index, delimiter, width = first
+    while (
+        index and not has and _is_timed(top[index - 1], delimiter, min(positions, default=0), width)
+    ):
+        index -= 1  # a first row whose reading is a gap
     above = [k for k, text in enumerate(top[:index]) if _count_text([text]) or text[:1] == "#"]
-    # A units row may lie between the names and the numbers.
-    rows = [(k, next(_alike(top[k], delimiter, width), None)) for k in above[-2:]]
-    alike = [(k, names) for k, names in rows if names and sum(map(bool, names)) > 1]
-    if len(alike) == 2 and sum(map(is_value, alike[0][1])):  # a line of settings
-        del alike[0]
+    # Rows of units may lie between the names and the numbers. A row of settings has values.
+    alike: list[tuple[int, list[str]]] = []
+    for k in reversed(above[-3:]):
+        names = next(_alike(top[k], delimiter, width), None) or []
+        filled = {each for each in names if each}
+        if alike and (
+            any(map(is_value, filled)) or len(filled) < max(sum(map(bool, alike[0][1])), 2)
+        ):
+            break
+        if len(filled) > 1 or (len(names) == width and above[-2:-1] and k == above[-1]):
+            alike.insert(0, (k, names))
+    alike = [each for each in alike if sum(map(bool, each[1])) > 1]
     if has and not alike:  # the names are numbers
         names = cells.cells_of(top[index], delimiter)
         return Header(names, width, delimiter, index + 2, _count_text(top[:index]))
@@ -119,6 +151,26 @@ def _above_the_numbers(
         return Header([], width, delimiter, index + 1, _count_text(top[:index]))
     at, names = alike[0] if not positions else alike[-1]
     return Header(names, len(names), delimiter, at + 2, _count_text(top[:at]))
+
+
+def _longest_block(top: list[str], delimiters: Sequence[str]) -> tuple[int, str, int] | None:
+    """Settings above a table may hold numbers too, but not on as many lines in a row."""
+    blocks: list[list[tuple[int, str, int]]] = []
+    for start in _starts(top, [], delimiters):
+        last = blocks[-1][-1] if blocks else None
+        between = (
+            (line for line in top[last[0] + 1 : start[0]] if _count_text([line])) if last else ()
+        )
+        if last and last[1] == start[1] and all(_is_timed(line, start[1], 0) for line in between):
+            blocks[-1].append(start)
+        else:
+            blocks.append([start])
+    return max(blocks, key=len)[0] if blocks else None
+
+
+def _is_timed(line: str, delimiter: str, position: int, width: int | None = None) -> bool:
+    row = cells.cells_of(line, delimiter)
+    return width in (None, len(row)) and position < len(row) and is_value(row[position])
 
 
 def _starts(
@@ -150,7 +202,9 @@ def _is_outgrown(lines: list[str], delimiter: str) -> bool:
 def _alike(line: str, delimiter: str, width: int) -> Iterator[list[str]]:
     """The line as names for that many columns. A row may stop short of the last ones."""
     for names, _ in _readings(line, [delimiter]):
-        if len(names) == width or (delimiter != " " and len(names) >= width - 1):
+        if len(names) == width - 1 and line.startswith('"'):  # perhaps R's
+            yield names
+        elif len(names) == width or (delimiter != " " and len(names) >= width - 1):
             yield names + [""] * (width - len(names))
 
 

@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,6 +108,8 @@ def _lines(rows: Iterable[Iterable[Any]]) -> Iterator[str]:
 def _text(cell: Any) -> str:
     if isinstance(cell, timedelta):
         return repr(cell.total_seconds())
+    if isinstance(cell, datetime) and cell.year == 1900 and cell.month < 3:  # a duration of days
+        return f"{24 * cell.timetuple().tm_yday + cell.hour}:{cell:%M:%S.%f}"
     if isinstance(cell, float):  # the exponent keeps 1.234 from looking like a grouped thousand
         text = repr(float(cell))
         return text.removesuffix(".0") + "e0" * bool(re.fullmatch(r"-?\d+\.\d{3}", text))

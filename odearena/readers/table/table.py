@@ -18,7 +18,7 @@ from odearena.readers.table.numbers import read_numbers
 from odearena.readers.table.source import Sheet, Source, read_sheets
 
 _PLAIN = Dialect()
-_DATE = "\0date"  # no user's column
+_DATE, _HALF = "\0date", "\0half"  # no user's columns
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,20 @@ def read_table(
     labels = {}
     if group and (group[1] or header.matches(group[0])):
         labels["\0group"] = _locate(sheet, header, group[0], group[1] or sheet.name)
-    if time and not dialect.time_format:
-        labels |= _date_beside(sheet, header, positions[time])
+    if time:
+        labels |= _beside_the_time(sheet, header, positions[time])
     body = read_body(sheet, header, positions, labels, time, dialect.missing)
+    if time and _HALF in labels:
+        body.texts[time] = list(
+            map(" ".join, zip(body.texts[time], body.texts[_HALF], strict=True))
+        )
     if time and _DATE in labels:
-        pairs = zip(body.texts[_DATE], body.texts[time], strict=True)
-        body.texts[time] = [f"{date.removesuffix(' 00:00:00')} {text}" for date, text in pairs]
+        dialect = clock.join_dates(body, time, body.texts[_DATE], dialect)
         body.notes.append(f"the times take their dates from column {labels[_DATE] + 1}")
+    if header.delimiter == " " and not header.names:
+        first = sheet.lines[body.lines[0] - 1]
+        if len(first.split()) > header.width:
+            body.notes.append(f"its columns are counted as in {header.split(first)}")
 
     stamped = time if time and clock.holds_timestamps(body.texts[time], dialect) else None
     numeric = [name for name in positions if name != stamped]
@@ -103,14 +110,14 @@ def choose_sheet(
     return sheet, header, notes + [f"skipped {len(sheets) - 1} other sheet(s)"] * (len(sheets) > 1)
 
 
-def _date_beside(sheet: Sheet, header: Header, position: int) -> dict[str, int]:
-    """A logger may give the date and the time of day a column each."""
+def _beside_the_time(sheet: Sheet, header: Header, position: int) -> dict[str, int]:
+    """A logger may give the date, the time of day, and AM or PM a column each."""
     for row in map(header.split, sheet.lines[header.first_data_line - 1 :][:5]):
         if position < len(row) and clock.TIME_OF_DAY.fullmatch(row[position]):
-            dates = (
-                k for k, cell in enumerate(row) if clock.DATE.match(cell) and cell[0].isdigit()
-            )
-            return next(({_DATE: k} for k in dates if abs(k - position) == 1), {})
+            dates = [k for k, cell in enumerate(row) if clock.is_date(cell)]
+            found = {_DATE: min(dates, key=lambda k: abs(k - position))} if dates else {}
+            halved = "".join(row[position + 1 : position + 2]).upper() in ("AM", "PM")
+            return found | ({_HALF: position + 1} if halved else {})
     return {}
 
 
