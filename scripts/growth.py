@@ -32,15 +32,16 @@ y = "y"
 
 
 def command_cost(folder: Path, *words: str) -> str:
-    """With an empty cache."""
+    """With an empty cache. The process reports its own peak, since its parent's would count too."""
+    program = (
+        "import sys; from odearena.cli.main import main; assert not main(sys.argv[1:]); "
+        "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0])"
+    )
     with tempfile.TemporaryDirectory() as cache:
         began, variables = time.monotonic(), os.environ | {"ODEARENA_CACHE": cache}
-        command = [sys.executable, "-m", "odearena", *words]
-        process = subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{words} failed")
-    return f"{time.monotonic() - began:.1f} s, {usage.ru_maxrss / 1000:.0f} MB"
+        command = [sys.executable, "-c", program, *words]
+        printed = subprocess.check_output(command, cwd=folder, env=variables, text=True)
+    return f"{time.monotonic() - began:.1f} s, {int(printed.split()[-1]) * 1024 / 1e6:.0f} MB"
 
 
 def by_rows(folder: Path) -> Iterator[dict[str, Any]]:

@@ -103,7 +103,7 @@ class Fitter:
         if network:  # one that missed the data says nothing of where the optimum is
             optimum = refine(problem, [p, problem.guess], solver)
         else:
-            near = at_hand(problem, p, solution) if "settled" in fit.stop else None
+            near = at_hand(solver, p, solution) if "settled" in fit.stop else None
             optimum = near or refine(problem, [p], solver)
         score = self.entrant.score_fit(optimum, fit)
         identifiability = Identifiability(problem, p, solution)

@@ -74,16 +74,27 @@ def find_optimum(problem: Problem) -> Optimum:
     return refine(problem, starts, solver)
 
 
-def at_hand(problem: Problem, p: Array, solution: Solution) -> Optimum | None:
+def at_hand(solver: ReferenceSolver, p: Array, solution: Solution) -> Optimum | None:
     """The minimum beside p, if a Gauss-Newton step shows it too near to need a search."""
+    problem = solver.problem
     identifiability = Identifiability(problem, p, solution)
     if identifiability.groups() or _truth_as_start(problem) or at_bounds(problem, p).any():
         return None
     settled, further = _settle(problem, p, solution)
     identifiable = identifiability.identifiable_scores()
     gap = distance(problem, p, further, identifiable)
-    near = gap is not None and gap < 1e-3 and (settled == p).all()
-    return Optimum(further, solution.loss, identifiable, 0.0) if near else None
+    if gap is None or not gap < 1e-2 or (settled != p).any():
+        return None
+    if gap > 1e-5:  # with large residuals the step is far too long or short, so a secant sizes it
+        step = further - p
+        try:
+            here, there = solution.gradient @ step, solver.solve(further).gradient @ step
+        except NoReferenceError:
+            return None
+        if not there > here or gap * here / (here - there) > 1e-3:
+            return None
+        further = p + step * here / (here - there)
+    return Optimum(further, solution.loss, identifiable, 0.0)
 
 
 def at_bounds(problem: Problem, p: Array) -> NDArray[np.bool_]:

@@ -38,6 +38,7 @@ def read_sheets(source: Source, dialect: Dialect) -> list[Sheet]:
         return _from_workbook(source, content, dialect.sheet)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{source}: is an old or locked workbook; save it as plain xlsx or CSV")
+    _check_length(str(source), content.count(b"\n"))  # before the decoding, where it can be
     if (text := decoded(content, dialect.encoding)) is None:
         advice = "save it as UTF-8 text or xlsx, or name its encoding in [data] encoding"
         raise InputError(f"{source}: is not a text file that can be decoded; {advice}")
