@@ -6,14 +6,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import signal
+from turns import in_turns
 
 import odearena
+from odearena.catalog import builtin_backends
+from odearena.frameworks import runtime
+from odearena.measure.cell import Cell
+from odearena.measure.entrants import entrant_for
+from odearena.report.cells import seconds
 
 HEATER = """
 [parameters]
@@ -62,7 +69,7 @@ def by_rows(folder: Path) -> Iterator[dict[str, Any]]:
 def pendulums(count: int) -> odearena.Problem:
     """Each run has its own times, readings and fitted start."""
     rng = np.random.default_rng(0)
-    times = [np.append(0, np.sort(rng.uniform(0, 3, 20))) for _ in range(count)]
+    times = [np.sort([0, *rng.uniform(0, 3, 19), 3]) for _ in range(count)]
     runs = [pd.DataFrame({"run": k, "t": t, "x": np.cos(2 * t)}) for k, t in enumerate(times)]
     definition = {
         "parameters": {"w2": {"guess": 5}, "c": {"guess": 0.2}, "x0": {"guess": 1, "each": True}},
@@ -76,17 +83,35 @@ def pendulums(count: int) -> odearena.Problem:
     return odearena.load(definition, pd.concat(runs), name=f"runs-{count}")
 
 
+def warm_growth(problems: list[odearena.Problem], name: str) -> float:
+    """In turns within this process, since two processes differ by more than is in question."""
+    ref, calls = builtin_backends()[name], []
+    runtime.start(ref.load(), "cpu", "float64")
+    for problem, repeats in zip(problems, (10, 1), strict=True):
+        objective = entrant_for(Cell(problem, ref), 1.0).build()
+        objective.loss_and_gradient(problem.guess)
+        calls.append(partial(_repeat, objective.loss_and_gradient, problem.guess, repeats))
+    times = in_turns(calls, seconds=1.0, fewest=3)
+    return 10 * float(np.median(times[:, 1] / times[:, 0]))
+
+
+def _repeat(function: Any, p: odearena.Array, count: int) -> None:
+    for _ in range(count):
+        function(p)
+
+
 def by_runs(folder: Path) -> Iterator[dict[str, Any]]:
     problems = [pendulums(2), pendulums(20)]
     rows = odearena.run(problems, "all", measure="gradient", device="cpu", out=folder / "run")
+    os.environ.update(runtime.environment("jax", "cpu", stock=False))
     for backend, pair in rows[rows["status"] == "ok"].groupby("backend", sort=False):
-        (cold, later_cold), (warm, later_warm) = pair["first_call_s"], pair["median_s"]
+        cold, later_cold = pair["first_call_s"]
         yield {
-            "backend": backend,
-            "first call, 2 runs (s)": f"{cold:.3g}",
-            "growth": f"{later_cold / cold:.2f}",
-            "warm, 2 runs (s)": f"{warm:.3g}",
-            "its growth": f"{later_warm / warm:.1f}",
+            "backend": f"`{backend}`",
+            "first call, 2 runs": seconds(cold),
+            "its growth": f"{later_cold / cold:.1f}",
+            "warm, 2 runs": seconds(pair["median_s"].iloc[0]),
+            "growth": f"{warm_growth(problems, str(backend)):.1f}",
         }
 
 
