@@ -54,7 +54,7 @@ def test_gradient_and_fit_of_the_built_in_problems(name, backend):
         *product(FOR_BACKENDS, SOLVERS + NOTHING_TO_COMPILE),
         *(pytest.param("everything", name, marks=pytest.mark.slow) for name in COMPILED[:-1]),
         ("uneven steps", "numba-dopri5"),
-        ("nanomoles", "torchode-tsit5-compiled"),
+        pytest.param("nanomoles", "torchode-tsit5-compiled", marks=pytest.mark.slow),
     ],
 )
 def test_closed_forms(make_problem, name, backend):

@@ -92,5 +92,5 @@ def _label_runs(axes: Axes, history: History) -> None:
 
 
 def _cause(step: Step) -> str:
-    changed = ", ".join(map(str, step.changed)) or "nothing recorded has changed"
-    return canvas.literal(f"run {step.run + 1}: {changed}")
+    changed = ", ".join(f"{each.name} {each.head}" for each in step.changed)
+    return canvas.literal(f"run {step.run + 1}: {changed or 'nothing recorded has changed'}", 46)
