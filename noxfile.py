@@ -22,7 +22,7 @@ def install(session: nox.Session, target: str) -> None:
 def bench(session: nox.Session) -> None:
     """Run the comparison. Arguments after -- go to `odearena run`."""
     # The default and the quick profile need no extra, and no one should wait for them to install.
-    install(session, "." if session.posargs in ([], ["--profile", "quick"]) else ".[all]")
+    install(session, "." if session.posargs in ([], ["--profile", "quick"]) else ".[all,dask]")
     session.chdir(session.invoked_from)
     session.run("odearena", "run", *session.posargs)
 

@@ -20,7 +20,7 @@ from odearena.measure.fit_curves import fit_curves
 from odearena.measure.single_fit import Answer
 from odearena.model.problem import Problem
 from odearena.readers.problem_file import build_problem
-from odearena.runner.isolated import isolated
+from odearena.workers.isolated import isolated
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

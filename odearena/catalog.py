@@ -22,6 +22,7 @@ from odearena.network.estimator import Estimator
 from odearena.readers.problem_file import read_problem
 from odearena.readers.table.source import Source
 from odearena.reference.simulate import simulated
+from odearena.sources import Sources, sources_of
 
 ENTRY_POINTS = "odearena.backends"
 
@@ -35,6 +36,10 @@ class BackendRef:
 
     def load(self) -> Backend | Estimator:
         return _load(self.source)[self.name]
+
+    def sources(self) -> Sources:
+        """As they were when it was loaded."""
+        return _sources(self.source)
 
     @property
     def is_builtin(self) -> bool:
@@ -174,6 +179,16 @@ def _imported(source: Path | str) -> Any:
 def forget_backends() -> None:
     """For a process that outlives an edit of a backend file, as a notebook's does."""
     _load.cache_clear()
+    _sources.cache_clear()
+
+
+@cache
+def _sources(source: Path | str) -> Sources:
+    if isinstance(source, Path):
+        return sources_of(source)
+    module = importlib.metadata.EntryPoint("", source, ENTRY_POINTS).module
+    files, libraries = sources_of(Path(importlib.import_module(module).__file__ or ""))
+    return Sources(files, [*libraries, module])
 
 
 @cache

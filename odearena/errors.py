@@ -8,6 +8,17 @@ class InputError(Exception):
     """A file or an argument is wrong. The message names the place and the cause."""
 
 
+class WriteError(OSError):
+    """A file of ours cannot be written, as on a full disk. No backend is to blame."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: cannot be written: {self.strerror}"
+
+
+class ClusterError(OSError):
+    """The scheduler, or every worker that could go on, has gone."""
+
+
 class SolverError(Exception):
     """A solve did not succeed. The message becomes the reason of a `failed` row."""
 

@@ -1,4 +1,4 @@
-"""This machine's processor."""
+"""This machine's name and processor."""
 
 import ctypes
 import os
@@ -8,6 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Place(NamedTuple):
+    """Where a row was measured. These are two of its columns."""
+
+    host: str
+    hardware: str
+
+
+def here() -> Place:
+    return Place(host_name(), hardware_name(cpu_name(), usable_cores()))
+
+
+def host_name() -> str:
+    """Containers on one machine have different names, unless they are told the machine's."""
+    return os.environ.get("ODEARENA_HOST") or platform.node()
+
+
+def hardware_name(cpu: str, cores: int) -> str:
+    return f"{cpu} ({cores} core{'s' * (cores != 1)})"
 
 
 @cache

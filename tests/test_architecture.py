@@ -13,7 +13,8 @@ from odearena.catalog import builtin_backends, builtin_problems
 
 # Each part may import only those on the lines above its own.
 LAYERS = [
-    {"errors", "files", "hardware"},
+    {"errors"},
+    {"files", "hardware", "sources"},
     {"model", "results"},
     {"readers", "backend", "report"},
     {"objective", "frameworks", "compare", "scaffold"},
@@ -21,8 +22,8 @@ LAYERS = [
     {"reference"},
     {"network"},
     {"catalog"},
-    {"measure"},
-    {"runner", "study"},
+    {"measure", "workers"},
+    {"runner", "study", "cluster"},
     {"regress"},
     {"cli"},
     {"api"},

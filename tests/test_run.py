@@ -9,7 +9,7 @@ import pytest
 from support import CASES, DECAY_DATA, ROOT, SOLVERS, odearena, one_state, rows_of
 
 from odearena.frameworks import runtime
-from odearena.runner.probe import find_gpu
+from odearena.workers.probe import find_gpu
 
 REPLICATES = CASES / "traps" / "replicates.toml"
 QUICK = ["run", REPLICATES, "--measure", "solve", "--device", "cpu", "--out", "out"]

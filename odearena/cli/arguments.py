@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -76,6 +77,9 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     add("--target-error", type=_tolerance, metavar="X", help=target)
     add("--repeats", type=_count, default=1, metavar="N", help="processes for each cell (1)")
     _add_output(run)
+    _add_long_work(run)
+    share = "let timed cells run at once on one machine; their rows say so"
+    add("--share-hosts", action="store_true", help=share)
 
 
 def _add_compare(compare: argparse.ArgumentParser) -> None:
@@ -138,6 +142,7 @@ def _add_selection(run: argparse.ArgumentParser, profile: str) -> None:
     add("--dtype", type=_several(_among(_DTYPES)), help="of float64,float32 (default float64)")
     add("--timeout", type=_positive, default=120.0, metavar="S", help="for each measurement (120)")
     add("--budget", type=_positive, metavar="S", help="for all of a cell's measurements together")
+    _add_memory(run)
     _add_shared(run, default_optimizer="lbfgs")
 
 
@@ -151,6 +156,7 @@ def _add_fit(fit: argparse.ArgumentParser) -> None:
     add("--plot", type=_picture, metavar="FILE", help="draw the fit and its residuals")
     _add_one_process(fit)
     _add_oversight(fit)
+    add("--resume", action="store_true", help="go on from --checkpoint, if it exists")
 
 
 def _add_new(new: argparse.ArgumentParser) -> None:
@@ -215,7 +221,11 @@ def _add_study(study: argparse.ArgumentParser) -> None:
             add("--vary", action="append", default=[], metavar="NAME=X,Y,...", help=vary)
         add("--data", type=Path, metavar="FILE", help="in place of [data] file")
         add("--tol", type=_tolerance, default=DEFAULT_TOL, help="the solver's tolerance (1e-6)")
+        each_fit = "for each fit, or each 100 epochs (3600)"
+        add("--timeout", type=_positive, default=3600.0, metavar="S", help=each_fit)
+        _add_memory(kind)
         _add_output(kind)
+        _add_long_work(kind)
         _add_one_process(kind)
         if name == "ensemble":
             _add_oversight(kind)
@@ -227,6 +237,22 @@ def _add_output(
     add = command.add_argument
     add("--out", type=Path, metavar="DIR", help=f"default: {default}")
     add("--overwrite", action="store_true", help="replace what an earlier command wrote in --out")
+
+
+def _add_memory(command: argparse.ArgumentParser) -> None:
+    budget = "for each process, as 4GB or 500MB (80%% of what is free)"
+    command.add_argument("--memory", type=_size, metavar="SIZE", help=budget)
+
+
+def _add_long_work(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("long work")
+    add = group.add_argument
+    add("--resume", action="store_true", help="go on in --out, and do only what is missing")
+    add("--retry", action="store_true", help="with --resume: timeouts and crashes too")
+    either = group.add_mutually_exclusive_group().add_argument
+    either("--scheduler", type=_address, metavar="ADDRESS", help="send the work to a Dask cluster")
+    either("--workers", type=_workers, metavar="N", help="or start one on this machine")
+    add("--wait", type=_positive, default=600.0, metavar="S", help="for a cluster's workers (600)")
 
 
 def _add_network(command: argparse.ArgumentParser) -> None:
@@ -247,7 +273,6 @@ def _add_network(command: argparse.ArgumentParser) -> None:
 def _add_oversight(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("long training").add_argument
     add("--checkpoint", type=Path, metavar="FILE", help="keep the training's state here")
-    add("--resume", action="store_true", help="go on from --checkpoint, if it exists")
     add("--tensorboard", type=Path, metavar="DIR", help="write TensorBoard logs here")
 
 
@@ -303,19 +328,22 @@ def _picture(text: str) -> Path:
     return Path(text)
 
 
-def _starts(text: str) -> int:
-    return int(
-        _number(text, lambda n: 1 <= n <= 1e4 and n % 1 == 0, "a whole number from 1 to 1e4")
-    )
+def _size(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*([KMGT])(I?)B?\s*", text.upper())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"should be a size such as 4GB or 500MB, not {text!r}")
+    return float(found[1]) * float(1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2]))
 
 
-def _batch(text: str) -> int:
-    return int(
-        _number(text, lambda n: 1 <= n <= 1e6 and n % 1 == 0, "a whole number from 1 to 1e6")
-    )
+def _address(text: str) -> str:
+    if not re.fullmatch(r"(\w+://)?\S+:\d{1,5}", text):
+        raise argparse.ArgumentTypeError(f"should be like tcp://HOST:8786, not {text!r}")
+    return text
 
 
-def _count(text: str) -> int:
-    return int(
-        _number(text, lambda n: 1 <= n <= 1e9 and n % 1 == 0, "a whole number from 1 to 1e9")
-    )
+def _up_to(most: str) -> Callable[[str], int]:
+    wanted = f"a whole number from 1 to {most}"
+    return lambda text: int(_number(text, lambda n: 1 <= n <= float(most) and n % 1 == 0, wanted))
+
+
+_workers, _starts, _batch, _count = map(_up_to, ("256", "1e4", "1e6", "1e9"))

@@ -8,7 +8,7 @@ from odearena.catalog import find_backends
 from odearena.cli.output import print_json
 from odearena.measure.conformance import Result, conformance
 from odearena.report.terminal import console, print_table, printable
-from odearena.runner.isolated import CrashError, isolated
+from odearena.workers.isolated import CrashError, isolated
 
 
 def command(args: argparse.Namespace) -> int:

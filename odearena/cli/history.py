@@ -7,8 +7,10 @@ from odearena.compare.history import read_history
 from odearena.compare.history_figures import draw_history
 from odearena.compare.history_report import report_history
 from odearena.report.terminal import printable
-from odearena.results.folder import claim, new_folder
+from odearena.results.folder import claim, locked, new_folder
 from odearena.results.provenance import versions
+
+_CONTENTS = ("history.csv", "history.md", "figures")
 
 
 def command(args: argparse.Namespace) -> int:
@@ -17,7 +19,8 @@ def command(args: argparse.Namespace) -> int:
         args.out or new_folder(),
         {"command": args.words, "versions": versions(["odearena"])},
     )
-    claim(out, "history", about, ("history.csv", "history.md", "figures"), overwrite=args.overwrite)
-    report_history(history, args.folder, out, draw_history(history, out))
+    with locked(out):
+        claim(out, "history", about, _CONTENTS, overwrite=args.overwrite)
+        report_history(history, args.folder, out, draw_history(history, out))
     print(printable(f"Saved in {out}"))
     return 0

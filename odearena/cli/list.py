@@ -11,7 +11,7 @@ from odearena.frameworks import runtime
 from odearena.hardware import cpu_name, usable_cores
 from odearena.report.terminal import console, print_table
 from odearena.results.provenance import versions
-from odearena.runner.probe import find_gpu
+from odearena.workers.probe import find_gpu
 
 
 def command(args: argparse.Namespace) -> int:

@@ -3,8 +3,11 @@
 import importlib
 import io
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from odearena.cli.arguments import UsageError, parser
 from odearena.errors import InputError, NoReferenceError
@@ -23,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.words = ["odearena", *words]
     try:
         # Imported only now, so that --help and a usage error come quickly.
-        status: int = importlib.import_module(f"odearena.cli.{args.command}").command(args)
+        with _ending_in_good_order():
+            status: int = importlib.import_module(f"odearena.cli.{args.command}").command(args)
         sys.stdout.flush()
     except InputError as error:
         return _complain(str(error), 2)
@@ -33,10 +37,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        return _complain(str(error), 1)
-    except KeyboardInterrupt:
-        return _complain("interrupted", 130)
+        return _complain("; ".join([str(error), *getattr(error, "__notes__", ())]), 1)
+    except KeyboardInterrupt as error:
+        return _complain("; ".join(["interrupted", *getattr(error, "__notes__", ())]), 130)
     return status
+
+
+@contextmanager
+def _ending_in_good_order() -> Iterator[None]:
+    """A batch system's SIGTERM and a closed terminal count as Ctrl-C, unless they are ignored."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    with ExitStack() as stack:
+        for number in numbers * (threading.current_thread() is threading.main_thread()):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def _complain(message: str, status: int) -> int:

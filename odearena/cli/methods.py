@@ -69,7 +69,7 @@ def chosen_oversight(
     )
     if (checkpoint or tensorboard) and sum(backend.is_network for backend in backends) != 1:
         raise InputError("--checkpoint and --tensorboard: choose exactly one network with -b")
-    if resume and not checkpoint:
+    if resume and not checkpoint and args.command == "fit":
         raise InputError("--resume: name the file to go on from with --checkpoint")
     if checkpoint and checkpoint.exists() and not resume:
         advice = "add --resume to go on from it, or name another file"

@@ -1,7 +1,6 @@
 """`odearena regress`: two versions, measured now, in turns."""
 
 import argparse
-import signal
 import tempfile
 import uuid
 from contextlib import ExitStack
@@ -23,18 +22,14 @@ from odearena.regress.environment import find_python
 from odearena.regress.origins import imported_lines, sameness_warnings
 from odearena.regress.rounds import Rounds
 from odearena.regress.version import Version, with_place
-from odearena.results.folder import claim
+from odearena.results.folder import claim, locked
 from odearena.results.provenance import versions
 
 _CONTENTS = ("base", "head", "logs", "summary.md")
 
 
 def command(args: argparse.Namespace) -> int:
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        return conclude(args, lambda rules: _measure(args, rules))
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    return conclude(args, lambda rules: _measure(args, rules))
 
 
 def _measure(args: argparse.Namespace, rules: Rules) -> Judgement:
@@ -42,9 +37,10 @@ def _measure(args: argparse.Namespace, rules: Rules) -> Judgement:
     # Not under results/local, which would change the working tree.
     out = args.out or Path(tempfile.mkdtemp(prefix="odearena-regress-"))
     about = {"id": pairing, "command": args.words, "versions": versions(["odearena"])}
-    claim(out, "regress", about, _CONTENTS, overwrite=args.overwrite)
-    (out / "logs").mkdir()
     with ExitStack() as stack:
+        stack.enter_context(locked(out))
+        claim(out, "regress", about, _CONTENTS, overwrite=args.overwrite)
+        (out / "logs").mkdir()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odearena-")))
         for version in pair:
             tell(f"{version.side}: {version}")

@@ -1,27 +1,28 @@
 """`odearena run`: the comparison."""
 
 import argparse
-import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from odearena.cli.crews import check_resuming, chosen_crew, own_folder
 from odearena.cli.output import tell, tell_notes
 from odearena.cli.planning import chosen_plan
 from odearena.cli.progress import watch
+from odearena.errors import ClusterError
+from odearena.measure.work import libraries
 from odearena.report.markdown import write_markdown
 from odearena.report.terminal import print_run, printable
-from odearena.results.folder import new_folder
 from odearena.results.measurement import MEASURED
+from odearena.results.provenance import as_installed
+from odearena.results.resume import resumed
 from odearena.results.store import Run
-from odearena.runner.execute import execute
+from odearena.runner.execute import Execution
+from odearena.runner.plan import works_of
 
 
 def command(args: argparse.Namespace) -> int:
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        run, unsolved = measured(args, _show)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    run, unsolved = measured(args, _show)
     for message in unsolved:
         tell(message)
     if not unsolved and not run.table()["status"].isin(MEASURED).any():
@@ -32,20 +33,39 @@ def command(args: argparse.Namespace) -> int:
 
 def measured(args: argparse.Namespace, show: Callable[[Run], None]) -> tuple[Run, list[str]]:
     """The run, and a message for each reference that could not be solved."""
+    check_resuming(args)
     plan, options = chosen_plan(args)
     for problem in plan.problems.values():
         tell_notes(problem)
-    about = plan.about(options, args.words)
-    run = Run.create(args.out or new_folder(), about, overwrite=args.overwrite)
-    try:
-        tasks = plan.tasks(options)
-        with watch(len(tasks) * options.repeats) as watcher:
-            unsolved = execute(tasks, options, run, watcher)
-    except KeyboardInterrupt:
-        show(_reported(run.folder))
-        raise
-    show(run := _reported(run.folder))
-    return run, unsolved
+    with chosen_crew(args, plan.backends) as crew, own_folder(args) as folder:
+        installed = crew.installation(libraries(plan.backends))
+        about = as_installed(plan.about(options, args.words), installed, cluster=not crew.is_here)
+        tasks = plan.tasks(options, crew)
+        works = works_of(tasks, installed)
+        execution = Execution(tasks, works, options, _opened(folder, about, works, args))
+        try:
+            with watch(execution.missing) as watcher:
+                execution.carry_out(crew, watcher)
+        except (KeyboardInterrupt, ClusterError):
+            show(_reported(folder))
+            raise
+        show(run := _reported(folder))
+    return run, execution.unsolved
+
+
+def _opened(
+    folder: Path, about: dict[str, Any], works: Mapping[str, str], args: argparse.Namespace
+) -> Run:
+    if not args.resume:
+        return Run.create(folder, about, overwrite=args.overwrite)
+    run, set_aside = resumed(folder, about, works, args.repeats, retry=args.retry)
+    outcomes = [outcome for each in run.measurements.values() for outcome in each.outcomes]
+    tell(f"{len(outcomes)} of {len(works) * args.repeats} measurements are done already")
+    if set_aside:
+        tell(f"{set_aside} row(s) of other content, settings or versions moved to {folder}/stale")
+    if lost := sum(each.may_go_better for each in outcomes):
+        tell(f"{lost} timed out, crashed or were unavailable; --retry would measure them again")
+    return run
 
 
 def _reported(folder: Path) -> Run:

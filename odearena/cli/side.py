@@ -25,14 +25,16 @@ from odearena.cli.planning import chosen_plan
 from odearena.errors import InputError
 from odearena.measure.cell import Task
 from odearena.results.provenance import provenance
-from odearena.runner.process import event_stream, private_input
 from odearena.runner.proctor import Proctor
 from odearena.runner.supervise import Turns
+from odearena.workers.child import Parent
+from odearena.workers.crew import ThisMachine
+from odearena.workers.warm import Limits
 
 
 class _Side:
     def __init__(self) -> None:
-        self._events, self._orders = event_stream(), private_input()
+        self._driver = Parent()
         self._tasks: list[Task] = []
         self._proctors: dict[str, Proctor] = {}
 
@@ -40,17 +42,17 @@ class _Side:
         try:
             self._plan(request)
         except InputError as error:
-            self._send(error=str(error))
+            self._driver.send(error=str(error))
             return
         turns = Turns(self._await_turn, Path(request["core_file"]))
         while True:
-            order = self._listen()
+            order = self._driver.listen()
             if tasks := [self._tasks[row] for row in order["rows"]]:
                 proctor = self._proctors[tasks[0].cell.problem.name]
                 found = proctor.outcomes(tasks, turns, with_costs=order["with_costs"])
                 for task, outcome in found:
-                    self._send(row=self._tasks.index(task), outcome=asdict(outcome))
-            self._send()
+                    self._driver.send(row=self._tasks.index(task), outcome=asdict(outcome))
+            self._driver.send()
 
     def _plan(self, request: dict[str, Any]) -> None:
         args, _ = parser().parse_known_args(["run", *request["words"]])
@@ -64,11 +66,12 @@ class _Side:
         if bool(args.problems) == bool(problems) and bool(args.backend) == bool(backends):
             plan, options = chosen_plan(args)
             about = plan.about(options, ["odearena", "run", *request["words"]])
-            self._tasks = plan.tasks(options)
+            self._tasks = plan.tasks(options, ThisMachine())
+        limits = Limits(args.timeout, args.memory)
         for name in dict.fromkeys(task.cell.problem.name for task in self._tasks):
             own = [task for task in self._tasks if task.cell.problem.name == name]
-            self._proctors[name] = Proctor(own, args.timeout, Path(request["logs"]))
-        self._send(
+            self._proctors[name] = Proctor(own, limits, Path(request["logs"]))
+        self._driver.send(
             about=about,
             rows=[cell.identity(measure) for cell, measure in self._tasks],
             refused=refused,
@@ -76,16 +79,8 @@ class _Side:
         )
 
     def _await_turn(self, task: Task, progress: float) -> None:
-        self._send(row=self._tasks.index(task), progress=progress)
-        self._listen()
-
-    def _send(self, **event: Any) -> None:
-        print(json.dumps(event), file=self._events, flush=True)
-
-    def _listen(self) -> Any:
-        if not (line := self._orders.readline()):  # the driver has gone
-            raise SystemExit
-        return json.loads(line)
+        self._driver.send(row=self._tasks.index(task), progress=progress)
+        self._driver.listen()
 
 
 def _loadable(

@@ -1,35 +1,63 @@
 """`odearena study`: many fits, with tables and figures."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from odearena.catalog import load_problem
+from odearena.cli.crews import check_resuming, chosen_crew, own_folder
 from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
 from odearena.cli.output import tell, tell_notes
 from odearena.cli.progress import counting
-from odearena.errors import InputError
-from odearena.frameworks import runtime
+from odearena.errors import ClusterError, InputError
+from odearena.measure.work import libraries
 from odearena.model.problem import Problem
 from odearena.readers.expression import ExpressionError
 from odearena.readers.simulate_section import constant, grid_complaint
 from odearena.reference.simulate import require_truth
 from odearena.report.study import report_study
 from odearena.report.terminal import printable
-from odearena.results.folder import new_folder
 from odearena.results.measurement import MEASURED
-from odearena.results.provenance import provenance
-from odearena.results.study import Study
-from odearena.study.calibration import calibration_study
-from odearena.study.ensemble import ensemble_study
-from odearena.study.request import Findings, Request
-from odearena.study.robustness import Grid, robustness_study
+from odearena.results.provenance import as_installed, provenance
+from odearena.results.study import OpenStudy, Study
+from odearena.study.calibration import Calibration
+from odearena.study.conduct import Conduct
+from odearena.study.ensemble import EnsembleStudy
+from odearena.study.request import Plan, Request
+from odearena.study.robustness import Grid, Robustness
+from odearena.workers.warm import Limits, still_alive
 
 
 def command(args: argparse.Namespace) -> int:
+    check_resuming(args)
+    plan, about = _planned(args)
+    backends = [cell.backend for cell in plan.request.cells]
+    how = {name: getattr(args, name) for name in ("overwrite", "resume", "retry")}
+    with chosen_crew(args, backends) as crew, own_folder(args) as folder:
+        installed = crew.installation(libraries(backends))
+        about = as_installed(about, installed, cluster=not crew.is_here)
+        with OpenStudy.begun(folder, about, **how) as study:
+            conduct = Conduct(plan, study, installed)
+            if args.resume and args.out:
+                tell(f"{conduct.done} of {conduct.total} tasks are done already")
+            try:
+                with counting() as count:
+                    limits = Limits(args.timeout, args.memory)
+                    conduct.carry_out(crew, limits, count.fits, count.epochs)
+            except (KeyboardInterrupt, ClusterError):
+                if conduct.done:
+                    _concluded(plan, conduct, study)
+                raise
+            tables = _concluded(plan, conduct, study).tables
+    if tables["summary"]["status"].isin(MEASURED).any() or "coverage" in tables:
+        return 0
+    tell("nothing could be measured; the reasons are under the first table")
+    return 1
+
+
+def _planned(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
+    """With the start of study.json."""
     problem = load_problem(args.problem, args.data)
     backends = chosen_backends(args.backend, problem)
     cells, with_jacobian = chosen_cells(args, problem, backends)
@@ -39,12 +67,22 @@ def command(args: argparse.Namespace) -> int:
         raise InputError("--members: a spread needs at least 2")
     if args.kind != "ensemble":
         require_truth(problem)
+    if args.scheduler and args.kind == "ensemble" and (args.checkpoint or args.tensorboard):
+        raise InputError("--checkpoint and --tensorboard: a cluster's workers cannot write here")
     grid = _grid(problem, args.vary) if args.kind == "robustness" else {}
     tell_notes(problem)
 
-    modules = [module for ref in backends for module in runtime.modules_of(ref.load())]
+    oversight = chosen_oversight(args, backends, still_alive)
+    request = Request(problem, cells, with_jacobian, oversight, cells[0].recipe.seed)
+    plan: Plan
+    if args.kind == "ensemble":
+        plan = EnsembleStudy(request, args.members)
+    elif args.kind == "calibration":
+        plan = Calibration(request, args.datasets, args.members, resample=args.bootstrap)
+    else:
+        plan = Robustness(request, grid, args.datasets)
     options = {name: value for name, value in vars(args).items() if value is not None}
-    about: dict[str, Any] = provenance(modules) | {
+    return plan, provenance([]) | {
         "kind": args.kind,
         "command": options.pop("words"),
         "options": {k: str(v) if isinstance(v, Path) else v for k, v in options.items()},
@@ -52,30 +90,17 @@ def command(args: argparse.Namespace) -> int:
         "grid": grid,
         "problem": {"name": problem.name, "digest": problem.digest(), "time": problem.time_label},
     }
-    with counting() as count, redirect_stdout(sys.stderr):  # a backend's prints are not results
-        oversight = chosen_oversight(args, backends, count.epochs)
-        seed = cells[0].recipe.seed
-        request = Request(problem, cells, with_jacobian, oversight, seed, count.fits)
-        with Study.begun(args.out or new_folder(), about, overwrite=args.overwrite) as study:
-            findings = _conduct(request, args, grid)
-    if request.interruption.came:
-        findings.notes.append("The study was interrupted, and holds only what had finished.")
-    study.finish(findings.tables, findings.shown, findings.notes)
-    report_study(Study.load(study.folder))
+
+
+def _concluded(plan: Plan, conduct: Conduct, study: OpenStudy) -> Study:
+    findings = plan.findings(conduct.results)
+    if conduct.done < conduct.total:
+        share = f"{conduct.done} of its {conduct.total} tasks"
+        findings.notes.append(f"The study was interrupted, and holds only {share}.")
+    facts = {"shown": findings.shown, "notes": findings.notes, "hosts": conduct.hosts}
+    report_study(stored := study.finish(findings.tables, **facts))
     print(printable(f"Saved in {study.folder}"))
-    request.interruption.pass_on()
-    if findings.tables["summary"]["status"].isin(MEASURED).any() or "coverage" in findings.tables:
-        return 0
-    tell("nothing could be measured; the reasons are under the first table")
-    return 1
-
-
-def _conduct(request: Request, args: argparse.Namespace, grid: Grid) -> Findings:
-    if args.kind == "ensemble":
-        return ensemble_study(request, args.members)
-    if args.kind == "calibration":
-        return calibration_study(request, args.datasets, args.members, resample=args.bootstrap)
-    return robustness_study(request, grid, args.datasets)
+    return stored
 
 
 def _grid(problem: Problem, varied: list[str]) -> Grid:

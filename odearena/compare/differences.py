@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from odearena.results.measurement import Measurement
+from odearena.results.provenance import changing_speed
 from odearena.results.store import Run
 
 _HARDWARE = {
@@ -26,9 +28,9 @@ class Difference(NamedTuple):
         return f"{self.name} {self.base} → {self.head}"
 
 
-def machine_of(run: Run) -> tuple[Any, ...]:
+def machine_of(run: Run, row: Measurement) -> tuple[Any, ...]:
     """Two hosts of one make count as different: CI's runners are, by tens of percent."""
-    return tuple(run.about["machine"].get(key) for key in _HARDWARE)
+    return *run.place_of(row.worst), *(run.about["machine"].get(k) for k in ("machine", "system"))
 
 
 def commit_of(run: Run) -> str:
@@ -74,8 +76,8 @@ def _flags(run: Run) -> dict[str, str]:
     parts = options.pop("parts", [])  # which rows there are shows in the rows
     options["budget"] = max((part.get("budget") or 0 for part in parts), default=0) or None
     flagged = any(each.worst.values.get("loop_flag") for each in run.measurements.values())
-    flags = {"XLA loop flag": "on" if flagged else "off"} | run.about.get("environment", {})
-    flags.pop("KMP_DUPLICATE_LIB_OK", None)  # threadpoolctl's, in runs of the first release
+    flags = {"XLA loop flag": "on" if flagged else "off"}
+    flags |= changing_speed(run.about.get("environment", {}))
     return _texts(dict(_flattened(options)) | flags)
 
 
@@ -92,6 +94,9 @@ def _hardware(run: Run) -> dict[str, str]:
     on_gpu = (each for each in run.measurements.values() if each.question.device == "gpu")
     gpus = sorted({each.worst.values.get("device_name") or "" for each in on_gpu} - {""})
     named = {label: machine.get(key) for key, label in _HARDWARE.items()}
+    if run.about.get("cluster"):  # run.json has only the machine that gave the orders
+        places = {run.place_of(each.worst) for each in run.measurements.values()}
+        named |= {"workers": ", ".join(f"{host}: {kind}" for host, kind in sorted(places))}
     return _texts(named | {"kernel": machine.get("release"), "GPU": ", ".join(gpus) or None})
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from odearena.compare import noise
 from odearena.compare.checks import CHECKS, Check
 from odearena.compare.differences import Difference, differences, machine_of
-from odearena.compare.judge import RISK, Judge, by_question, time_verdict, values_of
+from odearena.compare.judge import RISK, Judge, by_question, predecessors, time_verdict, values_of
 from odearena.compare.rules import Rules
 from odearena.compare.verdict import Finding
 from odearena.errors import InputError
@@ -44,9 +44,9 @@ def read_history(folder: Path, rules: Rules) -> History:
             rows.setdefault(question, {})[number] = measurement
     judges: dict[tuple[int, int], Judge] = {}
     changes: dict[tuple[int, int], list[Difference]] = {}
-    steps = []
+    steps, before = [], [predecessors(by_question(run)) for run in runs]
     for question, series in rows.items():
-        found = list(_time_steps(runs, series, rules, RISK / (2 * len(rows))))
+        found = list(_time_steps(runs, before, series, rules, RISK / (2 * len(rows))))
         for pair in pairwise(series):
             if pair not in judges:
                 judges[pair] = Judge(runs[pair[0]], runs[pair[1]], Rules(rules.thresholds))
@@ -93,18 +93,18 @@ def _read_runs(folder: Path) -> tuple[list[Run], list[str]]:
 
 
 def _time_steps(
-    runs: Sequence[Run], series: dict[int, Measurement], rules: Rules, risk: float
+    runs: Sequence[Run],
+    before: Sequence[dict[Question, tuple[Question, ...]]],
+    series: dict[int, Measurement],
+    rules: Rules,
+    risk: float,
 ) -> Iterator[tuple[tuple[int, int], Finding]]:
     """A time is followed on each machine apart, and a first call only while it stays first."""
     question = next(iter(series.values())).question
 
     def context(number: int, check: Check) -> str:
-        earlier = [
-            each.question
-            for each in runs[number].measurements.values()
-            if each.order < series[number].order and each.question.process == question.process
-        ]
-        return repr((machine_of(runs[number]), earlier if check.name == "cold" else None))
+        earlier = before[number][question] if check.name == "cold" else None
+        return repr((machine_of(runs[number], series[number]), earlier))
 
     for check in (CHECKS["warm"], CHECKS["cold"]):
         known = sorted((context(k, check), k) for k in series if level(check, series[k]))

@@ -22,10 +22,9 @@ class Judge:
     def __init__(self, base: Run, head: Run, rules: Rules) -> None:
         self._runs, self._rules = (base, head), rules
         self._base, self._head = (by_question(run) for run in self._runs)
-        self._same_machine = machine_of(base) == machine_of(head)
         sides = [run.about.get("regress") or {} for run in self._runs]
         self._paired = bool(sides[0]) and sides[0].get("id") == sides[1].get("id")
-        self._before = [_predecessors(rows) for rows in (self._base, self._head)]
+        self._before = [predecessors(rows) for rows in (self._base, self._head)]
         # Bonferroni's share for each test: two times in each row, at each look.
         both = [row for row in self._base if self._measured(row)]
         self._risk = RISK / max(2 * len(both), 1) / (noise.MOST_ROUNDS if self._paired else 1)
@@ -41,8 +40,9 @@ class Judge:
             for rule in self._rules.thresholds
             if not any(rule.matches(row.question) for row in rows)
         ]
+        moved = not all(map(self._same_machine, self._base.keys() & self._head.keys()))
         notes = [
-            *["The machines differ, so times are shown but not gated."] * (not self._same_machine),
+            *["The machines differ, so times are shown but not gated."] * moved,
             *(f"{rule.place} accepted nothing; remove it if it has served." for rule in unused),
             *(f"{rule.place} matches no row." for rule in idle),
         ]
@@ -63,6 +63,10 @@ class Judge:
         found = (rows.get(question) for rows in (self._base, self._head))
         return all(each and each.worst.status in MEASURED for each in found)
 
+    def _same_machine(self, question: Question) -> bool:
+        base, head = self._runs
+        return machine_of(base, self._base[question]) == machine_of(head, self._head[question])
+
     def _status(self, base: Measurement | None, head: Measurement | None) -> Finding:
         if base is None:
             assert head is not None
@@ -73,7 +77,8 @@ class Judge:
         verdict, note = _status_verdict(old, new), head.worst.reason
         # A timeout is a time too. Where the base was near the limit itself, it may be noise.
         share = max(each.details.get("share_of_time_limit", 0) for each in base.outcomes)
-        near = share > (0.1 if not self._same_machine else 0.75 if self._paired else math.inf)
+        moved = not self._same_machine(base.question)
+        near = share > (0.1 if moved else 0.75 if self._paired else math.inf)
         if new == "timeout" and verdict == "regressed" and near:
             verdict, note = "inconclusive", f"the base took {share:.0%} of the limit; {note}"
         return Finding("status", verdict, old, new, note=note)
@@ -81,7 +86,7 @@ class Judge:
     def _values(self, base: Measurement, head: Measurement) -> Iterator[Finding]:
         question = base.question
         devices = [each.worst.values.get("device_name") for each in (base, head)]
-        same_hardware = self._same_machine and devices[0] == devices[1]
+        same_hardware = self._same_machine(question) and devices[0] == devices[1]
         # What a process has done before a row decides the row's first call and its peak memory.
         same_start = self._before[0][question] == self._before[1][question]
         for check in CHECKS.values():
@@ -185,7 +190,7 @@ def _samples(check: Check, outcomes: list[Outcome]) -> list[list[float]]:
     return [[each.first_call_s] for each in cold if each.first_call_s]
 
 
-def _predecessors(rows: dict[Question, Measurement]) -> dict[Question, tuple[Question, ...]]:
+def predecessors(rows: dict[Question, Measurement]) -> dict[Question, tuple[Question, ...]]:
     found: dict[Question, tuple[Question, ...]] = {}
     so_far: dict[tuple[object, ...], tuple[Question, ...]] = {}
     for question in rows:

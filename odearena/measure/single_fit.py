@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import InputError, NoReferenceError, SolverError
+from odearena.errors import InputError, NoReferenceError, SolverError, WriteError
 from odearena.fitting.horizon import WIDENED
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
@@ -157,7 +157,7 @@ def fit_once(cell: Cell, with_jacobian: Optimizer, oversight: Oversight) -> Answ
 
 def failure(cell: Cell, error: Exception) -> Answer:
     """The answer of a backend that raised. Bad input and a failing disk are not its fault."""
-    if isinstance(error, InputError | OSError):
+    if isinstance(error, InputError | WriteError):
         raise error
     outcome = outcome_of(error)
     return _blank(cell, outcome.status, outcome.reason)

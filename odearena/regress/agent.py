@@ -9,10 +9,11 @@ from typing import Any
 
 from odearena.errors import InputError
 from odearena.regress.environment import AGENT
-from odearena.regress.version import Version, last_line
+from odearena.regress.version import Version
 from odearena.results.measurement import Outcome, Question
 from odearena.results.store import Run
-from odearena.runner.process import Child
+from odearena.workers.child import Child
+from odearena.workers.log import last_line
 
 
 class Agent:
@@ -36,6 +37,7 @@ class Agent:
         # None stands until the rounds are over, so that an interrupted gate cannot be compared.
         about = plan["about"] | {"regress": facts, "planned": None}
         self.run = Run.create(self._folder, about, overwrite=False)
+        (self._folder / "logs").mkdir(exist_ok=True)  # an older side counts on it
 
     def begin(self, questions: Sequence[Question], *, with_costs: bool) -> None:
         """Starts a fresh process for those of the rows that this side has."""
@@ -60,11 +62,11 @@ class Agent:
 
     def _next_event(self) -> dict[str, Any]:
         if (event := self._child.next_event(math.inf)) is None:  # the side keeps the time limits
-            cause = last_line(self._log)
+            ending, cause = self._child.ending(), last_line(self._log)
             advice = "; install odearena's dependencies there" * ("ModuleNotFound" in cause)
             raise InputError(
                 f"the {self.version.side}, {self.version}, cannot be measured: its process "
-                f"{self._child.ending()}: {cause}{advice} (see {self._log})"
+                f"{ending}: {cause}{advice} (see {self._log})"
             )
         return event
 
@@ -73,11 +75,8 @@ class Agent:
 def started(version: Version, request: dict[str, Any], out: Path) -> Iterator[Agent]:
     folder, log = out / version.side, out / "logs" / f"{version.side}.log"
     argument = json.dumps(request | {"logs": str(folder.resolve() / "logs")})
-    where = {"python": version.python, "folder": version.folder}
-    with (
-        log.open("ab") as stream,
-        Child(AGENT, argument, version.variables, stream, **where) as child,
-    ):
+    where: dict[str, Any] = {"python": version.python, "folder": version.folder}
+    with Child(AGENT, argument, version.variables, log, **where) as child:
         try:
             yield Agent(version, child, folder, log)
         finally:

@@ -13,7 +13,7 @@ from typing import Any
 from odearena.catalog import builtin_folder
 from odearena.errors import InputError
 from odearena.regress.checkout import outside_git
-from odearena.runner.process import kill_group
+from odearena.workers.child import kill_group
 
 AGENT = "odearena.cli.side"
 _LOOK = """

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from odearena.errors import InputError
 from odearena.regress import checkout, environment
+from odearena.workers.log import last_line
 
 
 @dataclass
@@ -99,11 +100,6 @@ def with_place(word: str, move: Callable[[Path], Path]) -> str:
     if not path.suffix and path.name == name and not path.is_file():
         return word
     return ":".join([str(move(path)), *options])
-
-
-def last_line(log: Path) -> str:
-    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
-    return lines[-1][:300] if lines else "it printed nothing"
 
 
 def _without(modules: set[str], folder: Path, view: Path) -> Path:

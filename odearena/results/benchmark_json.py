@@ -33,7 +33,7 @@ def _entry(measurement: Measurement) -> dict[str, Any]:
     stats = Stats()
     for sample in measurement.samples:
         stats.update(sample)
-    by_process = [outcome.samples for outcome in measurement.outcomes]
+    by_process = [outcome.samples for outcome in measurement.alike]
     return {
         **measurement.worst.details["benchmark"],
         "params": {name: row[name] for name in _PARAMS},

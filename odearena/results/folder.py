@@ -4,12 +4,14 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import filelock
 import pandas as pd
 
 from odearena.errors import InputError
@@ -19,27 +21,59 @@ from odearena.files import write_atomically
 def new_folder() -> Path:
     stamp = f"{datetime.now():%Y-%m-%d-%H%M%S}"
     folders = (Path("results", "local", f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
-    return next(folder for folder in folders if not folder.exists())
+    while True:
+        try:  # it is made at once, or two commands of one second would choose the same
+            (folder := next(folders)).mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"{folder}: cannot be made: {error.strerror}; give --out") from None
+        return folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other commands out. The system lifts the lock when this one ends, however it does."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+        except filelock.Timeout:
+            advice = "wait for it, or choose another --out"
+            raise InputError(f"{folder}: another odearena is writing here; {advice}") from None
+        except OSError as error:
+            raise InputError(f"{folder}: cannot hold the results: {error.strerror}") from None
+        yield
+
+
+def holds_earlier(folder: Path, kind: str, contents: Sequence[str]) -> bool:
+    """Whether it has an earlier KIND. Other files under the names of `contents` are refused."""
+    marker = folder / f"{kind}.json"
+    taken = [path for path in (*(folder / name for name in contents), marker) if path.exists()]
+    if taken and not is_ours(marker):
+        name = taken[0].name
+        raise InputError(f"{folder}: has a {name!r} that is no {kind}'s; choose another --out")
+    return bool(taken)
 
 
 def claim(
     folder: Path, kind: str, about: dict[str, Any], contents: Sequence[str], *, overwrite: bool
 ) -> None:
     """Writes KIND.json. It removes `contents` only if told to, and only from an earlier KIND."""
-    marker = folder / f"{kind}.json"
     try:
-        taken = [path for path in (*(folder / name for name in contents), marker) if path.exists()]
-        if taken and not is_ours(marker):
-            name = taken[0].name
-            raise InputError(f"{folder}: has a {name!r} that is no {kind}'s; choose another --out")
-        if taken and not overwrite:
-            advice = "choose another --out, or add --overwrite"
+        if holds_earlier(folder, kind, contents) and not overwrite:
+            flags = "--resume or --overwrite" if kind in ("run", "study") else "--overwrite"
+            advice = f"choose another --out, or add {flags}"
             raise InputError(f"{folder}: holds an earlier {kind}; {advice}")
-        for path in taken:
-            (shutil.rmtree if path.is_dir() else Path.unlink)(path)
-        write_json(marker, about)
+        remove(*(folder / name for name in contents))
+        write_json(folder / f"{kind}.json", about)
     except OSError as error:
         raise InputError(f"{folder}: cannot hold the {kind}: {error.strerror}") from None
+
+
+def remove(*paths: Path) -> None:
+    for path in filter(Path.exists, paths):
+        (shutil.rmtree if path.is_dir() else Path.unlink)(path)
 
 
 def read_marker(folder: Path, kind: str, format_version: int) -> dict[str, Any]:

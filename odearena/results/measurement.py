@@ -55,12 +55,23 @@ class Outcome:
     values: dict[str, Any] = field(default_factory=dict)  # further columns of the row
     details: dict[str, Any] = field(default_factory=dict)  # all that is not a column
 
+    @classmethod
+    def lost(cls, status: Status, reason: str) -> "Outcome":
+        """Of a process that crashed or was stopped."""
+        return cls(status, reason, details={"lost": True})
+
+    @property
+    def may_go_better(self) -> bool:
+        """At another try. What a backend answers or raises, it would do again."""
+        return self.status in ("timeout", "unavailable") or "lost" in self.details
+
 
 @dataclass
 class Measurement:
     order: int
     identity: dict[str, Any]  # the first columns of the row
     outcomes: list[Outcome] = field(default_factory=list)
+    work: str = ""  # a digest of all that decides the outcomes: the key, the code and the versions
 
     @property
     def worst(self) -> Outcome:
@@ -76,8 +87,14 @@ class Measurement:
         return Question(*(self.identity[name] for name in Question._fields))
 
     @property
+    def alike(self) -> list[Outcome]:
+        """Those on the hardware of the worst. Times from another kind would not be repeats."""
+        worst, names = self.worst.values, ("hardware", "device_name")
+        return [o for o in self.outcomes if all(o.values.get(n) == worst.get(n) for n in names)]
+
+    @property
     def samples(self) -> list[float]:
-        return [sample for outcome in self.outcomes for sample in outcome.samples]
+        return [sample for outcome in self.alike for sample in outcome.samples]
 
     def row(self) -> dict[str, Any]:
         worst = self.worst
@@ -86,7 +103,12 @@ class Measurement:
         )
         if worst.status not in MEASURED:
             return row
-        medians = [np.median(outcome.samples) for outcome in self.outcomes]
+        outcomes = self.alike
+        medians = [np.median(outcome.samples) for outcome in outcomes]
+        if "alone" in row:
+            row["alone"] = all(each.values["alone"] for each in outcomes)
+            row["other_load"] = max(each.values["other_load"] for each in outcomes)
+            row["host"] = ", ".join(dict.fromkeys(each.values["host"] for each in outcomes))
         lower, upper = np.percentile(self.samples, [25, 75])
         if row.get("kind") == "network" and row["measure"] == "fit":
             row["epoch_s"] = float(np.median(medians)) / row["evaluations"]
@@ -96,5 +118,5 @@ class Measurement:
             "process_spread": float(np.std(np.log(medians), ddof=1)) if len(medians) > 1 else None,
             "rounds": len(self.samples),
             "processes": len(medians),
-            "first_call_s": float(np.median([each.first_call_s or 0 for each in self.outcomes])),
+            "first_call_s": float(np.median([each.first_call_s or 0 for each in outcomes])),
         }

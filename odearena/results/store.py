@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from odearena.errors import InputError, one_line
+from odearena.hardware import Place, hardware_name
 from odearena.results.benchmark_json import benchmark_json
 from odearena.results.folder import claim, read_json, read_marker, safe_name, write_csv, write_json
 from odearena.results.measurement import MEASURED, Measurement, Outcome
@@ -21,6 +22,7 @@ COLUMNS = [
     *("kind", "epoch_s", "trajectory_rmse", "energy_drift", "max_steps", "problem_digest", "key"),
     *("parameters", "cold", "batching", "steps", "rate_evaluations"),
     *("peak_memory_mb", "call_memory_mb", "device_memory_mb", "validation_rmse"),
+    *("host", "hardware", "alone", "other_load"),
 ]
 _COUNTS = (
     "batch",
@@ -33,7 +35,7 @@ _COUNTS = (
     "steps",
     "rate_evaluations",
 )
-_CONTENTS = (
+CONTENTS = (
     "results.csv",
     "benchmark.json",
     "report.md",
@@ -41,6 +43,7 @@ _CONTENTS = (
     "curves",
     "figures",
     "logs",
+    "stale",
 )
 
 
@@ -56,15 +59,14 @@ class Run:
     @classmethod
     def create(cls, folder: Path, about: dict[str, Any], *, overwrite: bool) -> "Run":
         run = cls(folder, {"format": FORMAT, **about})
-        claim(folder, "run", run.about, _CONTENTS, overwrite=overwrite)
-        (folder / "logs").mkdir()
+        claim(folder, "run", run.about, CONTENTS, overwrite=overwrite)
         run.write_summaries()
         return run
 
     @classmethod
     def load(cls, folder: Path) -> "Run":
         run = cls(folder, read_marker(folder, "run", FORMAT))
-        stored = [_read_measurement(path) for path in folder.glob("measurements/*.json")]
+        stored = [read_measurement(path) for path in folder.glob("measurements/*.json")]
         for measurement in sorted(stored, key=lambda each: each.order):
             run.measurements[measurement.identity["key"]] = measurement
         for path in sorted(folder.glob("curves/*.json")):
@@ -78,17 +80,30 @@ class Run:
             self.about |= facts
             write_json(self.folder / "run.json", self.about)
 
-    def add(self, identity: dict[str, Any], outcome: Outcome) -> Measurement:
-        key = identity["key"]
-        measurement = self.measurements.setdefault(
-            key, Measurement(len(self.measurements), identity)
-        )
+    def add(
+        self, identity: dict[str, Any], outcome: Outcome, order: int | None = None, work: str = ""
+    ) -> Measurement:
+        """`order` is the row's place in the plan, if rows can come in another."""
+        key, order = identity["key"], len(self.measurements) if order is None else order
+        measurement = self.measurements.setdefault(key, Measurement(order, identity, work=work))
         self.note(imported=self.about.get("imported", {}) | outcome.details.pop("imported", {}))
         measurement.outcomes.append(outcome)
-        write_json(self.folder / "measurements" / f"{key}.json", asdict(measurement))
-        self._rows.pop(key, None)
+        self.write(measurement)
         self.write_summaries(with_json=time.monotonic() > self._json_due)
         return measurement
+
+    def write(self, measurement: Measurement) -> None:
+        key = measurement.identity["key"]
+        write_json(self.folder / "measurements" / f"{key}.json", asdict(measurement))
+        self._rows.pop(key, None)
+
+    def place_of(self, outcome: Outcome) -> Place:
+        """Early runs name only the one machine of all their rows."""
+        if "host" in outcome.values:
+            return Place(outcome.values["host"], outcome.values["hardware"])
+        machine = self.about["machine"]
+        hardware = hardware_name(machine.get("cpu_name"), machine.get("usable_cores"))
+        return Place(str(machine.get("node")), hardware)
 
     def add_curves(self, curves: dict[str, Any]) -> None:
         write_json(self.folder / "curves" / f"{self.stem(curves['problem'])}.json", curves)
@@ -103,8 +118,10 @@ class Run:
 
     def table(self) -> pd.DataFrame:
         for key in self.measurements.keys() - self._rows.keys():
-            self._rows[key] = self.measurements[key].row()
-        rows = [self._rows[key] for key in self.measurements]
+            measurement = self.measurements[key]
+            self._rows[key] = self.place_of(measurement.worst)._asdict() | measurement.row()
+        in_order = sorted(self.measurements, key=lambda key: self.measurements[key].order)
+        rows = [self._rows[key] for key in in_order]
         return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_COUNTS, "Int64"))
 
     def write_summaries(self, *, with_json: bool = True) -> None:
@@ -118,11 +135,13 @@ class Run:
             self._json_due = began + 100 * took * (took > 0.05)
 
 
-def _read_measurement(path: Path) -> Measurement:
+def read_measurement(path: Path) -> Measurement:
     entry = read_json(path)
     try:
         outcomes = [Outcome(**outcome) for outcome in entry["outcomes"]]
-        measurement = Measurement(int(entry["order"]), entry["identity"], outcomes)
+        measurement = Measurement(
+            int(entry["order"]), entry["identity"], outcomes, entry.get("work", "")
+        )
         for outcome in outcomes:
             if outcome.status in MEASURED and not min(outcome.samples, default=0) > 0:
                 raise ValueError("a measured row has no times")

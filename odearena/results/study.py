@@ -1,22 +1,25 @@
-"""The folder that holds a study. docs/studies.md describes the format."""
+"""The folder that holds a study. docs/results.md describes the format."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from odearena.results.folder import claim, is_ours, read_marker, write_csv, write_json
+from odearena.files import remove_drafts
+from odearena.results.folder import claim, holds_earlier, read_marker, remove, write_csv, write_json
+from odearena.results.journal import Journal, Result
 
 FORMAT = 1
 _TABLES = (
     *("summary", "intervals", "trajectory", "members", "readings"),
     *("coverage", "bias", "datasets", "factors", "fits"),
 )
-_CONTENTS = ("report.md", "figures", *(f"{name}.csv" for name in _TABLES))
+_JOURNAL = "tasks.jsonl"
+_DRAWN = ("report.md", "report.html", "figures")
+_CONTENTS = (*_DRAWN, _JOURNAL, *(f"{name}.csv" for name in _TABLES))
 
 
 @dataclass
@@ -26,34 +29,53 @@ class Study:
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @classmethod
-    @contextmanager
-    def begun(cls, folder: Path, about: dict[str, Any], *, overwrite: bool) -> Iterator["Study"]:
-        """If the block raises, an earlier study is still there, and a new folder is still free."""
-        study, marker = cls(folder, {"format": FORMAT, **about}), folder / "study.json"
-        replacing = overwrite and is_ours(marker) and os.access(folder, os.W_OK)
-        if not replacing:
-            claim(folder, "study", study.about, _CONTENTS, overwrite=overwrite)
-        try:
-            yield study
-        except BaseException:
-            if not replacing:
-                marker.unlink(missing_ok=True)
-            raise
-        claim(folder, "study", study.about, _CONTENTS, overwrite=True)
-
-    @classmethod
     def load(cls, folder: Path) -> "Study":
         about = read_marker(folder, "study", FORMAT)
         stored = about.pop("tables", {})
         tables = {name: pd.DataFrame(columns).infer_objects() for name, columns in stored.items()}
         return cls(folder, about, tables)
 
-    def finish(
-        self, tables: dict[str, pd.DataFrame], shown: dict[str, str], notes: list[str]
-    ) -> None:
-        for name, table in tables.items():
-            write_csv(self.folder / f"{name}.csv", table)
+
+class OpenStudy:
+    """One that is being made."""
+
+    def __init__(self, folder: Path, about: dict[str, Any], journal: Journal) -> None:
+        self.folder, self.about, self.journal = folder, {"format": FORMAT, **about}, journal
+        self._has_results = self._must_clear = False
+
+    @classmethod
+    @contextmanager
+    def begun(
+        cls, folder: Path, about: dict[str, Any], *, overwrite: bool, resume: bool, retry: bool
+    ) -> Iterator["OpenStudy"]:
+        """Until it has a result, an earlier study is still there, and a new folder is free."""
+        earlier = holds_earlier(folder, "study", _CONTENTS)
+        if resume := resume and earlier and not overwrite:
+            read_marker(folder, "study", FORMAT)
+            remove_drafts(folder)
+        study = cls(folder, about, Journal(folder / _JOURNAL, resume=resume, retry=retry))
+        study._must_clear = earlier and overwrite
+        if not resume and not study._must_clear:
+            claim(folder, "study", study.about, _CONTENTS, overwrite=False)
+        try:
+            with closing(study.journal):
+                yield study
+        finally:
+            if not earlier and not study._has_results:
+                remove(folder / "study.json")
+
+    def add(self, key: str, result: Result) -> None:
+        if self._must_clear:
+            claim(self.folder, "study", self.about, _CONTENTS, overwrite=True)
+        self.journal.add(key, result)
+        self._has_results, self._must_clear = True, False
+
+    def finish(self, tables: dict[str, pd.DataFrame], **facts: Any) -> Study:
         # CSV cannot tell the text "nan" from a gap, so the JSON is the record.
         stored = {name: table.to_dict("list") for name, table in tables.items()}
-        findings = {"shown": shown, "notes": notes, "tables": stored}
-        write_json(self.folder / "study.json", self.about | findings)
+        write_json(self.folder / "study.json", self.about | facts | {"tables": stored})
+        for name, table in tables.items():
+            write_csv(self.folder / f"{name}.csv", table)
+        remove(*(self.folder / f"{name}.csv" for name in _TABLES if name not in tables))
+        remove(*(self.folder / name for name in _DRAWN))
+        return Study.load(self.folder)

@@ -13,25 +13,27 @@ from odearena.reference.solver import ReferenceSolver
 from odearena.results.measurement import CURVE_POINTS, Measurement, rounded
 
 
-def curves(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, Any]:
-    """The content of the problem's file in curves/."""
-    fitted = {
+def fitted(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, Any]:
+    """The details of each of the problem's fits, by key."""
+    return {
         each.identity["key"]: each.worst.details
-        for each in measurements
+        for each in sorted(measurements, key=lambda each: each.order)
         if each.identity["problem"] == problem.name and "fit" in each.worst.details
     }
+
+
+def curves(problem: Problem, fits: dict[str, Any]) -> dict[str, Any]:
+    """The content of the problem's file in curves/."""
     solver = ReferenceSolver(problem, problem.guess)
     return {
         "problem": problem.name,
         "time": problem.time_label,
         "columns": problem.model.columns,
-        "experiments": [_draw(solver, experiment, fitted) for experiment in problem.experiments],
+        "experiments": [_draw(solver, experiment, fits) for experiment in problem.experiments],
     }
 
 
-def _draw(
-    solver: ReferenceSolver, experiment: Experiment, fitted: dict[str, Any]
-) -> dict[str, Any]:
+def _draw(solver: ReferenceSolver, experiment: Experiment, fits: dict[str, Any]) -> dict[str, Any]:
     dense = resampled(experiment, CURVE_POINTS)
 
     def outputs(p: Array) -> list[list[float]] | None:
@@ -47,6 +49,6 @@ def _draw(
         "guess": outputs(solver.problem.guess),
         "fits": {
             key: each.get("curve") or outputs(np.array([*each["fit"]["parameters"].values()]))
-            for key, each in fitted.items()
+            for key, each in fits.items()
         },
     }

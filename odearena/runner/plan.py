@@ -12,12 +12,13 @@ from odearena.catalog import BackendRef, find_backends, load_problems
 from odearena.fitting.optimizer import Optimizer
 from odearena.frameworks import runtime
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task, default_backends, suits
+from odearena.measure.work import backend_digest, digest
 from odearena.model.problem import Problem
 from odearena.network.recipe import Recipe
 from odearena.results.measurement import MEASURES
-from odearena.results.provenance import provenance
-from odearena.runner.probe import find_gpu
+from odearena.results.provenance import provenance, speed_variables
 from odearena.runner.profiles import FINEST_FLOAT32, SWEEP, Part
+from odearena.workers.crew import Crew
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Options:
     max_steps: int | None
     stock: bool
     timeout: float
+    memory: float | None
     repeats: int
     target_error: float | None
     network: Recipe
@@ -46,15 +48,15 @@ class Plan:
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
         self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
 
-    def tasks(self, options: Options) -> list[Task]:
+    def tasks(self, options: Options, crew: Crew) -> list[Task]:
         """Within a process, the default tolerance comes first, and then the rest from loose on."""
         if options.device == "all":  # each question takes seconds, so they are asked at once
             with ThreadPoolExecutor() as pool:
-                pool.map(find_gpu, {ref.load().framework for ref in self.backends} - {"numpy"})
+                pool.map(crew.has_gpu, {ref.load().framework for ref in self.backends} - {"numpy"})
         found = {  # of a row that is in several parts, the one with the largest budget
             (task.cell.label, task.measure): task
             for pair in sorted(self._pairs, key=lambda pair: pair[0].budget)
-            for task in self._tasks_of(*pair, options)
+            for task in self._tasks_of(*pair, options, crew)
         }
         problems = list(self.problems.values())
 
@@ -71,7 +73,7 @@ class Plan:
         ]
 
     def _tasks_of(
-        self, part: Part, problem: Problem, ref: BackendRef, o: Options
+        self, part: Part, problem: Problem, ref: BackendRef, o: Options, crew: Crew
     ) -> Iterator[Task]:
         # A network that was not asked for by name enters only where it has something to show.
         unasked = ref.is_network and (not part.backends or "all" in part.backends)
@@ -79,7 +81,8 @@ class Plan:
         tols = part.tols
         if ref.is_network:  # it has no tolerance to sweep
             tols = (DEFAULT_TOL,) if DEFAULT_TOL in tols else tols[:1]
-        for batch, dtype, device, tol in product(part.batches, part.dtypes, _devices(ref, o), tols):
+        devices = _devices(ref, o, crew)
+        for batch, dtype, device, tol in product(part.batches, part.dtypes, devices, tols):
             if part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
                 continue
             shared = (o.optimizer, o.max_steps, o.stock, o.network)
@@ -106,11 +109,23 @@ class Plan:
         }
 
 
-def _devices(backend: BackendRef, options: Options) -> list[str]:
+def works_of(tasks: Sequence[Task], installed: dict[str, str]) -> dict[str, str]:
+    """Each task's key, and the digest under which a stored row may stand for it.
+
+    Limits are no part of it, so that a timeout can be retried with more time.
+    """
+    backends = {ref: backend_digest(ref, installed) for ref in {cell.backend for cell, _ in tasks}}
+    # A batch system gives each job other CUDA_VISIBLE_DEVICES.
+    variables = {k: v for k, v in speed_variables().items() if not k.startswith("CUDA_")}
+    keys = ((cell.identity(measure)["key"], cell.backend) for cell, measure in tasks)
+    return {key: digest(key, backends[backend], variables) for key, backend in keys}
+
+
+def _devices(backend: BackendRef, options: Options, crew: Crew) -> list[str]:
     if options.device != "all":
         return [options.device]
     framework = backend.load().framework
-    return ["cpu", "gpu"] if framework != "numpy" and find_gpu(framework).present else ["cpu"]
+    return ["cpu", "gpu"] if framework != "numpy" and crew.has_gpu(framework) else ["cpu"]
 
 
 def _describe_part(part: Part) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from odearena.errors import NoReferenceError, SolverError, UnavailableError, UnsupportedError
 from odearena.frameworks import runtime
+from odearena.hardware import here
 from odearena.measure.cell import Task
 from odearena.measure.plugin import Job
 from odearena.measure.scoring import outcome_of
@@ -17,13 +18,15 @@ from odearena.reference.optimum import Optimum
 from odearena.results.folder import safe_name
 from odearena.results.measurement import Outcome
 from odearena.runner.supervise import Supervisor, Turns
+from odearena.workers.log import own_log
+from odearena.workers.warm import Limits
 
 
 class Proctor:
     """It solves the references that the tasks need. They are all of one problem."""
 
-    def __init__(self, tasks: Sequence[Task], timeout: float, logs: Path) -> None:
-        self._problem, self._timeout, self._logs = tasks[0].cell.problem, timeout, logs
+    def __init__(self, tasks: Sequence[Task], limits: Limits, logs: Path) -> None:
+        self._problem, self._limits, self._logs = tasks[0].cell.problem, limits, logs
         self._members: tuple[AtGuess, ...] = ()  # the first is at the guess
         self._failures: dict[str, NoReferenceError] = {}  # at the guess, a batch or the optimum
         self.optimum: Optimum | None = None
@@ -34,27 +37,32 @@ class Proctor:
         name = self._problem.name
         return [f"{name}: the reference cannot be solved: {why}" for why in self._failures.values()]
 
+    def log_of(self, task: Task) -> Path:
+        return self._logs / f"{safe_name(task.cell.process)}.log"
+
     def outcomes(
         self, tasks: Sequence[Task], turns: Turns | None = None, *, with_costs: bool = True
     ) -> Iterator[tuple[Task, Outcome]]:
         """Of tasks that share a process."""
-        obstacles = [self._obstacle(task) for task in tasks]
-        if possible := tuple(t for t, found in zip(tasks, obstacles, strict=True) if not found):
-            cell = possible[0].cell
-            members = self._members[: cell.batch]
-            bench = Bench(members, self.optimum, fresh_process=True, with_costs=with_costs)
-            budget = max(task.cell.budget for task in possible)
-            log = self._logs / f"{safe_name(cell.process)}.log"
-            hint = members[0].method == "Radau" and not getattr(cell.backend.load(), "stiff", 0)
-            supervisor = Supervisor(Job(possible, bench), self._timeout, budget, log, turns)
-            for task, outcome in supervisor.outcomes():
-                if hint and outcome.status in ("inaccurate", "failed", "timeout"):
-                    advice = "a stiff problem wants an implicit method"
-                    outcome = replace(outcome, reason=f"{outcome.reason} ({advice})")
-                yield task, outcome
-        for task, obstacle in zip(tasks, obstacles, strict=True):
-            if obstacle:
-                yield task, outcome_of(obstacle)
+        possible = []
+        for task in tasks:
+            if obstacle := self._obstacle(task):
+                yield task, _placed(outcome_of(obstacle))
+            else:
+                possible.append(task)
+        if not possible:
+            return
+        cell = possible[0].cell
+        members = self._members[: cell.batch]
+        bench = Bench(members, self.optimum, fresh_process=True, with_costs=with_costs)
+        budget = max(task.cell.budget for task in possible)
+        job, log = Job(tuple(possible), bench), own_log(self.log_of(possible[0]))
+        hint = members[0].method == "Radau" and not getattr(cell.backend.load(), "stiff", 0)
+        for task, outcome in Supervisor(job, self._limits, budget, log, turns).outcomes():
+            if hint and outcome.status in ("inaccurate", "failed", "timeout"):
+                advice = "a stiff problem wants an implicit method"
+                outcome = replace(outcome, reason=f"{outcome.reason} ({advice})")
+            yield task, _placed(outcome)
 
     def _solve(self, tasks: Sequence[Task]) -> None:
         largest = max((task.cell.batch for task in tasks), default=1)
@@ -80,3 +88,8 @@ class Proctor:
             return UnsupportedError(cause)
         needs = "optimum" if task.measure == "fit" else "batch" if cell.batch > 1 else "guess"
         return self._failures.get("guess") or self._failures.get(needs)
+
+
+def _placed(outcome: Outcome) -> Outcome:
+    """A copy, since one outcome can stand for several tasks."""
+    return replace(outcome, values=outcome.values | here()._asdict(), details={**outcome.details})

@@ -1,5 +1,6 @@
 """Sees one cell through, so that a hang or a crash costs only the measurement in hand."""
 
+import json
 import pickle
 import tempfile
 import time
@@ -8,13 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from odearena.files import write_atomically
 from odearena.frameworks import runtime
 from odearena.measure.cell import Task
 from odearena.measure.plugin import Job
-from odearena.results.measurement import Outcome
-from odearena.runner.process import Child
+from odearena.results.measurement import MEASURED, Outcome
+from odearena.workers.child import START_UP_S, Child, OverMemoryError
+from odearena.workers.log import where
+from odearena.workers.usage import default_memory
+from odearena.workers.warm import Limits
 
-_START_UP_S = 60  # at least, for Python and the imports, which no limit counts
+_WORKER = "odearena.runner.worker"
+_QUIET = 0.5  # cores that other processes may keep busy, for a cell to count as alone
 
 
 class Turns(NamedTuple):
@@ -26,13 +32,13 @@ class Turns(NamedTuple):
 
 
 class Supervisor:
-    """`timeout` is for each of the job's tasks, and `budget` for all of them together."""
+    """`limits` are for each of the job's tasks, and `budget` for all of them together."""
 
     def __init__(
-        self, job: Job, timeout: float, budget: float, log: Path, turns: Turns | None = None
+        self, job: Job, limits: Limits, budget: float, log: Path, turns: Turns | None = None
     ) -> None:
-        self._job, self._timeout, self._budget, self._log = job, timeout, budget, log
-        self._turns = turns
+        self._job, self._timeout, self._budget, self._log = job, limits.timeout, budget, log
+        self._turns, self._memory = turns, limits.memory or default_memory()
         self._pending = list(job.tasks)
         self._spent = 0.0
 
@@ -49,10 +55,9 @@ class Supervisor:
         cell, log = job.tasks[0].cell, self._log
         framework = cell.backend.load().framework
         variables = runtime.environment(framework, cell.device, stock=cell.stock)
-        with tempfile.TemporaryDirectory(prefix="odearena-") as scratch, log.open("ab") as stream:
-            job_file = Path(scratch, "job.pickle")
-            job_file.write_bytes(pickle.dumps(job))
-            with Child("odearena.runner.worker", str(job_file), variables, stream) as child:
+        with tempfile.TemporaryDirectory(prefix="odearena-") as scratch:
+            write_atomically(job_file := Path(scratch, "job.pickle"), pickle.dumps(job))
+            with Child(_WORKER, str(job_file), variables, log, scratch=scratch) as child:
                 lost = yield from self._listen(child, job)
         yield from lost
 
@@ -60,17 +65,21 @@ class Supervisor:
         self, child: Child, job: Job
     ) -> Generator[tuple[Task, Outcome], None, list[tuple[Task, Outcome]]]:
         """Yields what the process finishes, and returns what is lost with it."""
-        running, progress, used = False, -1.0, 0.0
+        running, progress, used, before = False, -1.0, 0.0, child.usage.spent()
         while self._pending:
             left = self._budget - self._spent
-            limit = min(self._timeout - used, left) if running else max(self._timeout, _START_UP_S)
+            limit = min(self._timeout - used, left) if running else max(self._timeout, START_UP_S)
             if running:
                 if self._turns:
                     self._turns.wait(self._pending[0], progress)
-                child.tell(repr(limit))
+                before = child.usage.spent() if progress < 0 else before
+                child.tell(json.dumps(limit))
             began = time.monotonic()
             try:
-                event = child.next_event(limit)
+                event = child.next_event(limit, self._memory)
+                cause = "" if event else f"its process {child.ending()}; {where(self._log)}"
+            except OverMemoryError as error:
+                event, cause = None, str(error)
             except TimeoutError:
                 if running:
                     self._spent += limit
@@ -79,14 +88,16 @@ class Supervisor:
             took = (time.monotonic() - began) * running
             self._spent, used = self._spent + took, used + took
             if event is None:
-                see = f"see {self._log.parent.name}/{self._log.name}"
-                crash = Outcome("failed", f"its process {child.ending()}; {see}")
+                crash = Outcome.lost("failed", cause)
                 return [(self._pending[0], crash)] if running else self._lost(job, crash)
             running, progress = "finished" not in event, event.get("paused", -1.0)
             if not running:
                 outcome = Outcome(**event["outcome"])
                 share, used = max(used / self._timeout, self._spent / self._budget), 0.0
                 outcome.details["share_of_time_limit"] = share
+                if outcome.status in MEASURED:
+                    load = child.usage.spent().other_load(before)
+                    outcome.values |= {"alone": load < _QUIET, "other_load": load}
                 yield job.tasks[event["finished"]], outcome
         child.ending(patience=2)  # lets pytest finish the log
         return []

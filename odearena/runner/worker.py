@@ -5,17 +5,14 @@ Before each trial it waits for a line on standard input, with the seconds that i
 runner's own work is over before any clock starts. A job in turns waits between warm rounds too.
 """
 
-import json
 import os
 import pickle
-import queue
 import sys
-import threading
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TextIO
+from typing import Any
 
 import pytest
 
@@ -24,12 +21,12 @@ from odearena.hardware import handing_over
 from odearena.measure.plugin import JOB, TRIAL, Job, task_of
 from odearena.measure.trial import outcome_after
 from odearena.results.provenance import imported, speed_variables
-from odearena.runner.process import event_stream, kill_group, private_input
+from odearena.workers.child import Parent
 
 
 class _Reporter:
-    def __init__(self, job: Job, events: TextIO, grants: queue.SimpleQueue[float]) -> None:
-        self._job, self._events, self._grants = job, events, grants
+    def __init__(self, job: Job, runner: Parent) -> None:
+        self._job, self._runner = job, runner
         self._ours = set(sys.modules)
         job.bench.give_way = self._give_way if job.core_file else None
 
@@ -48,8 +45,8 @@ class _Reporter:
 
     def _wait(self, **event: Any) -> None:
         with handing_over(self._job.core_file) if self._job.core_file else nullcontext():
-            self._send(**event)
-            seconds = self._grants.get()
+            self._runner.send(**event)
+            seconds = self._runner.listen()
         self._job.bench.deadline = perf_counter() + seconds
 
     @pytest.hookimpl(tryfirst=True)
@@ -59,34 +56,20 @@ class _Reporter:
             outcome = outcome_after(item.stash.get(TRIAL, None), error)
             outcome.details["environment"] = speed_variables()
             outcome.details["imported"] = imported(already=self._ours)
-            self._send(finished=self._number(item), outcome=asdict(outcome))
+            self._runner.send(finished=self._number(item), outcome=asdict(outcome))
 
     def _number(self, item: pytest.Item) -> int:
         return self._job.tasks.index(task_of(item))
 
-    def _send(self, **event: Any) -> None:
-        print(json.dumps(event), file=self._events, flush=True)
-
-
-def _hear_the_runner(lifeline: TextIO, grants: queue.SimpleQueue[float]) -> None:
-    for line in lifeline:  # ends when the runner's end closes, however it died
-        grants.put(float(line))
-    kill_group(os.getpid())
-
 
 def main(job_file: Path) -> int:
-    events = event_stream()
-    grants: queue.SimpleQueue[float] = queue.SimpleQueue()
-    threading.Thread(target=_hear_the_runner, args=(private_input(), grants), daemon=True).start()
-
+    runner = Parent()
     job: Job = pickle.loads(job_file.read_bytes())
     benches = builtin_folder("benches")
-    no_config = job_file.with_name("pytest.ini")
-    no_config.write_text("[pytest]\n")
     arguments = [
         *(str(benches / f"test_{measure}.py") for measure in {task.measure for task in job.tasks}),
         # None of the user's configuration, conftest files or plug-ins.
-        f"--config-file={no_config}",
+        f"--config-file={os.devnull}",
         f"--rootdir={benches}",
         f"--confcutdir={benches}",
         *("-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider"),
@@ -97,7 +80,7 @@ def main(job_file: Path) -> int:
         "--tb=native",
         "--verbose",
     ]
-    return int(pytest.main(arguments, plugins=[_Reporter(job, events, grants)]))
+    return int(pytest.main(arguments, plugins=[_Reporter(job, runner)]))
 
 
 if __name__ == "__main__":

@@ -8,58 +8,105 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from odearena.errors import NoReferenceError
-from odearena.measure.single_fit import failure
+from odearena.errors import NoReferenceError, SolverError
+from odearena.measure.cell import Cell
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
-from odearena.study.estimate import Ensemble, bootstrap, grid, outputs_on_grid
-from odearena.study.request import Findings, Request
+from odearena.results.journal import Result
+from odearena.study.bootstrap import Bootstrap, estimate_from
+from odearena.study.estimate import Estimate, grid, outputs_on_grid
+from odearena.study.request import Findings, Request, Results, once
 
 LEVEL = 0.95
-_SUMMARY = ("backend", "status", "recovery_error", "trajectory_rmse", "energy_drift", "reason")
+_MEASURES = ("validation_rmse", "recovery_error", "trajectory_rmse", "energy_drift")
 
 
-def ensemble_study(request: Request, members: int) -> Findings:
-    problem = request.problem
-    rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    true_outputs = _true_outputs(problem)
-    with request.interruption:
-        for done, cell in enumerate(request.cells):
-            request.progress(done, len(request.cells), f"{cell.backend.name}: {members} members")
-            try:
-                fitter = request.fitter(cell, problem)
-                ensemble = bootstrap(fitter, problem, members, np.random.default_rng(request.seed))
-                answer = fitter.judge(ensemble.centre)
-            except Exception as error:  # whatever a library raises
-                rows["summary"].append(vars(failure(cell, error)))
-                continue
-            finished = sum(not isinstance(member, str) for member in ensemble.members)
-            details = list(_rows(problem, ensemble, true_outputs))
-            rows["summary"].append(vars(answer) | {"members": finished})
-            for name, row in details:
+class EnsembleStudy:
+    """Task 0 is the centre. A solver's members follow it; a network's come with it."""
+
+    unit = "members"
+
+    def __init__(self, request: Request, members: int) -> None:
+        self.request, self._members = request, members
+        self._built: dict[str, Any] = {}
+
+    def count(self, cell: Cell) -> int:
+        return 1 if cell.backend.is_network else 1 + self._members
+
+    def settings(self, cell: Cell, number: int) -> Any:
+        return self._members
+
+    def perform(self, cell: Cell, number: int) -> Result:
+        ensemble = once(self._built, lambda: self._begin(cell))
+        if number:
+            return ensemble.member(number - 1)
+        centre, answer = ensemble.about_centre(), ensemble.fitter.judge(ensemble.centre)
+        own = range(self._members if cell.backend.is_network else 0)
+        return {name: getattr(answer, name) for name in ("status", "reason", *_MEASURES)} | {
+            "centre": centre,
+            "members": [ensemble.member(k) for k in own],
+        }
+
+    def findings(self, results: Results) -> Findings:
+        problem = self.request.problem
+        rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        true_outputs = _true_outputs(problem)
+        for cell in self.request.cells:
+            for name, row in _of_backend(problem, cell, results, true_outputs):
                 rows[name].append({"backend": cell.backend.name} | row)
-    if not rows:
-        request.interruption.pass_on()
+        tables = {name: pd.DataFrame(found) for name, found in rows.items()}
+        measures = _MEASURES if problem.held_out else _MEASURES[1:]
+        columns = ["backend", "status", "members", *measures, "reason"]
+        tables["summary"] = tables["summary"].reindex(columns=columns)
+        tables["readings"] = _readings(problem)
+        shown = {"summary": "The ensembles", "intervals": f"{LEVEL:.0%} intervals"}
+        return Findings(tables, shown, ["An unidentifiable quantity gets no interval."])
 
-    tables = {name: pd.DataFrame(found) for name, found in rows.items()}
-    columns = [
-        *_SUMMARY[:2],
-        "members",
-        *["validation_rmse"] * bool(problem.held_out),
-        *_SUMMARY[2:],
-    ]
-    tables["summary"] = tables["summary"].reindex(columns=columns)
-    tables["readings"] = _readings(problem)
-    shown = {"summary": "The ensembles", "intervals": f"{LEVEL:.0%} intervals"}
-    return Findings(tables, shown, ["An unidentifiable quantity gets no interval."])
+    def _begin(self, cell: Cell) -> Bootstrap:
+        problem, rng = self.request.problem, np.random.default_rng(self.request.seed)
+        ensemble = Bootstrap(self.request.fitter(cell, problem), problem, self._members, rng)
+        assert ensemble.centre  # if it fails, that is kept too
+        return ensemble
 
 
-def _rows(
-    problem: Problem, ensemble: Ensemble, truth: Array
+def _of_backend(
+    problem: Problem, cell: Cell, results: Results, truth: Array
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with the name of its table."""
-    scored, outputs = ensemble.estimate.scored, ensemble.estimate.outputs
+    """Its rows, each with the name of its table."""
+    number, first = next(results(cell), (None, {}))
+    if number is None:
+        return
+    if "centre" not in first:
+        unfinished = {"status": "failed", "reason": "the fit to all the data was not done"}
+        yield "summary", unfinished if number else first
+        return
+
+    def members() -> Iterator[tuple[int, Result]]:
+        yield from enumerate(first["members"], start=1)
+        yield from ((number, result) for number, result in results(cell) if number)
+
+    try:
+        estimate = estimate_from(first["centre"], (member for _, member in members()))
+    except SolverError as error:
+        yield "summary", {"status": "failed", "reason": str(error)}
+        return
+    yield "summary", first | {"members": estimate.scored.freedom + 1}
+    yield from _intervals(problem, estimate, truth)
+    for number, member in members():
+        if member["status"] != "ok":
+            yield "members", {"member": number, "reason": member["reason"]}
+            continue
+        values = dict(zip(problem.scores, member["scored"], strict=True))
+        for name, value in (problem.named(member["parameters"]) | values).items():
+            row = {"member": number, "quantity": name, "value": value, "loss": member["loss"]}
+            yield "members", row
+
+
+def _intervals(
+    problem: Problem, estimate: Estimate, truth: Array
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    scored, outputs = estimate.scored, estimate.outputs
 
     def interval(centre: Any, half: Any, truth: Any) -> dict[str, Any]:
         return {"estimate": centre, "lower": centre - half, "upper": centre + half, "truth": truth}
@@ -74,16 +121,6 @@ def _rows(
         row = interval(outputs.centre[at], halves[at], truth[at])
         experiment, time = points[at[0]]
         yield "trajectory", {"column": _label(problem, experiment, at[1]), "time": time, **row}
-    for number, member in enumerate(ensemble.members, start=1):
-        if isinstance(member, str):
-            yield "members", {"member": number, "reason": member}
-            continue
-        values = dict(zip(problem.scores, problem.scored(member.parameters), strict=True))
-        for name, value in (problem.named(member.parameters) | values).items():
-            yield (
-                "members",
-                {"member": number, "quantity": name, "value": value, "loss": member.loss},
-            )
 
 
 def _label(problem: Problem, experiment: Experiment, column: int) -> str:

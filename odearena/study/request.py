@@ -1,7 +1,8 @@
-"""What a study is asked, and what it finds."""
+"""What a study is asked, the tasks into which it falls, and what it finds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
 import pandas as pd
 
@@ -10,24 +11,11 @@ from odearena.measure.cell import Cell
 from odearena.measure.single_fit import Fitter
 from odearena.model.problem import Problem
 from odearena.network.training import Oversight
+from odearena.results.journal import Result
 
-
-@dataclass
-class Interruption:
-    """Ctrl-C leaves a block under this, so that the study can keep what it has finished."""
-
-    came: bool = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        self.came |= isinstance(error, KeyboardInterrupt)
-        return isinstance(error, KeyboardInterrupt)
-
-    def pass_on(self) -> None:
-        if self.came:
-            raise KeyboardInterrupt
+_Built = TypeVar("_Built")
+# A cell's finished tasks with their numbers, in order. Each call reads them from disk again.
+Results = Callable[[Cell], Iterator[tuple[int, Result]]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +25,6 @@ class Request:
     with_jacobian: Optimizer
     oversight: Oversight
     seed: int
-    progress: Callable[[int, int, str], None]  # done, total, what
-    interruption: Interruption = field(default_factory=Interruption)
 
     def fitter(self, cell: Cell, problem: Problem) -> Fitter:
         return Fitter(replace(cell, problem=problem), self.with_jacobian, self.oversight)
@@ -51,3 +37,33 @@ class Findings:
     tables: dict[str, pd.DataFrame]
     shown: dict[str, str]  # the tables that are also printed, and their titles
     notes: list[str] = field(default_factory=list)
+
+
+class Plan(Protocol):
+    """A study as numbered tasks for each cell. It is pickled, and sent to where they are done."""
+
+    request: Request
+    unit: str  # what a task is, in the plural
+
+    def count(self, cell: Cell) -> int: ...
+
+    def settings(self, cell: Cell, number: int) -> Any:
+        """All that decides a task, besides the request and its number."""
+
+    def perform(self, cell: Cell, number: int) -> Result:
+        """It may keep what it has built, but its result must not depend on what came before."""
+
+    def findings(self, results: Results) -> Findings: ...
+
+
+def once(store: dict[str, Any], build: Callable[[], _Built]) -> _Built:
+    """What a warm process builds for all its tasks. If that raises, it raises for each of them."""
+    if not store:
+        try:
+            store["built"] = build()
+        except Exception as error:
+            store["error"] = error
+    if "error" in store:
+        raise store["error"].with_traceback(None)
+    built: _Built = store["built"]
+    return built

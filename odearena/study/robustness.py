@@ -1,70 +1,81 @@
 """The robustness study: recovery over a grid of starts, true values, noise and readings."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import compress, product
+from heapq import merge
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from odearena.errors import NoReferenceError
-from odearena.measure.single_fit import Answer, failure, fit_once
+from odearena.measure.cell import Cell
+from odearena.measure.single_fit import Answer, fit_once
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Problem
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.simulate import noise, simulated
 from odearena.reference.solver import ReferenceSolver
+from odearena.results.journal import Result
 from odearena.study import small_angle
-from odearena.study.request import Findings, Request
+from odearena.study.request import Findings, Request, Results
 
 Grid = Mapping[str, tuple[float, ...]]
+_MEASURES = ("recovery_error", "optimum_gap", "trajectory_rmse")
 
 
-def robustness_study(request: Request, grid: Grid, datasets: int) -> Findings:
+class Robustness:
     """Every backend gets the same data sets, and starts from the problem's own guess."""
-    base, cells, notes = request.problem, list(request.cells), []
-    base = replace(base, simulation=replace(base.simulation, noise=noise(base)))
-    if small_angle.applies(base):
-        cells.append(replace(cells[0], backend=small_angle.REF, device="cpu"))
-        notes.append(
-            "small-angle is the closed form of the model, linearised about the zero state."
+
+    unit = "grid points"
+
+    def __init__(self, request: Request, grid: Grid, datasets: int) -> None:
+        base, cells = request.problem, list(request.cells)
+        self._base = replace(base, simulation=replace(base.simulation, noise=noise(base)))
+        self._has_baseline = small_angle.applies(self._base)
+        if self._has_baseline:
+            cells.append(replace(cells[0], backend=small_angle.REF, device="cpu"))
+        self.request, self._grid, self._datasets = replace(request, cells=cells), grid, datasets
+
+    def count(self, cell: Cell) -> int:
+        return math.prod(map(len, self._grid.values())) * self._datasets
+
+    def settings(self, cell: Cell, number: int) -> dict[str, float]:
+        places = np.unravel_index(number // self._datasets, [*map(len, self._grid.values())])
+        return {name: self._grid[name][k] for name, k in zip(self._grid, places, strict=True)}
+
+    def perform(self, cell: Cell, number: int) -> Result:
+        request = self.request
+        problem = simulated(_varied(self._base, self.settings(cell, number)), request.seed, number)
+        counted = _identifiable(problem)
+        answer = fit_once(replace(cell, problem=problem), request.with_jacobian, request.oversight)
+        return _row(problem, answer, counted)
+
+    def findings(self, results: Results) -> Findings:
+        errors = [f"{name} error" for name in self._base.scores]
+        varied = [f"{name} =" for name in self._grid]
+        columns = ["backend", *varied, "dataset", "status", *errors, *_MEASURES, "reason"]
+        numbered = (zip(repeat(cell), results(cell)) for cell in self.request.cells)
+        rows = [
+            (
+                *(cell.backend.name, *self.settings(cell, number).values()),
+                *(number % self._datasets + 1, result["status"]),
+                *(result.get(name, np.nan) for name in (*errors, *_MEASURES)),
+                result["reason"],
+            )
+            for cell, (number, result) in merge(*numbered, key=lambda each: each[1][0])
+        ]
+        fits = pd.DataFrame(rows, columns=columns)
+        fits = fits.drop(columns=[name for name in errors if fits[name].isna().all()])
+        factors = pd.DataFrame(_by_factor(fits, self._grid))
+        baseline = "small-angle is the closed form of the model, linearised about the zero state."
+        return Findings(
+            {"summary": _summary(fits), "factors": factors, "fits": fits},
+            {"summary": "All fits", "factors": "Median relative error, by each thing varied"},
+            [baseline] * self._has_baseline,
         )
-    points = list(product(product(*grid.values()), range(datasets)))
-
-    rows = []
-    with request.interruption:
-        for done, (values, dataset) in enumerate(points):
-            request.progress(done, len(points), "grid points")
-            point = dict(zip(grid, values, strict=True))
-            problem = _varied(base, point)
-            try:
-                problem = simulated(problem, request.seed, done)
-                counted = _identifiable(problem)
-                answers = [
-                    fit_once(
-                        replace(cell, problem=problem), request.with_jacobian, request.oversight
-                    )
-                    for cell in cells
-                ]
-            except NoReferenceError as error:
-                counted, answers = [], [failure(cell, error) for cell in cells]
-            where = {f"{name} =": value for name, value in point.items()} | {"dataset": dataset + 1}
-            rows += [
-                {"backend": each.backend} | where | _row(problem, each, counted) for each in answers
-            ]
-    if not rows:
-        request.interruption.pass_on()
-
-    fits = pd.DataFrame(rows)
-    tables = {
-        "summary": _summary(fits),
-        "factors": pd.DataFrame(_by_factor(fits, grid)),
-        "fits": fits,
-    }
-    shown = {"summary": "All fits", "factors": "Median relative error, by each thing varied"}
-    return Findings(tables, shown, notes)
 
 
 def _varied(problem: Problem, point: Mapping[str, float]) -> Problem:
@@ -122,8 +133,7 @@ def _row(problem: Problem, answer: Answer, counted: list[str]) -> dict[str, Any]
         answer = replace(
             answer, reason="the linearised model leads to other parameters than the full one"
         )
-    measures = ("recovery_error", "optimum_gap", "trajectory_rmse", "reason")
-    return {"status": answer.status, **errors, **{name: getattr(answer, name) for name in measures}}
+    return errors | {name: getattr(answer, name) for name in ("status", "reason", *_MEASURES)}
 
 
 def _summary(fits: pd.DataFrame) -> pd.DataFrame:

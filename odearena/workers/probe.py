@@ -1,7 +1,6 @@
 """Asks a framework for its GPU, in a process of its own so that ours never imports it."""
 
 import json
-import subprocess
 import sys
 from functools import cache
 from typing import Any, NamedTuple, cast
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from odearena.errors import UnavailableError, one_line
 from odearena.frameworks import runtime
 from odearena.model.codegen import Framework
-from odearena.runner.process import Child
+from odearena.workers.child import Child
 
 
 class Gpu(NamedTuple):
@@ -20,7 +19,7 @@ class Gpu(NamedTuple):
 @cache
 def find_gpu(framework: Framework) -> Gpu:
     variables = runtime.environment(framework, "gpu", stock=True)
-    with Child(__name__, framework, variables, subprocess.DEVNULL) as child:
+    with Child(__name__, framework, variables, None) as child:
         try:
             answer = child.next_event(60)
         except TimeoutError:

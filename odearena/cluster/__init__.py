@@ -1,0 +1,1 @@
+"""The crew that is a Dask cluster. Only this package imports Dask."""
