@@ -4,7 +4,6 @@ import ctypes
 import os
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,7 +43,19 @@ def faulty(name, *, gradient=None, outputs=None, **options):
 def hang(_):
     helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
     Path(os.environ["HANG_PIDS"]).write_text(f"{os.getpid()} {helper.pid}")
-    time.sleep(300)
+    ctypes.PyDLL(None).sleep(300)  # as compiled code may, it lets no other thread run
+
+
+def hoard(_):
+    held = []
+    while len(held) < 300:  # 3 GB, and then it gives up, so that a missed limit is a wrong row
+        held.append(np.ones(1_250_000))
+
+
+def flood(_):
+    for _ in range(2000):
+        os.write(1, b"x" * 50_000)
+    raise RuntimeError("after the flood")
 
 
 def chatter(outputs):
@@ -62,6 +73,8 @@ ALL = [
     Backend(name="exact", build=exact),
     faulty("hangs", outputs=hang),
     faulty("segfaults", outputs=lambda _: ctypes.string_at(0)),
+    faulty("hoards", outputs=hoard),
+    faulty("floods", outputs=flood),
     faulty("exits", outputs=lambda _: os._exit(0)),
     faulty("raises", outputs=chatter),
     faulty("misshapen", outputs=np.ravel),

@@ -4,10 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 from odearena.catalog import builtin_backends, builtin_problems, load_problem
@@ -18,6 +20,7 @@ from odearena.reference.cache import cached_at_guess
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests" / "cases"
+FAULTY = ROOT / "tests" / "faulty_backends.py"
 # Other people's measurements, which the repository cannot hold.
 MEASURED = Path(os.environ.get("ODEARENA_MEASURED", ROOT.parent / "shared" / "cases" / "measured"))
 SOLVERS = ["diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"]
@@ -43,6 +46,12 @@ def one_state(rate="-k*y", *, initial=2, observe='"y"', k="{ guess = 1 }", top="
         f'[states]\ny = {{ initial = {initial}, rate = "{rate}" }}\n'
         f'[observe]\ny = {observe}\n[data]\nfile = "data.csv"\ntime = "t"\n'
     )
+
+
+LINE = (
+    one_state("k", initial=0, k="{ guess = 1, truth = 2 }").split("[data]")[0]
+    + "[simulate]\ntimes = { from = 0, to = 1, count = 60 }\nnoise = 0.1"
+)
 
 
 def table(**columns):
@@ -83,3 +92,34 @@ def odearena(*words, cwd, env=None):
 def rows_of(folder):
     rows = pd.read_csv(Path(folder, "results.csv"), dtype={"reason": str}).fillna({"reason": ""})
     return rows.set_index(["backend", "measure"]).sort_index()
+
+
+def started(*words, cwd, env=None):
+    """The command, left running. Its messages go to the file `said`."""
+    with Path(cwd, "said").open("w") as said:
+        command = [sys.executable, "-m", "odearena", *map(str, words)]
+        env = os.environ | (env or {})
+        return subprocess.Popen(command, cwd=cwd, env=env, stdout=said, stderr=said)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def tasks_done(folder):
+    journal = Path(folder, "tasks.jsonl")
+    return journal.read_bytes().count(b"\n") if journal.exists() else 0
+
+
+def tables_of(folder):
+    return {file.name: file.read_text() for file in Path(folder).glob("*.csv")}

@@ -109,7 +109,7 @@ def test_check_exits_with_1_where_there_is_no_solution(command):
         ("new empty.py", "exists; name another file"),
         ("new table.csv", "a table goes after --data"),
         ("new --data empty.py", "has no rows of numbers"),
-        ("run --out empty.py", "cannot hold the run"),
+        ("run --out empty.py", "cannot hold the results"),
         ("run --out . --overwrite", "has a 'figures' that is no run's"),
     ],
 )

@@ -8,10 +8,12 @@ import pytest
 from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, odearena, one_state
 
 from odearena.catalog import builtin_backends, builtin_problems
-from odearena.cli.main import main
+from odearena.cli.arguments import parser
+from odearena.cli.planning import chosen_plan
 from odearena.report.precision import at_target
 from odearena.report.series import annotated
 from odearena.results.store import Run
+from odearena.workers.crew import ThisMachine
 
 PLANTED = Path(__file__).with_name("planted_costs.py")
 
@@ -97,13 +99,12 @@ def test_sizes_of_one_problem_make_a_scaling_table(tmp_path):
 
 
 @pytest.fixture
-def planned(monkeypatch, tmp_path):
+def planned():
     """The rows that a run would have."""
 
     def plan(*words):
-        found = []
-        monkeypatch.setattr("odearena.cli.run.execute", lambda tasks, *_: found.extend(tasks) or [])
-        main(["run", *words, "--device", "cpu", "--out", str(tmp_path), "--overwrite"])
+        plan, options = chosen_plan(parser().parse_args(["run", *words, "--device", "cpu"]))
+        found = plan.tasks(options, ThisMachine())
         return pd.DataFrame(cell.identity(measure) for cell, measure in found)
 
     return plan

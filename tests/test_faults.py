@@ -5,13 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
-from support import DECAY_DATA, ROOT, odearena, one_state, rows_of
+from support import DECAY_DATA, FAULTY, is_gone, odearena, one_state, rows_of, wait_for
 
-FAULTY = ROOT / "tests" / "faulty_backends.py"
 RUN = ["run", "decay.toml", "-b", str(FAULTY), "--device", "cpu", "--out", "out"]
 
 
@@ -21,25 +19,14 @@ def prepare(folder):
     return {"HANG_PIDS": str(folder / "pids")}
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def hung_processes_are_gone(folder):
-    def gone(pid):
-        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True)
-        return state.stdout.strip()[:1] in ("", "Z")
-
-    return all(map(gone, (folder / "pids").read_text().split()))
+    return all(is_gone(int(pid)) for pid in (folder / "pids").read_text().split())
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    result = odearena(*RUN, "--timeout", "5", cwd=folder, env=prepare(folder))
+    result = odearena(*RUN, "--timeout", "5", "--memory", "800MB", cwd=folder, env=prepare(folder))
     assert result.returncode == 0, result.stderr
     return folder, result
 
@@ -50,6 +37,8 @@ def run(tmp_path_factory):
         ("exact", "ok ok ok", ""),
         ("hangs", "ok timeout ok", "stopped after 5 s"),
         ("segfaults", "ok failed ok", "killed by signal 11"),
+        ("hoards", "ok failed ok", "over its memory budget of 0.8 GB"),
+        ("floods", "ok failed ok", "after the flood"),
         ("exits", "ok failed ok", "exited with status 0"),
         ("raises", "ok failed ok", "RuntimeError: [red]a|b <script>"),
         ("misshapen", "ok failed ok", "shape (3,), not (3, 1)"),
@@ -73,6 +62,14 @@ def test_a_timeout_leaves_no_process_behind(run):
     assert hung_processes_are_gone(run[0])
 
 
+def test_a_flood_leaves_a_small_log_with_its_start_and_its_end(run):
+    log = next((run[0] / "out" / "logs").glob("*floods*")).read_text()
+    assert len(log) < 300_000
+    assert "test session starts" in log
+    assert "bytes are left out here" in log
+    assert "RuntimeError: after the flood" in log
+
+
 def test_a_wrong_answer_has_no_rank_and_no_place_among_the_benchmarks(run):
     folder, result = run
     lines = [line.split() for line in result.stdout.splitlines() if " inaccurate " in line]
@@ -93,7 +90,9 @@ def test_an_error_below_the_references_own_is_shown_as_the_floor(run):
     assert " < floor" in lines[0]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name
+)
 def test_stopping_the_runner_keeps_what_was_measured_and_ends_the_cell(tmp_path, how):
     env = os.environ | prepare(tmp_path) | {"ONLY": "hangs"}
     # A shell has its background jobs ignore SIGINT, and the runner would inherit that.
@@ -103,9 +102,12 @@ def test_stopping_the_runner_keeps_what_was_measured_and_ends_the_cell(tmp_path,
     ) as runner:
         pids = Path(env["HANG_PIDS"])
         wait_for(lambda: pids.exists() and pids.read_text() and len(rows_of(tmp_path / "out")))
+        if how == signal.SIGKILL:
+            second = odearena(*RUN, "--resume", cwd=tmp_path, env=env)
+            assert (second.returncode, "another odearena is writing" in second.stderr) == (2, True)
         runner.send_signal(how)
     wait_for(lambda: hung_processes_are_gone(tmp_path))
     assert rows_of(tmp_path / "out")["status"].tolist() == ["ok"]
-    if how == signal.SIGINT:
+    if how != signal.SIGKILL:
         assert runner.returncode == 130
         assert "hangs" in (tmp_path / "out" / "report.md").read_text()

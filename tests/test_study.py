@@ -6,16 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
-from support import one_state
+from support import LINE
 
 from odearena.cli.main import main
 from odearena.results.study import Study
 
 TIMES = np.linspace(0, 1, 60)
-LINE = (
-    one_state("k", initial=0, k="{ guess = 1, truth = 2 }").split("[data]")[0]
-    + "[simulate]\ntimes = { from = 0, to = 1, count = 60 }\nnoise = 0.1"
-)
 SLOPE_SD = 0.1 / np.linalg.norm(TIMES)
 TINY = ["--width=6", "--depth=1", "--harmonics=0", "--collocation=16", "--learning-rate=0.03"]
 
@@ -169,7 +165,7 @@ def test_bad_input_spares_an_earlier_study(study, write_problem, no_figures, tmp
     problem = write_problem(LINE.replace("noise = 0.1", ""), "")
     fresh = ["study", "calibration", str(problem), "--out", str(tmp_path / "out")]
     assert main(fresh) == 2
-    assert not list((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
     study("robustness", problem, "--vary=k=3")
     assert study("calibration", problem, status=2).tables["fits"]["k ="].tolist() == [3]
 
@@ -177,19 +173,19 @@ def test_bad_input_spares_an_earlier_study(study, write_problem, no_figures, tmp
 @pytest.mark.parametrize(
     ("words", "column", "finished"),
     [
-        ("robustness --vary=k=1,2,3", "fits", [1]),
-        ("calibration -b scipy-fd -b jax-odeint", "datasets", [1]),
-        ("ensemble --members=2 -b scipy-fd -b jax-odeint", "members", [2]),
+        ("robustness --vary=k=1,2,3,4", "fits", [3]),
+        ("calibration -b scipy-fd -b jax-odeint", "datasets", [3]),
+        ("ensemble --members=4 -b scipy-fd -b jax-odeint", "members", [2]),
     ],
 )
 def test_an_interrupted_study_keeps_what_had_finished(
     study, write_problem, no_figures, monkeypatch, words, column, finished
 ):
-    def interrupt_the_second(self, done, total, what):
-        if done == 1:
+    def interrupt_the_fourth(self, done, total, what):
+        if done == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("odearena.cli.progress._Counter.fits", interrupt_the_second)
+    monkeypatch.setattr("odearena.cli.progress._Counter.fits", interrupt_the_fourth)
     found = study(*words.split(), write_problem(LINE, ""), status=130)
     assert found.tables["summary"][column].tolist() == finished
     assert "interrupted" in found.about["notes"][-1]

@@ -64,6 +64,11 @@ def reasons(named: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{', '.join(dict.fromkeys(who))}: {reason}" for reason, who in found.items()]
 
 
+def crowded(rows: pd.DataFrame) -> list[str]:
+    shared = rows.loc[rows["alone"].eq(other=False), "backend"]
+    return reasons((name, "it did not have its machine to itself") for name in shared)
+
+
 def tidy(cells: list[dict[str, str]], optional: Iterable[str]) -> pd.DataFrame:
     """Without those of the optional columns that are empty."""
     table = pd.DataFrame(cells).fillna("")

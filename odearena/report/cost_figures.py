@@ -21,7 +21,7 @@ _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "li
 def time_against_error(
     rows: pd.DataFrame, styles: dict[str, Style], target: float | None
 ) -> Figure:
-    figure, (axes,) = panels(1, size=(7.0, 4.6) if rows["who"].nunique() < 7 else (8.6, 6.4))
+    figure, (axes,) = panels(1, size=(7.0, 4.6) if rows["backend"].nunique() < 7 else (8.6, 6.4))
     rows = rows.assign(error=np.maximum(rows["gradient_error"], rows["error_floor"]).astype(float))
     handles = _draw(axes, rows, "tol", "error", "median_s", styles)
     floor, errors = rows["error_floor"].max(), rows["error"].to_numpy()
@@ -64,7 +64,7 @@ def _draw(
     """A line for each backend, on log axes, and a cross on what is inaccurate. Gives the legend."""
     handles = []
     rows = rows.astype({x: float, y: float})
-    for name, points in rows.sort_index().groupby("who", sort=False):
+    for name, points in rows.sort_index().groupby("backend", sort=False):
         style = styles[str(name)]
         look = {"color": style.color, "marker": style.marker, "markersize": 8}
         in_order = points.sort_values(along)

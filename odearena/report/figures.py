@@ -27,7 +27,7 @@ from odearena.report.canvas import (
 )
 from odearena.report.cost_figures import scaling_figure, time_against_error
 from odearena.report.scaling import scalings
-from odearena.report.series import annotated
+from odearena.report.series import annotated, on_setup
 from odearena.results.folder import safe_name
 from odearena.results.measurement import MEASURED
 from odearena.results.store import Run
@@ -49,21 +49,28 @@ def draw_figures(run: Run) -> dict[str, dict[str, Path]]:
 
 def _figures(run: Run) -> Iterator[tuple[str, str, str, Figure]]:
     table = annotated(run)
-    table["series"] = table["who"]
+    table["series"] = table["backend"]
     if table["dtype"].nunique() > 1:
-        table["series"] = table["who"].mask(table["dtype"] == "float32", table["who"] + ", float32")
+        table["series"] = table["backend"].mask(
+            table["dtype"] == "float32", table["backend"] + ", float32"
+        )
     measured = table["status"].isin(MEASURED)
-    styles = styles_for([*table["who"], *table["series"]])
+    styles = styles_for([*table["backend"], *table["series"]])
     target = run.about["options"].get("target_error")
     for name, rows in table[measured].groupby("problem", sort=False):
         problem, fits, solvers = str(name), rows["measure"] == "fit", rows["kind"] == "solver"
         # A network's gradient is of another loss, and its iterations are of another kind.
         gradients = rows[solvers & (rows["measure"] == "gradient")]
-        for _, alike in gradients.groupby(["dtype", "batch"], sort=False):
+        for _, alike in gradients.groupby(["setup", "dtype", "batch"], sort=False):
             dtype, batch = alike[["dtype", "batch"]].iloc[0]
             setting = ", float32" * (dtype == "float32") + f", batch {batch}" * bool(batch > 1)
             figure = time_against_error(alike, styles, target)
-            yield problem, "gradient", f"Time against gradient error{setting}", figure
+            yield (
+                problem,
+                "gradient",
+                f"Time against gradient error{setting}{on_setup(alike)}",
+                figure,
+            )
         if len(chosen := rows[solvers & fits]):
             yield (
                 problem,
@@ -78,7 +85,7 @@ def _figures(run: Run) -> Iterator[tuple[str, str, str, Figure]]:
             yield problem, "trajectories", "The data, before and after the fit", curves
     for scaling in scalings(table):
         if scaling.rows["status"].isin(MEASURED).any():
-            caption = scaling.title.capitalize()
+            caption = scaling.title[0].upper() + scaling.title[1:]
             yield scaling.subject, f"by-{scaling.axis}", caption, scaling_figure(scaling, styles)
 
 

@@ -9,7 +9,7 @@ from odearena.report.cells import Comparison, Row
 from odearena.report.precision import precision_tables, sweeps
 from odearena.report.ranking import PROCESS_NOISE, ranked
 from odearena.report.scaling import scaling_table, scalings
-from odearena.report.series import annotated, with_floor
+from odearena.report.series import annotated, on_setup, with_floor
 from odearena.results.measurement import ERROR_OF
 from odearena.results.store import Run
 
@@ -32,7 +32,8 @@ def comparisons(run: Run) -> Iterator[Comparison]:
     table["apart"] = (table["kind"] == "network") & (table["measure"] != "fit")
     for _, family in table.groupby("family", sort=False):
         for _, of_problem in family.groupby("problem", sort=False):
-            for _, rows in of_problem.groupby(["apart", "measure", "dtype", "batch"], sort=False):
+            questions = ["setup", "apart", "measure", "dtype", "batch"]
+            for _, rows in of_problem.groupby(questions, sort=False):
                 tables = [each for _, each in rows.groupby("tol", sort=False)]
                 swept = rows["measure"].iloc[0] == "gradient" and len(tables) > _MOST_TOLERANCES
                 yield from map(_comparison, tables[:1] if swept else tables)
@@ -60,11 +61,11 @@ def _training(rows: pd.DataFrame) -> Comparison:
 def _title(rows: pd.DataFrame) -> str:
     first = rows.iloc[0]
     if first["apart"]:
-        return f"{first['measure']} of the networks' own loss, {first['dtype']}"
+        return f"{first['measure']} of the networks' own loss, {first['dtype']}{on_setup(rows)}"
     methods = rows.sort_values("kind", ascending=False)["optimizer"].dropna().unique()
     measure = f"fit ({'; networks: '.join(methods)})" if len(methods) else first["measure"]
     batch = f", batch {first['batch']}" if first["batch"] > 1 else ""
-    return f"{measure}, {first['dtype']}, tol {first['tol']:g}{batch}"
+    return f"{measure}, {first['dtype']}, tol {first['tol']:g}{batch}{on_setup(rows)}"
 
 
 def _comparison(rows: pd.DataFrame) -> Comparison:
@@ -75,15 +76,16 @@ def _comparison(rows: pd.DataFrame) -> Comparison:
     return Comparison(
         problem=records[0]["problem"],
         title=_title(rows),
-        cells=cells if (rows["who"] != rows["backend"]).any() else cells.drop(columns="device"),
-        reasons=text.reasons((row["who"], row["reason"]) for row in records),
+        cells=cells,
+        reasons=text.reasons((row["backend"], row["reason"]) for row in records)
+        + text.crowded(rows),
     )
 
 
 def _cells(row: Row) -> dict[str, str]:
     measured = pd.notna(row["median_s"])
     has_spread = bool(measured and row["rounds"] > 1)
-    cells = {name: row[name] for name in ("rank", "backend", "device", "status")} | {
+    cells = {name: row[name] for name in ("rank", "backend", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": f"{row['iqr_s'] / 2 / row['median_s']:.0%}" if has_spread else "",
         "n": str(row["rounds"]) if measured else "",
@@ -102,15 +104,15 @@ def _cells(row: Row) -> dict[str, str]:
 
 def setting(run: Run) -> list[str]:
     """Where and how the run was made, in a few lines."""
-    about, table = run.about, run.table()
+    about, table = run.about, annotated(run)
     machine = about["machine"]
-    gpus = table.loc[table["device"] == "gpu", "device_name"].dropna().unique()
-    hardware = [f"{machine['cpu_name']} ({machine['usable_cores']} cores)", *gpus]
+    hosts = table.groupby("setup", sort=False)["host"].unique()
     flagged = table.loc[table["loop_flag"].eq(other=True), "backend"].unique()
     floors = [name for name, each in about["backends"].items() if each.get("floor")]
     versions = (f"{name} {version}" for name, version in about["versions"].items())
     return [
-        f"Machine: {', '.join(hardware)}, {machine['system']}, Python {machine['python_version']}",
+        *(f"Machine: {setup}, as {', '.join(names)}" for setup, names in hosts.items()),
+        f"System: {machine['system']}, Python {machine['python_version']}",
         f"Versions: {', '.join(versions)}",
         f"XLA loop flag: {'on for ' + ', '.join(flagged) if len(flagged) else 'off'}",
         *(f"× floor: the time as a multiple of that of {name}" for name in floors),

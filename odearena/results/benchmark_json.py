@@ -17,6 +17,10 @@ def benchmark_json(about: dict[str, Any], measurements: Iterable[Measurement]) -
             entries.append(_entry(measurement))
         else:  # the format has no place for a benchmark without samples
             unmeasured.append(measurement.row())
+    kinds = [[e["extra_info"].get(name) for name in ("hardware", "device_name")] for e in entries]
+    if any(kind != kinds[0] for kind in kinds):  # pytest-benchmark ranks within a group
+        for entry, kind in zip(entries, kinds, strict=True):
+            entry["group"] = f"{', '.join(filter(None, kind))}: {entry.get('group')}"
     rest = {key: value for key, value in about.items() if key not in ("machine", "commit")}
     return {
         "machine_info": about["machine"],

@@ -38,6 +38,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+            stack.callback((folder / ".lock").unlink, missing_ok=True)
         except filelock.Timeout:
             advice = "wait for it, or choose another --out"
             raise InputError(f"{folder}: another odearena is writing here; {advice}") from None

@@ -47,4 +47,4 @@ def last_line(log: Path) -> str:
 
 
 def where(log: Path) -> str:
-    return f"see {log.parent.name}/{log.name}"
+    return f"see logs/{log.name}"
