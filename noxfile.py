@@ -28,6 +28,14 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def results(session: nox.Session) -> None:
+    """Make results/ again, and the manual's excerpts from it. It takes an hour."""
+    install(session, ".[all]")
+    session.run("python", "scripts/publish.py", *session.posargs)
+    session.run("python", "scripts/excerpts.py")
+
+
+@nox.session
 def regress(session: nox.Session) -> None:
     """Run the regression gate. Arguments after -- go to `odearena regress`."""
     beyond_core = {"-b", "--backend", "full"} & set("=".join(session.posargs).split("="))

@@ -12,7 +12,7 @@ import pandas as pd
 
 from odearena.catalog import forget_backends, load_problem, with_readings
 from odearena.cli.arguments import UsageError, parser
-from odearena.cli.fit import fitted
+from odearena.cli.fit import fitted, write_plot
 from odearena.cli.output import tell_notes
 from odearena.cli.run import measured
 from odearena.errors import InputError, suggest
@@ -37,6 +37,11 @@ class FitResult(Answer):
     problem: Problem = field(kw_only=True)
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """What the reader skipped or assumed."""
+        return self.problem.notes
+
+    @property
     def table(self) -> pd.DataFrame:
         """The value and the standard error of each parameter and scored quantity."""
         values = pd.Series(self.parameters | self.scored, dtype=float)
@@ -46,7 +51,7 @@ class FitResult(Answer):
 
     def plot(self) -> "Figure":
         """The fit over the data, and its residuals."""
-        from odearena.report.fit_figure import fit_figure
+        from odearena.report.figures.single_fit import fit_figure
 
         if not self.parameters:
             raise InputError(f"there is no fit to draw: {self.reason}")
@@ -85,7 +90,7 @@ def fit(
     (answer,) = isolated(_fit, loaded, args)
     result = FitResult(**vars(answer), problem=loaded)
     if args.plot and result.parameters:
-        result.plot().savefig(args.plot)
+        write_plot(loaded, result, args.plot)
     return result
 
 
@@ -102,7 +107,7 @@ def run(
     for number, each in enumerate(given := _listed(problems), 1):
         name = f"problem-{number}" if len(given) > 1 else "problem"
         args.problems.append(each if isinstance(each, str) else load(each, name=name))
-    stored, _ = measured(args, lambda _: None)
+    stored, _ = measured(args, lambda *_: None)
     table = stored.table()
     table.attrs["folder"] = str(stored.folder)
     return table

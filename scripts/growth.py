@@ -20,7 +20,7 @@ from odearena.catalog import builtin_backends
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
 from odearena.measure.entrants import entrant_for
-from odearena.report.cells import seconds
+from odearena.report.tables.cells import seconds
 
 HEATER = """
 [parameters]

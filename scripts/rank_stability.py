@@ -10,8 +10,11 @@ from collections import defaultdict
 from itertools import permutations
 from pathlib import Path
 
+from odearena.report.evidence import gathered, grouped, having
 from odearena.report.ranking import defeats, ranked
 from odearena.results.store import Run
+
+TABLE = ("problem", "measure", "kind", "setup")
 
 
 def main() -> int:
@@ -25,13 +28,12 @@ def main() -> int:
         if not ((folder := args.out / str(number)) / "report.md").exists():  # else it is finished
             command = [sys.executable, "-m", "odearena", "run", "--out", str(folder), "--overwrite"]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        table = Run.load(folder).table().query("status == 'ok'")
-        apart = table["kind"].mask(table["measure"] == "fit", "all")
-        for key, rows in table.groupby([table["problem"], table["measure"], apart]):
-            rows = ranked(rows)
-            names, loses = (rows["backend"] + " on " + rows["device"]).tolist(), defeats(rows)
+        ok = having(gathered([Run.load(folder)]).rows, status="ok")
+        ok = [row | {"kind": "all"} if row["measure"] == "fit" else row for row in ok]
+        for rows in map(ranked, grouped(ok, *TABLE)):
+            names, loses = [row["backend"] for row in rows], defeats(rows)
             for i, j in permutations(range(len(rows)), 2):
-                pair = (", ".join(map(str, key)), names[i], names[j])
+                pair = (", ".join(rows[0][name] for name in TABLE), names[i], names[j])
                 ahead[pair] += i < j
                 called |= {pair} if loses[j, i] else set()
     swapped = sorted(pair for pair in called if ahead.get((pair[0], pair[2], pair[1])))

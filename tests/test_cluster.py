@@ -67,7 +67,7 @@ def cluster(scheduler, tmp_path, monkeypatch):
 
     address, far = scheduler
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("odearena.report.study_figures.draw_study", lambda study: {})
+    monkeypatch.setattr("odearena.report.figures.gallery.study_figures", lambda *_: ())
     Path("decay.toml").write_text(one_state(k="{ guess = 1, truth = 0.5 }"))
     Path("data.csv").write_text(DECAY_DATA)
     Path("line.toml").write_text(LINE)

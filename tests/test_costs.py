@@ -10,8 +10,7 @@ from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, odearena, one_state
 from odearena.catalog import builtin_backends, builtin_problems
 from odearena.cli.arguments import parser
 from odearena.cli.planning import chosen_plan
-from odearena.report.precision import at_target
-from odearena.report.series import annotated
+from odearena.report.ranking import at_target, ranked
 from odearena.results.store import Run
 from odearena.workers.crew import ThisMachine
 
@@ -23,7 +22,7 @@ def run_planted(folder, *words):
     (folder / "decay.toml").write_text(one_state())
     result = odearena("run", "decay.toml", "-b", PLANTED, *words, "--out", "out", cwd=folder)
     assert result.returncode == 0, result.stderr
-    return annotated(Run.load(folder / "out")), result.stdout
+    return Run.load(folder / "out").table(), result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +33,8 @@ def sweep(tmp_path_factory):
 
 def test_the_rank_goes_by_the_time_to_the_target(sweep):
     rows, printed = sweep
-    best = at_target(rows, 1e-7).set_index("backend")
+    records = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    best = pd.DataFrame(ranked(at_target(records, 1e-7), by_time=True)).set_index("backend")
     assert best["status"].to_dict() == {
         "hangs": "ok",
         "as-asked": "ok",
@@ -43,7 +43,7 @@ def test_the_rank_goes_by_the_time_to_the_target(sweep):
     assert best.loc["as-asked", "tol"] <= 1e-8
     assert best.loc["fast-and-stuck", "rank"] == ""
     table = printed.partition("time to a gradient error of 1e-07")[2]
-    assert re.search(r"as-asked +ok +\S+ \S+ +1\.0 ", table)  # the floor is 1 × itself
+    assert re.search(r"as-asked +ok +\S+ \S+ +\d+% +1\.0 ", table)  # the floor is 1 × itself
     assert re.search(r"fast-and-stuck( +1.0e-04){5} .*1.0e-04!", table)
 
 

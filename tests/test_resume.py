@@ -25,9 +25,9 @@ from support import (
 
 from odearena.cli.main import main
 from odearena.results.journal import Journal
+from odearena.results.opening import load_whole
 from odearena.results.store import Run
 from odearena.results.study import Study
-from odearena.results.whole import load_whole
 
 TIMED = "_s$|rounds|spread|memory|alone|load"
 SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--device", "cpu"]
@@ -38,7 +38,7 @@ CALIBRATE = ["study", "calibration", "line.toml", "-b", "scipy-lsoda-fd"]
 def home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ONLY", "exact")
-    monkeypatch.setattr("odearena.report.study_figures.draw_study", lambda study: {})
+    monkeypatch.setattr("odearena.report.figures.gallery.study_figures", lambda *_: ())
     Path("decay.toml").write_text(one_state(k="{ guess = 1, truth = 0.5 }"))
     Path("data.csv").write_text(DECAY_DATA)
     Path("line.toml").write_text(LINE)

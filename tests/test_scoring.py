@@ -9,8 +9,8 @@ from odearena.catalog import load_problem
 from odearena.fitting.search import Fit, Iterate
 from odearena.measure.scoring import fairest_optimum, score_fit, score_gradient
 from odearena.reference.cache import cached_at_guess, cached_optimum
-from odearena.report.cells import seconds
 from odearena.report.ranking import ranked
+from odearena.report.tables.cells import seconds
 from odearena.results.measurement import Measurement, Outcome
 
 
@@ -62,7 +62,8 @@ def test_with_nothing_identifiable_the_loss_decides(make_problem):
 def ranks(*rows, processes=1):
     table = pd.DataFrame(rows, columns=["backend", "status", "median_s", "gradient_error"])
     same = {"measure": "gradient", "tol": 1e-6, "error_floor": 1e-13, "process_spread": np.nan}
-    return ranked(table.assign(processes=processes, **same))[["backend", "rank"]].values.tolist()
+    rows = table.assign(processes=processes, **same).to_dict("records")
+    return [[row["backend"], row["rank"]] for row in ranked(rows)]
 
 
 def test_a_fast_wrong_gradient_never_wins():

@@ -114,7 +114,7 @@ def test_a_backend_that_cannot_take_part_is_a_row(study, words, status, reason):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("odearena.report.study_figures.draw_study", lambda study: {})
+    monkeypatch.setattr("odearena.report.figures.gallery.study_figures", lambda *_: ())
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
 
     _add_run(add("run", "time and score backends on problems"))
+    _add_report(add("report", "make the answer, tables and page from stored runs and studies"))
     _add_compare(add("compare", "judge one stored run against another"))
     _add_regress(add("regress", "measure two versions now, in turns, and judge them"))
     _add_history(add("history", "show each measure over a folder of runs, and where it stepped"))
@@ -80,6 +81,16 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     _add_long_work(run)
     share = "let timed cells run at once on one machine; their rows say so"
     add("--share-hosts", action="store_true", help=share)
+
+
+def _add_report(report: argparse.ArgumentParser) -> None:
+    add = report.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run, a study, or a folder of them")
+    add("--target-error", type=_tolerance, metavar="X", help="the gradient error that is enough")
+    formats = _several(_among(("markdown", "csv", "latex")))
+    add("--export", type=formats, metavar="FORMAT,...", help="of markdown,csv,latex; to tables/")
+    add("--all-figures", action="store_true", help="also beyond the first 30")
+    _add_output(report, default="the run's folder; for several, a new one in results/local")
 
 
 def _add_compare(compare: argparse.ArgumentParser) -> None:

@@ -2,15 +2,14 @@
 
 import argparse
 
-import pandas as pd
-
 from odearena.catalog import load_problem
 from odearena.cli.output import print_json, tell_notes, unidentifiable_lines
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
-from odearena.report.terminal import console, print_table, printable
+from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.tables.table import Table
 
 
 def command(args: argparse.Namespace) -> int:
@@ -61,7 +60,7 @@ def _describe(problem: Problem, reference: AtGuess) -> None:
         {"parameter": each.name, "guess": f"{each.guess:.8g}", "gradient": f"{slope:.10g}"}
         for each, slope in zip(problem.parameters, reference.gradient.value, strict=True)
     ]
-    print_table(out, pd.DataFrame(rows), left=["parameter"])
+    print_table(out, Table(rows, left=["parameter"]))
 
 
 def _span(experiment: Experiment, kind: str) -> str:

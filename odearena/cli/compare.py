@@ -4,7 +4,7 @@ import argparse
 
 from odearena.cli.gate import conclude
 from odearena.compare.judge import Judge
-from odearena.results.whole import load_whole
+from odearena.results.opening import load_whole
 
 
 def command(args: argparse.Namespace) -> int:

@@ -2,12 +2,11 @@
 
 import argparse
 
-import pandas as pd
-
 from odearena.catalog import find_backends
 from odearena.cli.output import print_json
 from odearena.measure.conformance import Result, conformance
-from odearena.report.terminal import console, print_table, printable
+from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.tables.table import Table
 from odearena.workers.isolated import CrashError, isolated
 
 
@@ -24,7 +23,7 @@ def command(args: argparse.Namespace) -> int:
             results.append(Result(check, "failed", str(error)))
         if not args.json:
             out.print(printable(backend.name), style="bold")
-            print_table(out, pd.DataFrame(results), Result._fields)
+            print_table(out, Table([each._asdict() for each in results]))
             out.print()
     if args.json:
         print_json({name: [each._asdict() for each in results] for name, results in found.items()})

@@ -6,8 +6,6 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
-import pandas as pd
-
 from odearena.catalog import load_problem
 from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
 from odearena.cli.output import print_json, tell, tell_notes, unidentifiable_lines
@@ -18,7 +16,8 @@ from odearena.measure.cell import DEFAULT_TOL
 from odearena.measure.fit_curves import fit_curves
 from odearena.measure.single_fit import Answer
 from odearena.model.problem import Problem
-from odearena.report.terminal import console, print_table, printable
+from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.tables.table import Table
 
 _TOL_FOR_AN_ANSWER = 1e-8
 
@@ -32,7 +31,8 @@ def command(args: argparse.Namespace) -> int:
     elif answer.parameters:
         _describe(problem.name, answer)
     if args.plot and answer.parameters:
-        _plot(problem, answer, args.plot)
+        write_plot(problem, answer, args.plot)
+        tell(f"the fit and its residuals are drawn in {args.plot}")
     if answer.status != "ok":
         tell(f"{args.problem}: {answer.backend} {answer.status}: {answer.reason}")
     return 0 if answer.status == "ok" else 1
@@ -54,15 +54,14 @@ def fitted(problem: Problem, args: argparse.Namespace) -> Answer:
         return best_fit(cell, effort)
 
 
-def _plot(problem: Problem, answer: Answer, file: Path) -> None:
-    from odearena.report.canvas import write_figure  # seaborn is slow to import
-    from odearena.report.fit_figure import fit_figure
+def write_plot(problem: Problem, answer: Answer, file: Path) -> None:
+    from odearena.report.figures.canvas import write_figure  # seaborn is slow to import
+    from odearena.report.figures.single_fit import fit_figure
 
     try:
         write_figure(fit_figure(fit_curves(problem, answer)), file)
     except OSError as error:
         raise InputError(f"{file}: cannot be written: {error.strerror}") from None
-    tell(f"the fit and its residuals are drawn in {file}")
 
 
 def _describe(problem: str, answer: Answer) -> None:
@@ -82,7 +81,7 @@ def _describe(problem: str, answer: Answer) -> None:
         {"name": name, "value": f"{value:.7g}", "standard error": errors.get(name, "")}
         for name, value in (answer.parameters | answer.scored).items()
     ]
-    print_table(out, pd.DataFrame(rows), left=["name"])
+    print_table(out, Table(rows, left=["name"]))
     runs = [
         {"run": name, "used for": use, "RMS residual": f"{rmse:.4g}"}
         for use, found in (("the fit", answer.runs), ("validation", answer.validation))
@@ -90,7 +89,7 @@ def _describe(problem: str, answer: Answer) -> None:
     ]
     if runs:
         out.print()
-        print_table(out, pd.DataFrame(runs), left=["run", "used for"])
+        print_table(out, Table(runs, left=["run", "used for"]))
     for line in [*unidentifiable_lines(answer.unidentifiable), *_remarks(answer)]:
         out.print(printable(line))
 

@@ -11,7 +11,7 @@ from odearena.compare.rules import Rules, find_gate_file, read_rules
 from odearena.compare.summary import as_json, as_markdown, print_judgement
 from odearena.compare.verdict import Judgement
 from odearena.errors import InputError
-from odearena.report.markdown import escape
+from odearena.report.formats.markdown import escape
 
 
 def chosen_rules(args: argparse.Namespace) -> Rules:

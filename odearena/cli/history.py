@@ -6,7 +6,7 @@ from odearena.cli.gate import chosen_rules
 from odearena.compare.history import read_history
 from odearena.compare.history_figures import draw_history
 from odearena.compare.history_report import report_history
-from odearena.report.terminal import printable
+from odearena.report.formats.terminal import printable
 from odearena.results.folder import claim, locked, new_folder
 from odearena.results.provenance import versions
 

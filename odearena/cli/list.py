@@ -2,14 +2,13 @@
 
 import argparse
 
-import pandas as pd
-
 from odearena.backend import Plugin
 from odearena.catalog import builtin_problems, find_backends, installed_backends, load_problems
 from odearena.errors import UnavailableError
 from odearena.frameworks import runtime
 from odearena.hardware import cpu_name, usable_cores
-from odearena.report.terminal import console, print_table
+from odearena.report.formats.terminal import console, print_table
+from odearena.report.tables.table import Table
 from odearena.results.provenance import versions
 from odearena.workers.probe import find_gpu
 
@@ -32,7 +31,7 @@ def command(args: argparse.Namespace) -> int:
     ]
     out = console()
     for rows in (problems, described, devices):
-        print_table(out, pd.DataFrame(rows), left=rows[0])
+        print_table(out, Table(rows))
         out.print()
     return 0
 

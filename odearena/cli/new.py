@@ -8,7 +8,7 @@ from pathlib import Path
 from odearena.cli.output import tell
 from odearena.errors import InputError
 from odearena.files import write_atomically
-from odearena.report.terminal import printable
+from odearena.report.formats.terminal import printable
 from odearena.scaffold.problem import problem_text, template
 
 

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from odearena.model.problem import Problem
-from odearena.report.terminal import printable
+from odearena.report.document import Document
+from odearena.report.formats.terminal import print_document, printable
 from odearena.results.folder import strict_json
 
 
@@ -16,6 +18,11 @@ def tell(message: str) -> None:
 def tell_notes(problem: Problem) -> None:
     for note in problem.notes:
         tell(f"note: {note}")
+
+
+def show_saved(document: Document, folder: Path) -> None:
+    print_document(document)
+    print(printable(f"Saved in {folder}; the page is {folder / 'report.html'}"))
 
 
 def print_json(document: dict[str, Any]) -> None:

@@ -14,8 +14,8 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from odearena.report.cells import main_error, seconds
-from odearena.report.terminal import STYLES, console, printable
+from odearena.report.formats.terminal import STYLES, console, printable
+from odearena.report.tables.cells import main_error, seconds
 from odearena.results.measurement import ERROR_OF, MEASURED, Measurement
 
 _TELL_EVERY_S = 5

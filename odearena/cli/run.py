@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from odearena.cli.crews import check_resuming, chosen_crew, own_folder
-from odearena.cli.output import tell, tell_notes
+from odearena.cli.output import show_saved, tell, tell_notes
 from odearena.cli.planning import chosen_plan
 from odearena.cli.progress import watch
 from odearena.errors import ClusterError
 from odearena.measure.work import libraries
-from odearena.report.markdown import write_markdown
-from odearena.report.terminal import print_run, printable
+from odearena.report.compose import write_report
+from odearena.report.document import Document
 from odearena.results.measurement import MEASURED
 from odearena.results.provenance import as_installed
 from odearena.results.resume import resumed
@@ -22,7 +22,7 @@ from odearena.runner.plan import works_of
 
 
 def command(args: argparse.Namespace) -> int:
-    run, unsolved = measured(args, _show)
+    run, unsolved = measured(args, show_saved)
     for message in unsolved:
         tell(message)
     if not unsolved and not run.table()["status"].isin(MEASURED).any():
@@ -31,7 +31,9 @@ def command(args: argparse.Namespace) -> int:
     return 1 if unsolved else 0
 
 
-def measured(args: argparse.Namespace, show: Callable[[Run], None]) -> tuple[Run, list[str]]:
+def measured(
+    args: argparse.Namespace, show: Callable[[Document, Path], None]
+) -> tuple[Run, list[str]]:
     """The run, and a message for each reference that could not be solved."""
     check_resuming(args)
     plan, options = chosen_plan(args)
@@ -47,9 +49,9 @@ def measured(args: argparse.Namespace, show: Callable[[Run], None]) -> tuple[Run
             with watch(execution.missing) as watcher:
                 execution.carry_out(crew, watcher)
         except (KeyboardInterrupt, ClusterError):
-            show(_reported(folder))
+            _reported(folder, show)
             raise
-        show(run := _reported(folder))
+        run = _reported(folder, show)
     return run, execution.unsolved
 
 
@@ -68,16 +70,9 @@ def _opened(
     return run
 
 
-def _reported(folder: Path) -> Run:
+def _reported(folder: Path, show: Callable[[Document, Path], None]) -> Run:
     """From what is on disk, so that a stored run is known to hold all that its report needs."""
-    from odearena.report.figures import draw_figures  # seaborn is slow to import
-
     run = Run.load(folder)
     run.write_summaries()
-    write_markdown(run, draw_figures(run))
+    show(write_report(folder, [run]), folder)
     return run
-
-
-def _show(run: Run) -> None:
-    print_run(run)
-    print(printable(f"Saved in {run.folder}"))

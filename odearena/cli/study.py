@@ -8,7 +8,7 @@ from typing import Any
 from odearena.catalog import load_problem
 from odearena.cli.crews import check_resuming, chosen_crew, own_folder
 from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
-from odearena.cli.output import tell, tell_notes
+from odearena.cli.output import show_saved, tell, tell_notes
 from odearena.cli.progress import counting
 from odearena.errors import ClusterError, InputError
 from odearena.measure.work import libraries
@@ -16,8 +16,7 @@ from odearena.model.problem import Problem
 from odearena.readers.expression import ExpressionError
 from odearena.readers.simulate_section import constant, grid_complaint
 from odearena.reference.simulate import require_truth
-from odearena.report.study import report_study
-from odearena.report.terminal import printable
+from odearena.report.compose import write_report
 from odearena.results.measurement import MEASURED
 from odearena.results.provenance import as_installed, provenance
 from odearena.results.study import OpenStudy, Study
@@ -98,8 +97,8 @@ def _concluded(plan: Plan, conduct: Conduct, study: OpenStudy) -> Study:
         share = f"{conduct.done} of its {conduct.total} tasks"
         findings.notes.append(f"The study was interrupted, and holds only {share}.")
     facts = {"shown": findings.shown, "notes": findings.notes, "hosts": conduct.hosts}
-    report_study(stored := study.finish(findings.tables, **facts))
-    print(printable(f"Saved in {study.folder}"))
+    stored = study.finish(findings.tables, **facts)
+    show_saved(write_report(study.folder, studies=[stored]), study.folder)
     return stored
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from odearena.report import cells
+from odearena.report.tables import cells
 
 Group = Literal["time", "error", "work", "memory"]
 

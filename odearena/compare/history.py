@@ -17,8 +17,8 @@ from odearena.compare.rules import Rules
 from odearena.compare.verdict import Finding
 from odearena.errors import InputError
 from odearena.results.measurement import MEASURED, Measurement, Question
+from odearena.results.opening import load_whole
 from odearena.results.store import Run
-from odearena.results.whole import load_whole
 
 
 class Step(NamedTuple):

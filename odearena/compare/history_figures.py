@@ -10,7 +10,8 @@ from matplotlib.lines import Line2D
 
 from odearena.compare.checks import CHECKS, Check
 from odearena.compare.history import History, Step, level, started
-from odearena.report import canvas
+from odearena.report.figures import canvas
+from odearena.report.styles import Style, styles_for
 from odearena.results.folder import safe_name
 from odearena.results.measurement import Question
 
@@ -25,7 +26,7 @@ def draw_history(history: History, folder: Path) -> dict[str, Path]:
     groups: dict[str, list[Question]] = {}
     for row in history.rows:
         groups.setdefault(f"{row.problem}: {row.measure}, {row.setting}", []).append(row)
-    styles, files = canvas.styles_for(row.backend for row in history.rows), {}
+    styles, files = styles_for(row.backend for row in history.rows), {}
     with canvas.theme():
         for number, (title, rows) in enumerate(groups.items(), 1):
             if figure := _figure(history, rows, styles):
@@ -35,9 +36,7 @@ def draw_history(history: History, folder: Path) -> dict[str, Path]:
     return files
 
 
-def _figure(
-    history: History, rows: list[Question], styles: dict[str, canvas.Style]
-) -> Figure | None:
+def _figure(history: History, rows: list[Question], styles: dict[str, Style]) -> Figure | None:
     steps = [step for step in history.steps if step.question in rows]
     stepped = {step.finding.check for step in steps}
     values = {
@@ -49,7 +48,7 @@ def _figure(
     if not values:
         return None
     figure, plots = canvas.panels(len(values), size=(4.6, 3.3))
-    looks = {row: _look(styles[row.backend]) for row in rows}
+    looks = {row: canvas.look(row.backend, styles) for row in rows}
     for axes, (check, by_row) in zip(plots, values.items(), strict=True):
         for row, series in by_row.items():
             present = list(history.rows[row])
@@ -62,7 +61,7 @@ def _figure(
         axes.set(yscale="log", ylim=canvas.decades(known[np.isfinite(known)]))
         axes.set_ylabel(check.name.replace("_", " ") + _UNITS.get(check.group, ""))
         _label_runs(axes, history)
-    handles = [Line2D([], [], label=canvas.literal(row.backend), **looks[row]) for row in rows]
+    handles = [Line2D([], [], **looks[row]) for row in rows]
     if steps:
         handles.append(Line2D([], [], label="a step", linestyle="", **_RING))
     for step in [*{step.run: step for step in steps}.values()][-_MOST_TICKS:]:
@@ -77,10 +76,6 @@ def _series(history: History, row: Question, check: Check) -> Any:
         if (value := level(check, measurement)) is not None:
             series[number] = max(value, 1 if check.group in ("memory", "work") else 1e-17)
     return series
-
-
-def _look(style: canvas.Style) -> dict[str, Any]:
-    return {"color": style.color, "marker": style.marker, "linewidth": 1.2}
 
 
 def _label_runs(axes: Axes, history: History) -> None:

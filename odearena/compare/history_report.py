@@ -10,9 +10,9 @@ from odearena.compare.checks import CHECKS
 from odearena.compare.differences import differences
 from odearena.compare.history import History, level, started
 from odearena.files import write_atomically
-from odearena.report.cells import tidy
-from odearena.report.markdown import escape, markdown_table
-from odearena.report.terminal import console, print_table, printable
+from odearena.report.formats.markdown import escape, markdown_table
+from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.tables.table import Table
 from odearena.results.folder import write_csv
 
 _NO_STEPS = "No measure has stepped."
@@ -23,14 +23,14 @@ def report_history(history: History, source: Path, out: Path, figures: Mapping[s
     terminal, blocks = console(), ["# odearena history"]
     for title, table in {"Runs": _runs(history, source), "Steps": _steps(history)}.items():
         terminal.print(title, style="bold")
-        if table.empty:
+        if not table.rows:
             terminal.print(_NO_STEPS)
         else:
-            print_table(terminal, table, table.columns)
+            print_table(terminal, table)
         terminal.print()
         blocks += [
             f"## {title}",
-            _NO_STEPS if table.empty else markdown_table(table, table.columns),
+            markdown_table(table) if table.rows else _NO_STEPS,
         ]
     for message in history.skipped:
         terminal.print(printable(f"Skipped {message}"))
@@ -39,9 +39,9 @@ def report_history(history: History, source: Path, out: Path, figures: Mapping[s
     write_atomically(out / "history.md", "\n\n".join(blocks) + "\n")
 
 
-def _runs(history: History, source: Path) -> pd.DataFrame:
+def _runs(history: History, source: Path) -> Table:
     runs = history.runs
-    return pd.DataFrame(
+    cells = [
         {
             "run": str(number + 1),
             "started (UTC)": f"{started(run):%Y-%m-%d %H:%M}",
@@ -49,10 +49,11 @@ def _runs(history: History, source: Path) -> pd.DataFrame:
             "changed": ", ".join(map(str, differences(runs[number - 1], run))) if number else "",
         }
         for number, run in enumerate(runs)
-    )
+    ]
+    return Table(cells)
 
 
-def _steps(history: History) -> pd.DataFrame:
+def _steps(history: History) -> Table:
     several = len({question.setting for question in history.rows}) > 1
     cells = [
         {
@@ -66,7 +67,7 @@ def _steps(history: History) -> pd.DataFrame:
         }
         for run, question, finding, changed in history.steps
     ]
-    return tidy(cells, ["setting"])
+    return Table(cells, optional=["setting"])
 
 
 def _values(history: History) -> pd.DataFrame:

@@ -4,7 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from odearena.compare.verdict import Judgement
-from odearena.report.terminal import printable
+from odearena.report.formats.terminal import printable
 
 _TALLIES = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -4,13 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-import pandas as pd
-
 from odearena.compare.noise import LEVEL
 from odearena.compare.verdict import ORDER, Finding, Judgement, RowVerdict
-from odearena.report.cells import tidy
-from odearena.report.markdown import escape, markdown_table
-from odearena.report.terminal import console, print_table, printable
+from odearena.report.formats.markdown import escape, markdown_table
+from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.tables.table import Table
 from odearena.results.measurement import ERROR_OF
 
 _TEXT = ("verdict", "problem", "backend", "measure", "setting", "status")
@@ -32,7 +30,7 @@ _LEGEND = (
 
 def print_judgement(judgement: Judgement, fail_on: str) -> None:
     out, rows = console(), _worst_first(judgement)
-    print_table(out, _table(rows, rows), _TEXT)
+    print_table(out, _table(rows, rows))
     out.print()
     for line in _details(rows):
         out.print(printable(line))
@@ -51,10 +49,10 @@ def as_markdown(judgement: Judgement, fail_on: str) -> str:
     blocks = [f"## odearena: {judgement.headline(fail_on)}"]
     blocks += [f"> **Warning:** {escape(line)}" for line in judgement.warnings]
     if notable:
-        blocks.append(markdown_table(_table(notable, rows), _TEXT))
+        blocks.append(markdown_table(_table(notable, rows)))
     blocks.append("\n".join(f"- {escape(line)}" for line in _details(shown)))
     if rest := shown[len(notable) :]:
-        table = markdown_table(_table(rest, rows), _TEXT)
+        table = markdown_table(_table(rest, rows))
         blocks += [f"<details><summary>{len(rest)} unchanged</summary>", table, "</details>"]
     if len(rows) > len(shown):
         blocks.append(f"{len(rows) - len(shown)} more rows are left out; the worst come first.")
@@ -82,7 +80,7 @@ def _worst_first(judgement: Judgement) -> list[RowVerdict]:
     return sorted(judgement.rows, key=lambda row: ORDER.index(row.verdict))
 
 
-def _table(rows: Sequence[RowVerdict], among: Sequence[RowVerdict]) -> pd.DataFrame:
+def _table(rows: Sequence[RowVerdict], among: Sequence[RowVerdict]) -> Table:
     several = len({row.question.setting for row in among}) > 1
     cells = []
     for row in rows:
@@ -100,7 +98,7 @@ def _table(rows: Sequence[RowVerdict], among: Sequence[RowVerdict]) -> pd.DataFr
                 "n": "/".join(map(str, dict.fromkeys(row.processes))),
             }
         )
-    return tidy(cells, ["setting", "status", "warm", "warm ×", "cold ×", "error"])
+    return Table(cells, _TEXT, ["setting", "status", "warm", "warm ×", "cold ×", "error"])
 
 
 def _both(finding: Finding | None) -> str:

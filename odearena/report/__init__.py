@@ -1,1 +1,1 @@
-"""Tables and figures, made from a run on disk."""
+"""What is drawn from stored runs and studies: one document, in several formats."""

@@ -116,15 +116,15 @@ def strict_json(value: Any) -> Any:
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
-    safe = table.astype(object).apply(_guard_column).rename(columns=_not_a_formula)
+    safe = table.astype(object).apply(_guard_column).rename(columns=not_a_formula)
     write_atomically(path, safe.to_csv(index=False))
 
 
 def _guard_column(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    return pd.Series([_not_a_formula(cell) for cell in column], column.index, dtype=object)
+    return pd.Series([not_a_formula(cell) for cell in column], column.index, dtype=object)
 
 
-def _not_a_formula(cell: Any) -> Any:
+def not_a_formula(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like this."""
     risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if risky else cell

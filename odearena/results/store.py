@@ -1,6 +1,7 @@
 """The folder that holds a run. docs/results.md describes the format."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,10 +36,12 @@ _COUNTS = (
     "steps",
     "rate_evaluations",
 )
+_OF_CURVES = {"problem", "time", "columns", "experiments"}
 CONTENTS = (
     "results.csv",
     "benchmark.json",
     "report.md",
+    "report.html",
     "measurements",
     "curves",
     "figures",
@@ -70,7 +73,8 @@ class Run:
         for measurement in sorted(stored, key=lambda each: each.order):
             run.measurements[measurement.identity["key"]] = measurement
         for path in sorted(folder.glob("curves/*.json")):
-            curves = read_json(path)
+            if not isinstance(curves := read_json(path), dict) or not curves.keys() >= _OF_CURVES:
+                raise InputError(f"{path}: is damaged: it does not hold a problem's curves")
             run.curves[curves["problem"]] = curves
         return run
 
@@ -116,12 +120,17 @@ class Run:
         stem = safe_name(problem)
         return stem if stems.count(stem.casefold()) == 1 else f"{stem}-{names.index(problem) + 1}"
 
-    def table(self) -> pd.DataFrame:
+    def rows(self) -> list[dict[str, Any]]:
+        """Copies, with every column, in the order of the plan."""
         for key in self.measurements.keys() - self._rows.keys():
             measurement = self.measurements[key]
-            self._rows[key] = self.place_of(measurement.worst)._asdict() | measurement.row()
+            row = self.place_of(measurement.worst)._asdict() | measurement.row()
+            self._rows[key] = {name: row.get(name) for name in COLUMNS}
         in_order = sorted(self.measurements, key=lambda key: self.measurements[key].order)
-        rows = [self._rows[key] for key in in_order]
+        return [dict(self._rows[key]) for key in in_order]
+
+    def table(self) -> pd.DataFrame:
+        rows = [{k: value for k, value in row.items() if value is not None} for row in self.rows()]
         return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_COUNTS, "Int64"))
 
     def write_summaries(self, *, with_json: bool = True) -> None:
@@ -133,6 +142,11 @@ class Run:
             # It holds every sample. Once that takes long, it is written for 1% of the time at most.
             took = time.monotonic() - began
             self._json_due = began + 100 * took * (took > 0.05)
+
+
+def write_rows(path: Path, runs: Sequence[Run]) -> None:
+    """Those of several runs, each with its run's name in a last column."""
+    write_csv(path, pd.concat([run.table().assign(run=str(run.folder)) for run in runs]))
 
 
 def read_measurement(path: Path) -> Measurement:

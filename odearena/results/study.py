@@ -18,8 +18,7 @@ _TABLES = (
     *("coverage", "bias", "datasets", "factors", "fits"),
 )
 _JOURNAL = "tasks.jsonl"
-_DRAWN = ("report.md", "report.html", "figures")
-_CONTENTS = (*_DRAWN, _JOURNAL, *(f"{name}.csv" for name in _TABLES))
+_CONTENTS = ("report.md", "report.html", "figures", _JOURNAL, *(f"{name}.csv" for name in _TABLES))
 
 
 @dataclass
@@ -77,5 +76,4 @@ class OpenStudy:
         for name, table in tables.items():
             write_csv(self.folder / f"{name}.csv", table)
         remove(*(self.folder / f"{name}.csv" for name in _TABLES if name not in tables))
-        remove(*(self.folder / name for name in _DRAWN))
         return Study.load(self.folder)

@@ -4,10 +4,8 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +13,35 @@ import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import NullLocator
 
 from odearena.files import write_atomically
+from odearena.report.formats.terminal import printable
+from odearena.report.styles import Style
 
 GREY = "0.35"
-DOTS: dict[str, Any] = {"color": "black", "alpha": 0.6, "linewidth": 0, "zorder": 3}
+DOTS: dict[str, Any] = {"color": "0.45", "alpha": 0.7, "linewidth": 0, "zorder": 1.9}
 MOST_PANELS = 12
-_MARKERS = "osD^vP<>phd*H"  # 13, against 10 colours, so that no pair repeats
-_DASHES = ((4, 0), (3, 1.5), (1, 1.5), (8, 2, 2, 2))
-_WIDTHS = (5.0, 3.6, 2.4, 1.2, 1.8, 1.0)
+_LEGEND_ROW_IN = 0.22
 
 
-@dataclass(frozen=True)
-class Style:
-    color: Any
-    marker: str
-    dashes: tuple[float, ...]
-    width: float
+def look(backend: str, styles: dict[str, Style]) -> dict[str, Any]:
+    """The options of its line."""
+    color, marker = styles[backend]
+    size = {"*": 12, "s": 6.5, "D": 6.5}.get(marker, 8)
+    edge = {"markeredgecolor": "white", "markeredgewidth": 0.5, "linewidth": 1.2}
+    return {"color": color, "marker": marker, "markersize": size, "label": literal(backend), **edge}
 
 
-def styles_for(names: Iterable[str]) -> dict[str, Style]:
-    options = (sns.color_palette("colorblind"), _MARKERS, _DASHES, _WIDTHS)
-    looks = zip(*map(cycle, options), strict=False)
-    return {name: Style(*look) for name, look in zip(dict.fromkeys(names), looks, strict=False)}
+def curve_look(backend: str, styles: dict[str, Style], turn: float, points: int) -> dict[str, Any]:
+    """Right answers coincide, so each has its markers in other places. `turn` is from 0 to 1."""
+    step = max(points // 3, 1)
+    return look(backend, styles) | {"markevery": (int(turn * step), step)}
+
+
+def data_key() -> Line2D:
+    return Line2D([], [], label="data", marker="o", markersize=4, **DOTS)
 
 
 @contextmanager
@@ -61,24 +65,29 @@ def with_legend(figure: Figure, handles: list[Any]) -> Figure:
             own.remove()
     longest = max(len(str(handle.get_label())) for handle in handles)
     across = max(1, int(figure.get_figwidth() / (0.085 * min(longest, 40) + 0.7)))
+    # The plots keep their size, however many rows the legend has.
+    lines = 1 + (longest > 40)
+    figure.set_figheight(figure.get_figheight() + _LEGEND_ROW_IN * lines * (len(handles) // across))
     figure.legend(handles=handles, loc="outside lower center", ncols=across, frameon=False)
     return figure
 
 
 def decades(values: Any) -> tuple[float, float]:
     """Limits at whole powers of ten, so that a log axis has labelled ticks."""
-    low, high = np.clip(np.log10([values.min(), values.max()]), -200, 200)
+    low, high = np.clip(np.log10([np.min(values), np.max(values)]), -200, 200)
     margin = 0.05 + 0.03 * (high - low)
     return 10 ** np.floor(low - margin), 10 ** np.ceil(high + margin)
 
 
 def literal(text: str, width: int = 40) -> str:
     """Matplotlib would read what is between dollar signs as mathematics."""
-    return textwrap.fill(text, width, max_lines=2).replace("$", r"\$")
+    return textwrap.fill(printable(text), width, max_lines=2, placeholder="…").replace("$", r"\$")
 
 
 def save(figure: Figure, title: str, file: Path) -> None:
     figure.suptitle(literal(title, int(10 * figure.get_figwidth())))
+    for axis in (each for axes in figure.axes for each in (axes.xaxis, axes.yaxis)):
+        axis.set_minor_locator(NullLocator())  # unseen in this style, and most of the time to draw
     write_figure(figure, file)
 
 

@@ -1,7 +1,6 @@
 """The figures of a study."""
 
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,28 +8,27 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
-from odearena.report.canvas import (
+from odearena.report.figures.canvas import (
     DOTS,
     GREY,
     MOST_PANELS,
-    Style,
+    curve_look,
+    data_key,
     decades,
     literal,
+    look,
     panels,
-    save,
-    styles_for,
-    theme,
     with_legend,
 )
+from odearena.report.styles import Style
 from odearena.results.study import Study
 
 Styles = dict[str, Style]
 
 
-def draw_study(study: Study) -> dict[str, Path]:
-    """Each figure's caption and file."""
+def study_figures(study: Study, styles: Styles) -> Iterator[tuple[str, str, Figure]]:
+    """Each with its name and its caption."""
     drawings: dict[str, tuple[str, Callable[[Study, Styles], Figure | None]]] = {
         "intervals": ("Members and 95% intervals", _intervals),
         "trajectory": ("The trajectory and its 95% band", _bands),
@@ -38,25 +36,17 @@ def draw_study(study: Study) -> dict[str, Path]:
         "bias": ("Bias against variance", _bias),
         "factors": ("Median relative error, by each thing varied", _factors),
     }
-    styles, files = styles_for(study.tables["summary"]["backend"]), {}
-    with theme():
-        for name, (caption, draw) in drawings.items():
-            if name in study.tables and (figure := draw(study, styles)):
-                files[caption] = study.folder / "figures" / f"{name}.png"
-                save(figure, f"{study.about['problem']['name']}: {caption.lower()}", files[caption])
-    return files
+    for name, (caption, draw) in drawings.items():
+        if name in study.tables and (figure := draw(study, styles)):
+            yield name, caption, figure
 
 
 def _groups(table: pd.DataFrame, column: str) -> list[tuple[str, pd.DataFrame]]:
     return [(str(name), rows) for name, rows in table.groupby(column, sort=False)]
 
 
-def _look(style: Style) -> dict[str, Any]:
-    return {"color": style.color, "marker": style.marker}
-
-
 def _keys(table: pd.DataFrame, styles: Styles) -> list[Any]:
-    return [Line2D([], [], label=literal(n), **_look(styles[n])) for n in table["backend"].unique()]
+    return [Line2D([], [], **look(name, styles)) for name in table["backend"].unique()]
 
 
 def _intervals(study: Study, styles: Styles) -> Figure:
@@ -67,13 +57,13 @@ def _intervals(study: Study, styles: Styles) -> Figure:
     for axes, (name, rows) in zip(plots, quantities, strict=True):
         for x, row in enumerate(rows.to_dict("records")):
             own = members[(members["backend"] == row["backend"]) & (members["quantity"] == name)]
-            look = _look(styles[row["backend"]])
+            style = styles[row["backend"]]._asdict()
             across = x + np.linspace(-0.3, -0.08, len(own))
-            sns.scatterplot(x=across, y=own["value"].to_numpy(), s=14, alpha=0.6, ax=axes, **look)
+            sns.scatterplot(x=across, y=own["value"].to_numpy(), s=14, alpha=0.6, ax=axes, **style)
             axes.plot(
-                [x + 0.1] * 2, np.array([row["lower"], row["upper"]], float), color=look["color"]
+                [x + 0.1] * 2, np.array([row["lower"], row["upper"]], float), color=style["color"]
             )
-            axes.plot(x + 0.1, row["estimate"], markersize=8, **look)
+            axes.plot(x + 0.1, row["estimate"], **look(row["backend"], styles))
         if pd.notna(truth := rows["truth"].iloc[0]):
             truths.append(axes.axhline(truth, color=GREY, linewidth=1, label="truth"))
         axes.set(ylabel=literal(name), xticks=[], xlim=(-0.6, len(rows) - 0.6))
@@ -90,22 +80,18 @@ def _bands(study: Study, styles: Styles) -> Figure:
     for whole, close, (name, rows) in zip(plots[::2], plots[1::2], columns, strict=True):
         data = readings[readings["column"] == name]
         sns.scatterplot(data, x="time", y="reading", s=12, ax=whole, **DOTS)
-        for backend, own in _groups(rows, "backend"):
+        for number, (backend, own) in enumerate(backends := _groups(rows, "backend")):
             color, zero = styles[backend].color, own["truth" if known else "estimate"]
+            line = curve_look(backend, styles, number / len(backends), len(own))
             for axes, offset in ((whole, 0), (close, zero)):
-                axes.plot(own["time"], own["estimate"] - offset, color=color, linewidth=1.2)
+                axes.plot(own["time"], own["estimate"] - offset, **line)
                 edges = (own["lower"] - offset, own["upper"] - offset)
                 axes.fill_between(own["time"], *edges, color=color, alpha=0.25, linewidth=0)
         close.axhline(0, color=GREY, linewidth=1)
         time = literal(study.about["problem"]["time"])
         whole.set(xlabel=time, ylabel=literal(name))
         close.set(xlabel=time, ylabel=literal(f"{name} − {'truth' if known else 'estimate'}"))
-    keys: list[Any] = [
-        Patch(color=styles[n].color, label=literal(n)) for n in table["backend"].unique()
-    ]
-    return with_legend(
-        figure, [Line2D([], [], label="data", marker="o", markersize=4, **DOTS), *keys]
-    )
+    return with_legend(figure, [data_key(), *_keys(table, styles)])
 
 
 def _coverage(study: Study, styles: Styles) -> Figure:
@@ -117,9 +103,7 @@ def _coverage(study: Study, styles: Styles) -> Figure:
     for axes, (name, rows) in zip(plots, quantities, strict=True):
         ideal = axes.axline((50, 50), slope=1, color=GREY, linewidth=1, label="calibrated")
         for backend, own in _groups(rows, "backend"):
-            sns.lineplot(
-                x=levels, y=100 * own[labels].to_numpy()[0], ax=axes, **_look(styles[backend])
-            )
+            axes.plot(levels, 100 * own[labels].to_numpy()[0], **look(backend, styles))
         axes.set(xlabel="level (%)", ylabel="coverage (%)", xticks=levels, xlim=(45, 100))
         axes.set(title=literal(name), ylim=(-4, 104))
     return with_legend(figure, [*_keys(table, styles), ideal])
@@ -130,15 +114,15 @@ def _bias(study: Study, styles: Styles) -> Figure:
     parts = {"bias": "|bias|", "sd": "sd", "claimed_sd": "claimed sd"}
     quantities = _groups(table, "quantity")[:MOST_PANELS]
     figure, plots = panels(len(quantities))
-    palette = {name: style.color for name, style in styles.items()}
     for axes, (name, rows) in zip(plots, quantities, strict=True):
-        bars = rows.assign(bias=rows["bias"].abs()).rename(columns=parts)
-        bars = bars.melt("backend", list(parts.values()))
-        look: dict[str, Any] = {"palette": palette, "saturation": 1, "legend": False}
-        sns.barplot(bars, x="variable", y="value", hue="backend", ax=axes, **look)
-        axes.set(xlabel="", ylabel=literal(name))
-    keys: list[Any] = [Patch(color=palette[n], label=literal(n)) for n in table["backend"].unique()]
-    return with_legend(figure, keys)
+        shifts = np.linspace(-0.25, 0.25, len(rows) + 2)[1:-1]
+        for shift, row in zip(shifts, rows.to_dict("records"), strict=True):
+            x, heights = np.arange(len(parts)) + shift, np.abs([row[part] for part in parts])
+            axes.vlines(x, 0, heights, color=styles[row["backend"]].color)
+            axes.plot(x, heights, linestyle="", **look(row["backend"], styles))
+        axes.set_xticks(range(len(parts)), parts.values())
+        axes.set(ylabel=literal(name, 28), xlim=(-0.5, len(parts) - 0.5), ylim=(0, None))
+    return with_legend(figure, _keys(table, styles))
 
 
 def _factors(study: Study, styles: Styles) -> Figure | None:
@@ -153,10 +137,11 @@ def _factors(study: Study, styles: Styles) -> Figure | None:
         for axes, (name, rows) in zip(plots[row * len(factors) :], factors, strict=False):
             values = sorted(rows["value"].unique())
             for backend, own in _groups(rows, "backend"):
+                own = own.sort_values("value")
                 places = [values.index(value) for value in own["value"]]
                 y = percent[own.index].to_numpy()
-                sns.lineplot(x=places, y=y, ax=axes, **_look(styles[backend]))
+                axes.plot(places, y, **look(backend, styles))
             axes.set_xticks(range(len(values)), [f"{value:.3g}" for value in values])
             axes.set(xlabel=literal(name), ylabel=literal(f"{error} (%)"))
-            axes.set(yscale="log", ylim=decades(percent), xlim=(-0.3, len(values) - 0.7))
+            axes.set(yscale="log", ylim=decades(percent.dropna()), xlim=(-0.3, len(values) - 0.7))
     return with_legend(figure, _keys(table, styles))

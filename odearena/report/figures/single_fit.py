@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from odearena.report import canvas
+from odearena.report.figures import canvas
 from odearena.results.fit_curves import FitCurves, RunCurves
 
 _MOST_NAMED = 12

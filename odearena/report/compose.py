@@ -1,0 +1,104 @@
+"""From stored runs and studies to the document, and its files."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from odearena.files import write_atomically
+from odearena.hardware import hardware_name
+from odearena.report.answer import answers
+from odearena.report.document import Document, Section, Source
+from odearena.report.evidence import Evidence, Row, distinct, gathered, grouped, having
+from odearena.report.formats.html import as_html
+from odearena.report.formats.markdown import as_markdown
+from odearena.report.tables.comparison import LEGEND, comparisons
+from odearena.report.tables.study import study_tables
+from odearena.results.store import Run
+from odearena.results.study import Study
+
+MOST_FIGURES = 30  # of runs, unless all are asked for; each takes about half a second
+
+
+def write_report(
+    folder: Path,
+    runs: Sequence[Run] = (),
+    studies: Sequence[Study] = (),
+    *,
+    target: float | None = None,
+    all_figures: bool = False,
+) -> Document:
+    """report.html, report.md and figures/."""
+    from odearena.report.figures.gallery import draw_all  # seaborn is slow to import
+
+    document = composed(evidence := gathered(runs, target), studies)
+    most = None if all_figures else MOST_FIGURES
+    if left_out := draw_all(document, evidence, studies, folder / "figures", most):
+        advice = "`odearena report --all-figures` draws them"
+        document.legend.append(f"{left_out} more figures are left out; {advice}.")
+    write_atomically(folder / "report.md", as_markdown(document))
+    write_atomically(folder / "report.html", as_html(document))
+    return document
+
+
+def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
+    """Without its pictures. The studies' sections are the last."""
+    rows = evidence.rows
+    descriptions = {row["problem"]: row["about"].get("description", "") for row in rows}
+    sections: dict[str, Section] = {}
+    for subject, table in comparisons(evidence):
+        section = sections.setdefault(subject, Section(subject, descriptions.get(subject, "")))
+        section.tables.append(table)
+    of_studies = [
+        Section(_name(each), tables=list(study_tables(each)), notes=each.about.get("notes", []))
+        for each in studies
+    ]
+    floors = distinct(having(rows, is_floor=True), "backend")
+    legend = [*LEGEND, *(f"× floor: the time as a multiple of that of {name}." for name in floors)]
+    in_studies = (name for each in studies for name in each.tables["summary"]["backend"])
+    return Document(
+        title="Which solver should I adopt?" if evidence.runs else "odearena studies",
+        answers=list(answers(evidence)),
+        notes=evidence.notes + ["Nothing was measured."] * (not rows and not studies),
+        sections=[*sections.values(), *of_studies],
+        legend=legend if rows else [],
+        sources=[*map(_of_run, evidence.runs), *map(_of_study, studies)],
+        backends=list(dict.fromkeys([*distinct(rows, "backend"), *in_studies])),
+    )
+
+
+def _name(study: Study) -> str:
+    return f"{study.about['problem']['name']}: {study.about['kind']} study"
+
+
+def _of_run(run: Run) -> Source:
+    rows: list[Row] = gathered([run]).rows
+    machines = [
+        f"{each[0]['setup']}, as {', '.join(distinct(each, 'host'))}"
+        for each in grouped(rows, "setup")
+    ]
+    flagged = distinct(having(rows, loop_flag=True), "backend")
+    flag = ("XLA loop flag", f"on for {', '.join(flagged)}" if flagged else "off")
+    return Source(f"The run {run.folder.absolute().name}", [*_facts(run.about, machines), flag])
+
+
+def _of_study(study: Study) -> Source:
+    machines = [f"{kind}, as {host}" for host, kind in study.about.get("hosts", {}).items()]
+    return Source(_name(study), _facts(study.about, machines))
+
+
+def _facts(about: dict[str, Any], machines: list[str]) -> list[tuple[str, str]]:
+    machine, commit = about["machine"], about.get("commit") or {}
+    own = hardware_name(machine.get("cpu_name"), machine.get("usable_cores"))
+    in_git = set(identity := str(commit.get("id"))) <= set("0123456789abcdef")
+    variables = about.get("environment", {}).items()
+    facts = [
+        ("Command", shlex.join(about["command"])),
+        ("Started", about["started"] + f", resumed {about.get('resumed')}" * ("resumed" in about)),
+        *(("Machine", each) for each in machines or [own]),
+        ("System", f"{machine.get('system')}, Python {machine.get('python_version')}"),
+        ("Versions", ", ".join(f"{name} {version}" for name, version in about["versions"].items())),
+        ("Commit", (identity[:10] + " with changes" * bool(commit.get("dirty"))) * in_git),
+        ("Variables", ", ".join(f"{name}={value}" for name, value in variables)),
+    ]
+    return [(label, text) for label, text in facts if text]

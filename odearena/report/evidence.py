@@ -1,0 +1,95 @@
+"""The rows of one run or several, with all that tables and figures need to know of each."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from odearena.results.store import Run
+
+Row = dict[str, Any]  # the columns of results.csv, with None for a gap, and those of `_annotated`
+
+DEFAULT_TARGET = 1e-6
+_SAME_ROW = ("problem", "setup", "backend", "measure", "dtype", "tol", "batch", "search")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    runs: Sequence[Run]  # the earliest first
+    rows: list[Row]
+    target: float | None  # the gradient error that was asked for
+    notes: list[str]
+
+
+def gathered(runs: Sequence[Run], target: float | None = None) -> Evidence:
+    """Of a row that two runs have on the same hardware, the later one's stands."""
+    runs = sorted(runs, key=lambda run: run.about["started"])
+    found: dict[tuple[Any, ...], Row] = {}
+    digests: dict[str, list[str]] = {}
+    doubled = 0
+    for row in (row for run in runs for row in _annotated(run)):
+        known = digests.setdefault(row["problem"], [])
+        known += [row["problem_digest"]] * (row["problem_digest"] not in known)
+        if version := known.index(row["problem_digest"]):
+            row |= {name: f"{row[name]} (version {version + 1})" for name in ("problem", "family")}
+        doubled += (key := tuple(row[name] for name in _SAME_ROW)) in found
+        if key not in found or row["status"] != "unavailable":
+            found[key] = row
+    rows = list(found.values())
+    several = len({row["setup"] for row in rows}) > 1
+    for row in rows:
+        row["on_setup"] = f", on {row['setup']}" * several  # for the end of a title
+    changed = [name for name, known in digests.items() if len(known) > 1]
+    notes = [
+        *filter(None, map(_incomplete, runs)),
+        *[f"{doubled} row(s) are in several runs; the latest is shown."] * bool(doubled),
+        *(f"{name} differs between the runs, so its versions stand apart." for name in changed),
+    ]
+    asked = [run.about["options"].get("target_error") for run in reversed(runs)]
+    return Evidence(runs, rows, target or next(filter(None, asked), None), notes)
+
+
+def grouped(rows: Iterable[Row], *names: str) -> list[list[Row]]:
+    """By those columns, in the order in which they first come."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[name] for name in names), []).append(row)
+    return list(groups.values())
+
+
+def having(rows: Iterable[Row], **values: Any) -> list[Row]:
+    return [row for row in rows if all(row[name] == value for name, value in values.items())]
+
+
+def distinct(rows: Iterable[Row], name: str) -> list[Any]:
+    return list(dict.fromkeys(row[name] for row in rows))
+
+
+def _annotated(run: Run) -> list[Row]:
+    """`setup` is the hardware, within which rows are compared. The problems of a `family` come
+    from one file, with different options. `search` is the optimiser of the run's solvers."""
+    rows, about = run.rows(), run.about
+    # A row that was stopped does not name its GPU, but its host's other rows do.
+    cards = {r["host"]: r["device_name"] for r in having(rows, device="gpu") if r["device_name"]}
+    for row in rows:
+        backend = about["backends"].get(row["backend"], {})
+        card = row["device_name"] or cards.get(row["host"], "a GPU")
+        row |= {
+            "setup": f"{card} with " * (row["device"] == "gpu") + row["hardware"],
+            "family": re.sub(r"(:\w+=[^:]*)+$", "", row["problem"]),
+            "framework": backend.get("framework"),
+            "is_floor": bool(backend.get("floor")),
+            "cold": row["cold"] is not False,
+            "search": about["options"]["optimizer"]["name"] if row["measure"] == "fit" else None,
+            "details": run.measurements[row["key"]].worst.details,
+            "about": about["problems"].get(row["problem"], {}),
+            "curves": run.curves.get(row["problem"]),
+        }
+    return rows
+
+
+def _incomplete(run: Run) -> str:
+    found = sum(len(each.outcomes) for each in run.measurements.values())
+    planned = run.about.get("planned") or 0
+    share = f"{found} of its {planned} measurements"
+    return f"The run {run.folder.name} is incomplete: it holds {share}." * (found < planned)

@@ -1,0 +1,1 @@
+"""The figures. Importing one of these modules imports seaborn, which is slow."""

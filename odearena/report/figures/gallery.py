@@ -1,0 +1,88 @@
+"""Which figures a document gets, and their files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from odearena.report.document import Document, Picture
+from odearena.report.evidence import Evidence, distinct, grouped, having
+from odearena.report.figures import cost, fits
+from odearena.report.figures.canvas import save, theme
+from odearena.report.figures.study import study_figures
+from odearena.report.styles import Style, styles_for
+from odearena.report.tables.scaling import scalings
+from odearena.results.folder import remove, safe_name
+from odearena.results.measurement import MEASURED
+from odearena.results.study import Study
+
+
+class _Wanted(NamedTuple):
+    subject: str
+    name: str
+    caption: str
+    draw: Callable[[dict[str, Style]], Figure]
+    urgency: int = 1  # where not all are drawn, the lowest come first
+
+
+def draw_all(
+    document: Document, evidence: Evidence, studies: Sequence[Study], folder: Path, most: int | None
+) -> int:
+    """Adds the pictures to the document's sections. Gives the number that were left out."""
+    styles, taken = styles_for(document.backends), set[str]()
+    of_runs = document.sections[: len(document.sections) - len(studies)]
+    sections = {section.title: section for section in of_runs}
+
+    def picture(stem: str, subject: str, caption: str, figure: Figure) -> Picture:
+        names = (f"{stem}{f'-{k}' * (k > 1)}.png" for k in count(1))
+        taken.add(free := next(name for name in map(str.lower, names) if name not in taken))
+        save(figure, f"{subject}: {caption[0].lower()}{caption[1:]}", folder / free)
+        return Picture(caption, folder / free)
+
+    wanted = list(_wanted(evidence))
+    chosen = sorted(sorted(range(len(wanted)), key=lambda k: wanted[k].urgency)[:most])
+    with theme():
+        for subject, name, caption, draw, _ in (wanted[k] for k in chosen):
+            drawn = picture(f"{safe_name(subject)}-{name}", subject, caption, draw(styles))
+            sections[subject].pictures.append(drawn)
+        for study, section in zip(studies, document.sections[len(of_runs) :], strict=True):
+            for name, caption, figure in study_figures(study, styles):
+                section.pictures.append(
+                    picture(name, study.about["problem"]["name"], caption, figure)
+                )
+    remove(*(file for file in folder.glob("*.png") if file.name not in taken))
+    return len(wanted) - len(chosen)
+
+
+def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
+    measured = [row for row in evidence.rows if row["status"] in MEASURED]
+    for rows in grouped(measured, "problem"):
+        problem = rows[0]["problem"]
+        # A network's gradient is of another loss, and its iterations are of another kind.
+        gradients = having(rows, kind="solver", measure="gradient")
+        for alike in grouped(gradients, "setup", "dtype", "batch"):
+            first, swept = alike[0], len(distinct(alike, "tol")) > 1
+            setting = ", float32" * (first["dtype"] == "float32")
+            setting += f", batch {first['batch']}" * (first["batch"] > 1) + first["on_setup"]
+            draw = partial(cost.time_against_error, alike, evidence.target)
+            caption = f"Time against gradient error{setting}"
+            yield _Wanted(problem, "gradient", caption, draw, 0 if swept else 2)
+        if not (fitted := fits.one_for_each(having(rows, measure="fit"))):
+            continue
+        if solvers := having(fitted, kind="solver"):
+            caption = "Loss and parameters by iteration"
+            yield _Wanted(problem, "history", caption, partial(fits.paths, solvers))
+        if networks := having(fitted, kind="network"):
+            caption = "Training loss and parameters by epoch"
+            yield _Wanted(problem, "training", caption, partial(fits.paths, networks))
+        if drawn := [row for row in fitted if row["curves"]]:  # a stopped run may have none
+            caption = "The data, before and after the fit"
+            yield _Wanted(problem, "trajectories", caption, partial(fits.over_the_data, drawn))
+    for scaling in scalings(evidence.rows):
+        if any(row["status"] in MEASURED for row in scaling.rows):
+            caption = scaling.title[0].upper() + scaling.title[1:]
+            draw = partial(cost.scaling_figure, scaling)
+            yield _Wanted(scaling.subject, f"by-{scaling.axis}", caption, draw, 0)

@@ -1,0 +1,62 @@
+"""report.html: one file, which loads nothing."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from odearena.report.document import Document
+from odearena.report.formats.exports import FORMATS
+from odearena.report.formats.terminal import printable
+from odearena.report.styles import styles_for
+from odearena.report.tables.table import Table
+from odearena.results.folder import safe_name
+
+
+def as_html(document: Document) -> str:
+    own = files(__package__)
+    style, script = (own.joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
+    styles = styles_for(document.backends)
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda x: printable(x) if isinstance(x, str) and not isinstance(x, Markup) else x,
+    )
+    environment.filters |= {"embedded": _embedded, "exports": _exports, "safe_name": safe_name}
+    return environment.from_string(own.joinpath("page.html.jinja").read_text("utf-8")).render(
+        document=document,
+        places={section.title: k for k, section in enumerate(document.sections)},
+        marks={name: k for k, name in enumerate(styles)},
+        shapes=[(each.color, _outline(each.marker)) for each in styles.values()],
+        formats=FORMATS.values(),
+        style=Markup(style),
+        script=Markup(script),
+        # The page's policy lets only this script run, whatever text might slip into it.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _embedded(file: Path) -> Markup:
+    return Markup(f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}")
+
+
+def _exports(table: Table) -> dict[str, Any]:
+    return {each.suffix: each.write(table) for each in FORMATS.values()}
+
+
+def _outline(marker: str) -> str:
+    """The points of a Matplotlib marker, so that the page has the very shapes of the figures."""
+    from matplotlib.markers import MarkerStyle
+
+    shape = MarkerStyle(marker)
+    points = np.asarray(shape.get_path().transformed(shape.get_transform()).to_polygons()[0])
+    if marker == "o":  # whose curves would be flattened too coarsely at this size
+        points = np.exp(2j * np.pi * np.arange(24) / 24).view(float).reshape(-1, 2) / 2
+    return " ".join(f"{x:.0f},{-y:.0f}" for x, y in 100 * points)

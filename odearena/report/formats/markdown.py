@@ -1,0 +1,45 @@
+"""report.md."""
+
+import re
+
+from tabulate import tabulate
+
+from odearena.report.document import Document
+from odearena.report.formats.terminal import printable
+from odearena.report.tables.table import Table
+
+
+def escape(text: str) -> str:
+    return re.sub(
+        r"[\\`*_\[\]<>|$&~#@!]|:(?=//)|^[-+]", r"\\\g<0>", printable(" ".join(text.split()))
+    )
+
+
+def markdown_table(table: Table) -> str:
+    return tabulate(
+        [[escape(cell) for cell in row] for row in table.cells],
+        [escape(name) for name in table.columns],
+        tablefmt="pipe",
+        disable_numparse=True,
+        colalign=["left" if table.is_left(name) else "right" for name in table.columns],
+    )
+
+
+def as_markdown(document: Document) -> str:
+    blocks = [f"# {document.title}"]
+    for answer in document.answers:
+        verdicts = (f"- **{each.label}:** {escape(each.text)}" for each in answer.verdicts)
+        blocks += [f"**{escape(answer.title)}**", "\n".join(verdicts)]
+    blocks += map(escape, document.notes)
+    for section in document.sections:
+        blocks += [f"## {escape(section.title)}", escape(section.description)]
+        for table in section.tables:
+            notes = "\n".join(f"- {escape(note)}" for note in table.notes)
+            blocks += [f"### {escape(table.title)}", markdown_table(table), notes]
+        blocks += map(escape, section.notes)
+        blocks += [f"![{escape(text)}](figures/{file.name})" for text, file in section.pictures]
+    blocks += ["## How to read this" * bool(document.legend), *map(escape, document.legend)]
+    for title, facts in document.sources:
+        lines = (f"- {label}: {escape(text)}" for label, text in facts)
+        blocks += [f"## {escape(title)}", "\n".join(lines)]
+    return "\n\n".join(filter(None, blocks)) + "\n"

@@ -1,0 +1,83 @@
+"""Tables and documents on the terminal."""
+
+import re
+
+from rich import box
+from rich.console import Console, JustifyMethod
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from odearena.report.document import Answer, Document
+from odearena.report.tables.table import Table
+
+STYLES = {"ok": "green", "inaccurate": "bold yellow", "failed": "red", "timeout": "red"}
+STYLES |= {"improved": "green", "inconclusive": "yellow", "regressed": "bold red"}
+
+
+def console(*, stderr: bool = False) -> Console:
+    """One on which users' text stays text, and which wraps nothing that goes to a file."""
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width, made.soft_wrap = 400, True
+    return made
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that none reaches the terminal."""
+    hidden = r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(hidden, lambda found: ascii(found[0])[1:-1], text)
+
+
+def print_table(out: Console, table: Table) -> None:
+    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for name in table.columns:
+        side: JustifyMethod = "left" if table.is_left(name) else "right"
+        shown.add_column(Text(printable(name)), justify=side, overflow="fold")
+    coloured = [name in ("status", "verdict") for name in table.columns]
+    for row in table.cells:
+        pairs = zip(row, coloured, strict=True)
+        shown.add_row(*(Text(printable(x), STYLES.get(x, "") * tint) for x, tint in pairs))
+    _squeeze(shown, table, out)
+    out.print(shown, soft_wrap=False)
+
+
+def _squeeze(shown: RichTable, table: Table, out: Console) -> None:
+    """On a narrow terminal, wrap the headings before any number."""
+    columns = list(zip(table.columns, *table.cells, strict=True))
+    widths = [max(map(len, ["", *cells, *name.split()])) for name, *cells in columns]
+    roomy = sum(max(map(len, column)) + 2 for column in columns)
+    if roomy > out.width and sum(widths) + len(widths) <= out.width:
+        shown.padding = (0, 0, 0, 0)
+        for column, width in zip(shown.columns, widths, strict=True):
+            column.width = width
+
+
+def print_document(document: Document) -> None:
+    out = console()
+    for answer in document.answers:
+        _print_answer(out, answer)
+    for note in document.notes:
+        out.print(printable(note), style="yellow")
+    for section in document.sections:
+        for table in section.tables:
+            out.print(printable(f"{section.title}: {table.title}"), style="bold")
+            print_table(out, table)
+            out.print("".join(f"  {printable(note)}\n" for note in table.notes))
+        for note in section.notes:
+            out.print(printable(note), style="dim")
+    facts = (f"{label}: {text}" for source in document.sources for label, text in source.facts)
+    for line in [*document.legend, *facts]:
+        out.print(printable(line), style="dim")
+
+
+def _print_answer(out: Console, answer: Answer) -> None:
+    out.print(printable(answer.title), style="bold")
+    width = max(len(verdict.label) for verdict in answer.verdicts) + 4
+    for verdict in answer.verdicts:
+        text = Text(printable(verdict.text))
+        lines = [text] if out.soft_wrap else text.wrap(out, max(out.width - width, 20))
+        for number, line in enumerate(lines):
+            line.rstrip()
+            label = f"  {verdict.label}:" * (not number)
+            out.print(Text.assemble((label.ljust(width), "cyan"), line))
+    out.print()

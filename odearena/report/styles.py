@@ -1,0 +1,50 @@
+"""Each backend's colour and marker, the same in every figure and table.
+
+The colours are Okabe and Ito's and Paul Tol's, which stay apart with colour blindness. A library
+has one colour, and its variants have markers that are unlike each other.
+"""
+
+import zlib
+from collections.abc import Iterable
+from itertools import product
+from typing import NamedTuple
+
+
+class Style(NamedTuple):
+    color: str
+    marker: str  # Matplotlib's
+
+
+_BUILT_IN = {
+    "#0072B2": {
+        "diffrax-tsit5": "o",
+        "diffrax-tsit5-forward": "^",
+        "diffrax-dopri5-backsolve": "s",
+        "diffrax-kvaerno5": "P",
+    },
+    "#56B4E9": {"jax-odeint": "D"},
+    "#D55E00": {
+        "torchdiffeq-adjoint": "v",
+        "torchdiffeq-seminorm": "d",
+        "torchdiffeq-backprop": "p",
+    },
+    "#E69F00": {"torchode-tsit5": "<", "torchode-tsit5-compiled": "s"},
+    "#009E73": {"scipy-fd": "h", "scipy-lsoda-fd": ">"},
+    "#CC79A7": {"casadi-cvodes": "P", "casadi-cvodes-adams": "^"},
+    "#333333": {"numba-dopri5": "*"},
+    "#882255": {"pinn-jax": "s", "pinn-torch": "<"},
+}
+_FIXED = {
+    name: Style(color, mark) for color, own in _BUILT_IN.items() for name, mark in own.items()
+}
+_SPARE = [Style(c, m) for m, c in product("osD^vP<>phd", ("#332288", "#999933", "#AA4499"))]
+
+
+def styles_for(names: Iterable[str]) -> dict[str, Style]:
+    """Another backend's style follows from its name, unless that one is taken."""
+    styles: dict[str, Style] = {}
+    for name in sorted(set(names)):
+        start = zlib.crc32(name.encode(errors="replace")) % len(_SPARE)
+        spare, taken = _SPARE[start:] + _SPARE[:start], set(styles.values())
+        styles[name] = _FIXED.get(name) or next((s for s in spare if s not in taken), spare[0])
+    return styles

@@ -1,0 +1,94 @@
+"""Which tables a run gets; and the plain one, of rows that answer one question."""
+
+from collections.abc import Iterator
+
+from odearena.report.evidence import Evidence, Row, distinct, grouped, having
+from odearena.report.ranking import PROCESS_NOISE, ranked
+from odearena.report.tables import cells as text
+from odearena.report.tables.precision import precision_tables, sweeps
+from odearena.report.tables.scaling import scaling_table, scalings
+from odearena.report.tables.table import Table
+from odearena.results.measurement import ERROR_OF
+
+LEGEND = (
+    "warm: the median, ± half the interquartile range, over n rounds. first call: building, "
+    "compiling and the first run. work: steps of the forward solve, or all evaluations of the "
+    "rate. memory: what one warm call adds.",
+    "Errors are relative, against an independent reference; < floor means below the reference's "
+    "own. gap: how far a fit ends from the reference's optimum. An inaccurate row finished without "
+    "complaint and is wrong.",
+    "Only ok rows are ranked, by time; but one whose error is over 100 × tol loses to any that is "
+    "ten times as accurate. = marks a tie, and 2–4 the places that a row could have, given a noise "
+    f"between processes of at least {PROCESS_NOISE:.0%}.",
+)
+_MOST_TOLERANCES = 3  # with more, the sweep's tables stand for all but the first
+
+
+def comparisons(evidence: Evidence) -> Iterator[tuple[str, Table]]:
+    """Each with its subject. Family by family, and within one problem by problem."""
+    for family in grouped(evidence.rows, "family"):
+        for rows in grouped(family, "problem"):
+            yield from ((rows[0]["problem"], each) for each in _of_problem(rows, evidence.target))
+        yield from ((each.subject, scaling_table(each)) for each in scalings(family))
+
+
+def _of_problem(rows: list[Row], target: float | None) -> Iterator[Table]:
+    # A network's gradient is of another loss, so only its fit competes with the solvers'.
+    rows = [row | {"apart": row["kind"] == "network" and row["measure"] != "fit"} for row in rows]
+    for alike in grouped(rows, "setup", "apart", "measure", "search", "dtype", "batch"):
+        tables = grouped(alike, "tol")
+        swept = alike[0]["measure"] == "gradient" and len(tables) > _MOST_TOLERANCES
+        yield from map(_comparison, tables[:1] if swept else tables)
+    yield from map(_training, grouped((row for row in rows if row["epoch_s"]), "setup"))
+    for sweep in sweeps(rows, target):
+        yield from precision_tables(sweep, target)
+
+
+def _training(rows: list[Row]) -> Table:
+    cells = [
+        {
+            **{name: row[name] for name in ("backend", "dtype", "status")},
+            "epochs": text.count(row["evaluations"]),
+            "per epoch": text.seconds(row["epoch_s"]),
+            "trajectory RMSE": text.error(row["trajectory_rmse"]),
+            "energy drift": text.error(row["energy_drift"]),
+        }
+        for row in rows
+    ]
+    return Table(cells, text.WORDS, title=f"the networks' training{rows[0]['on_setup']}")
+
+
+def _title(rows: list[Row]) -> str:
+    first = rows[0]
+    if first["apart"]:
+        return f"{first['measure']} of the networks' own loss, {first['dtype']}{first['on_setup']}"
+    measure = first["measure"]
+    if measure == "fit":
+        methods = (distinct(having(rows, kind=kind), "optimizer") for kind in ("solver", "network"))
+        measure = f"fit ({'; networks: '.join(each[0] for each in methods if each)})"
+    batch = f", batch {first['batch']}" if first["batch"] > 1 else ""
+    return f"{measure}, {first['dtype']}, tol {first['tol']:g}{batch}{first['on_setup']}"
+
+
+def _comparison(rows: list[Row]) -> Table:
+    rows, optional = ranked(rows), ["× floor", "work", "memory", "validation RMSE"]
+    cells = [_cells(row, rows) for row in rows]
+    return Table(cells, text.WORDS, optional, _title(rows), text.reasons(rows, rows))
+
+
+def _cells(row: Row, among: list[Row]) -> dict[str, str]:
+    cells = {name: row[name] for name in ("rank", "backend", "status")} | {
+        "warm": text.seconds(row["median_s"]),
+        "±": text.spread(row),
+        "n": text.count(row["rounds"]),
+        "× floor": text.multiple(row, among),
+        "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
+        ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
+    }
+    if row["measure"] != "fit":
+        return cells | {"work": text.work(row), "memory": text.memory(row)}
+    return cells | {
+        "recovery error": text.error(row["recovery_error"]),
+        "validation RMSE": text.error(row["validation_rmse"]),
+        "evals": text.count(row["evaluations"]) if row["median_s"] else "",
+    }

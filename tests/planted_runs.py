@@ -1,0 +1,44 @@
+"""Stored runs whose rows are given, so that the right report is known."""
+
+from support import ROOT
+
+from odearena.results.measurement import ERROR_OF, MEASURED, Outcome
+from odearena.results.store import Run
+
+TEMPLATE = Run.load(ROOT / "tests" / "stored" / "format-1" / "run")
+FRAMEWORKS = {"j": "jax", "t": "torch"}  # by a backend's first letter
+
+
+def row(backend, warm=1e-3, cold=None, error=1e-7, **others):
+    return {"backend": backend, "warm": warm, "cold": cold or warm, "error": error} | others
+
+
+def planted(folder, *rows, problem="line", column="y", parameter="k", **about):
+    """Keys of a row that are no part of its identity become its values."""
+    old = next(iter(TEMPLATE.measurements.values()))
+    facts = TEMPLATE.about["problems"]["line"] | {"description": f"about {problem}"}
+    facts["parameters"] = [facts["parameters"][0] | {"name": parameter}]
+    backends = {
+        name: {"framework": FRAMEWORKS.get(name[0], "numpy"), "floor": name == "floor"}
+        for name in (each["backend"] for each in rows)
+    }
+    given = {"problems": {problem: facts}, "backends": backends, "planned": len(rows)}
+    run = Run.create(folder, TEMPLATE.about | given | about, overwrite=False)
+    (experiment,) = TEMPLATE.curves["line"]["experiments"]
+    fits = {}
+    for number, each in enumerate(rows):
+        own = {"measure": "gradient", "status": "ok", "reason": "", "problem": problem} | each
+        identity = old.identity | {"key": str(number)}
+        identity |= {name: own.pop(name) for name in old.identity if name in own}
+        outcome = Outcome(own.pop("status"), own.pop("reason"))
+        warm, cold, error = (own.pop(name) for name in ("warm", "cold", "error"))
+        if outcome.status in MEASURED:
+            outcome.samples, outcome.first_call_s = [warm] * 3, cold
+            own |= {ERROR_OF[identity["measure"]]: error, "error_floor": 1e-13, "evaluations": 9}
+            outcome.details = dict(old.worst.details)
+            fits[str(number)] = experiment["fits"][old.identity["key"]]
+        outcome.values = own
+        run.add(identity, outcome)
+    drawn = {"problem": problem, "columns": [column], "experiments": [experiment | {"fits": fits}]}
+    run.add_curves(TEMPLATE.curves["line"] | drawn)
+    return run

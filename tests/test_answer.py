@@ -1,0 +1,120 @@
+"""The answer at the top of a report, from rows for which it can be worked out by hand."""
+
+import pytest
+from planted_runs import planted, row
+
+from odearena.catalog import builtin_backends
+from odearena.report.compose import composed
+from odearena.report.evidence import gathered
+from odearena.report.styles import styles_for
+
+
+def verdicts(answer):
+    return {verdict.label: verdict for verdict in answer.verdicts}
+
+
+def named(verdict):
+    return [pick.backend for pick in verdict.picks]
+
+
+@pytest.fixture
+def answer(tmp_path):
+    def of(*rows):
+        (found,) = composed(gathered([planted(tmp_path / "run", *rows)])).answers
+        return verdicts(found)
+
+    return of
+
+
+def test_each_question_gets_its_own_winner(answer):
+    found = answer(
+        row("j-compiled", warm=1e-4, cold=3.0),
+        row("j-wrong", warm=1e-6, error=0.5, status="inaccurate", reason="off"),
+        row("t-eager", warm=0.5),
+        row("plain", warm=0.0101, cold=0.03),
+        row("sloppy", warm=1e-5, error=5e-3),
+        row("broken", status="failed", reason="it broke"),
+    )
+    assert {label: named(verdict) for label, verdict in found.items()} == {
+        "Fastest gradient": ["j-compiled"],
+        "One fit, from cold": ["plain"],
+        "Many fits, each": ["j-compiled"],
+        "Compiling pays": [],
+        "Within JAX": ["j-compiled"],
+        "Within PyTorch": ["t-eager"],
+        "With neither": ["plain"],
+        "Silently wrong": ["j-wrong"],
+        "No answer": ["broken"],
+    }
+    # 3 + (n − 1) 0.0001 = 0.03 + (n − 1) 0.0101 at n = 298, which is given to two digits.
+    assert "j-compiled overtakes plain after 300 gradient calls" in found["Compiling pays"].text
+    assert "525 ms" in found["One fit, from cold"].text  # 0.03 + 49 × 0.0101
+    assert found["Silently wrong"].text == "j-wrong (gradient off by 5e-01)."
+
+
+def test_a_camp_with_only_a_sloppy_backend_has_no_winner(answer):
+    found = answer(row("j-sloppy", warm=1e-5, error=5e-3), row("plain"))
+    assert found["Within JAX"].text == "None was accurate enough."
+    assert found["Within PyTorch"].text == "None took part."
+
+
+def test_a_tie_is_called_a_tie(answer):
+    found = answer(row("a", warm=1.3), row("b", warm=1.0), row("c", warm=9.0))
+    assert named(found["Fastest gradient"]) == ["b", "a"]
+    assert "; tied with a (1.30 s, error 1e-07)" in found["Fastest gradient"].text
+
+
+def test_a_sweep_is_answered_at_equal_error(answer):
+    found = answer(
+        row("loose", warm=1e-4, error=1e-4),
+        row("loose", warm=1e-1, error=5e-7, tol=1e-9),
+        row("tight", warm=1e-2, error=5e-7),
+        row("stuck", warm=1e-5, error=1e-5),
+    )
+    assert named(found["Fastest gradient"]) == ["tight"]
+
+
+def test_measured_fits_decide_and_a_wrong_gradient_bars_one(answer):
+    found = answer(
+        row("j", warm=1e-4, cold=2.0),
+        row("j", warm=0.01, cold=0.5, measure="fit"),
+        row("plain", warm=0.01),
+        row("plain", warm=0.3, measure="fit"),
+        row("lucky", error=0.5, status="inaccurate"),
+        row("lucky", warm=1e-4, measure="fit"),
+    )
+    assert named(found["One fit, from cold"]) == ["plain"]  # j's cold start is its gradient's 2 s
+    assert named(found["Many fits, each"]) == ["j"]
+
+
+def test_beside_the_floor_stands_the_best_library(answer):
+    found = answer(row("floor", warm=1e-5), row("j", warm=1e-3), row("t", warm=1.0))
+    assert "floor); of the libraries, j (" in found["Fastest gradient"].text
+
+
+def test_hardware_and_changed_problems_are_never_ranked_together(tmp_path):
+    gpu = {"device": "gpu", "host": "b", "hardware": "Z80 (1 core)"}
+    runs = [
+        planted(tmp_path / "1", row("j", warm=9.0), row("plain", warm=1.0)),
+        planted(
+            tmp_path / "2",
+            row("j", warm=1e-3, device_name="Card", **gpu),
+            row("t", status="timeout", reason="slow", **gpu),
+        ),
+        planted(tmp_path / "3", row("j", warm=1e-6, problem_digest="other")),
+        planted(tmp_path / "4", row("j", warm=0.1), started="2100-01-01T00:00:00+00:00"),
+    ]
+    document = composed(gathered(runs))
+    winners = [(a.problem, *named(a.verdicts[0])) for a in document.answers]
+    assert winners == [("line", "j"), ("line", "j"), ("line (version 2)", "j")]
+    assert document.answers[1].setup == "on Card with Z80 (1 core)"
+    assert [len(table.rows) for table in document.sections[0].tables] == [2, 2]
+    assert "100 ms" in document.answers[0].verdicts[0].text
+    assert len(document.notes) == 2
+
+
+def test_a_backend_has_its_own_style_in_any_company():
+    names = [*builtin_backends(), *(f"mine-{k}" for k in range(20))]
+    styles = styles_for(names)
+    assert len(set(styles.values())) == len(names)
+    assert all(styles_for([name])[name] == styles[name] for name in builtin_backends())

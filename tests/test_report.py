@@ -1,0 +1,202 @@
+"""`odearena report`: its files, its figures, and its page in a real browser."""
+
+import csv
+import io
+import os
+import re
+import shutil
+
+import pandas as pd
+import pytest
+from markdown_it import MarkdownIt
+from planted_runs import planted, row
+from playwright.sync_api import sync_playwright
+from support import ROOT
+
+from odearena.cli.main import main
+from odearena.report.figures import canvas
+from odearena.report.formats.exports import latex_text
+
+STORED = ROOT / "tests" / "stored" / "format-1"
+NASTY = ["</script><script>document.title='run'</script>", "=1+1", "a|b", "$x_", "[red]"]
+ALL = " ".join(NASTY[1:])
+
+
+def report(*words):
+    assert main(["report", *map(str, words)]) == 0
+
+
+def faults_of(figure):
+    """Text beyond the edge or over other text, and a legend over a plot."""
+    figure.draw_without_rendering()
+    texts = [*figure.texts, *(text for legend in figure.legends for text in legend.get_texts())]
+    for axes in figure.axes:
+        texts += [axes.title, axes.xaxis.label, axes.yaxis.label]
+        for axis in (axes.xaxis, axes.yaxis):
+            low, high = sorted(axis.get_view_interval())
+            ticks = (tick for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high)
+            texts += [tick.label1 for tick in ticks]
+    boxes = [
+        (t.get_text(), t.get_window_extent()) for t in texts if t.get_text() and t.get_visible()
+    ]
+    page = figure.bbox.padded(1)
+    for k, (text, box) in enumerate(boxes):
+        if not (page.contains(box.x0, box.y0) and page.contains(box.x1, box.y1)):
+            yield f"{text} is clipped"
+        yield from (
+            f"{text} is over {t}" for t, other in boxes[:k] if box.padded(-1).overlaps(other)
+        )
+    for legend in figure.legends:
+        if any(legend.get_window_extent().overlaps(axes.bbox) for axes in figure.axes):
+            yield "the legend is over a plot"
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The texts of each figure that is saved. One with a fault fails the test."""
+    found, write = [], canvas.write_figure
+
+    def check(figure, file):
+        assert list(faults_of(figure)) == [], file.name
+        found.append([text.get_text() for text in figure.findobj(lambda x: hasattr(x, "get_text"))])
+        write(figure, file)
+
+    monkeypatch.setattr(canvas, "write_figure", check)
+    return found
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ["chromium", "google-chrome", "chromium-browser"]))
+    if not (path := next(found, None)):
+        (pytest.fail if os.environ.get("ODEARENA_REQUIRE_BROWSER") else pytest.skip)("no Chromium")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=["--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a copy of a page, alone in its folder. Any request or complaint fails the test."""
+    context, trouble = browser.new_context(offline=True), []
+
+    def opened(file, width=1400):
+        (alone := tmp_path / "forwarded").mkdir(exist_ok=True)
+        address = shutil.copy(file, alone / "page.html").as_uri()
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 900})
+        local = (address, "data:", "blob:")
+        page.on("request", lambda sent: sent.url.startswith(local) or trouble.append(sent.url))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", trouble.append)
+        page.goto(address)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        return page
+
+    yield opened
+    context.close()
+    assert trouble == []
+
+
+def column(page, number):
+    cells = page.locator("table").first.locator(f"tbody tr:visible td:nth-child({number})")
+    return cells.all_inner_texts()
+
+
+def test_the_page_sorts_filters_and_exports(tmp_path, visit):
+    rows = [row("b", warm=2.0), row("a", warm=9e-4), row("c", warm=0.03), row("b", measure="solve")]
+    planted(tmp_path / "run", *rows, row("d", status="timeout", reason="slow"))
+    report(tmp_path / "run")
+    page = visit(tmp_path / "run" / "report.html")
+    warm = page.get_by_role("button", name="warm").first
+    warm.click()
+    assert column(page, 4) == ["900 µs", "30.0 ms", "2.00 s", ""]
+    warm.click()
+    assert column(page, 2) == ["b", "c", "a", "d"]
+
+    page.select_option("[name=status]", "ok")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="CSV").first.click()
+    saved = pd.read_csv(download.value.path())
+    assert saved[["backend", "warm (s)"]].values.tolist() == [["b", 2], ["c", 0.03], ["a", 9e-4]]
+    page.fill("[name=words]", "GRADIENT 30.0")
+    assert column(page, 2) == ["c"]
+    assert page.locator("table:visible").count() == 1
+    assert page.locator("output").inner_text() == "1 of 5 rows"
+
+
+@pytest.mark.parametrize("width", [400, 1400])
+@pytest.mark.parametrize("folder", ["full", "networks"])
+def test_the_published_pages_fit(visit, folder, width):
+    assert visit(ROOT / "results" / folder / "report.html", width).locator("img").count() >= 5
+
+
+def test_the_published_figures_have_no_text_out_of_place(tmp_path, drawn):
+    report(ROOT / "results" / "full", ROOT / "results" / "networks", "--out", tmp_path / "out")
+    assert len(drawn) == len(list(ROOT.glob("results/[fn]*/figures/*")))
+
+
+def test_users_text_stays_text_everywhere(tmp_path, visit, drawn, capsys):
+    rows = [row(name, measure=measure) for name in NASTY for measure in ("gradient", "fit")]
+    rows.append(row("x", status="failed", reason=" ".join(NASTY) + "\x1b[2J"))
+    planted(run := tmp_path / "run", *rows, problem=ALL, column=ALL, parameter=ALL)
+    report(run, "--export=csv,latex,markdown")
+    printed, page = capsys.readouterr().out, visit(run / "report.html", 400)
+    assert "\x1b" not in printed
+    assert page.title() == "Which solver should I adopt?"
+    rendered = MarkdownIt("commonmark").enable("table").render((run / "report.md").read_text())
+    from_markdown = page.context.new_page()
+    from_markdown.set_content(re.sub("<img[^>]*>", "", rendered))
+    for shown in (page, from_markdown):
+        assert set(column(shown, 2)) == {*NASTY, "x"}
+        assert f"x: {' '.join(NASTY)}\\x1b[2J" in shown.inner_text("body")
+    assert all(text in printed for text in [*NASTY, ALL])
+
+    table = next(run.glob("tables/001*.csv")).read_text()
+    names = {line[1] for line in csv.reader(io.StringIO(table))}
+    assert names == {"backend", "x", *NASTY} ^ {"=1+1", "'=1+1"}
+    latex = next(run.glob("tables/001*.tex")).read_text()
+    assert all(f"& {text} &" in latex for text in (r"a\textbar{}b", r"\$x\_", "{[}red{]}"))
+    assert len(drawn) == 3
+    assert all({r"\$x_", "[red]"} < set(texts) for texts in drawn)
+
+
+def test_latex_has_greek_and_no_ligatures():
+    assert latex_text("θ_Ω --tol 5%") == r"$\theta$\_$\Omega$ -{}-tol 5\%"
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        ([row("a")], "it was the only backend"),
+        ([row("a", status="failed", reason="it broke")], "a (failed: it broke)"),
+        ([], "Nothing was measured."),
+    ],
+    ids=["one backend", "only failures", "no rows"],
+)
+def test_all_formats_open_with_the_same_answer_however_little_there_is(
+    tmp_path, visit, capsys, rows, said
+):
+    planted(run := tmp_path / "run", *rows)
+    report(run)
+    page = visit(run / "report.html", 400).inner_text("body")
+    for text in (capsys.readouterr().out, (run / "report.md").read_text(), page):
+        assert said in text.partition("float64")[0]
+
+
+def test_runs_and_studies_of_the_first_release_merge_and_stay_as_they_are(tmp_path, capsys):
+    stored = shutil.copytree(STORED, tmp_path / "stored")
+    before = {file: file.read_bytes() for file in stored.rglob("*.json")}
+    planted(tmp_path / "other", row("a", host="far", hardware="Z80 (1 core)"), planned=2)
+    report(stored, tmp_path / "other", "--out", out := tmp_path / "out")
+    assert {file: file.read_bytes() for file in stored.rglob("*.json")} == before
+    assert len(pd.read_csv(out / "results.csv")) == 3
+    text = (out / "report.md").read_text()
+    assert all(part in text for part in ("on Z80 (1 core)", "ensemble study", "1 of its 2"))
+    for words, cause in [
+        ([stored, "--out", out], "holds an earlier report"),
+        ([stored, "--out", stored / "run", "--overwrite"], "holds a run or a study"),
+        ([tmp_path / "nowhere"], "is not a stored run or study"),
+    ]:
+        assert main(["report", *map(str, words)]) == 2
+        assert cause in capsys.readouterr().err
