@@ -76,8 +76,9 @@ def test_the_references_methods_are_its_own():
     [
         ["list"],
         ["run", str(CASES / "traps" / "pulse.toml"), "-b", "jax-odeint", "--measure", "fit"],
+        ["report", str(ROOT / "tests" / "stored" / "format-1"), "--out", "out"],
     ],
-    ids=["list", "run"],
+    ids=["list", "run", "report"],
 )
 def test_the_users_process_imports_no_framework(words, tmp_path):
     program = (

@@ -3,12 +3,19 @@
 import json
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import DECAY_DATA, ROOT
 
+from odearena.catalog import builtin_backends
 from odearena.cli.arguments import parser
 from odearena.cli.main import main
+from odearena.results.opening import load_whole
+from odearena.runner.plan import Plan
 from odearena.scaffold.problem import template
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -17,6 +24,60 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 def block(page, language):
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     return re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1]
+
+
+def commands(page):
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    return [shlex.split(line, comments=True) for line in re.findall("^odearena (.*)", blocks, re.M)]
+
+
+def shortened(words):
+    """The flags that cut a command's work down to a moment."""
+    networks = ["--epochs=1", "--collocation=8"] * ("pinn-jax" in words)
+    if words[0] != "study":
+        return networks
+    return [*networks, "--members=2" if words[1] == "ensemble" else "--datasets=1"]
+
+
+# The gate's need a repository with a past, and test_regress.py has each of their forms.
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
+    """In order, in a new user's folder. Of a run's rows, only one of the quickest is measured."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("examples", "results/full", "results/networks"):
+        shutil.copytree(ROOT / name, name)
+    shutil.copytree(ROOT / "tests" / "stored" / "format-1" / "run", "results/local/first")
+    Path("log.csv").write_text(DECAY_DATA)
+    every_task = Plan.tasks
+
+    def one_task(*args):
+        tasks = every_task(*args)
+        return [
+            min(
+                tasks,
+                key=lambda task: ("scipy" not in task.cell.label, "jax" not in task.cell.label),
+            )
+        ]
+
+    monkeypatch.setattr(Plan, "tasks", one_task)
+    monkeypatch.setattr("odearena.report.figures.gallery.draw_all", lambda *_: 0)
+    for words in commands(page):
+        if words[0] != "regress":
+            status = main(words + shortened(words))
+            untrained = words[0] == "fit" and "pinn-jax" in words
+            assert status == untrained, (words, capsys.readouterr().err)
+            assert not untrained or "pinn-jax inaccurate" in capsys.readouterr().err
+
+
+def test_the_manuals_tables_are_those_of_the_published_results():
+    command = [sys.executable, ROOT / "scripts" / "excerpts.py", "--check"]
+    assert subprocess.run(command, check=False).returncode == 0
+
+
+def test_the_published_run_is_whole_and_of_the_full_profile():
+    run = load_whole(ROOT / "results" / "full")
+    assert run.about["options"]["profile"] == "full"
+    assert set(run.table()["backend"]) == set(builtin_backends())
 
 
 def test_the_example_backend_fits_the_example_problem(tmp_path, capsys):
@@ -43,8 +104,8 @@ def test_the_example_in_python_is_the_tank_again(tmp_path, capsys):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_resolve(page):
     text = page.read_text(encoding="utf-8")
-    for command in re.findall(r"^odearena ((?!compares|is )[a-z]+\b.*)$", text, re.MULTILINE):
-        assert parser().parse_args(shlex.split(command, comments=True)).command
+    for words in commands(page):
+        assert parser().parse_args(words).command
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         file = page.parent / target if target else page
         assert file.exists()

@@ -14,7 +14,9 @@ from support import ROOT, rows_of
 def test_the_wheel_adds_one_name_and_runs_without_torch(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "local")
+        ROOT,
+        source,
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "local", "full", "networks"),
     )
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True)

@@ -8,10 +8,13 @@ from odearena.report.document import Answer, Pick, Verdict
 from odearena.report.evidence import DEFAULT_TARGET, Evidence, Row, distinct, grouped, having
 from odearena.report.ranking import accurate_enough, at_target, shown_error, unbeaten
 from odearena.report.tables.cells import seconds
+from odearena.report.tables.table import Table
 from odearena.results.measurement import ERROR_OF, MEASURED, MEASURES
 
 CALLS_IN_A_FIT = 50  # assumed where no fit was measured
 _CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "With neither"}
+_ONCE, _MANY, _WRONG = "One fit, from cold", "Many fits, each", "Silently wrong"
+_TIED = "tied with"
 _MOST_NAMED = 4
 
 
@@ -28,6 +31,27 @@ def answers(evidence: Evidence) -> Iterator[Answer]:
             first = rows[0]
             verdicts = list(_verdicts(rows, evidence.target))
             yield Answer(first["problem"], first["on_setup"].removeprefix(", "), verdicts)
+
+
+def overview(found: Sequence[Answer]) -> Table:
+    """A line for each answer, with the leading library. The answers have the times and errors."""
+
+    def leader(verdict: Verdict) -> str:
+        libraries = [pick for pick in verdict.picks if not pick.is_floor] or verdict.picks
+        tied = any(pick.role == _TIED for pick in verdict.picks)
+        return libraries[0].backend + " (in a tie)" * tied if libraries else "none"
+
+    rows = []
+    for answer in found:
+        row = {"problem": answer.title, "fastest": leader(answer.verdicts[0])}
+        row |= dict.fromkeys(["one fit, from cold", "many fits"], "")
+        for verdict in answer.verdicts:
+            if verdict.label in (_ONCE, _MANY):
+                row[verdict.label.lower().removesuffix(", each")] = leader(verdict)
+            elif verdict.label == _WRONG:
+                row[_WRONG.lower()] = ", ".join(pick.backend for pick in verdict.picks)
+        rows.append(row)
+    return Table(rows, optional=[_WRONG.lower()], title="The leading library for each problem")
 
 
 def _verdicts(rows: list[Row], target: float | None) -> Iterator[Verdict]:
@@ -109,8 +133,8 @@ def _fitting(rows: list[Row], field: _Field) -> Iterator[Verdict]:
         remark = f"No fit was measured; this is for {CALLS_IN_A_FIT} gradients."
     if not costs:
         return
-    yield (once := _best("One fit, from cold", fits, "once_s", remark))
-    yield (many := _best("Many fits, each", fits, remark=remark))
+    yield (once := _best(_ONCE, fits, "once_s", remark))
+    yield (many := _best(_MANY, fits, remark=remark))
     warm = {row["backend"]: row["median_s"] for row in gradients if row["backend"] in colds}
     if len(costs) > 1:
         sentences = [
@@ -140,13 +164,12 @@ def _best(label: str, field: _Field, time: str = "median_s", remark: str = "") -
     def pick(row: Row, role: str) -> Pick:
         error = "gap" if row["measure"] == "fit" else "error"
         facts = [seconds(row[time]), f"{error} {shown_error(row):.0e}"]
-        facts += ["the hand-written floor"] * row["is_floor"]
-        facts += ["on a shared machine"] * (row["alone"] is False)
+        facts += ["no library"] * row["is_floor"]
         return Pick(row["backend"], ", ".join(facts), role, row["is_floor"])
 
     def picks(rows: list[Row], role: str) -> list[Pick]:
         best = unbeaten(rows, time)
-        return [pick(row, "tied with" if k else role) for k, row in enumerate(best)]
+        return [pick(row, _TIED if k else role) for k, row in enumerate(best)]
 
     chosen, libraries = picks(field.rows, ""), having(field.rows, is_floor=False)
     if libraries and all(each.is_floor for each in chosen):
@@ -160,7 +183,7 @@ def _faults(rows: list[Row]) -> Iterator[Verdict]:
     picks = [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in wrong]
     answered = any(row["status"] in MEASURED for row in rows)
     if answered:
-        yield Verdict("Silently wrong", "" if picks else "None.", picks)
+        yield Verdict(_WRONG, "" if picks else "None.", picks)
     silent = [
         Pick(own[0]["backend"], own[0]["status"] + f": {own[0]['reason']}" * (not answered))
         for own in grouped(rows, "backend")
@@ -168,6 +191,8 @@ def _faults(rows: list[Row]) -> Iterator[Verdict]:
     ]
     if silent:
         yield Verdict("No answer", "", silent)
+    if shared := len(having(rows, alone=False)):
+        yield Verdict("Caution", f"{shared} of {len(rows)} rows were timed beside other work.")
 
 
 def _how_wrong(wrong: Sequence[Row], rows: list[Row]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from odearena.files import write_atomically
 from odearena.hardware import hardware_name
-from odearena.report.answer import answers
+from odearena.report.answer import answers, overview
 from odearena.report.document import Document, Section, Source
 from odearena.report.evidence import Evidence, Row, distinct, gathered, grouped, having
 from odearena.report.formats.html import as_html
@@ -17,6 +17,7 @@ from odearena.report.tables.study import study_tables
 from odearena.results.store import Run
 from odearena.results.study import Study
 
+_FEW = 3  # answers, which need no overview
 MOST_FIGURES = 30  # of runs, unless all are asked for; each takes about half a second
 
 
@@ -54,11 +55,14 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         for each in studies
     ]
     floors = distinct(having(rows, is_floor=True), "backend")
-    legend = [*LEGEND, *(f"× floor: the time as a multiple of that of {name}." for name in floors)]
+    by_hand = "× floor: the time as a multiple of that of {}, which uses no solver library."
+    legend = [*LEGEND, *map(by_hand.format, floors)]
     in_studies = (name for each in studies for name in each.tables["summary"]["backend"])
+    found = list(answers(evidence))
     return Document(
         title="Which solver should I adopt?" if evidence.runs else "odearena studies",
-        answers=list(answers(evidence)),
+        overview=overview(found) if len(found) > _FEW else None,
+        answers=found,
         notes=evidence.notes + ["Nothing was measured."] * (not rows and not studies),
         sections=[*sections.values(), *of_studies],
         legend=legend if rows else [],

@@ -59,4 +59,4 @@ def _outline(marker: str) -> str:
     points = np.asarray(shape.get_path().transformed(shape.get_transform()).to_polygons()[0])
     if marker == "o":  # whose curves would be flattened too coarsely at this size
         points = np.exp(2j * np.pi * np.arange(24) / 24).view(float).reshape(-1, 2) / 2
-    return " ".join(f"{x:.0f},{-y:.0f}" for x, y in 100 * points)
+    return " ".join(f"{x:.0f},{-y:.0f}" for x, y in points * (140 if marker == "*" else 100))

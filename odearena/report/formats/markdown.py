@@ -27,6 +27,8 @@ def markdown_table(table: Table) -> str:
 
 def as_markdown(document: Document) -> str:
     blocks = [f"# {document.title}"]
+    if table := document.overview:
+        blocks += [f"{table.title}:", markdown_table(table)]
     for answer in document.answers:
         verdicts = (f"- **{each.label}:** {escape(each.text)}" for each in answer.verdicts)
         blocks += [f"**{escape(answer.title)}**", "\n".join(verdicts)]

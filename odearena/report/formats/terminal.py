@@ -54,6 +54,10 @@ def _squeeze(shown: RichTable, table: Table, out: Console) -> None:
 
 def print_document(document: Document) -> None:
     out = console()
+    if document.overview:
+        out.print(document.overview.title, style="bold")
+        print_table(out, document.overview)
+        out.print()
     for answer in document.answers:
         _print_answer(out, answer)
     for note in document.notes:
