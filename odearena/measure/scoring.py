@@ -16,7 +16,6 @@ from odearena.model.problem import Problem
 from odearena.objective import require_finite
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.optimum import Optimum, distance, refine
-from odearena.reference.validation import validate
 from odearena.results.measurement import Outcome
 
 LARGEST_GAP = 0.01
@@ -76,8 +75,7 @@ def fairest_optimum(problem: Problem, optimum: Optimum, fit: Fit) -> Optimum:
 
 
 def _fit_errors(problem: Problem, optimum: Optimum, fit: Fit) -> dict[str, float | None]:
-    validation = validate(problem, fit.parameters)
-    return ({"validation_rmse": validation.rmse} if validation else {}) | {
+    return {
         "optimum_gap": distance(problem, fit.parameters, optimum.parameters, optimum.identifiable),
         "recovery_error": distance(problem, fit.parameters, problem.truth, optimum.identifiable),
         "error_floor": optimum.floor,

@@ -18,6 +18,7 @@ from odearena.model.arrays import Array
 from odearena.objective import Objective
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.optimum import Optimum
+from odearena.reference.validation import validate
 from odearena.results.measurement import TURNS, Outcome
 
 _Result = TypeVar("_Result")
@@ -133,6 +134,8 @@ class Trial:
             if self._cell.backend.is_network
             else len(fit.history) - 1,
         }
+        if validation := validate(problem, fit.parameters):
+            self._outcome.values["validation_rmse"] = validation.rmse
         self._outcome.details |= self._entrant.details(fit)
         self._outcome.details["fit"] = {
             "parameters": problem.named(fit.parameters),
