@@ -4,8 +4,6 @@ import os
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from odearena.errors import InputError, NoReferenceError, SolverError, WriteError
 from odearena.fitting.horizon import WIDENED
 from odearena.fitting.optimizer import Optimizer, minimise
@@ -18,7 +16,7 @@ from odearena.model.arrays import Array
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.network.training import Oversight
 from odearena.reference.identifiability import Identifiability
-from odearena.reference.optimum import at_hand, refine
+from odearena.reference.optimum import at_bounds, at_hand, refine
 from odearena.reference.solver import ReferenceSolver, Solution
 from odearena.reference.validation import rmse_by_run, validate
 
@@ -125,8 +123,7 @@ class Fitter:
         """All that needs no optimum."""
         problem, p = self.cell.problem, fit.parameters
         validation = validate(problem, p)
-        bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
-        near = np.isclose(bounds / problem.sizes[:, None], (p / problem.sizes)[:, None], 1e-6, 1e-7)
+        near = at_bounds(problem, p, slack=1e-7)  # a trust region stays just off its bounds
         return replace(
             _blank(self.cell, "ok", ""),
             parameters=problem.named(p),
@@ -134,7 +131,7 @@ class Fitter:
             loss=fit.loss,
             initial_loss=None if self.cell.backend.is_network else fit.history[0].loss,
             evaluations=fit.evaluations,
-            at_bounds=[e.name for e, at in zip(problem.parameters, near, strict=True) if at.any()],
+            at_bounds=[each.name for each, at in zip(problem.parameters, near, strict=True) if at],
             runs=rmse_by_run(problem, solution) if problem.experiments[0].name else {},
             validation=validation.by_run if validation else {},
             validation_rmse=validation.rmse if validation else None,

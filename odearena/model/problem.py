@@ -180,6 +180,11 @@ class Problem:
         return np.array([parameter.size for parameter in self.parameters])
 
     @property
+    def bounds(self) -> Array:
+        """The lower ones, and the upper ones."""
+        return np.array([(each.lower, each.upper) for each in self.parameters]).T
+
+    @property
     def weights(self) -> Array:
         """Of all experiments' rows, one below the other."""
         return np.concatenate([experiment.weights for experiment in self.experiments])

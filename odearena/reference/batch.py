@@ -16,8 +16,7 @@ def members(problem: Problem, count: int) -> Array:
     """The guess, and then points within 10% of it and within the bounds."""
     shifts = np.random.default_rng(0).uniform(-0.1, 0.1, (_DISTINCT, len(problem.parameters)))
     shifts[0] = 0
-    bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
-    distinct: Array = np.clip(problem.guess + shifts * problem.sizes, *bounds.T)
+    distinct: Array = np.clip(problem.guess + shifts * problem.sizes, *problem.bounds)
     return distinct[np.arange(count) % _DISTINCT]
 
 

@@ -97,9 +97,10 @@ def at_hand(solver: ReferenceSolver, p: Array, solution: Solution) -> Optimum | 
     return Optimum(further, solution.loss, identifiable, 0.0)
 
 
-def at_bounds(problem: Problem, p: Array) -> NDArray[np.bool_]:
-    bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
-    return np.asarray(np.isclose(bounds, p[:, None], rtol=1e-6, atol=0).any(axis=1))
+def at_bounds(problem: Problem, p: Array, slack: float = 0.0) -> NDArray[np.bool_]:
+    """`slack` is a share of each one's size. Without it, only 0 itself is at a bound of 0."""
+    near = np.isclose(problem.bounds, p, rtol=1e-6, atol=slack * problem.sizes)
+    return np.asarray(near.any(axis=0))
 
 
 def refine(
@@ -110,8 +111,7 @@ def refine(
     best = _lowest(solver, [*starts, *_truth_as_start(problem)])
     if Identifiability(problem, best, solver.solve(best, _SEARCH_RTOL)).groups():
         # Two rates with equal guesses stay equal, on a saddle, unless they are pushed apart.
-        bounds = np.array([(each.lower, each.upper) for each in problem.parameters])
-        apart = np.clip(best * np.linspace(0.9, 1.1, len(best)), *bounds.T)
+        apart = np.clip(best * np.linspace(0.9, 1.1, len(best)), *problem.bounds)
         best = _lowest(solver, [best, apart])
 
     solver = ReferenceSolver(problem, best)
