@@ -5,18 +5,18 @@ from collections.abc import Callable
 import numpy as np
 
 from odearena.errors import SolverError
-from odearena.fitting.search import Search
+from odearena.fitting.search import Ending, Search
 from odearena.model.arrays import Array
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 _MOST_HALVINGS = 20
 
 
-def gradient_descent(search: Search, steps: int, lr: float) -> str:
+def gradient_descent(search: Search, steps: int, lr: float) -> Ending:
     return _descend(search, steps, lambda gradient, _: lr * gradient)
 
 
-def adam(search: Search, steps: int, lr: float) -> str:
+def adam(search: Search, steps: int, lr: float) -> Ending:
     mean, square = np.zeros((2, len(search.start)))
 
     def update(gradient: Array, step: int) -> Array:
@@ -28,7 +28,7 @@ def adam(search: Search, steps: int, lr: float) -> str:
     return _descend(search, steps, update)
 
 
-def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) -> str:
+def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) -> Ending:
     x = search.start
     loss, gradient = search.loss_and_gradient(x)
     search.record(x, loss)
@@ -45,4 +45,4 @@ def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) 
                         f"step {step} failed, so --lr may be too high: {error}"
                     ) from None
         search.record(x := trial, loss)
-    return f"its {steps} steps were used up"
+    return Ending.OUT_OF_STEPS

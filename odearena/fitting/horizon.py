@@ -18,7 +18,6 @@ from odearena.model.problem import Problem
 
 # Of the record, at first. Too short a start can send a parameter astray that it says little about.
 _FIRST_SHARES = (1 / 32, 1 / 256, 1 / 4)
-WIDENED = "after its horizon was widened step by step"
 
 
 def widen_if_stalled(
@@ -44,9 +43,10 @@ def widen_if_stalled(
             best = replace(last, history=[plain.history[0], *last.history])
         elif last and last.loss < 1.001 * best.loss and not baselines.misses_the_signal(best.loss):
             break  # the same minimum by another way, so it is the model that falls short
-    return (
-        plain if best is plain else replace(best, evaluations=spent, stop=f"{best.stop}, {WIDENED}")
-    )
+    if best is plain:
+        return plain
+    stop = f"{best.stop}, after its horizon was widened step by step"
+    return replace(best, evaluations=spent, stop=stop, widened=True)
 
 
 def _horizons(problem: Problem, share: float) -> Iterator[Problem]:

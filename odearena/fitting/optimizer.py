@@ -41,8 +41,8 @@ def minimise(
             # A published learning rate refers to the plain parameters, or to their logarithms.
             search = Search(objective, parameters, np.ones(len(parameters)), start)
             descend = adam if optimizer.name == "adam" else gradient_descent
-            return search.finish(descend(search, optimizer.steps, optimizer.lr))
+            return search.finish(descend(search, optimizer.steps, optimizer.lr), optimizer.steps)
         sizes = np.array([parameter.size for parameter in parameters])
         search = Search(objective, parameters, sizes, start)
         method = least_squares if optimizer.needs_jacobian else lbfgs
-        return search.finish(method(search, optimizer.steps, tol))
+        return search.finish(method(search, optimizer.steps, tol), optimizer.steps)

@@ -1,7 +1,8 @@
 """What the optimisers share: coordinates to search in, and the record of a search."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -21,6 +22,12 @@ class Differentiable(Protocol):
     def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]: ...
 
 
+class Ending(Enum):
+    SETTLED = "the parameters had settled"
+    OUT_OF_STEPS = "its {steps} steps were used up"
+    NO_DESCENT = "no step along the gradient lowered the loss"
+
+
 class Iterate(NamedTuple):
     evaluations: int  # so far
     loss: float
@@ -36,6 +43,8 @@ class Fit:
     evaluations: int
     history: list[Iterate]  # the start, and then each iteration
     stop: str  # why it ended, to follow "it stopped because"
+    ending: Ending | None = field(default=None, kw_only=True)  # a network's training has none
+    widened: bool = field(default=False, kw_only=True)  # its horizon, step by step
 
 
 class Search:
@@ -77,8 +86,9 @@ class Search:
     def record(self, x: Array, loss: float) -> None:
         self.history.append(Iterate(self.evaluations, float(loss), self._to_p(x)))
 
-    def finish(self, stop: str) -> Fit:
-        return Fit(self.best.parameters, self.best.loss, self.evaluations, self.history, stop)
+    def finish(self, ending: Ending, steps: int) -> Fit:
+        best, stop = self.best, ending.value.format(steps=steps)
+        return Fit(best.parameters, best.loss, self.evaluations, self.history, stop, ending=ending)
 
     def _tried(self, function: Callable[[Array], _Result], p: Array) -> _Result:
         """A backend that worked at the start has met a bad trial point, however it says so."""

@@ -6,10 +6,9 @@ import numpy as np
 from scipy import optimize
 
 from odearena.errors import SolverError
-from odearena.fitting.search import Search
+from odearena.fitting.search import Ending, Search
 from odearena.model.arrays import Array
 
-_SETTLED = "the parameters had settled"
 _QUIET_TRIALS = 3
 
 
@@ -17,7 +16,7 @@ class _SettledError(Exception):
     """Ends L-BFGS-B from inside a line search, where its callback has no say."""
 
 
-def lbfgs(search: Search, steps: int, tol: float) -> str:
+def lbfgs(search: Search, steps: int, tol: float) -> Ending:
     """Stops once three trial points in a row lie within 10 × tol of the best one before them.
 
     Closer in, a line search sees only the solver's noise, and would spend dozens of solves on it.
@@ -58,13 +57,13 @@ def lbfgs(search: Search, steps: int, tol: float) -> str:
             options={"maxiter": steps, "maxfun": 20 * steps + 20, "ftol": 0, "gtol": 0},
         )
     except _SettledError:
-        return _SETTLED
+        return Ending.SETTLED
     if result.nit >= steps:
-        return f"its {steps} steps were used up"
-    return _SETTLED if result.success else "no step along the gradient lowered the loss"
+        return Ending.OUT_OF_STEPS
+    return Ending.SETTLED if result.success else Ending.NO_DESCENT
 
 
-def least_squares(search: Search, steps: int, tol: float) -> str:
+def least_squares(search: Search, steps: int, tol: float) -> Ending:
     """Stops once a step is smaller than tol, relative to the scaled parameters."""
     latest = search.residuals_and_jacobian(search.start)
     latest_x = search.start
@@ -99,7 +98,7 @@ def least_squares(search: Search, steps: int, tol: float) -> str:
             gtol=1e-15,
             max_nfev=steps + 1,
         )
-    return _SETTLED if result.success else f"its {steps} steps were used up"
+    return Ending.SETTLED if result.success else Ending.OUT_OF_STEPS
 
 
 def _anchors(jacobian: Array, blur: float) -> Array:

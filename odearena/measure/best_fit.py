@@ -11,7 +11,7 @@ from odearena.fitting.search import Fit
 from odearena.fitting.starts import spread_starts
 from odearena.measure.cell import Cell
 from odearena.measure.choice import candidates
-from odearena.measure.single_fit import Answer, Fitter, failure
+from odearena.measure.single_fit import Answer, Attempt, Fitter, attempt, failure
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.network.training import Oversight
@@ -40,11 +40,10 @@ def best_fit(cell: Cell, effort: Effort) -> Answer:
         return failure(cell, error)
     answers = []
     for backend in candidates(survey, cell.device) if effort.chooses_backend else [cell.backend]:
-        answers.append(answer := _fit(replace(cell, backend=backend), effort, starts, survey))
-        if answer.parameters and (
-            "from the optimum" not in answer.reason or "used up" in answer.reason
-        ):
+        answer, stopped_short = _fit(replace(cell, backend=backend), effort, starts, survey)
+        if answer.parameters and not stopped_short:
             return answer
+        answers.append(answer)
     return next((answer for answer in answers if answer.parameters), answers[0])
 
 
@@ -59,24 +58,23 @@ def _survey(problem: Problem, starts: list[Array]) -> ReferenceSolver:
         raise
 
 
-def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: ReferenceSolver) -> Answer:
-    fits: list[Fit | None] = []
-    try:
-        fitter = Fitter(cell, effort.with_jacobian, effort.oversight, survey)
-        cell = fitter.cell
-        fits += [fitter.fit()] if cell.backend.is_network else _from_each(fitter, effort, starts)
-    except Exception as error:  # whatever a library raises
-        return failure(cell, error)
-    best = min((fit for fit in fits if fit), key=lambda fit: fit.loss)
-    if len(fits) > 1:
-        first = next(fit for fit in fits if fit)
-        spent = sum(fit.evaluations for fit in fits if fit)
-        best = replace(best, evaluations=spent, history=[first.history[0], *best.history])
-    try:
-        answer = fitter.judge(best)
-    except NoReferenceError as error:
-        return failure(cell, error)
-    return replace(answer, start_losses=[fit.loss if fit else None for fit in fits])
+def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: ReferenceSolver) -> Attempt:
+    losses: list[float | None] = []
+
+    def find(fitter: Fitter) -> Fit:
+        fits = [fitter.fit()] if cell.backend.is_network else _from_each(fitter, effort, starts)
+        losses.extend(fit.loss if fit else None for fit in fits)
+        return _best([fit for fit in fits if fit])
+
+    answer, stopped_short = attempt(cell, effort.with_jacobian, effort.oversight, survey, find)
+    return Attempt(replace(answer, start_losses=losses if answer.parameters else []), stopped_short)
+
+
+def _best(fits: list[Fit]) -> Fit:
+    """As if one search had set out from the first start, and spent all their evaluations."""
+    best = min(fits, key=lambda fit: fit.loss)
+    history = best.history if best is fits[0] else [fits[0].history[0], *best.history]
+    return replace(best, evaluations=sum(fit.evaluations for fit in fits), history=history)
 
 
 def _from_each(fitter: Fitter, effort: Effort, starts: list[Array]) -> list[Fit | None]:

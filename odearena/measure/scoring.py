@@ -9,7 +9,7 @@ from odearena.errors import (
     UnsupportedError,
     one_line,
 )
-from odearena.fitting.search import Fit
+from odearena.fitting.search import Ending, Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
 from odearena.model.problem import Problem
@@ -26,6 +26,7 @@ LARGEST_NETWORK_GAP = 0.05
 class Score:
     errors: dict[str, float | None]
     complaint: str  # empty if the answer is accurate enough
+    stopped_short: bool = False  # a solver's fit ended away from the optimum, with steps to spare
 
 
 def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: float) -> Score:
@@ -115,7 +116,7 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
     missed = missed_signal(problem, fit.loss)
     if reached:
         return Score(errors, missed)
-    if "used up" in fit.stop:
+    if out_of_steps := fit.ending is Ending.OUT_OF_STEPS:
         advice = "give it more --steps"
     else:
         advice = "a local minimum or a wrong gradient? try another guess or a tighter --tol"
@@ -124,6 +125,7 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
         f"the fit ended {how_far} from the optimum (loss {fit.loss:.4g} against "
         f"{optimum.loss:.4g}) when {fit.stop}"
         f"{', with residuals as large as the signal' * bool(missed)}; {advice}",
+        stopped_short=not out_of_steps,
     )
 
 

@@ -1,13 +1,13 @@
 """One fit in this process, for its answer. The reference then checks that it is a minimum."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from odearena.errors import InputError, NoReferenceError, SolverError, WriteError
-from odearena.fitting.horizon import WIDENED
 from odearena.fitting.optimizer import Optimizer, minimise
-from odearena.fitting.search import Fit
+from odearena.fitting.search import Ending, Fit
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
 from odearena.measure.entrants import entrant_for
@@ -48,6 +48,11 @@ class Answer:
     widened: bool = False
 
 
+class Attempt(NamedTuple):
+    answer: Answer
+    stopped_short: bool = False  # of the optimum, where another backend may get further
+
+
 class Fitter:
     """A cell's backend, built. A solver with a Jacobian gets the optimiser `with_jacobian`."""
 
@@ -78,7 +83,7 @@ class Fitter:
     def refit(self, problem: Problem, start: Array | None = None) -> Fit:
         """A solver's fit to other readings or weights at the same times."""
         fit = self.search(problem, start)
-        if "used up" in fit.stop and self.cell.optimizer.lr is None:
+        if fit.ending is Ending.OUT_OF_STEPS and self.cell.optimizer.lr is None:
             raise SolverError(f"the fit had not settled when {fit.stop}; give it more --steps")
         return fit
 
@@ -88,28 +93,33 @@ class Fitter:
         return minimise(objective, problem.parameters, cell.optimizer, cell.tol, start)
 
     def judge(self, fit: Fit) -> Answer:
+        return self.assess(fit).answer
+
+    def assess(self, fit: Fit) -> Attempt:
         problem, p = self.cell.problem, fit.parameters
-        network = self.cell.backend.is_network
+        network, settled = self.cell.backend.is_network, fit.ending is Ending.SETTLED
         solver = ReferenceSolver(problem, p)
         solution = solver.solve(p)
         fit = fit if network else replace(fit, loss=solution.loss)
         answer = self._facts(fit, solution)
         if not problem.has_optimum:
-            unsettled = f"the fit had not settled when {fit.stop}" * ("settled" not in fit.stop)
-            complaint = unsettled or missed_signal(problem, fit.loss)
-            return replace(answer, status="inaccurate" if complaint else "ok", reason=complaint)
+            unsettled = f"the fit had not settled when {fit.stop}"
+            complaint = missed_signal(problem, fit.loss) if settled else unsettled
+            status = "inaccurate" if complaint else "ok"
+            return Attempt(replace(answer, status=status, reason=complaint))
         if network:  # one that missed the data says nothing of where the optimum is
             optimum = refine(problem, [p, problem.guess], solver)
         else:
-            near = at_hand(solver, p, solution) if "settled" in fit.stop else None
+            near = at_hand(solver, p, solution) if settled else None
             optimum = near or refine(problem, [p], solver)
         score = self.entrant.score_fit(optimum, fit)
-        identifiability = Identifiability(problem, p, solution)
         if score.complaint:  # a wrong fit can end where no parameter has any effect
             best = optimum.parameters
             at_best = ReferenceSolver(problem, best).solve(best)
             identifiability = Identifiability(problem, best, at_best)
-        return replace(
+        else:
+            identifiability = Identifiability(problem, p, solution)
+        answer = replace(
             answer,
             status="inaccurate" if score.complaint else "ok",
             reason=score.complaint,
@@ -118,6 +128,7 @@ class Fitter:
             unidentifiable=identifiability.groups(),
             **{name: value for name, value in score.errors.items() if name != "error_floor"},
         )
+        return Attempt(answer, score.stopped_short)
 
     def _facts(self, fit: Fit, solution: Solution) -> Answer:
         """All that needs no optimum."""
@@ -135,21 +146,32 @@ class Fitter:
             runs=rmse_by_run(problem, solution) if problem.experiments[0].name else {},
             validation=validation.by_run if validation else {},
             validation_rmse=validation.rmse if validation else None,
-            widened=WIDENED in fit.stop,
+            widened=fit.widened,
         )
 
 
 def fit_once(cell: Cell, with_jacobian: Optimizer, oversight: Oversight) -> Answer:
+    return attempt(cell, with_jacobian, oversight).answer
+
+
+def attempt(
+    cell: Cell,
+    with_jacobian: Optimizer,
+    oversight: Oversight,
+    survey: ReferenceSolver | None = None,
+    find: Callable[[Fitter], Fit] = Fitter.fit,
+) -> Attempt:
+    """Builds the backend, and judges the fit that `find` makes with it."""
     try:
-        fitter = Fitter(cell, with_jacobian, oversight)
+        fitter = Fitter(cell, with_jacobian, oversight, survey)
         cell = fitter.cell
-        fit = fitter.fit()
+        fit = find(fitter)
     except Exception as error:  # whatever a library raises
-        return failure(cell, error)
+        return Attempt(failure(cell, error))
     try:
-        return fitter.judge(fit)
+        return fitter.assess(fit)
     except NoReferenceError as error:
-        return failure(cell, error)
+        return Attempt(failure(cell, error))
 
 
 def failure(cell: Cell, error: Exception) -> Answer:

@@ -70,7 +70,7 @@ def find_optimum(problem: Problem) -> Optimum:
         return minimise(objective, problem.parameters, _LEAST_SQUARES, 1e-4, start)
 
     wider = widen_if_stalled(problem, problem.guess, lbfgs, fit)
-    starts = [lbfgs.parameters, problem.guess, *[wider.parameters] * (wider is not lbfgs)]
+    starts = [lbfgs.parameters, problem.guess, *[wider.parameters] * wider.widened]
     return refine(problem, starts, solver)
 
 
