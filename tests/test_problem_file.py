@@ -56,8 +56,10 @@ def test_a_switch_on_the_clock_becomes_a_segment(make_problem):
 
 def test_a_problem_is_an_immutable_value_that_survives_pickling():
     problem = load_problem("pvtol")
+    scored = problem.scored(problem.guess)  # which leaves generated code in the model
     copy = pickle.loads(pickle.dumps(problem))
     assert copy.digest() == problem.digest()
+    assert copy.scored(copy.guess).tolist() == scored.tolist()
     with pytest.raises(ValueError, match="read-only"):
         copy.experiments[0].readings[0, 0] = 1
     with pytest.raises(AttributeError):

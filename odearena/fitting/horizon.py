@@ -27,9 +27,9 @@ def widen_if_stalled(
     baselines, best, spent = Baselines.of(problem), plain, plain.evaluations
     tried: set[int] = set()
     for share in _FIRST_SHARES:
-        stages = list(_horizons(problem, share))
         if not baselines.may_have_stalled(best.loss):
             break
+        stages = list(_horizons(problem, share))
         if not stages or stages[0].reading_count in tried:
             continue
         tried.add(stages[0].reading_count)

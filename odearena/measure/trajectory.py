@@ -6,9 +6,7 @@ from functools import cache
 import numpy as np
 
 from odearena.model.arrays import Array
-from odearena.model.codegen import generate
 from odearena.model.experiment import Experiment, resampled
-from odearena.model.graph import Graph
 from odearena.model.problem import Problem
 from odearena.model.structure import positions
 from odearena.reference.solver import ReferenceSolver
@@ -25,13 +23,9 @@ def solved(problem: Problem, p: Array) -> States:
 
 
 def outputs_of(problem: Problem, experiment: Experiment, states: States, p: Array) -> Array:
-    rows = experiment.rows
-    outputs = problem.model.functions("numpy").outputs
-    return np.asarray(
-        outputs(
-            experiment.times[rows], states(experiment), experiment.inputs[rows], experiment.own(p)
-        )
-    )
+    outputs = problem.model.in_numpy(problem.model.output_nodes, "t, y, u, p", rows=True)
+    t, u = experiment.times[experiment.rows], experiment.inputs[experiment.rows]
+    return np.asarray(outputs(t, states(experiment), u, experiment.own(p)))
 
 
 def trajectory_errors(
@@ -44,9 +38,8 @@ def trajectory_errors(
         y = states(dense := resampled(experiment, _POINTS))
         squares.append(np.mean((y - true_states(dense))[:, positions(model)] ** 2))
         if model.energy_node is not None:
-            graph, own = Graph(model.nodes), experiment.own(p)
-            function = generate(graph, [model.energy_node], "t, y, u, p", "numpy", rows=True)
-            energy = function(dense.times, y, dense.inputs, own)[:, 0]
+            function = model.in_numpy((model.energy_node,), "t, y, u, p", rows=True)
+            energy = function(dense.times, y, dense.inputs, experiment.own(p))[:, 0]
             drifts.append(float((energy - np.minimum.accumulate(energy)).max()))
     rmse = float(np.sqrt(np.mean(squares)))
     return {"trajectory_rmse": rmse, "energy_drift": max(drifts, default=None)}

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,10 +80,23 @@ class Model:
         content = {field.name: getattr(self, field.name) for field in fields(Model)}
         return replace(Model(**content), rate_nodes=self.jump_nodes, jump_nodes=())
 
+    @cached_property
+    def _generated(self) -> dict[object, Function]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_generated": {}}  # which cannot be pickled
+
+    def in_numpy(self, roots: tuple[int, ...], signature: str, *, rows: bool = False) -> Function:
+        """For the harness, and generated once. A backend's `functions` are new each time."""
+        if (key := (roots, signature, rows)) not in self._generated:
+            self._generated[key] = generate(Graph(self.nodes), roots, signature, "numpy", rows=rows)
+        return self._generated[key]
+
     def spreads(self, readings: Array) -> Array:
         """The sigma of each reading, as far as it is not in the weights."""
-        nodes = [each.sigma_node for each in self.noise]
-        function = generate(Graph(self.nodes), nodes, "t, readings", "numpy", rows=True)
+        nodes = tuple(each.sigma_node for each in self.noise)
+        function = self.in_numpy(nodes, "t, readings", rows=True)
         return np.asarray(function(np.zeros(len(readings)), readings))
 
     def misfits(self, outputs: Array, readings: Array) -> Array:
@@ -233,7 +246,7 @@ class Problem:
 
     def scored(self, p: Array) -> Array:
         """The quantities on which recovery is scored."""
-        function = generate(Graph(self.model.nodes), self.model.scored_nodes, "p", "numpy")
+        function = self.model.in_numpy(self.model.scored_nodes, "p")
         if not self.fitted:
             return np.asarray(function(p))
         values = [function(each.own(p)) for each in self.experiments]

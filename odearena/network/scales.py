@@ -35,8 +35,7 @@ def problem_scales(problem: Problem) -> Scales:
     dense = resampled(experiment, 400)
     y = ReferenceSolver(problem, p).states(dense, p)
     along = (dense.times, y, dense.inputs, p)
-    graph = Graph(model.nodes)
-    rates = generate(graph, model.rate_nodes, "t, y, u, p", "numpy", rows=True)(*along)
+    rates = model.in_numpy(model.rate_nodes, "t, y, u, p", rows=True)(*along)
 
     present = experiment.weights > 0
     readings = [experiment.readings[present[:, k], k] for k in range(len(model.columns))]
@@ -48,6 +47,7 @@ def problem_scales(problem: Problem) -> Scales:
 
     power = 1.0
     if model.energy_node is not None:
+        graph = Graph(model.nodes)
         slopes = generate(graph, energy_slopes(model, graph), "t, y, u, p", "numpy", rows=True)
         power = float(np.abs(slopes(*along)[:, :-1] * rates).sum(axis=1).mean()) or 1.0
 

@@ -45,7 +45,7 @@ class ReferenceSolver:
         self.problem = problem
         model = problem.model
         self._system = SensitivitySystem(model)
-        self._outputs = model.functions("numpy").outputs
+        self._outputs = model.in_numpy(model.output_nodes, "t, y, u, p", rows=True)
         signature = "t, y, u, p, readings, weights"
         self._residuals = Linearised(model, model.residual_nodes, signature, rows=True)
         try:
