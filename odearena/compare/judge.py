@@ -17,6 +17,8 @@ from odearena.results.store import Run
 RISK = 0.05  # at most, that noise alone makes any time of a whole comparison seem to have grown
 MEMORY_ROUNDS = 3  # of `regress`, that must all show more memory
 
+_Sides = tuple[Measurement, Measurement]  # of one row: the base's and the head's
+
 
 class Judge:
     def __init__(self, base: Run, head: Run, rules: Rules) -> None:
@@ -95,9 +97,9 @@ class Judge:
                 continue
             limit = self._rules.limit(check, question)
             if check.group == "time":
-                finding = self._time(check, limit, base, head)
+                finding = self._time(check, limit, (base, head), old, new)
             else:
-                finding = exact_finding(check, limit, base, head)
+                finding = _exact(check, limit, (base, head), old, new)
             unconfirmed = self._paired and min(len(old), len(new)) < MEMORY_ROUNDS
             if check.group == "memory" and finding.verdict == "regressed" and unconfirmed:
                 finding = replace(finding, verdict="inconclusive", note="in too few rounds so far")
@@ -109,10 +111,12 @@ class Judge:
                 finding = replace(finding, gated=False, note="its threshold is off")
             yield finding
 
-    def _time(self, check: Check, limit: float, base: Measurement, head: Measurement) -> Finding:
-        old, new = values_of(check, base), values_of(check, head)
+    def _time(
+        self, check: Check, limit: float, sides: _Sides, old: list[float], new: list[float]
+    ) -> Finding:
+        _, head = sides
         if self._paired:
-            pairs = zip(*(_samples(check, each.outcomes) for each in (base, head)), strict=False)
+            pairs = zip(*(_samples(check, each.outcomes) for each in sides), strict=False)
             estimate = noise.paired(list(pairs))
         else:
             estimate = noise.unpaired(old, new)
@@ -157,15 +161,16 @@ def time_verdict(estimate: noise.Estimate, limit: float, risk: float) -> Verdict
     return "unchanged" if estimate.interval[1] <= limit else "inconclusive"
 
 
-def exact_finding(check: Check, limit: float, base: Measurement, head: Measurement) -> Finding:
+def _exact(check: Check, limit: float, sides: _Sides, *values: list[float]) -> Finding:
     """For what does not vary with the machine's load: an error, a count or memory."""
     # Memory has some noise, all of it upwards. Of the others, the worst process speaks.
     pick = min if check.group == "memory" else max
-    old, new = (pick(values_of(check, each)) for each in (base, head))
+    old, new = (pick(each) for each in values)
     least = 0.0
     if check.group == "error":
-        floor = max(each.worst.values.get("error_floor") or 0 for each in (base, head))
-        least = negligible_error(check, base.question.tol, base.question.dtype, floor)
+        floor = max(each.worst.values.get("error_floor") or 0 for each in sides)
+        question = sides[0].question
+        least = negligible_error(check, question.tol, question.dtype, floor)
     before, after = max(old, least), max(new, least)
     verdict: Verdict = "unchanged"
     if abs(after - before) > check.slack and max(after, before) > limit * min(after, before):

@@ -21,9 +21,8 @@ IN_TURNS = 0.05  # in a pair of processes, when the warm rounds take many short 
 IN_ONE_GO = 0.17  # in a pair, for a first call or a slow call
 BETWEEN_RUNS = 0.12  # of a whole run against another, which no repeat within them shows
 _PRIOR_WEIGHT = 6
-_FEWEST_PAIRS = (
-    3  # a process is now and then 30% off throughout, and with fewer that cannot be told
-)
+# A process is now and then 30% off throughout, and with fewer pairs that cannot be told.
+_FEWEST_PAIRS = 3
 
 
 @dataclass(frozen=True)

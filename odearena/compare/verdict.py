@@ -2,16 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from odearena.compare.differences import Difference
 from odearena.results.measurement import Question
 
 Verdict = Literal["regressed", "accepted", "improved", "inconclusive", "new", "unchanged"]
-ORDER: tuple[Verdict, ...] = (
-    *("regressed", "accepted", "improved"),
-    *("inconclusive", "new", "unchanged"),
-)
+ORDER: tuple[Verdict, ...] = get_args(Verdict)
 
 
 @dataclass(frozen=True)
@@ -86,9 +83,8 @@ class Judgement:
         hidden = sum(
             row.verdict in ("accepted", "improved") and bool(row.doubts) for row in self.rows
         )
-        counts += f"; {hidden} of the accepted or improved with an inconclusive check" * bool(
-            hidden
-        )
+        if hidden:
+            counts += f"; {hidden} of the accepted or improved with an inconclusive check"
         return f"{'Passed' if self.passed(fail_on) else 'Failed'}: {counts}"
 
 
