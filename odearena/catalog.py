@@ -106,12 +106,13 @@ def load_problems(asked: Iterable[str | Problem]) -> list[Problem]:
 
 
 def _load_family(asked: str, data: Source | None) -> list[Problem]:
-    name, options = _split_options(asked)
+    name, settings = split_options(asked)
+    options = _read_options(asked, settings)
     builtins = builtin_problems()
-    path = builtins.get(name, Path(name))
-    if not path.suffix and path.name == name and not path.is_file():
+    if name not in builtins and is_bare_name(name):
         valid = [*builtins, *(file.name for file in sorted(Path().glob("*.toml")))]
         raise InputError(f"unknown problem {name!r}; {suggest(name, valid)}")
+    path = builtins.get(name, Path(name))
     family = [
         read_problem(path, data, dict(zip(options, values, strict=True)))
         for values in product(*options.values())
@@ -127,8 +128,19 @@ def with_readings(problem: Problem, place: str) -> Problem:
         raise InputError(f"{place}: [simulate]: at the true parameters, {error}") from None
 
 
-def _split_options(asked: str) -> tuple[str, dict[str, list[float]]]:
+def split_options(asked: str) -> tuple[str, list[str]]:
+    """The name or path, and each `key=values` after it."""
     name, *settings = [asked] if os.path.isfile(asked) else re.split(r":(?=\w+=)", asked)  # noqa: PTH113
+    return name, settings
+
+
+def is_bare_name(name: str) -> bool:
+    """It neither looks like a path nor is a file."""
+    path = Path(name)
+    return not path.suffix and path.name == name and not path.is_file()
+
+
+def _read_options(asked: str, settings: list[str]) -> dict[str, list[float]]:
     options = {}
     for key, _, listed in (setting.partition("=") for setting in settings):
         try:
@@ -136,7 +148,7 @@ def _split_options(asked: str) -> tuple[str, dict[str, list[float]]]:
         except ValueError:
             raise InputError(f"{asked}: {key} should be numbers, as in {key}=2,20") from None
         options[key] = [int(value) if value.is_integer() else value for value in values]
-    return name, options
+    return options
 
 
 def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:

@@ -1,12 +1,12 @@
 """One of the two versions: where its files are, and how its Python is started."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from odearena.catalog import is_bare_name, split_options
 from odearena.errors import InputError
 from odearena.regress import checkout, environment
 from odearena.workers.log import last_line
@@ -95,11 +95,8 @@ class Version:
 
 def with_place(word: str, move: Callable[[Path], Path]) -> str:
     """A problem or a backend as it was typed, with its path moved. A built-in name stays."""
-    name, *options = [word] if os.path.isfile(word) else re.split(r":(?=\w+=)", word)  # noqa: PTH113
-    path = Path(name)
-    if not path.suffix and path.name == name and not path.is_file():
-        return word
-    return ":".join([str(move(path)), *options])
+    name, options = split_options(word)
+    return word if is_bare_name(name) else ":".join([str(move(Path(name))), *options])
 
 
 def _without(modules: set[str], folder: Path, view: Path) -> Path:
