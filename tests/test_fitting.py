@@ -7,7 +7,9 @@ from support import case, objective
 from odearena import SolverError
 from odearena.catalog import load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.measure.scoring import score_fit
 from odearena.model.problem import Parameter
+from odearena.reference.cache import cached_optimum
 
 LBFGS, LEAST_SQUARES = Optimizer("lbfgs", 500), Optimizer("least-squares", 200)
 GD = Optimizer("gd", 2000, 0.01)
@@ -108,6 +110,23 @@ def test_a_descent_steps_back_from_where_the_solver_fails():
     fit = minimise(Bowl([2.9], wall=3), [Parameter("a", 2)], Optimizer("gd", 9, 10.0), 1e-8)
     assert len(fit.history) == 10
     assert 2 < fit.parameters[0] <= 3
+
+
+def test_a_descent_that_cannot_step_back_far_enough_blames_the_learning_rate():
+    with pytest.raises(SolverError, match="step 1 failed, so --lr may be too high: blew up"):
+        minimise(Bowl([2.9], wall=3), [Parameter("a", 2)], Optimizer("gd", 9, 1e9), 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("steps", "stop", "stopped_short"),
+    [(1, "its 1 steps were used up", False), (200, "the parameters had settled", True)],
+)
+def test_only_a_fit_with_steps_to_spare_has_stopped_short(steps, stop, stopped_short):
+    problem = load_problem("pendulum")
+    astray = minimise(Bowl([1, 3]), problem.parameters, Optimizer("least-squares", steps), 1e-8)
+    score = score_fit(problem, cached_optimum(problem), astray)
+    assert f"when {stop}" in score.complaint
+    assert score.stopped_short == stopped_short
 
 
 def test_any_exception_at_a_trial_point_counts_as_a_failed_solve():
