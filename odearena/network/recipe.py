@@ -82,7 +82,7 @@ def read_recipe(path: Path, preset: str | None) -> Recipe:
 def _read_setting(root: Section, name: str) -> Any:
     kind = SETTINGS[name].type
     if kind is bool:
-        return root.get(name, (bool,), "true or false")
+        return root.flag(name)
     value = root.number(name)
     if cause := complaint(name, value):
         raise root.error(name, cause)

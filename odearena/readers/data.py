@@ -40,7 +40,6 @@ class DataReader:
         data.allow("group", *DATA_KEYS)
         self._root, self._data, self._overrides = root, data, overrides
         self._equations, self._none = equations, no_overrides(root)
-        self._library = Library(keeps_unix_time=self._speaks_unix_time())
         self._notes: list[str] = []
         self._accounts: list[str] = []
         simulate = root.table("simulate")
@@ -48,6 +47,7 @@ class DataReader:
         self.is_simulated = "simulate" in root and not data.entries and not own_files
         asked = "times" in simulate or self.is_simulated
         self.times: Times | None = read_times(simulate) if asked else None
+        self._library = Library(keeps_unix_time=self._speaks_unix_time())
 
     @property
     def notes(self) -> list[str]:
@@ -102,11 +102,11 @@ class DataReader:
         ]
         given = [s.entries[key] for s in sections for key in ("t0", "window") if key in s]
         numbers = [x for each in given for x in (each if isinstance(each, list) else [each])]
-        events, simulate = self._root.table("events"), self._root.table("simulate")
+        events = self._root.table("events")
         for at in (events.table(name).entries.get("at") for name in events):
             numbers += at if isinstance(at, list) else []
-        if "times" in simulate:
-            numbers.append(float(read_times(simulate).candidates.max()))
+        if self.times:
+            numbers.append(float(self.times.candidates.max()))
         graph, parameters = self._equations.scope.graph, self._equations.model.parameters
         for node in graph.nodes:  # as in t − 1.7e9, or t > t_on
             args = [graph.nodes[arg] for arg in node.args]
@@ -120,7 +120,7 @@ class DataReader:
         if "group" not in self._data:
             return list(self._overrides) or [""]
         key = self._data.text("group"), self._data.place("group")
-        time, wanted = self._wanted("", self._none, self._data)
+        time, wanted = self._wanted("", self._derived(self._none), self._data)
         groups = self._library.table(self._data, time, wanted, key)[1]
         for name, each in self._overrides.items():
             if name not in groups and "file" not in each.data:
@@ -137,9 +137,21 @@ class DataReader:
         shared = self._root.table("columns")
         return own.columns.only(set(own.columns) - set(shared)).under(shared).under(own.columns)
 
-    def _wanted(self, run: str, own: Overrides, data: Section) -> tuple[str | None, dict[str, str]]:
+    def _start(self, own: Overrides) -> Section:
+        """Where the run's t0 is, if it has one."""
+        return self._root.only(["t0"]).under(own.section)
+
+    def _signals(
+        self, run: str, data: Section, recording: Recording | None, start: Section, t0: float
+    ) -> Signals:
+        scope = self._equations.scope
+        return Signals(scope, self._library, data, run, recording, t0, "t0" in start, self._notes)
+
+    def _wanted(
+        self, run: str, derived: Section, data: Section
+    ) -> tuple[str | None, dict[str, str]]:
         """The table's time column, unless that is derived, and all that are needed of it."""
-        derived, observe = self._derived(own), self._root.table("observe")
+        observe = self._root.table("observe")
         time, constants = data.text("time"), self._constants(run)
         ours = set() if time in derived else {"t"}
         wanted: dict[str, str] = {}
@@ -155,14 +167,14 @@ class DataReader:
         return None if time in derived else time, wanted
 
     def _recording(self, run: str, own: Overrides, data: Section) -> Recording:
-        time, wanted = self._wanted(run, own, data)
+        derived = self._derived(own)
+        time, wanted = self._wanted(run, derived, data)
         grouped = "group" in data and "file" not in own.data
         key = (data.text("group"), data.place("group")) if grouped else None
         table, groups = self._library.table(data, time, wanted, key)
         if grouped and run not in groups:
             raise own.section.error(None, f"{table.name} has no rows of this run")
         recording = Recording.of(table, groups.get(run), time, self._constants(run))
-        derived = self._derived(own)
         if time is None:
             data.refuse(("time_unit", "time_format"), "cannot go with a time from [columns]")
         elif "window" in data:
@@ -185,10 +197,7 @@ class DataReader:
     def _from_table(self, name: str) -> Run:
         own = self._overrides.get(name, self._none)
         data, where = self._data.under(own.data), f" of run {name!r}" * bool(name)
-        recording, start = (
-            self._recording(name, own, data),
-            self._root.only(["t0"]).under(own.section),
-        )
+        recording, start = self._recording(name, own, data), self._start(own)
         times, model = recording.times, self._equations.model
         readings = np.column_stack([recording.columns[column] for column in model.columns])
         inside = _inside_window(data, times)
@@ -225,16 +234,7 @@ class DataReader:
             )
 
         weights = np.column_stack(list(self._weights(recording, readings)))
-        signals = Signals(
-            self._equations.scope,
-            self._library,
-            data,
-            name,
-            recording,
-            t0,
-            "t0" in start,
-            self._notes,
-        )
+        signals = self._signals(name, data, recording, start, t0)
         design = simulated = Design(t0, signals.until(last), times[used], weights[used], name)
         # Other data, or a window, may start after the times that the file's own simulation has.
         if self.times and self.times.candidates.min() < t0:
@@ -276,22 +276,13 @@ class DataReader:
                 raise each.by_columns.error(
                     "sigma", "it comes from a file, so [data] is needed too"
                 )
-        start = self._root.only(["t0"]).under(own.section)
+        start = self._start(own)
         t0 = start.number("t0") if "t0" in start else float(times.min())
         if times.min() < t0 or times.max() <= t0:
             cause = f"should be at or after t0 ({t0:g}), and one of them after it"
             raise self._root.table("simulate").error("times", cause)
         self._notes.append("there is no [data], so the readings are simulated from truth")
-        signals = Signals(
-            self._equations.scope,
-            self._library,
-            self._data,
-            name,
-            None,
-            t0,
-            "t0" in start,
-            self._notes,
-        )
+        signals = self._signals(name, self._data, None, start, t0)
         weights = np.ones((len(times), len(self._equations.model.columns)))
         design = Design(t0, signals.until(times.max()), times, weights, name)
         return Run(design, 0 * weights, design, own.is_fitted)

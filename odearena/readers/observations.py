@@ -12,9 +12,7 @@ class Observation(NamedTuple):
     output: int
     residual: int
     noise: Noise
-    by_columns: (
-        Section | None
-    )  # its entry, if sigma needs other columns. That goes into the weights
+    by_columns: Section | None  # its entry, if sigma needs other columns and goes into the weights
     missing: tuple[float, ...]  # readings that stand for none
 
 

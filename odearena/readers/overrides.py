@@ -20,7 +20,7 @@ class Overrides:
 
     @property
     def is_fitted(self) -> bool:
-        return "fit" not in self.section or bool(self.section.get("fit", (bool,), "true or false"))
+        return self.section.flag("fit", default=True)
 
 
 def read_overrides(root: Section) -> dict[str, Overrides]:

@@ -90,7 +90,7 @@ def _constant(section: Section, name: str, scope: Scope, own: Mapping[str, Secti
 def _read_fitted(entry: Section, first: int) -> tuple[Shape, list[Parameter]]:
     entry.refuse(_RANDOM, MIXED_EFFECTS)
     entry.allow("guess", "truth", "min", "max", "scale", "each")
-    each = "each" in entry and entry.get("each", (bool,), "true or false")
+    each = entry.flag("each")
     guesses = entry.numbers("guess")
 
     def beside(key: str, default: float) -> Array:

@@ -70,7 +70,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         model=equations.model,
         experiments=(),
         simulation=Simulation((), count, replaces_data=reader.is_simulated, **options),
-        stiff="stiff" in root and root.get("stiff", (bool,), "true or false"),
+        stiff=root.flag("stiff"),
         time_label=reader.time_label,
     )
     held_out = [run for run in runs if not run.is_fitted]

@@ -93,11 +93,9 @@ class Recording:
         if section.is_table(key):
             return known[section.table(key).text("column")]
         text, graph = section.text(key), Graph()
-        used = [name for name in names_in(text) if name in known]
-        used = [name for name in used if name in (extra or ()) or self.constants(name) is None]
-        names = {
-            n: graph.constant(v) for n in names_in(text) if (v := self.constants(n)) is not None
-        }
+        mentioned = names_in(text)
+        names = {n: graph.constant(v) for n in mentioned if (v := self.constants(n)) is not None}
+        used = [n for n in mentioned if n in (extra or ()) or (n in known and n not in names)]
         names |= {name: graph.variable("u", k) for k, name in enumerate(used)}
         try:
             function = generate(graph, [parse(text, graph, names)], "t, u", "numpy", rows=True)

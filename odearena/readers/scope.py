@@ -71,14 +71,13 @@ class Scope:
 
     def constant(self, name: str, run: str) -> float | None:
         """The value that a name has in a run, if it is a number that needs no data."""
+        if name not in self.nodes:
+            return None
         steady = {
             k: for_run(f.values, run) for k, f in enumerate(self.feeds) if isinstance(f, Steady)
         }
         numbers = {k: value for k, value in steady.items() if not isinstance(value, Column)}
-        known = name in self.nodes
-        return (
-            self.graph.value(with_inputs(self.graph, self.nodes[name], numbers)) if known else None
-        )
+        return self.graph.value(with_inputs(self.graph, self.nodes[name], numbers))
 
     def value(self, section: Section, key: str, shape: Shape | None = None) -> int | Column:
         """An expression, or { column = "name" }."""

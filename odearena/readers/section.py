@@ -74,6 +74,9 @@ class Section:
     def text(self, key: str) -> str:
         return str(self.get(key, (str,), "text in quotes"))
 
+    def flag(self, key: str, *, default: bool = False) -> bool:
+        return bool(self.get(key, (bool,), "true or false")) if key in self else default
+
     def choice(self, key: str, choices: Sequence[str]) -> str:
         value = str(self.get(key, (str,), " or ".join(f'"{choice}"' for choice in choices)))
         if value not in choices:

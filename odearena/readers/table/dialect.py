@@ -34,7 +34,7 @@ def _read(data: Section, key: str) -> Any:
         case "decimal":
             return data.choice(key, (".", ","))
         case "header" | "unix_time":
-            return data.get(key, (bool,), "true or false")
+            return data.flag(key)
         case "skip":
             if (count := data.get(key, (int,), "a number of lines")) < 0:
                 raise data.error(key, f"should be 0 or more, not {count}")
