@@ -43,6 +43,10 @@ SCALAR_SPELLINGS = {
 }
 
 
+def array_module(framework: Framework) -> Any:
+    return importlib.import_module(_DIALECTS[framework].module)
+
+
 def generate(
     graph: Graph,
     roots: Sequence[int],
@@ -61,8 +65,7 @@ def generate(
     leading = {*leading, *(set(VARIABLES) - {"p"} if rows else ())}
     arrays = graph.has_arrays(roots)
     roots = guard_branches(graph, [graph.concatenate(roots)] if arrays else roots)
-    dialect = {"torch": _Torch, "jax": _Jax, "numpy": _NumPy}[framework]
-    function = dialect(graph, signature, leading, parts).compile(roots)
+    function = _DIALECTS[framework](graph, signature, leading, parts).compile(roots)
     if framework != "numpy" or leading or arrays:
         return function
     return _Floats(graph, signature, function).compile(roots)
@@ -294,3 +297,6 @@ class _Torch(_Dialect):
     def falls_short(self, root: int) -> bool:
         """Of the result's leading axes, perhaps."""
         return self.anchor is not None and self.anchor not in self.uses[root]
+
+
+_DIALECTS: dict[Framework, type[_Dialect]] = {"numpy": _NumPy, "jax": _Jax, "torch": _Torch}

@@ -72,8 +72,7 @@ def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
             spread = np.broadcast_to(graph.places(cotangent)[..., None], graph.shape(args[0]))
             return [graph.take(cotangent, spread)]
         case "concatenate":
-            ends = np.cumsum([graph.nodes[arg].size for arg in args])
-            return [graph.take(cotangent, p) for p in np.split(np.arange(ends[-1]), ends[:-1])]
+            return cut_apart(graph, node, cotangent)
         case "matmul":
             inner = graph.shape(args[1])[0]
             a, b = (
@@ -96,6 +95,12 @@ def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
         share if graph.shape(arg) else graph.sum(graph.reshape(share, (-1,)))
         for arg, share in zip(args, shares, strict=True)
     ]
+
+
+def cut_apart(graph: Graph, concatenation: int, cotangent: int) -> list[int]:
+    """Each of the concatenation's arguments gets its own stretch."""
+    ends = np.cumsum([graph.nodes[arg].size for arg in graph.nodes[concatenation].args])
+    return [graph.take(cotangent, at) for at in np.split(np.arange(ends[-1]), ends[:-1])]
 
 
 def put_back(graph: Graph, take: int, cotangent: int) -> int:

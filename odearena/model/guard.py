@@ -7,9 +7,7 @@ clipped value, as in sqrt(max(y, 0)), meets 0 × ∞ instead, and is first given
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from odearena.model.derivative import put_back
+from odearena.model.derivative import cut_apart, put_back
 from odearena.model.graph import STRUCTURAL, Graph
 
 _HARMLESS = 0.5  # inside the domain of every operation below
@@ -91,8 +89,7 @@ def _by_entry(graph: Graph, node: int, condition: int) -> list[int]:
     if op == "take":
         counts = [put_back(graph, node, numbers)]
     elif op == "concatenate":
-        ends = np.cumsum([graph.nodes[arg].size for arg in args])
-        counts = [graph.take(numbers, at) for at in np.split(np.arange(ends[-1]), ends[:-1])]
+        counts = cut_apart(graph, node, numbers)
     else:  # a sum or a product mixes the entries
         return [graph.constant(1)] * len(args)
     return [graph.apply("less", graph.constant(0), count) for count in counts]

@@ -1,7 +1,6 @@
 """A problem: named parameters, a model, and the experiments that share them."""
 
 import hashlib
-import importlib
 import json
 import math
 from collections.abc import Collection
@@ -13,7 +12,7 @@ import numpy as np
 
 from odearena.model import array_ops
 from odearena.model.arrays import Array
-from odearena.model.codegen import Framework, Function, generate, generate_for_lists
+from odearena.model.codegen import Framework, Function, array_module, generate, generate_for_lists
 from odearena.model.experiment import Experiment
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.noise import Noise
@@ -137,7 +136,7 @@ class Model:
         if not any(map(graph.shape, parts)):  # single numbers are as fast, or faster, in one vector
             whole = generate(graph, roots, "t, y, u, p", framework, leading=leading)
             return lambda p: (p,), lambda t, y, u, parts: whole(t, y, u, *parts)
-        xp = importlib.import_module("jax.numpy" if framework == "jax" else framework)
+        xp = array_module(framework)
         cuts = [
             array_ops.take(xp, (len(self.parameters),), graph.nodes[k].positions) for k in parts
         ]
@@ -273,15 +272,7 @@ class Problem:
         ]
         digest = hashlib.sha256(json.dumps([*content, later] if any(later) else content).encode())
         for e in self.experiments:
-            for array in (
-                e.times,
-                e.rows,
-                e.readings,
-                e.weights,
-                e.inputs,
-                e.edges,
-                e.levels,
-                e.slopes,
-            ):
+            inputs = (e.inputs, e.edges, e.levels, e.slopes)
+            for array in (e.times, e.rows, e.readings, e.weights, *inputs):
                 digest.update(repr(array.shape).encode() + array.astype("<f8").tobytes())
         return digest.hexdigest()

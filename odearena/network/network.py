@@ -1,6 +1,5 @@
 """A physics-informed network for one problem: trajectory and parameters in one vector."""
 
-import importlib
 from collections.abc import Callable
 from itertools import pairwise
 from types import SimpleNamespace
@@ -10,7 +9,7 @@ import numpy as np
 
 from odearena.errors import UnsupportedError
 from odearena.model.arrays import Array
-from odearena.model.codegen import Framework, generate
+from odearena.model.codegen import Framework, array_module, generate
 from odearena.model.experiment import inputs_at
 from odearena.model.graph import Graph
 from odearena.model.problem import Problem
@@ -72,7 +71,7 @@ class Network:
 
         `place` makes one of the framework's arrays, with the right dtype and on the right device.
         """
-        xp = importlib.import_module("jax.numpy" if framework == "jax" else framework)
+        xp = array_module(framework)
         recipe, model, experiment = self.recipe, self.problem.model, self._experiment
         scales, count, rows = self._scales, recipe.collocation, experiment.rows
         functions = model.functions(framework)
