@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, product
 
 import numpy as np
@@ -24,6 +24,8 @@ from odearena.readers.modelica.sorting import (
 from odearena.readers.modelica.translate import Translator
 from odearena.readers.scope import Scope, entry_names
 from odearena.readers.section import Section
+
+_Residuals = tuple[Indices, Tree]  # of one equation, which may be of arrays, and its source
 
 
 def declare_modelica(root: Section, scope: Scope) -> tuple[dict[str, tuple[int, int]], list[str]]:
@@ -57,7 +59,7 @@ class _Importer:
         self._check_names()
         for name in self._declared:
             self._variable(name)
-        equations = list(self._equations(""))
+        equations = _one_by_one([*self._listed(""), *self._assigned()])
         states = sorted(self._derivatives)
         if not 0 < len(states) <= limits.STATES:
             raise flat.error(
@@ -159,26 +161,12 @@ class _Importer:
         kinds: dict[str, str] = {}
         for name, declared in self._declared.items():
             kinds |= dict.fromkeys([name, *self._entries(name, declared)], self._kind(name))
-        structural = set(
-            re.findall(
-                r"[\w.]+",
-                str(
-                    [
-                        e["references"]
-                        for e in self._flat.tree.get("parameter_branch_selections", [])
-                    ]
-                ),
-            )
-        )
+        branches = self._flat.tree.get("parameter_branch_selections", [])
+        structural = set(re.findall(r"[\w.]+", str([each["references"] for each in branches])))
         for table, settable in (("parameters", ("parameter", "input")), ("inputs", ("input",))):
             section = root.table(table)
-            elsewhere = repr(
-                {
-                    k: v
-                    for k, v in root.entries.items()
-                    if k not in ("description", "model", "score", "data", table)
-                }
-            )
+            others = set(root) - {"description", "model", "score", "data", table}
+            elsewhere = repr(root.only(others).entries)
             valid = [name for name, kind in kinds.items() if kind in settable]
             for name in section:
                 if name in structural and name in kinds:
@@ -284,21 +272,14 @@ class _Importer:
         position = int(self._graph.nodes[node].value)
         return self._derivatives.setdefault(node, self._graph.variable("seed", position))
 
-    def _equations(self, prefix: str) -> Iterator[Equation]:
+    def _listed(self, prefix: str) -> Iterator[_Residuals]:
+        """The equations, or with the prefix "initial_" the initial ones."""
         tree, translate = self._flat.tree, self._translate
-        found: list[tuple[Indices, Tree]] = []
         listed = dict(enumerate(tree[f"{prefix}equations"]))
         for family in tree[f"{prefix}structured_equations"]:
             if not family["interiors_materialized"]:  # a long loop is given only by its body
                 binders = family["domain"]["binders"]
-                points = list(
-                    product(
-                        *(
-                            range(b["lower"], b["upper"] + np.sign(b["step"]), b["step"])
-                            for b in binders
-                        )
-                    )
-                )
+                points = list(product(*map(_range, binders)))
                 for k in range(len(points) * family["equations_per_point"]):
                     del listed[family["first_equation_index"] + k]
                 for point, body in product(points, family["template"]["body"]):
@@ -306,27 +287,22 @@ class _Importer:
                         b["display_name"]: np.array(self._graph.constant(k))
                         for b, k in zip(binders, point, strict=True)
                     }
-                    found.append((translate.value(body, names), body))
-        found += [(translate.value(each["residual"], {}), each) for each in listed.values()]
-        for name, declared in () if prefix else self._declared.items():
+                    yield translate.value(body, names), body
+        yield from ((translate.value(each["residual"], {}), each) for each in listed.values())
+
+    def _assigned(self) -> Iterator[_Residuals]:
+        """The equations that bindings and algorithms stand for."""
+        translate = self._translate
+        for name, declared in self._declared.items():
             if declared["binding"] and self._kind(name) == "variable":
-                found.append(
-                    (
-                        translate.each("subtract", self._variable(name), self._default(declared)),
-                        declared,
-                    )
-                )
-        for algorithm in () if prefix else tree["algorithms"]:
+                sides = self._variable(name), self._default(declared)
+                yield translate.each("subtract", *sides), declared
+        for algorithm in self._flat.tree["algorithms"]:
             outputs = list(dict.fromkeys(each["name"] for each in algorithm["outputs"]))
-            after = translate.run(
-                algorithm["statements"],
-                {n: self._default(self._declared[n], "start") for n in outputs},
-            )
-            found += [
-                (translate.each("subtract", self._variable(n), after[n]), algorithm)
-                for n in outputs
-            ]
-        return (Equation(int(node), source) for nodes, source in found for node in nodes.flat)
+            before = {name: self._default(self._declared[name], "start") for name in outputs}
+            after = translate.run(algorithm["statements"], before)
+            for name in outputs:
+                yield translate.each("subtract", self._variable(name), after[name]), algorithm
 
     def _starts(self, states: list[int], values: dict[int, int]) -> list[int]:
         """From the initial equations, and where they leave a state open, from its start value."""
@@ -339,7 +315,7 @@ class _Importer:
                 and graph.value(starts[node]) == 0
             ):
                 starts[node] = starts[alias]
-        equations = list(self._equations("initial_"))
+        equations = _one_by_one(self._listed("initial_"))
         equations += [
             Equation(graph.apply("subtract", n, starts[n]), None)
             for n in sorted(fixed - set(states))
@@ -360,10 +336,18 @@ class _Importer:
                 op, args, value, *_ = self._graph.nodes[node]
                 if args:
                     copies[node] = outer.apply(op, *(copies[arg] for arg in args))
-                else:
-                    copies[node] = (
-                        outer.constant(value)
-                        if op == "constant"
-                        else outer.variable({"t": "t"}[op])
-                    )
+                elif op == "constant":
+                    copies[node] = outer.constant(value)
+                elif op == "t":
+                    copies[node] = outer.variable("t")
+                else:  # an unknown that is still unsolved
+                    raise KeyError(op)
         return [copies[root] for root in roots]
+
+
+def _range(binder: Tree) -> range:
+    return range(binder["lower"], binder["upper"] + np.sign(binder["step"]), binder["step"])
+
+
+def _one_by_one(found: Iterable[_Residuals]) -> list[Equation]:
+    return [Equation(int(node), source) for nodes, source in found for node in nodes.flat]

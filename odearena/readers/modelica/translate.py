@@ -57,8 +57,7 @@ class Translator:
                 if sort != "String":
                     return np.array(graph.constant(literal))
             case "VarRef":
-                name = part["name"]["name"]
-                whole = names[name] if name in names else self._variable(name)
+                whole = self._named(part["name"]["name"], names)
                 return np.asarray(whole[self._index(part["subscripts"], whole, names)])
             case "Index":
                 whole = self.value(part["base"], names)
@@ -128,12 +127,15 @@ class Translator:
                 raise self._flat.error(statement, f"a {kind.lower()} statement is not supported")
         return names
 
+    def _named(self, name: str, names: Names) -> Indices:
+        return names[name] if name in names else self._variable(name)
+
     def _assign(self, part: Tree, names: Names) -> None:
         parts = part["comp"]["parts"]
         name = ".".join(each["ident"] for each in parts)
         value = self.value(part["value"], names)
         if parts[-1]["subs"]:
-            whole = (names[name] if name in names else self._variable(name)).copy()
+            whole = self._named(name, names).copy()
             whole[self._index(parts[-1]["subs"], whole, names)] = value
             value = whole
         names[name] = value
