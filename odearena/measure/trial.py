@@ -65,9 +65,8 @@ class Trial:
         self._entrant = entrant_for(cell, bench.references[0].state_scale)
         self._outcome.values |= self._entrant.columns
         self._outcome.details |= self._entrant.details(None)
-        self.guess: Array = (
-            self._entrant.start
-        )  # a row for each member of a batch; a network's weights
+        # Of a batch, a row for each member; of a network, its weights.
+        self.guess: Array = self._entrant.start
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
@@ -127,12 +126,11 @@ class Trial:
         problem = self._cell.problem
         assert self._bench.optimum is not None
         optimum = scoring.fairest_optimum(problem, self._bench.optimum, fit)
+        network = self._cell.backend.is_network
         self._outcome.values |= {
             "loss": fit.loss,
             "evaluations": fit.evaluations,
-            "iterations": fit.evaluations
-            if self._cell.backend.is_network
-            else len(fit.history) - 1,
+            "iterations": fit.evaluations if network else len(fit.history) - 1,
         }
         if validation := validate(problem, fit.parameters):
             self._outcome.values["validation_rmse"] = validation.rmse

@@ -119,9 +119,9 @@ def _by_format(body: Body, name: str, texts: "pd.Series[str]", form: str) -> tup
     if np.isnan(micros).any():
         raise body.error(name, int(np.isnan(micros).argmax()), f"does not fit time_format {form!r}")
     whole, rest = np.divmod(micros, 1e6)
-    return whole if re.search("%[dj]", form) else _unwrapped(
-        body, whole, _DAY if "%H" in form or "%I" in form else 3600
-    ), rest / 1e6
+    if not re.search("%[dj]", form):  # it is of the time alone
+        whole = _unwrapped(body, whole, _DAY if "%H" in form or "%I" in form else 3600)
+    return whole, rest / 1e6
 
 
 def _times_of_day(body: Body, name: str) -> tuple[Array, Array]:
