@@ -1,19 +1,18 @@
 """A problem: named parameters, a model, and the experiments that share them."""
 
 import hashlib
-import importlib
 import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from odearena.model import array_ops
 from odearena.model.arrays import Array
-from odearena.model.codegen import Framework, Function, generate, generate_for_lists
+from odearena.model.codegen import Framework, Function, array_module, generate, generate_for_lists
 from odearena.model.experiment import Experiment
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.noise import Noise
@@ -80,10 +79,23 @@ class Model:
         content = {field.name: getattr(self, field.name) for field in fields(Model)}
         return replace(Model(**content), rate_nodes=self.jump_nodes, jump_nodes=())
 
+    @cached_property
+    def _generated(self) -> dict[object, Function]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_generated": {}}  # which cannot be pickled
+
+    def in_numpy(self, roots: tuple[int, ...], signature: str, *, rows: bool = False) -> Function:
+        """For the harness, and generated once. A backend's `functions` are new each time."""
+        if (key := (roots, signature, rows)) not in self._generated:
+            self._generated[key] = generate(Graph(self.nodes), roots, signature, "numpy", rows=rows)
+        return self._generated[key]
+
     def spreads(self, readings: Array) -> Array:
         """The sigma of each reading, as far as it is not in the weights."""
-        nodes = [each.sigma_node for each in self.noise]
-        function = generate(Graph(self.nodes), nodes, "t, readings", "numpy", rows=True)
+        nodes = tuple(each.sigma_node for each in self.noise)
+        function = self.in_numpy(nodes, "t, readings", rows=True)
         return np.asarray(function(np.zeros(len(readings)), readings))
 
     def misfits(self, outputs: Array, readings: Array) -> Array:
@@ -124,7 +136,7 @@ class Model:
         if not any(map(graph.shape, parts)):  # single numbers are as fast, or faster, in one vector
             whole = generate(graph, roots, "t, y, u, p", framework, leading=leading)
             return lambda p: (p,), lambda t, y, u, parts: whole(t, y, u, *parts)
-        xp = importlib.import_module("jax.numpy" if framework == "jax" else framework)
+        xp = array_module(framework)
         cuts = [
             array_ops.take(xp, (len(self.parameters),), graph.nodes[k].positions) for k in parts
         ]
@@ -180,6 +192,11 @@ class Problem:
         return np.array([parameter.size for parameter in self.parameters])
 
     @property
+    def bounds(self) -> Array:
+        """The lower ones, and the upper ones."""
+        return np.array([(each.lower, each.upper) for each in self.parameters]).T
+
+    @property
     def weights(self) -> Array:
         """Of all experiments' rows, one below the other."""
         return np.concatenate([experiment.weights for experiment in self.experiments])
@@ -228,7 +245,7 @@ class Problem:
 
     def scored(self, p: Array) -> Array:
         """The quantities on which recovery is scored."""
-        function = generate(Graph(self.model.nodes), self.model.scored_nodes, "p", "numpy")
+        function = self.model.in_numpy(self.model.scored_nodes, "p")
         if not self.fitted:
             return np.asarray(function(p))
         values = [function(each.own(p)) for each in self.experiments]
@@ -255,15 +272,7 @@ class Problem:
         ]
         digest = hashlib.sha256(json.dumps([*content, later] if any(later) else content).encode())
         for e in self.experiments:
-            for array in (
-                e.times,
-                e.rows,
-                e.readings,
-                e.weights,
-                e.inputs,
-                e.edges,
-                e.levels,
-                e.slopes,
-            ):
+            inputs = (e.inputs, e.edges, e.levels, e.slopes)
+            for array in (e.times, e.rows, e.readings, e.weights, *inputs):
                 digest.update(repr(array.shape).encode() + array.astype("<f8").tobytes())
         return digest.hexdigest()
