@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from odearena.backend import Backend
-from odearena.errors import InputError, NoReferenceError, one_line, suggest
+from odearena.errors import InputError, NoReferenceError, StoppedError, one_line, suggest
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.network.estimator import Estimator
@@ -40,6 +40,14 @@ class BackendRef:
     def sources(self) -> Sources:
         """As they were when it was loaded."""
         return _sources(self.source)
+
+    def require_unchanged(self) -> None:
+        """A process that starts after an edit would run other code than the work is keyed by."""
+        files = self.sources().files if isinstance(self.source, Path) else {}
+        for name in (name for name in files if name.endswith(".py")):
+            file = Path(self.source).parent / name
+            if not file.is_file() or file.read_bytes() != files[name]:
+                raise StoppedError(f"{file}: was changed while it was being measured")
 
     @property
     def is_builtin(self) -> bool:

@@ -15,8 +15,8 @@ class WriteError(OSError):
         return f"{self.filename}: cannot be written: {self.strerror}"
 
 
-class ClusterError(OSError):
-    """The scheduler, or every worker that could go on, has gone."""
+class StoppedError(OSError):
+    """The work cannot go on, as when its cluster has gone. What had finished is sound."""
 
 
 class SolverError(Exception):
@@ -42,12 +42,16 @@ class NoReferenceError(Exception):
     """The reference cannot be solved, so nothing can be scored."""
 
 
+def nearest(name: str, valid: Iterable[str]) -> str | None:
+    folded = {other.casefold(): other for other in valid}
+    return next(map(folded.get, difflib.get_close_matches(name.casefold(), folded, n=1)), None)
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or else a list."""
     names = list(valid)
-    folded = {other.casefold(): other for other in names}
-    if nearest := difflib.get_close_matches(name.casefold(), folded, n=1):
-        return f"did you mean {folded[nearest[0]]!r}?"
+    if meant := nearest(name, names):
+        return f"did you mean {meant!r}?"
     if not names:
         return "there are none"
     listed = ", ".join(map(repr, names[:12]))

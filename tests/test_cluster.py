@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -52,12 +54,17 @@ def dask(*words, cwd, env=(), cores=None):
             process.kill()
 
 
+@contextmanager
+def own_scheduler(far):
+    with dask("scheduler", "--port=0", "--scheduler-file=at.json", cwd=far) as process:
+        wait_for(lambda: (far / "at.json").exists() and (far / "at.json").read_text().strip())
+        yield process, json.loads((far / "at.json").read_text())["address"]
+
+
 @pytest.fixture(scope="module")
 def scheduler(tmp_path_factory):
-    far = tmp_path_factory.mktemp("far")
-    with dask("scheduler", "--port=0", "--scheduler-file=at.json", cwd=far):
-        wait_for(lambda: (far / "at.json").exists() and (far / "at.json").read_text().strip())
-        yield json.loads((far / "at.json").read_text())["address"], far
+    with own_scheduler(far := tmp_path_factory.mktemp("far")) as (_, address):
+        yield address, far
 
 
 @pytest.fixture
@@ -198,15 +205,42 @@ def test_nothing_outlives_a_killed_command(cluster, tmp_path, monkeypatch, local
     assert all(each.poll() is None for each in cluster.workers)
 
 
+def test_a_cell_has_the_commands_variables_and_not_a_nannys(cluster, monkeypatch):
+    monkeypatch.setenv("ONLY", "exact")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    flag = cluster("a", a={"env": {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "3"}})
+    monkeypatch.setenv("MKL_NUM_THREADS", "2")
+    assert main([*SOLVE, flag]) == 0
+    (row,) = Run.load(Path("out")).measurements.values()
+    seen = row.outcomes[0].details["environment"]
+    assert "OMP_NUM_THREADS" not in seen
+    assert (seen["MKL_NUM_THREADS"], seen["CUDA_VISIBLE_DEVICES"]) == ("2", "3")
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+def test_a_scheduler_that_dies_or_hangs_is_one_message(tmp_path, monkeypatch, capfd, how):
+    monkeypatch.setattr("odearena.cluster.roster._ANSWER_S", 1)
+    monkeypatch.setattr("odearena.cluster.connect._CONNECT_S", 2)
+    with own_scheduler(tmp_path) as (process, address):
+        monkeypatch.setattr("odearena.cli.crews.tell", lambda _: process.send_signal(how))
+        words = ["run", "pendulum", "-b", "scipy-fd", f"--out={tmp_path / 'out'}"]
+        assert main([*words, "--scheduler", address]) == 1
+    (said,) = capfd.readouterr().err.splitlines()
+    assert re.search("the scheduler has gone|has not answered for 1 s", said)
+
+
 def test_a_cluster_without_workers_is_waited_for_and_then_an_error(cluster, capsys):
     assert main([*SOLVE, cluster(), "--wait=0.5"]) == 1
     assert "is without a worker; start one, or raise --wait" in capsys.readouterr().err
 
 
-def test_a_closed_port_is_bad_input(cluster, capsys, monkeypatch):
+@pytest.mark.parametrize("is_open", [False, True], ids=["closed", "silent"])
+def test_a_port_without_a_scheduler_is_bad_input(cluster, capsys, monkeypatch, is_open):
     monkeypatch.setattr("odearena.cluster.connect._CONNECT_S", 1)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
+        if is_open:
+            unused.listen()
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         assert main([*SOLVE, "--scheduler", address]) == 2
     assert f"--scheduler {address}: cannot be reached" in capsys.readouterr().err

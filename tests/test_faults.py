@@ -72,7 +72,7 @@ def test_a_flood_leaves_a_small_log_with_its_start_and_its_end(run):
 
 def test_a_wrong_answer_has_no_rank_and_no_place_among_the_benchmarks(run):
     folder, result = run
-    lines = [line.split() for line in result.stdout.splitlines() if " inaccurate " in line]
+    lines = [line.split() for line in result.stdout.splitlines() if "  inaccurate " in line]
     assert {line[0] for line in lines} == {"wrong-gradient", "wrong-loss"}
     for entry in json.loads((folder / "out" / "benchmark.json").read_text())["benchmarks"]:
         assert entry["group"].endswith("(inaccurate)") == (entry["extra_info"]["status"] != "ok")

@@ -1,13 +1,21 @@
 """Runs and studies that are killed, changed or short of disk, and then go on."""
 
+import errno
 import json
+import os
+import pickle
+import pty
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from support import (
@@ -28,6 +36,7 @@ from odearena.results.journal import Journal
 from odearena.results.opening import load_whole
 from odearena.results.store import Run
 from odearena.results.study import Study
+from odearena.workers.warm import Limits, Warm
 
 TIMED = "_s$|rounds|spread|memory|alone|load"
 SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--device", "cpu"]
@@ -119,7 +128,9 @@ def test_a_damaged_row_is_measured_again_and_repeats_are_added(home):
     assert resume(*SOLVE) == 0
     assert resume(*SOLVE, "--repeats=2") == 0
     assert load_whole(home / "out").table()["processes"].tolist() == [2]
-    assert resume(*SOLVE) == 2  # which would have to drop a process
+    assert resume(*SOLVE, "--repeats=2", "--tol=1e-6,1e-8") == 0
+    assert resume(*SOLVE, "--tol=1e-6") == 2  # which would have to drop a process
+    assert len(load_whole(home / "out").table()) == 2
 
 
 def test_a_run_of_the_first_release_is_kept_aside(home):
@@ -221,8 +232,6 @@ def test_a_killed_study_goes_on_to_the_same_tables(home, capsys):
 
 
 def test_a_journal_keeps_numbers_exactly(tmp_path):
-    import numpy as np
-
     values = np.array([[np.nan, -np.inf], [0.1 + 0.2, 5e-324]])
     journal = Journal(tmp_path / "j", resume=False)
     journal.add("a", {"status": "ok", "values": values})
@@ -262,9 +271,62 @@ def test_in_a_study_too_a_fault_costs_only_its_own_rows(home, monkeypatch):
     }
     assert set(fits.size()) == {4}
     reasons = fits["reason"].agg(" ".join)
-    assert "not tried" in reasons["hangs"]
+    assert "stopped after 1.5 s" in reasons["hangs"]
     assert "signal 11" in reasons["segfaults"]
     assert "memory budget of 0.5 GB" in reasons["hoards"]
     assert (home / "out" / "logs" / "floods.log").stat().st_size < 300_000
     assert len(list(home.glob("pid-*"))) == 1  # all its tasks were done by one warm process
     assert json.loads((home / "out" / "study.json").read_text())["hosts"]
+
+
+EDITS_ITSELF = """
+def edit(loss, gradient):
+    if not Path("edited").exists():
+        Path("edited").touch()
+        Path(__file__).write_text(Path(__file__).read_text() + "# edited")
+    return loss, gradient
+
+BACKENDS = [faulty("edited", gradient=edit)]
+"""
+
+
+@pytest.mark.parametrize(
+    "words", ["run decay.toml --measure=gradient", "study ensemble decay.toml --members=2"]
+)
+def test_nothing_is_stored_for_a_backend_that_was_edited_meanwhile(home, capsys, words):
+    Path("mine.py").write_text(FAULTY.read_text() + EDITS_ITSELF)
+    assert resume(*words.split(), "-b", "mine.py") == 1
+    assert "mine.py: was changed while it was being measured" in capsys.readouterr().err
+    assert not tasks_done("out")
+    assert not list(home.glob("out/measurements/*"))
+    assert resume(*words.split(), "-b", "mine.py") == 0
+
+
+def test_a_study_that_cannot_store_its_first_result_leaves_the_folder_free(home, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("odearena.results.journal.memoryview", full, raising=False)
+        assert resume(*CALIBRATE, "--datasets=2") == 1
+    assert resume(*CALIBRATE, "--datasets=2") == 0
+
+
+def test_a_terminal_that_closes_still_leaves_the_tables(home):
+    ours, theirs = pty.openpty()
+    words = [sys.executable, "-m", "odearena", *CALIBRATE, "--datasets=5000", "--out=out"]
+    with subprocess.Popen(words, stdout=theirs, stderr=theirs) as runner:
+        os.close(theirs)
+        wait_for(lambda: os.read(ours, 1 << 16) and tasks_done("out") > 2)
+        os.close(ours)
+        runner.send_signal(signal.SIGHUP)
+    assert runner.returncode == 130
+    assert "The study was interrupted" in Path("out", "report.md").read_text()
+
+
+def test_memory_is_watched_while_answers_come_quickly(tmp_path):
+    # Each request grows one array to its number of bytes, and is answered with None.
+    servant = pickle.dumps(partial(np.ndarray.resize, np.ones(1, "u1"), refcheck=False))
+    with closing(Warm(servant, {}, Limits(memory=3e8), tmp_path / "log")) as process:
+        answers = (process.ask(size) for size in range(10**6, 10**9, 10**6))
+        assert "memory budget of 0.3 GB" in next(filter(None, answers)).reason

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from odearena.catalog import BackendRef
 from odearena.cli.output import tell
-from odearena.errors import ClusterError, InputError, WriteError
+from odearena.errors import InputError, StoppedError, WriteError
 from odearena.results.folder import locked, new_folder
 from odearena.workers.crew import Crew, ThisMachine
 
@@ -52,7 +52,7 @@ def own_folder(args: argparse.Namespace) -> Iterator[Path]:
     with locked(folder):
         try:
             yield folder
-        except (KeyboardInterrupt, ClusterError, WriteError) as error:
+        except (KeyboardInterrupt, StoppedError, WriteError) as error:
             if (folder / f"{args.command}.json").exists():
                 flags = "--resume" + f" --out {folder}" * (not args.out)
                 instead = " in place of --overwrite" * args.overwrite

@@ -8,7 +8,7 @@ from odearena.compare.history_figures import draw_history
 from odearena.compare.history_report import report_history
 from odearena.report.formats.terminal import printable
 from odearena.results.folder import claim, locked, new_folder
-from odearena.results.provenance import versions
+from odearena.results.installation import versions
 
 _CONTENTS = ("history.csv", "history.md", "figures")
 

@@ -9,7 +9,7 @@ from odearena.frameworks import runtime
 from odearena.hardware import cpu_name, usable_cores
 from odearena.report.formats.terminal import console, print_table
 from odearena.report.tables.table import Table
-from odearena.results.provenance import versions
+from odearena.results.installation import versions
 from odearena.workers.probe import find_gpu
 
 

@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import signal
+import stat
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except NoReferenceError as error:
         return _complain(f"{args.problem}: the reference cannot be solved: {error}", 1)
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _silence(sys.stdout.fileno())
         return 1
     except OSError as error:
         return _complain("; ".join([str(error), *getattr(error, "__notes__", ())]), 1)
@@ -50,9 +51,21 @@ def _ending_in_good_order() -> Iterator[None]:
     with ExitStack() as stack:
         for number in numbers * (threading.current_thread() is threading.main_thread()):
             if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, signal.default_int_handler)
+                signal.signal(number, _interrupt)
                 stack.callback(signal.signal, number, signal.SIG_DFL)
         yield
+
+
+def _interrupt(number: int, _: object) -> None:
+    if number != signal.SIGTERM:  # printing to a terminal that has gone would stop the report
+        for descriptor in (1, 2):
+            if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+                _silence(descriptor)
+    raise KeyboardInterrupt
+
+
+def _silence(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _complain(message: str, status: int) -> int:

@@ -23,7 +23,7 @@ from odearena.regress.origins import imported_lines, sameness_warnings
 from odearena.regress.rounds import Rounds
 from odearena.regress.version import Version, with_place
 from odearena.results.folder import claim, locked
-from odearena.results.provenance import versions
+from odearena.results.installation import versions
 
 _CONTENTS = ("base", "head", "logs", "summary.md")
 

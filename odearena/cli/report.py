@@ -10,8 +10,8 @@ from odearena.report.document import Document
 from odearena.report.formats.exports import FORMATS
 from odearena.report.formats.terminal import print_document, printable
 from odearena.results.folder import claim, locked, new_folder, remove, safe_name
+from odearena.results.installation import versions
 from odearena.results.opening import stored_under
-from odearena.results.provenance import versions
 from odearena.results.store import Run, write_rows
 from odearena.results.study import Study
 

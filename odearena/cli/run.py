@@ -9,12 +9,12 @@ from odearena.cli.crews import check_resuming, chosen_crew, own_folder
 from odearena.cli.output import show_saved, tell, tell_notes
 from odearena.cli.planning import chosen_plan
 from odearena.cli.progress import watch
-from odearena.errors import ClusterError
+from odearena.errors import StoppedError
 from odearena.measure.work import libraries
 from odearena.report.compose import write_report
 from odearena.report.document import Document
+from odearena.results.installation import as_installed
 from odearena.results.measurement import MEASURED
-from odearena.results.provenance import as_installed
 from odearena.results.resume import resumed
 from odearena.results.store import Run
 from odearena.runner.execute import Execution
@@ -48,7 +48,7 @@ def measured(
         try:
             with watch(execution.missing) as watcher:
                 execution.carry_out(crew, watcher)
-        except (KeyboardInterrupt, ClusterError):
+        except (KeyboardInterrupt, StoppedError):
             _reported(folder, show)
             raise
         run = _reported(folder, show)

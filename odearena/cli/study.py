@@ -10,15 +10,16 @@ from odearena.cli.crews import check_resuming, chosen_crew, own_folder
 from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
 from odearena.cli.output import show_saved, tell, tell_notes
 from odearena.cli.progress import counting
-from odearena.errors import ClusterError, InputError
+from odearena.errors import InputError, StoppedError
 from odearena.measure.work import libraries
 from odearena.model.problem import Problem
 from odearena.readers.expression import ExpressionError
 from odearena.readers.simulate_section import constant, grid_complaint
 from odearena.reference.simulate import require_truth
 from odearena.report.compose import write_report
+from odearena.results.installation import as_installed
 from odearena.results.measurement import MEASURED
-from odearena.results.provenance import as_installed, provenance
+from odearena.results.provenance import provenance
 from odearena.results.study import OpenStudy, Study
 from odearena.study.calibration import Calibration
 from odearena.study.conduct import Conduct
@@ -44,7 +45,7 @@ def command(args: argparse.Namespace) -> int:
                 with counting() as count:
                     limits = Limits(args.timeout, args.memory)
                     conduct.carry_out(crew, limits, count.fits, count.epochs)
-            except (KeyboardInterrupt, ClusterError):
+            except (KeyboardInterrupt, StoppedError):
                 if conduct.done:
                     _concluded(plan, conduct, study)
                 raise

@@ -6,15 +6,16 @@ import logging
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import dask
-from distributed import Client, LocalCluster, Worker
+from distributed import Client, LocalCluster, Worker, rpc
 
 from odearena.cluster.dispatch import Cluster
 from odearena.cluster.roster import Roster
-from odearena.errors import ClusterError, InputError, one_line
+from odearena.errors import InputError, StoppedError
 from odearena.workers.child import START_UP_S, Child, Parent
 from odearena.workers.log import last_line
 
@@ -38,12 +39,24 @@ def existing(
 ) -> Iterator[Cluster]:
     with _without_dasks_log():
         try:
+            with ThreadPoolExecutor() as thread:  # a notebook's own has an event loop already
+                thread.submit(asyncio.run, asyncio.wait_for(_greet(address), _CONNECT_S)).result()
             client = Client(address, timeout=_CONNECT_S, set_as_default=False)
         except Exception as error:  # a bad address, a closed port, or a server that is not Dask
-            cause = str(error.__cause__ or error).rpartition(": ")[2] or one_line(error)
+            cause = str(error.__cause__ or error).rpartition(": ")[2] or "no scheduler answers"
             raise InputError(f"--scheduler {address}: cannot be reached ({cause})") from None
-        with client:
+        try:
             yield Cluster(client, Roster(client, patience, tell), share_hosts=share_hosts)
+        finally:
+            with suppress(OSError):  # a scheduler that hangs takes no leave
+                client.close(timeout=_CONNECT_S)
+
+
+async def _greet(address: str) -> None:
+    """A Client would wait for ever on a port that is open and is no scheduler's."""
+    async with rpc(address, timeout=_CONNECT_S - 0.5) as server:
+        if (kind := (await server.identity())["type"]) != "Scheduler":
+            raise OSError(f"it is a {kind}, not a scheduler")
 
 
 @contextmanager
@@ -71,7 +84,7 @@ def local(
             workers.append(stack.enter_context(Child(__name__, order, {}, log, scratch=scratch)))
         for worker in workers:
             if not worker.next_event(START_UP_S):
-                raise ClusterError(f"a local worker {worker.ending()}: {last_line(log)}")
+                raise StoppedError(f"a local worker {worker.ending()}: {last_line(log)}")
         client = stack.enter_context(Client(scheduler, set_as_default=False))
         yield Cluster(client, Roster(client, 0, tell), share_hosts=share_hosts)
 
@@ -79,7 +92,8 @@ def local(
 @contextmanager
 def _without_dasks_log() -> Iterator[None]:
     """It would print tracebacks for what we report in one line."""
-    loggers = [logging.getLogger(name) for name in ("distributed", "tornado")]
+    names = ("distributed", "distributed.client", "tornado", "tornado.application", "asyncio")
+    loggers = list(map(logging.getLogger, names))
     levels = [each.level for each in loggers]
     for each in loggers:
         each.setLevel(logging.CRITICAL)

@@ -17,8 +17,9 @@ from distributed import Client, Future, KilledWorker
 from odearena.cluster.luggage import packed
 from odearena.cluster.relay import Briefing, SeatLostError, relay
 from odearena.cluster.roster import Roster, Worker
-from odearena.errors import ClusterError, InputError, NoReferenceError, WriteError, one_line
+from odearena.errors import InputError, NoReferenceError, StoppedError, WriteError, one_line
 from odearena.model.codegen import Framework
+from odearena.results.variables import portable_variables
 from odearena.workers.crew import Errand, Reply
 from odearena.workers.log import add_to_log
 from odearena.workers.warm import Loss
@@ -133,7 +134,7 @@ class Cluster:
     def _send(self, hand: _Hand, errand: Errand) -> None:
         briefing = None
         if errand is not hand.errand:
-            facts = (errand.variables, errand.limits, errand.log.name)
+            facts = ({**portable_variables(), **errand.variables}, errand.limits, errand.log.name)
             briefing = pickle.dumps(Briefing(packed(errand.servant), *facts))
             hand.errand, hand.batch = errand, 1
         count = min(hand.batch, math.ceil(len(errand.numbers) / len(self._hands)))
@@ -164,12 +165,12 @@ class Cluster:
         except (InputError, NoReferenceError):
             raise
         except WriteError as error:
-            raise ClusterError(f"on {hand.worker.place.host}, {error}") from None
+            raise StoppedError(f"on {hand.worker.place.host}, {error}") from None
         except (CancelledError, KilledWorker, SeatLostError, OSError):
             yield from self._lose(hand)
             return
         except Exception as error:  # as when the scheduler cannot import odearena
-            raise ClusterError(f"the cluster cannot run our task: {one_line(error)}") from None
+            raise StoppedError(f"the cluster cannot run our task: {one_line(error)}") from None
         errand, numbers, hand.future = hand.errand, hand.numbers, None
         assert errand is not None
         errand.numbers.extendleft(reversed(numbers[len(answers) :]))

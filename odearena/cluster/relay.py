@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from distributed import get_worker
 
 from odearena.hardware import Place, here
-from odearena.results.provenance import installation
+from odearena.results.installation import installation
+from odearena.results.variables import portable_variables
 from odearena.workers.log import LOGS_VARIABLE
 from odearena.workers.warm import Limits, Warm
 
@@ -42,7 +43,7 @@ class _Seat:
 
     def __init__(self, ticket: str) -> None:
         self._ticket, self._held = ticket, get_worker().data
-        self._logs = tempfile.TemporaryDirectory(prefix="odearena-")
+        self._logs = tempfile.TemporaryDirectory(dir=get_worker().local_directory)
         self._process: Warm | None = None
         self._log = Path(self._logs.name, "log")
         self._busy, self._over = threading.Lock(), False
@@ -53,7 +54,9 @@ class _Seat:
             if briefing and not self._over:
                 self._close_process()
                 self._log = Path(self._logs.name, briefing.log)
-                variables = {**briefing.variables, LOGS_VARIABLE: self._logs.name}
+                # A Dask nanny sets its own, which would hold every library to one thread.
+                variables: dict[str, str | None] = dict.fromkeys(portable_variables())
+                variables |= {**briefing.variables, LOGS_VARIABLE: self._logs.name}
                 self._process = Warm(briefing.servant, variables, briefing.limits, self._log)
             if self._process is None:
                 raise SeatLostError

@@ -3,14 +3,17 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 from distributed import Client
 
 from odearena.cluster.relay import introduce
-from odearena.errors import ClusterError, InputError, one_line
+from odearena.errors import InputError, StoppedError, one_line
 from odearena.hardware import Place
-from odearena.results.provenance import HARNESS, installation
+from odearena.results.installation import HARNESS, installation
+
+_ANSWER_S = 120  # a new worker first imports odearena, maybe from a slow shared disk
 
 
 class Worker(NamedTuple):
@@ -71,7 +74,7 @@ class Roster:
                 self._tell(f"waiting up to {self._patience:g} s for {wanted}")
         if time.monotonic() - self._stalled_at >= self._patience:
             advice = "; start one, or raise --wait" * bool(self._patience)
-            raise ClusterError(f"the cluster is without {wanted}{advice}")
+            raise StoppedError(f"the cluster is without {wanted}{advice}")
 
     def move_on(self) -> None:
         self._stalled_at = None
@@ -81,16 +84,26 @@ class Roster:
         self._tell(f"note: the worker at {address} is left out: it {cause}")
 
     def _look(self) -> bool:
-        if self._client.status != "running":
-            raise ClusterError("the scheduler has gone")
-        present = self._client.scheduler_info(n_workers=-1).get("workers", {})
+        if self._client.status != "running" or (scheduler := self._client.scheduler) is None:
+            raise StoppedError("the scheduler has gone")
+        present = _asked(self._client.sync, scheduler.identity, n_workers=-1)["workers"]
         self._met = {address: each for address, each in self._met.items() if address in present}
         if new := sorted(present.keys() - self._met.keys()):
-            answers = self._client.run(introduce, self._libraries, workers=new, on_error="return")
+            whom = {"workers": new, "on_error": "return"}
+            answers = _asked(self._client.run, introduce, self._libraries, **whom)
             for address in filter(answers.__contains__, new):
                 if not isinstance(answer := answers[address], OSError):  # or it has just gone
                     self._met[address] = _worker(address, present[address], answer)
         return bool(self._met)
+
+
+def _asked(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    try:
+        return call(*args, **options, callback_timeout=_ANSWER_S)
+    except TimeoutError:
+        raise StoppedError(f"the cluster has not answered for {_ANSWER_S} s") from None
+    except (OSError, RuntimeError, CancelledError):  # the last two from a client that is closing
+        raise StoppedError("the scheduler has gone") from None
 
 
 def _worker(

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from odearena.results.measurement import Measurement
-from odearena.results.provenance import changing_speed
 from odearena.results.store import Run
+from odearena.results.variables import changing_speed
 
 _HARDWARE = {
     "cpu_name": "processor",

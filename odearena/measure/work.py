@@ -10,7 +10,7 @@ import numpy as np
 
 from odearena.catalog import BackendRef
 from odearena.frameworks import runtime
-from odearena.results.provenance import part_of
+from odearena.results.installation import part_of
 
 
 def libraries(backends: Iterable[BackendRef]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from odearena.errors import InputError, suggest
+from odearena.errors import InputError, nearest, suggest
 from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import generate
 from odearena.model.graph import Graph
@@ -138,10 +138,8 @@ def _source(keys: Section) -> Source:
         nearby = [each.name for each in file.parent.iterdir()]
     except (OSError, ValueError):
         nearby = []
-    advice = suggest(file.name, nearby)
-    raise keys.error(
-        "file", f"there is no file {str(file)!r}" + f"; {advice}" * advice.startswith("did")
-    )
+    advice = f"; {suggest(file.name, nearby)}" if nearest(file.name, nearby) else ""
+    raise keys.error("file", f"there is no file {str(file)!r}{advice}")
 
 
 def _groups(table: Table, column: str) -> dict[str, Indices]:

@@ -29,6 +29,7 @@ def resumed(
     earlier = read_marker(folder, "run", FORMAT)
     if "regress" in earlier:
         raise InputError(f"{folder}: is one side of a regress, which cannot be resumed")
+    _require_room(folder, works, repeats)
     remove_drafts(folder)
     run, set_aside = Run(folder, earlier), 0
     for path in sorted(folder.glob("measurements/*.json")):
@@ -41,7 +42,7 @@ def resumed(
         if spare.exists() and not path.exists():
             _move(spare, path)
         if stored := _readable(path):
-            _keep(run, stored, order, repeats, retry=retry)
+            _keep(run, stored, order, retry=retry)
     dates = {"started": earlier.get("started", about["started"]), "resumed": about["started"]}
     run.note(**about | dates)
     if set_aside:  # what was drawn from them is made again at the end
@@ -50,13 +51,18 @@ def resumed(
     return Resumed(run, set_aside)
 
 
-def _keep(run: Run, stored: Measurement, order: int, repeats: int, *, retry: bool) -> None:
+def _require_room(folder: Path, works: Mapping[str, str], repeats: int) -> None:
+    """Before anything is moved, so that a refusal leaves the run as it was."""
+    files = [folder / "measurements" / f"{key}.json" for key in works]
+    files += [_stale_file(folder, key, work) for key, work in works.items()]
+    stored = filter(None, map(_readable, filter(Path.exists, files)))
+    counts = [len(each.outcomes) for each in stored if each.work == works.get(each.identity["key"])]
+    if (most := max(counts, default=0)) > repeats:
+        raise InputError(f"{folder}: has {most} processes in a row; give --repeats {most} or more")
+
+
+def _keep(run: Run, stored: Measurement, order: int, *, retry: bool) -> None:
     key = stored.identity["key"]
-    if len(stored.outcomes) > repeats:
-        raise InputError(
-            f"{run.folder}: has {len(stored.outcomes)} processes in a row; "
-            f"give --repeats {len(stored.outcomes)} or more"
-        )
     outcomes = [each for each in stored.outcomes if not (retry and each.may_go_better)]
     if not outcomes:
         remove(run.folder / "measurements" / f"{key}.json")

@@ -61,7 +61,7 @@ class OpenStudy:
                 yield study
         finally:
             if not earlier and not study._has_results:
-                remove(folder / "study.json")
+                remove(folder / _JOURNAL, folder / "study.json")
 
     def add(self, key: str, result: Result) -> None:
         if self._must_clear:

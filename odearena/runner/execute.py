@@ -73,7 +73,7 @@ class Execution:
             errands = (e for each in problems for e in self._errands(by_problem[each], watcher))
             with closing(crew.carry_out(self._possible(errands, crew, watcher))) as replies:
                 for reply in replies:
-                    self._take(reply, watcher)
+                    self._take(reply, crew, watcher)
             for name in problems:
                 self._draw(by_problem[name][0].cell.problem)
 
@@ -121,8 +121,10 @@ class Execution:
             for task in cast("_Sitting", errand.servant).tasks:
                 self._store(task, Outcome("unavailable", NO_GPU_WORKER), here(), watcher)
 
-    def _take(self, reply: Reply, watcher: Watcher) -> None:
+    def _take(self, reply: Reply, crew: Crew, watcher: Watcher) -> None:
         task, answer = cast("_Sitting", reply.errand.servant).tasks[reply.number], reply.answer
+        if crew.is_here:  # a cluster is sent the files as they were
+            task.cell.backend.require_unchanged()
         outcome: Outcome = Outcome.lost(*answer) if isinstance(answer, Loss) else answer
         if reply.shared and "alone" in outcome.values:
             outcome.values["alone"] = False

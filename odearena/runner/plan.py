@@ -16,7 +16,8 @@ from odearena.measure.work import backend_digest, digest
 from odearena.model.problem import Problem
 from odearena.network.recipe import Recipe
 from odearena.results.measurement import MEASURES
-from odearena.results.provenance import provenance, speed_variables
+from odearena.results.provenance import provenance
+from odearena.results.variables import speed_variables
 from odearena.runner.profiles import FINEST_FLOAT32, SWEEP, Part
 from odearena.workers.crew import Crew
 

@@ -20,7 +20,8 @@ from odearena.catalog import builtin_folder
 from odearena.hardware import handing_over
 from odearena.measure.plugin import JOB, TRIAL, Job, task_of
 from odearena.measure.trial import outcome_after
-from odearena.results.provenance import imported, speed_variables
+from odearena.results.provenance import imported
+from odearena.results.variables import speed_variables
 from odearena.workers.child import Parent
 
 

@@ -18,7 +18,6 @@ from odearena.workers.crew import NO_GPU_WORKER, Crew, Errand
 from odearena.workers.log import where
 from odearena.workers.warm import Limits, Loss
 
-_MOST_TIMEOUTS = 3  # of a backend that has finished nothing, before its other tasks are given up
 # A solver's small matrices gain nothing from threads, and workers would fight over the cores.
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -29,8 +28,7 @@ class _Share:
 
     cell: Cell
     work: str
-    timeouts: int = 0
-    has_finished_any: bool = False
+    is_warm: bool = False  # its process has the backend's code already
 
 
 class Conduct:
@@ -61,18 +59,17 @@ class Conduct:
             servant = partial(_perform, self._plan, cell)
             errand = Errand(servant, self._missing(share), log, device, False, limits, variables)
             errand.on_progress, errands[errand] = on_epochs, share
-            if device == "gpu" and not crew.takes_gpu_errands():
-                self._give_up(errand, share, {"status": "unavailable", "reason": NO_GPU_WORKER})
+            while errand.numbers and device == "gpu" and not crew.takes_gpu_errands():
+                unavailable = {"status": "unavailable", "reason": NO_GPU_WORKER}
+                self._store(share, errand.numbers.popleft(), unavailable)
         with closing(crew.carry_out(errands)) as replies:
             for errand, number, answer, place, _ in replies:
                 share = errands[errand]
+                if crew.is_here and not share.is_warm:
+                    share.cell.backend.require_unchanged()
+                share.is_warm = not isinstance(answer, Loss)
                 result = _of_loss(answer, errand) if isinstance(answer, Loss) else answer
                 self._store(share, number, result | place._asdict())
-                share.timeouts += result["status"] == "timeout"
-                share.has_finished_any |= result["status"] != "timeout"
-                if share.timeouts >= _MOST_TIMEOUTS and not share.has_finished_any:
-                    untried = f"not tried, since its first {_MOST_TIMEOUTS} ran past --timeout"
-                    self._give_up(errand, share, {"status": "timeout", "reason": untried})
                 on_task(self.done, self.total, f"{share.cell.backend.name}: {self._plan.unit}")
 
     def results(self, cell: Cell) -> Iterator[tuple[int, Result]]:
@@ -101,10 +98,6 @@ class Conduct:
     def _store(self, share: _Share, number: int, result: Result) -> None:
         self._study.add(self._key(share, number), result)
         self.done += 1
-
-    def _give_up(self, errand: Errand, share: _Share, result: Result) -> None:
-        while errand.numbers:
-            self._store(share, errand.numbers.popleft(), result)
 
 
 def _perform(plan: Plan, cell: Cell, number: int) -> Result:

@@ -42,7 +42,7 @@ class Child:
         self,
         module: str,
         argument: str,
-        variables: Mapping[str, str],
+        variables: Mapping[str, str | None],  # None takes one away
         log: Path | None,
         *,
         python: Path | None = None,
@@ -50,19 +50,20 @@ class Child:
         scratch: str = "",
     ) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_WITHHELD)}
+        wanted = {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables}
         # -P keeps the user's files from hiding a library, unless odearena itself came from there.
         safe_path = [] if Path(__file__).parents[2] == Path.cwd() and not python else ["-P"]
         self._process = subprocess.Popen(
             [python or sys.executable, *safe_path, "-u", "-m", module, argument],
             cwd=folder,
-            env={**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables},
+            env={name: value for name, value in wanted.items() if value is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE if log else subprocess.DEVNULL,
             start_new_session=True,
         )
         self._guard = _guard(self._process.pid, scratch)
-        self.usage = Usage(self._process.pid)
+        self.usage, self._weighed_at = Usage(self._process.pid), 0.0
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
         self._logger = threading.Thread(
@@ -90,6 +91,7 @@ class Child:
         """None once the process has ended. Raises TimeoutError if it stays silent."""
         deadline, ended_at = time.monotonic() + timeout, None
         while (remaining := deadline - time.monotonic()) > 0:
+            self._hold_to(memory)
             try:
                 line = self._lines.get(timeout=min(remaining, _LOOK_EVERY_S if memory else 0.5))
             except queue.Empty:
@@ -97,9 +99,6 @@ class Child:
                     ended_at = ended_at or time.monotonic()
                     if time.monotonic() > ended_at + 1:  # what it forked keeps the pipe open
                         return None
-                if memory and self.usage.memory() > memory:
-                    self.kill()
-                    raise OverMemoryError(memory) from None
                 continue
             if not line:
                 return None
@@ -107,6 +106,14 @@ class Child:
                 if isinstance(event := json.loads(line), dict):
                     return event
         raise TimeoutError
+
+    def _hold_to(self, memory: float | None) -> None:
+        """By the clock, since a process that answers quickly can grow too."""
+        if memory and time.monotonic() >= self._weighed_at + _LOOK_EVERY_S:
+            self._weighed_at = time.monotonic()
+            if self.usage.memory() > memory:
+                self.kill()
+                raise OverMemoryError(memory)
 
     def tell(self, line: str) -> None:
         assert self._process.stdin is not None

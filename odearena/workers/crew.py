@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from odearena.hardware import Place, here
 from odearena.model.codegen import Framework
-from odearena.results.provenance import installation
+from odearena.results.installation import installation
 from odearena.workers.probe import find_gpu
 from odearena.workers.warm import Limits, Servant, Warm
 

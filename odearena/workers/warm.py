@@ -40,7 +40,7 @@ class Warm:
     def __init__(
         self,
         servant: bytes,
-        variables: Mapping[str, str],
+        variables: Mapping[str, str | None],
         limits: Limits,
         log: Path,
         on_progress: Callable[..., None] | None = None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from odearena.errors import InputError, suggest
+from odearena.errors import InputError, nearest, suggest
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
@@ -73,12 +73,11 @@ def _located(file: Path, text: str, cause: str) -> str:
     name, words = unknown[2], set(re.findall(r"[A-Za-z_]\w*", text))
     found = re.search(rf"(?<![\w.]){re.escape(name)}\b", text)
     line = f", line {text.count(chr(10), 0, found.start()) + 1}" if found else ""
-    advice = suggest(name, sorted(words - {name}))
+    others = sorted(words - {name})
+    advice = f"; {suggest(name, others)}" if nearest(name, others) else ""
     if name.startswith("Modelica."):
-        advice = "name the standard library's folder in [model] libraries, or in MODELICAPATH"
-    return f"{file}{line}: unknown name {name!r}" + f"; {advice}" * (
-        not advice.startswith("choose")
-    )
+        advice = "; name the standard library's folder in [model] libraries, or in MODELICAPATH"
+    return f"{file}{line}: unknown name {name!r}{advice}"
 
 
 def _span(part: Any) -> Tree | None:

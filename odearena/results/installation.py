@@ -1,0 +1,82 @@
+"""The versions with which work is done. Stored work counts again only under the same ones."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import platform
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+OURS = ("odearena", "numpy", "scipy")
+ALWAYS = (*OURS, "pytest", "pytest-benchmark")
+_COMPANIONS = {"jax": ("jaxlib",), "diffrax": ("equinox",), "numba": ("llvmlite",)}
+# Those of odearena that only read what was measured.
+_NOT_MEASURING = {"cli", "compare", "regress", "report", "scaffold", "backends", "problems"}
+HARNESS = "odearena's code"
+
+
+def versions(modules: Iterable[str]) -> dict[str, str]:
+    """Of those that are installed, found without importing them."""
+    found = {}
+    for top in dict.fromkeys(module.partition(".")[0] for module in modules):
+        for name in (top, *_COMPANIONS.get(top, ())):
+            with suppress(importlib.metadata.PackageNotFoundError):
+                found[name] = importlib.metadata.version(name)
+    return found
+
+
+def installation(libraries: Iterable[str]) -> dict[str, str]:
+    """All that stored work must have been done with to count. An absent library has no entry."""
+    found = {"Python": platform.python_version(), HARNESS: _harness_digest()}
+    found |= versions([*ALWAYS, *libraries])
+    for top in {name.partition(".")[0] for name in libraries} - found.keys():
+        with suppress(ImportError, ValueError, OSError):
+            if (spec := importlib.util.find_spec(top)) and top not in sys.stdlib_module_names:
+                found[top] = _version_by_another_name(top) or _source_digest(spec)
+    return dict(sorted(found.items()))
+
+
+def part_of(installed: dict[str, str], libraries: Iterable[str]) -> dict[str, str]:
+    """Without what only other backends use."""
+    tops = {name.partition(".")[0] for name in libraries}
+    names = {"Python", HARNESS, *ALWAYS, *tops, *(c for t in tops for c in _COMPANIONS.get(t, ()))}
+    return {name: version for name, version in installed.items() if name in names}
+
+
+def _version_by_another_name(top: str) -> str:
+    packages = importlib.metadata.packages_distributions().get(top, [])
+    return ", ".join(map(importlib.metadata.version, sorted(set(packages))))
+
+
+def _source_digest(spec: Any) -> str:
+    """For a library that is on the path without being installed."""
+    folders = map(Path, spec.submodule_search_locations or ())
+    return _digest([f for each in folders for f in each.rglob("*.py")] or [Path(spec.origin or "")])
+
+
+@cache
+def _harness_digest() -> str:
+    """Between releases, the version does not change with the code."""
+    root = Path(__file__).parents[1]
+    parts = {file: file.relative_to(root).parts[0] for file in root.rglob("*.py")}
+    # A checkout has the benches beside the package, and a wheel inside it.
+    benches = [*root.glob("benches/*.py")] or [*root.parent.glob("benches/*.py")]
+    ours = [file for file, part in parts.items() if part not in {*_NOT_MEASURING, "benches"}]
+    return _digest([*ours, *benches])
+
+
+def _digest(files: Iterable[Path]) -> str:
+    each = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files)
+    return hashlib.sha256(b"".join(each)).hexdigest()[:12]
+
+
+def as_installed(
+    about: dict[str, Any], installed: dict[str, str], *, cluster: bool
+) -> dict[str, Any]:
+    """With the versions of the machines that do the work, which on a cluster are not ours."""
+    libraries = {name: each for name, each in installed.items() if name not in ("Python", HARNESS)}
+    return about | {"versions": libraries, "cluster": cluster}
