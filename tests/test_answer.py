@@ -89,7 +89,7 @@ def test_measured_fits_decide_and_a_wrong_gradient_bars_one(answer):
 
 def test_beside_the_floor_stands_the_best_library(answer):
     found = answer(row("floor", warm=1e-5), row("j", warm=1e-3), row("t", warm=1.0))
-    assert "floor); of the libraries, j (" in found["Fastest gradient"].text
+    assert "no library); of the libraries, j (" in found["Fastest gradient"].text
 
 
 def test_hardware_and_changed_problems_are_never_ranked_together(tmp_path):
