@@ -29,7 +29,7 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def results(session: nox.Session) -> None:
-    """Make results/ again, and the manual's excerpts from it. It takes an hour."""
+    """Make results/ again, and the manual's excerpts from it. It takes over an hour."""
     install(session, ".[all]")
     session.run("python", "scripts/publish.py", *session.posargs)
     session.run("python", "scripts/excerpts.py")

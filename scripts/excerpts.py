@@ -92,7 +92,7 @@ def excerpts() -> dict[str, Table]:
                 {"problem": answer.title, "when compiling pays": verdict.text}
                 for answer in found
                 for verdict in answer.verdicts
-                if verdict.label == "Compiling pays" and "overtakes" in verdict.text
+                if verdict.label == "Compiling pays" and "overtake" in verdict.text
             ]
         ),
         **{each.axis: scaling_table(each) for each in scalings(rows)},

@@ -64,6 +64,18 @@ def test_a_tie_is_called_a_tie(answer):
     assert "; tied with a (1.30 s, error 1e-07)" in found["Fastest gradient"].text
 
 
+def test_warm_times_that_are_tied_give_no_point_at_which_compiling_pays(answer):
+    found = answer(row("j", warm=1.0e-3, cold=9.0), row("plain", warm=1.1e-3))
+    assert found["Compiling pays"].text.startswith("j may never overtake plain")
+
+
+def test_the_answer_says_who_never_finished_or_was_not_fitted(answer):
+    failed = row("t", status="failed", reason="it broke")
+    found = answer(row("j"), row("j", measure="fit"), row("plain"), failed)
+    assert found["Within PyTorch"].text == "None gave an answer."
+    assert "1 of the 3 backends" in found["Many fits, each"].text
+
+
 def test_a_sweep_is_answered_at_equal_error(answer):
     found = answer(
         row("loose", warm=1e-4, error=1e-4),

@@ -74,7 +74,9 @@ def _verdicts(rows: list[Row], target: float | None) -> Iterator[Verdict]:
             yield _best(label, field._replace(rows=own))
         elif field.rows:
             entered = having(plain, framework=framework, measure=measure)
-            yield Verdict(label, "None was accurate enough." if entered else "None took part.")
+            lack = "None gave an answer." if entered else "None took part."
+            answered = any(row["status"] in MEASURED for row in entered)
+            yield Verdict(label, "None was accurate enough." if answered else lack)
     largest = having(rivals, batch=batches[-1])
     if len(batches) > 1 and (wide := _field(largest, measure, None)).rows:
         yield _best(f"A batch of {batches[-1]:,}", wide)
@@ -117,7 +119,14 @@ def _fitting(rows: list[Row], field: _Field) -> Iterator[Verdict]:
             | {"once_s": max(row["first_call_s"], colds.get(row["backend"], 0) + row["median_s"])}
             for row in fits.rows
         ]
-        fits, remark = fits._replace(rows=costs), ""
+        fitted, entered = (
+            distinct(having(rows, measure="fit"), "backend"),
+            distinct(rows, "backend"),
+        )
+        remark = f"Only {len(fitted)} of the {len(entered)} backends had a fit to do." * (
+            len(fitted) < len(entered)
+        )
+        fits = fits._replace(rows=costs)
         gradients = having(gradients, tol=costs[0]["tol"])
     else:
         gradients = [
@@ -135,7 +144,7 @@ def _fitting(rows: list[Row], field: _Field) -> Iterator[Verdict]:
         return
     yield (once := _best(_ONCE, fits, "once_s", remark))
     yield (many := _best(_MANY, fits, remark=remark))
-    warm = {row["backend"]: row["median_s"] for row in gradients if row["backend"] in colds}
+    warm = {row["backend"]: row for row in gradients if row["backend"] in colds}
     if len(costs) > 1:
         sentences = [
             _break_even(once.picks[0].backend, name, colds, warm) for name in _leaders(many)
@@ -150,13 +159,17 @@ def _leaders(verdict: Verdict) -> list[str]:
     return list(dict.fromkeys(pick.backend for pick in [verdict.picks[0], *libraries[:1]]))
 
 
-def _break_even(starter: str, stayer: str, colds: dict[str, float], warm: dict[str, float]) -> str:
+def _break_even(starter: str, stayer: str, colds: dict[str, float], warm: dict[str, Row]) -> str:
     """The least n at which cold + (n − 1) × warm is no more for the stayer than for the starter."""
     if starter == stayer:
         return f"{stayer} is ahead within one fit."
-    if starter not in warm or stayer not in warm or warm[stayer] >= warm[starter]:
+    if starter not in warm or stayer not in warm:
         return ""
-    calls = 1 + math.ceil(max(colds[stayer] - colds[starter], 0) / (warm[starter] - warm[stayer]))
+    if len(unbeaten([warm[starter], warm[stayer]])) > 1:  # so n would be noise
+        return f"{stayer} may never overtake {starter}: their warm gradients are tied."
+    if (gain := warm[starter]["median_s"] - warm[stayer]["median_s"]) <= 0:
+        return ""
+    calls = 1 + math.ceil(max(colds[stayer] - colds[starter], 0) / gain)
     return f"{stayer} overtakes {starter} after {float(f'{calls:.2g}'):,.0f} gradient calls."
 
 

@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
+from PIL import Image
 
 from odearena.files import write_atomically
 from odearena.report.formats.terminal import printable
@@ -34,9 +35,9 @@ def look(backend: str, styles: dict[str, Style]) -> dict[str, Any]:
     return {"color": color, "marker": marker, "markersize": size, "label": literal(backend), **edge}
 
 
-def curve_look(backend: str, styles: dict[str, Style], turn: float, points: int) -> dict[str, Any]:
+def curve_look(backend: str, styles: dict[str, Style], turn: float, every: int) -> dict[str, Any]:
     """Right answers coincide, so each has its markers in other places. `turn` is from 0 to 1."""
-    step = max(points // 3, 1)
+    step = max(every, 1)
     return look(backend, styles) | {"markevery": (int(turn * step), step)}
 
 
@@ -96,4 +97,13 @@ def write_figure(figure: Figure, file: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(picture, format=file.suffix[1:].lower(), dpi=120)
-    write_atomically(file, picture.getvalue())
+    is_png = file.suffix.lower() == ".png"
+    write_atomically(file, _with_palette(picture) if is_png else picture.getvalue())
+
+
+def _with_palette(png: io.BytesIO) -> bytes:
+    """A third of the size, which counts in a page that is forwarded."""
+    image = Image.open(png).convert("RGB")
+    reduced = image.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    reduced.save(smaller := io.BytesIO(), "png")
+    return smaller.getvalue()

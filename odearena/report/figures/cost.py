@@ -22,10 +22,11 @@ def time_against_error(rows: list[Row], target: float | None, styles: dict[str, 
     def error(row: Row) -> float:
         return max(shown_error(row), 1e-17)
 
-    figure, (axes,) = panels(1, size=(7.6, 4.2))
+    figure, (axes,) = panels(1, size=(8.4, 4.2))
     handles = _draw(axes, rows, "tol", error, lambda row: row["median_s"], styles)
     floor, errors = max(row["error_floor"] or 0 for row in rows), list(map(error, rows))
     if min(errors) < 100 * floor:
+        errors.append(floor)
         handles.append(axes.axvline(floor, color=GREY, linestyle=":", label="reference's floor"))
     if target or len(distinct(rows, "tol")) > 1:
         errors.append(target := target or DEFAULT_TARGET)

@@ -30,7 +30,7 @@ def paths(rows: list[Row], styles: dict[str, Style]) -> Figure:
         history = np.array(row["details"]["fit"]["history"], dtype=float)
         losses.append(history[:, 1])
         x = history[:, 0] if by_epoch else np.arange(len(history))
-        look = canvas.curve_look(row["backend"], styles, number / len(rows), len(x))
+        look = canvas.curve_look(row["backend"], styles, number / len(rows), len(x) // 3)
         lines = [axes.plot(x, y, **look) for axes, y in zip(plots, history[:, 1:].T, strict=False)]
         handles += lines[0]
     plots[0].set_ylabel("loss")
@@ -50,12 +50,13 @@ def paths(rows: list[Row], styles: dict[str, Style]) -> Figure:
 def over_the_data(rows: list[Row], styles: dict[str, Style]) -> Figure:
     curves = rows[0]["curves"]
     columns = curves["columns"][:MOST_PANELS]
-    figure, plots = canvas.panels(len(columns), (7.6, 3.4) if len(columns) == 1 else (3.9, 2.8))
-    points = len(curves["experiments"][0]["times"])
+    figure, plots = canvas.panels(len(columns), (8.4, 3.6) if len(columns) == 1 else (3.9, 2.8))
+    # Many markers would hide the data.
+    every = len(curves["experiments"][0]["times"]) // (1 if len(rows) > 4 else 3)
     looks: list[dict[str, Any]] = [
         {"color": GREY, "linewidth": 1, "dashes": (2, 2), "label": "guess"},
         *(
-            canvas.curve_look(r["backend"], styles, k / len(rows), points)
+            canvas.curve_look(r["backend"], styles, (k + 0.5) / len(rows), every)
             for k, r in enumerate(rows)
         ),
     ]
@@ -64,7 +65,7 @@ def over_the_data(rows: list[Row], styles: dict[str, Style]) -> Figure:
         drawn = [experiment["guess"], *fits]
         for k, axes in enumerate(plots):
             readings = np.array(experiment["readings"][k], dtype=float)
-            size = 14 if len(readings) < 300 else 5
+            size = 20 if len(readings) < 300 else 5
             axes.scatter(experiment["reading_times"], readings, s=size, **DOTS)
             for outputs, look in zip(drawn, looks, strict=True):
                 if outputs is not None:

@@ -82,7 +82,7 @@ def _bands(study: Study, styles: Styles) -> Figure:
         sns.scatterplot(data, x="time", y="reading", s=12, ax=whole, **DOTS)
         for number, (backend, own) in enumerate(backends := _groups(rows, "backend")):
             color, zero = styles[backend].color, own["truth" if known else "estimate"]
-            line = curve_look(backend, styles, number / len(backends), len(own))
+            line = curve_look(backend, styles, number / len(backends), len(own) // 3)
             for axes, offset in ((whole, 0), (close, zero)):
                 axes.plot(own["time"], own["estimate"] - offset, **line)
                 edges = (own["lower"] - offset, own["upper"] - offset)
