@@ -6,6 +6,7 @@ import pytest
 from support import CASES, CORE, DECAY_DATA, SOLVERS, one_state
 
 from odearena.cli.main import main
+from odearena.scaffold.survey import survey
 
 
 @pytest.fixture
@@ -123,3 +124,16 @@ def test_bad_input_gets_one_line_and_exit_2(command, tmp_path, words, message):
     assert {path.name for path in tmp_path.iterdir()} <= {
         *("empty.py", "broken.py", "figures", "__pycache__")
     }
+
+
+@pytest.mark.parametrize(
+    ("header", "time", "numeric"),
+    [
+        ("time (min),T (°C),power", "time (min)", ["T (°C)", "power"]),
+        ("T [K],t [s],power", "t [s]", ["T [K]", "power"]),
+        ("day,lap time,rest time", "day", ["lap time", "rest time"]),
+    ],
+)
+def test_new_tells_the_time_from_readings_with_like_names(tmp_path, header, time, numeric):
+    (file := tmp_path / "log.csv").write_text(f"{header}\n1,2,3\n4,5,6\n7,8,9\n", encoding="utf-8")
+    assert survey(file)[:2] == (time, numeric)

@@ -42,17 +42,10 @@ def survey(file: Path) -> Columns:
         valued, group = [k for k in valued if k != group], None
     valued = [k for k in valued if k != group and not _INDEX.fullmatch(titles[k])]
     of_day = [k for k in valued if clock.TIME_OF_DAY.fullmatch(cells[k][0])]
-    timed = [
-        k
-        for k in valued
-        if (_TIME.match(titles[k]) or "time" in titles[k].lower()) and titles[k] != "T"
-    ]
+    timed = [k for k in valued if _names_a_time(titles[k])]
     time = next(iter(of_day + timed + valued), None)
-    numeric = [
-        k
-        for k in valued
-        if k not in (time, *timed) and not clock.holds_timestamps(cells[k], Dialect())
-    ]
+    others = [k for k in valued if k != time and not clock.holds_timestamps(cells[k], Dialect())]
+    numeric = [k for k in others if k not in timed] or others  # a reading may be a time too
     if time is None or not numeric:
         raise InputError(f"{sheet.name}: should have a column of times and one of readings")
     return Columns(
@@ -61,3 +54,8 @@ def survey(file: Path) -> Columns:
         None if group is None else names[group],
         sheet.title,
     )
+
+
+def _names_a_time(title: str) -> bool:
+    """A capital T, also with its unit, is a temperature."""
+    return "time" in title.lower() or bool(_TIME.match(title) and not re.match(r"T\b", title))
