@@ -9,7 +9,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from odearena.results.measurement import Measurement
-from odearena.results.store import Run
+from odearena.results.store import Run, read_curves
 
 ROWS = 5000
 
@@ -24,8 +24,9 @@ def grown(source: Run, rows: list[Measurement], folder: Path) -> None:
         run.write(
             replace(each, order=order, identity=each.identity | {"problem": name, "key": key})
         )
+    drawn = {old: read_curves(file) for old, file in source.curve_files().items() if file.exists()}
     for copy in range(ROWS // len(rows)):
-        for old, curves in source.curves.items():
+        for old, curves in drawn.items():
             if (name := f"copy{copy}-{old}") in run.about["problems"]:
                 renamed = [
                     each | {"fits": {f"{copy}-{key}": fit for key, fit in each["fits"].items()}}

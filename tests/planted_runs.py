@@ -3,7 +3,7 @@
 from support import ROOT
 
 from odearena.results.measurement import ERROR_OF, MEASURED, Outcome
-from odearena.results.store import Run
+from odearena.results.store import Run, read_curves
 
 TEMPLATE = Run.load(ROOT / "tests" / "stored" / "format-1" / "run")
 FRAMEWORKS = {"j": "jax", "t": "torch"}  # by a backend's first letter
@@ -24,7 +24,8 @@ def planted(folder, *rows, problem="line", column="y", parameter="k", **about):
     }
     given = {"problems": {problem: facts}, "backends": backends, "planned": len(rows)}
     run = Run.create(folder, TEMPLATE.about | given | about, overwrite=False)
-    (experiment,) = TEMPLATE.curves["line"]["experiments"]
+    curves = read_curves(TEMPLATE.curve_files()["line"])
+    (experiment,) = curves["experiments"]
     fits = {}
     for number, each in enumerate(rows):
         own = {"measure": "gradient", "status": "ok", "reason": "", "problem": problem} | each
@@ -40,5 +41,5 @@ def planted(folder, *rows, problem="line", column="y", parameter="k", **about):
         outcome.values = own
         run.add(identity, outcome)
     drawn = {"problem": problem, "columns": [column], "experiments": [experiment | {"fits": fits}]}
-    run.add_curves(TEMPLATE.curves["line"] | drawn)
+    run.add_curves(curves | drawn)
     return run

@@ -200,3 +200,23 @@ def test_runs_and_studies_of_the_first_release_merge_and_stay_as_they_are(tmp_pa
     ]:
         assert main(["report", *map(str, words)]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_a_long_report_leaves_out_only_what_it_says(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("odearena.report.compose._LONG", 1)
+    monkeypatch.setattr("odearena.report.compose._MOST_FIGURES_IF_LONG", 1)
+    planted(run := tmp_path / "run", row("a"), row("a", measure="fit"))
+    report(run)
+    shown, text = capsys.readouterr().out, (run / "report.md").read_text()
+    assert all(part in shown for part in ("Fastest gradient", "too long", "2 more figures"))
+    assert ("| status" in text, "status" in shown) == (True, False)
+    assert len(list(run.glob("figures/*.png"))) == 1
+    report(run, "--all-figures")
+    assert len(list(run.glob("figures/*.png"))) == 3
+
+
+def test_damaged_curves_are_named(tmp_path, capsys):
+    planted(run := tmp_path / "run", row("a", measure="fit"))
+    (run / "curves" / "line.json").write_text("[]")
+    assert main(["report", str(run)]) == 2
+    assert "line.json: is damaged" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from support import ROOT
 from odearena.catalog import load_problem
 from odearena.cli.main import main
 from odearena.errors import InputError
-from odearena.results.store import Run
+from odearena.results.store import Run, read_curves
 from odearena.results.study import Study
 
 STORED = ROOT / "tests" / "stored" / "format-1"
@@ -22,7 +22,8 @@ def test_a_run():
     assert rows["status"].to_dict() == {"scipy-fd": "ok", "pinn-jax": "inaccurate"}
     assert rows.loc["scipy-fd", "recovery_error"] == pytest.approx(SLOPE / 2 - 1, rel=1e-4)
     assert rows.loc["pinn-jax", "epoch_s"] == pytest.approx(rows.loc["pinn-jax", "median_s"] / 200)
-    assert set(run.curves["line"]["experiments"][0]["fits"]) == set(rows["key"])
+    curves = read_curves(run.curve_files()["line"])
+    assert set(curves["experiments"][0]["fits"]) == set(rows["key"])
     assert (
         run.about["problems"]["line"]["digest"] == load_problem(str(STORED / "line.toml")).digest()
     )

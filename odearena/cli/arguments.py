@@ -89,7 +89,7 @@ def _add_report(report: argparse.ArgumentParser) -> None:
     add("--target-error", type=_tolerance, metavar="X", help="the gradient error that is enough")
     formats = _several(_among(("markdown", "csv", "latex")))
     add("--export", type=formats, metavar="FORMAT,...", help="of markdown,csv,latex; to tables/")
-    add("--all-figures", action="store_true", help="also beyond the first 30")
+    add("--all-figures", action="store_true", help="however many they are")
     _add_output(report, default="the run's folder; for several, a new one in results/local")
 
 

@@ -18,7 +18,9 @@ from odearena.results.store import Run
 from odearena.results.study import Study
 
 _FEW = 3  # answers, which need no overview
-MOST_FIGURES = 30  # of runs, unless all are asked for; each takes about half a second
+_LONG = 1000  # rows, beyond which nobody reads the tables in a terminal or looks at each figure
+# Of runs, unless all are asked for. Each takes about half a second.
+_MOST_FIGURES, _MOST_FIGURES_IF_LONG = 30, 10
 
 
 def write_report(
@@ -33,7 +35,7 @@ def write_report(
     from odearena.report.figures.gallery import draw_all  # seaborn is slow to import
 
     document = composed(evidence := gathered(runs, target), studies)
-    most = None if all_figures else MOST_FIGURES
+    most = None if all_figures else _MOST_FIGURES_IF_LONG if document.is_long else _MOST_FIGURES
     if left_out := draw_all(document, evidence, studies, folder / "figures", most):
         advice = "`odearena report --all-figures` draws them"
         document.legend.append(f"{left_out} more figures are left out; {advice}.")
@@ -68,6 +70,7 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         legend=legend if rows else [],
         sources=[*map(_of_run, evidence.runs), *map(_of_study, studies)],
         backends=list(dict.fromkeys([*distinct(rows, "backend"), *in_studies])),
+        is_long=len(rows) > _LONG,
     )
 
 

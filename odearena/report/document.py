@@ -72,3 +72,4 @@ class Document:
     legend: list[str]
     sources: list[Source]
     backends: list[str]
+    is_long: bool

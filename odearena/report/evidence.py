@@ -71,6 +71,7 @@ def _annotated(run: Run) -> list[Row]:
     rows, about = run.rows(), run.about
     # A row that was stopped does not name its GPU, but its host's other rows do.
     cards = {r["host"]: r["device_name"] for r in having(rows, device="gpu") if r["device_name"]}
+    curves = {problem: file for problem, file in run.curve_files().items() if file.exists()}
     for row in rows:
         backend = about["backends"].get(row["backend"], {})
         card = row["device_name"] or cards.get(row["host"], "a GPU")
@@ -83,7 +84,7 @@ def _annotated(run: Run) -> list[Row]:
             "search": about["options"]["optimizer"]["name"] if row["measure"] == "fit" else None,
             "details": run.measurements[row["key"]].worst.details,
             "about": about["problems"].get(row["problem"], {}),
-            "curves": run.curves.get(row["problem"]),
+            "curves": curves.get(row["problem"]),
         }
     return rows
 

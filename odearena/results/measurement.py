@@ -1,6 +1,7 @@
 """What is known of one row: what was asked, and what each process found."""
 
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -104,19 +105,19 @@ class Measurement:
         if worst.status not in MEASURED:
             return row
         outcomes = self.alike
-        medians = [np.median(outcome.samples) for outcome in outcomes]
+        medians = [median(outcome.samples) for outcome in outcomes]
         if "alone" in row:
             row["alone"] = all(each.values["alone"] for each in outcomes)
             row["other_load"] = max(each.values["other_load"] for each in outcomes)
             row["host"] = ", ".join(dict.fromkeys(each.values["host"] for each in outcomes))
         lower, upper = np.percentile(self.samples, [25, 75])
         if row.get("kind") == "network" and row["measure"] == "fit":
-            row["epoch_s"] = float(np.median(medians)) / row["evaluations"]
+            row["epoch_s"] = float(median(medians)) / row["evaluations"]
         return row | {
-            "median_s": float(np.median(medians)),
+            "median_s": float(median(medians)),
             "iqr_s": float(upper - lower),
             "process_spread": float(np.std(np.log(medians), ddof=1)) if len(medians) > 1 else None,
             "rounds": len(self.samples),
             "processes": len(medians),
-            "first_call_s": float(np.median([each.first_call_s or 0 for each in outcomes])),
+            "first_call_s": float(median([each.first_call_s or 0 for each in outcomes])),
         }

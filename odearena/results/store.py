@@ -1,6 +1,7 @@
 """The folder that holds a run. docs/results.md describes the format."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -55,7 +56,6 @@ class Run:
     folder: Path
     about: dict[str, Any]  # run.json
     measurements: dict[str, Measurement] = field(default_factory=dict)  # by key
-    curves: dict[str, dict[str, Any]] = field(default_factory=dict)  # by problem
     _rows: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
     _json_due: float = field(default=0.0, repr=False)
 
@@ -72,10 +72,6 @@ class Run:
         stored = [read_measurement(path) for path in folder.glob("measurements/*.json")]
         for measurement in sorted(stored, key=lambda each: each.order):
             run.measurements[measurement.identity["key"]] = measurement
-        for path in sorted(folder.glob("curves/*.json")):
-            if not isinstance(curves := read_json(path), dict) or not curves.keys() >= _OF_CURVES:
-                raise InputError(f"{path}: is damaged: it does not hold a problem's curves")
-            run.curves[curves["problem"]] = curves
         return run
 
     def note(self, **facts: Any) -> None:
@@ -110,15 +106,16 @@ class Run:
         return Place(str(machine.get("node")), hardware)
 
     def add_curves(self, curves: dict[str, Any]) -> None:
-        write_json(self.folder / "curves" / f"{self.stem(curves['problem'])}.json", curves)
-        self.curves[curves["problem"]] = curves
+        write_json(self.curve_files()[curves["problem"]], curves)
 
-    def stem(self, problem: str) -> str:
-        """A name for the problem's files, safe on any system and unlike the other problems'."""
-        names = list(self.about["problems"])
-        stems = [safe_name(name).casefold() for name in names]
-        stem = safe_name(problem)
-        return stem if stems.count(stem.casefold()) == 1 else f"{stem}-{names.index(problem) + 1}"
+    def curve_files(self) -> dict[str, Path]:
+        """By problem, whether written or not. They are large, so only a figure reads them."""
+        stems = {problem: safe_name(problem) for problem in self.about["problems"]}
+        uses = Counter(stem.casefold() for stem in stems.values())
+        return {
+            problem: self.folder / "curves" / f"{stem}{f'-{k}' * (uses[stem.casefold()] > 1)}.json"
+            for k, (problem, stem) in enumerate(stems.items(), 1)
+        }
 
     def rows(self) -> list[dict[str, Any]]:
         """Copies, with every column, in the order of the plan."""
@@ -147,6 +144,12 @@ class Run:
 def write_rows(path: Path, runs: Sequence[Run]) -> None:
     """Those of several runs, each with its run's name in a last column."""
     write_csv(path, pd.concat([run.table().assign(run=str(run.folder)) for run in runs]))
+
+
+def read_curves(path: Path) -> dict[str, Any]:
+    if not isinstance(curves := read_json(path), dict) or not curves.keys() >= _OF_CURVES:
+        raise InputError(f"{path}: is damaged: it does not hold a problem's curves")
+    return curves
 
 
 def read_measurement(path: Path) -> Measurement:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
@@ -25,6 +26,7 @@ GREY = "0.35"
 DOTS: dict[str, Any] = {"color": "0.45", "alpha": 0.7, "linewidth": 0, "zorder": 1.9}
 MOST_PANELS = 12
 _LEGEND_ROW_IN = 0.22
+_DPI = 120
 
 
 def look(backend: str, styles: dict[str, Style]) -> dict[str, Any]:
@@ -93,17 +95,19 @@ def save(figure: Figure, title: str, file: Path) -> None:
 
 
 def write_figure(figure: Figure, file: Path) -> None:
-    picture = io.BytesIO()
+    picture, kind = io.BytesIO(), file.suffix[1:].lower()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(picture, format=file.suffix[1:].lower(), dpi=120)
-    is_png = file.suffix.lower() == ".png"
-    write_atomically(file, _with_palette(picture) if is_png else picture.getvalue())
+        if kind == "png":
+            _with_palette(figure).save(picture, kind)
+        else:
+            figure.savefig(picture, format=kind, dpi=_DPI)
+    write_atomically(file, picture.getvalue())
 
 
-def _with_palette(png: io.BytesIO) -> bytes:
+def _with_palette(figure: Figure) -> Image.Image:
     """A third of the size, which counts in a page that is forwarded."""
-    image = Image.open(png).convert("RGB")
-    reduced = image.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-    reduced.save(smaller := io.BytesIO(), "png")
-    return smaller.getvalue()
+    figure.set_dpi(_DPI)
+    (pixels := FigureCanvasAgg(figure)).draw()
+    image = Image.fromarray(np.asarray(pixels.buffer_rgba())).convert("RGB")
+    return image.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)

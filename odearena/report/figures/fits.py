@@ -7,10 +7,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from odearena.report.evidence import Row, grouped
+from odearena.report.evidence import Row, distinct, grouped
 from odearena.report.figures import canvas
 from odearena.report.figures.canvas import DOTS, GREY, MOST_PANELS, literal
 from odearena.report.styles import Style
+from odearena.results.store import read_curves
 
 
 def one_for_each(fits: list[Row]) -> list[Row]:
@@ -48,7 +49,8 @@ def paths(rows: list[Row], styles: dict[str, Style]) -> Figure:
 
 
 def over_the_data(rows: list[Row], styles: dict[str, Style]) -> Figure:
-    curves = rows[0]["curves"]
+    stored = {file: read_curves(file) for file in distinct(rows, "curves")}
+    curves = stored[rows[0]["curves"]]
     columns = curves["columns"][:MOST_PANELS]
     figure, plots = canvas.panels(len(columns), (8.4, 3.6) if len(columns) == 1 else (3.9, 2.8))
     # Many markers would hide the data.
@@ -61,7 +63,7 @@ def over_the_data(rows: list[Row], styles: dict[str, Style]) -> Figure:
         ),
     ]
     for number, experiment in enumerate(curves["experiments"]):
-        fits = (row["curves"]["experiments"][number]["fits"].get(row["key"]) for row in rows)
+        fits = (stored[r["curves"]]["experiments"][number]["fits"].get(r["key"]) for r in rows)
         drawn = [experiment["guess"], *fits]
         for k, axes in enumerate(plots):
             readings = np.array(experiment["readings"][k], dtype=float)

@@ -62,7 +62,9 @@ def print_document(document: Document) -> None:
         _print_answer(out, answer)
     for note in document.notes:
         out.print(printable(note), style="yellow")
-    for section in document.sections:
+    if document.is_long:
+        out.print("The tables are too long for a terminal. They are in report.md and on the page.")
+    for section in [] if document.is_long else document.sections:
         for table in section.tables:
             out.print(printable(f"{section.title}: {table.title}"), style="bold")
             print_table(out, table)
