@@ -77,7 +77,7 @@ def print_document(document: Document) -> None:
 
 
 def _print_answer(out: Console, answer: Answer) -> None:
-    out.print(printable(answer.title), style="bold")
+    whole = Text.assemble((printable(answer.title), "bold"), "\n")
     width = max(len(verdict.label) for verdict in answer.verdicts) + 4
     for verdict in answer.verdicts:
         text = Text(printable(verdict.text))
@@ -85,5 +85,5 @@ def _print_answer(out: Console, answer: Answer) -> None:
         for number, line in enumerate(lines):
             line.rstrip()
             label = f"  {verdict.label}:" * (not number)
-            out.print(Text.assemble((label.ljust(width), "cyan"), line))
-    out.print()
+            whole.append(label.ljust(width), "cyan").append(line).append("\n")
+    out.print(whole)
