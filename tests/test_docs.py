@@ -106,7 +106,7 @@ def test_commands_parse_and_links_resolve(page):
     text = page.read_text(encoding="utf-8")
     for words in commands(page):
         assert parser().parse_args(words).command
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         file = page.parent / target if target else page
         assert file.exists()
         if anchor:

@@ -108,6 +108,7 @@ def write_figure(figure: Figure, file: Path) -> None:
 def _with_palette(figure: Figure) -> Image.Image:
     """A third of the size, which counts in a page that is forwarded."""
     figure.set_dpi(_DPI)
-    (pixels := FigureCanvasAgg(figure)).draw()
+    pixels: Any = FigureCanvasAgg(figure)
+    pixels.draw()
     image = Image.fromarray(np.asarray(pixels.buffer_rgba())).convert("RGB")
     return image.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
