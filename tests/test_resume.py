@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -312,16 +312,48 @@ def test_a_study_that_cannot_store_its_first_result_leaves_the_folder_free(home,
     assert resume(*CALIBRATE, "--datasets=2") == 0
 
 
-def test_a_terminal_that_closes_still_leaves_the_tables(home):
+@contextmanager
+def losing_its_terminal(datasets):
     ours, theirs = pty.openpty()
-    words = [sys.executable, "-m", "odearena", *CALIBRATE, "--datasets=5000", "--out=out"]
+    words = [sys.executable, "-m", "odearena", *CALIBRATE, f"--datasets={datasets}", "--out=out"]
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     with subprocess.Popen(words, stdout=theirs, stderr=theirs) as runner:
+        signal.signal(signal.SIGHUP, inherited)
         os.close(theirs)
         wait_for(lambda: os.read(ours, 1 << 16) and tasks_done("out") > 2)
         os.close(ours)
+        assert runner.poll() is None
+        yield runner
+
+
+def test_a_terminal_that_closes_still_leaves_the_tables(home):
+    with losing_its_terminal(5000) as runner:
         runner.send_signal(signal.SIGHUP)
     assert runner.returncode == 130
     assert "The study was interrupted" in Path("out", "report.md").read_text()
+
+
+def test_a_disowned_study_finishes_without_its_terminal(home):
+    with losing_its_terminal(100) as runner:
+        pass
+    assert runner.returncode == 0
+    assert "interrupted" not in Path("out", "report.md").read_text()
+
+
+@pytest.mark.parametrize("prelude", ["", "import importlib_metadata"])  # as Dask does
+def test_a_half_removed_package_is_known_by_its_source(tmp_path, prelude):
+    (tmp_path / "tinylib-1.0.dist-info").mkdir()
+    (tmp_path / "tinylib-1.0.dist-info" / "top_level.txt").write_text("tinylib\n")
+    if prelude:
+        pytest.importorskip("importlib_metadata")
+    program = f"""{prelude}
+from odearena.results.installation import installation
+for source in ["x = 1", "x = 2"]:
+    open("tinylib.py", "w").write(source)
+    print(installation(["tinylib"])["tinylib"])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert len(set(printed.split())) == 2
 
 
 def test_memory_is_watched_while_answers_come_quickly(tmp_path):

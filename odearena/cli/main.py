@@ -1,24 +1,21 @@
 """The `odearena` command: picks the subcommand, and turns errors into exit statuses."""
 
 import importlib
-import io
 import os
 import signal
-import stat
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from odearena.cli.arguments import UsageError, parser
+from odearena.cli.streams import harden_streams
 from odearena.errors import InputError, NoReferenceError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a user's θ must not end a run under ASCII
-            stream.reconfigure(errors="backslashreplace")
+    harden_streams()
     top = parser()
     try:
         args = top.parse_args(words)
@@ -35,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except NoReferenceError as error:
         return _complain(f"{args.problem}: the reference cannot be solved: {error}", 1)
     except BrokenPipeError:  # as under `| head`
-        _silence(sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
         return _complain("; ".join([str(error), *getattr(error, "__notes__", ())]), 1)
@@ -56,16 +53,8 @@ def _ending_in_good_order() -> Iterator[None]:
         yield
 
 
-def _interrupt(number: int, _: object) -> None:
-    if number != signal.SIGTERM:  # printing to a terminal that has gone would stop the report
-        for descriptor in (1, 2):
-            if stat.S_ISCHR(os.fstat(descriptor).st_mode):
-                _silence(descriptor)
+def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
-
-
-def _silence(descriptor: int) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _complain(message: str, status: int) -> int:
