@@ -1,7 +1,6 @@
 """Sets a process up for a backend: environment, imports, precision and device."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -16,6 +15,7 @@ from odearena.frameworks.jax_solver import jax_device
 from odearena.frameworks.torch_solver import torch_device
 from odearena.hardware import cpu_name
 from odearena.model.codegen import Framework
+from odearena.results.installation import versions
 
 _EXTRAS = ("casadi", "numba", "torchode")
 _EXTRA_OPTIONS = "--xla_backend_extra_options="
@@ -62,10 +62,8 @@ def uses_loop_flag(framework: Framework) -> bool:
 
 def _loop_flag_helps() -> bool:
     """The flag has XLA compile a small loop as one kernel. From 0.12 on, JAX is as fast without."""
-    try:
-        return Version(importlib.metadata.version("jaxlib")) < Version("0.12")
-    except importlib.metadata.PackageNotFoundError:
-        return False
+    installed = versions(["jaxlib"]).get("jaxlib")
+    return installed is not None and Version(installed) < Version("0.12")
 
 
 def _with_loop_flag(flags: str) -> str:
