@@ -1,5 +1,6 @@
 """Ranks the rows that answer one question. docs/method.md gives the rule."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 
@@ -23,11 +24,12 @@ def ranked(rows: Sequence[Row], *, by_time: bool = False) -> list[Row]:
     # From behind all that beat it, to ahead of all that it beats. Rows that the noise does not
     # separate always have a place in common, also when only one of them beats a third.
     spans = list(zip(1 + loses.sum(axis=1), len(ok) - loses.sum(axis=0), strict=True))
+    sharing = Counter(spans)
     labels = [
         f"{best}"
         if worst <= best
         else f"{best}="
-        if spans.count((best, worst)) == worst - best + 1
+        if sharing[best, worst] == worst - best + 1
         else f"{best}–{worst}"
         for best, worst in spans
     ]
@@ -38,12 +40,12 @@ def ranked(rows: Sequence[Row], *, by_time: bool = False) -> list[Row]:
 
 def unbeaten(ok: Sequence[Row], time: str = "median_s") -> list[Row]:
     """By that time alone, the fastest first. More than one is a tie."""
-    best = compress(ok, (not any(row) for row in _slower(ok, time)))
+    best = compress(ok, ~np.any(_slower(ok, time), axis=1))
     return sorted(best, key=lambda row: row[time])
 
 
 def accurate_enough(ok: Sequence[Row]) -> list[Row]:
-    return list(compress(ok, (not any(row) for row in _less_accurate(ok))))
+    return list(compress(ok, ~np.any(_less_accurate(ok), axis=1)))
 
 
 def defeats(ok: Sequence[Row], *, by_time: bool = False) -> NDArray[np.bool_]:

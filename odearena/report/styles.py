@@ -43,8 +43,10 @@ _SPARE = [Style(c, m) for m, c in product("osD^vP<>phd", ("#332288", "#999933", 
 def styles_for(names: Iterable[str]) -> dict[str, Style]:
     """Another backend's style follows from its name, unless that one is taken."""
     styles: dict[str, Style] = {}
+    taken: set[Style] = set()
     for name in sorted(set(names)):
         start = zlib.crc32(name.encode(errors="replace")) % len(_SPARE)
-        spare, taken = _SPARE[start:] + _SPARE[:start], set(styles.values())
+        spare = _SPARE[start:] + _SPARE[:start]
         styles[name] = _FIXED.get(name) or next((s for s in spare if s not in taken), spare[0])
+        taken.add(styles[name])
     return styles

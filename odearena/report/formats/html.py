@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ def _exports(table: Table) -> dict[str, Any]:
     return {each.suffix: each.write(table) for each in FORMATS.values()}
 
 
+@cache
 def _outline(marker: str) -> str:
     """The points of a Matplotlib marker, so that the page has the very shapes of the figures."""
     from matplotlib.markers import MarkerStyle

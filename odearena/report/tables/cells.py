@@ -42,12 +42,15 @@ def spread(row: Row) -> str:
     return Number(f"{share:.0%}", 100 * share, "%")
 
 
-def multiple(row: Row, among: Sequence[Row]) -> str:
-    """Of the floor's time, if the floor has a right answer among those rows."""
-    floors = [each["median_s"] for each in among if each["is_floor"] and each["status"] == "ok"]
-    if not floors or row["status"] != "ok":
+def floor_time(rows: Sequence[Row]) -> float | None:
+    """If the floor has a right answer among those rows."""
+    return min((row["median_s"] for row in having(rows, is_floor=True, status="ok")), default=None)
+
+
+def multiple(row: Row, floor: float | None) -> str:
+    if floor is None or row["status"] != "ok":
         return ""
-    ratio = row["median_s"] / min(floors)
+    ratio = row["median_s"] / floor
     return Number(f"{float(f'{ratio:.2g}'):,.0f}" if ratio >= 9.95 else f"{ratio:#.2g}", ratio)
 
 

@@ -72,16 +72,17 @@ def _title(rows: list[Row]) -> str:
 
 def _comparison(rows: list[Row]) -> Table:
     rows, optional = ranked(rows), ["× floor", "work", "memory", "validation RMSE"]
-    cells = [_cells(row, rows) for row in rows]
+    floor = text.floor_time(rows)
+    cells = [_cells(row, floor) for row in rows]
     return Table(cells, text.WORDS, optional, _title(rows), text.reasons(rows, rows))
 
 
-def _cells(row: Row, among: list[Row]) -> dict[str, str]:
+def _cells(row: Row, floor: float | None) -> dict[str, str]:
     cells = {name: row[name] for name in ("rank", "backend", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": text.spread(row),
         "n": text.count(row["rounds"]),
-        "× floor": text.multiple(row, among),
+        "× floor": text.multiple(row, floor),
         "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
         ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
     }

@@ -23,7 +23,8 @@ def precision_tables(sweep: list[Row], target: float | None) -> Iterator[Table]:
     setting += first["on_setup"]
     best = ranked(at_target(sweep, target), by_time=True)
     title = f"time to a gradient error of {target:g}, {setting}"
-    cells, optional = [_cells(row, best) for row in best], ["× floor", "work", "memory"]
+    floor = text.floor_time(best)
+    cells, optional = [_cells(row, floor) for row in best], ["× floor", "work", "memory"]
     yield Table(cells, text.WORDS, optional, title, text.reasons([], best))
 
     by_tolerance = sorted(sweep, key=lambda row: -row["tol"])
@@ -42,11 +43,11 @@ def precision_tables(sweep: list[Row], target: float | None) -> Iterator[Table]:
     yield Table(list(grid.values()), text.WORDS, (), title, text.reasons(faults.values(), []))
 
 
-def _cells(row: Row, among: list[Row]) -> dict[str, str]:
+def _cells(row: Row, floor: float | None) -> dict[str, str]:
     return {name: row[name] for name in ("rank", "backend", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": text.spread(row),
-        "× floor": text.multiple(row, among),
+        "× floor": text.multiple(row, floor),
         "gradient error": text.main_error(row),
         "tol": Number(f"{row['tol']:g}", row["tol"]) if row["median_s"] else "",
         "work": text.work(row),
