@@ -215,6 +215,18 @@ def test_a_long_report_leaves_out_only_what_it_says(tmp_path, capsys, monkeypatc
     assert len(list(run.glob("figures/*.png"))) == 3
 
 
+def test_a_crowded_figure_keeps_those_whom_the_answer_names(tmp_path, drawn):
+    crowd = [row(f"slow{k}", 1.0) for k in range(40)]
+    last = [row("winner"), row("wrong", 1e-5, error=0.5, status="inaccurate")]
+    planted(run := tmp_path / "run", row("broken", status="failed"), *crowd, *last)
+    report(run)
+    (texts,) = drawn
+    assert "line: time against gradient error (30 of 42 backends)" in texts
+    shown = {each["backend"] for each in crowd + last} & set(texts)
+    assert shown == {"winner", "wrong", *(f"slow{k}" for k in range(28))}
+    assert "| slow39 " in (run / "report.md").read_text()
+
+
 def test_damaged_curves_are_named(tmp_path, capsys):
     planted(run := tmp_path / "run", row("a", measure="fit"))
     (run / "curves" / "line.json").write_text("[]")

@@ -11,14 +11,14 @@ from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, hav
 from odearena.report.figures.canvas import GREY, decades, look, panels, with_legend
 from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
-from odearena.report.tables.scaling import AXES, Scaling
+from odearena.report.tables.scaling import AXES
 from odearena.results.measurement import MEASURED
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
 _Value = Callable[[Row], float]
 
 
-def time_against_error(rows: list[Row], target: float | None, styles: dict[str, Style]) -> Figure:
+def time_against_error(rows: list[Row], styles: dict[str, Style], target: float | None) -> Figure:
     def error(row: Row) -> float:
         return max(shown_error(row), 1e-17)
 
@@ -35,12 +35,12 @@ def time_against_error(rows: list[Row], target: float | None, styles: dict[str, 
     return with_legend(figure, handles)
 
 
-def scaling_figure(scaling: Scaling, styles: dict[str, Style]) -> Figure:
+def scaling_figure(asked: list[Row], styles: dict[str, Style], axis: str) -> Figure:
     def memory(row: Row) -> float:
         """Below a megabyte, the count is mostly noise."""
         return float(max(row["device_memory_mb"] or row["call_memory_mb"] or 0, 1))
 
-    axis, rows = scaling.axis, [row for row in scaling.rows if row["status"] in MEASURED]
+    rows = [row for row in asked if row["status"] in MEASURED]
     time = "warm time" + " for each member" * (axis == "batch") + " (s)"
     drawn: dict[str, tuple[list[Row], _Value]] = {
         time: (rows, lambda row: row["median_s"] / (row["batch"] if axis == "batch" else 1))
@@ -52,7 +52,7 @@ def scaling_figure(scaling: Scaling, styles: dict[str, Style]) -> Figure:
     for axes, (label, (own, value)) in zip(plots, drawn.items(), strict=True):
         handles.append(_draw(axes, own, axis, lambda row: row[axis], value, styles))
         axes.set(xlabel=AXES[axis], ylabel=label)
-        if len(sizes := distinct(scaling.rows, axis)) <= 6:
+        if len(sizes := distinct(asked, axis)) <= 6:
             axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
             axes.xaxis.set_minor_locator(NullLocator())
     return with_legend(figure, handles[0])

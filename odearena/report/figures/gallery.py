@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from odearena.report.document import Document, Picture
-from odearena.report.evidence import Evidence, distinct, grouped, having
+from odearena.report.document import Answer, Document, Picture
+from odearena.report.evidence import Evidence, Row, distinct, grouped, having
 from odearena.report.figures import cost, fits
 from odearena.report.figures.canvas import save, theme
 from odearena.report.figures.study import study_figures
@@ -19,12 +19,15 @@ from odearena.results.folder import remove, safe_name
 from odearena.results.measurement import MEASURED
 from odearena.results.study import Study
 
+_MOST_BACKENDS = 30  # in one figure; with more, the legend dwarfs the plot and styles repeat
+
 
 class _Wanted(NamedTuple):
     subject: str
     name: str
     caption: str
-    draw: Callable[[dict[str, Style]], Figure]
+    rows: list[Row]
+    draw: Callable[[list[Row], dict[str, Style]], Figure]
     urgency: int = 1  # where not all are drawn, the lowest come first
 
 
@@ -45,8 +48,11 @@ def draw_all(
     wanted = list(_wanted(evidence))
     chosen = sorted(sorted(range(len(wanted)), key=lambda k: wanted[k].urgency)[:most])
     with theme():
-        for subject, name, caption, draw, _ in (wanted[k] for k in chosen):
-            drawn = picture(f"{safe_name(subject)}-{name}", subject, caption, draw(styles))
+        for subject, name, caption, rows, draw, _ in (wanted[k] for k in chosen):
+            if (entered := len(_drawable(rows))) > _MOST_BACKENDS:
+                rows = _of_foremost(rows, document.answers)
+                caption += f" ({_MOST_BACKENDS} of {entered:,} backends)"
+            drawn = picture(f"{safe_name(subject)}-{name}", subject, caption, draw(rows, styles))
             sections[subject].pictures.append(drawn)
         for study, section in zip(studies, document.sections[len(of_runs) :], strict=True):
             for name, caption, figure in study_figures(study, styles):
@@ -55,6 +61,21 @@ def draw_all(
                 )
     remove(*(file for file in folder.glob("*.png") if file.name not in taken))
     return len(wanted) - len(chosen)
+
+
+def _drawable(rows: list[Row]) -> dict[str, None]:
+    return dict.fromkeys(row["backend"] for row in rows if row["status"] in MEASURED)
+
+
+def _of_foremost(rows: list[Row], answers: Sequence[Answer]) -> list[Row]:
+    """The backends that the answer names, and then those that were measured first."""
+    problems = set(distinct(rows, "problem"))
+    verdicts = (each for one in answers if one.problem in problems for each in one.verdicts)
+    named = [pick.backend for verdict in verdicts for pick in verdict.picks]
+    drawable = _drawable(rows)
+    order = dict.fromkeys(name for name in [*named, *drawable] if name in drawable)
+    kept = set(list(order)[:_MOST_BACKENDS])
+    return [row for row in rows if row["backend"] in kept]
 
 
 def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
@@ -67,22 +88,22 @@ def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
             first, swept = alike[0], len(distinct(alike, "tol")) > 1
             setting = ", float32" * (first["dtype"] == "float32")
             setting += f", batch {first['batch']}" * (first["batch"] > 1) + first["on_setup"]
-            draw = partial(cost.time_against_error, alike, evidence.target)
+            draw = partial(cost.time_against_error, target=evidence.target)
             caption = f"Time against gradient error{setting}"
-            yield _Wanted(problem, "gradient", caption, draw, 0 if swept else 2)
+            yield _Wanted(problem, "gradient", caption, alike, draw, 0 if swept else 2)
         if not (fitted := fits.one_for_each(having(rows, measure="fit"))):
             continue
         if solvers := having(fitted, kind="solver"):
             caption = "Loss and parameters by iteration"
-            yield _Wanted(problem, "history", caption, partial(fits.paths, solvers))
+            yield _Wanted(problem, "history", caption, solvers, fits.paths)
         if networks := having(fitted, kind="network"):
             caption = "Training loss and parameters by epoch"
-            yield _Wanted(problem, "training", caption, partial(fits.paths, networks))
+            yield _Wanted(problem, "training", caption, networks, fits.paths)
         if drawn := [row for row in fitted if row["curves"]]:  # a stopped run may have none
             caption = "The data, before and after the fit"
-            yield _Wanted(problem, "trajectories", caption, partial(fits.over_the_data, drawn))
+            yield _Wanted(problem, "trajectories", caption, drawn, fits.over_the_data)
     for scaling in scalings(evidence.rows):
         if any(row["status"] in MEASURED for row in scaling.rows):
             caption = scaling.title[0].upper() + scaling.title[1:]
-            draw = partial(cost.scaling_figure, scaling)
-            yield _Wanted(scaling.subject, f"by-{scaling.axis}", caption, draw, 0)
+            draw = partial(cost.scaling_figure, axis=scaling.axis)
+            yield _Wanted(scaling.subject, f"by-{scaling.axis}", caption, scaling.rows, draw, 0)
