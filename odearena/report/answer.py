@@ -5,11 +5,19 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from odearena.report.document import Answer, Pick, Verdict
-from odearena.report.evidence import DEFAULT_TARGET, Evidence, Row, distinct, grouped, having
+from odearena.report.evidence import (
+    DEFAULT_TARGET,
+    Evidence,
+    Row,
+    distinct,
+    grouped,
+    having,
+    measured,
+)
 from odearena.report.ranking import accurate_enough, at_target, shown_error, unbeaten
 from odearena.report.tables.cells import seconds
 from odearena.report.tables.table import Table
-from odearena.results.measurement import ERROR_OF, MEASURED, MEASURES
+from odearena.results.measurement import ERROR_OF, MEASURES
 
 CALLS_IN_A_FIT = 50  # assumed where no fit was measured
 _CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "With neither"}
@@ -75,8 +83,7 @@ def _verdicts(rows: list[Row], target: float | None) -> Iterator[Verdict]:
         elif field.rows:
             entered = having(plain, framework=framework, measure=measure)
             lack = "None gave an answer." if entered else "None took part."
-            answered = any(row["status"] in MEASURED for row in entered)
-            yield Verdict(label, "None was accurate enough." if answered else lack)
+            yield Verdict(label, "None was accurate enough." if measured(entered) else lack)
     largest = having(rivals, batch=batches[-1])
     if len(batches) > 1 and (wide := _field(largest, measure, None)).rows:
         yield _best(f"A batch of {batches[-1]:,}", wide)
@@ -194,13 +201,13 @@ def _best(label: str, field: _Field, time: str = "median_s", remark: str = "") -
 def _faults(rows: list[Row]) -> Iterator[Verdict]:
     wrong = grouped(having(rows, status="inaccurate"), "backend")
     picks = [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in wrong]
-    answered = any(row["status"] in MEASURED for row in rows)
+    answered = measured(rows)
     if answered:
         yield Verdict(_WRONG, "" if picks else "None.", picks)
     silent = [
         Pick(own[0]["backend"], own[0]["status"] + f": {own[0]['reason']}" * (not answered))
         for own in grouped(rows, "backend")
-        if not any(row["status"] in MEASURED for row in own)
+        if not measured(own)
     ]
     if silent:
         yield Verdict("No answer", "", silent)

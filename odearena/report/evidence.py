@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from odearena.results.measurement import MEASURED
 from odearena.results.store import Run
 
 Row = dict[str, Any]  # the columns of results.csv, with None for a gap, and those of `_annotated`
@@ -59,6 +60,10 @@ def grouped(rows: Iterable[Row], *names: str) -> list[list[Row]]:
 
 def having(rows: Iterable[Row], **values: Any) -> list[Row]:
     return [row for row in rows if all(row[name] == value for name, value in values.items())]
+
+
+def measured(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if row["status"] in MEASURED]
 
 
 def distinct(rows: Iterable[Row], name: str) -> list[Any]:

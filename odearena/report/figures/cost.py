@@ -7,12 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having
+from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, measured
 from odearena.report.figures.canvas import GREY, decades, look, panels, with_legend
 from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
 from odearena.report.tables.scaling import AXES
-from odearena.results.measurement import MEASURED
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
 _Value = Callable[[Row], float]
@@ -40,7 +39,7 @@ def scaling_figure(asked: list[Row], styles: dict[str, Style], axis: str) -> Fig
         """Below a megabyte, the count is mostly noise."""
         return float(max(row["device_memory_mb"] or row["call_memory_mb"] or 0, 1))
 
-    rows = [row for row in asked if row["status"] in MEASURED]
+    rows = measured(asked)
     time = "warm time" + " for each member" * (axis == "batch") + " (s)"
     drawn: dict[str, tuple[list[Row], _Value]] = {
         time: (rows, lambda row: row["median_s"] / (row["batch"] if axis == "batch" else 1))

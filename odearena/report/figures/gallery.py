@@ -9,14 +9,13 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from odearena.report.document import Answer, Document, Picture
-from odearena.report.evidence import Evidence, Row, distinct, grouped, having
+from odearena.report.evidence import Evidence, Row, distinct, grouped, having, measured
 from odearena.report.figures import cost, fits
 from odearena.report.figures.canvas import save, theme
 from odearena.report.figures.study import study_figures
 from odearena.report.styles import Style, styles_for
 from odearena.report.tables.scaling import scalings
 from odearena.results.folder import remove, safe_name
-from odearena.results.measurement import MEASURED
 from odearena.results.study import Study
 
 _MOST_BACKENDS = 30  # in one figure; with more, the legend dwarfs the plot and styles repeat
@@ -49,7 +48,7 @@ def draw_all(
     chosen = sorted(sorted(range(len(wanted)), key=lambda k: wanted[k].urgency)[:most])
     with theme():
         for subject, name, caption, rows, draw, _ in (wanted[k] for k in chosen):
-            if (entered := len(_drawable(rows))) > _MOST_BACKENDS:
+            if (entered := len(distinct(measured(rows), "backend"))) > _MOST_BACKENDS:
                 rows = _of_foremost(rows, document.answers)
                 caption += f" ({_MOST_BACKENDS} of {entered:,} backends)"
             drawn = picture(f"{safe_name(subject)}-{name}", subject, caption, draw(rows, styles))
@@ -63,24 +62,19 @@ def draw_all(
     return len(wanted) - len(chosen)
 
 
-def _drawable(rows: list[Row]) -> dict[str, None]:
-    return dict.fromkeys(row["backend"] for row in rows if row["status"] in MEASURED)
-
-
 def _of_foremost(rows: list[Row], answers: Sequence[Answer]) -> list[Row]:
     """The backends that the answer names, and then those that were measured first."""
     problems = set(distinct(rows, "problem"))
     verdicts = (each for one in answers if one.problem in problems for each in one.verdicts)
     named = [pick.backend for verdict in verdicts for pick in verdict.picks]
-    drawable = _drawable(rows)
-    order = dict.fromkeys(name for name in [*named, *drawable] if name in drawable)
+    drawable = distinct(measured(rows), "backend")
+    order = dict.fromkeys([name for name in named if name in drawable] + drawable)
     kept = set(list(order)[:_MOST_BACKENDS])
     return [row for row in rows if row["backend"] in kept]
 
 
 def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
-    measured = [row for row in evidence.rows if row["status"] in MEASURED]
-    for rows in grouped(measured, "problem"):
+    for rows in grouped(measured(evidence.rows), "problem"):
         problem = rows[0]["problem"]
         # A network's gradient is of another loss, and its iterations are of another kind.
         gradients = having(rows, kind="solver", measure="gradient")
@@ -103,7 +97,7 @@ def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
             caption = "The data, before and after the fit"
             yield _Wanted(problem, "trajectories", caption, drawn, fits.over_the_data)
     for scaling in scalings(evidence.rows):
-        if any(row["status"] in MEASURED for row in scaling.rows):
+        if measured(scaling.rows):
             caption = scaling.title[0].upper() + scaling.title[1:]
             draw = partial(cost.scaling_figure, axis=scaling.axis)
             yield _Wanted(scaling.subject, f"by-{scaling.axis}", caption, scaling.rows, draw, 0)
