@@ -42,6 +42,10 @@ class NoReferenceError(Exception):
     """The reference cannot be solved, so nothing can be scored."""
 
 
+class ReferenceTimeoutError(NoReferenceError):
+    """The reference has used up its time, which says nothing about the model."""
+
+
 def nearest(name: str, valid: Iterable[str]) -> str | None:
     folded = {other.casefold(): other for other in valid}
     return next(map(folded.get, difflib.get_close_matches(name.casefold(), folded, n=1)), None)

@@ -78,7 +78,7 @@ def gradient_error(problem, gradient, expected):
 def objective(problem, backend, tol=1e-8, **options):
     cell = Cell(problem, builtin_backends()[backend], tol=tol, **options)
     runtime.start(cell.backend.load(), "cpu", cell.dtype)
-    settings = cell.settings(cached_at_guess(problem).state_scale)
+    settings = cell.settings(cached_at_guess(problem).survey.state_scale)
     return Objective(cell.backend.load(), problem, settings)
 
 

@@ -133,7 +133,7 @@ def test_standard_errors_of_a_straight_line(make_problem):
         one_state("k", initial='"a"', extra="a = { guess = 1 }"), table(t=t, y=y)
     )
     p, covariance = np.polyfit(t, y, 1, cov=True)
-    errors = Identifiability(problem, p, ReferenceSolver(problem, p).solve(p)).standard_errors()
+    errors = Identifiability(problem, p, ReferenceSolver(problem).solve(p)).standard_errors()
     assert [errors["k"], errors["a"]] == pytest.approx(np.sqrt(np.diag(covariance)), rel=1e-9)
 
 

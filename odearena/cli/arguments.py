@@ -13,6 +13,7 @@ from odearena.errors import InputError, suggest
 from odearena.fitting.optimizer import DEFAULT_STEPS
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.network.recipe import PRESETS, SETTINGS, complaint
+from odearena.reference.allowance import DEFAULT_SECONDS
 from odearena.results.measurement import MEASURES
 from odearena.runner.profiles import PROFILES
 
@@ -57,6 +58,7 @@ def parser() -> argparse.ArgumentParser:
         single.add_argument("problem", metavar="PROBLEM", help=_PROBLEM_HELP)
         single.add_argument("--data", type=Path, metavar="FILE", help="in place of [data] file")
         single.add_argument("--json", action="store_true", help="print one JSON object")
+        _add_reference(single)
     _add_fit(fit)
     _add_new(add("new", "write a problem file or a backend file to start from"))
     _add_conform(add("conform", "check that backends keep the contract"))
@@ -153,6 +155,7 @@ def _add_selection(run: argparse.ArgumentParser, profile: str) -> None:
     add("--dtype", type=_several(_among(_DTYPES)), help="of float64,float32 (default float64)")
     add("--timeout", type=_positive, default=120.0, metavar="S", help="for each measurement (120)")
     add("--budget", type=_positive, metavar="S", help="for all of a cell's measurements together")
+    _add_reference(run)
     _add_memory(run)
     _add_shared(run, default_optimizer="lbfgs")
 
@@ -248,6 +251,13 @@ def _add_output(
     add = command.add_argument
     add("--out", type=Path, metavar="DIR", help=f"default: {default}")
     add("--overwrite", action="store_true", help="replace what an earlier command wrote in --out")
+
+
+def _add_reference(command: argparse.ArgumentParser) -> None:
+    limit = f"for all of the reference's solves of one problem ({DEFAULT_SECONDS:g})"
+    command.add_argument(
+        "--reference-timeout", type=_positive, default=DEFAULT_SECONDS, metavar="S", help=limit
+    )
 
 
 def _add_memory(command: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from odearena.catalog import load_problem
-from odearena.cli.output import print_json, tell_notes, unidentifiable_lines
+from odearena.cli.output import print_json, reference_limit, tell_notes, unidentifiable_lines
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess
@@ -13,9 +13,10 @@ from odearena.report.tables.table import Table
 
 
 def command(args: argparse.Namespace) -> int:
-    problem = load_problem(args.problem, args.data)
-    tell_notes(problem)
-    reference = cached_at_guess(problem)
+    with reference_limit(args.reference_timeout, args.problem):
+        problem = load_problem(args.problem, args.data)
+        tell_notes(problem)
+        reference = cached_at_guess(problem)
     if args.json:
         print_json(
             {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from odearena.catalog import load_problem
 from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
-from odearena.cli.output import print_json, tell, tell_notes, unidentifiable_lines
+from odearena.cli.output import print_json, reference_limit, tell, tell_notes, unidentifiable_lines
 from odearena.cli.progress import counting
 from odearena.errors import InputError
 from odearena.measure.best_fit import Effort, best_fit
@@ -23,7 +23,8 @@ _TOL_FOR_AN_ANSWER = 1e-8
 
 
 def command(args: argparse.Namespace) -> int:
-    problem = load_problem(args.problem, args.data)
+    with reference_limit(args.reference_timeout, args.problem):  # it may simulate the data
+        problem = load_problem(args.problem, args.data)
     tell_notes(problem)
     answer = fitted(problem, args)
     if args.json:
@@ -31,7 +32,8 @@ def command(args: argparse.Namespace) -> int:
     elif answer.parameters:
         _describe(problem.name, answer)
     if args.plot and answer.parameters:
-        write_plot(problem, answer, args.plot)
+        with reference_limit(args.reference_timeout, problem.name):
+            write_plot(problem, answer, args.plot)
         tell(f"the fit and its residuals are drawn in {args.plot}")
     if answer.status != "ok":
         tell(f"{args.problem}: {answer.backend} {answer.status}: {answer.reason}")
@@ -51,7 +53,8 @@ def fitted(problem: Problem, args: argparse.Namespace) -> Answer:
     with counting() as count, redirect_stdout(sys.stderr):  # a backend's prints are not results
         oversight = chosen_oversight(args, backends, count.epochs)
         effort = Effort(with_jacobian, oversight, not args.backend, args.starts, widens, count.fits)
-        return best_fit(cell, effort)
+        with reference_limit(args.reference_timeout, problem.name):
+            return best_fit(cell, effort)
 
 
 def write_plot(problem: Problem, answer: Answer, file: Path) -> None:

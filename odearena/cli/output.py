@@ -2,10 +2,12 @@
 
 import json
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from odearena.model.problem import Problem
+from odearena.reference.allowance import allowing
 from odearena.report.document import Document
 from odearena.report.formats.terminal import print_document, printable
 from odearena.results.folder import strict_json
@@ -13,6 +15,11 @@ from odearena.results.folder import strict_json
 
 def tell(message: str) -> None:
     print(f"odearena: {printable(message)}", file=sys.stderr)
+
+
+def reference_limit(seconds: float, problem: object) -> AbstractContextManager[None]:
+    """Within it, the reference tells how far it has got, and is stopped after that long."""
+    return allowing(seconds, lambda progress: tell(f"{problem}: {progress}"))
 
 
 def tell_notes(problem: Problem) -> None:

@@ -20,6 +20,7 @@ def chosen_plan(args: argparse.Namespace) -> tuple[Plan, Options]:
         max_steps=args.max_steps,
         stock=args.stock,
         timeout=args.timeout,
+        reference_timeout=args.reference_timeout,
         memory=args.memory,
         repeats=args.repeats,
         target_error=args.target_error,

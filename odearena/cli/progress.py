@@ -30,6 +30,9 @@ class _Watcher:
     def working_on(self, what: str) -> None:
         self._progress.update(self._task, description=printable(what))
 
+    def tell(self, progress: str) -> None:
+        self._progress.console.print(Text(printable(progress)))
+
     def finished(self, measurement: Measurement) -> None:
         self._progress.advance(self._task)
         self._done += 1
@@ -38,6 +41,8 @@ class _Watcher:
         if row["status"] in MEASURED:
             error = f"{ERROR_OF[row['measure']].replace('_', ' ')} {main_error(row) or 'undefined'}"
             detail = f"{seconds(row['median_s'])}, {error}"
+        elif row["status"] == "unscored":
+            detail = seconds(row["median_s"])
         status = (row["status"], STYLES.get(row["status"], ""))
         prefix = f"[{self._done}/{self._total}] {printable(str(measurement.question))}: "
         self._progress.console.print(Text.assemble(prefix, status, f", {printable(detail)}"))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from odearena.cli.crews import check_resuming, chosen_crew, own_folder
-from odearena.cli.output import show_saved, tell, tell_notes
+from odearena.cli.output import reference_limit, show_saved, tell, tell_notes
 from odearena.cli.planning import chosen_plan
 from odearena.cli.progress import watch
 from odearena.errors import StoppedError
@@ -36,7 +36,8 @@ def measured(
 ) -> tuple[Run, list[str]]:
     """The run, and a message for each reference that could not be solved."""
     check_resuming(args)
-    plan, options = chosen_plan(args)
+    with reference_limit(args.reference_timeout, "simulating"):
+        plan, options = chosen_plan(args)
     for problem in plan.problems.values():
         tell_notes(problem)
     with chosen_crew(args, plan.backends) as crew, own_folder(args) as folder:
@@ -66,7 +67,9 @@ def _opened(
     if set_aside:
         tell(f"{set_aside} row(s) of other content, settings or versions moved to {folder}/stale")
     if lost := sum(each.may_go_better for each in outcomes):
-        tell(f"{lost} timed out, crashed or were unavailable; --retry would measure them again")
+        tell(
+            f"{lost} timed out, crashed, were unavailable or are unscored; --retry would measure them again"
+        )
     return run
 
 

@@ -15,7 +15,6 @@ import json
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from odearena.cli.arguments import parser
 from odearena.cli.planning import chosen_plan
 from odearena.errors import InputError
 from odearena.measure.cell import Task
+from odearena.reference.allowance import allowing
 from odearena.results.provenance import provenance
 from odearena.runner.proctor import Proctor
 from odearena.runner.supervise import Turns
@@ -51,7 +51,7 @@ class _Side:
                 proctor = self._proctors[tasks[0].cell.problem.name]
                 found = proctor.outcomes(tasks, turns, with_costs=order["with_costs"])
                 for task, outcome in found:
-                    self._driver.send(row=self._tasks.index(task), outcome=asdict(outcome))
+                    self._driver.send(row=self._tasks.index(task), outcome=outcome.sent())
             self._driver.send()
 
     def _plan(self, request: dict[str, Any]) -> None:
@@ -70,7 +70,8 @@ class _Side:
         limits = Limits(args.timeout, args.memory)
         for name in dict.fromkeys(task.cell.problem.name for task in self._tasks):
             own = [task for task in self._tasks if task.cell.problem.name == name]
-            self._proctors[name] = Proctor(own, limits, Path(request["logs"]))
+            with allowing(args.reference_timeout):
+                self._proctors[name] = Proctor(own, limits, Path(request["logs"]))
         self._driver.send(
             about=about,
             rows=[cell.identity(measure) for cell, measure in self._tasks],

@@ -1,21 +1,19 @@
 """A fit for its answer's sake: a fast backend, several starts, and a widening horizon."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from odearena.errors import NoReferenceError, SolverError
+from odearena.errors import SolverError
 from odearena.fitting.horizon import widen_if_stalled
 from odearena.fitting.optimizer import Optimizer
 from odearena.fitting.search import Fit
 from odearena.fitting.starts import spread_starts
 from odearena.measure.cell import Cell
 from odearena.measure.choice import candidates
-from odearena.measure.single_fit import Answer, Attempt, Fitter, attempt, failure
+from odearena.measure.single_fit import Answer, Attempt, Fitter, attempt
 from odearena.model.arrays import Array
-from odearena.model.problem import Problem
 from odearena.network.training import Oversight
-from odearena.reference.solver import ReferenceSolver
+from odearena.reference.survey import Survey, surveyed
 
 
 @dataclass(frozen=True)
@@ -34,31 +32,22 @@ def best_fit(cell: Cell, effort: Effort) -> Answer:
     starts = [problem.guess]
     if effort.starts > 1:
         starts = list(spread_starts(problem.parameters, effort.starts, cell.recipe.seed))
-    try:
-        survey = _survey(problem, starts)
-    except NoReferenceError as error:
-        return failure(cell, error)
+    survey = surveyed(problem, *starts)
     answers = []
-    for backend in candidates(survey, cell.device) if effort.chooses_backend else [cell.backend]:
+    for backend in (
+        candidates(problem, survey, cell.device) if effort.chooses_backend else [cell.backend]
+    ):
         answer, stopped_short = _fit(replace(cell, backend=backend), effort, starts, survey)
         if answer.parameters and not stopped_short:
             return answer
         answers.append(answer)
-    return next((answer for answer in answers if answer.parameters), answers[0])
+    answer = next((answer for answer in answers if answer.parameters), answers[0])
+    if answer.status == "failed" and survey.failure:
+        return replace(answer, reason=f"{answer.reason} (in the reference, {survey.failure})")
+    return answer
 
 
-def _survey(problem: Problem, starts: list[Array]) -> ReferenceSolver:
-    """At the first start where the model has a solution."""
-    try:
-        return ReferenceSolver(problem, starts[0])
-    except NoReferenceError:
-        for start in starts[1:]:
-            with suppress(NoReferenceError):
-                return ReferenceSolver(problem, start)
-        raise
-
-
-def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: ReferenceSolver) -> Attempt:
+def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: Survey) -> Attempt:
     losses: list[float | None] = []
 
     def find(fitter: Fitter) -> Fit:

@@ -153,7 +153,7 @@ class _Solver:
         if not self._objective.has_jacobian:
             raise _AbsentError("so fits use L-BFGS, and not least squares")
         p = self._problem.guess
-        right = ReferenceSolver(self._problem, p).solve(p)
+        right = ReferenceSolver(self._problem).solve(p)
         residuals, jacobian = self._objective.residuals_and_jacobian(p)
         _compared("the residuals, which should be unweighted, are", residuals, right.residuals)
         return _compared("it is", jacobian, right.jacobian)

@@ -60,7 +60,13 @@ class SolverEntrant:
     def score_gradient(
         self, references: Sequence[AtGuess], loss: Any, gradient: Array
     ) -> scoring.Score:
-        score = partial(scoring.score_gradient, tol=self._cell.tol)
+        problem, tol = self._cell.problem, self._cell.tol
+
+        def score(right: AtGuess, loss: float, gradient: Array) -> scoring.Score:
+            found = scoring.score_gradient(right, loss, gradient, tol)
+            complaints = found.complaint, scoring.overlooked(problem, right, gradient, tol)
+            return replace(found, complaint="; ".join(filter(None, complaints)))
+
         return self._worst("gradient_error", score, references, loss, gradient)
 
     def _worst(
@@ -170,8 +176,7 @@ class NetworkEntrant:
         self, references: Sequence[AtGuess], loss: float, gradient: Array
     ) -> scoring.Score:
         check = GradientCheck(self._network, self.start)
-        against = replace(references[0], loss=check.loss, gradient=check.gradient)
-        return scoring.score_gradient(against, loss, check.project(gradient), self._cell.tol)
+        return scoring.score_gradient(check, loss, check.project(gradient), self._cell.tol)
 
     def score_fit(self, optimum: Optimum, fit: NetworkFit) -> scoring.Score:
         problem = self._cell.problem

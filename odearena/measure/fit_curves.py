@@ -28,7 +28,7 @@ def fit_curves(problem: Problem, answer: Answer) -> FitCurves:
 
 
 def _runs(problem: Problem, p: Array, *, held_out: bool) -> Iterator[RunCurves]:
-    solver = ReferenceSolver(problem, p)
+    solver = ReferenceSolver(problem)
     for experiment in problem.experiments:
         times, dense = (
             experiment.times[experiment.rows],

@@ -12,10 +12,10 @@ from odearena.catalog import find_backends, load_problems
 from odearena.errors import InputError
 from odearena.frameworks import runtime
 from odearena.measure.cell import CORE_PROBLEMS, DEFAULT_TOL, Cell, Task, default_backends
+from odearena.measure.references import References, references_for
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench, Trial
-from odearena.reference.batch import references
-from odearena.reference.cache import cached_optimum
+from odearena.reference.allowance import DEFAULT_SECONDS, allowing
 from odearena.results.measurement import MEASURES
 
 
@@ -31,6 +31,7 @@ class Job:
 JOB = pytest.StashKey[Job]()
 TRIAL = pytest.StashKey[Trial]()
 _TASKS = pytest.StashKey[dict[tuple[str, str], Task]]()
+_REFERENCES = pytest.StashKey[dict[tuple[str, str], References]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -41,6 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--tol", type=float, default=DEFAULT_TOL)
     group.addoption("--batch", type=int, default=1, help="sets of parameters to solve at once")
     group.addoption("--stock", action="store_true", help="run JAX without the loop flag")
+    group.addoption("--reference-timeout", type=float, default=DEFAULT_SECONDS, metavar="S")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -84,13 +86,16 @@ def task_of(item: Any) -> Task:
 @pytest.fixture
 def trial(request: pytest.FixtureRequest, cell: str, benchmark: Any) -> Trial:
     task = task_of(request.node)
-    if JOB in request.config.stash:
-        bench = request.config.stash[JOB].bench
+    stash = request.config.stash
+    if JOB in stash:
+        bench = stash[JOB].bench
     else:
-        problem, fits = task.cell.problem, task.measure == "fit" and not task.cell.lacks("fit")
-        bench = Bench(
-            references(problem, task.cell.batch), cached_optimum(problem) if fits else None
-        )
+        # A reference that fails is in no cache, and is not worth a try for each backend.
+        solved, key = stash.setdefault(_REFERENCES, {}), (task.cell.problem.name, task.measure)
+        if key not in solved:
+            with allowing(request.config.getoption("reference_timeout")):
+                solved[key] = references_for([task])
+        bench = Bench(solved[key])
     made = request.node.stash[TRIAL] = Trial(task, benchmark, bench)
     return made
 

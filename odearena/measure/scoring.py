@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from odearena.errors import (
     NoReferenceError,
     SolverError,
@@ -13,6 +15,7 @@ from odearena.fitting.search import Ending, Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
 from odearena.model.problem import Problem
+from odearena.network.check import GradientCheck
 from odearena.objective import require_finite
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.optimum import Optimum, distance, refine
@@ -37,7 +40,9 @@ def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: flo
     return Score({"solution_error": error, "error_floor": floor}, complaint)
 
 
-def score_gradient(reference: AtGuess, loss: float, gradient: Array, tol: float) -> Score:
+def score_gradient(
+    reference: AtGuess | GradientCheck, loss: float, gradient: Array, tol: float
+) -> Score:
     require_finite("loss or its gradient", loss, gradient)
     error, floor = reference.gradient.error(gradient), reference.gradient.floor
     loss_error = reference.loss.error(loss)
@@ -50,6 +55,19 @@ def score_gradient(reference: AtGuess, loss: float, gradient: Array, tol: float)
         },
         _complaint("gradient", error, floor, tol)
         or _complaint("loss", loss_error, reference.loss.floor, tol),
+    )
+
+
+def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float) -> str:
+    """A complaint, if a parameter that matters has no gradient at all. No tolerance excuses that."""
+    right = reference.gradient
+    matters = np.abs(right.value * right.units) / right.norm > 10 * max(tol, right.floor)
+    missing = np.flatnonzero(matters & (np.abs(gradient) < 1e-6 * np.abs(right.value)))
+    if not len(missing):
+        return ""
+    return (
+        f"it finds no gradient by {problem.parameters[missing[0]].name}, where the reference has "
+        f"{right.value[missing[0]]:.2g}, as if it had stepped over a feature or not seen a switch move"
     )
 
 

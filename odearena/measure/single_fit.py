@@ -15,9 +15,12 @@ from odearena.measure.scoring import missed_signal, outcome_of
 from odearena.model.arrays import Array
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.network.training import Oversight
+from odearena.reference.agreement import confirmed
+from odearena.reference.at_guess import takes_jacobian
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.optimum import at_bounds, at_hand, refine
 from odearena.reference.solver import ReferenceSolver, Solution
+from odearena.reference.survey import Survey, surveyed
 from odearena.reference.validation import rmse_by_run, validate
 
 
@@ -61,10 +64,10 @@ class Fitter:
         cell: Cell,
         with_jacobian: Optimizer,
         oversight: Oversight,
-        survey: ReferenceSolver | None = None,
+        survey: Survey | None = None,
     ) -> None:
         backend = cell.backend.load()
-        state_scale = (survey or ReferenceSolver(cell.problem, cell.problem.guess)).state_scale
+        state_scale = (survey or surveyed(cell.problem, cell.problem.guess)).state_scale
         os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
         runtime.start(backend, cell.device, cell.dtype)
         self.cell, self.entrant = cell, entrant_for(cell, state_scale, oversight)
@@ -98,8 +101,8 @@ class Fitter:
     def assess(self, fit: Fit) -> Attempt:
         problem, p = self.cell.problem, fit.parameters
         network, settled = self.cell.backend.is_network, fit.ending is Ending.SETTLED
-        solver = ReferenceSolver(problem, p)
-        solution = solver.solve(p)
+        solver = ReferenceSolver(problem)
+        solution = confirmed(solver, p, jacobian=takes_jacobian(problem, identify=True)).solution
         fit = fit if network else replace(fit, loss=solution.loss)
         answer = self._facts(fit, solution)
         if not problem.has_optimum:
@@ -115,8 +118,7 @@ class Fitter:
         score = self.entrant.score_fit(optimum, fit)
         if score.complaint:  # a wrong fit can end where no parameter has any effect
             best = optimum.parameters
-            at_best = ReferenceSolver(problem, best).solve(best)
-            identifiability = Identifiability(problem, best, at_best)
+            identifiability = Identifiability(problem, best, solver.solve(best))
         else:
             identifiability = Identifiability(problem, p, solution)
         answer = replace(
@@ -132,8 +134,18 @@ class Fitter:
 
     def _facts(self, fit: Fit, solution: Solution) -> Answer:
         """All that needs no optimum."""
+        problem = self.cell.problem
+        validation = validate(problem, fit.parameters)
+        return replace(
+            self.unjudged(fit),
+            runs=rmse_by_run(problem, solution) if problem.experiments[0].name else {},
+            validation=validation.by_run if validation else {},
+            validation_rmse=validation.rmse if validation else None,
+        )
+
+    def unjudged(self, fit: Fit) -> Answer:
+        """All that needs no reference."""
         problem, p = self.cell.problem, fit.parameters
-        validation = validate(problem, p)
         near = at_bounds(problem, p, slack=1e-7)  # a trust region stays just off its bounds
         return replace(
             _blank(self.cell, "ok", ""),
@@ -143,9 +155,6 @@ class Fitter:
             initial_loss=None if self.cell.backend.is_network else fit.history[0].loss,
             evaluations=fit.evaluations,
             at_bounds=[each.name for each, at in zip(problem.parameters, near, strict=True) if at],
-            runs=rmse_by_run(problem, solution) if problem.experiments[0].name else {},
-            validation=validation.by_run if validation else {},
-            validation_rmse=validation.rmse if validation else None,
             widened=fit.widened,
         )
 
@@ -158,7 +167,7 @@ def attempt(
     cell: Cell,
     with_jacobian: Optimizer,
     oversight: Oversight,
-    survey: ReferenceSolver | None = None,
+    survey: Survey | None = None,
     find: Callable[[Fitter], Fit] = Fitter.fit,
 ) -> Attempt:
     """Builds the backend, and judges the fit that `find` makes with it."""
@@ -171,7 +180,8 @@ def attempt(
     try:
         return fitter.assess(fit)
     except NoReferenceError as error:
-        return Attempt(failure(cell, error))
+        reason = f"there is no reference to check the fit against: {error}"
+        return Attempt(replace(fitter.unjudged(fit), status="unscored", reason=reason))
 
 
 def failure(cell: Cell, error: Exception) -> Answer:

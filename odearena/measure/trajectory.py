@@ -18,7 +18,7 @@ _POINTS = 1000
 
 def solved(problem: Problem, p: Array) -> States:
     """The model's own trajectory at these parameters."""
-    solver = cache(lambda: ReferenceSolver(problem, p))
+    solver = cache(lambda: ReferenceSolver(problem))
     return lambda experiment: solver().states(experiment, p)
 
 

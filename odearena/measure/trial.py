@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
 
 from odearena.errors import SolverError, UnsupportedError
 from odearena.fitting.search import Fit
@@ -14,12 +16,12 @@ from odearena.measure import scoring
 from odearena.measure.cell import Task
 from odearena.measure.cost import Clock
 from odearena.measure.entrants import entrant_for
+from odearena.measure.references import References
 from odearena.model.arrays import Array
-from odearena.objective import Objective
-from odearena.reference.at_guess import AtGuess
-from odearena.reference.optimum import Optimum
+from odearena.objective import Objective, require_finite
 from odearena.reference.validation import validate
-from odearena.results.measurement import TURNS, Outcome
+from odearena.results.measurement import TURNS, Outcome, Status
+from odearena.results.unscored import sketch
 
 _Result = TypeVar("_Result")
 
@@ -28,16 +30,15 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 _SINGLE_FIT_S = 2.0
 
 
-class InaccurateError(AssertionError):
-    """Fails the bench of a backend that gave a wrong answer without complaint."""
+class NotOkError(AssertionError):
+    """Fails a bench that was timed, and whose answer is wrong or cannot be scored."""
 
 
 @dataclass
 class Bench:
     """What the trials of one process share."""
 
-    references: tuple[AtGuess, ...]  # at the guess, and at the other members of a batch
-    optimum: Optimum | None
+    references: References
     fresh_process: bool = False
     deadline: float = math.inf  # of the trial in hand, by perf_counter
     built: dict[str, Any] = field(default_factory=dict)  # by measure, at the first tolerance
@@ -62,7 +63,8 @@ class Trial:
             "loop_flag": runtime.uses_loop_flag(backend.framework),
         }
         self._compilations = runtime.compilation_counter(backend.framework)
-        self._entrant = entrant_for(cell, bench.references[0].state_scale)
+        self._entrant = entrant_for(cell, bench.references.survey.state_scale)
+        self._why_unscored = bench.references.why_unscored(task)
         self._outcome.values |= self._entrant.columns
         self._outcome.details |= self._entrant.details(None)
         # Of a batch, a row for each member; of a network, its weights.
@@ -115,32 +117,40 @@ class Trial:
         return result
 
     def score_outputs(self, outputs: Array) -> None:
-        score = self._entrant.score_outputs(self._bench.references, outputs)
+        if self._why_unscored:
+            self._leave_unscored("solution", outputs[..., self._cell.problem.weights > 0])
+        score = self._entrant.score_outputs(self._bench.references.members, outputs)
         self._conclude(score, "try a tighter --tol")
 
     def score_gradient(self, loss: float, gradient: Array) -> None:
-        score = self._entrant.score_gradient(self._bench.references, loss, gradient)
+        if self._why_unscored:
+            require_finite("loss or its gradient", loss)
+            self._outcome.values["loss"] = float(np.ravel(loss)[0])
+            self._leave_unscored("loss or its gradient", gradient * self._cell.problem.sizes)
+        score = self._entrant.score_gradient(self._bench.references.members, loss, gradient)
         self._conclude(score, self._entrant.advice)
 
     def score_fit(self, fit: Fit) -> None:
-        problem = self._cell.problem
-        assert self._bench.optimum is not None
-        optimum = scoring.fairest_optimum(problem, self._bench.optimum, fit)
-        network = self._cell.backend.is_network
+        problem, network = self._cell.problem, self._cell.backend.is_network
         self._outcome.values |= {
             "loss": fit.loss,
             "evaluations": fit.evaluations,
             "iterations": fit.evaluations if network else len(fit.history) - 1,
         }
-        if validation := validate(problem, fit.parameters):
-            self._outcome.values["validation_rmse"] = validation.rmse
         self._outcome.details |= self._entrant.details(fit)
         self._outcome.details["fit"] = {
             "parameters": problem.named(fit.parameters),
-            "optimum": problem.named(optimum.parameters),
             "stop": fit.stop,
             "history": [[n, loss, *p.tolist()] for n, loss, p in fit.history],
         }
+        if (optimum := self._bench.references.optimum) is None:
+            at_guess = np.abs(problem.scored(problem.guess))
+            units = np.where(at_guess > 0, at_guess, 1.0)
+            self._leave_unscored("fitted parameters", problem.scored(fit.parameters) / units)
+        optimum = scoring.fairest_optimum(problem, optimum, fit)
+        self._outcome.details["fit"]["optimum"] = problem.named(optimum.parameters)
+        if validation := validate(problem, fit.parameters):
+            self._outcome.values["validation_rmse"] = validation.rmse
         self._conclude(self._entrant.score_fit(optimum, fit), "")
 
     def _build(self) -> Any:
@@ -176,11 +186,23 @@ class Trial:
                 "jit its functions once, in build"
             )
 
+    def _leave_unscored(self, what: str, answer: Array) -> NoReturn:
+        """The answer is kept, to be set against the other backends'."""
+        require_finite(what, answer)
+        self._outcome.details["answer"] = sketch(answer)
+        self._record("unscored", self._why_unscored)
+        raise NotOkError(self._why_unscored)
+
     def _conclude(self, score: scoring.Score, advice: str) -> None:
+        self._outcome.values |= score.errors
+        reason = score.complaint and "; ".join(filter(None, [score.complaint, advice]))
+        self._record("inaccurate" if reason else "ok", reason)
+        if reason:
+            raise NotOkError(reason)
+
+    def _record(self, status: Status, reason: str) -> None:
         outcome, benchmark = self._outcome, self._benchmark
-        outcome.values |= score.errors
-        outcome.status = "inaccurate" if score.complaint else "ok"
-        outcome.reason = score.complaint and "; ".join(filter(None, [score.complaint, advice]))
+        outcome.status, outcome.reason = status, reason
         identity = self._cell.identity(self._measure)
         benchmark.extra_info.update(identity, status=outcome.status, **outcome.values)
         if benchmark.stats is not None:
@@ -190,18 +212,16 @@ class Trial:
                 group += f", batch {self._cell.batch}"
             if identity["kind"] == "network":  # whose gradient is of another loss
                 group += ", networks"
-            benchmark.stats.group = group + (" (inaccurate)" if score.complaint else "")
+            benchmark.stats.group = group if status == "ok" else f"{group} ({status})"
             outcome.samples = list(benchmark.stats["data"])
             entry = benchmark.stats.as_dict(stats=False)
             kept = ("group", "name", "fullname", "param", "options")
             outcome.details["benchmark"] = {key: entry[key] for key in kept}
-        if score.complaint:
-            raise InaccurateError(outcome.reason)
 
 
 def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
     """What a bench found, given how it ended."""
-    if trial is not None and (error is None or isinstance(error, InaccurateError)):
+    if trial is not None and (error is None or isinstance(error, NotOkError)):
         return trial._outcome
     assert error is not None
     outcome = scoring.outcome_of(error)

@@ -68,7 +68,7 @@ def generate(
     function = _DIALECTS[framework](graph, signature, leading, parts).compile(roots)
     if framework != "numpy" or leading or arrays:
         return function
-    return _Floats(graph, signature, function).compile(roots)
+    return FloatsDialect(graph, signature, function).compile(roots)
 
 
 def generate_for_lists(graph: Graph, roots: Sequence[int], signature: str) -> Function:
@@ -206,7 +206,7 @@ class _Jax(_Dialect):
     module = "jax.numpy"
 
 
-class _NumPy(_Dialect):
+class NumPyDialect(_Dialect):
     def enclose(self, lines: list[str]) -> list[str]:
         if self.parts is not None:  # in a solver's inner loop, the caller sees to that once
             return lines
@@ -221,7 +221,7 @@ class _NumPy(_Dialect):
         return super().call(node).removeprefix("xp.")
 
 
-class _Floats(_Dialect):
+class FloatsDialect(_Dialect):
     """Python floats and `math`, several times faster than NumPy on single numbers."""
 
     module = "math"
@@ -254,7 +254,7 @@ class _Floats(_Dialect):
         return f"array([{', '.join(map(self.operand, roots))}])"
 
 
-class _Lists(_Floats):
+class _Lists(FloatsDialect):
     def enclose(self, lines: list[str]) -> list[str]:
         *attempt, fallback = super().enclose(lines)
         return [*attempt, "    p = array(p)", fallback]
@@ -299,4 +299,4 @@ class _Torch(_Dialect):
         return self.anchor is not None and self.anchor not in self.uses[root]
 
 
-_DIALECTS: dict[Framework, type[_Dialect]] = {"numpy": _NumPy, "jax": _Jax, "torch": _Torch}
+_DIALECTS: dict[Framework, type[_Dialect]] = {"numpy": NumPyDialect, "jax": _Jax, "torch": _Torch}

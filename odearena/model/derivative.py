@@ -1,11 +1,14 @@
 """Symbolic first derivatives, so that the reference owes nothing to any library's autodiff."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
 from odearena.model.graph import CONDITIONS, VARIABLES, Graph
+
+_EXACT = ("take", "concatenate", "where", "negative", "abs", "minimum", "maximum")
 
 
 def derivatives(graph: Graph, roots: Sequence[int], leaves: Sequence[int]) -> list[dict[int, int]]:
@@ -43,6 +46,59 @@ def _in_reverse(graph: Graph, root: int, leaves: Sequence[int]) -> dict[int, int
                 earlier = found.get(column, graph.constant(0))
                 found[column] = graph.apply("add", earlier, graph.take(cotangent, k))
     return found
+
+
+def push_forward(
+    graph: Graph,
+    roots: Sequence[int],
+    tangent: Callable[[int], int | None],
+    *,
+    rounding: bool = False,
+    fixed: Collection[int] = (),  # nodes that count as constants
+) -> list[int]:
+    """Forward mode: each root's tangent, given each variable's, which is None for a fixed one.
+
+    With `rounding` it is a running error bound, in units of the machine's epsilon: no terms
+    cancel, and each operation adds the size of its result.
+    """
+    found: dict[int, int] = {}
+
+    def size(node: int) -> int:
+        return graph.apply("abs", node) if rounding else node
+
+    def of(node: int) -> int:
+        return found[node] if node in found else graph.array(np.zeros(graph.shape(node)))
+
+    for node in graph.needed(roots):
+        op, args, *_ = graph.nodes[node]
+        if op in VARIABLES and (given := tangent(node)) is not None:
+            found[node] = given
+        if op in (*CONDITIONS, "sign") or found.keys().isdisjoint(args) or node in fixed:
+            continue
+        match op:
+            case "take":
+                terms = [graph.take(of(args[0]), graph.nodes[node].positions)]
+            case "sum":
+                terms = [graph.sum(of(args[0]))]
+            case "concatenate":
+                terms = [graph.concatenate(map(of, args))]
+            case "where":
+                terms = [graph.apply(op, args[0], *map(of, args[1:]))]
+            case "matmul":
+                a, b = args
+                terms = [graph.matmul(found[a], size(b))] if a in found else []
+                terms += [graph.matmul(size(a), found[b])] if b in found else []
+            case _:
+                terms = [
+                    graph.apply(
+                        "multiply" if graph.value(slope) else "chain", size(slope), found[arg]
+                    )
+                    for arg, slope in zip(args, _slopes(graph, node), strict=True)
+                    if arg in found
+                ]
+        terms += [size(node)] if rounding and op not in _EXACT else []
+        found[node] = graph.broadcast(reduce(partial(graph.apply, "add"), terms), graph.shape(node))
+    return [*map(of, roots)]
 
 
 def pull_back(graph: Graph, root: int, seed: int) -> dict[int, int]:
@@ -130,7 +186,7 @@ def _slopes(graph: Graph, node: int) -> list[int]:
             return [one, number(-1)]
         case "negative":
             return [number(-1)]
-        case "multiply":
+        case "multiply" | "chain":
             return [b, a]
         case "divide":
             return [f("divide", one, b), f("negative", f("divide", node, b))]

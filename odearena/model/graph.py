@@ -35,8 +35,9 @@ class Node(NamedTuple):
         return np.array(flat, dtype=np.intp).reshape(self.shape)
 
 
-# Time; the vectors of states, inputs, fitted parameters, readings and their weights; a cotangent.
-VARIABLES = ("t", "y", "u", "p", "readings", "weights", "seed")
+# Time; the vectors of states, inputs, fitted parameters, readings and their weights; a cotangent;
+# and the tangents of the states and of the parameters.
+VARIABLES = ("t", "y", "u", "p", "readings", "weights", "seed", "dy", "dp")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 CONDITIONS = (*COMPARISONS, "logical_and", "logical_or", "logical_not")
 # Not elementwise. `sum` is over the last axis, and `concatenate` joins vectors.
@@ -45,7 +46,10 @@ STRUCTURAL = ("take", "sum", "matmul", "concatenate")
 
 def _chain(outer: Any, inner: Any) -> Any:
     """The chain rule's product, in which an exact zero beats an infinite slope (√y at y = 0)."""
-    return np.where((outer == 0) | (inner == 0), 0.0, outer * inner)
+    product = outer * inner
+    if not np.isnan(product).any():
+        return product
+    return np.where((outer == 0) | (inner == 0), 0.0, product)
 
 
 def meaning(op: str) -> Callable[..., Any]:

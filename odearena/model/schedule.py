@@ -4,15 +4,30 @@ Left in the rate, they would be discontinuities that no solver was told about.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from odearena.model.arrays import Array
 from odearena.model.codegen import generate
+from odearena.model.derivative import push_forward
 from odearena.model.experiment import Signal
+from odearena.model.features import (
+    ROUNDING,
+    SAMPLES,
+    SWITCHES,
+    Features,
+    depending,
+    extent,
+    subdivide,
+    surface,
+)
 from odearena.model.graph import COMPARISONS, Graph
+from odearena.model.vectorised import vectorised
 
 _SEARCH_POINTS = 200_001
+_MOST_CELLS = 20_000
 
 
 def extract_schedule(
@@ -53,6 +68,26 @@ def with_inputs(graph: Graph, node: int, values: Mapping[int, float]) -> int:
     return graph.rewrite([node], known)[0]
 
 
+def _around_switches(graph: Graph, node: int, t0: float, t1: float) -> Array:
+    """Times so close around each switch that no window, however brief, lies between two."""
+    varying = depending(graph, [node], {"t"})
+    switches = [each for each in varying if graph.nodes[each].op in SWITCHES]
+    surfaces = [surface(graph, each) for each in switches]
+    errors = push_forward(graph, surfaces, partial(graph.apply, "abs"), rounding=True)
+    function = vectorised(graph, [*surfaces, *errors], "t")
+    features = Features(graph, varying, "t")
+
+    def is_rough(left: Array, right: Array) -> NDArray[np.bool_]:
+        t = left + (right - left) * SAMPLES[:, None]
+        values, error = np.split(function(t), 2, axis=-1)
+        (lowest, highest), margin = extent(values), ROUNDING * np.fmax.reduce(error)
+        crossed = ((lowest < -margin) & (highest > margin)).any(axis=-1)
+        return np.asarray(crossed | (features.travel(t).max(axis=-1) > 1))
+
+    edges = subdivide(np.array([t0, t1]), is_rough, 1e-15 * (t1 - t0), _MOST_CELLS)
+    return np.append(edges, (edges[:-1] + edges[1:]) / 2)
+
+
 def scheduled_signal(graph: Graph, node: int, t0: float, t1: float) -> Signal:
     """A piecewise constant function of t on [t0, t1], with each switch found to the last bit."""
     function = generate(graph, [node], "t", "numpy", rows=True)
@@ -60,7 +95,7 @@ def scheduled_signal(graph: Graph, node: int, t0: float, t1: float) -> Signal:
     def value(t: Array) -> Array:
         return np.asarray(np.nan_to_num(function(t)[:, 0]))
 
-    grid = np.linspace(t0, t1, _SEARCH_POINTS)
+    grid = np.union1d(np.linspace(t0, t1, _SEARCH_POINTS), _around_switches(graph, node, t0, t1))
     on_grid = value(grid)
     changes = np.flatnonzero(np.diff(on_grid))
     before, after = grid[changes], grid[changes + 1]

@@ -32,9 +32,10 @@ class GradientCheck:
 
         near, middle, far = (central(k * _STEP) for k in (1, 2, 4))
         value = float(loss(weights, reading_weights))
-        self.loss = Target.between(value, value, zero=0.0)
+        self.loss = Target.within(value, 0.0)
         # Richardson's extrapolation, twice: the second tells the error of the first.
-        self.gradient = Target.between((4 * near - middle) / 3, (4 * middle - far) / 3, zero=0.0)
+        fine, coarse = (4 * near - middle) / 3, (4 * middle - far) / 3
+        self.gradient = Target.within(fine, float(np.linalg.norm(fine - coarse)))
 
     def project(self, gradient: Array) -> Array:
         return np.asarray(self._directions @ gradient)

@@ -33,7 +33,7 @@ def unit_scales(problem: Problem) -> Scales:
 def problem_scales(problem: Problem) -> Scales:
     model, (experiment,), p = problem.model, problem.experiments, problem.guess
     dense = resampled(experiment, 400)
-    y = ReferenceSolver(problem, p).states(dense, p)
+    y = ReferenceSolver(problem).states(dense, p)
     along = (dense.times, y, dense.inputs, p)
     rates = model.in_numpy(model.rate_nodes, "t, y, u, p", rows=True)(*along)
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
+from odearena.reference.agreement import confirmed
 from odearena.reference.identifiability import Identifiability
-from odearena.reference.solver import ReferenceSolver
+from odearena.reference.solver import FEW_PARAMETERS, ReferenceSolver
+from odearena.reference.survey import Survey
 
 _ROUNDING = 1e-13  # what two solves that happen to agree may still share
-_WORST_FLOOR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,13 @@ class Target:
     floor: float
 
     @classmethod
-    def between(
-        cls, fine: Array | float, coarse: Array | float, zero: float, units: Array | float = 1.0
+    def within(
+        cls, value: Array | float, gap: float, zero: float = 0.0, units: Array | float = 1.0
     ) -> "Target":
-        """From solves at two tolerances. An answer smaller than `zero` counts as zero."""
-        size = float(np.linalg.norm(fine * units))
+        """`gap` is the norm of its own error. An answer smaller than `zero` counts as zero."""
+        size = math.hypot(*np.ravel(value * units))
         norm = size if size > zero else 1.0
-        floor = float(np.linalg.norm((coarse - fine) * units)) / norm
-        return cls(np.asarray(fine), units, norm, max(floor, _ROUNDING))
+        return cls(np.asarray(value), units, norm, max(gap / norm, _ROUNDING))
 
     def error(self, value: Array | float) -> float:
         difference = np.ravel((value - self.value) * self.units)
@@ -45,33 +44,33 @@ class AtGuess:
     loss: Target
     gradient: Target
     method: str
-    state_scale: float  # the size of state that atol must resolve
-    unidentifiable: list[list[str]] | None  # None where there is no optimum to speak of
+    survey: Survey
+    unidentifiable: list[list[str]] | None  # None if there is no optimum, or it was not asked for
 
 
-def solve_at_guess(problem: Problem) -> AtGuess:
-    solver = ReferenceSolver(problem, problem.guess)
-    fine = solver.solve(problem.guess)
-    coarse = solver.solve(problem.guess, 10 * solver.rtol)
+def takes_jacobian(problem: Problem, *, identify: bool) -> bool:
+    return len(problem.model.parameters) <= FEW_PARAMETERS or (identify and problem.has_optimum)
 
-    # Residuals this small are the reference's own error: the guess fits the data exactly.
-    exact = 1e4 * solver.rtol * fine.signal
-    steepness = 2 * float(np.linalg.norm(fine.jacobian * problem.sizes))
-    outputs = Target.between(fine.outputs, coarse.outputs, zero=0.0)
-    if not outputs.floor < _WORST_FLOOR or not np.isfinite([fine.loss, *fine.gradient]).all():
-        raise NoReferenceError(
-            f"the solution at the guess is too large or too sensitive: two tight solves differ by "
-            f"{outputs.floor:.0e} and the loss is {fine.loss:.3g}; if the model is chaotic or "
-            "unstable, or an output is the log of next to nothing, shorten the record "
-            "with [data] window"
-        )
+
+def solve_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
+    """To `identify` takes the whole Jacobian, which costs states × parameters."""
+    jacobian, p = takes_jacobian(problem, identify=identify), problem.guess
+    found = confirmed(ReferenceSolver(problem), p, jacobian=jacobian)
+    solution, gaps = found.solution, found.gaps
+    survey = Survey.of(problem, solution.trajectories)
+
+    # Residuals this small are below what a backend can resolve: the guess fits the data exactly.
+    exact = (1e-6 if survey.stiff else 1e-9) * solution.signal
+    is_exact = solution.loss**0.5 <= exact
+    steepness = 2 * math.hypot(*np.ravel(solution.slopes * problem.sizes))
+    flat = exact * steepness if jacobian else math.inf if is_exact else 0.0
     return AtGuess(
-        outputs=outputs,
-        loss=Target.between(fine.loss, coarse.loss, zero=exact**2),
-        gradient=Target.between(fine.gradient, coarse.gradient, exact * steepness, problem.sizes),
-        method="Radau" if solver.implicit else "DOP853",
-        state_scale=solver.state_scale,
-        unidentifiable=Identifiability(problem, problem.guess, fine).groups()
-        if problem.has_optimum
+        outputs=Target.within(solution.outputs, gaps.outputs),
+        loss=Target.within(solution.loss, gaps.loss, exact**2),
+        gradient=Target.within(solution.gradient, gaps.gradient, flat, problem.sizes),
+        method=f"Radau collocation, confirmed by {found.second_method} with a complex step",
+        survey=survey,
+        unidentifiable=Identifiability(problem, p, solution).groups()
+        if jacobian and problem.has_optimum
         else None,
     )

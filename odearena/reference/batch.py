@@ -4,8 +4,6 @@ import numpy as np
 
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
-from odearena.reference.at_guess import AtGuess
-from odearena.reference.cache import cached_at_guess
 
 # The members repeat after this many, so that every one is checked at a cost that does not grow.
 # No library can profit from a repeat.
@@ -20,7 +18,6 @@ def members(problem: Problem, count: int) -> Array:
     return distinct[np.arange(count) % _DISTINCT]
 
 
-def references(problem: Problem, count: int) -> tuple[AtGuess, ...]:
-    """Member k is scored against the one at k modulo their number."""
-    others = members(problem, min(count, _DISTINCT))[1:]
-    return tuple(map(cached_at_guess, [problem, *map(problem.with_guess, others)]))
+def other_members(problem: Problem, count: int) -> list[Problem]:
+    """The distinct ones after the guess. Member k is scored as the one at k modulo their number."""
+    return [*map(problem.with_guess, members(problem, min(count, _DISTINCT))[1:])]

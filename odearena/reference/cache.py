@@ -16,34 +16,39 @@ import scipy
 
 from odearena.files import write_atomically
 from odearena.model.problem import Problem
-from odearena.reference.at_guess import AtGuess, Target, solve_at_guess
+from odearena.reference.at_guess import AtGuess, Target, solve_at_guess, takes_jacobian
 from odearena.reference.optimum import Optimum, find_optimum
+from odearena.reference.survey import Survey
 
 _Result = TypeVar("_Result", AtGuess, Optimum)
 
 
-def cached_at_guess(problem: Problem) -> AtGuess:
+def cached_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
     def decode(stored: dict[str, Any]) -> AtGuess:
         stored |= {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
-        return AtGuess(**stored)
+        return AtGuess(**stored | {"survey": Survey(**stored["survey"])})
 
-    return _cached(problem, solve_at_guess, decode)
+    name = "jacobian" if takes_jacobian(problem, identify=identify) else "gradient"
+    return _cached(name, problem, lambda: solve_at_guess(problem, identify=identify), decode)
 
 
 def cached_optimum(problem: Problem) -> Optimum:
-    return _cached(problem, find_optimum, lambda stored: Optimum(**stored))
+    return _cached(
+        "optimum", problem, lambda: find_optimum(problem), lambda stored: Optimum(**stored)
+    )
 
 
 def _cached(
+    name: str,
     problem: Problem,
-    compute: Callable[[Problem], _Result],
+    compute: Callable[[], _Result],
     decode: Callable[[dict[str, Any]], _Result],
 ) -> _Result:
     folder = Path(os.environ.get("ODEARENA_CACHE") or platformdirs.user_cache_dir("odearena"))
-    path = folder / f"{compute.__name__}-{problem.digest()[:32]}-{_code_digest()}.json"
+    path = folder / f"{name}-{problem.digest()[:32]}-{_code_digest()}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged: solve again
         return decode(json.loads(path.read_bytes(), object_hook=_from_json))
-    result = compute(problem)
+    result = compute()
     with suppress(OSError):  # a cache that cannot be written costs only time
         write_atomically(path, json.dumps(asdict(result), default=lambda a: {"array": a.tolist()}))
     return result

@@ -66,9 +66,10 @@ class Identifiability:
 
     def _score_gradients(self) -> Array:
         problem, p = self._problem, self._p
-        scored = Linearised(problem.model, problem.model.scored_nodes, "p")
+        scored = Linearised(problem.model, problem.model.scored_nodes)
         runs = problem.experiments if problem.fitted else problem.experiments[:1]
-        slopes = [e.among(scored.by_parameter(scored(e.own(p))[1]), len(p)) for e in runs]
+        unused = np.zeros(1), np.zeros((1, len(problem.model.states))), np.zeros((1, 0))
+        slopes = [e.among(scored.by_parameter((*unused, e.own(p)))[:, 0].T, len(p)) for e in runs]
         return np.array([slopes[j][k] for j, k in problem.scores.values()]).reshape(-1, len(p))
 
     def _identifiable(self, gradients: Array) -> NDArray[np.bool_]:

@@ -1,213 +1,339 @@
-"""Steps the sensitivity equations through an experiment with SciPy's DOP853 or Radau."""
+"""The first solve: steps the state and one tangent through an experiment, a window at a time.
+
+The tangent is the state's derivative along one direction among the parameters. It is there for
+error control, since a state can be at rest while its sensitivities move.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
-from scipy.integrate import DOP853, Radau
+from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
-from odearena.model.experiment import Experiment, Segment
-from odearena.reference.sensitivity import SensitivitySystem
+from odearena.model.experiment import Experiment
+from odearena.model.features import shortest, subdivide
+from odearena.reference.equations import Equations
+from odearena.reference.linearised import Point
+from odearena.reference.newton import DENSE_UP_TO, Collocation, Window, leading
+from odearena.reference.radau import NODES, STAGES, basis, tail
+from odearena.reference.record import Record
+from odearena.reference.switches import STICKS, Switches, point, saltation, sampled
+from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
 
-# Error control cannot see a pulse in t that falls between a step's stages.
-_FEWEST_STEPS_IF_FORCED = 400
-_HOP = 100  # spacings of t; SciPy gives up when a rejected step is under 50
-
-
-class StepLimitError(NoReferenceError):
-    """The steps ran out, which for an explicit method is the sign of stiffness."""
+_IN_A_WINDOW = 400_000  # numbers, in the rate's nodes and the Newton matrices
+_MOST_CELLS = 64
 
 
 @dataclass(frozen=True)
-class Method:
-    implicit: bool
-    rtol: float
-    atol: Array | float
-    max_steps: int  # beyond ten for each of the experiment's times
-
-
-class _Hop:
-    """One Euler step, in a stepper's guise."""
-
-    def __init__(self, t: float, z: Array, rate: Array, end: float) -> None:
-        self.t = min(t + _HOP * np.spacing(abs(t)), end)
-        self._line: Callable[[Any], Array] = lambda s: (z + np.multiply.outer(s - t, rate)).T
-        self.y = self._line(self.t)
-
-    def dense_output(self) -> Callable[[Any], Array]:
-        return self._line
+class Accuracy:
+    tol: float
+    floors: Array  # for the state and the tangent: below these, the error counts absolutely
+    max_steps: float
 
 
 class Integration:
-    """One solve. `values` has z at the experiment's times, and `peaks` the largest |z| seen."""
-
     def __init__(
-        self, system: SensitivitySystem, experiment: Experiment, p: Array, method: Method
+        self,
+        equations: Equations,
+        experiment: Experiment,
+        p: Array,
+        direction: Array,
+        accuracy: Accuracy,
     ) -> None:
-        p = experiment.own(p)
-        self._system, self._p, self._method = system, p, method
-        self._next_step: float | None = None  # a restart need not search for its step again
-        self._end = experiment.times[-1]
-        self._step_limit = method.max_steps + 10 * len(experiment.times)
-        span = self._end - experiment.times[0]
-        self._longest_step = span / _FEWEST_STEPS_IF_FORCED if system.depends_on_time else np.inf
-        self.steps = 0
+        self._equations, self._experiment, self._accuracy = equations, experiment, accuracy
+        self._p, self._direction, self._n = p, direction, equations.states
+        self._epoch = epoch_of(experiment)
+        self._edges = experiment.times[experiment.edges] - self._epoch
+        self._span = float(self._edges[-1] - self._edges[0])
+        # Steps go down to the first at a singular start, and to the second beside a pole or a switch.
+        self._least, self._finest = 1e-60 * self._span, 1e-14 * self._span
+        self._negligible = accuracy.tol * accuracy.floors[: self._n]
+        self._collocation = Collocation(equations, p, direction)
+        self._switches = Switches(equations, p, self._negligible, self._finest)
+        self._record = Record(self._n)
+        self._event_times = self._edges[:-1][_has_event(equations, experiment)]
+        work = STAGES * (equations.rate.width + equations.features.count + self._n**2)
+        self._widest = max(_IN_A_WINDOW // work, 1) if self._n <= DENSE_UP_TO else 1
+
+        self._t = self._fresh_start = float(self._edges[0])
+        self._h, self._width = self._span / 8, min(4, self._widest)
+        self._stops = np.empty(0)  # that the next steps must end at, to see a feature
+        self._flips = 0  # since the last step
+
+    def trajectory(self, tick: Callable[[float], None]) -> Trajectory:
         with np.errstate(all="ignore"):
-            values = [system.initial(experiment.times[0], experiment.inputs[0], p)]
-            self.peaks = np.abs(values[0])
-            z = values[0]
-            for k, segment in enumerate(experiment.segments):
-                z = system.after_events(z, segment, p)
-                self.peaks = np.maximum(self.peaks, np.abs(z))
-                # Far from zero (Unix time), rounding in t would be noise in a ramped input.
-                self._origin = 0.0 if system.depends_on_time else max(segment.times[0], 0.0)
-                local = segment._replace(times=segment.times - self._origin)
-                found, z = self._through(local, z if k else self._enter(local, z))
-                values += found
-        self.values = np.array(values)
-
-    def _enter(self, segment: Segment, z: Array) -> Array:
-        """z past a switch at the very start, as if it came just after: a delay guessed to be 0."""
-        system, t = self._system, segment.times[0]
-        if not system.has_switches:
-            return z
-        before, after = (t - 4 * np.spacing(np.abs(segment.times).max()), z), (t, z)
-        if (
-            system.sides(*before, segment, self._p) == system.sides(*after, segment, self._p)
-        ).all():
-            return z
-        crossed = self._cross(before, after, segment)
-        return crossed if np.isfinite(crossed).all() else z  # the rate need not exist before t0
-
-    def _cross(
-        self, before: tuple[float, Array], after: tuple[float, Array], segment: Segment
-    ) -> Array:
-        try:
-            return self._system.cross(before, after, segment, self._p)
-        except NoReferenceError as error:
-            raise self._failure(after[0], str(error)) from None
-
-    def _through(self, segment: Segment, z: Array) -> tuple[list[Array], Array]:
-        """z at the segment's times after its first, and z past any switch at its very end."""
-        system, p = self._system, self._p
-        found: list[Array] = []
-        restart = None
-        first_step = self._next_step and min(self._next_step, segment.times[-1] - segment.times[0])
-        stepper = self._start(segment, segment.times[0], z, first_step)
-        while len(found) < len(segment.times) - 1:
-            before = (stepper.t, stepper.y)
-            stepper = self._step(stepper, segment)
-            reached, restart = stepper.t, stepper.y if isinstance(stepper, _Hop) else None
-            sides = partial(system.sides, segment=segment, p=p)
-            if system.has_switches and (sides(*before) != sides(reached, stepper.y)).any():
-                left, right = _bracket(sides, stepper.dense_output(), before, (reached, stepper.y))
-                room = right[0] - before[0] > _HOP * np.spacing(abs(reached))
-                if (
-                    room
-                    and restart is None
-                    and (sides(*right) * sides(reached, stepper.y) < 0).any()
-                ):
-                    # A pulse within the step may have spoilt its interpolant: step to its start.
-                    stepper = self._start(segment, *before, first_step=right[0] - before[0])
-                    continue
-                reached, restart = right[0], self._cross(left, right, segment)
-            due = segment.times[len(found) + 1 : np.searchsorted(segment.times, reached, "right")]
-            if len(due) == 1 and due[0] == stepper.t:
-                found.append(stepper.y)
-            elif len(due):
-                found.extend(stepper.dense_output()(due).T)
-            if restart is not None and reached < segment.times[-1]:
-                stepper = self._start(segment, reached, restart)
-        self._next_step = getattr(stepper, "h_abs", None) if not self._method.implicit else None
-        return found, found[-1] if restart is None else restart
-
-    def _start(self, segment: Segment, t: float, z: Array, first_step: float | None = None) -> Any:
-        rate = partial(self._system.rate, segment=segment, p=self._p)
-        for what, values in (("value", z), ("rate", rate(t, z))):
-            if not np.isfinite(values).all():
-                name = self._name(int(np.argmin(np.isfinite(values))))
-                raise self._failure(t, f"the {what} of {name} is not finite there")
-        method = self._method
-        options: dict[str, Any] = {"rtol": method.rtol, "atol": method.atol}
-        options |= {"max_step": self._longest_step, "first_step": first_step}
-        if not method.implicit:
-            return DOP853(rate, t, z, segment.times[-1], **options)
-        jac = partial(self._system.newton_matrix, segment=segment, p=self._p)
-        return Radau(rate, t, z, segment.times[-1], jac=jac, **options)
-
-    def _step(self, stepper: Any, segment: Segment) -> Any:
-        """The stepper one step on, or the hop that took its place."""
-        self.steps += 1
-        if self.steps > self._step_limit:
-            raise StepLimitError(
-                f"the solution fails at t = {self._origin + stepper.t:.6g}: {self._step_limit} "
-                f"steps did not reach t = {self._end:.6g}; is the model very fast, or does it "
-                "chatter?"
+            initial = self._begin()
+            while self._t < self._edges[-1]:
+                tick((self._t - self._edges[0]) / self._span)
+                self._advance()
+            return self._record.trajectory(
+                self._experiment, self._p, self._direction, initial, self._negligible
             )
+
+    def _begin(self) -> Event:
+        equations, t, zero = self._equations, self._experiment.times[:1], np.zeros((1, self._n))
+        initial = Event(equations.initial, (t, zero, self._experiment.inputs[:1], self._p))
+        self._z = self._through(initial, zero)
+        self._record.begin(self._z)
+        self._modes = np.zeros(equations.surfaces.size)
+        if self._span:
+            self._apply_events(0)
+            # As it was just before, so that a delay guessed to be 0 is crossed like any other.
+            earlier = -4 * np.spacing(np.abs(self._experiment.times).max(keepdims=True))
+            (self._modes,) = equations.sides((earlier, *self._here()[1:]))
+            self._record.set_out(self._z)
+        return initial
+
+    def _advance(self) -> None:
+        """Solves a window of steps, and keeps those up to the first that will not do."""
+        starts, ends = self._planned()
+        accuracy = self._accuracy
+        solved = self._collocation.solve(
+            starts, ends, self._u(starts), self._z, accuracy.tol, accuracy.floors
+        )
+        if not len(solved):
+            self._shorten(ends[0] - starts[0], 0.25)
+            return
+        window = self._accurate(solved, len(starts))
+        window, travel = self._without_features(window) if len(window) else (window, np.empty(0))
+        if len(window) and len(self._modes):
+            self._keep_until_a_switch(window, travel)
+        elif len(window):
+            self._keep(window, travel)
+        if self._record.steps > accuracy.max_steps:
+            raise self._failure(
+                f"{self._record.steps:,} steps did not reach t = {self._experiment.times[-1]:.6g}; is the "
+                "model very fast, or does it chatter?"
+            )
+
+    def _planned(self) -> tuple[Array, Array]:
+        """Even steps of at most h between the inputs' switches and the stops, up to an event."""
+        t, count = self._t, self._width
+        edges, stops, events = (
+            each[np.searchsorted(each, t, side="right") :][:count]
+            for each in (self._edges, self._stops, self._event_times)
+        )
+        marks = np.union1d(edges, stops)[:count]
+        marks = np.append(t, marks[marks <= events[0]] if len(events) else marks)
+        lengths = np.diff(marks)
+        parts = np.ceil(
+            lengths / np.maximum(self._h, shortest(marks[:-1], self._least)) * (1 - 1e-9)
+        )
+        taken = np.minimum(parts, count).astype(int)
+        stretch = np.repeat(np.arange(len(lengths)), taken)[:count]
+        number = np.arange(1, len(stretch) + 1) - (np.cumsum(taken) - taken)[stretch]
+        within = marks[stretch] + lengths[stretch] * (number / parts[stretch])
+        ends = np.where(number == parts[stretch], marks[stretch + 1], within)
+        return np.append(t, ends[:-1]), ends
+
+    def _u(self, origins: Array) -> Array:
+        experiment = self._experiment
+        segment = np.searchsorted(self._edges[:-1], origins, side="right") - 1
+        slopes = experiment.slopes[segment]
+        levels = experiment.levels[segment] + slopes * (origins - self._edges[segment])[:, None]
+        return self._equations.context(levels, slopes, self._epoch, origins, self._modes)
+
+    def _here(self) -> Point:
+        return point(self._z[: self._n], self._u(np.array([self._t]))[0], self._p)
+
+    def _accurate(self, window: Window, planned: int) -> Window:
+        """Those within the tolerance. It also chooses the next window's steps."""
+        h, tails, allowed = window.ends - window.starts, tail(window.stages), self._allowed(window)
+        errors = (tails / allowed).max(axis=1)
+        # The last that floating point can resolve of an integrable singularity or a fast transient.
+        is_last = h <= 2 * shortest(window.starts, self._least)
+        is_fresh = window.starts - self._fresh_start <= 100 * h
+        is_slight = (tails <= allowed + 1e-7 * self._record.peaks).all(axis=1)
+        count = leading((errors <= 1) | (is_last & (is_fresh | is_slight)))
+        growth = np.clip(0.85 * errors ** (-1 / STAGES), 0.1, 8)
+        if not count:
+            self._shorten(h[0], growth[0])
+            return window[:0]
+        # A step that something else cut short says little about a longer one.
+        wanted = np.where(
+            (growth > 1.5) & (h < 0.7 * self._h), np.maximum(h * growth, self._h), h * growth
+        )
+        new = min(wanted[count // 2 : count + 1].min(), self._span / 4)
+        is_steady = new < 1.5 * self._h or h[count - 1] < 0.7 * self._h or new == self._span / 4
+        if count < planned:
+            self._width = (
+                max(count, (self._width + 1) // 2) if count > 1 else max(self._width // 4, 1)
+            )
+        elif count == self._width:
+            self._width = min(2 * count, self._widest) if is_steady else max(count // 2, 1)
+        self._h = new
+        return window[:count]
+
+    def _allowed(self, window: Window) -> Array:
+        return self._accuracy.tol * (window.sizes + self._accuracy.floors) + window.noise
+
+    def _shorten(self, h: float, factor: float) -> None:
+        if h <= 2 * shortest(self._t, self._least):
+            raise self._failure(self._diagnosis())
+        self._h, self._width = h * factor, max(self._width // 2, 1)
+
+    def _without_features(self, window: Window) -> tuple[Window, Array]:
+        """The steps before the first that may hide one, for which stops are set."""
+        if not self._equations.features.count:
+            return window, np.zeros(len(window))
+        travel = self._travel(window, window.starts, window.ends)
+        h = window.ends - window.starts
+        is_last = h[:, None] <= shortest(
+            window.starts[:, None], np.array([self._finest, self._least])
+        )
+        count = leading(((travel <= 1) | is_last).all(axis=1))
+        for step in np.flatnonzero((travel[:count] > 1).any(axis=1)):
+            self._require_no_jump(window[step : step + 1], is_pole=travel[step, 1] <= 1)
+        if count < len(window):
+            edges = np.append(window.starts[count:], window.ends[-1])[:_MOST_CELLS]
+
+            def is_rough(left: Array, right: Array) -> NDArray[np.bool_]:
+                far = self._travel(window, left, right) > 0.9
+                return np.asarray(far[:, 1] | (far[:, 0] & (right - left > self._finest)))
+
+            self._stops = subdivide(edges, is_rough, self._least, _MOST_CELLS)
+            self._width = min(max(len(self._stops), self._width), 4 * _MOST_CELLS, self._widest)
+        return window[:count], travel[:count].max(axis=1)
+
+    def _travel(self, window: Window, left: Array, right: Array) -> Array:
+        at, poles = sampled(window, self._p, left, right), self._equations.poles
+        blur = poles.uncertainty(*at, 100 * np.abs(at[1]) + self._negligible / 1e-14) * 1e-14
+        return self._equations.features.travel(*at, blur=np.where(np.isfinite(blur), blur, 0))
+
+    def _require_no_jump(self, step: Window, *, is_pole: bool) -> None:
+        """Nothing would carry the sensitivities across a jump that is written without a switch."""
+        if is_pole:
+            if (
+                not self._equations.poles_move
+                or step.starts[0] - self._fresh_start < 100 * self._finest
+            ):
+                return
+            at = sampled(step, self._p, step.starts, step.ends, np.array([-20.0, 20.0]))
+            rates = self._equations.rate.values(*at)[:, 0]
+            scale = np.abs(rates).max(axis=0) + self._record.peaks[: self._n] / self._span
+            if not (np.abs(rates[1] - rates[0]) > 1e-3 * scale).any():
+                return
+        self._t = step.starts[0]
+        raise self._failure(
+            "the rate changes faster there than floating point can follow; write a jump with "
+            "where or sign"
+        )
+
+    def _keep_until_a_switch(self, window: Window, travel: Array) -> None:
+        # A surface may jump with an input, and then it is not crossed.
+        at = (0 * window.starts, window.z[:, : self._n], window.u, self._p)
+        is_alike = (np.sign(self._equations.surfaces.values(*at)) == self._modes).all(axis=1)
+        count = 1 + leading((is_alike | ~np.isin(window.starts, self._edges))[1:])
+        window = window[:count]
+        if (found := self._switches.first(window, self._modes)) is None:
+            self._keep(window, travel[:count])
+            return
+        step = int(np.searchsorted(window.starts, found.time, side="right")) - 1
+        start, h = window.starts[step], window.ends[step] - window.starts[step]
+        kept = _until(window[: np.searchsorted(window.starts, found.time)], found.time)
+        self._width = min(self._width, 2 * len(kept) + 2)
+        # The part of the step beyond the switch may dwarf the rest, and so may its error.
+        is_coarse = len(kept) > step and bool(
+            (tail(window.stages[step]) + window.noise[step] > 10 * self._allowed(kept)[-1]).any()
+        )
+        if (found.is_blurred or is_coarse) and h > shortest(found.time, self._finest):
+            kept, self._h = window[:step], min(max(2 * (found.time - start), h / 1000), h / 4)
+            if step:
+                self._keep(kept, travel[:step])
+            return
+        if len(kept):
+            self._keep(kept, travel[: len(kept)])
+        if not (len(kept) and found.time in self._edges):  # or else it is found with the new inputs
+            self._cross(found.modes)
+
+    def _cross(self, modes: Array) -> None:
+        equations, self._flips = self._equations, self._flips + 1
+        if self._flips > 10 + 2 * len(modes):
+            raise self._failure(STICKS)
+        _, (y,), (u,), _ = at = self._here()
+        crossing, after = self._switches.crossing(y, u, modes)
+        self._modes, self._fresh_start = after[equations.modes], self._t
         try:
-            stepper.step()
-        except ValueError:  # Radau's linear algebra refuses infinities
-            stepper.status = "failed"
-        if stepper.status == "failed" and (hop := self._hop(stepper.t, stepper.y, segment)):
-            return hop
-        if stepper.status == "failed" or not np.isfinite(stepper.y).all():
-            raise self._failure(stepper.t, self._diagnose(stepper.t, stepper.y, segment))
-        self.peaks = np.maximum(self.peaks, np.abs(stepper.y))
-        return stepper
+            gains = saltation(equations, crossing, y, self._p)
+        except NoReferenceError as error:
+            raise self._failure(str(error)) from None
+        if gains.any():
+            self._record.add_jump(Switch(equations.surfaces, at, crossing, gains))
+            y, tangent = self._z.reshape(2, 1, -1)
+            moved = equations.surfaces.with_tangent(*at, tangent, self._direction).reshape(2, -1)
+            self._z = np.append(y, tangent + moved[1, crossing.surfaces] @ gains)
 
-    def _hop(self, t: float, z: Array, segment: Segment) -> _Hop | None:
-        """Over a switch or a kink, if that is what stopped the stepper.
+    def _keep(self, window: Window, travel: Array) -> None:
+        self._record.add(window, travel)
+        self._t, self._z = float(window.ends[-1]), window.z[-1] + window.stages[-1, -1]
+        self._flips = 0
+        segment = int(np.searchsorted(self._edges, self._t, side="right")) - 1
+        if self._edges[segment] >= window.starts[0]:
+            self._fresh_start = max(self._fresh_start, self._edges[segment])
+        if self._edges[segment] == self._t < self._edges[-1]:
+            u = self._equations.moved(window.u[-1], self._t)
+            before = point(self._z[: self._n], u, self._p)
+            self._apply_events(segment)
+            if len(self._modes):
+                self._modes = self._switches.settled(before, self._here())[self._equations.modes]
 
-        Error control crosses one with a step of about atol / jump, which a late t cannot resolve.
-        """
-        system, p = self._system, self._p
-        rate = system.rate(t, z, segment, p)
-        hop = _Hop(t, z, rate, segment.times[-1])
-        bend = (hop.t - t) * np.abs(system.rate(hop.t, hop.y, segment, p) - rate)
-        switched = (system.sides(t, z, segment, p) != system.sides(hop.t, hop.y, segment, p)).any()
-        allowed = self._method.atol + self._method.rtol * np.abs(z)
-        kinked = (bend <= allowed)[: system.states].all()  # only the sensitivities' rate jumps
-        return hop if np.isfinite(bend).all() and (switched or kinked) else None
+    def _apply_events(self, segment: int) -> None:
+        if (events := self._equations.events) and self._t in self._event_times:
+            y, tangent = self._z.reshape(2, 1, -1)
+            at = (np.array([self._epoch + self._t]), y, self._experiment.levels[[segment]], self._p)
+            self._record.add_jump(event := Event(events, at))
+            self._z = self._through(event, tangent)
 
-    def _diagnose(self, t: float, z: Array, segment: Segment) -> str:
-        y = z[: self._system.states]
-        rate = self._system.rate(t, z, segment, self._p)[: len(y)]
-        k = int(np.argmax(np.nan_to_num(np.abs(rate), nan=np.inf)))
-        at_peak = not abs(y[k]) < self.peaks[k]
-        span = self._end - self._origin - segment.times[0]
-        if at_peak and not abs(rate[k]) * span < 1e6 * abs(y[k]):
-            cause = f"{self._name(k)} grows without bound (it has reached {y[k]:.3g})"
-        else:
-            state = ", ".join(f"{self._name(k)} = {value:.3g}" for k, value in enumerate(y[:6]))
-            cause = f"the rate is singular or undefined just past {state}"
-        return f"{cause}, before the last reading at t = {self._end:.6g}"
+    def _through(self, event: Event, tangent: Array) -> Array:
+        z: Array = event.function.with_tangent(*event.at, tangent, self._direction)[0]
+        if not np.isfinite(z).all():
+            raise self._failure(f"the value of {self._name(z)} is not finite there")
+        return z
 
-    def _name(self, index: int) -> str:
-        model = self._system.model
-        column, state = divmod(index, len(model.states))
-        name = model.states[state]
-        return f"∂{name}/∂{model.parameters[column - 1].name}" if column else name
+    def _diagnosis(self) -> str:
+        n, z, names = self._n, self._z, self._equations.model.states
+        t, *rest = self._here()
+        at = (t + shortest(self._t, self._least), *rest)
+        rate = self._equations.rate.with_tangent(*at, z[None, n:], self._direction)[0]
+        end = f"before the last reading at t = {self._experiment.times[-1]:.6g}"
+        if np.abs(z[n:]).max() > 1e250 > np.abs(z[:n]).max():
+            return f"the sensitivities overflow while the state does not, so it is chaotic or unstable, {end}"
+        if self._t == self._fresh_start and not np.isfinite(rate).all():
+            return f"the rate of {self._name(rate)} is not finite there"
+        k = int(np.argmax(np.nan_to_num(np.abs(rate[:n]), nan=np.inf)))
+        is_at_peak = (
+            not abs(z[k]) < self._record.peaks[k] and abs(z[k]) > 1e3 * self._record.first[k]
+        )
+        if is_at_peak and not (abs(rate[k]) * self._span < 1e6 * abs(z[k]) < 1e250):
+            return f"{names[k]} grows without bound (it has reached {z[k]:.3g}), {end}"
+        state = ", ".join(
+            f"{name} = {value:.3g}" for name, value in zip(names[:6], z, strict=False)
+        )
+        return f"the rate is singular or undefined just past {state}, {end}"
 
-    def _failure(self, t: float, cause: str) -> NoReferenceError:
-        return NoReferenceError(f"the solution fails at t = {self._origin + t:.6g}: {cause}")
+    def _name(self, values: Array) -> str:
+        """Of the first unknown that is not finite."""
+        is_tangent, state = divmod(int(np.argmin(np.isfinite(values))), self._n)
+        return "the sensitivity of " * is_tangent + self._equations.model.states[state]
+
+    def _failure(self, cause: str) -> NoReferenceError:
+        return NoReferenceError(f"the solution fails at t = {self._epoch + self._t:.6g}: {cause}")
 
 
-def _bracket(
-    sides: Callable[[float, Array], Array],
-    solution: Callable[[float], Array],
-    left: tuple[float, Array],
-    right: tuple[float, Array],
-) -> tuple[tuple[float, Array], tuple[float, Array]]:
-    """Points just before and just after a switch within a step."""
-    start = sides(*left)
-    for _ in range(50):
-        t = (left[0] + right[0]) / 2
-        if not left[0] < t < right[0]:
-            break
-        middle = (t, solution(t))
-        left, right = (middle, right) if (sides(*middle) == start).all() else (left, middle)
-    return left, right
+def _has_event(equations: Equations, experiment: Experiment) -> NDArray[np.bool_]:
+    """For each segment. An event's inputs have a level there, and are 0 at every time."""
+    is_impulse = ~experiment.inputs.any(axis=0) & (equations.events is not None)
+    return np.asarray(experiment.levels[:, is_impulse].any(axis=1))
+
+
+def _until(window: Window, end: float) -> Window:
+    """With the last step cut short there, on its own polynomial."""
+    if not len(window):
+        return window
+    share = (end - window.starts[-1]) / (window.ends[-1] - window.starts[-1])
+    cut = Window(*(each.copy() for each in vars(window).values()))
+    cut.stages[-1], cut.ends[-1] = basis(share * NODES) @ window.stages[-1], end
+    cut.noise[-1] *= share
+    return cut

@@ -12,10 +12,12 @@ from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
+from odearena.reference.agreement import confirmed
+from odearena.reference.allowance import aiming
 from odearena.reference.identifiability import Identifiability
-from odearena.reference.solver import ReferenceSolver, Solution
+from odearena.reference.solver import FEW_PARAMETERS, ROUGH, TIGHT, ReferenceSolver, Solution
 
-_SEARCH_RTOL = 1e-8
+_GOAL = "seeking the optimum"
 _LEAST_SQUARES = Optimizer("least-squares", steps=200)
 
 
@@ -27,19 +29,23 @@ class Optimum:
     floor: float  # how far the last Gauss-Newton step would still move them
 
 
-@dataclass(frozen=True)
 class ReferenceObjective:
-    solver: ReferenceSolver
-    rtol: float
+    """By the first solve alone. Where a search ends, the second confirms it."""
 
-    def _solve(self, p: Array) -> Solution:
+    def __init__(self, solver: ReferenceSolver, tol: float = ROUGH) -> None:
+        self._solver, self._tol, self._is_limited = solver, tol, False
+
+    def _solve(self, p: Array, *, jacobian: bool = True) -> Solution:
         try:
-            return self.solver.solve(p, self.rtol)
+            solution = self._solver.solve(p, self._tol, jacobian=jacobian)
         except NoReferenceError as error:  # at a trial point: the optimiser steps back
             raise SolverError(str(error)) from None
+        if not self._is_limited:
+            self._solver, self._is_limited = self._solver.limited_by(solution), True
+        return solution
 
     def loss_and_gradient(self, p: Array) -> tuple[float, Array]:
-        solution = self._solve(p)
+        solution = self._solve(p, jacobian=len(p) <= FEW_PARAMETERS)
         return solution.loss, solution.gradient
 
     def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
@@ -59,14 +65,15 @@ def distance(problem: Problem, p: Array, target: Array, counted: NDArray[np.bool
     return float(np.nan_to_num(errors[counted], nan=np.inf).max())
 
 
+@aiming(_GOAL)
 def find_optimum(problem: Problem) -> Optimum:
     """Searches from the guess with both optimisers, since they can end in different minima."""
-    solver = ReferenceSolver(problem, problem.guess)
-    rough = ReferenceObjective(solver, _SEARCH_RTOL)
+    solver = ReferenceSolver(problem)
+    rough = ReferenceObjective(solver)
     lbfgs = minimise(rough, problem.parameters, Optimizer("lbfgs", steps=60), 1e-5)
 
     def fit(part: Problem, start: Array) -> Fit:
-        objective = ReferenceObjective(solver.with_data(part), _SEARCH_RTOL)
+        objective = ReferenceObjective(solver.with_data(part))
         return minimise(objective, problem.parameters, _LEAST_SQUARES, 1e-4, start)
 
     wider = widen_if_stalled(problem, problem.guess, lbfgs, fit)
@@ -103,30 +110,33 @@ def at_bounds(problem: Problem, p: Array, slack: float = 0.0) -> NDArray[np.bool
     return np.asarray(near.any(axis=0))
 
 
+@aiming(_GOAL)
 def refine(
     problem: Problem, starts: Sequence[Array], solver: ReferenceSolver | None = None
 ) -> Optimum:
     """The lowest of the minima that are reached from `starts` and from the truth."""
-    solver = solver or ReferenceSolver(problem, starts[0])
+    solver = solver or ReferenceSolver(problem)
     best = _lowest(solver, [*starts, *_truth_as_start(problem)])
-    if Identifiability(problem, best, solver.solve(best, _SEARCH_RTOL)).groups():
+    if Identifiability(problem, best, solver.solve(best, ROUGH)).groups():
         # Two rates with equal guesses stay equal, on a saddle, unless they are pushed apart.
         apart = np.clip(best * np.linspace(0.9, 1.1, len(best)), *problem.bounds)
         best = _lowest(solver, [best, apart])
 
-    solver = ReferenceSolver(problem, best)
-    tight = ReferenceObjective(solver, solver.rtol)
-    p = minimise(tight, problem.parameters, _LEAST_SQUARES, 1e-10, best).parameters
-    solution = solver.solve(p)
+    try:
+        tight = ReferenceObjective(solver, TIGHT)
+        p = minimise(tight, problem.parameters, _LEAST_SQUARES, 1e-10, best).parameters
+    except SolverError as error:
+        raise NoReferenceError(str(error)) from None
+    solution, gaps, _ = confirmed(solver, p)
     identifiable = Identifiability(problem, p, solution).identifiable_scores()
     p, further = _settle(problem, p, solution)
     floor = distance(problem, further, p, identifiable) or 0.0
-    return Optimum(p, solution.loss, identifiable, max(floor, 10 * solver.rtol))
+    return Optimum(p, solution.loss, identifiable, max(floor, gaps.relative, 1e-12))
 
 
 def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
     """Of minima that are equally low (k and −k, say), the one that the first start leads to."""
-    rough, parameters = ReferenceObjective(solver, _SEARCH_RTOL), solver.problem.parameters
+    rough, parameters = ReferenceObjective(solver), solver.problem.parameters
     fits, failure = [], None
     for start in starts:
         try:
@@ -135,7 +145,7 @@ def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
             failure = error
     if not fits:
         raise NoReferenceError(str(failure))
-    signal = solver.solve(fits[0].parameters, _SEARCH_RTOL).signal
+    signal = solver.solve(fits[0].parameters, ROUGH).signal
     as_low = (1 + 1e-5) * min(fit.loss for fit in fits) + (1e-6 * signal) ** 2
     return next(fit.parameters for fit in fits if fit.loss <= as_low)
 

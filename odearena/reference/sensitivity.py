@@ -1,125 +1,204 @@
-"""The forward sensitivity equations: y' = f and S' = f_y S + f_p, for S = ∂y/∂p.
+"""The exact derivatives of a trajectory's own steps: forwards, or by the discrete adjoint.
 
-They are solved as one system z = [y, S[:, 0], S[:, 1], …], so that S is under error control too.
+With J and F the rate's derivatives by y and p at the stages, and S = ∂y/∂p at a step's start,
+
+    (SLOPES / h − J) ∂Z/∂p = J S + F.
+
+Going forwards costs a solve for each parameter, and going back one for each function of the state.
 """
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
-from scipy import sparse
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
-from odearena.model.codegen import generate
-from odearena.model.experiment import Segment
-from odearena.model.graph import Graph
-from odearena.model.problem import Model
-from odearena.reference.linearised import Linearised
+from odearena.reference.equations import Equations
+from odearena.reference.linearised import Linearised, Point, rows_of
+from odearena.reference.newton import DENSE_UP_TO, SparseMatrix
+from odearena.reference.radau import MIDDLE, NODES, SLOPES, STAGES
+from odearena.reference.trajectory import Trajectory, epoch_of, interpolated
 
-_DENSE_UP_TO = 150  # unknowns; beyond that a sparse factorisation is faster
+_AT_ONCE = 1_000_000  # numbers, in the linear systems of one stretch of steps
+# With that many right-hand sides, a larger model is still solved sooner as a dense one.
+_MANY, _DENSE_IF_MANY = 16, 200
 
 
-class SensitivitySystem:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.states = len(model.states)
-        graph = Graph(model.nodes)
-        self.depends_on_time = "t" in graph.depends_on(model.rate_nodes)
-        self._initial = Linearised(model, model.initial_nodes, "t, u, p")
-        self._rate = Linearised(model, model.rate_nodes, "t, y, u, p")
-        self._jump = Linearised(model, model.jump_nodes, "t, y, u, p") if model.jump_nodes else None
+class _Dense:
+    """Several steps, solved directly. Arrays are by step, stage, derivative and state."""
 
-        # Each g whose sign switches the rate. Its zero may move with p, or lie along a ramp.
-        surfaces = []
-        for node in graph.needed(model.rate_nodes):
-            op, args, *_ = graph.nodes[node]
-            if op in ("less", "less_equal", "sign") and graph.depends_on([node]) - {"t"}:
-                surfaces += graph.entries(
-                    args[0] if op == "sign" else graph.apply("subtract", *args)
-                )
-        surfaces = list(dict.fromkeys(surfaces))
-        self.has_switches = bool(surfaces)
-        self.switches_move = bool(graph.depends_on(surfaces) & {"y", "p"})
-        self._surface_values = generate(graph, surfaces, "t, y, u, p", "numpy")
-        self._surfaces = Linearised(model, surfaces, "t, y, u, p", graph=graph)
+    def __init__(self, rate: Linearised, at: Point, h: Array, sizes: Array) -> None:
+        n, self._sizes = rate.size, sizes  # pivots are chosen in units of each state's own size
+        jacobians = np.nan_to_num(rate.dense_by_state(at), posinf=0, neginf=0)
+        self._jacobians = (jacobians * (sizes / sizes[:, None])).reshape(len(h), STAGES * n, n)
+        blocks = np.zeros((len(h), STAGES, n, STAGES, n))
+        stage, state = np.arange(STAGES), np.arange(n)
+        blocks[:, :, state, :, state] = SLOPES / h[:, None, None]
+        blocks[:, stage, :, stage] -= self._jacobians.reshape(len(h), STAGES, n, n).swapaxes(0, 1)
+        self._matrices = blocks.reshape(len(h), STAGES * n, STAGES * n)
 
-    def split(self, z: Array) -> tuple[Array, Array]:
-        """y and S, also for rows of z."""
-        columns = z[..., self.states :].reshape(*z.shape[:-1], -1, self.states)
-        return z[..., : self.states], columns.swapaxes(-1, -2)
+    def forward(self, start: Array, forcing: Array) -> tuple[Array, Array]:
+        """S at each step's start and at the last one's end, and ∂Z/∂p."""
+        n = len(self._sizes)
+        sides = np.concatenate([self._jacobians, _columns(forcing / self._sizes)], axis=-1)
+        follow, forced = np.split(np.linalg.solve(self._matrices, sides), [n], axis=-1)
+        starts = [(start / self._sizes).T]
+        for ends, gain in zip(follow[:, -n:] + np.eye(n), forced[:, -n:], strict=True):
+            starts.append(ends @ starts[-1] + gain)
+        found = np.array(starts)
+        return found.mT * self._sizes, _by_stage(follow @ found[:-1] + forced) * self._sizes
 
-    def initial(self, t: float, u: Array, p: Array) -> Array:
-        y, slopes = self._initial(t, u, p)
-        return _join(y, self._initial.by_parameter(slopes))
+    def backward(self, end: Array, seeds: Array, at_starts: Array) -> tuple[Array, Array]:
+        """The adjoint at the first step's start, and the multipliers of the stage equations."""
+        n, steps = len(self._sizes), len(seeds)
+        last = np.broadcast_to(np.eye(STAGES * n, n, n - STAGES * n), (steps, STAGES * n, n))
+        sides = np.concatenate([last, _columns(seeds * self._sizes)], axis=-1)
+        follow, seeded = np.split(np.linalg.solve(self._matrices.mT, sides), [n], axis=-1)
+        backs = np.eye(n) + self._jacobians.mT @ follow
+        gains = (at_starts * self._sizes).mT + self._jacobians.mT @ seeded
+        ends = [(end * self._sizes).T]
+        for back, gain in zip(backs[::-1], gains[::-1], strict=True):
+            ends.append(back @ ends[-1] + gain)
+        multipliers = _by_stage(follow @ np.array(ends[-2::-1]) + seeded)
+        return ends[-1].T / self._sizes, multipliers / self._sizes
 
-    def rate(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
-        y, sensitivity = self.split(z)
-        f, slopes = self._rate(t, y, _inputs(t, segment), p)
-        return _join(f, self._rate.total(slopes, sensitivity))
 
-    def after_events(self, z: Array, segment: Segment, p: Array) -> Array:
-        """At the segment's start. The times are known, so S follows by the chain rule alone."""
-        if self._jump is None:
-            return z
-        y, sensitivity = self.split(z)
-        after, slopes = self._jump(segment.times[0], y, segment.level, p)
-        return _join(after, self._jump.total(slopes, sensitivity))
+def _columns(values: Array) -> Array:
+    return values.mT.reshape(len(values), -1, values.shape[2])
 
-    def newton_matrix(self, t: float, z: Array, segment: Segment, p: Array) -> Any:
-        """f_y down the diagonal, and by differences how the sensitivities' rate moves with y.
 
-        That part only speeds Newton's iteration up, and a large system does without it.
-        """
-        n = self.states
-        _, slopes = self._rate(t, z[:n], _inputs(t, segment), p)
-        block = np.nan_to_num(self._rate.by_state(slopes), posinf=0, neginf=0)
-        if len(z) > _DENSE_UP_TO:
-            return sparse.block_diag([block] * (len(p) + 1), format="csc")
-        matrix, here = np.kron(np.eye(len(p) + 1), block), self.rate(t, z, segment, p)
-        for k in range(0 if self.has_switches else n):
-            step = 1e-6 * (abs(z[k]) or 1e-6 * np.abs(z[:n]).max() or 1.0)
-            moved = self.rate(t, z + step * (np.arange(len(z)) == k), segment, p)
-            matrix[n:, k] = np.nan_to_num((moved - here)[n:] / step, posinf=0, neginf=0)
-        return matrix
+def _by_stage(columns: Array) -> Array:
+    return columns.reshape(len(columns), STAGES, -1, columns.shape[-1]).mT
 
-    def sides(self, t: float, z: Array, segment: Segment, p: Array) -> Array:
-        """On which side of each switching surface the state is."""
-        values = self._surface_values(t, z[: self.states], _inputs(t, segment), p)
-        return np.asarray(np.nan_to_num(np.sign(values)))
 
-    def cross(
-        self, before: tuple[float, Array], after: tuple[float, Array], segment: Segment, p: Array
+class _Iterated:
+    """The same for one step of a large model, by iterating with the Newton matrix."""
+
+    def __init__(self, rate: Linearised, at: Point, h: Array, sizes: Array) -> None:
+        self._rate, self._at, self._h, self._sizes = rate, at, h[0], sizes
+        self._matrix = SparseMatrix(rate, rows_of(at, [MIDDLE]), h)
+
+    def forward(self, start: Array, forcing: Array) -> tuple[Array, Array]:
+        def residual(stages: Array) -> Array:
+            pushed = self._rate.push("y", self._at, (start + stages).swapaxes(0, 1))
+            return pushed.swapaxes(0, 1) + forcing[0] - np.tensordot(SLOPES / self._h, stages, 1)
+
+        stages = self._solved(residual, forcing.shape[1:], 1 / self._sizes, transposed=False)
+        return np.array([start, start + stages[-1]]), stages[None]
+
+    def backward(self, end: Array, seeds: Array, at_starts: Array) -> tuple[Array, Array]:
+        def pulled(multipliers: Array) -> Array:
+            return self._rate.pull("y", self._at, multipliers.swapaxes(0, 1)).swapaxes(0, 1)
+
+        def residual(multipliers: Array) -> Array:
+            return sides + pulled(multipliers) - np.tensordot(SLOPES.T / self._h, multipliers, 1)
+
+        sides = seeds[0].copy()
+        sides[-1] += end
+        found = self._solved(residual, sides.shape, self._sizes, transposed=True)
+        # That is end + at_starts + Σ Jᵀμ, in a form that does not magnify rounding by a stiff J.
+        back = np.tensordot(SLOPES.sum(axis=1) / self._h, found, 1)
+        return back + at_starts[0] - seeds[0].sum(axis=0), found[None]
+
+    def _solved(
+        self,
+        residual: Callable[[Array], Array],
+        shape: tuple[int, ...],
+        units: Array,
+        *,
+        transposed: bool,
     ) -> Array:
-        """z past a switch. The switching time τ moves with p, so S gains (f⁻ − f⁺) ∂τ/∂p."""
-        f_before, f_after = (
-            self.rate(*side, segment, p)[: self.states] for side in (before, after)
-        )
-        t, z = after
-        if np.allclose(f_before, f_after, rtol=1e-9, atol=1e-12 * np.abs(f_before).max()):
-            return z
-        y, sensitivity = self.split(z)
-        changed = self.sides(*before, segment, p) != self.sides(*after, segment, p)
-        slopes = self._surfaces(t, y, _inputs(t, segment), p)[1][changed][0]
-        approach, departure = (
-            self._surfaces.along_time(slopes, f, segment.slope) for f in (f_before, f_after)
-        )
-        if approach * departure < 0:
-            raise NoReferenceError(
-                "it sticks on a switch (a sign or a where) with the rate pointing back from both "
-                "sides; smooth the switch, with tanh say"
+        """Until the change is rounding, or has stopped falling."""
+        found, changes = np.zeros(shape), [np.inf] * 3
+        while len(changes) < 200:
+            flat = residual(found).reshape(1, STAGES, -1)
+            found += (change := self._matrix.solve(flat, transposed=transposed).reshape(shape))
+            moved, size = (np.abs(each * units).max(axis=(0, 2)) for each in (change, found))
+            changes.append((moved / (size + 1e-300)).max())
+            if not changes[-1] > 1e-13 or 1e-6 > changes[-1] > 0.5 * changes[-3]:
+                break
+        return found
+
+
+class Sensitivities:
+    def __init__(self, equations: Equations, trajectory: Trajectory, times: Array) -> None:
+        self._equations, self._trajectory = equations, trajectory
+        self._step, self._weights = trajectory.place(times)
+        peaks = trajectory.peaks[: equations.states]
+        self._sizes = np.where(peaks > 0, np.maximum(peaks, 1e-100), peaks.max() or 1.0)
+
+    def forward(self, tick: Callable[[float], None]) -> Iterator[tuple[slice, Array]]:
+        """Stretches of the times, and S at them: by parameter, time and state."""
+        trajectory, rate = self._trajectory, self._equations.rate
+        count = len(trajectory.p)
+        start = trajectory.initial.push(np.zeros((count, rate.size)))
+        if (rows := self._rows(-1, 0)).stop:
+            yield rows, np.repeat(start[:, None], rows.stop, axis=1)
+        for first, last in self._stretches(count):
+            tick(first / len(trajectory.starts))
+            for jump in trajectory.jumps.get(first, ()):
+                start = jump.push(start)
+            at, system = self._linearised(first, last, count)
+            forcing = rate.by_parameter(at).reshape(count, last - first, STAGES, -1)
+            starts, stages = system.forward(start, np.moveaxis(forcing, 0, 2))
+            start, rows = starts[-1], self._rows(first, last)
+            self._require_finite(start, first)
+            if rows.start < rows.stop:
+                found = interpolated(starts, stages, self._step[rows] - first, self._weights[rows])
+                yield rows, found.swapaxes(0, 1)
+
+    def backward(self, seeds: Array, tick: Callable[[float], None]) -> tuple[Array, Array]:
+        """For each set of seeds, the derivatives of Σ seeds · y by p, and by the initial state."""
+        trajectory, rate, count = self._trajectory, self._equations.rate, len(seeds)
+        adjoint, gradient = np.zeros((count, rate.size)), np.zeros((count, len(trajectory.p)))
+        for first, last in self._stretches(count)[::-1]:
+            tick(1 - last / len(trajectory.starts))
+            at, system = self._linearised(first, last, count)
+            rows, on_stages = (
+                self._rows(first, last),
+                np.zeros((last - first, STAGES, *adjoint.shape)),
             )
-        shift = self._surfaces.total(slopes[None], sensitivity)[0]
-        if approach == 0 or not shift.any():
-            return z
-        return _join(y, sensitivity + np.outer(f_after - f_before, shift / approach))
+            step, own = self._step[rows] - first, seeds[:, rows].swapaxes(0, 1)
+            np.add.at(on_starts := np.zeros_like(on_stages[:, 0]), step, own)
+            for stage, weights in enumerate(self._weights[rows].T):
+                np.add.at(on_stages[:, stage], step, weights[:, None, None] * own)
+            adjoint, multipliers = system.backward(adjoint, on_stages, on_starts)
+            gradient += rate.pull("p", at, multipliers.reshape(-1, *adjoint.shape).swapaxes(0, 1))
+            for jump in trajectory.jumps.get(first, [])[::-1]:
+                adjoint, share = jump.pull(adjoint)
+                gradient += share
+            self._require_finite(gradient, first)
+        adjoint += seeds[:, self._rows(-1, 0)].sum(axis=1)
+        return gradient + trajectory.initial.pull(adjoint)[1], adjoint
 
+    def _rows(self, first: int, last: int) -> slice:
+        return slice(*np.searchsorted(self._step, [first, last]).tolist())
 
-def _inputs(t: float, segment: Segment) -> Array:
-    if not len(segment.level):
-        return segment.level
-    inputs: Array = segment.level + segment.slope * (t - segment.times[0])
-    return inputs
+    def _is_dense(self, count: int) -> bool:
+        return self._equations.states <= (_DENSE_IF_MANY if count >= _MANY else DENSE_UP_TO)
 
+    def _stretches(self, count: int) -> list[tuple[int, int]]:
+        """Of steps with no jump between them."""
+        size, steps = STAGES * self._equations.states, len(self._trajectory.starts)
+        most = _AT_ONCE // (size * (size + count) + STAGES * self._equations.rate.width)
+        length = max(most, 1) if self._is_dense(count) else 1
+        return list(pairwise(sorted({*range(0, steps, length), *self._trajectory.jumps, steps})))
 
-def _join(y: Array, sensitivity: Array) -> Array:
-    return np.concatenate([y, sensitivity.T.ravel()])
+    def _linearised(self, first: int, last: int, count: int) -> tuple[Point, _Dense | _Iterated]:
+        trajectory, rate, steps = self._trajectory, self._equations.rate, slice(first, last)
+        h = trajectory.ends[steps] - trajectory.starts[steps]
+        y = (trajectory.y[steps, None] + trajectory.stages[steps]).reshape(-1, rate.size)
+        u = np.repeat(trajectory.u[steps], STAGES, axis=0)
+        at: Point = (np.outer(h, NODES).ravel(), y, u, trajectory.p)
+        rates = rate.with_tangent(*at, np.zeros_like(y), trajectory.direction)
+        if (undefined := ~np.isfinite(rates).all(axis=1)).any():
+            at = self._equations.defined(at, undefined, trajectory.negligible)
+        return at, (_Dense if self._is_dense(count) else _Iterated)(rate, at, h, self._sizes)
+
+    def _require_finite(self, values: Array, step: int) -> None:
+        if not np.isfinite(values).all():
+            t = epoch_of(self._trajectory.experiment) + self._trajectory.starts[step]
+            raise NoReferenceError(
+                f"the solution fails after t = {t:.6g}: its derivatives are not finite"
+            )

@@ -8,6 +8,7 @@ from odearena.errors import InputError
 from odearena.model.arrays import Array
 from odearena.model.experiment import lay_out
 from odearena.model.problem import Problem
+from odearena.reference.at_guess import takes_jacobian
 from odearena.reference.solver import ReferenceSolver
 
 
@@ -70,6 +71,8 @@ def _profile(problem: Problem) -> Array:
 def _true_outputs(problem: Problem) -> Array:
     """NaN in a gap."""
     outputs = np.full(problem.weights.shape, np.nan)
-    solver = ReferenceSolver(problem, problem.truth)
-    outputs[problem.weights > 0] = solver.solve(problem.truth).outputs
+    solution = ReferenceSolver(problem).solve(
+        problem.truth, jacobian=takes_jacobian(problem, identify=False)
+    )
+    outputs[problem.weights > 0] = solution.outputs
     return outputs

@@ -1,23 +1,28 @@
-"""The reference solver: outputs, residuals and their Jacobian at any parameters."""
+"""The reference's first solve: outputs, residuals and their derivatives at any parameters."""
 
+from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
-from odearena.model.experiment import Experiment, Segment
+from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
-from odearena.reference.integrate import Integration, Method, StepLimitError
-from odearena.reference.linearised import Linearised
-from odearena.reference.sensitivity import SensitivitySystem
+from odearena.reference.allowance import ticker
+from odearena.reference.equations import equations_of
+from odearena.reference.integrate import Accuracy, Integration
+from odearena.reference.linearised import Linearised, Point, rows_of
+from odearena.reference.record import SMALLEST
+from odearena.reference.sensitivity import Sensitivities
+from odearena.reference.trajectory import Trajectory
 
-_EXPLICIT_RTOL = 1e-13
-_IMPLICIT_RTOL = 1e-10
-_SURVEY_RTOL = 1e-6
-_SURVEY_STEPS = 15_000
+TIGHT, ROUGH = 1e-11, 1e-8
+FEW_PARAMETERS = 12  # whose Jacobian costs no more than the adjoint
+_STORED = 2e8  # numbers in one trajectory, which is 1.6 GB
+_SIZINGS = 8  # solves at most, until the floors suit the solution
 
 
 @dataclass(frozen=True)
@@ -26,71 +31,38 @@ class Solution:
 
     outputs: Array
     residuals: Array
-    jacobian: Array
+    slopes: Array  # of the residuals by p; from the adjoint, those of each experiment's loss
+    has_jacobian: bool
     signal: float  # the norm of the outputs, scaled as the residuals are
+    variation: float  # the same, about each column's mean
+    trajectories: list[Trajectory]
 
     @property
     def loss(self) -> float:
         return float(self.residuals @ self.residuals)
 
     @property
+    def jacobian(self) -> Array:
+        assert self.has_jacobian
+        return self.slopes
+
+    @property
     def gradient(self) -> Array:
-        return 2 * self.residuals @ self.jacobian
+        return 2 * self.residuals @ self.slopes if self.has_jacobian else self.slopes.sum(axis=0)
 
 
 class ReferenceSolver:
-    """A rough solve at `p` picks the method, and sizes each unknown's absolute tolerance."""
+    """Each solve learns the scale of every unknown from the one before."""
 
-    def __init__(self, problem: Problem, p: Array) -> None:
+    def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        model = problem.model
-        self._system = SensitivitySystem(model)
-        self._outputs = model.in_numpy(model.output_nodes, "t, y, u, p", rows=True)
-        signature = "t, y, u, p, readings, weights"
-        self._residuals = Linearised(model, model.residual_nodes, signature, rows=True)
-        try:
-            self._survey(p, implicit=problem.stiff)
-        except StepLimitError:
-            if problem.stiff:
-                raise
-            self._survey(p, implicit=True)
-
-    def _survey(self, p: Array, *, implicit: bool) -> None:
-        experiments, states = self.problem.experiments, self._system.states
-        with np.errstate(all="ignore"):
-            starts = [self._start(each, p) for each in experiments]
-        own_sizes = np.array([each.size for each in self.problem.model.parameters])
-        unit = min(float(np.nan_to_num(np.abs(starts)).max()), 1.0) or 1.0
-        atol = 1e-12 * unit / np.repeat([1.0, *own_sizes], states)
-        method = Method(implicit, _SURVEY_RTOL, atol, _SURVEY_STEPS)
-        solves = [Integration(self._system, experiment, p, method) for experiment in experiments]
-
-        # One row for y and one for each column of S. An unknown that is next to nothing beside
-        # its row may be rounding noise, which no step size would resolve.
-        peaks = np.max([solve.peaks for solve in solves], axis=0).reshape(-1, states)
-        highest = float(peaks[0].max()) or 1.0
-        natural = highest / np.append(1.0, own_sizes)
-        largest = np.maximum(peaks.max(axis=1), 1e-3 * natural)
-        sizes = np.maximum(peaks, 1e-5 * largest[:, None])
-        # What grows from a small seed, as an epidemic does, needs error control while it is small.
-        seeds = np.where(np.abs(starts) > 1e-13 * highest, np.abs(starts), np.inf).min(axis=0)
-        self._sizes = (sizes * np.minimum(1, seeds / sizes[0])).ravel()
-        self.state_scale = min(highest, float(seeds.min()))
-        if implicit:  # a short-lived species is tiny, and yet drives the rest
-            lowest = peaks[0][peaks[0] > 1e-13 * highest].min(initial=highest)
-            self.state_scale = min(self.state_scale, max(float(lowest), 1e-6 * highest))
-        self.implicit = implicit
-        self.rtol = _IMPLICIT_RTOL if implicit else _EXPLICIT_RTOL
-        self._max_steps = 2000 + 30 * max(solve.steps for solve in solves)
-        self.survey_steps = sum(solve.steps for solve in solves)
-        self.switches_move = self._system.switches_move
-
-    def _start(self, experiment: Experiment, p: Array) -> Array:
-        """The state that the solve sets out from: a first dose counts."""
-        system, own = self._system, experiment.own(p)
-        z = system.initial(experiment.times[0], experiment.inputs[0], own)
-        first = Segment(experiment.times, experiment.levels[0], experiment.slopes[0])
-        return system.after_events(z, first, own)[: system.states]
+        self.equations = equations_of(problem)
+        # Every parameter takes part, in units of its guess, and no two cancel but by chance.
+        rng, count = np.random.default_rng(0), len(problem.parameters)
+        self.direction = problem.sizes * rng.choice([-1, 1], count) * rng.uniform(0.6, 1.4, count)
+        self.depth = 1.0  # what the floors are multiplied by
+        self._floors: dict[str, Array] = {}
+        self._max_steps = _STORED / (13 * self.equations.states + 20)
 
     def with_data(self, problem: Problem) -> "ReferenceSolver":
         """For a problem that differs only in its readings and weights."""
@@ -98,61 +70,134 @@ class ReferenceSolver:
         other.problem = problem
         return other
 
-    def solve(self, p: Array, rtol: float | None = None) -> Solution:
-        problem, count = self.problem, self.problem.reading_count
-        logs = [each.log for each in problem.model.noise]
-        outputs, residuals, jacobians, signals = [], [], [], []
+    def limited_by(self, solution: Solution) -> "ReferenceSolver":
+        """For a search, in which a wild trial point is not worth far more steps than this took."""
+        other, most = copy(self), max(len(each.starts) for each in solution.trajectories)
+        other._max_steps = min(self._max_steps, 2000 + 30 * most)
+        return other
+
+    def solve(self, p: Array, tol: float = TIGHT, *, jacobian: bool = True) -> Solution:
+        """Without the Jacobian, the gradient's cost does not grow with the parameters."""
+        problem = self.problem
+        outputs, residuals, slopes, signals, trajectories = [], [], [], [], []
         for experiment in problem.experiments:
-            at_rows, sensitivity = self._at_rows(experiment, p, rtol or self.rtol)
-            present = experiment.weights > 0
-            root = np.sqrt(experiment.weights[present] / count)
-            values, slopes = self._residuals(*at_rows, experiment.readings, experiment.weights)
+            trajectories.append(trajectory := self.trajectory(experiment, p, tol))
+            at, present = self._at_readings(trajectory), experiment.weights > 0
+            root = np.sqrt(experiment.weights / problem.reading_count)
+            values = self.equations.residuals.values(*at)
+            self._require_finite(at[0], np.isfinite(values))
             with np.errstate(all="ignore"):
-                jacobian = self._residuals.total(slopes, sensitivity)
-            self._require_finite(at_rows[0], np.isfinite(values) & np.isfinite(jacobian).all(-1))
-            found = self._outputs(*at_rows)
-            with np.errstate(all="ignore"):  # in a gap
-                against_zero = np.where(logs, 1, found) / problem.model.spreads(experiment.readings)
-            outputs.append(found[present])
-            residuals.append(root * values[present])
-            jacobians.append(experiment.among(root[:, None] * jacobian[present], len(p)))
-            signals.append(root * against_zero[present])
+                if jacobian:
+                    found = self._jacobian(self.equations.residuals, trajectory, at)
+                    self._require_finite(at[0], np.isfinite(found).all(axis=-1))
+                    found = (root[..., None] * found)[present]
+                else:
+                    seeds = (2 * root**2 * values)[None]
+                    found = self._pulled(self.equations.residuals, trajectory, at, seeds)
+            slopes.append(experiment.among(found, len(p)))
+            modelled = self.equations.outputs.values(*at[:4])
+            outputs.append(modelled[present])
+            residuals.append((root * values)[present])
+            signals.append(np.where(present, root * self._against_zero(experiment, modelled), 0))
+        signal, present = np.concatenate(signals), problem.weights > 0
+        counts = present.sum(axis=0)
+        means = signal.sum(axis=0) / np.maximum(counts, 1)
+        means[(counts < 3) | [each.log for each in problem.model.noise]] = 0
         return Solution(
             outputs=np.concatenate(outputs),
             residuals=np.concatenate(residuals),
-            jacobian=np.concatenate(jacobians),
-            signal=float(np.linalg.norm(np.concatenate(signals))),
+            slopes=np.concatenate(slopes),
+            has_jacobian=jacobian,
+            signal=float(np.hypot.reduce(signal[present], initial=0.0)),
+            variation=float(np.hypot.reduce((signal - means)[present], initial=0.0)),
+            trajectories=trajectories,
         )
 
-    def curve(self, experiment: Experiment, p: Array) -> Array:
-        """The outputs at every row, accurately enough to draw."""
-        return np.asarray(self._outputs(*self._at_rows(experiment, p, _SURVEY_RTOL)[0]))
+    def curve(self, experiment: Experiment, p: Array, tol: float = ROUGH) -> Array:
+        """The outputs at every row, far more accurately than any estimate is."""
+        at = self._at_readings(self.trajectory(experiment, p, tol))
+        return self.equations.outputs.values(*at[:4])
 
     def states(self, experiment: Experiment, p: Array) -> Array:
-        """At every row, far more accurately than any estimate is."""
-        (_, y, _, _), _ = self._at_rows(experiment, p, 1e-9)
-        return y
+        """The same for the states."""
+        return self.trajectory(experiment, p, ROUGH).states(experiment.times[experiment.rows])
 
-    def outputs_and_slopes(
-        self, experiment: Experiment, p: Array, rtol: float
-    ) -> tuple[Array, Array]:
-        """At every row, with their derivatives by p."""
-        model = self.problem.model
-        linearised = Linearised(model, model.output_nodes, "t, y, u, p", rows=True)
-        at_rows, sensitivity = self._at_rows(experiment, p, rtol)
-        outputs, slopes = linearised(*at_rows)
+    def outputs_and_slopes(self, experiment: Experiment, p: Array) -> tuple[Array, Array]:
+        """The same for the outputs with their derivatives by p."""
+        trajectory, outputs = self.trajectory(experiment, p, ROUGH), self.equations.outputs
+        at = self._at_readings(trajectory)[:4]
         with np.errstate(all="ignore"):
-            return outputs, experiment.among(linearised.total(slopes, sensitivity), len(p))
+            slopes = self._jacobian(outputs, trajectory, at)
+        return outputs.values(*at), experiment.among(slopes, len(p))
 
-    def _at_rows(
-        self, experiment: Experiment, p: Array, rtol: float
-    ) -> tuple[tuple[Array, Array, Array, Array], Array]:
-        """(t, y, u, p) and S."""
-        method = Method(self.implicit, rtol, rtol * self._sizes, self._max_steps)
-        rows = experiment.rows
-        values = Integration(self._system, experiment, p, method).values
-        y, sensitivity = self._system.split(values[rows])
-        return (experiment.times[rows], y, experiment.inputs[rows], experiment.own(p)), sensitivity
+    def trajectory(self, experiment: Experiment, p: Array, tol: float) -> Trajectory:
+        """It is solved again until no unknown's floor was far above what its own size asks for."""
+        own, direction = experiment.own(p), experiment.own(self.direction)
+        known = self._floors.get(experiment.name, self._floors.get(""))
+        floors = np.full(2 * self.equations.states, 1e-7) if known is None else known
+        for _ in range(_SIZINGS):
+            accuracy = Accuracy(tol, np.maximum(self.depth * floors, SMALLEST), self._max_steps)
+            integration = Integration(self.equations, experiment, own, direction, accuracy)
+            trajectory = integration.trajectory(self.ticker("the first solve", experiment))
+            wanted = np.minimum(trajectory.floors, np.tile(self._for_the_readings(trajectory), 2))
+            is_fine = (floors <= 100 * wanted).all()
+            floors = np.where(np.isfinite(wanted), wanted / 10, floors)
+            if is_fine:
+                break
+        self._floors |= {experiment.name: floors, "": floors}
+        return replace(trajectory, floors=np.maximum(self.depth * floors, SMALLEST))
+
+    def _for_the_readings(self, trajectory: Trajectory) -> Array:
+        """The size of each state that a residual feels: the log of a tiny one needs its digits."""
+        at, residuals = self._at_readings(trajectory), self.equations.residuals
+        _, states, entries = residuals.by_state
+        floors = np.full(self.equations.states, np.inf)
+        with np.errstate(all="ignore"):
+            signals = self._against_zero(
+                trajectory.experiment, self.equations.outputs.values(*at[:4])
+            )
+            signal = np.fmax.reduce(np.where(at[5] > 0, np.abs(signals), np.nan), initial=0)
+            felt = signal[residuals.by_state[0]] / np.abs(entries(*at))
+        felt = np.maximum(felt, np.abs(at[1][:, states]))
+        np.fmin.at(floors, states, np.fmin.reduce(np.where(felt > 0, felt, np.inf), initial=np.inf))
+        return np.maximum(floors, SMALLEST)
+
+    def _against_zero(self, experiment: Experiment, outputs: Array) -> Array:
+        model = self.problem.model
+        with np.errstate(all="ignore"):  # in a gap
+            logs = [each.log for each in model.noise]
+            return np.asarray(np.where(logs, 1, outputs) / model.spreads(experiment.readings))
+
+    def _at_readings(self, trajectory: Trajectory) -> Point:
+        experiment = trajectory.experiment
+        t, u = experiment.times[experiment.rows], experiment.inputs[experiment.rows]
+        return t, trajectory.states(t), u, trajectory.p, experiment.readings, experiment.weights
+
+    def _jacobian(self, function: Linearised, trajectory: Trajectory, at: Point) -> Array:
+        """By row, column and parameter."""
+        shape = (len(at[0]), function.size, len(trajectory.p))
+        if shape[0] * shape[1] < shape[2] and self.equations.states > 200:
+            seeds = np.eye(shape[0] * shape[1]).reshape(-1, *shape[:2])
+            return self._pulled(function, trajectory, at, seeds).reshape(shape)
+        tick, found = self.ticker("the sensitivities", trajectory.experiment), np.empty(shape)
+        for rows, sensitivity in Sensitivities(self.equations, trajectory, at[0]).forward(tick):
+            found[rows] = np.moveaxis(function.total(rows_of(at, rows), sensitivity), 0, -1)
+        return found
+
+    def _pulled(
+        self, function: Linearised, trajectory: Trajectory, at: Point, seeds: Array
+    ) -> Array:
+        """The derivatives by p of each Σ seeds · function."""
+        tick = self.ticker("the adjoint", trajectory.experiment)
+        sensitivities = Sensitivities(self.equations, trajectory, at[0])
+        through_y, _ = sensitivities.backward(function.pull("y", at, seeds), tick)
+        return through_y + function.pull("p", at, seeds)
+
+    def ticker(self, what: str, experiment: Experiment) -> Callable[[float], None]:
+        names = [each.name for each in self.problem.experiments]
+        if len(names) > 1 and experiment.name in names:
+            what += f" of run {names.index(experiment.name) + 1} of {len(names)}"
+        return ticker(what)
 
     def _require_finite(self, times: Array, finite: NDArray[np.bool_]) -> None:
         if not finite.all():

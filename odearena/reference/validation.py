@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odearena.errors import NoReferenceError, SolverError
+from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.model.arrays import Array, Indices
 from odearena.model.problem import Problem
 from odearena.reference.optimum import ReferenceObjective
-from odearena.reference.solver import ReferenceSolver, Solution
-
-_RTOL = 1e-9
+from odearena.reference.solver import ROUGH, ReferenceSolver, Solution
 
 
 @dataclass(frozen=True)
@@ -37,12 +35,14 @@ def validate(problem: Problem, p: Array) -> Validation | None:
     start = np.array([known.get(each.name, each.guess) for each in held.parameters])
     own = np.flatnonzero([each.name not in known for each in held.parameters])
     try:
-        solver = ReferenceSolver(held, start)
+        solver = ReferenceSolver(held)
         if own.size:
-            objective = _OfSome(ReferenceObjective(solver, _RTOL), start, own)
+            objective = _OfSome(ReferenceObjective(solver), start, own)
             free = [held.parameters[k] for k in own]
             start[own] = minimise(objective, free, Optimizer("least-squares", 100), 1e-7).parameters
-        solution = solver.solve(start, _RTOL)
+        solution = solver.solve(start, ROUGH, jacobian=False)
+    except ReferenceTimeoutError:
+        raise
     except (NoReferenceError, SolverError):
         return Validation(start, {each.name: np.inf for each in held.experiments}, np.inf)
     return Validation(start, rmse_by_run(held, solution), solution.loss**0.5)

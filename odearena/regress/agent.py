@@ -52,7 +52,7 @@ class Agent:
         """Returns when the side is at rest."""
         while "outcome" in (event := self._next_event()):
             identity = list(self.questions.values())[event["row"]]
-            self.run.add(identity, Outcome(**event["outcome"]))
+            self.run.add(identity, Outcome.received(event["outcome"]))
         waits = "progress" in event
         self.waiting = (list(self.questions)[event["row"]], event["progress"]) if waits else None
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import NamedTuple
 
 from odearena.report.document import Answer, Pick, Verdict
@@ -74,6 +75,8 @@ def _verdicts(rows: list[Row], target: float | None) -> Iterator[Verdict]:
     if field.rows:
         alone = "; it was the only backend" * (len(distinct(rows, "backend")) == 1)
         yield _best(f"Fastest {measure}", field, remark=f"Of those {field.bar}{setting}{alone}.")
+    elif having(plain, measure=measure, status="unscored"):
+        yield Verdict(f"Fastest {measure}", "None is recommended, since none could be scored.")
     else:
         yield Verdict(f"Fastest {measure}", f"No backend gave a right {measure}.")
     yield from _fitting(plain, field)
@@ -117,7 +120,9 @@ def _fitting(rows: list[Row], field: _Field) -> Iterator[Verdict]:
     }
     if having(rows, measure="fit"):
         if not (fits := _field(rows, "fit", None)).rows:
-            if having(rows, measure="gradient"):
+            if having(rows, measure="gradient") and not having(
+                rows, measure="fit", status="unscored"
+            ):
                 yield Verdict("Fits", "No backend fitted it rightly.")
             return
         # A fit's own first call came after the gradient's, which had paid for a part of it.
@@ -204,15 +209,32 @@ def _faults(rows: list[Row]) -> Iterator[Verdict]:
     answered = measured(rows)
     if answered:
         yield Verdict(_WRONG, "" if picks else "None.", picks)
+    if unscored := having(rows, status="unscored"):
+        yield _unscored(unscored)
+    explains = not answered and not unscored
     silent = [
-        Pick(own[0]["backend"], own[0]["status"] + f": {own[0]['reason']}" * (not answered))
+        Pick(own[0]["backend"], own[0]["status"] + f": {own[0]['reason']}" * explains)
         for own in grouped(rows, "backend")
-        if not measured(own)
+        if not measured(own) and not having(own, status="unscored")
     ]
     if silent:
         yield Verdict("No answer", "", silent)
     if shared := len(having(rows, alone=False)):
         yield Verdict("Caution", f"{shared} of {len(rows)} rows were timed beside other work.")
+
+
+def _unscored(rows: list[Row]) -> Verdict:
+    """Why, and for each measure how far the backends are apart at their tightest tolerance."""
+    why = rows[0]["own_reason"]
+    sentences = [f"{why[0].upper()}{why[1:]}."]
+    for alike in grouped((row for row in rows if row["disagreement"] is not None), "measure"):
+        first = min(alike, key=lambda row: (row["dtype"] != "float64", row["batch"], row["tol"]))
+        rivals = having(alike, **{name: first[name] for name in ("dtype", "batch", "tol")})
+        apart = median(row["disagreement"] for row in rivals)
+        sentences.append(
+            f"On the {first['measure']}, the backends typically differ by {apart:.0e}."
+        )
+    return Verdict("Unscored", " ".join(sentences))
 
 
 def _how_wrong(wrong: Sequence[Row], rows: list[Row]) -> str:

@@ -12,7 +12,7 @@ from odearena.report.document import Document, Section, Source
 from odearena.report.evidence import Evidence, Row, distinct, gathered, grouped, having
 from odearena.report.formats.html import as_html
 from odearena.report.formats.markdown import as_markdown
-from odearena.report.tables.comparison import LEGEND, comparisons
+from odearena.report.tables.comparison import LEGEND, UNSCORED, comparisons
 from odearena.report.tables.study import study_tables
 from odearena.results.store import Run
 from odearena.results.study import Study
@@ -59,6 +59,7 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
     floors = distinct(having(rows, is_floor=True), "backend")
     by_hand = "× floor: the time as a multiple of that of {}, which uses no solver library."
     legend = [*LEGEND, *map(by_hand.format, floors)]
+    legend += [UNSCORED] if having(rows, status="unscored") else []
     in_studies = (name for each in studies for name in each.tables["summary"]["backend"])
     found = list(answers(evidence))
     return Document(

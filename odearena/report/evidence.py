@@ -87,6 +87,7 @@ def _annotated(run: Run) -> list[Row]:
             "is_floor": bool(backend.get("floor")),
             "cold": row["cold"] is not False,
             "search": about["options"]["optimizer"]["name"] if row["measure"] == "fit" else None,
+            "own_reason": run.measurements[row["key"]].worst.reason,  # with no word of its rivals
             "details": run.measurements[row["key"]].worst.details,
             "about": about["problems"].get(row["problem"], {}),
             "curves": curves.get(row["problem"]),

@@ -34,8 +34,13 @@ def ranked(rows: Sequence[Row], *, by_time: bool = False) -> list[Row]:
         for best, worst in spans
     ]
     order = sorted(range(len(ok)), key=lambda k: (sum(spans[k]), ok[k]["median_s"]))
-    rest = sorted((r for r in rows if r["status"] != "ok"), key=lambda r: r["median_s"] or np.inf)
+    rest = sorted((r for r in rows if r["status"] != "ok"), key=_time_if_scored)
     return [ok[k] | {"rank": labels[k]} for k in order] + [row | {"rank": ""} for row in rest]
+
+
+def _time_if_scored(row: Row) -> float:
+    """Unscored rows stay in the plan's order, since one by time would be a ranking."""
+    return float(row["median_s"] or np.inf) if row["status"] != "unscored" else np.inf
 
 
 def unbeaten(ok: Sequence[Row], time: str = "median_s") -> list[Row]:

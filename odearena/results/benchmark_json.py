@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_benchmark.stats import Stats
 
-from odearena.results.measurement import MEASURED, Measurement
+from odearena.results.measurement import TIMED, Measurement
 
 _PARAMS = ("problem", "backend", "device", "dtype", "tol", "batch")
 
@@ -13,7 +13,7 @@ _PARAMS = ("problem", "backend", "device", "dtype", "tol", "batch")
 def benchmark_json(about: dict[str, Any], measurements: Iterable[Measurement]) -> dict[str, Any]:
     entries, unmeasured = [], []
     for measurement in measurements:
-        if measurement.worst.status in MEASURED:
+        if measurement.worst.status in TIMED:
             entries.append(_entry(measurement))
         else:  # the format has no place for a benchmark without samples
             unmeasured.append(measurement.row())

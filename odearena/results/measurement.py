@@ -1,19 +1,20 @@
 """What is known of one row: what was asked, and what each process found."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Status = Literal["ok", "inaccurate", "failed", "timeout", "unsupported", "unavailable"]
+Status = Literal["ok", "inaccurate", "unscored", "failed", "timeout", "unsupported", "unavailable"]
 
 MEASURES = ("gradient", "solve", "fit")  # the gradient's first call is ranked, so it goes first
 ERROR_OF = {"solve": "solution_error", "gradient": "gradient_error", "fit": "optimum_gap"}
-MEASURED: tuple[Status, ...] = ("ok", "inaccurate")
+MEASURED: tuple[Status, ...] = ("ok", "inaccurate")  # timed and scored
+TIMED: tuple[Status, ...] = (*MEASURED, "unscored")
 CURVE_POINTS = 600
 TURNS = 40  # at most, in which two processes that are compared share out their warm rounds
-_WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "ok")
+_WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "unscored", "ok")
 
 
 def rounded(columns: Any) -> list[list[float]]:
@@ -47,7 +48,7 @@ class Question(NamedTuple):
 
 @dataclass
 class Outcome:
-    """One measure in one process. Only a measured one has times and errors."""
+    """One measure in one process. Only a timed one has samples."""
 
     status: Status
     reason: str = ""
@@ -64,7 +65,20 @@ class Outcome:
     @property
     def may_go_better(self) -> bool:
         """At another try. What a backend answers or raises, it would do again."""
-        return self.status in ("timeout", "unavailable") or "lost" in self.details
+        return self.status in ("timeout", "unavailable", "unscored") or "lost" in self.details
+
+    def sent(self) -> dict[str, Any]:
+        """For the gate's driver, which may be of a release that raises on `unscored`."""
+        if self.status != "unscored":
+            return asdict(self)
+        return asdict(replace(self, status="failed", details=self.details | {"unscored": True}))
+
+    @classmethod
+    def received(cls, message: dict[str, Any]) -> "Outcome":
+        outcome = cls(**message)
+        if outcome.details.pop("unscored", False):
+            outcome.status = "unscored"
+        return outcome
 
 
 @dataclass
@@ -102,7 +116,7 @@ class Measurement:
         row: dict[str, Any] = (
             self.identity | {"status": worst.status, "reason": worst.reason} | worst.values
         )
-        if worst.status not in MEASURED:
+        if worst.status not in TIMED:
             return row
         outcomes = self.alike
         medians = [median(outcome.samples) for outcome in outcomes]

@@ -13,7 +13,8 @@ from odearena.errors import InputError, one_line
 from odearena.hardware import Place, hardware_name
 from odearena.results.benchmark_json import benchmark_json
 from odearena.results.folder import claim, read_json, read_marker, safe_name, write_csv, write_json
-from odearena.results.measurement import MEASURED, Measurement, Outcome
+from odearena.results.measurement import TIMED, Measurement, Outcome
+from odearena.results.unscored import disagreements
 
 FORMAT = 1
 COLUMNS = [
@@ -24,7 +25,7 @@ COLUMNS = [
     *("kind", "epoch_s", "trajectory_rmse", "energy_drift", "max_steps", "problem_digest", "key"),
     *("parameters", "cold", "batching", "steps", "rate_evaluations"),
     *("peak_memory_mb", "call_memory_mb", "device_memory_mb", "validation_rmse"),
-    *("host", "hardware", "alone", "other_load"),
+    *("host", "hardware", "alone", "other_load", "disagreement"),
 ]
 _COUNTS = (
     "batch",
@@ -124,7 +125,8 @@ class Run:
             row = self.place_of(measurement.worst)._asdict() | measurement.row()
             self._rows[key] = {name: row.get(name) for name in COLUMNS}
         in_order = sorted(self.measurements, key=lambda key: self.measurements[key].order)
-        return [dict(self._rows[key]) for key in in_order]
+        apart = disagreements(self.measurements.values())
+        return [self._rows[key] | apart.get(key, {}) for key in in_order]
 
     def table(self) -> pd.DataFrame:
         rows = [{k: value for k, value in row.items() if value is not None} for row in self.rows()]
@@ -160,7 +162,7 @@ def read_measurement(path: Path) -> Measurement:
             int(entry["order"]), entry["identity"], outcomes, entry.get("work", "")
         )
         for outcome in outcomes:
-            if outcome.status in MEASURED and not min(outcome.samples, default=0) > 0:
+            if outcome.status in TIMED and not min(outcome.samples, default=0) > 0:
                 raise ValueError("a measured row has no times")
         str(measurement.question), measurement.identity["key"], measurement.row()
     except (KeyError, TypeError, ValueError, AttributeError) as error:

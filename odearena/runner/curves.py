@@ -10,7 +10,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment, resampled
 from odearena.model.problem import Problem
 from odearena.reference.solver import ReferenceSolver
-from odearena.results.measurement import CURVE_POINTS, Measurement, rounded
+from odearena.results.measurement import CURVE_POINTS, MEASURED, Measurement, rounded
 
 
 def fitted(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, Any]:
@@ -18,13 +18,15 @@ def fitted(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, A
     return {
         each.identity["key"]: each.worst.details
         for each in sorted(measurements, key=lambda each: each.order)
-        if each.identity["problem"] == problem.name and "fit" in each.worst.details
+        if each.identity["problem"] == problem.name
+        and "fit" in each.worst.details
+        and each.worst.status in MEASURED
     }
 
 
 def curves(problem: Problem, fits: dict[str, Any]) -> dict[str, Any]:
     """The content of the problem's file in curves/."""
-    solver = ReferenceSolver(problem, problem.guess)
+    solver = ReferenceSolver(problem)
     return {
         "problem": problem.name,
         "time": problem.time_label,

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Protocol, cast
 
 from odearena.hardware import Place, here
 from odearena.measure.cell import Task
 from odearena.model.problem import Problem
-from odearena.results.measurement import MEASURED, Measurement, Outcome
+from odearena.reference.allowance import aiming, allowing
+from odearena.results.measurement import TIMED, Measurement, Outcome
 from odearena.results.store import Run
 from odearena.runner.curves import curves, fitted
 from odearena.runner.plan import Options
@@ -16,9 +17,13 @@ from odearena.runner.proctor import Proctor
 from odearena.workers.crew import NO_GPU_WORKER, Crew, Errand, Reply
 from odearena.workers.warm import Limits, Loss
 
+_NO_SCORE = ("failed", "unscored")
+
 
 class Watcher(Protocol):
     def working_on(self, what: str) -> None: ...
+
+    def tell(self, progress: str) -> None: ...
 
     def finished(self, measurement: Measurement) -> None: ...
 
@@ -75,26 +80,28 @@ class Execution:
                 for reply in replies:
                     self._take(reply, crew, watcher)
             for name in problems:
-                self._draw(by_problem[name][0].cell.problem)
+                self._draw(by_problem[name][0].cell.problem, watcher)
 
     def _errands(self, tasks: Sequence[Task], watcher: Watcher) -> Iterator[Errand]:
         """Of one problem."""
         options, problem = self._options, tasks[0].cell.problem
         known = {_label(task): self._outcomes(task) for task in tasks}
         counts = {label: len(outcomes) for label, outcomes in known.items()}
-        sound = {k for k, found in known.items() if all(o.status != "failed" for o in found)}
+        sound = {k for k, found in known.items() if all(o.status not in _NO_SCORE for o in found)}
         # A reference that failed is tried again, so that the command still says so.
         open_ = [t for t in tasks if counts[_label(t)] < options.repeats or _label(t) not in sound]
         if not open_:
             return
         watcher.working_on(f"{problem.name}: reference")
-        proctor = Proctor(open_, Limits(options.timeout, options.memory), self._run.folder / "logs")
+        limits = Limits(options.timeout, options.memory)
+        with self._reference_limit(problem, watcher):
+            proctor = Proctor(open_, limits, self._run.folder / "logs")
         self.unsolved += proctor.unsolved
         settled = {
             task.cell.device: outcome.values.get("hardware")
             for task in tasks
             for outcome in known[_label(task)]
-            if outcome.status in MEASURED
+            if outcome.status in TIMED
         }
         # Repeats take turns, so that a slow spell of the machine is shared among the backends.
         for repeat in range(options.repeats):
@@ -141,9 +148,14 @@ class Execution:
         stored = self._run.measurements.get(self._keys[_label(task)])
         return list(stored.outcomes) if stored else []
 
-    def _draw(self, problem: Problem) -> None:
+    def _draw(self, problem: Problem, watcher: Watcher) -> None:
         if fits := fitted(problem, self._run.measurements.values()):
-            self._run.add_curves(curves(problem, fits))
+            with self._reference_limit(problem, watcher), aiming("drawing the fits"):
+                self._run.add_curves(curves(problem, fits))
+
+    def _reference_limit(self, problem: Problem, watcher: Watcher) -> AbstractContextManager[None]:
+        seconds = self._options.reference_timeout
+        return allowing(seconds, lambda progress: watcher.tell(f"{problem.name}: {progress}"))
 
 
 def by_process(tasks: Iterable[Task]) -> list[list[Task]]:

@@ -30,6 +30,7 @@ class Options:
     max_steps: int | None
     stock: bool
     timeout: float
+    reference_timeout: float
     memory: float | None
     repeats: int
     target_error: float | None

@@ -4,17 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from odearena.errors import NoReferenceError, SolverError, UnavailableError, UnsupportedError
+from odearena.errors import UnavailableError, UnsupportedError
 from odearena.frameworks import runtime
 from odearena.hardware import here
 from odearena.measure.cell import Task
 from odearena.measure.plugin import Job
+from odearena.measure.references import references_for
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench
-from odearena.reference.at_guess import AtGuess
-from odearena.reference.batch import references
-from odearena.reference.cache import cached_optimum
-from odearena.reference.optimum import Optimum
 from odearena.results.folder import safe_name
 from odearena.results.measurement import Outcome
 from odearena.runner.supervise import Supervisor, Turns
@@ -27,15 +24,12 @@ class Proctor:
 
     def __init__(self, tasks: Sequence[Task], limits: Limits, logs: Path) -> None:
         self._problem, self._limits, self._logs = tasks[0].cell.problem, limits, logs
-        self._members: tuple[AtGuess, ...] = ()  # the first is at the guess
-        self._failures: dict[str, NoReferenceError] = {}  # at the guess, a batch or the optimum
-        self.optimum: Optimum | None = None
-        self._solve([task for task in tasks if not task.cell.lacks(task.measure)])
+        self._references = references_for(tasks)
 
     @property
     def unsolved(self) -> list[str]:
-        name = self._problem.name
-        return [f"{name}: the reference cannot be solved: {why}" for why in self._failures.values()]
+        name, failures = self._problem.name, self._references.failures
+        return [f"{name}: the reference cannot be solved: {why}" for why in failures.values()]
 
     def log_of(self, task: Task) -> Path:
         return self._logs / f"{safe_name(task.cell.process)}.log"
@@ -53,30 +47,18 @@ class Proctor:
         if not possible:
             return
         cell = possible[0].cell
-        members = self._members[: cell.batch]
-        bench = Bench(members, self.optimum, fresh_process=True, with_costs=with_costs)
+        references = replace(self._references, members=self._references.members[: cell.batch])
+        bench = Bench(references, fresh_process=True, with_costs=with_costs)
         budget = max(task.cell.budget for task in possible)
         job, log = Job(tuple(possible), bench), own_log(self.log_of(possible[0]))
-        hint = members[0].method == "Radau" and not getattr(cell.backend.load(), "stiff", 0)
+        hint = references.survey.stiff and not getattr(cell.backend.load(), "stiff", 0)
         for task, outcome in Supervisor(job, self._limits, budget, log, turns).outcomes():
             if hint and outcome.status in ("inaccurate", "failed", "timeout"):
                 advice = "a stiff problem wants an implicit method"
                 outcome = replace(outcome, reason=f"{outcome.reason} ({advice})")
+            if outcome.status in ("failed", "timeout") and (why := references.why_unscored(task)):
+                outcome = replace(outcome, reason=f"{outcome.reason}; and {why}")
             yield task, _placed(outcome)
-
-    def _solve(self, tasks: Sequence[Task]) -> None:
-        largest = max((task.cell.batch for task in tasks), default=1)
-        for what in ("guess", "batch", "optimum"):
-            try:
-                if what != "optimum":
-                    self._members = references(self._problem, largest if what == "batch" else 1)
-                elif any(task.measure == "fit" for task in tasks):
-                    self.optimum = cached_optimum(self._problem)
-            except (NoReferenceError, SolverError) as error:
-                where = "for a member of the batch, within 10% of the guess, " * (what == "batch")
-                self._failures[what] = NoReferenceError(f"{where}{error}")
-                if what == "guess":
-                    break
 
     def _obstacle(self, task: Task) -> Exception | None:
         cell = task.cell
@@ -84,10 +66,7 @@ class Proctor:
             runtime.require_usable(cell.backend.load(), cell.device, cell.dtype)
         except (UnavailableError, UnsupportedError) as error:
             return error
-        if cause := cell.lacks(task.measure):
-            return UnsupportedError(cause)
-        needs = "optimum" if task.measure == "fit" else "batch" if cell.batch > 1 else "guess"
-        return self._failures.get("guess") or self._failures.get(needs)
+        return UnsupportedError(cause) if (cause := cell.lacks(task.measure)) else None
 
 
 def _placed(outcome: Outcome) -> Outcome:

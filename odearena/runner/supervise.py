@@ -13,7 +13,7 @@ from odearena.files import write_atomically
 from odearena.frameworks import runtime
 from odearena.measure.cell import Task
 from odearena.measure.plugin import Job
-from odearena.results.measurement import MEASURED, Outcome
+from odearena.results.measurement import TIMED, Outcome
 from odearena.workers.child import START_UP_S, Child, OverMemoryError
 from odearena.workers.log import where
 from odearena.workers.usage import default_memory
@@ -95,7 +95,7 @@ class Supervisor:
                 outcome = Outcome(**event["outcome"])
                 share, used = max(used / self._timeout, self._spent / self._budget), 0.0
                 outcome.details["share_of_time_limit"] = share
-                if outcome.status in MEASURED:
+                if outcome.status in TIMED:
                     load = child.usage.spent().other_load(before)
                     outcome.values |= {"alone": load < _QUIET, "other_load": load}
                 yield job.tasks[event["finished"]], outcome

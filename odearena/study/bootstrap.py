@@ -51,7 +51,7 @@ class Bootstrap:
     def about_centre(self) -> dict[str, Any]:
         problem, p = self._problem, self.centre.parameters
         self.fitter.objective.check_placement()
-        identifiability = Identifiability(problem, p, ReferenceSolver(problem, p).solve(p))
+        identifiability = Identifiability(problem, p, ReferenceSolver(problem).solve(p))
         known = np.where(identifiability.identifiable_scores(), 1.0, np.nan)
         return self._described(self.centre) | {"identifiable": known}
 

@@ -15,10 +15,9 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment, resampled
 from odearena.model.problem import Problem
 from odearena.reference.identifiability import Identifiability
-from odearena.reference.solver import ReferenceSolver
+from odearena.reference.solver import ROUGH, ReferenceSolver
 
 _POINTS = 300
-_RTOL = 1e-9  # ample for an interval
 
 
 @dataclass(frozen=True)
@@ -61,13 +60,13 @@ def outputs_on_grid(problem: Problem, fit: Fit | Array) -> Array:
 
 def from_standard_errors(problem: Problem, fit: Fit) -> Estimate:
     p = fit.parameters
-    solver = ReferenceSolver(problem, p)
-    identifiability = Identifiability(problem, p, solver.solve(p, max(_RTOL, solver.rtol)))
+    solver = ReferenceSolver(problem)
+    identifiability = Identifiability(problem, p, solver.solve(p, ROUGH))
     if identifiability.freedom < 1:
         raise SolverError("there are no more readings than parameters, so no noise level")
     errors = identifiability.standard_errors()
     scored = np.array([errors.get(name, np.nan) for name in problem.scores])
-    by_run = [solver.outputs_and_slopes(each, p, _RTOL) for each in grid(problem)]
+    by_run = [solver.outputs_and_slopes(each, p) for each in grid(problem)]
     outputs, slopes = map(np.concatenate, zip(*by_run, strict=True))
     spreads = identifiability.spreads(slopes.reshape(-1, len(p))).reshape(outputs.shape)
     freedom = identifiability.freedom

@@ -111,7 +111,7 @@ def _identifiable(problem: Problem) -> list[str]:
     """Judged at the truth, so that a fit cannot hide its error by ending where nothing matters."""
 
     def at(p: Array) -> Identifiability:
-        return Identifiability(problem, p, ReferenceSolver(problem, p).solve(p))
+        return Identifiability(problem, p, ReferenceSolver(problem).solve(p))
 
     there = at(problem.truth)
     known = there.identifiable_scores()

@@ -14,7 +14,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
 from odearena.model.problem import Model, Problem
-from odearena.reference.linearised import Linearised
+from odearena.reference.linearised import Linearised, Point
 
 _STEP = 1e-6  # the closed form is exact, so a difference has only rounding to fear
 
@@ -24,20 +24,26 @@ def applies(problem: Problem) -> bool:
     model, p = problem.model, problem.experiments[0].own(problem.guess)
     if Graph(model.nodes).depends_on(model.rate_nodes) & {"t", "u"} or model.events:
         return False
-    rate = Linearised(model, model.rate_nodes, "y, p")
-    (at_rest, slopes), (_, elsewhere) = (rate(np.full(len(model.states), y), p) for y in (0.0, 0.7))
-    a = rate.by_state(slopes)
-    return bool(
-        not at_rest.any() and np.isfinite(a).all() and (a != rate.by_state(elsewhere)).any()
-    )
+    rate = Linearised(model, model.rate_nodes)
+    a, elsewhere = (_jacobian(rate, y, p) for y in (0.0, 0.7))
+    at_rest = rate.values(*_point(rate, 0.0, p))
+    return bool(not at_rest.any() and np.isfinite(a).all() and (a != elsewhere).any())
+
+
+def _point(rate: Linearised, y: float, p: Array) -> Point:
+    return np.zeros(1), np.full((1, rate.size), y), np.zeros((1, 0)), p
+
+
+def _jacobian(rate: Linearised, y: float, p: Array) -> Array:
+    return rate.push("y", _point(rate, y, p), np.eye(rate.size)[:, None])[:, 0].T
 
 
 def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
-    functions, rate = model.functions("numpy"), Linearised(model, model.rate_nodes, "y, p")
+    functions, rate = model.functions("numpy"), Linearised(model, model.rate_nodes)
     t0, times = experiment.times[0], experiment.times[experiment.rows]
 
     def at_rows(p: Array) -> tuple[Array, ...]:
-        a = rate.by_state(rate(np.zeros(len(model.states)), p)[1])
+        a = _jacobian(rate, 0.0, p)
         y = expm(a * (times - t0)[:, None, None]) @ functions.initial(t0, experiment.inputs[0], p)
         return times, y, experiment.inputs[experiment.rows], p
 

@@ -10,7 +10,13 @@ from rich.text import Text
 from odearena.report.document import Answer, Document
 from odearena.report.tables.table import Table
 
-STYLES = {"ok": "green", "inaccurate": "bold yellow", "failed": "red", "timeout": "red"}
+STYLES = {
+    "ok": "green",
+    "inaccurate": "bold yellow",
+    "unscored": "yellow",
+    "failed": "red",
+    "timeout": "red",
+}
 STYLES |= {"improved": "green", "inconclusive": "yellow", "regressed": "bold red"}
 
 

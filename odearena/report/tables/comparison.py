@@ -21,6 +21,10 @@ LEGEND = (
     "ten times as accurate. = marks a tie, and 2–4 the places that a row could have, given a noise "
     f"between processes of at least {PROCESS_NOISE:.0%}.",
 )
+UNSCORED = (
+    "An unscored row was timed, but there is no reference to say whether it is right, so it has no "
+    "rank. disagreement: the median relative distance of its answer from the other backends'."
+)
 _MOST_TOLERANCES = 3  # with more, the sweep's tables stand for all but the first
 
 
@@ -71,7 +75,7 @@ def _title(rows: list[Row]) -> str:
 
 
 def _comparison(rows: list[Row]) -> Table:
-    rows, optional = ranked(rows), ["× floor", "work", "memory", "validation RMSE"]
+    rows, optional = ranked(rows), ["× floor", "disagreement", "work", "memory", "validation RMSE"]
     floor = text.floor_time(rows)
     cells = [_cells(row, floor) for row in rows]
     return Table(cells, text.WORDS, optional, _title(rows), text.reasons(rows, rows))
@@ -85,6 +89,7 @@ def _cells(row: Row, floor: float | None) -> dict[str, str]:
         "× floor": text.multiple(row, floor),
         "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
         ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
+        "disagreement": text.error(row["disagreement"]),
     }
     if row["measure"] != "fit":
         return cells | {"work": text.work(row), "memory": text.memory(row)}

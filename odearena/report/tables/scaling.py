@@ -49,6 +49,8 @@ def scaling_table(scaling: Scaling) -> Table:
 
 
 def _cell(row: Row) -> str:
+    if row["status"] == "unscored":
+        return Number(f"{text.seconds(row['median_s'])} (unscored)", row["median_s"], None)
     if row["status"] not in MEASURED:
         return str(row["status"])
     error = f"{shown_error(row):.0e}{'!' * (row['status'] != 'ok')}"

@@ -1,0 +1,52 @@
+"""The right answers that a problem's tasks need, and the reason for any that cannot be had."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from odearena.errors import NoReferenceError, SolverError
+from odearena.measure.cell import Task
+from odearena.reference.allowance import aiming
+from odearena.reference.at_guess import AtGuess
+from odearena.reference.batch import other_members
+from odearena.reference.cache import cached_at_guess, cached_optimum
+from odearena.reference.optimum import Optimum
+from odearena.reference.survey import Survey, surveyed
+
+
+@dataclass
+class References:
+    survey: Survey
+    members: tuple[AtGuess, ...] = ()  # at the guess, and at the other members of a batch
+    optimum: Optimum | None = None
+    failures: dict[str, str] = field(default_factory=dict)  # for "guess", "batch" or "optimum"
+
+    def why_unscored(self, task: Task) -> str:
+        """Empty if the task can be scored."""
+        cell, measure = task
+        if cell.backend.is_network and measure == "gradient":  # that is of the network's own loss
+            return ""
+        needs = "optimum" if measure == "fit" else "batch" if cell.batch > 1 else "guess"
+        cause = self.failures.get("guess") or self.failures.get(needs)
+        return f"there is no reference to score against: {cause}" if cause else ""
+
+
+def references_for(tasks: Sequence[Task]) -> References:
+    """They are all of one problem."""
+    problem, tasks = tasks[0].cell.problem, [t for t in tasks if not t.cell.lacks(t.measure)]
+    try:
+        at_guess = cached_at_guess(problem, identify=False)
+    except NoReferenceError as error:
+        return References(surveyed(problem, problem.guess), failures={"guess": str(error)})
+    found = References(at_guess.survey, (at_guess,))
+    try:
+        with aiming("at the members of a batch"):
+            others = other_members(problem, max((task.cell.batch for task in tasks), default=1))
+            found.members += tuple(cached_at_guess(each, identify=False) for each in others)
+    except NoReferenceError as error:
+        found.failures["batch"] = f"for a member of the batch, within 10% of the guess, {error}"
+    if any(task.measure == "fit" for task in tasks):
+        try:
+            found.optimum = cached_optimum(problem)
+        except (NoReferenceError, SolverError) as error:
+            found.failures["optimum"] = str(error)
+    return found

@@ -1,0 +1,150 @@
+"""The model on complex numbers: f(x + iεv) = f(x) + iε f'(x) v, with no rule of differentiation.
+
+That holds for an analytic function, so a comparison or a kink goes by the real part. Whether the
+model has a value is the first solve's to say. Here a root just outside its domain is held at the
+edge, and an overflow at a large number, with no imaginary part.
+"""
+
+import cmath
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from odearena.model.arrays import Array
+from odearena.model.codegen import FloatsDialect, Function, NumPyDialect
+from odearena.model.graph import COMPARISONS, Graph, Node, meaning
+from odearena.model.guard import guard_branches
+from odearena.reference.linearised import Linearised, Point
+
+STEP = 1e-100
+_LARGE = 1e150
+
+
+def _bounded(function: Callable[..., Any], *args: Any) -> Any:
+    value = function(*args)
+    if (is_fine := np.abs(value) < 1e290).all():
+        return value
+    real = np.nan_to_num(function(*map(np.real, args))).clip(-_LARGE, _LARGE)
+    return np.where(is_fine, value, real)
+
+
+def _within(function: Callable[[Any], Any], lowest: float, highest: float, a: Any) -> Any:
+    real = np.real(a)
+    edge = function(np.clip(real, lowest, highest))
+    return np.where((lowest < real) & (real < highest), function(a), edge)
+
+
+def _power(a: Any, b: Any) -> Any:
+    is_whole = (np.imag(b) == 0) & (np.real(b) % 1 == 0)
+    is_negative = (np.real(a) < 0) & is_whole  # its angle of π would swamp the imaginary part
+    base = np.where(is_negative, -a, np.where((np.real(a) > 0) | is_whole, a, 0))
+    sign = np.where(is_negative & (np.real(b) % 2 == 1), -1, 1)
+    return sign * _bounded(np.power, base, b)
+
+
+def _extreme(sign: float, a: Any, b: Any) -> Any:
+    lead = sign * np.real(a - b)
+    return np.where(lead > 0, a, np.where(lead < 0, b, (a + b) / 2))
+
+
+def _atan2(a: Any, b: Any) -> Any:
+    """The angle of the real parts, and the small one from there."""
+    y, x = np.real(a), np.real(b)
+    return np.atan2(y, x) + np.atan(_bounded(np.divide, x * a - y * b, x * b + y * a))
+
+
+def _on_real_parts(op: str, *args: Any) -> Any:
+    return meaning(op)(*map(np.real, args))
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{op: partial(_on_real_parts, op) for op in (*COMPARISONS, "sign")},
+    **{op: partial(_bounded, meaning(op)) for op in ("divide", "exp", "sinh", "cosh")},
+    **{op: partial(_within, meaning(op), 5e-324, np.inf) for op in ("log", "log10")},
+    **{op: partial(_within, meaning(op), -1, 1) for op in ("asin", "acos")},
+    "sqrt": partial(_within, np.sqrt, 0, np.inf),
+    "power": _power,
+    "abs": lambda a: a * np.sign(np.real(a)),
+    "maximum": partial(_extreme, 1),
+    "minimum": partial(_extreme, -1),
+    "atan2": _atan2,
+}
+# On single numbers: the plain operation, and where it can be trusted.
+_PLAIN = {
+    **{op: (f"xp.{op}({{0}})", "{0}.real > 0") for op in ("sqrt", "log", "log10")},
+    **{op: (f"xp.{op}({{0}})", "-1 < {0}.real < 1") for op in ("asin", "acos")},
+    **{op: (f"xp.{op}({{0}})", "-660 < {0}.real < 660") for op in ("sinh", "cosh")},
+    "exp": ("xp.exp({0})", "{0}.real < 660"),
+    "divide": ("{0} / {1}", "1e-140 < abs({1}) < 1e290"),
+    "power": ("{0} ** {1}", "{0}.real > 0"),
+    "less": ("{0}.real < {1}.real", "True"),
+    "less_equal": ("{0}.real <= {1}.real", "True"),
+    "equal": ("{0}.real == {1}.real", "True"),
+    "not_equal": ("{0}.real != {1}.real", "True"),
+}
+
+
+def _is_product(graph: Graph, node: Node) -> bool:
+    return node.op == "power" and graph.value(node.args[1]) in (2, 3, 4)
+
+
+class _Arrays(NumPyDialect):
+    def operation(self, node: Node) -> str:
+        if node.op not in _OPERATIONS:
+            return super().operation(node)
+        self.names[node.op] = _OPERATIONS[node.op]
+        return f"{node.op}({', '.join(self.operands(node))})"
+
+
+class _Numbers(FloatsDialect):
+    """y is an array, and u and p are lists. It gives a list."""
+
+    module = cmath.__name__
+
+    def enclose(self, lines: list[str]) -> list[str]:
+        *attempt, fallback = super().enclose(lines)
+        return [*attempt, "    u, p = array(u), array(p)", fallback]
+
+    def unpack(self, vector: str) -> str | None:
+        return super().unpack(vector) if vector == "y" else f"{vector}_ = {vector}"
+
+    def operation(self, node: Node) -> str:
+        if node.op not in _OPERATIONS or _is_product(self.graph, node):
+            return super().operation(node)
+        operands = self.operands(node)
+        self.names[node.op] = partial(_as_number, _OPERATIONS[node.op])
+        careful = f"{node.op}({', '.join(operands)})"
+        if node.op not in _PLAIN:
+            return careful
+        return " if ".join(_PLAIN[node.op]).format(*operands) + f" else {careful}"
+
+    def stack(self, roots: Sequence[int]) -> str:
+        return f"[{', '.join(map(self.operand, roots))}]"
+
+
+def _as_number(function: Callable[..., Any], *args: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*map(np.asarray, args))).item()
+
+
+class ComplexModel:
+    def __init__(self, rate: Linearised) -> None:
+        graph, roots = rate.graph, guard_branches(rate.graph, rate.roots)
+        self._rate, self._has_arrays = _Arrays(graph, rate.signature).compile(roots), rate.has_arrays
+        if not rate.has_arrays:
+            self._rate = _Numbers(graph, rate.signature, self._rate).compile(roots)
+        self._parts: dict[Linearised, Function] = {}
+
+    def rate(self, u: Array, p: Any) -> Function:
+        """A function of t and y, at one point."""
+        fixed, function = (u, p) if self._has_arrays else (u.tolist(), p.tolist()), self._rate
+        return lambda t, y: function(t, y, *fixed)
+
+    def values(self, part: Linearised, at: Point) -> Any:
+        if part not in self._parts:
+            leading = set(part.signature.split(", ")) - {"p"}
+            dialect = _Arrays(part.graph, part.signature, leading)
+            self._parts[part] = dialect.compile(guard_branches(part.graph, part.roots))
+        return self._parts[part](*at).astype(complex)

@@ -1,0 +1,162 @@
+"""The second solve: one of SciPy's integrators, on the model with a complex step in p.
+
+It shares no method and no rule of differentiation with the first. From that it takes only where
+the switches and the brief features are, and each unknown's scale. The real and imaginary parts
+are separate unknowns, so that both are under error control.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.integrate import ODEintWarning, odeint, solve_ivp
+
+from odearena.errors import NoReferenceError
+from odearena.model.arrays import Array, Indices
+from odearena.reference.complex_step import STEP, ComplexModel
+from odearena.reference.equations import Equations
+from odearena.reference.switches import point, rates_around
+from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
+
+_RTOL = {"DOP853": 1e-13, "LSODA": 1e-13, "BDF": 1e-11}
+_LSODA_UP_TO = 150  # states; its matrix is dense
+_MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
+
+
+def method_for(trajectories: Sequence[Trajectory], care: int) -> str:
+    """DOP853 is the most accurate, so with more `care` it is used even where it is slow."""
+    steps = [len(each.starts) for each in trajectories]
+    explicit_steps = sum(each.explicit_steps for each in trajectories)
+    is_stiff = explicit_steps > (30 if care else 3) * sum(steps)
+    if trajectories[0].y.shape[1] > _LSODA_UP_TO:
+        return "BDF" if is_stiff else "DOP853"
+    return "LSODA" if is_stiff or (max(steps) > _MANY_STEPS and not care) else "DOP853"
+
+
+class SecondSolve:
+    """With more `care` its tolerance is tighter, and it restarts more often near a feature."""
+
+    def __init__(
+        self, equations: Equations, model: ComplexModel, first: Trajectory, method: str, care: int
+    ) -> None:
+        self._equations, self._model, self._first = equations, model, first
+        self._method, self._care, self._rtol = method, care, _RTOL[method] / (3 if care else 1)
+        self._p = first.p + 1j * STEP * first.direction
+        self._epoch = epoch_of(first.experiment)
+        self._times = first.experiment.times - self._epoch
+        self._calls = 0
+
+    def at_readings(self, tick: Callable[[float], None]) -> tuple[Array, Array, Array]:
+        """The outputs, the residuals, and their derivative along the first solve's direction."""
+        experiment, equations, model = self._first.experiment, self._equations, self._model
+        rows = experiment.rows
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("error", ODEintWarning)
+            at = (experiment.times[rows], self._states(tick)[rows], experiment.inputs[rows], self._p)
+            outputs = model.values(equations.outputs, at)
+            data = experiment.readings, experiment.weights
+            residuals = model.values(equations.residuals, (*at, *data))
+        return outputs.real, residuals.real, residuals.imag / STEP
+
+    def _states(self, tick: Callable[[float], None]) -> Any:
+        first, times, n = self._first, self._times, self._equations.states
+        found = np.empty((len(times), n), complex)
+        y = found[0] = self._after_event(first.initial, np.zeros(n, complex))
+        if len(times) == 1:
+            return found
+        steps = self._restarts()
+        edges = np.append(first.starts[steps], times[-1])
+        marks = np.union1d(times, edges)
+        bounds = np.searchsorted(marks, edges).tolist()
+        atols = self._rtol * first.floors + 0.1 * np.maximum.reduceat(first.noise, steps)
+        atols = (atols.reshape(-1, 2, n).mT * [1, STEP]).reshape(-1, 2 * n)
+        at_marks = np.empty((len(marks), 2 * n))
+        for step, atol, start, end in zip(steps.tolist(), atols, bounds, bounds[1:], strict=False):
+            for jump in first.jumps.get(step, ()):
+                y = self._after_event(jump, y) if isinstance(jump, Event) else self._across(jump, y)
+            t = marks[start : end + 1] - marks[start]
+            at_marks[start + 1 : end + 1] = self._piece(step, t, y.view(float), atol, tick)[1:]
+            y = at_marks[end].view(complex)
+        found[1:] = at_marks.view(complex)[np.searchsorted(marks, times[1:])]
+        return found
+
+    def _restarts(self) -> Indices:
+        """The first solve's steps at which this one starts afresh.
+
+        Those are where the rate or the state jumps, and where the steps around a feature change
+        their length by much, so that no long step can reach over it.
+        """
+        first = self._first
+        modes = first.u[:, self._equations.modes]
+        is_new = np.isin(first.starts, self._times[first.experiment.edges])
+        is_new[1:] |= (modes[1:] != modes[:-1]).any(axis=1)
+        is_new[list(first.jumps)] = True
+        ratio, least, most = 8 / 3**self._care, np.inf, 0.0
+        lengths, is_near = (first.ends - first.starts).tolist(), first.travel > 0.02
+        for k, h in enumerate(lengths if is_near.any() else ()):
+            own = h if is_near[k] else np.inf
+            least, most = min(least, own), max(most, h)
+            if is_new[k] or most > ratio * least:
+                is_new[k], least, most = True, own, h
+        return np.flatnonzero(is_new)
+
+    def _piece(
+        self, step: int, t: Array, z: Array, atol: Array, tick: Callable[[float], None]
+    ) -> Any:
+        """z at these times after the start of the first solve's step."""
+        first, times, start = self._first, self._times, self._first.starts[step]
+        function = self._model.rate(first.u[step], self._p)
+
+        def rate(t: float, z: Array) -> Array:
+            self._calls += 1
+            if not self._calls % 64:
+                tick((start + t - times[0]) / (times[-1] - times[0]))
+            return np.array(function(t, z.view(complex)), complex).view(float)
+
+        options: dict[str, Any] = {"rtol": self._rtol, "atol": atol}
+        if self._method == "LSODA":
+            with suppress(ODEintWarning):
+                return odeint(rate, z, t, tcrit=t[-1:], mxstep=10**9, tfirst=True, **options)
+        else:
+            options |= {"method": self._method, "first_step": (first.ends[step] - start) / 3}
+            options |= {"jac": self._newton_matrix(step)} if self._method == "BDF" else {}
+            if (result := solve_ivp(rate, (0.0, t[-1]), z, t_eval=t, **options)).success:
+                return result.y.T
+        begins = self._epoch + start
+        raise NoReferenceError(
+            f"{self._method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}"
+        )
+
+    def _after_event(self, event: Event, y: Any) -> Any:
+        t, _, u, _ = event.at
+        return self._model.values(event.function, (t, y[None], u, self._p))[0]
+
+    def _across(self, switch: Switch, y: Any) -> Any:
+        """Its own crossing is g / ġ earlier than the first solve's, which is a complex time."""
+        (t, _, u, p), crossing, model = switch.at, switch.crossing, self._model
+        rate = rates_around(self._equations, crossing, y.real, p)[0]
+        here = model.values(switch.surfaces, (t, y[None], u, self._p))
+        ahead = (t + 1j * STEP, (y.real + 1j * STEP * rate)[None], u, p)
+        early = (here / (model.values(switch.surfaces, ahead).imag / STEP))[0, crossing.surfaces]
+        early[~np.isfinite(early)] = 0
+        lead = early[0].real
+        y = y - lead * np.array(model.rate(crossing.u[0], self._p)(0.0, y))
+        jumps = np.diff(rates_around(self._equations, crossing, y.real, p), axis=0)
+        y = y + 1j * early.imag @ jumps
+        return y + lead * np.array(model.rate(crossing.u[-1], self._p)(0.0, y))
+
+    def _newton_matrix(self, step: int) -> Callable[[float, Array], Any]:
+        """It decides how fast BDF's iteration converges, and not what it converges to."""
+        rows, columns, entries = self._equations.rate.by_state
+        shape = (self._equations.states,) * 2
+
+        def matrix(t: float, z: Array) -> Any:
+            now, *rest = point(z[::2], self._first.u[step], self._first.p)
+            values = np.nan_to_num(entries(now + t, *rest)[0], posinf=0, neginf=0)
+            jacobian = sparse.coo_array((values, (rows, columns)), shape)
+            return sparse.kron(jacobian, sparse.eye_array(2), "csc")
+
+        return matrix

@@ -1,0 +1,60 @@
+"""What one solve tells of a problem, by which its backends are set up and chosen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from odearena.errors import NoReferenceError
+from odearena.model.arrays import Array
+from odearena.model.problem import Problem
+from odearena.reference.equations import equations_of
+from odearena.reference.solver import ROUGH, ReferenceSolver
+from odearena.reference.trajectory import Trajectory
+
+_STIFF = 15_000  # steps that an explicit method would take for its stability alone
+
+
+@dataclass(frozen=True)
+class Survey:
+    state_scale: float  # the size of state that atol must resolve
+    stiff: bool
+    steps: int
+    switches_move: bool
+    failure: str = ""  # why the model could not be solved
+
+    @classmethod
+    def of(cls, problem: Problem, trajectories: Sequence[Trajectory] = ()) -> "Survey":
+        """Without trajectories, as far as the initial state tells."""
+        equations, n = equations_of(problem), len(problem.model.states)
+        stiff = problem.stiff or any(
+            each.explicit_steps > _STIFF + 10 * len(each.experiment.times) for each in trajectories
+        )
+        starts = np.abs([each.y[0] for each in trajectories if len(each.y)] or _initial(problem))
+        peaks = np.max([*starts, *(each.peaks[:n] for each in trajectories)], axis=0)
+        highest = float(peaks.max()) or 1.0
+        # What grows from a small seed, as an epidemic does, needs error control while it is small.
+        scale = float(starts[starts > 1e-13 * highest].min(initial=highest))
+        if stiff:  # a short-lived species is tiny, and yet drives the rest
+            lowest = peaks[peaks > 1e-13 * highest].min(initial=highest)
+            scale = min(scale, max(float(lowest), 1e-6 * highest))
+        steps = sum(len(each.starts) for each in trajectories)
+        return cls(scale, stiff, steps, equations.switches_move)
+
+
+def surveyed(problem: Problem, *starts: Array) -> Survey:
+    """At the first of these parameters at which the model has a solution."""
+    failures = []
+    for p in starts:
+        try:
+            solver = ReferenceSolver(problem)
+            return Survey.of(problem, [solver.trajectory(e, p, ROUGH) for e in problem.experiments])
+        except NoReferenceError as error:
+            failures.append(str(error))
+    return replace(Survey.of(problem), failure=failures[0])
+
+
+def _initial(problem: Problem) -> list[Array]:
+    function = problem.model.in_numpy(problem.model.initial_nodes, "t, u, p")
+    found = (function(e.times[0], e.inputs[0], e.own(problem.guess)) for e in problem.experiments)
+    return [np.nan_to_num(each, posinf=0, neginf=0) for each in found]
