@@ -29,7 +29,10 @@ SHAPES = {
     "triangle": ("max(0, 1 - abs(z))", _within(lambda z: z - z * abs(z) / 2)),
     "parabola": ("max(0, (1 - z)*(1 + z))", _within(lambda z: z - z**3 / 3)),
     "Gaussian": ("exp(-z^2)", lambda z: mp.sqrt(mp.pi) / 2 * mp.erf(z)),
-    "Gaussian by a power": ("10^(-z*z)", lambda z: mp.erf(z * mp.sqrt(mp.log(10))) / mp.sqrt(4 * mp.log(10) / mp.pi)),
+    "Gaussian by a power": (
+        "10^(-z*z)",
+        lambda z: mp.erf(z * mp.sqrt(mp.log(10))) / mp.sqrt(4 * mp.log(10) / mp.pi),
+    ),
     "Lorentzian": ("1/(1 + z^2)", mp.atan),
     "sech": ("1/cosh(z)^2", mp.tanh),
     "tanh window": ("tanh(z + 1) - tanh(z - 1)", lambda z: mp.log(mp.cosh(z + 1) / mp.cosh(z - 1))),

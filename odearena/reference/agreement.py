@@ -1,30 +1,29 @@
-"""A result stands only when the two solves agree. Their disagreement is its stated error."""
+"""A result stands only when two solves agree. Their disagreement is its stated error."""
 
+from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
 from odearena.errors import NoReferenceError, ReferenceTimeoutError
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, norm
+from odearena.reference.causes import SENSITIVE, likely_cause, magnification
 from odearena.reference.complex_step import ComplexModel
 from odearena.reference.second_solve import SecondSolve, method_for
-from odearena.reference.sensitivity import Sensitivities
 from odearena.reference.solver import TIGHT, ReferenceSolver, Solution
 
 # Closer than the first, one comparison will do. Up to the second it takes two in a row, since a
 # single one can come out small by chance.
-_CLOSE, LARGEST_DISAGREEMENT = 1e-8, 1e-6
+_CLOSE, _LARGEST = 1e-8, 1e-6
 _ROUNDS = ((TIGHT, 1.0), (1e-12, 1e-6), (1e-13, 1e-30))  # the tolerance, and the floors' depth
-_NO_EFFECT = 1e-7  # of the signal; a smaller derivative is compared absolutely
-_SENSITIVE = 1e6  # a magnification that turns the finest tolerance into a disagreement
+_DIFFERENCE = {-2: 1 / 12, -1: -8 / 12, 1: 8 / 12, 2: -1 / 12}
 
 
 class Gaps(NamedTuple):
     """How far the two solves are apart, as norms."""
 
     outputs: float
-    residuals: float
     loss: float
     gradient: float  # in units of each parameter's size
     relative: float  # the largest, of the outputs, the residuals and their derivatives
@@ -33,153 +32,115 @@ class Gaps(NamedTuple):
 class Confirmed(NamedTuple):
     solution: Solution
     gaps: Gaps
-    second_method: str
+    by: str
 
 
+class _Second(NamedTuple):
+    """An entry for each reading."""
+
+    outputs: Array
+    residuals: Array
+    slopes: Array  # of the residuals, along the first solve's direction
+    by: str
+
+
+@np.errstate(all="ignore")  # what is not finite is found out
 def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Confirmed:
-    solver, before = copy(solver), None
-    model = ComplexModel(solver.equations.rate)
-    for care, (tol, solver.depth) in enumerate(_ROUNDS):
+    """Where the two disagree, both are tightened and compared again."""
+    solver, model = copy(solver), ComplexModel(solver.equations.rate)
+    before, symptom = None, ""
+    for care, (tol, depth) in enumerate(_ROUNDS):
+        solver.depth = depth
         try:
-            solution = solver.solve(p, tol, jacobian=jacobian)
+            first = solver.solve(p, tol, jacobian=jacobian)
         except NoReferenceError as error:
             if not care or isinstance(error, ReferenceTimeoutError):
                 raise
             break  # the last comparison says more than this does
-        if not np.isfinite([solution.loss, *solution.gradient]).all():
+        if not np.isfinite([first.loss, *first.gradient]).all():
             raise NoReferenceError(
-                f"the solution is too large: the loss is {solution.loss:.3g}; if the model is "
+                f"the solution is too large: the loss is {first.loss:.3g}; if the model is "
                 "unstable, shorten the record with [data] window"
             )
-        comparison = _Comparison(solver, solution, model, care)
-        gaps = comparison.gaps
-        if gaps and gaps.relative <= _CLOSE:
-            return Confirmed(solution, gaps, comparison.method)
-        if gaps and before and max(gaps.relative, before.relative) <= LARGEST_DISAGREEMENT:
-            return Confirmed(solution, Gaps(*map(max, gaps, before)), comparison.method)
-        if gaps and gaps.relative > 1e-3 and comparison.magnification() > _SENSITIVE**2:
-            break  # no tolerance would do
-        before = gaps
-    raise NoReferenceError(comparison.complaint())
-
-
-class _Comparison:
-    def __init__(
-        self, solver: ReferenceSolver, solution: Solution, model: ComplexModel, care: int
-    ) -> None:
-        self._solver, self._solution, self._care = solver, solution, care
-        self.method = method_for(solution.trajectories, care)
-        self.gaps, self._failure = None, ""
         try:
-            found = self._second(model)
+            second = _second(solver, first, model, care)
         except ReferenceTimeoutError:
             raise
         except NoReferenceError as error:
-            self._failure = str(error)
-        else:
-            self.gaps = self._gaps(*found)
-
-    def _second(self, model: ComplexModel) -> list[Array]:
-        parts, count = [], self._solver.problem.reading_count
-        for trajectory in self._solution.trajectories:
-            weights = trajectory.experiment.weights
-            tick = self._solver.ticker("the second solve", trajectory.experiment)
-            second = SecondSolve(self._solver.equations, model, trajectory, self.method, self._care)
-            outputs, *others = second.at_readings(tick)
-            scaled = (outputs, *(np.sqrt(weights / count) * each for each in others))
-            parts.append([each[weights > 0] for each in scaled])
-        found = [*map(np.concatenate, zip(*parts, strict=True))]
-        if not np.isfinite(found).all():
-            raise NoReferenceError(f"{self.method} gives a value that is not finite")
-        return found
-
-    def _gaps(self, outputs: Array, residuals: Array, slopes: Array) -> Gaps:
-        first, direction = self._solution, self._solver.direction
-        # Near a perfect fit the residuals are themselves no measure.
-        misfit = max(_norm(first.residuals), 0.1 * first.variation, 1e-5 * first.signal)
-        effect = max(_norm(slopes), _NO_EFFECT * first.signal)
-        own, terms = first.slopes @ direction, 2 * residuals * slopes
-        self._shares = {"outputs": _share(outputs - first.outputs, _norm(first.outputs))}
-        self._shares["residuals"] = _share(residuals - first.residuals, misfit)
-        if first.has_jacobian:
-            self._shares["derivatives"] = _share(slopes - own, effect)
-            apart = terms - 2 * first.residuals * own
-        else:  # the adjoint gives one number for each experiment
-            counts = [np.count_nonzero(each.experiment.weights) for each in first.trajectories]
-            apart = np.bincount(np.repeat(np.arange(len(own)), counts), terms, len(own)) - own
-        gradient = max(abs(apart.sum()), _norm(apart))
-        self._shares["gradients"] = _share(np.array([gradient]), 2 * misfit * effect)
-        return Gaps(
-            outputs=_norm(outputs - first.outputs),
-            residuals=_norm(residuals - first.residuals),
-            loss=abs(float(residuals @ residuals) - first.loss),
-            gradient=2 * gradient,  # one direction shows about half of an error in several
-            relative=max(self._shares.values()),
-        )
-
-    def magnification(self) -> float:
-        """Of a small change of the initial state, by the end, in units of each state's peak."""
-        equations, found = self._solver.equations, 0.0
-        for trajectory in self._solution.trajectories:
-            peaks, end = trajectory.peaks[: equations.states], trajectory.experiment.times[-1:]
-            seeds = np.cos(np.arange(len(peaks))) / np.where(peaks > 0, peaks, np.inf)
-            tick = self._solver.ticker("the adjoint", trajectory.experiment)
-            with np.errstate(all="ignore"):
-                _, back = Sensitivities(equations, trajectory, end).backward(
-                    seeds[None, None], tick
-                )
-                found = max(
-                    found, _norm(back[0] * trajectory.states(trajectory.experiment.times[:1])[0])
-                )
-        return found
-
-    def complaint(self) -> str:
-        if self.gaps is None:
-            symptom = f"the first solve cannot be confirmed, since {self._failure}"
-        else:
-            what, share = max(self._shares.items(), key=lambda pair: pair[1])
-            symptom = f"the {what} of two independent solves differ by {share:.0e}"
-            if share <= LARGEST_DISAGREEMENT:
-                symptom += f", and by over {LARGEST_DISAGREEMENT:.0e} at a looser tolerance"
-        return f"{symptom}; {self._cause()}"
-
-    def _cause(self) -> str:
-        trajectories, n = self._solution.trajectories, self._solver.equations.states
-        if (growth := self.magnification()) > _SENSITIVE:
-            return (
-                f"a small change of the initial state grows {growth:.0e}-fold, so the model is "
-                "chaotic or unstable; shorten the record with [data] window"
-            )
-        names = self._solver.problem.model.states
-        for each in trajectories:
-            ends = np.abs(each.states(each.experiment.times)).max(axis=0)
-            noise = (each.noise.sum(axis=0) / np.where(each.peaks > 0, each.peaks, np.inf)).reshape(
-                2, n
-            )
-            if noise.max() > 1e-10 and len(ends):
-                step, state = each.noise[:, noise.argmax()].argmax(), noise.argmax() % n
-                return (
-                    f"the likely cause is rounding in the rate of {names[state]}, most near "
-                    f"t = {each.starts[step]:.6g}: it is a small difference of large terms, or has "
-                    "a very narrow feature; measure the state from a nearer zero"
-                )
-        if self._solution.variation < 1e-6 * self._solution.signal:
-            return (
-                "the likely cause is rounding, since the outputs change by under 1e-6 of their "
-                "size; measure them from a nearer zero"
-            )
-        if any(each.jumps for each in trajectories) and self._solver.equations.switches_move:
-            return "the likely cause is a switch that the state only grazes; smooth it with tanh"
-        return (
-            "the likely cause is a point where the model or its derivative is singular, or an "
-            "output that is a small difference of large states"
-        )
+            before, symptom = None, f"the first solve cannot be confirmed, since {error}"
+            continue
+        gaps, worst = _compared(first, second, solver.direction)
+        if care and gaps.relative > _CLOSE and worst == "derivatives":
+            second = _closer(first, second, solver, p, tol)
+            gaps, worst = _compared(first, second, solver.direction)
+        if gaps.relative <= _CLOSE:
+            return Confirmed(first, gaps, second.by)
+        larger = Gaps(*map(max, gaps, before or gaps))
+        if before and larger.relative <= _LARGEST:
+            return Confirmed(first, larger, second.by)
+        apart = gaps.relative if gaps.relative > _LARGEST else larger.relative
+        before, symptom = gaps, f"the {worst} of two independent solves differ by {apart:.0e}"
+        if gaps.relative > 1e-3 and magnification(solver, first) > SENSITIVE**2:
+            break  # no tolerance would do
+    raise NoReferenceError(f"{symptom}; {likely_cause(solver, first)}")
 
 
-def _norm(values: Array) -> float:
-    """Its square may overflow or underflow."""
-    return float(np.hypot.reduce(values, initial=0.0))
+def _second(solver: ReferenceSolver, first: Solution, model: ComplexModel, care: int) -> _Second:
+    parts, method = [], method_for(first.trajectories, care)
+    for trajectory in first.trajectories:
+        weights = trajectory.experiment.weights
+        solve = SecondSolve(solver.equations, model, trajectory, method, care)
+        tick = solver.ticker("the second solve", trajectory.experiment)
+        outputs, *others = solve.at_readings(tick)
+        root = np.sqrt(weights / solver.problem.reading_count)
+        parts.append([each[weights > 0] for each in (outputs, *(root * x for x in others))])
+    outputs, residuals, slopes = found = np.concatenate(parts, axis=1)
+    if not np.isfinite(found).all():
+        raise NoReferenceError(f"{method} gives a value that is not finite")
+    return _Second(outputs, residuals, slopes, f"{method} with a complex step")
 
 
-def _share(difference: Array, size: float) -> float:
-    return _norm(difference) / size if size else float(difference.any())
+def _closer(
+    first: Solution, second: _Second, solver: ReferenceSolver, p: Array, tol: float
+) -> _Second:
+    """With the slopes from differences, if those are closer.
+
+    A sensitivity may swell a millionfold in a fast transient and shrink again. A complex step then
+    loses those digits, and a difference does not.
+    """
+    step = 1e-3 * min(1.0, first.variation / (norm(second.slopes) or 1.0))
+    with suppress(NoReferenceError):
+        points = ((p + k * step * solver.direction, w) for k, w in _DIFFERENCE.items())
+        slopes = sum(weight * solver.residuals(point, tol) for point, weight in points) / step
+        by = second.by.replace("with a complex step", "and by differences")
+        other = second._replace(slopes=np.asarray(slopes), by=by)
+        return min(second, other, key=lambda x: _compared(first, x, solver.direction)[0].relative)
+    return second
+
+
+def _compared(first: Solution, second: _Second, direction: Array) -> tuple[Gaps, str]:
+    """It also names what differs most."""
+    # Residuals or derivatives that are next to nothing are set against the outputs instead.
+    misfit = max(norm(first.residuals), 0.1 * first.variation, 1e-5 * first.signal)
+    effect = max(norm(second.slopes), 1e-4 * first.variation, 1e-7 * first.signal)
+    own, terms = first.slopes @ direction, 2 * second.residuals * second.slopes
+    if first.has_jacobian:
+        apart, slopes = terms - 2 * first.residuals * own, norm(second.slopes - own)
+    else:  # the adjoint gives one number for each experiment
+        counts = [np.count_nonzero(each.experiment.weights) for each in first.trajectories]
+        apart = np.bincount(np.repeat(np.arange(len(own)), counts), terms, len(own)) - own
+        slopes = 0.0
+    outputs, gradient = norm(second.outputs - first.outputs), max(abs(apart.sum()), norm(apart))
+    shares = {
+        "outputs": _share(outputs, norm(first.outputs)),
+        "residuals": _share(norm(second.residuals - first.residuals), misfit),
+        "derivatives": _share(max(slopes, _share(gradient, 2 * misfit)), effect),
+    }
+    loss = abs(float(second.residuals @ second.residuals) - first.loss)
+    # One direction shows about half of an error that lies in several.
+    gaps = Gaps(outputs, loss, 2 * float(gradient), max(shares.values()))
+    return gaps, max(shares, key=shares.__getitem__)
+
+
+def _share(difference: float, size: float) -> float:
+    return float(difference / size if size else difference != 0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, norm
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed
 from odearena.reference.identifiability import Identifiability
@@ -28,14 +28,12 @@ class Target:
     def within(
         cls, value: Array | float, gap: float, zero: float = 0.0, units: Array | float = 1.0
     ) -> "Target":
-        """`gap` is the norm of its own error. An answer smaller than `zero` counts as zero."""
-        size = math.hypot(*np.ravel(value * units))
-        norm = size if size > zero else 1.0
-        return cls(np.asarray(value), units, norm, max(gap / norm, _ROUNDING))
+        """`gap` is the norm of its own error. An answer near that, or below `zero`, counts as 0."""
+        size = size if (size := norm(value * units)) > max(zero, 10 * gap) else 1.0
+        return cls(np.asarray(value), units, size, max(gap / size, _ROUNDING))
 
     def error(self, value: Array | float) -> float:
-        difference = np.ravel((value - self.value) * self.units)
-        return math.hypot(*difference) / self.norm  # hypot does not overflow on a wild answer
+        return norm((value - self.value) * self.units) / self.norm
 
 
 @dataclass(frozen=True)
@@ -62,13 +60,13 @@ def solve_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
     # Residuals this small are below what a backend can resolve: the guess fits the data exactly.
     exact = (1e-6 if survey.stiff else 1e-9) * solution.signal
     is_exact = solution.loss**0.5 <= exact
-    steepness = 2 * math.hypot(*np.ravel(solution.slopes * problem.sizes))
+    steepness = 2 * norm(solution.slopes * problem.sizes)
     flat = exact * steepness if jacobian else math.inf if is_exact else 0.0
     return AtGuess(
         outputs=Target.within(solution.outputs, gaps.outputs),
         loss=Target.within(solution.loss, gaps.loss, exact**2),
         gradient=Target.within(solution.gradient, gaps.gradient, flat, problem.sizes),
-        method=f"Radau collocation, confirmed by {found.second_method} with a complex step",
+        method=f"Radau collocation, confirmed by {found.by}",
         survey=survey,
         unidentifiable=Identifiability(problem, p, solution).groups()
         if jacobian and problem.has_optimum

@@ -2,7 +2,7 @@
 
 That holds for an analytic function, so a comparison or a kink goes by the real part. Whether the
 model has a value is the first solve's to say. Here a root just outside its domain is held at the
-edge, and an overflow at a large number, with no imaginary part.
+edge, and what overflows has no imaginary part.
 """
 
 import cmath
@@ -19,15 +19,14 @@ from odearena.model.guard import guard_branches
 from odearena.reference.linearised import Linearised, Point
 
 STEP = 1e-100
-_LARGE = 1e150
 
 
 def _bounded(function: Callable[..., Any], *args: Any) -> Any:
+    """Complex arithmetic makes NaN of an infinity, from which real arithmetic would recover."""
     value = function(*args)
-    if (is_fine := np.abs(value) < 1e290).all():
+    if (is_finite := np.isfinite(value)).all():
         return value
-    real = np.nan_to_num(function(*map(np.real, args))).clip(-_LARGE, _LARGE)
-    return np.where(is_fine, value, real)
+    return np.where(is_finite, value, function(*map(np.real, args)))
 
 
 def _within(function: Callable[[Any], Any], lowest: float, highest: float, a: Any) -> Any:
@@ -41,7 +40,8 @@ def _power(a: Any, b: Any) -> Any:
     is_negative = (np.real(a) < 0) & is_whole  # its angle of π would swamp the imaginary part
     base = np.where(is_negative, -a, np.where((np.real(a) > 0) | is_whole, a, 0))
     sign = np.where(is_negative & (np.real(b) % 2 == 1), -1, 1)
-    return sign * _bounded(np.power, base, b)
+    value = _bounded(np.power, base, b)
+    return np.where(sign < 0, -value, value)
 
 
 def _extreme(sign: float, a: Any, b: Any) -> Any:
@@ -71,6 +71,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "minimum": partial(_extreme, -1),
     "atan2": _atan2,
 }
+_ARITHMETIC = {op: partial(_bounded, meaning(op)) for op in ("add", "subtract", "multiply")}
 # On single numbers: the plain operation, and where it can be trusted.
 _PLAIN = {
     **{op: (f"xp.{op}({{0}})", "{0}.real > 0") for op in ("sqrt", "log", "log10")},
@@ -91,11 +92,19 @@ def _is_product(graph: Graph, node: Node) -> bool:
 
 
 class _Arrays(NumPyDialect):
+    operations = _OPERATIONS
+
     def operation(self, node: Node) -> str:
-        if node.op not in _OPERATIONS:
+        if node.op not in self.operations:
             return super().operation(node)
-        self.names[node.op] = _OPERATIONS[node.op]
+        self.names[node.op] = self.operations[node.op]
         return f"{node.op}({', '.join(self.operands(node))})"
+
+
+class _Careful(_Arrays):
+    """Slower, and right where an infinity comes and goes."""
+
+    operations = _OPERATIONS | _ARITHMETIC
 
 
 class _Numbers(FloatsDialect):
@@ -104,8 +113,8 @@ class _Numbers(FloatsDialect):
     module = cmath.__name__
 
     def enclose(self, lines: list[str]) -> list[str]:
-        *attempt, fallback = super().enclose(lines)
-        return [*attempt, "    u, p = array(u), array(p)", fallback]
+        *attempt, _ = super().enclose(lines)
+        return [*attempt, "    return [nan]"]
 
     def unpack(self, vector: str) -> str | None:
         return super().unpack(vector) if vector == "y" else f"{vector}_ = {vector}"
@@ -132,19 +141,33 @@ def _as_number(function: Callable[..., Any], *args: Any) -> Any:
 class ComplexModel:
     def __init__(self, rate: Linearised) -> None:
         graph, roots = rate.graph, guard_branches(rate.graph, rate.roots)
-        self._rate, self._has_arrays = _Arrays(graph, rate.signature).compile(roots), rate.has_arrays
-        if not rate.has_arrays:
-            self._rate = _Numbers(graph, rate.signature, self._rate).compile(roots)
+        self._careful, self._has_arrays = (
+            _Careful(graph, rate.signature).compile(roots),
+            rate.has_arrays,
+        )
+        fast = (
+            _Arrays(graph, rate.signature)
+            if rate.has_arrays
+            else _Numbers(graph, rate.signature, self._careful)
+        )
+        self._fast = fast.compile(roots)
         self._parts: dict[Linearised, Function] = {}
 
     def rate(self, u: Array, p: Any) -> Function:
-        """A function of t and y, at one point."""
-        fixed, function = (u, p) if self._has_arrays else (u.tolist(), p.tolist()), self._rate
-        return lambda t, y: function(t, y, *fixed)
+        """A function of t and y, at one point. Where it is singular, it gives 0."""
+        fast, total = self._fast, np.sum if self._has_arrays else sum
+        own_u, own_p = (u, p) if self._has_arrays else (u.tolist(), p.tolist())
+
+        def rate(t: float, y: Any) -> Any:
+            if not cmath.isfinite(total(found := fast(t, y, own_u, own_p))):
+                found = np.nan_to_num(self._careful(t, y, u, p), posinf=0, neginf=0)
+            return np.array(found, complex)
+
+        return rate
 
     def values(self, part: Linearised, at: Point) -> Any:
         if part not in self._parts:
             leading = set(part.signature.split(", ")) - {"p"}
-            dialect = _Arrays(part.graph, part.signature, leading)
+            dialect = _Careful(part.graph, part.signature, leading)
             self._parts[part] = dialect.compile(guard_branches(part.graph, part.roots))
         return self._parts[part](*at).astype(complex)

@@ -123,7 +123,7 @@ class Equations:
         below zero by less than the tolerance.
         """
         t, y, u, p = at
-        y = np.where(undefined[:, None] & (np.abs(y) < negligible), np.abs(y), y)
+        y = np.where(undefined[:, None] & (y < 0) & (y > -negligible), 0.0, y)
         u = u.copy()
         u[undefined, self.modes] = self.sides((t, y, u, p))[undefined]
         return t, y, u, p

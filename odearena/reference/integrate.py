@@ -4,6 +4,7 @@ The tangent is the state's derivative along one direction among the parameters. 
 error control, since a state can be at rest while its sensitivities move.
 """
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,13 +18,18 @@ from odearena.model.features import shortest, subdivide
 from odearena.reference.equations import Equations
 from odearena.reference.linearised import Point
 from odearena.reference.newton import DENSE_UP_TO, Collocation, Window, leading
-from odearena.reference.radau import NODES, STAGES, basis, tail
+from odearena.reference.radau import NODES, SLOPES, STAGES, basis, tail
 from odearena.reference.record import Record
 from odearena.reference.switches import STICKS, Switches, point, saltation, sampled
 from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
 
 _IN_A_WINDOW = 400_000  # numbers, in the rate's nodes and the Newton matrices
 _MOST_CELLS = 64
+_PATIENCE = 3000  # windows, which must add a thousandth to the time that has been covered
+_HOPELESS = 1e60  # a tangent's size over the state's
+_TOO_FAST = (
+    "the rate changes faster than floating point can follow; write a jump with where or sign"
+)
 
 
 @dataclass(frozen=True)
@@ -60,14 +66,24 @@ class Integration:
         self._t = self._fresh_start = float(self._edges[0])
         self._h, self._width = self._span / 8, min(4, self._widest)
         self._stops = np.empty(0)  # that the next steps must end at, to see a feature
+        self._flow = np.zeros(self._n)  # dy/dt at the end of the last step
         self._flips = 0  # since the last step
 
     def trajectory(self, tick: Callable[[float], None]) -> Trajectory:
         with np.errstate(all="ignore"):
             initial = self._begin()
+            reached: deque[float] = deque(maxlen=_PATIENCE)
             while self._t < self._edges[-1]:
                 tick((self._t - self._edges[0]) / self._span)
                 self._advance()
+                reached.append(self._t)
+                if len(reached) == _PATIENCE and self._t - reached[0] < 1e-3 * (
+                    self._t - self._edges[0]
+                ):
+                    raise self._failure(
+                        "the steps have become too short to get on; does it chatter on a switch "
+                        "or at a point where the rate is not smooth?"
+                    )
             return self._record.trajectory(
                 self._experiment, self._p, self._direction, initial, self._negligible
             )
@@ -102,6 +118,12 @@ class Integration:
             self._keep_until_a_switch(window, travel)
         elif len(window):
             self._keep(window, travel)
+        states, tangents = self._record.peaks.reshape(2, -1).max(axis=1)
+        if tangents > _HOPELESS * states > 0:
+            raise self._failure(
+                f"a small change of the parameters has grown {_HOPELESS:.0e}-fold, so the model is "
+                "chaotic or unstable; shorten the record with [data] window"
+            )
         if self._record.steps > accuracy.max_steps:
             raise self._failure(
                 f"{self._record.steps:,} steps did not reach t = {self._experiment.times[-1]:.6g}; is the "
@@ -170,9 +192,19 @@ class Integration:
         return self._accuracy.tol * (window.sizes + self._accuracy.floors) + window.noise
 
     def _shorten(self, h: float, factor: float) -> None:
-        if h <= 2 * shortest(self._t, self._least):
+        if h > 2 * shortest(self._t, self._least):
+            self._h, self._width = h * factor, max(self._width // 2, 1)
+        elif not self._run_dry():
             raise self._failure(self._diagnosis())
-        self._h, self._width = h * factor, max(self._width // 2, 1)
+
+    def _run_dry(self) -> bool:
+        """A state can reach zero in finite time, as a draining tank does, and no step gets there."""
+        is_spent = (self._z != 0) & (np.abs(self._z) < 1e-12 * self._record.peaks)
+        if not is_spent[: self._n].any():
+            return False
+        self._z = np.where(is_spent, 0.0, self._z)
+        self._modes = self._modes * (self._equations.surfaces.values(*self._here())[0] != 0)
+        return True
 
     def _without_features(self, window: Window) -> tuple[Window, Array]:
         """The steps before the first that may hide one, for which stops are set."""
@@ -180,53 +212,56 @@ class Integration:
             return window, np.zeros(len(window))
         travel = self._travel(window, window.starts, window.ends)
         h = window.ends - window.starts
-        is_last = h[:, None] <= shortest(
-            window.starts[:, None], np.array([self._finest, self._least])
-        )
-        count = leading(((travel <= 1) | is_last).all(axis=1))
-        for step in np.flatnonzero((travel[:count] > 1).any(axis=1)):
-            self._require_no_jump(window[step : step + 1], is_pole=travel[step, 1] <= 1)
+        is_last = (travel > 1).any(axis=1) & (h <= shortest(window.starts, self._finest))
+        for step in np.flatnonzero(is_last):
+            is_last[step] = travel[step, 0] > 1 or self._is_at_a_pole(window[step : step + 1])
+        count = leading((travel <= 1).all(axis=1) | is_last)
+        for step in np.flatnonzero(is_last[:count]):
+            self._require_no_jump(window[step : step + 1])
+        if not count and h[0] <= shortest(self._t, self._least):
+            raise self._failure(_TOO_FAST)
         if count < len(window):
             edges = np.append(window.starts[count:], window.ends[-1])[:_MOST_CELLS]
 
             def is_rough(left: Array, right: Array) -> NDArray[np.bool_]:
                 far = self._travel(window, left, right) > 0.9
-                return np.asarray(far[:, 1] | (far[:, 0] & (right - left > self._finest)))
+                return np.asarray(np.where(far[:, 0], right - left > self._finest, far[:, 1]))
 
             self._stops = subdivide(edges, is_rough, self._least, _MOST_CELLS)
             self._width = min(max(len(self._stops), self._width), 4 * _MOST_CELLS, self._widest)
         return window[:count], travel[:count].max(axis=1)
 
     def _travel(self, window: Window, left: Array, right: Array) -> Array:
-        at, poles = sampled(window, self._p, left, right), self._equations.poles
-        blur = poles.uncertainty(*at, 100 * np.abs(at[1]) + self._negligible / 1e-14) * 1e-14
-        return self._equations.features.travel(*at, blur=np.where(np.isfinite(blur), blur, 0))
+        at = sampled(window, self._p, left, right)
+        return self._equations.features.travel(*at, blur=self._blur(at))
 
-    def _require_no_jump(self, step: Window, *, is_pole: bool) -> None:
+    def _blur(self, at: Point) -> Array:
+        """How near zero a denominator is as good as zero."""
+        errors = 100 * np.abs(at[1]) + self._negligible / 1e-14
+        return np.nan_to_num(1e-14 * self._equations.poles.uncertainty(*at, errors), posinf=0)
+
+    def _is_at_a_pole(self, step: Window) -> bool:
+        at = sampled(step, self._p, step.starts, step.ends)
+        return bool((np.abs(self._equations.poles.values(*at)) <= 100 * self._blur(at)).any())
+
+    def _require_no_jump(self, step: Window) -> None:
         """Nothing would carry the sensitivities across a jump that is written without a switch."""
-        if is_pole:
-            if (
-                not self._equations.poles_move
-                or step.starts[0] - self._fresh_start < 100 * self._finest
-            ):
-                return
-            at = sampled(step, self._p, step.starts, step.ends, np.array([-20.0, 20.0]))
-            rates = self._equations.rate.values(*at)[:, 0]
-            scale = np.abs(rates).max(axis=0) + self._record.peaks[: self._n] / self._span
-            if not (np.abs(rates[1] - rates[0]) > 1e-3 * scale).any():
-                return
-        self._t = step.starts[0]
-        raise self._failure(
-            "the rate changes faster there than floating point can follow; write a jump with "
-            "where or sign"
-        )
+        (start,), equations = step.starts, self._equations
+        if equations.poles_move and start - self._fresh_start > 100 * self._finest:
+            at = sampled(step, self._p, step.starts, step.ends, np.array([0.0, 1.0]))
+            before, after = equations.rate.values(*at)[:, 0]
+            scale = np.abs(before) + np.abs(after) + self._record.peaks[: self._n] / self._span
+            if (np.abs(after - before) > 1e-3 * scale).any():
+                self._t = start
+                raise self._failure(_TOO_FAST)
 
     def _keep_until_a_switch(self, window: Window, travel: Array) -> None:
         # A surface may jump with an input, and then it is not crossed.
         at = (0 * window.starts, window.z[:, : self._n], window.u, self._p)
         is_alike = (np.sign(self._equations.surfaces.values(*at)) == self._modes).all(axis=1)
         count = 1 + leading((is_alike | ~np.isin(window.starts, self._edges))[1:])
-        window = window[:count]
+        if count < len(window):
+            window, self._width = window[:count], min(self._width, 2 * count + 2)
         if (found := self._switches.first(window, self._modes)) is None:
             self._keep(window, travel[:count])
             return
@@ -251,9 +286,11 @@ class Integration:
     def _cross(self, modes: Array) -> None:
         equations, self._flips = self._equations, self._flips + 1
         if self._flips > 10 + 2 * len(modes):
-            raise self._failure(STICKS)
+            if not self._run_dry():
+                raise self._failure(STICKS)
+            return
         _, (y,), (u,), _ = at = self._here()
-        crossing, after = self._switches.crossing(y, u, modes)
+        crossing, after = self._switches.crossing(y, u, self._flow, modes)
         self._modes, self._fresh_start = after[equations.modes], self._t
         try:
             gains = saltation(equations, crossing, y, self._p)
@@ -268,7 +305,8 @@ class Integration:
     def _keep(self, window: Window, travel: Array) -> None:
         self._record.add(window, travel)
         self._t, self._z = float(window.ends[-1]), window.z[-1] + window.stages[-1, -1]
-        self._flips = 0
+        h, self._flips = window.ends[-1] - window.starts[-1], 0
+        self._flow = SLOPES[-1] @ window.stages[-1, :, : self._n] / h
         segment = int(np.searchsorted(self._edges, self._t, side="right")) - 1
         if self._edges[segment] >= window.starts[0]:
             self._fresh_start = max(self._fresh_start, self._edges[segment])
@@ -298,8 +336,6 @@ class Integration:
         at = (t + shortest(self._t, self._least), *rest)
         rate = self._equations.rate.with_tangent(*at, z[None, n:], self._direction)[0]
         end = f"before the last reading at t = {self._experiment.times[-1]:.6g}"
-        if np.abs(z[n:]).max() > 1e250 > np.abs(z[:n]).max():
-            return f"the sensitivities overflow while the state does not, so it is chaotic or unstable, {end}"
         if self._t == self._fresh_start and not np.isfinite(rate).all():
             return f"the rate of {self._name(rate)} is not finite there"
         k = int(np.argmax(np.nan_to_num(np.abs(rate[:n]), nan=np.inf)))

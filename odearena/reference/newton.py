@@ -182,7 +182,7 @@ class Collocation:
         rates = function(*at, tangents, self._direction)
         if not np.isfinite(rates).all():
             at = self._equations.defined(at, ~np.isfinite(rates).all(axis=1), negligible)
-            rates = function(*at, tangents, self._direction)
+            rates = np.where(np.isfinite(rates), rates, function(*at, tangents, self._direction))
         return at, tangents, rates.reshape(len(window), STAGES, -1)
 
     def _noise(self, solve: Callable[[Array], Array], middle: Point) -> Array:

@@ -55,7 +55,12 @@ class SecondSolve:
         rows = experiment.rows
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("error", ODEintWarning)
-            at = (experiment.times[rows], self._states(tick)[rows], experiment.inputs[rows], self._p)
+            at = (
+                experiment.times[rows],
+                self._states(tick)[rows],
+                experiment.inputs[rows],
+                self._p,
+            )
             outputs = model.values(equations.outputs, at)
             data = experiment.readings, experiment.weights
             residuals = model.values(equations.residuals, (*at, *data))
@@ -71,7 +76,9 @@ class SecondSolve:
         edges = np.append(first.starts[steps], times[-1])
         marks = np.union1d(times, edges)
         bounds = np.searchsorted(marks, edges).tolist()
-        atols = self._rtol * first.floors + 0.1 * np.maximum.reduceat(first.noise, steps)
+        atols = self._rtol * first.floors + np.maximum.reduceat(first.noise, steps) / 10 ** (
+            1 + self._care
+        )
         atols = (atols.reshape(-1, 2, n).mT * [1, STEP]).reshape(-1, 2 * n)
         at_marks = np.empty((len(marks), 2 * n))
         for step, atol, start, end in zip(steps.tolist(), atols, bounds, bounds[1:], strict=False):
@@ -110,11 +117,11 @@ class SecondSolve:
         first, times, start = self._first, self._times, self._first.starts[step]
         function = self._model.rate(first.u[step], self._p)
 
-        def rate(t: float, z: Array) -> Array:
+        def rate(t: float, z: Array) -> Any:
             self._calls += 1
             if not self._calls % 64:
                 tick((start + t - times[0]) / (times[-1] - times[0]))
-            return np.array(function(t, z.view(complex)), complex).view(float)
+            return function(t, z.view(complex)).view(float)
 
         options: dict[str, Any] = {"rtol": self._rtol, "atol": atol}
         if self._method == "LSODA":
@@ -143,10 +150,10 @@ class SecondSolve:
         early = (here / (model.values(switch.surfaces, ahead).imag / STEP))[0, crossing.surfaces]
         early[~np.isfinite(early)] = 0
         lead = early[0].real
-        y = y - lead * np.array(model.rate(crossing.u[0], self._p)(0.0, y))
+        y = y - lead * model.rate(crossing.u[0], self._p)(0.0, y)
         jumps = np.diff(rates_around(self._equations, crossing, y.real, p), axis=0)
         y = y + 1j * early.imag @ jumps
-        return y + lead * np.array(model.rate(crossing.u[-1], self._p)(0.0, y))
+        return y + lead * model.rate(crossing.u[-1], self._p)(0.0, y)
 
     def _newton_matrix(self, step: int) -> Callable[[float, Array], Any]:
         """It decides how fast BDF's iteration converges, and not what it converges to."""

@@ -9,6 +9,7 @@ Going forwards costs a solve for each parameter, and going back one for each fun
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -191,9 +192,14 @@ class Sensitivities:
         y = (trajectory.y[steps, None] + trajectory.stages[steps]).reshape(-1, rate.size)
         u = np.repeat(trajectory.u[steps], STAGES, axis=0)
         at: Point = (np.outer(h, NODES).ravel(), y, u, trajectory.p)
-        rates = rate.with_tangent(*at, np.zeros_like(y), trajectory.direction)
-        if (undefined := ~np.isfinite(rates).all(axis=1)).any():
-            at = self._equations.defined(at, undefined, trajectory.negligible)
+
+        def undefined(at: Point) -> Any:
+            return ~np.isfinite(rate.with_tangent(*at, 0 * y, trajectory.direction)).all(axis=1)
+
+        if (rows := undefined(at)).any():
+            at = self._equations.defined(at, rows, 10 * trajectory.negligible)
+            # A step that was cut short at a switch may end on a singularity.
+            at = rows_of(at, np.maximum.accumulate(np.arange(len(y)) * ~undefined(at)))
         return at, (_Dense if self._is_dense(count) else _Iterated)(rate, at, h, self._sizes)
 
     def _require_finite(self, values: Array, step: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, norm
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.reference.allowance import ticker
@@ -108,10 +108,22 @@ class ReferenceSolver:
             residuals=np.concatenate(residuals),
             slopes=np.concatenate(slopes),
             has_jacobian=jacobian,
-            signal=float(np.hypot.reduce(signal[present], initial=0.0)),
-            variation=float(np.hypot.reduce((signal - means)[present], initial=0.0)),
+            signal=norm(signal[present]),
+            variation=norm((signal - means)[present]),
             trajectories=trajectories,
         )
+
+    def residuals(self, p: Array, tol: float) -> Array:
+        """The same, with no derivatives."""
+        parts = []
+        for each in self.problem.experiments:
+            values = self.equations.residuals.values(
+                *self._at_readings(self.trajectory(each, p, tol))
+            )
+            parts.append(
+                (np.sqrt(each.weights / self.problem.reading_count) * values)[each.weights > 0]
+            )
+        return np.concatenate(parts)
 
     def curve(self, experiment: Experiment, p: Array, tol: float = ROUGH) -> Array:
         """The outputs at every row, far more accurately than any estimate is."""

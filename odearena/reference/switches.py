@@ -1,6 +1,5 @@
 """Finds the switches on a window of solved steps, and takes the solution across them."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +7,15 @@ from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array, Indices
-from odearena.model.features import ROUNDING, SAMPLES, overshoot, subdivide
+from odearena.model.features import ROUNDING, SAMPLES, overshoot, shortest, subdivide
 from odearena.reference.equations import Equations
 from odearena.reference.linearised import Point
 from odearena.reference.newton import Window
 from odearena.reference.radau import basis, tail
 
 _MOST_CELLS = 2000
+_UNDERFLOW = 1e-290  # what has decayed this far has not changed its sign
+_NUDGES = np.array([0, -1, 1, -30, 30, -1000, 1000])
 _SECTIONS = np.linspace(0, 1, 129)
 
 STICKS = (
@@ -28,6 +29,8 @@ class Crossing(NamedTuple):
 
     surfaces: Indices
     u: Array  # before the first, and after each
+    flow: Array  # dy/dt on the way there
+    instant: float  # a time that is just long enough to tell
 
 
 class Found(NamedTuple):
@@ -68,10 +71,7 @@ class Switches:
         edges = np.append(window.starts, window.ends[-1])
         edges = subdivide(edges, may_hide_one, self._least, _MOST_CELLS)
         left, right = edges[:-1], edges[1:]
-        depth, margin = (
-            each.swapaxes(0, 1).reshape(-1, len(modes))
-            for each in self._depths(window, modes, left, right)
-        )
+        depth, margin = map(_in_a_row, self._depths(window, modes, left, right))
         if not (wrong := depth < -margin).any():
             return None
         times = (left[:, None] + (right - left)[:, None] * SAMPLES).ravel()
@@ -94,11 +94,15 @@ class Switches:
         flips = wrong.any(axis=0) & is_there & stays
         if not flips.any():
             flips = leaving
-        cell, share = np.divmod(first_wrong[flips], len(SAMPLES))
-        values = self._surfaces.values(*sampled(window, self._p, left[cell], right[cell]))
-        new = modes.copy()
-        new[flips] = np.sign(values[share, np.arange(len(cell)), columns[flips]])
-        return Found(float(time), new, self._is_blurred(window[step[0] : step[0] + 1], flips))
+        values, blur = map(_in_a_row, self._values_and_blur(window, left, right))
+        signs = np.sign(values[first_wrong, columns])
+        # A state below its tolerance may seem to cross, by the polynomial's own ripple.
+        beyond = (signs * values)[sample:]
+        is_sure = (np.logical_and.accumulate(beyond > 0) & (beyond > 10 * blur[sample:])).any(
+            axis=0
+        )
+        is_blurred = (leaving & self._equations.is_jump & ~is_sure).any()
+        return Found(float(time), np.where(flips, signs, modes), bool(is_blurred))
 
     def _depth(self, at: Point, modes: Array) -> Array:
         """How far within its mode's side each surface is. The side of mode 0 is the surface."""
@@ -111,7 +115,7 @@ class Switches:
         """At the cells' samples, and how much of it may be error."""
         depth = self._depth(at := sampled(window, self._p, left, right), modes)
         # The time of a crossing is rounded too.
-        ulps = np.minimum(16 * np.spacing(np.abs(left)) / (right - left), 0.25)[:, None]
+        ulps = (16 * np.spacing(np.abs(left)) / (right - left))[:, None]
         slopes = np.abs(depth[1:] - depth[:-1])
         return depth, self._margin(at) + ulps * np.concatenate([slopes, slopes[-1:]])
 
@@ -122,7 +126,7 @@ class Switches:
         if not is_jump.all():
             wider = self._surfaces.uncertainty(*at, 50 * size + self._negligible / ROUNDING)
             margin = np.where(is_jump, margin, wider)
-        return np.asarray(ROUNDING * np.nan_to_num(margin, posinf=0))
+        return np.asarray(ROUNDING * np.nan_to_num(margin, posinf=0) + _UNDERFLOW)
 
     def _root(
         self, window: Window, modes: Array, leaving: NDArray[np.bool_], left: float, right: float
@@ -141,15 +145,13 @@ class Switches:
             left, right = times[first - 1], times[first]
         return left
 
-    def _is_blurred(self, step: Window, flips: NDArray[np.bool_]) -> bool:
-        """A state below its tolerance may seem to cross, by the polynomial's own ripple."""
-        if not (jumps := flips & self._equations.is_jump).any():
-            return False
-        at = sampled(step, self._p, step.starts, step.ends)
-        ripple = np.maximum(tail(step.stages) - step.noise, 0)[:, : self._equations.states]
-        blur = ROUNDING * self._surfaces.uncertainty(*at, ripple / ROUNDING) - self._margin(at)
-        sweep = np.ptp(self._surfaces.values(*at), axis=0)
-        return bool((blur.max(axis=0) > 1e-3 * sweep)[0, jumps].any())
+    def _values_and_blur(self, window: Window, left: Array, right: Array) -> tuple[Array, Array]:
+        """At the cells' samples, and how much of each may be the polynomial's error."""
+        at = sampled(window, self._p, left, right)
+        step = np.searchsorted(window.starts, left, side="right") - 1
+        ripple = np.maximum(tail(window.stages) - window.noise, 0)[step, : self._equations.states]
+        errors = (self._surfaces.uncertainty(*at, each / ROUNDING) for each in (ripple, 0 * ripple))
+        return np.nan_to_num(self._surfaces.values(*at)), ROUNDING * np.subtract(*errors)
 
     def settled(self, before: Point, after: Point) -> Array:
         """u after a sudden change: a surface whose value has jumped takes the side that it is on."""
@@ -164,7 +166,7 @@ class Switches:
             u = np.concatenate([u[: self._equations.modes.start], wanted])
         return np.asarray(u)
 
-    def crossing(self, y: Array, u: Array, modes: Array) -> tuple[Crossing, Array]:
+    def crossing(self, y: Array, u: Array, flow: Array, modes: Array) -> tuple[Crossing, Array]:
         """To these modes from those in u, whose origin is the switch. It gives the new u too."""
         equations, old = self._equations, u[self._equations.modes]
         # Leaving a surface that it had rested on is no crossing.
@@ -175,7 +177,13 @@ class Switches:
             after[equations.modes][flips] = modes[flips]
             before = point(y, steps[-1], self._p)
             steps.append(self.settled(before, point(y, after, self._p)))
-        return Crossing(crossed, np.array(steps[:-1])), steps[-1]
+        instant = float(shortest(u[equations.origin], self._least / 100)) / 8
+        return Crossing(crossed, np.array(steps[:-1]), flow, instant), steps[-1]
+
+
+def _in_a_row(values: Array) -> Array:
+    """The cells' samples, in the order of time."""
+    return values.swapaxes(0, 1).reshape(-1, values.shape[-1])
 
 
 def point(y: Array, u: Array, p: Array) -> Point:
@@ -184,19 +192,16 @@ def point(y: Array, u: Array, p: Array) -> Point:
 
 
 def rates_around(equations: Equations, crossing: Crossing, y: Array, p: Array) -> Array:
-    """The rate before the crossing, and after each of its surfaces."""
-    count = len(crossing.u)
-    for shift in _nudges(y):
-        at: Point = (np.zeros(count) + shift[0], np.tile(y + shift[1], (count, 1)), crossing.u, p)
-        if np.isfinite(rates := equations.rate.values(*at)).all():
-            return rates
-    return np.zeros_like(rates)  # a branch that starts from a singularity, as √(t − lag) may
+    """The rate before the crossing, and after each of its surfaces.
 
-
-def _nudges(y: Array) -> Iterator[tuple[float, Array]]:
-    """The surface itself may give 0 / 0, as in x / abs(x)."""
-    yield 0.0, 0 * y
-    yield 1e-100, np.maximum(4 * np.spacing(np.abs(y)), 1e-100)
+    Each is from the nearest point along the way at which it exists: a branch may end at the
+    surface, as asin(x) does at 1, or be 0 / 0 on it, as x / abs(x) is.
+    """
+    t = crossing.instant * _NUDGES
+    rates = equations.rate.values(t, y + np.outer(t, crossing.flow), crossing.u[:, None], p)
+    is_finite = np.isfinite(rates).all(axis=-1)
+    found: Array = rates[np.arange(len(rates)), is_finite.argmax(axis=1)]
+    return found
 
 
 def saltation(equations: Equations, crossing: Crossing, y: Array, p: Array) -> Array:
@@ -205,6 +210,9 @@ def saltation(equations: Equations, crossing: Crossing, y: Array, p: Array) -> A
     A crossing that comes δg / ġ sooner has the new rate for that much longer.
     """
     rates = rates_around(equations, crossing, y, p)
+    if not np.isfinite(rates).all():
+        # It is at the start, or it has only touched the surface: no nudge gets to the other side.
+        return np.zeros_like(rates[1:])
     jumps = np.diff(rates, axis=0)
     jumps[np.abs(jumps) <= 1e-12 * np.abs(rates).max(axis=0)] = 0
     approach, departure = (
