@@ -1,6 +1,5 @@
 """A result stands only when two solves agree. Their disagreement is its stated error."""
 
-from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
@@ -109,13 +108,17 @@ def _closer(
     loses those digits, and a difference does not.
     """
     step = 1e-3 * min(1.0, first.variation / (norm(second.slopes) or 1.0))
-    with suppress(NoReferenceError):
-        points = ((p + k * step * solver.direction, w) for k, w in _DIFFERENCE.items())
+    points = ((p + k * step * solver.direction, w) for k, w in _DIFFERENCE.items())
+    solver = solver.limited_by(first)
+    try:
         slopes = sum(weight * solver.residuals(point, tol) for point, weight in points) / step
-        by = second.by.replace("with a complex step", "and by differences")
-        other = second._replace(slopes=np.asarray(slopes), by=by)
-        return min(second, other, key=lambda x: _compared(first, x, solver.direction)[0].relative)
-    return second
+    except ReferenceTimeoutError:
+        raise
+    except NoReferenceError:
+        return second
+    by = second.by.replace("with a complex step", "and by differences")
+    other = second._replace(slopes=np.asarray(slopes), by=by)
+    return min(second, other, key=lambda each: _compared(first, each, solver.direction)[0].relative)
 
 
 def _compared(first: Solution, second: _Second, direction: Array) -> tuple[Gaps, str]:

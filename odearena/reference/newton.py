@@ -189,7 +189,10 @@ class Collocation:
         """No step size can resolve less, as in a state whose rate is terms that cancel."""
         bound = self._equations.rate.rounding(*middle)
         errors = _EPSILON * np.where(np.isfinite(bound), bound, 0.0)
-        return np.asarray(4 * np.abs(solve(errors[:, None] * self._signs)).max(axis=1))
+        noise: Array = 4 * np.abs(solve(errors[:, None] * self._signs)).max(axis=1)
+        # The tangent is a change of the state, and one within the state's last bits is no change.
+        noise[:, self._n :] += 20 * _EPSILON * np.abs(middle[1])
+        return noise
 
 
 def leading(good: Any) -> int:

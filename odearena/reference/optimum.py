@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from odearena.errors import NoReferenceError, SolverError
+from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.horizon import widen_if_stalled
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
@@ -38,6 +38,8 @@ class ReferenceObjective:
     def _solve(self, p: Array, *, jacobian: bool = True) -> Solution:
         try:
             solution = self._solver.solve(p, self._tol, jacobian=jacobian)
+        except ReferenceTimeoutError:
+            raise
         except NoReferenceError as error:  # at a trial point: the optimiser steps back
             raise SolverError(str(error)) from None
         if not self._is_limited:

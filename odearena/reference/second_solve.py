@@ -52,21 +52,16 @@ class SecondSolve:
     def at_readings(self, tick: Callable[[float], None]) -> tuple[Array, Array, Array]:
         """The outputs, the residuals, and their derivative along the first solve's direction."""
         experiment, equations, model = self._first.experiment, self._equations, self._model
-        rows = experiment.rows
+        rows, self._tick = experiment.rows, tick
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("error", ODEintWarning)
-            at = (
-                experiment.times[rows],
-                self._states(tick)[rows],
-                experiment.inputs[rows],
-                self._p,
-            )
+            at = experiment.times[rows], self._states()[rows], experiment.inputs[rows], self._p
             outputs = model.values(equations.outputs, at)
             data = experiment.readings, experiment.weights
             residuals = model.values(equations.residuals, (*at, *data))
         return outputs.real, residuals.real, residuals.imag / STEP
 
-    def _states(self, tick: Callable[[float], None]) -> Any:
+    def _states(self) -> Any:
         first, times, n = self._first, self._times, self._equations.states
         found = np.empty((len(times), n), complex)
         y = found[0] = self._after_event(first.initial, np.zeros(n, complex))
@@ -81,11 +76,13 @@ class SecondSolve:
         )
         atols = (atols.reshape(-1, 2, n).mT * [1, STEP]).reshape(-1, 2 * n)
         at_marks = np.empty((len(marks), 2 * n))
-        for step, atol, start, end in zip(steps.tolist(), atols, bounds, bounds[1:], strict=False):
+        pieces = steps.tolist(), self._leads(steps).tolist(), atols, bounds[:-1], bounds[1:]
+        for step, lead, atol, start, end in zip(*pieces, strict=True):
             for jump in first.jumps.get(step, ()):
                 y = self._after_event(jump, y) if isinstance(jump, Event) else self._across(jump, y)
-            t = marks[start : end + 1] - marks[start]
-            at_marks[start + 1 : end + 1] = self._piece(step, t, y.view(float), atol, tick)[1:]
+            t = marks[start : end + 1] - (marks[start] - lead)
+            t[0] = 0
+            at_marks[start + 1 : end + 1] = self._piece(step, lead, t, y.view(float), atol)[1:]
             y = at_marks[end].view(complex)
         found[1:] = at_marks.view(complex)[np.searchsorted(marks, times[1:])]
         return found
@@ -110,17 +107,28 @@ class SecondSolve:
                 is_new[k], least, most = True, own, h
         return np.flatnonzero(is_new)
 
-    def _piece(
-        self, step: int, t: Array, z: Array, atol: Array, tick: Callable[[float], None]
-    ) -> Any:
-        """z at these times after the start of the first solve's step."""
-        first, times, start = self._first, self._times, self._first.starts[step]
-        function = self._model.rate(first.u[step], self._p)
+    def _leads(self, steps: Indices) -> Array:
+        """How long before each of those steps this solve starts.
+
+        `t > c` first holds one bit after c. Much can happen in that bit if the rate is singular
+        at c, and it would go unseen if both solves left it out.
+        """
+        first = self._first
+        bits = np.spacing(np.abs(self._epoch + first.starts[steps]))
+        at = np.outer([-1, 0], bits), first.y[steps], first.u[steps], first.p
+        before, there = np.abs(self._equations.poles.values(*at))
+        return np.where((before < there / 2).any(axis=1), bits, 0.0)
+
+    def _piece(self, step: int, lead: float, t: Array, z: Array, atol: Array) -> Any:
+        """z at these times, which count from `lead` before the first solve's step."""
+        first, times, start = self._first, self._times, self._first.starts[step] - lead
+        u = self._equations.moved(first.u[step], start) if lead else first.u[step]
+        function = self._model.rate(u, self._p)
 
         def rate(t: float, z: Array) -> Any:
             self._calls += 1
             if not self._calls % 64:
-                tick((start + t - times[0]) / (times[-1] - times[0]))
+                self._tick((start + t - times[0]) / (times[-1] - times[0]))
             return function(t, z.view(complex)).view(float)
 
         options: dict[str, Any] = {"rtol": self._rtol, "atol": atol}

@@ -98,7 +98,7 @@ class ReferenceSolver:
             modelled = self.equations.outputs.values(*at[:4])
             outputs.append(modelled[present])
             residuals.append((root * values)[present])
-            signals.append(np.where(present, root * self._against_zero(experiment, modelled), 0))
+            signals.append(root * np.where(present, self._against_zero(experiment, modelled), 0))
         signal, present = np.concatenate(signals), problem.weights > 0
         counts = present.sum(axis=0)
         means = signal.sum(axis=0) / np.maximum(counts, 1)
