@@ -67,9 +67,8 @@ def _opened(
     if set_aside:
         tell(f"{set_aside} row(s) of other content, settings or versions moved to {folder}/stale")
     if lost := sum(each.may_go_better for each in outcomes):
-        tell(
-            f"{lost} timed out, crashed, were unavailable or are unscored; --retry would measure them again"
-        )
+        causes = "timed out, crashed, were unavailable or are unscored"
+        tell(f"{lost} {causes}; --retry would measure them again")
     return run
 
 

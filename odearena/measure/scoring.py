@@ -59,7 +59,7 @@ def score_gradient(
 
 
 def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float) -> str:
-    """A complaint, if a parameter that matters has no gradient at all. No tolerance excuses that."""
+    """A complaint, if a parameter that matters has no gradient. No tolerance excuses that."""
     right = reference.gradient
     matters = np.abs(right.value * right.units) / right.norm > 10 * max(tol, right.floor)
     missing = np.flatnonzero(matters & (np.abs(gradient) < 1e-6 * np.abs(right.value)))
@@ -67,7 +67,7 @@ def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float
         return ""
     return (
         f"it finds no gradient by {problem.parameters[missing[0]].name}, where the reference has "
-        f"{right.value[missing[0]]:.2g}, as if it had stepped over a feature or not seen a switch move"
+        f"{right.value[missing[0]]:.2g}, as if it had stepped over a feature or missed a switch"
     )
 
 

@@ -68,9 +68,9 @@ class _ByDepth:
             elif op in VARIABLES:
                 self._variables.append((rows, names.index(op), None if op == "t" else values))
             else:
-                args = np.array([[row[arg] for arg in graph.nodes[node].args] for node in nodes])
+                rows_in = np.array([[row[arg] for arg in graph.nodes[n].args] for n in nodes])
                 single = len(nodes) == 1  # then a view will do
-                picks = args[0].tolist() if single else list(args.T)
+                picks = rows_in[0].tolist() if single else list(rows_in.T)
                 self._calls.append((rows.start if single else rows, meaning(op), picks))
 
     def __call__(self, lead: tuple[int, ...], args: Sequence[Any]) -> Array:

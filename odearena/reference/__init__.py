@@ -1,1 +1,1 @@
-"""The right answers, by methods that no backend uses."""
+"""The right answers. Each stands only when two independent solves agree on it."""

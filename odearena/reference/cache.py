@@ -26,7 +26,8 @@ _Result = TypeVar("_Result", AtGuess, Optimum)
 def cached_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
     def decode(stored: dict[str, Any]) -> AtGuess:
         stored |= {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
-        return AtGuess(**stored | {"survey": Survey(**stored["survey"])})
+        stored["survey"] = Survey(**stored["survey"])
+        return AtGuess(**stored)
 
     name = "jacobian" if takes_jacobian(problem, identify=identify) else "gradient"
     return _cached(name, problem, lambda: solve_at_guess(problem, identify=identify), decode)

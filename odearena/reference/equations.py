@@ -1,14 +1,15 @@
 """The model as the reference integrates it: smooth on each step, and in the step's own time.
 
 The time is epoch + origin + t, so that t − c stays exact near a narrow pulse or in Unix time. Each
-switch follows a mode, which is the sign that its surface had, and not the surface itself. So the rate is
-smooth across a step, and the crossing is found afterwards. All that holds for a step is in u:
+switch follows a mode, which is the sign that its surface had, and not the surface itself. So the
+rate is smooth across a step, and the crossing is found afterwards. What holds for a step is in u:
 
     u = [the inputs at the origin, their slopes, the epoch, the origin, the modes]
 """
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -116,7 +117,7 @@ class Equations:
         """The modes that the model as written has there."""
         return np.asarray(np.nan_to_num(np.sign(self._natural.values(*at))))
 
-    def defined(self, at: Point, undefined: Array, negligible: Array) -> Point:
+    def defined(self, at: Point, undefined: Any, negligible: Array) -> Point:
         """Points at which the rate has a value, in place of those at which it has none.
 
         A branch need not exist past its switch, and a root need not exist for a state that is

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
-from odearena.model.features import shortest, subdivide
+from odearena.model.features import shortest
 from odearena.reference.equations import Equations
 from odearena.reference.linearised import Point
 from odearena.reference.newton import DENSE_UP_TO, Collocation, Window, leading
+from odearena.reference.pulses import MOST_CELLS, Pulses
 from odearena.reference.radau import NODES, SLOPES, STAGES, basis, tail
 from odearena.reference.record import Record
-from odearena.reference.switches import STICKS, Switches, point, saltation, sampled
+from odearena.reference.switches import STICKS, Switches, point, saltation
 from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
 
 _IN_A_WINDOW = 400_000  # numbers, in the rate's nodes and the Newton matrices
-_MOST_CELLS = 64
 _PATIENCE = 3000  # windows, which must add a thousandth to the time that has been covered
 _HOPELESS = 1e60  # a tangent's size over the state's
 _TOO_FAST = (
@@ -53,11 +53,12 @@ class Integration:
         self._epoch = epoch_of(experiment)
         self._edges = experiment.times[experiment.edges] - self._epoch
         self._span = float(self._edges[-1] - self._edges[0])
-        # Steps go down to the first at a singular start, and to the second beside a pole or a switch.
+        # The shortest steps: at a singular start, and beside a pole or a switch.
         self._least, self._finest = 1e-60 * self._span, 1e-14 * self._span
         self._negligible = accuracy.tol * accuracy.floors[: self._n]
         self._collocation = Collocation(equations, p, direction)
         self._switches = Switches(equations, p, self._negligible, self._finest)
+        self._pulses = Pulses(equations, p, self._negligible)
         self._record = Record(self._n)
         self._event_times = self._edges[:-1][_has_event(equations, experiment)]
         work = STAGES * (equations.rate.width + equations.features.count + self._n**2)
@@ -77,9 +78,8 @@ class Integration:
                 tick((self._t - self._edges[0]) / self._span)
                 self._advance()
                 reached.append(self._t)
-                if len(reached) == _PATIENCE and self._t - reached[0] < 1e-3 * (
-                    self._t - self._edges[0]
-                ):
+                lately, in_all = self._t - reached[0], self._t - self._edges[0]
+                if len(reached) == _PATIENCE and lately < 1e-3 * in_all:
                     raise self._failure(
                         "the steps have become too short to get on; does it chatter on a switch "
                         "or at a point where the rate is not smooth?"
@@ -126,8 +126,8 @@ class Integration:
             )
         if self._record.steps > accuracy.max_steps:
             raise self._failure(
-                f"{self._record.steps:,} steps did not reach t = {self._experiment.times[-1]:.6g}; is the "
-                "model very fast, or does it chatter?"
+                f"{self._record.steps:,} steps did not reach t = {self._experiment.times[-1]:.6g}; "
+                "is the model very fast, or does it chatter?"
             )
 
     def _planned(self) -> tuple[Array, Array]:
@@ -198,7 +198,7 @@ class Integration:
             raise self._failure(self._diagnosis())
 
     def _run_dry(self) -> bool:
-        """A state can reach zero in finite time, as a draining tank does, and no step gets there."""
+        """A state can reach zero in finite time, as a tank does, and no step gets there."""
         is_spent = (self._z != 0) & (np.abs(self._z) < 1e-12 * self._record.peaks)
         if not is_spent[: self._n].any():
             return False
@@ -210,50 +210,26 @@ class Integration:
         """The steps before the first that may hide one, for which stops are set."""
         if not self._equations.features.count:
             return window, np.zeros(len(window))
-        travel = self._travel(window, window.starts, window.ends)
-        h = window.ends - window.starts
+        pulses, h = self._pulses, window.ends - window.starts
+        travel = pulses.travel(window, window.starts, window.ends)
         is_last = (travel > 1).any(axis=1) & (h <= shortest(window.starts, self._finest))
         for step in np.flatnonzero(is_last):
-            is_last[step] = travel[step, 0] > 1 or self._is_at_a_pole(window[step : step + 1])
+            is_last[step] = travel[step, 0] > 1 or pulses.is_at_a_pole(window[step : step + 1])
         count = leading((travel <= 1).all(axis=1) | is_last)
-        for step in np.flatnonzero(is_last[:count]):
-            self._require_no_jump(window[step : step + 1])
+        is_late = window.starts - self._fresh_start > 100 * self._finest
+        for step in np.flatnonzero((is_last & is_late)[:count]):
+            # Nothing would carry the sensitivities across a jump that is written without a switch.
+            if pulses.rate_jumps(
+                window[step : step + 1], self._record.peaks[: self._n] / self._span
+            ):
+                self._t = window.starts[step]
+                raise self._failure(_TOO_FAST)
         if not count and h[0] <= shortest(self._t, self._least):
             raise self._failure(_TOO_FAST)
         if count < len(window):
-            edges = np.append(window.starts[count:], window.ends[-1])[:_MOST_CELLS]
-
-            def is_rough(left: Array, right: Array) -> NDArray[np.bool_]:
-                far = self._travel(window, left, right) > 0.9
-                return np.asarray(np.where(far[:, 0], right - left > self._finest, far[:, 1]))
-
-            self._stops = subdivide(edges, is_rough, self._least, _MOST_CELLS)
-            self._width = min(max(len(self._stops), self._width), 4 * _MOST_CELLS, self._widest)
+            self._stops = pulses.stops(window[count:], self._least, self._finest)
+            self._width = min(max(len(self._stops), self._width), 4 * MOST_CELLS, self._widest)
         return window[:count], travel[:count].max(axis=1)
-
-    def _travel(self, window: Window, left: Array, right: Array) -> Array:
-        at = sampled(window, self._p, left, right)
-        return self._equations.features.travel(*at, blur=self._blur(at))
-
-    def _blur(self, at: Point) -> Array:
-        """How near zero a denominator is as good as zero."""
-        errors = 100 * np.abs(at[1]) + self._negligible / 1e-14
-        return np.nan_to_num(1e-14 * self._equations.poles.uncertainty(*at, errors), posinf=0)
-
-    def _is_at_a_pole(self, step: Window) -> bool:
-        at = sampled(step, self._p, step.starts, step.ends)
-        return bool((np.abs(self._equations.poles.values(*at)) <= 100 * self._blur(at)).any())
-
-    def _require_no_jump(self, step: Window) -> None:
-        """Nothing would carry the sensitivities across a jump that is written without a switch."""
-        (start,), equations = step.starts, self._equations
-        if equations.poles_move and start - self._fresh_start > 100 * self._finest:
-            at = sampled(step, self._p, step.starts, step.ends, np.array([0.0, 1.0]))
-            before, after = equations.rate.values(*at)[:, 0]
-            scale = np.abs(before) + np.abs(after) + self._record.peaks[: self._n] / self._span
-            if (np.abs(after - before) > 1e-3 * scale).any():
-                self._t = start
-                raise self._failure(_TOO_FAST)
 
     def _keep_until_a_switch(self, window: Window, travel: Array) -> None:
         # A surface may jump with an input, and then it is not crossed.

@@ -49,7 +49,8 @@ class DenseMatrix:
         """The change of each step's stages, with its start held."""
         steps = len(residuals)
         modes = (TO_MODES @ residuals).reshape(steps, len(SHIFTS), -1, self._inverses.shape[-1])
-        return (FROM_MODES @ (modes @ self._inverses[:steps]).reshape(steps, len(SHIFTS), -1)).real
+        solved = (modes @ self._inverses[:steps]).reshape(steps, len(SHIFTS), -1)
+        return np.asarray((FROM_MODES @ solved).real)
 
     def linked(self, change: Array) -> Array:
         """The same, as each step's start moves with the end of the one before."""
@@ -71,7 +72,8 @@ class SparseMatrix:
         values, self._states = np.nan_to_num(entries(*at)[0], posinf=0, neginf=0), rate.size
         jacobian = sparse.csc_array((values, (rows, columns)), shape=(rate.size, rate.size))
         self.damping = jacobian.diagonal()[None] * -h
-        self._h, self._factors = h[0], []
+        self._h = h[0]
+        self._factors: list[Any] = []
         if h[0] * abs(jacobian).sum(axis=1).max() > 2:  # or else the iteration does without J
             identity = sparse.eye_array(rate.size, format="csc")
             try:  # pivots on the diagonal keep zeros exact, and the iteration makes up for the rest

@@ -8,6 +8,7 @@ are separate unknowns, so that both are under error control.
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from odearena.reference.equations import Equations
 from odearena.reference.switches import point, rates_around
 from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
 
-_RTOL = {"DOP853": 1e-13, "LSODA": 1e-13, "BDF": 1e-11}
+_FEW = 6  # states, with which LSODA's steps and its own differences for a Jacobian cost little
 _LSODA_UP_TO = 150  # states; its matrix is dense
 _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
 
@@ -43,7 +44,9 @@ class SecondSolve:
         self, equations: Equations, model: ComplexModel, first: Trajectory, method: str, care: int
     ) -> None:
         self._equations, self._model, self._first = equations, model, first
-        self._method, self._care, self._rtol = method, care, _RTOL[method] / (3 if care else 1)
+        self._method, self._care = method, care
+        is_dear = method == "BDF" or (method == "LSODA" and equations.states > _FEW and not care)
+        self._rtol = (1e-11 if is_dear else 1e-13) / (3 if care else 1)
         self._p = first.p + 1j * STEP * first.direction
         self._epoch = epoch_of(first.experiment)
         self._times = first.experiment.times - self._epoch
@@ -133,11 +136,14 @@ class SecondSolve:
 
         options: dict[str, Any] = {"rtol": self._rtol, "atol": atol}
         if self._method == "LSODA":
+            options |= {"tcrit": t[-1:], "mxstep": 10**9, "tfirst": True}
+            if self._equations.states > _FEW:
+                options["Dfun"] = partial(self._newton_matrix, u)
             with suppress(ODEintWarning):
-                return odeint(rate, z, t, tcrit=t[-1:], mxstep=10**9, tfirst=True, **options)
+                return odeint(rate, z, t, **options)
         else:
             options |= {"method": self._method, "first_step": (first.ends[step] - start) / 3}
-            options |= {"jac": self._newton_matrix(step)} if self._method == "BDF" else {}
+            options |= {"jac": partial(self._newton_matrix, u)} if self._method == "BDF" else {}
             if (result := solve_ivp(rate, (0.0, t[-1]), z, t_eval=t, **options)).success:
                 return result.y.T
         begins = self._epoch + start
@@ -163,15 +169,11 @@ class SecondSolve:
         y = y + 1j * early.imag @ jumps
         return y + lead * model.rate(crossing.u[-1], self._p)(0.0, y)
 
-    def _newton_matrix(self, step: int) -> Callable[[float, Array], Any]:
-        """It decides how fast BDF's iteration converges, and not what it converges to."""
+    def _newton_matrix(self, u: Array, t: float, z: Array) -> Any:
+        """It decides how fast an implicit step converges, and not what it converges to."""
         rows, columns, entries = self._equations.rate.by_state
-        shape = (self._equations.states,) * 2
-
-        def matrix(t: float, z: Array) -> Any:
-            now, *rest = point(z[::2], self._first.u[step], self._first.p)
-            values = np.nan_to_num(entries(now + t, *rest)[0], posinf=0, neginf=0)
-            jacobian = sparse.coo_array((values, (rows, columns)), shape)
-            return sparse.kron(jacobian, sparse.eye_array(2), "csc")
-
-        return matrix
+        now, *rest = point(z[::2], u, self._first.p)
+        values = np.nan_to_num(entries(now + t, *rest)[0], posinf=0, neginf=0)
+        places = np.append(2 * rows, 2 * rows + 1), np.append(2 * columns, 2 * columns + 1)
+        matrix = sparse.coo_array((np.tile(values, 2), places), (len(z), len(z)))
+        return matrix.toarray() if self._method == "LSODA" else matrix.tocsc()

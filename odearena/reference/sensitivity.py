@@ -83,7 +83,8 @@ class _Iterated:
     def forward(self, start: Array, forcing: Array) -> tuple[Array, Array]:
         def residual(stages: Array) -> Array:
             pushed = self._rate.push("y", self._at, (start + stages).swapaxes(0, 1))
-            return pushed.swapaxes(0, 1) + forcing[0] - np.tensordot(SLOPES / self._h, stages, 1)
+            slopes = np.tensordot(SLOPES / self._h, stages, 1)
+            return np.asarray(pushed.swapaxes(0, 1) + forcing[0] - slopes)
 
         stages = self._solved(residual, forcing.shape[1:], 1 / self._sizes, transposed=False)
         return np.array([start, start + stages[-1]]), stages[None]
@@ -93,7 +94,8 @@ class _Iterated:
             return self._rate.pull("y", self._at, multipliers.swapaxes(0, 1)).swapaxes(0, 1)
 
         def residual(multipliers: Array) -> Array:
-            return sides + pulled(multipliers) - np.tensordot(SLOPES.T / self._h, multipliers, 1)
+            slopes = np.tensordot(SLOPES.T / self._h, multipliers, 1)
+            return np.asarray(sides + pulled(multipliers) - slopes)
 
         sides = seeds[0].copy()
         sides[-1] += end

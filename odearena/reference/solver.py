@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array, norm
@@ -172,7 +172,7 @@ class ReferenceSolver:
             felt = signal[residuals.by_state[0]] / np.abs(entries(*at))
         felt = np.maximum(felt, np.abs(at[1][:, states]))
         np.fmin.at(floors, states, np.fmin.reduce(np.where(felt > 0, felt, np.inf), initial=np.inf))
-        return np.maximum(floors, SMALLEST)
+        return floors.clip(SMALLEST)
 
     def _against_zero(self, experiment: Experiment, outputs: Array) -> Array:
         model = self.problem.model
@@ -211,7 +211,7 @@ class ReferenceSolver:
             what += f" of run {names.index(experiment.name) + 1} of {len(names)}"
         return ticker(what)
 
-    def _require_finite(self, times: Array, finite: NDArray[np.bool_]) -> None:
+    def _require_finite(self, times: Array, finite: Any) -> None:
         if not finite.all():
             row, column = np.argwhere(~finite)[0]
             raise NoReferenceError(

@@ -36,15 +36,16 @@ def pattern(graph: Graph, root: int, states: int) -> tuple[Any, set[int]]:
             mixes = [
                 (_mixing(graph, node, k), arg) for k, arg in enumerate(each.args) if arg in found
             ]
-            filled = sum(mix @ found[arg] for mix, arg in mixes)
-            if np.diff(filled.tocsr().indptr).max() > WIDEST:  # type: ignore[attr-defined]
+            filled: Any = sum(mix @ found[arg] for mix, arg in mixes)
+            if np.diff(filled.tocsr().indptr).max() > WIDEST:
                 dense.add(node)
             else:
-                found[node] = filled.tocsr().sign()  # type: ignore[attr-defined]
+                found[node] = filled.tocsr().sign()
         else:
             spread = np.zeros(each.size, dtype=np.intp)
             terms = (of(arg) if graph.shape(arg) else of(arg)[spread] for arg in each.args)
-            found[node] = sum(terms).sign()
+            filled = sum(terms)
+            found[node] = filled.sign()
     return of(root), dense
 
 

@@ -154,7 +154,7 @@ class Switches:
         return np.nan_to_num(self._surfaces.values(*at)), ROUNDING * np.subtract(*errors)
 
     def settled(self, before: Point, after: Point) -> Array:
-        """u after a sudden change: a surface whose value has jumped takes the side that it is on."""
+        """u after a sudden change. A surface whose value has jumped takes the side it is on."""
         old, margin = self._surfaces.values(*before)[0], self._margin(before)[0]
         t, y, (u,), p = after
         for _ in old:  # one may lie within another
@@ -172,7 +172,7 @@ class Switches:
         # Leaving a surface that it had rested on is no crossing.
         crossed = np.flatnonzero((modes != old) & (old != 0))
         steps = [u]
-        for flips in [*([k] for k in crossed), np.flatnonzero((modes != old) & (old == 0))]:
+        for flips in [*crossed[:, None], np.flatnonzero((modes != old) & (old == 0))]:
             after = steps[-1].copy()
             after[equations.modes][flips] = modes[flips]
             before = point(y, steps[-1], self._p)

@@ -58,7 +58,7 @@ class Switch(NamedTuple):
 class Trajectory:
     """The arrays from `starts` to `travel` have an entry for each step, and times from the epoch.
 
-    `peaks` and `floors` have the state's entries and then the tangent's, as each row of `noise` has.
+    `peaks`, `floors` and each row of `noise` have the state's entries and then the tangent's.
     """
 
     experiment: Experiment
