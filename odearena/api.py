@@ -15,7 +15,7 @@ from odearena.cli.arguments import UsageError, parser
 from odearena.cli.fit import fitted, write_plot
 from odearena.cli.output import tell_notes
 from odearena.cli.run import measured
-from odearena.errors import InputError, suggest
+from odearena.errors import InputError, NoReferenceError, suggest
 from odearena.measure.fit_curves import fit_curves
 from odearena.measure.single_fit import Answer
 from odearena.model.problem import Problem
@@ -55,7 +55,10 @@ class FitResult(Answer):
 
         if not self.parameters:
             raise InputError(f"there is no fit to draw: {self.reason}")
-        return fit_figure(fit_curves(self.problem, self))
+        try:
+            return fit_figure(fit_curves(self.problem, self))
+        except NoReferenceError as error:
+            raise InputError(f"the fit cannot be drawn without the reference: {error}") from None
 
     def __repr__(self) -> str:
         head = f"{self.problem.name}: {self.status} ({self.backend}) {self.reason}".rstrip()
@@ -90,7 +93,7 @@ def fit(
     (answer,) = isolated(_fit, loaded, args)
     result = FitResult(**vars(answer), problem=loaded)
     if args.plot and result.parameters:
-        write_plot(loaded, result, args.plot)
+        write_plot(loaded, result, args)
     return result
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,7 +38,16 @@ y = "y"
 """
 
 
-def command_cost(folder: Path, *words: str) -> str:
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+    printed: str
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB"
+
+
+def command_cost(folder: Path, *words: str) -> Cost:
     """With an empty cache. The process reports its own peak, since its parent's would count too."""
     program = (
         "import sys; from odearena.cli.main import main; assert not main(sys.argv[1:]); "
@@ -48,21 +57,26 @@ def command_cost(folder: Path, *words: str) -> str:
         began, variables = time.monotonic(), os.environ | {"ODEARENA_CACHE": cache}
         command = [sys.executable, "-c", program, *words]
         printed = subprocess.check_output(command, cwd=folder, env=variables, text=True)
-    return f"{time.monotonic() - began:.1f} s, {int(printed.split()[-1]) * 1024 / 1e6:.0f} MB"
+    own, _, kilobytes = printed.rstrip().rpartition("\n")
+    return Cost(time.monotonic() - began, int(kilobytes) * 1024 / 1e6, own)
+
+
+def write_lag(folder: Path, rows: int, *, stepped: bool) -> Path:
+    """A first-order lag at 10 Hz. The stepped input changes on every row."""
+    rng, decay, t = np.random.default_rng(0), np.exp(-0.05 * 0.1), np.arange(rows) / 10
+    u = 1 + stepped * (np.sin(t / 20) + rng.normal(0, 0.2, rows))
+    y = signal.lfilter([0, 2 * (1 - decay)], [1, -decay], u) + rng.normal(0, 0.01, rows)
+    pd.DataFrame({"t": t, "u": u, "y": y}).to_csv(folder / "log.csv", index=False)
+    source = '{ column = "u", hold = "step" }' if stepped else "1"
+    (folder / "lag.toml").write_text(HEATER.format(source))
+    return folder / "lag.toml"
 
 
 def by_rows(folder: Path) -> Iterator[dict[str, Any]]:
-    """A first-order lag at 10 Hz. The stepped input changes on every row."""
-    rng, decay = np.random.default_rng(0), np.exp(-0.05 * 0.1)
     for stepped in (False, True):
         for rows in (3000, 30_000):
-            t = np.arange(rows) / 10
-            u = 1 + stepped * (np.sin(t / 20) + rng.normal(0, 0.2, rows))
-            y = signal.lfilter([0, 2 * (1 - decay)], [1, -decay], u) + rng.normal(0, 0.01, rows)
-            pd.DataFrame({"t": t, "u": u, "y": y}).to_csv(folder / "log.csv", index=False)
-            source = '{ column = "u", hold = "step" }' if stepped else "1"
-            (folder / "lag.toml").write_text(HEATER.format(source))
-            costs = {name: command_cost(folder, name, "lag.toml") for name in ("check", "fit")}
+            file = str(write_lag(folder, rows, stepped=stepped))
+            costs = {name: str(command_cost(folder, name, file)) for name in ("check", "fit")}
             yield {"input": "stepped" if stepped else "none", "rows": f"{rows:,}", **costs}
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import mpmath as mp
 import numpy as np
+from support import gradient_error
 
 import odearena
 
@@ -56,6 +57,11 @@ class Case:
     problem: odearena.Problem
     loss: float
     gradient: np.ndarray
+
+    def error(self, found):
+        """Of the reference at the guess: the larger of its loss's and its gradient's."""
+        gradient = gradient_error(self.problem, found.gradient.value, self.gradient)
+        return max(abs(found.loss.value / self.loss - 1), gradient)
 
 
 def draw(seed):

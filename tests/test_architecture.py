@@ -66,9 +66,10 @@ def test_no_backend_names_a_problem_and_no_problem_a_backend():
             assert [name for name in names if name in file.read_text(encoding="utf-8")] == [], file
 
 
-def test_the_references_methods_are_its_own():
+def test_no_backend_has_the_method_of_the_references_first_solve():
+    """So at least one of the two solves differs from each backend's."""
     for file in ROOT.glob("backends/*.py"):
-        assert not re.search("DOP853|Radau|Dopri8|dopri8", file.read_text(encoding="utf-8"))
+        assert not re.search('Radau|radau|"collocation"', file.read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def verdicts(found):
     [
         ({"status": "failed", "reason": "it broke"}, "status"),
         ({"status": "inaccurate"}, "status"),
+        ({"status": "unscored"}, "status"),
         ({"status": "timeout"}, "status"),
         ({"status": "unavailable"}, "status"),
         ({"gradient_error": 1e-3}, "gradient_error"),

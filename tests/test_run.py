@@ -122,7 +122,7 @@ def test_the_default_is_every_device_that_is_present(tmp_path):
 
 def test_a_problem_without_a_solution_says_where_it_fails(tmp_path):
     words = ["run", CASES / "traps" / "blow-up.toml", "--device", "cpu", "--out", "out"]
-    result = odearena(*words, cwd=tmp_path)
+    result = odearena(*words, "-b", "scipy-fd", "-b", "jax-odeint", cwd=tmp_path)
     assert result.returncode == 1
     assert "fails at t = 1: y grows without bound" in result.stderr.splitlines()[-1]
     assert set(rows_of(tmp_path / "out")["status"]) == {"failed"}

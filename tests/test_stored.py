@@ -45,6 +45,19 @@ def test_a_checkpoint(tmp_path, capsys):
     )
 
 
+def test_a_checkpoint_of_simulated_data(tmp_path, capsys):
+    """Those readings differ in their last digits from today's. Other readings are still refused."""
+    words = ["-b", "pinn-jax", "--network", str(STORED / "network.toml"), "--json"]
+    words += ["--checkpoint", shutil.copy(STORED / "simulated.npz", tmp_path), "--resume"]
+    other = tmp_path / "other.toml"
+    other.write_text((STORED / "simulated.toml").read_text() + "seed = 1\n")
+    assert main(["fit", str(other), *words]) == 2
+    assert "another problem or other data" in capsys.readouterr().err
+    main(["fit", str(STORED / "simulated.toml"), *words])
+    unbroken = {"k": 0.748994254}  # where that release's own training ended
+    assert json.loads(capsys.readouterr().out)["parameters"] == pytest.approx(unbroken)
+
+
 def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 99}')
     with pytest.raises(InputError, match="has format 99"):

@@ -4,13 +4,12 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from pathlib import Path
 
 from odearena.catalog import load_problem
 from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
 from odearena.cli.output import print_json, reference_limit, tell, tell_notes, unidentifiable_lines
 from odearena.cli.progress import counting
-from odearena.errors import InputError
+from odearena.errors import InputError, NoReferenceError
 from odearena.measure.best_fit import Effort, best_fit
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.measure.fit_curves import fit_curves
@@ -31,9 +30,7 @@ def command(args: argparse.Namespace) -> int:
         print_json(asdict(answer) | {"notes": problem.notes})
     elif answer.parameters:
         _describe(problem.name, answer)
-    if args.plot and answer.parameters:
-        with reference_limit(args.reference_timeout, problem.name):
-            write_plot(problem, answer, args.plot)
+    if args.plot and answer.parameters and write_plot(problem, answer, args):
         tell(f"the fit and its residuals are drawn in {args.plot}")
     if answer.status != "ok":
         tell(f"{args.problem}: {answer.backend} {answer.status}: {answer.reason}")
@@ -57,14 +54,21 @@ def fitted(problem: Problem, args: argparse.Namespace) -> Answer:
             return best_fit(cell, effort)
 
 
-def write_plot(problem: Problem, answer: Answer, file: Path) -> None:
+def write_plot(problem: Problem, answer: Answer, args: argparse.Namespace) -> bool:
+    """The curves are the reference's, so an unscored fit may have none."""
     from odearena.report.figures.canvas import write_figure  # seaborn is slow to import
     from odearena.report.figures.single_fit import fit_figure
 
     try:
-        write_figure(fit_figure(fit_curves(problem, answer)), file)
+        with reference_limit(args.reference_timeout, problem.name):
+            curves = fit_curves(problem, answer)
+        write_figure(fit_figure(curves), args.plot)
+    except NoReferenceError as error:
+        tell(f"{args.plot}: cannot be drawn without the reference: {error}")
+        return False
     except OSError as error:
-        raise InputError(f"{file}: cannot be written: {error.strerror}") from None
+        raise InputError(f"{args.plot}: cannot be written: {error.strerror}") from None
+    return True
 
 
 def _describe(problem: str, answer: Answer) -> None:

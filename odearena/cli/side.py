@@ -9,6 +9,9 @@ and `network` that take the place of those in it, a folder for `logs`, and the `
     out: {row, progress}         it waits for its turn, which any line gives it
     out: {row, outcome}
     out: {}                      those rows are done
+
+An outcome has no status or field that the first release lacks. So `unscored` travels as `failed`,
+with a mark in its details.
 """
 
 import json

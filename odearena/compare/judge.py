@@ -182,7 +182,10 @@ def _exact(check: Check, limit: float, sides: _Sides, *values: list[float]) -> F
 def _status_verdict(old: str, new: str) -> Verdict:
     if old == new:
         return "unchanged"
-    before, after = ({"ok": 0, "inaccurate": 1}.get(status, 2) for status in (old, new))
+    if (old, new) == ("unscored", "inaccurate"):  # it may have been as wrong before
+        return "inconclusive"
+    places = {"ok": 0, "inaccurate": 1, "unscored": 2}
+    before, after = (places.get(status, 3) for status in (old, new))
     if before != after:
         return "regressed" if after > before else "improved"
     return "regressed" if new == "failed" and old != "unavailable" else "inconclusive"

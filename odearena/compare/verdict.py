@@ -78,7 +78,7 @@ class Judgement:
 
     def headline(self, fail_on: str) -> str:
         if not self.comparable:
-            return "Failed: no row could be measured in either run"
+            return "Failed: no row could be measured and scored in either run"
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())
         hidden = sum(
             row.verdict in ("accepted", "improved") and bool(row.doubts) for row in self.rows

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import zipfile
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,10 @@ def save(path: Path, about: dict[str, Any], training: Training, history: list[It
     write_atomically(path, content.getvalue())
 
 
-def load(path: Path, about: dict[str, Any]) -> tuple[Training, list[Iterate]]:
+def load(
+    path: Path, about: dict[str, Any], is_alike: Callable[[Training, list[Iterate]], bool]
+) -> tuple[Training, list[Iterate]]:
+    """`is_alike` may vouch for a problem whose digest is not the stored one."""
     try:
         with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
             if stored["format"] != FORMAT:
@@ -49,9 +53,9 @@ def load(path: Path, about: dict[str, Any]) -> tuple[Training, list[Iterate]]:
             history = [Iterate(int(row[0]), float(row[1]), row[2:]) for row in stored["history"]]
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
         raise InputError(f"{path}: is not a checkpoint, or is damaged") from None
-    for key, value in theirs.items():
-        if about.get(key) != value:
-            hashed = key in ("problem", "resampling")
-            other = "another problem or other data" if hashed else f"{key} = {value}"
-            raise InputError(f"{path}: was trained with {other}; use the same, or another file")
+    differing = [key for key, value in theirs.items() if about.get(key) != value]
+    if differing and not (differing == ["problem"] and is_alike(training, history)):
+        hashed = (key := differing[0]) in ("problem", "resampling")
+        other = "another problem or other data" if hashed else f"{key} = {theirs[key]}"
+        raise InputError(f"{path}: was trained with {other}; use the same, or another file")
     return training, history

@@ -45,11 +45,26 @@ def train(
             value = float(loss(first, reading_weights[0]))
             return Iterate(training.epoch, value, network.parameters(first))
 
+    training = start = untrained(network, len(reading_weights))
+    history = [observe(training)]
+
+    def is_alike(stored: Training, seen: list[Iterate]) -> bool:
+        """Simulated readings differ in their last digits between releases and machines.
+
+        So such a problem is known by its loss at the first and at the last weights.
+        """
+        if (
+            not network.problem.simulation.replaces_data
+            or stored.weights.shape != start.weights.shape
+        ):
+            return False
+        then, now = np.sqrt(
+            [[seen[0].loss, seen[-1].loss], [history[0].loss, observe(stored).loss]]
+        )
+        return bool(np.abs(then - now).max() <= 1e-6 * now[0])
+
     if file and file.exists():
-        training, history = checkpoint.load(file, about)
-    else:
-        training = untrained(network, len(reading_weights))
-        history = [observe(training)]
+        training, history = checkpoint.load(file, about, is_alike)
 
     saved_at = -np.inf  # so that a file that cannot be written is found out at once
     with _logger(network, oversight.tensorboard) as log:

@@ -1,10 +1,10 @@
 """The time that the reference may take, and word of how far it has got."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from time import monotonic
 
 from odearena.errors import ReferenceTimeoutError
 
@@ -26,7 +26,7 @@ class Allowance:
 
     def tick(self, share: float) -> None:
         """`share` is how much of the solve in hand is done."""
-        now = time.monotonic()
+        now = monotonic()
         self._spent, self._since = self._spent + now - self._since, now
         if self._spent < min(self.seconds, self._next_word):
             return
@@ -66,5 +66,5 @@ def aiming(goal: str) -> Iterator[None]:
 def ticker(doing: str) -> Callable[[float], None]:
     """For a solve that begins now, to call as it goes."""
     allowance = _current.get() or Allowance()
-    allowance._since, allowance._doing = time.monotonic(), doing
+    allowance._since, allowance._doing = monotonic(), doing
     return allowance.tick

@@ -87,7 +87,8 @@ class Trajectory:
         step = np.searchsorted(self.starts, times, side="left") - 1
         if not len(self.starts):
             return step, np.zeros((len(times), STAGES))
-        return step, basis((times - self.starts[step]) / (self.ends - self.starts)[step])
+        shares = (times - self.starts[step]) / (self.ends - self.starts)[step]
+        return step, basis(np.where(step < 0, 0.0, shares))
 
     def states(self, times: Array) -> Array:
         step, weights = self.place(times)

@@ -41,7 +41,10 @@ def _of_problem(rows: list[Row], target: float | None) -> Iterator[Table]:
     rows = [row | {"apart": row["kind"] == "network" and row["measure"] != "fit"} for row in rows]
     for alike in grouped(rows, "setup", "apart", "measure", "search", "dtype", "batch"):
         tables = grouped(alike, "tol")
-        swept = alike[0]["measure"] == "gradient" and len(tables) > _MOST_TOLERANCES
+        is_scored_gradient = alike[0]["measure"] == "gradient" and not having(
+            alike, status="unscored"
+        )
+        swept = is_scored_gradient and len(tables) > _MOST_TOLERANCES
         yield from map(_comparison, tables[:1] if swept else tables)
     yield from map(_training, grouped((row for row in rows if row["epoch_s"]), "setup"))
     for sweep in sweeps(rows, target):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having
+from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, measured
 from odearena.report.ranking import at_target, ranked, shown_error
 from odearena.report.tables import cells as text
 from odearena.report.tables.table import Number, Table
@@ -13,7 +13,8 @@ def sweeps(rows: list[Row], target: float | None) -> Iterator[list[Row]]:
     """The solvers' gradients at several tolerances, or at one if a target was asked for."""
     gradients = having(rows, measure="gradient", kind="solver")
     for sweep in grouped(gradients, "problem", "setup", "dtype", "batch"):
-        if len(distinct(sweep, "tol")) > 1 or target:
+        has_no_errors = having(sweep, status="unscored") and not measured(sweep)
+        if (len(distinct(sweep, "tol")) > 1 or target) and not has_no_errors:
             yield sweep
 
 
