@@ -177,9 +177,11 @@ def test_a_backend_that_steps_over_the_feature_is_not_ok(name, tmp_path, capsys)
     file = str(CASES / "hard" / f"{name}.toml")
     rows = odearena.run(file, "scipy-fd", measure="gradient", tol=[1e-3, 1e-6], out=tmp_path)
     assert rows["status"].tolist() == ["inaccurate"] * 2
-    assert rows["reason"].str.contains("no gradient by a").all()
+    assert rows["reason"].str.contains("no gradient by a, .* missed a switch$").all()
     assert main(["fit", file, "-b", "scipy-fd", "--json"]) == 1
-    assert json.loads(capsys.readouterr().out)["status"] == "inaccurate"
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["status"] == "inaccurate"
+    assert "a stayed at its guess, where the reference reaches 2;" in answer["reason"]
 
 
 def test_it_tells_its_progress_until_its_time_is_up(make_problem, monkeypatch):

@@ -64,8 +64,10 @@ class SolverEntrant:
 
         def score(right: AtGuess, loss: float, gradient: Array) -> scoring.Score:
             found = scoring.score_gradient(right, loss, gradient, tol)
-            complaints = found.complaint, scoring.overlooked(problem, right, gradient, tol)
-            return replace(found, complaint="; ".join(filter(None, complaints)))
+            if not (missing := scoring.overlooked(problem, right, gradient, tol)):
+                return found
+            complaint = "; ".join(filter(None, [found.complaint, missing]))
+            return replace(found, complaint=complaint, cause=scoring.stepped_over(problem))
 
         return self._worst("gradient_error", score, references, loss, gradient)
 

@@ -18,7 +18,8 @@ from odearena.model.problem import Problem
 from odearena.network.check import GradientCheck
 from odearena.objective import require_finite
 from odearena.reference.at_guess import AtGuess
-from odearena.reference.optimum import Optimum, distance, refine
+from odearena.reference.equations import equations_of
+from odearena.reference.optimum import Optimum, at_bounds, distance, refine
 from odearena.results.measurement import Outcome
 
 LARGEST_GAP = 0.01
@@ -30,6 +31,7 @@ class Score:
     errors: dict[str, float | None]
     complaint: str  # empty if the answer is accurate enough
     stopped_short: bool = False  # a solver's fit ended away from the optimum, with steps to spare
+    cause: str = ""  # of the complaint, which then takes the place of the backend's usual caveat
 
 
 def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: float) -> Score:
@@ -67,8 +69,15 @@ def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float
         return ""
     return (
         f"it finds no gradient by {problem.parameters[missing[0]].name}, where the reference has "
-        f"{right.value[missing[0]]:.2g}, as if it had stepped over a feature or missed a switch"
+        f"{right.value[missing[0]]:.2g}"
     )
+
+
+def stepped_over(problem: Problem) -> str:
+    """Why a parameter may seem to have no effect. Empty if the rate has nothing to step over."""
+    equations = equations_of(problem)
+    has_any = bool(equations.surfaces.size or equations.features.count)
+    return "the solver may have stepped over a brief feature or missed a switch" * has_any
 
 
 def _complaint(what: str, error: float, floor: float, tol: float) -> str:
@@ -136,6 +145,12 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
         return Score(errors, missed)
     if out_of_steps := fit.ending is Ending.OUT_OF_STEPS:
         advice = "give it more --steps"
+    elif name := _left_at_guess(problem, optimum, fit):
+        advice = (
+            f"{name} stayed at its guess, where the reference reaches "
+            f"{problem.named(optimum.parameters)[name]:.7g}; "
+            f"{stepped_over(problem) or 'is the gradient wrong? try another backend'}"
+        )
     else:
         advice = "a local minimum or a wrong gradient? try another guess or a tighter --tol"
     return Score(
@@ -145,6 +160,13 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
         f"{', with residuals as large as the signal' * bool(missed)}; {advice}",
         stopped_short=not out_of_steps,
     )
+
+
+def _left_at_guess(problem: Problem, optimum: Optimum, fit: Fit) -> str:
+    """A parameter that should have moved, and that no bound held."""
+    moved, wanted = np.abs([fit.parameters, optimum.parameters] - problem.guess) / problem.sizes
+    left = (moved < 1e-9) & (wanted > LARGEST_GAP) & ~at_bounds(problem, problem.guess)
+    return problem.parameters[left.argmax()].name if left.any() else ""
 
 
 def missed_signal(problem: Problem, loss: float) -> str:

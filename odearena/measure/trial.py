@@ -128,7 +128,7 @@ class Trial:
             self._outcome.values["loss"] = float(np.ravel(loss)[0])
             self._leave_unscored("loss or its gradient", gradient * self._cell.problem.sizes)
         score = self._entrant.score_gradient(self._bench.references.members, loss, gradient)
-        self._conclude(score, self._entrant.advice)
+        self._conclude(score, score.cause or self._entrant.advice)
 
     def score_fit(self, fit: Fit) -> None:
         problem, network = self._cell.problem, self._cell.backend.is_network
