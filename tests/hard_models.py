@@ -7,6 +7,8 @@ from support import table
 
 T = np.array([0.0, 0.7, 1.9, 3.3, 4.4, 6.0])
 ROOT_PI = np.sqrt(np.pi)
+# x / (1 − exp(−x)) − x / (exp(x) − 1) = x
+HUXLEY = "(x - 0.3)/(1 - exp(0.3 - x)) - 10*(0.1*x - 0.03)/(exp(x - 0.3) - 1)"
 
 
 def model(solution, observe="y", *, times=T, size=1.0, guess=None, **states):
@@ -42,7 +44,17 @@ def weibull(shape, lag):
     )
 
 
+def crossing(rate):
+    """A rate that equals x − 0.3, where x = cos(10 k t) passes 0.3 again and again."""
+    return model(
+        lambda k: np.sin(10 * k * T) / (10 * k) - 0.3 * T, x=(1, "-10*k*sin(10*k*t)"), y=(0, rate)
+    )
+
+
 FEATURES = {
+    "Gumbel pulse, whose tail overflows": model(
+        lambda k: k * (T > 2.5), y=(0, "1e3*k*exp((t - 2.5)*1e3 - exp((t - 2.5)*1e3))")
+    ),
     "window in time by a product": model(
         lambda k: 2 * k * (T > 2.5), y=(0, "where((t - 2.49999)*(2.50001 - t) > 0, 1e5*k, 0)")
     ),
@@ -127,6 +139,13 @@ SINGULAR = {
         x=(0, "k"),
         y=(0, "x^n"),
     ),
+    "Hodgkin and Huxley's 0/0": crossing(HUXLEY),
+    "0/0 whose two zeros differ by rounding": crossing(
+        "(10*x - 3)/(10 - 10*exp(0.3 - x)) - (0.1*x - 0.03)/(0.1*exp(x - 0.3) - 0.1)"
+    ),
+    "0/0 with a guard": crossing(f"where(abs(x - 0.3) < 1e-7, x - 0.3, {HUXLEY})"),
+    "0/0 of polynomials": crossing("(x^2 - 0.09)/(x - 0.3) - 0.6"),
+    "saturation that is all but 0/0": model(lambda k: after(1 - k * T), y=(1, "-k*y/(1e-13 + y)")),
     "decay that is guarded at zero": model(
         lambda k: k - np.exp(-500 * k * T), "k - y", y=(1, "where(y > 0, -500*k*y, 0)")
     ),

@@ -64,7 +64,7 @@ class Features:
         is within `blur` of zero counts as that far from it.
         """
         values = self._arguments(*samples)
-        values = np.where(np.isfinite(values), values, np.nan)
+        values = np.where(np.abs(values) < 1e300, values, np.nan)  # or their bends would overflow
         found = np.zeros((values.shape[1], 2))
         parts = np.split(values, np.cumsum(self._sizes)[:-1], axis=-1)
         with np.errstate(all="ignore"):
@@ -101,7 +101,7 @@ def _watched(graph: Graph, node: int, varying: Collection[int]) -> Iterator[tupl
             yield "pole", f("subtract", number(1), f("abs", a))
         case "atan2", [a, b]:
             yield "pole", f("add", f("multiply", a, a), f("multiply", b, b))
-        case "divide", [_, b] if b in varying:
+        case "divide", [a, b] if b in varying and graph.nodes[b][:2] != ("tanh", (a,)):
             yield "pole", b
         case "power", [a, b] if b in varying:
             yield from [("pole", a), ("exp", f("multiply", b, f("log", f("abs", a))))]

@@ -18,6 +18,7 @@ from odearena.model.features import JUMPS, SWITCHES, Features, depending, surfac
 from odearena.model.graph import Graph
 from odearena.model.problem import Model, Problem
 from odearena.reference.linearised import Linearised, Point
+from odearena.reference.removable import without_cancellation
 
 AT_READINGS = "t, y, u, p, readings, weights"
 
@@ -37,7 +38,7 @@ class Equations:
         self.modes = slice(self.origin + 1, None)
         graph = Graph(model.nodes)
         roots = Linearised(model, model.rate_nodes, graph=graph).roots
-        roots = self._in_local_time(graph, roots, np.array(ramped))
+        roots = self._in_local_time(graph, without_cancellation(graph, roots), np.array(ramped))
         roots, natural, frozen, jumps = self._with_modes(graph, roots)
         graph.variable("u", 0, (self.origin + 1 + sum(graph.nodes[g].size for g in frozen),))
         self.rate = Linearised(model, roots, graph=graph)

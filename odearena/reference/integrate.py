@@ -212,6 +212,9 @@ class Integration:
             return window, np.zeros(len(window))
         pulses, h = self._pulses, window.ends - window.starts
         travel = pulses.travel(window, window.starts, window.ends)
+        usual = self._record.peaks[: self._n] / self._span
+        if (travel[:, 0] > 1).any() and pulses.pass_removable_zeros(window, usual):
+            travel = pulses.travel(window, window.starts, window.ends)
         is_last = (travel > 1).any(axis=1) & (h <= shortest(window.starts, self._finest))
         for step in np.flatnonzero(is_last):
             is_last[step] = travel[step, 0] > 1 or pulses.is_at_a_pole(window[step : step + 1])
@@ -219,9 +222,7 @@ class Integration:
         is_late = window.starts - self._fresh_start > 100 * self._finest
         for step in np.flatnonzero((is_last & is_late)[:count]):
             # Nothing would carry the sensitivities across a jump that is written without a switch.
-            if pulses.rate_jumps(
-                window[step : step + 1], self._record.peaks[: self._n] / self._span
-            ):
+            if pulses.rate_jumps(window[step : step + 1], usual):
                 self._t = window.starts[step]
                 raise self._failure(_TOO_FAST)
         if not count and h[0] <= shortest(self._t, self._least):
@@ -229,6 +230,8 @@ class Integration:
         if count < len(window):
             self._stops = pulses.stops(window[count:], self._least, self._finest)
             self._width = min(max(len(self._stops), self._width), 4 * MOST_CELLS, self._widest)
+        is_noisy = pulses.may_be_noisy(window)
+        window.noise[is_noisy, self._n :] += 1e-6 * window.sizes[is_noisy, self._n :]
         return window[:count], travel[:count].max(axis=1)
 
     def _keep_until_a_switch(self, window: Window, travel: Array) -> None:
@@ -268,6 +271,7 @@ class Integration:
         _, (y,), (u,), _ = at = self._here()
         crossing, after = self._switches.crossing(y, u, self._flow, modes)
         self._modes, self._fresh_start = after[equations.modes], self._t
+        self._pulses.forget_zeros()
         try:
             gains = saltation(equations, crossing, y, self._p)
         except NoReferenceError as error:
@@ -290,6 +294,7 @@ class Integration:
             u = self._equations.moved(window.u[-1], self._t)
             before = point(self._z[: self._n], u, self._p)
             self._apply_events(segment)
+            self._pulses.forget_zeros()
             if len(self._modes):
                 self._modes = self._switches.settled(before, self._here())[self._equations.modes]
 

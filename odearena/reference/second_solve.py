@@ -22,6 +22,7 @@ from odearena.reference.equations import Equations
 from odearena.reference.switches import point, rates_around
 from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
 
+_PATIENCE = 100_000  # evaluations, which must add a billionth to the time that has been covered
 _FEW = 6  # states, with which LSODA's steps and its own differences for a Jacobian cost little
 _LSODA_UP_TO = 150  # states; its matrix is dense
 _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
@@ -50,7 +51,7 @@ class SecondSolve:
         self._p = first.p + 1j * STEP * first.direction
         self._epoch = epoch_of(first.experiment)
         self._times = first.experiment.times - self._epoch
-        self._calls = 0
+        self._calls, self._reached = 0, -np.inf
 
     def at_readings(self, tick: Callable[[float], None]) -> tuple[Array, Array, Array]:
         """The outputs, the residuals, and their derivative along the first solve's direction."""
@@ -130,6 +131,8 @@ class SecondSolve:
 
         def rate(t: float, z: Array) -> Any:
             self._calls += 1
+            if not self._calls % _PATIENCE:
+                self._require_progress(start + t)
             if not self._calls % 64:
                 self._tick((start + t - times[0]) / (times[-1] - times[0]))
             return function(t, z.view(complex)).view(float)
@@ -150,6 +153,12 @@ class SecondSolve:
         raise NoReferenceError(
             f"{self._method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}"
         )
+
+    def _require_progress(self, now: float) -> None:
+        """Rounding in the rate can shrink the steps for ever."""
+        if abs(now - self._reached) < 1e-9 * (now - self._times[0]):
+            raise NoReferenceError(f"{self._method} stalls at t = {self._epoch + now:.6g}")
+        self._reached = now
 
     def _after_event(self, event: Event, y: Any) -> Any:
         t, _, u, _ = event.at
