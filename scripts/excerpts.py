@@ -25,17 +25,19 @@ def timed(row: Row) -> str:
     return f"{seconds(row['median_s'])} ({shown_error(row):.0e})" if ok else str(row["status"])
 
 
+def library(row: Row) -> str:
+    return "baseline" if row["is_baseline"] else str(row["backend"].split("-")[0])
+
+
 def headline(sweep: list[Row]) -> Table:
     colds = {row["backend"]: row["first_call_s"] for row in having(sweep, cold=True)}
     reached = sorted(
         having(at_target(sweep, DEFAULT_TARGET), status="ok"), key=lambda r: r["median_s"]
     )
-    libraries = grouped(
-        (row | {"library": row["backend"].split("-")[0]} for row in reached), "library"
-    )
+    libraries = grouped((row | {"library": library(row)} for row in reached), "library")
     cells = [
         {
-            "backend": row["backend"] + ", with no solver library" * row["is_floor"],
+            "backend": row["backend"] + ", the baseline" * row["is_baseline"],
             "warm": seconds(row["median_s"]),
             "gradient error": f"{shown_error(row):.0e}",
             "first call": seconds(colds[row["backend"]]),

@@ -19,7 +19,7 @@ def planted(folder, *rows, problem="line", column="y", parameter="k", **about):
     facts = TEMPLATE.about["problems"]["line"] | {"description": f"about {problem}"}
     facts["parameters"] = [facts["parameters"][0] | {"name": parameter}]
     backends = {
-        name: {"framework": FRAMEWORKS.get(name[0], "numpy"), "floor": name == "floor"}
+        name: {"framework": FRAMEWORKS.get(name[0], "numpy"), "floor": "baseline" in name}
         for name in (each["backend"] for each in rows)
     }
     given = {"problems": {problem: facts}, "backends": backends, "planned": len(rows)}

@@ -99,9 +99,18 @@ def test_measured_fits_decide_and_a_wrong_gradient_bars_one(answer):
     assert named(found["Many fits, each"]) == ["j"]
 
 
-def test_beside_the_floor_stands_the_best_library(answer):
-    found = answer(row("floor", warm=1e-5), row("j", warm=1e-3), row("t", warm=1.0))
-    assert "no library); of the libraries, j (" in found["Fastest gradient"].text
+def test_the_fastest_right_candidate_is_the_baseline_and_a_library_stands_beside_it(tmp_path):
+    rows = [row(f"baseline-{k}", warm=warm) for k, warm in enumerate([2e-5, 1e-5, 1.5e-5])]
+    rows += [row("baseline-wrong", warm=1e-6, error=0.5, status="inaccurate")]
+    rows += [row("j", warm=1e-3), row("t", warm=1.0)]
+    document = composed(gathered([planted(tmp_path / "run", *rows)]))
+    fastest = document.answers[0].verdicts[0]
+    assert named(fastest) == ["baseline-1", "j"]
+    assert "the baseline); of the other libraries, j (" in fastest.text
+    multiples = [each["× baseline"] for each in document.sections[0].tables[0].rows]
+    assert multiples == ["1.0", "1.5", "2.0", "100", "100,000", ""]
+    (line,) = (line for line in document.legend if "baseline" in line)
+    assert "of baseline-0, baseline-1 and baseline-2." in line
 
 
 def test_hardware_and_changed_problems_are_never_ranked_together(tmp_path):

@@ -43,7 +43,7 @@ def test_the_rank_goes_by_the_time_to_the_target(sweep):
     assert best.loc["as-asked", "tol"] <= 1e-8
     assert best.loc["fast-and-stuck", "rank"] == ""
     table = printed.partition("time to a gradient error of 1e-07")[2]
-    assert re.search(r"as-asked +ok +\S+ \S+ +\d+% +1\.0 ", table)  # the floor is 1 × itself
+    assert re.search(r"as-asked +ok +\S+ \S+ +\d+% +1\.0 ", table)  # the baseline is 1 × itself
     assert re.search(r"fast-and-stuck( +1.0e-04){5} .*1.0e-04!", table)
 
 

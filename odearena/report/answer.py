@@ -46,7 +46,7 @@ def overview(found: Sequence[Answer]) -> Table:
     """A line for each answer, with the leading library. The answers have the times and errors."""
 
     def leader(verdict: Verdict) -> str:
-        libraries = [pick for pick in verdict.picks if not pick.is_floor] or verdict.picks
+        libraries = [pick for pick in verdict.picks if not pick.is_baseline] or verdict.picks
         tied = any(pick.role == _TIED for pick in verdict.picks)
         return libraries[0].backend + " (in a tie)" * tied if libraries else "none"
 
@@ -166,8 +166,8 @@ def _fitting(rows: list[Row], field: _Field) -> Iterator[Verdict]:
 
 
 def _leaders(verdict: Verdict) -> list[str]:
-    """The fastest, and if that is only the floor, the fastest library too."""
-    libraries = [pick for pick in verdict.picks if not pick.is_floor]
+    """The fastest, and if that is the baseline, the fastest of the other libraries too."""
+    libraries = [pick for pick in verdict.picks if not pick.is_baseline]
     return list(dict.fromkeys(pick.backend for pick in [verdict.picks[0], *libraries[:1]]))
 
 
@@ -189,16 +189,18 @@ def _best(label: str, field: _Field, time: str = "median_s", remark: str = "") -
     def pick(row: Row, role: str) -> Pick:
         error = "gap" if row["measure"] == "fit" else "error"
         facts = [seconds(row[time]), f"{error} {shown_error(row):.0e}"]
-        facts += ["no library"] * row["is_floor"]
-        return Pick(row["backend"], ", ".join(facts), role, row["is_floor"])
+        facts += ["the baseline"] * row["is_baseline"]
+        return Pick(row["backend"], ", ".join(facts), role, row["is_baseline"])
 
     def picks(rows: list[Row], role: str) -> list[Pick]:
         best = unbeaten(rows, time)
         return [pick(row, _TIED if k else role) for k, row in enumerate(best)]
 
-    chosen, libraries = picks(field.rows, ""), having(field.rows, is_floor=False)
-    if libraries and all(each.is_floor for each in chosen):
-        chosen += picks(libraries, "of the libraries,")
+    libraries = having(field.rows, is_baseline=False)
+    baseline = sorted(having(field.rows, is_baseline=True), key=lambda row: row[time])[:1]
+    chosen = picks([*baseline, *libraries], "")
+    if libraries and all(each.is_baseline for each in chosen):
+        chosen += picks(libraries, "of the other libraries,")
     more = f"Tied with {len(chosen) - _MOST_NAMED} more. " * (len(chosen) > _MOST_NAMED)
     return Verdict(label, (more + remark).strip(), chosen[:_MOST_NAMED])
 

@@ -56,9 +56,8 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         Section(_name(each), tables=list(study_tables(each)), notes=each.about.get("notes", []))
         for each in studies
     ]
-    floors = distinct(having(rows, is_floor=True), "backend")
-    by_hand = "× floor: the time as a multiple of that of {}, which uses no solver library."
-    legend = [*LEGEND, *map(by_hand.format, floors)]
+    baselines = distinct(having(rows, is_baseline=True, status="ok"), "backend")
+    legend = [*LEGEND, _about_the_baseline(baselines)] if baselines else [*LEGEND]
     legend += [UNSCORED] if having(rows, status="unscored") else []
     in_studies = (name for each in studies for name in each.tables["summary"]["backend"])
     found = list(answers(evidence))
@@ -72,6 +71,15 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         sources=[*map(_of_run, evidence.runs), *map(_of_study, studies)],
         backends=list(dict.fromkeys([*distinct(rows, "backend"), *in_studies])),
         is_long=len(rows) > _LONG,
+    )
+
+
+def _about_the_baseline(names: list[str]) -> str:
+    *others, last = names
+    who = f"the fastest ok row in that table of {', '.join(others)} and {last}" if others else last
+    return (
+        f"× baseline: the time as a multiple of that of the baseline, which is {who}. The built-in "
+        "baseline is our compiled path: the model and its forward sensitivities, compiled by Numba."
     )
 
 

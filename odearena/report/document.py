@@ -12,7 +12,7 @@ class Pick(NamedTuple):
     backend: str
     detail: str
     role: str = ""  # words before it, as "tied with"
-    is_floor: bool = False
+    is_baseline: bool = False
 
     def __str__(self) -> str:
         return f"{self.role} {self.backend} ({self.detail})".lstrip()

@@ -84,7 +84,7 @@ def _annotated(run: Run) -> list[Row]:
             "setup": f"{card} with " * (row["device"] == "gpu") + row["hardware"],
             "family": re.sub(r"(:\w+=[^:]*)+$", "", row["problem"]),
             "framework": backend.get("framework"),
-            "is_floor": bool(backend.get("floor")),
+            "is_baseline": bool(backend.get("floor")),
             "cold": row["cold"] is not False,
             "search": about["options"]["optimizer"]["name"] if row["measure"] == "fit" else None,
             "own_reason": run.measurements[row["key"]].worst.reason,  # with no word of its rivals

@@ -42,15 +42,16 @@ def spread(row: Row) -> str:
     return Number(f"{share:.0%}", 100 * share, "%")
 
 
-def floor_time(rows: Sequence[Row]) -> float | None:
-    """If the floor has a right answer among those rows."""
-    return min((row["median_s"] for row in having(rows, is_floor=True, status="ok")), default=None)
+def baseline_time(rows: Sequence[Row]) -> float | None:
+    """That of the fastest right row that may be the baseline, if there is one."""
+    candidates = having(rows, is_baseline=True, status="ok")
+    return min((row["median_s"] for row in candidates), default=None)
 
 
-def multiple(row: Row, floor: float | None) -> str:
-    if floor is None or row["status"] != "ok":
+def multiple(row: Row, baseline: float | None) -> str:
+    if baseline is None or row["status"] != "ok":
         return ""
-    ratio = row["median_s"] / floor
+    ratio = row["median_s"] / baseline
     return Number(f"{float(f'{ratio:.2g}'):,.0f}" if ratio >= 9.95 else f"{ratio:#.2g}", ratio)
 
 

@@ -78,18 +78,21 @@ def _title(rows: list[Row]) -> str:
 
 
 def _comparison(rows: list[Row]) -> Table:
-    rows, optional = ranked(rows), ["× floor", "disagreement", "work", "memory", "validation RMSE"]
-    floor = text.floor_time(rows)
-    cells = [_cells(row, floor) for row in rows]
+    rows, optional = (
+        ranked(rows),
+        ["× baseline", "disagreement", "work", "memory", "validation RMSE"],
+    )
+    baseline = text.baseline_time(rows)
+    cells = [_cells(row, baseline) for row in rows]
     return Table(cells, text.WORDS, optional, _title(rows), text.reasons(rows, rows))
 
 
-def _cells(row: Row, floor: float | None) -> dict[str, str]:
+def _cells(row: Row, baseline: float | None) -> dict[str, str]:
     cells = {name: row[name] for name in ("rank", "backend", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": text.spread(row),
         "n": text.count(row["rounds"]),
-        "× floor": text.multiple(row, floor),
+        "× baseline": text.multiple(row, baseline),
         "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
         ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
         "disagreement": text.error(row["disagreement"]),

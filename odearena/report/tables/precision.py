@@ -24,8 +24,8 @@ def precision_tables(sweep: list[Row], target: float | None) -> Iterator[Table]:
     setting += first["on_setup"]
     best = ranked(at_target(sweep, target), by_time=True)
     title = f"time to a gradient error of {target:g}, {setting}"
-    floor = text.floor_time(best)
-    cells, optional = [_cells(row, floor) for row in best], ["× floor", "work", "memory"]
+    baseline = text.baseline_time(best)
+    cells, optional = [_cells(row, baseline) for row in best], ["× baseline", "work", "memory"]
     yield Table(cells, text.WORDS, optional, title, text.reasons([], best))
 
     by_tolerance = sorted(sweep, key=lambda row: -row["tol"])
@@ -44,11 +44,11 @@ def precision_tables(sweep: list[Row], target: float | None) -> Iterator[Table]:
     yield Table(list(grid.values()), text.WORDS, (), title, text.reasons(faults.values(), []))
 
 
-def _cells(row: Row, floor: float | None) -> dict[str, str]:
+def _cells(row: Row, baseline: float | None) -> dict[str, str]:
     return {name: row[name] for name in ("rank", "backend", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": text.spread(row),
-        "× floor": text.multiple(row, floor),
+        "× baseline": text.multiple(row, baseline),
         "gradient error": text.main_error(row),
         "tol": Number(f"{row['tol']:g}", row["tol"]) if row["median_s"] else "",
         "work": text.work(row),
