@@ -1,14 +1,18 @@
-"""This machine's name and processor."""
+"""This machine's name, processor and graphics card."""
 
 import ctypes
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 
 class Place(NamedTuple):
@@ -37,6 +41,20 @@ def cpu_name() -> str:
         if found := re.search(r"^model name\s*:(.+)", Path("/proc/cpuinfo").read_text(), re.M):
             return found[1].strip()
     return platform.processor() or platform.machine()
+
+
+def card_name() -> str | None:
+    """Of the first NVIDIA card, whether or not any framework can use it."""
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError, IndexError):
+        asked = subprocess.run(command, capture_output=True, check=True, timeout=30)
+        return asked.stdout.decode(errors="replace").strip().splitlines()[0]
+    for device in _PCI_DEVICES.glob("*"):  # which lists a card that has no working driver too
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS):
+                return "an NVIDIA card"
+    return None
 
 
 def usable_cores() -> int:

@@ -1,5 +1,8 @@
 import os
+import sys
 import textwrap
+from importlib.metadata import distributions
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,15 +14,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 os.environ.setdefault("NUMBA_OPT", "1")  # no test is timed, and this compiles sooner
 
+# The tests start commands in other folders, where a checkout that is not installed is not found.
+_ROOT = Path(__file__).parents[1]
+if not any(
+    distributions(name="odearena", path=[p for p in sys.path if Path(p).resolve() != _ROOT])
+):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), os.getenv("PYTHONPATH")]))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["ODEARENA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _jax_with_two_devices():
-    """Starts JAX with a second host device, and leaves the environment as it was."""
+def pytest_sessionstart():
+    """Starts JAX with a second host device, and leaves the environment as it was.
+
+    That is before any test file imports torch, whose CUDA libraries can keep JAX off a GPU.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
         patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

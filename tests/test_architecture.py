@@ -14,7 +14,7 @@ from odearena.catalog import builtin_backends, builtin_problems
 # Each part may import only those on the lines above its own.
 LAYERS = [
     {"errors"},
-    {"files", "hardware", "sources"},
+    {"files", "hardware", "requirements", "sources"},
     {"model", "results"},
     {"readers", "backend", "report"},
     {"objective", "frameworks", "compare", "scaffold"},

@@ -115,6 +115,7 @@ def test_the_default_stays_the_core(planned):
     assert (set(rows["problem"]), set(rows["backend"])) == (set(CORE), {*SOLVERS, *NETWORKS})
     assert len(rows) == 3 * 4 * 3 + 2 * 2
     stiff = {"casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"}
+    stiff |= {"casadi-cvodes-adjoint", "cyrk-lsoda", "diffsol-bdf"}  # where they are installed
     assert set(planned("robertson")["backend"]) == {*SOLVERS, *stiff}
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import jax
+import numpy as np
 import pytest
 import torch
 import torchdiffeq
@@ -14,6 +15,8 @@ from odearena import Settings, SolverError
 from odearena.catalog import builtin_backends, load_problem
 from odearena.errors import UnavailableError
 from odearena.frameworks import runtime
+from odearena.hardware import card_name
+from odearena.measure import memory
 from odearena.objective import Objective
 
 SETTINGS = Settings(rtol=1e-8, atol=1e-8, max_steps=1000)
@@ -120,6 +123,75 @@ def test_on_a_real_gpu(name):
     objective.check_placement()
     assert card != runtime.wake("numpy", "cpu")
     assert gradient_error(problem, gradient, expected["gradient"]) < 1e-6
+
+
+@pytest.fixture(params=["jax-odeint", "torchdiffeq-adjoint"])
+def on_gpu(request):
+    """A framework in float32, and a function that puts an array on the card."""
+    if not card_name():
+        pytest.skip("this machine has no NVIDIA card")
+    runtime.start(backend := load(request.param), "gpu", "float32")  # so an unusable card fails
+    if backend.framework == "jax":
+        return "jax", lambda array: jax.device_put(array, jax.devices("gpu")[0])
+    return "torch", lambda array: torch.tensor(array, device="cuda")
+
+
+def test_a_real_gpu_multiplies_in_full_float32(on_gpu):
+    matrix = np.random.default_rng(0).normal(size=(512, 512)).astype("float32")
+    placed, right = on_gpu[1](matrix), matrix.astype(float) @ matrix
+    error = np.linalg.norm(np.array((placed @ placed).tolist()) - right) / np.linalg.norm(right)
+    assert error < 1e-5  # TF32 gives about 3e-4
+
+
+def test_a_real_gpus_memory_is_that_of_the_call_alone(on_gpu):
+    framework, place = on_gpu
+
+    def taking(megabytes):
+        array = place(np.zeros(megabytes * 10**6, "uint8"))
+        return jax.block_until_ready(array)
+
+    taking(800)
+    kept = taking(200)
+    found = memory.memory_of(lambda: taking(100), framework, "gpu")
+    assert found["device_memory_mb"] == pytest.approx(100, rel=0.5)  # allocators round up
+    del kept
+
+
+def test_jaxs_memory_is_counted_above_an_earlier_peak(monkeypatch):
+    """The CPU keeps no statistics, so they are made here from JAX's live arrays."""
+    peak, limit = 0, 10**10
+
+    def memory_stats(_=None):
+        nonlocal peak
+        held = sum(array.nbytes for array in jax.live_arrays())
+        peak = max(peak, held)
+        return {"bytes_in_use": held, "peak_bytes_in_use": peak, "bytes_limit": limit}
+
+    def taking(megabytes):
+        array = jax.numpy.zeros(megabytes * 10**6, "uint8")
+        memory_stats()
+        return array
+
+    monkeypatch.setattr(type(cpu := jax.devices("cpu")[0]), "memory_stats", memory_stats)
+    monkeypatch.setattr(memory, "jax_device", lambda _: cpu)
+    taking(80)
+    kept = taking(20)
+    found = memory.memory_of(lambda: taking(5), "jax", "gpu")
+    assert found["device_memory_mb"] == pytest.approx(5, abs=0.5)
+    limit = peak  # with no room for ballast, there is no figure
+    assert "device_memory_mb" not in memory.memory_of(lambda: taking(5), "jax", "gpu")
+    del kept
+
+
+def test_neither_framework_is_left_to_use_tf32():
+    jax.config.update("jax_default_matmul_precision", None)
+    torch.set_float32_matmul_precision("high")
+    runtime.start(load("jax-odeint"), "cpu", "float32")
+    runtime.start(load("torchdiffeq-adjoint"), "cpu", "float32")
+    traced = jax.jit(lambda a: a @ a).trace(np.eye(2, dtype="float32"))
+    assert "HIGHEST" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert not torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cudnn.allow_tf32
 
 
 def test_the_loop_flag_joins_the_users_own_flags(monkeypatch):

@@ -1,7 +1,6 @@
 """The command line's grammar."""
 
 import argparse
-import importlib.metadata
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from odearena.fitting.optimizer import DEFAULT_STEPS
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.network.recipe import PRESETS, SETTINGS, complaint
 from odearena.reference.allowance import DEFAULT_SECONDS
+from odearena.requirements import project
 from odearena.results.measurement import MEASURES
 from odearena.runner.profiles import PROFILES
 
@@ -41,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="odearena", description="Compare differentiable ODE solvers on real fits.")
-    top.add_argument("--version", action="version", version=importlib.metadata.version("odearena"))
+    top.add_argument("--version", action="version", version=project().version)
     commands = top.add_subparsers(dest="command", required=True)
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
@@ -79,6 +79,8 @@ def _add_run(run: argparse.ArgumentParser) -> None:
     target = "rank a sweep by the time to this gradient error (1e-6)"
     add("--target-error", type=_tolerance, metavar="X", help=target)
     add("--repeats", type=_count, default=1, metavar="N", help="processes for each cell (1)")
+    limit = "for the whole run, which --resume can finish (480 with --profile gpu)"
+    add("--time-limit", type=_positive, metavar="S", help=limit)
     _add_output(run)
     _add_long_work(run)
     share = "let timed cells run at once on one machine; their rows say so"

@@ -54,7 +54,11 @@ def own_folder(args: argparse.Namespace) -> Iterator[Path]:
             yield folder
         except (KeyboardInterrupt, StoppedError, WriteError) as error:
             if (folder / f"{args.command}.json").exists():
-                flags = "--resume" + f" --out {folder}" * (not args.out)
-                instead = " in place of --overwrite" * args.overwrite
-                error.add_note(f"what had finished is kept; to go on, add {flags}{instead}")
+                error.add_note(how_to_resume(args, folder))
             raise
+
+
+def how_to_resume(args: argparse.Namespace, folder: Path) -> str:
+    flags = "--resume" + f" --out {folder}" * (not args.out)
+    instead = " in place of --overwrite" * args.overwrite
+    return f"what had finished is kept; to go on, add {flags}{instead}"

@@ -8,14 +8,24 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from odearena.cli.arguments import UsageError, parser
 from odearena.cli.streams import harden_streams
 from odearena.errors import InputError, NoReferenceError
+from odearena.requirements import BASIC, DRAWING, RECORDING, require
+
+_DRAWS = ("history", "report", "run", "study")
+_RECORDS = (*_DRAWS, "compare", "fit", "new", "regress")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     harden_streams()
+    try:
+        _require_packages(words)
+    except InputError as error:
+        print(f"odearena: {error}", file=sys.stderr)
+        return 2
+    from odearena.cli.arguments import UsageError, parser
+
     top = parser()
     try:
         args = top.parse_args(words)
@@ -39,6 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as error:
         return _complain("; ".join(["interrupted", *getattr(error, "__notes__", ())]), 130)
     return status
+
+
+def _require_packages(words: list[str]) -> None:
+    """Before the command line is parsed, since the parser imports some of them."""
+    command = words[0] if words else ""
+    draws = command in _DRAWS or any(word.partition("=")[0] == "--plot" for word in words)
+    require([*BASIC, *RECORDING * (command in _RECORDS), *DRAWING * draws], "cannot start")
 
 
 @contextmanager

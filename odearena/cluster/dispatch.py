@@ -65,6 +65,18 @@ class Cluster:
     def has_gpu(self, framework: Framework) -> bool:
         return self.takes_gpu_errands()
 
+    def unused_gpus(self, frameworks: Collection[Framework]) -> list[str]:
+        """A worker that declares a card which a framework cannot use gives `unavailable` rows."""
+        workers = self._roster.workers.values()
+        declaring = {each.place.host for each in workers if each.gpu}
+        cards = {each.place.host: each.card for each in workers if each.card and frameworks}
+        return [
+            f"{host} has a GPU ({card}), but nothing is measured on it, since no worker there "
+            "declares it; start one with --resources GPU=1."
+            for host, card in cards.items()
+            if host not in declaring
+        ]
+
     def takes_gpu_errands(self) -> bool:
         return any(worker.gpu for worker in self._roster.workers.values())
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from distributed import get_worker
 
-from odearena.hardware import Place, here
+from odearena.hardware import Place, card_name, here
 from odearena.results.installation import installation
 from odearena.results.variables import portable_variables
 from odearena.workers.log import LOGS_VARIABLE
@@ -102,5 +102,5 @@ def relay(name: str, ticket: object, briefing: bytes | None, numbers: Sequence[i
     return seat.serve(pickle.loads(briefing) if briefing else None, numbers)
 
 
-def introduce(libraries: Sequence[str]) -> tuple[Place, dict[str, str]]:
-    return here(), installation(libraries)
+def introduce(libraries: Sequence[str]) -> tuple[Place, dict[str, str], str | None]:
+    return here(), installation(libraries), card_name()

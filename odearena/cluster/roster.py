@@ -22,6 +22,7 @@ class Worker(NamedTuple):
     gpu: str | None  # the name of the resource by which it declares one
     place: Place
     installed: dict[str, str]
+    card: str | None  # that its machine has, declared or not
 
 
 class Roster:
@@ -107,16 +108,16 @@ def _asked(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def _worker(
-    address: str, facts: dict[str, Any], answer: tuple[Place, dict[str, str]] | BaseException
+    address: str, facts: dict[str, Any], answer: tuple[Any, ...] | BaseException
 ) -> Worker | str:
     if isinstance(answer, BaseException):
         return f"cannot run this odearena ({one_line(answer)}); install it there"
-    place, installed = answer
+    place, installed, *rest = answer  # an earlier release gives no more
     if installed[HARNESS] != installation([])[HARNESS]:
         return "has another odearena than this one; install the same there"
     declared = (name for name, count in facts["resources"].items() if count >= 1)
     gpu = next((name for name in declared if name.upper() == "GPU"), None)
-    return Worker(address, facts["nthreads"], gpu, Place(*place), installed)
+    return Worker(address, facts["nthreads"], gpu, Place(*place), installed, *rest)
 
 
 def _release(installed: dict[str, str]) -> tuple[tuple[str, str], ...]:

@@ -1,11 +1,11 @@
 """Sets a process up for a backend: environment, imports, precision and device."""
 
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from packaging.version import Version
 
@@ -15,9 +15,14 @@ from odearena.frameworks.jax_solver import jax_device
 from odearena.frameworks.torch_solver import torch_device
 from odearena.hardware import cpu_name
 from odearena.model.codegen import Framework
+from odearena.requirements import is_installed
 from odearena.results.installation import versions
 
-_EXTRAS = ("casadi", "numba", "torchode")
+_EXTRAS = {  # by the module that each brings
+    **{name: name for name in ("casadi", "heyoka", "numba", "torchode")},
+    "CyRK": "cyrk",
+    "pydiffsol": "diffsol",
+}
 _EXTRA_OPTIONS = "--xla_backend_extra_options="
 _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
@@ -33,8 +38,8 @@ def require_usable(backend: Plugin, device: str, dtype: str) -> None:
     if backend.framework == "numpy" and dtype != "float64":
         raise UnsupportedError("it computes in float64 only; use --dtype float64")
     for module in modules_of(backend):
-        if importlib.util.find_spec(module.partition(".")[0]) is None:
-            what = f"odearena's {module} extra" if module in _EXTRAS else "it"
+        if not is_installed(module):
+            what = f"odearena's {_EXTRAS[module]} extra" if module in _EXTRAS else "it"
             raise UnavailableError(
                 f"{module} is not installed; install {what} to measure this backend"
             )
@@ -83,10 +88,24 @@ def start(backend: Plugin, device: str, dtype: str) -> str:
             importlib.import_module(module)
         except (ImportError, OSError) as error:
             raise UnavailableError(f"{module} cannot be imported: {one_line(error)}") from None
-    if backend.framework == "jax":
-        # Off for float32, where a float64 time would promote the state.
-        importlib.import_module("jax").config.update("jax_enable_x64", dtype == "float64")
+    _set_precision(backend.framework, dtype)
     return wake(backend.framework, device)
+
+
+def _set_precision(framework: Framework, dtype: str) -> None:
+    """No TF32, which has three digits, and which only JAX would use by default on a recent card."""
+    if framework == "jax":
+        import jax
+
+        config: Any = jax.config
+        # Off for float32, where a float64 time would promote the state.
+        config.update("jax_enable_x64", dtype == "float64")
+        config.update("jax_default_matmul_precision", "highest")
+    elif framework == "torch":
+        import torch
+
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
 
 
 def wake(framework: Framework, device: str) -> str:

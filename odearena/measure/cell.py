@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 from odearena.backend import Backend, Settings
 from odearena.catalog import BackendRef, builtin_backends
 from odearena.fitting.optimizer import DEFAULT_STEPS, Optimizer
+from odearena.frameworks.runtime import modules_of
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.network.recipe import Recipe
+from odearena.requirements import is_installed
 
 DEFAULT_TOL = 1e-6
 CORE_PROBLEMS = ("pendulum", "pinn-pendulum", "pvtol")
 CORE_SOLVERS = ("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint")
+CORE_STIFF = ("casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd")
 
 
 @dataclass(frozen=True)
@@ -119,11 +122,16 @@ def suits(backend: BackendRef, problem: Problem) -> bool:
 
 
 def default_backends(problem: Problem) -> list[BackendRef]:
-    """The core solvers, the networks, and on a stiff problem the solvers for those."""
+    """The core solvers, the networks, and on a stiff problem the solvers for those.
+
+    Beyond the core ones, a stiff solver enters only where its library is installed.
+    """
 
     def enters(ref: BackendRef) -> bool:
-        if isinstance(backend := ref.load(), Backend):
-            return ref.name in CORE_SOLVERS or (backend.stiff and problem.stiff)
-        return suits(ref, problem)
+        if not isinstance(backend := ref.load(), Backend):
+            return suits(ref, problem)
+        if backend.stiff and problem.stiff:
+            return ref.name in CORE_STIFF or all(map(is_installed, modules_of(backend)))
+        return ref.name in CORE_SOLVERS
 
     return list(filter(enters, builtin_backends().values()))

@@ -56,6 +56,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("cell", [label for label, measure in stash[_TASKS] if measure == wanted])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """pytest-benchmark before 5.3.1 reads this attribute, which pytest 9.2 no longer has."""
+    setattr(item, "_nodeid", item.nodeid)  # noqa: B010
+
+
 def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
     options = {name: config.getoption(name) for name in ("device", "tol", "stock", "batch")}
     try:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import platformdirs
 import scipy
 
 from odearena.files import write_atomically
@@ -45,14 +45,25 @@ def _cached(
     compute: Callable[[], _Result],
     decode: Callable[[dict[str, Any]], _Result],
 ) -> _Result:
-    folder = Path(os.environ.get("ODEARENA_CACHE") or platformdirs.user_cache_dir("odearena"))
-    path = folder / f"{name}-{problem.digest()[:32]}-{_code_digest()}.json"
+    path = _folder() / f"{name}-{problem.digest()[:32]}-{_code_digest()}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged: solve again
         return decode(json.loads(path.read_bytes(), object_hook=_from_json))
     result = compute()
     with suppress(OSError):  # a cache that cannot be written costs only time
         write_atomically(path, json.dumps(asdict(result), default=lambda a: {"array": a.tolist()}))
     return result
+
+
+def _folder() -> Path:
+    """Where each system keeps a user's caches."""
+    if given := os.environ.get("ODEARENA_CACHE"):
+        return Path(given)
+    if sys.platform == "win32":
+        return Path(os.environ["LOCALAPPDATA"], "odearena", "odearena", "Cache")
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    base = os.environ.get("XDG_CACHE_HOME", "").strip()
+    # Unlike Path.expanduser, this does not raise for a container's user who has no home.
+    return Path(base if Path(base).is_absolute() else os.path.expanduser(usual), "odearena")  # noqa: PTH111
 
 
 def _from_json(entries: dict[str, Any]) -> Any:

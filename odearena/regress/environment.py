@@ -1,7 +1,6 @@
 """The Python that one side runs in: its own installs, and the odearena that measures it."""
 
 import compileall
-import importlib.metadata
 import json
 import os
 import shlex
@@ -13,6 +12,7 @@ from typing import Any
 from odearena.catalog import builtin_folder
 from odearena.errors import InputError
 from odearena.regress.checkout import outside_git
+from odearena.requirements import project
 from odearena.workers.child import kill_group
 
 AGENT = "odearena.cli.side"
@@ -98,7 +98,7 @@ def provide_odearena(python: Path, checkout: Path | None, target: Path) -> bool:
         shutil.rmtree(package / name, ignore_errors=True)
         shutil.copytree(source, package / name)
     compileall.compile_dir(package, quiet=2)
-    version = importlib.metadata.version("odearena")
+    version = project().version
     (metadata := target / f"odearena-{version}.dist-info").mkdir()
     (metadata / "METADATA").write_text(
         f"Metadata-Version: 2.1\nName: odearena\nVersion: {version}\n"

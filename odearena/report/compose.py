@@ -8,12 +8,22 @@ from typing import Any
 from odearena.files import write_atomically
 from odearena.hardware import hardware_name
 from odearena.report.answer import answers, overview
+from odearena.report.crossover import gpu_answers
 from odearena.report.document import Document, Section, Source
-from odearena.report.evidence import Evidence, Row, distinct, gathered, grouped, having
+from odearena.report.evidence import (
+    Evidence,
+    Row,
+    distinct,
+    gathered,
+    grouped,
+    having,
+    is_about_gpu,
+)
 from odearena.report.formats.html import as_html
 from odearena.report.formats.markdown import as_markdown
 from odearena.report.tables.comparison import LEGEND, UNSCORED, comparisons
 from odearena.report.tables.study import study_tables
+from odearena.report.tables.table import Table
 from odearena.results.store import Run
 from odearena.results.study import Study
 
@@ -35,7 +45,8 @@ def write_report(
     from odearena.report.figures.gallery import draw_all  # seaborn is slow to import
 
     document = composed(evidence := gathered(runs, target), studies)
-    most = None if all_figures else _MOST_FIGURES_IF_LONG if document.is_long else _MOST_FIGURES
+    brief = document.is_long or any(map(is_about_gpu, runs))  # whose time limit counts the report
+    most = None if all_figures else _MOST_FIGURES_IF_LONG if brief else _MOST_FIGURES
     if left_out := draw_all(document, evidence, studies, folder / "figures", most):
         advice = "`odearena report --all-figures` draws them"
         document.legend.append(f"{left_out} more figures are left out; {advice}.")
@@ -52,6 +63,10 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
     for subject, table in comparisons(evidence):
         section = sections.setdefault(subject, Section(subject, descriptions.get(subject, "")))
         section.tables.append(table)
+    on_gpu = list(gpu_answers(rows))
+    for answer in on_gpu:  # the page links each answer to a section
+        sections.setdefault(answer.problem, Section(answer.problem))
+    unreached = list(filter(None, map(_unreached, evidence.runs)))
     of_studies = [
         Section(_name(each), tables=list(study_tables(each)), notes=each.about.get("notes", []))
         for each in studies
@@ -64,14 +79,22 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
     return Document(
         title="Which solver should I adopt?" if evidence.runs else "odearena studies",
         overview=overview(found) if len(found) > _FEW else None,
-        answers=found,
+        answers=[*on_gpu, *found],
         notes=evidence.notes + ["Nothing was measured."] * (not rows and not studies),
-        sections=[*sections.values(), *of_studies],
+        sections=[*sections.values(), *unreached, *of_studies],
         legend=legend if rows else [],
         sources=[*map(_of_run, evidence.runs), *map(_of_study, studies)],
         backends=list(dict.fromkeys([*distinct(rows, "backend"), *in_studies])),
         is_long=len(rows) > _LONG,
     )
+
+
+def _unreached(run: Run) -> Section | None:
+    if not (rows := (run.about.get("cut_short") or {}).get("unreached")):
+        return None
+    cells = [{name: str(value) for name, value in row.items()} for row in rows]
+    table = Table(cells, title="rows that were not reached within the time limit")
+    return Section(f"Left to do in {run.folder.absolute().name}", tables=[table])
 
 
 def _about_the_baseline(names: list[str]) -> str:

@@ -65,7 +65,7 @@ class Source(NamedTuple):
 @dataclass
 class Document:
     title: str
-    overview: Table | None  # of the answers, if they are many
+    overview: Table | None  # of the last answers, which are by problem, if they are many
     answers: list[Answer]
     notes: list[str]  # that bear on the answers
     sections: list[Section]

@@ -12,6 +12,7 @@ Row = dict[str, Any]  # the columns of results.csv, with None for a gap, and tho
 
 DEFAULT_TARGET = 1e-6
 _SAME_ROW = ("problem", "setup", "backend", "measure", "dtype", "tol", "batch", "search")
+_NO_GPU = "No GPU was measured, so this report cannot say from what size one pays."
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,18 @@ def gathered(runs: Sequence[Run], target: float | None = None) -> Evidence:
         row["on_setup"] = f", on {row['setup']}" * several  # for the end of a title
     changed = [name for name, known in digests.items() if len(known) > 1]
     notes = [
+        *dict.fromkeys(note for run in runs for note in run.about.get("notes", [])),
+        *[_NO_GPU] * (any(map(is_about_gpu, runs)) and not measured(having(rows, device="gpu"))),
         *filter(None, map(_incomplete, runs)),
         *[f"{doubled} row(s) are in several runs; the latest is shown."] * bool(doubled),
         *(f"{name} differs between the runs, so its versions stand apart." for name in changed),
     ]
     asked = [run.about["options"].get("target_error") for run in reversed(runs)]
     return Evidence(runs, rows, target or next(filter(None, asked), None), notes)
+
+
+def is_about_gpu(run: Run) -> bool:
+    return bool(run.about["options"].get("profile") == "gpu")
 
 
 def grouped(rows: Iterable[Row], *names: str) -> list[list[Row]]:
@@ -99,4 +106,9 @@ def _incomplete(run: Run) -> str:
     found = sum(len(each.outcomes) for each in run.measurements.values())
     planned = run.about.get("planned") or 0
     share = f"{found} of its {planned} measurements"
-    return f"The run {run.folder.name} is incomplete: it holds {share}." * (found < planned)
+    text = f"The run {run.folder.name} is incomplete: it holds {share}."
+    if cut := run.about.get("cut_short"):
+        text += (
+            f" Its time limit of {cut['time_limit']:g} s was up, and --resume measures the rest."
+        )
+    return text * (found < planned)

@@ -30,8 +30,11 @@ _BUILT_IN = {
     },
     "#E69F00": {"torchode-tsit5": "<", "torchode-tsit5-compiled": "s"},
     "#009E73": {"scipy-fd": "h", "scipy-lsoda-fd": ">"},
-    "#CC79A7": {"casadi-cvodes": "P", "casadi-cvodes-adams": "^"},
+    "#CC79A7": {"casadi-cvodes": "P", "casadi-cvodes-adams": "^", "casadi-cvodes-adjoint": "D"},
+    "#117733": {"diffsol-bdf": "s", "diffsol-tsit45": "v"},
+    "#997700": {"heyoka-taylor": "p"},
     "#333333": {"numba-dopri5": "*"},
+    "#777777": {"cyrk-dop853": "o", "cyrk-lsoda": "d"},
     "#882255": {"pinn-jax": "s", "pinn-torch": "<"},
 }
 _FIXED = {

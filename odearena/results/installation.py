@@ -11,14 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from odearena.requirements import NO_METADATA, project
+
 OURS = ("odearena", "numpy", "scipy")
 ALWAYS = (*OURS, "pytest", "pytest-benchmark")
 _COMPANIONS = {"jax": ("jaxlib",), "diffrax": ("equinox",), "numba": ("llvmlite",)}
 # Those of odearena that only read what was measured.
 _NOT_MEASURING = {"cli", "compare", "regress", "report", "scaffold", "backends", "problems"}
 HARNESS = "odearena's code"
-# An interrupted pip leaves a .dist-info without METADATA, which each Python meets in its own way.
-_NO_METADATA = (importlib.metadata.PackageNotFoundError, FileNotFoundError, KeyError)
 
 
 def versions(modules: Iterable[str]) -> dict[str, str]:
@@ -26,8 +26,9 @@ def versions(modules: Iterable[str]) -> dict[str, str]:
     found = {}
     for top in dict.fromkeys(module.partition(".")[0] for module in modules):
         for name in (top, *_COMPANIONS.get(top, ())):
-            with suppress(*_NO_METADATA):
-                if version := importlib.metadata.version(name):
+            with suppress(*NO_METADATA):
+                ours = name == "odearena"
+                if version := project().version if ours else importlib.metadata.version(name):
                     found[name] = version
     return found
 
@@ -51,7 +52,7 @@ def part_of(installed: dict[str, str], libraries: Iterable[str]) -> dict[str, st
 
 
 def _version_by_another_name(top: str) -> str:
-    with suppress(*_NO_METADATA):
+    with suppress(*NO_METADATA):
         packages = filter(None, importlib.metadata.packages_distributions().get(top, []))
         return ", ".join(map(importlib.metadata.version, sorted(set(packages))))
     return ""

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
+from itertools import groupby
 from typing import Protocol, cast
 
 from odearena.hardware import Place, here
 from odearena.measure.cell import Task
 from odearena.model.problem import Problem
 from odearena.reference.allowance import aiming, allowing
-from odearena.results.measurement import TIMED, Measurement, Outcome
+from odearena.results.measurement import TIMED, Measurement, Outcome, Question
 from odearena.results.store import Run
 from odearena.runner.curves import curves, fitted
 from odearena.runner.plan import Options
@@ -68,19 +69,23 @@ class Execution:
     def missing(self) -> int:
         return sum(self._options.repeats - len(self._outcomes(task)) for task in self._tasks)
 
+    @property
+    def unreached(self) -> list[Question]:
+        """The rows that nothing has been stored for."""
+        identities = (t.cell.identity(t.measure) for t in self._tasks if not self._outcomes(t))
+        return [Question(*(each[name] for name in Question._fields)) for each in identities]
+
     def carry_out(self, crew: Crew, watcher: Watcher) -> None:
         self._run.note(planned=len(self._tasks) * self._options.repeats)
-        by_problem: dict[str, list[Task]] = {}
-        for task in self._tasks:
-            by_problem.setdefault(task.cell.problem.name, []).append(task)
+        stretches = [list(own) for _, own in groupby(self._tasks, lambda t: t.cell.problem.name)]
         # A cluster is given all at once, and this process then stays quiet until it is done.
-        for problems in [[each] for each in by_problem] if crew.is_here else [list(by_problem)]:
-            errands = (e for each in problems for e in self._errands(by_problem[each], watcher))
+        for given in [[each] for each in stretches] if crew.is_here else [stretches]:
+            errands = (errand for tasks in given for errand in self._errands(tasks, watcher))
             with closing(crew.carry_out(self._possible(errands, crew, watcher))) as replies:
                 for reply in replies:
                     self._take(reply, crew, watcher)
-            for name in problems:
-                self._draw(by_problem[name][0].cell.problem, watcher)
+            for tasks in given:
+                self._draw(tasks[0].cell.problem, watcher)
 
     def _errands(self, tasks: Sequence[Task], watcher: Watcher) -> Iterator[Errand]:
         """Of one problem."""
@@ -96,7 +101,7 @@ class Execution:
         limits = Limits(options.timeout, options.memory)
         with self._reference_limit(problem, watcher):
             proctor = Proctor(open_, limits, self._run.folder / "logs")
-        self.unsolved += proctor.unsolved
+        self.unsolved += [each for each in proctor.unsolved if each not in self.unsolved]
         settled = {
             task.cell.device: outcome.values.get("hardware")
             for task in tasks

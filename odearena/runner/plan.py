@@ -13,12 +13,13 @@ from odearena.fitting.optimizer import Optimizer
 from odearena.frameworks import runtime
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task, default_backends, suits
 from odearena.measure.work import backend_digest, digest
+from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.network.recipe import Recipe
 from odearena.results.measurement import MEASURES
 from odearena.results.provenance import provenance
 from odearena.results.variables import speed_variables
-from odearena.runner.profiles import FINEST_FLOAT32, SWEEP, Part
+from odearena.runner.profiles import FINEST_FLOAT32, SWEEP, TIME_LIMITS, Part
 from odearena.workers.crew import Crew
 
 
@@ -49,24 +50,32 @@ class Plan:
                 problem = self.problems.setdefault(loaded.name, loaded)
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
         self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
+        frameworks = dict.fromkeys(ref.load().framework for ref in self.backends)
+        self.gpu_frameworks: list[Framework] = [each for each in frameworks if each != "numpy"]
 
     def tasks(self, options: Options, crew: Crew) -> list[Task]:
         """Within a process, the default tolerance comes first, and then the rest from loose on."""
         if options.device == "all":  # each question takes seconds, so they are asked at once
             with ThreadPoolExecutor() as pool:
-                pool.map(crew.has_gpu, {ref.load().framework for ref in self.backends} - {"numpy"})
+                pool.map(crew.has_gpu, self.gpu_frameworks)
+        asked = [
+            (self.parts.index(pair[0]), task)
+            for pair in self._pairs
+            for task in self._tasks_of(*pair, options, crew)
+        ]
         found = {  # of a row that is in several parts, the one with the largest budget
             (task.cell.label, task.measure): task
-            for pair in sorted(self._pairs, key=lambda pair: pair[0].budget)
-            for task in self._tasks_of(*pair, options, crew)
+            for _, task in sorted(asked, key=lambda each: each[1].cell.budget)
         }
+        in_order = options.profile in TIME_LIMITS
+        turns = {task.cell.process: number * in_order for number, task in reversed(asked)}
         problems = list(self.problems.values())
 
         def place(task: Task) -> tuple[Any, ...]:
             cell = task.cell
             process = (cell.batch, cell.dtype != "float64", self.backends.index(cell.backend))
             within = (cell.tol != DEFAULT_TOL, -cell.tol, MEASURES.index(task.measure))
-            return problems.index(cell.problem), *process, cell.device, *within
+            return turns[cell.process], problems.index(cell.problem), *process, cell.device, *within
 
         tolerances = Counter((cell.process, measure) for cell, measure in found.values())
         return [

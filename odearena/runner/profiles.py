@@ -1,11 +1,12 @@
 """What `--profile` stands for. docs/commands.md has the same as a table."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from odearena.catalog import builtin_problems
-from odearena.measure.cell import CORE_PROBLEMS, DEFAULT_TOL
+from odearena.measure.cell import CORE_PROBLEMS, CORE_STIFF, DEFAULT_TOL
 from odearena.model.problem import Problem
 from odearena.results.measurement import MEASURES
 
@@ -30,7 +31,23 @@ class Part:
 _every = partial(Part, backends=("all",), measures=("gradient",), budget=100)
 # Compiling takes torch longer than another backend's whole cell, so it enters two sweeps only.
 _most = partial(_every, without=("torchode-tsit5-compiled",))
-_STIFF = ("casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd")
+_STIFF = (*CORE_STIFF, "cyrk-lsoda", "diffsol-bdf")
+
+
+def _gpu_parts() -> Iterator[Part]:
+    """The most telling come first: whether a GPU pays at all, and then by bisection from where."""
+    # A tolerance that float32 can keep, so that the two dtypes do the same work.
+    part = partial(Part, measures=("gradient",), tols=(1e-5,), budget=60)
+    for batch, width in ((16_384, 20_000), (64, 200), (1024, 2000), (1, 20)):
+        for dtype in ("float32", "float64"):
+            # Of each framework, the backend that bears both large batches and many parameters.
+            both = partial(
+                part, backends=("diffrax-tsit5", "torchdiffeq-backprop"), dtypes=(dtype,)
+            )
+            yield both(("pendulum",), batches=(batch,))
+            yield both((f"neural-ode:width={width}",))
+        yield part(("pendulum",), backends=("numba-dopri5",), batches=(batch,))
+
 
 PROFILES = {
     "default": (Part(CORE_PROBLEMS),),
@@ -48,4 +65,7 @@ PROFILES = {
         _most(("neural-ode:width=2,200,2000",), budget=30),
         _most(("pendulum",), batches=(64, 4096), budget=30),
     ),
+    "gpu": tuple(_gpu_parts()),
 }
+# In seconds. Since such a profile may be cut short, its parts are measured in their own order.
+TIME_LIMITS = {"gpu": 480.0}

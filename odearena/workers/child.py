@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+from odearena.requirements import project
 from odearena.workers.log import keep_log
 from odearena.workers.usage import Usage
 
@@ -51,10 +52,13 @@ class Child:
     ) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_WITHHELD)}
         wanted = {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables}
-        # -P keeps the user's files from hiding a library, unless odearena itself came from there.
-        safe_path = [] if Path(__file__).parents[2] == Path.cwd() and not python else ["-P"]
+        if not python and (checkout := _checkout_on_the_path()):
+            wanted["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [checkout, wanted.get("PYTHONPATH")])
+            )
         self._process = subprocess.Popen(
-            [python or sys.executable, *safe_path, "-u", "-m", module, argument],
+            # -P keeps the user's files from hiding a library.
+            [python or sys.executable, "-P", "-u", "-m", module, argument],
             cwd=folder,
             env={name: value for name, value in wanted.items() if value is not None},
             stdin=subprocess.PIPE,
@@ -148,6 +152,13 @@ class Child:
             for line in stream:
                 self._lines.put(line)
         self._lines.put(b"")
+
+
+def _checkout_on_the_path() -> str | None:
+    """If that is how this process found odearena, a child would find none, or another."""
+    checkout = project().checkout
+    found = checkout and checkout.resolve() in (Path(each).resolve() for each in sys.path)
+    return str(checkout) if found else None
 
 
 def _guard(pid: int, scratch: str) -> subprocess.Popen[bytes] | None:

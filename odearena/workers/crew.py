@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from odearena.hardware import Place, here
 from odearena.model.codegen import Framework
 from odearena.results.installation import installation
-from odearena.workers.probe import find_gpu
+from odearena.workers.probe import find_gpu, unused_gpu_notes
 from odearena.workers.warm import Limits, Servant, Warm
 
 NO_GPU_WORKER = "no worker of the cluster declares a GPU; start one with --resources GPU=1"
@@ -53,6 +53,9 @@ class Crew(Protocol):
 
     def has_gpu(self, framework: Framework) -> bool: ...
 
+    def unused_gpus(self, frameworks: Collection[Framework]) -> list[str]:
+        """A sentence for each card that is there, and on which those will not be measured."""
+
     def takes_gpu_errands(self) -> bool: ...
 
     def carry_out(self, errands: Iterable[Errand]) -> Generator[Reply, None, None]:
@@ -67,6 +70,9 @@ class ThisMachine:
 
     def has_gpu(self, framework: Framework) -> bool:
         return find_gpu(framework).present
+
+    def unused_gpus(self, frameworks: Collection[Framework]) -> list[str]:
+        return unused_gpu_notes(frameworks)
 
     def takes_gpu_errands(self) -> bool:
         return True  # if there is no GPU, the framework will say why

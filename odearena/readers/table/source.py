@@ -16,6 +16,7 @@ from odearena.errors import InputError, one_line, suggest
 from odearena.readers import limits
 from odearena.readers.table.dialect import Dialect
 from odearena.readers.text import decoded, read_bytes
+from odearena.requirements import require
 
 Source = Path | pd.DataFrame
 
@@ -82,6 +83,7 @@ def _from_workbook(path: Path, content: bytes, wanted: str | None) -> list[Sheet
 
 
 def _worksheets(path: Path, content: bytes, wanted: str | None) -> Iterator[tuple[str, list[str]]]:
+    require(["openpyxl"], f"{path}: cannot be read as a workbook")
     import openpyxl  # slow to import
 
     book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)

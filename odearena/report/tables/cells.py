@@ -51,7 +51,10 @@ def baseline_time(rows: Sequence[Row]) -> float | None:
 def multiple(row: Row, baseline: float | None) -> str:
     if baseline is None or row["status"] != "ok":
         return ""
-    ratio = row["median_s"] / baseline
+    return times(row["median_s"] / baseline)
+
+
+def times(ratio: float) -> str:
     return Number(f"{float(f'{ratio:.2g}'):,.0f}" if ratio >= 9.95 else f"{ratio:#.2g}", ratio)
 
 

@@ -1,0 +1,69 @@
+"""What odearena needs, for a checkout that no installer has checked."""
+
+import importlib.metadata
+import importlib.util
+import tomllib
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from odearena.errors import InputError
+
+# The libraries of the backends are not among these: without one, the others can be measured.
+BASIC = ("filelock", "numpy", "packaging", "pandas", "psutil", "rich", "scipy")
+RECORDING = ("jinja2", "pytest", "pytest-benchmark", "tabulate", "threadpoolctl")
+DRAWING = ("matplotlib", "pillow", "seaborn")
+_MODULES = {"pillow": "PIL", "pytest-benchmark": "pytest_benchmark"}
+# An interrupted pip leaves a .dist-info without METADATA, which each Python meets in its own way.
+NO_METADATA = (importlib.metadata.PackageNotFoundError, FileNotFoundError, KeyError)
+
+
+class Project(NamedTuple):
+    version: str
+    dependencies: list[str]
+    checkout: Path | None = None
+
+
+@cache
+def project() -> Project:
+    """From pyproject.toml in a checkout, and otherwise from what the installer wrote."""
+    root = Path(__file__).parents[1]
+    with suppress(OSError, ValueError, KeyError):
+        about = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+        if about["name"] == "odearena":
+            return Project(about["version"], about["dependencies"], root)
+    with suppress(*NO_METADATA):
+        installed = importlib.metadata.distribution("odearena")
+        return Project(installed.version, installed.requires or [])
+    return Project("unknown", [])
+
+
+def require(packages: Iterable[str], needed_by: str) -> None:
+    if found := [each for each in map(shortfall, packages) if each]:
+        advice = f"install or upgrade {'them' if len(found) > 1 else 'it'} with pip"
+        raise InputError(f"{needed_by}: {'; '.join(found)}; {advice}")
+
+
+def shortfall(package: str) -> str:
+    """Empty, unless the package is missing or too old."""
+    if not is_installed(_MODULES.get(package, package)):
+        return f"{package} is not installed"
+    if not is_installed("packaging"):  # which is then the shortfall to mend first
+        return ""
+    from packaging.requirements import Requirement
+    from packaging.version import InvalidVersion, Version
+
+    wanted = (each for each in map(Requirement, project().dependencies) if each.name == package)
+    for least in (s.version for each in wanted for s in each.specifier if s.operator == ">="):
+        with suppress(*NO_METADATA, InvalidVersion, TypeError):
+            version = importlib.metadata.version(package)
+            if Version(Version(version).base_version) < Version(least):
+                return f"{package} {version} is too old, since odearena needs {least} or newer"
+    return ""
+
+
+def is_installed(module: str) -> bool:
+    """Told without importing it."""
+    return importlib.util.find_spec(module.partition(".")[0]) is not None
