@@ -3,13 +3,15 @@
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from odearena.catalog import BackendRef, find_backends
 from odearena.errors import InputError
 from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
 from odearena.measure.cell import Cell
 from odearena.model.problem import Problem
-from odearena.network.recipe import PRESETS, SETTINGS, Recipe, read_recipe
+from odearena.network.checkpoint import implied_settings
+from odearena.network.recipe import PRESETS, SETTINGS, Recipe, read_settings
 from odearena.network.training import Oversight
 
 
@@ -33,15 +35,18 @@ def chosen_methods(
         flags = {key: value for key, value in aliases.items() if value is not None} | flags
     elif args.lr is not None and name not in DEFAULT_RATES:
         raise InputError("--lr: only gd and adam have a learning rate; add --optimizer gd or adam")
-    base = (
-        read_recipe(args.network, args.preset)
-        if args.network
-        else PRESETS[args.preset or "default"]
-    )
+    preset, from_file = read_settings(args.network) if args.network else ("default", {})
+    base = replace(PRESETS[args.preset or preset], **_resumed_settings(args) | from_file)
     if "passivity_weight" in flags:
         flags.setdefault("passivity", flags["passivity_weight"] > 0)
     rate = (args.lr or DEFAULT_RATES[name]) if name in DEFAULT_RATES else None
     return Optimizer(name, args.steps or DEFAULT_STEPS[name], rate), replace(base, **flags)
+
+
+def _resumed_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """A command that is older than a setting cannot name it, so its checkpoint decides."""
+    file = getattr(args, "checkpoint", None)
+    return implied_settings(file) if file and args.resume and file.exists() else {}
 
 
 def chosen_backends(asked: Sequence[str], problem: Problem) -> list[BackendRef]:

@@ -4,7 +4,8 @@ import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from odearena.fitting.search import Iterate
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.network.estimator import Training
-from odearena.network.recipe import Recipe
+from odearena.network.recipe import PLAIN_TRAINING, Recipe
 
 FORMAT = 1
 
@@ -29,9 +30,17 @@ def describe(problem: Problem, recipe: Recipe, reading_weights: Array) -> dict[s
     return {"problem": problem.digest(), **asdict(recipe), **members}
 
 
+def implied_settings(path: Path) -> dict[str, Any]:
+    """Those that the file was trained with and does not name."""
+    with _opened(path) as (about, _):
+        return {name: value for name, value in PLAIN_TRAINING.items() if name not in about}
+
+
 def save(path: Path, about: dict[str, Any], training: Training, history: list[Iterate]) -> None:
     content = io.BytesIO()
     arrays: dict[str, Any] = training._asdict()
+    if PLAIN_TRAINING.items() <= about.items():  # so that the same command resumes it once more
+        about = {name: value for name, value in about.items() if name not in PLAIN_TRAINING}
     rows = [[epoch, loss, *p] for epoch, loss, p in history]
     np.savez(content, format=FORMAT, about=json.dumps(about), history=rows, **arrays)
     write_atomically(path, content.getvalue())
@@ -41,21 +50,28 @@ def load(
     path: Path, about: dict[str, Any], is_alike: Callable[[Training, list[Iterate]], bool]
 ) -> tuple[Training, list[Iterate]]:
     """`is_alike` may vouch for a problem whose digest is not the stored one."""
-    try:
-        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
-            if stored["format"] != FORMAT:
-                found = stored["format"]
-                raise InputError(f"{path}: has format {found}, and this odearena reads {FORMAT}")
-            theirs = json.loads(str(stored["about"]))
-            training = Training(
-                stored["weights"], stored["mean"], stored["square"], int(stored["epoch"])
-            )
-            history = [Iterate(int(row[0]), float(row[1]), row[2:]) for row in stored["history"]]
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
-        raise InputError(f"{path}: is not a checkpoint, or is damaged") from None
+    with _opened(path) as (theirs, stored):
+        training = Training(
+            stored["weights"], stored["mean"], stored["square"], int(stored["epoch"])
+        )
+        history = [Iterate(int(row[0]), float(row[1]), row[2:]) for row in stored["history"]]
+        theirs = theirs | implied_settings(path)
     differing = [key for key, value in theirs.items() if about.get(key) != value]
     if differing and not (differing == ["problem"] and is_alike(training, history)):
         hashed = (key := differing[0]) in ("problem", "resampling")
         other = "another problem or other data" if hashed else f"{key} = {theirs[key]}"
         raise InputError(f"{path}: was trained with {other}; use the same, or another file")
     return training, history
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Its `about` and its arrays."""
+    try:
+        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
+            if stored["format"] != FORMAT:
+                found = stored["format"]
+                raise InputError(f"{path}: has format {found}, and this odearena reads {FORMAT}")
+            yield json.loads(str(stored["about"])), stored
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{path}: is not a checkpoint, or is damaged") from None

@@ -26,6 +26,8 @@ class Trainer:
     fit(training, reading_weights, rates): one Adam step at each of these learning rates, for all
         members, with the weights clipped to the network's `lower` and `upper`. `reading_weights`
         is (members, R, K). It is called with no rates to compile, and may be given 100 at most.
+        Between calls the harness may change those weights, and set back the moments and `epoch`,
+        which is the count for Adam's bias correction. So keep none of them from call to call.
     ran_on(): the device that held the latest result, spelt as in Settings.
     """
 

@@ -37,6 +37,8 @@ class Network:
         self._damping = _only_damping(problem) if recipe.learned_damping else None
         self._span = (float(self._experiment.times[0]), float(self._experiment.times[-1]))
         self._collocation = np.linspace(*self._span, recipe.collocation)
+        # What each column's sum of squares is divided by.
+        self.column_sizes = self._scales.columns**2 * self._experiment.weights.sum(axis=0)
 
         # y = centres + out @ A + out' @ B: a velocity is the derivative of its position's output.
         outputs, self._pairs = positions(model), velocities(model)
@@ -71,6 +73,16 @@ class Network:
 
         `place` makes one of the framework's arrays, with the right dtype and on the right device.
         """
+        terms = self.terms(framework, place)
+
+        def loss(weights: Any, reading_weights: Any) -> Any:
+            columns, others = terms(weights, reading_weights)
+            return columns.sum() + others
+
+        return loss
+
+    def terms(self, framework: Framework, place: Place) -> Callable[[Any, Any], tuple[Any, Any]]:
+        """The same in parts: each column's term, and the sum of all that is not data."""
         xp = array_module(framework)
         recipe, model, experiment = self.recipe, self.problem.model, self._experiment
         scales, count, rows = self._scales, recipe.collocation, experiment.rows
@@ -84,7 +96,7 @@ class Network:
             "row_u": experiment.inputs[rows],
             "u0": experiment.inputs[0],
             "readings": experiment.readings,
-            "by_column": recipe.data_weight / scales.columns**2 / experiment.weights.sum(axis=0),
+            "by_column": recipe.data_weight / self.column_sizes,
             "by_rate": recipe.physics_weight * equations / equations.sum() / scales.rates**2,
             "by_state": recipe.initial_weight / len(model.states) / scales.states**2,
         }
@@ -93,7 +105,7 @@ class Network:
         states = self._states(xp, place, np.append(self._collocation, arrays["row_t"]))
         transform, coefficient = self._transform.function(xp, place), self._coefficient(xp, place)
 
-        def loss(weights: Any, reading_weights: Any) -> Any:
+        def terms(weights: Any, reading_weights: Any) -> tuple[Any, Any]:
             p = transform(weights[: len(model.parameters)])
             everywhere, derivatives = states(weights)
             y, y_dot = everywhere[:count], derivatives[:count]
@@ -101,19 +113,16 @@ class Network:
             misfit = functions.residuals(
                 c.row_t, everywhere[count:], c.row_u, p, c.readings, reading_weights
             )
-            total = (
-                (c.by_column * reading_weights * misfit**2).sum()
-                + (c.by_rate * (y_dot - rate(c.t, y, u, p)) ** 2).sum() / count
-                + (c.by_state * (y[0] - functions.initial(c.t[0], c.u0, p)) ** 2).sum()
-            )
+            physics = (c.by_rate * (y_dot - rate(c.t, y, u, p)) ** 2).sum() / count
+            others = physics + (c.by_state * (y[0] - functions.initial(c.t[0], c.u0, p)) ** 2).sum()
             if energy:
                 slopes = energy(c.t, y, u, p)
                 power = (slopes[:, :-1] * y_dot).sum(1) + slopes[:, -1]
                 gain = power / scales.power + recipe.passivity_margin
-                total = total + recipe.passivity_weight * ((gain * (gain > 0)) ** 2).mean()
-            return total
+                others = others + recipe.passivity_weight * ((gain * (gain > 0)) ** 2).mean()
+            return (c.by_column * reading_weights * misfit**2).sum(0), others
 
-        return loss
+        return terms
 
     def states(self, weights: Array, times: Array) -> Array:
         return np.asarray(self._states(np, np.asarray, times)(weights)[0])

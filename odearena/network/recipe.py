@@ -1,7 +1,7 @@
 """Every setting of a network and its training."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class Recipe:
     data_weight: float = _setting(1.0, "of each observed column's term")
     physics_weight: float = _setting(10.0, "of the equations' term")
     initial_weight: float = _setting(1.0, "of the initial state's term")
+    continuation: float = _setting(30.0, "training lowers the data's weight by this factor", 1)
+    pool_columns: bool = _setting(True, "end with the columns weighed as in a solver's loss")
     passivity: bool = _setting(False, "penalise any rise of the problem's energy")
     passivity_weight: float = _setting(1.0, "of that term")
     passivity_margin: float = _setting(1e-5, "added to dE/dt in that term")
@@ -34,6 +36,7 @@ class Recipe:
     epochs: int = _setting(3500, "full-batch Adam steps", 1, 1e9)
     learning_rate: float = _setting(3e-3, "Adam's, at the start", 1e-12)
     cosine_decay: bool = _setting(True, "let the learning rate fall to zero along a cosine")
+    adam_memory: int = _setting(50, "epochs that Adam's second moment keeps; 0 for all", 0, 1e9)
     seed: int = _setting(0, "of the initial weights, and of a study's resampling", 0, 2**63)
 
     def changes(self) -> dict[str, Any]:
@@ -47,6 +50,9 @@ class Recipe:
         return np.asarray(self.learning_rate * (1 + np.cos(np.pi * progress)) / 2)
 
 
+# Adam as it comes, on a loss that stays the same. A checkpoint that names none of these had them.
+PLAIN_TRAINING: dict[str, Any] = {"continuation": 1.0, "pool_columns": False, "adam_memory": 0}
+
 PRESETS = {
     "default": Recipe(),
     "published": Recipe(
@@ -56,6 +62,7 @@ PRESETS = {
         epochs=20_000,
         learning_rate=1e-3,
         seed=1337,
+        **PLAIN_TRAINING,
     ),
 }
 SETTINGS = {each.name: each for each in fields(Recipe)}
@@ -70,13 +77,12 @@ def complaint(name: str, value: float) -> str | None:
     return f"should be {limits}, not {value:g}"
 
 
-def read_recipe(path: Path, preset: str | None) -> Recipe:
-    """The file's settings over a preset: the one given, or else the one that the file names."""
+def read_settings(path: Path) -> tuple[str, dict[str, Any]]:
+    """The preset that the file names, and its changes to that."""
     root = read_toml(path)
     root.allow("preset", *SETTINGS)
     named = root.choice("preset", list(PRESETS)) if "preset" in root else "default"
-    changes = {name: _read_setting(root, name) for name in SETTINGS if name in root}
-    return replace(PRESETS[preset or named], **changes)
+    return named, {name: _read_setting(root, name) for name in SETTINGS if name in root}
 
 
 def _read_setting(root: Section, name: str) -> Any:

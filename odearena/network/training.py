@@ -12,10 +12,12 @@ from odearena.errors import InputError, SolverError
 from odearena.fitting.search import Iterate
 from odearena.model.arrays import Array
 from odearena.network import checkpoint
+from odearena.network.continuation import Continuation
 from odearena.network.estimator import Trainer, Training
 from odearena.network.network import Network
 
 _STRETCH = 100
+_BETAS = (0.9, 0.999)  # Adam's
 _CHECKPOINT_EVERY_S = 5.0
 
 
@@ -37,7 +39,7 @@ def train(
     """Each member's weights, and the first member's history."""
     recipe, file = network.recipe, oversight.checkpoint
     about = checkpoint.describe(network.problem, recipe, reading_weights)
-    loss = network.loss("numpy", np.asarray)
+    loss, continuation = network.loss("numpy", np.asarray), Continuation(network)
 
     def observe(training: Training) -> Iterate:
         first = training.weights[0].astype(float)
@@ -70,8 +72,12 @@ def train(
     with _logger(network, oversight.tensorboard) as log:
         try:
             while training.epoch < recipe.epochs:
-                rates = recipe.rates(training.epoch, min(training.epoch + _STRETCH, recipe.epochs))
-                after = trainer.fit(training, reading_weights, rates)
+                stop = min(training.epoch + _STRETCH, recipe.epochs)
+                after = trainer.fit(
+                    _with_memory(training, recipe.adam_memory),
+                    continuation(training.epoch, training.weights, reading_weights),
+                    recipe.rates(training.epoch, stop),
+                )._replace(epoch=stop)
                 if not np.isfinite(after.weights).all(axis=1).any():
                     raise SolverError(
                         f"the weights are not finite by epoch {after.epoch}; lower "
@@ -88,6 +94,18 @@ def train(
             if file:
                 checkpoint.save(file, about, training, history)
     return training.weights.astype(float), history
+
+
+def _with_memory(training: Training, steps: int) -> Training:
+    """The same bias-corrected moments, as if they came from no more than so many steps.
+
+    The first gradients are orders of magnitude larger than the later ones. In the second moment
+    they would shrink the steps for thousands of epochs, and a weak parameter would never arrive.
+    """
+    if not 0 < steps < training.epoch:
+        return training
+    first, second = ((1 - beta**steps) / (1 - beta**training.epoch) for beta in _BETAS)
+    return Training(training.weights, first * training.mean, second * training.square, steps)
 
 
 @contextmanager
