@@ -163,12 +163,12 @@ def test_jaxs_memory_is_counted_above_an_earlier_peak(monkeypatch):
 
     def memory_stats(_=None):
         nonlocal peak
-        held = sum(array.nbytes for array in jax.live_arrays())
+        held = sum(array.nbytes for array in jax.live_arrays("cpu"))
         peak = max(peak, held)
         return {"bytes_in_use": held, "peak_bytes_in_use": peak, "bytes_limit": limit}
 
     def taking(megabytes):
-        array = jax.numpy.zeros(megabytes * 10**6, "uint8")
+        array = jax.device_put(np.zeros(megabytes * 10**6, "uint8"), cpu)
         memory_stats()
         return array
 

@@ -45,7 +45,7 @@ def write_report(
     from odearena.report.figures.gallery import draw_all  # seaborn is slow to import
 
     document = composed(evidence := gathered(runs, target), studies)
-    brief = document.is_long or any(map(is_about_gpu, runs))  # whose time limit counts the report
+    brief = document.is_long or any(map(is_about_gpu, runs))  # drawing counts against its limit
     most = None if all_figures else _MOST_FIGURES_IF_LONG if brief else _MOST_FIGURES
     if left_out := draw_all(document, evidence, studies, folder / "figures", most):
         advice = "`odearena report --all-figures` draws them"

@@ -108,7 +108,5 @@ def _incomplete(run: Run) -> str:
     share = f"{found} of its {planned} measurements"
     text = f"The run {run.folder.name} is incomplete: it holds {share}."
     if cut := run.about.get("cut_short"):
-        text += (
-            f" Its time limit of {cut['time_limit']:g} s was up, and --resume measures the rest."
-        )
+        text += f" Its time limit of {cut['time_limit']:g} s was up; --resume measures the rest."
     return text * (found < planned)

@@ -32,6 +32,8 @@ _every = partial(Part, backends=("all",), measures=("gradient",), budget=100)
 # Compiling takes torch longer than another backend's whole cell, so it enters two sweeps only.
 _most = partial(_every, without=("torchode-tsit5-compiled",))
 _STIFF = (*CORE_STIFF, "cyrk-lsoda", "diffsol-bdf")
+# Of each framework, a backend that bears both large batches and many parameters.
+_SCALING = ("diffrax-tsit5", "torchdiffeq-backprop")
 
 
 def _gpu_parts() -> Iterator[Part]:
@@ -40,10 +42,7 @@ def _gpu_parts() -> Iterator[Part]:
     part = partial(Part, measures=("gradient",), tols=(1e-5,), budget=60)
     for batch, width in ((16_384, 20_000), (64, 200), (1024, 2000), (1, 20)):
         for dtype in ("float32", "float64"):
-            # Of each framework, the backend that bears both large batches and many parameters.
-            both = partial(
-                part, backends=("diffrax-tsit5", "torchdiffeq-backprop"), dtypes=(dtype,)
-            )
+            both = partial(part, backends=_SCALING, dtypes=(dtype,))
             yield both(("pendulum",), batches=(batch,))
             yield both((f"neural-ode:width={width}",))
         yield part(("pendulum",), backends=("numba-dopri5",), batches=(batch,))

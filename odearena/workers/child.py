@@ -53,9 +53,8 @@ class Child:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_WITHHELD)}
         wanted = {**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables}
         if not python and (checkout := _checkout_on_the_path()):
-            wanted["PYTHONPATH"] = os.pathsep.join(
-                filter(None, [checkout, wanted.get("PYTHONPATH")])
-            )
+            paths = [checkout, wanted.get("PYTHONPATH")]
+            wanted["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._process = subprocess.Popen(
             # -P keeps the user's files from hiding a library.
             [python or sys.executable, "-P", "-u", "-m", module, argument],
