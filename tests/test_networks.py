@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import curve_fit
 from support import DECAY_DATA, NETWORKS, ROOT, odearena, one_state, rows_of, table
 
-from odearena import Settings, UnsupportedError
+from odearena import Settings, Trainer, Training, UnsupportedError
 from odearena.catalog import builtin_backends, load_problem
 from odearena.errors import InputError, UnavailableError
 from odearena.frameworks import runtime
 from odearena.measure.trajectory import trajectory_errors
 from odearena.model.structure import positions, velocities
 from odearena.network.check import GradientCheck
+from odearena.network.continuation import Continuation
 from odearena.network.network import Network
 from odearena.network.recipe import PRESETS, Recipe
 from odearena.network.training import Oversight, train, untrained
@@ -130,6 +132,61 @@ def test_the_default_preset_recovers_another_problem_untouched(write_problem, tm
     )
     result = odearena("fit", path, "-b", "pinn-jax", "--json", cwd=tmp_path)
     assert json.loads(result.stdout)["parameters"] == pytest.approx({"c": 4, "k": 400}, rel=0.02)
+
+
+def test_few_noisy_readings_lead_to_the_least_squares_optimum(make_problem):
+    """The optimum is that of the closed form. It takes light data and pooled columns."""
+
+    def motion(t, c, k):
+        w = np.sqrt(k - c * c / 4)
+        waves = [np.cos(w * t) + c / 2 / w * np.sin(w * t), -k / w * np.sin(w * t)]
+        return np.ravel(np.exp(-c * t / 2) * waves)
+
+    t = np.linspace(0, 1, 10)
+    readings = motion(t, 0.3, 300) + np.random.default_rng(0).normal(0, 0.3, 20)
+    text = OSCILLATOR.replace('x = "x"', 'x = "x"\nv = "v"')
+    problem = make_problem(text, table(t=t, x=readings[:10], v=readings[10:]))
+    optimum = curve_fit(motion, t, readings, [0.3, 300])[0]
+    recipe = Recipe(width=16, depth=2, harmonics=3, collocation=64)
+    backend = trainer("pinn-jax", Network(problem, recipe))
+
+    def gap(**changes):
+        network = Network(problem, replace(recipe, **changes))
+        (w,), _ = train(network, backend, problem.weights[None], Oversight())
+        return np.abs(network.parameters(w) / optimum - 1).max()
+
+    assert gap() < 0.02
+    assert min(gap(continuation=1.0), gap(pool_columns=False)) > 0.04
+
+
+@pytest.mark.parametrize(("memory", "counts"), [(50, [0, 50, 50]), (0, [0, 100, 200])])
+def test_a_short_memory_keeps_adams_estimates(memory, counts):
+    """Under a constant gradient of 3, the corrected moments are 3 and 9 at any count."""
+    seen = []
+
+    def fit(training, reading_weights, rates):
+        w, m, v, count = training
+        seen.append(count)
+        for step in range(count + 1, count + 1 + len(rates)):
+            m, v = 0.9 * m + 0.1 * 3, 0.999 * v + 0.001 * 9
+            assert [m[0, 0] / (1 - 0.9**step), v[0, 0] / (1 - 0.999**step)] == pytest.approx([3, 9])
+        return Training(w, m, v, count + len(rates))
+
+    network, data_weights = pendulum(replace(SMALL, adam_memory=memory))
+    backend = Trainer(loss_and_gradient=None, fit=fit)
+    _, history = train(network, backend, data_weights[None], Oversight())
+    assert (seen, [point.evaluations for point in history]) == (counts, [0, 100, 200, 250])
+
+
+def test_a_column_stays_heavy_while_the_equations_are_the_worse_part():
+    """Member 0 is untrained. Member 1 is too, but its readings count for far more."""
+    network, data_weights = pendulum(SMALL)
+    data = np.stack([1e-6 * data_weights, 1e9 * data_weights])
+    weights, continuation = untrained(network, 2).weights, Continuation(network)
+    assert (continuation(100, weights, data) == data).all()
+    variances = network.problem.experiments[0].readings.var(axis=0)
+    factors = (continuation(200, weights, data) / data)[:, 0]
+    assert factors == pytest.approx(np.array([[1, 1], variances / variances.mean() / 30]))
 
 
 def test_the_truth_plays_no_part():

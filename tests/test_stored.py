@@ -45,6 +45,32 @@ def test_a_checkpoint(tmp_path, capsys):
     )
 
 
+def test_a_checkpoint_keeps_its_plain_training(tmp_path, capsys):
+    """Also after it has been written again, and a setting that is asked for is not overruled."""
+    words = ["fit", str(STORED / "line.toml"), "-b", "pinn-jax", "--json"]
+    words += ["--network", str(STORED / "network.toml")]
+    words += ["--checkpoint", shutil.copy(STORED / "checkpoint.npz", tmp_path), "--resume"]
+    for _ in range(2):
+        main(words)
+        settings = json.loads(capsys.readouterr().out)["network"]
+        assert (settings["continuation"], settings["adam_memory"]) == (1, 0)
+    assert main([*words, "--continuation=30"]) == 2
+    assert "was trained with continuation = 1.0" in capsys.readouterr().err
+
+
+def test_a_checkpoint_of_an_ensemble(tmp_path):
+    """It stopped at epoch 100 of 400. The stored study is the same command's, unbroken."""
+    words = ["study", "ensemble", STORED / "line.toml", "-b", "pinn-jax", "--members=3"]
+    words += ["--network", STORED / "network.toml", "--epochs=400", "--out", tmp_path / "out"]
+    words += ["--checkpoint", shutil.copy(STORED / "ensemble.npz", tmp_path), "--resume"]
+    main(list(map(str, words)))
+    resumed, unbroken = (
+        Study.load(folder).tables["members"]["value"].tolist()
+        for folder in (tmp_path / "out", STORED / "ensemble")
+    )
+    assert resumed == pytest.approx(unbroken)
+
+
 def test_a_checkpoint_of_simulated_data(tmp_path, capsys):
     """Those readings differ in their last digits from today's. Other readings are still refused."""
     words = ["-b", "pinn-jax", "--network", str(STORED / "network.toml"), "--json"]

@@ -15,6 +15,7 @@ from odearena.network import checkpoint
 from odearena.network.continuation import Continuation
 from odearena.network.estimator import Trainer, Training
 from odearena.network.network import Network
+from odearena.network.recipe import Recipe
 
 _STRETCH = 100
 _BETAS = (0.9, 0.999)  # Adam's
@@ -72,12 +73,8 @@ def train(
     with _logger(network, oversight.tensorboard) as log:
         try:
             while training.epoch < recipe.epochs:
-                stop = min(training.epoch + _STRETCH, recipe.epochs)
-                after = trainer.fit(
-                    _with_memory(training, recipe.adam_memory),
-                    continuation(training.epoch, training.weights, reading_weights),
-                    recipe.rates(training.epoch, stop),
-                )._replace(epoch=stop)
+                data = continuation(training.epoch, training.weights, reading_weights)
+                after = _stretch(trainer, recipe, training, data)
                 if not np.isfinite(after.weights).all(axis=1).any():
                     raise SolverError(
                         f"the weights are not finite by epoch {after.epoch}; lower "
@@ -96,13 +93,20 @@ def train(
     return training.weights.astype(float), history
 
 
-def _with_memory(training: Training, steps: int) -> Training:
-    """The same bias-corrected moments, as if they came from no more than so many steps.
+def _stretch(trainer: Trainer, recipe: Recipe, training: Training, data: Array) -> Training:
+    """Adam is told of fewer steps than it has made, so that new gradients count for more.
 
     The first gradients are orders of magnitude larger than the later ones. In the second moment
     they would shrink the steps for thousands of epochs, and a weak parameter would never arrive.
     """
-    if not 0 < steps < training.epoch:
+    start, stop = training.epoch, min(training.epoch + _STRETCH, recipe.epochs)
+    shortened = _recounted(training, min(start, recipe.adam_memory or start))
+    return _recounted(trainer.fit(shortened, data, recipe.rates(start, stop)), stop)
+
+
+def _recounted(training: Training, steps: int) -> Training:
+    """The same bias-corrected moments, as if they came from so many steps."""
+    if steps == training.epoch:
         return training
     first, second = ((1 - beta**steps) / (1 - beta**training.epoch) for beta in _BETAS)
     return Training(training.weights, first * training.mean, second * training.square, steps)
