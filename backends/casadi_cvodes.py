@@ -1,8 +1,9 @@
-"""CasADi with SUNDIALS' CVODES, and its forward sensitivities under error control."""
+"""CasADi with SUNDIALS' CVODES: its forward sensitivities or its adjoint, under error control."""
 
 import io
 import os
 import re
+from collections.abc import Callable
 from contextlib import redirect_stderr
 from functools import cache, partial
 from typing import Any
@@ -18,84 +19,148 @@ from odearena import (
     Solver,
     SolverError,
     casadi_functions,
-    remember_last,
+    timed_switches,
 )
 
+_APART = 1e-8  # of a segment
+_CAUSES = {
+    "CV_ERR_FAILURE": "its steps shrank to nothing; the solution may blow up there",
+    "CV_CONV_FAILURE": "Newton's iteration did not converge; the solution may blow up there",
+    "RHSFUNC": "the rate or its derivative is not finite",
+}
 
-def _integrator(rate: Any, settings: Settings, method: str, grid: tuple[float, ...]) -> Any:
-    """Over a segment's own time. A grid that ends at 1 is scaled by the span, and can be shared."""
+
+def _integrator(
+    rate: Any, when: Any, settings: Settings, method: str, grid: tuple[float, ...]
+) -> Any:
+    """In a segment's own time and unit. A switch at a fitted time is a state that an event sets."""
     import casadi
 
     kind: Any = casadi.SX if rate.is_a("SXFunction") else casadi.MX
-    states, inputs, count = (rate.numel_in(k) for k in (1, 2, 3))
-    sizes = (1, states, count, 1, 1, inputs, inputs)
-    x, y, p, start, span, level, slope = (kind.sym("v", size) for size in sizes)
-    equations = {"t": x, "x": y, "p": casadi.vertcat(p, start, span, level, slope)}
-    span = span if grid[-1] == 1 else 1
-    equations["ode"] = span * rate(start + span * x, y, level + slope * span * x, p)
+    timed = when.numel_out(0) if when else 0
+    states, inputs, count = rate.numel_in(1), rate.numel_in(2) - timed, rate.numel_in(3)
+    sizes = (1, states, timed, count, 1, 1, inputs, inputs, 1)
+    x, y, past, p, start, unit, level, slope, index = (kind.sym("v", size) for size in sizes)
+    z, given = casadi.vertcat(y, past), casadi.vertcat(p, start, unit, level, slope)
+    at = (start + unit * x, y, casadi.vertcat(level + slope * unit * x, past), p)
+    equations = {"t": x, "x": z, "p": given, "ode": casadi.vertcat(unit * rate(*at), 0 * past)}
     options = {
         "reltol": settings.rtol,
         "abstol": settings.atol,
         "max_num_steps": settings.max_steps,
         "linear_multistep_method": method,
         "second_order_correction": False,  # Newton's iteration converges without, and sooner
+        "quad_err_con": True,  # or the adjoint's gradient is wrong at any tolerance
+        "steps_per_checkpoint": 500,  # so that the adjoint seldom solves forwards again
         "disable_internal_warnings": True,
         "show_eval_warnings": False,
     }
+    if when:
+        # It misses an event at the start or at another's time, so that one is put off a little.
+        due = casadi.vertsplit((when(*at) - start) / unit)
+        for k in range(timed):
+            for other in [0, *due[:k]]:
+                due[k] += 2 * _APART * (casadi.fabs(due[k] - other) < _APART)
+        equations["zero"] = (1 - 2 * past) * (casadi.vertcat(*due) - x)
+        after, none = casadi.vertcat(y, past + (index == casadi.DM(range(timed)))), kind(0, 1)
+        transition = [index, x, z, none, given, none], [after, none]
+        names = casadi.event_in(), casadi.event_out()
+        options["transition"] = casadi.Function("transition", *transition, *names)
+        options |= {"max_events": 20 + timed, "event_tol": _APART / 100}
     return casadi.integrator("solve", "cvodes", equations, 0, grid, options)
 
 
-def build(model: Model, experiment: Experiment, settings: Settings, *, method: str) -> Solver:
+def _states(model: Model, experiment: Experiment, settings: Settings, method: str, p: Any) -> Any:
+    """A column for each time. It restarts at each switch, since controls would not make it."""
+    import casadi
+
+    functions, switches = casadi_functions(model), timed_switches(model, experiment)
+    rate, when = (
+        (casadi_functions(m).rate for m in switches[:2]) if switches else (functions.rate, None)
+    )
+    jump: Any = model.events and casadi_functions(model.events).rate
+    integrator = cache(partial(_integrator, rate, when, settings, method))
+    states = [functions.initial(experiment.times[0], experiment.inputs[0], p)]
+    for ts, level, slope in experiment.segments:
+        unit = min(ts[-1] - ts[0], 1e6 * np.diff(ts).min())  # it skips an advance of under 1e-9
+        y = jump(ts[0], states[-1][:, -1], level, p) if model.events else states[-1][:, -1]
+        if switches and when:
+            y = casadi.vertcat(y, when(ts[0], y, switches.padded(level), p) < ts[0])
+        solve = integrator(tuple((ts[1:] - ts[0]) / unit))
+        found = solve(x0=y, p=casadi.vertcat(p, ts[0], unit, level, slope))["xf"]
+        states.append(found[: len(model.states), :])
+    return casadi.horzcat(*states)
+
+
+def _called(function: Any, max_steps: int) -> Callable[..., Array]:
+    """Through its buffer, which spares converting each array to CasADi's own type and back."""
+    buffer, evaluate = function.buffer()
+    size, quiet = function.numel_out(0), redirect_stderr(io.StringIO())  # it prints all its inputs
+
+    def call(*arrays: Array) -> Array:
+        out, kept = np.empty(size), [np.ascontiguousarray(array, float) for array in arrays]
+        for k, array in enumerate(kept):
+            buffer.set_arg(k, array.data)
+        buffer.set_res(0, out.data)
+        try:
+            with quiet:
+                evaluate()
+        except RuntimeError as error:
+            if "CV_TOO_MUCH_WORK" in str(error):
+                raise SolverError.step_limit(max_steps) from None
+            code = "".join(re.findall(r"CV_[A-Z_]+", str(error))[:1])
+            cause = next((f": {text}" for key, text in _CAUSES.items() if key in code), "")
+            raise SolverError(
+                f"CVODES gave up ({code or str(error).splitlines()[-1][-120:]}){cause}"
+            ) from None
+        if buffer.ret():
+            raise SolverError("CVODES gave up in a member of the batch")
+        return out
+
+    return call
+
+
+def build(
+    model: Model, experiment: Experiment, settings: Settings, *, method: str, adjoint: bool = False
+) -> Solver:
     import casadi
 
     functions: Any = casadi_functions(model)
-    jump: Any = model.events and casadi_functions(model.events).rate
     times, rows, (count, columns) = experiment.times, experiment.rows, experiment.readings.shape
     p = casadi.MX.sym("p", len(model.parameters))
     readings, weights = (casadi.MX.sym(name, columns, count) for name in ("readings", "weights"))
-    integrator = cache(partial(_integrator, functions.rate, settings, method))
-    # Its controls would carry CVODES' history across a switch, so it is restarted at each.
-    states = [functions.initial(times[0], experiment.inputs[0], p)]
-    for ts, level, slope in experiment.segments:
-        span = ts[-1] - ts[0] if len(experiment.levels) > 1 else 1.0
-        solve = integrator(tuple((ts[1:] - ts[0]) / span))
-        y = jump(ts[0], states[-1][:, -1], level, p) if model.events else states[-1][:, -1]
-        states.append(solve(x0=y, p=casadi.vertcat(p, ts[0], span, level, slope))["xf"])
-    ys = casadi.horzcat(*states)[:, rows.tolist()]
+    with redirect_stderr(io.StringIO()):  # it warns that events are experimental
+        ys = _states(model, experiment, settings, method, p)[:, rows.tolist()]
     # Along changes of the parameters' own sizes, or atol would be far off for the sensitivities.
     sizes = np.array([each.size for each in model.parameters])
     at_rows = (times[rows][None], ys, experiment.inputs[rows].T, p)
 
     @cache
-    def program(what: str, members: int) -> Any:
-        if members:
-            return program(what, 0).map(members, "thread", os.cpu_count() or 1)
+    def program(what: str) -> Any:
         if what == "outputs":
-            return casadi.Function(what, [p], [casadi.vec(functions.outputs.map(count)(*at_rows))])
+            outputs = functions.outputs.map(count)(*at_rows)
+            return casadi.Function(what, [p], [casadi.densify(outputs)])
         residuals = casadi.vec(functions.residuals.map(count)(*at_rows, readings, weights))
         values = casadi.dot(casadi.vec(weights), residuals**2) if what == "gradient" else residuals
-        slopes = casadi.jtimes(values, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
-        both = casadi.horzcat(values, slopes)
-        return casadi.Function(what, [p, readings, weights], [casadi.vec(both.T)])
+        if adjoint and what == "gradient":
+            slopes = casadi.jtimes(values, p, casadi.DM(1), True).T
+        else:
+            slopes = casadi.jtimes(values, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
+        both = casadi.densify(casadi.horzcat(values, slopes).T)
+        return casadi.Function(what, [p, readings, weights], [both])
 
-    placers = [remember_last(lambda array: casadi.DM(array.T)) for _ in ("readings", "weights")]
+    @cache
+    def caller(what: str, batch: tuple[int, ...]) -> Callable[..., Array]:
+        with redirect_stderr(io.StringIO()):
+            function = program(what)
+            if batch:
+                mapped = function.map(*batch, "thread", os.cpu_count() or 1)
+                given = [casadi.MX.sym("p", p.numel(), *batch), *function.mx_in()[1:]]
+                function = casadi.Function(what, given, [mapped(*given)])
+        return _called(function, settings.max_steps)
 
     def run(what: str, p: Array, *data: Array) -> Array:
-        function = program(what, len(p) if p.ndim == 2 else 0)
-        try:
-            with redirect_stderr(io.StringIO()):  # on a failure, it prints all its inputs
-                return np.asarray(
-                    function(
-                        p.T, *(place(a) for place, a in zip(placers, data, strict=False))
-                    ).full()
-                ).T
-        except RuntimeError as error:
-            if "CV_TOO_MUCH_WORK" in str(error):
-                raise SolverError.step_limit(settings.max_steps) from None
-            cause = (
-                " ".join(re.findall(r"CV_[A-Z_]+", str(error))[:1]) or "in a member of the batch"
-            )
-            raise SolverError(f"CVODES gave up ({cause}); the solution may blow up") from None
+        return caller(what, p.shape[:-1])(p, *data)
 
     def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[Any, Array]:
         out = run("gradient", p, readings, weights).reshape(*p.shape[:-1], -1)
@@ -117,20 +182,24 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
     )
 
 
+_variant = partial(Backend, requires=("casadi",), events=True, fitted_switches=True)
+
 BACKENDS = [
-    Backend(
+    _variant(
         name="casadi-cvodes",
         description="CasADi: CVODES (BDF), forward sensitivities under error control",
-        requires=("casadi",),
         build=partial(build, method="bdf"),
-        events=True,
         stiff=True,
     ),
-    Backend(
+    _variant(
         name="casadi-cvodes-adams",
         description="CasADi: CVODES (Adams, for what is not stiff), forward sensitivities",
-        requires=("casadi",),
         build=partial(build, method="adams"),
-        events=True,
+    ),
+    _variant(
+        name="casadi-cvodes-adjoint",
+        description="CasADi: CVODES (BDF), continuous adjoint on the stored forward solve",
+        build=partial(build, method="bdf", adjoint=True),
+        stiff=True,
     ),
 ]

@@ -1,13 +1,23 @@
 """diffrax: adaptive Runge-Kutta methods. The method and the gradient are separate choices."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
-from odearena import Backend, Experiment, Model, Settings, Solver, jax_solver
+from odearena import (
+    Backend,
+    Experiment,
+    Model,
+    Settings,
+    Solver,
+    SolverError,
+    jax_solver,
+    timed_switches,
+)
 
 
 def build(
@@ -18,17 +28,23 @@ def build(
     import jax.numpy as jnp
     import optimistix
 
-    split, rate = model.split_rate("jax")
+    # A backsolve cannot differentiate `jump_ts`.
+    timed = None if gradient == "backsolve" else timed_switches(model, experiment)
+    split, rate = (timed.smooth if timed else model).split_rate("jax")
+    when = timed and timed.times.functions("jax").rate
     jump = model.events and model.events.functions("jax").rate
     switches, ramps = len(experiment.levels) - 1, bool(experiment.slopes.any())
-    # A jump of the state needs a new solve. And a backsolve takes a traced table of inputs into its
-    # adjoint system, so it is given one row at a time.
-    restarts = bool(jump or (gradient == "backsolve" and settings.shared and switches))
+    solver = getattr(diffrax, method)()
+    is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
+    # A jump of the state needs a new solve. Kvaerno5 has a stage past the end of its step, which
+    # would see across `jump_ts`. And a backsolve takes a traced table of inputs into its adjoint
+    # system. So each of these is given one row of inputs at a time.
+    row_by_row = is_implicit or timed or (gradient == "backsolve" and settings.shared)
+    restarts = bool(jump or (switches and row_by_row))
     padded, segments, kept = _pieces(experiment)
 
-    solver = getattr(diffrax, method)()
     gains: dict[str, Any] = {}
-    if isinstance(solver, diffrax.AbstractImplicitSolver):
+    if is_implicit:
         # Its default iteration keeps one Jacobian for a step, and fails so often that it takes
         # many times the steps. The gains are those that diffrax advises for stiff problems.
         newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
@@ -40,12 +56,16 @@ def build(
             return each.times[padded], tuple(table[segments, None] for table in inputs)
         return each.times, inputs
 
-    def solve(y0: Any, parts: Any, table: Any, tolerances: Any, adjoint: Any) -> Any:
+    def solve(y0: Any, p: Any, parts: Any, table: Any, tolerances: Any, adjoint: Any) -> Any:
         ts, inputs = table
         # What is traced must reach the field as an argument. A constant is faster if it does not.
         known = inputs if isinstance(ts, np.ndarray) else None
         if not experiment.levels.size:
             known = experiment.levels, experiment.slopes, np.zeros(1)
+
+        jump_ts, moving = inputs[2][1:], None
+        if timed and when:  # the gradient goes through these, as the ends of steps
+            jump_ts = moving = when(ts[0], y0, jnp.pad(inputs[0][0], (0, timed.number)), p)
 
         def field(t: Any, y: Any, args: Any) -> Any:
             levels, slopes, starts = known or args[1]
@@ -54,10 +74,10 @@ def build(
             u = jnp.asarray(levels)[k]
             if ramps:
                 u = u + jnp.asarray(slopes)[k] * (t - jnp.asarray(starts)[k])
-            return rate(t, y, u, args[0])
+            return rate(t, y, jnp.append(u, t >= args[2]) if timed else u, args[0])
 
         controller: Any = diffrax.PIDController(*tolerances, **gains)
-        if len(jump_ts := inputs[2][1:]):
+        if len(jump_ts):
             controller = diffrax.ClipStepSizeController(controller, jump_ts=jnp.asarray(jump_ts))
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
@@ -66,7 +86,7 @@ def build(
             t1=ts[-1],
             dt0=None,
             y0=y0,
-            args=(parts, None if known else inputs),
+            args=(parts, None if known else inputs, moving),
             saveat=diffrax.SaveAt(ts=jnp.asarray(ts)),
             stepsize_controller=controller,
             adjoint=adjoint,
@@ -79,13 +99,13 @@ def build(
     def trajectory(y0: Any, p: Any, *tolerances: Any, tables: Any, adjoint: Any) -> Any:
         parts = split(p)
         if not restarts:
-            return solve(y0, parts, tables, tolerances, adjoint)
+            return solve(y0, p, parts, tables, tolerances, adjoint)
 
         def piece(y: Any, table: Any) -> tuple[Any, Any]:
             ts, (levels, _, starts) = table
             if jump:
                 y = jnp.where(ts[0] == starts[0], jump(ts[0], y, levels[0], p), y)
-            found = solve(y, parts, table, tolerances, adjoint)
+            found = solve(y, p, parts, table, tolerances, adjoint)
             return found[0][-1], found
 
         ys, exhausted, steps = jax.lax.scan(piece, y0, tables)[1]
@@ -97,12 +117,37 @@ def build(
     forward = partial(trajectory, adjoint=diffrax.ForwardMode())
     chosen = {
         "checkpoints": partial(trajectory, adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints)),
-        "backsolve": partial(trajectory, adjoint=cast("Any", diffrax).BacksolveAdjoint()),
+        "backsolve": partial(trajectory, adjoint=cast("Any", diffrax).BacksolveAdjoint(throw=True)),
         "forward": forward,
     }[gradient]
     twin = None if gradient == "backsolve" else forward
     options: dict[str, Any] = {"forward_mode": twin, "takes_tolerances": True, "tables": tables}
-    return jax_solver(chosen, model, experiment, settings, **options)
+    made = jax_solver(chosen, model, experiment, settings, **options)
+    return _explaining(made) if gradient == "backsolve" else made
+
+
+def _explaining(solver: Solver) -> Solver:
+    """With EQX_ON_ERROR=nan, as diffrax advises for timing, a failed backward solve gives NaN."""
+
+    def checked(function: Any, p: Any, readings: Any, weights: Any) -> Any:
+        loss, gradient = function(p, readings, weights)
+        if not math.isfinite(gradient.sum()) and np.isfinite(loss).all():
+            raise SolverError(
+                "diffrax gave up in its backward solve; solving the state backwards is unstable "
+                "under strong damping, so try diffrax-tsit5"
+            )
+        return loss, gradient
+
+    def again(make: Any) -> Any:
+        return make and (lambda *args: _explaining(make(*args)))
+
+    return replace(
+        solver,
+        loss_and_gradient=partial(checked, solver.loss_and_gradient),
+        batch_loss_and_gradient=partial(checked, solver.batch_loss_and_gradient),
+        with_tolerance=again(solver.with_tolerance),
+        with_experiment=again(solver.with_experiment),
+    )
 
 
 def _pieces(experiment: Experiment) -> tuple[Any, Any, Any]:
@@ -127,6 +172,7 @@ _variant = partial(
     framework="jax",
     requires=("diffrax",),
     events=True,
+    fitted_switches=True,
     caveat="its steps control the state's error, not the sensitivity's",
 )
 
@@ -145,7 +191,8 @@ BACKENDS = [
         name="diffrax-dopri5-backsolve",
         description="diffrax: Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
         build=partial(build, method="Dopri5", gradient="backsolve"),
-        caveat="its adjoint solves the state backwards, and does not report a failure there",
+        fitted_switches=False,
+        caveat="its adjoint solves the state backwards, which is unstable under strong damping",
     ),
     _variant(
         name="diffrax-kvaerno5",

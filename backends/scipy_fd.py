@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from odearena import Array, Backend, Experiment, Model, Settings, Solver, SolverError
+from odearena import (
+    Array,
+    Backend,
+    Experiment,
+    Model,
+    Settings,
+    Solver,
+    SolverError,
+    timed_switches,
+)
 
 # From rate(t, y, *args), a segment's times, its first state and args, to the states at those times.
 Method = Callable[[Callable[..., Any], Array, Array, tuple[Any, ...]], Array]
@@ -76,7 +85,9 @@ def build(
     from scipy.integrate import ODEintWarning
 
     initial, functions = model.functions("numpy").initial, model.functions("numpy", batched=True)
-    (split, rate), for_one_solve = model.split_rate("numpy"), method(settings)
+    timed, for_one_solve = timed_switches(model, experiment), method(settings)
+    split, rate = (timed.smooth if timed else model).split_rate("numpy")
+    when = timed and timed.times.functions("numpy").rate
     jump = model.events and model.events.functions("numpy").rate
     t0, u0, rows = experiment.times[0], experiment.inputs[0], experiment.rows
     times, inputs = experiment.times[rows], experiment.inputs[rows]
@@ -92,7 +103,24 @@ def build(
         for each in experiment.segments
     ]
 
+    def across_switches(p: Array) -> Array:
+        """It restarts at each fitted switch, or its steps there would make differences noisy."""
+        assert timed and when
+        through, parts, y = for_one_solve(), split(p), initial(t0, u0, p)
+        found = [y]
+        for segment in experiment.segments:
+            y = jump(segment.times[0], y, segment.level, p) if jump else y
+            switch_times = when(segment.times[0], y, timed.padded(segment.level), p)
+            for piece, kept, *_ in timed.pieces(segment, switch_times):
+                field, u = (ramped, piece) if piece.slope.any() else (rate, piece.level)
+                ys = through(field, piece.times, y, (u, parts)) if len(piece.times) > 1 else y[None]
+                found.extend(ys[1 : 1 + kept])
+                y = ys[-1]
+        return np.array(found)[picked]
+
     def states(p: Array) -> Array:
+        if timed:
+            return across_switches(p)
         through, parts, y = for_one_solve(), split(p), initial(t0, u0, p)
         found = [y[None]] if jump else []
         for field, u, ts, level in pieces:
@@ -150,7 +178,9 @@ def _differences(model: Model, step: float) -> Callable[[Array], tuple[Array, Ar
     Their sum is ∂f/∂p to second order: central, or one-sided at a bound.
     """
     lower, upper = np.array([(each.lower, each.upper) for each in model.parameters]).T
-    least = np.array([0 if e.log else e.size / 100 if e.guess else 1 for e in model.parameters])
+    least = np.array(
+        [0 if e.log else e.size / 100 if e.guess else e.size for e in model.parameters]
+    )
     shifts = np.array([[1, -1], [1, 2], [-1, -2]])
     factors = np.array([[0.5, -0.5], [2, -0.5], [-2, 0.5]])
     longest = (upper - lower) / 4
@@ -167,6 +197,7 @@ _variant = partial(
     Backend,
     requires=("scipy.integrate",),
     events=True,
+    fitted_switches=True,
     caveat="differences magnify the solver's error; a tighter --tol helps",
 )
 

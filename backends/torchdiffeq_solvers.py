@@ -12,6 +12,7 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    timed_switches,
     torch_placer,
     torch_solver,
 )
@@ -27,7 +28,7 @@ def build(
     import torch
     import torchdiffeq
 
-    place = torch_placer(settings)
+    place, timed = torch_placer(settings), timed_switches(model, experiment)
     segments = [
         (place(times), place(level), place(slope) if slope.any() else None)
         for times, level, slope in experiment.segments
@@ -70,6 +71,28 @@ def build(
             easy_span = 1.01 * span * (calls < 3 * _CALLS_PER_STEP)
         return torch.cat(states)
 
+    def across_switches(y0: Any, p: Any, *, split: Any, rate: Any, when: Any) -> Any:
+        """`jump_t` has no gradient, so one solve ends at each fitted switch and another starts."""
+        assert timed is not None
+        parts, y, states = split(p), y0, [y0[None]]
+        for segment in experiment.segments:
+            start = place(segment.times[0])
+            y = jump(start, y, place(segment.level), p) if jump else y
+            moving = when(start, y, place(timed.padded(segment.level)), p)
+            for piece, kept, switch, _ in timed.pieces(segment, moving.detach().cpu().numpy()):
+                ts, level, slope = map(place, piece)
+                end = ts[-1] if switch is None else moving[switch]
+
+                def field(t: Any, y: Any, at: Any = (ts[0], level, slope)) -> Any:
+                    return rate(t, y, at[1] + at[2] * (t - at[0]), parts) + 0 * y
+
+                # Both ends keep their values, and move with the switches.
+                y = y + field(ts[0], y) * (start.detach() - start)
+                ys = solve(field, y, ts, parts, None) if len(ts) > 1 else y[None]
+                states.append(ys[1 : 1 + kept])
+                y, start = ys[-1] + field(ts[-1], ys[-1]) * (end - end.detach()), end
+        return torch.cat(states)
+
     def explained(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             try:
@@ -86,17 +109,25 @@ def build(
 
         return call
 
-    alone, together = (
-        partial(trajectory, split=split, rate=rate)
-        for split, rate in (model.split_rate("torch"), model.split_rate("torch", ("y", "p")))
-    )
-    solver = torch_solver(alone, model, experiment, settings, batch_trajectory=together)
-    names = ("outputs", "loss_and_gradient", "batch_outputs", "batch_loss_and_gradient")
+    names = ["outputs", "loss_and_gradient"]
+    if timed:  # a batch shares its times, and each member has its own switches
+        (split, rate), when = timed.smooth.split_rate("torch"), timed.times.functions("torch").rate
+        alone = partial(across_switches, split=split, rate=rate, when=when)
+        solver = torch_solver(alone, model, experiment, settings)
+    else:
+        alone, together = (
+            partial(trajectory, split=split, rate=rate)
+            for split, rate in (model.split_rate("torch"), model.split_rate("torch", ("y", "p")))
+        )
+        solver = torch_solver(alone, model, experiment, settings, batch_trajectory=together)
+        names += ["batch_outputs", "batch_loss_and_gradient"]
     return replace(solver, **{name: explained(getattr(solver, name)) for name in names})
 
 
 _BACKWARDS = "its adjoint solves the state backwards, which is unstable under strong damping"
-_variant = partial(Backend, framework="torch", requires=("torchdiffeq",), events=True)
+_variant = partial(
+    Backend, framework="torch", requires=("torchdiffeq",), events=True, fitted_switches=True
+)
 
 BACKENDS = [
     _variant(

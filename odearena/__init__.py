@@ -12,12 +12,16 @@ from odearena.errors import InputError, SolverError, UnsupportedError
 from odearena.frameworks.casadi_model import casadi_functions
 from odearena.frameworks.jax_solver import jax_device, jax_label, jax_solver
 from odearena.frameworks.numba_model import numba_kernels
+from odearena.frameworks.numba_solver import numba_solver
+from odearena.frameworks.sensitivity_solver import sensitivity_solver
+from odearena.frameworks.sympy_model import sympy_equations
 from odearena.frameworks.torch_solver import torch_label, torch_placer, torch_solver
 from odearena.frameworks.transfer import remember_last
 from odearena.model import xp
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model, Problem
+from odearena.model.timed_switches import timed_switches
 from odearena.network.estimator import Estimator, Trainer, Training
 from odearena.network.network import Network
 
@@ -53,8 +57,12 @@ __all__ = [
     "jax_solver",
     "load",
     "numba_kernels",
+    "numba_solver",
     "remember_last",
     "run",
+    "sensitivity_solver",
+    "sympy_equations",
+    "timed_switches",
     "torch_label",
     "torch_placer",
     "torch_solver",

@@ -85,4 +85,5 @@ class Backend(Plugin):
     caveat: str = ""  # a known way in which it goes silently wrong, shown when it has
     stiff: bool = False  # it is made for stiff problems, and joins their default run
     events: bool = False  # it applies the jumps of `model.events`
-    floor: bool = False  # tables give the others' times as multiples of its own
+    fitted_switches: bool = False  # its gradient follows the `timed_switches`
+    floor: bool = False  # it is a baseline: tables give times as multiples of the fastest one's

@@ -22,6 +22,7 @@ from odearena.network.estimator import Estimator
 from odearena.readers.problem_file import read_problem
 from odearena.readers.table.source import Source
 from odearena.reference.simulate import simulated
+from odearena.reference.sizes import with_sizes
 from odearena.sources import Sources, sources_of
 
 ENTRY_POINTS = "odearena.backends"
@@ -129,9 +130,9 @@ def _load_family(asked: str, data: Source | None) -> list[Problem]:
 
 
 def with_readings(problem: Problem, place: str) -> Problem:
-    """One that has no data gets simulated ones."""
+    """One that has no data gets simulated ones, and a parameter guessed to be 0 gets a size."""
     try:
-        return simulated(problem) if problem.simulation.replaces_data else problem
+        return with_sizes(simulated(problem) if problem.simulation.replaces_data else problem)
     except NoReferenceError as error:
         raise InputError(f"{place}: [simulate]: at the true parameters, {error}") from None
 

@@ -25,13 +25,14 @@ FAULTY = ROOT / "tests" / "faulty_backends.py"
 MEASURED = Path(os.environ.get("ODEARENA_MEASURED", ROOT.parent / "shared" / "cases" / "measured"))
 SOLVERS = ["diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"]
 # The other solvers, by how long a test waits for them to compile.
-NOTHING_TO_COMPILE = [
-    *("casadi-cvodes", "casadi-cvodes-adams", "scipy-lsoda-fd"),
+NOTHING_TO_COMPILE = [  # or under a second's worth
+    *("casadi-cvodes", "casadi-cvodes-adams", "casadi-cvodes-adjoint", "scipy-lsoda-fd"),
+    *("diffsol-bdf", "diffsol-tsit45", "heyoka-taylor"),
     *("torchdiffeq-backprop", "torchdiffeq-seminorm", "torchode-tsit5"),
 ]
 COMPILED = [
     *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-tsit5-forward"),
-    *("numba-dopri5", "torchode-tsit5-compiled"),
+    *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "torchode-tsit5-compiled"),
 ]
 NETWORKS = ["pinn-jax", "pinn-torch"]
 CORE = ["pendulum", "pinn-pendulum", "pvtol"]

@@ -63,7 +63,14 @@ def test_the_reference(exact):
 
 @pytest.mark.parametrize(
     "backend",
-    ["scipy-lsoda-fd", "jax-odeint", "torchdiffeq-adjoint", "casadi-cvodes", "numba-dopri5"],
+    [
+        "scipy-lsoda-fd",
+        "jax-odeint",
+        "torchdiffeq-adjoint",
+        "casadi-cvodes",
+        "numba-dopri5",
+        "heyoka-taylor",
+    ],
 )
 def test_each_frameworks_gradient(exact, backend):
     loss, gradient = objective(PROBLEM, backend, tol=1e-9).loss_and_gradient(PROBLEM.guess)

@@ -64,7 +64,8 @@ def test_closed_forms(make_problem, name, backend):
     solver = objective(problem, backend, tol=1e-9)
     found = solver.loss_and_gradient(problem.guess)
     # BDF's global error is some hundred times its tolerance.
-    assert found[0] == pytest.approx(loss, rel=1e-6 if backend == "casadi-cvodes" else 1e-7, abs=0)
+    is_cvodes_bdf = backend in ("casadi-cvodes", "casadi-cvodes-adjoint")
+    assert found[0] == pytest.approx(loss, rel=1e-6 if is_cvodes_bdf else 1e-7, abs=0)
     assert gradient_error(problem, found[1], gradient) < 1e-6
     if name == "everything":
         outputs = solver.outputs(problem.guess)[problem.weights > 0]
@@ -96,7 +97,15 @@ def test_no_wrong_gradient_passes_as_ok(name, backend):
         assert right == (not score.complaint)
 
 
-@pytest.mark.parametrize("backend", [*SOLVERS, *NOTHING_TO_COMPILE, "numba-dopri5"])
+@pytest.mark.parametrize(
+    "backend",  # diffsol has none
+    [
+        *SOLVERS,
+        *(x for x in NOTHING_TO_COMPILE if "diffsol" not in x),
+        "numba-dopri5",
+        "cyrk-lsoda",
+    ],
+)
 def test_the_step_limit_reaches_the_library(make_problem, backend):
     problem = make_problem(one_state(), DECAY_DATA)
     solver = objective(problem, backend, max_steps=2)
@@ -168,14 +177,18 @@ def test_numba_takes_a_negative_power_of_zero_in_a_branch_that_is_not_taken(make
     )
 
 
-@pytest.mark.parametrize("backend", ["numba-dopri5", "casadi-cvodes"])
+@pytest.mark.parametrize(
+    "backend", ["numba-dopri5", "casadi-cvodes", "diffsol-bdf", "diffsol-tsit45", "heyoka-taylor"]
+)
 def test_sensitivities_under_error_control_are_right_at_an_equilibrium(backend):
     problem, expected = case("traps", "equilibrium")
     _, gradient = objective(problem, backend).loss_and_gradient(problem.guess)
     assert gradient_error(problem, gradient, expected["gradient"]) < 1e-6
 
 
-@pytest.mark.parametrize("backend", ["casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"])
+@pytest.mark.parametrize(
+    "backend", ["casadi-cvodes", "cyrk-lsoda", "diffrax-kvaerno5", "diffsol-bdf", "scipy-lsoda-fd"]
+)
 def test_stiff_backends_give_the_figures_of_sundials(backend):
     problem = load_problem("robertson")
     solver = objective(problem, backend, tol=1e-9)

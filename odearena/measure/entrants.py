@@ -14,6 +14,7 @@ from odearena.errors import NoReferenceError
 from odearena.fitting.optimizer import minimise
 from odearena.fitting.search import Fit
 from odearena.measure import scoring
+from odearena.measure.causes import unfollowed_switch
 from odearena.measure.cell import Cell
 from odearena.measure.cost import Clock, solver_cost
 from odearena.measure.memory import memory_of
@@ -64,10 +65,12 @@ class SolverEntrant:
 
         def score(right: AtGuess, loss: float, gradient: Array) -> scoring.Score:
             found = scoring.score_gradient(right, loss, gradient, tol)
-            if not (missing := scoring.overlooked(problem, right, gradient, tol)):
+            missing = scoring.overlooked(problem, right, gradient, tol)
+            if not (complaint := "; ".join(filter(None, [found.complaint, missing]))):
                 return found
-            complaint = "; ".join(filter(None, [found.complaint, missing]))
-            return replace(found, complaint=complaint, cause=scoring.stepped_over(problem))
+            cause = unfollowed_switch(problem, self._backend)
+            cause = cause or scoring.stepped_over(problem) * bool(missing)
+            return replace(found, complaint=complaint, cause=cause)
 
         return self._worst("gradient_error", score, references, loss, gradient)
 
@@ -84,7 +87,7 @@ class SolverEntrant:
 
     def score_fit(self, optimum: Optimum, fit: Fit) -> scoring.Score:
         problem, p = self._cell.problem, fit.parameters
-        score = scoring.score_fit(problem, optimum, fit)
+        score = scoring.score_fit(problem, optimum, fit, unfollowed_switch(problem, self._backend))
         if np.isfinite(problem.truth).all():
             with suppress(NoReferenceError):  # a wrong fit can end where there is no solution
                 score.errors.update(

@@ -132,7 +132,8 @@ def score_network_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
     )
 
 
-def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
+def score_fit(problem: Problem, optimum: Optimum, fit: Fit, cause: str = "") -> Score:
+    """`cause` is a known fault of the backend's gradient on this problem."""
     errors = _fit_errors(problem, optimum, fit)
     gap = errors["optimum_gap"]
     if gap is None:  # nothing scored is identifiable, so only the loss can be judged
@@ -143,7 +144,10 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
     missed = missed_signal(problem, fit.loss)
     if reached:
         return Score(errors, missed)
-    if out_of_steps := fit.ending is Ending.OUT_OF_STEPS:
+    out_of_steps = fit.ending is Ending.OUT_OF_STEPS
+    if cause:
+        advice = cause
+    elif out_of_steps:
         advice = "give it more --steps"
     elif name := _left_at_guess(problem, optimum, fit):
         advice = (

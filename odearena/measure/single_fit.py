@@ -9,6 +9,7 @@ from odearena.errors import InputError, NoReferenceError, SolverError, WriteErro
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Ending, Fit
 from odearena.frameworks import runtime
+from odearena.measure.causes import explained
 from odearena.measure.cell import Cell
 from odearena.measure.entrants import entrant_for
 from odearena.measure.scoring import missed_signal, outcome_of
@@ -189,7 +190,9 @@ def failure(cell: Cell, error: Exception) -> Answer:
     if isinstance(error, InputError | WriteError):
         raise error
     outcome = outcome_of(error)
-    return _blank(cell, outcome.status, outcome.reason)
+    is_solver = isinstance(error, SolverError) and not cell.backend.is_network
+    reason = explained(outcome.reason, cell.problem) if is_solver else outcome.reason
+    return _blank(cell, outcome.status, reason)
 
 
 def _blank(cell: Cell, status: str, reason: str) -> Answer:

@@ -13,6 +13,7 @@ from odearena.errors import SolverError, UnsupportedError
 from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
+from odearena.measure.causes import explained
 from odearena.measure.cell import Task
 from odearena.measure.cost import Clock
 from odearena.measure.entrants import entrant_for
@@ -227,6 +228,8 @@ def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
     outcome = scoring.outcome_of(error)
     if trial is not None:
         outcome.values = trial._outcome.values
+        if isinstance(error, SolverError) and not trial._cell.backend.is_network:
+            outcome.reason = explained(outcome.reason, trial._cell.problem)
     return outcome
 
 

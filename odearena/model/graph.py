@@ -236,10 +236,23 @@ class Graph:
             rebuilt[node] = self._with_args(node, new_args) if replacement is None else replacement
         return [rebuilt[root] for root in roots]
 
+    def copied(
+        self, other: "Graph", roots: Sequence[int], leaf: Callable[[int], int | None]
+    ) -> list[int]:
+        """Another graph's roots in this one. `leaf(node)` may give a leaf's replacement."""
+        rebuilt: dict[int, int] = {}
+        for node in other.needed(roots):
+            if (old := other.nodes[node]).args:
+                rebuilt[node] = self._like(old, [rebuilt[arg] for arg in old.args])
+            else:
+                rebuilt[node] = self._intern(old) if (new := leaf(node)) is None else new
+        return [rebuilt[root] for root in roots]
+
     def _with_args(self, node: int, args: Sequence[int]) -> int:
         old = self.nodes[node]
-        if tuple(args) == old.args:
-            return node
+        return node if tuple(args) == old.args else self._like(old, args)
+
+    def _like(self, old: Node, args: Sequence[int]) -> int:
         match old.op:
             case "take":
                 return self.take(args[0], old.positions)

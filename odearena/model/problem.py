@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -32,11 +32,12 @@ class Parameter:
     upper: float = math.inf
     log: bool = False
     each: bool = False  # every experiment has its own
+    at_zero: float = 1.0  # its size, if the guess is 0
 
     @property
     def size(self) -> float:
         """What counts as large for this parameter."""
-        return abs(self.guess) or 1.0
+        return abs(self.guess) or self.at_zero
 
 
 class ModelFunctions(NamedTuple):
@@ -74,10 +75,7 @@ class Model:
         A solver applies it at the start of every segment, the first too, with u the segment's
         level. The state that it reports for that time is the one before.
         """
-        if not self.jump_nodes:
-            return None
-        content = {field.name: getattr(self, field.name) for field in fields(Model)}
-        return replace(Model(**content), rate_nodes=self.jump_nodes, jump_nodes=())
+        return with_rate(self, Graph(self.nodes), self.jump_nodes) if self.jump_nodes else None
 
     @cached_property
     def _generated(self) -> dict[object, Function]:
@@ -142,6 +140,12 @@ class Model:
         ]
         rate = generate(graph, roots, "t, y, u, p", framework, leading=leading, parts=parts)
         return lambda p: tuple(cut(p) for cut in cuts), rate
+
+
+def with_rate(model: Model, graph: Graph, roots: Iterable[int]) -> Model:
+    """A model without events, whose rate is these nodes of a graph that extends its own."""
+    plain = Model(**{field.name: getattr(model, field.name) for field in fields(Model)})
+    return replace(plain, nodes=tuple(graph.nodes), rate_nodes=tuple(roots), jump_nodes=())
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,25 @@ class Case:
 
     def observed(self, ys: Any) -> Any:
         return ys[-len(self.data) :, : self.data.shape[1]]
+
+
+def symbolic(case: Case) -> tuple[Any, Any, Any, list[Any]]:
+    """SymPy's symbols for y, p and u, and the rate in them."""
+    import sympy
+
+    counts = len(case.y0), len(case.guess), 0 if case.inputs is None else case.inputs.shape[1]
+    y, p, u = (sympy.symbols(f"{name}:{n}") for name, n in zip("ypw", counts, strict=True))
+    if case.rate:
+        return y, p, u, case.rate(sympy, y, p, u)
+    xp = SimpleNamespace(tanh=np.vectorize(sympy.tanh))
+    return y, p, u, list(network(xp, np.array(y), layers(np.array(p))))
+
+
+def loss_and_gradient(case: Case, ys: Any, slopes: Any) -> tuple[float, Any]:
+    """From the states, (T, N), and their sensitivities, (T, N, P)."""
+    residuals = (case.observed(ys) - case.data).ravel()
+    gradient = residuals @ case.observed(slopes).reshape(len(residuals), -1)
+    return residuals @ residuals / len(residuals), gradient * (2 / len(residuals))
 
 
 def load(name: str, guess: Any) -> Case:

@@ -1,4 +1,4 @@
-"""CVODES, with forward sensitivities."""
+"""CVODES, with forward sensitivities or the adjoint."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from direct.cases import Calls, Case, layers, network
 
 
-def cvodes(case: Case, tol: float, *, method: str) -> Calls:
+def cvodes(case: Case, tol: float, *, method: str, adjoint: bool = False) -> Calls:
     import casadi
 
     count, inputs = len(case.guess), 0 if case.inputs is None else case.inputs.shape[1]
@@ -22,6 +22,7 @@ def cvodes(case: Case, tol: float, *, method: str) -> Calls:
     grid = case.ts[1:2] if inputs else case.ts[1:]
     equations = {"x": y, "p": casadi.vertcat(p, u), "ode": rate}
     options = {"reltol": tol, "abstol": tol, "linear_multistep_method": method}
+    options |= {"quad_err_con": True, "steps_per_checkpoint": 500}
     solve = casadi.integrator(
         "f", "cvodes", equations, 0, grid, options | {"second_order_correction": False}
     )
@@ -32,7 +33,8 @@ def cvodes(case: Case, tol: float, *, method: str) -> Calls:
         ys.append(solve(x0=ys[-1], p=casadi.vertcat(q, row))["xf"])
     observed = case.observed(casadi.horzcat(*ys).T)
     loss, sizes = casadi.sumsqr(observed - case.data) / case.data.size, np.abs(case.guess)
-    gradient = casadi.jtimes(loss, q, casadi.diag(sizes)).T / sizes
+    forward = casadi.jtimes(loss, q, casadi.diag(sizes)).T / sizes
+    gradient = casadi.jtimes(loss, q, casadi.DM(1), True) if adjoint else forward
     outputs, both = (
         casadi.Function("y", [q], [observed]),
         casadi.Function("g", [q], [loss, gradient]),

@@ -69,6 +69,7 @@ def odeint_solve(case: Case, tol: float) -> Calls:
 
 def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls:
     import diffrax
+    import jax
     import jax.numpy as jnp
     import optimistix
 
@@ -76,7 +77,7 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
     adjoints = {
         "default": diffrax.RecursiveCheckpointAdjoint(),
         "forward": diffrax.ForwardMode(),
-        "back": cast("Any", diffrax).BacksolveAdjoint(),
+        "back": cast("Any", diffrax).BacksolveAdjoint(throw=True),
     }
 
     solver = getattr(diffrax, method)()
@@ -104,4 +105,23 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
         )
         return solution.ys, solution.result == diffrax.RESULTS.successful
 
+    def restarted(p: Any) -> Any:
+        def interval(y: Any, piece: Any) -> tuple[Any, Any]:
+            (t0, t1), u = piece
+            solution = diffrax.diffeqsolve(
+                diffrax.ODETerm(lambda t, y, args: _rate(case, y, *args)),
+                solver,
+                *(t0, t1, None, y, (p, u)),
+                stepsize_controller=diffrax.PIDController(rtol=tol, atol=tol, **gains),
+                throw=False,
+            )
+            (y,) = cast("Any", solution.ys)
+            return y, (y, solution.result == diffrax.RESULTS.successful)
+
+        spans = np.column_stack([case.ts[:-1], case.ts[1:]])
+        ys, ok = jax.lax.scan(interval, case.y0, (spans, case.inputs))[1]
+        return jnp.vstack([case.y0, ys]), ok.all()
+
+    if method == "Kvaerno5" and jumps is not None:
+        return _jitted(case, restarted)
     return _jitted(case, solve, forward=adjoint == "forward")

@@ -1,0 +1,114 @@
+"""CyRK's C++ integrators. It has no gradients, so it solves odearena's compiled sensitivities."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from odearena import Array, Backend, Experiment, Model, Settings, Solver, numba_solver
+
+_FAILED = -2
+_MOST_MB = 2000  # CyRK's default
+
+
+def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -> tuple[Any, int]:
+    import CyRK
+    import numba
+
+    # What its nbsolve2_ivp calls. That would look the method's name up again in every solve.
+    api, method = CyRK.nb.numba_solver, CyRK.find_ode_method_int(name)
+    rate, size, exhausted = (
+        kernels.rate,
+        len(units),
+        int(CyRK.CyrkErrorCodes.MAX_STEPS_USER_EXCEEDED),
+    )
+    # CyRK's one array of arguments: the start, p, the inputs' level and slope, u, and scratch.
+    ends = np.cumsum([1, count, inputs, inputs, inputs, kernels.scratch_size]).tolist()
+    at_p, at_level, at_slope, at_u, at_scratch, length = ends
+
+    def field(dz: Any, t: float, z: Any, given: Any) -> None:
+        args = numba.carray(given, length)
+        for i in range(inputs):
+            args[at_u + i] = args[at_level + i] + args[at_slope + i] * t
+        u, p, scratch = args[at_u:at_scratch], args[at_p:at_level], args[at_scratch:]
+        rate(args[0] + t, numba.carray(z, size), u, p, scratch, numba.carray(dz, size))
+
+    callback = numba.cfunc(api.cyjit_sig, error_model="numpy")(field)
+    address = callback.address
+
+    def advance(
+        start: float,
+        end: float,
+        times: Array,
+        level: Array,
+        slope: Array,
+        p: Array,
+        rtol: float,
+        atol: float,
+        most_steps: int,
+        work: Array,
+        z: Array,
+        zs: Array,
+    ) -> int:
+        args, atols, grid = work[1 : 2 + length], work[2 + length :], np.empty(len(times) + 1)
+        args[0], args[length] = start, rtol
+        for i in range(count):
+            args[at_p + i] = p[i]
+        for i in range(inputs):
+            args[at_level + i], args[at_slope + i] = level[i], slope[i]
+        for i in range(size):
+            atols[i] = atol * units[i]
+        for i in range(len(times)):
+            grid[i] = times[i] - start
+        span = grid[-1] = end - start
+        grid = grid[:-1] if len(times) and times[-1] == end else grid
+        inside = len(grid) > 1  # with no reading inside, there is nothing to interpolate
+        # After a segment of two steps at most, one as long is tried in two, the fewest it allows.
+        first_step = span / 2 if span < work[0] else 0.0
+        result = api.c_numba_cysolve_ivp(
+            address, 0.0, span, z.ctypes.data, size, method, len(grid) + 2, 0,
+            args.ctypes.data, 8 * length, most_steps + 1, _MOST_MB, False,
+            grid.ctypes.data, len(grid) * inside, 0, 0, 0,
+            args[length:].ctypes.data, 1, atols.ctypes.data, size, np.inf, first_step, False,
+        )  # fmt: skip
+        steps = int(api.c_get_steps(result))
+        if api.c_get_success(result):
+            found = numba.carray(api.c_get_y_ptr(result), (int(api.c_get_size(result)), size))
+            for i in range(size):
+                z[i] = found[-1, i]
+                for k in range(len(times)):
+                    # Numba frees an array after its last use, so this keeps `grid` alive too.
+                    zs[k, i] = found[k if len(grid) > 1 else -1, i]
+            work[0] = 1.01 * span * (steps <= 2)
+        else:
+            steps = most_steps + 1 if api.c_get_status(result) == exhausted else _FAILED
+        api.c_free(result)
+        return steps
+
+    compiled = numba.njit(error_model="numpy")(advance)
+    compiled.callback = callback  # which must live as long as its address is used
+    return compiled, 2 + length + size
+
+
+def build(model: Model, experiment: Experiment, settings: Settings, *, name: str) -> Solver:
+    method = partial(_method, name=name, count=len(model.parameters))
+    return numba_solver(method, model, experiment, settings)
+
+
+_variant = partial(
+    Backend, requires=("CyRK", "numba"), events=True, fitted_switches=True, floor=True
+)
+
+BACKENDS = [
+    _variant(
+        name="cyrk-dop853",
+        description="CyRK: Dormand-Prince 8(5,3), on the compiled forward sensitivities",
+        build=partial(build, name="DOP853"),
+    ),
+    _variant(
+        name="cyrk-lsoda",
+        description="CyRK: LSODA (Adams or BDF), on the compiled forward sensitivities",
+        build=partial(build, name="LSODA"),
+        stiff=True,
+    ),
+]

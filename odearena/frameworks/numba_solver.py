@@ -1,0 +1,262 @@
+"""From a compiled integrator to a Solver: the restarts, the loss and batches, as machine code."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from odearena.backend import Settings, Solver, Work
+from odearena.errors import SolverError
+from odearena.frameworks.numba_model import numba_kernels
+from odearena.model.arrays import Array
+from odearena.model.experiment import Experiment
+from odearena.model.problem import Model
+from odearena.model.timed_switches import timed_switches
+
+Method = Callable[[Any, Array, int], tuple[Any, int]]
+
+_EXHAUSTED = -1
+
+
+def numba_solver(
+    method: Method,
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    rates_per_step: int | None = None,
+) -> Solver:
+    """`method(kernels, units, inputs)` gives a compiled `advance`, and the length of its `work`.
+
+    z is the state and any sensitivities, laid out as for `kernels.rate`. An entry's absolute
+    tolerance is atol times its unit, and `inputs` is the length of u.
+
+    `advance(start, end, times, level, slope, p, rtol, atol, most_steps, work, z, zs)` moves z from
+    start to end, and fills a row of zs for each of the times, which lie in (start, end]. It gives
+    its steps, which are over `most_steps` if it ran out of them, or −2 if it failed otherwise.
+    `work` is its own from one segment to the next, and begins with a 0.
+    """
+    program = cache(partial(_program, method, model, experiment, settings))
+    count, shape = len(model.parameters), experiment.readings.shape
+
+    def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
+        data, steps = (experiment.readings, experiment.weights), 0
+        given = _tables(experiment) if settings.shared else 0
+        plain: Any = None
+        gradient: Any = None
+
+        def failure(code: int) -> SolverError:
+            if code == _EXHAUSTED:
+                return SolverError.step_limit(settings.max_steps)
+            return SolverError("its step shrank to nothing; the solution may blow up there")
+
+        # These two take microseconds, so each is one call with the fewest arguments.
+        def outputs(p: Array) -> Array:
+            nonlocal steps, plain
+            plain, out = plain or program("outputs")[0], np.empty(shape)
+            if (steps := plain(p, given, None, None, rtol, atol, out)) < 0:
+                raise failure(steps)
+            return out
+
+        def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
+            nonlocal steps, gradient
+            gradient, out = gradient or program("gradient")[0], np.empty(1 + count)
+            if (steps := gradient(p, given, readings, weights, rtol, atol, out)) < 0:
+                raise failure(steps)
+            return out[0], out[1:]
+
+        def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
+            nonlocal steps
+            out = np.empty((shape[0], shape[1] * (1 + count)))
+            if (steps := program("jacobian")[0](p, given, readings, weights, rtol, atol, out)) < 0:
+                raise failure(steps)
+            return out[:, : shape[1]], out[:, shape[1] :].reshape(*shape, count)
+
+        def batch(what: str, out: Array, p: Array, readings: Array, weights: Array) -> Array:
+            nonlocal steps
+            each = program(what)[1](p, given, readings, weights, rtol, atol, out)
+            if each.min() < 0:
+                raise failure(each.min())
+            steps = int(each.max())
+            return out
+
+        def batch_gradient(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
+            out = batch("gradient", np.empty((len(p), 1 + count)), p, readings, weights)
+            return out[:, 0], out[:, 1:]
+
+        restarts = len(experiment.edges) - 1
+        return Solver(
+            outputs=outputs,
+            loss_and_gradient=loss_and_gradient,
+            residuals_and_jacobian=jacobian,
+            batch_outputs=lambda p: batch("outputs", np.empty((len(p), *shape)), p, *data),
+            batch_loss_and_gradient=batch_gradient,
+            work=lambda: Work(steps, rates_per_step and rates_per_step * steps + restarts),
+            with_tolerance=partial(solver_for, experiment),
+            with_experiment=partial(solver_for, rtol=rtol, atol=atol) if settings.shared else None,
+        )
+
+    return solver_for(experiment, settings.rtol, settings.atol)
+
+
+def _jit(**options: bool) -> Callable[[Callable[..., Any]], Any]:
+    """`_nrt=False` leaves reference counts out, which would cost more than a small model does."""
+    import numba
+
+    return partial(numba.njit, error_model="numpy", fastmath={"contract"}, **options)
+
+
+def _tables(experiment: Experiment) -> tuple[Array, ...]:
+    """Constants of the machine code, unless several experiments share that."""
+    return experiment.times, experiment.inputs, experiment.levels, experiment.slopes
+
+
+def _trajectory(
+    method: Method, model: Model, experiment: Experiment, settings: Settings, count: int
+) -> tuple[Any, Any]:
+    """A function that gives z at the times and the steps that it took; and the model's kernels."""
+    compiled, n = partial(numba_kernels, sensitivities=count > 0), len(model.states)
+    kernels, switches = compiled(model), timed_switches(model, experiment)
+    events = compiled(model.events) if model.events else kernels
+    smooth, timing = map(compiled, switches[:2]) if switches else (kernels, kernels)
+    initial, jump, rate, when = kernels.initial, events.rate, smooth.rate, timing.rate
+    scratch_size = max(each.scratch_size for each in (kernels, events, smooth, timing))
+    (length, inputs), timed = experiment.inputs.shape, switches.number if switches else 0
+    # An error in ∂y/∂p counts as what it makes of a change in p by p's own size.
+    units = np.append(np.ones(n), np.tile([1 / each.size for each in model.parameters[:count]], n))
+    advance, work_size = method(smooth, units, inputs + timed)
+    own, edges, limit, size = _tables(experiment), experiment.edges, settings.max_steps, len(units)
+    shared, jumps = settings.shared, model.events is not None
+
+    @_jit(forceinline=True)
+    def through_switches(
+        start: float,
+        end: float,
+        times: Array,
+        level: Array,
+        slope: Array,
+        p: Array,
+        rtol: float,
+        atol: float,
+        most: int,
+        work: Array,
+        z: Array,
+        zs: Array,
+    ) -> int:
+        (u, ramp), scratch = np.zeros((2, inputs + timed)), np.empty(scratch_size)
+        s, sides, steps, done = np.empty(timed * (1 + count)), np.empty((2, size)), 0, 0
+        for i in range(inputs):
+            u[i], ramp[i] = level[i], slope[i]
+        when(start, z, u, p, scratch, s)
+        for k in range(timed):
+            u[inputs + k] = s[k] < start
+        while True:
+            due, stop, first = -1, end, done
+            for k in range(timed):
+                if s[k] < stop and not u[inputs + k]:
+                    due, stop = k, s[k]
+            while done < len(times) and times[done] <= stop:
+                done += 1
+            if stop > start:
+                at, rows, left = times[first:done], zs[first:done], most - steps
+                taken = advance(start, stop, at, u, ramp, p, rtol, atol, left, work, z, rows)
+                steps = steps + taken if taken >= 0 else taken
+            if due < 0 or not 0 <= steps <= most:
+                return steps
+            for i in range(inputs):
+                u[i] += ramp[i] * (stop - start)
+            for side in range(2):
+                u[inputs + due] = side
+                rate(stop, z, u, p, scratch, sides[side])
+            for i in range(n):
+                for k in range(count):
+                    z[n + i * count + k] += (sides[0, i] - sides[1, i]) * s[timed + due * count + k]
+            start = stop
+
+    through = through_switches if switches else advance
+
+    @_jit(forceinline=True)
+    def trajectory(p: Array, given: Any, rtol: float, atol: float) -> tuple[Array, int]:
+        times, us, levels, slopes = given if shared else own
+        memory = np.empty((length + 2) * size + work_size + scratch_size)  # one allocation
+        zs = memory[: (length + 2) * size].reshape(length + 2, size)
+        z, after, work = zs[length], zs[length + 1], memory[zs.size : zs.size + work_size]
+        scratch, work[0], steps = memory[zs.size + work_size :], 0.0, 0
+        initial(times[0], us[0], p, scratch, z)
+        for i in range(size):
+            zs[0, i] = z[i]
+        for k in range(len(edges) - 1):
+            first, last = edges[k], edges[k + 1]
+            if jumps:
+                jump(times[first], z, levels[k], p, scratch, after)
+                for i in range(size):
+                    z[i] = after[i]
+            at, rows, left = times[first + 1 : last + 1], zs[first + 1 : last + 1], limit - steps
+            start, end, level, slope = times[first], times[last], levels[k], slopes[k]
+            taken = through(start, end, at, level, slope, p, rtol, atol, left, work, z, rows)
+            if not 0 <= taken <= left:
+                return zs, taken if taken < 0 else _EXHAUSTED
+            steps += taken
+        return zs, steps
+
+    return trajectory, kernels
+
+
+def _program(
+    method: Method, model: Model, experiment: Experiment, settings: Settings, what: str
+) -> tuple[Any, Any]:
+    """For one p and for rows of them. Each fills `out` with `what`, and gives the steps."""
+    import numba
+
+    count, columns = 0 if what == "outputs" else len(model.parameters), len(model.columns)
+    trajectory, kernels = _trajectory(method, model, experiment, settings, count)
+    outputs, residuals, scratch_size = kernels.outputs, kernels.residuals, kernels.scratch_size
+    own, rows, shared = _tables(experiment), experiment.rows, settings.shared
+    row_size = columns * (1 + count)
+
+    def of_outputs(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> None:
+        times, inputs, _, _ = given if shared else own
+        for r, at in enumerate(rows):
+            outputs(times[at], zs[at], inputs[at], p, spare, out[r])
+
+    def of_jacobian(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> None:
+        (times, inputs, _, _), (readings, weights) = given if shared else own, data
+        for r, at in enumerate(rows):
+            residuals(times[at], zs[at], inputs[at], p, readings[r], weights[r], spare, out[r])
+
+    def of_gradient(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> None:
+        (times, inputs, _, _), (readings, weights) = given if shared else own, data
+        row = spare[scratch_size:]
+        for k in range(1 + count):
+            out[k] = 0.0
+        for r, at in enumerate(rows):
+            residuals(times[at], zs[at], inputs[at], p, readings[r], weights[r], spare, row)
+            for i in range(columns):
+                weighted = weights[r, i] * row[i]
+                out[0] += weighted * row[i]
+                for k in range(count):
+                    out[1 + k] += 2 * weighted * row[columns + i * count + k]
+
+    chosen = {"outputs": of_outputs, "jacobian": of_jacobian, "gradient": of_gradient}[what]
+    gather = _jit(_nrt=False)(chosen)
+
+    @_jit()
+    def one(
+        p: Array, given: Any, readings: Any, weights: Any, rtol: float, atol: float, out: Array
+    ) -> Any:
+        zs, steps = trajectory(p, given, rtol, atol)
+        if steps >= 0:
+            gather(p, given, (readings, weights), zs, np.empty(scratch_size + row_size), out)
+        return steps
+
+    @_jit(parallel=True)
+    def many(
+        p: Array, given: Any, readings: Array, weights: Array, rtol: float, atol: float, out: Array
+    ) -> Any:
+        steps = np.empty(len(p), dtype=np.int64)
+        for b in numba.prange(len(p)):
+            steps[b] = one(p[b], given, readings, weights, rtol, atol, out[b])
+        return steps
+
+    return one, many

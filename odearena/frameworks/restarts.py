@@ -1,0 +1,168 @@
+"""Takes a library that solves one smooth stretch through an experiment's switches and events."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from odearena.model.arrays import Array
+from odearena.model.derivative import push_forward
+from odearena.model.experiment import Experiment, Segment
+from odearena.model.graph import Graph
+from odearena.model.guard import guard_branches
+from odearena.model.problem import Model, with_rate
+from odearena.model.timed_switches import TimedSwitches, timed_switches
+from odearena.model.vectorised import vectorised
+
+Solve = Callable[[Array, Array, Any, Array, Array], tuple[Array, Any]]
+Prepare = Callable[[Model, bool, Array | None], Solve]
+Trajectory = Callable[[Array], tuple[Array, Any]]
+
+
+def trajectory(
+    prepare: Prepare, model: Model, experiment: Experiment, *, sensitivities: bool
+) -> Trajectory:
+    """A function of p that gives y at the experiment's times, and ∂y/∂(p / size) or None."""
+    switches, segments, n = (
+        timed_switches(model, experiment),
+        experiment.segments,
+        len(model.states),
+    )
+    sizes, t0 = np.array([each.size for each in model.parameters]), experiment.times[0]
+    span, ramps = experiment.times[-1] - t0, bool(experiment.slopes.any())
+    initial = _part(model, model.initial_nodes, sensitivities)
+    at = (np.zeros((n, len(sizes))), t0, np.zeros(n), experiment.inputs[0])
+    is_fitted = "p" in Graph(model.nodes).depends_on(model.initial_nodes)
+    start = None if is_fitted else initial(*at, sizes)
+
+    def scaled(segment: Segment) -> tuple[Array, Array]:
+        times, level, slope = segment
+        u = np.append(level - slope * (times[0] - t0), slope * span) if ramps else level
+        return (times - t0) / span, u
+
+    if start and len(segments) == 1 and not switches and not model.events:
+        (times, u), (y, s), none = scaled(segments[0]), start, np.empty(0)
+        only = prepare(_scaled(model, t0, span, ramps, u), sensitivities, y)
+        return lambda p: only(times, y, s, none, p / sizes)
+
+    solve = prepare(
+        _scaled(switches.smooth if switches else model, t0, span, ramps), sensitivities, None
+    )
+    jump = model.events and _part(model, model.jump_nodes, sensitivities)
+    across = switches and _across_switches(switches, solve, scaled, sensitivities)
+    rows = [slice(first + 1, last + 1) for first, last in pairwise(experiment.edges)]
+    stretches = list(zip(segments, map(scaled, segments), rows, strict=True))
+
+    def function(p: Array) -> tuple[Array, Any]:
+        (y, s), q = start or initial(*at, p), p / sizes
+        ys = np.empty((len(experiment.times), n))
+        ss: Any = np.empty((*ys.shape, len(p))) if sensitivities else None
+        ys[0] = y
+        if sensitivities:
+            ss[0] = s
+        for segment, (times, u), own in stretches:
+            if jump:
+                y, s = jump(s, segment.times[0], y, segment.level, p)
+            found, slopes = across(segment, y, s, p, q) if across else solve(times, y, s, u, q)
+            ys[own], y = found[1:], found[-1]
+            if sensitivities:
+                ss[own], s = slopes[1:], slopes[-1]
+        return ys, ss
+
+    return function
+
+
+def _scaled(model: Model, t0: float, span: float, ramps: bool, u: Array | None = None) -> Model:
+    """In a time from 0 to 1, with p / size for p, and with inputs that are constant on a segment.
+
+    A ramp becomes two inputs, its value at time 0 and its slope. Given their values, it has none.
+    """
+    old, graph = Graph(model.nodes), Graph()
+    f, t, inputs = graph.apply, graph.variable("t"), old.length("u")
+    sizes = np.array([each.size for each in model.parameters])
+    graph.variable("y", 0, (len(model.states),))
+    graph.variable("p", 0, sizes.shape)
+    if u is None and inputs:
+        graph.variable("u", 0, (inputs * (1 + ramps),))
+
+    def level(node: int, offset: int) -> int:
+        each = old.nodes[node]
+        if u is None:
+            return graph.variable("u", offset + int(each.value), each.shape)
+        return graph.array(u[offset + each.positions])
+
+    def leaf(node: int) -> int | None:
+        each = old.nodes[node]
+        match each.op:
+            case "t":
+                return f("add", graph.constant(t0), f("multiply", graph.constant(span), t))
+            case "p":
+                own = graph.variable("p", int(each.value), each.shape)
+                return f("multiply", graph.array(sizes[each.positions]), own)
+            case "u" if ramps:
+                return f("add", level(node, 0), f("multiply", level(node, inputs), t))
+        return level(node, 0) if each.op == "u" else None
+
+    rate = [
+        f("multiply", graph.constant(span), each)
+        for each in graph.copied(old, model.rate_nodes, leaf)
+    ]
+    made = with_rate(model, graph, rate)
+    nodes = made.rate_nodes  # the other parts are not in this graph
+    return replace(made, initial_nodes=nodes, output_nodes=nodes, residual_nodes=nodes)
+
+
+def _across_switches(
+    switches: TimedSwitches, solve: Solve, scaled: Callable[[Segment], Any], sensitivities: bool
+) -> Callable[..., tuple[Array, Any]]:
+    when = _part(switches.times, switches.times.rate_nodes, sensitivities)
+    rate = switches.smooth.functions("numpy").rate
+
+    def across(segment: Segment, y: Array, s: Any, p: Array, q: Array) -> tuple[Array, Any]:
+        at, moves = when(s, segment.times[0], y, switches.padded(segment.level), p)
+        ys, ss = [y], [s]
+        for piece, kept, switch, after in switches.pieces(segment, at):
+            if len(piece.times) > 1:
+                times, u = scaled(piece)
+                found, slopes = solve(times, y, s, u, q)
+                ys, y = [*ys, *found[1 : 1 + kept]], found[-1]
+                if sensitivities:
+                    ss, s = [*ss, *slopes[1 : 1 + kept]], slopes[-1]
+            if sensitivities and switch is not None:
+                before, t = after.copy(), at[switch]
+                before[len(segment.level) + switch] = 0
+                s = s + np.outer(rate(t, y, before, p) - rate(t, y, after, p), moves[switch])
+        return np.array(ys), np.array(ss) if sensitivities else None
+
+    return across
+
+
+def _part(model: Model, roots: Sequence[int], sensitivities: bool) -> Callable[..., Any]:
+    if sensitivities:
+        return with_slopes(model, roots)
+    function = model.in_numpy(tuple(roots), "t, y, u, p")
+    return lambda _, *at: (function(*at), None)
+
+
+def with_slopes(model: Model, roots: Sequence[int], further: str = "") -> Callable[..., Any]:
+    """A function of s, t, y, u, p and any `further`: the roots, and their slopes by p / size."""
+    graph, sizes = Graph(model.nodes), np.diag([each.size for each in model.parameters])
+    for name, length in (("dy", len(model.states)), ("dp", len(sizes))):
+        graph.variable(name, 0, (length,))
+    roots = guard_branches(graph, [graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
+
+    def tangent(leaf: int) -> int | None:
+        op, _, start, shape, _ = graph.nodes[leaf]
+        return graph.variable(f"d{op}", int(start), shape) if op in ("y", "p") else None
+
+    both = [*roots, *push_forward(graph, roots, tangent)]
+    function = vectorised(graph, both, f"t, y, u, p{further}, dy, dp")
+
+    def call(s: Array, *at: Any) -> tuple[Array, Array]:
+        dp = sizes[:, None] if s.ndim == 3 else sizes
+        values, slopes = np.split(function(*at, np.moveaxis(s, -1, 0), dp), 2, axis=-1)
+        return values[0], np.moveaxis(slopes, 0, -1)
+
+    return call

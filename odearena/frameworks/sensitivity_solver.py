@@ -1,0 +1,96 @@
+"""From a library's states and sensitivities to a Solver: the loss and the chain rule."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from odearena.backend import Solver
+from odearena.frameworks.restarts import Prepare, trajectory, with_slopes
+from odearena.model.arrays import Array
+from odearena.model.experiment import Experiment
+from odearena.model.problem import Model
+
+_Loss = Callable[[Array, Array], tuple[float, Array]]
+
+
+def sensitivity_solver(prepare: Prepare, model: Model, experiment: Experiment) -> Solver:
+    """`prepare(model, sensitivities, only_start)` gives `solve(times, y, s, u, p)`.
+
+    That starts from the state y, (N,), and gives the states at the times, (T, N), with their
+    sensitivities to p, (T, N, P), which start from s. Without `sensitivities`, those are None.
+
+    Of the model that `prepare` gets, only the rate counts. It is scaled so that time goes from 0
+    to 1 and each parameter is near 1, and its inputs u are constant in a solve. Ramps, events,
+    switches at fitted times, the initial state and the residuals are all seen to here.
+
+    `only_start` is y if there is never a restart. Then s is 0, and the model has no inputs.
+    """
+    make, (count, columns) = (
+        partial(trajectory, prepare, model, experiment),
+        experiment.readings.shape,
+    )
+    plain, sensitive = (cache(partial(make, sensitivities=each)) for each in (False, True))
+    rows, sizes = experiment.rows, np.array([each.size for each in model.parameters])
+    times, inputs, observe = (
+        experiment.times[rows],
+        experiment.inputs[rows],
+        model.functions("numpy"),
+    )
+    nodes = [model.nodes[root] for root in model.output_nodes]
+    states = [int(node.value) for node in nodes] if all(n.op == "y" for n in nodes) else []
+    picks = rows[:, None] * len(model.states) + np.array(states, int)
+    is_quadratic = bool(states) and not any(each.log or each.period for each in model.noise)
+    slopes_of = cache(lambda: with_slopes(model, model.residual_nodes, ", readings, weights"))
+    kept: tuple[Any, Any, Any] = (None, None, None)
+
+    def outputs(p: Array) -> Any:
+        ys = plain()(p)[0]
+        return ys.take(picks) if states else observe.outputs(times, ys[rows], inputs, p)
+
+    def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
+        ys, ss = sensitive()(p)
+        values, slopes = slopes_of()(ss[rows], times, ys[rows], inputs, p, readings, weights)
+        return values, slopes / sizes
+
+    def in_general(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
+        values, slopes = jacobian(p, readings, weights)
+        weighted = (weights * values).ravel()
+        return float(weighted @ values.ravel()), 2 * weighted @ slopes.reshape(count * columns, -1)
+
+    def of_states(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
+        nonlocal kept
+        if kept[0] is not readings or kept[1] is not weights:
+            loss = _quadratic(model, picks, readings, weights, len(experiment.times))
+            is_fixed = not (readings.flags.writeable or weights.flags.writeable)
+            kept = (readings, weights, loss) if is_fixed else (None, None, loss)
+        return kept[2](*sensitive()(p))  # type: ignore[no-any-return]
+
+    return Solver(
+        outputs=outputs,
+        loss_and_gradient=of_states if is_quadratic else in_general,
+        residuals_and_jacobian=jacobian,
+    )
+
+
+def _quadratic(model: Model, picks: Any, readings: Array, weights: Array, times: int) -> _Loss:
+    """Where states are read directly, the loss is Σ w (y − mean)² and the replicates' scatter."""
+    with np.errstate(all="ignore"):
+        each = np.where(weights > 0, weights / model.spreads(readings) ** 2, 0.0)
+    shape = (times, len(model.states))
+    w, total = (
+        np.bincount(picks.ravel(), x.ravel(), np.prod(shape)) for x in (each, each * readings)
+    )
+    mean = np.divide(total, w, out=np.zeros_like(w), where=w > 0)
+    scatter = float(np.vdot(each, (readings - mean[picks]) ** 2))
+    w, mean = w.reshape(shape), mean.reshape(shape)
+    factors = np.array([2 / each.size for each in model.parameters])
+
+    def loss(ys: Array, ss: Array) -> tuple[float, Array]:
+        misfit = ys - mean
+        weighted = (w * misfit).ravel()
+        gradient = weighted.dot(ss.reshape(len(weighted), -1))
+        return weighted.dot(misfit.ravel()) + scatter, gradient * factors
+
+    return loss

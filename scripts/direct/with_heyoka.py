@@ -1,0 +1,39 @@
+"""heyoka, with its variational equations."""
+
+from typing import Any
+
+import numpy as np
+
+from direct.cases import Calls, Case, loss_and_gradient, symbolic
+
+
+def taylor(case: Case, tol: float) -> Calls:
+    import heyoka as hy
+
+    y, p, u, rate = symbolic(case)
+    n, count, known = len(y), len(p), {x: hy.par[k] for k, x in enumerate([*p, *u])}
+    system = [(hy.from_sympy(a), hy.from_sympy(b, known)) for a, b in zip(y, rate, strict=True)]
+    plain = hy.taylor_adaptive(system, tol=tol)
+    variational = hy.var_ode_sys(system, [known[x] for x in p])
+    sensitive = hy.taylor_adaptive(variational, tol=tol, compact_mode=case.rate is None)
+    z0 = np.append(case.y0, np.zeros(n * count))
+
+    def solve(ta: Any, start: Any, p: Any) -> Any:
+        ta.time, ta.state[:], ta.pars[:count] = case.ts[0], start, p
+        if case.inputs is None:
+            outcome, *_, zs = ta.propagate_grid(case.ts)
+            assert outcome == hy.taylor_outcome.time_limit
+            return zs
+        zs = np.empty((len(case.ts), len(start)))
+        zs[0] = start
+        for k, row in enumerate(case.inputs, 1):
+            ta.pars[count:] = row
+            assert ta.propagate_until(case.ts[k])[0] == hy.taylor_outcome.time_limit
+            zs[k] = ta.state
+        return zs
+
+    def gradient(p: Any) -> Any:
+        zs = solve(sensitive, z0, p)
+        return loss_and_gradient(case, zs[:, :n], zs[:, n:].reshape(-1, n, count))
+
+    return lambda p: case.observed(solve(plain, case.y0, p)), gradient
