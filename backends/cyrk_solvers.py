@@ -22,18 +22,18 @@ def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -
         len(units),
         int(CyRK.CyrkErrorCodes.MAX_STEPS_USER_EXCEEDED),
     )
-    # CyRK's one array of arguments: the start, p, the inputs' level and slope, u, and scratch.
-    ends = np.cumsum([1, count, inputs, inputs, inputs, kernels.scratch_size]).tolist()
-    at_p, at_level, at_slope, at_u, at_scratch, length = ends
+    # CyRK's one array of arguments: p, the start, the inputs' level and slope, u, and scratch.
+    ends = np.cumsum([count, 1, inputs, inputs, inputs, kernels.scratch_size]).tolist()
+    at_start, at_level, at_slope, at_u, at_scratch, length = ends
 
     def field(dz: Any, t: float, z: Any, given: Any) -> None:
         args = numba.carray(given, length)
         for i in range(inputs):
             args[at_u + i] = args[at_level + i] + args[at_slope + i] * t
-        u, p, scratch = args[at_u:at_scratch], args[at_p:at_level], args[at_scratch:]
-        rate(args[0] + t, numba.carray(z, size), u, p, scratch, numba.carray(dz, size))
+        # A kernel only indexes its arguments, so pointers will do.
+        rate(given[at_start] + t, z, args[at_u:], given, args[at_scratch:], dz)
 
-    callback = numba.cfunc(api.cyjit_sig, error_model="numpy")(field)
+    callback = numba.cfunc(api.cyjit_sig, error_model="numpy", fastmath={"contract"})(field)
     address = callback.address
 
     def advance(
@@ -51,9 +51,9 @@ def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -
         zs: Array,
     ) -> int:
         args, atols, grid = work[1 : 2 + length], work[2 + length :], np.empty(len(times) + 1)
-        args[0], args[length] = start, rtol
+        args[at_start], args[length] = start, rtol
         for i in range(count):
-            args[at_p + i] = p[i]
+            args[i] = p[i]
         for i in range(inputs):
             args[at_level + i], args[at_slope + i] = level[i], slope[i]
         for i in range(size):

@@ -39,23 +39,31 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
             raise odearena.UnsupportedError(f"diffsol cannot compile it ({error})") from None
         ode.rtol = ode.sens_rtol = settings.rtol  # without the second, sensitivities go unchecked
         ode.atol = ode.sens_atol = settings.atol
-        call = ode.solve_fwd_sens if sensitivities else ode.solve_dense
 
-        def solve(times: Array, y: Array, s: Any, u: Array, p: Array) -> tuple[Array, Any]:
-            given, ode.t0 = p if start is not None else np.concatenate([p, y, u]), times[0]
+        def call(given: Array, times: Array, y: Array) -> tuple[Array, Any]:
             if method != "bdf" and not math.isfinite(
                 sum(ode.rhs(given, times[0], y.copy()).tolist())
             ):
                 raise odearena.SolverError("the rate is not finite")  # on which it would hang
             try:
-                found = call(given, times)
-            except RuntimeError as error:
-                cause = str(error).partition(" at time")[0]  # which is in the scaled time
-                raise odearena.SolverError(f"diffsol gave up ({cause})") from None
-            by = np.array(found.sens).T if sensitivities else None
-            if by is not None and start is None:
-                by = by[..., : len(p)] + by[..., len(p) : len(p) + len(y)] @ s
-            return found.ys.T, by
+                found = (ode.solve_fwd_sens if sensitivities else ode.solve_dense)(given, times)
+            except RuntimeError as error:  # whose time is the scaled one
+                raise odearena.SolverError(
+                    f"diffsol gave up ({str(error).partition(' at time')[0]})"
+                ) from None
+            return found.ys.T, np.array(found.sens).T if sensitivities else None
+
+        def solve(stretches: Any, y: Array, s: Any, p: Array) -> tuple[Array, Any]:
+            if start is not None:
+                return call(p, stretches[0][0], y)
+            ys, ss = [y], [s]
+            for times, u in stretches:
+                ode.t0 = times[0]
+                found, by = call(np.concatenate([p, ys[-1], u]), times, ys[-1])
+                ys.extend(found[1:])
+                if sensitivities:
+                    ss.extend(by[1:, :, : len(p)] + by[1:, :, len(p) : len(p) + len(y)] @ ss[-1])
+            return np.array(ys), np.array(ss) if sensitivities else None
 
         return solve
 

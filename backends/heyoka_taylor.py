@@ -95,23 +95,35 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
             compact_mode=sum(map(len, rate)) * (1 + count * sensitivities) > _MOST_UNROLLED,
             t_events=switches.events if switches else [],
         )
-        own_y, own_s, own_pars = ta.state[:n], ta.state[n:].reshape(n, -1), ta.pars
-        p_part, u_part, used = pars[:count], pars[count + len(surfaces) :], pars[: len(own_pars)]
-        done, propagate, has_inputs = hy.taylor_outcome.time_limit, ta.propagate_grid, len(u_part)
+        z, own, done = ta.state, ta.pars, hy.taylor_outcome.time_limit
+        # It has no place for those at the end that it does not use.
+        pars, used = (own, None) if len(own) == len(pars) and not switches else (pars, len(own))
+        own_y, own_s, own_p = z[:n], z[n:].reshape(n, -1), pars[:count]
+        own_u, grid, until = pars[count + len(surfaces) :], ta.propagate_grid, ta.propagate_until
 
-        def solve(times: Array, y: Array, s: Any, u: Array, p: Array) -> tuple[Array, Any]:
-            ta.time, own_y[:], p_part[:] = times[0], y, p
+        def solve(stretches: Any, y: Array, s: Any, p: Array) -> tuple[Array, Any]:
+            ta.time, own_y[:], own_p[:] = stretches[0][0][0], y, p
             if sensitivities:
                 own_s[:] = s
-            if has_inputs:
-                u_part[:] = u
-            if switches:
-                switches.settle(ta)
-            own_pars[:] = used
-            outcome, _, _, _, _, z = propagate(times, limit)
-            if outcome != done:
-                raise _failure(outcome.name, limit)
-            return (z[:, :n], z[:, n:].reshape(-1, n, count)) if sensitivities else (z, None)
+            found = [z.tobytes()]  # far quicker to gather than small arrays
+            for times, u in stretches:
+                if only_start is None:
+                    own_u[:] = u
+                if used is not None:
+                    if switches:
+                        switches.settle(ta)
+                    own[:] = pars[:used]
+                is_short = len(times) == 2
+                result = until(times[1], limit) if is_short else grid(times, limit)
+                if result[0] != done:
+                    raise _failure(result[0].name, limit)
+                if len(stretches) == 1 and not is_short:
+                    zs = result[-1]
+                    break
+                found.append((z if is_short else result[-1][1:]).tobytes())
+            else:
+                zs = np.frombuffer(bytearray().join(found)).reshape(-1, len(z))
+            return (zs[:, :n], zs[:, n:].reshape(-1, n, count)) if sensitivities else (zs, None)
 
         return solve
 

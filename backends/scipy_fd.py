@@ -129,12 +129,15 @@ def build(
             y = ys[-1]
         return (found[0] if len(found) == 1 else np.concatenate(found))[picked]
 
+    strict = ("error", None, ODEintWarning, None, 0)
+
     def watched(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def call(*args: Any) -> Any:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", ODEintWarning)  # odeint's only status
-                warnings.simplefilter("ignore", RuntimeWarning)  # a solver steps back from a NaN
+            # It is odeint's only status. catch_warnings would add a tenth to a small solve.
+            if not warnings.filters or warnings.filters[0] != strict:
+                warnings.simplefilter("error", ODEintWarning)
+            with np.errstate(all="ignore"):  # a solver steps back from a NaN
                 try:
                     return function(*args)
                 except ODEintWarning as warning:

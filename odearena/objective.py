@@ -51,6 +51,11 @@ class Objective:
             (solver, experiment, read_only(experiment.weights / count))
             for solver, experiment in zip(self._solvers, problem.experiments, strict=True)
         ]
+        # The fastest solves take a few microseconds, so one experiment has a short way.
+        solver, experiment, weights = self._parts[0]
+        self._is_single = len(self._parts) == 1 and experiment.places is None
+        self._outputs, self._shape = solver.outputs, experiment.readings.shape
+        self._gradient = (solver.loss_and_gradient, experiment.readings, weights)
 
     @property
     def has_jacobian(self) -> bool:
@@ -66,9 +71,8 @@ class Objective:
 
     def outputs(self, p: Array) -> Array:
         """Of all experiments' rows, one below the other. For rows of p, with a leading axis."""
-        if p.ndim == 1 and len(self._parts) == 1:  # the fastest solves take a few microseconds
-            solver, experiment, _ = self._parts[0]
-            return shaped("outputs", solver.outputs(p.copy()), experiment.readings.shape)
+        if self._is_single and p.ndim == 1:
+            return shaped("outputs", self._outputs(p.copy()), self._shape)
         parts = []
         for solver, experiment, _ in self._parts:
             function, own = (
@@ -81,6 +85,10 @@ class Objective:
 
     def loss_and_gradient(self, p: Array) -> tuple[Any, Array]:
         """For rows of p, a loss and a gradient for each."""
+        if self._is_single and p.ndim == 1:
+            function, readings, weights = self._gradient
+            loss, gradient = function(p.copy(), readings, weights)
+            return float(loss), shaped("gradient", gradient, p.shape)
         total: Any = None
         for solver, experiment, weights in self._parts:
             own = p.copy() if experiment.places is None else experiment.own(p).copy()
@@ -151,7 +159,7 @@ def require_on(asked: str, actual: str) -> None:
 
 
 def shaped(what: str, values: Any, shape: tuple[int, ...]) -> Array:
-    array = np.asarray(values, dtype=float)
+    array = np.asarray(values, float)
     if array.shape != shape:
         raise SolverError(f"the backend gave its {what} the shape {array.shape}, not {shape}")
     return array

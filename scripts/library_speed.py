@@ -62,7 +62,7 @@ def compared(name: str, backends: Sequence[str], errors: Sequence[float]) -> pd.
         }
     found = pd.DataFrame(table)
     print(found.to_markdown(floatfmt=".3g"), end="\n\n", flush=True)
-    return found.reindex(backends)
+    return found.reindex(list(backends))
 
 
 def baseline() -> bool:
@@ -72,12 +72,12 @@ def baseline() -> bool:
 
 def stiff() -> bool:
     ratios = compared("robertson", ("casadi-cvodes", "cyrk-lsoda", "diffsol-bdf"), (1e-6,))
-    return bool((ratios.iloc[1:, 0] <= [1 / 10, 1 / 3]).all())
+    return bool((ratios.to_numpy()[1:, 0] <= [1 / 10, 1 / 3]).all())
 
 
 def adjoint() -> bool:
     pair = ("casadi-cvodes", "casadi-cvodes-adjoint")
-    return bool(compared("neural-ode:width=200", pair, (1e-4,)).iloc[1, 0] <= 1 / 5)
+    return bool(compared("neural-ode:width=200", pair, (1e-4,)).to_numpy()[1, 0] <= 1 / 5)
 
 
 def main() -> int:

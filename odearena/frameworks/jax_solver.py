@@ -70,11 +70,12 @@ def jax_solver(
         return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, found)
 
     constants = (fixed, numbers(experiment))
-    packed = _packed_functions(trajectory, forward_mode, model, experiment.rows, constants)
-    batched = jax.vmap(packed[0], (0, None)), jax.vmap(packed[1], (0, None, None, None))
+    every = _packed_functions(trajectory, forward_mode, model, experiment.rows, constants)
+    batched = jax.vmap(every[0], (0, None)), jax.vmap(every[1], (0, None, None, None))
+    single = (partial(every[0], bare=True), *every[1:])
     sharding = jax.sharding.SingleDeviceSharding(device)
     jit_outputs, jit_gradient, jit_jacobian, jit_batch_outputs, jit_batch_gradient = (
-        jax.jit(function, in_shardings=sharding) for function in (*packed, *batched)
+        jax.jit(function, in_shardings=sharding) for function in (*single, *batched)
     )
 
     def place(array: Any) -> Any:
@@ -89,14 +90,25 @@ def jax_solver(
             own = jax.device_put(numbers(experiment), device) if shared else None
             given = (place([rtol, atol]) if traced else None, own)
         latest: Any = None
+        packed: Any = np.zeros(2)  # the latest result that ends in the steps and the status
 
         def call(compiled: Callable[..., Any], p: Array, *data: Any) -> Array:
-            nonlocal latest
-            latest = compiled(p if p.dtype is dtype else p.astype(dtype), given, *data)
+            nonlocal latest, packed
+            latest = packed = compiled(p if p.dtype is dtype else p.astype(dtype), given, *data)
             result = np.asarray(latest)  # waits for the device
-            if result[-1] if result.ndim == 1 else result[:, -1].any():
+            if result.item(-1) if result.ndim == 1 else result[:, -1].any():
                 raise SolverError.step_limit(settings.max_steps)
             return result
+
+        def outputs(p: Array) -> Array:
+            """With the least Python, since a small solve takes some 30 µs."""
+            nonlocal latest, packed
+            latest = jit_outputs(p if p.dtype is dtype else p.astype(dtype), given)
+            if (result := np.asarray(latest)).ndim == 2:
+                return result
+            if (packed := result).item(-1):
+                raise SolverError.step_limit(settings.max_steps)
+            return result[:-2].reshape(shape)
 
         def ran_on() -> str:
             if latest.dtype != dtype:
@@ -117,13 +129,13 @@ def jax_solver(
             return values.reshape(shape), slopes.reshape(*shape, -1)
 
         return Solver(
-            outputs=lambda p: call(jit_outputs, p)[:-2].reshape(shape),
+            outputs=outputs,
             loss_and_gradient=loss_and_gradient,
             residuals_and_jacobian=jacobian if forward_mode else None,
             ran_on=ran_on,
             batch_outputs=lambda p: call(jit_batch_outputs, p)[:, :-2].reshape(-1, *shape),
             batch_loss_and_gradient=batch_gradient,
-            work=lambda: Work(steps=int(np.asarray(latest)[..., -2].max()) or None),
+            work=lambda: Work(steps=int(np.asarray(packed)[..., -2].max()) or None),
             with_tolerance=partial(solver_for, experiment) if traced else None,
             with_experiment=partial(solver_for, rtol=rtol, atol=atol) if shared else None,
         )
@@ -157,9 +169,11 @@ def _packed_functions(
     def pack(*parts: Any) -> Any:
         return jnp.concatenate([jnp.ravel(part) for part in parts])
 
-    def packed_outputs(p: Any, given: Any) -> Any:
-        arguments, status = at_rows(trajectory, p, given)
-        return pack(functions.outputs(*arguments), *status)
+    def packed_outputs(p: Any, given: Any, bare: bool = False) -> Any:
+        """With `bare`, just the table of outputs if the library has no status to go with it."""
+        arguments, (steps, exhausted) = at_rows(trajectory, p, given)
+        outputs, has_none = functions.outputs(*arguments), exhausted is False and type(steps) is int
+        return outputs if bare and has_none and not steps else pack(outputs, steps, exhausted)
 
     def packed_gradient(p: Any, given: Any, readings: Any, weights: Any) -> Any:
         def loss(p: Any) -> tuple[Any, Any]:

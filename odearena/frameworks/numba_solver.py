@@ -42,9 +42,10 @@ def numba_solver(
 
     def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
         data, steps = (experiment.readings, experiment.weights), 0
-        given = _tables(experiment) if settings.shared else 0
+        given = tuple(each.copy() for each in _tables(experiment)) if settings.shared else 0
         plain: Any = None
         gradient: Any = None
+        kept: list[Any] = [None] * 4
 
         def failure(code: int) -> SolverError:
             if code == _EXHAUSTED:
@@ -55,16 +56,20 @@ def numba_solver(
         def outputs(p: Array) -> Array:
             nonlocal steps, plain
             plain, out = plain or program("outputs")[0], np.empty(shape)
-            if (steps := plain(p, given, None, None, rtol, atol, out)) < 0:
+            if (steps := plain(p, given, 0, 0, rtol, atol, out)) < 0:
                 raise failure(steps)
             return out
 
         def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
             nonlocal steps, gradient
             gradient, out = gradient or program("gradient")[0], np.empty(1 + count)
-            if (steps := gradient(p, given, readings, weights, rtol, atol, out)) < 0:
+            if readings is not kept[0] or weights is not kept[1]:
+                # Numba takes a microsecond to find the type of a read-only array.
+                is_fixed = not (readings.flags.writeable or weights.flags.writeable)
+                kept[:] = readings if is_fixed else None, weights, readings.copy(), weights.copy()
+            if (steps := gradient(p, given, kept[2], kept[3], rtol, atol, out)) < 0:
                 raise failure(steps)
-            return out[0], out[1:]
+            return out.item(0), out[1:]
 
         def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
             nonlocal steps

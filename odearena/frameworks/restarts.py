@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from odearena.model.problem import Model, with_rate
 from odearena.model.timed_switches import TimedSwitches, timed_switches
 from odearena.model.vectorised import vectorised
 
-Solve = Callable[[Array, Array, Any, Array, Array], tuple[Array, Any]]
+Stretch = tuple[Array, Array]  # its times, and its inputs
+Solve = Callable[[list[Stretch], Array, Any, Array], tuple[Array, Any]]
 Prepare = Callable[[Model, bool, Array | None], Solve]
 Trajectory = Callable[[Array], tuple[Array, Any]]
 
@@ -25,51 +25,46 @@ def trajectory(
     prepare: Prepare, model: Model, experiment: Experiment, *, sensitivities: bool
 ) -> Trajectory:
     """A function of p that gives y at the experiment's times, and ∂y/∂(p / size) or None."""
-    switches, segments, n = (
-        timed_switches(model, experiment),
-        experiment.segments,
-        len(model.states),
-    )
+    switches, segments = timed_switches(model, experiment), experiment.segments
     sizes, t0 = np.array([each.size for each in model.parameters]), experiment.times[0]
     span, ramps = experiment.times[-1] - t0, bool(experiment.slopes.any())
-    initial = _part(model, model.initial_nodes, sensitivities)
+    initial, n = _part(model, model.initial_nodes, sensitivities), len(model.states)
     at = (np.zeros((n, len(sizes))), t0, np.zeros(n), experiment.inputs[0])
     is_fitted = "p" in Graph(model.nodes).depends_on(model.initial_nodes)
     start = None if is_fitted else initial(*at, sizes)
 
-    def scaled(segment: Segment) -> tuple[Array, Array]:
+    def scaled(segment: Segment) -> Stretch:
         times, level, slope = segment
         u = np.append(level - slope * (times[0] - t0), slope * span) if ramps else level
         return (times - t0) / span, u
 
-    if start and len(segments) == 1 and not switches and not model.events:
-        (times, u), (y, s), none = scaled(segments[0]), start, np.empty(0)
-        only = prepare(_scaled(model, t0, span, ramps, u), sensitivities, y)
-        return lambda p: only(times, y, s, none, p / sizes)
+    stretches, is_unbroken = [*map(scaled, segments)], not switches and not model.events
+    if start and is_unbroken and len(segments) == 1:
+        ((times, u),) = stretches
+        only = prepare(_scaled(model, t0, span, ramps, u), sensitivities, start[0])
+        (y, s), stretches = start, [(times, np.empty(0))]
+        return lambda p: only(stretches, y, s, p / sizes)
 
-    solve = prepare(
-        _scaled(switches.smooth if switches else model, t0, span, ramps), sensitivities, None
-    )
+    smooth = switches.smooth if switches else model
+    solve = prepare(_scaled(smooth, t0, span, ramps), sensitivities, None)
+    if is_unbroken:
+        return lambda p: solve(stretches, *(start or initial(*at, p)), p / sizes)
+
     jump = model.events and _part(model, model.jump_nodes, sensitivities)
     across = switches and _across_switches(switches, solve, scaled, sensitivities)
-    rows = [slice(first + 1, last + 1) for first, last in pairwise(experiment.edges)]
-    stretches = list(zip(segments, map(scaled, segments), rows, strict=True))
 
     def function(p: Array) -> tuple[Array, Any]:
         (y, s), q = start or initial(*at, p), p / sizes
-        ys = np.empty((len(experiment.times), n))
-        ss: Any = np.empty((*ys.shape, len(p))) if sensitivities else None
-        ys[0] = y
-        if sensitivities:
-            ss[0] = s
-        for segment, (times, u), own in stretches:
+        ys: list[Any] = [y[None]]
+        ss: list[Any] = [s[None]] if sensitivities else []
+        for segment, stretch in zip(segments, stretches, strict=True):
             if jump:
                 y, s = jump(s, segment.times[0], y, segment.level, p)
-            found, slopes = across(segment, y, s, p, q) if across else solve(times, y, s, u, q)
-            ys[own], y = found[1:], found[-1]
-            if sensitivities:
-                ss[own], s = slopes[1:], slopes[-1]
-        return ys, ss
+            found, slopes = across(segment, y, s, p, q) if across else solve([stretch], y, s, q)
+            y, s = found[-1], slopes[-1] if sensitivities else None
+            ys.append(found[1:])
+            ss.append(slopes[1:] if sensitivities else None)
+        return np.concatenate(ys), np.concatenate(ss) if sensitivities else None
 
     return function
 
@@ -125,8 +120,7 @@ def _across_switches(
         ys, ss = [y], [s]
         for piece, kept, switch, after in switches.pieces(segment, at):
             if len(piece.times) > 1:
-                times, u = scaled(piece)
-                found, slopes = solve(times, y, s, u, q)
+                found, slopes = solve([scaled(piece)], y, s, q)
                 ys, y = [*ys, *found[1 : 1 + kept]], found[-1]
                 if sensitivities:
                     ss, s = [*ss, *slopes[1 : 1 + kept]], slopes[-1]

@@ -52,6 +52,7 @@ def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, 
     variables = {
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # or a first call is not cold
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "EQX_ON_ERROR": "nan",  # as diffrax asks for timings; raising needs a call back to the host
     }
     if device == "cpu":
         variables["JAX_PLATFORMS"] = "cpu"

@@ -16,56 +16,62 @@ _Loss = Callable[[Array, Array], tuple[float, Array]]
 
 
 def sensitivity_solver(prepare: Prepare, model: Model, experiment: Experiment) -> Solver:
-    """`prepare(model, sensitivities, only_start)` gives `solve(times, y, s, u, p)`.
+    """`prepare(model, sensitivities, only_start)` gives `solve(stretches, y, s, p)`.
 
-    That starts from the state y, (N,), and gives the states at the times, (T, N), with their
-    sensitivities to p, (T, N, P), which start from s. Without `sensitivities`, those are None.
+    A stretch is its times and its inputs u, which are constant on it. Each begins where the one
+    before ends. From the state y, (N,), `solve` gives the states at all these times, each once,
+    (T, N). It also gives their sensitivities to p, (T, N, P), which start from s. Without
+    `sensitivities`, those are None.
 
     Of the model that `prepare` gets, only the rate counts. It is scaled so that time goes from 0
-    to 1 and each parameter is near 1, and its inputs u are constant in a solve. Ramps, events,
-    switches at fitted times, the initial state and the residuals are all seen to here.
+    to 1 and each parameter is near 1. Ramps, events, switches at fitted times, the initial state
+    and the residuals are all seen to here.
 
     `only_start` is y if there is never a restart. Then s is 0, and the model has no inputs.
     """
-    make, (count, columns) = (
-        partial(trajectory, prepare, model, experiment),
-        experiment.readings.shape,
-    )
-    plain, sensitive = (cache(partial(make, sensitivities=each)) for each in (False, True))
+    make, shape = partial(trajectory, prepare, model, experiment), experiment.readings.shape
     rows, sizes = experiment.rows, np.array([each.size for each in model.parameters])
-    times, inputs, observe = (
-        experiment.times[rows],
-        experiment.inputs[rows],
-        model.functions("numpy"),
-    )
+    times, inputs = experiment.times[rows], experiment.inputs[rows]
     nodes = [model.nodes[root] for root in model.output_nodes]
     states = [int(node.value) for node in nodes] if all(n.op == "y" for n in nodes) else []
     picks = rows[:, None] * len(model.states) + np.array(states, int)
+    is_block = states == [*range(shape[1])] and (np.diff(rows) == 1).all()
+    block = (slice(rows[0], rows[-1] + 1), slice(shape[1]))
     is_quadratic = bool(states) and not any(each.log or each.period for each in model.noise)
+    observe = model.functions("numpy").outputs
     slopes_of = cache(lambda: with_slopes(model, model.residual_nodes, ", readings, weights"))
     kept: tuple[Any, Any, Any] = (None, None, None)
+    plain: Any = None  # each is compiled when it is first needed
+    sensitive: Any = None
 
     def outputs(p: Array) -> Any:
-        ys = plain()(p)[0]
-        return ys.take(picks) if states else observe.outputs(times, ys[rows], inputs, p)
+        nonlocal plain
+        plain = plain or make(sensitivities=False)
+        ys = plain(p)[0]
+        if is_block:
+            return ys[block]
+        return ys.take(picks) if states else observe(times, ys[rows], inputs, p)
 
     def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
-        ys, ss = sensitive()(p)
+        nonlocal sensitive
+        sensitive = sensitive or make(sensitivities=True)
+        ys, ss = sensitive(p)
         values, slopes = slopes_of()(ss[rows], times, ys[rows], inputs, p, readings, weights)
         return values, slopes / sizes
 
     def in_general(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
         values, slopes = jacobian(p, readings, weights)
         weighted = (weights * values).ravel()
-        return float(weighted @ values.ravel()), 2 * weighted @ slopes.reshape(count * columns, -1)
+        return float(weighted @ values.ravel()), 2 * weighted @ slopes.reshape(len(weighted), -1)
 
     def of_states(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
-        nonlocal kept
+        nonlocal kept, sensitive
         if kept[0] is not readings or kept[1] is not weights:
+            sensitive = sensitive or make(sensitivities=True)
             loss = _quadratic(model, picks, readings, weights, len(experiment.times))
             is_fixed = not (readings.flags.writeable or weights.flags.writeable)
             kept = (readings, weights, loss) if is_fixed else (None, None, loss)
-        return kept[2](*sensitive()(p))  # type: ignore[no-any-return]
+        return kept[2](*sensitive(p))  # type: ignore[no-any-return]
 
     return Solver(
         outputs=outputs,

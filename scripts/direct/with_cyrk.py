@@ -31,7 +31,7 @@ def cyrk_solve(case: Case, tol: float, *, method: str) -> Calls:
 
     ts, data, n, count = case.ts, case.data, len(case.y0), len(case.guess)
     inputs = np.empty((0, 0)) if case.inputs is None else case.inputs.copy()
-    rows, columns, solve_ivp = *data.shape, CyRK.nbsolve2_ivp
+    (rows, columns), solve_ivp = data.shape, CyRK.nbsolve2_ivp
 
     def compiled(sensitivities: bool) -> tuple[Any, Any]:
         callback, size = _callback(case, sensitivities), n * (1 + count * sensitivities)
