@@ -72,7 +72,7 @@ def jax_solver(
     constants = (fixed, numbers(experiment))
     every = _packed_functions(trajectory, forward_mode, model, experiment.rows, constants)
     batched = jax.vmap(every[0], (0, None)), jax.vmap(every[1], (0, None, None, None))
-    single = (partial(every[0], bare=True), *every[1:])
+    single: tuple[Any, ...] = (partial(every[0], bare=True), *every[1:])
     sharding = jax.sharding.SingleDeviceSharding(device)
     jit_outputs, jit_gradient, jit_jacobian, jit_batch_outputs, jit_batch_gradient = (
         jax.jit(function, in_shardings=sharding) for function in (*single, *batched)

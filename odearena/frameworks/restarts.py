@@ -48,7 +48,12 @@ def trajectory(
     smooth = switches.smooth if switches else model
     solve = prepare(_scaled(smooth, t0, span, ramps), sensitivities, None)
     if is_unbroken:
-        return lambda p: solve(stretches, *(start or initial(*at, p)), p / sizes)
+
+        def unbroken(p: Array) -> tuple[Array, Any]:
+            y, s = start or initial(*at, p)
+            return solve(stretches, y, s, p / sizes)
+
+        return unbroken
 
     jump = model.events and _part(model, model.jump_nodes, sensitivities)
     across = switches and _across_switches(switches, solve, scaled, sensitivities)

@@ -20,7 +20,8 @@ class Transform:
         self._softplus = softplus
         self._guess = np.array([each.guess for each in parameters])
         self._log = np.array([each.log or 0 <= each.lower < each.guess for each in parameters])
-        self._sizes = np.array([each.size for each in parameters])
+        # From the guess alone, since a checkpoint's raw values must keep their meaning.
+        self._sizes = np.array([abs(each.guess) or 1.0 for each in parameters])
         if softplus and (self._guess <= 0).any():
             name = parameters[int(np.argmin(self._guess))].name
             raise UnsupportedError(f"softplus needs a guess above 0 for {name}; use --no-softplus")
