@@ -61,6 +61,8 @@ def newest(session: nox.Session) -> None:
 def run_tests(session: nox.Session) -> None:
     # No test is timed, so two can run at once, each on one thread.
     session.env.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    # They start hundreds of processes, and each would otherwise compile odearena's source again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.run("pytest", "-n2", "--dist=loadfile", "-p", "no:benchmark", *session.posargs)
 
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import textwrap
 from importlib.metadata import distributions
@@ -13,6 +14,8 @@ from odearena.frameworks import runtime
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.setdefault("NUMBA_OPT", "1")  # no test is timed, and this compiles sooner
+# A shell has a job in the background ignore Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests start commands in other folders, where a checkout that is not installed is not found.
 _ROOT = Path(__file__).parents[1]

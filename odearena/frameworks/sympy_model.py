@@ -11,6 +11,7 @@ import numpy as np
 
 from odearena.errors import UnsupportedError
 from odearena.model.graph import VARIABLES, Graph, Node
+from odearena.model.guard import guard_branches
 from odearena.model.problem import Model
 
 
@@ -20,7 +21,8 @@ class SympyEquations(NamedTuple):
     `switches` has a symbol for each comparison, `abs`, `min`, `max` and `sign` in the rate. It
     stands for the sign (−1, 0 or 1) of its expression, which may use the earlier ones. While they
     are held, the rate is smooth. A branch is `Function("where")(c, a, b)`, which is a if c is 1
-    and b if c is 0. It is no Piecewise, since SymPy would try to solve the condition.
+    and b if c is 0. It is no Piecewise, since SymPy would try to solve the condition. The branch
+    that is not taken stays finite.
     """
 
     t: Any
@@ -41,13 +43,14 @@ def sympy_equations(model: Model) -> SympyEquations:
     symbols["t"] = [sympy.Symbol("t")]
     signs: dict[Any, Any] = {}
     found: dict[int, Any] = {}
+    roots = guard_branches(graph, model.rate_nodes)
     # Multiplied out, 1e3 (t − 1.7e9) would lose its digits.
     with sympy.core.parameters.distribute(False):
-        for node in graph.needed(model.rate_nodes):
+        for node in graph.needed(roots):
             each = graph.nodes[node]
             value = _evaluate(each, [found[arg] for arg in each.args], symbols, signs)
             found[node] = np.asarray(value, object).reshape(each.shape)
-    rate = [sympy.sympify(found[root].item()) for root in model.rate_nodes]
+    rate = [sympy.sympify(found[root].item()) for root in roots]
     if any(
         each.has(sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo) for each in [*rate, *signs]
     ):
