@@ -68,7 +68,7 @@ def test_the_reference(exact):
         "jax-odeint",
         "torchdiffeq-adjoint",
         "casadi-cvodes",
-        "numba-dopri5",
+        pytest.param("numba-dopri5", marks=pytest.mark.slow),
         "heyoka-taylor",
     ],
 )

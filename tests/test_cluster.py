@@ -101,6 +101,7 @@ def backends(code):
     Path("mine.py").write_text(FAULTY.read_text() + code)
 
 
+@pytest.mark.slow
 def test_studies_give_the_same_numbers_on_two_workers_and_when_one_is_killed(cluster, tmp_path):
     flag = cluster("a", "b")
     for number, study in enumerate(reversed(STUDIES)):
@@ -139,6 +140,7 @@ BACKENDS = [stamped("first"), stamped("second"), *(b for b in ALL if b.name == "
 """
 
 
+@pytest.mark.slow
 def test_files_travel_and_a_timed_cell_has_its_host_or_says_so(cluster, tmp_path, monkeypatch):
     backends(f"HOME = {str(tmp_path)!r}{FROM_AFAR}")
     Path("beside_it.py").write_text("ONE = 1")
@@ -159,6 +161,7 @@ def test_files_travel_and_a_timed_cell_has_its_host_or_says_so(cluster, tmp_path
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two kinds of hardware")
+@pytest.mark.slow
 def test_rivals_share_hardware_and_gpu_cells_need_a_declared_gpu(cluster, capsys):
     backends("BACKENDS = [replace(ALL[0], name=name) for name in 'pqr']\n")
     small = {"cores": {min(os.sched_getaffinity(0))}}

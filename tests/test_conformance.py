@@ -10,7 +10,14 @@ from odearena.cli.main import main
 from odearena.measure.conformance import conformance
 from odearena.scaffold.problem import template
 
-SLOW = ("torchode-tsit5-compiled", "diffrax-kvaerno5", "diffrax-dopri5-backsolve", "cyrk-lsoda")
+SLOW = (
+    "torchode-tsit5-compiled",
+    "diffrax-kvaerno5",
+    "diffrax-dopri5-backsolve",
+    "diffrax-tsit5-forward",
+    "cyrk-lsoda",
+    "numba-dopri5",
+)
 FAULTY = """
 from dataclasses import replace
 import numpy as np

@@ -82,6 +82,7 @@ def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
     assert (tmp_path / "out" / "figures" / "decay-by-batch.png").exists()
 
 
+@pytest.mark.slow
 def test_sizes_of_one_problem_make_a_scaling_table(tmp_path):
     words = ["neural-ode:width=1,2", "-b", "jax-odeint", "--measure", "gradient,fit"]
     result = odearena("run", *words, "--device", "cpu", "--out", "out", cwd=tmp_path)

@@ -40,7 +40,15 @@ def shortened(words):
 
 
 # The gate's need a repository with a past, and test_regress.py has each of their forms.
-@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(p, marks=[pytest.mark.slow] * (p.stem in ("pinn-pendulum", "studies")))
+        for p in PAGES
+        if commands(p)
+    ],
+    ids=lambda page: page.name,
+)
 def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
     """In order, in a new user's folder. Of a run's rows, only one of the quickest is measured."""
     monkeypatch.chdir(tmp_path)

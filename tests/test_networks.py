@@ -311,6 +311,7 @@ def test_on_a_real_gpu(name):
     assert gpu == pytest.approx(cpu, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_run_scores_the_default_preset_and_keeps_its_gradient_apart(tmp_path):
     words = ["pinn-pendulum", "-b", "pinn-jax", "-b", "scipy-fd", "--device", "cpu", "--out", "out"]
     result = odearena("run", *words, cwd=tmp_path)

@@ -97,6 +97,7 @@ def test_uncommitted_faults_are_caught_in_turns_and_the_tree_is_left_alone(repos
     assert json.loads(capsys.readouterr().out)["rows"] == found["rows"]
 
 
+@pytest.mark.slow
 def test_a_library_is_installed_on_each_side_and_not_outside(repository):
     commit(repository, {"decay/__init__.py": LIBRARY.format("2", 1e-3)})
     command = "pip install --no-build-isolation --no-index ."
@@ -195,6 +196,7 @@ def test_a_row_that_seems_far_slower_is_followed_up_past_the_budget(tmp_path):
     assert [len(each.outcomes) for each in head.run.measurements.values()] == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_backend_file_does_not_hide_the_library_of_its_name(repository):
     commit(repository, {"optax.py": "from optax import adam\n" + BENCH.format("make('t')")})
     status, found = gate(repository, "-b", "optax.py")

@@ -131,6 +131,7 @@ def test_the_published_pages_fit(visit, folder, width):
     assert visit(ROOT / "results" / folder / "report.html", width).locator("img").count() >= 5
 
 
+@pytest.mark.slow
 def test_the_published_figures_have_no_text_out_of_place(tmp_path, drawn):
     report(ROOT / "results" / "full", ROOT / "results" / "networks", "--out", tmp_path / "out")
     assert len(drawn) == len(list(ROOT.glob("results/[fn]*/figures/*")))

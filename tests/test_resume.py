@@ -66,6 +66,7 @@ def samples():
     return [each.samples for each in Run.load(Path("out")).measurements.values()]
 
 
+@pytest.mark.slow
 def test_ten_kills_lose_and_double_nothing(home):
     env = {"ONLY": "exact,segfaults,wrong-gradient"}
     words = ["run", "decay.toml", "-b", "mine.py", "--tol=1e-6,1e-8", "--repeats=2", "--out"]
@@ -190,7 +191,10 @@ cp -r disk/out after && rm disk/filler
 
 @pytest.mark.parametrize(
     ("words", "first", "second"),
-    [(SOLVE, "--tol=1e-6", "--repeats=2"), (CALIBRATE, "--datasets=2", "--datasets=4")],
+    [
+        (SOLVE, "--tol=1e-6", "--repeats=2"),
+        pytest.param(CALIBRATE, "--datasets=2", "--datasets=4", marks=pytest.mark.slow),
+    ],
     ids=["run", "study"],
 )
 def test_a_full_disk_is_one_message_and_harms_nothing(home, words, first, second):
@@ -258,6 +262,7 @@ BACKENDS = [
 """
 
 
+@pytest.mark.slow
 def test_in_a_study_too_a_fault_costs_only_its_own_rows(home, monkeypatch):
     monkeypatch.setenv("HANG_PIDS", "hung")
     Path("mine.py").write_text(FAULTY.read_text() + IN_A_STUDY)
@@ -333,6 +338,7 @@ def test_a_terminal_that_closes_still_leaves_the_tables(home):
     assert "The study was interrupted" in Path("out", "report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_disowned_study_finishes_without_its_terminal(home):
     with losing_its_terminal(100) as runner:
         pass

@@ -84,6 +84,7 @@ def test_pytest_benchmark_reads_our_json(run, tmp_path):
     assert "test_gradient[replicates-jax-odeint-cpu-float64-1e-06]" in compared.stdout
 
 
+@pytest.mark.slow
 def test_repeats_tolerances_and_overwriting(tmp_path):
     words = [*QUICK, "-b", "scipy-fd"]
     assert odearena(*words, "--repeats", "2", "--tol", "1e-4,1e-8", cwd=tmp_path).returncode == 0
@@ -120,6 +121,7 @@ def test_the_default_is_every_device_that_is_present(tmp_path):
     assert rows_of(folder)["device"].tolist() == ["cpu", "gpu"][: 1 + find_gpu("jax").present]
 
 
+@pytest.mark.slow
 def test_a_problem_without_a_solution_says_where_it_fails(tmp_path):
     words = ["run", CASES / "traps" / "blow-up.toml", "--device", "cpu", "--out", "out"]
     result = odearena(*words, "-b", "scipy-fd", "-b", "jax-odeint", cwd=tmp_path)

@@ -78,6 +78,7 @@ def test_calibration_shows_up_intervals_that_are_wrong(study, write_problem):
     )
 
 
+@pytest.mark.slow
 def test_the_small_angle_baseline_breaks_as_the_period_says(study):
     vary = ["--vary", "theta=10*pi/180,pi/3", "--vary", "noise=0", "--vary", "c=1e-4"]
     fits = study("robustness", "pinn-pendulum", *vary, "--vary", "readings=50").tables["fits"]
