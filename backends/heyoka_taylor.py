@@ -85,7 +85,7 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
     hy.llvm_state.set_diskcache_enabled(False)  # or a first call is not cold
     count, n, limit = len(model.parameters), len(model.states), settings.max_steps
 
-    def prepare(model: Model, sensitivities: bool, only_start: Array | None) -> Any:
+    def prepare(model: Model, sensitivities: bool) -> Any:
         y, rate, surfaces, pars = _translated(model)
         switches = _Switches(y, rate, surfaces, pars, count) if surfaces else None
         system: Any = list(zip(y, rate, strict=True))
@@ -100,6 +100,7 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
         pars, used = (own, None) if len(own) == len(pars) and not switches else (pars, len(own))
         own_y, own_s, own_p = z[:n], z[n:].reshape(n, -1), pars[:count]
         own_u, grid, until = pars[count + len(surfaces) :], ta.propagate_grid, ta.propagate_until
+        has_inputs = len(own_u) > 0
 
         def solve(stretches: Any, y: Array, s: Any, p: Array) -> tuple[Array, Any]:
             ta.time, own_y[:], own_p[:] = stretches[0][0][0], y, p
@@ -107,7 +108,7 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
                 own_s[:] = s
             found = [z.tobytes()]  # far quicker to gather than small arrays
             for times, u in stretches:
-                if only_start is None:
+                if has_inputs:
                     own_u[:] = u
                 if used is not None:
                     if switches:
@@ -127,7 +128,7 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
 
         return solve
 
-    return odearena.sensitivity_solver(prepare, model, experiment)
+    return odearena.sensitivity_solver(prepare, model, experiment, resumes=True)
 
 
 def _failure(outcome: str, limit: int) -> SolverError:

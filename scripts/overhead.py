@@ -30,7 +30,7 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     assert isinstance(backend, Backend)
     runtime.start(backend, cell.device, cell.dtype)
     compilations = runtime.compilation_counter(backend.framework)
-    ours = Objective(backend, cell.problem, cell.settings(state_scale=1.0))
+    ours = Objective(backend, cell.problem, cell.settings(state_scale=1.0)).for_repeats()
     outputs, gradient = BUILDERS[backend.name](cases.load(cell.problem.name, p), cell.tol)
     # It must be the same call, and this compiles both sides as well.
     np.testing.assert_allclose(ours.outputs(p), outputs(p), rtol=1e-4, atol=1e-4)

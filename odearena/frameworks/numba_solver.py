@@ -45,58 +45,53 @@ def numba_solver(
         given = tuple(each.copy() for each in _tables(experiment)) if settings.shared else 0
         plain: Any = None
         gradient: Any = None
-        kept: list[Any] = [None] * 4
 
         def failure(code: int) -> SolverError:
             if code == _EXHAUSTED:
                 return SolverError.step_limit(settings.max_steps)
             return SolverError("its step shrank to nothing; the solution may blow up there")
 
-        # These two take microseconds, so each is one call with the fewest arguments.
+        # These two take microseconds, so each is one call with little around it.
         def outputs(p: Array) -> Array:
             nonlocal steps, plain
-            plain, out = plain or program("outputs")[0], np.empty(shape)
-            if (steps := plain(p, given, 0, 0, rtol, atol, out)) < 0:
+            plain = plain or _entry(program("outputs")[0], given, 0, 2)
+            steps, _ = plain(p, given, 0, 0, rtol, atol, out := np.empty(shape))
+            if steps < 0:
                 raise failure(steps)
             return out
 
         def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
             nonlocal steps, gradient
-            gradient, out = gradient or program("gradient")[0], np.empty(1 + count)
-            if readings is not kept[0] or weights is not kept[1]:
-                # Numba takes a microsecond to find the type of a read-only array.
-                is_fixed = not (readings.flags.writeable or weights.flags.writeable)
-                kept[:] = readings if is_fixed else None, weights, readings.copy(), weights.copy()
-            if (steps := gradient(p, given, kept[2], kept[3], rtol, atol, out)) < 0:
+            gradient = gradient or _entry(program("gradient")[0], given, 2, 1)
+            steps, loss = gradient(p, given, readings, weights, rtol, atol, out := np.empty(count))
+            if steps < 0:
                 raise failure(steps)
-            return out.item(0), out[1:]
+            return loss, out
 
         def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
             nonlocal steps
             out = np.empty((shape[0], shape[1] * (1 + count)))
-            if (steps := program("jacobian")[0](p, given, readings, weights, rtol, atol, out)) < 0:
+            steps, _ = program("jacobian")[0](p, given, readings, weights, rtol, atol, out)
+            if steps < 0:
                 raise failure(steps)
             return out[:, : shape[1]], out[:, shape[1] :].reshape(*shape, count)
 
-        def batch(what: str, out: Array, p: Array, readings: Array, weights: Array) -> Array:
+        def batch(what: str, each: Any, p: Array, *data: Array) -> tuple[Array, Array]:
             nonlocal steps
-            each = program(what)[1](p, given, readings, weights, rtol, atol, out)
-            if each.min() < 0:
-                raise failure(each.min())
-            steps = int(each.max())
-            return out
-
-        def batch_gradient(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
-            out = batch("gradient", np.empty((len(p), 1 + count)), p, readings, weights)
-            return out[:, 0], out[:, 1:]
+            out = np.empty((len(p), *each))
+            taken, losses = program(what)[1](p, given, *data, rtol, atol, out)
+            if taken.min() < 0:
+                raise failure(taken.min())
+            steps = int(taken.max())
+            return losses, out
 
         restarts = len(experiment.edges) - 1
         return Solver(
             outputs=outputs,
             loss_and_gradient=loss_and_gradient,
             residuals_and_jacobian=jacobian,
-            batch_outputs=lambda p: batch("outputs", np.empty((len(p), *shape)), p, *data),
-            batch_loss_and_gradient=batch_gradient,
+            batch_outputs=lambda p: batch("outputs", shape, p, *data)[1],
+            batch_loss_and_gradient=partial(batch, "gradient", (count,)),
             work=lambda: Work(steps, rates_per_step and rates_per_step * steps + restarts),
             with_tolerance=partial(solver_for, experiment),
             with_experiment=partial(solver_for, rtol=rtol, atol=atol) if settings.shared else None,
@@ -110,6 +105,17 @@ def _jit(**options: bool) -> Callable[[Callable[..., Any]], Any]:
     import numba
 
     return partial(numba.njit, error_model="numpy", fastmath={"contract"}, **options)
+
+
+def _entry(function: Any, given: Any, data_axes: int, out_axes: int) -> Any:
+    """Its machine code for float64 arrays. Finding its arguments' types would add a microsecond."""
+    from numba import typeof, types
+
+    real, array = types.float64, partial(types.Array, types.float64)
+    data = array(data_axes, "A", readonly=True) if data_axes else types.int64
+    return function.compile(
+        (array(1, "A"), typeof(given), data, data, real, real, array(out_axes, "C"))
+    )
 
 
 def _tables(experiment: Experiment) -> tuple[Array, ...]:
@@ -211,7 +217,7 @@ def _trajectory(
 def _program(
     method: Method, model: Model, experiment: Experiment, settings: Settings, what: str
 ) -> tuple[Any, Any]:
-    """For one p and for rows of them. Each fills `out` with `what`, and gives the steps."""
+    """For one p and for rows of them. Each fills `out` with `what`, and gives steps and loss."""
     import numba
 
     count, columns = 0 if what == "outputs" else len(model.parameters), len(model.columns)
@@ -220,28 +226,31 @@ def _program(
     own, rows, shared = _tables(experiment), experiment.rows, settings.shared
     row_size = columns * (1 + count)
 
-    def of_outputs(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> None:
+    def of_outputs(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> Any:
         times, inputs, _, _ = given if shared else own
         for r, at in enumerate(rows):
             outputs(times[at], zs[at], inputs[at], p, spare, out[r])
+        return 0.0
 
-    def of_jacobian(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> None:
+    def of_jacobian(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> Any:
         (times, inputs, _, _), (readings, weights) = given if shared else own, data
         for r, at in enumerate(rows):
             residuals(times[at], zs[at], inputs[at], p, readings[r], weights[r], spare, out[r])
+        return 0.0
 
-    def of_gradient(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> None:
+    def of_gradient(p: Array, given: Any, data: Any, zs: Array, spare: Array, out: Array) -> Any:
         (times, inputs, _, _), (readings, weights) = given if shared else own, data
-        row = spare[scratch_size:]
-        for k in range(1 + count):
+        row, loss = spare[scratch_size:], 0.0
+        for k in range(count):
             out[k] = 0.0
         for r, at in enumerate(rows):
             residuals(times[at], zs[at], inputs[at], p, readings[r], weights[r], spare, row)
             for i in range(columns):
                 weighted = weights[r, i] * row[i]
-                out[0] += weighted * row[i]
+                loss += weighted * row[i]
                 for k in range(count):
-                    out[1 + k] += 2 * weighted * row[columns + i * count + k]
+                    out[k] += 2 * weighted * row[columns + i * count + k]
+        return loss
 
     chosen = {"outputs": of_outputs, "jacobian": of_jacobian, "gradient": of_gradient}[what]
     gather = _jit(_nrt=False)(chosen)
@@ -251,17 +260,18 @@ def _program(
         p: Array, given: Any, readings: Any, weights: Any, rtol: float, atol: float, out: Array
     ) -> Any:
         zs, steps = trajectory(p, given, rtol, atol)
-        if steps >= 0:
-            gather(p, given, (readings, weights), zs, np.empty(scratch_size + row_size), out)
-        return steps
+        if steps < 0:
+            return steps, 0.0
+        spare = np.empty(scratch_size + row_size)
+        return steps, gather(p, given, (readings, weights), zs, spare, out)
 
     @_jit(parallel=True)
     def many(
         p: Array, given: Any, readings: Array, weights: Array, rtol: float, atol: float, out: Array
     ) -> Any:
-        steps = np.empty(len(p), dtype=np.int64)
+        steps, losses = np.empty(len(p), dtype=np.int64), np.empty(len(p))
         for b in numba.prange(len(p)):
-            steps[b] = one(p[b], given, readings, weights, rtol, atol, out[b])
-        return steps
+            steps[b], losses[b] = one(p[b], given, readings, weights, rtol, atol, out[b])
+        return steps, losses
 
     return one, many

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from odearena.model.vectorised import vectorised
 
 Stretch = tuple[Array, Array]  # its times, and its inputs
 Solve = Callable[[list[Stretch], Array, Any, Array], tuple[Array, Any]]
-Prepare = Callable[[Model, bool, Array | None], Solve]
+Prepare = Callable[[Model, bool], Solve]
 Trajectory = Callable[[Array], tuple[Array, Any]]
 
 
@@ -38,20 +39,24 @@ def trajectory(
         u = np.append(level - slope * (times[0] - t0), slope * span) if ramps else level
         return (times - t0) / span, u
 
+    units = sizes if sensitivities else np.ones(len(sizes))  # only their error control needs it
+    in_units = partial(_scaled, units=units, t0=t0, span=span, ramps=ramps)
     stretches, is_unbroken = [*map(scaled, segments)], not switches and not model.events
     if start and is_unbroken and len(segments) == 1:
         ((times, u),) = stretches
-        only = prepare(_scaled(model, t0, span, ramps, u), sensitivities, start[0])
+        only = prepare(in_units(model, u, start[0]), sensitivities)
         (y, s), stretches = start, [(times, np.empty(0))]
-        return lambda p: only(stretches, y, s, p / sizes)
+        if not sensitivities:
+            return partial(only, stretches, y, s)
+        return lambda p: only(stretches, y, s, p / units)
 
     smooth = switches.smooth if switches else model
-    solve = prepare(_scaled(smooth, t0, span, ramps), sensitivities, None)
+    solve = prepare(in_units(smooth, None, None), sensitivities)
     if is_unbroken:
 
         def unbroken(p: Array) -> tuple[Array, Any]:
             y, s = start or initial(*at, p)
-            return solve(stretches, y, s, p / sizes)
+            return solve(stretches, y, s, p / units)
 
         return unbroken
 
@@ -59,7 +64,7 @@ def trajectory(
     across = switches and _across_switches(switches, solve, scaled, sensitivities)
 
     def function(p: Array) -> tuple[Array, Any]:
-        (y, s), q = start or initial(*at, p), p / sizes
+        (y, s), q = start or initial(*at, p), p / units
         ys: list[Any] = [y[None]]
         ss: list[Any] = [s[None]] if sensitivities else []
         for segment, stretch in zip(segments, stretches, strict=True):
@@ -74,16 +79,25 @@ def trajectory(
     return function
 
 
-def _scaled(model: Model, t0: float, span: float, ramps: bool, u: Array | None = None) -> Model:
-    """In a time from 0 to 1, with p / size for p, and with inputs that are constant on a segment.
+def _scaled(
+    model: Model,
+    u: Array | None,
+    y0: Array | None,
+    *,
+    units: Array,
+    t0: float,
+    span: float,
+    ramps: bool,
+) -> Model:
+    """In a time from 0 to 1, with p / units for p, and with inputs that are constant on a segment.
 
     A ramp becomes two inputs, its value at time 0 and its slope. Given their values, it has none.
+    Without a y0 that always holds, its initial state is whatever y it is given.
     """
     old, graph = Graph(model.nodes), Graph()
     f, t, inputs = graph.apply, graph.variable("t"), old.length("u")
-    sizes = np.array([each.size for each in model.parameters])
-    graph.variable("y", 0, (len(model.states),))
-    graph.variable("p", 0, sizes.shape)
+    y = graph.variable("y", 0, (len(model.states),))
+    graph.variable("p", 0, units.shape)
     if u is None and inputs:
         graph.variable("u", 0, (inputs * (1 + ramps),))
 
@@ -100,7 +114,7 @@ def _scaled(model: Model, t0: float, span: float, ramps: bool, u: Array | None =
                 return f("add", graph.constant(t0), f("multiply", graph.constant(span), t))
             case "p":
                 own = graph.variable("p", int(each.value), each.shape)
-                return f("multiply", graph.array(sizes[each.positions]), own)
+                return f("multiply", graph.array(units[each.positions]), own)
             case "u" if ramps:
                 return f("add", level(node, 0), f("multiply", level(node, inputs), t))
         return level(node, 0) if each.op == "u" else None
@@ -109,9 +123,14 @@ def _scaled(model: Model, t0: float, span: float, ramps: bool, u: Array | None =
         f("multiply", graph.constant(span), each)
         for each in graph.copied(old, model.rate_nodes, leaf)
     ]
+    return only_equations(model, graph, graph.entries(y if y0 is None else graph.array(y0)), rate)
+
+
+def only_equations(model: Model, graph: Graph, initial: list[int], rate: list[int]) -> Model:
+    """A model on a new graph, which has none of the other parts."""
     made = with_rate(model, graph, rate)
-    nodes = made.rate_nodes  # the other parts are not in this graph
-    return replace(made, initial_nodes=nodes, output_nodes=nodes, residual_nodes=nodes)
+    nodes = made.rate_nodes
+    return replace(made, initial_nodes=tuple(initial), output_nodes=nodes, residual_nodes=nodes)
 
 
 def _across_switches(

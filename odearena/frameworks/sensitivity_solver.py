@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from odearena.backend import Solver
-from odearena.frameworks.restarts import Prepare, trajectory, with_slopes
+from odearena.frameworks.chaining import chained
+from odearena.frameworks.restarts import trajectory, with_slopes
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
@@ -15,20 +16,29 @@ from odearena.model.problem import Model
 _Loss = Callable[[Array, Array], tuple[float, Array]]
 
 
-def sensitivity_solver(prepare: Prepare, model: Model, experiment: Experiment) -> Solver:
-    """`prepare(model, sensitivities, only_start)` gives `solve(stretches, y, s, p)`.
+def sensitivity_solver(
+    prepare: Callable[[Model, bool], Any],
+    model: Model,
+    experiment: Experiment,
+    *,
+    resumes: bool = False,
+) -> Solver:
+    """`prepare(model, sensitivities)` compiles a model, and gives `solve(times, p)`.
 
-    A stretch is its times and its inputs u, which are constant on it. Each begins where the one
-    before ends. From the state y, (N,), `solve` gives the states at all these times, each once,
-    (T, N). It also gives their sensitivities to p, (T, N, P), which start from s. Without
-    `sensitivities`, those are None.
+    From the model's initial state at the first time, `solve` gives the states at all the times,
+    (T, N), and their sensitivities to p, (T, N, P). Without `sensitivities`, those are None.
 
-    Of the model that `prepare` gets, only the rate counts. It is scaled so that time goes from 0
-    to 1 and each parameter is near 1. Ramps, events, switches at fitted times, the initial state
-    and the residuals are all seen to here.
+    The model that `prepare` gets has only an initial state and a rate, and no inputs. It is scaled
+    so that time goes from 0 to 1 and, for sensitivities, each parameter is near 1. Inputs, events,
+    switches at fitted times and the residuals are all seen to here. If that takes restarts, the
+    state at a restart and the inputs are among its parameters.
 
-    `only_start` is y if there is never a restart. Then s is 0, and the model has no inputs.
+    A library that `resumes` from any state and sensitivities is spared those parameters. Its model
+    may have inputs, and it gives `solve(stretches, y, s, p)`. A stretch is its times and its
+    constant inputs, and begins where the one before ends. From y, (N,), and s, (N, P), `solve`
+    gives the same two arrays at all these times, each once.
     """
+    prepare = prepare if resumes else partial(chained, prepare)
     make, shape = partial(trajectory, prepare, model, experiment), experiment.readings.shape
     rows, sizes = experiment.rows, np.array([each.size for each in model.parameters])
     times, inputs = experiment.times[rows], experiment.inputs[rows]

@@ -16,9 +16,9 @@ from odearena.model.problem import Model
 
 
 class SympyEquations(NamedTuple):
-    """dy/dt = rate(t, y, u, p), in lists of single numbers.
+    """dy/dt = rate(t, y, u, p) from y = initial(t, u, p), in lists of single numbers.
 
-    `switches` has a symbol for each comparison, `abs`, `min`, `max` and `sign` in the rate. It
+    `switches` has a symbol for each comparison, `abs`, `min`, `max` and `sign` in these. It
     stands for the sign (−1, 0 or 1) of its expression, which may use the earlier ones. While they
     are held, the rate is smooth. A branch is `Function("where")(c, a, b)`, which is a if c is 1
     and b if c is 0. It is no Piecewise, since SymPy would try to solve the condition. The branch
@@ -29,6 +29,7 @@ class SympyEquations(NamedTuple):
     y: list[Any]
     u: list[Any]
     p: list[Any]
+    initial: list[Any]
     rate: list[Any]
     switches: dict[Any, Any]
 
@@ -43,20 +44,19 @@ def sympy_equations(model: Model) -> SympyEquations:
     symbols["t"] = [sympy.Symbol("t")]
     signs: dict[Any, Any] = {}
     found: dict[int, Any] = {}
-    roots = guard_branches(graph, model.rate_nodes)
+    roots = guard_branches(graph, [*model.initial_nodes, *model.rate_nodes])
     # Multiplied out, 1e3 (t − 1.7e9) would lose its digits.
     with sympy.core.parameters.distribute(False):
         for node in graph.needed(roots):
             each = graph.nodes[node]
             value = _evaluate(each, [found[arg] for arg in each.args], symbols, signs)
             found[node] = np.asarray(value, object).reshape(each.shape)
-    rate = [sympy.sympify(found[root].item()) for root in roots]
-    if any(
-        each.has(sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo) for each in [*rate, *signs]
-    ):
-        raise UnsupportedError("the rate has a constant that is not finite")
+    both, n = [sympy.sympify(found[root].item()) for root in roots], lengths["y"]
+    if any(x.has(sympy.I, sympy.nan, sympy.zoo, sympy.oo, -sympy.oo) for x in [*both, *signs]):
+        raise UnsupportedError("the model has a constant that is not finite")
     switches = {symbol: surface for surface, symbol in signs.items()}
-    return SympyEquations(symbols["t"][0], symbols["y"], symbols["u"], symbols["p"], rate, switches)
+    y, u, p, (t,) = symbols.values()
+    return SympyEquations(t, y, u, p, both[:n], both[n:], switches)
 
 
 def _evaluate(node: Node, args: list[Any], symbols: dict[str, Any], signs: dict[Any, Any]) -> Any:

@@ -80,12 +80,12 @@ class Trial:
 
         compiled = self._compilations()
         self._give_way(0.0)
-        pilot = _seconds(lambda: call(objective))
+        repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
+        pilot = _seconds(lambda: call(repeated))
         rounds = self._rounds(pilot) - 1
-        turns = self._in_turns(rounds)
-        result: _Result = self._benchmark.pedantic(
-            call, (objective,), setup=turns.__next__, rounds=rounds
-        )
+        # The last round's result is scored, so that round has every check.
+        turns = (((repeated if left else objective,), {}) for left in self._in_turns(rounds))
+        result: _Result = self._benchmark.pedantic(call, setup=turns.__next__, rounds=rounds)
         self._give_way(1.0)
         if self._benchmark.stats is not None:  # None under --benchmark-disable
             self._benchmark.stats.update(pilot)
@@ -163,12 +163,12 @@ class Trial:
         budget = _WARM_BUDGET_S if self._first_tolerance else _SWEEP_BUDGET_S
         return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)
 
-    def _in_turns(self, rounds: int) -> Iterator[None]:
-        """Yields before each round."""
+    def _in_turns(self, rounds: int) -> Iterator[int]:
+        """Before each round, gives the number of those that follow it."""
         for done in range(rounds):
             if done * TURNS // rounds != (done - 1) * TURNS // rounds:
                 self._give_way((done + 0.5) / rounds)
-            yield
+            yield rounds - done - 1
 
     def _give_way(self, progress: float) -> None:
         if self._bench.give_way:
