@@ -135,17 +135,27 @@ def build(
     sizes = np.array([each.size for each in model.parameters])
     at_rows = (times[rows][None], ys, experiment.inputs[rows].T, p)
 
+    def forwards(values: Any) -> Any:
+        return casadi.jtimes(values, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
+
     @cache
     def program(what: str) -> Any:
         if what == "outputs":
             outputs = functions.outputs.map(count)(*at_rows)
             return casadi.Function(what, [p], [casadi.densify(outputs)])
-        residuals = casadi.vec(functions.residuals.map(count)(*at_rows, readings, weights))
-        values = casadi.dot(casadi.vec(weights), residuals**2) if what == "gradient" else residuals
-        if adjoint and what == "gradient":
-            slopes = casadi.jtimes(values, p, casadi.DM(1), True).T
-        else:
-            slopes = casadi.jtimes(values, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
+        y = casadi.MX.sym("y", *ys.shape)
+        at = (at_rows[0], y, *at_rows[2:], readings, weights)
+        values = casadi.vec(functions.residuals.map(count)(*at))
+        if what == "jacobian":
+            values = casadi.substitute(values, y, ys)
+            slopes = forwards(values)
+        else:  # the loss's own slopes take one reverse sweep, however many parameters there are
+            loss = casadi.dot(casadi.vec(weights), values**2)
+            parts = [loss, casadi.vec(casadi.gradient(loss, y)), casadi.gradient(loss, p)]
+            values, by_y, by_p = casadi.substitute(parts, [y], [ys])
+            flat = casadi.vec(ys)
+            slopes = casadi.jtimes(flat, p, by_y, True).T if adjoint else by_y.T @ forwards(flat)
+            slopes += by_p.T
         both = casadi.densify(casadi.horzcat(values, slopes).T)
         return casadi.Function(what, [p, readings, weights], [both])
 

@@ -42,6 +42,7 @@ def build(
     row_by_row = is_implicit or timed or (gradient == "backsolve" and settings.shared)
     restarts = bool(jump or (switches and row_by_row))
     padded, segments, kept = _pieces(experiment)
+    only_ends = restarts and padded.shape[1] == 2  # so there is nothing to interpolate
 
     gains: dict[str, Any] = {}
     if is_implicit:
@@ -87,7 +88,7 @@ def build(
             dt0=None,
             y0=y0,
             args=(parts, None if known else inputs, moving),
-            saveat=diffrax.SaveAt(ts=jnp.asarray(ts)),
+            saveat=diffrax.SaveAt(t1=True) if only_ends else diffrax.SaveAt(ts=jnp.asarray(ts)),
             stepsize_controller=controller,
             adjoint=adjoint,
             max_steps=settings.max_steps,
@@ -109,7 +110,8 @@ def build(
             return found[0][-1], found
 
         ys, exhausted, steps = jax.lax.scan(piece, y0, tables)[1]
-        return jnp.concatenate([y0[None], ys[:, 1:][kept]]), exhausted.any(), steps.sum()
+        later = ys[:, 0] if only_ends else ys[:, 1:][kept]
+        return jnp.concatenate([y0[None], later]), exhausted.any(), steps.sum()
 
     # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096, and
     # that must not cost it time: on a short solve, the larger buffers have cost 15%.

@@ -1,5 +1,6 @@
 """heyoka: Taylor's method, compiled by LLVM, with its variational equations and its events."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -128,6 +129,9 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
 
         return solve
 
+    # A product with a scaled parameter costs a convolution, so one of ordinary size is not scaled.
+    plain = [replace(p, guess=1.0) if 0.01 <= p.size <= 10 else p for p in model.parameters]
+    model = replace(model, parameters=tuple(plain))
     return odearena.sensitivity_solver(prepare, model, experiment, resumes=True)
 
 

@@ -23,20 +23,23 @@ from odearena import (
 Method = Callable[[Callable[..., Any], Array, Array, tuple[Any, ...]], Array]
 
 _CALLS_PER_STEP = 6  # RK45's
+_MANY = 10  # segments; the first of so many is short, and is tried in one step
 _AT_ONCE = 64  # parameters whose residuals are computed together
 
 
-def _rk45(settings: Settings) -> Callable[[], Method]:
+def _rk45(settings: Settings, segments: int) -> Callable[[], Method]:
     from scipy.integrate import solve_ivp
 
     def for_one_solve() -> Method:
-        calls_left, easy_span = _CALLS_PER_STEP * settings.max_steps, 0.0
+        calls_left = _CALLS_PER_STEP * settings.max_steps
+        easy_span = math.inf if segments > _MANY else 0.0
 
         def through(rate: Any, ts: Array, y0: Array, args: tuple[Any, ...]) -> Array:
             nonlocal easy_span
             if not math.isfinite(sum(y0.tolist())):
                 raise SolverError(f"the state is not finite at t = {ts[0]:.6g}")
-            inside, span, (u, p) = len(ts) > 2, ts[-1] - ts[0], args
+            start, end, inside, (u, p) = ts.item(0), ts.item(-1), len(ts) > 2, args
+            span = end - start
 
             def limited(t: float, y: Array) -> Any:
                 nonlocal calls_left  # solve_ivp has no step limit, and can loop for ever on a NaN
@@ -47,7 +50,7 @@ def _rk45(settings: Settings) -> Callable[[], Method]:
 
             solution = solve_ivp(
                 limited,
-                (ts[0], ts[-1]),
+                (start, end),
                 y0,
                 method="RK45",
                 t_eval=ts if inside else None,  # with no reading inside, nothing to interpolate
@@ -56,7 +59,7 @@ def _rk45(settings: Settings) -> Callable[[], Method]:
                 first_step=span if span < easy_span else None,
             )
             if not solution.success:
-                raise SolverError(f"solve_ivp gave up before t = {ts[-1]:.6g}: {solution.message}")
+                raise SolverError(f"solve_ivp gave up before t = {end:.6g}: {solution.message}")
             # After a segment of two steps at most, one as long is tried in one.
             easy_span = 1.01 * span * (solution.nfev < 3 * _CALLS_PER_STEP)
             return solution.y.T if inside else solution.y.T[:: len(solution.t) - 1]
@@ -66,7 +69,7 @@ def _rk45(settings: Settings) -> Callable[[], Method]:
     return for_one_solve
 
 
-def _lsoda(settings: Settings) -> Callable[[], Method]:
+def _lsoda(settings: Settings, segments: int) -> Callable[[], Method]:
     """Through odeint, whose loop is compiled. solve_ivp would take each step from Python."""
     from scipy.integrate import odeint
 
@@ -85,21 +88,23 @@ def build(
     from scipy.integrate import ODEintWarning
 
     initial, functions = model.functions("numpy").initial, model.functions("numpy", batched=True)
-    timed, for_one_solve = timed_switches(model, experiment), method(settings)
+    timed = timed_switches(model, experiment)
+    for_one_solve = method(settings, len(experiment.levels))
     split, rate = (timed.smooth if timed else model).split_rate("numpy")
     when = timed and timed.times.functions("numpy").rate
     jump = model.events and model.events.functions("numpy").rate
     t0, u0, rows = experiment.times[0], experiment.inputs[0], experiment.rows
     times, inputs = experiment.times[rows], experiment.inputs[rows]
     picked = slice(None) if np.array_equal(rows, range(len(experiment.times))) else rows
-    differences = _differences(model, step * settings.rtol ** (1 / 3))
+    h = step * settings.rtol ** (1 / 3)
 
     def ramped(t: float, y: Array, ramp: Any, p: Any) -> Any:
         ts, level, slope = ramp
         return rate(t, y, level + slope * (t - ts[0]), p)
 
+    ready: Any = np.ndarray.tolist if model.is_scalar else np.asarray
     pieces = [
-        (ramped, each, *each[:2]) if each.slope.any() else (rate, each.level, *each[:2])
+        (ramped, each, *each[:2]) if each.slope.any() else (rate, ready(each.level), *each[:2])
         for each in experiment.segments
     ]
 
@@ -150,17 +155,19 @@ def build(
 
     @watched
     def residuals_and_jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
-        shifts, factors = differences(p)
-        jacobian, centre = np.empty((*readings.shape, len(p))), states(p)
+        jacobian, centre = np.empty((len(p), readings.size)), states(p)
         for first in range(0, len(p), _AT_ONCE):
-            ks = np.arange(first, min(first + _AT_ONCE, len(p)))
-            points = np.repeat(p[None], 1 + 2 * len(ks), axis=0)
-            points[1 + np.arange(2 * len(ks)), np.repeat(ks, 2)] += shifts[ks].ravel()
+            ks = range(first, min(first + _AT_ONCE, len(p)))
+            points, mixing = np.empty((1 + 2 * len(ks), len(p))), np.zeros((len(ks), 2 * len(ks)))
+            points[:] = p
+            for j, k in enumerate(ks):
+                for row, (shift, factor) in enumerate(_difference(model, k, p.item(k), h), 2 * j):
+                    points[1 + row, k] += shift
+                    mixing[j, row] = factor
             ys = np.array([centre, *map(states, points[1:])])
             found = functions.residuals(times, ys, inputs, points[:, None], readings, weights)
-            rises = (found[1:] - found[0]).reshape(len(ks), 2, *readings.shape)
-            jacobian[..., ks] = np.einsum("ksrc,ks->rck", rises, factors[ks])
-        return found[0], jacobian
+            jacobian[first : ks.stop] = mixing @ (found[1:] - found[0]).reshape(2 * len(ks), -1)
+        return found[0], jacobian.T.reshape(*readings.shape, -1)
 
     def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
         # Differences of the residuals, not of the loss, vanish with them at an exact fit.
@@ -175,25 +182,18 @@ def build(
     )
 
 
-def _differences(model: Model, step: float) -> Callable[[Array], tuple[Array, Array]]:
-    """Gives two shifts within each parameter's bounds, and the factors of f(p + shift) − f(p).
+def _difference(model: Model, k: int, x: float, step: float) -> list[tuple[float, float]]:
+    """Two shifts of the k-th parameter within its bounds, each with the factor of its change in f.
 
     Their sum is ∂f/∂p to second order: central, or one-sided at a bound.
     """
-    lower, upper = np.array([(each.lower, each.upper) for each in model.parameters]).T
-    least = np.array(
-        [0 if e.log else e.size / 100 if e.guess else e.size for e in model.parameters]
-    )
-    shifts = np.array([[1, -1], [1, 2], [-1, -2]])
-    factors = np.array([[0.5, -0.5], [2, -0.5], [-2, 0.5]])
-    longest = (upper - lower) / 4
-
-    def at(p: Array) -> tuple[Array, Array]:
-        h = np.minimum(step * np.maximum(np.abs(p), least), longest)
-        kind = (p - h < lower) + 2 * (p + h > upper)
-        return shifts[kind] * h[:, None], factors[kind] / h[:, None]
-
-    return at
+    each = model.parameters[k]
+    least = 1e-300 if each.log else each.size / 100 if each.guess else each.size
+    h = min(step * max(abs(x), least), (each.upper - each.lower) / 4)
+    if each.lower <= x - h and x + h <= each.upper:
+        return [(h, 0.5 / h), (-h, -0.5 / h)]
+    h = h if x - h < each.lower else -h
+    return [(h, 2 / h), (2 * h, -0.5 / h)]
 
 
 _variant = partial(

@@ -1,5 +1,6 @@
 """torchdiffeq: Dormand-Prince 5(4), with the continuous adjoint or with backpropagation."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from odearena import (
 )
 
 _CALLS_PER_STEP = 6
+_MANY = 10  # segments; the first of so many is short, and is tried in one step
 _JUST_PAST = 1 + 1e-9  # so that rounding leaves no sliver for a further step
 
 
@@ -35,6 +37,10 @@ def build(
     ]
     jump = model.events and model.events.functions("torch", batched=True).rate
     spans = [float(times[-1] - times[0]) for times, _, _ in experiment.segments]
+    held = [
+        (ts[0], level.unbind() if model.is_scalar and slope is None else level)
+        for ts, level, slope in segments
+    ]
 
     def solve(field: Any, y0: Any, ts: Any, parts: Any, first_step: float | None) -> Any:
         options = {"max_num_steps": settings.max_steps, "first_step": first_step}
@@ -51,19 +57,21 @@ def build(
         return torchdiffeq.odeint_adjoint(field, y0, ts, **shared, **backward)
 
     def trajectory(y0: Any, p: Any, *, split: Any, rate: Any) -> Any:
-        parts, calls, easy_span = split(p), 0, 0.0
+        parts, calls, easy_span = split(p), 0, math.inf if len(segments) > _MANY else 0.0
+        is_adjoint = adjoint is not None and p.requires_grad  # which needs p itself in each call
+        given = (p.unbind(-1),) if model.is_scalar and not is_adjoint else parts
 
-        def field(t: Any, y: Any, *, start: Any, level: Any, slope: Any) -> Any:
+        def field(start: Any, level: Any, slope: Any, t: Any, y: Any) -> Any:
             nonlocal calls
             calls += 1
-            y_dot = rate(t, y, level if slope is None else level + slope * (t - start), parts)
+            y_dot = rate(t, y, level if slope is None else level + slope * (t - start), given)
             # The adjoint asks autograd about the rate, even one that uses neither y nor p.
             return y_dot + 0 * y if y.requires_grad and not y_dot.requires_grad else y_dot
 
         # Restarted at each switch: a step that lands exactly on a `jump_t` disables the later ones.
         states = [y0[None]]
-        for (ts, level, slope), span in zip(segments, spans, strict=True):
-            along, calls = partial(field, start=ts[0], level=level, slope=slope), 0
+        for (ts, level, slope), span, inputs in zip(segments, spans, held, strict=True):
+            along, calls = partial(field, *inputs, slope), 0
             first_step = _JUST_PAST * span if span < easy_span else None
             y = jump(ts[0], states[-1][-1], level, p) if jump else states[-1][-1]
             states.append(solve(along, y, ts, parts, first_step)[1:])

@@ -1,5 +1,6 @@
 """torchode: Tsitouras 5(4), with a step size for each member, and backpropagation."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,8 @@ from odearena import (
     torch_placer,
     torch_solver,
 )
+
+_MANY = 10  # segments; the first of so many is short, and is tried in one step
 
 
 def build(model: Model, experiment: Experiment, settings: Settings, *, compiled: bool) -> Solver:
@@ -43,15 +46,16 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
         return split, method
 
     def trajectory(solver: Any, split: Any, segments: Any, work: list[int], y0: Any, p: Any) -> Any:
-        parts, states, work[0], easy_span = split(p), [y0[:, None]], 0, 0.0
-        for ts, level, slope, span in segments:  # it cannot be told of a switch
+        parts = (p.unbind(-1),) if model.is_scalar else split(p)
+        states, work[0], easy_span = [y0[:, None]], 0, math.inf if len(segments) > _MANY else 0.0
+        for ts, level, held, slope, span in segments:  # it cannot be told of a switch
             times = ts.expand(len(y0), -1)
             start, end, inside = times[:, 0], times[:, -1], times[:, 1:] if len(ts) > 2 else None
             y = jump(ts[0], states[-1][:, -1], level, p) if jump else states[-1][:, -1]
             solution = solver.solve(
                 torchode.InitialValueProblem(y, start, end, inside),
                 dt0=end - start if span < easy_span else None,
-                args=(parts, ts[0], level, slope),
+                args=(parts, None if slope is None else ts[0], held, slope),
             )
             # It raises nothing, and what it did not reach is uninitialised memory.
             status = torchode.Status(int(solution.status.max()))
@@ -65,14 +69,15 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
             easy_span = 1.01 * span * (taken <= 2)
         return torch.cat(states, dim=1).transpose(0, 1)
 
+    def placed(ts: Any, level: Any, slope: Any) -> tuple[Any, ...]:
+        u, ramp = place(level), place(slope) if slope.any() else None
+        held = u.unbind() if model.is_scalar and ramp is None else u
+        return place(ts), u, held, ramp, ts[-1] - ts[0]
+
     steppers = stepper("t", "y"), stepper("t", "y", "p")
 
     def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
-        segments = [
-            (place(ts), place(level), place(slope) if slope.any() else None, ts[-1] - ts[0])
-            for ts, level, slope in experiment.segments
-        ]
-        steps = [0]
+        segments, steps = [placed(*each) for each in experiment.segments], [0]
 
         def controlled(split: Any, method: Any) -> Any:
             solver = torchode.AutoDiffAdjoint(

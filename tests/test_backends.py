@@ -19,11 +19,12 @@ from support import (
     one_state,
 )
 
-from odearena import Settings, SolverError, UnsupportedError
+from odearena import Backend, Settings, Solver, SolverError, UnsupportedError
 from odearena.catalog import builtin_backends, load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.frameworks import runtime
 from odearena.measure.scoring import score_gradient
+from odearena.objective import Objective
 from odearena.reference.cache import cached_at_guess
 
 every_backend = pytest.mark.parametrize("backend", SOLVERS + NOTHING_TO_COMPILE)
@@ -160,6 +161,43 @@ def test_the_harness_adds_up_experiments(make_problem):
     assert solver.outputs(both.guess)[:, 0] == pytest.approx(y)
     misfit = y - [2, 1, 1]
     assert [loss, slope] == pytest.approx([np.mean(misfit**2), np.mean(-2 * misfit * t * y)])
+
+
+def repeated(make_problem, outputs, loss_and_gradient):
+    problem = make_problem(one_state(), DECAY_DATA)
+    solver = Solver(outputs=outputs, loss_and_gradient=loss_and_gradient)
+    backend = Backend(name="mine", build=lambda *_: solver)
+    return Objective(backend, problem, Settings(rtol=1, atol=1, max_steps=1)).for_repeats()
+
+
+def test_timed_repeats_protect_p_from_a_backend_that_writes_to_it(make_problem):
+    def doubled(p):
+        p *= 2
+        return p
+
+    timed = repeated(
+        make_problem, lambda p: np.full((3, 1), doubled(p)), lambda p, *_: (0.0, doubled(p))
+    )
+    p = np.ones(1)
+    for _ in range(3):
+        assert timed.outputs(p).tolist() == [[2]] * 3
+        assert timed.loss_and_gradient(p)[1].tolist() == [2]
+
+
+def test_timed_repeats_include_the_conversion_of_a_result(make_problem):
+    timed = repeated(make_problem, lambda p: [[1], [2], [3]], lambda p, *_: (np.ones(()), 2 * p))
+    p = np.ones(1)
+    for _ in range(3):
+        assert type(timed.outputs(p)) is np.ndarray
+        assert type(timed.loss_and_gradient(p)[0]) is float
+
+
+def test_timed_repeats_copy_nothing_for_a_backend_that_needs_no_care(make_problem):
+    timed = repeated(make_problem, lambda p: np.ones(3), lambda p, *_: (0.0, p))
+    p = np.ones(1)
+    assert [timed.loss_and_gradient(p)[1] is p for _ in range(3)] == [False, True, True]
+    with pytest.raises(SolverError, match=r"shape \(3,\), not \(3, 1\)"):
+        timed.outputs(p)
 
 
 def test_differences_stay_within_the_bounds(make_problem):

@@ -47,12 +47,14 @@ def chained(prepare: PrepareAfresh, model: Model, sensitivities: bool) -> Solve:
             if is_new:
                 check(times, ys[-1], u, p)
             found, by = solve(times, np.concatenate([p, ys[-1], u]))
-            if len(times) == 2:  # as after each row of a stepped input
+            if len(times) == 2:  # as after each row of a stepped input, where this is quicker
                 ys.append(found[1])
+                if sensitivities:
+                    ss.append(by[1, :, :count] + by[1, :, count : count + n].dot(ss[-1]))
             else:
                 ys.extend(found[1:])
-            if sensitivities:
-                ss.extend(by[1:, :, :count] + by[1:, :, count : count + n] @ ss[-1])
+                if sensitivities:
+                    ss.extend(by[1:, :, :count] + by[1:, :, count : count + n] @ ss[-1])
         solved = key
         return np.array(ys), np.array(ss) if sensitivities else None
 

@@ -23,12 +23,15 @@ Trajectory = Callable[[Array], tuple[Array, Any]]
 
 
 def trajectory(
-    prepare: Prepare, model: Model, experiment: Experiment, *, sensitivities: bool
+    prepare: Prepare, model: Model, experiment: Experiment, span: float, *, sensitivities: bool
 ) -> Trajectory:
-    """A function of p that gives y at the experiment's times, and ∂y/∂(p / size) or None."""
+    """A function of p that gives y at the experiment's times, and ∂y/∂(p / size) or None.
+
+    The library's unit of time is `span`.
+    """
     switches, segments = timed_switches(model, experiment), experiment.segments
     sizes, t0 = np.array([each.size for each in model.parameters]), experiment.times[0]
-    span, ramps = experiment.times[-1] - t0, bool(experiment.slopes.any())
+    ramps = bool(experiment.slopes.any())
     initial, n = _part(model, model.initial_nodes, sensitivities), len(model.states)
     at = (np.zeros((n, len(sizes))), t0, np.zeros(n), experiment.inputs[0])
     is_fitted = "p" in Graph(model.nodes).depends_on(model.initial_nodes)
@@ -89,7 +92,7 @@ def _scaled(
     span: float,
     ramps: bool,
 ) -> Model:
-    """In a time from 0 to 1, with p / units for p, and with inputs that are constant on a segment.
+    """In the time (t − t0) / span, with p / units for p, and with constant inputs on a segment.
 
     A ramp becomes two inputs, its value at time 0 and its slope. Given their values, it has none.
     Without a y0 that always holds, its initial state is whatever y it is given.

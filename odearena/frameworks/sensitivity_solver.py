@@ -36,10 +36,13 @@ def sensitivity_solver(
     A library that `resumes` from any state and sensitivities is spared those parameters. Its model
     may have inputs, and it gives `solve(stretches, y, s, p)`. A stretch is its times and its
     constant inputs, and begins where the one before ends. From y, (N,), and s, (N, P), `solve`
-    gives the same two arrays at all these times, each once.
+    gives the same two arrays at all these times, each once. A record that lasts from 0.1 to 100
+    keeps its unit of time, since the factor costs a Taylor method up to a fifth.
     """
     prepare = prepare if resumes else partial(chained, prepare)
-    make, shape = partial(trajectory, prepare, model, experiment), experiment.readings.shape
+    span, shape = float(np.ptp(experiment.times)), experiment.readings.shape
+    unit = 1.0 if resumes and 0.1 <= span <= 100 else span
+    make = partial(trajectory, prepare, model, experiment, unit)
     rows, sizes = experiment.rows, np.array([each.size for each in model.parameters])
     times, inputs = experiment.times[rows], experiment.inputs[rows]
     nodes = [model.nodes[root] for root in model.output_nodes]

@@ -84,7 +84,9 @@ class Trial:
         pilot = _seconds(lambda: call(repeated))
         rounds = self._rounds(pilot) - 1
         # The last round's result is scored, so that round has every check.
-        turns = (((repeated if left else objective,), {}) for left in self._in_turns(rounds))
+        turns: Iterator[Any] = (
+            ((repeated if left else objective,), {}) for left in self._in_turns(rounds)
+        )
         result: _Result = self._benchmark.pedantic(call, setup=turns.__next__, rounds=rounds)
         self._give_way(1.0)
         if self._benchmark.stats is not None:  # None under --benchmark-disable

@@ -72,7 +72,7 @@ def generate(
 
 
 def generate_for_lists(graph: Graph, roots: Sequence[int], signature: str) -> Function:
-    """For a graph without arrays. It takes p as a list and gives one, which spares two copies."""
+    """For a graph without arrays. It takes p, and u if it comes so, as a list, and gives one."""
     with_numpy = generate(graph, roots, signature, "numpy")
     return _Lists(graph, signature, with_numpy).compile(guard_branches(graph, roots))
 
@@ -197,6 +197,9 @@ class _Dialect:
         nodes = [self.graph.nodes[root] for root in roots]
         if self.leading and nodes == [Node("y", value=k) for k in range(len(roots))]:
             return f"y[..., :{len(roots)}]"
+        leading = {frozenset(self.uses[root].intersection(self.leading)) for root in roots}
+        if len(leading) == 1 and self.anchor in leading.pop():  # so they have the result's shape
+            return f"xp.stack(({entries}), axis=-1)"
         if self.leading:
             return f"xp.stack(xp.broadcast_arrays({entries}{self.one_entry()})[:-1], axis=-1)"
         return f"xp.array([{entries}], dtype={self.like}.dtype)"
@@ -208,9 +211,10 @@ class _Jax(_Dialect):
 
 class NumPyDialect(_Dialect):
     def enclose(self, lines: list[str]) -> list[str]:
-        if self.parts is not None:  # in a solver's inner loop, the caller sees to that once
+        # As in the other frameworks, a domain error is a silent NaN. In a solver's inner loop, the
+        # caller sees to that once, and a function that only picks entries can make none.
+        if self.parts is not None or not any(self.graph.nodes[node].args for node in self.uses):
             return lines
-        # As in the other frameworks, a domain error is a silent NaN.
         return ["with xp.errstate(all='ignore'):", *(f"    {line}" for line in lines)]
 
     def variable(self, node: Node) -> str:
@@ -257,9 +261,11 @@ class FloatsDialect(_Dialect):
 class _Lists(FloatsDialect):
     def enclose(self, lines: list[str]) -> list[str]:
         *attempt, fallback = super().enclose(lines)
-        return [*attempt, "    p = array(p)", fallback]
+        return [*attempt, "    u, p = array(u), array(p)", fallback]
 
     def unpack(self, vector: str) -> str | None:
+        if vector == "u":
+            return "u_ = u if type(u) is list else u.tolist()"
         return "p_ = p" if vector == "p" else super().unpack(vector)
 
     def stack(self, roots: Sequence[int]) -> str:
@@ -271,7 +277,7 @@ class _Torch(_Dialect):
 
     def unpack(self, vector: str) -> str | None:
         # One unbind costs less than an index for each entry, forwards and backwards.
-        return f"{vector}_ = {vector}.unbind(-1)"
+        return f"{vector}_ = {vector} if type({vector}) is tuple else {vector}.unbind(-1)"
 
     def variable(self, node: Node) -> str:
         return "t" if node.op == "t" else f"{node.op}_[{node.value}]"

@@ -78,6 +78,15 @@ class Model:
         return with_rate(self, Graph(self.nodes), self.jump_nodes) if self.jump_nodes else None
 
     @cached_property
+    def is_scalar(self) -> bool:
+        """Whether the rate is written in single numbers.
+
+        Then the rate of `split_rate` also takes u as a list in NumPy, and u and each part unbound
+        in torch, which spares it doing that in every call.
+        """
+        return not Graph(self.nodes).has_arrays(self.rate_nodes)
+
+    @cached_property
     def _generated(self) -> dict[object, Function]:
         return {}
 
@@ -129,7 +138,7 @@ class Model:
         roots = self.rate_nodes
         needed = graph.needed([graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
         parts = [node for node in needed if graph.nodes[node].op == "p"]
-        if framework == "numpy" and not leading and not graph.has_arrays(roots):
+        if framework == "numpy" and not leading and self.is_scalar:
             return np.ndarray.tolist, generate_for_lists(graph, roots, "t, y, u, p")
         if not any(map(graph.shape, parts)):  # single numbers are as fast, or faster, in one vector
             whole = generate(graph, roots, "t, y, u, p", framework, leading=leading)
