@@ -112,6 +112,28 @@ def test_odd_scales_of_time_and_of_a_parameter(name, backend):
     assert gradient_error(problem, gradient, expected["gradient"]) < 1e-5
 
 
+@pytest.mark.parametrize("backend", ["casadi-cvodes", "heyoka-taylor", "scipy-fd"])
+def test_atol_resolves_a_tiny_state_that_is_read(backend):
+    problem, expected = case("hard", "tiny-beside-large")
+    _, gradient = objective(problem, backend).loss_and_gradient(problem.guess)
+    assert gradient_error(problem, gradient, expected["gradient"]) < 1e-4
+
+
+def test_atol_resolves_a_long_decay_that_is_read_on_a_log_scale(make_problem):
+    toml = one_state(observe='{ model = "y", transform = "log" }')
+    problem = make_problem(toml, "t,y\n0,2\n20,2\n40,2\n")
+    loss, (slope,) = objective(problem, "scipy-fd", tol=1e-6).loss_and_gradient(problem.guess)
+    assert [loss, slope] == pytest.approx([2000 / 3, 4000 / 3], rel=1e-4)  # the residuals are −k t
+
+
+def test_atol_ignores_a_tiny_state_that_the_loss_cannot_feel(make_problem):
+    toml = one_state().replace(
+        "[observe]", 'x = { initial = 0, rate = "1e-15*y" }\n[observe]\nx = "x"'
+    )
+    problem = make_problem(toml, "t,y,x\n0,2,0\n1,1,0\n")
+    assert cached_at_guess(problem).survey.state_scale == 2
+
+
 def test_casadi_reaches_a_reading_that_is_early_in_a_long_record(make_problem):
     problem = make_problem(one_state(), "t,y\n0,2\n1,1\n1e11,0\n")
     assert objective(problem, "casadi-cvodes").outputs(problem.guess)[1, 0] == pytest.approx(
@@ -155,6 +177,11 @@ def test_diffsol_refuses_what_it_lacks_and_what_it_would_hang_on(make_problem):
     undefined = make_problem(one_state("sqrt(k)*y"), DECAY_DATA)
     with pytest.raises(SolverError, match="not finite"):
         objective(undefined, "diffsol-tsit45").outputs(-undefined.guess)
+
+
+def test_the_initial_state_in_sympy(make_problem):
+    eq = odearena.sympy_equations(make_problem(one_state(initial='"3*k^2"'), DECAY_DATA).model)
+    assert float(eq.initial[0].subs(eq.p[0], 2)) == 12
 
 
 @pytest.mark.parametrize("y", [-2.0, 0.0, 0.5, 1.0, 3.0])

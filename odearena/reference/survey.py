@@ -13,6 +13,7 @@ from odearena.reference.solver import ROUGH, ReferenceSolver
 from odearena.reference.trajectory import Trajectory
 
 _STIFF = 15_000  # steps that an explicit method would take for its stability alone
+_LEAST = 1e-24  # so that atol is still a normal number in float32
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Survey:
         if stiff:  # a short-lived species is tiny, and yet drives the rest
             lowest = peaks[peaks > 1e-13 * highest].min(initial=highest)
             scale = min(scale, max(float(lowest), 1e-6 * highest))
+        felt = min((_felt(problem, each) for each in trajectories), default=scale)
+        scale = max(felt, _LEAST) if felt < 1e-3 * scale else scale
         steps = sum(len(each.starts) for each in trajectories)
         return cls(scale, stiff, steps, equations.switches_move)
 
@@ -52,6 +55,20 @@ def surveyed(problem: Problem, *starts: Array) -> Survey:
         except NoReferenceError as error:
             failures.append(str(error))
     return replace(Survey.of(problem), failure=failures[0])
+
+
+def _felt(problem: Problem, trajectory: Trajectory) -> float:
+    """The least change of a state that moves a residual by as much as the largest signal."""
+    model, equations, run = problem.model, equations_of(problem), trajectory.experiment
+    t, root = run.times[run.rows], np.sqrt(run.weights)
+    at = (t, trajectory.states(t), run.inputs[run.rows], trajectory.p, run.readings, run.weights)
+    columns, states, entries = equations.residuals.by_state
+    with np.errstate(all="ignore"):  # in a gap
+        sizes = np.fmax(np.abs(equations.outputs.values(*at[:4])), np.abs(run.readings))
+        signals = root * np.where([each.log for each in model.noise], 1, sizes)
+        signal = np.fmax.reduce((signals / model.spreads(run.readings)).ravel(), initial=0)
+        felt = np.maximum(signal / np.abs(root[:, columns] * entries(*at)), abs(at[1][:, states]))
+    return float(felt[felt > 0].min(initial=np.inf))
 
 
 def _initial(problem: Problem) -> list[Array]:
