@@ -362,7 +362,8 @@ def test_a_stalled_fit_says_so_and_a_widening_horizon_cures_it(write_problem, ca
     file = write_problem(
         SWING, pd.DataFrame({"t": t, "x": np.exp(-0.03 * t) * np.cos(8 * t)}).to_csv(index=False)
     )
-    plain, widened = fit(capsys, file, "--no-widen"), fit(capsys, file)
+    # It crawls on, and how far it gets in hundreds of steps depends on rounding.
+    plain, widened = fit(capsys, file, "--no-widen", "--steps", "20"), fit(capsys, file)
     assert plain["status"] == "inaccurate"
     assert "as large as the signal" in plain["reason"]
     assert (widened["status"], widened["widened"]) == ("ok", True)
