@@ -1,23 +1,13 @@
 """diffrax: adaptive Runge-Kutta methods. The method and the gradient are separate choices."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
-from odearena import (
-    Backend,
-    Experiment,
-    Model,
-    Settings,
-    Solver,
-    SolverError,
-    jax_solver,
-    timed_switches,
-)
+from odearena import Backend, Experiment, Model, Settings, Solver, jax_solver, timed_switches
 
 
 def build(
@@ -124,32 +114,12 @@ def build(
     }[gradient]
     twin = None if gradient == "backsolve" else forward
     options: dict[str, Any] = {"forward_mode": twin, "takes_tolerances": True, "tables": tables}
-    made = jax_solver(chosen, model, experiment, settings, **options)
-    return _explaining(made) if gradient == "backsolve" else made
-
-
-def _explaining(solver: Solver) -> Solver:
-    """With EQX_ON_ERROR=nan, as diffrax advises for timing, a failed backward solve gives NaN."""
-
-    def checked(function: Any, p: Any, readings: Any, weights: Any) -> Any:
-        loss, gradient = function(p, readings, weights)
-        if not math.isfinite(gradient.sum()) and np.isfinite(loss).all():
-            raise SolverError(
-                "diffrax gave up in its backward solve; solving the state backwards is unstable "
-                "under strong damping, so try diffrax-tsit5"
-            )
-        return loss, gradient
-
-    def again(make: Any) -> Any:
-        return make and (lambda *args: _explaining(make(*args)))
-
-    return replace(
-        solver,
-        loss_and_gradient=partial(checked, solver.loss_and_gradient),
-        batch_loss_and_gradient=partial(checked, solver.batch_loss_and_gradient),
-        with_tolerance=again(solver.with_tolerance),
-        with_experiment=again(solver.with_experiment),
-    )
+    if gradient == "backsolve":  # with EQX_ON_ERROR=nan, as diffrax advises for timing
+        options["backward_failure"] = (
+            "diffrax gave up in its backward solve; solving the state backwards is unstable under "
+            "strong damping, so try diffrax-tsit5"
+        )
+    return jax_solver(chosen, model, experiment, settings, **options)
 
 
 def _pieces(experiment: Experiment) -> tuple[Any, Any, Any]:

@@ -53,7 +53,13 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
             states.append(ys.reshape(-1, len(y0)))
         return jnp.concatenate(states), False  # odeint does not say when its steps run out
 
-    return jax_solver(trajectory, model, experiment, settings, tables=tables)
+    failure = (
+        "odeint's backward solve is not finite; solving the state backwards is unstable under "
+        "strong damping, so try diffrax-tsit5"
+    )
+    return jax_solver(
+        trajectory, model, experiment, settings, tables=tables, backward_failure=failure
+    )
 
 
 def _batches(experiment: Experiment) -> list[tuple[Array, list[int]]]:

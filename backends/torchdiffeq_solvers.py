@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from traceback import extract_tb
 from typing import Any
 
 from odearena import (
@@ -109,10 +110,14 @@ def build(
                 if "max_num_steps" in str(error):
                     raise SolverError.step_limit(settings.max_steps) from None
                 cause = str(error).partition(":")[0]
-                where = "" if adjoint is None else " in the backward solve; try backpropagation"
+                if any(frame.name == "backward" for frame in extract_tb(error.__traceback__)):
+                    raise SolverError(
+                        f"torchdiffeq gave up in its backward solve ({cause}); {_BACKWARDS}, so "
+                        "try torchdiffeq-backprop"
+                    ) from None
                 raise SolverError(
                     f"torchdiffeq gave up ({cause}); the solution may blow up or leave the model's "
-                    f"domain{where}"
+                    "domain"
                 ) from None
 
         return call

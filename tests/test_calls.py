@@ -101,6 +101,22 @@ def test_a_backward_solve_that_fails_is_reported(tmp_path):
     assert "gave up in its backward solve" in rows["reason"].item()
 
 
+@pytest.mark.parametrize("backend", ["jax-odeint", "torchdiffeq-adjoint"])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_the_other_adjoints_name_their_backward_solve(backend, batch):
+    problem, _ = case("hard", "hidden-backsolve")
+    with pytest.raises(SolverError, match=r"backward solve.*unstable under strong damping"):
+        objective(problem, backend, 1e-6).loss_and_gradient(np.tile(problem.guess, (*batch, 1)))
+
+
+def test_a_forward_solve_that_fails_is_not_blamed_on_the_adjoint(make_problem):
+    problem = make_problem(one_state("k*y^2"), DECAY_DATA)
+    cell = Cell(problem, builtin_backends()["torchdiffeq-adjoint"])
+    with pytest.raises(SolverError, match="may blow up") as failure:
+        entrant_for(cell, 1.0).build().loss_and_gradient(problem.guess)
+    assert "backward" not in str(failure.value)
+
+
 @pytest.mark.parametrize(
     "backend",
     ["casadi-cvodes", "casadi-cvodes-adjoint", "diffsol-bdf", "heyoka-taylor", "scipy-fd"],

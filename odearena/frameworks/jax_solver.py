@@ -1,5 +1,6 @@
 """From a JAX trajectory to a Solver: the loss, its derivatives, jit, placement and waiting."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -45,6 +46,7 @@ def jax_solver(
     forward_mode: Trajectory | None = None,
     takes_tolerances: bool = False,
     tables: Callable[[Experiment], Any] | None = None,
+    backward_failure: str = "",
 ) -> Solver:
     """`trajectory(y0, p)` gives the states at `experiment.times`, whether the steps ran out, and
     their number if it knows that.
@@ -57,6 +59,8 @@ def jax_solver(
     `tables(experiment)` gives the arrays that a trajectory needs of it, in any tuples and lists.
     The trajectories then take them as the keyword `tables`. Where experiments share a layout they
     are traced, and one compilation serves them all.
+
+    `backward_failure` is the reason to give if the loss is finite and its gradient is not.
     """
     import jax
 
@@ -117,10 +121,14 @@ def jax_solver(
 
         def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
             result = call(jit_gradient, p, place_readings(readings), place_weights(weights))
+            if backward_failure and not math.isfinite(result.sum()) and math.isfinite(result[0]):
+                raise SolverError(backward_failure)
             return result[0], result[1:-2]
 
         def batch_gradient(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
             result = call(jit_batch_gradient, p, place_readings(readings), place_weights(weights))
+            if backward_failure and np.isfinite(result[:, 0]).all() > np.isfinite(result).all():
+                raise SolverError(backward_failure)
             return result[:, 0], result[:, 1:-2]
 
         def jacobian(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
