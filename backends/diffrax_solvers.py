@@ -18,8 +18,7 @@ def build(
     import jax.numpy as jnp
     import optimistix
 
-    # A backsolve cannot differentiate `jump_ts`.
-    timed = None if gradient == "backsolve" else timed_switches(model, experiment)
+    timed = timed_switches(model, experiment)
     split, rate = (timed.smooth if timed else model).split_rate("jax")
     when = timed and timed.times.functions("jax").rate
     jump = model.events and model.events.functions("jax").rate
@@ -32,7 +31,7 @@ def build(
     row_by_row = is_implicit or timed or (gradient == "backsolve" and settings.shared)
     restarts = bool(jump or (switches and row_by_row))
     padded, segments, kept = _pieces(experiment)
-    only_ends = restarts and padded.shape[1] == 2  # so there is nothing to interpolate
+    only_ends = restarts and padded.shape[1] == 2 and not timed  # nothing to interpolate
 
     gains: dict[str, Any] = {}
     if is_implicit:
@@ -47,16 +46,13 @@ def build(
             return each.times[padded], tuple(table[segments, None] for table in inputs)
         return each.times, inputs
 
-    def solve(y0: Any, p: Any, parts: Any, table: Any, tolerances: Any, adjoint: Any) -> Any:
+    def solve(y0: Any, table: Any, *, parts: Any, tolerances: Any, adjoint: Any) -> Any:
         ts, inputs = table
         # What is traced must reach the field as an argument. A constant is faster if it does not.
         known = inputs if isinstance(ts, np.ndarray) else None
-        if not experiment.levels.size:
+        if not inputs[0].size:
             known = experiment.levels, experiment.slopes, np.zeros(1)
-
-        jump_ts, moving = inputs[2][1:], None
-        if timed and when:  # the gradient goes through these, as the ends of steps
-            jump_ts = moving = when(ts[0], y0, jnp.pad(inputs[0][0], (0, timed.number)), p)
+        jump_ts = inputs[2][1:]
 
         def field(t: Any, y: Any, args: Any) -> Any:
             levels, slopes, starts = known or args[1]
@@ -65,7 +61,7 @@ def build(
             u = jnp.asarray(levels)[k]
             if ramps:
                 u = u + jnp.asarray(slopes)[k] * (t - jnp.asarray(starts)[k])
-            return rate(t, y, jnp.append(u, t >= args[2]) if timed else u, args[0])
+            return rate(t, y, u, args[0])
 
         controller: Any = diffrax.PIDController(*tolerances, **gains)
         if len(jump_ts):
@@ -77,7 +73,7 @@ def build(
             t1=ts[-1],
             dt0=None,
             y0=y0,
-            args=(parts, None if known else inputs, moving),
+            args=(parts, None if known else inputs),
             saveat=diffrax.SaveAt(t1=True) if only_ends else diffrax.SaveAt(ts=jnp.asarray(ts)),
             stepsize_controller=controller,
             adjoint=adjoint,
@@ -89,14 +85,23 @@ def build(
 
     def trajectory(y0: Any, p: Any, *tolerances: Any, tables: Any, adjoint: Any) -> Any:
         parts = split(p)
+        smooth = partial(solve, parts=parts, tolerances=tolerances, adjoint=adjoint)
+
+        def through(y: Any, table: Any) -> Any:
+            if not (timed and when):
+                return smooth(y, table)
+            ts, inputs = jax.tree.map(jnp.asarray, table)
+            moving = when(ts[0], y, jnp.pad(inputs[0][0], (0, timed.number)), p)
+            return _restarted(smooth, lambda *at: rate(*at, parts), moving, y, ts, inputs)
+
         if not restarts:
-            return solve(y0, p, parts, tables, tolerances, adjoint)
+            return through(y0, tables)
 
         def piece(y: Any, table: Any) -> tuple[Any, Any]:
             ts, (levels, _, starts) = table
             if jump:
                 y = jnp.where(ts[0] == starts[0], jump(ts[0], y, levels[0], p), y)
-            found = solve(y, p, parts, table, tolerances, adjoint)
+            found = through(y, table)
             return found[0][-1], found
 
         ys, exhausted, steps = jax.lax.scan(piece, y0, tables)[1]
@@ -120,6 +125,35 @@ def build(
             "strong damping, so try diffrax-tsit5"
         )
     return jax_solver(chosen, model, experiment, settings, **options)
+
+
+def _restarted(solve: Any, rate: Any, switches: Any, y0: Any, ts: Any, inputs: Any) -> Any:
+    """One solve up to each switch s, across which ∂y/∂p gains (f before − f after) ∂s/∂p.
+
+    With s in `jump_ts`, the gradient would be wrong if s is at or near the start or another switch.
+    """
+    import jax
+    import jax.numpy as jnp
+
+    (level,), (slope,), (start,) = inputs
+    held = jax.lax.stop_gradient(switches)
+    order, count = jnp.argsort(held), len(held)
+    moves = jnp.where((ts[0] <= held) & (held < ts[-1]), switches - held, 0)[order]
+    edges = jnp.concatenate([ts[:1], held[order].clip(ts[0], ts[-1]), ts[-1:]])
+    past = (jnp.argsort(order) < jnp.arange(count + 2)[:, None]).astype(ts.dtype)
+
+    def piece(ys: Any, each: Any) -> tuple[Any, Any]:
+        begin, end, before, after, move = each
+        table = (jnp.append(level, before)[None], jnp.pad(slope, (0, count))[None], start[None])
+        found, *status = solve(ys[-1], (ts.clip(begin, end), table))
+        u, y = level + slope * (end - start), found[-1]
+        kick = rate(end, y, jnp.append(u, before)) - rate(end, y, jnp.append(u, after))
+        found = found + (ts > end)[:, None] * jax.lax.stop_gradient(jnp.nan_to_num(kick)) * move
+        return jnp.where((ts > begin)[:, None], found, ys), status
+
+    table = (edges[:-1], edges[1:], past[:-1], past[1:], jnp.append(moves, 0))
+    ys, (exhausted, steps) = jax.lax.scan(piece, jnp.tile(y0, (len(ts), 1)), table)
+    return ys, exhausted.any(), steps.sum()
 
 
 def _pieces(experiment: Experiment) -> tuple[Any, Any, Any]:
@@ -163,7 +197,6 @@ BACKENDS = [
         name="diffrax-dopri5-backsolve",
         description="diffrax: Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
         build=partial(build, method="Dopri5", gradient="backsolve"),
-        fitted_switches=False,
         caveat="its adjoint solves the state backwards, which is unstable under strong damping",
     ),
     _variant(

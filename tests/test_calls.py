@@ -19,6 +19,11 @@ FITTED_SWITCHES = {
     "on an input's switch": FOR_REFERENCE["fitted switching time on an input's switch"],
     "at the start": FOR_REFERENCE["delay guessed to be zero"],
     "two at one time": HARD["two equal lags"],
+    "just after the start": model(
+        lambda a, k: np.exp(-k * after(T - (a - 0.9999999))),
+        guess={"a": 1.0, "k": 0.5},
+        y=(1, "where(t > a - 0.9999999, -k*y, 0)"),
+    ),
     "a window whose end is a quotient": model(
         lambda a, k: np.exp(-k * (after(T - a) - after(T - 2 / k))),
         guess={"a": 1.1, "k": 0.5},
@@ -39,10 +44,13 @@ def assert_right(problem, exact, backend):
     "backend",
     [
         *("casadi-cvodes", "casadi-cvodes-adjoint", "diffsol-bdf", "heyoka-taylor"),
-        *("torchdiffeq-adjoint", "torchdiffeq-backprop"),
+        *("diffrax-tsit5-forward", "torchdiffeq-adjoint", "torchdiffeq-backprop"),
         *(
             pytest.param(each, marks=pytest.mark.slow)
-            for each in ("cyrk-dop853", "diffrax-tsit5", "diffrax-tsit5-forward", "numba-dopri5")
+            for each in (
+                *("cyrk-dop853", "numba-dopri5"),
+                *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-tsit5"),
+            )
         ),
     ],
 )
@@ -51,7 +59,7 @@ def test_the_gradient_follows_a_fitted_switch(make_problem, backend, name):
     assert_right(make_problem(exact.toml, exact.data), exact, backend)
 
 
-@pytest.mark.parametrize("backend", ["diffrax-tsit5-forward", "numba-dopri5", "scipy-fd"])
+@pytest.mark.parametrize("backend", ["numba-dopri5", "scipy-fd"])
 def test_the_fitted_window_in_the_other_ways_of_restarting(make_problem, backend):
     exact = FITTED_SWITCHES["a window whose end is a quotient"]
     assert_right(make_problem(exact.toml, exact.data), exact, backend)
