@@ -8,21 +8,36 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from direct import BUILDERS, cases
+from scipy.stats import median_abs_deviation
 from turns import in_turns
 
-from odearena import Backend
+from odearena import Array, Backend
 from odearena.catalog import find_backends, load_problem
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
 from odearena.objective import Objective
 
 LIMIT = 1.1
+LONGEST = 30  # times --seconds, for a ratio that is near the limit
 PROBLEMS = ("pendulum", "pvtol", "neural-ode")
+
+
+def until_clear(calls: list[Any], seconds: float) -> Array:
+    """Goes on while the median ratio is within three standard errors of the limit, either way."""
+    end, times = perf_counter() + LONGEST * seconds, in_turns(calls, seconds, fewest=10)
+    while perf_counter() < end:
+        ratios = np.log(times[:, 0] / times[:, 1] / LIMIT)
+        error = 1.25 * median_abs_deviation(ratios, scale="normal") / np.sqrt(len(ratios))
+        if abs(np.median(ratios)) > 3 * error:
+            break
+        times = np.concatenate([times, in_turns(calls, seconds, fewest=2)])
+    return times
 
 
 def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
@@ -39,7 +54,7 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     pairs = {"solve": (ours.outputs, outputs), "gradient": (ours.loss_and_gradient, gradient)}
     for measure, pair in pairs.items():
         before, calls = compilations(), [partial(call, p) for call in pair]
-        times = in_turns(calls, seconds, fewest=10)
+        times = until_clear(calls, seconds)
         row: dict[str, Any] = {
             "problem": cell.problem.name,
             "backend": backend.name,
@@ -57,7 +72,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-b", "--backend", action="append", choices=BUILDERS)
     parser.add_argument("-p", "--problem", action="append", choices=(*PROBLEMS, "pinn-pendulum"))
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each pair")
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each pair, at least")
     parser.add_argument("--stock", action="store_true", help="run JAX without the loop flag")
     args = parser.parse_args()
     os.environ.update(runtime.environment("jax", "cpu", stock=args.stock))
