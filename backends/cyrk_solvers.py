@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from odearena import Array, Backend, Experiment, Model, Settings, Solver, numba_solver
+from odearena import (
+    Array,
+    Backend,
+    Experiment,
+    Model,
+    Settings,
+    Solver,
+    UnsupportedError,
+    numba_solver,
+)
 
 _FAILED = -2
 _MOST_MB = 2000  # CyRK's default
@@ -22,6 +31,11 @@ def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -
         len(units),
         int(CyRK.CyrkErrorCodes.MAX_STEPS_USER_EXCEEDED),
     )
+    if name == "LSODA" and 8e-6 * size**2 > _MOST_MB:
+        raise UnsupportedError(
+            f"LSODA's dense Jacobian of {size:,} states and sensitivities would take over "
+            f"{_MOST_MB:,} MB; try an adjoint, such as casadi-cvodes-adjoint"
+        )
     # CyRK's one array of arguments: p, the start, the inputs' level and slope, u, and scratch.
     ends = np.cumsum([count, 1, inputs, inputs, inputs, kernels.scratch_size]).tolist()
     at_start, at_level, at_slope, at_u, at_scratch, length = ends

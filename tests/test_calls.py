@@ -203,6 +203,13 @@ def test_diffsol_refuses_what_it_lacks_and_what_it_would_hang_on(make_problem):
         objective(undefined, "diffsol-tsit45").outputs(-undefined.guess)
 
 
+def test_lsoda_refuses_a_jacobian_that_would_not_fit():
+    problem = odearena.load("neural-ode:width=2000")
+    solver = entrant_for(Cell(problem, builtin_backends()["cyrk-lsoda"]), 1.0).build()
+    with pytest.raises(UnsupportedError, match="dense Jacobian of 20,006"):
+        solver.loss_and_gradient(problem.guess)
+
+
 def test_the_initial_state_in_sympy(make_problem):
     eq = odearena.sympy_equations(make_problem(one_state(initial='"3*k^2"'), DECAY_DATA).model)
     assert float(eq.initial[0].subs(eq.p[0], 2)) == 12
