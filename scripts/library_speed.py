@@ -21,7 +21,7 @@ from odearena.measure.entrants import entrant_for
 from odearena.reference.cache import cached_at_guess
 
 BASELINE = ("numba-dopri5", "cyrk-dop853", "cyrk-lsoda")
-# The others are a hundred times slower than the baseline, as the published run shows.
+# Each of the others is slower than one of these, as the published run shows.
 RIVALS = (
     *("heyoka-taylor", "diffsol-tsit45", "diffsol-bdf", "casadi-cvodes-adams"),
     *("diffrax-tsit5-forward", "jax-odeint"),

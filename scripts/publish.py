@@ -34,6 +34,7 @@ def publish_run() -> None:
         run.write(measurement)
     run.write_summaries()
     odearena(f"report {folder} --all-figures")
+    (folder / "benchmark.json").unlink()  # it repeats the measurements, and is the largest file
 
 
 def publish_studies() -> None:
