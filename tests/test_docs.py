@@ -85,12 +85,7 @@ def test_the_manuals_tables_are_those_of_the_published_results():
 def test_the_published_run_is_whole_and_of_the_full_profile():
     run = load_whole(ROOT / "results" / "full")
     assert run.about["options"]["profile"] == "full"
-    assert set(run.table()["backend"]) == set(run.about["backends"]) <= set(builtin_backends())
-    manual = (ROOT / "docs" / "choosing.md").read_text(encoding="utf-8")
-    (absent,) = re.findall(r"That run does not have (.*?)\. ", manual)
-    assert set(re.findall("`(.*?)`", absent)) == set(builtin_backends()) - set(
-        run.about["backends"]
-    )
+    assert set(run.table()["backend"]) == set(run.about["backends"]) == set(builtin_backends())
 
 
 def test_the_example_backend_fits_the_example_problem(tmp_path, capsys):
