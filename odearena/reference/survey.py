@@ -8,7 +8,7 @@ import numpy as np
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
-from odearena.reference.equations import equations_of
+from odearena.reference.equations import Equations, equations_of
 from odearena.reference.solver import ROUGH, ReferenceSolver
 from odearena.reference.trajectory import Trajectory
 
@@ -39,7 +39,7 @@ class Survey:
         if stiff:  # a short-lived species is tiny, and yet drives the rest
             lowest = peaks[peaks > 1e-13 * highest].min(initial=highest)
             scale = min(scale, max(float(lowest), 1e-6 * highest))
-        felt = min((_felt(problem, each) for each in trajectories), default=scale)
+        felt = min((_felt(equations, each) for each in trajectories), default=scale)
         scale = max(felt, _LEAST) if felt < 1e-3 * scale else scale
         steps = sum(len(each.starts) for each in trajectories)
         return cls(scale, stiff, steps, equations.switches_move)
@@ -57,9 +57,9 @@ def surveyed(problem: Problem, *starts: Array) -> Survey:
     return replace(Survey.of(problem), failure=failures[0])
 
 
-def _felt(problem: Problem, trajectory: Trajectory) -> float:
+def _felt(equations: Equations, trajectory: Trajectory) -> float:
     """The least change of a state that moves a residual by as much as the largest signal."""
-    model, equations, run = problem.model, equations_of(problem), trajectory.experiment
+    model, run = equations.model, trajectory.experiment
     t, root = run.times[run.rows], np.sqrt(run.weights)
     at = (t, trajectory.states(t), run.inputs[run.rows], trajectory.p, run.readings, run.weights)
     columns, states, entries = equations.residuals.by_state
