@@ -82,7 +82,7 @@ class ReferenceSolver:
         outputs, residuals, slopes, signals, trajectories = [], [], [], [], []
         for experiment in problem.experiments:
             trajectories.append(trajectory := self.trajectory(experiment, p, tol))
-            at, present = self._at_readings(trajectory), experiment.weights > 0
+            at, present = trajectory.at_readings(), experiment.weights > 0
             root = np.sqrt(experiment.weights / problem.reading_count)
             values = self.equations.residuals.values(*at)
             self._require_finite(at[0], np.isfinite(values))
@@ -117,9 +117,7 @@ class ReferenceSolver:
         """The same, with no derivatives."""
         parts = []
         for each in self.problem.experiments:
-            values = self.equations.residuals.values(
-                *self._at_readings(self.trajectory(each, p, tol))
-            )
+            values = self.equations.residuals.values(*self.trajectory(each, p, tol).at_readings())
             parts.append(
                 (np.sqrt(each.weights / self.problem.reading_count) * values)[each.weights > 0]
             )
@@ -127,7 +125,7 @@ class ReferenceSolver:
 
     def curve(self, experiment: Experiment, p: Array, tol: float = ROUGH) -> Array:
         """The outputs at every row, far more accurately than any estimate is."""
-        at = self._at_readings(self.trajectory(experiment, p, tol))
+        at = self.trajectory(experiment, p, tol).at_readings()
         return self.equations.outputs.values(*at[:4])
 
     def states(self, experiment: Experiment, p: Array) -> Array:
@@ -137,7 +135,7 @@ class ReferenceSolver:
     def outputs_and_slopes(self, experiment: Experiment, p: Array) -> tuple[Array, Array]:
         """The same for the outputs with their derivatives by p."""
         trajectory, outputs = self.trajectory(experiment, p, ROUGH), self.equations.outputs
-        at = self._at_readings(trajectory)[:4]
+        at = trajectory.at_readings()[:4]
         with np.errstate(all="ignore"):
             slopes = self._jacobian(outputs, trajectory, at)
         return outputs.values(*at), experiment.among(slopes, len(p))
@@ -161,7 +159,7 @@ class ReferenceSolver:
 
     def _for_the_readings(self, trajectory: Trajectory) -> Array:
         """The size of each state that a residual feels: the log of a tiny one needs its digits."""
-        at, residuals = self._at_readings(trajectory), self.equations.residuals
+        at, residuals = trajectory.at_readings(), self.equations.residuals
         _, states, entries = residuals.by_state
         floors = np.full(self.equations.states, np.inf)
         with np.errstate(all="ignore"):
@@ -179,11 +177,6 @@ class ReferenceSolver:
         with np.errstate(all="ignore"):  # in a gap
             logs = [each.log for each in model.noise]
             return np.asarray(np.where(logs, 1, outputs) / model.spreads(experiment.readings))
-
-    def _at_readings(self, trajectory: Trajectory) -> Point:
-        experiment = trajectory.experiment
-        t, u = experiment.times[experiment.rows], experiment.inputs[experiment.rows]
-        return t, trajectory.states(t), u, trajectory.p, experiment.readings, experiment.weights
 
     def _jacobian(self, function: Linearised, trajectory: Trajectory, at: Point) -> Array:
         """By row, column and parameter."""

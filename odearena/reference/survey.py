@@ -60,8 +60,7 @@ def surveyed(problem: Problem, *starts: Array) -> Survey:
 def _felt(equations: Equations, trajectory: Trajectory) -> float:
     """The least change of a state that moves a residual by as much as the largest signal."""
     model, run = equations.model, trajectory.experiment
-    t, root = run.times[run.rows], np.sqrt(run.weights)
-    at = (t, trajectory.states(t), run.inputs[run.rows], trajectory.p, run.readings, run.weights)
+    at, root = trajectory.at_readings(), np.sqrt(run.weights)
     columns, states, entries = equations.residuals.by_state
     with np.errstate(all="ignore"):  # in a gap
         sizes = np.fmax(np.abs(equations.outputs.values(*at[:4])), np.abs(run.readings))

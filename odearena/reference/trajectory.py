@@ -90,6 +90,12 @@ class Trajectory:
         shares = (times - self.starts[step]) / (self.ends - self.starts)[step]
         return step, basis(np.where(step < 0, 0.0, shares))
 
+    def at_readings(self) -> Point:
+        """The residuals' arguments at every row. The outputs take the first four."""
+        experiment = self.experiment
+        t, u = experiment.times[experiment.rows], experiment.inputs[experiment.rows]
+        return t, self.states(t), u, self.p, experiment.readings, experiment.weights
+
     def states(self, times: Array) -> Array:
         step, weights = self.place(times)
         found = np.tile(self.initial.function.values(*self.initial.at), (len(times), 1))
