@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from odearena.model.experiment import Experiment
     from odearena.model.problem import Model, Problem
     from odearena.model.timed_switches import timed_switches
-    from odearena.network.estimator import Estimator, Trainer, Training
-    from odearena.network.network import Network
+    from odearena.pinn.estimator import Estimator, Trainer, Training
+    from odearena.pinn.network import Network
 
 # Imported when they are first used, so that the command can first say which package is missing.
 _MODULES = {
@@ -46,8 +46,8 @@ _MODULES = {
     "model.experiment": "Experiment",
     "model.problem": "Model Problem",
     "model.timed_switches": "timed_switches",
-    "network.estimator": "Estimator Trainer Training",
-    "network.network": "Network",
+    "pinn.estimator": "Estimator Trainer Training",
+    "pinn.network": "Network",
 }
 _LATER = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -1,26 +1,28 @@
-"""odearena from Python. Solvers run in other processes, so the caller's settings stay."""
+"""`load`, `fit` and `run`. Backends run in workers, so the caller's settings stay as they are."""
 
-import argparse
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
-import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from odearena.catalog import forget_backends, load_problem, with_readings
-from odearena.cli.arguments import UsageError, parser
-from odearena.cli.fit import fitted, write_plot
-from odearena.cli.output import tell_notes
-from odearena.cli.run import measured
-from odearena.errors import InputError, NoReferenceError, suggest
-from odearena.measure.fit_curves import fit_curves
-from odearena.measure.single_fit import Answer
+from odearena.errors import InputError, NoReferenceError
+from odearena.inference.fit import fit_in_worker
+from odearena.inference.fitter import Answer
+from odearena.inference.options import FitOptions
 from odearena.model.problem import Problem
+from odearena.options import Options, as_text, flag_of, listed
+from odearena.progress import reference_limit, tell_notes
 from odearena.readers.problem_file import build_problem
-from odearena.workers.isolated import isolated
+from odearena.reference.allowance import DEFAULT_SECONDS
+from odearena.report.compose import Caller
+from odearena.requirements import BASIC, DRAWING, RECORDING, require
+from odearena.runner.options import RunOptions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +30,35 @@ if TYPE_CHECKING:
 _Path = str | os.PathLike[str]
 _Data = _Path | pd.DataFrame | Mapping[str, Any]
 _Given = Problem | _Path | Mapping[str, Any] | Callable[[], Mapping[str, Any]]
+_Value = TypeVar("_Value")
+_Many = Sequence[_Value] | NDArray[Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class PinnSettings(TypedDict, total=False):
+    """The settings of a physics-informed network, over those of its preset."""
+
+    depth: int | None
+    width: int | None
+    harmonics: int | None
+    normalise: bool | None
+    softplus: bool | None
+    collocation: int | None
+    data_weight: float | None
+    physics_weight: float | None
+    initial_weight: float | None
+    continuation: float | None
+    pool_columns: bool | None
+    passivity: bool | None
+    passivity_weight: float | None
+    passivity_margin: float | None
+    learned_damping: bool | None
+    damping_width: int | None
+    epochs: int | None
+    learning_rate: float | None
+    cosine_decay: bool | None
+    adam_memory: int | None
+    seed: int | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +82,7 @@ class FitResult(Answer):
 
     def plot(self) -> "Figure":
         """The fit over the data, and its residuals."""
+        from odearena.inference.curves import fit_curves
         from odearena.report.figures.single_fit import fit_figure
 
         if not self.parameters:
@@ -83,45 +115,148 @@ def load(problem: _Given, data: _Data | None = None, *, name: str = "problem") -
     return load_problem(os.fspath(given), source)
 
 
+def _shown_by_help(kind: type[Options]) -> Callable[[_Function], _Function]:
+    """Adds the networks' settings to the signature, and each option's meaning to the docstring."""
+
+    def decorate(function: _Function) -> _Function:
+        signature = inspect.signature(function)
+        shown = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        shown += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+            for name, hint in PinnSettings.__annotations__.items()
+        ]
+        public = [each for each in shown if not each.name.startswith("_")]
+        vars(function)["__signature__"] = signature.replace(parameters=public)
+        declared = kind.declared()
+        lines = [f"{p.name}: {declared[p.name].help}" for p in public if p.name in declared]
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
+        return function
+
+    return decorate
+
+
+def _options_among(arguments: dict[str, Any], kind: type[Options]) -> dict[str, Any]:
+    declared = kind.declared()
+    return {k: v for k, v in arguments.items() if k in declared} | dict(arguments["pinn"])
+
+
+@_shown_by_help(FitOptions)
 def fit(
-    problem: _Given, backend: _Path | None = None, *, data: _Data | None = None, **options: Any
+    problem: _Given,
+    backend: _Path | None = None,
+    *,
+    data: _Data | None = None,
+    tol: float | None = None,
+    starts: int = 1,
+    widen: bool = True,
+    plot: _Path | None = None,
+    device: Literal["cpu", "gpu"] = "cpu",
+    reference_timeout: float = DEFAULT_SECONDS,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    steps: int | None = None,
+    max_steps: int | None = None,
+    stock: bool = False,
+    checkpoint: _Path | None = None,
+    tensorboard: _Path | None = None,
+    resume: bool = False,
+    preset: str | None = None,
+    network: _Path | None = None,
+    **pinn: Unpack[PinnSettings],
 ) -> FitResult:
-    """`odearena fit`. The options are its flags, as in tol=1e-9 or starts=8."""
-    loaded = load(problem, data)
-    args = _arguments(["fit", "-"], {"backend": backend, **options})
+    """Fits a problem's parameters, as `odearena fit` does. It takes whatever `load` takes.
+
+    `backend` is a name or a file; without one, the fastest that suits is chosen. A fit that fails
+    is a result, with its `status` and `reason`. Bad input raises InputError.
+    """
+    given = _options_among(locals(), FitOptions)
+    given.pop("json", None)  # a flag of the command, which has always been accepted here
+    options = FitOptions.of(**given)
+    forget_backends()
+    with reference_limit(options.reference_timeout, "simulating"):
+        loaded = load(problem, data)
     tell_notes(loaded)
-    (answer,) = isolated(_fit, loaded, args)
+    answer = fit_in_worker(loaded, as_text(backend) if backend else None, options)
     result = FitResult(**vars(answer), problem=loaded)
-    if args.plot and result.parameters:
-        write_plot(loaded, result, args)
+    if options.plot and result.parameters:
+        from odearena.inference.curves import write_plot
+
+        write_plot(loaded, result, options.plot, options.reference_timeout)
     return result
 
 
+@_shown_by_help(RunOptions)
 def run(
-    problems: _Given | Sequence[_Given] = (), backends: _Path | Sequence[_Path] = (), **options: Any
+    problems: _Given | Sequence[_Given] = (),
+    backends: _Path | Sequence[_Path] = (),
+    *,
+    profile: str = "default",
+    measure: str | Sequence[str] | None = None,
+    tol: float | _Many[float] | None = None,
+    sweep: bool = False,
+    target_error: float | None = None,
+    batch: int | _Many[int] | None = None,
+    device: Literal["cpu", "gpu", "all"] = "all",
+    dtype: str | Sequence[str] | None = None,
+    repeats: int = 1,
+    timeout: float = 120.0,
+    budget: float | None = None,
+    time_limit: float | None = None,
+    reference_timeout: float = DEFAULT_SECONDS,
+    memory: str | None = None,
+    optimizer: str | None = None,
+    lr: float | None = None,
+    steps: int | None = None,
+    max_steps: int | None = None,
+    stock: bool = False,
+    out: _Path | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    retry: bool = False,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    wait: float = 600.0,
+    share_hosts: bool = False,
+    preset: str | None = None,
+    network: _Path | None = None,
+    _caller: Caller | None = None,
+    **pinn: Unpack[PinnSettings],
 ) -> pd.DataFrame:
-    """The rows of `odearena run`. The options are its flags, as in tol=[1e-6, 1e-8].
+    """Times and scores backends on problems, as `odearena run` does, and gives the rows.
 
-    The run is stored as the command would store it, and `attrs["folder"]` says where.
+    The run is stored as the command would store it. `attrs["folder"]` says where, and
+    `attrs["unsolved"]` has a message for each reference that could not be solved.
     """
+    given = _options_among(locals(), RunOptions)
+    require([*BASIC, *RECORDING, *DRAWING], "cannot start")
+    from odearena.runner.benchmark import run_benchmark  # which `load` and `fit` can do without
+
+    # `backend` is the command's flag, which has always been accepted here.
+    names = [
+        as_text(each) for each in (*listed(backends), *listed(given.pop("backend", None) or ()))
+    ]
+    options = RunOptions.of(**given)
     forget_backends()
-    chosen = [f"--backend={os.fspath(each)}" for each in _listed(backends)]
-    args = _arguments(["run", *chosen], options)
-    for number, each in enumerate(given := _listed(problems), 1):
-        name = f"problem-{number}" if len(given) > 1 else "problem"
-        args.problems.append(each if isinstance(each, str) else load(each, name=name))
-    stored, _ = measured(args, lambda *_: None)
+    asked = listed(problems)
+    loaded = [
+        each if isinstance(each, str) else load(each, name="problem" + f"-{k}" * (len(asked) > 1))
+        for k, each in enumerate(asked, 1)
+    ]
+    words = [*(f"--backend={name}" for name in names), *_flags(given, RunOptions)]
+    caller = _caller or Caller(["odearena", "run", *words])
+    stored, unsolved = run_benchmark(loaded, names, options, caller)
     table = stored.table()
-    table.attrs["folder"] = str(stored.folder)
+    table.attrs = {"folder": str(stored.folder), "unsolved": unsolved}
     return table
 
 
-def _fit(problem: Problem, args: argparse.Namespace) -> Iterator[Answer]:
-    yield fitted(problem, args)
-
-
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple | np.ndarray) else [given]
+def _flags(given: Mapping[str, Any], kind: type[Options]) -> Iterator[str]:
+    """The same options on the command line, for the record."""
+    declared = kind.declared()
+    for name, value in given.items():
+        if (option := declared[name]).value_of(value) != option.default:
+            switch = flag_of(name if option.parse or value else f"no-{name}")
+            yield f"{switch}={as_text(value)}" if option.parse else switch
 
 
 def _source(data: _Data | None) -> Path | pd.DataFrame | None:
@@ -133,22 +268,3 @@ def _source(data: _Data | None) -> Path | pd.DataFrame | None:
         raise InputError(
             f"data should be a path, a DataFrame or a dict of columns: {error}"
         ) from None
-
-
-def _arguments(words: list[str], options: Mapping[str, Any]) -> argparse.Namespace:
-    """Through the command's own parser, so that both take the same values."""
-    defaults = vars(parser().parse_args(words))
-    for name, value in options.items():
-        if name not in defaults:
-            raise InputError(f"unknown option {name!r}; {suggest(name, defaults)}")
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            words += [] if value is defaults[name] else [f"--{flag}" if value else f"--no-{flag}"]
-        elif value is not None:
-            words.append(f"--{flag}={','.join(map(str, _listed(value)))}")
-    try:
-        args = parser().parse_args(words)
-    except UsageError as error:
-        raise InputError(str(error)) from None
-    args.words = ["odearena", *words]
-    return args

@@ -1,69 +1,36 @@
 """Finds problems and backends: built-in and installed ones by name, and a user's by path."""
 
-import hashlib
 import importlib.metadata
 import importlib.resources
 import importlib.util
 import os
 import re
-import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any, get_args
 
-from odearena.backend import Backend
-from odearena.errors import InputError, NoReferenceError, StoppedError, one_line, suggest
-from odearena.model.codegen import Framework
+from odearena.backend_ref import ENTRY_POINTS, BackendRef, declared_in, forget_sources
+from odearena.errors import InputError, NoReferenceError, suggest
+from odearena.execution.limits import Limits
+from odearena.execution.worker import WorkerFailure, call
+from odearena.frameworks.runtime import modules_of
 from odearena.model.problem import Problem
-from odearena.network.estimator import Estimator
 from odearena.readers.problem_file import read_problem
 from odearena.readers.table.source import Source
 from odearena.reference.simulate import simulated
 from odearena.reference.sizes import with_sizes
-from odearena.sources import Sources, sources_of
+from odearena.requirements import builtin_folder, is_installed
 
-ENTRY_POINTS = "odearena.backends"
-
-
-@dataclass(frozen=True)
-class BackendRef:
-    """Where a backend is. Unlike the backend, this can be sent to another process."""
-
-    name: str
-    source: Path | str  # a file, or the value of an entry point
-
-    def load(self) -> Backend | Estimator:
-        return _load(self.source)[self.name]
-
-    def sources(self) -> Sources:
-        """As they were when it was loaded."""
-        return _sources(self.source)
-
-    def require_unchanged(self) -> None:
-        """A process that starts after an edit would run other code than the work is keyed by."""
-        files = self.sources().files if isinstance(self.source, Path) else {}
-        for name in (name for name in files if name.endswith(".py")):
-            file = Path(self.source).parent / name
-            if not file.is_file() or file.read_bytes() != files[name]:
-                raise StoppedError(f"{file}: was changed while it was being measured")
-
-    @property
-    def is_builtin(self) -> bool:
-        return Path(self.source).parent == builtin_folder("backends")
-
-    @property
-    def is_network(self) -> bool:
-        return isinstance(self.load(), Estimator)
-
-
-def builtin_folder(name: str) -> Path:
-    try:
-        return Path(str(importlib.resources.files(f"odearena.{name}")))
-    except ModuleNotFoundError:  # a checkout in the current folder hides the installed package
-        return Path(__file__).parents[1] / name
+CORE_PROBLEMS = ("pendulum", "pinn-pendulum", "pvtol")
+# They run by default, a stiff one on stiff problems only. Without its library, its rows say so.
+CORE_SOLVERS = (
+    *("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"),
+    *("casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"),
+)
+# For a study, by whether the problem is stiff. They have nothing to compile.
+PLAIN_SOLVER = {False: "scipy-fd", True: "scipy-lsoda-fd"}
+_LOADING_S = 60.0
 
 
 def builtin_problems() -> dict[str, Path]:
@@ -73,7 +40,7 @@ def builtin_problems() -> dict[str, Path]:
 
 def builtin_backends() -> dict[str, BackendRef]:
     files = sorted(builtin_folder("backends").glob("[!_]*.py"))
-    refs = [BackendRef(name, file) for file in files for name in _load(file)]
+    refs = [ref for file in files for ref in declared_in(file)]
     return {ref.name: ref for ref in sorted(refs, key=lambda ref: ref.is_network)}
 
 
@@ -83,7 +50,7 @@ def installed_backends() -> tuple[dict[str, BackendRef], dict[str, str]]:
     broken, builtins = {}, builtin_backends()
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
-            refs = {name: BackendRef(name, entry.value) for name in _load(entry.value)}
+            refs = {ref.name: ref for ref in _declared_in_worker(entry.value)}
             if taken := [n for n, ref in refs.items() if n in builtins or found.get(n, ref) != ref]:
                 raise InputError(
                     f"{entry.value}: another backend is named {taken[0]!r} too; rename it"
@@ -168,8 +135,7 @@ def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
         if asked in builtins:
             refs = [builtins[asked]]
         elif asked.endswith(".py"):
-            file = Path(asked).resolve()
-            refs = [BackendRef(name, file) for name in _load(file)]
+            refs = _declared_in_worker(Path(asked).resolve())
         else:
             refs = _by_name(asked, builtins)
         for ref in refs:
@@ -186,52 +152,39 @@ def _by_name(asked: str, builtins: dict[str, BackendRef]) -> list[BackendRef]:
     raise InputError(broken.get(asked) or f"unknown backend {asked!r}; {advice}")
 
 
-def _imported(source: Path | str) -> Any:
-    if isinstance(source, str):
-        return importlib.metadata.EntryPoint("", source, ENTRY_POINTS).load()
-    name = f"odearena_backend_{hashlib.sha256(bytes(source)).hexdigest()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, source)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+@cache
+def _declared_in_worker(source: Path | str) -> list[BackendRef]:
+    """A user's code may hang, exit or set a framework up when it is imported."""
+    if isinstance(source, Path) and not source.is_file():
+        raise InputError(f"{source}: there is no such backend file")
+    try:
+        return call(partial(declared_in, source), Limits(_LOADING_S, None))
+    except WorkerFailure as failure:
+        late = f"it was still running after {_LOADING_S:g} s; do slow work inside build"
+        cause = late if failure.status == "timeout" else failure.reason.partition("; raise")[0]
+        raise InputError(f"{source}: cannot be loaded: {cause}") from None
 
 
 def forget_backends() -> None:
     """For a process that outlives an edit of a backend file, as a notebook's does."""
-    _load.cache_clear()
-    _sources.cache_clear()
+    _declared_in_worker.cache_clear()
+    forget_sources()
 
 
-@cache
-def _sources(source: Path | str) -> Sources:
-    if isinstance(source, Path):
-        return sources_of(source)
-    module = importlib.metadata.EntryPoint("", source, ENTRY_POINTS).module
-    files, libraries = sources_of(Path(importlib.import_module(module).__file__ or ""))
-    return Sources(files, [*libraries, module])
+def suits(backend: BackendRef, problem: Problem) -> bool:
+    """Unasked, the networks enter only where a problem has an `energy` to judge them by."""
+    return not backend.is_network or problem.model.energy_node is not None
 
 
-@cache
-def _load(file: Path | str) -> dict[str, Backend | Estimator]:
-    if isinstance(file, Path) and not file.is_file():
-        raise InputError(f"{file}: there is no such backend file")
-    try:
-        loaded = _imported(file)
-    except (Exception, SystemExit) as error:
-        advice = "; import the library inside build" if isinstance(error, ImportError) else ""
-        raise InputError(f"{file}: cannot be loaded: {one_line(error)}{advice}") from None
-    backends = (
-        [loaded] if isinstance(loaded, Backend | Estimator) else getattr(loaded, "BACKENDS", loaded)
-    )
-    kinds = {type(each) for each in backends} if isinstance(backends, list | tuple) else set()
-    if not backends or not kinds or kinds - {Backend, Estimator}:
-        raise InputError(f"{file}: should define BACKENDS, a list of odearena.Backend")
-    for backend in backends:
-        if backend.framework not in get_args(Framework):
-            advice = suggest(str(backend.framework), get_args(Framework))
-            raise InputError(f"{file}: unknown framework {backend.framework!r}; {advice}")
-    by_name = {backend.name: backend for backend in backends}
-    if len(by_name) < len(backends):
-        raise InputError(f"{file}: two of its backends have the same name")
-    return by_name
+def default_backends(problem: Problem) -> list[BackendRef]:
+    """The core solvers, the networks, and on a stiff problem each installed stiff solver."""
+
+    def enters(ref: BackendRef) -> bool:
+        if ref.is_network:
+            return suits(ref, problem)
+        is_core = ref.name in CORE_SOLVERS
+        if ref.stiff:
+            return problem.stiff and (is_core or all(map(is_installed, modules_of(ref))))
+        return is_core
+
+    return list(filter(enters, builtin_backends().values()))

@@ -1,6 +1,7 @@
-"""What odearena needs, for a checkout that no installer has checked."""
+"""Where odearena is and what it needs, also for a checkout that no installer has checked."""
 
 import importlib.metadata
+import importlib.resources
 import importlib.util
 import tomllib
 from collections.abc import Iterable
@@ -67,3 +68,10 @@ def shortfall(package: str) -> str:
 def is_installed(module: str) -> bool:
     """Told without importing it."""
     return importlib.util.find_spec(module.partition(".")[0]) is not None
+
+
+def builtin_folder(name: str) -> Path:
+    try:
+        return Path(str(importlib.resources.files(f"odearena.{name}")))
+    except ModuleNotFoundError:  # a checkout in the current folder hides the installed package
+        return Path(__file__).parents[1] / name

@@ -13,8 +13,8 @@ from odearena.report.tables.cells import seconds
 from odearena.report.tables.precision import sweeps
 from odearena.report.tables.scaling import scaling_table, scalings
 from odearena.report.tables.table import Table
-from odearena.results.store import Run
-from odearena.results.study import Study
+from odearena.store.run import Run
+from odearena.store.study import Study
 
 ROOT = Path(__file__).parents[1]
 MARKS = re.compile(r"(<!-- excerpt: (\w+) -->\n).*?(<!-- end -->)", re.S)

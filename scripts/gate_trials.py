@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from odearena.compare.judge import by_question
-from odearena.compare.noise import log_ratio
-from odearena.results.store import Run
+from odearena.gate.judge import by_row_key
+from odearena.gate.noise import log_ratio
+from odearena.store.run import Run
 
 BACKEND = """
 from dataclasses import replace
@@ -175,7 +175,7 @@ def print_noise(folder: Path) -> None:
     warm, cold = [], []
     levels: dict[object, list[tuple[float, float]]] = {}
     for out in folder.glob("same-*"):
-        base, head = (by_question(Run.load(out / side)) for side in ("base", "head"))
+        base, head = (by_row_key(Run.load(out / side)) for side in ("base", "head"))
         for row in base:
             for old, new in zip(base[row].outcomes, head[row].outcomes, strict=True):
                 warm.append(log_ratio(old.samples, new.samples))

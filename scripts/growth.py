@@ -18,8 +18,8 @@ from turns import in_turns
 import odearena
 from odearena.catalog import builtin_backends
 from odearena.frameworks import runtime
+from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Cell
-from odearena.measure.entrants import entrant_for
 from odearena.report.tables.cells import seconds
 
 HEATER = """
@@ -102,7 +102,7 @@ def warm_growth(problems: list[odearena.Problem], name: str) -> float:
     ref, calls = builtin_backends()[name], []
     runtime.start(ref.load(), "cpu", "float64")
     for problem, repeats in zip(problems, (10, 1), strict=True):
-        objective = entrant_for(Cell(problem, ref), 1.0).build()
+        objective = adapter_for(Cell(problem, ref), 1.0).build()
         objective.loss_and_gradient(problem.guess)
         calls.append(partial(_repeat, objective.loss_and_gradient, problem.guess, repeats))
     times = in_turns(calls, seconds=1.0, fewest=3)

@@ -16,8 +16,8 @@ from turns import in_turns
 from odearena import SolverError
 from odearena.catalog import builtin_backends, load_problem
 from odearena.frameworks import runtime
+from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Cell
-from odearena.measure.entrants import entrant_for
 from odearena.reference.cache import cached_at_guess
 
 BASELINE = ("numba-dopri5", "cyrk-dop853", "cyrk-lsoda")
@@ -36,7 +36,7 @@ def at_errors(name: str, backend: str, errors: Sequence[float]) -> list[Callable
     calls: list[Callable[[], Any] | None] = []
     for tol in TOLERANCES.tolist():
         cell = Cell(problem, ref, tol=tol, sweep=True)
-        objective = entrant_for(cell, right.survey.state_scale).build(objective)
+        objective = adapter_for(cell, right.survey.state_scale).build(objective)
         call = partial(objective.loss_and_gradient, problem.guess)
         try:
             error = right.gradient.error(call()[1])

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from odearena.results.folder import remove
-from odearena.results.store import Run
+from odearena.store.folder import remove
+from odearena.store.run import Run
 
 RESULTS = Path("results")
 WORK = RESULTS / "local" / "publish"

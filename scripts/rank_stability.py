@@ -12,7 +12,7 @@ from pathlib import Path
 
 from odearena.report.evidence import gathered, grouped, having
 from odearena.report.ranking import defeats, ranked
-from odearena.results.store import Run
+from odearena.store.run import Run
 
 TABLE = ("problem", "measure", "kind", "setup")
 

@@ -21,8 +21,8 @@ from turns import in_turns
 
 from odearena.catalog import builtin_backends, builtin_problems, load_problem
 from odearena.errors import SolverError
+from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Cell
-from odearena.measure.entrants import entrant_for
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import solve_at_guess
 from odearena.report.tables.cells import seconds
@@ -70,7 +70,7 @@ def beside_casadi(problem: Problem) -> dict[str, Any]:
     own = perf_counter() - began
     cell = Cell(problem, builtin_backends()["casadi-cvodes"])
     try:
-        objective = entrant_for(cell, survey.state_scale).build()
+        objective = adapter_for(cell, survey.state_scale).build()
         gradient = partial(objective.loss_and_gradient, problem.guess)
         theirs = float(np.median(in_turns([gradient], seconds=0.5, fewest=3)))
     except (SolverError, RuntimeError):

@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
-from odearena.results.measurement import Measurement
-from odearena.results.store import Run, read_curves
+from odearena.store.measurement import Measurement
+from odearena.store.run import Run, read_curves
 
 ROWS = 5000
 
@@ -47,9 +47,9 @@ if __name__ == "__main__":
     few = [
         each
         for each in whole
-        if each.question[3:] == ("cpu", "float64", 1e-6, 1)
-        and each.question.problem == "pvtol"
-        and each.question.backend in ("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchode-tsit5")
+        if each.row_key[3:] == ("cpu", "float64", 1e-6, 1)
+        and each.row_key.problem == "pvtol"
+        and each.row_key.backend in ("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchode-tsit5")
     ]
     shapes = {
         "like the full profile": (whole, 1),

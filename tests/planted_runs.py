@@ -2,8 +2,9 @@
 
 from support import ROOT
 
-from odearena.results.measurement import ERROR_OF, MEASURED, Outcome
-from odearena.results.store import Run, read_curves
+from odearena.store.columns import ERROR_OF
+from odearena.store.measurement import MEASURED, Outcome
+from odearena.store.run import Run, read_curves
 
 TEMPLATE = Run.load(ROOT / "tests" / "stored" / "format-1" / "run")
 FRAMEWORKS = {"j": "jax", "t": "torch"}  # by a backend's first letter

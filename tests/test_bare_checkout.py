@@ -9,13 +9,12 @@ from pathlib import Path
 
 import matplotlib
 import pytest
-from support import DECAY_DATA, ROOT, one_state, rows_of
+from support import DECAY_DATA, ROOT, SOLVERS, one_state, rows_of
 
-from odearena.catalog import load_problem
+from odearena.catalog import default_backends, load_problem
 from odearena.cli.main import main
-from odearena.measure.cell import CORE_SOLVERS, CORE_STIFF, default_backends
 from odearena.reference import cache
-from odearena.results.store import Run
+from odearena.store.run import Run
 
 ABSENT = ("odearena", "platformdirs", "openpyxl", "casadi", "dask", "distributed")
 # What pytest-benchmark did until 5.3.1, and pytest 9.2 does not allow.
@@ -93,6 +92,6 @@ def test_the_cache_is_in_the_systems_usual_folder(system, given, expected, monke
 
 
 def test_further_stiff_solvers_enter_a_default_run_only_where_installed(monkeypatch):
-    monkeypatch.setattr("odearena.measure.cell.is_installed", lambda _: False)
+    monkeypatch.setattr("odearena.catalog.is_installed", lambda _: False)
     names = {ref.name for ref in default_backends(load_problem("robertson"))}
-    assert names == {*CORE_SOLVERS, *CORE_STIFF}
+    assert names == {*SOLVERS, "casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"}

@@ -10,9 +10,9 @@ from support import CASES, DECAY_DATA, case, gradient_error, objective, one_stat
 import odearena
 from odearena import SolverError, UnsupportedError
 from odearena.catalog import builtin_backends
+from odearena.measure.adapters import adapter_for
 from odearena.measure.causes import explained
 from odearena.measure.cell import Cell
-from odearena.measure.entrants import entrant_for
 from odearena.reference.cache import cached_at_guess
 
 FITTED_SWITCHES = {
@@ -87,9 +87,9 @@ def test_heyoka_stops_at_a_switch_on_the_state(make_problem, exact):
 
 def test_a_backend_that_cannot_be_told_of_the_switch_is_said_to_be_so():
     problem, _ = case("hard", "fitted-switch")
-    entrant = entrant_for(Cell(problem, builtin_backends()["torchode-tsit5"]), 1.0)
-    found = entrant.build().loss_and_gradient(problem.guess)
-    score = entrant.score_gradient([cached_at_guess(problem)], *found)
+    adapter = adapter_for(Cell(problem, builtin_backends()["torchode-tsit5"]), 1.0)
+    found = adapter.build().loss_and_gradient(problem.guess)
+    score = adapter.score_gradient([cached_at_guess(problem)], *found)
     assert "finds no gradient by s" in score.complaint
     assert "has no way to be told of that switch" in score.cause
 
@@ -121,7 +121,7 @@ def test_a_forward_solve_that_fails_is_not_blamed_on_the_adjoint(make_problem):
     problem = make_problem(one_state("k*y^2"), DECAY_DATA)
     cell = Cell(problem, builtin_backends()["torchdiffeq-adjoint"])
     with pytest.raises(SolverError, match="may blow up") as failure:
-        entrant_for(cell, 1.0).build().loss_and_gradient(problem.guess)
+        adapter_for(cell, 1.0).build().loss_and_gradient(problem.guess)
     assert "backward" not in str(failure.value)
 
 
@@ -205,7 +205,7 @@ def test_diffsol_refuses_what_it_lacks_and_what_it_would_hang_on(make_problem):
 
 def test_lsoda_refuses_a_jacobian_that_would_not_fit():
     problem = odearena.load("neural-ode:width=2000")
-    solver = entrant_for(Cell(problem, builtin_backends()["cyrk-lsoda"]), 1.0).build()
+    solver = adapter_for(Cell(problem, builtin_backends()["cyrk-lsoda"]), 1.0).build()
     with pytest.raises(UnsupportedError, match="dense Jacobian of 20,006"):
         solver.loss_and_gradient(problem.guess)
 

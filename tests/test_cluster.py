@@ -28,7 +28,8 @@ from support import (
 )
 
 from odearena.cli.main import main
-from odearena.results.store import Run
+from odearena.runner.options import RunOptions
+from odearena.store.run import Run
 
 HERE = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
 SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--out", "out"]
@@ -222,10 +223,10 @@ def test_a_cell_has_the_commands_variables_and_not_a_nannys(cluster, monkeypatch
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
 def test_a_scheduler_that_dies_or_hangs_is_one_message(tmp_path, monkeypatch, capfd, how):
-    monkeypatch.setattr("odearena.cluster.roster._ANSWER_S", 1)
-    monkeypatch.setattr("odearena.cluster.connect._CONNECT_S", 2)
+    monkeypatch.setattr("odearena.execution.cluster.pool._ANSWER_S", 1)
+    monkeypatch.setattr("odearena.execution.cluster.connect._CONNECT_S", 2)
     with own_scheduler(tmp_path) as (process, address):
-        monkeypatch.setattr("odearena.cli.crews.tell", lambda _: process.send_signal(how))
+        monkeypatch.setattr("odearena.options.tell", lambda _: process.send_signal(how))
         words = ["run", "pendulum", "-b", "scipy-fd", f"--out={tmp_path / 'out'}"]
         assert main([*words, "--scheduler", address]) == 1
     (said,) = capfd.readouterr().err.splitlines()
@@ -239,7 +240,7 @@ def test_a_cluster_without_workers_is_waited_for_and_then_an_error(cluster, caps
 
 @pytest.mark.parametrize("is_open", [False, True], ids=["closed", "silent"])
 def test_a_port_without_a_scheduler_is_bad_input(cluster, capsys, monkeypatch, is_open):
-    monkeypatch.setattr("odearena.cluster.connect._CONNECT_S", 1)
+    monkeypatch.setattr("odearena.execution.cluster.connect._CONNECT_S", 1)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         if is_open:
@@ -254,7 +255,6 @@ def test_the_manuals_slurm_example_asks_for_whole_nodes_with_a_gpu(monkeypatch, 
     import dask_jobqueue
 
     import odearena
-    from odearena.api import _arguments
 
     monkeypatch.chdir(tmp_path)
     seen = {}
@@ -268,9 +268,7 @@ def test_the_manuals_slurm_example_asks_for_whole_nodes_with_a_gpu(monkeypatch, 
             seen["script"] = self.job_script()
 
     monkeypatch.setattr(dask_jobqueue, "SLURMCluster", WithoutSlurm)
-    monkeypatch.setattr(
-        odearena, "run", lambda **given: seen.update(vars(_arguments(["run"], given)))
-    )
+    monkeypatch.setattr(odearena, "run", lambda **given: seen.update(vars(RunOptions.of(**given))))
     manual = (ROOT / "docs" / "clusters.md").read_text(encoding="utf-8")
     exec(manual.partition("```python")[2].partition("```")[0], {})
     assert "#SBATCH --exclusive" in seen["script"]

@@ -5,8 +5,8 @@ import json
 import pytest
 from support import CASES, CORE, DECAY_DATA, SOLVERS, one_state
 
+from odearena.cli.columns import survey
 from odearena.cli.main import main
-from odearena.scaffold.survey import survey
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from scipy import stats
 from support import ROOT
 
 from odearena.cli.main import main
-from odearena.compare import noise
-from odearena.compare.judge import time_verdict
-from odearena.results.measurement import Outcome
-from odearena.results.store import Run
+from odearena.gate import noise
+from odearena.gate.judge import time_verdict
+from odearena.store.measurement import Outcome
+from odearena.store.run import Run
 
 STORED = ROOT / "tests" / "stored" / "format-1" / "run"
 VALUES = {"gradient_error": 2e-6, "error_floor": 1e-12, "steps": 100, "call_memory_mb": 40.0}

@@ -7,8 +7,8 @@ from support import COMPILED, NETWORKS, NOTHING_TO_COMPILE, SOLVERS, odearena
 
 from odearena.catalog import builtin_backends, find_backends
 from odearena.cli.main import main
-from odearena.measure.conformance import conformance
-from odearena.scaffold.problem import template
+from odearena.cli.new import template
+from odearena.conformance import conformance
 
 SLOW = (
     "torchode-tsit5-compiled",

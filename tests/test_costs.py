@@ -8,11 +8,12 @@ import pytest
 from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, odearena, one_state
 
 from odearena.catalog import builtin_backends, builtin_problems
-from odearena.cli.arguments import parser
-from odearena.cli.planning import chosen_plan
+from odearena.cli.arguments import given, parser
+from odearena.execution.executor import LocalExecutor
 from odearena.report.ranking import at_target, ranked
-from odearena.results.store import Run
-from odearena.workers.crew import ThisMachine
+from odearena.runner.options import RunOptions
+from odearena.runner.plan import Plan
+from odearena.store.run import Run
 
 PLANTED = Path(__file__).with_name("planted_costs.py")
 
@@ -104,8 +105,9 @@ def planned():
     """The rows that a run would have."""
 
     def plan(*words):
-        plan, options = chosen_plan(parser().parse_args(["run", *words, "--device", "cpu"]))
-        found = plan.tasks(options, ThisMachine())
+        args = parser().parse_args(["run", *words, "--device", "cpu"])
+        options = RunOptions.of(**given(args, RunOptions))
+        found = Plan(args.problems, args.backend, options).tasks(LocalExecutor())
         return pd.DataFrame(cell.identity(measure) for cell, measure in found)
 
     return plan

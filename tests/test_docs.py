@@ -14,9 +14,9 @@ from support import DECAY_DATA, ROOT
 from odearena.catalog import builtin_backends
 from odearena.cli.arguments import parser
 from odearena.cli.main import main
-from odearena.results.opening import load_whole
+from odearena.cli.new import template
 from odearena.runner.plan import Plan
-from odearena.scaffold.problem import template
+from odearena.store.opening import load_whole
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 

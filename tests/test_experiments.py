@@ -27,7 +27,7 @@ from odearena.frameworks import runtime
 from odearena.objective import Objective
 from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.simulate import simulated
-from odearena.results.study import Study
+from odearena.store.study import Study
 
 DECAYS = pd.DataFrame(
     {

@@ -10,16 +10,16 @@ from planted_runs import planted, row
 from support import DECAY_DATA, FAULTY, one_state
 
 from odearena import hardware
-from odearena.cli.arguments import parser
 from odearena.cli.main import main
-from odearena.cli.planning import chosen_plan
+from odearena.execution import devices
+from odearena.execution.executor import LocalExecutor
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered
 from odearena.report.formats.html import as_html
-from odearena.results.store import Run
+from odearena.runner.options import RunOptions
+from odearena.runner.plan import Plan
 from odearena.runner.profiles import TIME_LIMITS
-from odearena.workers import probe
-from odearena.workers.crew import ThisMachine
+from odearena.store.run import Run
 
 BATCHES = (1, 64, 1024, 16_384)
 HOST = {"host": "here", "hardware": "Z80 (1 core)"}
@@ -121,10 +121,9 @@ def test_a_rehearsal_says_that_no_gpu_was_measured(tmp_path, gpu, said):
 
 
 def test_the_profile_takes_the_largest_sizes_first_and_each_on_both_devices(monkeypatch):
-    monkeypatch.setattr(ThisMachine, "has_gpu", lambda *_: True)
-    plan, options = chosen_plan(parser().parse_args(["run", "--profile", "gpu"]))
-    cells = [cell for cell, _ in plan.tasks(options, ThisMachine())]
-    cells = [cell for cell in cells if cell.backend.load().framework != "numpy"]
+    monkeypatch.setattr(LocalExecutor, "with_gpu", staticmethod(list))
+    cells = [cell for cell, _ in Plan([], [], RunOptions(profile="gpu")).tasks(LocalExecutor())]
+    cells = [cell for cell in cells if cell.backend.framework != "numpy"]
     cpu, gpu = (
         [(c.batch, len(c.problem.parameters), c.dtype, c.backend.name) for c in cells[k::2]]
         for k in (0, 1)
@@ -140,7 +139,7 @@ def decay(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("odearena.report.figures.gallery.draw_all", lambda *_: 0)
     # Describing the processor takes a second for each run.
-    monkeypatch.setattr("odearena.results.provenance.pytest_benchmark_generate_machine_info", dict)
+    monkeypatch.setattr("odearena.store.provenance.pytest_benchmark_generate_machine_info", dict)
     Path("decay.toml").write_text(one_state())
     Path("data.csv").write_text(DECAY_DATA)
     shutil.copy(FAULTY, "mine.py")
@@ -206,9 +205,9 @@ def test_a_card_that_a_framework_cannot_use_is_told_and_stored(decay, nvidia_smi
     # For want of a library, its row takes no time.
     in_jax = 'BACKENDS = [Backend(name="j", build=exact, framework="jax", requires=("gone",))]'
     Path("mine.py").write_text(FAULTY.read_text() + in_jax)
-    probe.find_gpu.cache_clear()
+    devices.find_gpu.cache_clear()
     main(decay)
-    probe.find_gpu.cache_clear()
+    devices.find_gpu.cache_clear()
     note = "has a GPU (Card 9000), but no jax backend is measured on it: JAX sees no GPU"
     told = capsys.readouterr().err
     assert note in told[: told.index("[1/1]")]
@@ -218,24 +217,24 @@ def test_a_card_that_a_framework_cannot_use_is_told_and_stored(decay, nvidia_smi
 
 
 def test_other_signs_of_a_card(nvidia_smi, tmp_path, monkeypatch):
-    answers = {"jax": probe.Gpu(False, "no plug-in"), "torch": probe.Gpu(False, "no driver")}
-    monkeypatch.setattr(probe, "find_gpu", answers.get)
+    answers = {"jax": devices.Gpu(False, "no plug-in"), "torch": devices.Gpu(False, "no driver")}
+    monkeypatch.setattr(devices, "find_gpu", answers.get)
     nvidia_smi("echo it has failed; exit 9")
     (device := tmp_path / "pci" / "0000:01:00.0").mkdir(parents=True)
     (device / "vendor").write_text("0x10de\n")
     (device / "class").write_text("0x020000\n")  # a network card
-    assert probe.unused_gpu_notes(["jax", "torch"]) == []
+    assert devices.unused_gpus(["jax", "torch"]) == []
     (device / "class").write_text("0x030200\n")
-    assert len(probe.unused_gpu_notes(["jax", "torch"])) == 2
-    answers["torch"] = probe.Gpu(True, "Card")
-    (note,) = probe.unused_gpu_notes(["jax", "torch"])
+    assert len(devices.unused_gpus(["jax", "torch"])) == 2
+    answers["torch"] = devices.Gpu(True, "Card")
+    (note,) = devices.unused_gpus(["jax", "torch"])
     assert "(Card), but no jax backend is measured on it: no plug-in" in note
 
 
 def test_a_worker_that_does_not_declare_its_card_is_told(nvidia_smi):
     distributed = pytest.importorskip("distributed")
-    from odearena.cluster.dispatch import Cluster
-    from odearena.cluster.roster import Roster
+    from odearena.execution.cluster.executor import DaskExecutor
+    from odearena.execution.cluster.pool import WorkerPool
 
     nvidia_smi("echo Card 9000")
     for resources, expected in (({}, 1), ({"GPU": 1}, 0)):
@@ -251,7 +250,7 @@ def test_a_worker_that_does_not_declare_its_card_is_told(nvidia_smi):
             ) as local,
             distributed.Client(local, set_as_default=False) as client,
         ):
-            cluster = Cluster(client, Roster(client, 0, print), share_hosts=False)
+            cluster = DaskExecutor(client, WorkerPool(client, 0, print), share_hosts=False)
             cluster.installation([])
             notes = cluster.unused_gpus(["jax"])
         assert ["(Card 9000)" in note for note in notes] == [True] * expected

@@ -17,14 +17,13 @@ from odearena.errors import InputError, UnavailableError
 from odearena.frameworks import runtime
 from odearena.measure.trajectory import trajectory_errors
 from odearena.model.structure import positions, velocities
-from odearena.network.check import GradientCheck
-from odearena.network.continuation import Continuation
-from odearena.network.network import Network
-from odearena.network.recipe import PRESETS, Recipe
-from odearena.network.training import Oversight, train, untrained
+from odearena.pinn.check import GradientCheck
+from odearena.pinn.config import PRESETS, PinnConfig
+from odearena.pinn.network import Network
+from odearena.pinn.training import Callbacks, Continuation, train, untrained
 
 SETTINGS = Settings(rtol=1e-6, atol=1e-6, max_steps=1)
-SMALL = Recipe(width=8, depth=2, collocation=32, epochs=250)
+SMALL = PinnConfig(width=8, depth=2, collocation=32, epochs=250)
 OSCILLATOR = """
     [parameters]
     c = { guess = 5.2, truth = 4 }
@@ -44,9 +43,9 @@ def trainer(name, network, **settings):
     return builtin_backends()[name].load().build(network, replace(SETTINGS, **settings))
 
 
-def pendulum(recipe):
+def pendulum(config):
     problem = load_problem("pinn-pendulum")
-    return Network(problem, recipe), problem.experiments[0].weights
+    return Network(problem, config), problem.experiments[0].weights
 
 
 def test_the_published_loss_is_the_studys_formula():
@@ -91,12 +90,12 @@ def test_the_published_loss_is_the_studys_formula():
 
 
 @pytest.mark.parametrize(
-    "recipe",
-    [Recipe(), PRESETS["published"], Recipe(passivity=True, learned_damping=True)],
+    "config",
+    [PinnConfig(), PRESETS["published"], PinnConfig(passivity=True, learned_damping=True)],
     ids=["default", "published", "switches"],
 )
-def test_both_frameworks_and_the_check_agree(recipe):
-    network, data_weights = pendulum(recipe)
+def test_both_frameworks_and_the_check_agree(config):
+    network, data_weights = pendulum(config)
     w = network.initial_weights()
     w = w + 0.01 * np.random.default_rng(0).normal(size=len(w))
     ours, theirs = (trainer(name, network).loss_and_gradient(w, data_weights) for name in NETWORKS)
@@ -147,12 +146,12 @@ def test_few_noisy_readings_lead_to_the_least_squares_optimum(make_problem):
     text = OSCILLATOR.replace('x = "x"', 'x = "x"\nv = "v"')
     problem = make_problem(text, table(t=t, x=readings[:10], v=readings[10:]))
     optimum = curve_fit(motion, t, readings, [0.3, 300])[0]
-    recipe = Recipe(width=16, depth=2, harmonics=3, collocation=64)
-    backend = trainer("pinn-jax", Network(problem, recipe))
+    config = PinnConfig(width=16, depth=2, harmonics=3, collocation=64)
+    backend = trainer("pinn-jax", Network(problem, config))
 
     def gap(**changes):
-        network = Network(problem, replace(recipe, **changes))
-        (w,), _ = train(network, backend, problem.weights[None], Oversight())
+        network = Network(problem, replace(config, **changes))
+        (w,), _ = train(network, backend, problem.weights[None], Callbacks())
         return np.abs(network.parameters(w) / optimum - 1).max()
 
     assert gap() < 0.02
@@ -174,7 +173,7 @@ def test_a_short_memory_keeps_adams_estimates(memory, counts):
 
     network, data_weights = pendulum(replace(SMALL, adam_memory=memory))
     backend = Trainer(loss_and_gradient=None, fit=fit)
-    _, history = train(network, backend, data_weights[None], Oversight())
+    _, history = train(network, backend, data_weights[None], Callbacks())
     assert (seen, [point.evaluations for point in history]) == (counts, [0, 100, 200, 250])
 
 
@@ -193,7 +192,7 @@ def test_the_truth_plays_no_part():
     problem = load_problem("pinn-pendulum")
     blind = tuple(replace(each, truth=None) for each in problem.parameters)
     losses = [
-        (network := Network(each, Recipe())).loss("numpy", np.asarray)(
+        (network := Network(each, PinnConfig())).loss("numpy", np.asarray)(
             network.initial_weights(), problem.weights
         )
         for each in (problem, replace(problem, model=replace(problem.model, parameters=blind)))
@@ -209,7 +208,7 @@ def test_a_first_order_model_with_a_linear_input_a_gap_and_a_bound(make_problem)
         one_state("k*u + m", k="{ guess = 2.5 }", extra=inputs), table(t=t, u=t, y=y)
     )
     network = Network(problem, replace(SMALL, epochs=3000, learning_rate=0.02, harmonics=0))
-    (w,), _ = train(network, trainer("pinn-jax", network), problem.weights[None], Oversight())
+    (w,), _ = train(network, trainer("pinn-jax", network), problem.weights[None], Callbacks())
     k, m = network.parameters(w)
     assert m == pytest.approx(0.4)  # it would go to 0
     assert k == pytest.approx(3 - 0.4 * 2 * np.sum(t**3) / np.sum(t**4), abs=0.1)
@@ -220,13 +219,16 @@ def test_a_velocity_is_the_derivative_of_its_position(make_problem):
     chain = 'v = { initial = 0, rate = "y" }\nx = { initial = 0, rate = "v" }\n[observe]'
     model = make_problem(one_state().replace("[observe]", chain), DECAY_DATA).model
     assert (velocities(model), positions(model)) == ({2: 1}, [0, 2])
-    network, _ = pendulum(Recipe())
+    network, _ = pendulum(PinnConfig())
     before, here, after = network.states(network.initial_weights(), np.array([2.99999, 3, 3.00001]))
     assert here[1] == pytest.approx((after[0] - before[0]) / 2e-5, rel=1e-7)
 
 
 def test_learned_damping_starts_as_the_guess_and_then_varies():
-    (plain, data_weights), (learned, _) = pendulum(Recipe()), pendulum(Recipe(learned_damping=True))
+    (plain, data_weights), (learned, _) = (
+        pendulum(PinnConfig()),
+        pendulum(PinnConfig(learned_damping=True)),
+    )
     w = learned.initial_weights()
     assert len(w) - len(plain.initial_weights()) == 3 * 16 + 17 * 16 + 17
     loss = learned.loss("numpy", np.asarray)
@@ -237,14 +239,14 @@ def test_learned_damping_starts_as_the_guess_and_then_varies():
 
 def test_what_a_network_cannot_take(make_problem):
     decay = make_problem(one_state(k="{ guess = -1 }"), DECAY_DATA)
-    for problem, recipe, message in [
-        (load_problem("pvtol"), Recipe(), "an input jumps at t = 0.05"),
-        (decay, Recipe(passivity=True), "needs the problem's energy"),
-        (decay, Recipe(learned_damping=True), "this model has 0"),
+    for problem, config, message in [
+        (load_problem("pvtol"), PinnConfig(), "an input jumps at t = 0.05"),
+        (decay, PinnConfig(passivity=True), "needs the problem's energy"),
+        (decay, PinnConfig(learned_damping=True), "this model has 0"),
         (decay, PRESETS["published"], "softplus needs a guess above 0"),
     ]:
         with pytest.raises(UnsupportedError, match=message):
-            Network(problem, recipe)
+            Network(problem, config)
 
 
 def test_rmse_and_energy_drift(make_problem):
@@ -263,11 +265,11 @@ def test_an_interrupted_training_resumes_to_the_same_weights(tmp_path):
 
     network, data_weights = pendulum(SMALL)
     backend, file, seen = trainer("pinn-jax", network), tmp_path / "state.npz", []
-    whole, history = train(network, backend, data_weights[None], Oversight())
+    whole, history = train(network, backend, data_weights[None], Callbacks())
     with pytest.raises(KeyboardInterrupt):
-        train(network, backend, data_weights[None], Oversight(interrupt, file))
-    oversight = Oversight(lambda epoch, *_: seen.append(epoch), file, tmp_path / "logs")
-    resumed, again = train(network, trainer("pinn-torch", network), data_weights[None], oversight)
+        train(network, backend, data_weights[None], Callbacks(interrupt, file))
+    callbacks = Callbacks(lambda epoch, *_: seen.append(epoch), file, tmp_path / "logs")
+    resumed, again = train(network, trainer("pinn-torch", network), data_weights[None], callbacks)
     assert seen == [250]
     assert resumed == pytest.approx(whole, abs=1e-8)
     assert [point.loss for point in again] == pytest.approx([point.loss for point in history])
@@ -275,10 +277,10 @@ def test_an_interrupted_training_resumes_to_the_same_weights(tmp_path):
 
     other, _ = pendulum(replace(SMALL, physics_weight=1.0))
     with pytest.raises(InputError, match=r"was trained with physics_weight = 10\.0"):
-        train(other, backend, data_weights[None], Oversight(checkpoint=file))
+        train(other, backend, data_weights[None], Callbacks(checkpoint=file))
     file.write_bytes(file.read_bytes()[:500])
     with pytest.raises(InputError, match="is damaged"):
-        train(network, backend, data_weights[None], Oversight(checkpoint=file))
+        train(network, backend, data_weights[None], Callbacks(checkpoint=file))
     assert file.stat().st_size == 500
 
 
@@ -306,7 +308,7 @@ def test_on_a_real_gpu(name):
         pytest.skip(str(error))
     network, data_weights = pendulum(SMALL)
     backends = [trainer(name, network, device=device) for device in ("cpu", "gpu")]
-    cpu, gpu = (train(network, each, data_weights[None], Oversight())[0] for each in backends)
+    cpu, gpu = (train(network, each, data_weights[None], Callbacks())[0] for each in backends)
     assert backends[1].ran_on() == "gpu:0"
     assert gpu == pytest.approx(cpu, abs=1e-6)
 
@@ -323,7 +325,7 @@ def test_a_run_scores_the_default_preset_and_keeps_its_gradient_apart(tmp_path):
     assert fit["trajectory_rmse"] < 0.003
     stored = json.loads((tmp_path / "out" / "measurements" / f"{fit['key']}.json").read_text())
     details = stored["outcomes"][0]["details"]
-    assert Recipe(**details["network"]) == Recipe()
+    assert PinnConfig(**details["network"]) == PinnConfig()
     g, length, _ = details["fit"]["parameters"].values()
     assert g / length == pytest.approx(9.81, rel=1e-3)
     tables = {text.split("\n")[0]: text for text in result.stdout.strip().split("\n\n")}
@@ -332,7 +334,7 @@ def test_a_run_scores_the_default_preset_and_keeps_its_gradient_apart(tmp_path):
 
 
 def test_a_network_that_misses_the_data_is_inaccurate(tmp_path):
-    """The published recipe, cut short. The whole of it takes a minute."""
+    """The published preset, cut short. The whole of it takes a minute."""
     (tmp_path / "net.toml").write_text('preset = "published"\nepochs = 9\ncollocation = 300')
     words = ["-b", "pinn-jax", "--network", "net.toml", "--epochs", "2000", "--json"]
     result = odearena("fit", "pinn-pendulum", *words, cwd=tmp_path)
@@ -340,4 +342,6 @@ def test_a_network_that_misses_the_data_is_inaccurate(tmp_path):
     assert (result.returncode, found["status"], found["stderr"]) == (1, "inaccurate", {})
     assert found["reason"].startswith("the network does not fit the data")
     assert found["trajectory_rmse"] == pytest.approx(0.327, rel=0.15)
-    assert Recipe(**found["network"]) == replace(PRESETS["published"], epochs=2000, collocation=300)
+    assert PinnConfig(**found["network"]) == replace(
+        PRESETS["published"], epochs=2000, collocation=300
+    )

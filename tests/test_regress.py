@@ -10,11 +10,11 @@ import pytest
 from support import DECAY_DATA, ROOT, odearena, one_state
 
 from odearena.cli.main import main
-from odearena.compare.rules import Rules
-from odearena.regress import checkout, environment
-from odearena.regress.rounds import Rounds
-from odearena.results.measurement import Outcome, Question
-from odearena.results.store import Run
+from odearena.gate import checkout, environment
+from odearena.gate.rounds import Rounds
+from odearena.gate.rules import Rules
+from odearena.store.measurement import Outcome, RowKey
+from odearena.store.run import Run
 
 LIBRARY = "__version__ = {!r}\nERROR = {}\n"
 BENCH = """
@@ -174,9 +174,7 @@ class Scripted:
         self.run = Run(folder, stored.about | {"regress": {"id": "pair"}})
         self.run.write_summaries = lambda **_: None
         self.times, self.waiting = times, None
-        self.questions = {
-            Question("p", name, "solve", "cpu", "float64", 1e-6, 1): 0 for name in times
-        }
+        self.row_keys = {RowKey("p", name, "solve", "cpu", "float64", 1e-6, 1): 0 for name in times}
 
     def begin(self, rows, *, with_costs):
         self.rows = rows

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import pickle
 import pty
 import random
 import shutil
@@ -32,11 +31,12 @@ from support import (
 )
 
 from odearena.cli.main import main
-from odearena.results.journal import Journal
-from odearena.results.opening import load_whole
-from odearena.results.store import Run
-from odearena.results.study import Study
-from odearena.workers.warm import Limits, Warm
+from odearena.execution.executor import WorkerHandler
+from odearena.execution.limits import Limits
+from odearena.store.journal import Journal
+from odearena.store.opening import load_whole
+from odearena.store.run import Run
+from odearena.store.study import Study
 
 TIMED = "_s$|rounds|spread|memory|alone|load"
 SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--device", "cpu"]
@@ -56,9 +56,6 @@ def home(tmp_path, monkeypatch):
 
 
 def resume(*words):
-    from odearena.catalog import forget_backends
-
-    forget_backends()  # as a new process would
     return main([*words, "--out", "out", "--resume"])
 
 
@@ -312,7 +309,7 @@ def test_a_study_that_cannot_store_its_first_result_leaves_the_folder_free(home,
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("odearena.results.journal.memoryview", full, raising=False)
+        patch.setattr("odearena.store.journal.memoryview", full, raising=False)
         assert resume(*CALIBRATE, "--datasets=2") == 1
     assert resume(*CALIBRATE, "--datasets=2") == 0
 
@@ -353,7 +350,7 @@ def test_a_half_removed_package_is_known_by_its_source(tmp_path, prelude):
     if prelude:
         pytest.importorskip("importlib_metadata")
     program = f"""{prelude}
-from odearena.results.installation import installation
+from odearena.store.installation import installation
 for source in ["x = 1", "x = 2"]:
     open("tinylib.py", "w").write(source)
     print(installation(["tinylib"])["tinylib"])
@@ -364,7 +361,7 @@ for source in ["x = 1", "x = 2"]:
 
 def test_memory_is_watched_while_answers_come_quickly(tmp_path):
     # Each request grows one array to its number of bytes, and is answered with None.
-    servant = pickle.dumps(partial(np.ndarray.resize, np.ones(1, "u1"), refcheck=False))
-    with closing(Warm(servant, {}, Limits(memory=3e8), tmp_path / "log")) as process:
-        answers = (process.ask(size) for size in range(10**6, 10**9, 10**6))
+    handler = partial(np.ndarray.resize, np.ones(1, "u1"), refcheck=False)
+    with closing(WorkerHandler(handler, Limits(memory=3e8))) as process:
+        answers = (process(size) for size in range(10**6, 10**9, 10**6))
         assert "memory budget of 0.3 GB" in next(filter(None, answers)).reason

@@ -8,8 +8,8 @@ import sys
 import pytest
 from support import CASES, DECAY_DATA, ROOT, SOLVERS, odearena, one_state, rows_of
 
+from odearena.execution.devices import find_gpu
 from odearena.frameworks import runtime
-from odearena.workers.probe import find_gpu
 
 REPLICATES = CASES / "traps" / "replicates.toml"
 QUICK = ["run", REPLICATES, "--measure", "solve", "--device", "cpu", "--out", "out"]

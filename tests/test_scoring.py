@@ -11,7 +11,7 @@ from odearena.measure.scoring import fairest_optimum, score_fit, score_gradient
 from odearena.reference.cache import cached_at_guess, cached_optimum
 from odearena.report.ranking import ranked
 from odearena.report.tables.cells import seconds
-from odearena.results.measurement import Measurement, Outcome
+from odearena.store.measurement import Measurement, Outcome
 
 
 def ended_at(p, loss):

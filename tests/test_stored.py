@@ -9,8 +9,8 @@ from support import ROOT
 from odearena.catalog import load_problem
 from odearena.cli.main import main
 from odearena.errors import InputError
-from odearena.results.store import Run, read_curves
-from odearena.results.study import Study
+from odearena.store.run import Run, read_curves
+from odearena.store.study import Study
 
 STORED = ROOT / "tests" / "stored" / "format-1"
 SLOPE = 60.1 / 30  # Σ t y / Σ t²

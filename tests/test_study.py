@@ -9,7 +9,7 @@ from scipy import special
 from support import LINE
 
 from odearena.cli.main import main
-from odearena.results.study import Study
+from odearena.store.study import Study
 
 TIMES = np.linspace(0, 1, 60)
 SLOPE_SD = 0.1 / np.linalg.norm(TIMES)
@@ -186,7 +186,7 @@ def test_an_interrupted_study_keeps_what_had_finished(
         if done == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("odearena.cli.progress._Counter.fits", interrupt_the_fourth)
+    monkeypatch.setattr("odearena.progress.Counters.show", interrupt_the_fourth)
     found = study(*words.split(), write_problem(LINE, ""), status=130)
     assert found.tables["summary"][column].tolist() == finished
     assert "interrupted" in found.about["notes"][-1]

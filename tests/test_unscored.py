@@ -10,9 +10,9 @@ from support import DECAY_DATA, FAULTY, odearena, one_state, rows_of
 from odearena.cli.main import main
 from odearena.errors import NoReferenceError
 from odearena.measure import references
-from odearena.results.measurement import Outcome
-from odearena.results.store import Run
-from odearena.results.unscored import sketch
+from odearena.store.measurement import Outcome
+from odearena.store.run import Run
+from odearena.store.unscored import sketch
 
 NO_TIME = ["--reference-timeout", "1e-9"]
 RUN = ["run", "decay.toml", "-b", str(FAULTY), "--measure", "gradient", "--out", "out"]

@@ -3,16 +3,16 @@
 import argparse
 
 from odearena.catalog import load_problem
-from odearena.cli.output import print_json, reference_limit, tell_notes, unidentifiable_lines
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
+from odearena.progress import reference_limit, tell_notes
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
-from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.formats.terminal import console, print_json, print_table, printable
 from odearena.report.tables.table import Table
 
 
-def command(args: argparse.Namespace) -> int:
+def check_command(args: argparse.Namespace) -> int:
     with reference_limit(args.reference_timeout, args.problem):
         problem = load_problem(args.problem, args.data)
         tell_notes(problem)
@@ -72,3 +72,12 @@ def _span(experiment: Experiment, kind: str) -> str:
         if experiment.name
         else f"Time: {span}"
     )
+
+
+def unidentifiable_lines(groups: list[list[str]]) -> list[str]:
+    return [
+        f"The data cannot separate {', '.join(names[:-1])} and {names[-1]}."
+        if len(names) > 1
+        else f"The data say nothing about {names[0]}."
+        for names in groups
+    ]

@@ -1,74 +1,36 @@
 """`odearena fit`: one fit, for its answer."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
-from dataclasses import asdict
+from dataclasses import fields
 
-from odearena.catalog import load_problem
-from odearena.cli.methods import chosen_backends, chosen_cells, chosen_oversight
-from odearena.cli.output import print_json, reference_limit, tell, tell_notes, unidentifiable_lines
-from odearena.cli.progress import counting
-from odearena.errors import InputError, NoReferenceError
-from odearena.measure.best_fit import Effort, best_fit
-from odearena.measure.cell import DEFAULT_TOL
-from odearena.measure.fit_curves import fit_curves
-from odearena.measure.single_fit import Answer
-from odearena.model.problem import Problem
-from odearena.report.formats.terminal import console, print_table, printable
+from odearena import api
+from odearena.cli.arguments import given
+from odearena.cli.check import unidentifiable_lines
+from odearena.inference.fitter import Answer
+from odearena.inference.options import FitOptions
+from odearena.progress import tell
+from odearena.report.formats.terminal import console, print_json, print_table, printable
 from odearena.report.tables.table import Table
 
-_TOL_FOR_AN_ANSWER = 1e-8
 
-
-def command(args: argparse.Namespace) -> int:
-    with reference_limit(args.reference_timeout, args.problem):  # it may simulate the data
-        problem = load_problem(args.problem, args.data)
-    tell_notes(problem)
-    answer = fitted(problem, args)
+def fit_command(args: argparse.Namespace) -> int:
+    flags = given(args, FitOptions)
+    options = FitOptions.of(**flags)
+    # The figure comes last, so that one which cannot be written does not cost the answer.
+    flags.pop("plot", None)
+    result = api.fit(args.problem, args.backend, data=args.data, **flags)
     if args.json:
-        print_json(asdict(answer) | {"notes": problem.notes})
-    elif answer.parameters:
-        _describe(problem.name, answer)
-    if args.plot and answer.parameters and write_plot(problem, answer, args):
-        tell(f"the fit and its residuals are drawn in {args.plot}")
-    if answer.status != "ok":
-        tell(f"{args.problem}: {answer.backend} {answer.status}: {answer.reason}")
-    return 0 if answer.status == "ok" else 1
+        facts = {each.name: getattr(result, each.name) for each in fields(Answer)}
+        print_json(facts | {"notes": result.notes})
+    elif result.parameters:
+        _describe(result.problem.name, result)
+    if options.plot and result.parameters:
+        from odearena.inference.curves import write_plot
 
-
-def fitted(problem: Problem, args: argparse.Namespace) -> Answer:
-    backends = chosen_backends([args.backend] if args.backend else [], problem)
-    if len(backends) > 1:
-        raise InputError(f"{args.backend}: defines {len(backends)} backends, and fit takes one")
-    if args.starts > 1 and backends[0].is_network:
-        raise InputError("--starts: a network has one start; vary --seed, or use `study ensemble`")
-    args.tol = args.tol or (DEFAULT_TOL if args.backend else _TOL_FOR_AN_ANSWER)
-    (cell,), with_jacobian = chosen_cells(args, problem, backends)
-    # Whoever sets the steps, or a learning rate, wants that very search.
-    widens = args.widen and not args.steps and cell.optimizer.lr is None
-    with counting() as count, redirect_stdout(sys.stderr):  # a backend's prints are not results
-        oversight = chosen_oversight(args, backends, count.epochs)
-        effort = Effort(with_jacobian, oversight, not args.backend, args.starts, widens, count.fits)
-        with reference_limit(args.reference_timeout, problem.name):
-            return best_fit(cell, effort)
-
-
-def write_plot(problem: Problem, answer: Answer, args: argparse.Namespace) -> bool:
-    """The curves are the reference's, so an unscored fit may have none."""
-    from odearena.report.figures.canvas import write_figure  # seaborn is slow to import
-    from odearena.report.figures.single_fit import fit_figure
-
-    try:
-        with reference_limit(args.reference_timeout, problem.name):
-            curves = fit_curves(problem, answer)
-        write_figure(fit_figure(curves), args.plot)
-    except NoReferenceError as error:
-        tell(f"{args.plot}: cannot be drawn without the reference: {error}")
-        return False
-    except OSError as error:
-        raise InputError(f"{args.plot}: cannot be written: {error.strerror}") from None
-    return True
+        write_plot(result.problem, result, options.plot, options.reference_timeout)
+    if result.status != "ok":
+        tell(f"{args.problem}: {result.backend} {result.status}: {result.reason}")
+    return 0 if result.status == "ok" else 1
 
 
 def _describe(problem: str, answer: Answer) -> None:

@@ -1,24 +1,33 @@
 """The `odearena` command: picks the subcommand, and turns errors into exit statuses."""
 
+import errno
 import importlib
+import io
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from odearena.cli.streams import harden_streams
 from odearena.errors import InputError, NoReferenceError
 from odearena.requirements import BASIC, DRAWING, RECORDING, require
 
+# The module that has each one's NAME_command.
+_MODULES = {
+    **{name: name for name in ("check", "fit", "new", "report", "run")},
+    **dict.fromkeys(("compare", "history", "regress"), "gate"),
+    **dict.fromkeys(("conform", "list"), "backends"),
+    "study": "run",
+}
 _DRAWS = ("history", "report", "run", "study")
 _RECORDS = (*_DRAWS, "compare", "fit", "new", "regress")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    harden_streams()
+    _harden_streams()
     try:
         _require_packages(words)
     except InputError as error:
@@ -35,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Imported only now, so that --help and a usage error come quickly.
         with _ending_in_good_order():
-            status: int = importlib.import_module(f"odearena.cli.{args.command}").command(args)
+            module = importlib.import_module(f"odearena.cli.{_MODULES[args.command]}")
+            status: int = getattr(module, f"{args.command}_command")(args)
         sys.stdout.flush()
     except InputError as error:
         return _complain(str(error), 2)
@@ -75,7 +85,32 @@ def _interrupt(*_: object) -> None:
 
 
 def _complain(message: str, status: int) -> int:
-    from odearena.cli.output import tell
+    from odearena.progress import tell
 
     tell(message)
     return status
+
+
+def _harden_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        if os.name == "posix" and stream.isatty():
+            stream.flush()
+            terminal = io.BufferedWriter(_Terminal(stream.fileno(), "w", closefd=False))
+            stream = io.TextIOWrapper(terminal, stream.encoding, line_buffering=True)
+            setattr(sys, name, stream)
+        stream.reconfigure(errors="backslashreplace")  # a user's θ under ASCII
+
+
+class _Terminal(io.FileIO):
+    """Drops what is written once the window has closed. A disowned job gets no SIGHUP then."""
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return len(data)

@@ -9,16 +9,16 @@ from odearena.report.compose import write_report
 from odearena.report.document import Document
 from odearena.report.formats.exports import FORMATS
 from odearena.report.formats.terminal import print_document, printable
-from odearena.results.folder import claim, locked, new_folder, remove, safe_name
-from odearena.results.installation import versions
-from odearena.results.opening import stored_under
-from odearena.results.store import Run, write_rows
-from odearena.results.study import Study
+from odearena.store.folder import claim, locked, new_folder, remove, safe_name
+from odearena.store.installation import versions
+from odearena.store.opening import stored_under
+from odearena.store.run import Run, write_rows
+from odearena.store.study import Study
 
 _CONTENTS = ("report.html", "report.md", "results.csv", "figures", "tables")
 
 
-def command(args: argparse.Namespace) -> int:
+def report_command(args: argparse.Namespace) -> int:
     found = {each.folder.resolve(): each for path in args.runs for each in stored_under(path)}
     runs = [each for each in found.values() if isinstance(each, Run)]
     studies = [each for each in found.values() if isinstance(each, Study)]

@@ -18,44 +18,53 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from odearena.catalog import find_backends, load_problems
-from odearena.cli.arguments import parser
-from odearena.cli.planning import chosen_plan
+from odearena.cli.arguments import given, parser
 from odearena.errors import InputError
+from odearena.execution.connection import Connection
+from odearena.execution.executor import LocalExecutor
+from odearena.execution.limits import Limits
 from odearena.measure.cell import Task
+from odearena.measure.process import Waiting
 from odearena.reference.allowance import allowing
-from odearena.results.provenance import provenance
-from odearena.runner.proctor import Proctor
-from odearena.runner.supervise import Turns
-from odearena.workers.child import Parent
-from odearena.workers.crew import ThisMachine
-from odearena.workers.warm import Limits
+from odearena.runner.cell_runner import CellRunner
+from odearena.runner.options import RunOptions
+from odearena.runner.plan import Plan
+from odearena.store.provenance import provenance
 
 
 class _Side:
     def __init__(self) -> None:
-        self._driver = Parent()
+        self._driver = Connection(pickled=False)
         self._tasks: list[Task] = []
-        self._proctors: dict[str, Proctor] = {}
+        self._runners: dict[str, CellRunner] = {}
 
     def serve(self, request: dict[str, Any]) -> None:
         try:
             self._plan(request)
         except InputError as error:
-            self._driver.send(error=str(error))
+            self._driver.send({"error": str(error)})
             return
-        turns = Turns(self._await_turn, Path(request["core_file"]))
         while True:
-            order = self._driver.listen()
-            if tasks := [self._tasks[row] for row in order["rows"]]:
-                proctor = self._proctors[tasks[0].cell.problem.name]
-                found = proctor.outcomes(tasks, turns, with_costs=order["with_costs"])
-                for task, outcome in found:
-                    self._driver.send(row=self._tasks.index(task), outcome=outcome.sent())
-            self._driver.send()
+            order = self._driver.receive()
+            if rows := order["rows"]:
+                self._measure(rows, Path(request["core_file"]), with_costs=order["with_costs"])
+            self._driver.send({})
+
+    def _measure(self, rows: list[int], core_file: Path, *, with_costs: bool) -> None:
+        tasks = [self._tasks[row] for row in rows]
+        runner = self._runners[tasks[0].cell.problem.name]
+        with closing(runner.events(tasks, core_file, with_costs=with_costs)) as events:
+            for event in events:
+                if isinstance(event, Waiting):
+                    self._driver.send({"row": rows[event.number], "progress": event.progress})
+                    self._driver.receive()
+                else:
+                    self._driver.send({"row": rows[event.number], "outcome": event.outcome.sent()})
 
     def _plan(self, request: dict[str, Any]) -> None:
         args, _ = parser().parse_known_args(["run", *request["words"]])
@@ -63,28 +72,21 @@ class _Side:
         problems, backends = request["problems"], request["backends"]
         args.problems = _loadable(problems, load_problems, refused, 0)
         args.backend = _loadable(backends, find_backends, refused, len(problems))
-        args.network = request["network"] and Path(request["network"])
+        options = RunOptions.of(**given(args, RunOptions) | {"network": request["network"]})
         about = provenance([])
         about |= {"command": [], "options": {}, "problems": {}, "backends": {}}
         if bool(args.problems) == bool(problems) and bool(args.backend) == bool(backends):
-            plan, options = chosen_plan(args)
-            about = plan.about(options, ["odearena", "run", *request["words"]])
-            self._tasks = plan.tasks(options, ThisMachine())
-        limits = Limits(args.timeout, args.memory)
+            plan = Plan(args.problems, args.backend, options)
+            about = plan.about(["odearena", "run", *request["words"]])
+            self._tasks = plan.tasks(LocalExecutor())
+        limits = Limits(options.timeout, options.memory)
         for name in dict.fromkeys(task.cell.problem.name for task in self._tasks):
             own = [task for task in self._tasks if task.cell.problem.name == name]
-            with allowing(args.reference_timeout):
-                self._proctors[name] = Proctor(own, limits, Path(request["logs"]))
-        self._driver.send(
-            about=about,
-            rows=[cell.identity(measure) for cell, measure in self._tasks],
-            refused=refused,
-            unsolved=[line for proctor in self._proctors.values() for line in proctor.unsolved],
-        )
-
-    def _await_turn(self, task: Task, progress: float) -> None:
-        self._driver.send(row=self._tasks.index(task), progress=progress)
-        self._driver.listen()
+            with allowing(options.reference_timeout):
+                self._runners[name] = CellRunner(own, limits, Path(request["logs"]))
+        rows = [cell.identity(measure) for cell, measure in self._tasks]
+        unsolved = [line for runner in self._runners.values() for line in runner.unsolved]
+        self._driver.send({"about": about, "rows": rows, "refused": refused, "unsolved": unsolved})
 
 
 def _loadable(

@@ -1,1 +1,1 @@
-"""What happens inside a cell's process: timing and scoring."""
+"""What happens inside a timed process: timing and scoring."""

@@ -5,18 +5,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from odearena.backend import Backend, Settings
-from odearena.catalog import BackendRef, builtin_backends
+from odearena.backend import Settings
+from odearena.backend_ref import BackendRef
 from odearena.fitting.optimizer import DEFAULT_STEPS, Optimizer
-from odearena.frameworks.runtime import modules_of
 from odearena.model.problem import MOST_ANALYSED, Problem
-from odearena.network.recipe import Recipe
-from odearena.requirements import is_installed
+from odearena.pinn.config import PinnConfig
+from odearena.store.columns import MEASURES
 
 DEFAULT_TOL = 1e-6
-CORE_PROBLEMS = ("pendulum", "pinn-pendulum", "pvtol")
-CORE_SOLVERS = ("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint")
-CORE_STIFF = ("casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd")
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,7 @@ class Cell:
     optimizer: Optimizer = field(default_factory=lambda: Optimizer("lbfgs", DEFAULT_STEPS["lbfgs"]))
     max_steps: int | None = None
     stock: bool = False
-    recipe: Recipe = field(default_factory=Recipe)  # of a network
+    config: PinnConfig = field(default_factory=PinnConfig)  # of a network
     batch: int = 1
     sweep: bool = False  # its process takes other tolerances too
     budget: float = math.inf  # seconds for all that its process measures
@@ -51,13 +47,14 @@ class Cell:
 
     def lacks(self, measure: str) -> str | None:
         """Why the measure does not apply, if it does not."""
+        kind = MEASURES[measure]
         if self.backend.is_network and self.batch > 1:
             return "a network has no batch of solves; use --batch 1"
-        if self.backend.is_network and measure == "solve":
+        if self.backend.is_network and not kind.of_networks:
             return "a network solves no ODE; measure its gradient or its fit"
-        if measure == "fit" and self.batch > 1:
+        if kind.of_optimum and self.batch > 1:
             return "a batch has no fit; measure its gradient, or use --batch 1"
-        if measure == "fit" and not self.problem.has_optimum:
+        if kind.of_optimum and not self.problem.has_optimum:
             return (
                 f"the problem scores no parameter, or has over {MOST_ANALYSED}, so there is no "
                 "optimum to check a fit against; measure its gradient"
@@ -83,6 +80,7 @@ class Cell:
     def identity(self, measure: str) -> dict[str, Any]:
         """The columns that say what was measured, with a key over all the settings."""
         network = self.backend.is_network
+        fits = MEASURES[measure].of_optimum
         optimizer = "adam" if network else self.optimizer.name
         columns: dict[str, Any] = {
             "problem": self.problem.name,
@@ -94,14 +92,14 @@ class Cell:
             "batch": self.batch,
             "parameters": len(self.problem.parameters),
             "kind": "network" if network else "solver",
-            "optimizer": optimizer if measure == "fit" else None,
+            "optimizer": optimizer if fits else None,
             "max_steps": None if network else self.step_limit,
             "problem_digest": self.problem.digest()[:16],
         }
-        fitting = (self.optimizer.steps, self.optimizer.lr) if measure == "fit" else None
+        fitting = (self.optimizer.steps, self.optimizer.lr) if fits else None
         unlisted = (
             self.stock,
-            self.recipe.changes() if network else fitting,
+            self.config.changes() if network else fitting,
             *["sweep"] * self.sweep,
         )
         return columns | {
@@ -114,24 +112,3 @@ class Task(NamedTuple):
 
     cell: Cell
     measure: str
-
-
-def suits(backend: BackendRef, problem: Problem) -> bool:
-    """Unasked, the networks enter only where a problem has an `energy` to judge them by."""
-    return not backend.is_network or problem.model.energy_node is not None
-
-
-def default_backends(problem: Problem) -> list[BackendRef]:
-    """The core solvers, the networks, and on a stiff problem the solvers for those.
-
-    Beyond the core ones, a stiff solver enters only where its library is installed.
-    """
-
-    def enters(ref: BackendRef) -> bool:
-        if not isinstance(backend := ref.load(), Backend):
-            return suits(ref, problem)
-        if backend.stiff and problem.stiff:
-            return ref.name in CORE_STIFF or all(map(is_installed, modules_of(backend)))
-        return ref.name in CORE_SOLVERS
-
-    return list(filter(enters, builtin_backends().values()))

@@ -2,33 +2,20 @@
 
 import os
 from collections.abc import Generator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pytest
 
-from odearena.catalog import find_backends, load_problems
 from odearena.errors import InputError
 from odearena.frameworks import runtime
-from odearena.measure.cell import CORE_PROBLEMS, DEFAULT_TOL, Cell, Task, default_backends
+from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.measure.references import References, references_for
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench, Trial
 from odearena.reference.allowance import DEFAULT_SECONDS, allowing
-from odearena.results.measurement import MEASURES
+from odearena.store.columns import DEVICES, MEASURES
 
-
-@dataclass(frozen=True)
-class Job:
-    """What the runner hands to a fresh process. Its cells differ only in their tolerance."""
-
-    tasks: tuple[Task, ...]
-    bench: Bench
-    core_file: Path | None = None  # shared with another process, if it takes turns with one
-
-
-JOB = pytest.StashKey[Job]()
+GIVEN = pytest.StashKey[tuple[tuple[Task, ...], Bench]]()  # by the runner, in a timed worker
 TRIAL = pytest.StashKey[Trial]()
 _TASKS = pytest.StashKey[dict[tuple[str, str], Task]]()
 _REFERENCES = pytest.StashKey[dict[tuple[str, str], References]]()
@@ -38,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("odearena")
     group.addoption("--problem", action="append", default=[], help="a name or a path; repeatable")
     group.addoption("--backend", action="append", default=[], help="a name or a path; repeatable")
-    group.addoption("--device", choices=("cpu", "gpu"), default="cpu")
+    group.addoption("--device", choices=DEVICES, default="cpu")
     group.addoption("--tol", type=float, default=DEFAULT_TOL)
     group.addoption("--batch", type=int, default=1, help="sets of parameters to solve at once")
     group.addoption("--stock", action="store_true", help="run JAX without the loop flag")
@@ -50,7 +37,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     stash = metafunc.config.stash
     if _TASKS not in stash:
-        tasks = stash[JOB].tasks if JOB in stash else _tasks_from_options(metafunc.config)
+        tasks = stash[GIVEN][0] if GIVEN in stash else _tasks_from_options(metafunc.config)
         stash[_TASKS] = {(task.cell.label, task.measure): task for task in tasks}
     wanted = _measure_of(metafunc.definition)
     metafunc.parametrize("cell", [label for label, measure in stash[_TASKS] if measure == wanted])
@@ -63,6 +50,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
+    # A timed worker is given its tasks, and starts sooner without the readers.
+    from odearena.catalog import CORE_PROBLEMS, default_backends, find_backends, load_problems
+
     options = {name: config.getoption(name) for name in ("device", "tol", "stock", "batch")}
     try:
         if options["batch"] < 1:
@@ -77,7 +67,9 @@ def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
         for problem in problems
         for backend in backends or default_backends(problem)
     ]
-    return tuple(Task(cell, measure) for cell in cells for measure in cell.measures(MEASURES))
+    return tuple(
+        Task(cell, measure) for cell in cells for measure in cell.measures(tuple(MEASURES))
+    )
 
 
 def _measure_of(item: pytest.Item) -> str:
@@ -93,8 +85,8 @@ def task_of(item: Any) -> Task:
 def trial(request: pytest.FixtureRequest, cell: str, benchmark: Any) -> Trial:
     task = task_of(request.node)
     stash = request.config.stash
-    if JOB in stash:
-        bench = stash[JOB].bench
+    if GIVEN in stash:
+        _, bench = stash[GIVEN]
     else:
         # A reference that fails is in no cache, and is not worth a try for each backend.
         solved, key = stash.setdefault(_REFERENCES, {}), (task.cell.problem.name, task.measure)

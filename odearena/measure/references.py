@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from odearena.errors import NoReferenceError, SolverError
 from odearena.measure.cell import Task
 from odearena.reference.allowance import aiming
-from odearena.reference.at_guess import AtGuess
-from odearena.reference.batch import other_members
+from odearena.reference.at_guess import AtGuess, other_members
 from odearena.reference.cache import cached_at_guess, cached_optimum
 from odearena.reference.optimum import Optimum
 from odearena.reference.survey import Survey, surveyed
+from odearena.store.columns import MEASURES
 
 
 @dataclass
@@ -25,7 +25,8 @@ class References:
         cell, measure = task
         if cell.backend.is_network and measure == "gradient":  # that is of the network's own loss
             return ""
-        needs = "optimum" if measure == "fit" else "batch" if cell.batch > 1 else "guess"
+        at = "batch" if cell.batch > 1 else "guess"
+        needs = "optimum" if MEASURES[measure].of_optimum else at
         cause = self.failures.get("guess") or self.failures.get(needs)
         return f"there is no reference to score against: {cause}" if cause else ""
 
@@ -44,7 +45,7 @@ def references_for(tasks: Sequence[Task]) -> References:
             found.members += tuple(cached_at_guess(each, identify=False) for each in others)
     except NoReferenceError as error:
         found.failures["batch"] = f"for a member of the batch, within 10% of the guess, {error}"
-    if any(task.measure == "fit" for task in tasks):
+    if any(MEASURES[task.measure].of_optimum for task in tasks):
         try:
             found.optimum = cached_optimum(problem)
         except (NoReferenceError, SolverError) as error:

@@ -15,12 +15,12 @@ from odearena.fitting.search import Ending, Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
 from odearena.model.problem import Problem
-from odearena.network.check import GradientCheck
 from odearena.objective import require_finite
+from odearena.pinn.check import GradientCheck
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.equations import equations_of
 from odearena.reference.optimum import Optimum, at_bounds, distance, refine
-from odearena.results.measurement import Outcome
+from odearena.store.measurement import Outcome
 
 LARGEST_GAP = 0.01
 LARGEST_NETWORK_GAP = 0.05

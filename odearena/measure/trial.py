@@ -13,16 +13,16 @@ from odearena.errors import SolverError, UnsupportedError
 from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
+from odearena.measure.adapters import adapter_for
 from odearena.measure.causes import explained
 from odearena.measure.cell import Task
 from odearena.measure.cost import Clock
-from odearena.measure.entrants import entrant_for
 from odearena.measure.references import References
 from odearena.model.arrays import Array
 from odearena.objective import Objective, require_finite
 from odearena.reference.validation import validate
-from odearena.results.measurement import TURNS, Outcome, Status
-from odearena.results.unscored import sketch
+from odearena.store.measurement import TURNS, Outcome, Status
+from odearena.store.unscored import sketch
 
 _Result = TypeVar("_Result")
 
@@ -57,19 +57,19 @@ class Trial:
         if cause := cell.lacks(measure):
             raise UnsupportedError(cause)
         self._first_tolerance = measure not in bench.built
-        backend = cell.backend.load()
+        backend = cell.backend
         self._outcome = Outcome("failed", "the bench scored nothing")
         self._outcome.values = {
             "device_name": runtime.start(backend, cell.device, cell.dtype),
             "loop_flag": runtime.uses_loop_flag(backend.framework),
         }
         self._compilations = runtime.compilation_counter(backend.framework)
-        self._entrant = entrant_for(cell, bench.references.survey.state_scale)
+        self._adapter = adapter_for(cell, bench.references.survey.state_scale)
         self._why_unscored = bench.references.why_unscored(task)
-        self._outcome.values |= self._entrant.columns
-        self._outcome.details |= self._entrant.details(None)
+        self._outcome.values |= self._adapter.columns
+        self._outcome.details |= self._adapter.details(None)
         # Of a batch, a row for each member; of a network, its weights.
-        self.guess: Array = self._entrant.start
+        self.guess: Array = self._adapter.start
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
@@ -94,19 +94,19 @@ class Trial:
         self._audit(objective, compiled)
         if self._bench.with_costs:
             clock = Clock(pilot, first_call, self._bench.deadline)
-            self._outcome.values |= self._entrant.cost(objective, call, clock)
+            self._outcome.values |= self._adapter.cost(objective, call, clock)
         return result
 
     def time_fit(self) -> Fit:
         """Builds the backend and times whole fits from the guess, with compiled functions."""
 
         def fit() -> Any:
-            return self._entrant.fit(objective)
+            return self._adapter.fit(objective)
 
         with _single_threaded_optimiser():
             began = perf_counter()
             objective = self._build()
-            self._entrant.warm_up(objective)
+            self._adapter.warm_up(objective)
             compiled = self._compilations()
             result: Fit = self._benchmark.pedantic(fit)
             self._note_first_call(perf_counter() - began)
@@ -122,7 +122,7 @@ class Trial:
     def score_outputs(self, outputs: Array) -> None:
         if self._why_unscored:
             self._leave_unscored("solution", outputs[..., self._cell.problem.weights > 0])
-        score = self._entrant.score_outputs(self._bench.references.members, outputs)
+        score = self._adapter.score_outputs(self._bench.references.members, outputs)
         self._conclude(score, "try a tighter --tol")
 
     def score_gradient(self, loss: float, gradient: Array) -> None:
@@ -130,8 +130,8 @@ class Trial:
             require_finite("loss or its gradient", loss)
             self._outcome.values["loss"] = float(np.ravel(loss)[0])
             self._leave_unscored("loss or its gradient", gradient * self._cell.problem.sizes)
-        score = self._entrant.score_gradient(self._bench.references.members, loss, gradient)
-        self._conclude(score, score.cause or self._entrant.advice)
+        score = self._adapter.score_gradient(self._bench.references.members, loss, gradient)
+        self._conclude(score, score.cause or self._adapter.advice)
 
     def score_fit(self, fit: Fit) -> None:
         problem, network = self._cell.problem, self._cell.backend.is_network
@@ -140,7 +140,7 @@ class Trial:
             "evaluations": fit.evaluations,
             "iterations": fit.evaluations if network else len(fit.history) - 1,
         }
-        self._outcome.details |= self._entrant.details(fit)
+        self._outcome.details |= self._adapter.details(fit)
         self._outcome.details["fit"] = {
             "parameters": problem.named(fit.parameters),
             "stop": fit.stop,
@@ -154,10 +154,10 @@ class Trial:
         self._outcome.details["fit"]["optimum"] = problem.named(optimum.parameters)
         if validation := validate(problem, fit.parameters):
             self._outcome.values["validation_rmse"] = validation.rmse
-        self._conclude(self._entrant.score_fit(optimum, fit), "")
+        self._conclude(self._adapter.score_fit(optimum, fit), "")
 
     def _build(self) -> Any:
-        objective = self._entrant.build(self._bench.built.get(self._measure))
+        objective = self._adapter.build(self._bench.built.get(self._measure))
         self._bench.built.setdefault(self._measure, objective)
         return objective
 

@@ -13,10 +13,9 @@ import numpy as np
 from odearena.model import array_ops
 from odearena.model.arrays import Array
 from odearena.model.codegen import Framework, Function, array_module, generate, generate_for_lists
-from odearena.model.experiment import Experiment
+from odearena.model.experiment import Experiment, Simulation
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.noise import Noise
-from odearena.model.simulation import Simulation
 
 MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
 

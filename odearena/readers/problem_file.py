@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from odearena.errors import InputError
-from odearena.model.experiment import lay_out
+from odearena.model.experiment import Simulation, lay_out
 from odearena.model.problem import Problem
-from odearena.model.simulation import Simulation
 from odearena.readers.data import DataReader, Run
 from odearena.readers.equations import Equations, read_equations
 from odearena.readers.overrides import read_overrides

@@ -7,16 +7,19 @@ import numpy as np
 
 from odearena.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, norm
-from odearena.reference.causes import SENSITIVE, likely_cause, magnification
 from odearena.reference.complex_step import ComplexModel
 from odearena.reference.second_solve import SecondSolve, method_for
+from odearena.reference.sensitivity import Sensitivities
 from odearena.reference.solver import TIGHT, ReferenceSolver, Solution
+from odearena.reference.trajectory import Switch, Trajectory, epoch_of
 
 # Closer than the first, one comparison will do. Up to the second it takes two in a row, since a
 # single one can come out small by chance.
 _CLOSE, _LARGEST = 1e-8, 1e-6
 _ROUNDS = ((TIGHT, 1.0), (1e-12, 1e-6), (1e-13, 1e-30))  # the tolerance, and the floors' depth
 _DIFFERENCE = {-2: 1 / 12, -1: -8 / 12, 1: 8 / 12, 2: -1 / 12}
+SENSITIVE = 1e6  # a magnification that turns the finest tolerance into a disagreement
+_NARROW = 1e-3  # of the record
 
 
 class Gaps(NamedTuple):
@@ -147,3 +150,62 @@ def _compared(first: Solution, second: _Second, direction: Array) -> tuple[Gaps,
 
 def _share(difference: float, size: float) -> float:
     return float(difference / size if size else difference != 0)
+
+
+def magnification(solver: ReferenceSolver, solution: Solution) -> float:
+    """The most that a small change of the state grows by the end, in units of its peak."""
+    found = 0.0
+    for each in solution.trajectories:
+        peaks, times = each.peaks[: solver.equations.states], each.experiment.times
+        seeds = np.cos(np.arange(len(peaks))) / np.where(peaks > 0, peaks, np.inf)
+        sensitivities = Sensitivities(solver.equations, each, times[-1:])
+        tick = solver.ticker("the adjoint", each.experiment)
+        _, (back,) = sensitivities.backward(seeds[None, None], tick)
+        # A state that starts small is changed by that little, so that plain growth does not count.
+        (start,) = each.states(times[:1])
+        found = max(found, norm(back * np.where(start != 0, start, each.floors[: len(peaks)])))
+    return found
+
+
+def likely_cause(solver: ReferenceSolver, solution: Solution) -> str:
+    if (growth := magnification(solver, solution)) > SENSITIVE:
+        return (
+            f"a small change of the initial state grows {growth:.0e}-fold, so the model is "
+            "chaotic or unstable; shorten the record with [data] window"
+        )
+    names = solver.problem.model.states
+    for each in solution.trajectories:
+        if cause := _narrow_feature(solver, each) or _rounding(each, names):
+            return f"the likely cause is {cause}"
+    jumps = (jump for each in solution.trajectories for at in each.jumps.values() for jump in at)
+    if any(isinstance(jump, Switch) for jump in jumps):
+        return "the likely cause is a switch that the state only grazes; smooth it with tanh"
+    return (
+        "the likely cause is a point where the model or its derivative is singular, or an output "
+        "that is a small difference of large states"
+    )
+
+
+def _narrow_feature(solver: ReferenceSolver, trajectory: Trajectory) -> str:
+    """The sensitivities to its place swell and shrink again, and rounding is what they leave."""
+    states, tangents = trajectory.peaks.reshape(2, -1)
+    modes, lengths = trajectory.u[:, solver.equations.modes], trajectory.ends - trajectory.starts
+    is_near = (trajectory.travel > 0.1) | np.append(False, (modes[1:] != modes[:-1]).any(axis=1))
+    lengths = np.where(is_near, lengths / lengths.sum(), np.inf)
+    if not (lengths.min(initial=np.inf) < _NARROW and (tangents > states / _NARROW).any()):
+        return ""
+    t = epoch_of(trajectory.experiment) + trajectory.starts[lengths.argmin()]
+    return (
+        f"rounding in a very narrow feature near t = {t:.6g}, whose place depends on a fitted "
+        "parameter; widen it, or write it as an event"
+    )
+
+
+def _rounding(trajectory: Trajectory, names: tuple[str, ...]) -> str:
+    shares = trajectory.noise.sum(axis=0) / np.where(trajectory.peaks > 0, trajectory.peaks, np.inf)
+    if not shares.max() > 1e-9:
+        return ""
+    return (
+        f"rounding in the rate of {names[shares.argmax() % len(names)]}, which is a small "
+        "difference of large terms; measure the states from a nearer zero"
+    )

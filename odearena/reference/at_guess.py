@@ -1,4 +1,4 @@
-"""The reference at the guess: what `solve` and `gradient` are scored against."""
+"""The reference at the guess and at a batch around it: what solves and gradients are scored by."""
 
 import math
 from dataclasses import dataclass
@@ -13,6 +13,9 @@ from odearena.reference.solver import FEW_PARAMETERS, ReferenceSolver
 from odearena.reference.survey import Survey
 
 _ROUNDING = 1e-13  # what two solves that happen to agree may still share
+# The members repeat after this many, so that every one is checked at a cost that does not grow.
+# No library can profit from a repeat.
+_DISTINCT = 16
 
 
 @dataclass(frozen=True)
@@ -72,3 +75,16 @@ def solve_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
         if jacobian and problem.has_optimum
         else None,
     )
+
+
+def members(problem: Problem, count: int) -> Array:
+    """The guess, and then points within 10% of it and within the bounds."""
+    shifts = np.random.default_rng(0).uniform(-0.1, 0.1, (_DISTINCT, len(problem.parameters)))
+    shifts[0] = 0
+    distinct: Array = np.clip(problem.guess + shifts * problem.sizes, *problem.bounds)
+    return distinct[np.arange(count) % _DISTINCT]
+
+
+def other_members(problem: Problem, count: int) -> list[Problem]:
+    """The distinct ones after the guess. Member k is scored as the one at k modulo their number."""
+    return [*map(problem.with_guess, members(problem, min(count, _DISTINCT))[1:])]

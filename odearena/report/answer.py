@@ -18,7 +18,7 @@ from odearena.report.evidence import (
 from odearena.report.ranking import accurate_enough, at_target, shown_error, unbeaten
 from odearena.report.tables.cells import seconds
 from odearena.report.tables.table import Table
-from odearena.results.measurement import ERROR_OF, MEASURES
+from odearena.store.columns import ERROR_OF, MEASURES
 
 CALLS_IN_A_FIT = 50  # assumed where no fit was measured
 _CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "With neither"}

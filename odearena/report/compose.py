@@ -1,9 +1,9 @@
 """From stored runs and studies to the document, and its files."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from odearena.files import write_atomically
 from odearena.hardware import hardware_name
@@ -24,13 +24,20 @@ from odearena.report.formats.markdown import as_markdown
 from odearena.report.tables.comparison import LEGEND, UNSCORED, comparisons
 from odearena.report.tables.study import study_tables
 from odearena.report.tables.table import Table
-from odearena.results.store import Run
-from odearena.results.study import Study
+from odearena.store.run import Run
+from odearena.store.study import Study
 
 _FEW = 3  # answers, which need no overview
 _LONG = 1000  # rows, beyond which nobody reads the tables in a terminal or looks at each figure
 # Of runs, unless all are asked for. Each takes about half a second.
 _MOST_FIGURES, _MOST_FIGURES_IF_LONG = 30, 10
+
+
+class Caller(NamedTuple):
+    """Who asked for a run or a study. `show` is given its report, also of one that is cut short."""
+
+    command: list[str]
+    show: Callable[[Document, Path], None] = lambda *_: None
 
 
 def write_report(

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from odearena.results.measurement import MEASURED
-from odearena.results.store import Run
+from odearena.store.measurement import MEASURED
+from odearena.store.run import Run
 
 Row = dict[str, Any]  # the columns of results.csv, with None for a gap, and those of `_annotated`
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.report.evidence import Row, grouped, having
-from odearena.results.measurement import ERROR_OF
+from odearena.store.columns import ERROR_OF
 
 # The standard deviation of log(median time) between fresh processes: scripts/process_noise.py.
 PROCESS_NOISE = 0.24

@@ -1,1 +1,1 @@
-"""Plans a run and gives each cell a fresh process."""
+"""The plan of a run, and whose turn it is."""

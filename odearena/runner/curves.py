@@ -10,7 +10,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment, resampled
 from odearena.model.problem import Problem
 from odearena.reference.solver import ReferenceSolver
-from odearena.results.measurement import CURVE_POINTS, MEASURED, Measurement, rounded
+from odearena.store.measurement import CURVE_POINTS, MEASURED, Measurement, rounded
 
 
 def fitted(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, Any]:

@@ -1,46 +1,42 @@
 """What a run is asked to do, and the cells that follow from it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
 from typing import Any
 
-from odearena.catalog import BackendRef, find_backends, load_problems
-from odearena.fitting.optimizer import Optimizer
-from odearena.frameworks import runtime
-from odearena.measure.cell import DEFAULT_TOL, Cell, Task, default_backends, suits
-from odearena.measure.work import backend_digest, digest
+from odearena.backend_ref import BackendRef
+from odearena.catalog import default_backends, find_backends, load_problems, suits
+from odearena.execution.executor import Executor
+from odearena.frameworks.runtime import modules_of
+from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
-from odearena.network.recipe import Recipe
-from odearena.results.measurement import MEASURES
-from odearena.results.provenance import provenance
-from odearena.results.variables import speed_variables
-from odearena.runner.profiles import FINEST_FLOAT32, SWEEP, TIME_LIMITS, Part
-from odearena.workers.crew import Crew
+from odearena.runner.options import RunOptions
+from odearena.runner.profiles import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part
+from odearena.store.columns import DEVICES, MEASURES
+from odearena.store.installation import digest, speed_variables
+from odearena.store.provenance import provenance
 
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    profile: str
-    device: str  # "cpu", "gpu" or "all"
-    optimizer: Optimizer
-    max_steps: int | None
-    stock: bool
-    timeout: float
-    reference_timeout: float
-    memory: float | None
-    repeats: int
-    target_error: float | None
-    network: Recipe
+_RECORDED = (
+    *("profile", "device", "max_steps", "stock", "timeout", "reference_timeout", "memory"),
+    *("repeats", "target_error"),
+)
 
 
 class Plan:
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = tuple(dict.fromkeys(parts))
+    """Without problems or backends, it takes the profile's."""
+
+    def __init__(
+        self, problems: Sequence[str | Problem], backends: Sequence[str], options: RunOptions
+    ) -> None:
+        given = options.of_parts()
+        given |= {"problems": tuple(problems)} if problems else {}
+        given |= {"backends": tuple(backends), "without": ()} if backends else {}
+        parts = (replace(part, **given) for part in PROFILES[options.profile])
+        self.options, self.parts = options, tuple(dict.fromkeys(parts))
         self.problems: dict[str, Problem] = {}
         self._pairs: list[tuple[Part, Problem, BackendRef]] = []
         load = cache(lambda asked: load_problems([asked]))
@@ -50,31 +46,31 @@ class Plan:
                 problem = self.problems.setdefault(loaded.name, loaded)
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
         self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
-        frameworks = dict.fromkeys(ref.load().framework for ref in self.backends)
-        self.gpu_frameworks: list[Framework] = [each for each in frameworks if each != "numpy"]
+        self._optimizer, self._config = options.methods(self.backends, "lbfgs")
+        # A device that is asked for by name is not sought: its rows say why it is absent.
+        seeking = (ref for ref in self.backends if ref.device_for(options.device) == "all")
+        self.seeking_gpu = list(dict.fromkeys(ref.framework for ref in seeking))
 
-    def tasks(self, options: Options, crew: Crew) -> list[Task]:
+    def tasks(self, executor: Executor) -> list[Task]:
         """Within a process, the default tolerance comes first, and then the rest from loose on."""
-        if options.device == "all":  # each question takes seconds, so they are asked at once
-            with ThreadPoolExecutor() as pool:
-                pool.map(crew.has_gpu, self.gpu_frameworks)
+        on_gpu = executor.with_gpu(self.seeking_gpu)
         asked = [
             (self.parts.index(pair[0]), task)
             for pair in self._pairs
-            for task in self._tasks_of(*pair, options, crew)
+            for task in self._tasks_of(*pair, on_gpu)
         ]
         found = {  # of a row that is in several parts, the one with the largest budget
             (task.cell.label, task.measure): task
             for _, task in sorted(asked, key=lambda each: each[1].cell.budget)
         }
-        in_order = options.profile in TIME_LIMITS
+        in_order = self.options.profile in TIME_LIMITS
         turns = {task.cell.process: number * in_order for number, task in reversed(asked)}
         problems = list(self.problems.values())
 
         def place(task: Task) -> tuple[Any, ...]:
             cell = task.cell
             process = (cell.batch, cell.dtype != "float64", self.backends.index(cell.backend))
-            within = (cell.tol != DEFAULT_TOL, -cell.tol, MEASURES.index(task.measure))
+            within = (cell.tol != DEFAULT_TOL, -cell.tol, [*MEASURES].index(task.measure))
             return turns[cell.process], problems.index(cell.problem), *process, cell.device, *within
 
         tolerances = Counter((cell.process, measure) for cell, measure in found.values())
@@ -84,7 +80,7 @@ class Plan:
         ]
 
     def _tasks_of(
-        self, part: Part, problem: Problem, ref: BackendRef, o: Options, crew: Crew
+        self, part: Part, problem: Problem, ref: BackendRef, on_gpu: Collection[Framework]
     ) -> Iterator[Task]:
         # A network that was not asked for by name enters only where it has something to show.
         unasked = ref.is_network and (not part.backends or "all" in part.backends)
@@ -92,30 +88,35 @@ class Plan:
         tols = part.tols
         if ref.is_network:  # it has no tolerance to sweep
             tols = (DEFAULT_TOL,) if DEFAULT_TOL in tols else tols[:1]
-        devices = _devices(ref, o, crew)
+        o, present = self.options, DEVICES if ref.framework in on_gpu else ("cpu",)
+        devices = present if o.device == "all" else (o.device,)
         for batch, dtype, device, tol in product(part.batches, part.dtypes, devices, tols):
             if part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
                 continue
-            shared = (o.optimizer, o.max_steps, o.stock, o.network)
+            shared = (self._optimizer, o.max_steps, o.stock, self._config)
             cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
             for measure in cell.measures(part.measures):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
                     yield Task(cell, measure)
 
-    def about(self, options: Options, command: list[str]) -> dict[str, Any]:
+    def about(self, command: list[str]) -> dict[str, Any]:
         """The content of run.json."""
-        backends = [ref.load() for ref in self.backends]
-        return provenance(module for each in backends for module in runtime.modules_of(each)) | {
+        options = {name: getattr(self.options, name) for name in _RECORDED} | {
+            "optimizer": asdict(self._optimizer),
+            "network": asdict(self._config),
+            "parts": [_describe_part(part) for part in self.parts],
+        }
+        return provenance(module for each in self.backends for module in modules_of(each)) | {
             "command": command,
-            "options": asdict(options) | {"parts": [_describe_part(part) for part in self.parts]},
+            "options": options,
             "problems": {name: _describe(problem) for name, problem in self.problems.items()},
             "backends": {
                 each.name: {
                     "description": each.description,
                     "framework": each.framework,
-                    "floor": getattr(each, "floor", False),
+                    "floor": each.is_baseline,
                 }
-                for each in backends
+                for each in self.backends
             },
         }
 
@@ -125,18 +126,11 @@ def works_of(tasks: Sequence[Task], installed: dict[str, str]) -> dict[str, str]
 
     Limits are no part of it, so that a timeout can be retried with more time.
     """
-    backends = {ref: backend_digest(ref, installed) for ref in {cell.backend for cell, _ in tasks}}
+    backends = {ref: ref.digest(installed) for ref in {cell.backend for cell, _ in tasks}}
     # A batch system gives each job other CUDA_VISIBLE_DEVICES.
     variables = {k: v for k, v in speed_variables().items() if not k.startswith("CUDA_")}
     keys = ((cell.identity(measure)["key"], cell.backend) for cell, measure in tasks)
     return {key: digest(key, backends[backend], variables) for key, backend in keys}
-
-
-def _devices(backend: BackendRef, options: Options, crew: Crew) -> list[str]:
-    if options.device != "all":
-        return [options.device]
-    framework = backend.load().framework
-    return ["cpu", "gpu"] if framework != "numpy" and crew.has_gpu(framework) else ["cpu"]
 
 
 def _describe_part(part: Part) -> dict[str, Any]:

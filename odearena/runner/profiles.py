@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from odearena.catalog import builtin_problems
-from odearena.measure.cell import CORE_PROBLEMS, CORE_STIFF, DEFAULT_TOL
+from odearena.catalog import CORE_PROBLEMS, builtin_backends, builtin_problems
+from odearena.measure.cell import DEFAULT_TOL
 from odearena.model.problem import Problem
-from odearena.results.measurement import MEASURES
+from odearena.store.columns import MEASURES
 
 SWEEP = tuple(float(f"1e-{digits}") for digits in range(3, 11))
 FINEST_FLOAT32 = 1e-7  # about its rounding; a sweep stops there
@@ -20,7 +20,7 @@ class Part:
 
     problems: tuple[str | Problem, ...]
     backends: tuple[str, ...] = ()  # none: each problem's default ones
-    measures: tuple[str, ...] = MEASURES
+    measures: tuple[str, ...] = tuple(MEASURES)
     tols: tuple[float, ...] = (DEFAULT_TOL,)
     dtypes: tuple[str, ...] = ("float64",)
     batches: tuple[int, ...] = (1,)
@@ -31,7 +31,8 @@ class Part:
 _every = partial(Part, backends=("all",), measures=("gradient",), budget=100)
 # Compiling takes torch longer than another backend's whole cell, so it enters two sweeps only.
 _most = partial(_every, without=("torchode-tsit5-compiled",))
-_STIFF = (*CORE_STIFF, "cyrk-lsoda", "diffsol-bdf")
+# An adjoint is for many parameters, and robertson has three.
+_STIFF = tuple(n for n, ref in builtin_backends().items() if ref.stiff and "adjoint" not in n)
 # Of each framework, a backend that bears both large batches and many parameters.
 _SCALING = ("diffrax-tsit5", "torchdiffeq-backprop")
 
@@ -53,13 +54,13 @@ PROFILES = {
     "quick": (Part(("pendulum",), measures=("gradient",), budget=60), Part(("pvtol",), budget=60)),
     "full": (
         _most(tuple(builtin_problems()), budget=30),
-        _most(("pendulum", "pvtol"), measures=MEASURES),
+        _most(("pendulum", "pvtol"), measures=tuple(MEASURES)),
         _most(("lotka-volterra",), measures=("fit",)),
         Part(("pinn-pendulum",), budget=100),
         _every(("pendulum", "neural-ode"), tols=SWEEP),
         _most(("pvtol",), tols=SWEEP),
         _most(("robertson",), backends=_STIFF, tols=SWEEP),
-        _most(("robertson",), backends=_STIFF, measures=MEASURES),
+        _most(("robertson",), backends=_STIFF, measures=tuple(MEASURES)),
         _most(("pendulum",), tols=(1e-5,), dtypes=("float32",)),
         _most(("neural-ode:width=2,200,2000",), budget=30),
         _most(("pendulum",), batches=(64, 4096), budget=30),

@@ -11,7 +11,7 @@ from odearena.report.evidence import Row, distinct, grouped
 from odearena.report.figures import canvas
 from odearena.report.figures.canvas import DOTS, GREY, MOST_PANELS, literal
 from odearena.report.styles import Style
-from odearena.results.store import read_curves
+from odearena.store.run import read_curves
 
 
 def one_for_each(fits: list[Row]) -> list[Row]:

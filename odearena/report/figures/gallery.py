@@ -15,8 +15,8 @@ from odearena.report.figures.canvas import save, theme
 from odearena.report.figures.study import study_figures
 from odearena.report.styles import Style, styles_for
 from odearena.report.tables.scaling import scalings
-from odearena.results.folder import remove, safe_name
-from odearena.results.study import Study
+from odearena.store.folder import remove, safe_name
+from odearena.store.study import Study
 
 _MOST_BACKENDS = 30  # in one figure; with more, the legend dwarfs the plot and styles repeat
 

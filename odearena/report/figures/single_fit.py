@@ -1,18 +1,40 @@
 """One fit: the model over the data, and under each column its residuals."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import NDArray
 
 from odearena.report.figures import canvas
-from odearena.results.fit_curves import FitCurves, RunCurves
 
+_Array = NDArray[Any]
 _MOST_NAMED = 12
+
+
+class RunCurves(NamedTuple):
+    """The tables have a column for each observed one, and NaN in a gap."""
+
+    name: str
+    held_out: bool
+    reading_times: _Array
+    readings: _Array
+    residuals: _Array  # reading less model, as the noise model has it
+    times: _Array
+    outputs: _Array
+
+
+class FitCurves(NamedTuple):
+    title: str
+    time: str
+    columns: tuple[str, ...]
+    periods: tuple[float | None, ...]
+    logs: tuple[bool, ...]
+    runs: list[RunCurves]
 
 
 def fit_figure(curves: FitCurves) -> Figure:

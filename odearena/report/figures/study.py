@@ -22,7 +22,7 @@ from odearena.report.figures.canvas import (
     with_legend,
 )
 from odearena.report.styles import Style
-from odearena.results.study import Study
+from odearena.store.study import Study
 
 Styles = dict[str, Style]
 

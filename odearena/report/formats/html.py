@@ -16,7 +16,7 @@ from odearena.report.formats.exports import FORMATS
 from odearena.report.formats.terminal import printable
 from odearena.report.styles import styles_for
 from odearena.report.tables.table import Table
-from odearena.results.folder import safe_name
+from odearena.store.folder import safe_name
 
 
 def as_html(document: Document) -> str:

@@ -1,6 +1,8 @@
 """Tables and documents on the terminal."""
 
+import json
 import re
+from typing import Any
 
 from rich import box
 from rich.console import Console, JustifyMethod
@@ -9,6 +11,7 @@ from rich.text import Text
 
 from odearena.report.document import Answer, Document
 from odearena.report.tables.table import Table
+from odearena.store.folder import strict_json
 
 STYLES = {
     "ok": "green",
@@ -93,3 +96,7 @@ def _print_answer(out: Console, answer: Answer) -> None:
             label = f"  {verdict.label}:" * (not number)
             whole.append(label.ljust(width), "cyan").append(line).append("\n")
     out.print(whole)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(strict_json(document), indent=2))

@@ -7,7 +7,7 @@ import pandas as pd
 
 from odearena.report.evidence import Row, having
 from odearena.report.tables.table import Number
-from odearena.results.measurement import ERROR_OF
+from odearena.store.columns import ERROR_OF
 
 WORDS = ("rank", "backend", "device", "dtype", "status")  # the columns that are no numbers
 

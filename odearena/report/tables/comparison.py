@@ -8,7 +8,7 @@ from odearena.report.tables import cells as text
 from odearena.report.tables.precision import precision_tables, sweeps
 from odearena.report.tables.scaling import scaling_table, scalings
 from odearena.report.tables.table import Table
-from odearena.results.measurement import ERROR_OF
+from odearena.store.columns import ERROR_OF
 
 LEGEND = (
     "warm: the median, ± half the interquartile range, over n rounds. first call: building, "

@@ -6,7 +6,7 @@ from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, hav
 from odearena.report.ranking import at_target, ranked, shown_error
 from odearena.report.tables import cells as text
 from odearena.report.tables.table import Number, Table
-from odearena.results.measurement import MEASURED
+from odearena.store.measurement import MEASURED
 
 
 def sweeps(rows: list[Row], target: float | None) -> Iterator[list[Row]]:

@@ -7,7 +7,7 @@ from odearena.report.evidence import Row, distinct, grouped, having
 from odearena.report.ranking import shown_error
 from odearena.report.tables import cells as text
 from odearena.report.tables.table import Number, Table
-from odearena.results.measurement import MEASURED
+from odearena.store.measurement import MEASURED
 
 AXES = {"parameters": "number of parameters", "batch": "batch size"}
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from odearena.report.tables.table import Number, Table
-from odearena.results.study import Study
+from odearena.store.study import Study
 
 _WORDS = ("backend", "status", "quantity", "intervals", "varied")
 _COUNTS = ("fits", "ok", "datasets", "lost", "inaccurate", "members")

@@ -1,0 +1,132 @@
+"""A backend as the rest of odearena knows it: what it declares, and where its code is."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from odearena.backend import Backend, Plugin
+from odearena.errors import InputError, StoppedError, one_line, suggest
+from odearena.frameworks.runtime import modules_of
+from odearena.model.codegen import Framework
+from odearena.pinn.estimator import Estimator
+from odearena.requirements import builtin_folder
+from odearena.sources import Sources, sources_of
+from odearena.store.installation import digest, part_of
+
+ENTRY_POINTS = "odearena.backends"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendRef(Plugin):
+    """Unlike the backend, this can be sent to another process, and needs none of its code."""
+
+    source: Path | str  # a backend file, or the value of an entry point
+    file: Path  # the source, or its module's
+    is_network: bool
+    stiff: bool
+    is_baseline: bool
+
+    @classmethod
+    def of(cls, backend: Backend | Estimator, source: Path | str) -> Self:
+        file = source if isinstance(source, Path) else sys.modules[_entry(source).module].__file__
+        return cls(
+            name=str(backend.name),
+            description=str(backend.description),
+            framework=backend.framework,
+            requires=tuple(backend.requires),
+            source=source,
+            file=Path(file or ""),
+            is_network=isinstance(backend, Estimator),
+            stiff=isinstance(backend, Backend) and bool(backend.stiff),
+            is_baseline=isinstance(backend, Backend) and bool(backend.floor),
+        )
+
+    def load(self) -> Backend | Estimator:
+        """It runs the backend's file, so it is for workers."""
+        return _load(self.source)[self.name]
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.file.parent == builtin_folder("backends")
+
+    def device_for(self, asked: str) -> str:
+        """The kind that its process needs."""
+        return "cpu" if self.framework == "numpy" else asked
+
+    def sources(self) -> Sources:
+        """As they were when the command first asked."""
+        files, imported = _sources(self.file)
+        module = [_entry(self.source).module] if isinstance(self.source, str) else []
+        return Sources(files, [*imported, *module])
+
+    def digest(self, installed: dict[str, str]) -> str:
+        """Of its code, and of the versions of what it runs on."""
+        return digest(self.name, self.sources().files, part_of(installed, libraries([self])))
+
+    def require_unchanged(self) -> None:
+        """A process that starts after an edit would run other code than the work is keyed by."""
+        files = self.sources().files if isinstance(self.source, Path) else {}
+        for name in (name for name in files if name.endswith(".py")):
+            file = self.file.parent / name
+            if not file.is_file() or file.read_bytes() != files[name]:
+                raise StoppedError(f"{file}: was changed while it was being measured")
+
+
+def libraries(backends: Iterable[BackendRef]) -> list[str]:
+    """Those that they declare, and those that their files import."""
+    return sorted({name for ref in backends for name in modules_of(ref) + ref.sources().libraries})
+
+
+def declared_in(source: Path | str) -> list[BackendRef]:
+    """It runs that code."""
+    return [BackendRef.of(backend, source) for backend in _load(source).values()]
+
+
+_sources = cache(sources_of)
+forget_sources = _sources.cache_clear
+
+
+def _entry(value: str) -> importlib.metadata.EntryPoint:
+    return importlib.metadata.EntryPoint("", value, ENTRY_POINTS)
+
+
+def _imported(source: Path | str) -> Any:
+    if isinstance(source, str):
+        return _entry(source).load()
+    if source.parent != builtin_folder("backends") and len(sources_of(source).files) > 1:
+        sys.path.append(str(source.parent))  # last, so that no file beside it hides a library
+    name = f"odearena_backend_{hashlib.sha256(bytes(source)).hexdigest()[:12]}"
+    spec = importlib.util.spec_from_file_location(name, source)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
+def _load(file: Path | str) -> dict[str, Backend | Estimator]:
+    try:
+        loaded = _imported(file)
+    except (Exception, SystemExit) as error:
+        advice = "; import the library inside build" if isinstance(error, ImportError) else ""
+        raise InputError(f"{file}: cannot be loaded: {one_line(error)}{advice}") from None
+    backends = (
+        [loaded] if isinstance(loaded, Backend | Estimator) else getattr(loaded, "BACKENDS", loaded)
+    )
+    kinds = {type(each) for each in backends} if isinstance(backends, list | tuple) else set()
+    if not backends or not kinds or kinds - {Backend, Estimator}:
+        raise InputError(f"{file}: should define BACKENDS, a list of odearena.Backend")
+    for backend in backends:
+        if backend.framework not in get_args(Framework):
+            advice = suggest(str(backend.framework), get_args(Framework))
+            raise InputError(f"{file}: unknown framework {backend.framework!r}; {advice}")
+    by_name = {backend.name: backend for backend in backends}
+    if len(by_name) < len(backends):
+        raise InputError(f"{file}: two of its backends have the same name")
+    return by_name

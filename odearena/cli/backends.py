@@ -1,0 +1,68 @@
+"""`odearena list` and `conform`: what there is to run, and whether it keeps the contract."""
+
+import argparse
+
+from odearena.backend import Plugin
+from odearena.catalog import builtin_problems, find_backends, installed_backends, load_problems
+from odearena.conformance import Result, conform
+from odearena.errors import UnavailableError
+from odearena.execution.devices import find_gpu
+from odearena.frameworks import runtime
+from odearena.hardware import cpu_name, usable_cores
+from odearena.report.formats.terminal import console, print_json, print_table, printable
+from odearena.report.tables.table import Table
+from odearena.store.installation import versions
+
+
+def list_command(args: argparse.Namespace) -> int:
+    backends = find_backends(["all"])
+    problems = [
+        {"problem": each.name, "about": each.description}
+        for each in load_problems(builtin_problems())
+    ]
+    devices = [{"device": "cpu", "status": "ok", "about": f"{cpu_name()}, {usable_cores()} cores"}]
+    for framework in dict.fromkeys(each.framework for each in backends):
+        if framework != "numpy":
+            present, text = find_gpu(framework)
+            status = "ok" if present else "unavailable"
+            devices.append({"device": f"gpu ({framework})", "status": status, "about": text})
+    described = [_describe(backend) for backend in backends] + [
+        {"backend": name, "status": "unavailable", "about": cause}
+        for name, cause in installed_backends()[1].items()
+    ]
+    out = console()
+    for rows in (problems, described, devices):
+        print_table(out, Table(rows))
+        out.print()
+    return 0
+
+
+def _describe(backend: Plugin) -> dict[str, str]:
+    try:
+        runtime.require_usable(backend, "cpu", "float64")
+    except UnavailableError as error:
+        return {"backend": backend.name, "status": "unavailable", "about": str(error)}
+    found = versions(runtime.modules_of(backend))
+    libraries = ", ".join(f"{name} {version}" for name, version in found.items())
+    return {
+        "backend": backend.name,
+        "status": "ok",
+        "about": f"{backend.description} ({libraries})",
+    }
+
+
+def conform_command(args: argparse.Namespace) -> int:
+    found: dict[str, list[Result]] = {}
+    out = console()
+    for backend in find_backends(args.backends):
+        results = found[backend.name] = conform(backend, args.device, args.timeout)
+        if not args.json:
+            out.print(printable(backend.name), style="bold")
+            print_table(out, Table([each._asdict() for each in results]))
+            out.print()
+    if args.json:
+        print_json({name: [each._asdict() for each in results] for name, results in found.items()})
+    checked = [results for results in found.values() if results[0].status != "unavailable"]
+    faults = {"failed", "unavailable"}
+    passed = [r[0].status == "ok" and not faults & {each.status for each in r} for r in checked]
+    return 0 if passed and all(passed) else 1

@@ -1,1 +1,0 @@
-"""The crew that is a Dask cluster. Only this package imports Dask."""

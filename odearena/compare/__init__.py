@@ -1,1 +1,0 @@
-"""Judges one stored run against another, and a series of them over time."""

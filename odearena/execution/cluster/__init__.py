@@ -1,0 +1,1 @@
+"""The executor that is a Dask cluster. Only this package imports Dask."""

@@ -1,0 +1,63 @@
+"""Asks a framework for its GPU, in a worker so that this process never imports it."""
+
+import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import NamedTuple
+
+from odearena.errors import UnavailableError, one_line
+from odearena.execution.limits import Limits
+from odearena.execution.worker import START_UP_S, WorkerFailure, call
+from odearena.frameworks import runtime
+from odearena.hardware import card_name
+from odearena.model.codegen import Framework
+
+
+class Gpu(NamedTuple):
+    present: bool
+    text: str  # its name, or why there is none
+
+
+@cache
+def find_gpu(framework: Framework) -> Gpu:
+    variables = runtime.environment(framework, "gpu", stock=True)
+    try:
+        return call(partial(_look, framework), Limits(START_UP_S), variables=variables)
+    except WorkerFailure as failure:
+        return Gpu(False, f"asked for a GPU, {failure.reason.removesuffix('; raise --timeout')}")
+
+
+def with_gpu(frameworks: Collection[Framework]) -> list[Framework]:
+    with ThreadPoolExecutor() as pool:  # each takes seconds to answer
+        found = pool.map(find_gpu, frameworks)
+    return [each for each, gpu in zip(frameworks, found, strict=True) if gpu.present]
+
+
+def unused_gpus(frameworks: Collection[Framework]) -> list[str]:
+    """A sentence for each framework that cannot use a card which this machine has."""
+    found = {framework: find_gpu(framework) for framework in frameworks}
+    lacking = {framework: gpu.text for framework, gpu in found.items() if not gpu.present}
+    seen = (gpu.text for gpu in found.values() if gpu.present)
+    if not lacking or not (card := next(seen, None) or card_name()):
+        return []
+    hiding = [name for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS") if name in os.environ]
+    return [
+        f"This machine has a GPU ({card}), but no {framework} backend is measured on it: {cause}"
+        + "".join(
+            f"; {name} is {os.environ[name]!r}"
+            for name in hiding
+            if framework == "jax" or name.startswith("CUDA")
+        )
+        + "."
+        for framework, cause in lacking.items()
+    ]
+
+
+def _look(framework: Framework) -> Gpu:
+    try:
+        return Gpu(True, runtime.wake(framework, "gpu"))
+    except UnavailableError as error:
+        return Gpu(False, str(error))
+    except Exception as error:
+        return Gpu(False, one_line(error))

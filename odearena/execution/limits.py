@@ -1,0 +1,86 @@
+"""What a worker may take of the machine, what it takes, and what others take meanwhile."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_SEEK_EVERY_S = 0.5  # finding a process's children means reading all processes
+_SHARE = 0.8  # of the free memory, that is a cell's by default
+
+
+class Limits(NamedTuple):
+    timeout: float = math.inf  # between two signs of life
+    memory: float | None = math.inf  # bytes; None for most of what is free
+
+
+NO_LIMITS = Limits()
+
+
+class Spent(NamedTuple):
+    """Seconds so far: on the clock, of all cores' work, and of the watched processes' work."""
+
+    wall: float
+    machine: float
+    own: float
+
+    def other_load(self, before: "Spent") -> float:
+        """How many cores other processes have kept busy since."""
+        others = (self.machine - before.machine) - (self.own - before.own)
+        # The system counts in ticks, and a few of them are not load.
+        return round(max(others - 0.05, 0) / (self.wall - before.wall), 2)
+
+
+class Usage:
+    def __init__(self, pid: int) -> None:
+        self._root, self._sought_at = psutil.Process(pid), 0.0
+        self._family = [self._root]
+        with suppress(OSError):  # if memory runs out all the same, Linux takes this one
+            Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+
+    def memory(self) -> int:
+        """Resident bytes. Pages that a forked helper shares with its parent count once."""
+        held = 0
+        for process in self._members():
+            with suppress(psutil.Error):
+                own = process is self._root
+                held += process.memory_info().rss if own else process.memory_full_info().uss
+        return held
+
+    def spent(self) -> Spent:
+        own, self._sought_at = 0.0, 0.0
+        for process in self._members():
+            with suppress(psutil.Error):
+                own += sum(process.cpu_times()[:4])  # with those of its children that have ended
+        machine = psutil.cpu_times()
+        busy = machine.user + machine.system + getattr(machine, "nice", 0)
+        return Spent(time.monotonic(), busy, own)
+
+    def _members(self) -> Iterator[psutil.Process]:
+        if time.monotonic() > self._sought_at + _SEEK_EVERY_S:
+            with suppress(psutil.Error):
+                self._family = [self._root, *self._root.children(recursive=True)]
+            self._sought_at = time.monotonic()
+        return iter(self._family)
+
+
+def default_memory() -> float:
+    """Most of what is free here, within the limit of a container or a batch job."""
+    return _SHARE * min([psutil.virtual_memory().available, *_group_limits()])
+
+
+def _group_limits() -> Iterator[int]:
+    """Of Linux's control groups, version 2 or 1, from this process's own up to the root."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers not in ("", "memory"):
+                continue
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                with suppress(OSError, ValueError):  # absent, or "max"
+                    yield int(Path("/sys/fs/cgroup", controllers, group, name).read_text())

@@ -1,0 +1,207 @@
+"""From two runs to a verdict on each row. docs/gate.md gives the rules."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from odearena.gate import noise
+from odearena.gate.checks import CHECKS, Check, negligible_error
+from odearena.gate.differences import commit_of, differences, machine_of
+from odearena.gate.rules import Acceptance, Rules
+from odearena.gate.verdict import Finding, Judgement, RowVerdict, Verdict
+from odearena.store.measurement import MEASURED, Measurement, Outcome, RowKey
+from odearena.store.run import Run
+
+RISK = 0.05  # at most, that noise alone makes any time of a whole comparison seem to have grown
+MEMORY_ROUNDS = 3  # of `regress`, that must all show more memory
+
+_Sides = tuple[Measurement, Measurement]  # of one row: the base's and the head's
+
+
+class Judge:
+    def __init__(self, base: Run, head: Run, rules: Rules) -> None:
+        self._runs, self._rules = (base, head), rules
+        self._base, self._head = (by_row_key(run) for run in self._runs)
+        sides = [run.about.get("regress") or {} for run in self._runs]
+        self._paired = bool(sides[0]) and sides[0].get("id") == sides[1].get("id")
+        self._before = [predecessors(rows) for rows in (self._base, self._head)]
+        # Bonferroni's share for each test: two times in each row, at each look.
+        both = [row for row in self._base if self._measured(row)]
+        self._risk = RISK / max(2 * len(both), 1) / (noise.MOST_ROUNDS if self._paired else 1)
+        self._used: list[Acceptance] = []
+
+    def judgement(self) -> Judgement:
+        rows = [self.row(row_key) for row_key in self._base | self._head]
+        stored = [*self._base.values(), *self._head.values()]
+        comparable = any(each.worst.status in MEASURED for each in stored)
+        unused = [rule for rule in self._rules.acceptances if rule not in self._used]
+        idle = [
+            rule
+            for rule in self._rules.thresholds
+            if not any(rule.matches(row.row_key) for row in rows)
+        ]
+        moved = not all(map(self._same_machine, self._base.keys() & self._head.keys()))
+        notes = [
+            *["The machines differ, so times are shown but not gated."] * moved,
+            *(f"{rule.place} accepted nothing; remove it if it has served." for rule in unused),
+            *(f"{rule.place} matches no row." for rule in idle),
+        ]
+        apart = comparable and not any(map(self._measured, self._base))
+        warnings = ["No row has an answer on both sides, so only statuses were compared."] * apart
+        return Judgement(rows, differences(*self._runs), comparable, notes, warnings)
+
+    def row(self, row_key: RowKey) -> RowVerdict:
+        base, head = self._base.get(row_key), self._head.get(row_key)
+        findings = [self._status(base, head)]
+        if base and head and self._measured(row_key):
+            findings += self._values(base, head)
+        counts = [len(each.outcomes) if each else 0 for each in (base, head)]
+        settled = {each.check: self._with_acceptance(each, row_key) for each in findings}
+        return RowVerdict(row_key, settled, (counts[0], counts[1]))
+
+    def _measured(self, row_key: RowKey) -> bool:
+        found = (rows.get(row_key) for rows in (self._base, self._head))
+        return all(each and each.worst.status in MEASURED for each in found)
+
+    def _same_machine(self, row_key: RowKey) -> bool:
+        base, head = self._runs
+        return machine_of(base, self._base[row_key]) == machine_of(head, self._head[row_key])
+
+    def _status(self, base: Measurement | None, head: Measurement | None) -> Finding:
+        if base is None:
+            assert head is not None
+            return Finding("status", "new", "absent", head.worst.status, note=head.worst.reason)
+        if head is None:
+            return Finding("status", "regressed", base.worst.status, "gone")
+        old, new = base.worst.status, head.worst.status
+        verdict, note = _status_verdict(old, new), head.worst.reason
+        # A timeout is a time too. Where the base was near the limit itself, it may be noise.
+        share = max(each.details.get("share_of_time_limit", 0) for each in base.outcomes)
+        moved = not self._same_machine(base.row_key)
+        near = share > (0.1 if moved else 0.75 if self._paired else math.inf)
+        if new == "timeout" and verdict == "regressed" and near:
+            verdict, note = "inconclusive", f"the base took {share:.0%} of the limit; {note}"
+        return Finding("status", verdict, old, new, note=note)
+
+    def _values(self, base: Measurement, head: Measurement) -> Iterator[Finding]:
+        row_key = base.row_key
+        devices = [each.worst.values.get("device_name") for each in (base, head)]
+        same_hardware = self._same_machine(row_key) and devices[0] == devices[1]
+        # What a process has done before a row decides the row's first call and its peak memory.
+        same_start = self._before[0][row_key] == self._before[1][row_key]
+        for check in CHECKS.values():
+            old, new = values_of(check, base), values_of(check, head)
+            if not old or not new:
+                continue
+            limit = self._rules.limit(check, row_key)
+            if check.group == "time":
+                finding = self._time(check, limit, (base, head), old, new)
+            else:
+                finding = _exact(check, limit, (base, head), old, new)
+            unconfirmed = self._paired and min(len(old), len(new)) < MEMORY_ROUNDS
+            if check.group == "memory" and finding.verdict == "regressed" and unconfirmed:
+                finding = replace(finding, verdict="inconclusive", note="in too few rounds so far")
+            if check.name in ("cold", "peak_memory") and not same_start:
+                finding = replace(finding, gated=False, note="different rows came before it")
+            elif (check.group == "time" or check.name == "peak_memory") and not same_hardware:
+                finding = replace(finding, gated=False, note="on other hardware")
+            elif limit == math.inf:
+                finding = replace(finding, gated=False, note="its threshold is off")
+            yield finding
+
+    def _time(
+        self, check: Check, limit: float, sides: _Sides, old: list[float], new: list[float]
+    ) -> Finding:
+        _, head = sides
+        if self._paired:
+            pairs = zip(*(_samples(check, each.outcomes) for each in sides), strict=False)
+            estimate = noise.paired(list(pairs))
+        else:
+            estimate = noise.unpaired(old, new)
+        typical = float(np.median(old))
+        limit = max(limit, 1 + check.slack / typical)
+        verdict = time_verdict(estimate, limit, self._risk)
+        if verdict == "improved" and head.worst.status != "ok":  # a wrong answer wins nothing
+            verdict = "unchanged"
+        shown = check.show(typical), check.show(float(np.median(new)))
+        return Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval)
+
+    def _with_acceptance(self, finding: Finding, row: RowKey) -> Finding:
+        """What is in doubt is accepted only if it seems to have grown, and surely not too far."""
+        ratio, commit = finding.ratio, commit_of(self._runs[0])
+        if finding.verdict == "inconclusive" and finding.interval:
+            if (ratio or 0) <= self._rules.limit(CHECKS[finding.check], row):
+                return finding
+            ratio = finding.interval[1]
+        wanting = finding.gated and finding.verdict in ("regressed", "inconclusive")
+        if wanting and (rule := self._rules.acceptance(finding.check, row, ratio, commit)):
+            self._used.append(rule)
+            return replace(finding, verdict="accepted", note=rule.reason)
+        return finding
+
+
+def by_row_key(run: Run) -> dict[RowKey, Measurement]:
+    return {each.row_key: each for each in run.measurements.values()}
+
+
+def values_of(check: Check, measurement: Measurement) -> list[float]:
+    """One for each process that has it."""
+    outcomes = [each for each in measurement.outcomes if each.status in MEASURED]
+    if check.group == "time":
+        return [float(np.median(samples)) for samples in _samples(check, outcomes)]
+    found = (each.values.get(check.column) for each in outcomes)
+    return [value for value in found if isinstance(value, int | float)]
+
+
+def time_verdict(estimate: noise.Estimate, limit: float, risk: float) -> Verdict:
+    if estimate.p_value < risk and not 1 / limit <= estimate.ratio <= limit:
+        return "regressed" if estimate.ratio > 1 else "improved"
+    return "unchanged" if estimate.interval[1] <= limit else "inconclusive"
+
+
+def _exact(check: Check, limit: float, sides: _Sides, *values: list[float]) -> Finding:
+    """For what does not vary with the machine's load: an error, a count or memory."""
+    # Memory has some noise, all of it upwards. Of the others, the worst process speaks.
+    pick = min if check.group == "memory" else max
+    old, new = (pick(each) for each in values)
+    least = 0.0
+    if check.group == "error":
+        floor = max(each.worst.values.get("error_floor") or 0 for each in sides)
+        row_key = sides[0].row_key
+        least = negligible_error(check, row_key.tol, row_key.dtype, floor)
+    before, after = max(old, least), max(new, least)
+    verdict: Verdict = "unchanged"
+    if abs(after - before) > check.slack and max(after, before) > limit * min(after, before):
+        verdict = "regressed" if after > before else "improved"
+    ratio = after / before if before else math.inf if after else 1.0
+    return Finding(check.name, verdict, check.show(old), check.show(new), ratio)
+
+
+def _status_verdict(old: str, new: str) -> Verdict:
+    if old == new:
+        return "unchanged"
+    if (old, new) == ("unscored", "inaccurate"):  # it may have been as wrong before
+        return "inconclusive"
+    places = {"ok": 0, "inaccurate": 1, "unscored": 2}
+    before, after = (places.get(status, 3) for status in (old, new))
+    if before != after:
+        return "regressed" if after > before else "improved"
+    return "regressed" if new == "failed" and old != "unavailable" else "inconclusive"
+
+
+def _samples(check: Check, outcomes: list[Outcome]) -> list[list[float]]:
+    if check.name == "warm":
+        return [each.samples for each in outcomes]
+    cold = (each for each in outcomes if each.values.get("cold", True))
+    return [[each.first_call_s] for each in cold if each.first_call_s]
+
+
+def predecessors(rows: dict[RowKey, Measurement]) -> dict[RowKey, tuple[RowKey, ...]]:
+    found: dict[RowKey, tuple[RowKey, ...]] = {}
+    so_far: dict[tuple[object, ...], tuple[RowKey, ...]] = {}
+    for row_key in rows:
+        found[row_key] = so_far.get(row_key.process, ())
+        so_far[row_key.process] = (*found[row_key], row_key)
+    return found

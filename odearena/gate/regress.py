@@ -1,0 +1,152 @@
+"""Two versions, set up apart and measured now, in turns."""
+
+import tempfile
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from odearena.errors import InputError
+from odearena.files import write_atomically
+from odearena.gate import checkout
+from odearena.gate.environment import find_python
+from odearena.gate.judge import Judge
+from odearena.gate.origins import imported_lines, sameness_warnings
+from odearena.gate.rounds import Rounds
+from odearena.gate.rules import Rules
+from odearena.gate.side import Side, started
+from odearena.gate.summary import as_markdown
+from odearena.gate.verdict import Judgement
+from odearena.gate.version import Version, with_place
+from odearena.progress import tell
+from odearena.store.folder import claim, locked
+from odearena.store.installation import versions
+
+_CONTENTS = ("base", "head", "logs", "summary.md")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressOptions:
+    """The flags of `odearena regress`, by their names."""
+
+    words: list[str]  # the whole command
+    run_words: list[str]  # those that each side reads as the flags of a run
+    problems: list[str]
+    backend: list[str]
+    network: str | None
+    base: str | None
+    head: str | None
+    base_python: str | None
+    head_python: str | None
+    install: str | None
+    time_budget: float
+    out: Path | None
+    overwrite: bool
+    fail_on: str
+
+
+def regress(options: RegressOptions, rules: Rules) -> Judgement:
+    pair, pairing = _versions(options), uuid.uuid4().hex
+    # Not under results/local, which would change the working tree.
+    out = options.out or Path(tempfile.mkdtemp(prefix="odearena-regress-"))
+    about = {"id": pairing, "command": options.words, "versions": versions(["odearena"])}
+    with ExitStack() as stack:
+        stack.enter_context(locked(out))
+        claim(out, "regress", about, _CONTENTS, overwrite=options.overwrite)
+        (out / "logs").mkdir()
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odearena-")))
+        for version in pair:
+            tell(f"{version.side}: {version}")
+            log = out / "logs" / f"{version.side}-install.log"
+            named = [Path(word) for word in (*options.problems, *options.backend)]
+            version.set_up(scratch.resolve() / version.side, options.install, named, log, tell)
+        notes: list[str] = []
+        shared = {"core_file": str(scratch / "core")}
+        base, head = (
+            stack.enter_context(
+                started(each, shared | _request(options, each, pair[1], notes), out)
+            )
+            for each in pair
+        )
+        for side in (base, head):
+            side.await_plan(pairing)
+        warnings = _obstacles(base, head)
+        if undecided := Rounds(base, head, rules, tell).measure(options.time_budget):
+            notes.append(f"--time-budget ran out with {undecided} row(s) still in doubt.")
+    for side in (base, head):
+        side.finish()
+    judgement = Judge(base.run, head.run, rules).judgement()
+    environments = bool(options.install or options.base_python or options.head_python)
+    judgement.notes.extend([f"Base: {pair[0]}. Head: {pair[1]}.", *dict.fromkeys(notes)])
+    judgement.notes.extend(imported_lines(base, head))
+    judgement.warnings.extend(
+        [*warnings, *sameness_warnings(base, head, environments=environments)]
+    )
+    write_atomically(out / "summary.md", as_markdown(judgement, options.fail_on))
+    tell(f"saved in {out}")
+    return judgement
+
+
+def _versions(options: RegressOptions) -> tuple[Version, Version]:
+    pythons = options.base_python or options.head_python
+    root = (
+        checkout.repository()
+        if options.base or options.head or options.install or not pythons
+        else None
+    )
+    refs = {
+        "base": options.base or ("HEAD" if options.head or not pythons else None),
+        "head": options.head,
+    }
+    pair = Version("base", root=root), Version("head", root=root)
+    for version in pair:
+        if python := getattr(options, f"{version.side}_python"):
+            version.python = find_python(python, f"--{version.side}-python")
+        if root and (ref := refs[version.side]):
+            version.ref, version.commit = ref, checkout.commit_of(root, ref, f"--{version.side}")
+    return pair
+
+
+def _request(
+    options: RegressOptions, version: Version, head: Version, notes: list[str]
+) -> dict[str, Any]:
+    def move(path: Path) -> Path:
+        """A file that the base lacks is lent to it. One that only the head lacks has gone."""
+        if (own := version.place(path)).exists():
+            return own
+        if version is not head and head.place(path).exists():
+            notes.append(f"{path} is not in the base, so both sides use the head's.")
+            return head.place(path)
+        if path.exists() and version.root and not checkout.is_tracked(version.root, path):
+            notes.append(f"git does not track {path}, so both sides use it as it is.")
+            return path.absolute()
+        return own
+
+    return {
+        "words": options.run_words,
+        "problems": [with_place(word, move) for word in options.problems],
+        "backends": [with_place(word, move) for word in options.backend],
+        "network": options.network and str(move(Path(options.network))),
+    }
+
+
+def _obstacles(base: Side, head: Side) -> list[str]:
+    """What only one side cannot load is a difference between them. Otherwise it is bad input."""
+
+    def as_typed(side: Side, message: str) -> str:
+        copy = side.version.copy
+        return message.replace(f"{copy}/", "") if copy else message
+
+    for place in sorted(base.refused.keys() & head.refused.keys()):
+        message = as_typed(head, head.refused[place])
+        absent = head.version.copy and "No such file" in message
+        raise InputError(message + "; a side has only what git does not ignore" * bool(absent))
+    return [
+        *(line for side in (base, head) for line in side.version.warnings),
+        *(
+            f"On the {side.version.side}: {as_typed(side, message)}"
+            for side in (base, head)
+            for message in [*side.refused.values(), *side.unsolved]
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""Fits that are made for their answers: `fit`, and the studies of many."""

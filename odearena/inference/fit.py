@@ -1,0 +1,162 @@
+"""A fit for its answer's sake: a fast backend, several starts, and a widening horizon."""
+
+import sys
+from dataclasses import dataclass, replace
+from functools import partial
+
+from odearena.backend_ref import BackendRef
+from odearena.catalog import PLAIN_SOLVER, builtin_backends, find_backends
+from odearena.errors import InputError, SolverError, UnavailableError, UnsupportedError
+from odearena.execution.connection import report_progress
+from odearena.execution.worker import WorkerFailure, call
+from odearena.fitting.horizon import widen_if_stalled
+from odearena.fitting.optimizer import Optimizer
+from odearena.fitting.search import Fit
+from odearena.fitting.starts import spread_starts
+from odearena.frameworks import runtime
+from odearena.inference.fitter import Answer, Attempt, Fitter, attempt
+from odearena.inference.options import FitOptions
+from odearena.measure.cell import DEFAULT_TOL, Cell
+from odearena.model.arrays import Array
+from odearena.model.graph import Graph
+from odearena.model.problem import Problem
+from odearena.pinn.training import Callbacks
+from odearena.progress import Counters, reference_limit
+from odearena.reference.survey import Survey, surveyed
+
+_TOL_FOR_AN_ANSWER = 1e-8
+_FOR_A_CHECKPOINT_S = 30  # after Ctrl-C, to finish the epochs in hand
+_COMPILING_S = 5.0  # for each layout of experiment
+_JACOBIANS = 20  # in a usual fit
+_STEP_S = 60e-6  # of LSODA on a small model, for each step that the reference's survey took
+
+
+@dataclass(frozen=True)
+class Effort:
+    with_jacobian: Optimizer
+    callbacks: Callbacks
+    chooses_backend: bool
+    starts: int
+    widens: bool
+
+
+def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) -> Answer:
+    """So the caller's frameworks stay as they are, and a crash is an answer like any failure."""
+    backends = find_backends([backend or PLAIN_SOLVER[problem.stiff]])
+    if len(backends) > 1:
+        raise InputError(f"{backend}: defines {len(backends)} backends, and fit takes one")
+    if options.starts > 1 and backends[0].is_network:
+        raise InputError("--starts: a network has one start; vary --seed, or use `study ensemble`")
+    tol = options.tol or (DEFAULT_TOL if backend else _TOL_FOR_AN_ANSWER)
+    (cell,), with_jacobian = options.cells(problem, backends, tol)
+    if options.resume and not options.checkpoint:
+        raise InputError("--resume: name the file to go on from with --checkpoint")
+    # Whoever sets the steps, or a learning rate, wants that very search.
+    widens = options.widen and not options.steps and cell.optimizer.lr is None
+    effort = Effort(with_jacobian, options.callbacks(backends), not backend, options.starts, widens)
+    grace = _FOR_A_CHECKPOINT_S if options.checkpoint else 0
+    with Counters() as counters:
+        try:
+            work = partial(_within_limit, cell, effort, options.reference_timeout)
+            return call(work, log=sys.stderr, on_progress=counters.show, grace=grace)
+        except WorkerFailure as failure:
+            return Answer.without_fit(cell, failure.status, failure.reason)
+
+
+def _within_limit(cell: Cell, effort: Effort, seconds: float) -> Answer:
+    with reference_limit(seconds, cell.problem.name):
+        return best_fit(cell, effort)
+
+
+def best_fit(cell: Cell, effort: Effort) -> Answer:
+    """A backend that was chosen here gives way to the next if it fails, or stops short."""
+    problem = cell.problem
+    starts = [problem.guess]
+    if effort.starts > 1:
+        starts = list(spread_starts(problem.parameters, effort.starts, cell.config.seed))
+    survey = surveyed(problem, *starts)
+    answers = []
+    for backend in (
+        candidates(problem, survey, cell.device) if effort.chooses_backend else [cell.backend]
+    ):
+        answer, stopped_short = _fit(replace(cell, backend=backend), effort, starts, survey)
+        if answer.parameters and not stopped_short:
+            return answer
+        answers.append(answer)
+    answer = next((answer for answer in answers if answer.parameters), answers[0])
+    if answer.status == "failed" and survey.failure:
+        return replace(answer, reason=f"{answer.reason} (in the reference, {survey.failure})")
+    return answer
+
+
+def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: Survey) -> Attempt:
+    losses: list[float | None] = []
+
+    def find(fitter: Fitter) -> Fit:
+        fits = [fitter.fit()] if cell.backend.is_network else _from_each(fitter, effort, starts)
+        losses.extend(fit.loss if fit else None for fit in fits)
+        return _best([fit for fit in fits if fit])
+
+    answer, stopped_short = attempt(cell, effort.with_jacobian, effort.callbacks, survey, find)
+    return Attempt(replace(answer, start_losses=losses if answer.parameters else []), stopped_short)
+
+
+def _best(fits: list[Fit]) -> Fit:
+    """As if one search had set out from the first start, and spent all their evaluations."""
+    best = min(fits, key=lambda fit: fit.loss)
+    history = best.history if best is fits[0] else [fits[0].history[0], *best.history]
+    return replace(best, evaluations=sum(fit.evaluations for fit in fits), history=history)
+
+
+def _from_each(fitter: Fitter, effort: Effort, starts: list[Array]) -> list[Fit | None]:
+    problem, fits = fitter.cell.problem, []
+    errors: list[SolverError] = []
+    for number, start in enumerate(starts):
+        if len(starts) > 1:
+            report_progress("fits", number, len(starts), "starts")
+        fit = None
+        try:
+            fit = fitter.search(problem, start)
+            fitter.objective.check_placement()
+        except SolverError as error:
+            fit, errors = None, [*errors, error]
+        if fit and effort.widens:
+            fit = widen_if_stalled(problem, start, fit, fitter.search)
+        fits.append(fit)
+    if not any(fits):
+        raise errors[0]
+    return fits
+
+
+def candidates(problem: Problem, survey: Survey, device: str) -> list[BackendRef]:
+    """The fastest that suits and is installed, and then one to fall back on."""
+    builtins = builtin_backends()
+    graph, count = Graph(problem.model.nodes), len(problem.model.parameters)
+    rate = [graph.nodes[node] for node in graph.needed(problem.model.rate_nodes)]
+    size = sum(15 + node.size / 100 if node.shape else 1 for node in rate)  # a NumPy call is dear
+    plain_s = _JACOBIANS * (2 * count + 1) * survey.steps * _STEP_S * (1 + size / 50)
+    layouts = len({each.layout for each in problem.experiments})
+
+    names = ["scipy-lsoda-fd", "casadi-cvodes" if survey.stiff else "scipy-fd"]
+    if device != "cpu":
+        names = ["diffrax-kvaerno5" if survey.stiff else "diffrax-tsit5"]
+    elif survey.switches_move:  # only differences see a switch move with the parameters
+        names = ["scipy-lsoda-fd"] if survey.stiff else ["scipy-fd", "scipy-lsoda-fd"]
+    elif survey.stiff:
+        restarts = sum(len(each.levels) for each in problem.experiments)
+        names = names[::-1] if plain_s > 1 and restarts < 200 else names
+    elif plain_s > _COMPILING_S * layouts:
+        compiled = ["numba-dopri5"] * (count <= 200) + [
+            "diffrax-tsit5" + "-forward" * (count <= 20)
+        ]
+        names = [*[name for name in compiled if _is_usable(builtins[name], device)][:1], names[0]]
+    found = [builtins[name] for name in names]
+    return [each for each in found if _is_usable(each, device)] or found[:1]
+
+
+def _is_usable(backend: BackendRef, device: str) -> bool:
+    try:
+        runtime.require_usable(backend, device, "float64")
+    except (UnavailableError, UnsupportedError):
+        return False
+    return True

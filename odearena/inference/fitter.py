@@ -1,0 +1,201 @@
+"""A fit for its answer, inside a worker. The reference then checks that it is a minimum."""
+
+import os
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from odearena.errors import InputError, NoReferenceError, SolverError, WriteError
+from odearena.fitting.optimizer import Optimizer, minimise
+from odearena.fitting.search import Ending, Fit
+from odearena.frameworks import runtime
+from odearena.measure.adapters import adapter_for
+from odearena.measure.causes import explained
+from odearena.measure.cell import Cell
+from odearena.measure.scoring import missed_signal, outcome_of
+from odearena.model.arrays import Array
+from odearena.model.problem import MOST_ANALYSED, Problem
+from odearena.pinn.training import Callbacks
+from odearena.reference.agreement import confirmed
+from odearena.reference.at_guess import takes_jacobian
+from odearena.reference.identifiability import Identifiability
+from odearena.reference.optimum import at_bounds, at_hand, refine
+from odearena.reference.solver import ReferenceSolver, Solution
+from odearena.reference.survey import Survey, surveyed
+from odearena.reference.validation import rmse_by_run, validate
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: str
+    reason: str
+    backend: str
+    optimizer: str
+    network: dict[str, Any] | None  # its settings
+    parameters: dict[str, float] = field(default_factory=dict)
+    scored: dict[str, float] = field(default_factory=dict)
+    stderr: dict[str, float] = field(default_factory=dict)
+    unidentifiable: list[list[str]] = field(default_factory=list)
+    sse: float | None = None
+    loss: float | None = None
+    initial_loss: float | None = None
+    evaluations: int | None = None
+    optimum_gap: float | None = None
+    recovery_error: float | None = None
+    trajectory_rmse: float | None = None
+    energy_drift: float | None = None
+    at_bounds: list[str] = field(default_factory=list)
+    runs: dict[str, float] = field(default_factory=dict)  # the RMS residual of each, if several
+    validation: dict[str, float] = field(default_factory=dict)  # the same, of the held-out ones
+    validation_rmse: float | None = None
+    start_losses: list[float | None] = field(default_factory=list)  # where each start led
+    widened: bool = False
+
+    @staticmethod
+    def without_fit(cell: Cell, status: str, reason: str) -> "Answer":
+        if cell.backend.is_network:
+            return Answer(status, reason, cell.backend.name, "adam", asdict(cell.config))
+        return Answer(status, reason, cell.backend.name, cell.optimizer.name, None)
+
+
+class Attempt(NamedTuple):
+    answer: Answer
+    stopped_short: bool = False  # of the optimum, where another backend may get further
+
+
+class Fitter:
+    """A cell's backend, built. A solver with a Jacobian gets the optimiser `with_jacobian`."""
+
+    def __init__(
+        self,
+        cell: Cell,
+        with_jacobian: Optimizer,
+        callbacks: Callbacks,
+        survey: Survey | None = None,
+    ) -> None:
+        backend = cell.backend
+        state_scale = (survey or surveyed(cell.problem, cell.problem.guess)).state_scale
+        os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
+        runtime.start(backend, cell.device, cell.dtype)
+        self.cell, self.adapter = cell, adapter_for(cell, state_scale, callbacks)
+        self.objective = self.adapter.build()
+        small = len(cell.problem.parameters) <= MOST_ANALYSED
+        if not cell.backend.is_network and self.objective.has_jacobian and small:
+            self.cell = replace(cell, optimizer=with_jacobian)
+            self.adapter = adapter_for(self.cell, state_scale)
+
+    def fit(self) -> Fit:
+        self.adapter.warm_up(self.objective)
+        fit: Fit = self.adapter.fit(self.objective)
+        self.objective.check_placement()
+        return fit
+
+    def refit(self, problem: Problem, start: Array | None = None) -> Fit:
+        """A solver's fit to other readings or weights at the same times."""
+        fit = self.search(problem, start)
+        if fit.ending is Ending.OUT_OF_STEPS and self.cell.optimizer.lr is None:
+            raise SolverError(f"the fit had not settled when {fit.stop}; give it more --steps")
+        return fit
+
+    def search(self, problem: Problem, start: Array | None) -> Fit:
+        """The same, however it ends."""
+        objective, cell = self.objective.with_data(problem), self.cell
+        return minimise(objective, problem.parameters, cell.optimizer, cell.tol, start)
+
+    def judge(self, fit: Fit) -> Answer:
+        return self.assess(fit).answer
+
+    def assess(self, fit: Fit) -> Attempt:
+        problem, p = self.cell.problem, fit.parameters
+        network, settled = self.cell.backend.is_network, fit.ending is Ending.SETTLED
+        solver = ReferenceSolver(problem)
+        solution = confirmed(solver, p, jacobian=takes_jacobian(problem, identify=True)).solution
+        fit = fit if network else replace(fit, loss=solution.loss)
+        answer = self._facts(fit, solution)
+        if not problem.has_optimum:
+            unsettled = f"the fit had not settled when {fit.stop}"
+            complaint = missed_signal(problem, fit.loss) if settled else unsettled
+            status = "inaccurate" if complaint else "ok"
+            return Attempt(replace(answer, status=status, reason=complaint))
+        if network:  # one that missed the data says nothing of where the optimum is
+            optimum = refine(problem, [p, problem.guess], solver)
+        else:
+            near = at_hand(solver, p, solution) if settled else None
+            optimum = near or refine(problem, [p], solver)
+        score = self.adapter.score_fit(optimum, fit)
+        if score.complaint:  # a wrong fit can end where no parameter has any effect
+            best = optimum.parameters
+            identifiability = Identifiability(problem, best, solver.solve(best))
+        else:
+            identifiability = Identifiability(problem, p, solution)
+        answer = replace(
+            answer,
+            status="inaccurate" if score.complaint else "ok",
+            reason=score.complaint,
+            scored=dict(zip(problem.scores, problem.scored(p).tolist(), strict=True)),
+            stderr={} if score.complaint else identifiability.standard_errors(),
+            unidentifiable=identifiability.groups(),
+            **{name: value for name, value in score.errors.items() if name != "error_floor"},
+        )
+        return Attempt(answer, score.stopped_short)
+
+    def _facts(self, fit: Fit, solution: Solution) -> Answer:
+        """All that needs no optimum."""
+        problem = self.cell.problem
+        validation = validate(problem, fit.parameters)
+        return replace(
+            self.unjudged(fit),
+            runs=rmse_by_run(problem, solution) if problem.experiments[0].name else {},
+            validation=validation.by_run if validation else {},
+            validation_rmse=validation.rmse if validation else None,
+        )
+
+    def unjudged(self, fit: Fit) -> Answer:
+        """All that needs no reference."""
+        problem, p = self.cell.problem, fit.parameters
+        near = at_bounds(problem, p, slack=1e-7)  # a trust region stays just off its bounds
+        return replace(
+            Answer.without_fit(self.cell, "ok", ""),
+            parameters=problem.named(p),
+            sse=fit.loss * problem.reading_count,
+            loss=fit.loss,
+            initial_loss=None if self.cell.backend.is_network else fit.history[0].loss,
+            evaluations=fit.evaluations,
+            at_bounds=[each.name for each, at in zip(problem.parameters, near, strict=True) if at],
+            widened=fit.widened,
+        )
+
+
+def fit_once(cell: Cell, with_jacobian: Optimizer, callbacks: Callbacks) -> Answer:
+    return attempt(cell, with_jacobian, callbacks).answer
+
+
+def attempt(
+    cell: Cell,
+    with_jacobian: Optimizer,
+    callbacks: Callbacks,
+    survey: Survey | None = None,
+    find: Callable[[Fitter], Fit] = Fitter.fit,
+) -> Attempt:
+    """Builds the backend, and judges the fit that `find` makes with it."""
+    try:
+        fitter = Fitter(cell, with_jacobian, callbacks, survey)
+        cell = fitter.cell
+        fit = find(fitter)
+    except Exception as error:  # whatever a library raises
+        return Attempt(failure(cell, error))
+    try:
+        return fitter.assess(fit)
+    except NoReferenceError as error:
+        reason = f"there is no reference to check the fit against: {error}"
+        return Attempt(replace(fitter.unjudged(fit), status="unscored", reason=reason))
+
+
+def failure(cell: Cell, error: Exception) -> Answer:
+    """The answer of a backend that raised. Bad input and a failing disk are not its fault."""
+    if isinstance(error, InputError | WriteError):
+        raise error
+    outcome = outcome_of(error)
+    is_solver = isinstance(error, SolverError) and not cell.backend.is_network
+    reason = explained(outcome.reason, cell.problem) if is_solver else outcome.reason
+    return Answer.without_fit(cell, outcome.status, reason)

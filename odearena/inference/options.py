@@ -1,0 +1,135 @@
+"""The options of a fit and of the studies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+from odearena.backend_ref import BackendRef
+from odearena.errors import InputError
+from odearena.execution.connection import report_progress
+from odearena.fitting.optimizer import Optimizer
+from odearena.measure.cell import DEFAULT_TOL, Cell
+from odearena.model.problem import Problem
+from odearena.options import (
+    MEMORY,
+    REFERENCE_TIMEOUT,
+    LongWork,
+    Options,
+    among,
+    count,
+    option,
+    positive,
+    tolerance,
+    up_to,
+)
+from odearena.pinn.checkpoint import implied_settings
+from odearena.pinn.training import Callbacks
+from odearena.store.columns import DEVICES
+
+_training = partial(option, group="long training")
+
+
+def _picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"should end in .png, .svg or .pdf, not {text!r}")
+    return Path(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fitting(Options):
+    """Of any fit that is made for its answer. Only some commands have flags for the last three."""
+
+    device: str = option("cpu", among(DEVICES), " or ".join(DEVICES), "NAME")
+    checkpoint: Path | None = None
+    tensorboard: Path | None = None
+    resume: bool = False
+
+    def cells(
+        self, problem: Problem, backends: Sequence[BackendRef], tol: float
+    ) -> tuple[list[Cell], Optimizer]:
+        """With the optimiser for those that turn out to have a Jacobian."""
+        # A command that is older than a setting cannot name it, so its checkpoint decides.
+        file = self.checkpoint
+        resumed = implied_settings(file) if file and self.resume and file.exists() else {}
+        optimizer, config = self.methods(backends, "lbfgs", resumed)
+        shared = (self.device, "float64", tol, optimizer, self.max_steps, self.stock, config)
+        cells = [Cell(problem, backend, *shared) for backend in backends]
+        return cells, self.methods(backends, "least-squares")[0]
+
+    def callbacks(self, backends: Sequence[BackendRef]) -> Callbacks:
+        checkpoint, tensorboard = self.checkpoint, self.tensorboard
+        if (checkpoint or tensorboard) and sum(backend.is_network for backend in backends) != 1:
+            raise InputError("--checkpoint and --tensorboard: choose exactly one network with -b")
+        if checkpoint and checkpoint.exists() and not self.resume:
+            advice = "add --resume to go on from it, or name another file"
+            raise InputError(f"{checkpoint}: exists; {advice}")
+        for path, folder in ((checkpoint, checkpoint and checkpoint.parent), (tensorboard,) * 2):
+            try:
+                if folder:
+                    folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                cause = f"cannot make the folder {folder}: {error.strerror}"
+                raise InputError(f"{path}: {cause}") from None
+        return Callbacks(_report_epochs, checkpoint, tensorboard)
+
+
+def _report_epochs(done: int, total: int, loss: float) -> None:
+    report_progress("epochs", done, total, f"epochs, loss {loss:.4g}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithCheckpoint(Fitting):
+    checkpoint: Path | None = _training(None, Path, "keep the training's state here", "FILE")
+    tensorboard: Path | None = _training(None, Path, "write TensorBoard logs here", "DIR")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(_WithCheckpoint):
+    tol: float | None = option(None, tolerance, "the solver's tolerance (1e-8; with -b, 1e-6)", "X")
+    starts: int = option(1, up_to("1e4"), "the guess and N − 1 others", "N")
+    widen: bool = option(True, None, "where a plain fit stalls, widen the horizon step by step")
+    plot: Path | None = option(None, _picture, "draw the fit and its residuals", "FILE")
+    reference_timeout: float = option(*REFERENCE_TIMEOUT)
+    resume: bool = _training(False, None, "go on from --checkpoint, if it exists")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions(LongWork, Fitting):
+    kind: ClassVar[str]
+    problem: str = ""
+    backend: Sequence[str] = ()
+    data: Path | None = None
+    tol: float = option(DEFAULT_TOL, tolerance, "the solver's tolerance", "X")
+    timeout: float = option(3600.0, positive, "for each fit, or each 100 epochs", "S")
+    memory: float | None = option(*MEMORY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithMembers(StudyOptions):
+    members: int = option(25, count, "of an ensemble", "N")
+
+    def __post_init__(self) -> None:
+        if self.members < 2:
+            raise InputError("--members: a spread needs at least 2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnsembleOptions(_WithCheckpoint, _WithMembers):
+    kind = "ensemble"
+    resume: bool = option(False, None, "go on in --out and from --checkpoint", group="long work")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrationOptions(_WithMembers):
+    kind = "calibration"
+    datasets: int | None = option(None, count, "200, or 5 for an ensemble", "N")
+    bootstrap: bool = option(False, None, "give a solver an ensemble, as networks have")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RobustnessOptions(StudyOptions):
+    kind = "robustness"
+    vary: Sequence[str] = ()
+    datasets: int = option(1, count, "at each grid point", "N")

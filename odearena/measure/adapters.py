@@ -1,0 +1,206 @@
+"""The two kinds of backend behind one face: how each is built, made to fit, and scored."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from odearena.backend import Backend, Settings
+from odearena.errors import NoReferenceError
+from odearena.fitting.optimizer import minimise
+from odearena.fitting.search import Fit
+from odearena.measure import scoring
+from odearena.measure.causes import unfollowed_switch
+from odearena.measure.cell import Cell
+from odearena.measure.cost import Clock, solver_cost
+from odearena.measure.memory import memory_of
+from odearena.measure.trajectory import States, outputs_of, solved, trajectory_errors
+from odearena.model.arrays import Array
+from odearena.model.experiment import resampled
+from odearena.objective import Objective, require_finite, require_on, shaped
+from odearena.pinn.check import GradientCheck
+from odearena.pinn.estimator import Estimator
+from odearena.pinn.network import Network
+from odearena.pinn.training import Callbacks, train, untrained
+from odearena.reference.at_guess import AtGuess, members
+from odearena.reference.optimum import Optimum
+from odearena.store.measurement import CURVE_POINTS, rounded
+
+
+class SolverAdapter:
+    def __init__(self, cell: Cell, backend: Backend, settings: Settings) -> None:
+        self._cell, self._backend, self._settings = cell, backend, settings
+        self.start = cell.problem.guess if cell.batch == 1 else members(cell.problem, cell.batch)
+        self.advice = backend.caveat or "try a tighter --tol"
+        self.columns = {"atol": settings.atol}
+
+    def build(self, earlier: Objective | None = None) -> Objective:
+        """`earlier` is of another tolerance, and lends what it has compiled if it can."""
+        reused = earlier and earlier.with_tolerance(self._settings)
+        return reused or Objective(self._backend, self._cell.problem, self._settings)
+
+    def cost(self, objective: Objective, call: Any, clock: Clock) -> dict[str, Any]:
+        return solver_cost(self._cell, self._settings, objective, call, clock)
+
+    def warm_up(self, objective: Objective) -> None:
+        objective.warm_up(self.start, jacobian=self._cell.optimizer.needs_jacobian)
+
+    def fit(self, objective: Objective) -> Fit:
+        cell = self._cell
+        return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
+
+    def score_outputs(self, references: Sequence[AtGuess], outputs: Array) -> scoring.Score:
+        score = partial(scoring.score_outputs, self._cell.problem, tol=self._cell.tol)
+        return self._worst("solution_error", score, references, outputs)
+
+    def score_gradient(
+        self, references: Sequence[AtGuess], loss: Any, gradient: Array
+    ) -> scoring.Score:
+        problem, tol = self._cell.problem, self._cell.tol
+
+        def score(right: AtGuess, loss: float, gradient: Array) -> scoring.Score:
+            found = scoring.score_gradient(right, loss, gradient, tol)
+            missing = scoring.overlooked(problem, right, gradient, tol)
+            if not (complaint := "; ".join(filter(None, [found.complaint, missing]))):
+                return found
+            cause = unfollowed_switch(problem, self._backend)
+            cause = cause or scoring.stepped_over(problem) * bool(missing)
+            return replace(found, complaint=complaint, cause=cause)
+
+        return self._worst("gradient_error", score, references, loss, gradient)
+
+    def _worst(
+        self, error: str, score: Any, references: Sequence[AtGuess], *answers: Any
+    ) -> scoring.Score:
+        """A batch is as good as its worst member."""
+        by_member = zip(*answers, strict=True) if self._cell.batch > 1 else [answers]
+        scores = [score(right, *answer) for right, answer in zip(cycle(references), by_member)]
+        worst: scoring.Score = max(
+            scores, key=lambda each: (each.complaint != "", each.errors[error])
+        )
+        return worst
+
+    def score_fit(self, optimum: Optimum, fit: Fit) -> scoring.Score:
+        problem, p = self._cell.problem, fit.parameters
+        score = scoring.score_fit(problem, optimum, fit, unfollowed_switch(problem, self._backend))
+        if np.isfinite(problem.truth).all():
+            with suppress(NoReferenceError):  # a wrong fit can end where there is no solution
+                score.errors.update(
+                    trajectory_errors(problem, solved(problem, p), p, problem.truth)
+                )
+        return score
+
+    def details(self, fit: Fit | None) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class NetworkFit(Fit):
+    """`loss` is that of the network's trajectory against the data, as a solver's is.
+
+    The losses in `history` are the training's.
+    """
+
+    states: States
+
+
+class NetworkObjective:
+    """An Estimator's functions, with the checks that an Objective makes."""
+
+    def __init__(self, estimator: Estimator, network: Network, settings: Settings) -> None:
+        self.trainer = estimator.build(network, settings)
+        self._weights, self._device = network.problem.experiments[0].weights, settings.device
+
+    def loss_and_gradient(self, weights: Array) -> tuple[float, Array]:
+        loss, gradient = self.trainer.loss_and_gradient(weights.copy(), self._weights)
+        return float(loss), shaped("gradient", gradient, weights.shape)
+
+    def check_placement(self) -> None:
+        require_on(self._device, self.trainer.ran_on())
+
+
+class NetworkAdapter:
+    advice = "the check is by differences of the same loss in NumPy"
+
+    def __init__(
+        self, cell: Cell, estimator: Estimator, settings: Settings, callbacks: Callbacks
+    ) -> None:
+        self._cell, self._estimator, self._settings = cell, estimator, settings
+        self._callbacks = callbacks
+        self._network = Network(cell.problem, cell.config)
+        self._all_readings = cell.problem.experiments[0].weights[None]
+        self.start = self._network.initial_weights()
+        self.columns: dict[str, float] = {}
+
+    def build(self, earlier: NetworkObjective | None = None) -> NetworkObjective:
+        return earlier or NetworkObjective(self._estimator, self._network, self._settings)
+
+    def cost(self, objective: NetworkObjective, call: Any, clock: Clock) -> dict[str, Any]:
+        if not clock.allows(clock.warm_s):
+            return {}
+        return memory_of(lambda: call(objective), self._estimator.framework, self._cell.device)
+
+    def warm_up(self, objective: NetworkObjective) -> None:
+        objective.trainer.fit(untrained(self._network, 1), self._all_readings, np.empty(0))
+
+    def fit(self, objective: NetworkObjective) -> NetworkFit:
+        (fit,) = self.fit_together(objective, self._all_readings)
+        require_finite("network's trajectory", fit.loss)
+        return fit
+
+    def fit_together(self, objective: NetworkObjective, reading_weights: Array) -> list[NetworkFit]:
+        """A member for each set of weights. One that diverged has a loss that is not finite."""
+        network = self._network
+        members, history = train(network, objective.trainer, reading_weights, self._callbacks)
+        epochs = network.config.epochs
+
+        def finish(weights: Array) -> NetworkFit:
+            def states(experiment: Any) -> Array:
+                return network.states(weights, experiment.times[experiment.rows])
+
+            with np.errstate(all="ignore"):
+                p = network.parameters(weights)
+                stop = f"its {epochs} epochs were done"
+                return NetworkFit(p, self.misfit(states, p), epochs, history, stop, states)
+
+        return [finish(weights) for weights in members]
+
+    def misfit(self, states: States, p: Array) -> float:
+        problem = self._cell.problem
+        (experiment,) = problem.experiments
+        outputs = outputs_of(problem, experiment, states, p)
+        squares = experiment.weights * problem.model.misfits(outputs, experiment.readings) ** 2
+        return float(np.mean(squares[experiment.weights > 0]))
+
+    def score_gradient(
+        self, references: Sequence[AtGuess], loss: float, gradient: Array
+    ) -> scoring.Score:
+        check = GradientCheck(self._network, self.start)
+        return scoring.score_gradient(check, loss, check.project(gradient), self._cell.tol)
+
+    def score_fit(self, optimum: Optimum, fit: NetworkFit) -> scoring.Score:
+        problem = self._cell.problem
+        score = scoring.score_network_fit(problem, optimum, fit)
+        target = problem.truth if np.isfinite(problem.truth).all() else optimum.parameters
+        score.errors.update(trajectory_errors(problem, fit.states, fit.parameters, target))
+        return score
+
+    def details(self, fit: NetworkFit | None) -> dict[str, Any]:
+        problem = self._cell.problem
+        details: dict[str, Any] = {"network": asdict(self._cell.config)}
+        if fit:
+            dense = resampled(problem.experiments[0], CURVE_POINTS)
+            details["curve"] = rounded(outputs_of(problem, dense, fit.states, fit.parameters).T)
+        return details
+
+
+def adapter_for(cell: Cell, state_scale: float, callbacks: Callbacks | None = None) -> Any:
+    """A SolverAdapter or a NetworkAdapter. Each takes only the objectives and fits that it made."""
+    backend, settings = cell.backend.load(), cell.settings(state_scale)
+    if isinstance(backend, Estimator):
+        return NetworkAdapter(cell, backend, settings, callbacks or Callbacks())
+    return SolverAdapter(cell, backend, settings)

@@ -1,0 +1,268 @@
+"""Options that are flags on the command line and keywords in Python. Each is declared once.
+
+These are the ones that several commands share. A value may be given as text, as a flag's is.
+"""
+
+import importlib.util
+import math
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from odearena.backend_ref import BackendRef
+from odearena.errors import InputError, StoppedError, WriteError, suggest
+from odearena.execution.executor import Executor, LocalExecutor
+from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
+from odearena.pinn.config import PRESETS, SETTINGS, PinnConfig, complaint, read_settings
+from odearena.progress import tell
+from odearena.reference.allowance import DEFAULT_SECONDS
+from odearena.store.folder import locked, new_folder
+
+Parse = Callable[[str], Any]  # raises ValueError, with what the text should be
+
+
+class Option(NamedTuple):
+    default: Any
+    parse: Parse | None  # None for one that is on or off
+    about: str
+    metavar: str | None = None
+    group: str | None = None
+
+    def value_of(self, given: Any) -> Any:
+        if given is None or given is self.default:
+            return self.default
+        if self.parse is None:
+            if not isinstance(given, bool | np.bool_):
+                raise ValueError(f"should be True or False, not {given!r}")
+            return bool(given)
+        return self.parse(as_text(given))
+
+    @property
+    def help(self) -> str:
+        shown = f"{self.default:g}" if isinstance(self.default, float) else self.default
+        return self.about if self.default in (None, False) else f"{self.about} ({shown})"
+
+
+def option(*facts: Any, **more: Any) -> Any:
+    """A field of Options."""
+    declared = Option(*facts, **more)
+    return field(default=declared.default, metadata={"option": declared})
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple | np.ndarray) else [given]
+
+
+def as_text(given: Any) -> str:
+    return ",".join(os.fspath(x) if isinstance(x, os.PathLike) else str(x) for x in listed(given))
+
+
+def among(choices: Collection[str]) -> Parse:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"unknown value {text!r}; {suggest(text, choices)}")
+        return text
+
+    return parse
+
+
+def several(parse: Parse) -> Parse:
+    return lambda text: tuple(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+
+
+def _number(text: str, allowed: Callable[[float], bool], wanted: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value) or not allowed(value):
+        raise ValueError(f"should be {wanted}, not {text!r}")
+    return value
+
+
+def up_to(most: str) -> Parse:
+    wanted = f"a whole number from 1 to {most}"
+    return lambda text: int(_number(text, lambda n: 1 <= n <= float(most) and n % 1 == 0, wanted))
+
+
+count = up_to("1e9")
+positive = partial(_number, allowed=lambda x: x > 0, wanted="a number above 0")
+tolerance = partial(
+    _number, allowed=lambda x: 1e-13 <= x <= 0.1, wanted="a number from 1e-13 to 0.1"
+)
+
+
+def _size(text: str) -> float:
+    found = re.fullmatch(r"\s*(\d*\.?\d+)\s*([KMGT])(I?)B?\s*", text.upper())
+    if not found or not float(found[1]):
+        raise ValueError(f"should be a size such as 4GB or 500MB, not {text!r}")
+    return float(found[1]) * float(1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2]))
+
+
+def _address(text: str) -> str:
+    if not re.fullmatch(r"(\w+://)?\S+:\d{1,5}", text):
+        raise ValueError(f"should be like tcp://HOST:8786, not {text!r}")
+    return text
+
+
+def _optimizer(text: str) -> str:
+    scipy_names = {"l-bfgs-b": "lbfgs", "trf": "least-squares"}
+    return scipy_names.get(text.lower()) or str(among(DEFAULT_STEPS)(text.lower()))
+
+
+def _pinn_setting(name: str, text: str) -> float:
+    whole = SETTINGS[name].type is int
+    wanted = "a whole number" if whole else "a number"
+    if cause := complaint(name, value := _number(text, lambda x: not whole or x % 1 == 0, wanted)):
+        raise ValueError(cause)
+    return int(value) if whole else value
+
+
+REFERENCE_TIMEOUT = Option(
+    DEFAULT_SECONDS, positive, "for all of the reference's solves of one problem", "S"
+)
+MEMORY = Option(None, _size, "for each process, as 4GB or 500MB (80% of what is free)", "SIZE")
+OUT = Option(None, Path, "the folder to write to (a new one in results/local)", "DIR")
+OVERWRITE = Option(False, None, "replace what an earlier command wrote in --out")
+_PINN = {
+    name: Option(
+        None,  # the preset's
+        None if setting.type is bool else partial(_pinn_setting, name),
+        f"{setting.metadata['about']} ({setting.default})",
+        "X",
+        "networks",
+    )
+    for name, setting in SETTINGS.items()
+}
+_fitting, _networks = partial(option, group="fitting"), partial(option, group="networks")
+_long_work = partial(option, group="long work")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to solve and to fit, which every command that builds a backend is told."""
+
+    optimizer: str | None = _fitting(
+        None,
+        _optimizer,
+        f"{', '.join(DEFAULT_STEPS)} (lbfgs; outside `run`, least-squares if there is a Jacobian)",
+        "NAME",
+    )
+    lr: float | None = _fitting(None, positive, "the learning rate of gd and adam (0.01)", "X")
+    steps: int | None = _fitting(None, count, "gd and adam's steps (1000); the others' limit", "N")
+    max_steps: int | None = _fitting(None, count, "the ODE solver's limit (10,000 + 10 a row)", "N")
+    stock: bool = _fitting(False, None, "run JAX without the XLA loop flag")
+    preset: str | None = _networks(None, among(PRESETS), f"of {', '.join(PRESETS)}", "NAME")
+    network: Path | None = _networks(None, Path, "a TOML file of settings, over the preset", "FILE")
+    pinn: dict[str, Any] = field(default_factory=dict)  # the settings that were given
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        own = (each for each in fields(cls) if each.metadata)
+        return {each.name: each.metadata["option"] for each in own} | _PINN
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """With each value checked. None stands for the default."""
+        declared, values = cls.declared(), {}
+        for name, value in given.items():
+            if name not in declared:
+                raise InputError(f"unknown option {name!r}; {suggest(name, declared)}")
+            try:
+                values[name] = declared[name].value_of(value)
+            except ValueError as error:
+                raise InputError(f"{flag_of(name)}: {error}") from None
+        pinn = {name: value for name in _PINN if (value := values.pop(name, None)) is not None}
+        return cls(**values, pinn=pinn)
+
+    def methods(
+        self, backends: Sequence[BackendRef], default: str, resumed: dict[str, Any] | None = None
+    ) -> tuple[Optimizer, PinnConfig]:
+        """Where there are only networks, --lr and --steps are their learning rate and epochs."""
+        flags, networks = dict(self.pinn), [backend.is_network for backend in backends]
+        given = [*(name for name in ("preset", "network") if getattr(self, name)), *flags]
+        if not any(networks) and (idle := [name for name in given if name != "seed"]):
+            advice = "add -b pinn-jax or pinn-torch"
+            raise InputError(f"{flag_of(idle[0])}: only a network has this setting; {advice}")
+        name = self.optimizer or default
+        if all(networks):
+            if self.optimizer not in (None, "adam"):
+                raise InputError("--optimizer: a network is always trained by adam")
+            aliases = {"learning_rate": self.lr, "epochs": self.steps}
+            flags = {key: value for key, value in aliases.items() if value is not None} | flags
+        elif self.lr is not None and name not in DEFAULT_RATES:
+            advice = "add --optimizer gd or adam"
+            raise InputError(f"--lr: only gd and adam have a learning rate; {advice}")
+        preset, from_file = read_settings(self.network) if self.network else ("default", {})
+        base = replace(PRESETS[self.preset or preset], **(resumed or {}) | from_file)
+        if "passivity_weight" in flags:
+            flags.setdefault("passivity", flags["passivity_weight"] > 0)
+        rate = (self.lr or DEFAULT_RATES[name]) if name in DEFAULT_RATES else None
+        return Optimizer(name, self.steps or DEFAULT_STEPS[name], rate), replace(base, **flags)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongWork:
+    """Where a run or a study is done and stored."""
+
+    out: Path | None = option(*OUT)
+    overwrite: bool = option(*OVERWRITE)
+    resume: bool = _long_work(False, None, "go on in --out, and do only what is missing")
+    retry: bool = _long_work(False, None, "with --resume: timeouts and crashes too")
+    scheduler: str | None = _long_work(None, _address, "send the work to a Dask cluster", "ADDRESS")
+    workers: int | None = _long_work(None, up_to("256"), "or start one on this machine", "N")
+    wait: float = _long_work(600.0, positive, "for a cluster's workers", "S")
+
+    def check_long_work(self, *, has_checkpoint: bool = False) -> None:
+        if self.scheduler and self.workers:
+            raise InputError("--workers: it starts a cluster, and --scheduler names one; choose")
+        if self.retry and not self.resume:
+            raise InputError("--retry: add --resume")
+        if self.resume and not has_checkpoint:
+            if not self.out:
+                raise InputError("--resume: name the folder to go on in with --out")
+            if self.overwrite:
+                raise InputError("--resume: it keeps what --overwrite would remove; leave one out")
+
+    def executor(
+        self, backends: Iterable[BackendRef], device: str, *, share_hosts: bool = False
+    ) -> AbstractContextManager[Executor]:
+        if not self.scheduler and not self.workers:
+            return nullcontext(LocalExecutor())
+        if importlib.util.find_spec("distributed") is None:
+            flag = "--workers" if self.workers else "--scheduler"
+            raise InputError(f"{flag}: install odearena's dask extra first")
+        from odearena.execution.cluster import connect
+
+        if self.scheduler:
+            return connect.existing(self.scheduler, self.wait, tell, share_hosts=share_hosts)
+        frameworks = {ref.framework for ref in backends if ref.device_for(device) != "cpu"}
+        gpu = bool(LocalExecutor.with_gpu(frameworks))
+        return connect.local(self.workers or 1, tell, gpu=gpu, share_hosts=share_hosts)
+
+    @contextmanager
+    def folder(self, kind: str) -> Iterator[Path]:
+        """Locked. If the run or the study stops early, the message says how to go on."""
+        with locked(folder := self.out or new_folder()):
+            try:
+                yield folder
+            except (KeyboardInterrupt, StoppedError, WriteError) as error:
+                if (folder / f"{kind}.json").exists():
+                    error.add_note(self.how_to_resume(folder))
+                raise
+
+    def how_to_resume(self, folder: Path) -> str:
+        flags = "--resume" + f" --out {folder}" * (not self.out)
+        instead = " in place of --overwrite" * self.overwrite
+        return f"what had finished is kept; to go on, add {flags}{instead}"

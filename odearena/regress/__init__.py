@@ -1,1 +1,0 @@
-"""Sets two versions up, and measures them in turns."""

@@ -1,1 +1,0 @@
-"""The files that `odearena new` writes."""

@@ -1,0 +1,58 @@
+"""What a run measures, and the columns of its rows. docs/results.md describes each."""
+
+from typing import Literal, NamedTuple
+
+DEVICES = ("cpu", "gpu")
+DTYPES = ("float64", "float32")
+
+
+class Measure(NamedTuple):
+    """benches/test_NAME.py times it."""
+
+    error: str  # the column by which its rows are judged
+    of_optimum: bool = False  # it is scored against the optimum, and not at the guess
+    of_networks: bool = True
+
+
+# In the order in which a process takes them. The gradient's first call is ranked, so it goes first.
+MEASURES = {
+    "gradient": Measure("gradient_error"),
+    "solve": Measure("solution_error", of_networks=False),
+    "fit": Measure("optimum_gap", of_optimum=True),
+}
+ERROR_OF = {name: measure.error for name, measure in MEASURES.items()}
+
+# A count stays whole beside a gap. The gate checks each error; a fit's depend on where it stops.
+Kind = Literal["", "count", "error", "fit error"]
+
+
+def _of(kind: Kind, names: str) -> dict[str, Kind]:
+    return dict.fromkeys(names.split(), kind)
+
+
+# A new one goes last.
+COLUMNS = {
+    **_of("", "problem backend measure device dtype tol"),
+    **_of("count", "batch"),
+    **_of("", "status reason median_s first_call_s"),
+    **_of("error", "solution_error gradient_error"),
+    **_of("fit error", "recovery_error optimum_gap"),
+    **_of("error", "loss_error"),
+    **_of("", "error_floor iqr_s process_spread"),
+    **_of("count", "rounds processes"),
+    **_of("", "loss"),
+    **_of("count", "evaluations iterations"),
+    **_of("", "optimizer device_name loop_flag atol kind epoch_s trajectory_rmse energy_drift"),
+    **_of("count", "max_steps"),
+    **_of("", "problem_digest key"),
+    **_of("count", "parameters"),
+    **_of("", "cold batching"),
+    **_of("count", "steps rate_evaluations"),
+    **_of("", "peak_memory_mb call_memory_mb device_memory_mb"),
+    **_of("fit error", "validation_rmse"),
+    **_of("", "host hardware alone other_load disagreement"),
+}
+
+
+def columns_of(kind: Kind) -> list[str]:
+    return [name for name, each in COLUMNS.items() if each == kind]

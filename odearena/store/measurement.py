@@ -1,0 +1,141 @@
+"""What is known of one row: what was asked, and what each process found."""
+
+from dataclasses import asdict, dataclass, field, replace
+from statistics import median
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from odearena.store.columns import ERROR_OF
+
+Status = Literal["ok", "inaccurate", "unscored", "failed", "timeout", "unsupported", "unavailable"]
+
+MEASURED: tuple[Status, ...] = ("ok", "inaccurate")  # timed and scored
+TIMED: tuple[Status, ...] = (*MEASURED, "unscored")
+CURVE_POINTS = 600
+TURNS = 40  # at most, in which two processes that are compared share out their warm rounds
+_WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "unscored", "ok")
+
+
+def rounded(columns: Any) -> list[list[float]]:
+    """Curves to store: six digits are enough to draw."""
+    return [[float(f"{value:.6g}") for value in column] for column in columns]
+
+
+class RowKey(NamedTuple):
+    """What makes a row of one run the same row in another, whatever else has changed."""
+
+    problem: str
+    backend: str
+    measure: str
+    device: str
+    dtype: str
+    tol: float
+    batch: int
+
+    @classmethod
+    def of(cls, identity: dict[str, Any]) -> "RowKey":
+        return cls(*(identity[name] for name in cls._fields))
+
+    @property
+    def process(self) -> tuple[Any, ...]:
+        return self.problem, self.backend, self.device, self.dtype, self.batch
+
+    @property
+    def setting(self) -> str:
+        batch = f", batch {self.batch}" if self.batch > 1 else ""
+        return f"{self.device}, {self.dtype}, tol {self.tol:g}{batch}"
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.backend} {self.measure} ({self.setting})"
+
+
+@dataclass
+class Outcome:
+    """One measure in one process. Only a timed one has samples."""
+
+    status: Status
+    reason: str = ""
+    samples: list[float] = field(default_factory=list)  # warm, in seconds
+    first_call_s: float | None = None
+    values: dict[str, Any] = field(default_factory=dict)  # further columns of the row
+    details: dict[str, Any] = field(default_factory=dict)  # all that is not a column
+
+    @classmethod
+    def lost(cls, status: Status, reason: str) -> "Outcome":
+        """Of a process that crashed or was stopped."""
+        return cls(status, reason, details={"lost": True})
+
+    @property
+    def may_go_better(self) -> bool:
+        """At another try. What a backend answers or raises, it would do again."""
+        return self.status in ("timeout", "unavailable", "unscored") or "lost" in self.details
+
+    def sent(self) -> dict[str, Any]:
+        """For the gate's driver, which may be of a release that raises on `unscored`."""
+        if self.status != "unscored":
+            return asdict(self)
+        return asdict(replace(self, status="failed", details=self.details | {"unscored": True}))
+
+    @classmethod
+    def received(cls, message: dict[str, Any]) -> "Outcome":
+        outcome = cls(**message)
+        if outcome.details.pop("unscored", False):
+            outcome.status = "unscored"
+        return outcome
+
+
+@dataclass
+class Measurement:
+    order: int
+    identity: dict[str, Any]  # the first columns of the row
+    outcomes: list[Outcome] = field(default_factory=list)
+    work: str = ""  # a digest of all that decides the outcomes: the key, the code and the versions
+
+    @property
+    def worst(self) -> Outcome:
+        """The outcome that speaks for the row: a fault in any process is the row's fault."""
+        error = ERROR_OF[self.identity["measure"]]
+        return min(
+            self.outcomes,
+            key=lambda each: (_WORST_FIRST.index(each.status), -(each.values.get(error) or 0)),
+        )
+
+    @property
+    def row_key(self) -> "RowKey":
+        return RowKey.of(self.identity)
+
+    @property
+    def alike(self) -> list[Outcome]:
+        """Those on the hardware of the worst. Times from another kind would not be repeats."""
+        worst, names = self.worst.values, ("hardware", "device_name")
+        return [o for o in self.outcomes if all(o.values.get(n) == worst.get(n) for n in names)]
+
+    @property
+    def samples(self) -> list[float]:
+        return [sample for outcome in self.alike for sample in outcome.samples]
+
+    def row(self) -> dict[str, Any]:
+        worst = self.worst
+        row: dict[str, Any] = (
+            self.identity | {"status": worst.status, "reason": worst.reason} | worst.values
+        )
+        if worst.status not in TIMED:
+            return row
+        outcomes = self.alike
+        medians = [median(outcome.samples) for outcome in outcomes]
+        if "alone" in row:
+            row["alone"] = all(each.values["alone"] for each in outcomes)
+            row["other_load"] = max(each.values["other_load"] for each in outcomes)
+            row["host"] = ", ".join(dict.fromkeys(each.values["host"] for each in outcomes))
+        lower, upper = np.percentile(self.samples, [25, 75])
+        if row.get("kind") == "network" and row["measure"] == "fit":
+            row["epoch_s"] = float(median(medians)) / row["evaluations"]
+        return row | {
+            "median_s": float(median(medians)),
+            "iqr_s": float(upper - lower),
+            "process_spread": float(np.std(np.log(medians), ddof=1)) if len(medians) > 1 else None,
+            "rounds": len(self.samples),
+            "processes": len(medians),
+            "first_call_s": float(median([each.first_call_s or 0 for each in outcomes])),
+        }

@@ -1,0 +1,152 @@
+"""The folder that holds a run. docs/results.md describes the format."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from odearena.errors import InputError, one_line
+from odearena.hardware import Place, hardware_name
+from odearena.store.benchmark_json import benchmark_json
+from odearena.store.columns import COLUMNS, columns_of
+from odearena.store.folder import claim, read_json, read_marker, safe_name, write_csv, write_json
+from odearena.store.measurement import TIMED, Measurement, Outcome
+from odearena.store.unscored import disagreements
+
+FORMAT = 1
+_OF_CURVES = {"problem", "time", "columns", "experiments"}
+CONTENTS = (
+    "results.csv",
+    "benchmark.json",
+    "report.md",
+    "report.html",
+    "measurements",
+    "curves",
+    "figures",
+    "logs",
+    "stale",
+)
+
+
+@dataclass
+class Run:
+    folder: Path
+    about: dict[str, Any]  # run.json
+    measurements: dict[str, Measurement] = field(default_factory=dict)  # by key
+    _rows: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    _json_due: float = field(default=0.0, repr=False)
+
+    @classmethod
+    def create(cls, folder: Path, about: dict[str, Any], *, overwrite: bool) -> "Run":
+        run = cls(folder, {"format": FORMAT, **about})
+        claim(folder, "run", run.about, CONTENTS, overwrite=overwrite)
+        run.write_summaries()
+        return run
+
+    @classmethod
+    def load(cls, folder: Path) -> "Run":
+        run = cls(folder, read_marker(folder, "run", FORMAT))
+        stored = [read_measurement(path) for path in folder.glob("measurements/*.json")]
+        for measurement in sorted(stored, key=lambda each: each.order):
+            run.measurements[measurement.identity["key"]] = measurement
+        return run
+
+    def note(self, **facts: Any) -> None:
+        """Adds to run.json."""
+        if self.about | facts != self.about:
+            self.about |= facts
+            write_json(self.folder / "run.json", self.about)
+
+    def add(
+        self, identity: dict[str, Any], outcome: Outcome, order: int | None = None, work: str = ""
+    ) -> Measurement:
+        """`order` is the row's place in the plan, if rows can come in another."""
+        key, order = identity["key"], len(self.measurements) if order is None else order
+        measurement = self.measurements.setdefault(key, Measurement(order, identity, work=work))
+        self.note(imported=self.about.get("imported", {}) | outcome.details.pop("imported", {}))
+        measurement.outcomes.append(outcome)
+        self.write(measurement)
+        self.write_summaries(with_json=time.monotonic() > self._json_due)
+        return measurement
+
+    def write(self, measurement: Measurement) -> None:
+        key = measurement.identity["key"]
+        write_json(self.folder / "measurements" / f"{key}.json", asdict(measurement))
+        self._rows.pop(key, None)
+
+    def place_of(self, outcome: Outcome) -> Place:
+        """Early runs name only the one machine of all their rows."""
+        if "host" in outcome.values:
+            return Place(outcome.values["host"], outcome.values["hardware"])
+        machine = self.about["machine"]
+        hardware = hardware_name(machine.get("cpu_name"), machine.get("usable_cores"))
+        return Place(str(machine.get("node")), hardware)
+
+    def add_curves(self, curves: dict[str, Any]) -> None:
+        write_json(self.curve_files()[curves["problem"]], curves)
+
+    def curve_files(self) -> dict[str, Path]:
+        """By problem, whether written or not. They are large, so only a figure reads them."""
+        stems = {problem: safe_name(problem) for problem in self.about["problems"]}
+        uses = Counter(stem.casefold() for stem in stems.values())
+        return {
+            problem: self.folder / "curves" / f"{stem}{f'-{k}' * (uses[stem.casefold()] > 1)}.json"
+            for k, (problem, stem) in enumerate(stems.items(), 1)
+        }
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Copies, with every column, in the order of the plan."""
+        for key in self.measurements.keys() - self._rows.keys():
+            measurement = self.measurements[key]
+            row = self.place_of(measurement.worst)._asdict() | measurement.row()
+            self._rows[key] = {name: row.get(name) for name in COLUMNS}
+        in_order = sorted(self.measurements, key=lambda key: self.measurements[key].order)
+        apart = disagreements(self.measurements.values())
+        return [self._rows[key] | apart.get(key, {}) for key in in_order]
+
+    def table(self) -> pd.DataFrame:
+        rows = [{k: value for k, value in row.items() if value is not None} for row in self.rows()]
+        return pd.DataFrame(rows, columns=[*COLUMNS]).astype(
+            dict.fromkeys(columns_of("count"), "Int64")
+        )
+
+    def write_summaries(self, *, with_json: bool = True) -> None:
+        write_csv(self.folder / "results.csv", self.table())
+        if with_json:
+            began = time.monotonic()
+            document = benchmark_json(self.about, self.measurements.values())
+            write_json(self.folder / "benchmark.json", document)
+            # It holds every sample. Once that takes long, it is written for 1% of the time at most.
+            took = time.monotonic() - began
+            self._json_due = began + 100 * took * (took > 0.05)
+
+
+def write_rows(path: Path, runs: Sequence[Run]) -> None:
+    """Those of several runs, each with its run's name in a last column."""
+    write_csv(path, pd.concat([run.table().assign(run=str(run.folder)) for run in runs]))
+
+
+def read_curves(path: Path) -> dict[str, Any]:
+    if not isinstance(curves := read_json(path), dict) or not curves.keys() >= _OF_CURVES:
+        raise InputError(f"{path}: is damaged: it does not hold a problem's curves")
+    return curves
+
+
+def read_measurement(path: Path) -> Measurement:
+    entry = read_json(path)
+    try:
+        outcomes = [Outcome(**outcome) for outcome in entry["outcomes"]]
+        measurement = Measurement(
+            int(entry["order"]), entry["identity"], outcomes, entry.get("work", "")
+        )
+        for outcome in outcomes:
+            if outcome.status in TIMED and not min(outcome.samples, default=0) > 0:
+                raise ValueError("a measured row has no times")
+        str(measurement.row_key), measurement.identity["key"], measurement.row()
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path}: is not a whole measurement ({one_line(error)})") from None
+    return measurement

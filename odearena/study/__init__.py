@@ -1,1 +1,0 @@
-"""Studies of many fits: ensembles, calibration and robustness."""

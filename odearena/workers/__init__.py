@@ -1,1 +1,0 @@
-"""Where work is done: in processes that are watched, on this machine or on a cluster."""
