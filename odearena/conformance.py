@@ -102,9 +102,9 @@ def conformance(backend: BackendRef, device: str) -> Iterator[Result]:
             return
 
 
-def _problem(*, runs: int = 1, **changes: Any) -> Problem:
+def _problem(*, experiments: int = 1, **changes: Any) -> Problem:
     first = pd.DataFrame(_ROWS, dtype=float)
-    tables = [(first * (1 + k / 4)).assign(run=k) for k in range(runs)]
+    tables = [(first * (1 + k / 4)).assign(run=k) for k in range(experiments)]
     for table in tables:
         table.loc[0, "t"] = 0.5
     return build_problem(_MODEL | changes, "conformance", pd.concat(tables))
@@ -219,10 +219,10 @@ class _Solver:
 
     def _events(self) -> str:
         dose = {"column": "dose", "set": {"v": "v + k*dose", "x": "x/2 + v"}}
-        problem = _problem(runs=2, events={"dose": dose} if self._backend.events else {})
+        problem = _problem(experiments=2, events={"dose": dose} if self._backend.events else {})
         detail = self._gradient(Objective(self._backend, problem, self._settings), problem)
         if not self._backend.events:
-            raise _AbsentError(f"two runs are right ({detail}), but it has no events")
+            raise _AbsentError(f"two experiments are right ({detail}), but it has no events")
         return detail
 
 

@@ -1,4 +1,4 @@
-"""How the cost grows with the rows of a record (`rows`), and with the number of runs (`runs`)."""
+"""How the cost grows with the rows of a record (`rows`), and with its `experiments`."""
 
 import os
 import subprocess
@@ -81,10 +81,12 @@ def by_rows(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def pendulums(count: int) -> odearena.Problem:
-    """Each run has its own times, readings and fitted start."""
+    """Each experiment has its own times, readings and fitted start."""
     rng = np.random.default_rng(0)
     times = [np.sort([0, *rng.uniform(0, 3, 19), 3]) for _ in range(count)]
-    runs = [pd.DataFrame({"run": k, "t": t, "x": np.cos(2 * t)}) for k, t in enumerate(times)]
+    experiments = [
+        pd.DataFrame({"run": k, "t": t, "x": np.cos(2 * t)}) for k, t in enumerate(times)
+    ]
     definition = {
         "parameters": {"w2": {"guess": 5}, "c": {"guess": 0.2}, "x0": {"guess": 1, "each": True}},
         "states": {
@@ -94,7 +96,7 @@ def pendulums(count: int) -> odearena.Problem:
         "data": {"time": "t", "group": "run"},
         "observe": {"x": "x"},
     }
-    return odearena.load(definition, pd.concat(runs), name=f"runs-{count}")
+    return odearena.load(definition, pd.concat(experiments), name=f"experiments-{count}")
 
 
 def warm_growth(problems: list[odearena.Problem], name: str) -> float:
@@ -114,7 +116,7 @@ def _repeat(function: Any, p: odearena.Array, count: int) -> None:
         function(p)
 
 
-def by_runs(folder: Path) -> Iterator[dict[str, Any]]:
+def by_experiments(folder: Path) -> Iterator[dict[str, Any]]:
     problems = [pendulums(2), pendulums(20)]
     rows = odearena.run(problems, "all", measure="gradient", device="cpu", out=folder / "run")
     os.environ.update(runtime.environment("jax", "cpu", stock=False))
@@ -122,15 +124,15 @@ def by_runs(folder: Path) -> Iterator[dict[str, Any]]:
         cold, later_cold = pair["first_call_s"]
         yield {
             "backend": f"`{backend}`",
-            "first call, 2 runs": seconds(cold),
+            "first call, 2 experiments": seconds(cold),
             "its growth": f"{later_cold / cold:.1f}",
-            "warm, 2 runs": seconds(pair["median_s"].iloc[0]),
+            "warm, 2 experiments": seconds(pair["median_s"].iloc[0]),
             "growth": f"{warm_growth(problems, str(backend)):.1f}",
         }
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for kind in sys.argv[1:] or ["rows", "runs"]:
-            found = {"rows": by_rows, "runs": by_runs}[kind](Path(scratch))
+        for kind in sys.argv[1:] or ["rows", "experiments"]:
+            found = {"rows": by_rows, "experiments": by_experiments}[kind](Path(scratch))
             print(pd.DataFrame(found).to_markdown(index=False, disable_numparse=True), flush=True)

@@ -1,4 +1,4 @@
-"""Measures how much a warm time differs between fresh processes: the floor for calling a tie."""
+"""Measures how much a warm time differs between fresh processes: the least noise of a ranking."""
 
 import argparse
 import subprocess

@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import textwrap
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import settings
 
 from odearena.catalog import load_problem
 from odearena.frameworks import runtime
+from odearena.store import provenance
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -26,17 +28,30 @@ if not any(
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    os.environ["ODEARENA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _shared_set_up(tmp_path_factory):
+    """A reference is solved once for all tests, and the processor is described once."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["ODEARENA_CACHE"] = str(
+        (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
+    )
+    provenance.pytest_benchmark_generate_machine_info = cache(
+        provenance.pytest_benchmark_generate_machine_info
+    )
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("odearena.report.figures.gallery.draw_all", lambda *_: 0)
 
 
 def pytest_sessionstart():
-    """Starts JAX with a second host device, and leaves the environment as it was.
+    """Starts JAX with a second host device and quick compiling. The environment stays as it was.
 
     That is before any test file imports torch, whose CUDA libraries can keep JAX off a GPU.
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
+        sooner = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+        patch.setenv("XLA_FLAGS", f"--xla_force_host_platform_device_count=2 {sooner}")
         patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         flags = runtime.environment("jax", "cpu", stock=False).get("XLA_FLAGS")
         patch.setenv("XLA_FLAGS", flags or os.environ["XLA_FLAGS"])

@@ -1,6 +1,8 @@
 """Backends for y' = −k y whose error, memory and faults are known."""
 
+import os
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +14,9 @@ def _planted(name, *, error=lambda tol: 0.0, megabytes=0, hangs_below=0.0, wrong
         t, rate = experiment.times[:, None], model.functions("numpy").rate
 
         def loss_and_gradient(p, readings, weights):
-            time.sleep(600 * (settings.rtol < hangs_below))
+            if settings.rtol < hangs_below:
+                Path(os.environ["HANG_PIDS"]).write_text(str(os.getpid()))
+                time.sleep(600)
             np.ones(megabytes * 125_000)
             for _ in range(7):
                 rate(0.0, p, None, p)

@@ -1,11 +1,15 @@
 """What several test files share."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import time
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,6 +17,7 @@ import psutil
 import pytest
 
 from odearena.catalog import builtin_backends, builtin_problems, load_problem
+from odearena.cli.main import main
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
 from odearena.objective import Objective
@@ -83,11 +88,45 @@ def objective(problem, backend, tol=1e-8, **options):
     return Objective(cell.backend.load(), problem, settings)
 
 
+def command(*words, cwd=".", env=None):
+    """The command, in this process, which has its imports behind it."""
+    out, err = io.StringIO(), io.StringIO()
+    with patch.dict(os.environ, env or {}), chdir(cwd), redirect_stdout(out), redirect_stderr(err):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+    return subprocess.CompletedProcess(words, status, out.getvalue(), err.getvalue())
+
+
 def odearena(*words, cwd, env=None):
     """The command, in a process of its own."""
-    command = [sys.executable, "-m", "odearena", *map(str, words)]
+    line = [sys.executable, "-m", "odearena", *map(str, words)]
     env = os.environ | (env or {})
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+    return subprocess.run(line, cwd=cwd, env=env, capture_output=True, text=True, check=False)
+
+
+@contextmanager
+def time_flies_in_a_hang(folder):
+    """While a backend that has written to HANG_PIDS lives, each look at the clock finds it 3 h on.
+
+    So limits can be too long for a busy machine to meet, and no test waits for one.
+    """
+    pids, skipped = Path(folder, "pids"), 0.0
+
+    def monotonic():
+        nonlocal skipped
+        hung = pids.read_text().split() if pids.exists() else []
+        skipped += 1e4 * (bool(hung) and not is_gone(int(hung[0])))
+        return time.monotonic() + skipped
+
+    clock = SimpleNamespace(monotonic=monotonic)
+    with (
+        patch.dict(os.environ, HANG_PIDS=str(pids)),
+        patch("odearena.execution.worker.time", clock),
+        patch("odearena.runner.cell_runner.time", clock),
+    ):
+        yield
 
 
 def rows_of(folder):
@@ -98,13 +137,13 @@ def rows_of(folder):
 def started(*words, cwd, env=None):
     """The command, left running. Its messages go to the file `said`."""
     with Path(cwd, "said").open("w") as said:
-        command = [sys.executable, "-m", "odearena", *map(str, words)]
+        line = [sys.executable, "-m", "odearena", *map(str, words)]
         env = os.environ | (env or {})
-        return subprocess.Popen(command, cwd=cwd, env=env, stdout=said, stderr=said)
+        return subprocess.Popen(line, cwd=cwd, env=env, stdout=said, stderr=said)
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + 600  # only so that a fault does not hang the tests
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

@@ -2,11 +2,14 @@
 
 import ast
 import re
+import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
-from support import CASES, ROOT
+import support
+from support import CASES, DECAY_DATA, ROOT, one_state
 
 import odearena
 from odearena.catalog import builtin_backends, builtin_problems
@@ -15,20 +18,25 @@ from odearena.catalog import builtin_backends, builtin_problems
 LAYERS = [
     {"errors"},
     {"files", "hardware", "requirements", "sources"},
-    {"model", "results"},
+    {"model", "store"},
     {"readers", "backend", "report"},
-    {"objective", "frameworks", "compare", "scaffold"},
+    {"objective", "frameworks"},
     {"fitting"},
     {"reference"},
-    {"network"},
-    {"catalog"},
-    {"measure", "workers"},
-    {"runner", "study", "cluster"},
-    {"regress"},
-    {"cli"},
+    {"pinn", "progress"},
+    {"backend_ref"},
+    {"execution"},
+    {"catalog", "options"},
+    {"measure", "gate"},
+    {"runner", "inference", "conformance"},
     {"api"},
+    {"cli"},
     {"__init__", "__main__"},
 ]
+MODULES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts): file
+    for file in (ROOT / "odearena").rglob("*.py")
+}
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -50,6 +58,62 @@ def test_dependencies_run_one_way():
         assert {other for other in ours(file) - {part} if LEVEL[other] >= LEVEL[part]} == set(), (
             file
         )
+
+
+def test_there_is_no_import_cycle():
+    """Not even through an import inside a function."""
+    graph = {
+        module: {
+            m for name in imports(file) for m in (name, name.rpartition(".")[0]) if m in MODULES
+        }
+        for module, file in MODULES.items()
+    }
+    assert "odearena.execution.worker" in graph["odearena.runner.cell_runner"]
+    assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_one_module_starts_workers():
+    starters = ("subprocess", "multiprocessing", "concurrent.futures.ProcessPoolExecutor")
+    found = {m for m, file in MODULES.items() if any(n.startswith(starters) for n in imports(file))}
+    assert found == {
+        "odearena.execution.worker",
+        "odearena.gate.checkout",  # git
+        "odearena.gate.environment",  # venv, and the user's command that installs
+        "odearena.hardware",  # nvidia-smi
+    }
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    named = re.findall(r"`([a-z_/]+(?:\.py|/))`", page)
+    assert [
+        n for n in named if not (ROOT / n).exists() and not (ROOT / "odearena" / n).exists()
+    ] == []
+    assert {part for part in LEVEL if "__" not in part} <= {re.split("[./]", n)[0] for n in named}
+
+
+NEW_MEASURE = """
+def test_twice(trial):
+    trial.score_outputs(trial.time(lambda o: (o.outputs(trial.guess) + o.outputs(trial.guess)) / 2))
+"""
+
+
+def test_a_measure_is_added_by_one_line_and_one_bench(tmp_path, write_problem):
+    for name in ("odearena", "backends", "problems", "benches"):
+        shutil.copytree(
+            ROOT / name,
+            tmp_path / "copy" / ("odearena" if name == "odearena" else f"odearena/{name}"),
+        )
+    package = tmp_path / "copy" / "odearena"
+    (package / "benches" / "test_twice.py").write_text(NEW_MEASURE)
+    columns = (package / "store" / "columns.py").read_text(encoding="utf-8")
+    added = columns.replace("MEASURES = {", 'MEASURES = {"twice": Measure("solution_error"),')
+    (package / "store" / "columns.py").write_text(added, encoding="utf-8")
+    words = ["run", write_problem(one_state(), DECAY_DATA), "-b", "scipy-fd", "--measure", "twice"]
+    done = support.odearena(*words, cwd=tmp_path, env={"PYTHONPATH": str(package.parent)})
+    assert re.search(r"model: twice.*\n.*solution error.*\n.*\n1 +scipy-fd +ok", done.stdout), (
+        done.stderr
+    )
 
 
 def test_backends_and_benches_use_only_what_is_exported():
@@ -77,9 +141,10 @@ def test_no_backend_has_the_method_of_the_references_first_solve():
     [
         ["list"],
         ["run", str(CASES / "traps" / "pulse.toml"), "-b", "jax-odeint", "--measure", "fit"],
+        ["fit", str(CASES / "traps" / "pulse.toml"), "-b", "jax-odeint"],
         ["report", str(ROOT / "tests" / "stored" / "format-1"), "--out", "out"],
     ],
-    ids=["list", "run", "report"],
+    ids=["list", "run", "fit", "report"],
 )
 def test_the_users_process_imports_no_framework(words, tmp_path):
     program = (

@@ -69,13 +69,12 @@ def scheduler(tmp_path_factory):
 
 
 @pytest.fixture
-def cluster(scheduler, tmp_path, monkeypatch):
+def cluster(scheduler, tmp_path, monkeypatch, no_figures):
     """Starts a worker for each host that is named, and gives the flag that reaches them."""
     from distributed import Client
 
     address, far = scheduler
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("odearena.report.figures.gallery.study_figures", lambda *_: ())
     Path("decay.toml").write_text(one_state(k="{ guess = 1, truth = 0.5 }"))
     Path("data.csv").write_text(DECAY_DATA)
     Path("line.toml").write_text(LINE)
@@ -223,10 +222,13 @@ def test_a_cell_has_the_commands_variables_and_not_a_nannys(cluster, monkeypatch
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
 def test_a_scheduler_that_dies_or_hangs_is_one_message(tmp_path, monkeypatch, capfd, how):
-    monkeypatch.setattr("odearena.execution.cluster.pool._ANSWER_S", 1)
-    monkeypatch.setattr("odearena.execution.cluster.connect._CONNECT_S", 2)
+    def strike(_):
+        process.send_signal(how)
+        monkeypatch.setattr("odearena.execution.cluster.pool._ANSWER_S", 1)
+        monkeypatch.setattr("odearena.execution.cluster.connect._CONNECT_S", 1)
+
     with own_scheduler(tmp_path) as (process, address):
-        monkeypatch.setattr("odearena.options.tell", lambda _: process.send_signal(how))
+        monkeypatch.setattr("odearena.options.tell", strike)  # as it begins to wait for a worker
         words = ["run", "pendulum", "-b", "scipy-fd", f"--out={tmp_path / 'out'}"]
         assert main([*words, "--scheduler", address]) == 1
     (said,) = capfd.readouterr().err.splitlines()

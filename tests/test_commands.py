@@ -3,23 +3,20 @@
 import json
 
 import pytest
+import support
 from support import CASES, CORE, DECAY_DATA, SOLVERS, one_state
 
 from odearena.cli.columns import survey
-from odearena.cli.main import main
 
 
 @pytest.fixture
-def command(capsys, monkeypatch, tmp_path):
+def command(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def call(*words):
-        try:
-            status = main([str(word) for word in words])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return status, json.loads(out) if "--json" in words and out else out, err
+        done = support.command(*words)
+        out = done.stdout
+        return done.returncode, json.loads(out) if "--json" in words and out else out, done.stderr
 
     return call
 

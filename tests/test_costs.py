@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, odearena, one_state
+from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, command, one_state, time_flies_in_a_hang
 
 from odearena.catalog import builtin_backends, builtin_problems
 from odearena.cli.arguments import given, parser
@@ -18,10 +18,11 @@ from odearena.store.run import Run
 PLANTED = Path(__file__).with_name("planted_costs.py")
 
 
-def run_planted(folder, *words):
+def run_planted(folder, backends, *words):
     (folder / "data.csv").write_text(DECAY_DATA)
     (folder / "decay.toml").write_text(one_state())
-    result = odearena("run", "decay.toml", "-b", PLANTED, *words, "--out", "out", cwd=folder)
+    with time_flies_in_a_hang(folder):
+        result = command("run", "decay.toml", "-b", backends, *words, "--out", "out", cwd=folder)
     assert result.returncode == 0, result.stderr
     return Run.load(folder / "out").table(), result.stdout
 
@@ -29,7 +30,7 @@ def run_planted(folder, *words):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    return run_planted(folder, "--target-error", "1e-7", "--timeout", "5")
+    return run_planted(folder, PLANTED, "--target-error", "1e-7", "--timeout", "500")
 
 
 def test_the_rank_goes_by_the_time_to_the_target(sweep):
@@ -68,25 +69,23 @@ def test_memory_and_evaluations_are_those_of_one_call(sweep):
 
 
 def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
-    words = ["--batch", "1,40", "--tol", "1e-7,1e-8", "--measure", "gradient", "--budget", "6"]
+    words = ["--batch", "1,40", "--tol", "1e-7,1e-8", "--measure", "gradient", "--budget", "100"]
     source = PLANTED.read_text().replace("megabytes=40", "").replace("lambda tol: 1e-4", "abs")
     (tmp_path / "mine.py").write_text(source)
-    (tmp_path / "data.csv").write_text(DECAY_DATA)
-    (tmp_path / "decay.toml").write_text(one_state())
-    result = odearena("run", "decay.toml", "-b", "mine.py", *words, "--out", "out", cwd=tmp_path)
-    rows = Run.load(tmp_path / "out").table().query("tol == 1e-8").set_index(["backend", "batch"])
+    rows, printed = run_planted(tmp_path, "mine.py", *words)
+    rows = rows.query("tol == 1e-8").set_index(["backend", "batch"])
     assert rows["status"].tolist() == ["ok", "ok", "timeout", "ok", "inaccurate", "timeout"]
     assert rows.loc[("fast-and-stuck", 40), "gradient_error"] == pytest.approx(1, rel=1e-4)
     assert rows.loc[("as-asked", 40), ["batching", "rate_evaluations"]].tolist() == ["loop", 280]
-    assert "budget of 6 s ran out" in rows.loc[("hangs", 1), "reason"]
-    assert "gradient by batch size" in result.stdout
+    assert "budget of 100 s ran out" in rows.loc[("hangs", 1), "reason"]
+    assert "gradient by batch size" in printed
     assert (tmp_path / "out" / "figures" / "decay-by-batch.png").exists()
 
 
 @pytest.mark.slow
 def test_sizes_of_one_problem_make_a_scaling_table(tmp_path):
     words = ["neural-ode:width=1,2", "-b", "jax-odeint", "--measure", "gradient,fit"]
-    result = odearena("run", *words, "--device", "cpu", "--out", "out", cwd=tmp_path)
+    result = command("run", *words, "--device", "cpu", "--out", "out", cwd=tmp_path)
     rows = Run.load(tmp_path / "out").table()
     assert rows[["parameters", "measure", "status"]].values.tolist() == [
         [7, "gradient", "ok"],

@@ -49,7 +49,7 @@ def shortened(words):
     ],
     ids=lambda page: page.name,
 )
-def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
+def test_the_commands_run(page, tmp_path, monkeypatch, capsys, no_figures):
     """In order, in a new user's folder. Of a run's rows, only one of the quickest is measured."""
     monkeypatch.chdir(tmp_path)
     for name in ("examples", "results/full", "results/networks"):
@@ -68,7 +68,6 @@ def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
         ]
 
     monkeypatch.setattr(Plan, "tasks", one_task)
-    monkeypatch.setattr("odearena.report.figures.gallery.draw_all", lambda *_: 0)
     for words in commands(page):
         if words[0] != "regress":
             status = main(words + shortened(words))

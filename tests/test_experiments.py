@@ -1,4 +1,4 @@
-"""Several runs, events, derived columns and noise models, against closed forms."""
+"""Several experiments, events, derived columns and noise models, against closed forms."""
 
 import json
 import re
@@ -148,26 +148,28 @@ def test_every_backend_gives_the_closed_form(form, backend):
 
 
 def test_a_group_is_the_same_as_separate_files(tmp_path):
-    runs = {}
+    experiments = {}
     for name, rows in DECAYS.groupby("ID"):
         rows[["t", "y"]].to_csv(tmp_path / f"{name}.csv", index=False)
-        runs[name] = {"file": tmp_path / f"{name}.csv"}
-    apart = odearena.load(DECAY | {"data": {"time": "t"}, "experiments": runs})
+        experiments[name] = {"file": tmp_path / f"{name}.csv"}
+    apart = odearena.load(DECAY | {"data": {"time": "t"}, "experiments": experiments})
     assert [each.name for each in apart.parameters] == ["k", "y0[a]", "y0[b]", "y0[c]"]
     assert apart.digest() == odearena.load(DECAY, DECAYS).digest()
 
 
-def test_runs_of_one_shape_compile_once():
+def test_experiments_of_one_shape_compile_once():
     count, found = runtime.compilation_counter("jax"), []
-    for runs in (2, 2, 6):
-        frame = pd.concat(pd.DataFrame({"ID": k, "t": [0, 1 + k], "y": 1.0}) for k in range(runs))
+    for experiments in (2, 2, 6):
+        frame = pd.concat(
+            pd.DataFrame({"ID": k, "t": [0, 1 + k], "y": 1.0}) for k in range(experiments)
+        )
         problem, before = odearena.load(DECAY, frame), count()
         objective(problem, "jax-odeint").loss_and_gradient(problem.guess)
         found.append(count() - before)
     assert 0 < found[2] <= found[1]
 
 
-def test_each_run_has_its_own_constants_starts_and_inputs():
+def test_each_experiment_has_its_own_constants_starts_and_inputs():
     command = pd.DataFrame({"s": [0, 0.5], "u": [4.0, 0.0]})
     definition = {
         "parameters": {"k": {"guess": 2.0}, "until": 1.0, "w": {"column": "w"}},
@@ -228,11 +230,11 @@ def test_a_time_that_restarts_is_pointed_out(make_problem):
     assert re.search(r"time restarts .* on line 4.*\[data\] group", note)
 
 
-def test_runs_side_by_side_each_derive_from_their_own_columns():
+def test_experiments_side_by_side_each_derive_from_their_own_columns():
     frame = pd.DataFrame({"t": [0, 1], "x": [1, 2], "x2": [3, 4]})
-    runs = {"one": {}, "two": {"columns": {"x": {"column": "x2"}}}}
+    experiments = {"one": {}, "two": {"columns": {"x": {"column": "x2"}}}}
     problem = odearena.load(
-        DECAY | {"data": {"time": "t"}, "columns": {"y": "10*x"}, "experiments": runs}, frame
+        DECAY | {"data": {"time": "t"}, "columns": {"y": "10*x"}, "experiments": experiments}, frame
     )
     assert problem.readings[:, 0].tolist() == [10, 20, 30, 40]
 
@@ -242,10 +244,10 @@ def test_a_zero_before_the_dose_and_a_subject_without_samples_can_be_left_out():
     observe = {"y": {"model": "y", "transform": "log", "missing": [0]}}
     problem = odearena.load(DECAY | {"observe": observe}, frame)
     assert (problem.reading_count, problem.experiments[0].times.tolist()) == (1, [0, 1])
-    assert "skipped run '2'" in problem.notes[0]
+    assert "skipped experiment '2'" in problem.notes[0]
 
 
-def test_runs_with_one_time_each_have_their_signal_between_them(write_problem, capsys):
+def test_experiments_with_one_time_each_have_their_signal_between_them(write_problem, capsys):
     rows = [f"{t},{t},{2 * 0.5**t * share}" for t in (1, 2, 3) for share in (0.9, 1.1)]
     found = fit(
         capsys,
@@ -259,7 +261,7 @@ def fit(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
-def test_a_held_out_run_is_predicted_and_not_fitted(write_problem, capsys):
+def test_a_held_out_experiment_is_predicted_and_not_fitted(write_problem, capsys):
     toml = one_state(initial='"y0"', extra="y0 = { guess = 1, each = true }")
     toml += 'group = "ID"\n[experiments.b]\nfit = false'
     found = fit(capsys, write_problem(toml, "ID,t,y\na,0,2\na,1,1\na,2,0.5\nb,0,4\nb,1,4\n"))
@@ -320,7 +322,7 @@ def test_simulated_noise_follows_the_noise_model(write_problem):
         (["robustness", "--vary", "readings=20", "--vary", "y0=3"], "fits", None),
     ],
 )
-def test_studies_take_several_runs(write_problem, tmp_path, words, table, column):
+def test_studies_take_several_experiments(write_problem, tmp_path, words, table, column):
     kind, *flags = words
     assert (
         main(
@@ -336,7 +338,7 @@ def test_studies_take_several_runs(write_problem, tmp_path, words, table, column
         assert tables[table]["y0[b] error"].item() < 0.05
 
 
-def test_run_scores_several_runs_and_their_validation(write_problem, tmp_path):
+def test_run_scores_several_experiments_and_their_validation(write_problem, tmp_path):
     rows = odearena.run(write_problem(SIMULATED, ""), "scipy-lsoda-fd", out=tmp_path / "run")
     assert rows["status"].tolist() == ["ok"] * 3
     assert rows["validation_rmse"].iloc[-1] == pytest.approx(0.05, rel=0.2)
@@ -403,7 +405,7 @@ def observing(entry):
         (one_state() + "[experiments.a]\nk = 2", "give it each = true"),
         (one_state() + "[experiments.a]\nfit = false", "nothing is fitted"),
         (one_state() + "[experiments.a]\ninitial.z = 1", "'z' is no state"),
-        (one_state() + 'group = "t"\n[experiments.a]', "has no run 'a'"),
+        (one_state() + 'group = "t"\n[experiments.a]', "has no experiment 'a'"),
         (one_state(extra='[columns]\nz = "yy"'), "has no column 'yy'; did you mean 'y'?"),
         (one_state(extra='[columns]\nz = "log(y - 1)"'), "line 4, it comes to nan"),
         (one_state(initial='{ column = "y" }', top="t0 = -1"), "no value at the start time"),

@@ -8,7 +8,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import DECAY_DATA, FAULTY, is_gone, odearena, one_state, rows_of, wait_for
+from support import (
+    DECAY_DATA,
+    FAULTY,
+    command,
+    is_gone,
+    one_state,
+    rows_of,
+    time_flies_in_a_hang,
+    wait_for,
+)
 
 RUN = ["run", "decay.toml", "-b", str(FAULTY), "--device", "cpu", "--out", "out"]
 
@@ -26,7 +35,8 @@ def hung_processes_are_gone(folder):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
-    result = odearena(*RUN, "--timeout", "5", "--memory", "800MB", cwd=folder, env=prepare(folder))
+    with time_flies_in_a_hang(folder):
+        result = command(*RUN, "--timeout=500", "--memory=800MB", cwd=folder, env=prepare(folder))
     assert result.returncode == 0, result.stderr
     return folder, result
 
@@ -35,7 +45,7 @@ def run(tmp_path_factory):
     ("backend", "statuses", "reason"),
     [
         ("exact", "ok ok ok", ""),
-        ("hangs", "ok timeout ok", "stopped after 5 s"),
+        ("hangs", "ok timeout ok", "stopped after 500 s"),
         ("segfaults", "ok failed ok", "killed by signal 11"),
         ("hoards", "ok failed ok", "over its memory budget of 0.8 GB"),
         ("floods", "ok failed ok", "after the flood"),
@@ -85,7 +95,7 @@ def test_a_reason_stays_text_and_the_log_has_the_rest(run):
     assert "second line" in next((folder / "out" / "logs").glob("*raises*")).read_text()
 
 
-def test_an_error_below_the_references_own_is_shown_as_the_floor(run):
+def test_an_error_below_the_references_own_is_not_shown_as_a_number(run):
     lines = [line for line in run[1].stdout.splitlines() if line.split()[1:2] == ["exact"]]
     assert " < floor" in lines[0]
 
@@ -103,7 +113,7 @@ def test_stopping_the_runner_keeps_what_was_measured_and_ends_the_cell(tmp_path,
         pids = Path(env["HANG_PIDS"])
         wait_for(lambda: pids.exists() and pids.read_text() and len(rows_of(tmp_path / "out")))
         if how == signal.SIGKILL:
-            second = odearena(*RUN, "--resume", cwd=tmp_path, env=env)
+            second = command(*RUN, "--resume", cwd=tmp_path, env=env)
             assert (second.returncode, "another odearena is writing" in second.stderr) == (2, True)
         runner.send_signal(how)
     wait_for(lambda: hung_processes_are_gone(tmp_path))

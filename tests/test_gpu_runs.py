@@ -135,11 +135,8 @@ def test_the_profile_takes_the_largest_sizes_first_and_each_on_both_devices(monk
 
 
 @pytest.fixture
-def decay(tmp_path, monkeypatch):
+def decay(tmp_path, monkeypatch, no_figures):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("odearena.report.figures.gallery.draw_all", lambda *_: 0)
-    # Describing the processor takes a second for each run.
-    monkeypatch.setattr("odearena.store.provenance.pytest_benchmark_generate_machine_info", dict)
     Path("decay.toml").write_text(one_state())
     Path("data.csv").write_text(DECAY_DATA)
     shutil.copy(FAULTY, "mine.py")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import curve_fit
-from support import DECAY_DATA, NETWORKS, ROOT, odearena, one_state, rows_of, table
+from support import DECAY_DATA, NETWORKS, ROOT, command, one_state, rows_of, table
 
 from odearena import Settings, Trainer, Training, UnsupportedError
 from odearena.catalog import builtin_backends, load_problem
@@ -129,7 +129,7 @@ def test_the_default_preset_recovers_another_problem_untouched(write_problem, tm
     path = write_problem(
         OSCILLATOR, table(t=t, x=x + np.random.default_rng(1).normal(0, 0.01, 100))
     )
-    result = odearena("fit", path, "-b", "pinn-jax", "--json", cwd=tmp_path)
+    result = command("fit", path, "-b", "pinn-jax", "--json", cwd=tmp_path)
     assert json.loads(result.stdout)["parameters"] == pytest.approx({"c": 4, "k": 400}, rel=0.02)
 
 
@@ -316,7 +316,7 @@ def test_on_a_real_gpu(name):
 @pytest.mark.slow
 def test_a_run_scores_the_default_preset_and_keeps_its_gradient_apart(tmp_path):
     words = ["pinn-pendulum", "-b", "pinn-jax", "-b", "scipy-fd", "--device", "cpu", "--out", "out"]
-    result = odearena("run", *words, cwd=tmp_path)
+    result = command("run", *words, cwd=tmp_path)
     rows = rows_of(tmp_path / "out").loc["pinn-jax"]
     assert rows["status"].to_dict() == {"fit": "ok", "gradient": "ok"}
     fit = rows.loc["fit"]
@@ -337,7 +337,7 @@ def test_a_network_that_misses_the_data_is_inaccurate(tmp_path):
     """The published preset, cut short. The whole of it takes a minute."""
     (tmp_path / "net.toml").write_text('preset = "published"\nepochs = 9\ncollocation = 300')
     words = ["-b", "pinn-jax", "--network", "net.toml", "--epochs", "2000", "--json"]
-    result = odearena("fit", "pinn-pendulum", *words, cwd=tmp_path)
+    result = command("fit", "pinn-pendulum", *words, cwd=tmp_path)
     found = json.loads(result.stdout)
     assert (result.returncode, found["status"], found["stderr"]) == (1, "inaccurate", {})
     assert found["reason"].startswith("the network does not fit the data")

@@ -50,7 +50,7 @@ def test_loss_gradient_and_optimum_of_each_case(folder, name):
 )
 def test_its_own_error_estimate_holds_against_30_digit_arithmetic(name, gradient):
     target = cached_at_guess(load_problem(name)).gradient
-    assert target.error(np.array(gradient)) < target.floor < 1e-11
+    assert target.error(np.array(gradient)) < target.own_error < 1e-11
 
 
 @pytest.mark.parametrize("name", FOR_REFERENCE)

@@ -71,7 +71,7 @@ def test_hard_closed_forms(make_problem, name):
     loss, gradient = exact.loss_and_gradient(problem.guess)
     found = solve_at_guess(problem)
     assert found.loss.value == pytest.approx(loss, rel=1e-6, abs=0)
-    error, stated = found.gradient.error(gradient), found.gradient.floor
+    error, stated = found.gradient.error(gradient), found.gradient.own_error
     if name == "dip to 1e-20 and back":  # its gradient is 1e-7 of what it was on the way
         assert error < stated < 1e-3
     elif name == "Weibull of shape 0.5, lag 1":  # both solves lose the same last bits of t − 1
@@ -203,5 +203,5 @@ def test_ctrl_c_stops_a_long_solve(write_problem, tmp_path):
     process, said = started("check", file, cwd=tmp_path), tmp_path / "said"
     wait_for(lambda: "through the first solve" in said.read_text())
     process.send_signal(signal.SIGINT)
-    assert process.wait(timeout=60) == 130
+    assert process.wait() == 130
     assert said.read_text().endswith("odearena: interrupted\n")

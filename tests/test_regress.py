@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import DECAY_DATA, ROOT, odearena, one_state
+from support import DECAY_DATA, ROOT, command, one_state
 
 from odearena.cli.main import main
 from odearena.gate import checkout, environment
@@ -45,8 +45,8 @@ ONCE = ["--measure", "gradient", "--time-budget", "0.1", "--threshold", "off", "
 
 def git(folder, *words):
     who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    command = ["git", *who, "-c", "protocol.file.allow=always", *map(str, words)]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
+    line = ["git", *who, "-c", "protocol.file.allow=always", *map(str, words)]
+    return subprocess.run(line, cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
 def commit(folder, files):
@@ -70,7 +70,7 @@ def repository(tmp_path, monkeypatch):
 
 def gate(repository, *flags):
     words = ["regress", "decay.toml", "-b", "bench.py", *ONCE, "--out", "../out", *flags]
-    done = odearena(*words, cwd=repository)
+    done = command(*words, cwd=repository)
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout)
 
@@ -100,8 +100,8 @@ def test_uncommitted_faults_are_caught_in_turns_and_the_tree_is_left_alone(repos
 @pytest.mark.slow
 def test_a_library_is_installed_on_each_side_and_not_outside(repository):
     commit(repository, {"decay/__init__.py": LIBRARY.format("2", 1e-3)})
-    command = "pip install --no-build-isolation --no-index ."
-    status, found = gate(repository, "--base", "HEAD~1", "--head", "HEAD", "--install", command)
+    install = "pip install --no-build-isolation --no-index ."
+    status, found = gate(repository, "--base", "HEAD~1", "--head", "HEAD", "--install", install)
     assert (status, found["warnings"]) == (1, [])
     for side, version in (("base", "1"), ("head", "2")):
         origin = Run.load(repository.parent / "out" / side).about["imported"]["decay"]

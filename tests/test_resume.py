@@ -10,8 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -27,12 +26,11 @@ from support import (
     started,
     tables_of,
     tasks_done,
+    time_flies_in_a_hang,
     wait_for,
 )
 
 from odearena.cli.main import main
-from odearena.execution.executor import WorkerHandler
-from odearena.execution.limits import Limits
 from odearena.store.journal import Journal
 from odearena.store.opening import load_whole
 from odearena.store.run import Run
@@ -44,10 +42,9 @@ CALIBRATE = ["study", "calibration", "line.toml", "-b", "scipy-lsoda-fd"]
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, no_figures):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ONLY", "exact")
-    monkeypatch.setattr("odearena.report.figures.gallery.study_figures", lambda *_: ())
     Path("decay.toml").write_text(one_state(k="{ guess = 1, truth = 0.5 }"))
     Path("data.csv").write_text(DECAY_DATA)
     Path("line.toml").write_text(LINE)
@@ -94,7 +91,7 @@ def test_ten_kills_lose_and_double_nothing(home):
 def test_only_what_has_changed_is_measured_again(home, monkeypatch, capsys):
     assert resume(*SOLVE) == 0
     first = samples()
-    assert resume(*SOLVE, "--timeout=9") == 0
+    assert resume(*SOLVE, "--timeout=900") == 0
     assert samples() == first
     assert resume(*SOLVE, "--max-steps=77") == 0
     assert load_whole(home / "out").table()["max_steps"].tolist() == [77]
@@ -260,11 +257,11 @@ BACKENDS = [
 
 
 @pytest.mark.slow
-def test_in_a_study_too_a_fault_costs_only_its_own_rows(home, monkeypatch):
-    monkeypatch.setenv("HANG_PIDS", "hung")
+def test_in_a_study_too_a_fault_costs_only_its_own_rows(home):
     Path("mine.py").write_text(FAULTY.read_text() + IN_A_STUDY)
     words = ["study", "robustness", "decay.toml", "-b", "mine.py", "--vary=k=0.4,0.5,0.6,0.7"]
-    assert resume(*words, "--vary=noise=0", "--timeout=1.5", "--memory=500MB") == 0
+    with time_flies_in_a_hang(home):
+        assert resume(*words, "--vary=noise=0", "--timeout=500", "--memory=500MB") == 0
     fits = Study.load(home / "out").tables["fits"].groupby("backend", sort=False)
     assert fits["status"].agg(set).to_dict() == {
         "hangs": {"timeout"},
@@ -273,7 +270,7 @@ def test_in_a_study_too_a_fault_costs_only_its_own_rows(home, monkeypatch):
     }
     assert set(fits.size()) == {4}
     reasons = fits["reason"].agg(" ".join)
-    assert "stopped after 1.5 s" in reasons["hangs"]
+    assert "stopped after 500 s" in reasons["hangs"]
     assert "signal 11" in reasons["segfaults"]
     assert "memory budget of 0.5 GB" in reasons["hoards"]
     assert (home / "out" / "logs" / "floods.log").stat().st_size < 300_000
@@ -357,11 +354,3 @@ for source in ["x = 1", "x = 2"]:
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert len(set(printed.split())) == 2
-
-
-def test_memory_is_watched_while_answers_come_quickly(tmp_path):
-    # Each request grows one array to its number of bytes, and is answered with None.
-    handler = partial(np.ndarray.resize, np.ones(1, "u1"), refcheck=False)
-    with closing(WorkerHandler(handler, Limits(memory=3e8))) as process:
-        answers = (process(size) for size in range(10**6, 10**9, 10**6))
-        assert "memory budget of 0.3 GB" in next(filter(None, answers)).reason

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import CASES, DECAY_DATA, ROOT, SOLVERS, odearena, one_state, rows_of
+from support import CASES, DECAY_DATA, ROOT, SOLVERS, command, odearena, one_state, rows_of
 
 from odearena.execution.devices import find_gpu
 from odearena.frameworks import runtime
@@ -79,28 +79,28 @@ def test_pytest_benchmark_reads_our_json(run, tmp_path):
     for entry in entries:
         assert len(entry["stats"]["data"]) == entry["extra_info"]["rounds"]
         assert entry["stats"]["median"] == pytest.approx(entry["extra_info"]["median_s"])
-    command = [sys.executable, "-m", "pytest_benchmark", "compare", file]
-    compared = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    line = [sys.executable, "-m", "pytest_benchmark", "compare", file]
+    compared = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "test_gradient[replicates-jax-odeint-cpu-float64-1e-06]" in compared.stdout
 
 
 @pytest.mark.slow
 def test_repeats_tolerances_and_overwriting(tmp_path):
     words = [*QUICK, "-b", "scipy-fd"]
-    assert odearena(*words, "--repeats", "2", "--tol", "1e-4,1e-8", cwd=tmp_path).returncode == 0
+    assert command(*words, "--repeats", "2", "--tol", "1e-4,1e-8", cwd=tmp_path).returncode == 0
     rows = rows_of(tmp_path / "out").set_index("tol")
     assert rows["processes"].tolist() == [2, 2]
     assert rows.loc[1e-8, "solution_error"] < 1e-2 * rows.loc[1e-4, "solution_error"]
     entry = json.loads((tmp_path / "out" / "benchmark.json").read_text())["benchmarks"][0]
     assert len(entry["extra_info"]["samples_by_process"]) == 2
 
-    refused = odearena(*words, cwd=tmp_path)
+    refused = command(*words, cwd=tmp_path)
     assert (refused.returncode, len(rows_of(tmp_path / "out"))) == (2, 2)
     assert "--overwrite" in refused.stderr
 
     (tmp_path / "out" / "mine.txt").write_text("kept")
     assert (
-        odearena(*QUICK, "-b", "jax-odeint", "--stock", "--overwrite", cwd=tmp_path).returncode == 0
+        command(*QUICK, "-b", "jax-odeint", "--stock", "--overwrite", cwd=tmp_path).returncode == 0
     )
     assert rows_of(tmp_path / "out")["loop_flag"].tolist() == [False]
     assert (tmp_path / "out" / "mine.txt").read_text() == "kept"
@@ -108,7 +108,7 @@ def test_repeats_tolerances_and_overwriting(tmp_path):
 
 def test_without_a_gpu_there_is_no_gpu_time(tmp_path):
     words = ["run", REPLICATES, "--device", "gpu", "--measure", "gradient", "--out", "out"]
-    result = odearena(*words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    result = command(*words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
     rows = rows_of(tmp_path / "out")
     assert rows["status"].tolist() == ["unavailable", "unavailable", "unsupported", "unavailable"]
     assert rows["median_s"].isna().all()
@@ -116,7 +116,7 @@ def test_without_a_gpu_there_is_no_gpu_time(tmp_path):
 
 
 def test_the_default_is_every_device_that_is_present(tmp_path):
-    odearena("run", REPLICATES, "-b", "jax-odeint", "--measure", "solve", cwd=tmp_path)
+    command("run", REPLICATES, "-b", "jax-odeint", "--measure", "solve", cwd=tmp_path)
     (folder,) = (tmp_path / "results" / "local").iterdir()
     assert rows_of(folder)["device"].tolist() == ["cpu", "gpu"][: 1 + find_gpu("jax").present]
 
@@ -124,18 +124,18 @@ def test_the_default_is_every_device_that_is_present(tmp_path):
 @pytest.mark.slow
 def test_a_problem_without_a_solution_says_where_it_fails(tmp_path):
     words = ["run", CASES / "traps" / "blow-up.toml", "--device", "cpu", "--out", "out"]
-    result = odearena(*words, "-b", "scipy-fd", "-b", "jax-odeint", cwd=tmp_path)
+    result = command(*words, "-b", "scipy-fd", "-b", "jax-odeint", cwd=tmp_path)
     assert result.returncode == 1
     assert "fails at t = 1: y grows without bound" in result.stderr.splitlines()[-1]
     assert set(rows_of(tmp_path / "out")["status"]) == {"failed"}
 
 
 def test_plain_pytest_runs_the_benches_and_fails_a_wrong_gradient(tmp_path):
-    command = [sys.executable, "-m", "pytest", "benches", "-k", "gradient"]
-    command += ["--problem", "equilibrium", "--backend", "diffrax-tsit5"]
-    command += ["--backend", "scipy-fd", f"--benchmark-json={tmp_path / 'b.json'}"]
+    line = [sys.executable, "-m", "pytest", "benches", "-k", "gradient"]
+    line += ["--problem", "equilibrium", "--backend", "diffrax-tsit5"]
+    line += ["--backend", "scipy-fd", f"--benchmark-json={tmp_path / 'b.json'}"]
     env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
-    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
+    result = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
     assert "1 failed, 1 passed" in result.stdout
     found = [
         each["extra_info"] for each in json.loads((tmp_path / "b.json").read_text())["benchmarks"]
@@ -153,7 +153,7 @@ def test_users_text_stays_text(write_problem, tmp_path):
         'y = "y"', f"'{column}' = 'y'"
     )
     problem = write_problem(toml, DECAY_DATA.replace("t,y", f"t,{column}"), name)
-    result = odearena("run", problem, "-b", "scipy-fd", "--out", "out", cwd=tmp_path)
+    result = command("run", problem, "-b", "scipy-fd", "--out", "out", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert f"{name}: gradient" in result.stdout
     assert set(rows_of(tmp_path / "out")["problem"]) == {f"'{name}"}

@@ -18,7 +18,7 @@ TINY = ["--width=6", "--depth=1", "--harmonics=0", "--collocation=16", "--learni
 
 @pytest.fixture
 def study(tmp_path):
-    def conduct(*words, status=0):
+    def make(*words, status=0):
         folder = tmp_path / "out"
         assert main(["study", *map(str, words), "--out", str(folder), "--overwrite"]) == status
         stored = Study.load(folder)
@@ -28,7 +28,7 @@ def study(tmp_path):
             assert len(pd.read_csv(folder / f"{name}.csv")) == len(table)
         return stored
 
-    return conduct
+    return make
 
 
 def test_an_ensemble_finds_the_standard_error_of_a_slope(study, write_problem):
@@ -113,11 +113,6 @@ def test_a_backend_that_cannot_take_part_is_a_row(study, words, status, reason):
     assert reason in row["reason"]
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr("odearena.report.figures.gallery.study_figures", lambda *_: ())
-
-
 @pytest.mark.parametrize(
     "words", [["--optimizer=adam", "--steps=1"], ["-b", "pinn-jax", "--epochs=1", *TINY]]
 )
@@ -182,7 +177,7 @@ def test_bad_input_spares_an_earlier_study(study, write_problem, no_figures, tmp
 def test_an_interrupted_study_keeps_what_had_finished(
     study, write_problem, no_figures, monkeypatch, words, column, finished
 ):
-    def interrupt_the_fourth(self, done, total, what):
+    def interrupt_the_fourth(self, bar, done, total, text):
         if done == 3:
             raise KeyboardInterrupt
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import DECAY_DATA, FAULTY, odearena, one_state, rows_of
+from support import DECAY_DATA, FAULTY, command, one_state, rows_of
 
 from odearena.cli.main import main
 from odearena.errors import NoReferenceError
@@ -25,7 +25,7 @@ def run(tmp_path_factory):
     (folder / "decay.toml").write_text(one_state())
     (folder / "data.csv").write_text(DECAY_DATA)
     variables = {"ONLY": ONLY, "ODEARENA_CACHE": str(folder / "cache")}
-    return folder, odearena(*RUN, *NO_TIME, cwd=folder, env=variables)
+    return folder, command(*RUN, *NO_TIME, cwd=folder, env=variables)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def check_command(args: argparse.Namespace) -> int:
                 "gradient": problem.named(reference.gradient.value),
                 "readings": problem.reading_count,
                 "unidentifiable": reference.unidentifiable,
-                "gradient_floor": reference.gradient.floor,
+                "gradient_floor": reference.gradient.own_error,
                 "notes": problem.notes,
                 "read": problem.sources,
             }
@@ -39,19 +39,20 @@ def _describe(problem: Problem, reference: AtGuess) -> None:
     out, model = console(), problem.model
     counts = (problem.weights > 0).sum(axis=0)
     by_column = ", ".join(f"{n} of {name}" for name, n in zip(model.columns, counts, strict=True))
+    own_error = reference.gradient.own_error
     gaps = problem.weights.size - problem.reading_count
     lines = [
         ": ".join(filter(None, [problem.name, problem.description])),
         *(f"Read {source}" for source in problem.sources),
         f"States: {', '.join(model.states)}",
         f"Readings: {problem.reading_count} ({by_column}); gaps: {gaps}",
-        *(_span(each, "Run") for each in problem.experiments),
+        *(_span(each, "Experiment") for each in problem.experiments),
         *(
-            _span(each, "Held-out run")
+            _span(each, "Held-out experiment")
             for each in (problem.held_out.experiments if problem.held_out else ())
         ),
         f"Loss at the guess: {float(reference.loss.value):.10g}",
-        f"Reference: {reference.method}; its gradient is good to {reference.gradient.floor:.0e}",
+        f"Reference: {reference.method}; its gradient is good to {own_error:.0e}",
         *unidentifiable_lines(reference.unidentifiable or []),
         "",
     ]

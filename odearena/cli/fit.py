@@ -51,14 +51,14 @@ def _describe(problem: str, answer: Answer) -> None:
         for name, value in (answer.parameters | answer.scored).items()
     ]
     print_table(out, Table(rows, left=["name"]))
-    runs = [
-        {"run": name, "used for": use, "RMS residual": f"{rmse:.4g}"}
+    experiments = [
+        {"experiment": name, "used for": use, "RMS residual": f"{rmse:.4g}"}
         for use, found in (("the fit", answer.runs), ("validation", answer.validation))
         for name, rmse in found.items()
     ]
-    if runs:
+    if experiments:
         out.print()
-        print_table(out, Table(runs, left=["run", "used for"]))
+        print_table(out, Table(experiments, left=["experiment", "used for"]))
     for line in [*unidentifiable_lines(answer.unidentifiable), *_remarks(answer)]:
         out.print(printable(line))
 

@@ -51,8 +51,10 @@ def widen_if_stalled(
 
 def _horizons(problem: Problem, share: float) -> Iterator[Problem]:
     """Later readings get a weight of 0, so that nothing is compiled again."""
-    runs = problem.experiments
-    elapsed = np.concatenate([(e.times[e.rows] - e.times[0]) / np.ptp(e.times) for e in runs])
+    experiments = problem.experiments
+    elapsed = np.concatenate(
+        [(e.times[e.rows] - e.times[0]) / np.ptp(e.times) for e in experiments]
+    )
     count = 3 * len(problem.parameters)
     while share < 1:
         weights = problem.weights * (elapsed <= share)[:, None]

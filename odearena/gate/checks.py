@@ -45,8 +45,8 @@ CHECKS = {
 NAMES = (*dict.fromkeys(check.group for check in CHECKS.values()), *CHECKS)  # groups come first
 
 
-def negligible_error(check: Check, tol: float, dtype: str, reference_floor: float) -> float:
+def negligible_error(check: Check, tol: float, dtype: str, reference_error: float) -> float:
     """An error below this is as good as was asked for, and its size is chance."""
     asked = min(tol, 1e-5) if dtype == "float64" else 1e-5  # float32's rounding adds up to that
     stopping = 10 if COLUMNS[check.column] == "fit error" else 1
-    return max(stopping * asked, reference_floor)
+    return max(stopping * asked, reference_error)

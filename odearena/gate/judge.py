@@ -168,9 +168,9 @@ def _exact(check: Check, limit: float, sides: _Sides, *values: list[float]) -> F
     old, new = (pick(each) for each in values)
     least = 0.0
     if check.group == "error":
-        floor = max(each.worst.values.get("error_floor") or 0 for each in sides)
+        reference_error = max(each.worst.values.get("error_floor") or 0 for each in sides)
         row_key = sides[0].row_key
-        least = negligible_error(check, row_key.tol, row_key.dtype, floor)
+        least = negligible_error(check, row_key.tol, row_key.dtype, reference_error)
     before, after = max(old, least), max(new, least)
     verdict: Verdict = "unchanged"
     if abs(after - before) > check.slack and max(after, before) > limit * min(after, before):

@@ -76,8 +76,8 @@ def unpaired(base: Sequence[float], head: Sequence[float]) -> Estimate:
     before, after = np.log(base).tolist(), np.log(head).tolist()
     variance, _ = _moderated([before, after], PROCESS_NOISE)
     spread = variance * (1 / len(base) + 1 / len(head))
-    # The floor and the drift are measured and set high, so they are taken as known.
-    alone = len(base) == len(head) == 1  # the floor has the drift in it
+    # The least noise and the drift are measured and set high, so they are taken as known.
+    alone = len(base) == len(head) == 1  # the least noise has the drift in it
     error = math.sqrt(spread + BETWEEN_RUNS**2 * (not alone))
     return Estimate(float(np.mean(after) - np.mean(before)), error, math.inf)
 

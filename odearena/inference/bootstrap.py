@@ -115,9 +115,9 @@ def _require_enough(finished: int, total: int, reason: str) -> None:
 
 
 def _draws(problem: Problem, count: int, rng: np.random.Generator) -> Array:
-    """Within each run if they have parameters of their own, which would else be left without data.
+    """Within each experiment if they have parameters of their own, or those could lose all data.
 
-    There, n − 1 of n rows are drawn and scaled up, or a short run would vary too little.
+    There, n − 1 of n rows are drawn and scaled up, or a short experiment would vary too little.
     """
     if not problem.fitted:
         rows = len(problem.weights)

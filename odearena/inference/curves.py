@@ -15,22 +15,22 @@ from odearena.progress import reference_limit, tell
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.validation import validate
 from odearena.report.figures.canvas import write_figure
-from odearena.report.figures.single_fit import FitCurves, RunCurves, fit_figure
+from odearena.report.figures.single_fit import ExperimentCurves, FitCurves, fit_figure
 from odearena.store.measurement import CURVE_POINTS
 
 
 def fit_curves(problem: Problem, answer: Answer) -> FitCurves:
     p, noise = np.array([*answer.parameters.values()]), problem.model.noise
-    runs = list(_runs(problem, p, held_out=False))
+    experiments = list(_curves_of(problem, p, held_out=False))
     if problem.held_out and (validation := validate(problem, p)):
         with suppress(NoReferenceError):  # which the answer reports
-            runs += _runs(problem.held_out, validation.parameters, held_out=True)
+            experiments += _curves_of(problem.held_out, validation.parameters, held_out=True)
     title = f"{problem.name}: {answer.backend}, {answer.status}"
     looks = tuple(each.period for each in noise), tuple(each.log for each in noise)
-    return FitCurves(title, problem.time_label, problem.model.columns, *looks, runs)
+    return FitCurves(title, problem.time_label, problem.model.columns, *looks, experiments)
 
 
-def _runs(problem: Problem, p: Array, *, held_out: bool) -> Iterator[RunCurves]:
+def _curves_of(problem: Problem, p: Array, *, held_out: bool) -> Iterator[ExperimentCurves]:
     solver = ReferenceSolver(problem)
     for experiment in problem.experiments:
         times, dense = (
@@ -41,7 +41,9 @@ def _runs(problem: Problem, p: Array, *, held_out: bool) -> Iterator[RunCurves]:
         readings = np.where(experiment.weights > 0, experiment.readings, np.nan)
         misfits = problem.model.misfits(outputs[np.searchsorted(dense.times, times)], readings)
         residuals = -misfits * np.sqrt(experiment.weights)
-        yield RunCurves(experiment.name, held_out, times, readings, residuals, dense.times, outputs)
+        yield ExperimentCurves(
+            experiment.name, held_out, times, readings, residuals, dense.times, outputs
+        )
 
 
 def write_plot(problem: Problem, answer: Answer, file: Path, reference_timeout: float) -> None:

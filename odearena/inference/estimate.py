@@ -52,7 +52,7 @@ def grid(problem: Problem) -> list[Experiment]:
 
 
 def outputs_on_grid(problem: Problem, fit: Fit | Array) -> Array:
-    """Of a fit, or of the model at these parameters. The runs' rows are one below the other."""
+    """Of a fit, or of the model at these parameters. Each experiment's rows follow the last's."""
     p = fit.parameters if isinstance(fit, Fit) else fit
     states = fit.states if isinstance(fit, NetworkFit) else solved(problem, p)
     return np.concatenate([outputs_of(problem, each, states, p) for each in grid(problem)])
@@ -66,8 +66,8 @@ def from_standard_errors(problem: Problem, fit: Fit) -> Estimate:
         raise SolverError("there are no more readings than parameters, so no noise level")
     errors = identifiability.standard_errors()
     scored = np.array([errors.get(name, np.nan) for name in problem.scores])
-    by_run = [solver.outputs_and_slopes(each, p) for each in grid(problem)]
-    outputs, slopes = map(np.concatenate, zip(*by_run, strict=True))
+    by_experiment = [solver.outputs_and_slopes(each, p) for each in grid(problem)]
+    outputs, slopes = map(np.concatenate, zip(*by_experiment, strict=True))
     spreads = identifiability.spreads(slopes.reshape(-1, len(p))).reshape(outputs.shape)
     freedom = identifiability.freedom
     return Estimate(Spread(problem.scored(p), scored, freedom), Spread(outputs, spreads, freedom))

@@ -22,7 +22,7 @@ from odearena.reference.identifiability import Identifiability
 from odearena.reference.optimum import at_bounds, at_hand, refine
 from odearena.reference.solver import ReferenceSolver, Solution
 from odearena.reference.survey import Survey, surveyed
-from odearena.reference.validation import rmse_by_run, validate
+from odearena.reference.validation import rmse_by_experiment, validate
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Answer:
     trajectory_rmse: float | None = None
     energy_drift: float | None = None
     at_bounds: list[str] = field(default_factory=list)
-    runs: dict[str, float] = field(default_factory=dict)  # the RMS residual of each, if several
+    runs: dict[str, float] = field(default_factory=dict)  # each experiment's RMS residual
     validation: dict[str, float] = field(default_factory=dict)  # the same, of the held-out ones
     validation_rmse: float | None = None
     start_losses: list[float | None] = field(default_factory=list)  # where each start led
@@ -145,8 +145,8 @@ class Fitter:
         validation = validate(problem, fit.parameters)
         return replace(
             self.unjudged(fit),
-            runs=rmse_by_run(problem, solution) if problem.experiments[0].name else {},
-            validation=validation.by_run if validation else {},
+            runs=rmse_by_experiment(problem, solution) if problem.experiments[0].name else {},
+            validation=validation.by_experiment if validation else {},
             validation_rmse=validation.rmse if validation else None,
         )
 

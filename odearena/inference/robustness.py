@@ -108,7 +108,7 @@ def _varied(problem: Problem, point: Mapping[str, float]) -> Problem:
         for name, node in zip(model.states, model.initial_nodes, strict=True)
     )
     parameters = tuple(replace(p, truth=point.get(p.name, p.truth)) for p in model.parameters)
-    fitted = tuple(  # one that each run has of its own is varied in all of them
+    fitted = tuple(  # one that each experiment has of its own is varied in all of them
         replace(p, truth=point.get(p.name.rpartition("[")[0] if p.each else p.name, p.truth))
         for p in problem.fitted
     )

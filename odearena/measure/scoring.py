@@ -37,33 +37,33 @@ class Score:
 def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: float) -> Score:
     at_readings = outputs[problem.weights > 0]
     require_finite("solution", at_readings)
-    error, floor = reference.outputs.error(at_readings), reference.outputs.floor
-    complaint = _complaint("solution", error, floor, tol)
-    return Score({"solution_error": error, "error_floor": floor}, complaint)
+    error, reference_error = reference.outputs.error(at_readings), reference.outputs.own_error
+    complaint = _complaint("solution", error, reference_error, tol)
+    return Score({"solution_error": error, "error_floor": reference_error}, complaint)
 
 
 def score_gradient(
     reference: AtGuess | GradientCheck, loss: float, gradient: Array, tol: float
 ) -> Score:
     require_finite("loss or its gradient", loss, gradient)
-    error, floor = reference.gradient.error(gradient), reference.gradient.floor
+    error, reference_error = reference.gradient.error(gradient), reference.gradient.own_error
     loss_error = reference.loss.error(loss)
     return Score(
         {
             "gradient_error": error,
             "loss_error": loss_error,
-            "error_floor": floor,
+            "error_floor": reference_error,
             "loss": float(loss),
         },
-        _complaint("gradient", error, floor, tol)
-        or _complaint("loss", loss_error, reference.loss.floor, tol),
+        _complaint("gradient", error, reference_error, tol)
+        or _complaint("loss", loss_error, reference.loss.own_error, tol),
     )
 
 
 def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float) -> str:
     """A complaint, if a parameter that matters has no gradient. No tolerance excuses that."""
     right = reference.gradient
-    matters = np.abs(right.value * right.units) / right.norm > 10 * max(tol, right.floor)
+    matters = np.abs(right.value * right.units) / right.norm > 10 * max(tol, right.own_error)
     missing = np.flatnonzero(matters & (np.abs(gradient) < 1e-6 * np.abs(right.value)))
     if not len(missing):
         return ""
@@ -80,9 +80,9 @@ def stepped_over(problem: Problem) -> str:
     return "the solver may have stepped over a brief feature or missed a switch" * has_any
 
 
-def _complaint(what: str, error: float, floor: float, tol: float) -> str:
+def _complaint(what: str, error: float, reference_error: float, tol: float) -> str:
     limit = min(1e4 * tol, 0.1)
-    if error <= max(limit, floor):
+    if error <= max(limit, reference_error):
         return ""
     return (
         f"the {what} is off by {error:.1e}, over the limit of {limit:.0e}, and nothing was raised"
@@ -106,7 +106,7 @@ def _fit_errors(problem: Problem, optimum: Optimum, fit: Fit) -> dict[str, float
     return {
         "optimum_gap": distance(problem, fit.parameters, optimum.parameters, optimum.identifiable),
         "recovery_error": distance(problem, fit.parameters, problem.truth, optimum.identifiable),
-        "error_floor": optimum.floor,
+        "error_floor": optimum.own_error,
     }
 
 

@@ -20,14 +20,16 @@ class Baselines:
 
     @classmethod
     def of(cls, problem: Problem) -> "Baselines":
-        model, runs, sums = problem.model, problem.experiments, np.zeros(4)
+        model, experiments, sums = problem.model, problem.experiments, np.zeros(4)
         readings, weights = problem.readings, problem.weights
-        run = np.repeat(np.arange(len(runs)), [len(each.rows) for each in runs])
+        experiment = np.repeat(
+            np.arange(len(experiments)), [len(each.rows) for each in experiments]
+        )
         spreads = model.spreads(readings)
         for k, noise in enumerate(model.noise):
             if (present := weights[:, k] > 0).any():
                 y, w = readings[present, k], weights[present, k] / spreads[present, k] ** 2
-                ends = np.diff(run[present]) != 0
+                ends = np.diff(experiment[present]) != 0
                 parts = zip(*(np.split(x, 1 + np.flatnonzero(ends)) for x in (y, w)), strict=True)
                 steps = np.minimum(w[1:], w[:-1]) * noise.difference(y[:-1], y[1:]) ** 2 / 2
                 within = sum(_about_a_constant(noise, *part) for part in parts)
@@ -42,7 +44,7 @@ class Baselines:
     def misses_the_signal(self, loss: float) -> bool:
         # A steady value, measured with a little noise, has no variation to follow.
         steady = loss <= 2 * self.rough and loss < 0.05**2 * self.size
-        # Smooth runs must be followed in themselves too, and not only told apart.
+        # Smooth experiments must be followed in themselves too, and not only told apart.
         smooth = self.within > max(8 * self.rough, 1e-12 * self.size)
         signal = self.within if smooth else self.flat
         return signal > 1e-12 * self.size and loss >= _AS_LARGE**2 * signal and not steady

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from odearena.backend import Plugin, Settings
 from odearena.model.arrays import Array
-from odearena.pinn.network import Network
+
+if TYPE_CHECKING:  # it imports SciPy, which a worker that only lists a file's backends can spare
+    from odearena.pinn.network import Network
 
 
 class Training(NamedTuple):
@@ -40,4 +42,4 @@ class Trainer:
 class Estimator(Plugin):
     """A backend that fits by training a network. Of the Settings, device and dtype concern it."""
 
-    build: Callable[[Network, Settings], Trainer]
+    build: Callable[["Network", Settings], Trainer]

@@ -58,6 +58,11 @@ class Network:
         self.lower = np.append(self._transform.lower, -free)
         self.upper = np.append(self._transform.upper, free)
 
+    @property
+    def recipe(self) -> PinnConfig:
+        """The name under which the first release offered `config`."""
+        return self.config
+
     def initial_weights(self, member: int = 0) -> Array:
         """Drawn in NumPy, so that every framework starts from the same."""
         rng = np.random.default_rng([self.config.seed, member])

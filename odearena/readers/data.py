@@ -1,4 +1,4 @@
-"""The experiments' half of a problem file: which runs there are, and the rows of each."""
+"""The data's half of a problem file: which experiments there are, and the rows of each."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ from odearena.readers.simulate_section import Times, read_times
 _UNIX_TIME = 1e9
 
 
-class Run(NamedTuple):
+class ExperimentData(NamedTuple):
     design: Design
     readings: Array
     simulated: Design  # where [simulate] would put its readings
@@ -68,23 +68,27 @@ class DataReader:
                 return "time (s)" if converted else keys.text("time")
         return "t"
 
-    def runs(self) -> list[Run]:
+    def experiments(self) -> list[ExperimentData]:
         read = self._without_data if self.is_simulated else self._from_table
-        runs, empty = [], []
+        experiments, empty = [], []
         for name in self._names():
             try:
-                runs.append(read(name))
+                experiments.append(read(name))
             except _EmptyRunError as error:
                 if not name or name in self._overrides:
                     raise
                 empty.append(error)  # a subject who was dosed and never sampled, say
-                self._notes.append(f"skipped run {name!r}: {error}")
-        if not runs:
+                self._notes.append(f"skipped experiment {name!r}: {error}")
+        if not experiments:
             raise empty[0]
-        fitted = [run for run in runs if run.is_fitted]
+        fitted = [experiment for experiment in experiments if experiment.is_fitted]
         if not fitted:
-            raise self._root.error("experiments", "every run has fit = false, so nothing is fitted")
-        counts = np.sum([(run.design.weights > 0).sum(axis=0) for run in fitted], axis=0)
+            raise self._root.error(
+                "experiments", "every experiment has fit = false, so nothing is fitted"
+            )
+        counts = np.sum(
+            [(experiment.design.weights > 0).sum(axis=0) for experiment in fitted], axis=0
+        )
         for column, count in zip(self._equations.model.columns, counts, strict=True):
             if not count:
                 name = " or ".join(self._library.names[:3])
@@ -92,7 +96,7 @@ class DataReader:
                 raise self._root.table("observe").error(
                     column, f"{name} has no reading in this column{where}"
                 )
-        return runs
+        return experiments
 
     def _speaks_unix_time(self) -> bool:
         """A file that gives its own times so wants them as they are."""
@@ -125,34 +129,36 @@ class DataReader:
         for name, each in self._overrides.items():
             if name not in groups and "file" not in each.data:
                 raise each.section.error(
-                    None, f"column {key[0]!r} has no run {name!r}; {suggest(name, groups)}"
+                    None, f"column {key[0]!r} has no experiment {name!r}; {suggest(name, groups)}"
                 )
         return list(dict.fromkeys([*groups, *self._overrides]))
 
-    def _constants(self, run: str) -> Constants:
-        return cache(partial(self._equations.scope.constant, run=run))
+    def _constants(self, experiment: str) -> Constants:
+        return cache(partial(self._equations.scope.constant, experiment=experiment))
 
     def _derived(self, own: Overrides) -> Section:
-        """What only this run defines comes first, so that the shared definitions see it."""
+        """What only this experiment defines comes first, so that the shared definitions see it."""
         shared = self._root.table("columns")
         return own.columns.only(set(own.columns) - set(shared)).under(shared).under(own.columns)
 
     def _start(self, own: Overrides) -> Section:
-        """Where the run's t0 is, if it has one."""
+        """Where the experiment's t0 is, if it has one."""
         return self._root.only(["t0"]).under(own.section)
 
     def _signals(
-        self, run: str, data: Section, recording: Recording | None, start: Section, t0: float
+        self, experiment: str, data: Section, recording: Recording | None, start: Section, t0: float
     ) -> Signals:
         scope = self._equations.scope
-        return Signals(scope, self._library, data, run, recording, t0, "t0" in start, self._notes)
+        return Signals(
+            scope, self._library, data, experiment, recording, t0, "t0" in start, self._notes
+        )
 
     def _wanted(
-        self, run: str, derived: Section, data: Section
+        self, experiment: str, derived: Section, data: Section
     ) -> tuple[str | None, dict[str, str]]:
         """The table's time column, unless that is derived, and all that are needed of it."""
         observe = self._root.table("observe")
-        time, constants = data.text("time"), self._constants(run)
+        time, constants = data.text("time"), self._constants(experiment)
         ours = set() if time in derived else {"t"}
         wanted: dict[str, str] = {}
         for name in derived:
@@ -161,20 +167,20 @@ class DataReader:
         for each in self._equations.observations:
             if each.by_columns is not None:
                 wanted |= columns_in(each.by_columns, "sigma", constants, ours | {"reading", "t"})
-        asked = columns_for_inputs(self._equations.scope, run)
+        asked = columns_for_inputs(self._equations.scope, experiment)
         asked |= {column: observe.place(column) for column in observe} | {time: data.place("time")}
         wanted |= {name: place for name, place in asked.items() if name not in derived}
         return None if time in derived else time, wanted
 
-    def _recording(self, run: str, own: Overrides, data: Section) -> Recording:
+    def _recording(self, experiment: str, own: Overrides, data: Section) -> Recording:
         derived = self._derived(own)
-        time, wanted = self._wanted(run, derived, data)
+        time, wanted = self._wanted(experiment, derived, data)
         grouped = "group" in data and "file" not in own.data
         key = (data.text("group"), data.place("group")) if grouped else None
         table, groups = self._library.table(data, time, wanted, key)
-        if grouped and run not in groups:
-            raise own.section.error(None, f"{table.name} has no rows of this run")
-        recording = Recording.of(table, groups.get(run), time, self._constants(run))
+        if grouped and experiment not in groups:
+            raise own.section.error(None, f"{table.name} has no rows of this experiment")
+        recording = Recording.of(table, groups.get(experiment), time, self._constants(experiment))
         if time is None:
             data.refuse(("time_unit", "time_format"), "cannot go with a time from [columns]")
         elif "window" in data:
@@ -186,7 +192,11 @@ class DataReader:
                 recording.require(~np.isnan(times), data.place("time"), "the time is", times)
         steps = np.diff(recording.times)
         if (steps < 0).any() and (steps > 0).any():
-            advice = "" if grouped else "; if they are separate runs, split them with [data] group"
+            advice = (
+                ""
+                if grouped
+                else "; if they are separate experiments, split them with [data] group"
+            )
             self._notes.append(
                 f"{table.name}: time restarts or goes back on line "
                 f"{recording.lines[1 + np.argmax(steps < 0)]}. The rows are sorted, and those at "
@@ -194,9 +204,9 @@ class DataReader:
             )
         return recording
 
-    def _from_table(self, name: str) -> Run:
+    def _from_table(self, name: str) -> ExperimentData:
         own = self._overrides.get(name, self._none)
-        data, where = self._data.under(own.data), f" of run {name!r}" * bool(name)
+        data, where = self._data.under(own.data), f" of experiment {name!r}" * bool(name)
         recording, start = self._recording(name, own, data), self._start(own)
         times, model = recording.times, self._equations.model
         readings = np.column_stack([recording.columns[column] for column in model.columns])
@@ -244,7 +254,7 @@ class DataReader:
         elif self.times:
             further = replace(signals, notes=[]).until(self.times.candidates.max())
             simulated = replace(design.at_times(self.times.candidates), signals=further)
-        return Run(design, readings[used], simulated, own.is_fitted)
+        return ExperimentData(design, readings[used], simulated, own.is_fitted)
 
     def _weights(self, recording: Recording, readings: Array) -> Iterator[Array]:
         """Of each column. Readings that its noise model cannot take are refused."""
@@ -267,7 +277,7 @@ class DataReader:
             )
             yield np.divide(1, sigma**2, out=np.zeros(len(values)), where=~gap)
 
-    def _without_data(self, name: str) -> Run:
+    def _without_data(self, name: str) -> ExperimentData:
         """The readings are left at zero, for the reference to fill in."""
         assert self.times is not None
         own, times = self._overrides.get(name, self._none), self.times.candidates
@@ -285,7 +295,7 @@ class DataReader:
         signals = self._signals(name, self._data, None, start, t0)
         weights = np.ones((len(times), len(self._equations.model.columns)))
         design = Design(t0, signals.until(times.max()), times, weights, name)
-        return Run(design, 0 * weights, design, own.is_fitted)
+        return ExperimentData(design, 0 * weights, design, own.is_fitted)
 
 
 def _inside_window(data: Section, times: Array) -> NDArray[np.bool_]:

@@ -30,26 +30,26 @@ class Equations(NamedTuple):
     notes: list[str]
 
 
-def read_equations(root: Section, runs: Mapping[str, Overrides]) -> Equations:
+def read_equations(root: Section, experiments: Mapping[str, Overrides]) -> Equations:
     modelica = "model" in root
     scope = Scope(root.table("define"), qualified_names=modelica)
     graph, states, observe = scope.graph, root.table("states"), root.table("observe")
     shapes = {} if modelica else _state_shapes(states)
-    parameters = Parameters(root.table("parameters"), scope, runs, first=int(modelica))
+    parameters = Parameters(root.table("parameters"), scope, experiments, first=int(modelica))
     if not observe.entries:
         raise observe.error(None, "at least one observed column is needed")
     state_names: list[str] = []
     for name, shape in shapes.items():
         scope.declare(states, name, graph.variable("y", len(state_names), shape))
         state_names += entry_names(name, shape)
-    _declare_inputs(root.table("inputs"), scope, runs)
+    _declare_inputs(root.table("inputs"), scope, experiments)
     given, notes = declare_modelica(root, scope) if modelica else ({}, [])
     if modelica:
         state_names, shapes = list(given), dict.fromkeys(given, ())
     for name in scope.definitions:
         scope.declare(scope.definitions, name, scope.expression(scope.definitions, name))
 
-    for section in (states, *(each.initial for each in runs.values())):
+    for section in (states, *(each.initial for each in experiments.values())):
         for name in section:
             if name not in shapes:
                 raise section.error(None, f"{name!r} is no state; {suggest(name, shapes)}")
@@ -60,7 +60,7 @@ def read_equations(root: Section, runs: Mapping[str, Overrides]) -> Equations:
             ["rate", "shape"] * modelica, "comes from the Modelica model; only initial can be set"
         )
         entry.allow("initial", "rate", "shape")
-        initial += graph.entries(_initial(root, entry, start, scope, runs))
+        initial += graph.entries(_initial(root, entry, start, scope, experiments))
         rate += graph.entries(scope.expression(entry, "rate", shape) if change is None else change)
     observations = [read_observation(root, column, k, scope) for k, column in enumerate(observe)]
     jumps = read_events(root.table("events"), scope, list(shapes), len(state_names))
@@ -114,23 +114,31 @@ def _state_shape(states: Section, name: str) -> Shape:
     return tuple(map(int, sizes))
 
 
-def _declare_inputs(inputs: Section, scope: Scope, runs: Mapping[str, Overrides]) -> None:
-    for each in runs.values():
+def _declare_inputs(inputs: Section, scope: Scope, experiments: Mapping[str, Overrides]) -> None:
+    for each in experiments.values():
         each.inputs.allow(*inputs)
     for name in inputs:
         sections: dict[str | None, Section] = {None: inputs}
-        sections |= {run: each.inputs for run, each in runs.items() if name in each.inputs}
+        sections |= {
+            experiment: each.inputs
+            for experiment, each in experiments.items()
+            if name in each.inputs
+        }
         base = inputs.table(name) if inputs.is_table(name) else None
-        entries = {run: _logged(section, name, base) for run, section in sections.items()}
+        entries = {
+            experiment: _logged(section, name, base) for experiment, section in sections.items()
+        }
         logged = (
             scope.feed([Logged(entries)]) if any(e is not None for e in entries.values()) else 0
         )
         choices = {}
-        for run, section in sections.items():
-            choices[run] = scope.expression(section, name, ()) if entries[run] is None else logged
-            if "y" in scope.graph.depends_on([choices[run]]):
+        for experiment, section in sections.items():
+            choices[experiment] = (
+                scope.expression(section, name, ()) if entries[experiment] is None else logged
+            )
+            if "y" in scope.graph.depends_on([choices[experiment]]):
                 raise section.error(name, "an input cannot use a state; put feedback in [define]")
-        scope.declare(inputs, name, scope.by_run(choices))
+        scope.declare(inputs, name, scope.by_experiment(choices))
 
 
 def _logged(section: Section, name: str, base: Section | None) -> Section | None:
@@ -143,7 +151,11 @@ def _logged(section: Section, name: str, base: Section | None) -> Section | None
 
 
 def _initial(
-    root: Section, entry: Section, start: int | None, scope: Scope, runs: Mapping[str, Overrides]
+    root: Section,
+    entry: Section,
+    start: int | None,
+    scope: Scope,
+    experiments: Mapping[str, Overrides],
 ) -> int:
     name = entry.path[-1]
     shape = scope.graph.shape(scope.nodes[name])
@@ -154,14 +166,18 @@ def _initial(
             raise section.error(key, "can use parameters and inputs, but no state")
         return value
 
-    own = {run: read(each.initial, name) for run, each in runs.items() if name in each.initial}
-    covered = own and len(own) == len(runs) and "group" not in root.table("data")
+    own = {
+        experiment: read(each.initial, name)
+        for experiment, each in experiments.items()
+        if name in each.initial
+    }
+    covered = own and len(own) == len(experiments) and "group" not in root.table("data")
     default: int | Column
     if "initial" in entry or (start is None and not covered):
         default = read(entry, "initial")
     else:
         default = next(iter(own.values())) if start is None else start
-    return scope.by_run({None: default, **own}, shape)  # type: ignore[dict-item]
+    return scope.by_experiment({None: default, **own}, shape)  # type: ignore[dict-item]
 
 
 def _read_score(root: Section, scope: Scope, parameters: list[Parameter]) -> dict[str, int]:

@@ -9,29 +9,29 @@ from typing import NamedTuple, TypeVar
 from odearena.readers.section import Section
 
 _Value = TypeVar("_Value")
-ByRun = Mapping[str | None, _Value]  # under None is what holds for the others
+ByExperiment = Mapping[str | None, _Value]  # under None is what holds for the others
 
 
-def for_run(values: ByRun[_Value], run: str) -> _Value:
-    return values.get(run, values[None])
+def for_experiment(values: ByExperiment[_Value], experiment: str) -> _Value:
+    return values.get(experiment, values[None])
 
 
 class Column(NamedTuple):
     name: str
     place: str  # that asks for it
-    is_covariate: bool = False  # it holds for the whole run, whichever row gives it
+    is_covariate: bool = False  # it holds for the whole experiment, whichever row gives it
 
 
 class Logged(NamedTuple):
-    """An entry of [inputs] with a column. A run that has an expression instead has None."""
+    """An entry of [inputs] with a column. An experiment that has an expression instead has None."""
 
-    entries: ByRun[Section | None]
+    entries: ByExperiment[Section | None]
 
 
 class Steady(NamedTuple):
     """Constant in an experiment: a number, or a column's value at its start."""
 
-    values: ByRun[float | Column]
+    values: ByExperiment[float | Column]
 
 
 class Event(NamedTuple):

@@ -1,4 +1,4 @@
-"""[experiments.NAME]: what one run has of its own."""
+"""[experiments.NAME]: what one experiment has of its own."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Overrides:
 def read_overrides(root: Section) -> dict[str, Overrides]:
     experiments = root.table("experiments", "tables, each headed [experiments.NAME]")
     if "" in experiments:
-        raise experiments.error(None, "a run needs a name")
+        raise experiments.error(None, "an experiment needs a name")
     return {name: _one(experiments.table(name), root.table("parameters")) for name in experiments}
 
 

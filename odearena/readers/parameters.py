@@ -14,7 +14,9 @@ from odearena.readers.overrides import Overrides
 from odearena.readers.scope import Scope, entry_names
 from odearena.readers.section import Section
 
-MIXED_EFFECTS = "mixed effects are not supported; with each = true, every run gets its own value"
+MIXED_EFFECTS = (
+    "mixed effects are not supported; with each = true, every experiment gets its own value"
+)
 _RANDOM = ("random", "mixed", "omega", "eta", "sd", "variance", "distribution", "population", "iiv")
 _WANTED = "a number, or a table such as { guess = 1 }"
 
@@ -23,13 +25,17 @@ class Parameters:
     """Declares them. An array's entries are named from `first` on."""
 
     def __init__(
-        self, section: Section, scope: Scope, runs: Mapping[str, Overrides], first: int
+        self, section: Section, scope: Scope, experiments: Mapping[str, Overrides], first: int
     ) -> None:
         self.fitted: list[Parameter] = []
-        self._by_run: dict[tuple[str, int], Parameter] = {}
+        self._by_experiment: dict[tuple[str, int], Parameter] = {}
         self._first = first
         for name in section:
-            own = {run: each.parameters for run, each in runs.items() if name in each.parameters}
+            own = {
+                experiment: each.parameters
+                for experiment, each in experiments.items()
+                if name in each.parameters
+            }
             if _is_fitted(section, name):
                 node = scope.graph.variable(
                     "p", len(self.fitted), self._add(section.table(name), own)
@@ -40,31 +46,40 @@ class Parameters:
         if not self.fitted:
             raise section.error(None, "nothing is fitted; give a parameter as name = { guess = 1 }")
 
-    def across(self, runs: Sequence[str]) -> tuple[tuple[Parameter, ...], list[Indices | None]]:
-        """A problem's parameters, unless they are the model's, and each run's places in them."""
+    def across(
+        self, experiments: Sequence[str]
+    ) -> tuple[tuple[Parameter, ...], list[Indices | None]]:
+        """A problem's parameters, unless they are the model's, and each experiment's places."""
         if not any(each.each for each in self.fitted):
-            return (), [None] * len(runs)
+            return (), [None] * len(experiments)
         found: list[Parameter] = []
-        places = np.zeros((len(runs), len(self.fitted)), dtype=np.intp)
+        places = np.zeros((len(experiments), len(self.fitted)), dtype=np.intp)
         for k, shared in enumerate(self.fitted):
-            places[:, k] = len(found) + np.arange(len(runs)) * shared.each
-            own = (self._by_run.get((run, k), shared) for run in runs)
-            named = [replace(e, name=f"{e.name}[{run}]") for e, run in zip(own, runs, strict=True)]
+            places[:, k] = len(found) + np.arange(len(experiments)) * shared.each
+            own = (self._by_experiment.get((experiment, k), shared) for experiment in experiments)
+            named = [
+                replace(e, name=f"{e.name}[{experiment}]")
+                for e, experiment in zip(own, experiments, strict=True)
+            ]
             found += named if shared.each else [shared]
         return tuple(found), list(places)
 
     def _add(self, entry: Section, own: Mapping[str, Section]) -> Shape:
         name = entry.path[-1]
         shape, entries = _read_fitted(entry, self._first)
-        for run, section in own.items():
+        for experiment, section in own.items():
             if not entries[0].each:
-                raise section.error(name, "is fitted for all runs together; give it each = true")
+                raise section.error(
+                    name, "is fitted for all experiments together; give it each = true"
+                )
             changes = section.table(name, "a table such as { guess = 1 }, since it is fitted")
             changes.allow("guess", "truth")
             own_shape, changed = _read_fitted(entry.under(changes), self._first)
             if own_shape != shape:
                 raise changes.error("guess", f"should have the shape {shape}")
-            self._by_run |= {(run, k): each for k, each in enumerate(changed, len(self.fitted))}
+            self._by_experiment |= {
+                (experiment, k): each for k, each in enumerate(changed, len(self.fitted))
+            }
         self.fitted += entries
         return shape
 
@@ -78,13 +93,13 @@ def _constant(section: Section, name: str, scope: Scope, own: Mapping[str, Secti
     default = scope.value(section, name)
     shape = () if isinstance(default, Column) else scope.graph.shape(default)
     choices: dict[str | None, int | Column] = {None: default}
-    for run, overrides in own.items():
+    for experiment, overrides in own.items():
         if _is_fitted(overrides, name):
             raise overrides.error(name, "is a constant in [parameters], so it should be a number")
-        choices[run] = scope.value(overrides, name, shape)
+        choices[experiment] = scope.value(overrides, name, shape)
     for key, choice in choices.items():
         choices[key] = choice._replace(is_covariate=True) if isinstance(choice, Column) else choice
-    return scope.by_run(choices, shape)
+    return scope.by_experiment(choices, shape)
 
 
 def _read_fitted(entry: Section, first: int) -> tuple[Shape, list[Parameter]]:

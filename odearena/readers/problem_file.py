@@ -10,7 +10,7 @@ import numpy as np
 from odearena.errors import InputError
 from odearena.model.experiment import Simulation, lay_out
 from odearena.model.problem import Problem
-from odearena.readers.data import DataReader, Run
+from odearena.readers.data import DataReader, ExperimentData
 from odearena.readers.equations import Equations, read_equations
 from odearena.readers.overrides import read_overrides
 from odearena.readers.parameters import MIXED_EFFECTS
@@ -54,14 +54,18 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
     if source is not None:
         data = replace(data, entries=data.entries | {"file": source})
         if overrides and "group" not in data and all("file" in e.data for e in overrides.values()):
-            raise root.error("experiments", "every run names its own file, so --data replaces none")
+            raise root.error(
+                "experiments", "every experiment names its own file, so --data replaces none"
+            )
     equations = read_equations(root, overrides)
     reader = DataReader(root, data, equations, overrides)
     options = read_options(root.table("simulate"), equations.model)
-    runs = reader.runs()
+    experiments = reader.experiments()
     if reader.is_simulated and options["noise"] is None:
         options["noise"] = np.zeros(len(equations.model.columns))
-    at_asked_times = reader.times and all(run.simulated is not run.design for run in runs)
+    at_asked_times = reader.times and all(
+        experiment.simulated is not experiment.design for experiment in experiments
+    )
     count = reader.times.drawn if reader.times and (at_asked_times or reader.is_simulated) else None
     blank = Problem(
         name=name,
@@ -72,10 +76,12 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         stiff=root.flag("stiff"),
         time_label=reader.time_label,
     )
-    held_out = [run for run in runs if not run.is_fitted]
+    held_out = [experiment for experiment in experiments if not experiment.is_fitted]
     problem = replace(
-        _with_runs(blank, equations, [run for run in runs if run.is_fitted]),
-        held_out=_with_runs(blank, equations, held_out) if held_out else None,
+        _with_experiments(
+            blank, equations, [experiment for experiment in experiments if experiment.is_fitted]
+        ),
+        held_out=_with_experiments(blank, equations, held_out) if held_out else None,
         notes=(*equations.notes, *reader.notes),
         sources=tuple(reader.sources),
     )
@@ -85,15 +91,18 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
     return problem
 
 
-def _with_runs(blank: Problem, equations: Equations, runs: Sequence[Run]) -> Problem:
-    names = [run.design.name for run in runs]
+def _with_experiments(
+    blank: Problem, equations: Equations, experiments: Sequence[ExperimentData]
+) -> Problem:
+    names = [experiment.design.name for experiment in experiments]
     fitted, places = equations.parameters.across(names) if any(names) else ((), [None])
-    pairs = list(zip(runs, places, strict=True))
-    designs = tuple(replace(run.simulated, places=own) for run, own in pairs)
+    pairs = list(zip(experiments, places, strict=True))
+    designs = tuple(replace(experiment.simulated, places=own) for experiment, own in pairs)
     return replace(
         blank,
         experiments=tuple(
-            lay_out(replace(run.design, places=own), run.readings) for run, own in pairs
+            lay_out(replace(experiment.design, places=own), experiment.readings)
+            for experiment, own in pairs
         ),
         simulation=replace(blank.simulation, designs=designs),
         fitted=fitted,

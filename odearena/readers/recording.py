@@ -1,4 +1,4 @@
-"""One run's rows of a table, with the columns that [columns] derives from them."""
+"""One experiment's rows of a table, with the columns that [columns] derives from them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -146,7 +146,9 @@ def _groups(table: Table, column: str) -> dict[str, Indices]:
     rows: dict[str, list[int]] = {}
     for row, label in enumerate(table.labels or ()):
         if not label:
-            raise InputError(f"{table.name}, line {table.lines[row]}: names no run in {column!r}")
+            raise InputError(
+                f"{table.name}, line {table.lines[row]}: names no experiment in {column!r}"
+            )
         whole = label.removesuffix(".0")  # as pandas saves a column of numbers
         rows.setdefault(whole if whole.isdigit() else label, []).append(row)
     return {label: np.array(each) for label, each in rows.items()}

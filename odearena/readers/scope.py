@@ -15,7 +15,7 @@ from odearena.readers.expression import (
     UnknownNameError,
     parse,
 )
-from odearena.readers.feeds import ByRun, Column, Feed, Steady, for_run
+from odearena.readers.feeds import ByExperiment, Column, Feed, Steady, for_experiment
 from odearena.readers.python_file import traced
 from odearena.readers.section import Section
 
@@ -41,8 +41,8 @@ class Scope:
         self.feeds += feeds
         return self.graph.variable("u", len(self.feeds) - len(feeds), shape)
 
-    def by_run(self, choices: ByRun[int | Column], shape: Shape = ()) -> int:
-        """One node for what each run gives its own way. Numbers and columns are just inputs."""
+    def by_experiment(self, choices: ByExperiment[int | Column], shape: Shape = ()) -> int:
+        """One node for what each experiment gives its own way. Numbers and columns are inputs."""
         graph = self.graph
         if len(choices) == 1 and isinstance(only := choices[None], int):
             return only
@@ -59,7 +59,7 @@ class Scope:
             plain = self.feed(
                 [Steady({r: entry(c, k) for r, c in choices.items()}) for k in sizes], shape
             )
-            nodes = {run: nodes.get(run, plain) for run in choices}
+            nodes = {experiment: nodes.get(experiment, plain) for experiment in choices}
         chosen, *others = distinct = list(dict.fromkeys(nodes.values()))
         if others:
             which = self.feed([Steady({r: float(distinct.index(n)) for r, n in nodes.items()})])
@@ -69,12 +69,14 @@ class Scope:
                 )
         return chosen
 
-    def constant(self, name: str, run: str) -> float | None:
-        """The value that a name has in a run, if it is a number that needs no data."""
+    def constant(self, name: str, experiment: str) -> float | None:
+        """The value that a name has in an experiment, if it is a number that needs no data."""
         if name not in self.nodes:
             return None
         steady = {
-            k: for_run(f.values, run) for k, f in enumerate(self.feeds) if isinstance(f, Steady)
+            k: for_experiment(f.values, experiment)
+            for k, f in enumerate(self.feeds)
+            if isinstance(f, Steady)
         }
         numbers = {k: value for k, value in steady.items() if not isinstance(value, Column)}
         return self.graph.value(with_inputs(self.graph, self.nodes[name], numbers))

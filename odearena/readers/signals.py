@@ -1,4 +1,4 @@
-"""The values of the model's inputs in one run."""
+"""The values of the model's inputs in one experiment."""
 
 from dataclasses import dataclass
 
@@ -9,35 +9,37 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Impulses, Signal
 from odearena.model.graph import Graph
 from odearena.model.schedule import scheduled_signal, with_inputs
-from odearena.readers.feeds import Column, Event, Logged, Steady, for_run
+from odearena.readers.feeds import Column, Event, Logged, Steady, for_experiment
 from odearena.readers.recording import Library, Recording
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 from odearena.readers.simulate_section import read_numbers
 
 
-def columns_for_inputs(scope: Scope, run: str) -> dict[str, str]:
-    """Of the run's own table, each with the place that asks for it."""
+def columns_for_inputs(scope: Scope, experiment: str) -> dict[str, str]:
+    """Of the experiment's own table, each with the place that asks for it."""
     wanted = {}
     for feed in scope.feeds:
         entry = feed.entry if isinstance(feed, Event) else None
         if isinstance(feed, Logged):
-            entry = for_run(feed.entries, run)
+            entry = for_experiment(feed.entries, experiment)
         if entry is not None and "file" not in entry and "at" not in entry:
             wanted[entry.text("column")] = entry.place("column")
-        if isinstance(feed, Steady) and isinstance(value := for_run(feed.values, run), Column):
+        if isinstance(feed, Steady) and isinstance(
+            value := for_experiment(feed.values, experiment), Column
+        ):
             wanted[value.name] = value.place
     return wanted
 
 
 @dataclass
 class Signals:
-    """`recording` is None for a run that is only simulated."""
+    """`recording` is None for an experiment that is only simulated."""
 
     scope: Scope
     library: Library
     data: Section
-    run: str
+    experiment: str
     recording: Recording | None
     t0: float
     t0_is_given: bool
@@ -49,10 +51,10 @@ class Signals:
         zero = Signal(np.array([self.t0]), np.zeros(1), linear=False)
         for k, feed in enumerate(self.scope.feeds):
             if isinstance(feed, Logged):
-                entry = for_run(feed.entries, self.run)
+                entry = for_experiment(feed.entries, self.experiment)
                 found.append(zero if entry is None else self._logged(entry, end))
             elif isinstance(feed, Steady):
-                value = for_run(feed.values, self.run)
+                value = for_experiment(feed.values, self.experiment)
                 steady[k] = self._at_start(value) if isinstance(value, Column) else value
                 found.append(Signal(zero.times, np.array([steady[k]]), linear=False))
             elif isinstance(feed, Event):
@@ -67,7 +69,7 @@ class Signals:
 
     @property
     def _where(self) -> str:
-        return f" in run {self.run!r}" * bool(self.run)
+        return f" in experiment {self.experiment!r}" * bool(self.experiment)
 
     def _column(self, name: str, place: str) -> tuple[Array, Array]:
         if self.recording is None:
@@ -103,11 +105,12 @@ class Signals:
         wanted = {column: entry.place("column"), time: keys.place("time")}
         group = (self.data.text("group"), None) if "group" in self.data else None
         table, groups = self.library.table(entry, time, wanted, group)
-        if groups and self.run not in groups:
+        if groups and self.experiment not in groups:
+            advice = suggest(self.experiment, groups)
             raise entry.error(
-                "file", f"{table.name} has no run {self.run!r}; {suggest(self.run, groups)}"
+                "file", f"{table.name} has no experiment {self.experiment!r}; {advice}"
             )
-        own = Recording.of(table, groups.get(self.run), time, lambda _: None)
+        own = Recording.of(table, groups.get(self.experiment), time, lambda _: None)
         times, origin = own.times, self.recording.origin if self.recording else None
         if own.origin is not None and origin is not None:
             times = np.round(times + float(own.origin - origin), 9)
@@ -135,7 +138,9 @@ class Signals:
 
     def _events(self, entry: Section, end: float) -> tuple[Array, Array]:
         if "at" in entry:
-            times = np.array(read_numbers(entry, "at", lambda n: self.scope.constant(n, self.run)))
+            times = np.array(
+                read_numbers(entry, "at", lambda n: self.scope.constant(n, self.experiment))
+            )
             amounts = entry.numbers("value") if "value" in entry else np.array(1.0)
             if amounts.shape not in ((), times.shape):
                 raise entry.error("value", f"should be one number, or {len(times)} as `at` has")
@@ -146,7 +151,9 @@ class Signals:
         name = f"event {entry.path[-1]!r}"
         if (twice := np.flatnonzero(np.diff(times) <= 4 * np.spacing(np.abs(times[1:])))).size:
             cause = f"it happens twice at time {times[twice[0]]:g}{self._where}"
-            raise entry.error(None, f"{cause}; give it once, or split the runs with [data] group")
+            raise entry.error(
+                None, f"{cause}; give it once, or split the experiments with [data] group"
+            )
         if (early := int((times < self.t0).sum())) and not self.t0_is_given:
             raise entry.error(
                 None,

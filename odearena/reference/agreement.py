@@ -16,7 +16,7 @@ from odearena.reference.trajectory import Switch, Trajectory, epoch_of
 # Closer than the first, one comparison will do. Up to the second it takes two in a row, since a
 # single one can come out small by chance.
 _CLOSE, _LARGEST = 1e-8, 1e-6
-_ROUNDS = ((TIGHT, 1.0), (1e-12, 1e-6), (1e-13, 1e-30))  # the tolerance, and the floors' depth
+_ROUNDS = ((TIGHT, 1.0), (1e-12, 1e-6), (1e-13, 1e-30))  # the tolerance, and the thresholds' depth
 _DIFFERENCE = {-2: 1 / 12, -1: -8 / 12, 1: 8 / 12, 2: -1 / 12}
 SENSITIVE = 1e6  # a magnification that turns the finest tolerance into a disagreement
 _NARROW = 1e-3  # of the record
@@ -163,7 +163,7 @@ def magnification(solver: ReferenceSolver, solution: Solution) -> float:
         _, (back,) = sensitivities.backward(seeds[None, None], tick)
         # A state that starts small is changed by that little, so that plain growth does not count.
         (start,) = each.states(times[:1])
-        found = max(found, norm(back * np.where(start != 0, start, each.floors[: len(peaks)])))
+        found = max(found, norm(back * np.where(start != 0, start, each.thresholds[: len(peaks)])))
     return found
 
 

@@ -20,12 +20,12 @@ _DISTINCT = 16
 
 @dataclass(frozen=True)
 class Target:
-    """A right answer. An error below `floor` may be the reference's own."""
+    """A right answer. `own_error` is the reference's, relative like any other."""
 
     value: Array
     units: Array | float  # each component is multiplied by these first
     norm: float  # what a difference is divided by: 1 where the answer is zero
-    floor: float
+    own_error: float
 
     @classmethod
     def within(

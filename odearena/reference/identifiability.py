@@ -67,9 +67,11 @@ class Identifiability:
     def _score_gradients(self) -> Array:
         problem, p = self._problem, self._p
         scored = Linearised(problem.model, problem.model.scored_nodes)
-        runs = problem.experiments if problem.fitted else problem.experiments[:1]
+        experiments = problem.experiments if problem.fitted else problem.experiments[:1]
         unused = np.zeros(1), np.zeros((1, len(problem.model.states))), np.zeros((1, 0))
-        slopes = [e.among(scored.by_parameter((*unused, e.own(p)))[:, 0].T, len(p)) for e in runs]
+        slopes = [
+            e.among(scored.by_parameter((*unused, e.own(p)))[:, 0].T, len(p)) for e in experiments
+        ]
         return np.array([slopes[j][k] for j, k in problem.scores.values()]).reshape(-1, len(p))
 
     def _identifiable(self, gradients: Array) -> NDArray[np.bool_]:

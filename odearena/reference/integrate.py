@@ -35,7 +35,7 @@ _TOO_FAST = (
 @dataclass(frozen=True)
 class Accuracy:
     tol: float
-    floors: Array  # for the state and the tangent: below these, the error counts absolutely
+    thresholds: Array  # for the state and the tangent: below these, the error counts absolutely
     max_steps: float
 
 
@@ -55,7 +55,7 @@ class Integration:
         self._span = float(self._edges[-1] - self._edges[0])
         # The shortest steps: at a singular start, and beside a pole or a switch.
         self._least, self._finest = 1e-60 * self._span, 1e-14 * self._span
-        self._negligible = accuracy.tol * accuracy.floors[: self._n]
+        self._negligible = accuracy.tol * accuracy.thresholds[: self._n]
         self._collocation = Collocation(equations, p, direction)
         self._switches = Switches(equations, p, self._negligible, self._finest)
         self._pulses = Pulses(equations, p, self._negligible)
@@ -107,7 +107,7 @@ class Integration:
         starts, ends = self._planned()
         accuracy = self._accuracy
         solved = self._collocation.solve(
-            starts, ends, self._u(starts), self._z, accuracy.tol, accuracy.floors
+            starts, ends, self._u(starts), self._z, accuracy.tol, accuracy.thresholds
         )
         if not len(solved):
             self._shorten(ends[0] - starts[0], 0.25)
@@ -189,7 +189,7 @@ class Integration:
         return window[:count]
 
     def _allowed(self, window: Window) -> Array:
-        return self._accuracy.tol * (window.sizes + self._accuracy.floors) + window.noise
+        return self._accuracy.tol * (window.sizes + self._accuracy.thresholds) + window.noise
 
     def _shorten(self, h: float, factor: float) -> None:
         if h > 2 * shortest(self._t, self._least):

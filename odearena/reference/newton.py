@@ -129,7 +129,7 @@ class Collocation:
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], (STAGES, 2 * self._n))
 
     def solve(
-        self, starts: Array, ends: Array, u: Array, z: Array, tol: float, floors: Array
+        self, starts: Array, ends: Array, u: Array, z: Array, tol: float, thresholds: Array
     ) -> Window:
         """As many of the steps as converge, which may be none."""
         count = len(starts)
@@ -137,11 +137,11 @@ class Collocation:
         stages = np.zeros((count, STAGES, len(z)))
         window = Window(starts, ends, u, blank + z, stages, blank, blank)
         with suppress(np.linalg.LinAlgError):
-            return self._iterate(window, tol, floors)
+            return self._iterate(window, tol, thresholds)
         return window[:0]
 
-    def _iterate(self, window: Window, tol: float, floors: Array) -> Window:
-        negligible, strictness = tol * floors[: self._n], max(0.03 * tol, 50 * _EPSILON)
+    def _iterate(self, window: Window, tol: float, thresholds: Array) -> Window:
+        negligible, strictness = tol * thresholds[: self._n], max(0.03 * tol, 50 * _EPSILON)
         before = older = np.full(len(window), np.inf)
         matrices, is_stale = 0, True
         for iteration in range(_MOST_ITERATIONS):
@@ -160,7 +160,7 @@ class Collocation:
             window.stages += matrix.linked(change)
             window.z[1:] = window.z[0] + np.cumsum(window.stages[:-1, -1], axis=0)
 
-            moved, allowed = np.abs(change).max(axis=1), strictness * (window.sizes + floors)
+            moved, allowed = np.abs(change).max(axis=1), strictness * (window.sizes + thresholds)
             errors = (moved / (allowed + window.noise)).max(axis=1)
             first = min(leading(errors <= 1), count - 1)
             # The tangent trails the state by one iteration, so progress is judged over two.

@@ -26,7 +26,7 @@ class Optimum:
     parameters: Array
     loss: float
     identifiable: NDArray[np.bool_]  # for each scored quantity
-    floor: float  # how far the last Gauss-Newton step would still move them
+    own_error: float  # how far the last Gauss-Newton step would still move them
 
 
 class ReferenceObjective:
@@ -132,8 +132,8 @@ def refine(
     solution, gaps, _ = confirmed(solver, p)
     identifiable = Identifiability(problem, p, solution).identifiable_scores()
     p, further = _settle(problem, p, solution)
-    floor = distance(problem, further, p, identifiable) or 0.0
-    return Optimum(p, solution.loss, identifiable, max(floor, gaps.relative, 1e-12))
+    own_error = distance(problem, further, p, identifiable) or 0.0
+    return Optimum(p, solution.loss, identifiable, max(own_error, gaps.relative, 1e-12))
 
 
 def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
@@ -171,7 +171,7 @@ def _settle(problem: Problem, p: Array, solution: Solution) -> tuple[Array, Arra
     zero = (np.abs(p) < 1e-4 * problem.sizes) & (np.abs(p) * lengths < 1e-4 * solution.signal)
     zero &= [not each.log for each in problem.parameters]
     free = ~zero & ~at_bounds(problem, p) & (lengths > 0)
-    further = p.copy()  # with the remains, so that the floor covers them
+    further = p.copy()  # with the remains, so that its own error covers them
     p = np.where(zero, 0.0, p)
     scaled = solution.jacobian[:, free] / lengths[free]
     further[free] -= np.linalg.lstsq(scaled, solution.residuals, rcond=1e-7)[0] / lengths[free]

@@ -8,7 +8,7 @@ from odearena.reference.newton import Window
 from odearena.reference.radau import STAGES
 from odearena.reference.trajectory import Event, Switch, Trajectory
 
-SMALLEST = 1e-180  # floor, which leaves room for a complex step beneath it
+SMALLEST = 1e-180  # threshold, which leaves room for a complex step beneath it
 _DEPTH = 1e-4  # of its peak, down to which an unknown's error is relative
 _NO_EFFECT = 1e-9  # of a state, when the parameters change by their own size
 _STABLE = 6.0  # h|λ|, up to which DOP853 is stable
@@ -68,20 +68,20 @@ class Record:
             noise=noise,
             travel=travel,
             peaks=self.peaks,
-            floors=self._floors(),
+            thresholds=self._thresholds(),
             negligible=negligible,
             explicit_steps=self._explicit_steps,
         )
 
-    def _floors(self) -> Array:
+    def _thresholds(self) -> Array:
         """What grows from a small seed, or back from a trough, needs control while it is small.
 
-        An unknown that stays at zero asks for nothing, and has an infinite floor.
+        An unknown that stays at zero asks for nothing, and has an infinite threshold.
         """
         regrown = np.maximum(self.peaks * np.tile(np.exp(-self._most_gain), 2), self._troughs)
         seeds = np.where(self.first > 0, self.first, np.inf)
-        floors = np.minimum(np.minimum(_DEPTH * self.peaks, regrown), seeds)
-        floors = np.where(self.peaks > 0, np.maximum(floors, SMALLEST), np.inf)
-        states, tangents = floors.reshape(2, -1)
+        thresholds = np.minimum(np.minimum(_DEPTH * self.peaks, regrown), seeds)
+        thresholds = np.where(self.peaks > 0, np.maximum(thresholds, SMALLEST), np.inf)
+        states, tangents = thresholds.reshape(2, -1)
         least = np.where(np.isfinite(states), _NO_EFFECT * states, 0)
         return np.append(states, np.maximum(tangents, least))

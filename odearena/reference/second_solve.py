@@ -75,7 +75,7 @@ class SecondSolve:
         edges = np.append(first.starts[steps], times[-1])
         marks = np.union1d(times, edges)
         bounds = np.searchsorted(marks, edges).tolist()
-        atols = self._rtol * first.floors + np.maximum.reduceat(first.noise, steps) / 10 ** (
+        atols = self._rtol * first.thresholds + np.maximum.reduceat(first.noise, steps) / 10 ** (
             1 + self._care
         )
         atols = (atols.reshape(-1, 2, n).mT * [1, STEP]).reshape(-1, 2 * n)

@@ -22,7 +22,7 @@ from odearena.reference.trajectory import Trajectory
 TIGHT, ROUGH = 1e-11, 1e-8
 FEW_PARAMETERS = 12  # whose Jacobian costs no more than the adjoint
 _STORED = 2e8  # numbers in one trajectory, which is 1.6 GB
-_SIZINGS = 8  # solves at most, until the floors suit the solution
+_SIZINGS = 8  # solves at most, until the thresholds suit the solution
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class ReferenceSolver:
         # Every parameter takes part, in units of its guess, and no two cancel but by chance.
         rng, count = np.random.default_rng(0), len(problem.parameters)
         self.direction = problem.sizes * rng.choice([-1, 1], count) * rng.uniform(0.6, 1.4, count)
-        self.depth = 1.0  # what the floors are multiplied by
-        self._floors: dict[str, Array] = {}
+        self.depth = 1.0  # what the thresholds are multiplied by
+        self._thresholds: dict[str, Array] = {}
         self._max_steps = _STORED / (13 * self.equations.states + 20)
 
     def with_data(self, problem: Problem) -> "ReferenceSolver":
@@ -141,27 +141,29 @@ class ReferenceSolver:
         return outputs.values(*at), experiment.among(slopes, len(p))
 
     def trajectory(self, experiment: Experiment, p: Array, tol: float) -> Trajectory:
-        """It is solved again until no unknown's floor was far above what its own size asks for."""
+        """It is solved again until no unknown's threshold was far above what its size asks for."""
         own, direction = experiment.own(p), experiment.own(self.direction)
-        known = self._floors.get(experiment.name, self._floors.get(""))
-        floors = np.full(2 * self.equations.states, 1e-7) if known is None else known
+        known = self._thresholds.get(experiment.name, self._thresholds.get(""))
+        thresholds = np.full(2 * self.equations.states, 1e-7) if known is None else known
         for _ in range(_SIZINGS):
-            accuracy = Accuracy(tol, np.maximum(self.depth * floors, SMALLEST), self._max_steps)
+            accuracy = Accuracy(tol, np.maximum(self.depth * thresholds, SMALLEST), self._max_steps)
             integration = Integration(self.equations, experiment, own, direction, accuracy)
             trajectory = integration.trajectory(self.ticker("the first solve", experiment))
-            wanted = np.minimum(trajectory.floors, np.tile(self._for_the_readings(trajectory), 2))
-            is_fine = (floors <= 100 * wanted).all()
-            floors = np.where(np.isfinite(wanted), wanted / 10, floors)
+            wanted = np.minimum(
+                trajectory.thresholds, np.tile(self._for_the_readings(trajectory), 2)
+            )
+            is_fine = (thresholds <= 100 * wanted).all()
+            thresholds = np.where(np.isfinite(wanted), wanted / 10, thresholds)
             if is_fine:
                 break
-        self._floors |= {experiment.name: floors, "": floors}
-        return replace(trajectory, floors=np.maximum(self.depth * floors, SMALLEST))
+        self._thresholds |= {experiment.name: thresholds, "": thresholds}
+        return replace(trajectory, thresholds=np.maximum(self.depth * thresholds, SMALLEST))
 
     def _for_the_readings(self, trajectory: Trajectory) -> Array:
         """The size of each state that a residual feels: the log of a tiny one needs its digits."""
         at, residuals = trajectory.at_readings(), self.equations.residuals
         _, states, entries = residuals.by_state
-        floors = np.full(self.equations.states, np.inf)
+        thresholds = np.full(self.equations.states, np.inf)
         with np.errstate(all="ignore"):
             signals = self._against_zero(
                 trajectory.experiment, self.equations.outputs.values(*at[:4])
@@ -169,8 +171,10 @@ class ReferenceSolver:
             signal = np.fmax.reduce(np.where(at[5] > 0, np.abs(signals), np.nan), initial=0)
             felt = signal[residuals.by_state[0]] / np.abs(entries(*at))
         felt = np.maximum(felt, np.abs(at[1][:, states]))
-        np.fmin.at(floors, states, np.fmin.reduce(np.where(felt > 0, felt, np.inf), initial=np.inf))
-        return floors.clip(SMALLEST)
+        np.fmin.at(
+            thresholds, states, np.fmin.reduce(np.where(felt > 0, felt, np.inf), initial=np.inf)
+        )
+        return thresholds.clip(SMALLEST)
 
     def _against_zero(self, experiment: Experiment, outputs: Array) -> Array:
         model = self.problem.model
@@ -201,7 +205,7 @@ class ReferenceSolver:
     def ticker(self, what: str, experiment: Experiment) -> Callable[[float], None]:
         names = [each.name for each in self.problem.experiments]
         if len(names) > 1 and experiment.name in names:
-            what += f" of run {names.index(experiment.name) + 1} of {len(names)}"
+            what += f" of experiment {names.index(experiment.name) + 1} of {len(names)}"
         return ticker(what)
 
     def _require_finite(self, times: Array, finite: Any) -> None:

@@ -59,13 +59,13 @@ def surveyed(problem: Problem, *starts: Array) -> Survey:
 
 def _felt(equations: Equations, trajectory: Trajectory) -> float:
     """The least change of a state that moves a residual by as much as the largest signal."""
-    model, run = equations.model, trajectory.experiment
-    at, root = trajectory.at_readings(), np.sqrt(run.weights)
+    model, experiment = equations.model, trajectory.experiment
+    at, root = trajectory.at_readings(), np.sqrt(experiment.weights)
     columns, states, entries = equations.residuals.by_state
     with np.errstate(all="ignore"):  # in a gap
-        sizes = np.fmax(np.abs(equations.outputs.values(*at[:4])), np.abs(run.readings))
+        sizes = np.fmax(np.abs(equations.outputs.values(*at[:4])), np.abs(experiment.readings))
         signals = root * np.where([each.log for each in model.noise], 1, sizes)
-        signal = np.fmax.reduce((signals / model.spreads(run.readings)).ravel(), initial=0)
+        signal = np.fmax.reduce((signals / model.spreads(experiment.readings)).ravel(), initial=0)
         felt = np.maximum(signal / np.abs(root[:, columns] * entries(*at)), abs(at[1][:, states]))
     return float(felt[felt > 0].min(initial=np.inf))
 

@@ -58,7 +58,7 @@ class Switch(NamedTuple):
 class Trajectory:
     """The arrays from `starts` to `travel` have an entry for each step, and times from the epoch.
 
-    `peaks`, `floors` and each row of `noise` have the state's entries and then the tangent's.
+    `peaks`, `thresholds` and each row of `noise` have the state's entries and then the tangent's.
     """
 
     experiment: Experiment
@@ -74,7 +74,7 @@ class Trajectory:
     noise: Array  # where rounding exceeds the finest tolerance
     travel: Array  # of the nonlinear functions' arguments
     peaks: Array
-    floors: Array  # the sizes down to which the error should be relative
+    thresholds: Array  # the sizes down to which the error should be relative
     negligible: Array  # what the states' tolerance was near zero
     explicit_steps: float  # that stability alone would ask of an explicit method
 

@@ -1,4 +1,4 @@
-"""How well fitted parameters predict each run, the held-out ones too."""
+"""How well fitted parameters predict each experiment, the held-out ones too."""
 
 from dataclasses import dataclass
 
@@ -15,11 +15,11 @@ from odearena.reference.solver import ROUGH, ReferenceSolver, Solution
 @dataclass(frozen=True)
 class Validation:
     parameters: Array  # of the held-out problem
-    by_run: dict[str, float]  # the RMS residual; infinite if the model has no solution there
+    by_experiment: dict[str, float]  # the RMS residual; infinite if the model has no solution there
     rmse: float
 
 
-def rmse_by_run(problem: Problem, solution: Solution) -> dict[str, float]:
+def rmse_by_experiment(problem: Problem, solution: Solution) -> dict[str, float]:
     counts = [np.count_nonzero(each.weights) for each in problem.experiments]
     parts = np.split(solution.residuals**2 * sum(counts), np.cumsum(counts)[:-1])
     return {
@@ -28,7 +28,7 @@ def rmse_by_run(problem: Problem, solution: Solution) -> dict[str, float]:
 
 
 def validate(problem: Problem, p: Array) -> Validation | None:
-    """The shared parameters stay. Those that a held-out run has of its own are fitted."""
+    """The shared parameters stay. Those that a held-out experiment has of its own are fitted."""
     if (held := problem.held_out) is None:
         return None
     known = problem.named(p)
@@ -45,7 +45,7 @@ def validate(problem: Problem, p: Array) -> Validation | None:
         raise
     except (NoReferenceError, SolverError):
         return Validation(start, {each.name: np.inf for each in held.experiments}, np.inf)
-    return Validation(start, rmse_by_run(held, solution), solution.loss**0.5)
+    return Validation(start, rmse_by_experiment(held, solution), solution.loss**0.5)
 
 
 @dataclass(frozen=True)

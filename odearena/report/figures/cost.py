@@ -23,10 +23,10 @@ def time_against_error(rows: list[Row], styles: dict[str, Style], target: float 
 
     figure, (axes,) = panels(1, size=(8.4, 4.2))
     handles = _draw(axes, rows, "tol", error, lambda row: row["median_s"], styles)
-    floor, errors = max(row["error_floor"] or 0 for row in rows), list(map(error, rows))
-    if min(errors) < 100 * floor:
-        errors.append(floor)
-        handles.append(axes.axvline(floor, color=GREY, linestyle=":", label="reference's floor"))
+    least, errors = max(row["error_floor"] or 0 for row in rows), list(map(error, rows))
+    if min(errors) < 100 * least:
+        errors.append(least)
+        handles.append(axes.axvline(least, color=GREY, linestyle=":", label="reference's error"))
     if target or len(distinct(rows, "tol")) > 1:
         errors.append(target := target or DEFAULT_TARGET)
         handles.append(axes.axvline(target, color=GREY, linestyle="--", label="target error"))

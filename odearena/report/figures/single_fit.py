@@ -16,7 +16,7 @@ _Array = NDArray[Any]
 _MOST_NAMED = 12
 
 
-class RunCurves(NamedTuple):
+class ExperimentCurves(NamedTuple):
     """The tables have a column for each observed one, and NaN in a gap."""
 
     name: str
@@ -34,62 +34,74 @@ class FitCurves(NamedTuple):
     columns: tuple[str, ...]
     periods: tuple[float | None, ...]
     logs: tuple[bool, ...]
-    runs: list[RunCurves]
+    experiments: list[ExperimentCurves]
 
 
 def fit_figure(curves: FitCurves) -> Figure:
     count = min(len(curves.columns), canvas.MOST_PANELS)
     across = 2 if count == 4 else min(count, 3)
     down = math.ceil(count / across)
-    colors = sns.color_palette("colorblind" if len(curves.runs) <= 10 else "husl", len(curves.runs))
+    colors = sns.color_palette(
+        "colorblind" if len(curves.experiments) <= 10 else "husl", len(curves.experiments)
+    )
     with canvas.theme():
         figure = Figure((max(4.8 * across, 7.5), 4.4 * down + 1), layout="constrained")
         grid = figure.add_gridspec(2 * down, across, height_ratios=[2.4, 1] * down)
         for k in range(count):
             upper = figure.add_subplot(grid[2 * (k // across), k % across])
             lower = figure.add_subplot(grid[2 * (k // across) + 1, k % across], sharex=upper)
-            for run, color in zip(curves.runs, colors, strict=True):
-                _draw(upper, lower, run, k, color, curves)
+            for experiment, color in zip(curves.experiments, colors, strict=True):
+                _draw(upper, lower, experiment, k, color, curves)
             lower.axhline(0, color=canvas.GREY, linewidth=1)
             upper.tick_params(labelbottom=False)
             upper.set_ylabel(canvas.literal(curves.columns[k], 28))
             lower.set(xlabel=canvas.literal(curves.time), ylabel="residual")
             if curves.logs[k]:
-                known = np.concatenate([run.readings[:, k] for run in curves.runs])
+                known = np.concatenate(
+                    [experiment.readings[:, k] for experiment in curves.experiments]
+                )
                 upper.set(yscale="log", ylim=(np.nanmin(known) / 2, np.nanmax(known) * 2))
         figure.suptitle(canvas.literal(curves.title, int(10 * figure.get_figwidth())))
         return canvas.with_legend(figure, _legend(curves, colors))
 
 
-def _draw(upper: Axes, lower: Axes, run: RunCurves, k: int, color: Any, curves: FitCurves) -> None:
-    alone = len(curves.runs) == 1
+def _draw(
+    upper: Axes, lower: Axes, experiment: ExperimentCurves, k: int, color: Any, curves: FitCurves
+) -> None:
+    alone = len(curves.experiments) == 1
     dots: dict[str, Any] = {"marker": "o", "linestyle": "", "color": "black" if alone else color}
-    dots |= {"markersize": 4 if len(run.readings) < 300 else 1.5, "alpha": 0.6}
+    dots |= {"markersize": 4 if len(experiment.readings) < 300 else 1.5, "alpha": 0.6}
     dots |= {
-        "fillstyle": "none" if run.held_out else "full",
-        "rasterized": len(run.readings) > 5000,
+        "fillstyle": "none" if experiment.held_out else "full",
+        "rasterized": len(experiment.readings) > 5000,
     }
-    outputs = run.outputs[:, k]
-    if (period := curves.periods[k]) and np.isfinite(run.readings[:, k]).any():
-        low = (np.nanmin(run.readings[:, k]) + np.nanmax(run.readings[:, k]) - period) / 2
+    outputs = experiment.outputs[:, k]
+    if (period := curves.periods[k]) and np.isfinite(experiment.readings[:, k]).any():
+        low = (
+            np.nanmin(experiment.readings[:, k]) + np.nanmax(experiment.readings[:, k]) - period
+        ) / 2
         outputs = (outputs - low) % period + low
         outputs[np.abs(np.diff(outputs, prepend=outputs[0])) > period / 2] = np.nan
-    upper.plot(run.reading_times, run.readings[:, k], **dots)
+    upper.plot(experiment.reading_times, experiment.readings[:, k], **dots)
     upper.plot(
-        run.times, outputs, color=color, linestyle="--" if run.held_out else "-", linewidth=1.4
+        experiment.times,
+        outputs,
+        color=color,
+        linestyle="--" if experiment.held_out else "-",
+        linewidth=1.4,
     )
-    lower.plot(run.reading_times, run.residuals[:, k], **dots)
+    lower.plot(experiment.reading_times, experiment.residuals[:, k], **dots)
 
 
 def _legend(curves: FitCurves, colors: Any) -> list[Line2D]:
-    alone = len(curves.runs) == 1
+    alone = len(curves.experiments) == 1
     handles = [
         Line2D([], [], label="data", color="black", marker="o", markersize=4, linestyle=""),
         Line2D([], [], label="fit", color=colors[0] if alone else "black"),
     ]
-    if any(run.held_out for run in curves.runs):
+    if any(experiment.held_out for experiment in curves.experiments):
         handles.append(Line2D([], [], label="held out", color="black", linestyle="--"))
-    if 1 < len(curves.runs) <= _MOST_NAMED:
-        named = zip(curves.runs, colors, strict=True)
+    if 1 < len(curves.experiments) <= _MOST_NAMED:
+        named = zip(curves.experiments, colors, strict=True)
         handles += [Line2D([], [], label=canvas.literal(r.name), color=c, lw=4) for r, c in named]
     return handles

@@ -1,0 +1,167 @@
+"""The Worker, cells that take turns, and backend files that misbehave as they are imported."""
+
+import os
+import signal
+import sys
+from contextlib import ExitStack, closing
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import DECAY_DATA, FAULTY, command, is_gone, one_state, time_flies_in_a_hang
+
+import odearena
+from odearena.catalog import find_backends
+from odearena.execution.executor import WorkerHandler
+from odearena.execution.limits import Limits
+from odearena.execution.worker import Worker, WorkerFailure, call
+from odearena.measure.cell import Cell, Task
+from odearena.measure.process import Finished
+from odearena.runner.cell_runner import CellRunner
+
+
+@pytest.fixture
+def decay(write_problem, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ONLY", "exact")
+    return str(write_problem(one_state(), DECAY_DATA, "decay"))
+
+
+def backend_file(code):
+    Path("mine.py").write_text(FAULTY.read_text() + code)
+    return "mine.py"
+
+
+def test_a_closed_worker_leaves_neither_its_process_nor_its_folder():
+    with Worker(methodcaller("receive")) as worker:
+        assert worker.scratch.exists()
+    assert not worker.scratch.exists()
+    assert is_gone(call(os.getpid))
+
+
+def test_a_crash_is_a_failure_with_the_last_that_was_printed():
+    with pytest.raises(WorkerFailure) as failure:
+        call(partial(sys.exit, "no luck"))
+    assert failure.value.reason == "its process exited with status 1: no luck"
+
+
+DYING = """
+import signal
+
+def die(number):
+    print(int(number), file=open("tries", "a"), flush=True)
+    signal.raise_signal(number)
+"""
+
+
+def test_a_request_whose_worker_is_killed_from_outside_gets_one_more_try(tmp_path):
+    (tmp_path / "dying.py").write_text(DYING)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        patch.chdir(tmp_path)
+        from dying import die
+
+        path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+        with closing(WorkerHandler(die, Limits(), variables={"PYTHONPATH": path})) as handler:
+            assert "signal 9" in handler(signal.SIGKILL).reason
+            assert "signal 6" in handler(signal.SIGABRT).reason
+    assert (tmp_path / "tries").read_text().split() == ["9", "9", "6"]
+
+
+def test_memory_is_watched_while_answers_come_quickly():
+    # Each request grows one array to its number of bytes, and is answered with None.
+    grow = partial(np.ndarray.resize, np.ones(1, "u1"), refcheck=False)
+    with closing(WorkerHandler(grow, Limits(memory=3e8))) as handler:
+        answers = map(handler, range(10**6, 10**9, 10**6))
+        assert "memory budget of 0.3 GB" in next(filter(None, answers)).reason
+
+
+SIGNING = """
+def signing(name):
+    def sign(outputs):
+        with open("calls", "a") as calls:
+            calls.write(name)
+        return outputs
+    return faulty(name, outputs=sign)
+
+BACKENDS = [*map(signing, "abc")]
+"""
+
+
+def test_live_workers_take_turns_and_only_one_works_at_a_time(decay, tmp_path):
+    problem = odearena.load(decay)
+    tasks = [Task(Cell(problem, ref), "solve") for ref in find_backends([backend_file(SIGNING)])]
+    runner, calls = CellRunner(tasks, Limits(), tmp_path), Path("calls")
+    calls.touch()
+    worked, statuses = [], {}
+    with ExitStack() as stack:
+        live = {
+            task.cell.backend.name: stack.enter_context(
+                closing(runner.events([task], tmp_path / "core"))
+            )
+            for task in tasks
+        }
+        while len(statuses) < len(live):
+            for name in (name for name in live if name not in statuses):
+                before = len(calls.read_text())
+                if isinstance(event := next(live[name]), Finished):
+                    statuses[name] = event.outcome.status
+                news = calls.read_text()[before:]
+                assert set(news) <= {name}
+                worked += [name] * bool(news)
+    assert statuses == dict.fromkeys("abc", "ok")
+    assert "".join(worked).startswith("abc" * 3)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("sys.exit(3)", "SystemExit: 3"),
+        ("os._exit(3)", "its process exited with status 3"),
+        ("ctypes.string_at(0)", "its process was killed by signal 11"),
+        ("hang(None)", "it was still running after 60 s"),
+    ],
+)
+def test_a_file_that_cannot_be_imported_is_bad_input_and_harms_nothing(
+    decay, tmp_path, code, cause
+):
+    file = backend_file(code)
+    with time_flies_in_a_hang(tmp_path):
+        with pytest.raises(odearena.InputError, match=f"mine.py: cannot be loaded: {cause}"):
+            odearena.run(decay, file)
+        done = command("conform", file)
+    assert (done.returncode, done.stdout, cause in done.stderr) == (2, "", True)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run decay.toml --measure solve -b",
+        "fit decay.toml -b",
+        "study ensemble decay.toml --members 2 -b",
+        "conform",
+    ],
+)
+def test_no_command_runs_a_backend_file_itself(decay, no_figures, words):
+    file = backend_file("print(os.getpid(), file=open('importers', 'a'), flush=True)")
+    assert command(*words.split(), file).returncode == (words == "conform")  # it knows one problem
+    importers = set(map(int, Path("importers").read_text().split()))
+    assert len(importers) == 2  # one lists its backends, and one does the work
+    assert os.getpid() not in importers
+
+
+def test_a_fit_that_crashes_is_a_result_and_its_prints_are_shown(decay, capsys):
+    crash = 'lambda *_: print("so far") or os._exit(5)'
+    result = odearena.fit(decay, backend_file(f'BACKENDS = [faulty("x", gradient={crash})]'))
+    assert (result.status, result.parameters) == ("failed", {})
+    assert result.reason == "its process exited with status 5: so far"
+    assert capsys.readouterr() == ("", "so far\n")
+
+
+def test_an_edited_file_is_read_again_and_finds_the_module_beside_it(decay):
+    for name in ("first", "second"):
+        Path(f"{name}.py").write_text(f"NAME = {name!r}")
+        file = backend_file(f"import {name}\nBACKENDS = [replace(ALL[0], name={name}.NAME)]")
+        assert odearena.fit(decay, file).backend == name
