@@ -4,89 +4,56 @@
 and bench files use. Every submodule is internal.
 """
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from odearena.api import FitResult, fit, load, run
-    from odearena.backend import Backend, Settings, Solver, Work
-    from odearena.errors import InputError, SolverError, UnsupportedError
-    from odearena.frameworks.casadi_model import casadi_functions
-    from odearena.frameworks.jax_solver import jax_device, jax_label, jax_solver
-    from odearena.frameworks.numba_model import numba_kernels
-    from odearena.frameworks.numba_solver import numba_solver
-    from odearena.frameworks.sensitivity_solver import sensitivity_solver
-    from odearena.frameworks.sympy_model import sympy_equations
-    from odearena.frameworks.torch_solver import torch_label, torch_placer, torch_solver
-    from odearena.frameworks.transfer import remember_last
-    from odearena.measure.trial import Trial
-    from odearena.model import xp
-    from odearena.model.arrays import Array
-    from odearena.model.experiment import Experiment
-    from odearena.model.problem import Model, Problem
-    from odearena.model.timed_switches import timed_switches
-    from odearena.pinn.estimator import Estimator, Trainer, Training
-    from odearena.pinn.network import Network
+    from odearena.api import FitResult as FitResult
+    from odearena.api import fit as fit
+    from odearena.api import load as load
+    from odearena.api import run as run
+    from odearena.backend import Backend as Backend
+    from odearena.backend import Settings as Settings
+    from odearena.backend import Solver as Solver
+    from odearena.backend import Work as Work
+    from odearena.errors import InputError as InputError
+    from odearena.errors import SolverError as SolverError
+    from odearena.errors import UnsupportedError as UnsupportedError
+    from odearena.frameworks.casadi_model import casadi_functions as casadi_functions
+    from odearena.frameworks.jax_solver import jax_device as jax_device
+    from odearena.frameworks.jax_solver import jax_label as jax_label
+    from odearena.frameworks.jax_solver import jax_solver as jax_solver
+    from odearena.frameworks.numba_model import numba_kernels as numba_kernels
+    from odearena.frameworks.numba_solver import numba_solver as numba_solver
+    from odearena.frameworks.sensitivity_solver import sensitivity_solver as sensitivity_solver
+    from odearena.frameworks.sympy_model import sympy_equations as sympy_equations
+    from odearena.frameworks.torch_solver import torch_label as torch_label
+    from odearena.frameworks.torch_solver import torch_placer as torch_placer
+    from odearena.frameworks.torch_solver import torch_solver as torch_solver
+    from odearena.measure.trial import Trial as Trial
+    from odearena.model import xp as xp
+    from odearena.model.arrays import Array as Array
+    from odearena.model.arrays import remember_last as remember_last
+    from odearena.model.experiment import Experiment as Experiment
+    from odearena.model.problem import Model as Model
+    from odearena.model.problem import Problem as Problem
+    from odearena.model.timed_switches import timed_switches as timed_switches
+    from odearena.pinn.estimator import Estimator as Estimator
+    from odearena.pinn.estimator import Trainer as Trainer
+    from odearena.pinn.estimator import Training as Training
+    from odearena.pinn.network import Network as Network
 
-# Imported when they are first used, so that the command can first say which package is missing.
-_MODULES = {
-    "api": "FitResult fit load run",
-    "backend": "Backend Settings Solver Work",
-    "errors": "InputError SolverError UnsupportedError",
-    "frameworks.casadi_model": "casadi_functions",
-    "frameworks.jax_solver": "jax_device jax_label jax_solver",
-    "frameworks.numba_model": "numba_kernels",
-    "frameworks.numba_solver": "numba_solver",
-    "frameworks.sensitivity_solver": "sensitivity_solver",
-    "frameworks.sympy_model": "sympy_equations",
-    "frameworks.torch_solver": "torch_label torch_placer torch_solver",
-    "frameworks.transfer": "remember_last",
-    "measure.trial": "Trial",
-    "model.arrays": "Array",
-    "model.experiment": "Experiment",
-    "model.problem": "Model Problem",
-    "model.timed_switches": "timed_switches",
-    "pinn.estimator": "Estimator Trainer Training",
-    "pinn.network": "Network",
+# Those above are imported when they are first used, so that the command can first say which
+# package is missing, and a worker loads no more than it needs.
+_LATER = {
+    alias.name: node.module
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("odearena")
+    for alias in node.names
 }
-_LATER = {name: module for module, names in _MODULES.items() for name in names.split()}
-
-__all__ = [
-    "Array",
-    "Backend",
-    "Estimator",
-    "Experiment",
-    "FitResult",
-    "InputError",
-    "Model",
-    "Network",
-    "Problem",
-    "Settings",
-    "Solver",
-    "SolverError",
-    "Trainer",
-    "Training",
-    "Trial",
-    "UnsupportedError",
-    "Work",
-    "casadi_functions",
-    "fit",
-    "jax_device",
-    "jax_label",
-    "jax_solver",
-    "load",
-    "numba_kernels",
-    "numba_solver",
-    "remember_last",
-    "run",
-    "sensitivity_solver",
-    "sympy_equations",
-    "timed_switches",
-    "torch_label",
-    "torch_placer",
-    "torch_solver",
-    "xp",
-]
+__all__ = sorted(_LATER)
 
 
 def __getattr__(name: str) -> Any:
@@ -94,7 +61,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("odearena.model.xp")
     if name not in _LATER:
         raise AttributeError(f"module 'odearena' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"odearena.{_LATER[name]}"), name)
+    return getattr(importlib.import_module(_LATER[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -76,19 +76,17 @@ class FitResult(Answer):
     def table(self) -> pd.DataFrame:
         """The value and the standard error of each parameter and scored quantity."""
         values = pd.Series(self.parameters | self.scored, dtype=float)
-        return pd.DataFrame(
-            {"value": values, "stderr": pd.Series(self.stderr, values.index, float)}
-        )
+        errors = pd.Series(self.stderr, values.index, float)
+        return pd.DataFrame({"value": values, "stderr": errors})
 
     def plot(self) -> "Figure":
         """The fit over the data, and its residuals."""
-        from odearena.inference.curves import fit_curves
-        from odearena.report.figures.single_fit import fit_figure
+        from odearena.inference.plot import fit_figure
 
         if not self.parameters:
             raise InputError(f"there is no fit to draw: {self.reason}")
         try:
-            return fit_figure(fit_curves(self.problem, self))
+            return fit_figure(self.problem, self)
         except NoReferenceError as error:
             raise InputError(f"the fit cannot be drawn without the reference: {error}") from None
 
@@ -179,7 +177,7 @@ def fit(
     answer = fit_in_worker(loaded, as_text(backend) if backend else None, options)
     result = FitResult(**vars(answer), problem=loaded)
     if options.plot and result.parameters:
-        from odearena.inference.curves import write_plot
+        from odearena.inference.plot import write_plot
 
         write_plot(loaded, result, options.plot, options.reference_timeout)
     return result
@@ -254,9 +252,9 @@ def _flags(given: Mapping[str, Any], kind: type[Options]) -> Iterator[str]:
     """The same options on the command line, for the record."""
     declared = kind.declared()
     for name, value in given.items():
-        if (option := declared[name]).value_of(value) != option.default:
-            switch = flag_of(name if option.parse or value else f"no-{name}")
-            yield f"{switch}={as_text(value)}" if option.parse else switch
+        if (option := declared[name]).checked(value) != option.default:
+            switch = flag_of(name if option.value or value else f"no-{name}")
+            yield f"{switch}={as_text(value)}" if option.value else switch
 
 
 def _source(data: _Data | None) -> Path | pd.DataFrame | None:

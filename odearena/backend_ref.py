@@ -1,14 +1,16 @@
 """A backend as the rest of odearena knows it: what it declares, and where its code is."""
 
+import ast
 import hashlib
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from odearena.backend import Backend, Plugin
 from odearena.errors import InputError, StoppedError, one_line, suggest
@@ -16,10 +18,55 @@ from odearena.frameworks.runtime import modules_of
 from odearena.model.codegen import Framework
 from odearena.pinn.estimator import Estimator
 from odearena.requirements import builtin_folder
-from odearena.sources import Sources, sources_of
-from odearena.store.installation import digest, part_of
+from odearena.store.provenance import digest, part_of
 
 ENTRY_POINTS = "odearena.backends"
+
+
+class Sources(NamedTuple):
+    files: dict[str, bytes]  # by their path from the backend's folder; its own comes first
+    libraries: list[str]
+
+
+@cache
+def _sources(file: Path) -> Sources:
+    """A file beside it counts if the code imports it, or has its name as a string."""
+    folder, waiting = file.parent, [file]
+    files: dict[str, bytes] = {}
+    libraries: set[str] = set()
+    while waiting:
+        path = waiting.pop()
+        if (name := path.relative_to(folder).as_posix()) in files:
+            continue
+        files[name] = path.read_bytes()
+        for node in _nodes(files[name]) if path.suffix == ".py" else ():
+            for top in _modules_in(node):
+                beside = [*folder.glob(f"{top}.py"), *folder.glob(f"{top}/**/*.py")]
+                waiting += beside
+                libraries.update([top] * (not beside))
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                waiting += _named(folder, node.value)
+    return Sources(files, sorted(libraries))
+
+
+def _nodes(code: bytes) -> Iterator[ast.AST]:
+    with suppress(SyntaxError, ValueError):  # it will be reported when it is imported
+        yield from ast.walk(ast.parse(code))
+
+
+def _modules_in(node: ast.AST) -> set[str]:
+    names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
+    if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        names = [node.module]
+    return {name.partition(".")[0] for name in names} - {"odearena", *sys.stdlib_module_names}
+
+
+def _named(folder: Path, text: str) -> list[Path]:
+    inside = Path(text).suffix and not Path(text).is_absolute() and ".." not in Path(text).parts
+    with suppress(OSError, ValueError):  # most strings are no names
+        if inside and (folder / text).is_file():
+            return [folder / text]
+    return []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +135,9 @@ def declared_in(source: Path | str) -> list[BackendRef]:
     return [BackendRef.of(backend, source) for backend in _load(source).values()]
 
 
-_sources = cache(sources_of)
-forget_sources = _sources.cache_clear
+def forget_files() -> None:
+    _load.cache_clear()
+    _sources.cache_clear()
 
 
 def _entry(value: str) -> importlib.metadata.EntryPoint:
@@ -99,7 +147,7 @@ def _entry(value: str) -> importlib.metadata.EntryPoint:
 def _imported(source: Path | str) -> Any:
     if isinstance(source, str):
         return _entry(source).load()
-    if source.parent != builtin_folder("backends") and len(sources_of(source).files) > 1:
+    if source.parent != builtin_folder("backends") and len(_sources(source).files) > 1:
         sys.path.append(str(source.parent))  # last, so that no file beside it hides a library
     name = f"odearena_backend_{hashlib.sha256(bytes(source)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, source)

@@ -5,21 +5,23 @@ import importlib.resources
 import importlib.util
 import os
 import re
+import threading
 from collections.abc import Iterable
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
-from odearena.backend_ref import ENTRY_POINTS, BackendRef, declared_in, forget_sources
+from odearena.backend_ref import ENTRY_POINTS, BackendRef, declared_in, forget_files
 from odearena.errors import InputError, NoReferenceError, suggest
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure, call
 from odearena.frameworks.runtime import modules_of
 from odearena.model.problem import Problem
+from odearena.progress import tell
 from odearena.readers.problem_file import read_problem
 from odearena.readers.table.source import Source
 from odearena.reference.simulate import simulated
-from odearena.reference.sizes import with_sizes
+from odearena.reference.survey import with_sizes
 from odearena.requirements import builtin_folder, is_installed
 
 CORE_PROBLEMS = ("pendulum", "pinn-pendulum", "pvtol")
@@ -30,7 +32,7 @@ CORE_SOLVERS = (
 )
 # For a study, by whether the problem is stiff. They have nothing to compile.
 PLAIN_SOLVER = {False: "scipy-fd", True: "scipy-lsoda-fd"}
-_LOADING_S = 60.0
+_FIRST_WORD_S, _LOADING_S = 10.0, 60.0
 
 
 def builtin_problems() -> dict[str, Path]:
@@ -157,18 +159,24 @@ def _declared_in_worker(source: Path | str) -> list[BackendRef]:
     """A user's code may hang, exit or set a framework up when it is imported."""
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{source}: there is no such backend file")
+    word = threading.Timer(
+        _FIRST_WORD_S, tell, [f"{source}: is still loading (at most {_LOADING_S:g} s)"]
+    )
+    word.start()
     try:
         return call(partial(declared_in, source), Limits(_LOADING_S, None))
     except WorkerFailure as failure:
         late = f"it was still running after {_LOADING_S:g} s; do slow work inside build"
         cause = late if failure.status == "timeout" else failure.reason.partition("; raise")[0]
         raise InputError(f"{source}: cannot be loaded: {cause}") from None
+    finally:
+        word.cancel()
 
 
 def forget_backends() -> None:
     """For a process that outlives an edit of a backend file, as a notebook's does."""
     _declared_in_worker.cache_clear()
-    forget_sources()
+    forget_files()
 
 
 def suits(backend: BackendRef, problem: Problem) -> bool:

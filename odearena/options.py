@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -25,29 +25,38 @@ from odearena.progress import tell
 from odearena.reference.allowance import DEFAULT_SECONDS
 from odearena.store.folder import locked, new_folder
 
-Parse = Callable[[str], Any]  # raises ValueError, with what the text should be
+
+class Value(NamedTuple):
+    """What an option takes. `parse` raises ValueError, with what the text should be."""
+
+    parse: Callable[[str], Any]
+    metavar: str
+
+    def several(self) -> "Value":
+        def parse(text: str) -> tuple[Any, ...]:
+            return tuple(dict.fromkeys(self.parse(part.strip()) for part in text.split(",")))
+
+        return Value(parse, f"{self.metavar},...")
 
 
 class Option(NamedTuple):
-    default: Any
-    parse: Parse | None  # None for one that is on or off
+    value: Value | None  # None for one that is on or off
     about: str
-    metavar: str | None = None
+    default: Any = None
     group: str | None = None
 
-    def value_of(self, given: Any) -> Any:
-        if given is None or given is self.default:
+    def checked(self, given: Any) -> Any:
+        if given is None:
             return self.default
-        if self.parse is None:
-            if not isinstance(given, bool | np.bool_):
-                raise ValueError(f"should be True or False, not {given!r}")
-            return bool(given)
-        return self.parse(as_text(given))
+        if isinstance(given, bool | np.bool_) != (self.value is None):
+            wanted = "a value" if self.value else "True or False"
+            raise ValueError(f"should be {wanted}, not {given!r}")
+        return self.value.parse(as_text(given)) if self.value else bool(given)
 
     @property
     def help(self) -> str:
         shown = f"{self.default:g}" if isinstance(self.default, float) else self.default
-        return self.about if self.default in (None, False) else f"{self.about} ({shown})"
+        return f"{self.about} ({shown if self.value else 'on'})" if self.default else self.about
 
 
 def option(*facts: Any, **more: Any) -> Any:
@@ -68,39 +77,26 @@ def as_text(given: Any) -> str:
     return ",".join(os.fspath(x) if isinstance(x, os.PathLike) else str(x) for x in listed(given))
 
 
-def among(choices: Collection[str]) -> Parse:
+def one_of(choices: Collection[str]) -> Value:
     def parse(text: str) -> str:
         if text not in choices:
             raise ValueError(f"unknown value {text!r}; {suggest(text, choices)}")
         return text
 
-    return parse
+    return Value(parse, "{" + ",".join(choices) + "}")
 
 
-def several(parse: Parse) -> Parse:
-    return lambda text: tuple(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+def _number(allowed: Callable[[float], bool], wanted: str, text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(value := float(text)) and allowed(value):
+            return value
+    raise ValueError(f"should be {wanted}, not {text!r}")
 
 
-def _number(text: str, allowed: Callable[[float], bool], wanted: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value) or not allowed(value):
-        raise ValueError(f"should be {wanted}, not {text!r}")
-    return value
-
-
-def up_to(most: str) -> Parse:
+def up_to(most: str) -> Value:
     wanted = f"a whole number from 1 to {most}"
-    return lambda text: int(_number(text, lambda n: 1 <= n <= float(most) and n % 1 == 0, wanted))
-
-
-count = up_to("1e9")
-positive = partial(_number, allowed=lambda x: x > 0, wanted="a number above 0")
-tolerance = partial(
-    _number, allowed=lambda x: 1e-13 <= x <= 0.1, wanted="a number from 1e-13 to 0.1"
-)
+    parse = partial(_number, lambda n: 1 <= n <= float(most) and n % 1 == 0, wanted)
+    return Value(lambda text: int(parse(text)), "N")
 
 
 def _size(text: str) -> float:
@@ -118,30 +114,31 @@ def _address(text: str) -> str:
 
 def _optimizer(text: str) -> str:
     scipy_names = {"l-bfgs-b": "lbfgs", "trf": "least-squares"}
-    return scipy_names.get(text.lower()) or str(among(DEFAULT_STEPS)(text.lower()))
+    return scipy_names.get(text.lower()) or str(one_of(DEFAULT_STEPS).parse(text.lower()))
 
 
 def _pinn_setting(name: str, text: str) -> float:
     whole = SETTINGS[name].type is int
     wanted = "a whole number" if whole else "a number"
-    if cause := complaint(name, value := _number(text, lambda x: not whole or x % 1 == 0, wanted)):
+    if cause := complaint(name, value := _number(lambda x: not whole or x % 1 == 0, wanted, text)):
         raise ValueError(cause)
     return int(value) if whole else value
 
 
-REFERENCE_TIMEOUT = Option(
-    DEFAULT_SECONDS, positive, "for all of the reference's solves of one problem", "S"
-)
-MEMORY = Option(None, _size, "for each process, as 4GB or 500MB (80% of what is free)", "SIZE")
-OUT = Option(None, Path, "the folder to write to (a new one in results/local)", "DIR")
-OVERWRITE = Option(False, None, "replace what an earlier command wrote in --out")
-_PINN = {
+COUNT, FILE, FOLDER = up_to("1e9"), Value(Path, "FILE"), Value(Path, "DIR")
+SECONDS = Value(partial(_number, lambda x: x > 0, "a number above 0"), "S")
+TOLERANCE = Value(partial(_number, lambda x: 1e-13 <= x <= 0.1, "a number from 1e-13 to 0.1"), "X")
+_RATE, _SIZE, _ADDRESS = Value(SECONDS.parse, "X"), Value(_size, "SIZE"), Value(_address, "ADDRESS")
+
+REFERENCE_TIMEOUT = Option(SECONDS, "for the reference's solves of one problem", DEFAULT_SECONDS)
+MEMORY = Option(_SIZE, "for each process, as 4GB or 500MB (80% of what is free)")
+OUT = Option(FOLDER, "the folder to write to (a new one in results/local)")
+OVERWRITE = Option(None, "replace what an earlier command wrote in --out", False)
+_PINN = {  # one that is not given is the preset's
     name: Option(
-        None,  # the preset's
-        None if setting.type is bool else partial(_pinn_setting, name),
+        None if setting.type is bool else Value(partial(_pinn_setting, name), "X"),
         f"{setting.metadata['about']} ({setting.default})",
-        "X",
-        "networks",
+        group="networks",
     )
     for name, setting in SETTINGS.items()
 }
@@ -154,17 +151,15 @@ class Options:
     """How to solve and to fit, which every command that builds a backend is told."""
 
     optimizer: str | None = _fitting(
-        None,
-        _optimizer,
-        f"{', '.join(DEFAULT_STEPS)} (lbfgs; outside `run`, least-squares if there is a Jacobian)",
-        "NAME",
+        one_of(DEFAULT_STEPS)._replace(parse=_optimizer),
+        "lbfgs; but a fit or a study takes least-squares where the backend has a Jacobian",
     )
-    lr: float | None = _fitting(None, positive, "the learning rate of gd and adam (0.01)", "X")
-    steps: int | None = _fitting(None, count, "gd and adam's steps (1000); the others' limit", "N")
-    max_steps: int | None = _fitting(None, count, "the ODE solver's limit (10,000 + 10 a row)", "N")
-    stock: bool = _fitting(False, None, "run JAX without the XLA loop flag")
-    preset: str | None = _networks(None, among(PRESETS), f"of {', '.join(PRESETS)}", "NAME")
-    network: Path | None = _networks(None, Path, "a TOML file of settings, over the preset", "FILE")
+    lr: float | None = _fitting(_RATE, "the learning rate of gd and adam (0.01)")
+    steps: int | None = _fitting(COUNT, "gd and adam's steps (1000); the others' limit")
+    max_steps: int | None = _fitting(COUNT, "the ODE solver's limit (10,000 + 10 a row)")
+    stock: bool = _fitting(None, "run JAX without the XLA loop flag", False)
+    preset: str | None = _networks(one_of(PRESETS), "the settings to start from")
+    network: Path | None = _networks(FILE, "a TOML file of settings, over the preset")
     pinn: dict[str, Any] = field(default_factory=dict)  # the settings that were given
 
     @classmethod
@@ -180,7 +175,7 @@ class Options:
             if name not in declared:
                 raise InputError(f"unknown option {name!r}; {suggest(name, declared)}")
             try:
-                values[name] = declared[name].value_of(value)
+                values[name] = declared[name].checked(value)
             except ValueError as error:
                 raise InputError(f"{flag_of(name)}: {error}") from None
         pinn = {name: value for name in _PINN if (value := values.pop(name, None)) is not None}
@@ -218,11 +213,11 @@ class LongWork:
 
     out: Path | None = option(*OUT)
     overwrite: bool = option(*OVERWRITE)
-    resume: bool = _long_work(False, None, "go on in --out, and do only what is missing")
-    retry: bool = _long_work(False, None, "with --resume: timeouts and crashes too")
-    scheduler: str | None = _long_work(None, _address, "send the work to a Dask cluster", "ADDRESS")
-    workers: int | None = _long_work(None, up_to("256"), "or start one on this machine", "N")
-    wait: float = _long_work(600.0, positive, "for a cluster's workers", "S")
+    resume: bool = _long_work(None, "go on where it stopped, and do only what is missing", False)
+    retry: bool = _long_work(None, "with --resume: timeouts and crashes too", False)
+    scheduler: str | None = _long_work(_ADDRESS, "send the work to a Dask cluster")
+    workers: int | None = _long_work(up_to("256"), "or start one on this machine")
+    wait: float = _long_work(SECONDS, "for a cluster's workers", 600.0)
 
     def check_long_work(self, *, has_checkpoint: bool = False) -> None:
         if self.scheduler and self.workers:

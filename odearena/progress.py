@@ -3,7 +3,6 @@
 import sys
 import time
 from contextlib import AbstractContextManager
-from typing import Self
 
 from rich.progress import (
     BarColumn,
@@ -39,37 +38,27 @@ def reference_limit(seconds: float, problem: object) -> AbstractContextManager[N
     return allowing(seconds, lambda progress: tell(f"{problem}: {progress}"))
 
 
-class _Bars:
+class _Bars(Progress):
     def __init__(self) -> None:
         err = console(stderr=True)
         description = TextColumn("{task.description}", markup=False)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description)
         # Drawing takes CPU time from the cell that is being timed, so it is done seldom.
-        self._bars = Progress(
+        super().__init__(
             *columns, console=err, transient=True, refresh_per_second=1, disable=not err.is_terminal
         )
-
-    def __enter__(self) -> Self:
-        self._bars.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bars.stop()
 
 
 class RowProgress(_Bars):
     def __init__(self, total: int) -> None:
         super().__init__()
-        self._task, self._done, self._total = self._bars.add_task("", total=total), 0, total
+        self._task, self._done, self._total = self.add_task("", total=total), 0, total
 
     def working_on(self, what: str) -> None:
-        self._bars.update(self._task, description=printable(what))
+        self.update(self._task, description=printable(what))
 
-    def tell(self, progress: str) -> None:
-        self._bars.console.print(Text(printable(progress)))
-
-    def finished(self, measurement: Measurement) -> None:
-        self._bars.advance(self._task)
+    def show(self, measurement: Measurement) -> None:
+        self.advance(self._task)
         self._done += 1
         row = measurement.row()
         detail = row["reason"]
@@ -80,7 +69,7 @@ class RowProgress(_Bars):
             detail = seconds(row["median_s"])
         status = (row["status"], STYLES.get(row["status"], ""))
         prefix = f"[{self._done}/{self._total}] {printable(str(measurement.row_key))}: "
-        self._bars.console.print(Text.assemble(prefix, status, f", {printable(detail)}"))
+        self.console.print(Text.assemble(prefix, status, f", {printable(detail)}"))
 
 
 class Counters(_Bars):
@@ -88,14 +77,14 @@ class Counters(_Bars):
 
     def __init__(self) -> None:
         super().__init__()
-        self._tasks: dict[str, TaskID] = {}
+        self._bars: dict[str, TaskID] = {}
         self._told_at = time.monotonic()
 
     def show(self, bar: str, done: int, total: int, text: str) -> None:
-        if bar not in self._tasks:
-            self._tasks[bar] = self._bars.add_task("")
+        if bar not in self._bars:
+            self._bars[bar] = self.add_task("")
         text = printable(text)
-        self._bars.update(self._tasks[bar], completed=done, total=total, description=text)
-        if self._bars.disable and time.monotonic() - self._told_at > _TELL_EVERY_S:
-            self._bars.console.print(f"[{done}/{total}] {text}")
+        self.update(self._bars[bar], completed=done, total=total, description=text)
+        if self.disable and time.monotonic() - self._told_at > _TELL_EVERY_S:
+            self.console.print(f"[{done}/{total}] {text}")
             self._told_at = time.monotonic()

@@ -6,13 +6,12 @@ from math import degrees
 from pathlib import Path
 
 from odearena.report.answer import answers, overview
+from odearena.report.document import Table
 from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, gathered, grouped, having
 from odearena.report.formats.markdown import markdown_table
 from odearena.report.ranking import at_target, shown_error
 from odearena.report.tables.cells import seconds
-from odearena.report.tables.precision import sweeps
-from odearena.report.tables.scaling import scaling_table, scalings
-from odearena.report.tables.table import Table
+from odearena.report.tables.sweeps import scaling_table, scalings, sweeps
 from odearena.store.run import Run
 from odearena.store.study import Study
 

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import sys
 import textwrap
@@ -8,10 +9,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from pytest_benchmark import plugin
 
 from odearena.catalog import load_problem
 from odearena.frameworks import runtime
-from odearena.store import provenance
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -34,9 +35,22 @@ def _shared_set_up(tmp_path_factory):
     os.environ["ODEARENA_CACHE"] = str(
         (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"
     )
-    provenance.pytest_benchmark_generate_machine_info = cache(
-        provenance.pytest_benchmark_generate_machine_info
+    plugin.pytest_benchmark_generate_machine_info = cache(
+        plugin.pytest_benchmark_generate_machine_info
     )
+
+
+@pytest.fixture
+def fits_here(monkeypatch):
+    """For tests of what a fit or a study finds. A worker would import its framework each time."""
+
+    def handler(given, limits, **_):
+        copy = pickle.loads(pickle.dumps(given))
+        copy.close = lambda: None
+        return copy
+
+    monkeypatch.setattr("odearena.inference.fit.call", lambda work, **_: work())
+    monkeypatch.setattr("odearena.execution.executor.WorkerHandler", handler)
 
 
 @pytest.fixture

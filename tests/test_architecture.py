@@ -17,7 +17,7 @@ from odearena.catalog import builtin_backends, builtin_problems
 # Each part may import only those on the lines above its own.
 LAYERS = [
     {"errors"},
-    {"files", "hardware", "requirements", "sources"},
+    {"files", "hardware", "requirements"},
     {"model", "store"},
     {"readers", "backend", "report"},
     {"objective", "frameworks"},
@@ -78,7 +78,7 @@ def test_one_module_starts_workers():
     assert found == {
         "odearena.execution.worker",
         "odearena.gate.checkout",  # git
-        "odearena.gate.environment",  # venv, and the user's command that installs
+        "odearena.gate.version",  # venv, and the user's command that installs
         "odearena.hardware",  # nvidia-smi
     }
 

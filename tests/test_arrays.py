@@ -13,6 +13,8 @@ from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph
 from odearena.reference.cache import cached_at_guess
 
+pytestmark = pytest.mark.usefixtures("fits_here")
+
 PROBLEM = load_problem(str(ROOT / "tests" / "array_model.py"))
 
 

@@ -11,8 +11,8 @@ import odearena
 from odearena import SolverError, UnsupportedError
 from odearena.catalog import builtin_backends
 from odearena.measure.adapters import adapter_for
-from odearena.measure.causes import explained
 from odearena.measure.cell import Cell
+from odearena.measure.scoring import explained
 from odearena.reference.cache import cached_at_guess
 
 FITTED_SWITCHES = {

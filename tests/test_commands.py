@@ -6,7 +6,9 @@ import pytest
 import support
 from support import CASES, CORE, DECAY_DATA, SOLVERS, one_state
 
-from odearena.cli.columns import survey
+from odearena.cli.new import survey
+
+pytestmark = pytest.mark.usefixtures("fits_here")
 
 
 @pytest.fixture

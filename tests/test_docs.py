@@ -18,6 +18,8 @@ from odearena.cli.new import template
 from odearena.runner.plan import Plan
 from odearena.store.opening import load_whole
 
+pytestmark = pytest.mark.usefixtures("fits_here")
+
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 

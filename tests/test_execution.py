@@ -18,7 +18,7 @@ from odearena.execution.executor import WorkerHandler
 from odearena.execution.limits import Limits
 from odearena.execution.worker import Worker, WorkerFailure, call
 from odearena.measure.cell import Cell, Task
-from odearena.measure.process import Finished
+from odearena.measure.plugin import Finished
 from odearena.runner.cell_runner import CellRunner
 
 

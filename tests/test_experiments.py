@@ -29,6 +29,8 @@ from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.simulate import simulated
 from odearena.store.study import Study
 
+pytestmark = pytest.mark.usefixtures("fits_here")
+
 DECAYS = pd.DataFrame(
     {
         "ID": [*"aaabbbcccc"],

@@ -11,6 +11,8 @@ from odearena.measure.scoring import score_fit
 from odearena.model.problem import Parameter
 from odearena.reference.cache import cached_optimum
 
+pytestmark = pytest.mark.usefixtures("fits_here")
+
 LBFGS, LEAST_SQUARES = Optimizer("lbfgs", 500), Optimizer("least-squares", 200)
 GD = Optimizer("gd", 2000, 0.01)
 

@@ -16,9 +16,8 @@ from odearena.execution.executor import LocalExecutor
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered
 from odearena.report.formats.html import as_html
-from odearena.runner.options import RunOptions
+from odearena.runner.options import TIME_LIMITS, RunOptions
 from odearena.runner.plan import Plan
-from odearena.runner.profiles import TIME_LIMITS
 from odearena.store.run import Run
 
 BATCHES = (1, 64, 1024, 16_384)

@@ -29,6 +29,8 @@ from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.cache import cached_at_guess
 from odearena.reference.solver import ReferenceSolver
 
+pytestmark = pytest.mark.usefixtures("fits_here")
+
 HARD_CASES = list(json.loads((CASES / "hard" / "expected.json").read_text()))
 
 

@@ -10,9 +10,10 @@ import pytest
 from support import DECAY_DATA, ROOT, command, one_state
 
 from odearena.cli.main import main
-from odearena.gate import checkout, environment
+from odearena.gate import checkout
 from odearena.gate.rounds import Rounds
 from odearena.gate.rules import Rules
+from odearena.gate.version import layered, provide_odearena
 from odearena.store.measurement import Outcome, RowKey
 from odearena.store.run import Run
 
@@ -113,7 +114,7 @@ def test_a_library_is_installed_on_each_side_and_not_outside(repository):
 
 def test_two_pythons_that_import_the_same_get_a_warning(repository, monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(repository))
-    other, _ = environment.layered(Path(sys.executable), tmp_path / "other")
+    other, _ = layered(Path(sys.executable), tmp_path / "other")
     before = snapshot(repository)
     status, found = gate(repository, "--head-python", str(other.parents[1]))
     assert (status, snapshot(repository)) == (0, before)
@@ -147,10 +148,10 @@ def test_a_checkout_of_odearena_is_measured_by_itself(tmp_path):
         for file in (ROOT / name).rglob("*.py"):
             (target := copy / file.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
             target.write_text("" if file.name in ("errors.py", "scipy_fd.py") else "pass")
-    assert environment.provide_odearena(Path(sys.executable), copy, tmp_path / "own")
+    assert provide_odearena(Path(sys.executable), copy, tmp_path / "own")
     assert not (tmp_path / "own" / "odearena" / "errors.py").read_text()
     (copy / "odearena" / "cli" / "side.py").unlink()  # as in the first release
-    assert not environment.provide_odearena(Path(sys.executable), copy, tmp_path / "lent")
+    assert not provide_odearena(Path(sys.executable), copy, tmp_path / "lent")
     assert (tmp_path / "lent" / "odearena" / "errors.py").read_text()
     assert not (tmp_path / "lent" / "odearena" / "backends" / "scipy_fd.py").read_text()
 

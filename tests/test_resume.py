@@ -31,10 +31,9 @@ from support import (
 )
 
 from odearena.cli.main import main
-from odearena.store.journal import Journal
 from odearena.store.opening import load_whole
 from odearena.store.run import Run
-from odearena.store.study import Study
+from odearena.store.study import Journal, Study
 
 TIMED = "_s$|rounds|spread|memory|alone|load"
 SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--device", "cpu"]
@@ -306,7 +305,7 @@ def test_a_study_that_cannot_store_its_first_result_leaves_the_folder_free(home,
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("odearena.store.journal.memoryview", full, raising=False)
+        patch.setattr("odearena.store.study.memoryview", full, raising=False)
         assert resume(*CALIBRATE, "--datasets=2") == 1
     assert resume(*CALIBRATE, "--datasets=2") == 0
 
@@ -347,7 +346,7 @@ def test_a_half_removed_package_is_known_by_its_source(tmp_path, prelude):
     if prelude:
         pytest.importorskip("importlib_metadata")
     program = f"""{prelude}
-from odearena.store.installation import installation
+from odearena.store.provenance import installation
 for source in ["x = 1", "x = 2"]:
     open("tinylib.py", "w").write(source)
     print(installation(["tinylib"])["tinylib"])

@@ -45,7 +45,7 @@ def test_a_checkpoint(tmp_path, capsys):
     )
 
 
-def test_a_checkpoint_keeps_its_plain_training(tmp_path, capsys):
+def test_a_checkpoint_keeps_its_plain_training(tmp_path, capsys, fits_here):
     """Also after it has been written again, and a setting that is asked for is not overruled."""
     words = ["fit", str(STORED / "line.toml"), "-b", "pinn-jax", "--json"]
     words += ["--network", str(STORED / "network.toml")]
@@ -71,7 +71,7 @@ def test_a_checkpoint_of_an_ensemble(tmp_path):
     assert resumed == pytest.approx(unbroken)
 
 
-def test_a_checkpoint_of_simulated_data(tmp_path, capsys):
+def test_a_checkpoint_of_simulated_data(tmp_path, capsys, fits_here):
     """Those readings differ in their last digits from today's. Other readings are still refused."""
     words = ["-b", "pinn-jax", "--network", str(STORED / "network.toml"), "--json"]
     words += ["--checkpoint", shutil.copy(STORED / "simulated.npz", tmp_path), "--resume"]

@@ -11,6 +11,8 @@ from support import LINE
 from odearena.cli.main import main
 from odearena.store.study import Study
 
+pytestmark = pytest.mark.usefixtures("fits_here")
+
 TIMES = np.linspace(0, 1, 60)
 SLOPE_SD = 0.1 / np.linalg.norm(TIMES)
 TINY = ["--width=6", "--depth=1", "--harmonics=0", "--collocation=16", "--learning-rate=0.03"]

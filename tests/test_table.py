@@ -130,7 +130,8 @@ finite = st.floats(allow_nan=False, allow_infinity=False)
 )
 def test_numbers_come_back_to_the_last_bit(tmp_path_factory, rows, separator, line_end):
     lines = [separator.join(map(str, row)) for row in [("t", "y"), *rows]]
-    columns = read(tmp_path_factory.getbasetemp(), line_end.join(lines)).columns
+    # Or a time that happens to look like a Unix time would count from the first.
+    columns = read(tmp_path_factory.getbasetemp(), line_end.join(lines), unix_time=False).columns
     assert list(zip(columns["t"], columns["y"], strict=True)) == rows
 
 

@@ -10,9 +10,8 @@ from support import DECAY_DATA, FAULTY, command, one_state, rows_of
 from odearena.cli.main import main
 from odearena.errors import NoReferenceError
 from odearena.measure import references
-from odearena.store.measurement import Outcome
+from odearena.store.measurement import Outcome, sketch
 from odearena.store.run import Run
-from odearena.store.unscored import sketch
 
 NO_TIME = ["--reference-timeout", "1e-9"]
 RUN = ["run", "decay.toml", "-b", str(FAULTY), "--measure", "gradient", "--out", "out"]

@@ -2,42 +2,31 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from odearena.catalog import PLAIN_SOLVER
 from odearena.errors import InputError
-from odearena.inference.options import (
-    CalibrationOptions,
-    EnsembleOptions,
-    FitOptions,
-    RobustnessOptions,
-    StudyOptions,
-)
+from odearena.inference.options import STUDIES, FitOptions
 from odearena.options import (
     OUT,
     OVERWRITE,
     REFERENCE_TIMEOUT,
+    SECONDS,
+    TOLERANCE,
     Option,
     Options,
-    among,
     flag_of,
-    positive,
-    several,
-    tolerance,
+    one_of,
 )
 from odearena.requirements import project
 from odearena.runner.options import RunOptions, Selection
 from odearena.store.columns import DEVICES
 
-STUDIES: dict[str, tuple[type[StudyOptions], str]] = {
-    "ensemble": (EnsembleOptions, "bootstrap intervals for the parameters and the trajectory"),
-    "calibration": (CalibrationOptions, "how often intervals hold the truth, over synthetic data"),
-    "robustness": (RobustnessOptions, "recovery over a grid of starts, truths, noise and readings"),
-}
 _PROBLEM = "a built-in problem's name, or the path of a problem file"
 _BACKEND = "a backend's name, or the path of a backend file"
-_JSON = Option(False, None, "print one JSON object")
+_JSON = Option(None, "print one JSON object", False)
 
 
 class UsageError(InputError):
@@ -60,24 +49,23 @@ class _Parser(argparse.ArgumentParser):
         titles = sorted({each.group for each in options.values() if each.group})
         groups = {title: self.add_argument_group(title) for title in titles}
         for name, option in options.items():
-            how: dict[str, Any] = {"type": _checked(option, as_text), "metavar": option.metavar}
-            if option.parse is None:
-                off = option.default is False
-                how = {"action": "store_true" if off else argparse.BooleanOptionalAction}
+            off = option.default is False
+            how: dict[str, Any] = {
+                "action": "store_true" if off else argparse.BooleanOptionalAction
+            }
+            if option.value:
+                how = {"type": partial(_checked, option, as_text), "metavar": option.value.metavar}
             how |= {"default": None if as_text else option.default}
             owner = groups[option.group] if option.group else self
             owner.add_argument(flag_of(name), help=option.help.replace("%", "%%"), **how)
 
 
-def _checked(option: Option, as_text: bool) -> Any:
-    def convert(text: str) -> Any:
-        try:
-            value = option.value_of(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-        return text if as_text else value
-
-    return convert
+def _checked(option: Option, as_text: bool, text: str) -> Any:
+    try:
+        value = option.checked(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text if as_text else value
 
 
 def given(args: argparse.Namespace, kind: type[Options]) -> dict[str, Any]:
@@ -134,12 +122,12 @@ def _add_output(command: _Parser, about: str = OUT.about) -> None:
 def _add_report(report: _Parser) -> None:
     runs = "a run, a study, or a folder of them"
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=runs)
-    formats = several(among(("markdown", "csv", "latex")))
+    formats = one_of(("markdown", "csv", "latex")).several()
     report.add_flags(
         {
-            "target_error": Option(None, tolerance, "the gradient error that is enough", "X"),
-            "export": Option(None, formats, "of markdown,csv,latex; to tables/", "FORMAT,..."),
-            "all_figures": Option(False, None, "however many they are"),
+            "target_error": Option(TOLERANCE, "the gradient error that is enough"),
+            "export": Option(formats, "write each table to tables/"),
+            "all_figures": Option(None, "however many they are", False),
         }
     )
     _add_output(report, "default: the run's folder; for several, a new one in results/local")
@@ -165,7 +153,7 @@ def _add_sides(regress: _Parser) -> None:
     for side in ("base", "head"):
         add(f"--{side}-python", metavar="PYTHON", help="or its environment (default: this one)")
     add("--install", metavar="COMMAND", help="sets each side up, in a venv of its own")
-    budget = Option(480.0, positive, "no more rounds are added beyond this", "S")
+    budget = Option(SECONDS, "no more rounds are added beyond this", 480.0)
     regress.add_flags({"time_budget": budget})
     _add_output(regress, "default: a new temporary folder")
     _add_verdict(regress)
@@ -212,13 +200,14 @@ def _add_new(new: _Parser) -> None:
 def _add_conform(conform: _Parser) -> None:
     conform.add_argument("backends", nargs="+", metavar="BACKEND", help=f"{_BACKEND}, or all")
     conform.add_argument("--device", choices=DEVICES, default="cpu")
-    conform.add_flags({"timeout": Option(300.0, positive, "for each check", "S"), "json": _JSON})
+    conform.add_flags({"timeout": Option(SECONDS, "for each check", 300.0), "json": _JSON})
 
 
 def _add_study(study: _Parser) -> None:
     kinds = study.add_subparsers(dest="kind", required=True)
     default = f"default: {PLAIN_SOLVER[False]}, or {PLAIN_SOLVER[True]} if the problem is stiff"
-    for name, (options, summary) in STUDIES.items():
+    for name, options in STUDIES.items():
+        summary = options.summary
         kind = kinds.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         _add_problem(kind)
         add = kind.add_argument

@@ -9,9 +9,9 @@ from odearena.errors import UnavailableError
 from odearena.execution.devices import find_gpu
 from odearena.frameworks import runtime
 from odearena.hardware import cpu_name, usable_cores
+from odearena.report.document import Table
 from odearena.report.formats.terminal import console, print_json, print_table, printable
-from odearena.report.tables.table import Table
-from odearena.store.installation import versions
+from odearena.store.provenance import versions
 
 
 def list_command(args: argparse.Namespace) -> int:

@@ -8,8 +8,8 @@ from odearena.model.problem import Problem
 from odearena.progress import reference_limit, tell_notes
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
+from odearena.report.document import Table
 from odearena.report.formats.terminal import console, print_json, print_table, printable
-from odearena.report.tables.table import Table
 
 
 def check_command(args: argparse.Namespace) -> int:

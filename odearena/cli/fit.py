@@ -9,8 +9,8 @@ from odearena.cli.check import unidentifiable_lines
 from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
 from odearena.progress import tell
+from odearena.report.document import Table
 from odearena.report.formats.terminal import console, print_json, print_table, printable
-from odearena.report.tables.table import Table
 
 
 def fit_command(args: argparse.Namespace) -> int:
@@ -25,7 +25,7 @@ def fit_command(args: argparse.Namespace) -> int:
     elif result.parameters:
         _describe(result.problem.name, result)
     if options.plot and result.parameters:
-        from odearena.inference.curves import write_plot
+        from odearena.inference.plot import write_plot
 
         write_plot(result.problem, result, options.plot, options.reference_timeout)
     if result.status != "ok":

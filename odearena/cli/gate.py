@@ -19,8 +19,8 @@ from odearena.gate.verdict import Judgement
 from odearena.report.formats.markdown import escape
 from odearena.report.formats.terminal import print_json, printable
 from odearena.store.folder import claim, locked, new_folder
-from odearena.store.installation import versions
 from odearena.store.opening import load_whole
+from odearena.store.provenance import versions
 
 _OF_A_HISTORY = ("history.csv", "history.md", "figures")
 

@@ -16,10 +16,10 @@ from odearena.requirements import BASIC, DRAWING, RECORDING, require
 
 # The module that has each one's NAME_command.
 _MODULES = {
-    **{name: name for name in ("check", "fit", "new", "report", "run")},
+    **{name: name for name in ("check", "fit", "new")},
     **dict.fromkeys(("compare", "history", "regress"), "gate"),
     **dict.fromkeys(("conform", "list"), "backends"),
-    "study": "run",
+    **dict.fromkeys(("report", "run", "study"), "run"),
 }
 _DRAWS = ("history", "report", "run", "study")
 _RECORDS = (*_DRAWS, "compare", "fit", "new", "regress")

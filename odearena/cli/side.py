@@ -29,7 +29,7 @@ from odearena.execution.connection import Connection
 from odearena.execution.executor import LocalExecutor
 from odearena.execution.limits import Limits
 from odearena.measure.cell import Task
-from odearena.measure.process import Waiting
+from odearena.measure.plugin import Waiting
 from odearena.reference.allowance import allowing
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.options import RunOptions

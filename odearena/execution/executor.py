@@ -14,7 +14,7 @@ from odearena.execution.limits import NO_LIMITS, Limits
 from odearena.execution.worker import Worker, WorkerFailure
 from odearena.hardware import Place, here
 from odearena.model.codegen import Framework
-from odearena.store.installation import installation
+from odearena.store.provenance import installation
 
 Handler = Callable[[int], Any]  # gives the answer to the request of that number
 

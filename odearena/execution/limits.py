@@ -1,16 +1,21 @@
-"""What a worker may take of the machine, what it takes, and what others take meanwhile."""
+"""What a worker may take of the machine and what it takes; and the time limit of a whole run."""
 
 import math
+import signal
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from odearena.errors import InputError
+
 _SEEK_EVERY_S = 0.5  # finding a process's children means reading all processes
 _SHARE = 0.8  # of the free memory, that is a cell's by default
+_FOR_THE_REPORT_S = 30.0  # with the command's own start, which came before the clock's
 
 
 class Limits(NamedTuple):
@@ -84,3 +89,44 @@ def _group_limits() -> Iterator[int]:
             for group in (own := Path(path.lstrip("/")), *own.parents):
                 with suppress(OSError, ValueError):  # absent, or "max"
                     yield int(Path("/sys/fs/cgroup", controllers, group, name).read_text())
+
+
+class _TimeIsUp(BaseException):
+    """No `except Exception` may take it for the fault of the work in hand."""
+
+
+class Deadline:
+    """It counts from now. Without `seconds`, it never passes."""
+
+    def __init__(self, seconds: float | None) -> None:
+        if seconds and threading.current_thread() is not threading.main_thread():
+            raise InputError("--time-limit: it can be kept only in a program's main thread")
+        self.seconds, self.has_passed = seconds, False
+        self._began = time.monotonic()
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Leaves the block as Ctrl-C would, early enough for a report, and goes on after it.
+
+        So the row in hand is not stored as a timeout, and a resumed run measures it.
+        """
+        if not self.seconds:
+            yield
+            return
+        ends = self._began + self.seconds - min(_FOR_THE_REPORT_S, self.seconds / 2)
+        earlier = signal.signal(signal.SIGALRM, _ring)
+        try:
+            try:
+                # The timer takes 0 for off, and overflows after some centuries.
+                signal.setitimer(signal.ITIMER_REAL, min(max(ends - time.monotonic(), 0.01), 1e9))
+                yield
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        except _TimeIsUp:
+            self.has_passed = True
+        finally:
+            signal.signal(signal.SIGALRM, earlier)
+
+
+def _ring(*_: object) -> None:
+    raise _TimeIsUp

@@ -1,11 +1,65 @@
-"""Several starts for a fit, spread over the bounds or around the guess."""
+"""Ways round a poor guess: other starts, and fitting more and more of a long record.
 
-from collections.abc import Sequence
+An error in a frequency grows into one of phase, so the loss over many periods has many minima, and
+that over one period has few.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
+from odearena.errors import SolverError
+from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
-from odearena.model.problem import Parameter
+from odearena.model.baselines import Baselines
+from odearena.model.problem import Parameter, Problem
+
+# Of the record, at first. Too short a start can send a parameter astray that it says little about.
+_FIRST_SHARES = (1 / 32, 1 / 256, 1 / 4)
+
+
+def widen_if_stalled(
+    problem: Problem, start: Array, plain: Fit, fit: Callable[[Problem, Array], Fit]
+) -> Fit:
+    """`plain` itself, unless it looks stalled and this does better."""
+    baselines, best, spent = Baselines.of(problem), plain, plain.evaluations
+    tried: set[int] = set()
+    for share in _FIRST_SHARES:
+        if not baselines.may_have_stalled(best.loss):
+            break
+        stages = list(_horizons(problem, share))
+        if not stages or stages[0].reading_count in tried:
+            continue
+        tried.add(stages[0].reading_count)
+        p, last = start, None
+        for stage in (*stages, problem):
+            last = None
+            with suppress(SolverError):
+                last = fit(stage, p)
+                p, spent = last.parameters, spent + last.evaluations
+        if last and last.loss < 0.999 * best.loss:
+            best = replace(last, history=[plain.history[0], *last.history])
+        elif last and last.loss < 1.001 * best.loss and not baselines.misses_the_signal(best.loss):
+            break  # the same minimum by another way, so it is the model that falls short
+    if best is plain:
+        return plain
+    stop = f"{best.stop}, after its horizon was widened step by step"
+    return replace(best, evaluations=spent, stop=stop, widened=True)
+
+
+def _horizons(problem: Problem, share: float) -> Iterator[Problem]:
+    """Later readings get a weight of 0, so that nothing is compiled again."""
+    shares = [(e.times[e.rows] - e.times[0]) / np.ptp(e.times) for e in problem.experiments]
+    elapsed = np.concatenate(shares)
+    count = 3 * len(problem.parameters)
+    while share < 1:
+        weights = problem.weights * (elapsed <= share)[:, None]
+        if count < np.count_nonzero(weights) < problem.reading_count:
+            count = int(np.count_nonzero(weights))
+            yield problem.with_data(weights=weights)
+        share *= 2
 
 
 def spread_starts(parameters: Sequence[Parameter], count: int, seed: int) -> Array:

@@ -9,8 +9,7 @@ import numpy as np
 
 from odearena.backend import Settings, Solver, Work
 from odearena.errors import SolverError, UnavailableError
-from odearena.frameworks.transfer import remember_last
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, remember_last
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
 

@@ -16,7 +16,7 @@ from odearena.frameworks.torch_solver import torch_device
 from odearena.hardware import cpu_name
 from odearena.model.codegen import Framework
 from odearena.requirements import is_installed
-from odearena.store.installation import versions
+from odearena.store.provenance import versions
 
 _EXTRAS = {  # by the module that each brings
     **{name: name for name in ("casadi", "heyoka", "numba", "torchode")},

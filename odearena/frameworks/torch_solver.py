@@ -7,8 +7,7 @@ import numpy as np
 
 from odearena.backend import Settings, Solver
 from odearena.errors import UnavailableError
-from odearena.frameworks.transfer import remember_last
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, remember_last
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from odearena.store.installation import changing_speed
 from odearena.store.measurement import Measurement
+from odearena.store.provenance import changing_speed
 from odearena.store.run import Run
 
 _HARDWARE = {

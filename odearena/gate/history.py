@@ -11,10 +11,9 @@ import numpy as np
 
 from odearena.errors import InputError
 from odearena.gate import noise
-from odearena.gate.checks import CHECKS, Check
 from odearena.gate.differences import Difference, differences, machine_of
 from odearena.gate.judge import RISK, Judge, by_row_key, predecessors, time_verdict, values_of
-from odearena.gate.rules import Rules
+from odearena.gate.rules import CHECKS, Check, Rules
 from odearena.gate.verdict import Finding
 from odearena.store.measurement import MEASURED, Measurement, RowKey
 from odearena.store.opening import load_whole

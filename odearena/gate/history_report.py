@@ -12,14 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from odearena.files import write_atomically
-from odearena.gate.checks import CHECKS, Check
 from odearena.gate.differences import differences
 from odearena.gate.history import History, Step, level, started
+from odearena.gate.rules import CHECKS, Check
+from odearena.report.document import Table
 from odearena.report.figures import canvas
 from odearena.report.formats.markdown import escape, markdown_table
 from odearena.report.formats.terminal import console, print_table, printable
 from odearena.report.styles import Style, styles_for
-from odearena.report.tables.table import Table
 from odearena.store.folder import safe_name, write_csv
 from odearena.store.measurement import RowKey
 
@@ -40,10 +40,7 @@ def report_history(history: History, source: Path, out: Path, figures: Mapping[s
         else:
             print_table(terminal, table)
         terminal.print()
-        blocks += [
-            f"## {title}",
-            markdown_table(table) if table.rows else _NO_STEPS,
-        ]
+        blocks += [f"## {title}", markdown_table(table) if table.rows else _NO_STEPS]
     for message in history.skipped:
         terminal.print(printable(f"Skipped {message}"))
         blocks.append(escape(f"Skipped {message}"))

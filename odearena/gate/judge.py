@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from odearena.gate import noise
-from odearena.gate.checks import CHECKS, Check, negligible_error
 from odearena.gate.differences import commit_of, differences, machine_of
-from odearena.gate.rules import Acceptance, Rules
+from odearena.gate.rules import CHECKS, Acceptance, Check, Rules, negligible_error
 from odearena.gate.verdict import Finding, Judgement, RowVerdict, Verdict
 from odearena.store.measurement import MEASURED, Measurement, Outcome, RowKey
 from odearena.store.run import Run

@@ -10,18 +10,16 @@ from typing import Any
 from odearena.errors import InputError
 from odearena.files import write_atomically
 from odearena.gate import checkout
-from odearena.gate.environment import find_python
 from odearena.gate.judge import Judge
-from odearena.gate.origins import imported_lines, sameness_warnings
 from odearena.gate.rounds import Rounds
 from odearena.gate.rules import Rules
-from odearena.gate.side import Side, started
+from odearena.gate.side import Side, imported_lines, sameness_warnings, started
 from odearena.gate.summary import as_markdown
 from odearena.gate.verdict import Judgement
-from odearena.gate.version import Version, with_place
+from odearena.gate.version import Version, find_python, with_place
 from odearena.progress import tell
 from odearena.store.folder import claim, locked
-from odearena.store.installation import versions
+from odearena.store.provenance import versions
 
 _CONTENTS = ("base", "head", "logs", "summary.md")
 
@@ -46,62 +44,53 @@ class RegressOptions:
     fail_on: str
 
 
-def regress(options: RegressOptions, rules: Rules) -> Judgement:
-    pair, pairing = _versions(options), uuid.uuid4().hex
+def regress(args: RegressOptions, rules: Rules) -> Judgement:
+    pair, pairing = _versions(args), uuid.uuid4().hex
     # Not under results/local, which would change the working tree.
-    out = options.out or Path(tempfile.mkdtemp(prefix="odearena-regress-"))
-    about = {"id": pairing, "command": options.words, "versions": versions(["odearena"])}
+    out = args.out or Path(tempfile.mkdtemp(prefix="odearena-regress-"))
+    about = {"id": pairing, "command": args.words, "versions": versions(["odearena"])}
     with ExitStack() as stack:
         stack.enter_context(locked(out))
-        claim(out, "regress", about, _CONTENTS, overwrite=options.overwrite)
+        claim(out, "regress", about, _CONTENTS, overwrite=args.overwrite)
         (out / "logs").mkdir()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odearena-")))
         for version in pair:
             tell(f"{version.side}: {version}")
             log = out / "logs" / f"{version.side}-install.log"
-            named = [Path(word) for word in (*options.problems, *options.backend)]
-            version.set_up(scratch.resolve() / version.side, options.install, named, log, tell)
+            named = [Path(word) for word in (*args.problems, *args.backend)]
+            version.set_up(scratch.resolve() / version.side, args.install, named, log, tell)
         notes: list[str] = []
         shared = {"core_file": str(scratch / "core")}
         base, head = (
-            stack.enter_context(
-                started(each, shared | _request(options, each, pair[1], notes), out)
-            )
+            stack.enter_context(started(each, shared | _request(args, each, pair[1], notes), out))
             for each in pair
         )
         for side in (base, head):
             side.await_plan(pairing)
         warnings = _obstacles(base, head)
-        if undecided := Rounds(base, head, rules, tell).measure(options.time_budget):
+        if undecided := Rounds(base, head, rules, tell).measure(args.time_budget):
             notes.append(f"--time-budget ran out with {undecided} row(s) still in doubt.")
     for side in (base, head):
         side.finish()
     judgement = Judge(base.run, head.run, rules).judgement()
-    environments = bool(options.install or options.base_python or options.head_python)
+    environments = bool(args.install or args.base_python or args.head_python)
     judgement.notes.extend([f"Base: {pair[0]}. Head: {pair[1]}.", *dict.fromkeys(notes)])
     judgement.notes.extend(imported_lines(base, head))
     judgement.warnings.extend(
         [*warnings, *sameness_warnings(base, head, environments=environments)]
     )
-    write_atomically(out / "summary.md", as_markdown(judgement, options.fail_on))
+    write_atomically(out / "summary.md", as_markdown(judgement, args.fail_on))
     tell(f"saved in {out}")
     return judgement
 
 
-def _versions(options: RegressOptions) -> tuple[Version, Version]:
-    pythons = options.base_python or options.head_python
-    root = (
-        checkout.repository()
-        if options.base or options.head or options.install or not pythons
-        else None
-    )
-    refs = {
-        "base": options.base or ("HEAD" if options.head or not pythons else None),
-        "head": options.head,
-    }
+def _versions(args: RegressOptions) -> tuple[Version, Version]:
+    pythons = args.base_python or args.head_python
+    root = checkout.repository() if args.base or args.head or args.install or not pythons else None
+    refs = {"base": args.base or ("HEAD" if args.head or not pythons else None), "head": args.head}
     pair = Version("base", root=root), Version("head", root=root)
     for version in pair:
-        if python := getattr(options, f"{version.side}_python"):
+        if python := getattr(args, f"{version.side}_python"):
             version.python = find_python(python, f"--{version.side}-python")
         if root and (ref := refs[version.side]):
             version.ref, version.commit = ref, checkout.commit_of(root, ref, f"--{version.side}")
@@ -109,7 +98,7 @@ def _versions(options: RegressOptions) -> tuple[Version, Version]:
 
 
 def _request(
-    options: RegressOptions, version: Version, head: Version, notes: list[str]
+    args: RegressOptions, version: Version, head: Version, notes: list[str]
 ) -> dict[str, Any]:
     def move(path: Path) -> Path:
         """A file that the base lacks is lent to it. One that only the head lacks has gone."""
@@ -124,10 +113,10 @@ def _request(
         return own
 
     return {
-        "words": options.run_words,
-        "problems": [with_place(word, move) for word in options.problems],
-        "backends": [with_place(word, move) for word in options.backend],
-        "network": options.network and str(move(Path(options.network))),
+        "words": args.run_words,
+        "problems": [with_place(word, move) for word in args.problems],
+        "backends": [with_place(word, move) for word in args.backend],
+        "network": args.network and str(move(Path(args.network))),
     }
 
 

@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from odearena.gate.checks import CHECKS
 from odearena.gate.judge import Judge
 from odearena.gate.noise import MOST_ROUNDS
-from odearena.gate.rules import Rules
+from odearena.gate.rules import CHECKS, Rules
 from odearena.gate.side import Side
 from odearena.gate.verdict import Finding, RowVerdict
 from odearena.store.measurement import RowKey

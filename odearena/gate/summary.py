@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 
 from odearena.gate.noise import LEVEL
 from odearena.gate.verdict import ORDER, Finding, Judgement, RowVerdict
+from odearena.report.document import Table
 from odearena.report.formats.markdown import escape, markdown_table
 from odearena.report.formats.terminal import console, print_table, printable
-from odearena.report.tables.table import Table
 from odearena.store.columns import ERROR_OF
 
 _TEXT = ("verdict", "problem", "backend", "measure", "setting", "status")

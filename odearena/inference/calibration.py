@@ -11,14 +11,18 @@ import pandas as pd
 
 from odearena.errors import InputError
 from odearena.fitting.search import Fit
-from odearena.inference.bootstrap import Bootstrap, estimate_from
-from odearena.inference.coverage import coverage_tables
-from odearena.inference.estimate import Estimate, from_standard_errors, outputs_on_grid
+from odearena.inference.ensemble import Bootstrap, estimate_from
+from odearena.inference.estimate import (
+    Estimate,
+    coverage_tables,
+    from_standard_errors,
+    outputs_on_grid,
+)
 from odearena.inference.study import Findings, Request, Results, once
 from odearena.measure.cell import Cell
 from odearena.model.problem import Problem
 from odearena.reference.simulate import generator, noiseless, with_noise
-from odearena.store.journal import Result
+from odearena.store.study import Result
 
 _DATASETS = {"standard errors": 200, "ensemble": 5}
 

@@ -9,10 +9,9 @@ from odearena.catalog import PLAIN_SOLVER, builtin_backends, find_backends
 from odearena.errors import InputError, SolverError, UnavailableError, UnsupportedError
 from odearena.execution.connection import report_progress
 from odearena.execution.worker import WorkerFailure, call
-from odearena.fitting.horizon import widen_if_stalled
 from odearena.fitting.optimizer import Optimizer
 from odearena.fitting.search import Fit
-from odearena.fitting.starts import spread_starts
+from odearena.fitting.starts import spread_starts, widen_if_stalled
 from odearena.frameworks import runtime
 from odearena.inference.fitter import Answer, Attempt, Fitter, attempt
 from odearena.inference.options import FitOptions

@@ -10,9 +10,8 @@ from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Ending, Fit
 from odearena.frameworks import runtime
 from odearena.measure.adapters import adapter_for
-from odearena.measure.causes import explained
 from odearena.measure.cell import Cell
-from odearena.measure.scoring import missed_signal, outcome_of
+from odearena.measure.scoring import explained, missed_signal, outcome_of
 from odearena.model.arrays import Array
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.training import Callbacks
@@ -164,10 +163,6 @@ class Fitter:
             at_bounds=[each.name for each, at in zip(problem.parameters, near, strict=True) if at],
             widened=fit.widened,
         )
-
-
-def fit_once(cell: Cell, with_jacobian: Optimizer, callbacks: Callbacks) -> Answer:
-    return attempt(cell, with_jacobian, callbacks).answer
 
 
 def attempt(

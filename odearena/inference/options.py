@@ -13,15 +13,18 @@ from odearena.fitting.optimizer import Optimizer
 from odearena.measure.cell import DEFAULT_TOL, Cell
 from odearena.model.problem import Problem
 from odearena.options import (
+    COUNT,
+    FILE,
+    FOLDER,
     MEMORY,
     REFERENCE_TIMEOUT,
+    SECONDS,
+    TOLERANCE,
     LongWork,
     Options,
-    among,
-    count,
+    Value,
+    one_of,
     option,
-    positive,
-    tolerance,
     up_to,
 )
 from odearena.pinn.checkpoint import implied_settings
@@ -41,7 +44,7 @@ def _picture(text: str) -> Path:
 class Fitting(Options):
     """Of any fit that is made for its answer. Only some commands have flags for the last three."""
 
-    device: str = option("cpu", among(DEVICES), " or ".join(DEVICES), "NAME")
+    device: str = option(one_of(DEVICES), "where the backend runs", "cpu")
     checkpoint: Path | None = None
     tensorboard: Path | None = None
     resume: bool = False
@@ -81,34 +84,35 @@ def _report_epochs(done: int, total: int, loss: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class _WithCheckpoint(Fitting):
-    checkpoint: Path | None = _training(None, Path, "keep the training's state here", "FILE")
-    tensorboard: Path | None = _training(None, Path, "write TensorBoard logs here", "DIR")
+    checkpoint: Path | None = _training(FILE, "keep the training's state here")
+    tensorboard: Path | None = _training(FOLDER, "write TensorBoard logs here")
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(_WithCheckpoint):
-    tol: float | None = option(None, tolerance, "the solver's tolerance (1e-8; with -b, 1e-6)", "X")
-    starts: int = option(1, up_to("1e4"), "the guess and N − 1 others", "N")
-    widen: bool = option(True, None, "where a plain fit stalls, widen the horizon step by step")
-    plot: Path | None = option(None, _picture, "draw the fit and its residuals", "FILE")
+    tol: float | None = option(TOLERANCE, "the solver's tolerance (1e-8; with -b, 1e-6)")
+    starts: int = option(up_to("1e4"), "the guess and N − 1 others", 1)
+    widen: bool = option(None, "where a plain fit stalls, widen the horizon step by step", True)
+    plot: Path | None = option(Value(_picture, "FILE"), "draw the fit and its residuals")
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
-    resume: bool = _training(False, None, "go on from --checkpoint, if it exists")
+    resume: bool = _training(None, "go on from --checkpoint, if it exists", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StudyOptions(LongWork, Fitting):
     kind: ClassVar[str]
+    summary: ClassVar[str]
     problem: str = ""
     backend: Sequence[str] = ()
     data: Path | None = None
-    tol: float = option(DEFAULT_TOL, tolerance, "the solver's tolerance", "X")
-    timeout: float = option(3600.0, positive, "for each fit, or each 100 epochs", "S")
+    tol: float = option(TOLERANCE, "the solver's tolerance", DEFAULT_TOL)
+    timeout: float = option(SECONDS, "for each fit, or each 100 epochs", 3600.0)
     memory: float | None = option(*MEMORY)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _WithMembers(StudyOptions):
-    members: int = option(25, count, "of an ensemble", "N")
+    members: int = option(COUNT, "of an ensemble", 25)
 
     def __post_init__(self) -> None:
         if self.members < 2:
@@ -118,18 +122,24 @@ class _WithMembers(StudyOptions):
 @dataclass(frozen=True, kw_only=True)
 class EnsembleOptions(_WithCheckpoint, _WithMembers):
     kind = "ensemble"
-    resume: bool = option(False, None, "go on in --out and from --checkpoint", group="long work")
+    summary = "bootstrap intervals for the parameters and the trajectory"
+    resume: bool = option(None, "go on in --out and from --checkpoint", False, "long work")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrationOptions(_WithMembers):
     kind = "calibration"
-    datasets: int | None = option(None, count, "200, or 5 for an ensemble", "N")
-    bootstrap: bool = option(False, None, "give a solver an ensemble, as networks have")
+    summary = "how often the intervals hold the truth, over fresh synthetic data"
+    datasets: int | None = option(COUNT, "200, or 5 for an ensemble")
+    bootstrap: bool = option(None, "give a solver an ensemble, as networks have", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RobustnessOptions(StudyOptions):
     kind = "robustness"
+    summary = "recovery over a grid of starts, true values, noise and numbers of readings"
     vary: Sequence[str] = ()
-    datasets: int = option(1, count, "at each grid point", "N")
+    datasets: int = option(COUNT, "at each grid point", 1)
+
+
+STUDIES = {each.kind: each for each in (EnsembleOptions, CalibrationOptions, RobustnessOptions)}

@@ -12,7 +12,7 @@ import pandas as pd
 
 from odearena.errors import InputError
 from odearena.inference import small_angle
-from odearena.inference.fitter import Answer, fit_once
+from odearena.inference.fitter import Answer, attempt
 from odearena.inference.study import Findings, Request, Results
 from odearena.measure.cell import Cell
 from odearena.model.arrays import Array
@@ -23,7 +23,7 @@ from odearena.readers.simulate_section import constant, grid_complaint
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.simulate import noise, simulated
 from odearena.reference.solver import ReferenceSolver
-from odearena.store.journal import Result
+from odearena.store.study import Result
 
 Grid = Mapping[str, tuple[float, ...]]
 _MEASURES = ("recovery_error", "optimum_gap", "trajectory_rmse")
@@ -53,7 +53,9 @@ class Robustness:
         request = self.request
         problem = simulated(_varied(self._base, self.settings(cell, number)), request.seed, number)
         counted = _identifiable(problem)
-        answer = fit_once(replace(cell, problem=problem), request.with_jacobian, request.callbacks)
+        answer, _ = attempt(
+            replace(cell, problem=problem), request.with_jacobian, request.callbacks
+        )
         return _row(problem, answer, counted)
 
     def findings(self, results: Results) -> Findings:

@@ -11,7 +11,7 @@ from odearena.inference.fitter import Fitter
 from odearena.measure.cell import Cell
 from odearena.model.problem import Problem
 from odearena.pinn.training import Callbacks
-from odearena.store.journal import Result
+from odearena.store.study import Result
 
 _Built = TypeVar("_Built")
 # A cell's finished tasks with their numbers, in order. Each call reads them from disk again.

@@ -32,10 +32,8 @@ from odearena.progress import Counters, tell, tell_notes
 from odearena.reference.simulate import require_truth
 from odearena.report.compose import Caller, write_report
 from odearena.store.folder import safe_name
-from odearena.store.installation import as_installed, digest
-from odearena.store.journal import Result
-from odearena.store.provenance import provenance
-from odearena.store.study import OpenStudy, Study
+from odearena.store.provenance import as_installed, digest, provenance
+from odearena.store.study import OpenStudy, Result, Study
 
 # A solver's small matrices gain nothing from threads, and workers would fight over the cores.
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")

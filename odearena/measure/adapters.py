@@ -14,11 +14,15 @@ from odearena.errors import NoReferenceError
 from odearena.fitting.optimizer import minimise
 from odearena.fitting.search import Fit
 from odearena.measure import scoring
-from odearena.measure.causes import unfollowed_switch
 from odearena.measure.cell import Cell
-from odearena.measure.cost import Clock, solver_cost
-from odearena.measure.memory import memory_of
-from odearena.measure.trajectory import States, outputs_of, solved, trajectory_errors
+from odearena.measure.cost import Clock, memory_of, solver_cost
+from odearena.measure.scoring import (
+    States,
+    outputs_of,
+    solved,
+    trajectory_errors,
+    unfollowed_switch,
+)
 from odearena.model.arrays import Array
 from odearena.model.experiment import resampled
 from odearena.objective import Objective, require_finite, require_on, shaped

@@ -1,9 +1,13 @@
-"""From a backend's answer and the reference's to errors and a status."""
+"""From a backend's answer and the reference's to errors, a status and its cause."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
+from odearena.backend import Backend
 from odearena.errors import (
     NoReferenceError,
     SolverError,
@@ -14,16 +18,25 @@ from odearena.errors import (
 from odearena.fitting.search import Ending, Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
+from odearena.model.experiment import Experiment, resampled
+from odearena.model.graph import Graph
 from odearena.model.problem import Problem
+from odearena.model.structure import positions
+from odearena.model.timed_switches import timed_switches
+from odearena.model.vectorised import vectorised
 from odearena.objective import require_finite
 from odearena.pinn.check import GradientCheck
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.equations import equations_of
 from odearena.reference.optimum import Optimum, at_bounds, distance, refine
+from odearena.reference.solver import ReferenceSolver
 from odearena.store.measurement import Outcome
 
 LARGEST_GAP = 0.01
 LARGEST_NETWORK_GAP = 0.05
+States = Callable[[Experiment], Array]  # at the experiment's rows
+
+_POINTS = 1000
 
 
 @dataclass(frozen=True)
@@ -195,3 +208,76 @@ def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, NoReferenceError):
         return Outcome("failed", f"there is no reference to score against: {message}")
     return Outcome("failed", message if isinstance(error, SolverError) else one_line(error))
+
+
+def unfollowed_switch(problem: Problem, backend: Backend) -> str:
+    if backend.fitted_switches or not timed_switches(problem.model, problem.experiments[0]):
+        return ""
+    return (
+        "the rate jumps at a fitted time, and this backend has no way to be told of that switch, "
+        "so its gradient leaves the switch's movement out"
+    )
+
+
+def explained(failure: str, problem: Problem) -> str:
+    """A library can say only that it met a NaN, and guess why. The graph may know."""
+    if not (re.search("not finite|gave up|shrank|limit of", failure) and _starts_singular(problem)):
+        return failure
+    return (
+        f"{failure.partition(';')[0]}; the rate is singular at the start, where it divides by zero "
+        "or takes a root or a fitted power of zero, so its derivative there is not finite; write "
+        "the term in a form that stays finite, as x^2/(K^2 + x^2) does, or start just above zero"
+    )
+
+
+def _starts_singular(problem: Problem) -> bool:
+    model = problem.model
+    graph = Graph(model.nodes)
+    terms = [node for node in graph.needed(model.rate_nodes) if graph.nodes[node].args]
+    if any(graph.nodes[node].op == "where" for node in terms):  # it may lie in the other branch
+        return False
+    zeros = [graph.nodes[node].args[0] for node in terms if _is_steep(graph, node)]
+    function = vectorised(graph, [*terms, *zeros], "t, y, u, p")
+    initial = model.in_numpy(model.initial_nodes, "t, u, p")
+    count = sum(graph.nodes[node].size for node in terms)
+    for each in problem.experiments if terms else ():
+        t, p = each.times[0], each.own(problem.guess)
+        values = function(t, initial(t, each.inputs[0], p), each.levels[0], p)
+        if not np.isfinite(values).all() or not values[count:].all():
+            return True
+    return False
+
+
+def _is_steep(graph: Graph, node: int) -> bool:
+    """Whether its slope is not finite where its first argument is zero."""
+    op, args, *_ = graph.nodes[node]
+    return op == "sqrt" or (op == "power" and (graph.value(args[1]) or 0) < 1)
+
+
+def solved(problem: Problem, p: Array) -> States:
+    """The model's own trajectory at these parameters."""
+    solver = cache(lambda: ReferenceSolver(problem))
+    return lambda experiment: solver().states(experiment, p)
+
+
+def outputs_of(problem: Problem, experiment: Experiment, states: States, p: Array) -> Array:
+    outputs = problem.model.in_numpy(problem.model.output_nodes, "t, y, u, p", rows=True)
+    t, u = experiment.times[experiment.rows], experiment.inputs[experiment.rows]
+    return np.asarray(outputs(t, states(experiment), u, experiment.own(p)))
+
+
+def trajectory_errors(
+    problem: Problem, states: States, p: Array, target: Array
+) -> dict[str, float | None]:
+    """Against the model's trajectory at the parameters `target`."""
+    model, true_states = problem.model, solved(problem, target)
+    squares, drifts = [], []
+    for experiment in problem.experiments:
+        y = states(dense := resampled(experiment, _POINTS))
+        squares.append(np.mean((y - true_states(dense))[:, positions(model)] ** 2))
+        if model.energy_node is not None:
+            function = model.in_numpy((model.energy_node,), "t, y, u, p", rows=True)
+            energy = function(dense.times, y, dense.inputs, experiment.own(p))[:, 0]
+            drifts.append(float((energy - np.minimum.accumulate(energy)).max()))
+    rmse = float(np.sqrt(np.mean(squares)))
+    return {"trajectory_rmse": rmse, "energy_drift": max(drifts, default=None)}

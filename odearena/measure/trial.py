@@ -14,15 +14,14 @@ from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
 from odearena.measure.adapters import adapter_for
-from odearena.measure.causes import explained
 from odearena.measure.cell import Task
 from odearena.measure.cost import Clock
 from odearena.measure.references import References
+from odearena.measure.scoring import explained
 from odearena.model.arrays import Array
 from odearena.objective import Objective, require_finite
 from odearena.reference.validation import validate
-from odearena.store.measurement import TURNS, Outcome, Status
-from odearena.store.unscored import sketch
+from odearena.store.measurement import TURNS, Outcome, Status, sketch
 
 _Result = TypeVar("_Result")
 

@@ -1,5 +1,6 @@
-"""The array types used throughout."""
+"""The array types used throughout, and what is done with read-only arrays."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,3 +20,16 @@ def read_only(array: _AnyArray) -> _AnyArray:
 def norm(values: ArrayLike) -> float:
     """The 2-norm of all entries, also where their squares would overflow or underflow."""
     return float(np.hypot.reduce(np.ravel(values), initial=0.0))
+
+
+def remember_last(place: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    """`place`, skipped when it is given the same read-only array again."""
+    last: tuple[Array, Any] | None = None
+
+    def cached(array: Array) -> Any:
+        nonlocal last
+        if last is None or last[0] is not array or array.flags.writeable:
+            last = (array, place(array))
+        return last[1]
+
+    return cached

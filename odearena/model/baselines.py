@@ -22,14 +22,12 @@ class Baselines:
     def of(cls, problem: Problem) -> "Baselines":
         model, experiments, sums = problem.model, problem.experiments, np.zeros(4)
         readings, weights = problem.readings, problem.weights
-        experiment = np.repeat(
-            np.arange(len(experiments)), [len(each.rows) for each in experiments]
-        )
+        owner = np.repeat(np.arange(len(experiments)), [len(each.rows) for each in experiments])
         spreads = model.spreads(readings)
         for k, noise in enumerate(model.noise):
             if (present := weights[:, k] > 0).any():
                 y, w = readings[present, k], weights[present, k] / spreads[present, k] ** 2
-                ends = np.diff(experiment[present]) != 0
+                ends = np.diff(owner[present]) != 0
                 parts = zip(*(np.split(x, 1 + np.flatnonzero(ends)) for x in (y, w)), strict=True)
                 steps = np.minimum(w[1:], w[:-1]) * noise.difference(y[:-1], y[1:]) ** 2 / 2
                 within = sum(_about_a_constant(noise, *part) for part in parts)

@@ -145,14 +145,14 @@ class Continuation:
     """
 
     def __init__(self, network: Network) -> None:
-        self._recipe, self._terms = network.config, network.terms("numpy", np.asarray)
+        self._config, self._terms = network.config, network.terms("numpy", np.asarray)
         sizes = network.column_sizes
-        shares = sizes / sizes.mean() if self._recipe.pool_columns else np.ones_like(sizes)
-        self._final = shares / self._recipe.continuation
+        shares = sizes / sizes.mean() if self._config.pool_columns else np.ones_like(sizes)
+        self._final = shares / self._config.continuation
 
     def __call__(self, epoch: int, weights: Array, reading_weights: Array) -> Array:
         """The weights that the members' readings have at this epoch, (members, R, K)."""
-        planned = self._final ** np.interp(epoch / self._recipe.epochs, _SPAN, (0, 1))
+        planned = self._final ** np.interp(epoch / self._config.epochs, _SPAN, (0, 1))
         if (planned == 1).all():
             return reading_weights
         with np.errstate(all="ignore"):  # a member may have diverged, or a column be met exactly

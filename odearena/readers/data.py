@@ -13,7 +13,7 @@ from odearena.errors import InputError, suggest
 from odearena.model.arrays import Array
 from odearena.model.experiment import Design
 from odearena.readers.equations import Equations
-from odearena.readers.overrides import DATA_KEYS, Overrides, no_overrides
+from odearena.readers.experiments import DATA_KEYS, Overrides, no_overrides
 from odearena.readers.recording import Constants, Library, Recording, columns_in
 from odearena.readers.section import Section
 from odearena.readers.signals import Signals, columns_for_inputs
@@ -81,14 +81,12 @@ class DataReader:
                 self._notes.append(f"skipped experiment {name!r}: {error}")
         if not experiments:
             raise empty[0]
-        fitted = [experiment for experiment in experiments if experiment.is_fitted]
+        fitted = [each for each in experiments if each.is_fitted]
         if not fitted:
             raise self._root.error(
                 "experiments", "every experiment has fit = false, so nothing is fitted"
             )
-        counts = np.sum(
-            [(experiment.design.weights > 0).sum(axis=0) for experiment in fitted], axis=0
-        )
+        counts = np.sum([(each.design.weights > 0).sum(axis=0) for each in fitted], axis=0)
         for column, count in zip(self._equations.model.columns, counts, strict=True):
             if not count:
                 name = " or ".join(self._library.names[:3])
@@ -192,11 +190,7 @@ class DataReader:
                 recording.require(~np.isnan(times), data.place("time"), "the time is", times)
         steps = np.diff(recording.times)
         if (steps < 0).any() and (steps > 0).any():
-            advice = (
-                ""
-                if grouped
-                else "; if they are separate experiments, split them with [data] group"
-            )
+            advice = "" if grouped else "; if they are separate experiments, set [data] group"
             self._notes.append(
                 f"{table.name}: time restarts or goes back on line "
                 f"{recording.lines[1 + np.argmax(steps < 0)]}. The rows are sorted, and those at "

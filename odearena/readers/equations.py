@@ -10,10 +10,9 @@ from odearena.model.problem import Model, Parameter
 from odearena.model.schedule import extract_schedule
 from odearena.readers import limits
 from odearena.readers.events import read_events
-from odearena.readers.feeds import Clocked, Column, Logged, Steady
+from odearena.readers.experiments import Clocked, Column, Logged, Overrides, Steady
 from odearena.readers.modelica.model import declare_modelica
 from odearena.readers.observations import Observation, read_observation
-from odearena.readers.overrides import Overrides
 from odearena.readers.parameters import Parameters
 from odearena.readers.scope import Scope, entry_names
 from odearena.readers.section import Section
@@ -30,26 +29,26 @@ class Equations(NamedTuple):
     notes: list[str]
 
 
-def read_equations(root: Section, experiments: Mapping[str, Overrides]) -> Equations:
+def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equations:
     modelica = "model" in root
     scope = Scope(root.table("define"), qualified_names=modelica)
     graph, states, observe = scope.graph, root.table("states"), root.table("observe")
     shapes = {} if modelica else _state_shapes(states)
-    parameters = Parameters(root.table("parameters"), scope, experiments, first=int(modelica))
+    parameters = Parameters(root.table("parameters"), scope, overrides, first=int(modelica))
     if not observe.entries:
         raise observe.error(None, "at least one observed column is needed")
     state_names: list[str] = []
     for name, shape in shapes.items():
         scope.declare(states, name, graph.variable("y", len(state_names), shape))
         state_names += entry_names(name, shape)
-    _declare_inputs(root.table("inputs"), scope, experiments)
+    _declare_inputs(root.table("inputs"), scope, overrides)
     given, notes = declare_modelica(root, scope) if modelica else ({}, [])
     if modelica:
         state_names, shapes = list(given), dict.fromkeys(given, ())
     for name in scope.definitions:
         scope.declare(scope.definitions, name, scope.expression(scope.definitions, name))
 
-    for section in (states, *(each.initial for each in experiments.values())):
+    for section in (states, *(each.initial for each in overrides.values())):
         for name in section:
             if name not in shapes:
                 raise section.error(None, f"{name!r} is no state; {suggest(name, shapes)}")
@@ -60,7 +59,7 @@ def read_equations(root: Section, experiments: Mapping[str, Overrides]) -> Equat
             ["rate", "shape"] * modelica, "comes from the Modelica model; only initial can be set"
         )
         entry.allow("initial", "rate", "shape")
-        initial += graph.entries(_initial(root, entry, start, scope, experiments))
+        initial += graph.entries(_initial(root, entry, start, scope, overrides))
         rate += graph.entries(scope.expression(entry, "rate", shape) if change is None else change)
     observations = [read_observation(root, column, k, scope) for k, column in enumerate(observe)]
     jumps = read_events(root.table("events"), scope, list(shapes), len(state_names))
@@ -114,29 +113,21 @@ def _state_shape(states: Section, name: str) -> Shape:
     return tuple(map(int, sizes))
 
 
-def _declare_inputs(inputs: Section, scope: Scope, experiments: Mapping[str, Overrides]) -> None:
-    for each in experiments.values():
+def _declare_inputs(inputs: Section, scope: Scope, overrides: Mapping[str, Overrides]) -> None:
+    for each in overrides.values():
         each.inputs.allow(*inputs)
     for name in inputs:
         sections: dict[str | None, Section] = {None: inputs}
-        sections |= {
-            experiment: each.inputs
-            for experiment, each in experiments.items()
-            if name in each.inputs
-        }
+        sections |= {key: each.inputs for key, each in overrides.items() if name in each.inputs}
         base = inputs.table(name) if inputs.is_table(name) else None
-        entries = {
-            experiment: _logged(section, name, base) for experiment, section in sections.items()
-        }
+        entries = {key: _logged(section, name, base) for key, section in sections.items()}
         logged = (
             scope.feed([Logged(entries)]) if any(e is not None for e in entries.values()) else 0
         )
         choices = {}
-        for experiment, section in sections.items():
-            choices[experiment] = (
-                scope.expression(section, name, ()) if entries[experiment] is None else logged
-            )
-            if "y" in scope.graph.depends_on([choices[experiment]]):
+        for key, section in sections.items():
+            choices[key] = scope.expression(section, name, ()) if entries[key] is None else logged
+            if "y" in scope.graph.depends_on([choices[key]]):
                 raise section.error(name, "an input cannot use a state; put feedback in [define]")
         scope.declare(inputs, name, scope.by_experiment(choices))
 
@@ -155,7 +146,7 @@ def _initial(
     entry: Section,
     start: int | None,
     scope: Scope,
-    experiments: Mapping[str, Overrides],
+    overrides: Mapping[str, Overrides],
 ) -> int:
     name = entry.path[-1]
     shape = scope.graph.shape(scope.nodes[name])
@@ -166,12 +157,8 @@ def _initial(
             raise section.error(key, "can use parameters and inputs, but no state")
         return value
 
-    own = {
-        experiment: read(each.initial, name)
-        for experiment, each in experiments.items()
-        if name in each.initial
-    }
-    covered = own and len(own) == len(experiments) and "group" not in root.table("data")
+    own = {key: read(each.initial, name) for key, each in overrides.items() if name in each.initial}
+    covered = own and len(own) == len(overrides) and "group" not in root.table("data")
     default: int | Column
     if "initial" in entry or (start is None and not covered):
         default = read(entry, "initial")

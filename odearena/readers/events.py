@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from odearena.errors import suggest
+from odearena.readers.experiments import Event
 from odearena.readers.expression import NAME, names_in
-from odearena.readers.feeds import Event
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 

@@ -9,14 +9,11 @@ import numpy as np
 from odearena.model.arrays import Array, Indices
 from odearena.model.graph import Shape
 from odearena.model.problem import Parameter
-from odearena.readers.feeds import Column
-from odearena.readers.overrides import Overrides
+from odearena.readers.experiments import Column, Overrides
 from odearena.readers.scope import Scope, entry_names
 from odearena.readers.section import Section
 
-MIXED_EFFECTS = (
-    "mixed effects are not supported; with each = true, every experiment gets its own value"
-)
+MIXED_EFFECTS = "mixed effects are not supported; with each = true, each experiment gets a value"
 _RANDOM = ("random", "mixed", "omega", "eta", "sd", "variance", "distribution", "population", "iiv")
 _WANTED = "a number, or a table such as { guess = 1 }"
 
@@ -32,9 +29,7 @@ class Parameters:
         self._first = first
         for name in section:
             own = {
-                experiment: each.parameters
-                for experiment, each in experiments.items()
-                if name in each.parameters
+                key: each.parameters for key, each in experiments.items() if name in each.parameters
             }
             if _is_fitted(section, name):
                 node = scope.graph.variable(
@@ -46,21 +41,16 @@ class Parameters:
         if not self.fitted:
             raise section.error(None, "nothing is fitted; give a parameter as name = { guess = 1 }")
 
-    def across(
-        self, experiments: Sequence[str]
-    ) -> tuple[tuple[Parameter, ...], list[Indices | None]]:
+    def across(self, names: Sequence[str]) -> tuple[tuple[Parameter, ...], list[Indices | None]]:
         """A problem's parameters, unless they are the model's, and each experiment's places."""
         if not any(each.each for each in self.fitted):
-            return (), [None] * len(experiments)
+            return (), [None] * len(names)
         found: list[Parameter] = []
-        places = np.zeros((len(experiments), len(self.fitted)), dtype=np.intp)
+        places = np.zeros((len(names), len(self.fitted)), dtype=np.intp)
         for k, shared in enumerate(self.fitted):
-            places[:, k] = len(found) + np.arange(len(experiments)) * shared.each
-            own = (self._by_experiment.get((experiment, k), shared) for experiment in experiments)
-            named = [
-                replace(e, name=f"{e.name}[{experiment}]")
-                for e, experiment in zip(own, experiments, strict=True)
-            ]
+            places[:, k] = len(found) + np.arange(len(names)) * shared.each
+            own = (self._by_experiment.get((key, k), shared) for key in names)
+            named = [replace(e, name=f"{e.name}[{key}]") for e, key in zip(own, names, strict=True)]
             found += named if shared.each else [shared]
         return tuple(found), list(places)
 

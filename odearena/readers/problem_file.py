@@ -12,7 +12,7 @@ from odearena.model.experiment import Simulation, lay_out
 from odearena.model.problem import Problem
 from odearena.readers.data import DataReader, ExperimentData
 from odearena.readers.equations import Equations, read_equations
-from odearena.readers.overrides import read_overrides
+from odearena.readers.experiments import read_overrides
 from odearena.readers.parameters import MIXED_EFFECTS
 from odearena.readers.python_file import plain, read_python
 from odearena.readers.section import Section, read_toml
@@ -63,9 +63,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
     experiments = reader.experiments()
     if reader.is_simulated and options["noise"] is None:
         options["noise"] = np.zeros(len(equations.model.columns))
-    at_asked_times = reader.times and all(
-        experiment.simulated is not experiment.design for experiment in experiments
-    )
+    at_asked_times = reader.times and all(each.simulated is not each.design for each in experiments)
     count = reader.times.drawn if reader.times and (at_asked_times or reader.is_simulated) else None
     blank = Problem(
         name=name,
@@ -76,11 +74,9 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         stiff=root.flag("stiff"),
         time_label=reader.time_label,
     )
-    held_out = [experiment for experiment in experiments if not experiment.is_fitted]
+    held_out = [each for each in experiments if not each.is_fitted]
     problem = replace(
-        _with_experiments(
-            blank, equations, [experiment for experiment in experiments if experiment.is_fitted]
-        ),
+        _with_experiments(blank, equations, [each for each in experiments if each.is_fitted]),
         held_out=_with_experiments(blank, equations, held_out) if held_out else None,
         notes=(*equations.notes, *reader.notes),
         sources=tuple(reader.sources),
@@ -94,15 +90,14 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
 def _with_experiments(
     blank: Problem, equations: Equations, experiments: Sequence[ExperimentData]
 ) -> Problem:
-    names = [experiment.design.name for experiment in experiments]
+    names = [each.design.name for each in experiments]
     fitted, places = equations.parameters.across(names) if any(names) else ((), [None])
     pairs = list(zip(experiments, places, strict=True))
-    designs = tuple(replace(experiment.simulated, places=own) for experiment, own in pairs)
+    designs = tuple(replace(each.simulated, places=own) for each, own in pairs)
     return replace(
         blank,
         experiments=tuple(
-            lay_out(replace(experiment.design, places=own), experiment.readings)
-            for experiment, own in pairs
+            lay_out(replace(each.design, places=own), each.readings) for each, own in pairs
         ),
         simulation=replace(blank.simulation, designs=designs),
         fitted=fitted,

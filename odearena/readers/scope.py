@@ -8,6 +8,7 @@ import numpy as np
 
 from odearena.model.graph import Graph, Shape
 from odearena.model.schedule import with_inputs
+from odearena.readers.experiments import ByExperiment, Column, Feed, Steady, for_experiment
 from odearena.readers.expression import (
     NAME,
     QUALIFIED_NAME,
@@ -15,7 +16,6 @@ from odearena.readers.expression import (
     UnknownNameError,
     parse,
 )
-from odearena.readers.feeds import ByExperiment, Column, Feed, Steady, for_experiment
 from odearena.readers.python_file import traced
 from odearena.readers.section import Section
 
@@ -59,7 +59,7 @@ class Scope:
             plain = self.feed(
                 [Steady({r: entry(c, k) for r, c in choices.items()}) for k in sizes], shape
             )
-            nodes = {experiment: nodes.get(experiment, plain) for experiment in choices}
+            nodes = {key: nodes.get(key, plain) for key in choices}
         chosen, *others = distinct = list(dict.fromkeys(nodes.values()))
         if others:
             which = self.feed([Steady({r: float(distinct.index(n)) for r, n in nodes.items()})])

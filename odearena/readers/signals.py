@@ -9,7 +9,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Impulses, Signal
 from odearena.model.graph import Graph
 from odearena.model.schedule import scheduled_signal, with_inputs
-from odearena.readers.feeds import Column, Event, Logged, Steady, for_experiment
+from odearena.readers.experiments import Column, Event, Logged, Steady, for_experiment
 from odearena.readers.recording import Library, Recording
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section

@@ -20,9 +20,8 @@ from odearena.reference.linearised import Point
 from odearena.reference.newton import DENSE_UP_TO, Collocation, Window, leading
 from odearena.reference.pulses import MOST_CELLS, Pulses
 from odearena.reference.radau import NODES, SLOPES, STAGES, basis, tail
-from odearena.reference.record import Record
 from odearena.reference.switches import STICKS, Switches, point, saltation
-from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
+from odearena.reference.trajectory import Event, Record, Switch, Trajectory, epoch_of
 
 _IN_A_WINDOW = 400_000  # numbers, in the rate's nodes and the Newton matrices
 _PATIENCE = 3000  # windows, which must add a thousandth to the time that has been covered

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
-from odearena.fitting.horizon import widen_if_stalled
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
+from odearena.fitting.starts import widen_if_stalled
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed

@@ -15,9 +15,8 @@ from odearena.reference.allowance import ticker
 from odearena.reference.equations import equations_of
 from odearena.reference.integrate import Accuracy, Integration
 from odearena.reference.linearised import Linearised, Point, rows_of
-from odearena.reference.record import SMALLEST
 from odearena.reference.sensitivity import Sensitivities
-from odearena.reference.trajectory import Trajectory
+from odearena.reference.trajectory import SMALLEST, Trajectory
 
 TIGHT, ROUGH = 1e-11, 1e-8
 FEW_PARAMETERS = 12  # whose Jacobian costs no more than the adjoint

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from odearena.report.document import Answer, Pick, Verdict
+from odearena.report.document import Answer, Pick, Table, Verdict
 from odearena.report.evidence import (
     DEFAULT_TARGET,
     Evidence,
@@ -17,7 +17,6 @@ from odearena.report.evidence import (
 )
 from odearena.report.ranking import accurate_enough, at_target, shown_error, unbeaten
 from odearena.report.tables.cells import seconds
-from odearena.report.tables.table import Table
 from odearena.store.columns import ERROR_OF, MEASURES
 
 CALLS_IN_A_FIT = 50  # assumed where no fit was measured

@@ -9,7 +9,7 @@ from odearena.files import write_atomically
 from odearena.hardware import hardware_name
 from odearena.report.answer import answers, overview
 from odearena.report.crossover import gpu_answers
-from odearena.report.document import Document, Section, Source
+from odearena.report.document import Document, Section, Source, Table
 from odearena.report.evidence import (
     Evidence,
     Row,
@@ -21,9 +21,7 @@ from odearena.report.evidence import (
 )
 from odearena.report.formats.html import as_html
 from odearena.report.formats.markdown import as_markdown
-from odearena.report.tables.comparison import LEGEND, UNSCORED, comparisons
-from odearena.report.tables.study import study_tables
-from odearena.report.tables.table import Table
+from odearena.report.tables.comparison import LEGEND, UNSCORED, comparisons, study_tables
 from odearena.store.run import Run
 from odearena.store.study import Study
 

@@ -8,7 +8,7 @@ from odearena.report.document import Answer, Pick, Verdict
 from odearena.report.evidence import Row, distinct, grouped, having
 from odearena.report.ranking import unbeaten
 from odearena.report.tables.cells import times
-from odearena.report.tables.scaling import AXES
+from odearena.report.tables.sweeps import AXES
 
 _SIZES = {"batch": "a batch of {:,}", "parameters": "{:,} parameters"}
 

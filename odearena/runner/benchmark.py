@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
@@ -10,26 +10,24 @@ from typing import Any, cast
 from odearena.backend_ref import libraries
 from odearena.errors import StoppedError
 from odearena.execution.executor import Executor, Job, LocalExecutor, Reply
-from odearena.execution.limits import Limits
+from odearena.execution.limits import Deadline, Limits
 from odearena.execution.worker import WorkerFailure
 from odearena.frameworks.runtime import modules_of
 from odearena.hardware import here
 from odearena.measure.cell import Task
-from odearena.measure.process import Finished
+from odearena.measure.plugin import Finished
 from odearena.model.problem import Problem
 from odearena.progress import RowProgress, reference_limit, tell, tell_notes
-from odearena.reference.allowance import aiming, allowing
+from odearena.reference.allowance import aiming
 from odearena.report.compose import Caller, write_report
 from odearena.requirements import shortfall
 from odearena.runner.cell_runner import CellRunner, Events
 from odearena.runner.curves import curves, fitted
-from odearena.runner.deadline import Deadline
-from odearena.runner.options import RunOptions
+from odearena.runner.options import TIME_LIMITS, RunOptions
 from odearena.runner.plan import Plan, works_of
-from odearena.runner.profiles import TIME_LIMITS
-from odearena.store.installation import as_installed
 from odearena.store.measurement import TIMED, Outcome, RowKey
-from odearena.store.resume import resumed
+from odearena.store.opening import resumed
+from odearena.store.provenance import as_installed
 from odearena.store.run import Run
 
 _NO_SCORE = ("failed", "unscored")
@@ -183,7 +181,7 @@ class _Schedule:
             return
         self.progress.working_on(f"{problem.name}: reference")
         limits = Limits(options.timeout, options.memory)
-        with self._reference_limit(problem):
+        with reference_limit(self._options.reference_timeout, problem.name):
             runner = CellRunner(open_, limits, self._run.folder / "logs")
         self.unsolved += [each for each in runner.unsolved if each not in self.unsolved]
         settled = {
@@ -219,9 +217,7 @@ class _Schedule:
             outcome.values["cold"] = False
         outcome.values |= (reply.place or here())._asdict()
         key, identity = self._keys[_label(task)], task.cell.identity(task.measure)
-        self.progress.finished(
-            self._run.add(identity, outcome, self._orders[key], self._works[key])
-        )
+        self.progress.show(self._run.add(identity, outcome, self._orders[key], self._works[key]))
 
     def _outcomes(self, task: Task) -> list[Outcome]:
         stored = self._run.measurements.get(self._keys[_label(task)])
@@ -229,12 +225,11 @@ class _Schedule:
 
     def _draw(self, problem: Problem) -> None:
         if fits := fitted(problem, self._run.measurements.values()):
-            with self._reference_limit(problem), aiming("drawing the fits"):
+            with (
+                reference_limit(self._options.reference_timeout, problem.name),
+                aiming("drawing the fits"),
+            ):
                 self._run.add_curves(curves(problem, fits))
-
-    def _reference_limit(self, problem: Problem) -> AbstractContextManager[None]:
-        seconds = self._options.reference_timeout
-        return allowing(seconds, lambda text: self.progress.tell(f"{problem.name}: {text}"))
 
 
 def _by_process(tasks: Iterable[Task]) -> list[list[Task]]:

@@ -14,7 +14,7 @@ from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.frameworks import runtime
 from odearena.hardware import here
 from odearena.measure.cell import Task
-from odearena.measure.process import Finished, Waiting, run_benches
+from odearena.measure.plugin import Finished, Waiting, run_benches
 from odearena.measure.references import references_for
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench
@@ -59,7 +59,8 @@ class CellRunner:
         if not pending:
             return
         members = self._references.members[: tasks[0].cell.batch]
-        bench = Bench(replace(self._references, members=members), True, with_costs=with_costs)
+        bench = Bench(replace(self._references, members=members), fresh_process=True)
+        bench.with_costs = with_costs
         log = own_log(self.log_of(tasks[0]))
         with closing(_Timing(pending, bench, core_file, self._limits, log).events()) as events:
             for event in events:

@@ -1,77 +1,113 @@
-"""The options of a run."""
+"""What a run is asked: the profiles, which docs/commands.md lists, and the options over them."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from odearena.catalog import CORE_PROBLEMS, builtin_backends, builtin_problems
 from odearena.errors import InputError
 from odearena.measure.cell import DEFAULT_TOL
+from odearena.model.problem import Problem
 from odearena.options import (
+    COUNT,
     MEMORY,
     REFERENCE_TIMEOUT,
+    SECONDS,
+    TOLERANCE,
     LongWork,
     Options,
-    among,
-    count,
+    one_of,
     option,
-    positive,
-    several,
-    tolerance,
     up_to,
 )
-from odearena.runner.profiles import PROFILES, SWEEP, TIME_LIMITS
 from odearena.store.columns import DEVICES, DTYPES, MEASURES
+
+SWEEP = tuple(float(f"1e-{digits}") for digits in range(3, 11))
+FINEST_FLOAT32 = 1e-7  # about its rounding; a sweep stops there
+
+
+@dataclass(frozen=True)
+class Part:
+    """Every combination of these. A flag that is given takes the place of its field."""
+
+    problems: tuple[str | Problem, ...]
+    backends: tuple[str, ...] = ()  # none: each problem's default ones
+    measures: tuple[str, ...] = tuple(MEASURES)
+    tols: tuple[float, ...] = (DEFAULT_TOL,)
+    dtypes: tuple[str, ...] = ("float64",)
+    batches: tuple[int, ...] = (1,)
+    budget: float = math.inf  # seconds for each process; of several parts', the largest
+    without: tuple[str, ...] = ()  # backends that "all" leaves out
+
+
+_every = partial(Part, backends=("all",), measures=("gradient",), budget=100)
+# Compiling takes torch longer than another backend's whole cell, so it enters two sweeps only.
+_most = partial(_every, without=("torchode-tsit5-compiled",))
+# An adjoint is for many parameters, and robertson has three.
+_STIFF = tuple(n for n, ref in builtin_backends().items() if ref.stiff and "adjoint" not in n)
+# Of each framework, a backend that bears both large batches and many parameters.
+_SCALING = ("diffrax-tsit5", "torchdiffeq-backprop")
+
+
+def _gpu_parts() -> Iterator[Part]:
+    """The most telling come first: whether a GPU pays at all, and then by bisection from where."""
+    # A tolerance that float32 can keep, so that the two dtypes do the same work.
+    part = partial(Part, measures=("gradient",), tols=(1e-5,), budget=60)
+    for batch, width in ((16_384, 20_000), (64, 200), (1024, 2000), (1, 20)):
+        for dtype in ("float32", "float64"):
+            both = partial(part, backends=_SCALING, dtypes=(dtype,))
+            yield both(("pendulum",), batches=(batch,))
+            yield both((f"neural-ode:width={width}",))
+        yield part(("pendulum",), backends=("numba-dopri5",), batches=(batch,))
+
+
+PROFILES = {
+    "default": (Part(CORE_PROBLEMS),),
+    "quick": (Part(("pendulum",), measures=("gradient",), budget=60), Part(("pvtol",), budget=60)),
+    "full": (
+        _most(tuple(builtin_problems()), budget=30),
+        _most(("pendulum", "pvtol"), measures=tuple(MEASURES)),
+        _most(("lotka-volterra",), measures=("fit",)),
+        Part(("pinn-pendulum",), budget=100),
+        _every(("pendulum", "neural-ode"), tols=SWEEP),
+        _most(("pvtol",), tols=SWEEP),
+        _most(("robertson",), backends=_STIFF, tols=SWEEP),
+        _most(("robertson",), backends=_STIFF, measures=tuple(MEASURES)),
+        _most(("pendulum",), tols=(1e-5,), dtypes=("float32",)),
+        _most(("neural-ode:width=2,200,2000",), budget=30),
+        _most(("pendulum",), batches=(64, 4096), budget=30),
+    ),
+    "gpu": tuple(_gpu_parts()),
+}
+# In seconds. Since such a profile may be cut short, its parts are measured in their own order.
+TIME_LIMITS = {"gpu": 480.0}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection(Options):
     """What to measure. `regress` takes these too."""
 
-    profile: str = option(
-        "default",
-        among(PROFILES),
-        f"of {', '.join(PROFILES)}; what to measure where no flag says",
-        "NAME",
-    )
-    measure: tuple[str, ...] | None = option(
-        None, several(among(MEASURES)), f"of {','.join(MEASURES)}", "NAME,..."
-    )
-    tol: tuple[float, ...] | None = option(
-        None, several(tolerance), f"the solvers' tolerances ({DEFAULT_TOL:g})", "X,..."
-    )
-    sweep: bool = option(False, None, "the gradient at each --tol from 1e-3 to 1e-10")
-    batch: tuple[int, ...] | None = option(
-        None, several(up_to("1e6")), "sets of parameters at once (1)", "N,..."
-    )
-    device: str = option(
-        "all", among((*DEVICES, "all")), "cpu, gpu, or all that are present", "NAME"
-    )
-    dtype: tuple[str, ...] | None = option(
-        None, several(among(DTYPES)), f"of {','.join(DTYPES)} ({DTYPES[0]})", "NAME,..."
-    )
-    timeout: float = option(120.0, positive, "for each measurement", "S")
-    budget: float | None = option(None, positive, "for all of a cell's measurements together", "S")
+    profile: str = option(one_of(PROFILES), "what to measure, where no flag says", "default")
+    measure: tuple[str, ...] | None = option(one_of(MEASURES).several(), "what to time (all)")
+    tol: tuple[float, ...] | None = option(TOLERANCE.several(), f"the solvers' ({DEFAULT_TOL:g})")
+    sweep: bool = option(None, "the gradient at each --tol from 1e-3 to 1e-10", False)
+    batch: tuple[int, ...] | None = option(up_to("1e6").several(), "sets of parameters at once (1)")
+    device: str = option(one_of((*DEVICES, "all")), "all is each that is present", "all")
+    dtype: tuple[str, ...] | None = option(one_of(DTYPES).several(), "the precision (float64)")
+    timeout: float = option(SECONDS, "for each measurement", 120.0)
+    budget: float | None = option(SECONDS, "for all of a cell's measurements together")
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
     memory: float | None = option(*MEMORY)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(LongWork, Selection):
-    target_error: float | None = option(
-        None, tolerance, "rank a sweep by the time to this gradient error (1e-6)", "X"
-    )
-    repeats: int = option(1, count, "processes for each cell", "N")
-    time_limit: float | None = option(
-        None,
-        positive,
-        f"for the whole run, which --resume can finish ({TIME_LIMITS['gpu']:g} with --profile gpu)",
-        "S",
-    )
-    share_hosts: bool = option(
-        False,
-        None,
-        "let timed cells run at once on one machine; their rows say so",
-        group="long work",
-    )
+    target_error: float | None = option(TOLERANCE, "rank a sweep by the time to this error (1e-6)")
+    repeats: int = option(COUNT, "processes for each cell", 1)
+    time_limit: float | None = option(SECONDS, "for the whole run (default: the profile's)")
+    share_hosts: bool = option(None, "let timed cells overlap on one machine", False, "long work")
 
     def __post_init__(self) -> None:
         if self.share_hosts and not self.scheduler and not self.workers:

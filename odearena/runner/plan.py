@@ -14,11 +14,9 @@ from odearena.frameworks.runtime import modules_of
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
-from odearena.runner.options import RunOptions
-from odearena.runner.profiles import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part
+from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
 from odearena.store.columns import DEVICES, MEASURES
-from odearena.store.installation import digest, speed_variables
-from odearena.store.provenance import provenance
+from odearena.store.provenance import digest, provenance, speed_variables
 
 _RECORDED = (
     *("profile", "device", "max_steps", "stock", "timeout", "reference_timeout", "memory"),

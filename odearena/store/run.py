@@ -2,20 +2,19 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pytest_benchmark.stats import Stats
 
 from odearena.errors import InputError, one_line
 from odearena.hardware import Place, hardware_name
-from odearena.store.benchmark_json import benchmark_json
 from odearena.store.columns import COLUMNS, columns_of
 from odearena.store.folder import claim, read_json, read_marker, safe_name, write_csv, write_json
-from odearena.store.measurement import TIMED, Measurement, Outcome
-from odearena.store.unscored import disagreements
+from odearena.store.measurement import TIMED, Measurement, Outcome, disagreements
 
 FORMAT = 1
 _OF_CURVES = {"problem", "time", "columns", "experiments"}
@@ -30,6 +29,7 @@ CONTENTS = (
     "logs",
     "stale",
 )
+_PARAMS = ("problem", "backend", "device", "dtype", "tol", "batch")
 
 
 @dataclass
@@ -150,3 +150,39 @@ def read_measurement(path: Path) -> Measurement:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path}: is not a whole measurement ({one_line(error)})") from None
     return measurement
+
+
+def benchmark_json(about: dict[str, Any], measurements: Iterable[Measurement]) -> dict[str, Any]:
+    entries, unmeasured = [], []
+    for measurement in measurements:
+        if measurement.worst.status in TIMED:
+            entries.append(_entry(measurement))
+        else:  # the format has no place for a benchmark without samples
+            unmeasured.append(measurement.row())
+    kinds = [[e["extra_info"].get(name) for name in ("hardware", "device_name")] for e in entries]
+    if any(kind != kinds[0] for kind in kinds):  # pytest-benchmark ranks within a group
+        for entry, kind in zip(entries, kinds, strict=True):
+            entry["group"] = f"{', '.join(filter(None, kind))}: {entry.get('group')}"
+    rest = {key: value for key, value in about.items() if key not in ("machine", "commit")}
+    return {
+        "machine_info": about["machine"],
+        "commit_info": about["commit"],
+        "benchmarks": entries,
+        "datetime": about["started"],
+        "version": about["versions"]["pytest-benchmark"],
+        "odearena": rest | {"unmeasured": unmeasured},
+    }
+
+
+def _entry(measurement: Measurement) -> dict[str, Any]:
+    row = measurement.row()
+    stats = Stats()
+    for sample in measurement.samples:
+        stats.update(sample)
+    by_process = [outcome.samples for outcome in measurement.alike]
+    return {
+        **measurement.worst.details["benchmark"],
+        "params": {name: row[name] for name in _PARAMS},
+        "extra_info": row | {"samples_by_process": by_process},
+        "stats": stats.as_dict() | {"data": stats.data, "iterations": 1},
+    }

@@ -22,11 +22,13 @@ from odearena.execution.executor import Job, Reply
 from odearena.execution.log import add_to_log
 from odearena.execution.worker import WorkerFailure
 from odearena.model.codegen import Framework
-from odearena.store.installation import portable_variables
+from odearena.store.provenance import portable_variables
 
 _LOOK_EVERY_S = 1.0
 _LARGEST_BATCH = 128
-_NO_GPU = "no worker of the cluster declares a GPU; start one with --resources GPU=1"
+_NO_GPU = WorkerFailure(
+    "unavailable", "no worker of the cluster declares a GPU; start one with --resources GPU=1"
+)
 _MOST_WORKERS_LOST = 3  # with one request in hand, before the request is given up
 
 
@@ -58,7 +60,7 @@ class DaskExecutor:
         self._slots: list[_Slot] = []
         self._finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
         self._hardware: dict[Hashable, str] = {}  # of each group of rivals
-        self._losses: Counter[tuple[Job, int]] = Counter()
+        self._workers_lost: Counter[tuple[Job, int]] = Counter()
 
     def installation(self, libraries: Collection[str]) -> dict[str, str]:
         return self._pool.settle(libraries)
@@ -83,9 +85,7 @@ class DaskExecutor:
         self._hardware = {each.rivals: each.hardware for each in given if each.hardware}
         for each in given:
             while each.numbers and each.device == "gpu" and not self._has_gpu():
-                yield Reply(
-                    each, each.numbers.popleft(), WorkerFailure("unavailable", _NO_GPU), None
-                )
+                yield Reply(each, each.numbers.popleft(), _NO_GPU, None)
         try:
             while (open_ := [each for each in given if each.numbers]) or self._is_busy():
                 if time.monotonic() > looked_at + _LOOK_EVERY_S:
@@ -204,8 +204,8 @@ class DaskExecutor:
         self._release(slot)
         if job is None or not numbers:
             return
-        self._losses[job, numbers[0]] += 1
-        hopeless = self._losses[job, numbers[0]] >= _MOST_WORKERS_LOST
+        self._workers_lost[job, numbers[0]] += 1
+        hopeless = self._workers_lost[job, numbers[0]] >= _MOST_WORKERS_LOST
         job.numbers.extendleft(reversed(numbers[hopeless:]))
         if hopeless:
             reason = f"{_MOST_WORKERS_LOST} workers were lost while they had it"

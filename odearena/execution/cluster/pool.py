@@ -11,7 +11,7 @@ from distributed import Client
 from odearena.errors import InputError, StoppedError, one_line
 from odearena.execution.cluster.slot import describe_machine
 from odearena.hardware import Place
-from odearena.store.installation import HARNESS, installation
+from odearena.store.provenance import HARNESS, installation
 
 _ANSWER_S = 120  # a new worker first imports odearena, maybe from a slow shared disk
 
@@ -112,12 +112,12 @@ def _worker(
 ) -> DaskWorker | str:
     if isinstance(answer, BaseException):
         return f"cannot run this odearena ({one_line(answer)}); install it there"
-    place, installed, *rest = answer  # an earlier release gives no more
+    place, installed, card = answer
     if installed[HARNESS] != installation([])[HARNESS]:
         return "has another odearena than this one; install the same there"
     declared = (name for name, count in facts["resources"].items() if count >= 1)
     gpu = next((name for name in declared if name.upper() == "GPU"), None)
-    return DaskWorker(address, facts["nthreads"], gpu, Place(*place), installed, *rest)
+    return DaskWorker(address, facts["nthreads"], gpu, Place(*place), installed, card)
 
 
 def _release(installed: dict[str, str]) -> tuple[tuple[str, str], ...]:

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 
 from odearena.report.document import Answer, Document, Picture
 from odearena.report.evidence import Evidence, Row, distinct, grouped, having, measured
-from odearena.report.figures import cost, fits
+from odearena.report.figures import run
 from odearena.report.figures.canvas import save, theme
 from odearena.report.figures.study import study_figures
 from odearena.report.styles import Style, styles_for
-from odearena.report.tables.scaling import scalings
+from odearena.report.tables.sweeps import scalings
 from odearena.store.folder import remove, safe_name
 from odearena.store.study import Study
 
@@ -82,22 +82,22 @@ def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
             first, swept = alike[0], len(distinct(alike, "tol")) > 1
             setting = ", float32" * (first["dtype"] == "float32")
             setting += f", batch {first['batch']}" * (first["batch"] > 1) + first["on_setup"]
-            draw = partial(cost.time_against_error, target=evidence.target)
+            draw = partial(run.time_against_error, target=evidence.target)
             caption = f"Time against gradient error{setting}"
             yield _Wanted(problem, "gradient", caption, alike, draw, 0 if swept else 2)
-        if not (fitted := fits.one_for_each(having(rows, measure="fit"))):
+        if not (fitted := run.one_for_each(having(rows, measure="fit"))):
             continue
         if solvers := having(fitted, kind="solver"):
             caption = "Loss and parameters by iteration"
-            yield _Wanted(problem, "history", caption, solvers, fits.paths)
+            yield _Wanted(problem, "history", caption, solvers, run.paths)
         if networks := having(fitted, kind="network"):
             caption = "Training loss and parameters by epoch"
-            yield _Wanted(problem, "training", caption, networks, fits.paths)
+            yield _Wanted(problem, "training", caption, networks, run.paths)
         if drawn := [row for row in fitted if row["curves"]]:  # a stopped run may have none
             caption = "The data, before and after the fit"
-            yield _Wanted(problem, "trajectories", caption, drawn, fits.over_the_data)
+            yield _Wanted(problem, "trajectories", caption, drawn, run.over_the_data)
     for scaling in scalings(evidence.rows):
         if measured(scaling.rows):
             caption = scaling.title[0].upper() + scaling.title[1:]
-            draw = partial(cost.scaling_figure, axis=scaling.axis)
+            draw = partial(run.scaling_figure, axis=scaling.axis)
             yield _Wanted(scaling.subject, f"by-{scaling.axis}", caption, scaling.rows, draw, 0)

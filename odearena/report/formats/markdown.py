@@ -4,9 +4,8 @@ import re
 
 from tabulate import tabulate
 
-from odearena.report.document import Document
+from odearena.report.document import Document, Table
 from odearena.report.formats.terminal import printable
-from odearena.report.tables.table import Table
 
 
 def escape(text: str) -> str:

@@ -9,8 +9,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from odearena.report.document import Answer, Document
-from odearena.report.tables.table import Table
+from odearena.report.document import Answer, Document, Table
 from odearena.store.folder import strict_json
 
 STYLES = {

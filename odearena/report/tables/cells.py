@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from odearena.report.document import Number
 from odearena.report.evidence import Row, having
-from odearena.report.tables.table import Number
 from odearena.store.columns import ERROR_OF
 
 WORDS = ("rank", "backend", "device", "dtype", "status")  # the columns that are no numbers

@@ -1,14 +1,17 @@
-"""Which tables a run gets; and the plain one, of rows that answer one question."""
+"""Which tables a run or a study gets; and the plain one, of rows that answer one question."""
 
 from collections.abc import Iterator
+from typing import Any
 
+import pandas as pd
+
+from odearena.report.document import Number, Table
 from odearena.report.evidence import Evidence, Row, distinct, grouped, having
 from odearena.report.ranking import PROCESS_NOISE, ranked
 from odearena.report.tables import cells as text
-from odearena.report.tables.precision import precision_tables, sweeps
-from odearena.report.tables.scaling import scaling_table, scalings
-from odearena.report.tables.table import Table
+from odearena.report.tables.sweeps import precision_tables, scaling_table, scalings, sweeps
 from odearena.store.columns import ERROR_OF
+from odearena.store.study import Study
 
 LEGEND = (
     "warm: the median, ± half the interquartile range, over n rounds. first call: building, "
@@ -26,6 +29,8 @@ UNSCORED = (
     "rank. disagreement: the median relative distance of its answer from the other backends'."
 )
 _MOST_TOLERANCES = 3  # with more, the sweep's tables stand for all but the first
+_WORDS = ("backend", "status", "quantity", "intervals", "varied")
+_COUNTS = ("fits", "ok", "datasets", "lost", "inaccurate", "members")
 
 
 def comparisons(evidence: Evidence) -> Iterator[tuple[str, Table]]:
@@ -104,3 +109,37 @@ def _cells(row: Row, baseline: float | None) -> dict[str, str]:
         "validation RMSE": text.error(row["validation_rmse"]),
         "evals": text.count(row["evaluations"]) if row["median_s"] else "",
     }
+
+
+def study_tables(study: Study) -> Iterator[Table]:
+    for key, title in study.about["shown"].items():
+        if key in study.tables:
+            rows = study.tables[key].to_dict("records")
+            cells = [
+                {
+                    _heading(str(k)): _cell(str(k), value)
+                    for k, value in row.items()
+                    if k != "reason"
+                }
+                for row in rows
+            ]
+            reasons = [f"{row['backend']}: {row['reason']}" for row in rows if row.get("reason")]
+            yield Table(cells, _WORDS, (), title, reasons)
+
+
+def _heading(column: str) -> str:
+    """One with a space in it has a user's name, which stays as it is."""
+    return column if " " in column else column.replace("_", " ")
+
+
+def _cell(column: str, value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    if isinstance(value, str):
+        return value
+    if column.endswith("%") or column == "calibration_error":
+        return Number(f"{value:.1%}", 100 * value, "%")
+    if column.endswith("error"):
+        return Number(f"{100 * value:.3g}%" if value < 10 else f"{value:.0%}", 100 * value, "%")
+    exact = column in ("estimate", "lower", "upper", "truth", "value", *_COUNTS)
+    return Number(f"{value:.6g}" if exact else f"{value:.3g}", value)

@@ -1,12 +1,19 @@
-"""[experiments.NAME]: what one experiment has of its own."""
+"""What differs between experiments: [experiments.NAME], and the feeds of the input vector u.
 
+All of it enters the model through u, so that they share one model.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 from odearena.readers.section import Section
 from odearena.readers.table import dialect
 
 DATA_KEYS = ("file", "time", "window", *dialect.KEYS)
 _TABLES = ("data", "parameters", "initial", "states", "inputs", "columns")
+_Value = TypeVar("_Value")
+ByExperiment = Mapping[str | None, _Value]  # under None is what holds for the others
 
 
 @dataclass(frozen=True)
@@ -56,3 +63,39 @@ def _one(section: Section, parameters: Section) -> Overrides:
         inputs=section.table("inputs"),
         columns=section.table("columns"),
     )
+
+
+def for_experiment(values: ByExperiment[_Value], experiment: str) -> _Value:
+    return values.get(experiment, values[None])
+
+
+class Column(NamedTuple):
+    name: str
+    place: str  # that asks for it
+    is_covariate: bool = False  # it holds for the whole experiment, whichever row gives it
+
+
+class Logged(NamedTuple):
+    """An entry of [inputs] with a column. An experiment that has an expression instead has None."""
+
+    entries: ByExperiment[Section | None]
+
+
+class Steady(NamedTuple):
+    """Constant in an experiment: a number, or a column's value at its start."""
+
+    values: ByExperiment[float | Column]
+
+
+class Event(NamedTuple):
+    entry: Section
+    is_flag: bool  # 1 where it happens; otherwise its amount
+
+
+class Clocked(NamedTuple):
+    """A switch on time alone."""
+
+    node: int
+
+
+Feed = Logged | Steady | Event | Clocked

@@ -1,0 +1,141 @@
+"""A run's figures: time against error and size, and the paths and curves of its fits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, measured
+from odearena.report.figures import canvas
+from odearena.report.ranking import shown_error
+from odearena.report.styles import Style
+from odearena.report.tables.sweeps import AXES
+from odearena.store.run import read_curves
+
+_CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
+_Value = Callable[[Row], float]
+
+
+def time_against_error(rows: list[Row], styles: dict[str, Style], target: float | None) -> Figure:
+    def error(row: Row) -> float:
+        return max(shown_error(row), 1e-17)
+
+    figure, (axes,) = canvas.panels(1, size=(8.4, 4.2))
+    handles = _draw(axes, rows, "tol", error, lambda row: row["median_s"], styles)
+    least, errors = max(row["error_floor"] or 0 for row in rows), list(map(error, rows))
+    if min(errors) < 100 * least:
+        errors.append(least)
+        handles.append(
+            axes.axvline(least, color=canvas.GREY, linestyle=":", label="reference's error")
+        )
+    if target or len(distinct(rows, "tol")) > 1:
+        errors.append(target := target or DEFAULT_TARGET)
+        handles.append(
+            axes.axvline(target, color=canvas.GREY, linestyle="--", label="target error")
+        )
+    axes.set(xlabel="gradient error", ylabel="warm time (s)", xlim=canvas.decades(errors))
+    return canvas.with_legend(figure, handles)
+
+
+def scaling_figure(asked: list[Row], styles: dict[str, Style], axis: str) -> Figure:
+    def memory(row: Row) -> float:
+        """Below a megabyte, the count is mostly noise."""
+        return float(max(row["device_memory_mb"] or row["call_memory_mb"] or 0, 1))
+
+    rows = measured(asked)
+    time = "warm time" + " for each member" * (axis == "batch") + " (s)"
+    drawn: dict[str, tuple[list[Row], _Value]] = {
+        time: (rows, lambda row: row["median_s"] / (row["batch"] if axis == "batch" else 1))
+    }
+    if known := [row for row in rows if row["call_memory_mb"] is not None]:
+        drawn["memory of one call (MB; at least 1)"] = (known, memory)
+    figure, plots = canvas.panels(len(drawn), size=(4.4, 4.2))
+    handles = []
+    for axes, (label, (own, value)) in zip(plots, drawn.items(), strict=True):
+        handles.append(_draw(axes, own, axis, lambda row: row[axis], value, styles))
+        axes.set(xlabel=AXES[axis], ylabel=label)
+        if len(sizes := distinct(asked, axis)) <= 6:
+            axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+            axes.xaxis.set_minor_locator(NullLocator())
+    return canvas.with_legend(figure, handles[0])
+
+
+def _draw(
+    axes: Axes, rows: list[Row], along: str, x: _Value, y: _Value, styles: dict[str, Style]
+) -> list[Any]:
+    """A line for each backend, on log axes, and a cross on what is inaccurate. Gives the legend."""
+    handles = []
+    for own in grouped(rows, "backend"):
+        points, name = sorted(own, key=lambda row: row[along]), own[0]["backend"]
+        handles += axes.plot([*map(x, points)], [*map(y, points)], **canvas.look(name, styles))
+    if wrong := having(rows, status="inaccurate"):
+        handles += axes.plot([*map(x, wrong)], [*map(y, wrong)], label="inaccurate", **_CROSS)
+    axes.set(xscale="log", yscale="log", ylim=canvas.decades([*map(y, rows)]))
+    return handles
+
+
+def one_for_each(fits: list[Row]) -> list[Row]:
+    """Each backend's most precise fit."""
+    return [
+        min(own, key=lambda r: (r["dtype"] != "float64", r["tol"]))
+        for own in grouped(fits, "backend")
+    ]
+
+
+def paths(rows: list[Row], styles: dict[str, Style]) -> Figure:
+    problem, by_epoch = rows[0]["about"], rows[0]["kind"] == "network"
+    parameters = problem["parameters"][: canvas.MOST_PANELS - 1]
+    figure, plots = canvas.panels(1 + len(parameters), size=(3.3, 2.9))
+    handles, losses = [], []
+    for number, row in enumerate(rows):
+        history = np.array(row["details"]["fit"]["history"], dtype=float)
+        losses.append(history[:, 1])
+        x = history[:, 0] if by_epoch else np.arange(len(history))
+        look = canvas.curve_look(row["backend"], styles, number / len(rows), len(x) // 3)
+        lines = [axes.plot(x, y, **look) for axes, y in zip(plots, history[:, 1:].T, strict=False)]
+        handles += lines[0]
+    plots[0].set_ylabel("loss")
+    if (positive := np.concatenate(losses)[np.concatenate(losses) > 0]).size:
+        plots[0].set(yscale="log", ylim=canvas.decades(positive))
+    truths = []
+    for axes, parameter in zip(plots[1:], parameters, strict=True):
+        axes.set_ylabel(canvas.literal(parameter["name"], 28))
+        if parameter["truth"] is not None and parameter["name"] in problem["scored"]:
+            truths.append(axes.axhline(parameter["truth"], color=canvas.GREY, lw=1, label="truth"))
+    for axes in plots:
+        axes.set_xlabel("epoch" if by_epoch else "iteration")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    return canvas.with_legend(figure, handles + truths[:1])
+
+
+def over_the_data(rows: list[Row], styles: dict[str, Style]) -> Figure:
+    stored = {file: read_curves(file) for file in distinct(rows, "curves")}
+    curves = stored[rows[0]["curves"]]
+    columns = curves["columns"][: canvas.MOST_PANELS]
+    figure, plots = canvas.panels(len(columns), (8.4, 3.6) if len(columns) == 1 else (3.9, 2.8))
+    # Many markers would hide the data.
+    every = len(curves["experiments"][0]["times"]) // (1 if len(rows) > 4 else 3)
+    looks: list[dict[str, Any]] = [
+        {"color": canvas.GREY, "linewidth": 1, "dashes": (2, 2), "label": "guess"},
+        *(
+            canvas.curve_look(r["backend"], styles, (k + 0.5) / len(rows), every)
+            for k, r in enumerate(rows)
+        ),
+    ]
+    for number, experiment in enumerate(curves["experiments"]):
+        fits = (stored[r["curves"]]["experiments"][number]["fits"].get(r["key"]) for r in rows)
+        drawn = [experiment["guess"], *fits]
+        for k, axes in enumerate(plots):
+            readings = np.array(experiment["readings"][k], dtype=float)
+            size = 20 if len(readings) < 300 else 5
+            axes.scatter(experiment["reading_times"], readings, s=size, **canvas.DOTS)
+            for outputs, look in zip(drawn, looks, strict=True):
+                if outputs is not None:
+                    axes.plot(experiment["times"], np.array(outputs[k], dtype=float), **look)
+            axes.set(xlabel=canvas.literal(curves["time"]), ylabel=canvas.literal(columns[k], 28))
+    handles = [canvas.data_key(), *(Line2D([], [], **look) for look in looks)]
+    return canvas.with_legend(figure, handles)
