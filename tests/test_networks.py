@@ -15,9 +15,9 @@ from odearena import Settings, Trainer, Training, UnsupportedError
 from odearena.catalog import builtin_backends, load_problem
 from odearena.errors import InputError, UnavailableError
 from odearena.frameworks import runtime
+from odearena.measure.references import GradientCheck
 from odearena.measure.scoring import trajectory_errors
 from odearena.model.structure import positions, velocities
-from odearena.pinn.check import GradientCheck
 from odearena.pinn.config import PRESETS, PinnConfig
 from odearena.pinn.network import Network
 from odearena.pinn.training import Callbacks, Continuation, train, untrained

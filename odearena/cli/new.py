@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from odearena.cli.new import Columns
 from odearena.errors import InputError
 from odearena.files import write_atomically
 from odearena.progress import tell
@@ -28,6 +27,13 @@ _TIME = re.compile(
 )
 _GROUP = re.compile(r"(?i)(id|run|subject|patient|trial|experiment|batch|group)(_?id)?")
 _INDEX = re.compile(r"(?i)(|#|n|no\.?|index|row|record|sample|unnamed.*)")
+
+
+class Columns(NamedTuple):
+    time: str
+    numeric: list[str]
+    group: str | None
+    sheet: str | None
 
 
 def new_command(args: argparse.Namespace) -> int:
@@ -104,14 +110,8 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-class Columns(NamedTuple):
-    time: str
-    numeric: list[str]
-    group: str | None
-    sheet: str | None
-
-
 def survey(file: Path) -> Columns:
+    """A first look at a table: which column is the time, and which hold numbers."""
     sheet, header, _ = choose_sheet(file, (), Dialect())
     rows = [header.split(line) for line in sheet.lines[header.first_data_line - 1 :][:200]]
     rows = [row for row in rows if sum(map(is_value, row)) > 1]

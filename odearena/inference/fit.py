@@ -34,7 +34,7 @@ _STEP_S = 60e-6  # of LSODA on a small model, for each step that the reference's
 class Effort:
     with_jacobian: Optimizer
     callbacks: Callbacks
-    chooses_backend: bool
+    chooses: bool  # the backend, which the user has not named
     starts: int
     widens: bool
 
@@ -56,32 +56,26 @@ def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) ->
     grace = _FOR_A_CHECKPOINT_S if options.checkpoint else 0
     with Counters() as counters:
         try:
-            work = partial(_within_limit, cell, effort, options.reference_timeout)
+            work = partial(_best_fit, cell, effort, options.reference_timeout)
             return call(work, log=sys.stderr, on_progress=counters.show, grace=grace)
         except WorkerFailure as failure:
             return Answer.without_fit(cell, failure.status, failure.reason)
 
 
-def _within_limit(cell: Cell, effort: Effort, seconds: float) -> Answer:
-    with reference_limit(seconds, cell.problem.name):
-        return best_fit(cell, effort)
-
-
-def best_fit(cell: Cell, effort: Effort) -> Answer:
+def _best_fit(cell: Cell, effort: Effort, reference_timeout: float) -> Answer:
     """A backend that was chosen here gives way to the next if it fails, or stops short."""
     problem = cell.problem
     starts = [problem.guess]
     if effort.starts > 1:
         starts = list(spread_starts(problem.parameters, effort.starts, cell.config.seed))
-    survey = surveyed(problem, *starts)
-    answers = []
-    for backend in (
-        candidates(problem, survey, cell.device) if effort.chooses_backend else [cell.backend]
-    ):
-        answer, stopped_short = _fit(replace(cell, backend=backend), effort, starts, survey)
-        if answer.parameters and not stopped_short:
-            return answer
-        answers.append(answer)
+    answers, backends = [], [cell.backend]
+    with reference_limit(reference_timeout, problem.name):
+        survey = surveyed(problem, *starts)
+        for backend in candidates(problem, survey, cell.device) if effort.chooses else backends:
+            answer, stopped_short = _fit(replace(cell, backend=backend), effort, starts, survey)
+            if answer.parameters and not stopped_short:
+                return answer
+            answers.append(answer)
     answer = next((answer for answer in answers if answer.parameters), answers[0])
     if answer.status == "failed" and survey.failure:
         return replace(answer, reason=f"{answer.reason} (in the reference, {survey.failure})")

@@ -16,6 +16,7 @@ from odearena.fitting.search import Fit
 from odearena.measure import scoring
 from odearena.measure.cell import Cell
 from odearena.measure.cost import Clock, memory_of, solver_cost
+from odearena.measure.references import GradientCheck
 from odearena.measure.scoring import (
     States,
     outputs_of,
@@ -26,7 +27,6 @@ from odearena.measure.scoring import (
 from odearena.model.arrays import Array
 from odearena.model.experiment import resampled
 from odearena.objective import Objective, require_finite, require_on, shaped
-from odearena.pinn.check import GradientCheck
 from odearena.pinn.estimator import Estimator
 from odearena.pinn.network import Network
 from odearena.pinn.training import Callbacks, train, untrained

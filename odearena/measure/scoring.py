@@ -16,6 +16,7 @@ from odearena.errors import (
     one_line,
 )
 from odearena.fitting.search import Ending, Fit
+from odearena.measure.references import GradientCheck
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
 from odearena.model.experiment import Experiment, resampled
@@ -25,7 +26,6 @@ from odearena.model.structure import positions
 from odearena.model.timed_switches import timed_switches
 from odearena.model.vectorised import vectorised
 from odearena.objective import require_finite
-from odearena.pinn.check import GradientCheck
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.equations import equations_of
 from odearena.reference.optimum import Optimum, at_bounds, distance, refine
