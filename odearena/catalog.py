@@ -1,8 +1,6 @@
 """Finds problems and backends: built-in and installed ones by name, and a user's by path."""
 
 import importlib.metadata
-import importlib.resources
-import importlib.util
 import os
 import re
 import threading
@@ -46,6 +44,7 @@ def builtin_backends() -> dict[str, BackendRef]:
     return {ref.name: ref for ref in sorted(refs, key=lambda ref: ref.is_network)}
 
 
+@cache
 def installed_backends() -> tuple[dict[str, BackendRef], dict[str, str]]:
     """Those of other packages' entry points, and what is wrong with each that cannot be used."""
     found: dict[str, BackendRef] = {}
@@ -167,7 +166,7 @@ def _declared_in_worker(source: Path | str) -> list[BackendRef]:
         return call(partial(declared_in, source), Limits(_LOADING_S, None))
     except WorkerFailure as failure:
         late = f"it was still running after {_LOADING_S:g} s; do slow work inside build"
-        cause = late if failure.status == "timeout" else failure.reason.partition("; raise")[0]
+        cause = late if failure.status == "timeout" else failure.explained.partition("; raise")[0]
         raise InputError(f"{source}: cannot be loaded: {cause}") from None
     finally:
         word.cancel()
@@ -176,6 +175,7 @@ def _declared_in_worker(source: Path | str) -> list[BackendRef]:
 def forget_backends() -> None:
     """For a process that outlives an edit of a backend file, as a notebook's does."""
     _declared_in_worker.cache_clear()
+    installed_backends.cache_clear()
     forget_files()
 
 

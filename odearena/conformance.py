@@ -74,7 +74,7 @@ def conform(backend: BackendRef, device: str, timeout: float) -> list[Result]:
                 results.append(result)
         except WorkerFailure as failure:
             check = f"the one after {results[-1].check!r}" if results else "it builds"
-            results.append(Result(check, "failed", worker.explain(failure)))
+            results.append(Result(check, "failed", failure.explained))
     return results
 
 
@@ -240,7 +240,7 @@ class _Network:
         }
 
     def _build(self) -> None:
-        runtime.start(self._cell.backend, self._cell.device, "float64")
+        runtime.start(self._cell.backend.load(), self._cell.device, "float64")
         self._adapter: NetworkAdapter = adapter_for(self._cell, 1.0)
         self._objective = self._adapter.build()
 

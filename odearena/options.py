@@ -130,8 +130,8 @@ SECONDS = Value(partial(_number, lambda x: x > 0, "a number above 0"), "S")
 TOLERANCE = Value(partial(_number, lambda x: 1e-13 <= x <= 0.1, "a number from 1e-13 to 0.1"), "X")
 _RATE, _SIZE, _ADDRESS = Value(SECONDS.parse, "X"), Value(_size, "SIZE"), Value(_address, "ADDRESS")
 
-REFERENCE_TIMEOUT = Option(SECONDS, "for the reference's solves of one problem", DEFAULT_SECONDS)
-MEMORY = Option(_SIZE, "for each process, as 4GB or 500MB (80% of what is free)")
+REFERENCE_TIMEOUT = Option(SECONDS, "the reference's limit for one problem", DEFAULT_SECONDS)
+MEMORY = Option(_SIZE, "the limit for each process, as 4GB or 500MB (80% of what is free)")
 OUT = Option(FOLDER, "the folder to write to (a new one in results/local)")
 OVERWRITE = Option(None, "replace what an earlier command wrote in --out", False)
 _PINN = {  # one that is not given is the preset's
@@ -152,7 +152,7 @@ class Options:
 
     optimizer: str | None = _fitting(
         one_of(DEFAULT_STEPS)._replace(parse=_optimizer),
-        "lbfgs; but a fit or a study takes least-squares where the backend has a Jacobian",
+        "the default is lbfgs; for `odearena fit` and `study`, least-squares if it is possible",
     )
     lr: float | None = _fitting(_RATE, "the learning rate of gd and adam (0.01)")
     steps: int | None = _fitting(COUNT, "gd and adam's steps (1000); the others' limit")
@@ -213,11 +213,11 @@ class LongWork:
 
     out: Path | None = option(*OUT)
     overwrite: bool = option(*OVERWRITE)
-    resume: bool = _long_work(None, "go on where it stopped, and do only what is missing", False)
+    resume: bool = _long_work(None, "go on in --out, and do only what is missing", False)
     retry: bool = _long_work(None, "with --resume: timeouts and crashes too", False)
     scheduler: str | None = _long_work(_ADDRESS, "send the work to a Dask cluster")
     workers: int | None = _long_work(up_to("256"), "or start one on this machine")
-    wait: float = _long_work(SECONDS, "for a cluster's workers", 600.0)
+    wait: float = _long_work(SECONDS, "how long to wait for a cluster's workers", 600.0)
 
     def check_long_work(self, *, has_checkpoint: bool = False) -> None:
         if self.scheduler and self.workers:

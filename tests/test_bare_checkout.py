@@ -68,6 +68,15 @@ def test_what_is_missing_or_too_old_gets_one_message_before_any_work(tmp_path, m
     assert main(["check", "pendulum"]) == 0  # which needs neither
 
 
+def test_a_command_that_times_nothing_needs_no_pytest_benchmark():
+    program = (
+        "import sys; sys.modules['pytest_benchmark'] = None; from odearena.cli.main import main\n"
+        "sys.exit(main(['check', 'pendulum']))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_only_a_workbook_needs_openpyxl(write_problem, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     problem = write_problem(one_state(), DECAY_DATA)

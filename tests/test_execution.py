@@ -1,5 +1,6 @@
 """The Worker, cells that take turns, and backend files that misbehave as they are imported."""
 
+import io
 import os
 import signal
 import sys
@@ -44,7 +45,7 @@ def test_a_closed_worker_leaves_neither_its_process_nor_its_folder():
 def test_a_crash_is_a_failure_with_the_last_that_was_printed():
     with pytest.raises(WorkerFailure) as failure:
         call(partial(sys.exit, "no luck"))
-    assert failure.value.reason == "its process exited with status 1: no luck"
+    assert failure.value.explained == "its process exited with status 1: no luck"
 
 
 DYING = """
@@ -165,3 +166,65 @@ def test_an_edited_file_is_read_again_and_finds_the_module_beside_it(decay):
         Path(f"{name}.py").write_text(f"NAME = {name!r}")
         file = backend_file(f"import {name}\nBACKENDS = [replace(ALL[0], name={name}.NAME)]")
         assert odearena.fit(decay, file).backend == name
+
+
+SAVING = """
+import atexit, os, signal
+from pathlib import Path
+from odearena import InputError
+
+def refuse():
+    raise InputError("bad input")
+
+def tidy():
+    atexit.register(Path("tidied").touch)
+
+def save():
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.raise_signal(signal.SIGTERM)
+        Path("saved").touch()
+"""
+
+
+def test_a_worker_ends_in_good_order(tmp_path, monkeypatch):
+    (tmp_path / "saving.py").write_text(SAVING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr("odearena.execution.worker._TO_EXIT_S", 600)
+    import saving
+
+    with pytest.raises(odearena.InputError, match="bad input"):
+        call(saving.refuse, log=(log := io.StringIO()))
+    assert log.getvalue() == ""
+    call(saving.tidy)
+    assert Path("tidied").exists()
+    # A batch system signals every process of a job, and the parent then signals its worker too.
+    with pytest.raises(WorkerFailure, match="signal 15"):
+        call(saving.save)
+    assert Path("saved").exists()
+
+
+def test_a_file_may_provide_what_it_requires_and_cannot_undo_the_set_up(decay, no_figures):
+    Path("vendor").mkdir()
+    Path("vendor/inner.py").touch()
+    code = """
+import jax
+sys.path.append(str(Path(__file__).parent / "vendor"))
+jax.config.update("jax_enable_x64", False)
+in_jax = lambda y: np.asarray(jax.device_put(y))
+BACKENDS = [faulty("x", outputs=in_jax, framework="jax", requires=("inner",))]
+"""
+    options = {"measure": "solve", "device": "cpu", "tol": 1e-13}  # float32 is far off at that
+    assert odearena.run(decay, backend_file(code), **options)["status"].tolist() == ["ok"]
+
+
+def test_a_crash_is_laid_to_the_backend_that_fit_chose(decay, tmp_path, monkeypatch):
+    # Python imports this as it starts. The worker then dies as it begins to fit.
+    hook = "import os, odearena.inference.fit as fit; fit._fit = lambda *_: os._exit(5)"
+    (tmp_path / "sitecustomize.py").write_text(hook)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = odearena.fit(decay)
+    assert (result.status, result.backend) == ("failed", "scipy-lsoda-fd")

@@ -76,6 +76,7 @@ class _Terminated(BaseException):
 
 
 def _unwind(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a batch system's may come before the parent's
     raise _Terminated
 
 
@@ -88,6 +89,7 @@ def main() -> None:
         report_progress()
         target(connection)
     except (InputError, NoReferenceError, WriteError) as error:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which the parent will answer with
         connection.send(error)
     except _Terminated:  # by now a training has saved its checkpoint
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

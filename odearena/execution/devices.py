@@ -25,7 +25,7 @@ def find_gpu(framework: Framework) -> Gpu:
     try:
         return call(partial(_look, framework), Limits(START_UP_S), variables=variables)
     except WorkerFailure as failure:
-        return Gpu(False, f"asked for a GPU, {failure.reason.removesuffix('; raise --timeout')}")
+        return Gpu(False, f"asked for a GPU, {failure.explained.removesuffix('; raise --timeout')}")
 
 
 def with_gpu(frameworks: Collection[Framework]) -> list[Framework]:

@@ -102,7 +102,7 @@ class WorkerHandler:
             return worker.receive()
         except WorkerFailure as failure:
             self.close()
-            again = may_retry and worker.was_killed and not self._is_cancelled
+            again = may_retry and failure.is_crash and worker.was_killed and not self._is_cancelled
             return self(number, may_retry=False) if again else failure
 
     def cancel(self) -> None:

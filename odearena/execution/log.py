@@ -18,12 +18,8 @@ class LogReader(threading.Thread):
 
     def __init__(self, stream: IO[bytes] | None, log: Log) -> None:
         super().__init__(daemon=True)
-        self._stream, self._log, self._latest = stream, log, b""
+        self._stream, self._log, self.latest = stream, log, b""
         self.start()
-
-    @property
-    def last_line(self) -> str:
-        return last_line(self._latest)
 
     def run(self) -> None:
         assert self._stream is not None
@@ -31,11 +27,11 @@ class LogReader(threading.Thread):
         with self._stream:
             while chunk := os.read(self._stream.fileno(), 1 << 16):
                 add_to_log(self._log, chunk[: max(_HEAD - seen, 0)])
-                seen, self._latest = seen + len(chunk), (self._latest + chunk)[-_TAIL:]
+                seen, self.latest = seen + len(chunk), (self.latest + chunk)[-_TAIL:]
         if (skipped := seen - _HEAD - _TAIL) > 0:
             add_to_log(self._log, f"\n[{skipped:,} bytes are left out here]\n".encode())
         if seen > _HEAD:
-            add_to_log(self._log, self._latest[_HEAD - seen :])
+            add_to_log(self._log, self.latest[_HEAD - seen :])
 
 
 def add_to_log(log: Log, text: bytes) -> None:

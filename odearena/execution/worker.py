@@ -26,7 +26,7 @@ from odearena.execution.connection import (
     kill_group,
 )
 from odearena.execution.limits import NO_LIMITS, Limits, Usage, default_memory
-from odearena.execution.log import Log, LogReader
+from odearena.execution.log import Log, LogReader, last_line
 from odearena.files import write_atomically
 from odearena.requirements import project
 
@@ -40,14 +40,19 @@ _WITHHELD = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT")
 # backend that hangs in compiled code may never let another thread run.
 _GUARD = 'read _; kill -s KILL -- "-$0"; rm -rf -- "$1"'
 _LOOK_EVERY_S = 0.05
+_TO_EXIT_S = 2  # for what a backend does at exit, once its result is in
 
 
 class WorkerFailure(Exception):
     """A worker crashed, was stopped or could not be had, and so gave no answer."""
 
-    def __init__(self, status: Literal["failed", "timeout", "unavailable"], reason: str) -> None:
-        super().__init__(status, reason)
-        self.status, self.reason = status, reason
+    def __init__(
+        self, status: Literal["failed", "timeout", "unavailable"], reason: str, printed: str = ""
+    ) -> None:
+        """`printed` is the last line of one that ended for no limit of ours."""
+        super().__init__(status, reason, printed)
+        self.status, self.reason, self.is_crash = status, reason, bool(printed)
+        self.explained = reason + f": {printed}" * self.is_crash
 
 
 class Program(NamedTuple):
@@ -83,7 +88,6 @@ class Worker:
         self._on_progress, self._grace = on_progress, grace
         self._pickled = not isinstance(target, Program)
         self._has_started, self._weighed_at = False, 0.0
-        self.has_crashed = False  # it has failed, and not for breaking a limit
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         with ExitStack() as stack:
             scratch = tempfile.TemporaryDirectory(prefix="odearena-")
@@ -131,14 +135,10 @@ class Worker:
             self._process.terminate()
             self.wait(self._grace)
 
-    def explain(self, failure: WorkerFailure) -> str:
-        """The reason, and after a crash the last line that it printed."""
-        return failure.reason + f": {self._log.last_line}" * self.has_crashed
-
     @property
     def was_killed(self) -> bool:
-        """From outside, which unlike a crash says nothing of what it was doing."""
-        return self.has_crashed and self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+        """Unlike a fault of its own, that says nothing of what it was doing."""
+        return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
 
     def _next_message(self, timeout: float) -> Any:
         limit = timeout if self._has_started else max(timeout, START_UP_S)
@@ -158,8 +158,7 @@ class Worker:
             if (content := self._content(line)) is not None:
                 self._has_started = True
                 return decoded(content, pickled=self._pickled)
-        self.has_crashed = True
-        raise WorkerFailure("failed", f"its process {self._ending()}")
+        raise WorkerFailure("failed", f"its process {self._ending()}", last_line(self._log.latest))
 
     def _content(self, line: bytes) -> dict[str, Any] | None:
         """None for what was printed while Python was starting."""
@@ -207,10 +206,8 @@ class Worker:
 def call(function: Callable[[], _Result], limits: Limits = NO_LIMITS, **options: Any) -> _Result:
     """Its result, from a Worker with these options."""
     with Worker(partial(_send_result, function), limits, **options) as worker:
-        try:
-            result: _Result = worker.receive()
-        except WorkerFailure as failure:
-            raise WorkerFailure(failure.status, worker.explain(failure)) from None
+        result: _Result = worker.receive()
+        worker.wait(_TO_EXIT_S)
     return result
 
 

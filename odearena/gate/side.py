@@ -61,7 +61,7 @@ class Side:
         try:
             event: dict[str, Any] = self._worker.receive()  # the side keeps the time limits
         except WorkerFailure as failure:
-            cause = self._worker.explain(failure)
+            cause = failure.explained
             advice = "; install odearena's dependencies there" * ("ModuleNotFound" in cause)
             raise InputError(
                 f"the {self.version.side}, {self.version}, cannot be measured: {cause}{advice} "

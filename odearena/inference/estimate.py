@@ -57,7 +57,7 @@ def grid(problem: Problem) -> list[Experiment]:
 
 
 def outputs_on_grid(problem: Problem, fit: Fit | Array) -> Array:
-    """Of a fit, or of the model at these parameters. Each experiment's rows follow the last's."""
+    """Of a fit, or of the model at these parameters. The experiments' rows follow each other."""
     p = fit.parameters if isinstance(fit, Fit) else fit
     states = fit.states if isinstance(fit, NetworkFit) else solved(problem, p)
     return np.concatenate([outputs_of(problem, each, states, p) for each in grid(problem)])

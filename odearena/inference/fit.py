@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from odearena.backend_ref import BackendRef
 from odearena.catalog import PLAIN_SOLVER, builtin_backends, find_backends
@@ -54,12 +55,20 @@ def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) ->
     widens = options.widen and not options.steps and cell.optimizer.lr is None
     effort = Effort(with_jacobian, options.callbacks(backends), not backend, options.starts, widens)
     grace = _FOR_A_CHECKPOINT_S if options.checkpoint else 0
+    work = partial(_best_fit, cell, effort, options.reference_timeout)
+
+    def follow(news: Any, *counts: Any) -> None:
+        if isinstance(news, BackendRef):
+            backends.append(news)
+        else:
+            counters.show(news, *counts)
+
     with Counters() as counters:
         try:
-            work = partial(_best_fit, cell, effort, options.reference_timeout)
-            return call(work, log=sys.stderr, on_progress=counters.show, grace=grace)
+            return call(work, log=sys.stderr, on_progress=follow, grace=grace)
         except WorkerFailure as failure:
-            return Answer.without_fit(cell, failure.status, failure.reason)
+            tried = replace(cell, backend=backends[-1])
+            return Answer.without_fit(tried, failure.status, failure.explained)
 
 
 def _best_fit(cell: Cell, effort: Effort, reference_timeout: float) -> Answer:
@@ -72,6 +81,7 @@ def _best_fit(cell: Cell, effort: Effort, reference_timeout: float) -> Answer:
     with reference_limit(reference_timeout, problem.name):
         survey = surveyed(problem, *starts)
         for backend in candidates(problem, survey, cell.device) if effort.chooses else backends:
+            report_progress(backend)  # so that a crash is laid to the right one
             answer, stopped_short = _fit(replace(cell, backend=backend), effort, starts, survey)
             if answer.parameters and not stopped_short:
                 return answer

@@ -75,7 +75,7 @@ class Fitter:
         backend = cell.backend
         state_scale = (survey or surveyed(cell.problem, cell.problem.guess)).state_scale
         os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
-        runtime.start(backend, cell.device, cell.dtype)
+        runtime.start(backend.load(), cell.device, cell.dtype)
         self.cell, self.adapter = cell, adapter_for(cell, state_scale, callbacks)
         self.objective = self.adapter.build()
         small = len(cell.problem.parameters) <= MOST_ANALYSED

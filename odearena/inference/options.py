@@ -91,7 +91,7 @@ class _WithCheckpoint(Fitting):
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(_WithCheckpoint):
     tol: float | None = option(TOLERANCE, "the solver's tolerance (1e-8; with -b, 1e-6)")
-    starts: int = option(up_to("1e4"), "the guess and N − 1 others", 1)
+    starts: int = option(up_to("1e4"), "start from the guess and from N − 1 other points", 1)
     widen: bool = option(None, "where a plain fit stalls, widen the horizon step by step", True)
     plot: Path | None = option(Value(_picture, "FILE"), "draw the fit and its residuals")
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
@@ -106,13 +106,13 @@ class StudyOptions(LongWork, Fitting):
     backend: Sequence[str] = ()
     data: Path | None = None
     tol: float = option(TOLERANCE, "the solver's tolerance", DEFAULT_TOL)
-    timeout: float = option(SECONDS, "for each fit, or each 100 epochs", 3600.0)
+    timeout: float = option(SECONDS, "the limit for each fit, or for each 100 epochs", 3600.0)
     memory: float | None = option(*MEMORY)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _WithMembers(StudyOptions):
-    members: int = option(COUNT, "of an ensemble", 25)
+    members: int = option(COUNT, "the size of an ensemble", 25)
 
     def __post_init__(self) -> None:
         if self.members < 2:
@@ -130,7 +130,7 @@ class EnsembleOptions(_WithCheckpoint, _WithMembers):
 class CalibrationOptions(_WithMembers):
     kind = "calibration"
     summary = "how often the intervals hold the truth, over fresh synthetic data"
-    datasets: int | None = option(COUNT, "200, or 5 for an ensemble")
+    datasets: int | None = option(COUNT, "how many to simulate (200, or 5 for an ensemble)")
     bootstrap: bool = option(None, "give a solver an ensemble, as networks have", False)
 
 
@@ -139,7 +139,7 @@ class RobustnessOptions(StudyOptions):
     kind = "robustness"
     summary = "recovery over a grid of starts, true values, noise and numbers of readings"
     vary: Sequence[str] = ()
-    datasets: int = option(COUNT, "at each grid point", 1)
+    datasets: int = option(COUNT, "how many to simulate at each grid point", 1)
 
 
 STUDIES = {each.kind: each for each in (EnsembleOptions, CalibrationOptions, RobustnessOptions)}

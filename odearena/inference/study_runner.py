@@ -189,5 +189,5 @@ def _perform(plan: StudyPlan, cell: Cell, number: int) -> Result:
 
 
 def _of_failure(lost: WorkerFailure, log: Path) -> Result:
-    reason = lost.reason + f"; {where(log)}" * log.exists()
+    reason = lost.reason + f"; {where(log)}" * (log.exists() and lost.status != "unavailable")
     return {"status": lost.status, "reason": reason, "lost": True}

@@ -7,8 +7,9 @@ own work is over before any clock starts.
 import os
 import signal
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -138,39 +139,37 @@ class Finished(NamedTuple):
     outcome: Outcome
 
 
-def run_benches(
-    tasks: Mapping[int, Task], bench: Bench, core_file: Path | None, runner: Connection
-) -> None:
-    """The tasks are by their numbers, and their cells differ only in the tolerance."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pytest would take it for the backend's fault
-    benches = builtin_folder("benches")
-    arguments = [
-        *{str(benches / f"test_{task.measure}.py") for task in tasks.values()},
-        # None of the user's configuration, conftest files or plug-ins.
-        f"--config-file={os.devnull}",
-        f"--rootdir={benches}",
-        f"--confcutdir={benches}",
-        *("-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider"),
-        f"--benchmark-storage={os.environ[SCRATCH_VARIABLE]}",
-        "--import-mode=importlib",
-        "--assert=plain",
-        "--capture=no",
-        "--tb=native",
-        "--verbose",
-    ]
-    sys.exit(pytest.main(arguments, plugins=[_Reporter(tasks, bench, core_file, runner)]))
+@dataclass(eq=False)
+class Benches:
+    """What a timed worker runs. There it is also the plug-in that talks to the runner."""
 
+    tasks: dict[int, Task]  # by their numbers; their cells differ only in the tolerance
+    bench: Bench
+    core_file: Path | None
 
-class _Reporter:
-    def __init__(
-        self, tasks: Mapping[int, Task], bench: Bench, core_file: Path | None, runner: Connection
-    ) -> None:
-        self._tasks, self._bench, self._core_file, self._runner = tasks, bench, core_file, runner
-        self._ours, self._running = set(sys.modules), 0
-        bench.give_way = self._wait if core_file else None
+    def __call__(self, runner: Connection) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pytest would blame the backend for it
+        self._runner, self.bench.give_way = runner, self._wait if self.core_file else None
+        benches = builtin_folder("benches")
+        arguments = [
+            *{str(benches / f"test_{task.measure}.py") for task in self.tasks.values()},
+            # None of the user's configuration, conftest files or plug-ins.
+            f"--config-file={os.devnull}",
+            f"--rootdir={benches}",
+            f"--confcutdir={benches}",
+            *("-p", "pytest_benchmark.plugin", "-p", "no:cacheprovider"),
+            f"--benchmark-storage={os.environ[SCRATCH_VARIABLE]}",
+            "--import-mode=importlib",
+            "--assert=plain",
+            "--capture=no",
+            "--tb=native",
+            "--verbose",
+        ]
+        sys.exit(pytest.main(arguments, plugins=[self]))
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        config.stash[GIVEN] = (tuple(self._tasks.values()), self._bench)
+        self._ours = set(sys.modules)
+        config.stash[GIVEN] = (tuple(self.tasks.values()), self.bench)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items.sort(key=self._number)
@@ -181,10 +180,10 @@ class _Reporter:
         self._wait(-1.0)
 
     def _wait(self, progress: float) -> None:
-        with handing_over(self._core_file) if self._core_file else nullcontext():
+        with handing_over(self.core_file) if self.core_file else nullcontext():
             self._runner.send(Waiting(self._running, progress))
             seconds = self._runner.receive()
-        self._bench.deadline = perf_counter() + seconds
+        self.bench.deadline = perf_counter() + seconds
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
@@ -196,4 +195,4 @@ class _Reporter:
             self._runner.send(Finished(self._number(item), outcome))
 
     def _number(self, item: pytest.Item) -> int:
-        return next(number for number, task in self._tasks.items() if task is task_of(item))
+        return next(number for number, task in self.tasks.items() if task is task_of(item))

@@ -56,7 +56,7 @@ class Trial:
         if cause := cell.lacks(measure):
             raise UnsupportedError(cause)
         self._first_tolerance = measure not in bench.built
-        backend = cell.backend
+        backend = cell.backend.load()  # first, so that what its file sets cannot undo `start`
         self._outcome = Outcome("failed", "the bench scored nothing")
         self._outcome.values = {
             "device_name": runtime.start(backend, cell.device, cell.dtype),

@@ -27,9 +27,10 @@ class Network:
     The weights are the parameters' raw values, the trajectory's layers, and then the damping's.
     """
 
-    def __init__(self, problem: Problem, config: PinnConfig) -> None:
+    def __init__(self, problem: Problem, recipe: PinnConfig) -> None:
+        config = self.config = self.recipe = recipe  # which is its name in the public interface
         _require_suitable(problem, config)
-        self.problem, self.config = problem, config
+        self.problem = problem
         model, (self._experiment,) = problem.model, problem.experiments
         self._scales = problem_scales(problem) if config.normalise else unit_scales(problem)
         self._transform = Transform(model.parameters, softplus=config.softplus)
@@ -57,11 +58,6 @@ class Network:
         free = np.full(size - len(model.parameters), np.inf)
         self.lower = np.append(self._transform.lower, -free)
         self.upper = np.append(self._transform.upper, free)
-
-    @property
-    def recipe(self) -> PinnConfig:
-        """The name under which the first release offered `config`."""
-        return self.config
 
     def initial_weights(self, member: int = 0) -> Array:
         """Drawn in NumPy, so that every framework starts from the same."""

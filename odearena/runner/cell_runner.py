@@ -4,7 +4,6 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from odearena.errors import UnavailableError, UnsupportedError
@@ -14,7 +13,7 @@ from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.frameworks import runtime
 from odearena.hardware import here
 from odearena.measure.cell import Task
-from odearena.measure.plugin import Finished, Waiting, run_benches
+from odearena.measure.plugin import Benches, Finished, Waiting
 from odearena.measure.references import references_for
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench
@@ -61,8 +60,8 @@ class CellRunner:
         members = self._references.members[: tasks[0].cell.batch]
         bench = Bench(replace(self._references, members=members), fresh_process=True)
         bench.with_costs = with_costs
-        log = own_log(self.log_of(tasks[0]))
-        with closing(_Timing(pending, bench, core_file, self._limits, log).events()) as events:
+        benches, log = Benches(pending, bench, core_file), own_log(self.log_of(tasks[0]))
+        with closing(_Timing(benches, self._limits, log).events()) as events:
             for event in events:
                 if isinstance(event, Finished):
                     event = Finished(
@@ -83,24 +82,16 @@ class CellRunner:
 class _Timing:
     """Starts workers until each task has an outcome. Only their own turns count against limits."""
 
-    def __init__(
-        self,
-        pending: dict[int, Task],
-        bench: Bench,
-        core_file: Path | None,
-        limits: Limits,
-        log: Path,
-    ) -> None:
-        self._pending, self._bench, self._core_file = pending, bench, core_file
-        self._limits, self._log = limits, log
-        self._budget, self._spent = max(task.cell.budget for task in pending.values()), 0.0
+    def __init__(self, benches: Benches, limits: Limits, log: Path) -> None:
+        self._benches, self._limits, self._log = benches, limits, log
+        self._pending = benches.tasks  # so that the next worker is given only those that are left
+        self._budget, self._spent = max(task.cell.budget for task in self._pending.values()), 0.0
 
     def events(self) -> Events:
         cell = next(iter(self._pending.values())).cell
         variables = runtime.environment(cell.backend.framework, cell.device, stock=cell.stock)
         while self._pending:
-            target = partial(run_benches, self._pending, self._bench, self._core_file)
-            with Worker(target, self._limits, variables=variables, log=self._log) as worker:
+            with Worker(self._benches, self._limits, variables=variables, log=self._log) as worker:
                 lost = yield from self._of_one(worker)
             for event in lost:
                 del self._pending[event.number]
@@ -125,7 +116,7 @@ class _Timing:
                     return self._out_of_time(by_budget=left <= timeout - used)
                 # One that cannot even import its library will fare no better with the next task.
                 never_started = not running and len(self._pending) == count
-                outcome = self._outcome_of(failure, worker, limit)
+                outcome = self._outcome_of(failure, limit)
                 return [
                     Finished(n, outcome) for n in [*self._pending][: None if never_started else 1]
                 ]
@@ -142,10 +133,10 @@ class _Timing:
         worker.wait(2)  # lets pytest finish the log
         return []
 
-    def _outcome_of(self, failure: WorkerFailure, worker: Worker, limit: float) -> Outcome:
+    def _outcome_of(self, failure: WorkerFailure, limit: float) -> Outcome:
         if failure.status == "timeout":
             return Outcome("timeout", f"it had not started after {limit:g} s")
-        return Outcome.lost("failed", failure.reason + f"; {where(self._log)}" * worker.has_crashed)
+        return Outcome.lost("failed", failure.reason + f"; {where(self._log)}" * failure.is_crash)
 
     def _out_of_time(self, *, by_budget: bool) -> list[Finished]:
         (first, stopped), *rest = self._pending.items()
@@ -162,9 +153,10 @@ class _Timing:
 
 
 def _obstacle(task: Task) -> Exception | None:
-    cell = task.cell
-    try:
-        runtime.require_usable(cell.backend, cell.device, cell.dtype)
+    cell, ref = task.cell, task.cell.backend
+    try:  # a user's file may itself make what it requires importable
+        ref = ref if ref.is_builtin else replace(ref, requires=())
+        runtime.require_usable(ref, cell.device, cell.dtype)
     except (UnavailableError, UnsupportedError) as error:
         return error
     return UnsupportedError(cause) if (cause := cell.lacks(task.measure)) else None

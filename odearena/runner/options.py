@@ -91,13 +91,13 @@ class Selection(Options):
 
     profile: str = option(one_of(PROFILES), "what to measure, where no flag says", "default")
     measure: tuple[str, ...] | None = option(one_of(MEASURES).several(), "what to time (all)")
-    tol: tuple[float, ...] | None = option(TOLERANCE.several(), f"the solvers' ({DEFAULT_TOL:g})")
+    tol: tuple[float, ...] | None = option(TOLERANCE.several(), f"the tolerance ({DEFAULT_TOL:g})")
     sweep: bool = option(None, "the gradient at each --tol from 1e-3 to 1e-10", False)
     batch: tuple[int, ...] | None = option(up_to("1e6").several(), "sets of parameters at once (1)")
-    device: str = option(one_of((*DEVICES, "all")), "all is each that is present", "all")
+    device: str = option(one_of((*DEVICES, "all")), "where the backends run, if it is there", "all")
     dtype: tuple[str, ...] | None = option(one_of(DTYPES).several(), "the precision (float64)")
-    timeout: float = option(SECONDS, "for each measurement", 120.0)
-    budget: float | None = option(SECONDS, "for all of a cell's measurements together")
+    timeout: float = option(SECONDS, "the limit for each measurement", 120.0)
+    budget: float | None = option(SECONDS, "the limit for all of a cell's measurements together")
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
     memory: float | None = option(*MEMORY)
 
@@ -106,7 +106,7 @@ class Selection(Options):
 class RunOptions(LongWork, Selection):
     target_error: float | None = option(TOLERANCE, "rank a sweep by the time to this error (1e-6)")
     repeats: int = option(COUNT, "processes for each cell", 1)
-    time_limit: float | None = option(SECONDS, "for the whole run (default: the profile's)")
+    time_limit: float | None = option(SECONDS, "the limit for the whole run (the profile's)")
     share_hosts: bool = option(None, "let timed cells overlap on one machine", False, "long work")
 
     def __post_init__(self) -> None:

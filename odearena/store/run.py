@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pytest_benchmark.stats import Stats
 
 from odearena.errors import InputError, one_line
 from odearena.hardware import Place, hardware_name
@@ -175,8 +174,9 @@ def benchmark_json(about: dict[str, Any], measurements: Iterable[Measurement]) -
 
 
 def _entry(measurement: Measurement) -> dict[str, Any]:
-    row = measurement.row()
-    stats = Stats()
+    from pytest_benchmark.stats import Stats  # which `check` and `list` can do without
+
+    row, stats = measurement.row(), Stats()
     for sample in measurement.samples:
         stats.update(sample)
     by_process = [outcome.samples for outcome in measurement.alike]

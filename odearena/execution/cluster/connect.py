@@ -84,7 +84,7 @@ def local(
             try:
                 worker.receive(START_UP_S)
             except WorkerFailure as failure:
-                raise StoppedError(f"a local worker failed: {worker.explain(failure)}") from None
+                raise StoppedError(f"a local worker failed: {failure.explained}") from None
         client = stack.enter_context(Client(scheduler, set_as_default=False))
         yield DaskExecutor(client, WorkerPool(client, 0, tell), share_hosts=share_hosts)
 
