@@ -25,7 +25,8 @@ from odearena.store.measurement import TURNS, Outcome, Status, sketch
 
 _Result = TypeVar("_Result")
 
-_WARM_BUDGET_S, _SWEEP_BUDGET_S = 1.0, 0.3
+_WARM_S = 1.0
+_LATER_SHARE = 0.3  # of that, at a sweep's later tolerances
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 _SINGLE_FIT_S = 2.0
 
@@ -40,6 +41,7 @@ class Bench:
 
     references: References
     fresh_process: bool = False
+    warm_s: float = field(default_factory=lambda: _WARM_S)  # that a trial's warm rounds should fill
     deadline: float = math.inf  # of the trial in hand, by perf_counter
     built: dict[str, Any] = field(default_factory=dict)  # by measure, at the first tolerance
     with_costs: bool = True  # memory and counts, which one process of several need not repeat
@@ -161,7 +163,7 @@ class Trial:
         return objective
 
     def _rounds(self, seconds_each: float) -> int:
-        budget = _WARM_BUDGET_S if self._first_tolerance else _SWEEP_BUDGET_S
+        budget = self._bench.warm_s * (1 if self._first_tolerance else _LATER_SHARE)
         return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)
 
     def _in_turns(self, rounds: int) -> Iterator[int]:
