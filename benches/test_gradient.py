@@ -1,8 +1,8 @@
-"""The loss and its gradient at the guess: time, and gradient_error."""
+"""The loss and its gradient, at the guess and along a fit: time, and gradient_error."""
 
 from odearena import Trial
 
 
 def test_gradient(trial: Trial) -> None:
-    loss, gradient = trial.time(lambda objective: objective.loss_and_gradient(trial.guess))
-    trial.score_gradient(loss, gradient)
+    answers = trial.time_at_points(lambda objective, p: objective.loss_and_gradient(p))
+    trial.score_gradients(answers)

@@ -1,12 +1,10 @@
 """This machine's name, processor and graphics card."""
 
-import ctypes
 import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -59,22 +57,11 @@ def card_name() -> str | None:
 
 def usable_cores() -> int:
     """JAX and PyTorch size their thread pools by the affinity, not by the machine."""
+    return len(own_cores())
+
+
+def own_cores() -> list[int]:
+    """Those that this thread may run on."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-@contextmanager
-def handing_over(core_file: Path) -> Iterator[None]:
-    """Around a wait for another process that does the same: go on where that one stopped.
-
-    Two cores of a shared machine can differ by half for seconds on end. The thread is only moved
-    and not held, so that the library's own threads keep all cores. It does nothing off Linux.
-    """
-    with suppress(OSError, AttributeError, TypeError):
-        core_file.write_text(str(ctypes.CDLL(None).sched_getcpu()))
-    yield
-    with suppress(OSError, AttributeError, ValueError):
-        allowed = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, allowed & {int(core_file.read_text())})
-        os.sched_setaffinity(0, allowed)
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -62,29 +62,29 @@ class Objective:
         if others or experiment.places is not None:
             return self
         readings, outputs, gradient = experiment.readings, solver.outputs, solver.loss_and_gradient
-        safe_for_outputs = safe_for_gradient = None
+        safe_for_outputs: dict[int, Array] = {}  # by id, which stays its own while it is held here
+        safe_for_gradient: dict[int, Array] = {}
 
         def timed_outputs(p: Array) -> Array:
-            nonlocal safe_for_outputs
-            if p is safe_for_outputs:
+            if id(p) in safe_for_outputs:
                 return outputs(p)
             if p.ndim > 1:
                 return self.outputs(p)
             found = outputs(own := p.astype(float, "C"))
             final = shaped("outputs", found, readings.shape)
-            safe_for_outputs = p if final is found and _is_as_good(p, own) else None
+            if final is found and _is_as_good(p, own):
+                safe_for_outputs[id(p)] = p
             return final
 
         def timed_gradient(p: Array) -> tuple[float, Array]:
-            nonlocal safe_for_gradient
-            if p is safe_for_gradient:
+            if id(p) in safe_for_gradient:
                 return gradient(p, readings, weights)
             if p.ndim > 1:
                 return self.loss_and_gradient(p)
             loss, found = gradient(own := p.astype(float, "C"), readings, weights)
             final = shaped("gradient", found, p.shape)
-            is_final = final is found and isinstance(loss, float)
-            safe_for_gradient = p if is_final and _is_as_good(p, own) else None
+            if final is found and isinstance(loss, float) and _is_as_good(p, own):
+                safe_for_gradient[id(p)] = p
             return float(loss), final
 
         other = copy(self)

@@ -127,11 +127,12 @@ def _pinn_setting(name: str, text: str) -> float:
 
 COUNT, FILE, FOLDER = up_to("1e9"), Value(Path, "FILE"), Value(Path, "DIR")
 SECONDS = Value(partial(_number, lambda x: x > 0, "a number above 0"), "S")
+SECONDS_OR_NONE = Value(partial(_number, lambda x: x >= 0, "a number of at least 0"), "S")
 TOLERANCE = Value(partial(_number, lambda x: 1e-13 <= x <= 0.1, "a number from 1e-13 to 0.1"), "X")
 _RATE, _SIZE, _ADDRESS = Value(SECONDS.parse, "X"), Value(_size, "SIZE"), Value(_address, "ADDRESS")
 
 REFERENCE_TIMEOUT = Option(SECONDS, "the reference's limit for one problem", DEFAULT_SECONDS)
-MEMORY = Option(_SIZE, "the limit for each process, as 4GB or 500MB (80% of what is free)")
+MEMORY = Option(_SIZE, "the limit for the live processes, as 4GB or 500MB (80% of what is free)")
 OUT = Option(FOLDER, "the folder to write to (a new one in results/local)")
 OVERWRITE = Option(None, "replace what an earlier command wrote in --out", False)
 _PINN = {  # one that is not given is the preset's

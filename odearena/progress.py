@@ -57,6 +57,9 @@ class RowProgress(_Bars):
     def working_on(self, what: str) -> None:
         self.update(self._task, description=printable(what))
 
+    def tell(self, message: str) -> None:
+        self.console.print(printable(message))
+
     def show(self, measurement: Measurement) -> None:
         self.advance(self._task)
         self._done += 1

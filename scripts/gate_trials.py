@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from odearena.gate.judge import by_row_key
-from odearena.gate.noise import log_ratio
+from odearena.noise import log_ratio
 from odearena.store.run import Run
 
 BACKEND = """

@@ -47,7 +47,7 @@ if __name__ == "__main__":
     few = [
         each
         for each in whole
-        if each.row_key[3:] == ("cpu", "float64", 1e-6, 1)
+        if each.row_key[3:7] == ("cpu", "float64", 1e-6, 1)
         and each.row_key.problem == "pvtol"
         and each.row_key.backend in ("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchode-tsit5")
     ]

@@ -14,6 +14,7 @@ from pytest_benchmark import plugin
 from odearena.catalog import load_problem
 from odearena.frameworks import runtime
 from odearena.measure import trial
+from odearena.runner.options import TIME_BUDGETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,6 +34,7 @@ if not any(
 def _shared_set_up(tmp_path_factory):
     """A reference is solved once for all tests, and the processor is described once."""
     trial._WARM_S = 0.05  # no test reads a time, so a few rounds will do
+    TIME_BUDGETS.update(dict.fromkeys(TIME_BUDGETS, 0))  # further sets would depend on times
     own = tmp_path_factory.getbasetemp()
     os.environ["ODEARENA_CACHE"] = str(
         (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"

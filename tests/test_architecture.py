@@ -17,7 +17,7 @@ from odearena.catalog import builtin_backends, builtin_problems
 # Each part may import only those on the lines above its own.
 LAYERS = [
     {"errors"},
-    {"files", "hardware", "requirements"},
+    {"files", "hardware", "noise", "requirements"},
     {"model", "store"},
     {"readers", "backend", "report"},
     {"objective", "frameworks"},

@@ -3,8 +3,11 @@
 So the driver may be of another release, and these messages must keep their meaning. Each is a line
 of JSON. The argument is the request: the `words` of an `odearena run`, the `problems`, `backends`
 and `network` that take the place of those in it, a folder for `logs`, and the `core_file`.
+It may name the `definition` of a row to use, at most, and the `first_core` to start workers on.
+A message that names no definition is of a release that knows only the first.
 
-    out: {about, rows, refused, unsolved}, or {error}
+    out: {about, rows, refused, unsolved, definition}, or {error}
+    in:  {definition}            an earlier one, for which it sends its plan again
     in:  {rows, with_costs}      numbers of rows that share a process
     out: {row, progress}         it waits for its turn, which any line gives it
     out: {row, outcome}
@@ -28,12 +31,14 @@ from odearena.errors import InputError
 from odearena.execution.connection import Connection
 from odearena.execution.executor import LocalExecutor
 from odearena.execution.limits import Limits
+from odearena.execution.turns import LiveWorkers
 from odearena.measure.cell import Task
-from odearena.measure.plugin import Waiting
+from odearena.measure.plugin import Finished, Waiting
 from odearena.reference.allowance import allowing
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
+from odearena.store.columns import DEFINITION
 from odearena.store.provenance import provenance
 
 
@@ -49,21 +54,24 @@ class _Side:
         except InputError as error:
             self._driver.send({"error": str(error)})
             return
+        live = LiveWorkers(Path(request["core_file"]), request.get("first_core", 0))
         while True:
-            order = self._driver.receive()
+            if "definition" in (order := self._driver.receive()):
+                self._plan(request | order)
+                continue
             if rows := order["rows"]:
-                self._measure(rows, Path(request["core_file"]), with_costs=order["with_costs"])
+                self._measure(rows, live, with_costs=order["with_costs"])
             self._driver.send({})
 
-    def _measure(self, rows: list[int], core_file: Path, *, with_costs: bool) -> None:
+    def _measure(self, rows: list[int], live: LiveWorkers, *, with_costs: bool) -> None:
         tasks = [self._tasks[row] for row in rows]
         runner = self._runners[tasks[0].cell.problem.name]
-        with closing(runner.events(tasks, core_file, with_costs=with_costs)) as events:
+        with closing(runner.events(tasks, live, with_costs=with_costs)) as events:
             for event in events:
                 if isinstance(event, Waiting):
                     self._driver.send({"row": rows[event.number], "progress": event.progress})
                     self._driver.receive()
-                else:
+                elif isinstance(event, Finished):
                     self._driver.send({"row": rows[event.number], "outcome": event.outcome.sent()})
 
     def _plan(self, request: dict[str, Any]) -> None:
@@ -73,12 +81,13 @@ class _Side:
         args.problems = _loadable(problems, load_problems, refused, 0)
         args.backend = _loadable(backends, find_backends, refused, len(problems))
         options = RunOptions.of(**given(args, RunOptions) | {"network": request["network"]})
+        definition = min(request.get("definition", 1), DEFINITION)
         about = provenance([])
         about |= {"command": [], "options": {}, "problems": {}, "backends": {}}
         if bool(args.problems) == bool(problems) and bool(args.backend) == bool(backends):
             plan = Plan(args.problems, args.backend, options)
             about = plan.about(["odearena", "run", *request["words"]])
-            self._tasks = plan.tasks(LocalExecutor())
+            self._tasks = plan.tasks(LocalExecutor(), definition)
         limits = Limits(options.timeout, options.memory)
         for name in dict.fromkeys(task.cell.problem.name for task in self._tasks):
             own = [task for task in self._tasks if task.cell.problem.name == name]
@@ -86,7 +95,8 @@ class _Side:
                 self._runners[name] = CellRunner(own, limits, Path(request["logs"]))
         rows = [cell.identity(measure) for cell, measure in self._tasks]
         unsolved = [line for runner in self._runners.values() for line in runner.unsolved]
-        self._driver.send({"about": about, "rows": rows, "refused": refused, "unsolved": unsolved})
+        found = {"about": about, "rows": rows, "refused": refused, "unsolved": unsolved}
+        self._driver.send(found | {"definition": definition})
 
 
 def _loadable(

@@ -23,8 +23,9 @@ Handler = Callable[[int], Any]  # gives the answer to the request of that number
 class Job:
     """Numbered requests to one handler.
 
-    A timed job's go in order to one copy of its handler, which starts the worker that is measured,
-    and has a `close`. An untimed job's are shared out among as many workers as there are.
+    A timed job's go in order to one copy of its handler, which starts the workers that are
+    measured, and has a `close`. More may be added while a reply is dealt with. An untimed job's are
+    shared out among as many workers as there are.
     """
 
     handler: Handler

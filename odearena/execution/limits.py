@@ -33,6 +33,13 @@ class Spent(NamedTuple):
     machine: float
     own: float
 
+    @classmethod
+    def now(cls, own: float) -> "Spent":
+        machine = psutil.cpu_times()
+        return cls(
+            time.monotonic(), machine.user + machine.system + getattr(machine, "nice", 0), own
+        )
+
     def other_load(self, before: "Spent") -> float:
         """How many cores other processes have kept busy since."""
         others = (self.machine - before.machine) - (self.own - before.own)
@@ -56,14 +63,12 @@ class Usage:
                 held += process.memory_info().rss if own else process.memory_full_info().uss
         return held
 
-    def spent(self) -> Spent:
+    def seconds(self) -> float:
         own, self._sought_at = 0.0, 0.0
         for process in self._members():
             with suppress(psutil.Error):
                 own += sum(process.cpu_times()[:4])  # with those of its children that have ended
-        machine = psutil.cpu_times()
-        busy = machine.user + machine.system + getattr(machine, "nice", 0)
-        return Spent(time.monotonic(), busy, own)
+        return own
 
     def _members(self) -> Iterator[psutil.Process]:
         if time.monotonic() > self._sought_at + _SEEK_EVERY_S:

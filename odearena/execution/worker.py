@@ -11,8 +11,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
@@ -25,6 +25,7 @@ from odearena.execution.connection import (
     encoded,
     kill_group,
 )
+from odearena.execution.cores import held_to
 from odearena.execution.limits import NO_LIMITS, Limits, Usage, default_memory
 from odearena.execution.log import Log, LogReader, last_line
 from odearena.files import write_atomically
@@ -67,7 +68,7 @@ class Program(NamedTuple):
 class Worker:
     """A fresh process that calls `target` with its end of the connection.
 
-    It does nothing while it waits for a message, so several live workers can take turns. It ends
+    It can be paused while it waits for a message, so several live workers can take turns. It ends
     with all that it started when it is closed, and also when this process is killed.
 
     `limits.timeout` is the longest that `receive` waits for a sign of life. In `variables`, None
@@ -80,19 +81,23 @@ class Worker:
         limits: Limits = NO_LIMITS,
         *,
         variables: Mapping[str, str | None] | None = None,
+        cores: set[int] | None = None,
         log: Log = None,
         on_progress: Callable[..., None] | None = None,
+        on_weighed: Callable[[], None] | None = None,
         grace: float = 3,
     ) -> None:
         self._timeout, self._memory = limits.timeout, limits.memory or default_memory()
-        self._on_progress, self._grace = on_progress, grace
+        self._on_progress, self._on_weighed, self._grace = on_progress, on_weighed, grace
+        self.memory = 0  # in bytes, when it was last weighed
         self._pickled = not isinstance(target, Program)
         self._has_started, self._weighed_at = False, 0.0
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         with ExitStack() as stack:
             scratch = tempfile.TemporaryDirectory(prefix="odearena-")
             self.scratch = Path(stack.enter_context(scratch))
-            self._process = _started(target, variables or {}, self.scratch)
+            with held_to(cores):
+                self._process = _started(target, variables or {}, self.scratch)
             self._log = LogReader(self._process.stderr, log)
             stack.callback(self._reap, _guard(self._process.pid, self.scratch))
             self.usage = Usage(self._process.pid)
@@ -120,6 +125,16 @@ class Worker:
             raise message
         return message
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """A library's threads may spin on after a call, which would slow the next one's turn."""
+        self.memory = self.usage.memory()
+        self._signal("SIGSTOP")
+        try:
+            yield
+        finally:
+            self._signal("SIGCONT")
+
     def wait(self, seconds: float) -> None:
         """For it to end by itself."""
         with suppress(subprocess.TimeoutExpired):
@@ -139,6 +154,10 @@ class Worker:
     def was_killed(self) -> bool:
         """Unlike a fault of its own, that says nothing of what it was doing."""
         return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+
+    def _signal(self, name: str) -> None:
+        with suppress(OSError, AttributeError):  # it has ended, or this is Windows
+            os.killpg(self._process.pid, getattr(signal, name))
 
     def _next_message(self, timeout: float) -> Any:
         limit = timeout if self._has_started else max(timeout, START_UP_S)
@@ -171,11 +190,13 @@ class Worker:
     def _hold_to_memory(self, now: float) -> None:
         """By the clock, since a process that answers quickly can grow too."""
         if self._memory < math.inf and now >= self._weighed_at + _LOOK_EVERY_S:
-            self._weighed_at = now
-            if self.usage.memory() > self._memory:
+            self._weighed_at, self.memory = now, self.usage.memory()
+            if self.memory > self._memory:
                 self.kill()
                 budget = f"its memory budget of {self._memory / 1e9:.3g} GB"
                 raise WorkerFailure("failed", f"it went over {budget}; raise --memory")
+            if self._on_weighed:
+                self._on_weighed()
 
     def _ending(self) -> str:
         self.wait(5)

@@ -9,10 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from odearena import noise
 from odearena.errors import InputError
-from odearena.gate import noise
+from odearena.gate.definitions import timed_as
 from odearena.gate.differences import Difference, differences, machine_of
-from odearena.gate.judge import RISK, Judge, by_row_key, predecessors, time_verdict, values_of
+from odearena.gate.judge import (
+    LEVEL,
+    RISK,
+    Judge,
+    by_row_key,
+    predecessors,
+    time_verdict,
+    values_of,
+)
 from odearena.gate.rules import CHECKS, Check, Rules
 from odearena.gate.verdict import Finding
 from odearena.store.measurement import MEASURED, Measurement, RowKey
@@ -98,12 +107,13 @@ def _time_steps(
     rules: Rules,
     risk: float,
 ) -> Iterator[tuple[tuple[int, int], Finding]]:
-    """A time is followed on each machine apart, and a first call only while it stays first."""
+    """A time is followed by machine and definition, and a first call only while it stays first."""
     row_key = next(iter(series.values())).row_key
 
     def context(number: int, check: Check) -> str:
         earlier = before[number][row_key] if check.name == "cold" else None
-        return repr((machine_of(runs[number], series[number]), earlier))
+        row = series[number]
+        return repr((machine_of(runs[number], row), earlier, timed_as(row)))
 
     for check in (CHECKS["warm"], CHECKS["cold"]):
         known = sorted((context(k, check), k) for k in series if level(check, series[k]))
@@ -139,4 +149,4 @@ def _splits(
     for ((_, before), (at, after)), (*_, estimate) in zip(pairwise(stretches), gaps, strict=True):
         shown = check.show(float(np.median(before))), check.show(float(np.median(after)))
         verdict = time_verdict(estimate, limit, risk)
-        yield at, Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval)
+        yield at, Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval(LEVEL))

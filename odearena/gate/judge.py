@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from odearena.gate import noise
+from odearena import noise
+from odearena.gate import definitions
 from odearena.gate.differences import commit_of, differences, machine_of
 from odearena.gate.rules import CHECKS, Acceptance, Check, Rules, negligible_error
 from odearena.gate.verdict import Finding, Judgement, RowVerdict, Verdict
@@ -14,6 +15,8 @@ from odearena.store.measurement import MEASURED, Measurement, Outcome, RowKey
 from odearena.store.run import Run
 
 RISK = 0.05  # at most, that noise alone makes any time of a whole comparison seem to have grown
+LEVEL = 0.99  # of an interval
+MOST_ROUNDS = 20  # of `regress`, which looks at the verdicts after each
 MEMORY_ROUNDS = 3  # of `regress`, that must all show more memory
 
 _Sides = tuple[Measurement, Measurement]  # of one row: the base's and the head's
@@ -28,7 +31,7 @@ class Judge:
         self._before = [predecessors(rows) for rows in (self._base, self._head)]
         # Bonferroni's share for each test: two times in each row, at each look.
         both = [row for row in self._base if self._measured(row)]
-        self._risk = RISK / max(2 * len(both), 1) / (noise.MOST_ROUNDS if self._paired else 1)
+        self._risk = RISK / max(2 * len(both), 1) / (MOST_ROUNDS if self._paired else 1)
         self._used: list[Acceptance] = []
 
     def judgement(self) -> Judgement:
@@ -44,6 +47,7 @@ class Judge:
         moved = not all(map(self._same_machine, self._base.keys() & self._head.keys()))
         notes = [
             *["The machines differ, so times are shown but not gated."] * moved,
+            *self._redefined(),
             *(f"{rule.place} accepted nothing; remove it if it has served." for rule in unused),
             *(f"{rule.place} matches no row." for rule in idle),
         ]
@@ -53,12 +57,26 @@ class Judge:
 
     def row(self, row_key: RowKey) -> RowVerdict:
         base, head = self._base.get(row_key), self._head.get(row_key)
+        if base and head and not definitions.is_scored_alike(base, head):
+            base, head = definitions.at_guess(base), definitions.at_guess(head)
         findings = [self._status(base, head)]
         if base and head and self._measured(row_key):
             findings += self._values(base, head)
         counts = [len(each.outcomes) if each else 0 for each in (base, head)]
         settled = {each.check: self._with_acceptance(each, row_key) for each in findings}
         return RowVerdict(row_key, settled, (counts[0], counts[1]))
+
+    def _redefined(self) -> list[str]:
+        both = [(self._base[key], self._head[key]) for key in self._base if key in self._head]
+        timed = [found for pair in both if (found := definitions.difference(*pair))]
+        scored = sum(not definitions.is_scored_alike(*pair) for pair in both)
+        return [
+            f"The runs define {len(timed)} row(s) differently ({'; '.join(dict.fromkeys(timed))}), "
+            "so their times are shown but not gated."
+        ] * bool(timed) + [
+            f"The runs score {scored} row(s) differently, so their statuses and errors are "
+            "compared at the guess alone, by the limit that both know."
+        ] * bool(scored)
 
     def _measured(self, row_key: RowKey) -> bool:
         found = (rows.get(row_key) for rows in (self._base, self._head))
@@ -82,6 +100,13 @@ class Judge:
         near = share > (0.1 if moved else 0.75 if self._paired else math.inf)
         if new == "timeout" and verdict == "regressed" and near:
             verdict, note = "inconclusive", f"the base took {share:.0%} of the limit; {note}"
+        # Fewer cores or more points take longer, and only one side may have met a point.
+        by_time = "timeout" in (old, new) and (
+            definitions.difference(base, head) or not definitions.is_scored_alike(base, head)
+        )
+        by_point = "failed_at" in head.worst.details and definitions.timed_as(base)[1] == 1
+        if verdict == "regressed" and old in MEASURED and (by_time or by_point):
+            verdict, note = "inconclusive", f"the runs define the row differently; {note}"
         return Finding("status", verdict, old, new, note=note)
 
     def _values(self, base: Measurement, head: Measurement) -> Iterator[Finding]:
@@ -90,6 +115,7 @@ class Judge:
         same_hardware = self._same_machine(row_key) and devices[0] == devices[1]
         # What a process has done before a row decides the row's first call and its peak memory.
         same_start = self._before[0][row_key] == self._before[1][row_key]
+        redefined = definitions.difference(base, head)
         for check in CHECKS.values():
             old, new = values_of(check, base), values_of(check, head)
             if not old or not new:
@@ -102,7 +128,9 @@ class Judge:
             unconfirmed = self._paired and min(len(old), len(new)) < MEMORY_ROUNDS
             if check.group == "memory" and finding.verdict == "regressed" and unconfirmed:
                 finding = replace(finding, verdict="inconclusive", note="in too few rounds so far")
-            if check.name in ("cold", "peak_memory") and not same_start:
+            if redefined and check.group in ("time", "memory"):
+                finding = replace(finding, gated=False, note=f"defined differently: {redefined}")
+            elif check.name in ("cold", "peak_memory") and not same_start:
                 finding = replace(finding, gated=False, note="different rows came before it")
             elif (check.group == "time" or check.name == "peak_memory") and not same_hardware:
                 finding = replace(finding, gated=False, note="on other hardware")
@@ -116,7 +144,7 @@ class Judge:
         _, head = sides
         if self._paired:
             pairs = zip(*(_samples(check, each.outcomes) for each in sides), strict=False)
-            estimate = noise.paired(list(pairs))
+            estimate = noise.paired(list(pairs), wary=True)
         else:
             estimate = noise.unpaired(old, new)
         typical = float(np.median(old))
@@ -125,7 +153,7 @@ class Judge:
         if verdict == "improved" and head.worst.status != "ok":  # a wrong answer wins nothing
             verdict = "unchanged"
         shown = check.show(typical), check.show(float(np.median(new)))
-        return Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval)
+        return Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval(LEVEL))
 
     def _with_acceptance(self, finding: Finding, row: RowKey) -> Finding:
         """What is in doubt is accepted only if it seems to have grown, and surely not too far."""
@@ -157,7 +185,7 @@ def values_of(check: Check, measurement: Measurement) -> list[float]:
 def time_verdict(estimate: noise.Estimate, limit: float, risk: float) -> Verdict:
     if estimate.p_value < risk and not 1 / limit <= estimate.ratio <= limit:
         return "regressed" if estimate.ratio > 1 else "improved"
-    return "unchanged" if estimate.interval[1] <= limit else "inconclusive"
+    return "unchanged" if estimate.interval(LEVEL)[1] <= limit else "inconclusive"
 
 
 def _exact(check: Check, limit: float, sides: _Sides, *values: list[float]) -> Finding:

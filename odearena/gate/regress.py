@@ -18,10 +18,15 @@ from odearena.gate.summary import as_markdown
 from odearena.gate.verdict import Judgement
 from odearena.gate.version import Version, find_python, with_place
 from odearena.progress import tell
+from odearena.store.columns import DEFINITION
 from odearena.store.folder import claim, locked
 from odearena.store.provenance import versions
 
 _CONTENTS = ("base", "head", "logs", "summary.md")
+_EARLIER_DEFINITION = (
+    "The {} defines a row differently: on all cores, with the gradient at the guess alone, and "
+    "with no second look at a tighter tolerance. Both sides were measured in that way."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +70,13 @@ def regress(args: RegressOptions, rules: Rules) -> Judgement:
             stack.enter_context(started(each, shared | _request(args, each, pair[1], notes), out))
             for each in pair
         )
+        known = base.await_plan(), head.await_plan()
         for side in (base, head):
-            side.await_plan(pairing)
+            side.open(pairing, min(known))
+        if min(known) < DEFINITION:
+            notes.append(_EARLIER_DEFINITION.format("base" if known[0] == min(known) else "head"))
         warnings = _obstacles(base, head)
-        if undecided := Rounds(base, head, rules, tell).measure(args.time_budget):
+        if undecided := Rounds(base, head, rules, scratch / "core", tell).measure(args.time_budget):
             notes.append(f"--time-budget ran out with {undecided} row(s) still in doubt.")
     for side in (base, head):
         side.finish()

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from odearena.gate.judge import Judge
-from odearena.gate.noise import MOST_ROUNDS
+from odearena.execution.turns import in_turns
+from odearena.gate.judge import MOST_ROUNDS, Judge
 from odearena.gate.rules import CHECKS, Rules
 from odearena.gate.side import Side
 from odearena.gate.verdict import Finding, RowVerdict
@@ -28,7 +29,10 @@ class _Process:
 
 
 class Rounds:
-    def __init__(self, base: Side, head: Side, rules: Rules, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, base: Side, head: Side, rules: Rules, core_file: Path, tell: Callable[[str], None]
+    ) -> None:
+        self._core_file = core_file
         self._sides, self._rules, self._tell = (base, head), rules, tell
         self._processes: dict[tuple[object, ...], _Process] = {}
         for row_key in base.row_keys | head.row_keys:
@@ -77,16 +81,16 @@ class Rounds:
         measures = ", ".join(dict.fromkeys(row.measure for row in rows))
         self._tell(f"{rows[0].problem} {rows[0].backend}: round {process.rounds} ({measures})")
         began = time.monotonic()
-        sides = list(self._sides[:: 1 if process.rounds % 2 else -1])
+        sides = self._sides
         for side in sides:
             side.begin(rows, with_costs=with_costs)
         for side in sides:
             side.settle()
         process.start_up = time.monotonic() - began
         process.seconds |= dict.fromkeys(rows, 0.0)
-        while places := [(s, *s.waiting) for s in sides if s.waiting]:
-            side, row, _ = min(places, key=lambda place: (rows.index(place[1]), place[2]))
-            turn_began = time.monotonic()
+        for side in in_turns(sides, self._core_file):
+            assert side.waiting
+            row, turn_began = rows[side.waiting[0]], time.monotonic()
             side.take_turn()
             process.seconds[row] += time.monotonic() - turn_began
         process.spent += time.monotonic() - began

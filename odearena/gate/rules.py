@@ -11,7 +11,7 @@ from typing import Any, Literal
 from odearena.errors import InputError, suggest
 from odearena.readers.section import Section, read_toml
 from odearena.report.tables import cells
-from odearena.store.columns import COLUMNS, DEVICES, DTYPES, MEASURES, columns_of
+from odearena.store.columns import COLUMNS, DEVICES, DTYPES, ERRORS, MEASURES
 from odearena.store.measurement import RowKey
 
 Group = Literal["time", "error", "work", "memory"]
@@ -38,13 +38,12 @@ class Check:
         return cells.error(value) if self.group == "error" else f"{value:,.0f}"
 
 
-_ERRORS = (*columns_of("error"), *columns_of("fit error"))
 CHECKS = {
     check.name: check
     for check in (
         Check("warm", "time", "median_s", 1.10),
         Check("cold", "time", "first_call_s", 1.5, slack=0.02),
-        *(Check(name, "error", name, 2.0) for name in _ERRORS),
+        *(Check(name, "error", name, 2.0) for name in ERRORS),
         Check("steps", "work", "steps", 1.05),
         Check("rate_evaluations", "work", "rate_evaluations", 1.05),
         Check("evaluations", "work", "evaluations", 1.05, slack=1),

@@ -9,6 +9,7 @@ from typing import Any
 from odearena.errors import InputError
 from odearena.execution.worker import Program, Worker, WorkerFailure
 from odearena.gate.version import SIDE_MODULE, Version
+from odearena.store.columns import DEFINITION
 from odearena.store.measurement import Outcome, RowKey
 from odearena.store.run import Run
 
@@ -21,12 +22,21 @@ class Side:
         self.row_keys: dict[RowKey, dict[str, Any]] = {}  # with each one's identity
         self.refused: dict[int, str] = {}  # by the place of the problem or backend in the request
         self.unsolved: list[str] = []
-        self.waiting: tuple[RowKey, float] | None = None  # and its progress; None when idle
+        self._round: Sequence[RowKey] = ()
+        self.waiting: tuple[int, float] | None = None  # a place in the round, and the progress
 
-    def await_plan(self, pairing: str) -> None:
-        plan = self._next_event()
-        if "error" in plan:
-            raise InputError(plan["error"])
+    def await_plan(self) -> int:
+        """Gives the latest definition of a row that it knows."""
+        self._plan = self._next_event()
+        if "error" in self._plan:
+            raise InputError(self._plan["error"])
+        return int(self._plan.get("definition", 1))
+
+    def open(self, pairing: str, definition: int) -> None:
+        if self._plan.get("definition", 1) > definition:
+            self._worker.send({"definition": definition})
+            self.await_plan()
+        plan = self._plan
         for identity in plan["rows"]:
             self.row_keys[RowKey.of(identity)] = identity
         self.refused, self.unsolved = dict(plan["refused"]), plan["unsolved"]
@@ -39,6 +49,7 @@ class Side:
     def begin(self, row_keys: Sequence[RowKey], *, with_costs: bool) -> None:
         """Starts a fresh process for those of the rows that this side has."""
         rows = [k for k, row_key in enumerate(self.row_keys) if row_key in row_keys]
+        self._round = row_keys
         self._worker.send({"rows": rows, "with_costs": with_costs})
 
     def take_turn(self) -> None:
@@ -50,11 +61,12 @@ class Side:
         while "outcome" in (event := self._next_event()):
             identity = list(self.row_keys.values())[event["row"]]
             self.run.add(identity, Outcome.received(event["outcome"]))
-        waits = "progress" in event
-        self.waiting = (list(self.row_keys)[event["row"]], event["progress"]) if waits else None
+        self.waiting = None
+        if "progress" in event:
+            self.waiting = self._round.index(list(self.row_keys)[event["row"]]), event["progress"]
 
     def finish(self) -> None:
-        self.run.note(planned=sum(len(each.outcomes) for each in self.run.measurements.values()))
+        self.run.note(planned=self.run.planned_found)
         self.run.write_summaries()
 
     def _next_event(self) -> dict[str, Any]:
@@ -73,7 +85,8 @@ class Side:
 @contextmanager
 def started(version: Version, request: dict[str, Any], out: Path) -> Iterator[Side]:
     folder, log = out / version.side, out / "logs" / f"{version.side}.log"
-    argument = json.dumps(request | {"logs": str(folder.resolve() / "logs")})
+    own = {"logs": str(folder.resolve() / "logs"), "first_core": int(version.side == "head")}
+    argument = json.dumps(request | own | {"definition": DEFINITION})
     program = Program(version.python, SIDE_MODULE, argument, version.folder)
     with Worker(program, variables=version.variables, log=log) as worker:
         yield Side(version, worker, folder, log)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
-from odearena.gate.noise import LEVEL
+from odearena.gate.judge import LEVEL
 from odearena.gate.verdict import ORDER, Finding, Judgement, RowVerdict
 from odearena.report.document import Table
 from odearena.report.formats.markdown import escape, markdown_table

@@ -23,6 +23,8 @@ from odearena.reference.solver import ReferenceSolver, Solution
 from odearena.reference.survey import Survey, surveyed
 from odearena.reference.validation import rmse_by_experiment, validate
 
+_ADVICE = "; try another guess, another backend or a tighter --tol"
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -130,7 +132,7 @@ class Fitter:
         answer = replace(
             answer,
             status="inaccurate" if score.complaint else "ok",
-            reason=score.complaint,
+            reason=score.complaint + _ADVICE * score.stopped_short,
             scored=dict(zip(problem.scores, problem.scored(p).tolist(), strict=True)),
             stderr={} if score.complaint else identifiability.standard_errors(),
             unidentifiable=identifiability.groups(),

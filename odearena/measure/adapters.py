@@ -39,7 +39,7 @@ class SolverAdapter:
     def __init__(self, cell: Cell, backend: Backend, settings: Settings) -> None:
         self._cell, self._backend, self._settings = cell, backend, settings
         self.start = cell.problem.guess if cell.batch == 1 else members(cell.problem, cell.batch)
-        self.advice = backend.caveat or "try a tighter --tol"
+        self.caveat = backend.caveat
         self.columns = {"atol": settings.atol}
 
     def build(self, earlier: Objective | None = None) -> Objective:
@@ -69,13 +69,13 @@ class SolverAdapter:
         def score(right: AtGuess, loss: float, gradient: Array) -> scoring.Score:
             found = scoring.score_gradient(right, loss, gradient, tol)
             missing = scoring.overlooked(problem, right, gradient, tol)
-            if not (complaint := "; ".join(filter(None, [found.complaint, missing]))):
-                return found
-            cause = unfollowed_switch(problem, self._backend)
-            cause = cause or scoring.stepped_over(problem) * bool(missing)
-            return replace(found, complaint=complaint, cause=cause)
+            complaint = "; ".join(filter(None, [found.complaint, missing]))
+            # The entry that is missing is off by all of itself.
+            furthest = ("gradient", max(found.furthest[1], 1.0)) if missing else found.furthest
+            return replace(found, complaint=complaint, furthest=furthest)
 
-        return self._worst("gradient_error", score, references, loss, gradient)
+        worst = self._worst("gradient_error", score, references, loss, gradient)
+        return replace(worst, cause=unfollowed_switch(problem, self._backend))
 
     def _worst(
         self, error: str, score: Any, references: Sequence[AtGuess], *answers: Any
@@ -83,10 +83,7 @@ class SolverAdapter:
         """A batch is as good as its worst member."""
         by_member = zip(*answers, strict=True) if self._cell.batch > 1 else [answers]
         scores = [score(right, *answer) for right, answer in zip(cycle(references), by_member)]
-        worst: scoring.Score = max(
-            scores, key=lambda each: (each.complaint != "", each.errors[error])
-        )
-        return worst
+        return scoring.worst_of(scores, error)
 
     def score_fit(self, optimum: Optimum, fit: Fit) -> scoring.Score:
         problem, p = self._cell.problem, fit.parameters
@@ -128,7 +125,7 @@ class NetworkObjective:
 
 
 class NetworkAdapter:
-    advice = "the check is by differences of the same loss in NumPy"
+    caveat = ""
 
     def __init__(
         self, cell: Cell, estimator: Estimator, settings: Settings, callbacks: Callbacks
@@ -184,7 +181,8 @@ class NetworkAdapter:
         self, references: Sequence[AtGuess], loss: float, gradient: Array
     ) -> scoring.Score:
         check = GradientCheck(self._network, self.start)
-        return scoring.score_gradient(check, loss, check.project(gradient), self._cell.tol)
+        score = scoring.score_gradient(check, loss, check.project(gradient), self._cell.tol)
+        return replace(score, cause="the check is by differences of the same loss in NumPy")
 
     def score_fit(self, optimum: Optimum, fit: NetworkFit) -> scoring.Score:
         problem = self._cell.problem

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from odearena.backend import Settings
 from odearena.backend_ref import BackendRef
+from odearena.execution.cores import Threads
 from odearena.fitting.optimizer import DEFAULT_STEPS, Optimizer
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.config import PinnConfig
-from odearena.store.columns import MEASURES
+from odearena.store.columns import DEFINITION, MEASURES
+from odearena.store.measurement import on_cores
 
 DEFAULT_TOL = 1e-6
 
@@ -29,12 +31,20 @@ class Cell:
     batch: int = 1
     sweep: bool = False  # its process takes other tolerances too
     budget: float = math.inf  # seconds for all that its process measures
+    threads: Threads | None = None  # None leaves the cores and the libraries' variables as they are
+    is_variant: bool = False  # of a cell that the run measures on another number of cores first
+    definition: int = DEFINITION  # the gate asks for an earlier one if its other side is older
+
+    @property
+    def variant(self) -> str:
+        return on_cores(None if self.threads == "all" else self.threads) * self.is_variant
 
     @property
     def process(self) -> str:
         """Cells that differ only in their tolerance share one, and so what it has compiled."""
         name = f"{self.problem.name}-{self.backend.name}-{self.device}-{self.dtype}"
-        return name if self.batch == 1 else f"{name}-batch{self.batch}"
+        name += f"-batch{self.batch}" * (self.batch > 1)
+        return name + f"-{self.variant}".replace(" ", "-") * self.is_variant
 
     @property
     def label(self) -> str:
@@ -96,6 +106,12 @@ class Cell:
             "max_steps": None if network else self.step_limit,
             "problem_digest": self.problem.digest()[:16],
         }
+        if self.definition > 1:
+            columns["definition"] = self.definition
+        if self.threads:
+            columns["threads"] = None if self.threads == "all" else self.threads
+        if self.is_variant:
+            columns["variant"] = self.variant
         fitting = (self.optimizer.steps, self.optimizer.lr) if fits else None
         unlisted = (
             self.stock,
@@ -112,3 +128,8 @@ class Task(NamedTuple):
 
     cell: Cell
     measure: str
+
+    @property
+    def place(self) -> tuple[bool, float, int]:
+        """In its process: the default tolerance comes first, and then the rest from loose on."""
+        return self.cell.tol != DEFAULT_TOL, -self.cell.tol, [*MEASURES].index(self.measure)

@@ -1,14 +1,13 @@
 """The pytest side: the plug-in behind benches/, and the timed worker that runs them.
 
-Before each trial the worker waits for a message, with the seconds that it may take. So the runner's
-own work is over before any clock starts.
+Before each turn the worker waits for a message, with the seconds that its trial has left. So the
+runner's own work is over before any clock starts.
 """
 
 import os
 import signal
 import sys
 from collections.abc import Generator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -18,8 +17,8 @@ import pytest
 
 from odearena.errors import InputError
 from odearena.execution.connection import SCRATCH_VARIABLE, Connection
+from odearena.execution.cores import handing_over
 from odearena.frameworks import runtime
-from odearena.hardware import handing_over
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.measure.references import References, references_for
 from odearena.measure.scoring import outcome_of
@@ -139,17 +138,25 @@ class Finished(NamedTuple):
     outcome: Outcome
 
 
+class Provisional(NamedTuple):
+    """The outcome of the task in hand, should its process be lost from here on."""
+
+    outcome: Outcome
+
+
 @dataclass(eq=False)
 class Benches:
     """What a timed worker runs. There it is also the plug-in that talks to the runner."""
 
     tasks: dict[int, Task]  # by their numbers; their cells differ only in the tolerance
     bench: Bench
-    core_file: Path | None
+    core_file: Path
+    cores: list[int]  # the runner's
 
     def __call__(self, runner: Connection) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pytest would blame the backend for it
-        self._runner, self.bench.give_way = runner, self._wait if self.core_file else None
+        self._runner, self.bench.give_way = runner, self._wait
+        self.bench.keep = lambda outcome: runner.send(Provisional(self._described(outcome)))
         benches = builtin_folder("benches")
         arguments = [
             *{str(benches / f"test_{task.measure}.py") for task in self.tasks.values()},
@@ -180,7 +187,7 @@ class Benches:
         self._wait(-1.0)
 
     def _wait(self, progress: float) -> None:
-        with handing_over(self.core_file) if self.core_file else nullcontext():
+        with handing_over(self.core_file, self.cores):
             self._runner.send(Waiting(self._running, progress))
             seconds = self._runner.receive()
         self.bench.deadline = perf_counter() + seconds
@@ -190,9 +197,12 @@ class Benches:
         if call.when == "call" or (call.when == "setup" and call.excinfo):
             error = call.excinfo.value if call.excinfo else None
             outcome = outcome_after(item.stash.get(TRIAL, None), error)
-            outcome.details["environment"] = speed_variables()
-            outcome.details["imported"] = imported(already=self._ours)
-            self._runner.send(Finished(self._number(item), outcome))
+            self._runner.send(Finished(self._number(item), self._described(outcome)))
+
+    def _described(self, outcome: Outcome) -> Outcome:
+        outcome.details["environment"] = speed_variables()
+        outcome.details["imported"] = imported(already=self._ours)
+        return outcome
 
     def _number(self, item: pytest.Item) -> int:
         return next(number for number, task in self.tasks.items() if task is task_of(item))

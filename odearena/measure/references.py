@@ -11,7 +11,7 @@ from odearena.model.arrays import Array
 from odearena.pinn.network import Network
 from odearena.reference.allowance import aiming
 from odearena.reference.at_guess import AtGuess, Target, other_members
-from odearena.reference.cache import cached_at_guess, cached_optimum
+from odearena.reference.cache import cached_at_guess, cached_fit_path, cached_optimum
 from odearena.reference.optimum import Optimum
 from odearena.reference.survey import Survey, surveyed
 from odearena.store.columns import MEASURES
@@ -26,6 +26,8 @@ class References:
     members: tuple[AtGuess, ...] = ()  # at the guess, and at the other members of a batch
     optimum: Optimum | None = None
     failures: dict[str, str] = field(default_factory=dict)  # for "guess", "batch" or "optimum"
+    path: tuple[AtGuess, ...] = ()  # at points that a fit passes through
+    why_no_path: str = ""  # which costs no row its score
 
     def why_unscored(self, task: Task) -> str:
         """Empty if the task can be scored."""
@@ -57,7 +59,18 @@ def references_for(tasks: Sequence[Task]) -> References:
             found.optimum = cached_optimum(problem)
         except (NoReferenceError, SolverError) as error:
             found.failures["optimum"] = str(error)
+    if any(map(takes_path, tasks)):  # last, since it is the least loss if time runs out
+        try:
+            found.path = tuple(cached_fit_path(problem, at_guess).points)
+        except NoReferenceError as error:
+            found.why_no_path = str(error)
     return found
+
+
+def takes_path(task: Task) -> bool:
+    cell = task.cell
+    is_plain = cell.batch == 1 and not cell.backend.is_network and cell.definition > 1
+    return task.measure == "gradient" and is_plain and cell.problem.has_optimum
 
 
 class GradientCheck:

@@ -1,8 +1,8 @@
 """From a backend's answer and the reference's to errors, a status and its cause."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -27,7 +27,6 @@ from odearena.model.timed_switches import timed_switches
 from odearena.model.vectorised import vectorised
 from odearena.objective import require_finite
 from odearena.reference.at_guess import AtGuess
-from odearena.reference.equations import equations_of
 from odearena.reference.optimum import Optimum, at_bounds, distance, refine
 from odearena.reference.solver import ReferenceSolver
 from odearena.store.measurement import Outcome
@@ -44,15 +43,18 @@ class Score:
     errors: dict[str, float | None]
     complaint: str  # empty if the answer is accurate enough
     stopped_short: bool = False  # a solver's fit ended away from the optimum, with steps to spare
-    cause: str = ""  # of the complaint, which then takes the place of the backend's usual caveat
+    cause: str = ""  # of the complaint, if one is known
+    # What is furthest off and by how much, beyond the reference's own error. A tighter tolerance
+    # may lessen it.
+    furthest: tuple[str, float] = ("", 0.0)
 
 
 def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: float) -> Score:
     at_readings = outputs[problem.weights > 0]
     require_finite("solution", at_readings)
     error, reference_error = reference.outputs.error(at_readings), reference.outputs.own_error
-    complaint = _complaint("solution", error, reference_error, tol)
-    return Score({"solution_error": error, "error_floor": reference_error}, complaint)
+    errors: dict[str, float | None] = {"solution_error": error, "error_floor": reference_error}
+    return _judged(errors, tol, solution=(error, reference_error))
 
 
 def score_gradient(
@@ -61,20 +63,19 @@ def score_gradient(
     require_finite("loss or its gradient", loss, gradient)
     error, reference_error = reference.gradient.error(gradient), reference.gradient.own_error
     loss_error = reference.loss.error(loss)
-    return Score(
-        {
-            "gradient_error": error,
-            "loss_error": loss_error,
-            "error_floor": reference_error,
-            "loss": float(loss),
-        },
-        _complaint("gradient", error, reference_error, tol)
-        or _complaint("loss", loss_error, reference.loss.own_error, tol),
+    errors: dict[str, float | None] = {
+        "gradient_error": error,
+        "loss_error": loss_error,
+        "error_floor": reference_error,
+        "loss": float(loss),
+    }
+    return _judged(
+        errors, tol, gradient=(error, reference_error), loss=(loss_error, reference.loss.own_error)
     )
 
 
 def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float) -> str:
-    """A complaint, if a parameter that matters has no gradient. No tolerance excuses that."""
+    """A complaint, if a parameter that matters has no gradient, however small the error."""
     right = reference.gradient
     matters = np.abs(right.value * right.units) / right.norm > 10 * max(tol, right.own_error)
     missing = np.flatnonzero(matters & (np.abs(gradient) < 1e-6 * np.abs(right.value)))
@@ -86,20 +87,33 @@ def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float
     )
 
 
-def stepped_over(problem: Problem) -> str:
-    """Why a parameter may seem to have no effect. Empty if the rate has nothing to step over."""
-    equations = equations_of(problem)
-    has_any = bool(equations.surfaces.size or equations.features.count)
-    return "the solver may have stepped over a brief feature or missed a switch" * has_any
+def worst_of(scores: Sequence[Score], error: str) -> Score:
+    """Of several points, by that error. Every other error is the largest too."""
+    worst = max(scores, key=lambda each: (each.complaint != "", each.errors[error]))
+    largest = {
+        name: max(each.errors[name] or 0.0 for each in scores)
+        for name in worst.errors
+        if name.endswith("_error")
+    }
+    furthest = max((each.furthest for each in scores), key=lambda each: each[1])
+    return replace(worst, errors=worst.errors | largest, furthest=furthest)
 
 
-def _complaint(what: str, error: float, reference_error: float, tol: float) -> str:
-    limit = min(1e4 * tol, 0.1)
-    if error <= max(limit, reference_error):
-        return ""
-    return (
-        f"the {what} is off by {error:.1e}, over the limit of {limit:.0e}, and nothing was raised"
+def error_limit(tol: float) -> float:
+    return min(1e4 * tol, 0.1)
+
+
+def _judged(errors: dict[str, float | None], tol: float, **parts: tuple[float, float]) -> Score:
+    """Each part has its error and the reference's own."""
+    real = [(what, error) for what, (error, own) in parts.items() if error > own]
+    limit = error_limit(tol)
+    complaints = (
+        f"the {what} is off by {error:.1e}, over the limit of {limit:.0e}"
+        for what, error in real
+        if error > limit
     )
+    furthest = max(real, key=lambda each: each[1], default=("", 0.0))
+    return Score(errors, next(complaints, ""), furthest=furthest)
 
 
 def fairest_optimum(problem: Problem, optimum: Optimum, fit: Fit) -> Optimum:
@@ -165,17 +179,19 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit, cause: str = "") -> 
     elif name := _left_at_guess(problem, optimum, fit):
         advice = (
             f"{name} stayed at its guess, where the reference reaches "
-            f"{problem.named(optimum.parameters)[name]:.7g}; "
-            f"{stepped_over(problem) or 'is the gradient wrong? try another backend'}"
+            f"{problem.named(optimum.parameters)[name]:.7g}"
         )
     else:
-        advice = "a local minimum or a wrong gradient? try another guess or a tighter --tol"
+        advice = ""
     return Score(
         errors,
         f"the fit ended {how_far} from the optimum (loss {fit.loss:.4g} against "
         f"{optimum.loss:.4g}) when {fit.stop}"
-        f"{', with residuals as large as the signal' * bool(missed)}; {advice}",
+        f"{', with residuals as large as the signal' * bool(missed)}"
+        + f"; {advice}"
+        * bool(advice),
         stopped_short=not out_of_steps,
+        furthest=("", 0.0) if out_of_steps else ("fit", gap or 1.0),
     )
 
 

@@ -1,13 +1,12 @@
 """What a bench file works with: one cell's backend, a clock, and the right answers."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NoReturn, TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from odearena.errors import SolverError, UnsupportedError
 from odearena.fitting.search import Fit
@@ -16,19 +15,21 @@ from odearena.measure import scoring
 from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Task
 from odearena.measure.cost import Clock
-from odearena.measure.references import References
+from odearena.measure.references import References, takes_path
+from odearena.measure.scorer import ON_PATH, Ask, Scored, Scorer
 from odearena.measure.scoring import explained
+from odearena.measure.tightening import tightened
 from odearena.model.arrays import Array
-from odearena.objective import Objective, require_finite
-from odearena.reference.validation import validate
-from odearena.store.measurement import TURNS, Outcome, Status, sketch
+from odearena.noise import TURNS
+from odearena.objective import Objective
+from odearena.store.measurement import Outcome, Status
 
 _Result = TypeVar("_Result")
 
 _WARM_S = 1.0
 _LATER_SHARE = 0.3  # of that, at a sweep's later tolerances
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
-_SINGLE_FIT_S = 2.0
+_SLOW_S = 2.0  # a fit that takes longer runs once, and so does a call at each of several points
 
 
 class NotOkError(AssertionError):
@@ -47,6 +48,10 @@ class Bench:
     with_costs: bool = True  # memory and counts, which one process of several need not repeat
     # Lets another process have the machine. It is told the share of the warm rounds that is done.
     give_way: Callable[[float], None] | None = None
+    # Is given the row as it stands, before a second look at it that may hang or crash.
+    keep: Callable[[Outcome], None] | None = None
+    # The answers of those looks, which the rows of a sweep share.
+    tighter: dict[tuple[str, float], Any] = field(default_factory=dict)
 
 
 class Trial:
@@ -66,36 +71,80 @@ class Trial:
         }
         self._compilations = runtime.compilation_counter(backend.framework)
         self._adapter = adapter_for(cell, bench.references.survey.state_scale)
-        self._why_unscored = bench.references.why_unscored(task)
+        self._task = task
         self._outcome.values |= self._adapter.columns
         self._outcome.details |= self._adapter.details(None)
         # Of a batch, a row for each member; of a network, its weights.
         self.guess: Array = self._adapter.start
+        self._path = bench.references.path if takes_path(task) else ()
+        self._checked: object = None  # the objective of the round that is scored
+        self._seconds = 0.0  # that building and one answer take
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
+        return self._time(call, call, 1)
+
+    def time_at_points(self, call: Callable[[Objective, Array], _Result]) -> list[_Result]:
+        """The same at the guess and at a few points that a fit passes through, if there are any.
+
+        A round calls each point once, and its time is their mean. The guess's result comes first.
+        """
+        guess, others = self.guess, [each.parameters.copy() for each in self._path]
+
+        def at_guess(objective: Objective) -> _Result:
+            return call(objective, guess)
+
+        def at_all(objective: Objective) -> list[_Result]:
+            found = []
+            for p in others:
+                try:
+                    answer = call(objective, p)
+                except Exception:
+                    self._outcome.details["failed_at"] = self._cell.problem.named(p)
+                    raise
+                # A solver may give the same array again, with the next answer in it.
+                found.append(deepcopy(answer) if objective is self._checked else answer)
+            return [call(objective, guess), *found]  # the counts are of the latest call
+
+        self._outcome.values["points"] = 1 + len(others)
+        self._outcome.details["points"] = [p.tolist() for p in others]
+        return self._time(at_guess, at_all, 1 + len(others)) if others else [self.time(at_guess)]
+
+    def _time(
+        self, once: Callable[[Objective], object], call: Callable[[Objective], _Result], calls: int
+    ) -> _Result:
+        """`call` is a round of that many calls. `once` is the one that is cold, and is counted."""
         began = perf_counter()
-        objective = self._build()
-        call(objective)
+        objective = self._checked = self._build()
+        once(objective)
         self._note_first_call(first_call := perf_counter() - began)
 
         compiled = self._compilations()
         self._give_way(0.0)
         repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
-        pilot = _seconds(lambda: call(repeated))
-        rounds = self._rounds(pilot) - 1
-        # The last round's result is scored, so that round has every check.
-        turns: Iterator[Any] = (
-            ((repeated if left else objective,), {}) for left in self._in_turns(rounds)
+        warm = _seconds(lambda: once(repeated))
+        pilots = (
+            [warm] if calls == 1 else [_seconds(lambda: call(repeated))] if warm <= _SLOW_S else []
         )
-        result: _Result = self._benchmark.pedantic(call, setup=turns.__next__, rounds=rounds)
+        is_slow = calls > 1 and (not pilots or pilots[0] > _SLOW_S)
+        rounds = 1 if is_slow else self._rounds(pilots[0]) - 1
+
+        def turns() -> Iterator[Any]:
+            if self._benchmark.stats is not None:  # None under --benchmark-disable
+                self._benchmark.stats.iterations = calls  # by which it divides each round's time
+                for pilot in pilots:
+                    self._benchmark.stats.update(pilot)
+            # The last round's result is scored, so that round has every check.
+            for left in self._in_turns(rounds):
+                yield (repeated if left else objective,), {}
+
+        result: _Result = self._benchmark.pedantic(call, setup=turns().__next__, rounds=rounds)
         self._give_way(1.0)
-        if self._benchmark.stats is not None:  # None under --benchmark-disable
-            self._benchmark.stats.update(pilot)
         self._audit(objective, compiled)
+        self._seconds = first_call + (pilots[0] if pilots else calls * warm)
         if self._bench.with_costs:
-            clock = Clock(pilot, first_call, self._bench.deadline)
-            self._outcome.values |= self._adapter.cost(objective, call, clock)
+            clock = Clock(warm, first_call, self._bench.deadline)
+            self._outcome.values |= self._adapter.cost(objective, once, clock)
         return result
 
     def time_fit(self) -> Fit:
@@ -110,10 +159,11 @@ class Trial:
             self._adapter.warm_up(objective)
             compiled = self._compilations()
             result: Fit = self._benchmark.pedantic(fit)
-            self._note_first_call(perf_counter() - began)
+            self._seconds = perf_counter() - began
+            self._note_first_call(self._seconds)
             # The fixture serves once, and only now is it known whether there is time for more.
             stats = self._benchmark.stats
-            if stats is not None and stats["max"] <= _SINGLE_FIT_S:
+            if stats is not None and stats["max"] <= _SLOW_S:
                 for _ in self._in_turns(self._rounds(stats["max"]) - 1):
                     stats.update(_seconds(fit))
         self._give_way(1.0)
@@ -121,41 +171,29 @@ class Trial:
         return result
 
     def score_outputs(self, outputs: Array) -> None:
-        if self._why_unscored:
-            self._leave_unscored("solution", outputs[..., self._cell.problem.weights > 0])
-        score = self._adapter.score_outputs(self._bench.references.members, outputs)
-        self._conclude(score, "try a tighter --tol")
+        self._conclude(self._scorer().of_outputs(outputs))
 
     def score_gradient(self, loss: float, gradient: Array) -> None:
-        if self._why_unscored:
-            require_finite("loss or its gradient", loss)
-            self._outcome.values["loss"] = float(np.ravel(loss)[0])
-            self._leave_unscored("loss or its gradient", gradient * self._cell.problem.sizes)
-        score = self._adapter.score_gradient(self._bench.references.members, loss, gradient)
-        self._conclude(score, score.cause or self._adapter.advice)
+        self.score_gradients([(loss, gradient)])
+
+    def score_gradients(self, answers: Sequence[tuple[float, Array]]) -> None:
+        """The losses and gradients that `time_at_points` gave. The worst point speaks."""
+        self._conclude(self._scorer().of_gradients(answers, self._path[: len(answers) - 1]))
 
     def score_fit(self, fit: Fit) -> None:
-        problem, network = self._cell.problem, self._cell.backend.is_network
-        self._outcome.values |= {
-            "loss": fit.loss,
-            "evaluations": fit.evaluations,
-            "iterations": fit.evaluations if network else len(fit.history) - 1,
-        }
-        self._outcome.details |= self._adapter.details(fit)
-        self._outcome.details["fit"] = {
-            "parameters": problem.named(fit.parameters),
-            "stop": fit.stop,
-            "history": [[n, loss, *p.tolist()] for n, loss, p in fit.history],
-        }
-        if (optimum := self._bench.references.optimum) is None:
-            at_guess = np.abs(problem.scored(problem.guess))
-            units = np.where(at_guess > 0, at_guess, 1.0)
-            self._leave_unscored("fitted parameters", problem.scored(fit.parameters) / units)
-        optimum = scoring.fairest_optimum(problem, optimum, fit)
-        self._outcome.details["fit"]["optimum"] = problem.named(optimum.parameters)
-        if validation := validate(problem, fit.parameters):
-            self._outcome.values["validation_rmse"] = validation.rmse
-        self._conclude(self._adapter.score_fit(optimum, fit), "")
+        self._conclude(self._scorer().of_fit(fit))
+
+    def _scorer(self) -> Scorer:
+        return Scorer(self._task, self._adapter, self._bench.references, self._outcome, self._at)
+
+    def _at(self, tol: float, ask: Ask) -> Any:
+        if (key := (self._measure, tol)) not in self._bench.tighter:
+            scale = self._bench.references.survey.state_scale
+            adapter = adapter_for(replace(self._cell, tol=tol), scale)
+            objective = adapter.build(self._bench.built.get(self._measure))
+            with _single_threaded_optimiser():
+                self._bench.tighter[key] = ask(adapter, objective)
+        return self._bench.tighter[key]
 
     def _build(self) -> Any:
         objective = self._adapter.build(self._bench.built.get(self._measure))
@@ -190,19 +228,20 @@ class Trial:
                 "jit its functions once, in build"
             )
 
-    def _leave_unscored(self, what: str, answer: Array) -> NoReturn:
-        """The answer is kept, to be set against the other backends'."""
-        require_finite(what, answer)
-        self._outcome.details["answer"] = sketch(answer)
-        self._record("unscored", self._why_unscored)
-        raise NotOkError(self._why_unscored)
-
-    def _conclude(self, score: scoring.Score, advice: str) -> None:
-        self._outcome.values |= score.errors
-        reason = score.complaint and "; ".join(filter(None, [score.complaint, advice]))
-        self._record("inaccurate" if reason else "ok", reason)
-        if reason:
-            raise NotOkError(reason)
+    def _conclude(self, scored: Scored) -> None:
+        finding, outcome = scored.finding, self._outcome
+        if scored.score and scored.again:
+            if self._bench.keep:
+                self._record(finding.status, finding.reason)
+                self._bench.keep(outcome)
+            limits = self._seconds, self._bench.deadline
+            finding = tightened(self._cell, scored.score, scored.again, *limits)
+        outcome.values |= finding.columns
+        if finding.status == "inaccurate" and not finding.columns.get("loose"):
+            outcome.details["caveat"] = self._adapter.caveat
+        self._record(finding.status, finding.reason)
+        if finding.status != "ok":
+            raise NotOkError(finding.reason)
 
     def _record(self, status: Status, reason: str) -> None:
         outcome, benchmark = self._outcome, self._benchmark
@@ -233,6 +272,9 @@ def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
         outcome.values = trial._outcome.values
         if isinstance(error, SolverError) and not trial._cell.backend.is_network:
             outcome.reason = explained(outcome.reason, trial._cell.problem)
+        if point := trial._outcome.details.get("failed_at"):
+            outcome.details["failed_at"] = point
+            outcome.reason = f"{ON_PATH}, {outcome.reason}"
     return outcome
 
 

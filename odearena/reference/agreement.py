@@ -35,6 +35,7 @@ class Confirmed(NamedTuple):
     solution: Solution
     gaps: Gaps
     by: str
+    slopes: Array  # of the residuals along the solver's direction, by the second solve
 
 
 class _Second(NamedTuple):
@@ -76,10 +77,10 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
             second = _closer(first, second, solver, p, tol)
             gaps, worst = _compared(first, second, solver.direction)
         if gaps.relative <= _CLOSE:
-            return Confirmed(first, gaps, second.by)
+            return Confirmed(first, gaps, second.by, second.slopes)
         larger = Gaps(*map(max, gaps, before or gaps))
         if before and larger.relative <= _LARGEST:
-            return Confirmed(first, larger, second.by)
+            return Confirmed(first, larger, second.by, second.slopes)
         apart = gaps.relative if gaps.relative > _LARGEST else larger.relative
         before, symptom = gaps, f"the {worst} of two independent solves differ by {apart:.0e}"
         if gaps.relative > 1e-3 and magnification(solver, first) > SENSITIVE**2:

@@ -1,7 +1,7 @@
 """The reference at the guess and at a batch around it: what solves and gradients are scored by."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,13 +9,16 @@ from odearena.model.arrays import Array, norm
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed
 from odearena.reference.identifiability import Identifiability
-from odearena.reference.solver import FEW_PARAMETERS, ReferenceSolver
+from odearena.reference.solver import FEW_PARAMETERS, ReferenceSolver, Solution
 from odearena.reference.survey import Survey
 
 _ROUNDING = 1e-13  # what two solves that happen to agree may still share
 # The members repeat after this many, so that every one is checked at a cost that does not grow.
 # No library can profit from a repeat.
 _DISTINCT = 16
+VANISHING = 0.1  # of the size of its terms, below which a gradient is mostly cancellation
+_LEAST_RESIDUAL = 0.01  # of its column's spread: a smaller one is as a solver's error leaves it
+_LEAST_MISFIT = 1e-3  # of the outputs' variation, likewise
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Target:
     units: Array | float  # each component is multiplied by these first
     norm: float  # what a difference is divided by: 1 where the answer is zero
     own_error: float
+    gap: float  # the same, before it is divided
 
     @classmethod
     def within(
@@ -33,10 +37,14 @@ class Target:
     ) -> "Target":
         """`gap` is the norm of its own error. An answer near that, or below `zero`, counts as 0."""
         size = size if (size := norm(value * units)) > max(zero, 10 * gap) else 1.0
-        return cls(np.asarray(value), units, size, max(gap / size, _ROUNDING))
+        return cls(np.asarray(value), units, size, max(gap / size, _ROUNDING), gap)
 
     def error(self, value: Array | float) -> float:
         return norm((value - self.value) * self.units) / self.norm
+
+    def against(self, size: float) -> "Target":
+        """With errors relative to that size."""
+        return replace(self, norm=size, own_error=max(self.gap / size, _ROUNDING))
 
 
 @dataclass(frozen=True)
@@ -47,15 +55,31 @@ class AtGuess:
     method: str
     survey: Survey
     unidentifiable: list[list[str]] | None  # None if there is no optimum, or it was not asked for
+    parameters: Array
+    terms: float  # the size of those that the gradient is the sum of
+    least_loss: float
+
+    @property
+    def is_stationary(self) -> bool:
+        return norm(self.gradient.value * self.gradient.units) < VANISHING * self.terms
+
+    def against_terms(self) -> "AtGuess":
+        """Near an optimum, any solver's error is large beside what is left of the gradient."""
+        gradient, loss = self.gradient, self.loss
+        return replace(
+            self,
+            gradient=gradient.against(self.terms) if self.is_stationary else gradient,
+            loss=loss.against(self.least_loss) if loss.value < self.least_loss else loss,
+        )
 
 
 def takes_jacobian(problem: Problem, *, identify: bool) -> bool:
     return len(problem.model.parameters) <= FEW_PARAMETERS or (identify and problem.has_optimum)
 
 
-def solve_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
-    """To `identify` takes the whole Jacobian, which costs states × parameters."""
-    jacobian, p = takes_jacobian(problem, identify=identify), problem.guess
+def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool = True) -> AtGuess:
+    """Or at `p`. To `identify` takes the whole Jacobian, which costs states × parameters."""
+    jacobian, p = takes_jacobian(problem, identify=identify), problem.guess if p is None else p
     found = confirmed(ReferenceSolver(problem), p, jacobian=jacobian)
     solution, gaps = found.solution, found.gaps
     survey = Survey.of(problem, solution.trajectories)
@@ -74,7 +98,18 @@ def solve_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
         unidentifiable=Identifiability(problem, p, solution).groups()
         if jacobian and problem.has_optimum
         else None,
+        parameters=p,
+        terms=_size_of_terms(
+            solution, solution.slopes * problem.sizes if jacobian else found.slopes
+        ),
+        least_loss=(_LEAST_MISFIT * solution.variation) ** 2,
     )
+
+
+def _size_of_terms(solution: Solution, slopes: Array) -> float:
+    """‖Σ 2 |r| |∂r/∂p|‖. The adjoint has no Jacobian, and the slopes in one direction stand in."""
+    residuals = np.maximum(np.abs(solution.residuals), _LEAST_RESIDUAL * solution.spreads)
+    return norm(np.atleast_1d(2 * residuals @ np.abs(slopes)))
 
 
 def members(problem: Problem, count: int) -> Array:

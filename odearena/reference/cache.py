@@ -17,20 +17,29 @@ import scipy
 from odearena.files import write_atomically
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess, Target, solve_at_guess, takes_jacobian
+from odearena.reference.fit_path import FitPath, fit_path
 from odearena.reference.optimum import Optimum, find_optimum
 from odearena.reference.survey import Survey
 
-_Result = TypeVar("_Result", AtGuess, Optimum)
+_Result = TypeVar("_Result", AtGuess, FitPath, Optimum)
 
 
 def cached_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
-    def decode(stored: dict[str, Any]) -> AtGuess:
-        stored |= {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
-        stored["survey"] = Survey(**stored["survey"])
-        return AtGuess(**stored)
-
     name = "jacobian" if takes_jacobian(problem, identify=identify) else "gradient"
-    return _cached(name, problem, lambda: solve_at_guess(problem, identify=identify), decode)
+    return _cached(name, problem, lambda: solve_at_guess(problem, identify=identify), _at_guess)
+
+
+def cached_fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
+    def decode(stored: dict[str, Any]) -> FitPath:
+        return FitPath([*map(_at_guess, stored["points"])])
+
+    return _cached("path", problem, lambda: fit_path(problem, at_guess), decode)
+
+
+def _at_guess(stored: dict[str, Any]) -> AtGuess:
+    stored |= {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
+    stored["survey"] = Survey(**stored["survey"])
+    return AtGuess(**stored)
 
 
 def cached_optimum(problem: Problem) -> Optimum:

@@ -129,7 +129,7 @@ def refine(
         p = minimise(tight, problem.parameters, _LEAST_SQUARES, 1e-10, best).parameters
     except SolverError as error:
         raise NoReferenceError(str(error)) from None
-    solution, gaps, _ = confirmed(solver, p)
+    solution, gaps, *_ = confirmed(solver, p)
     identifiable = Identifiability(problem, p, solution).identifiable_scores()
     p, further = _settle(problem, p, solution)
     own_error = distance(problem, further, p, identifiable) or 0.0

@@ -34,6 +34,7 @@ class Solution:
     has_jacobian: bool
     signal: float  # the norm of the outputs, scaled as the residuals are
     variation: float  # the same, about each column's mean
+    spreads: Array  # the root mean square of that in each reading's column
     trajectories: list[Trajectory]
 
     @property
@@ -102,13 +103,16 @@ class ReferenceSolver:
         counts = present.sum(axis=0)
         means = signal.sum(axis=0) / np.maximum(counts, 1)
         means[(counts < 3) | [each.log for each in problem.model.noise]] = 0
+        deviations = np.where(present, signal - means, 0)
+        spreads = np.hypot.reduce(deviations, initial=0.0) / np.sqrt(np.maximum(counts, 1))
         return Solution(
             outputs=np.concatenate(outputs),
             residuals=np.concatenate(residuals),
             slopes=np.concatenate(slopes),
             has_jacobian=jacobian,
             signal=norm(signal[present]),
-            variation=norm((signal - means)[present]),
+            variation=norm(deviations[present]),
+            spreads=np.broadcast_to(spreads, present.shape)[present],
             trajectories=trajectories,
         )
 

@@ -3,42 +3,40 @@
 import math
 from collections.abc import Iterator, Sequence
 from statistics import median
-from typing import NamedTuple
 
-from odearena.report.document import Answer, Pick, Table, Verdict
+from odearena.report.advice import Lead, advice
+from odearena.report.document import Answer, Interval, Pick, Table, Verdict
 from odearena.report.evidence import (
-    DEFAULT_TARGET,
     Evidence,
     Row,
     distinct,
     grouped,
     having,
     measured,
+    silently_wrong,
 )
-from odearena.report.ranking import accurate_enough, at_target, shown_error, unbeaten
-from odearena.report.tables.cells import seconds
-from odearena.store.columns import ERROR_OF, MEASURES
+from odearena.report.ranking import ratio, shown_error, unbeaten
+from odearena.report.rivals import CALLS_IN_A_FIT, Field, Rivals, rivals_in
+from odearena.report.tables.cells import EQUAL, seconds, what_resolves, with_interval
+from odearena.store.columns import ERROR_OF
 
-CALLS_IN_A_FIT = 50  # assumed where no fit was measured
 _CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "With neither"}
 _ONCE, _MANY, _WRONG = "One fit, from cold", "Many fits, each", "Silently wrong"
-_TIED = "tied with"
+_EQUAL, _OPEN = f"{EQUAL}:", "not resolved from"
 _MOST_NAMED = 4
 
 
-class _Field(NamedTuple):
-    """Rows that are accurate enough, one for each backend."""
-
-    rows: list[Row]
-    bar: str  # what they had to meet
-
-
 def answers(evidence: Evidence) -> Iterator[Answer]:
-    for family in grouped(evidence.rows, "family"):
-        for rows in (each for one in grouped(family, "problem") for each in grouped(one, "setup")):
-            first = rows[0]
-            verdicts = list(_verdicts(rows, evidence.target))
-            yield Answer(first["problem"], first["on_setup"].removeprefix(", "), verdicts)
+    for rivals in rivals_in(evidence):
+        first, field = rivals.rows[0], rivals.main.entrants
+        yield Answer(
+            first["problem"],
+            first["on_setup"].removeprefix(", "),
+            list(_verdicts(rivals)),
+            advice(rivals),
+            rivals.measure,
+            [Interval(row["backend"], *row["versus"].values) for row in field if len(field) > 1],
+        )
 
 
 def overview(found: Sequence[Answer]) -> Table:
@@ -46,15 +44,18 @@ def overview(found: Sequence[Answer]) -> Table:
 
     def leader(verdict: Verdict) -> str:
         libraries = [pick for pick in verdict.picks if not pick.is_baseline] or verdict.picks
-        tied = any(pick.role == _TIED for pick in verdict.picks)
-        return libraries[0].backend + " (in a tie)" * tied if libraries else "none"
+        roles = {pick.role for pick in verdict.picks}
+        tie = " (not resolved)" if _OPEN in roles else " (with an equal)" * (_EQUAL in roles)
+        return libraries[0].backend + tie if libraries else "none"
 
     rows = []
     for answer in found:
-        row = {"problem": answer.title, "fastest": leader(answer.verdicts[0])}
+        row = {"problem": answer.title, "fastest": "none"}
         row |= dict.fromkeys(["one fit, from cold", "many fits"], "")
         for verdict in answer.verdicts:
-            if verdict.label in (_ONCE, _MANY):
+            if verdict.label.startswith("Fastest"):
+                row["fastest"] = leader(verdict)
+            elif verdict.label in (_ONCE, _MANY):
                 row[verdict.label.lower().removesuffix(", each")] = leader(verdict)
             elif verdict.label == _WRONG:
                 row[_WRONG.lower()] = ", ".join(pick.backend for pick in verdict.picks)
@@ -62,106 +63,49 @@ def overview(found: Sequence[Answer]) -> Table:
     return Table(rows, optional=[_WRONG.lower()], title="The leading library for each problem")
 
 
-def _verdicts(rows: list[Row], target: float | None) -> Iterator[Verdict]:
-    # A network's gradient is of another loss, so only its fit competes with the solvers'.
-    rivals = [row for row in rows if row["kind"] == "solver" or row["measure"] == "fit"] or rows
-    dtype = "float64" if having(rivals, dtype="float64") else "float32"
-    batches = sorted(distinct(rivals := having(rivals, dtype=dtype), "batch"))
-    plain = having(rivals, batch=batches[0])
-    measure = next(each for each in MEASURES if having(plain, measure=each))
-    field = _field(plain, measure, target)
-    setting = ", float32" * (dtype == "float32") + f", batch {batches[0]:,}" * (batches[0] > 1)
+def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
+    field, batches = rivals.main, rivals.batches
+    setting = ", float32" * (rivals.dtype == "float32") + f", batch {batches[0]:,}" * (
+        batches[0] > 1
+    )
     if field.rows:
-        alone = "; it was the only backend" * (len(distinct(rows, "backend")) == 1)
-        yield _best(f"Fastest {measure}", field, remark=f"Of those {field.bar}{setting}{alone}.")
-    elif having(plain, measure=measure, status="unscored"):
-        yield Verdict(f"Fastest {measure}", "None is recommended, since none could be scored.")
-    else:
-        yield Verdict(f"Fastest {measure}", f"No backend gave a right {measure}.")
-    yield from _fitting(plain, field)
-    for framework, label in _CAMPS.items():
-        if own := having(field.rows, framework=framework):
-            yield _best(label, field._replace(rows=own))
-        elif field.rows:
-            entered = having(plain, framework=framework, measure=measure)
-            lack = "None gave an answer." if entered else "None took part."
-            yield Verdict(label, "None was accurate enough." if measured(entered) else lack)
-    largest = having(rivals, batch=batches[-1])
-    if len(batches) > 1 and (wide := _field(largest, measure, None)).rows:
-        yield _best(f"A batch of {batches[-1]:,}", wide)
-    yield from _faults(rows)
+        yield _best(f"Fastest {rivals.measure}", field, f"Of those {field.bar}{setting}.")
+    yield from _fitting(rivals)
+    entered = measured(having(rivals.plain, measure=rivals.measure))
+    for framework, label in _CAMPS.items() if field.rows else ():
+        own = having(field.rows, framework=framework)
+        if own and not any(row["key"] == field.entrants[0]["key"] for row in own):
+            yield _best(label, field._replace(rows=own), against=field.entrants[0])
+        elif not own and having(entered, framework=framework):
+            yield Verdict(label, "None was accurate enough.")
+    if rivals.wide.rows:
+        yield _best(f"A batch of {batches[-1]:,}", rivals.wide)
+    yield from _faults(rivals.rows)
 
 
-def _field(rows: list[Row], measure: str, target: float | None) -> _Field:
-    asked, unmet = having(rows, measure=measure), ""
-    if measure == "gradient" and (target or len(distinct(asked, "tol")) > 1):
-        target = target or DEFAULT_TARGET
-        if reached := having(at_target(asked, target), status="ok"):
-            return _Field(reached, f"that reach an error of {target:g}")
-        unmet = f", since none reaches an error of {target:g}"
-    # A fit by a wrong gradient may end well by luck.
-    wrong = having(rows, measure="gradient", status="inaccurate")
-    barred = {(row["backend"], row["tol"]) for row in wrong}
-    ok = [row for row in having(asked, status="ok") if (row["backend"], row["tol"]) not in barred]
-    if not ok:
-        return _Field([], "")
-    ok = accurate_enough(grouped(ok, "tol", "search")[0])
-    return _Field(ok, f"that are right at tol {ok[0]['tol']:g}{unmet}")
-
-
-def _fitting(rows: list[Row], field: _Field) -> Iterator[Verdict]:
+def _fitting(rivals: Rivals) -> Iterator[Verdict]:
     """One fit from cold, many fits, and the number of gradients between the two."""
-    gradients = having(rows, measure="gradient", status="ok")
-    colds = {
-        row["backend"]: row["first_call_s"]
-        for row in having(rows, measure="gradient", cold=True)
-        if row["first_call_s"]
-    }
-    if having(rows, measure="fit"):
-        if not (fits := _field(rows, "fit", None)).rows:
-            if having(rows, measure="gradient") and not having(
-                rows, measure="fit", status="unscored"
-            ):
-                yield Verdict("Fits", "No backend fitted it rightly.")
-            return
-        # A fit's own first call came after the gradient's, which had paid for a part of it.
-        costs = [
-            row
-            | {"once_s": max(row["first_call_s"], colds.get(row["backend"], 0) + row["median_s"])}
-            for row in fits.rows
-        ]
-        fitted, entered = (
-            distinct(having(rows, measure="fit"), "backend"),
-            distinct(rows, "backend"),
-        )
-        remark = f"Only {len(fitted)} of the {len(entered)} backends had a fit to do." * (
-            len(fitted) < len(entered)
-        )
-        fits = fits._replace(rows=costs)
-        gradients = having(gradients, tol=costs[0]["tol"])
-    else:
-        gradients = [
-            row for row in having(field.rows, measure="gradient") if row["backend"] in colds
-        ]
-        costs = [
-            row
-            | {"once_s": colds[row["backend"]] + (CALLS_IN_A_FIT - 1) * row["median_s"]}
-            | {"median_s": CALLS_IN_A_FIT * row["median_s"]}
-            for row in gradients
-        ]
-        fits = field._replace(rows=costs)
-        remark = f"No fit was measured; this is for {CALLS_IN_A_FIT} gradients."
-    if not costs:
+    rows, fits = rivals.plain, having(rivals.plain, measure="fit")
+    if not rivals.many.rows:
+        if fits and having(rows, measure="gradient") and not having(fits, status="unscored"):
+            which = " with a right gradient" * bool(having(fits, status="ok"))
+            yield Verdict("Fits", f"No backend{which} reached the optimum.")
         return
-    yield (once := _best(_ONCE, fits, "once_s", remark))
-    yield (many := _best(_MANY, fits, remark=remark))
-    warm = {row["backend"]: row for row in gradients if row["backend"] in colds}
-    if len(costs) > 1:
-        sentences = [
-            _break_even(once.picks[0].backend, name, colds, warm) for name in _leaders(many)
-        ]
-        if text := " ".join(filter(None, sentences)):
-            yield Verdict("Compiling pays", text)
+    fitted, entered = len(distinct(fits, "backend")), len(distinct(rows, "backend"))
+    if fits:
+        remark = f"Only {fitted} of the {entered} backends had a fit to do." * (fitted < entered)
+        tol = rivals.many.rows[0]["tol"]
+        gradients = having(rows, measure="gradient", status="ok", tol=tol)
+    else:
+        remark = f"No fit was measured; this is for {CALLS_IN_A_FIT} gradients."
+        gradients = rivals.main.rows
+    yield (once := _best(_ONCE, rivals.once, remark))
+    yield (many := _best(_MANY, rivals.many, remark))
+    warm = {row["backend"]: row for row in gradients if row["backend"] in rivals.colds}
+    colds = {name: row["first_call_s"] for name, row in rivals.colds.items()}
+    sentences = [_break_even(once.picks[0].backend, name, colds, warm) for name in _leaders(many)]
+    if text := " ".join(filter(None, sentences)):
+        yield Verdict("Compiling pays", text)
 
 
 def _leaders(verdict: Verdict) -> list[str]:
@@ -172,9 +116,7 @@ def _leaders(verdict: Verdict) -> list[str]:
 
 def _break_even(starter: str, stayer: str, colds: dict[str, float], warm: dict[str, Row]) -> str:
     """The least n at which cold + (n − 1) × warm is no more for the stayer than for the starter."""
-    if starter == stayer:
-        return f"{stayer} is ahead within one fit."
-    if starter not in warm or stayer not in warm:
+    if starter == stayer or starter not in warm or stayer not in warm:
         return ""
     if len(unbeaten([warm[starter], warm[stayer]])) > 1:  # so n would be noise
         return f"{stayer} may never overtake {starter}: their warm gradients are tied."
@@ -184,32 +126,47 @@ def _break_even(starter: str, stayer: str, colds: dict[str, float], warm: dict[s
     return f"{stayer} overtakes {starter} after {float(f'{calls:.2g}'):,.0f} gradient calls."
 
 
-def _best(label: str, field: _Field, time: str = "median_s", remark: str = "") -> Verdict:
+def _best(label: str, field: Field, remark: str = "", against: Row | None = None) -> Verdict:
+    """Ratios are over the field's fastest, or `against` another row."""
+    lead, time = Lead.of(field), field.time
+
     def pick(row: Row, role: str) -> Pick:
-        error = "gap" if row["measure"] == "fit" else "error"
-        facts = [seconds(row[time]), f"{error} {shown_error(row):.0e}"]
+        facts = [seconds(row[time])]
+        if (found := ratio(row, against or lead.first, time)).margin:
+            facts.append(f"{with_interval(found, '×')} as long")
+        facts.append(f"{'gap' if row['measure'] == 'fit' else 'error'} {shown_error(row):.0e}")
         facts += ["the baseline"] * row["is_baseline"]
         return Pick(row["backend"], ", ".join(facts), role, row["is_baseline"])
 
-    def picks(rows: list[Row], role: str) -> list[Pick]:
-        best = unbeaten(rows, time)
-        return [pick(row, _TIED if k else role) for k, row in enumerate(best)]
-
-    libraries = having(field.rows, is_baseline=False)
-    baseline = sorted(having(field.rows, is_baseline=True), key=lambda row: row[time])[:1]
-    chosen = picks([*baseline, *libraries], "")
-    if libraries and all(each.is_baseline for each in chosen):
-        chosen += picks(libraries, "of the other libraries,")
-    more = f"Tied with {len(chosen) - _MOST_NAMED} more. " * (len(chosen) > _MOST_NAMED)
-    return Verdict(label, (more + remark).strip(), chosen[:_MOST_NAMED])
+    chosen = [
+        pick(lead.first, ""),
+        *(pick(row, _EQUAL) for row in lead.equal),
+        *(pick(row, _OPEN) for row in lead.open),
+    ]
+    if len(chosen) == 1 and lead.next_best and not against:
+        role = "of the other libraries," if lead.first["is_baseline"] else "then"
+        chosen.append(pick(lead.next_best, role))
+    more = f"Tied with {len(chosen) - _MOST_NAMED} more." * (len(chosen) > _MOST_NAMED)
+    cure = what_resolves(lead.ahead_of(lead.open[0])) if lead.open else ""
+    remarks = [more, cure and f"{cure[0].upper()}{cure[1:]}.", remark]
+    return Verdict(label, " ".join(filter(None, remarks)), chosen[:_MOST_NAMED])
 
 
 def _faults(rows: list[Row]) -> Iterator[Verdict]:
-    wrong = grouped(having(rows, status="inaccurate"), "backend")
-    picks = [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in wrong]
+    if wrong := grouped(silently_wrong(rows), "backend"):
+        yield Verdict(_WRONG, "", [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in wrong])
+    # In a sweep, a backend has its tighter rows already.
+    loose = [
+        own
+        for own in grouped(having(rows, loose=True), "backend")
+        if min(distinct(own, "tol"))
+        == min(distinct(having(rows, backend=own[0]["backend"]), "tol"))
+    ]
+    if loose:
+        yield Verdict(
+            "Needs a tighter tolerance", "", [Pick(own[0]["backend"], _needs(own)) for own in loose]
+        )
     answered = measured(rows)
-    if answered:
-        yield Verdict(_WRONG, "" if picks else "None.", picks)
     if unscored := having(rows, status="unscored"):
         yield _unscored(unscored)
     explains = not answered and not unscored
@@ -222,6 +179,11 @@ def _faults(rows: list[Row]) -> Iterator[Verdict]:
         yield Verdict("No answer", "", silent)
     if shared := len(having(rows, alone=False)):
         yield Verdict("Caution", f"{shared} of {len(rows)} rows were timed beside other work.")
+
+
+def _needs(loose: list[Row]) -> str:
+    needed = [row["needed_tol"] for row in loose]
+    return f"tol {min(needed):g}" if all(needed) else "tighter than was tried"
 
 
 def _unscored(rows: list[Row]) -> Verdict:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,9 @@ from odearena.report.evidence import (
 )
 from odearena.report.formats.html import as_html
 from odearena.report.formats.markdown import as_markdown
-from odearena.report.tables.comparison import LEGEND, UNSCORED, comparisons, study_tables
+from odearena.report.tables.cells import listing
+from odearena.report.tables.comparison import LEGEND, ONE_CORE, UNSCORED, comparisons, study_tables
+from odearena.store.measurement import on_cores
 from odearena.store.run import Run
 from odearena.store.study import Study
 
@@ -79,6 +82,7 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
     baselines = distinct(having(rows, is_baseline=True, status="ok"), "backend")
     legend = [*LEGEND, _about_the_baseline(baselines)] if baselines else [*LEGEND]
     legend += [UNSCORED] if having(rows, status="unscored") else []
+    legend += [ONE_CORE] if having(rows, cores=on_cores(1)) else []
     in_studies = (name for each in studies for name in each.tables["summary"]["backend"])
     found = list(answers(evidence))
     return Document(
@@ -103,8 +107,7 @@ def _unreached(run: Run) -> Section | None:
 
 
 def _about_the_baseline(names: list[str]) -> str:
-    *others, last = names
-    who = f"the fastest ok row in that table of {', '.join(others)} and {last}" if others else last
+    who = "the fastest ok row in that table of " * (len(names) > 1) + listing(names)
     return (
         f"× baseline: the time as a multiple of that of the baseline, which is {who}. The built-in "
         "baseline is our compiled path: the model and its forward sensitivities, compiled by Numba."
@@ -118,12 +121,18 @@ def _name(study: Study) -> str:
 def _of_run(run: Run) -> Source:
     rows: list[Row] = gathered([run]).rows
     machines = [
-        f"{each[0]['setup']}, as {', '.join(distinct(each, 'host'))}"
-        for each in grouped(rows, "setup")
+        f"{each[0]['machine']}, as {', '.join(distinct(each, 'host'))}"
+        for each in grouped(rows, "machine")
     ]
     flagged = distinct(having(rows, loop_flag=True), "backend")
     flag = ("XLA loop flag", f"on for {', '.join(flagged)}" if flagged else "off")
-    return Source(f"The run {run.folder.absolute().name}", [*_facts(run.about, machines), flag])
+    cores = (
+        [("Each worker had", " or ".join(asked))]
+        if (asked := distinct(filter(itemgetter("cores"), rows), "cores"))
+        else []
+    )
+    facts = [*_facts(run.about, machines), flag, *cores]
+    return Source(f"The run {run.folder.absolute().name}", facts)
 
 
 def _of_study(study: Study) -> Source:

@@ -64,19 +64,33 @@ class Verdict(NamedTuple):
         return f"{named}{'.' * bool(named)} {self.remark}".strip()
 
 
-class Answer(NamedTuple):
+class Picture(NamedTuple):
+    caption: str
+    file: Path
+
+
+class Interval(NamedTuple):
+    """A backend's time over the fastest's."""
+
+    backend: str
+    ratio: float
+    low: float
+    high: float
+
+
+@dataclass
+class Answer:
     problem: str
     setup: str  # if the report has several
     verdicts: list[Verdict]
+    advice: str = ""  # a few sentences, to be read aloud
+    subject: str = ""  # of the intervals, as "gradient"
+    intervals: Sequence[Interval] = ()
+    picture: Picture | None = None  # of those
 
     @property
     def title(self) -> str:
         return ", ".join(filter(None, [self.problem, self.setup]))
-
-
-class Picture(NamedTuple):
-    caption: str
-    file: Path
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from odearena.store.measurement import MEASURED
+from odearena.store.measurement import MEASURED, on_cores
 from odearena.store.run import Run
 
 Row = dict[str, Any]  # the columns of results.csv, with None for a gap, and those of `_annotated`
@@ -38,9 +38,10 @@ def gathered(runs: Sequence[Run], target: float | None = None) -> Evidence:
         if key not in found or row["status"] != "unavailable":
             found[key] = row
     rows = list(found.values())
-    several = len({row["setup"] for row in rows}) > 1
-    for row in rows:
-        row["on_setup"] = f", on {row['setup']}" * several  # for the end of a title
+    machines, setups = (len(distinct(rows, name)) for name in ("machine", "setup"))
+    for row in rows:  # for the end of a title, what tells it from the others
+        where = row["setup"] if machines > 1 else row["cores"] or row["machine"]
+        row["on_setup"] = f", on {where}" * (setups > 1)
     changed = [name for name, known in digests.items() if len(known) > 1]
     notes = [
         *dict.fromkeys(note for run in runs for note in run.about.get("notes", [])),
@@ -73,13 +74,21 @@ def measured(rows: Iterable[Row]) -> list[Row]:
     return [row for row in rows if row["status"] in MEASURED]
 
 
+def silently_wrong(rows: Iterable[Row]) -> list[Row]:
+    """An error that a tighter tolerance mends is no fault of the library."""
+    return [row for row in having(rows, status="inaccurate") if not row["loose"]]
+
+
 def distinct(rows: Iterable[Row], name: str) -> list[Any]:
     return list(dict.fromkeys(row[name] for row in rows))
 
 
 def _annotated(run: Run) -> list[Row]:
-    """`setup` is the hardware, within which rows are compared. The problems of a `family` come
-    from one file, with different options. `search` is the optimiser of the run's solvers."""
+    """Rows are compared within a `setup`: a `machine`, and the `cores` that its workers had.
+
+    The problems of a `family` come from one file, with different options. `search` is the
+    optimiser of the run's solvers. `timings` has what the ratios of each time are found from.
+    """
     rows, about = run.rows(), run.about
     # A row that was stopped does not name its GPU, but its host's other rows do.
     cards = {r["host"]: r["device_name"] for r in having(rows, device="gpu") if r["device_name"]}
@@ -87,15 +96,23 @@ def _annotated(run: Run) -> list[Row]:
     for row in rows:
         backend = about["backends"].get(row["backend"], {})
         card = row["device_name"] or cards.get(row["host"], "a GPU")
+        machine = f"{card} with " * (row["device"] == "gpu") + row["hardware"]
+        stored = run.measurements[row["key"]]
+        is_usual = row["device"] == "gpu" and stored.cores == on_cores(None)
+        cores = "" if is_usual else stored.cores
         row |= {
-            "setup": f"{card} with " * (row["device"] == "gpu") + row["hardware"],
+            "machine": machine,
+            "cores": cores,
+            "setup": f"{cores} of " * bool(cores) + machine,
+            "timings": run.timings(row["key"]),
+            "outcomes": stored.alike,
             "family": re.sub(r"(:\w+=[^:]*)+$", "", row["problem"]),
             "framework": backend.get("framework"),
             "is_baseline": bool(backend.get("floor")),
             "cold": row["cold"] is not False,
             "search": about["options"]["optimizer"]["name"] if row["measure"] == "fit" else None,
-            "own_reason": run.measurements[row["key"]].worst.reason,  # with no word of its rivals
-            "details": run.measurements[row["key"]].worst.details,
+            "own_reason": stored.worst.reason,  # with no word of its rivals
+            "details": stored.worst.details,
             "about": about["problems"].get(row["problem"], {}),
             "curves": curves.get(row["problem"]),
         }
@@ -103,7 +120,7 @@ def _annotated(run: Run) -> list[Row]:
 
 
 def _incomplete(run: Run) -> str:
-    found = sum(len(each.outcomes) for each in run.measurements.values())
+    found = run.planned_found
     planned = run.about.get("planned") or 0
     share = f"{found} of its {planned} measurements"
     text = f"The run {run.folder.name} is incomplete: it holds {share}."

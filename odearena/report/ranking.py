@@ -2,24 +2,25 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress
+from itertools import combinations, compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from odearena.report.evidence import Row, grouped, having
 from odearena.store.columns import ERROR_OF
+from odearena.store.ratios import STANDARD_ERRORS_APART, Ratio, Timing, over_the_fastest
 
-# The standard deviation of log(median time) between fresh processes: scripts/process_noise.py.
-PROCESS_NOISE = 0.24
-_STANDARD_ERRORS = 3  # a run compares dozens of pairs, and at 2 some would differ by chance
 _AS_ASKED = 100  # an error within this many times the tolerance is as good as was asked for
 _CLEARLY = 10  # beyond that, a row loses to any other that is this many times as accurate
 
 
 def ranked(rows: Sequence[Row], *, by_time: bool = False) -> list[Row]:
-    """Best first, with a `rank`: "2", "2=" in a tie, "2–4", or "" for a row that is not ok."""
-    ok = having(rows, status="ok")
+    """Best first, with a `rank`: "2", "2=" in a tie, "2–4", or "" for a row that is not ok.
+
+    `versus` is an ok row's time over that of the fastest.
+    """
+    ok = with_ratios(having(rows, status="ok"))
     loses = defeats(ok, by_time=by_time)
     # From behind all that beat it, to ahead of all that it beats. Rows that the noise does not
     # separate always have a place in common, also when only one of them beats a third.
@@ -33,9 +34,38 @@ def ranked(rows: Sequence[Row], *, by_time: bool = False) -> list[Row]:
         else f"{best}–{worst}"
         for best, worst in spans
     ]
-    order = sorted(range(len(ok)), key=lambda k: (sum(spans[k]), ok[k]["median_s"]))
+    order = sorted(range(len(ok)), key=lambda k: (sum(spans[k]), ok[k]["versus"].log))
     rest = sorted((r for r in rows if r["status"] != "ok"), key=_time_if_scored)
     return [ok[k] | {"rank": labels[k]} for k in order] + [row | {"rank": ""} for row in rest]
+
+
+def with_ratios(ok: Sequence[Row], time: str = "median_s") -> list[Row]:
+    """Each with `versus`, which is that time over the fastest's."""
+    ratios = over_the_fastest(_timings(ok, time))
+    return [row | {"versus": each} for row, each in zip(ok, ratios, strict=True)]
+
+
+def fastest_first(ok: Sequence[Row], time: str = "median_s") -> list[Row]:
+    return sorted(with_ratios(ok, time), key=lambda row: (row["versus"].log, row["versus"].margin))
+
+
+def ratio(row: Row, other: Row, time: str = "median_s") -> Ratio:
+    own, others = _timings([row, other], time)
+    return own.over(others)
+
+
+def _timings(rows: Sequence[Row], time: str) -> list[Timing]:
+    return [row["timings"][time] for row in rows]
+
+
+def unresolved(ok: Sequence[Row], time: str = "median_s") -> list[tuple[Row, Row]]:
+    """The pairs that neither their errors nor their times have settled."""
+    by_error = _less_accurate(ok) if ok else np.zeros((0, 0), bool)
+    return [
+        (ok[i], ok[j])
+        for i, j in combinations(range(len(ok)), 2)
+        if not (by_error[i, j] or by_error[j, i] or ratio(ok[i], ok[j], time).is_resolved)
+    ]
 
 
 def _time_if_scored(row: Row) -> float:
@@ -45,8 +75,13 @@ def _time_if_scored(row: Row) -> float:
 
 def unbeaten(ok: Sequence[Row], time: str = "median_s") -> list[Row]:
     """By that time alone, the fastest first. More than one is a tie."""
-    best = compress(ok, ~np.any(_slower(ok, time), axis=1))
-    return sorted(best, key=lambda row: row[time])
+    ok = fastest_first(ok, time)
+    # The first stays also if three rows each seem faster than the next.
+    return [
+        row
+        for k, (row, loses) in enumerate(zip(ok, _slower(ok, time), strict=True))
+        if not k or not loses.any()
+    ]
 
 
 def accurate_enough(ok: Sequence[Row]) -> list[Row]:
@@ -63,10 +98,16 @@ def defeats(ok: Sequence[Row], *, by_time: bool = False) -> NDArray[np.bool_]:
 
 
 def _slower(ok: Sequence[Row], time: str) -> NDArray[np.bool_]:
-    log_time = np.log(_column(ok, time))
-    variance = np.fmax(_column(ok, "process_spread"), PROCESS_NOISE) ** 2 / _column(ok, "processes")
-    margin = _STANDARD_ERRORS * np.sqrt(variance[:, None] + variance)
-    return np.asarray(log_time[:, None] - log_time > margin)
+    timings = _timings(ok, time)
+    # All at once for rows that took no turns, as `Timing.over` would one by one.
+    log_time = np.log([each.seconds for each in timings])
+    variance = np.array([each.variance_apart for each in timings])
+    margin = STANDARD_ERRORS_APART * np.sqrt(variance[:, None] + variance)
+    slower = np.asarray(log_time[:, None] - log_time > margin)
+    for i, j in combinations([k for k, each in enumerate(timings) if each.partners], 2):
+        found = timings[i].over(timings[j])
+        slower[i, j], slower[j, i] = found.is_slower, found.inverse.is_slower
+    return slower
 
 
 def _less_accurate(ok: Sequence[Row]) -> NDArray[np.bool_]:

@@ -3,24 +3,33 @@
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from odearena.errors import UnavailableError, UnsupportedError
+from odearena.execution.cores import count_of
 from odearena.execution.limits import Limits
 from odearena.execution.log import own_log, where
+from odearena.execution.turns import LiveWorkers
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.frameworks import runtime
-from odearena.hardware import here
+from odearena.hardware import here, own_cores
 from odearena.measure.cell import Task
-from odearena.measure.plugin import Benches, Finished, Waiting
+from odearena.measure.plugin import Benches, Finished, Provisional, Waiting
 from odearena.measure.references import references_for
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench
 from odearena.store.folder import safe_name
 from odearena.store.measurement import TIMED, Outcome
 
-Events = Generator[Waiting | Finished, None, None]
+
+class Started(NamedTuple):
+    """A worker is importing its libraries, and others can be started meanwhile."""
+
+
+Events = Generator[Started | Waiting | Finished, None, None]
 
 _QUIET = 0.5  # cores that other processes may keep busy, for a cell to count as alone
 
@@ -29,30 +38,37 @@ class CellRunner:
     """It solves the references that the tasks need. `limits` are for each task."""
 
     def __init__(self, tasks: Sequence[Task], limits: Limits, logs: Path) -> None:
-        self._problem, self._limits, self._logs = tasks[0].cell.problem, limits, logs
+        self._problem, self.limits, self.logs = tasks[0].cell.problem, limits, logs
         self._references = references_for(tasks)
+
+    def with_memory(self, memory: float) -> "CellRunner":
+        other = copy(self)
+        other.limits = self.limits._replace(memory=memory)
+        return other
 
     @property
     def unsolved(self) -> list[str]:
         name, failures = self._problem.name, self._references.failures
         return [f"{name}: the reference cannot be solved: {why}" for why in failures.values()]
 
-    def log_of(self, task: Task) -> Path:
-        return self._logs / f"{safe_name(task.cell.process)}.log"
+    @property
+    def notes(self) -> list[str]:
+        cause = self._references.why_no_path
+        note = f"{self._problem.name}: gradients are measured at the guess alone. The reference"
+        return [f"{note} could go no further: {cause}."] * bool(cause)
 
     def events(
-        self, tasks: Sequence[Task], core_file: Path | None = None, *, with_costs: bool = True
+        self, tasks: Sequence[Task], live: LiveWorkers, *, with_costs: bool = True
     ) -> Events:
         """Measures tasks that share a process. Each gets one `Finished`, by its place in `tasks`.
 
-        The worker is at rest while this generator is, and `next` gives it its turn. So any number
-        of cells take turns by being advanced in turns. Those that do share a `core_file`, and then
-        wait between their warm rounds too.
+        The worker is paused while this generator is at a `Waiting`, and `next` gives it its turn.
+        So any number of cells take turns by being advanced in turns.
         """
         pending = {}
         for number, task in enumerate(tasks):
             if obstacle := _obstacle(task):
-                yield Finished(number, _placed(outcome_of(obstacle)))
+                yield Finished(number, _placed(task, outcome_of(obstacle)))
             else:
                 pending[number] = task
         if not pending:
@@ -60,8 +76,9 @@ class CellRunner:
         members = self._references.members[: tasks[0].cell.batch]
         bench = Bench(replace(self._references, members=members), fresh_process=True)
         bench.with_costs = with_costs
-        benches, log = Benches(pending, bench, core_file), own_log(self.log_of(tasks[0]))
-        with closing(_Timing(benches, self._limits, log).events()) as events:
+        benches = Benches(pending, bench, live.core_file, own_cores())
+        log = own_log(self.logs / f"{safe_name(tasks[0].cell.process)}.log")
+        with closing(_Timing(benches, self.limits, live, log).events()) as events:
             for event in events:
                 if isinstance(event, Finished):
                     event = Finished(
@@ -72,18 +89,18 @@ class CellRunner:
     def _explained(self, task: Task, outcome: Outcome) -> Outcome:
         reason, has_no_answer = outcome.reason, outcome.status in ("failed", "timeout")
         is_explicit = self._references.survey.stiff and not task.cell.backend.stiff
-        if is_explicit and (has_no_answer or outcome.status == "inaccurate"):
+        if is_explicit and has_no_answer:
             reason += " (a stiff problem wants an implicit method)"
         if has_no_answer and (why := self._references.why_unscored(task)):
             reason += f"; and {why}"
-        return _placed(replace(outcome, reason=reason))
+        return _placed(task, replace(outcome, reason=reason))
 
 
 class _Timing:
     """Starts workers until each task has an outcome. Only their own turns count against limits."""
 
-    def __init__(self, benches: Benches, limits: Limits, log: Path) -> None:
-        self._benches, self._limits, self._log = benches, limits, log
+    def __init__(self, benches: Benches, limits: Limits, live: LiveWorkers, log: Path) -> None:
+        self._benches, self._limits, self._live, self._log = benches, limits, live, log
         self._pending = benches.tasks  # so that the next worker is given only those that are left
         self._budget, self._spent = max(task.cell.budget for task in self._pending.values()), 0.0
 
@@ -91,7 +108,9 @@ class _Timing:
         cell = next(iter(self._pending.values())).cell
         variables = runtime.environment(cell.backend.framework, cell.device, stock=cell.stock)
         while self._pending:
-            with Worker(self._benches, self._limits, variables=variables, log=self._log) as worker:
+            how = (self._limits, cell.threads, variables, self._log)
+            with self._live.started(self._benches, *how) as worker:
+                yield Started()
                 lost = yield from self._of_one(worker)
             for event in lost:
                 del self._pending[event.number]
@@ -99,39 +118,60 @@ class _Timing:
 
     def _of_one(self, worker: Worker) -> Generator[Waiting | Finished, None, list[Finished]]:
         """Yields what the worker does, and returns what is lost with it."""
-        timeout, count = self._limits.timeout, len(self._pending)
-        running, used, before = False, 0.0, worker.usage.spent()
+        count = len(self._pending)
         while self._pending:
-            left = self._budget - self._spent
-            limit = min(timeout - used, left) if running else max(timeout, START_UP_S)
-            if running:
-                before = before if used else worker.usage.spent()
-                worker.send(limit)
-            began = time.monotonic()
+            limit = max(self._limits.timeout, START_UP_S)
             try:
                 event = worker.receive(limit)
             except WorkerFailure as failure:
-                self._spent += (time.monotonic() - began) * running
-                if running and failure.status == "timeout":
-                    return self._out_of_time(by_budget=left <= timeout - used)
                 # One that cannot even import its library will fare no better with the next task.
-                never_started = not running and len(self._pending) == count
-                outcome = self._outcome_of(failure, limit)
-                return [
-                    Finished(n, outcome) for n in [*self._pending][: None if never_started else 1]
-                ]
-            took = (time.monotonic() - began) * running
-            self._spent, used, running = self._spent + took, used + took, isinstance(event, Waiting)
-            if not running:
-                share, used = max(used / timeout, self._spent / self._budget), 0.0
-                event.outcome.details["share_of_time_limit"] = share
-                if event.outcome.status in TIMED:
-                    load = worker.usage.spent().other_load(before)
-                    event.outcome.values |= {"alone": load < _QUIET, "other_load": load}
-                del self._pending[event.number]
+                numbers = [*self._pending][: None if len(self._pending) == count else 1]
+                return [Finished(number, self._outcome_of(failure, limit)) for number in numbers]
+            if isinstance(event, Waiting):
+                event = yield from self._of_task(worker, event)
+            if isinstance(event, list):
+                return event
+            del self._pending[event.number]
             yield event
         worker.wait(2)  # lets pytest finish the log
         return []
+
+    def _of_task(
+        self, worker: Worker, event: Waiting
+    ) -> Generator[Waiting, None, Finished | list[Finished]]:
+        """Gives the task its turns. It returns a list if the worker was lost."""
+        timeout, used, number = self._limits.timeout, 0.0, event.number
+        before, load, kept, is_lost = None, 0.0, None, False
+        news: Waiting | Provisional | Finished = event
+        while not isinstance(news, Finished):
+            if isinstance(news, Waiting):
+                if before and news.progress == 1:
+                    load = self._live.spent().other_load(before)
+                with worker.paused():
+                    yield news
+                before = before or self._live.spent()
+            limit = min(timeout - used, left := self._budget - self._spent)
+            if isinstance(news, Provisional):
+                kept = news.outcome
+            else:
+                worker.send(limit)
+            began = time.monotonic()
+            try:
+                news = worker.receive(limit)
+            except WorkerFailure as failure:
+                if not kept:
+                    self._spent += time.monotonic() - began
+                    if failure.status == "timeout":
+                        return self._out_of_time(by_budget=left <= timeout - used)
+                    return [Finished(number, self._outcome_of(failure, limit))]
+                news, is_lost = Finished(number, _without_second_look(kept, failure)), True
+            took = time.monotonic() - began
+            self._spent, used = self._spent + took, used + took
+        share = max(used / timeout, self._spent / self._budget)
+        news.outcome.details |= {"share_of_time_limit": share, "seconds": used}
+        if news.outcome.status in TIMED:
+            news.outcome.values |= {"alone": load < _QUIET, "other_load": load}
+        return [news] if is_lost else news
 
     def _outcome_of(self, failure: WorkerFailure, limit: float) -> Outcome:
         if failure.status == "timeout":
@@ -162,6 +202,16 @@ def _obstacle(task: Task) -> Exception | None:
     return UnsupportedError(cause) if (cause := cell.lacks(task.measure)) else None
 
 
-def _placed(outcome: Outcome) -> Outcome:
+def _without_second_look(outcome: Outcome, failure: WorkerFailure) -> Outcome:
+    ending = "it ran out of time" if failure.status == "timeout" else failure.reason
+    parts = [
+        outcome.reason or "its error is large for its tolerance",
+        f"at a tighter one, {ending}",
+    ]
+    return replace(outcome, reason="; ".join(parts))
+
+
+def _placed(task: Task, outcome: Outcome) -> Outcome:
     """A copy, since one outcome can stand for several tasks."""
-    return replace(outcome, values=outcome.values | here()._asdict(), details={**outcome.details})
+    values = outcome.values | here()._asdict() | {"threads": count_of(task.cell.threads)}
+    return replace(outcome, values=values, details={**outcome.details})

@@ -8,6 +8,7 @@ from typing import Any
 
 from odearena.catalog import CORE_PROBLEMS, builtin_backends, builtin_problems
 from odearena.errors import InputError
+from odearena.execution.cores import Threads
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.model.problem import Problem
 from odearena.options import (
@@ -15,9 +16,11 @@ from odearena.options import (
     MEMORY,
     REFERENCE_TIMEOUT,
     SECONDS,
+    SECONDS_OR_NONE,
     TOLERANCE,
     LongWork,
     Options,
+    Value,
     one_of,
     option,
     up_to,
@@ -40,6 +43,7 @@ class Part:
     batches: tuple[int, ...] = (1,)
     budget: float = math.inf  # seconds for each process; of several parts', the largest
     without: tuple[str, ...] = ()  # backends that "all" leaves out
+    threads: tuple[Threads, ...] = ()  # none: by the device and the size of the work
 
 
 _every = partial(Part, backends=("all",), measures=("gradient",), budget=100)
@@ -56,11 +60,13 @@ def _gpu_parts() -> Iterator[Part]:
     # A tolerance that float32 can keep, so that the two dtypes do the same work.
     part = partial(Part, measures=("gradient",), tols=(1e-5,), budget=60)
     for batch, width in ((16_384, 20_000), (64, 200), (1024, 2000), (1, 20)):
+        # A card is set against the CPU at its best, and there is no time to try both.
+        sized = partial(part, threads=("all",) if batch > 64 else ())
         for dtype in ("float32", "float64"):
-            both = partial(part, backends=_SCALING, dtypes=(dtype,))
+            both = partial(sized, backends=_SCALING, dtypes=(dtype,))
             yield both(("pendulum",), batches=(batch,))
             yield both((f"neural-ode:width={width}",))
-        yield part(("pendulum",), backends=("numba-dopri5",), batches=(batch,))
+        yield sized(("pendulum",), backends=("numba-dopri5",), batches=(batch,))
 
 
 PROFILES = {
@@ -83,6 +89,14 @@ PROFILES = {
 }
 # In seconds. Since such a profile may be cut short, its parts are measured in their own order.
 TIME_LIMITS = {"gpu": 480.0}
+TIME_BUDGETS = {"default": 90.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # for further sets
+
+
+def _threads(text: str) -> Threads:
+    try:
+        return "all" if text == "all" else int(up_to("4096").parse(text))
+    except ValueError:
+        raise ValueError(f"should be a number of cores or all, not {text!r}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +110,9 @@ class Selection(Options):
     batch: tuple[int, ...] | None = option(up_to("1e6").several(), "sets of parameters at once (1)")
     device: str = option(one_of((*DEVICES, "all")), "where the backends run, if it is there", "all")
     dtype: tuple[str, ...] | None = option(one_of(DTYPES).several(), "the precision (float64)")
+    threads: tuple[Threads, ...] | None = option(
+        Value(_threads, "N|all").several(), "each worker's cores (1; for large work, all too)"
+    )
     timeout: float = option(SECONDS, "the limit for each measurement", 120.0)
     budget: float | None = option(SECONDS, "the limit for all of a cell's measurements together")
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
@@ -105,13 +122,20 @@ class Selection(Options):
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(LongWork, Selection):
     target_error: float | None = option(TOLERANCE, "rank a sweep by the time to this error (1e-6)")
-    repeats: int = option(COUNT, "processes for each cell", 1)
+    repeats: int = option(COUNT, "sets of processes for every row", 1)
+    time_budget: float | None = option(
+        SECONDS_OR_NONE, "for further sets where a verdict is open (the profile's; 0 for none)"
+    )
     time_limit: float | None = option(SECONDS, "the limit for the whole run (the profile's)")
     share_hosts: bool = option(None, "let timed cells overlap on one machine", False, "long work")
 
     def __post_init__(self) -> None:
         if self.share_hosts and not self.scheduler and not self.workers:
             raise InputError("--share-hosts: add --workers or --scheduler")
+
+    @property
+    def further_s(self) -> float:
+        return TIME_BUDGETS[self.profile] if self.time_budget is None else self.time_budget
 
     def of_parts(self) -> dict[str, Any]:
         """Those that were given, as fields of a Part."""
@@ -124,5 +148,6 @@ class RunOptions(LongWork, Selection):
             "dtypes": self.dtype,
             "batches": self.batch,
             "budget": self.budget,
+            "threads": self.threads,
         }
         return {name: value for name, value in given.items() if value}

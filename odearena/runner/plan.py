@@ -9,19 +9,24 @@ from typing import Any
 
 from odearena.backend_ref import BackendRef
 from odearena.catalog import default_backends, find_backends, load_problems, suits
+from odearena.errors import InputError
+from odearena.execution.cores import Threads
 from odearena.execution.executor import Executor
 from odearena.frameworks.runtime import modules_of
+from odearena.hardware import usable_cores
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
-from odearena.store.columns import DEVICES, MEASURES
+from odearena.store.columns import DEFINITION, DEVICES
 from odearena.store.provenance import digest, provenance, speed_variables
 
 _RECORDED = (
     *("profile", "device", "max_steps", "stock", "timeout", "reference_timeout", "memory"),
-    *("repeats", "target_error"),
+    *("repeats", "target_error", "threads", "time_budget"),
 )
+# From these sizes on, more cores may pay.
+_LARGE_BATCH, _MANY_PARAMETERS, _MANY_STATES = 64, 1000, 100
 
 
 class Plan:
@@ -48,14 +53,17 @@ class Plan:
         # A device that is asked for by name is not sought: its rows say why it is absent.
         seeking = (ref for ref in self.backends if ref.device_for(options.device) == "all")
         self.seeking_gpu = list(dict.fromkeys(ref.framework for ref in seeking))
+        if not options.scheduler:
+            for asked_for in options.threads or ():
+                if asked_for != "all" and asked_for > usable_cores():
+                    raise InputError(f"--threads: there are only {usable_cores()} cores here")
 
-    def tasks(self, executor: Executor) -> list[Task]:
-        """Within a process, the default tolerance comes first, and then the rest from loose on."""
+    def tasks(self, executor: Executor, definition: int = DEFINITION) -> list[Task]:
         on_gpu = executor.with_gpu(self.seeking_gpu)
         asked = [
             (self.parts.index(pair[0]), task)
             for pair in self._pairs
-            for task in self._tasks_of(*pair, on_gpu)
+            for task in self._tasks_of(*pair, on_gpu, definition)
         ]
         found = {  # of a row that is in several parts, the one with the largest budget
             (task.cell.label, task.measure): task
@@ -67,9 +75,9 @@ class Plan:
 
         def place(task: Task) -> tuple[Any, ...]:
             cell = task.cell
-            process = (cell.batch, cell.dtype != "float64", self.backends.index(cell.backend))
-            within = (cell.tol != DEFAULT_TOL, -cell.tol, [*MEASURES].index(task.measure))
-            return turns[cell.process], problems.index(cell.problem), *process, cell.device, *within
+            setting = (cell.batch, cell.dtype != "float64", cell.variant)
+            process = (*setting, self.backends.index(cell.backend), cell.device)
+            return turns[cell.process], problems.index(cell.problem), *process, *task.place
 
         tolerances = Counter((cell.process, measure) for cell, measure in found.values())
         return [
@@ -78,7 +86,12 @@ class Plan:
         ]
 
     def _tasks_of(
-        self, part: Part, problem: Problem, ref: BackendRef, on_gpu: Collection[Framework]
+        self,
+        part: Part,
+        problem: Problem,
+        ref: BackendRef,
+        on_gpu: Collection[Framework],
+        definition: int,
     ) -> Iterator[Task]:
         # A network that was not asked for by name enters only where it has something to show.
         unasked = ref.is_network and (not part.backends or "all" in part.backends)
@@ -93,9 +106,23 @@ class Plan:
                 continue
             shared = (self._optimizer, o.max_steps, o.stock, self._config)
             cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
-            for measure in cell.measures(part.measures):
+            choices = part.threads or self._threads_for(cell) if definition > 1 else (None,)
+            for (k, threads), measure in product(enumerate(choices), cell.measures(part.measures)):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
-                    yield Task(cell, measure)
+                    own = replace(cell, threads=threads, is_variant=k > 0, definition=definition)
+                    yield Task(own, measure)
+
+    def _threads_for(self, cell: Cell) -> tuple[Threads, ...]:
+        """Small work is faster on one core, where no thread hands it to another."""
+        if cell.device != "cpu":
+            return ("all",)
+        problem, has_more = cell.problem, usable_cores() > 1 or bool(self.options.scheduler)
+        is_large = (
+            cell.batch >= _LARGE_BATCH
+            or len(problem.parameters) >= _MANY_PARAMETERS
+            or len(problem.model.states) >= _MANY_STATES
+        )
+        return (1, "all") if is_large and has_more else (1,)
 
     def about(self, command: list[str]) -> dict[str, Any]:
         """The content of run.json."""

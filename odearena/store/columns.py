@@ -4,6 +4,9 @@ from typing import Literal, NamedTuple
 
 DEVICES = ("cpu", "gpu")
 DTYPES = ("float64", "float32")
+# Of what a row means. In 1, a worker has all cores, a gradient is taken at the guess alone, and a
+# status follows from one limit. A row whose identity names none is of that one.
+DEFINITION = 2
 
 
 class Measure(NamedTuple):
@@ -51,8 +54,15 @@ COLUMNS = {
     **_of("", "peak_memory_mb call_memory_mb device_memory_mb"),
     **_of("fit error", "validation_rmse"),
     **_of("", "host hardware alone other_load disagreement"),
+    **_of("", "ratio ratio_low ratio_high"),
+    **_of("", "first_call_ratio first_call_ratio_low first_call_ratio_high"),
+    **_of("count", "threads points"),
+    **_of("", "loose needed_tol"),
 }
 
 
 def columns_of(kind: Kind) -> list[str]:
     return [name for name, each in COLUMNS.items() if each == kind]
+
+
+ERRORS = (*columns_of("error"), *columns_of("fit error"))

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from odearena.store.columns import ERROR_OF
+from odearena.store.ratios import Timing
 
 Status = Literal["ok", "inaccurate", "unscored", "failed", "timeout", "unsupported", "unavailable"]
 
 MEASURED: tuple[Status, ...] = ("ok", "inaccurate")  # timed and scored
 TIMED: tuple[Status, ...] = (*MEASURED, "unscored")
 CURVE_POINTS = 600
-TURNS = 40  # at most, in which two processes that are compared share out their warm rounds
 _WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "unscored", "ok")
 _KEPT = 256  # numbers of an answer
 
@@ -23,6 +23,11 @@ _KEPT = 256  # numbers of an answer
 def rounded(columns: Any) -> list[list[float]]:
     """Curves to store: six digits are enough to draw."""
     return [[float(f"{value:.6g}") for value in column] for column in columns]
+
+
+def on_cores(threads: int | None) -> str:
+    """In words. None stands for all."""
+    return f"{threads or 'all'} core{'s' * (threads != 1)}"
 
 
 class RowKey(NamedTuple):
@@ -35,19 +40,21 @@ class RowKey(NamedTuple):
     dtype: str
     tol: float
     batch: int
+    variant: str = ""  # its cores, if the run measures the same on another number first
 
     @classmethod
     def of(cls, identity: dict[str, Any]) -> "RowKey":
-        return cls(*(identity[name] for name in cls._fields))
+        return cls(**{name: identity[name] for name in cls._fields if name in identity})
 
     @property
     def process(self) -> tuple[Any, ...]:
-        return self.problem, self.backend, self.device, self.dtype, self.batch
+        return self.problem, self.backend, self.device, self.dtype, self.batch, self.variant
 
     @property
     def setting(self) -> str:
         batch = f", batch {self.batch}" if self.batch > 1 else ""
-        return f"{self.device}, {self.dtype}, tol {self.tol:g}{batch}"
+        cores = f", {self.variant}" if self.variant else ""
+        return f"{self.device}, {self.dtype}, tol {self.tol:g}{batch}{cores}"
 
     def __str__(self) -> str:
         return f"{self.problem} {self.backend} {self.measure} ({self.setting})"
@@ -73,6 +80,11 @@ class Outcome:
     def may_go_better(self) -> bool:
         """At another try. What a backend answers or raises, it would do again."""
         return self.status in ("timeout", "unavailable", "unscored") or "lost" in self.details
+
+    @property
+    def is_further(self) -> bool:
+        """It is beyond the plan: of a further set, or of the backend that groups have in common."""
+        return "further" in self.details
 
     def sent(self) -> dict[str, Any]:
         """For the gate's driver, which may be of a release that raises on `unscored`."""
@@ -109,6 +121,23 @@ class Measurement:
         return RowKey.of(self.identity)
 
     @property
+    def planned(self) -> list[Outcome]:
+        return [each for each in self.outcomes if not each.is_further]
+
+    @property
+    def cores(self) -> str:
+        """Those that were asked for, in words. Empty where a worker took what it found."""
+        return on_cores(self.identity["threads"]) if "threads" in self.identity else ""
+
+    @property
+    def question(self) -> tuple[Any, ...]:
+        """The rows of a run that share it are ranked together."""
+        key, values = self.row_key, self.worst.values
+        # A network's gradient is of another loss, so only its fit competes with the solvers'.
+        apart = self.identity.get("kind") == "network" and key.measure != "fit"
+        return key._replace(backend=""), apart, values.get("hardware"), values.get("device_name")
+
+    @property
     def alike(self) -> list[Outcome]:
         """Those on the hardware of the worst. Times from another kind would not be repeats."""
         worst, names = self.worst.values, ("hardware", "device_name")
@@ -126,6 +155,7 @@ class Measurement:
         if worst.status not in TIMED:
             return row
         outcomes = self.alike
+        row = outcomes[0].values | row  # only the first process counts memory and work
         medians = [median(outcome.samples) for outcome in outcomes]
         if "alone" in row:
             row["alone"] = all(each.values["alone"] for each in outcomes)
@@ -142,6 +172,22 @@ class Measurement:
             "processes": len(medians),
             "first_call_s": float(median([each.first_call_s or 0 for each in outcomes])),
         }
+
+    def timings(self) -> dict[str, Timing]:
+        """By their columns. Only a timed row has any."""
+        if (row := self.row())["status"] not in TIMED:
+            return {}
+        in_turns = {
+            (o.details["set"], o.details["stage"]): o for o in self.alike if "set" in o.details
+        }
+        noise = row["process_spread"] or 0.0, row["processes"]
+        found = {
+            "median_s": Timing(row["median_s"], *noise, {k: o.samples for k, o in in_turns.items()})
+        }
+        if row["first_call_s"] and row.get("cold") is not False:
+            firsts = {k: [o.first_call_s] for k, o in in_turns.items() if o.first_call_s}
+            found["first_call_s"] = Timing(row["first_call_s"], *noise, firsts)
+        return found
 
 
 def sketch(answer: ArrayLike) -> list[float]:

@@ -62,7 +62,7 @@ def load_whole(path: Path) -> Run:
     """
     run = _run(folder := _folder_of(path))
     orders = [each.order for each in run.measurements.values()]
-    found = sum(len(each.outcomes) for each in run.measurements.values())
+    found = run.planned_found
     planned = run.about.get("planned", found)  # the first release did not record it
     empty = not found and "regress" not in run.about  # a side can have lost all its rows
     if empty or found != planned or orders != list(range(len(orders))):
@@ -136,7 +136,7 @@ def _require_room(folder: Path, works: Mapping[str, str], repeats: int) -> None:
     files = [folder / "measurements" / f"{key}.json" for key in works]
     files += [_stale_file(folder, key, work) for key, work in works.items()]
     stored = filter(None, map(_readable, filter(Path.exists, files)))
-    counts = [len(each.outcomes) for each in stored if each.work == works.get(each.identity["key"])]
+    counts = [len(each.planned) for each in stored if each.work == works.get(each.identity["key"])]
     if (most := max(counts, default=0)) > repeats:
         raise InputError(f"{folder}: has {most} processes in a row; give --repeats {most} or more")
 

@@ -14,6 +14,7 @@ from odearena.hardware import Place, hardware_name
 from odearena.store.columns import COLUMNS, columns_of
 from odearena.store.folder import claim, read_json, read_marker, safe_name, write_csv, write_json
 from odearena.store.measurement import TIMED, Measurement, Outcome, disagreements
+from odearena.store.ratios import Timing, introduce, over_the_fastest
 
 FORMAT = 1
 _OF_CURVES = {"problem", "time", "columns", "experiments"}
@@ -29,6 +30,7 @@ CONTENTS = (
     "stale",
 )
 _PARAMS = ("problem", "backend", "device", "dtype", "tol", "batch")
+_RATIO_OF = {"median_s": "ratio", "first_call_s": "first_call_ratio"}
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Run:
     about: dict[str, Any]  # run.json
     measurements: dict[str, Measurement] = field(default_factory=dict)  # by key
     _rows: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    _timings: dict[str, dict[str, Timing]] = field(default_factory=dict, repr=False)
     _json_due: float = field(default=0.0, repr=False)
 
     @classmethod
@@ -99,13 +102,46 @@ class Run:
 
     def rows(self) -> list[dict[str, Any]]:
         """Copies, with every column, in the order of the plan."""
-        for key in self.measurements.keys() - self._rows.keys():
-            measurement = self.measurements[key]
-            row = self.place_of(measurement.worst)._asdict() | measurement.row()
-            self._rows[key] = {name: row.get(name) for name in COLUMNS}
+        self._refresh()
         in_order = sorted(self.measurements, key=lambda key: self.measurements[key].order)
         apart = disagreements(self.measurements.values())
         return [self._rows[key] | apart.get(key, {}) for key in in_order]
+
+    def timings(self, key: str) -> dict[str, Timing]:
+        self._refresh()
+        return self._timings[key]
+
+    def _refresh(self) -> None:
+        """A new outcome changes its own row, and the ratios of those that it is ranked with."""
+        if len(self._rows) == len(self.measurements):
+            return
+        changed = self.measurements.keys() - self._rows.keys()
+        for key in changed:
+            measurement = self.measurements[key]
+            row = self.place_of(measurement.worst)._asdict() | measurement.row()
+            self._rows[key] = {name: row.get(name) for name in COLUMNS}
+            self._timings[key] = measurement.timings()
+        problems = {self._rows[key]["problem"] for key in changed}
+        keys = [key for key in self.measurements if self._rows[key]["problem"] in problems]
+        rivals: dict[object, list[str]] = {}
+        for key in keys:
+            rivals.setdefault(self.measurements[key].question, []).append(key)
+        for which, column in _RATIO_OF.items():
+            timings = {
+                key: self._timings[key][which] for key in keys if which in self._timings[key]
+            }
+            introduce(timings.values())
+            for own in rivals.values():
+                ok = [key for key in own if key in timings and self._rows[key]["status"] == "ok"]
+                ratios = over_the_fastest([timings[key] for key in ok])
+                for key, ratio in zip(ok, ratios, strict=True):
+                    names = column, f"{column}_low", f"{column}_high"
+                    self._rows[key].update(zip(names, ratio.values, strict=True))
+
+    @property
+    def planned_found(self) -> int:
+        """How many of the planned measurements it holds."""
+        return sum(len(each.planned) for each in self.measurements.values())
 
     def table(self) -> pd.DataFrame:
         rows = [{k: value for k, value in row.items() if value is not None} for row in self.rows()]
@@ -117,7 +153,7 @@ class Run:
         write_csv(self.folder / "results.csv", self.table())
         if with_json:
             began = time.monotonic()
-            document = benchmark_json(self.about, self.measurements.values())
+            document = benchmark_json(self.about, self.measurements.values(), self._rows)
             write_json(self.folder / "benchmark.json", document)
             # It holds every sample. Once that takes long, it is written for 1% of the time at most.
             took = time.monotonic() - began
@@ -151,11 +187,15 @@ def read_measurement(path: Path) -> Measurement:
     return measurement
 
 
-def benchmark_json(about: dict[str, Any], measurements: Iterable[Measurement]) -> dict[str, Any]:
+def benchmark_json(
+    about: dict[str, Any], measurements: Iterable[Measurement], rows: dict[str, dict[str, Any]]
+) -> dict[str, Any]:
     entries, unmeasured = [], []
     for measurement in measurements:
         if measurement.worst.status in TIMED:
-            entries.append(_entry(measurement))
+            entries.append(entry := _entry(measurement))
+            row = rows[measurement.identity["key"]]
+            entry["extra_info"] |= {name: row[name] for name in row if "ratio" in name.split("_")}
         else:  # the format has no place for a benchmark without samples
             unmeasured.append(measurement.row())
     kinds = [[e["extra_info"].get(name) for name in ("hardware", "device_name")] for e in entries]

@@ -179,7 +179,7 @@ class DaskExecutor:
         if not (slot := next((each for each in self._slots if each.future is future), None)):
             return
         try:
-            answers, log = future.result(timeout=60)
+            answers, logs = future.result(timeout=60)
         except (InputError, NoReferenceError):
             raise
         except WriteError as error:
@@ -194,7 +194,8 @@ class DaskExecutor:
         job.numbers.extendleft(reversed(numbers[len(answers) :]))
         if not job.timed:
             slot.batch = min(len(answers) * (1 + (len(answers) == len(numbers))), _LARGEST_BATCH)
-        add_to_log(job.log, log)
+        for name, text in logs.items():
+            add_to_log(job.log.with_name(name), text)
         for number, answer in zip(numbers, answers, strict=False):
             yield Reply(job, number, answer, slot.worker.place, slot.shared)
 

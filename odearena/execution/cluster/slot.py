@@ -29,7 +29,7 @@ class JobSetup(NamedTuple):
 
 class Answers(NamedTuple):
     answers: list[Any]  # to the first of the numbers
-    log: bytes  # what is new
+    logs: dict[str, bytes]  # what is new in each, by its name
 
 
 class SlotLostError(Exception):
@@ -46,7 +46,6 @@ class _RemoteSlot:
         self._lease, self._held = lease, get_worker().data
         self._logs = tempfile.TemporaryDirectory(dir=get_worker().local_directory)
         self._handler: WorkerHandler | None = None
-        self._log = Path(self._logs.name, "log")
         self._busy, self._over = threading.Lock(), False
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -54,14 +53,11 @@ class _RemoteSlot:
         with self._busy:
             if setup and not self._over:
                 self._close_handler()
-                self._log = Path(self._logs.name, setup.log)
                 # A Dask nanny sets its own, which would hold every library to one thread.
                 variables: dict[str, str | None] = dict.fromkeys(portable_variables())
                 variables |= {**setup.variables, LOGS_VARIABLE: self._logs.name}
-                handler = loads_later(setup.handler)
-                self._handler = WorkerHandler(
-                    handler, setup.limits, variables=variables, log=self._log
-                )
+                handler, log = loads_later(setup.handler), Path(self._logs.name, setup.log)
+                self._handler = WorkerHandler(handler, setup.limits, variables=variables, log=log)
             if self._handler is None:
                 raise SlotLostError
             answers, until = [], time.monotonic() + _BATCH_S
@@ -71,11 +67,9 @@ class _RemoteSlot:
                     break
             return Answers(answers, self._news())
 
-    def _news(self) -> bytes:
-        if not self._log.exists():
-            return b""
-        taken = self._log.replace(self._log.with_suffix(".taken"))
-        return taken.read_bytes()
+    def _news(self) -> dict[str, bytes]:
+        logs = list(Path(self._logs.name).glob("*.log"))
+        return {log.name: log.replace(log.with_name("taken")).read_bytes() for log in logs}
 
     def _watch(self) -> None:
         while self._lease in self._held:

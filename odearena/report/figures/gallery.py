@@ -19,6 +19,7 @@ from odearena.store.folder import remove, safe_name
 from odearena.store.study import Study
 
 _MOST_BACKENDS = 30  # in one figure; with more, the legend dwarfs the plot and styles repeat
+_MOST_INTERVALS = 10
 
 
 class _Wanted(NamedTuple):
@@ -46,7 +47,14 @@ def draw_all(
 
     wanted = list(_wanted(evidence))
     chosen = sorted(sorted(range(len(wanted)), key=lambda k: wanted[k].urgency)[:most])
+    compared = [each for each in document.answers if each.intervals]
     with theme():
+        for answer in compared[:most]:
+            shown, entered = answer.intervals[:_MOST_INTERVALS], len(answer.intervals)
+            caption = f"Time of the {answer.subject}" + f", {answer.setup}" * bool(answer.setup)
+            caption += f" ({len(shown)} of {entered:,} backends)" * (entered > len(shown))
+            stem = f"{safe_name(answer.problem)}-ratios"
+            answer.picture = picture(stem, answer.problem, caption, run.ratios(shown, styles))
         for subject, name, caption, rows, draw, _ in (wanted[k] for k in chosen):
             if (entered := len(distinct(measured(rows), "backend"))) > _MOST_BACKENDS:
                 rows = _of_foremost(rows, document.answers)
@@ -59,7 +67,7 @@ def draw_all(
                     picture(name, study.about["problem"]["name"], caption, figure)
                 )
     remove(*(file for file in folder.glob("*.png") if file.name not in taken))
-    return len(wanted) - len(chosen)
+    return len(wanted) - len(chosen) + len(compared) - len(compared[:most])
 
 
 def _of_foremost(rows: list[Row], answers: Sequence[Answer]) -> list[Row]:

@@ -1,23 +1,50 @@
-"""A run's figures: time against error and size, and the paths and curves of its fits."""
+"""A run's figures: ratios, time against error and size, and its fits' paths and curves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
+from odearena.report.document import Interval
 from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, measured
 from odearena.report.figures import canvas
 from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
+from odearena.report.tables.cells import times
 from odearena.report.tables.sweeps import AXES
+from odearena.store.ratios import EQUAL_WITHIN
 from odearena.store.run import read_curves
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
 _Value = Callable[[Row], float]
+
+
+def ratios(intervals: Sequence[Interval], styles: dict[str, Style]) -> Figure:
+    """A forest plot, narrow enough to be read on a phone."""
+    figure = Figure((4.9, 1.15 + 0.46 * len(intervals)), layout="constrained")
+    axes = figure.add_subplot()
+    axes.axvspan(1 / (1 + EQUAL_WITHIN), 1 + EQUAL_WITHIN, color="0.88", linewidth=0, zorder=0)
+    low = min(0.85, *(each.low for each in intervals))
+    high = max(1.3, *(each.high for each in intervals))
+    for place, (backend, ratio, *ends) in enumerate(intervals):
+        look = canvas.look(backend, styles)
+        axes.plot(ends, [place] * 2, color=look["color"], marker="|", markersize=9, linewidth=2)
+        axes.plot(ratio, place, **look)
+        value = ("{:.2f}".format if ratio < 2 else times)(ratio) + "×" if place else "the fastest"
+        name = backend if len(backend) <= 36 else f"{backend[:35]}…"
+        label = f"{canvas.literal(name, 200)}: {value}"
+        axes.annotate(label, (0.01, place - 0.24), xycoords=("axes fraction", "data"))
+    margin = (high / low) ** 0.04
+    axes.set(xscale="log", xlim=(low / margin, high * margin), ylim=(len(intervals) - 0.6, -0.7))
+    steps = (1,) if high > 100 else (1, 2, 5) if high / low > 4 else (1, 1.2, 1.5, 2, 3, 5, 7, 9)
+    axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=8))
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}×" if x >= 10 else f"{x:g}×")
+    axes.set(yticks=[], xlabel="time over the fastest's, with its 95% interval")
+    return figure
 
 
 def time_against_error(rows: list[Row], styles: dict[str, Style], target: float | None) -> Figure:

@@ -4,7 +4,7 @@ import re
 
 from tabulate import tabulate
 
-from odearena.report.document import Document, Table
+from odearena.report.document import Document, Picture, Table
 from odearena.report.formats.terminal import printable
 
 
@@ -24,13 +24,18 @@ def markdown_table(table: Table) -> str:
     )
 
 
+def _image(picture: Picture) -> str:
+    return f"![{escape(picture.caption)}](figures/{picture.file.name})"
+
+
 def as_markdown(document: Document) -> str:
     blocks = [f"# {document.title}"]
     if table := document.overview:
         blocks += [f"{table.title}:", markdown_table(table)]
     for answer in document.answers:
         verdicts = (f"- **{each.label}:** {escape(each.text)}" for each in answer.verdicts)
-        blocks += [f"**{escape(answer.title)}**", "\n".join(verdicts)]
+        blocks += [f"**{escape(answer.title)}**", escape(answer.advice)]
+        blocks += [_image(answer.picture) if answer.picture else "", "\n".join(verdicts)]
     blocks += map(escape, document.notes)
     for section in document.sections:
         blocks += [f"## {escape(section.title)}", escape(section.description)]
@@ -38,7 +43,7 @@ def as_markdown(document: Document) -> str:
             notes = "\n".join(f"- {escape(note)}" for note in table.notes)
             blocks += [f"### {escape(table.title)}", markdown_table(table), notes]
         blocks += map(escape, section.notes)
-        blocks += [f"![{escape(text)}](figures/{file.name})" for text, file in section.pictures]
+        blocks += map(_image, section.pictures)
     blocks += ["## How to read this" * bool(document.legend), *map(escape, document.legend)]
     for title, facts in document.sources:
         lines = (f"- {label}: {escape(text)}" for label, text in facts)

@@ -86,7 +86,8 @@ def print_document(document: Document) -> None:
 
 def _print_answer(out: Console, answer: Answer) -> None:
     whole = Text.assemble((printable(answer.title), "bold"), "\n")
-    width = max(len(verdict.label) for verdict in answer.verdicts) + 4
+    whole.append(f"{printable(answer.advice)}\n" * bool(answer.advice))
+    width = max((len(verdict.label) for verdict in answer.verdicts), default=0) + 4
     for verdict in answer.verdicts:
         text = Text(printable(verdict.text))
         lines = [text] if out.soft_wrap else text.wrap(out, max(out.width - width, 20))

@@ -1,15 +1,19 @@
 """A row's values as text."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
 
 from odearena.report.document import Number
 from odearena.report.evidence import Row, having
+from odearena.report.ranking import fastest_first, ratio, unresolved
 from odearena.store.columns import ERROR_OF
+from odearena.store.ratios import EQUAL_WITHIN, Ratio
 
 WORDS = ("rank", "backend", "device", "dtype", "status")  # the columns that are no numbers
+EQUAL = f"equal within {EQUAL_WITHIN:.0%}"
 
 
 def main_error(row: Row) -> str:
@@ -42,20 +46,32 @@ def spread(row: Row) -> str:
     return Number(f"{share:.0%}", 100 * share, "%")
 
 
-def baseline_time(rows: Sequence[Row]) -> float | None:
-    """That of the fastest right row that may be the baseline, if there is one."""
-    candidates = having(rows, is_baseline=True, status="ok")
-    return min((row["median_s"] for row in candidates), default=None)
+def baseline_of(rows: Sequence[Row]) -> Row | None:
+    """The fastest right row that may be the baseline, if there is one."""
+    return next(iter(fastest_first(having(rows, is_baseline=True, status="ok"))), None)
 
 
-def multiple(row: Row, baseline: float | None) -> str:
+def multiple(row: Row, baseline: Row | None) -> str:
     if baseline is None or row["status"] != "ok":
         return ""
-    return times(row["median_s"] / baseline)
+    return with_interval(ratio(row, baseline))
 
 
-def times(ratio: float) -> str:
-    return Number(f"{float(f'{ratio:.2g}'):,.0f}" if ratio >= 9.95 else f"{ratio:#.2g}", ratio)
+def over_the_fastest(row: Row) -> str:
+    return with_interval(row["versus"]) if "versus" in row else ""
+
+
+def with_interval(found: Ratio, unit: str = "") -> str:
+    """As "3.1 (2.9–3.3)". Near 1, where the verdict lies, it has three digits."""
+    value, low, high = found.values
+    if not found.margin:
+        return Number("1", 1.0)
+    show = "{:.2f}".format if value < 2 else times
+    return Number(f"{show(value)}{unit} ({show(low)}–{show(high)})", value)
+
+
+def times(value: float) -> str:
+    return Number(f"{float(f'{value:.2g}'):,.0f}" if value >= 9.95 else f"{value:#.2g}", value)
 
 
 def work(row: Row) -> str:
@@ -76,7 +92,39 @@ def reasons(rows: Iterable[Row], among: Sequence[Row]) -> list[str]:
     """Those of the rows, and who `among` the table's had company. One line for each reason."""
     found: dict[str, list[str]] = {}
     crowded = [(row, "it did not have its machine to itself") for row in having(among, alone=False)]
-    for row, reason in [*((row, row["reason"]) for row in rows), *crowded]:
+    own = [(row, each) for row in rows for each in (row["reason"], _caveat(row))]
+    for row, reason in [*own, *crowded]:
         if reason:
             found.setdefault(reason, []).append(row["backend"])
     return [f"{', '.join(dict.fromkeys(who))}: {reason}" for reason, who in found.items()]
+
+
+def _caveat(row: Row) -> str:
+    caveat = row["details"].get("caveat")
+    return (
+        f"its backend declares a known limit, which was not tested here: {caveat}" if caveat else ""
+    )
+
+
+def what_resolves(found: Ratio) -> str:
+    if not found.sets:
+        return "they took no turns together, as they would in one new run"
+    if sets := found.sets_needed():
+        return f"about {sets} sets would resolve it (--repeats {sets})"
+    return "not even 100 sets would be sure to resolve it"
+
+
+def listing(names: Sequence[str], word: str = "and") -> str:
+    return f"{', '.join(names[:-1])} {word} {names[-1]}" if len(names) > 1 else names[0]
+
+
+def ties(rows: Sequence[Row]) -> list[str]:
+    """For neighbours in a ranking: which are equal, and which are not resolved."""
+    ok, notes = having(rows, status="ok"), []
+    for ahead, behind in pairwise(ok):
+        found, names = ratio(behind, ahead), f"{ahead['backend']} and {behind['backend']}"
+        if found.is_equal:
+            notes.append(f"{names} are {EQUAL}")
+        elif found.sets and unresolved([ahead, behind]):
+            notes.append(f"{names} are not resolved; {what_resolves(found)}")
+    return notes

@@ -7,28 +7,44 @@ import pandas as pd
 
 from odearena.report.document import Number, Table
 from odearena.report.evidence import Evidence, Row, distinct, grouped, having
-from odearena.report.ranking import PROCESS_NOISE, ranked
+from odearena.report.ranking import ranked, with_ratios
 from odearena.report.tables import cells as text
 from odearena.report.tables.sweeps import precision_tables, scaling_table, scalings, sweeps
 from odearena.store.columns import ERROR_OF
 from odearena.store.study import Study
 
 LEGEND = (
-    "warm: the median, ± half the interquartile range, over n rounds. first call: building, "
-    "compiling and the first run. work: steps of the forward solve, or all evaluations of the "
-    "rate. memory: what one warm call adds.",
+    "warm: the median of one call, ± half the interquartile range, over n rounds. A gradient's is "
+    "the mean over the guess and a few points that a fit passes through. ratio: the time over that "
+    "of the fastest ok row, with its 95% interval. first call: building, compiling and the first "
+    "run. work: steps of the forward solve at the guess, or all evaluations of the rate. memory: "
+    "what one warm call adds.",
     "Errors are relative, against an independent reference; < floor means below the reference's "
     "own. gap: how far a fit ends from the reference's optimum. An inaccurate row finished without "
-    "complaint and is wrong.",
-    "Only ok rows are ranked, by time; but one whose error is over 100 × tol loses to any that is "
-    "ten times as accurate. = marks a tie, and 2–4 the places that a row could have, given a noise "
-    f"between processes of at least {PROCESS_NOISE:.0%}.",
+    "complaint and is wrong. It counts as silently wrong unless a tighter tolerance mends it.",
+    "Only ok rows are ranked. A row whose error is over 100 × tol loses to any that is ten times "
+    "as accurate, and otherwise the ratios decide. They come from processes that took turns, so "
+    "they are surer than the medians and can differ from them. = marks a tie, and a range such as "
+    "2–4 the places that a row could have.",
+)
+ONE_CORE = (
+    "A worker on one core was held to it from its start, which can make a small solve much faster. "
+    "To get that time yourself on Linux, start Python as `taskset -c 0 python`."
 )
 UNSCORED = (
     "An unscored row was timed, but there is no reference to say whether it is right, so it has no "
     "rank. disagreement: the median relative distance of its answer from the other backends'."
 )
 _MOST_TOLERANCES = 3  # with more, the sweep's tables stand for all but the first
+_OPTIONAL = (
+    "ratio",
+    "× baseline",
+    "its ratio",
+    "disagreement",
+    "work",
+    "memory",
+    "validation RMSE",
+)
 _WORDS = ("backend", "status", "quantity", "intervals", "varied")
 _COUNTS = ("fits", "ok", "datasets", "lost", "inaccurate", "members")
 
@@ -41,7 +57,8 @@ def comparisons(evidence: Evidence) -> Iterator[tuple[str, Table]]:
         yield from ((each.subject, scaling_table(each)) for each in scalings(family))
 
 
-def _of_problem(rows: list[Row], target: float | None) -> Iterator[Table]:
+def ranked_together(rows: list[Row]) -> Iterator[list[Row]]:
+    """The rows of each plain table of one problem."""
     # A network's gradient is of another loss, so only its fit competes with the solvers'.
     rows = [row | {"apart": row["kind"] == "network" and row["measure"] != "fit"} for row in rows]
     for alike in grouped(rows, "setup", "apart", "measure", "search", "dtype", "batch"):
@@ -50,7 +67,11 @@ def _of_problem(rows: list[Row], target: float | None) -> Iterator[Table]:
             alike, status="unscored"
         )
         swept = is_scored_gradient and len(tables) > _MOST_TOLERANCES
-        yield from map(_comparison, tables[:1] if swept else tables)
+        yield from tables[:1] if swept else tables
+
+
+def _of_problem(rows: list[Row], target: float | None) -> Iterator[Table]:
+    yield from map(_comparison, ranked_together(rows))
     yield from map(_training, grouped((row for row in rows if row["epoch_s"]), "setup"))
     for sweep in sweeps(rows, target):
         yield from precision_tables(sweep, target)
@@ -83,22 +104,25 @@ def _title(rows: list[Row]) -> str:
 
 
 def _comparison(rows: list[Row]) -> Table:
-    rows, optional = (
-        ranked(rows),
-        ["× baseline", "disagreement", "work", "memory", "validation RMSE"],
-    )
-    baseline = text.baseline_time(rows)
-    cells = [_cells(row, baseline) for row in rows]
-    return Table(cells, text.WORDS, optional, _title(rows), text.reasons(rows, rows))
+    rows, baseline = ranked(rows), text.baseline_of(rows)
+    cold = [row for row in having(rows, status="ok") if "first_call_s" in row["timings"]]
+    firsts = {row["key"]: text.over_the_fastest(row) for row in with_ratios(cold, "first_call_s")}
+    cells = [
+        _cells(row, baseline, firsts.get(row["key"], "") if len(cold) > 1 else "") for row in rows
+    ]
+    notes = [*text.ties(rows), *text.reasons(rows, rows)]
+    return Table(cells, text.WORDS, _OPTIONAL, _title(rows), notes)
 
 
-def _cells(row: Row, baseline: float | None) -> dict[str, str]:
+def _cells(row: Row, baseline: Row | None, first_call_ratio: str) -> dict[str, str]:
     cells = {name: row[name] for name in ("rank", "backend", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": text.spread(row),
         "n": text.count(row["rounds"]),
+        "ratio": text.over_the_fastest(row),
         "× baseline": text.multiple(row, baseline),
         "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
+        "its ratio": first_call_ratio,
         ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
         "disagreement": text.error(row["disagreement"]),
     }

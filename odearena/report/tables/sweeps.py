@@ -27,9 +27,12 @@ def precision_tables(sweep: list[Row], target: float | None) -> Iterator[Table]:
     setting += first["on_setup"]
     best = ranked(at_target(sweep, target), by_time=True)
     title = f"time to a gradient error of {target:g}, {setting}"
-    baseline = text.baseline_time(best)
-    cells, optional = [_cells(row, baseline) for row in best], ["× baseline", "work", "memory"]
-    yield Table(cells, text.WORDS, optional, title, text.reasons([], best))
+    baseline = text.baseline_of(best)
+    cells, optional = (
+        [_cells(row, baseline) for row in best],
+        ["ratio", "× baseline", "work", "memory"],
+    )
+    yield Table(cells, text.WORDS, optional, title, [*text.ties(best), *text.reasons([], best)])
 
     by_tolerance = sorted(sweep, key=lambda row: -row["tol"])
     blank = {f"{row['tol']:.3g}": "" for row in by_tolerance}
@@ -38,19 +41,21 @@ def precision_tables(sweep: list[Row], target: float | None) -> Iterator[Table]:
         shown = text.main_error(row) + "!" * (row["status"] == "inaccurate")
         cell = Number(shown, shown_error(row), None) if row["status"] in MEASURED else row["status"]
         grid[row["backend"]][f"{row['tol']:.3g}"] = cell
-    # Of a backend's inaccurate rows, the tightest one speaks for all.
+    # Of a backend's rows with too large an error, the tightest one speaks for all.
     faults = {
-        (row["backend"], row["status"] == "inaccurate" or row["reason"]): row
+        (row["backend"], row["status"] in MEASURED or row["reason"]): row
         for row in by_tolerance
+        if row["reason"]
     }
     title = f"gradient error by tolerance (! is inaccurate), {setting}"
     yield Table(list(grid.values()), text.WORDS, (), title, text.reasons(faults.values(), []))
 
 
-def _cells(row: Row, baseline: float | None) -> dict[str, str]:
+def _cells(row: Row, baseline: Row | None) -> dict[str, str]:
     return {name: row[name] for name in ("rank", "backend", "status")} | {
         "warm": text.seconds(row["median_s"]),
         "±": text.spread(row),
+        "ratio": text.over_the_fastest(row),
         "× baseline": text.multiple(row, baseline),
         "gradient error": text.main_error(row),
         "tol": Number(f"{row['tol']:g}", row["tol"]) if row["median_s"] else "",

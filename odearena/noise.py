@@ -7,22 +7,22 @@ measured prior, which counts as a few observations more (a moderated t test).
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtr, stdtrit
 
-from odearena.report.ranking import PROCESS_NOISE
-from odearena.store.measurement import TURNS
-
-LEVEL = 0.99  # of an interval
-MOST_ROUNDS = 20  # of `regress`, which looks at the verdicts after each
-# Standard deviations of log(ratio), at least those that scripts/gate_trials.py finds:
-IN_TURNS = 0.05  # in a pair of processes, when the warm rounds take many short turns
-IN_ONE_GO = 0.17  # in a pair, for a first call or a slow call
+TURNS = 40  # at most, in which a process takes its warm rounds
+# Standard deviations of a logarithm, at least those that docs/figures.md gives:
+PROCESS_NOISE = 0.24  # of the times of processes that ran one after another
+IN_TURNS = 0.05  # of the ratio in a pair of processes, when the warm rounds take many short turns
+IN_ONE_GO = 0.17  # the same for a first call or a slow call
 BETWEEN_RUNS = 0.12  # of a whole run against another, which no repeat within them shows
-_PRIOR_WEIGHT = 6
 # A process is now and then 30% off throughout, and with fewer pairs that cannot be told.
-_FEWEST_PAIRS = 3
+FEWEST_PAIRS = 3
+_PRIOR_WEIGHT = 6
+
+Pair = tuple[Sequence[float], Sequence[float]]  # the samples of two processes that took turns
 
 
 @dataclass(frozen=True)
@@ -37,35 +37,36 @@ class Estimate:
     def ratio(self) -> float:
         return math.exp(self.mean)
 
-    @property
-    def interval(self) -> tuple[float, float]:
-        margin = stats.t.isf((1 - LEVEL) / 2, self.freedom) * self.standard_error
-        return math.exp(self.mean - margin), math.exp(self.mean + margin)
+    def margin(self, level: float) -> float:
+        return float(stdtrit(self.freedom, (1 + level) / 2)) * self.standard_error
+
+    def interval(self, level: float) -> tuple[float, float]:
+        return math.exp(self.mean - self.margin(level)), math.exp(self.mean + self.margin(level))
 
     @property
     def p_value(self) -> float:
         """One-sided: the chance that noise alone goes as far in this direction."""
         if not self.standard_error:
             return float(self.mean == 0)
-        return float(stats.t.sf(abs(self.mean) / self.standard_error, self.freedom))
+        return float(stdtr(self.freedom, -abs(self.mean) / self.standard_error))
 
 
 def log_ratio(base: Sequence[float], head: Sequence[float]) -> float:
     """Of one pair's samples, turn against turn, so that a slow spell cancels."""
     turns = min(len(base), len(head), TURNS)
-    before, after = (
-        np.log([np.median(part) for part in np.array_split(samples, turns)])
-        for samples in (base, head)
-    )
-    return float(np.median(after - before))
+
+    def in_turn(samples: Sequence[float], k: int) -> float:
+        return median(samples[k * len(samples) // turns : (k + 1) * len(samples) // turns])
+
+    return median(math.log(in_turn(head, k) / in_turn(base, k)) for k in range(turns))
 
 
-def paired(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Estimate:
-    """From the samples of processes that took turns."""
+def paired(pairs: Sequence[Pair], *, wary: bool = False) -> Estimate:
+    """`wary` trusts the first few pairs no more than single calls."""
     logs = [log_ratio(*pair) for pair in pairs]
     turns = min(len(samples) for pair in pairs for samples in pair)
-    prior = max(IN_TURNS, IN_ONE_GO / math.sqrt(turns if len(logs) >= _FEWEST_PAIRS else 1))
-    variance, freedom = _moderated([logs], prior)
+    turns = 1 if wary and len(logs) < FEWEST_PAIRS else turns
+    variance, freedom = _moderated([logs], max(IN_TURNS, IN_ONE_GO / math.sqrt(turns)))
     return Estimate(float(np.mean(logs)), math.sqrt(variance / len(logs)), freedom)
 
 

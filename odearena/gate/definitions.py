@@ -1,0 +1,48 @@
+"""Rows of two runs that have one name and were not measured in the same way."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from odearena.store.measurement import MEASURED, Measurement, Outcome
+
+
+def timed_as(row: Measurement) -> tuple[str, int]:
+    """Its cores and its number of points. Times that differ in either are not of the same thing."""
+    return row.cores or "all cores", row.worst.values.get("points") or 1
+
+
+def difference(base: Measurement, head: Measurement) -> str:
+    """In words. Empty if they mean the same."""
+    (old_cores, old_points), (new_cores, new_points) = timed_as(base), timed_as(head)
+    has_points = all(each.worst.status in MEASURED for each in (base, head))
+    found = [f"{old_cores} → {new_cores}"] * (old_cores != new_cores)
+    if has_points and old_points != new_points:
+        found.append(f"{old_points} → {new_points} points")
+    elif has_points and _have_moved(base, head):
+        found.append("other points")
+    return ", ".join(found)
+
+
+def is_scored_alike(base: Measurement, head: Measurement) -> bool:
+    definitions = {each.identity.get("definition", 1) for each in (base, head)}
+    return len(definitions) == 1 and "points" not in difference(base, head)
+
+
+def at_guess(row: Measurement) -> Measurement:
+    """With the statuses and errors of the first definition, which every release has."""
+
+    def plain(outcome: Outcome) -> Outcome:
+        found: dict[str, Any] = dict(outcome.details.get("at_guess", {}))
+        status = found.pop("status", outcome.status)
+        return replace(outcome, status=status, values=outcome.values | found)
+
+    return replace(row, outcomes=[*map(plain, row.outcomes)])
+
+
+def _have_moved(base: Measurement, head: Measurement) -> bool:
+    """With the reference's search. If the problem has changed, that is what is being compared."""
+    old, new = (each.worst.details.get("points", []) for each in (base, head))
+    is_same_problem = base.identity.get("problem_digest") == head.identity.get("problem_digest")
+    return is_same_problem and not np.allclose(old, new, rtol=0.01, atol=0)

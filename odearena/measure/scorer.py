@@ -1,0 +1,143 @@
+"""Scores one task's answer against the references, and says how to ask again if it is suspect."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from odearena.errors import SolverError
+from odearena.fitting.search import Fit
+from odearena.measure import scoring
+from odearena.measure.cell import Task
+from odearena.measure.references import References
+from odearena.measure.scoring import Score
+from odearena.measure.tightening import Finding, as_scored, is_suspect
+from odearena.model.arrays import Array
+from odearena.objective import Objective, require_finite
+from odearena.reference.at_guess import AtGuess
+from odearena.reference.validation import validate
+from odearena.store.columns import ERRORS
+from odearena.store.measurement import Outcome, sketch
+
+ON_PATH = "at a point that a fit passes through"
+
+Ask = Callable[[Any, Objective], Any]  # gets an answer from an adapter and its objective
+_Gradient = tuple[float, Array]  # with its loss
+
+
+class Scored(NamedTuple):
+    finding: Finding  # by the limit alone
+    score: Score | None = None
+    again: Callable[[float], Score] | None = None  # at another tolerance, if that is called for
+
+
+class Scorer:
+    """It writes errors and details into `outcome`. `at` gives an answer at another tolerance."""
+
+    def __init__(
+        self,
+        task: Task,
+        adapter: Any,
+        references: References,
+        outcome: Outcome,
+        at: Callable[[float, Ask], Any],
+    ) -> None:
+        self._cell, self._problem, self._adapter = task.cell, task.cell.problem, adapter
+        self._references, self._outcome, self._at = references, outcome, at
+        self._why_unscored = references.why_unscored(task)
+        # A network has no tolerance to tighten, and its gradient is of another loss.
+        self._is_plain = task.cell.definition == 1 or task.cell.backend.is_network
+
+    def of_outputs(self, outputs: Array) -> Scored:
+        if self._why_unscored:
+            return self._unscored("solution", outputs[..., self._problem.weights > 0])
+
+        def score(found: Array) -> Any:
+            return self._adapter.score_outputs(self._references.members, found)
+
+        def ask(adapter: Any, objective: Objective) -> Array:
+            return objective.outputs(adapter.start).copy()
+
+        return self._scored(first := score(outputs), first, score, ask)
+
+    def of_gradients(self, answers: Sequence[_Gradient], path: Sequence[AtGuess]) -> Scored:
+        """At the guess, and then at each point of the path."""
+        (loss, gradient), members = answers[0], self._references.members
+        if self._why_unscored:
+            require_finite("loss or its gradient", loss)
+            self._outcome.values["loss"] = float(np.ravel(loss)[0])
+            return self._unscored("loss or its gradient", gradient * self._problem.sizes)
+
+        def score(found: Sequence[_Gradient]) -> Score:
+            first = self._adapter.score_gradient([*map(AtGuess.against_terms, members)], *found[0])
+            others = [self._on_path(*each) for each in zip(path, found[1:], strict=True)]
+            worst = scoring.worst_of([first, *others], "gradient_error")
+            return replace(worst, errors=worst.errors | {"loss": first.errors["loss"]})
+
+        def ask(adapter: Any, objective: Objective) -> list[_Gradient]:
+            points = [adapter.start, *(each.parameters for each in path)]
+            return [deepcopy(objective.loss_and_gradient(p)) for p in points]
+
+        at_guess = self._adapter.score_gradient(members, loss, gradient)
+        return self._scored(at_guess if self._is_plain else score(answers), at_guess, score, ask)
+
+    def _on_path(self, right: AtGuess, answer: _Gradient) -> Score:
+        try:
+            score: Score = self._adapter.score_gradient([right.against_terms()], *answer)
+        except SolverError:
+            self._outcome.details["failed_at"] = self._problem.named(right.parameters)
+            raise
+        return replace(score, complaint=score.complaint and f"{ON_PATH}, {score.complaint}")
+
+    def of_fit(self, fit: Fit) -> Scored:
+        problem, outcome = self._problem, self._outcome
+        outcome.values |= {
+            "loss": fit.loss,
+            "evaluations": fit.evaluations,
+            "iterations": fit.evaluations
+            if self._cell.backend.is_network
+            else len(fit.history) - 1,
+        }
+        outcome.details |= self._adapter.details(fit)
+        outcome.details["fit"] = {
+            "parameters": problem.named(fit.parameters),
+            "stop": fit.stop,
+            "history": [[n, loss, *p.tolist()] for n, loss, p in fit.history],
+        }
+        if (known := self._references.optimum) is None:
+            at_guess = np.abs(problem.scored(problem.guess))
+            units = np.where(at_guess > 0, at_guess, 1.0)
+            return self._unscored("fitted parameters", problem.scored(fit.parameters) / units)
+        optimum = scoring.fairest_optimum(problem, known, fit)
+        outcome.details["fit"]["optimum"] = problem.named(optimum.parameters)
+        if validation := validate(problem, fit.parameters):
+            outcome.values["validation_rmse"] = validation.rmse
+
+        def score(found: Fit) -> Score:
+            return scoring.score_fit(
+                problem, scoring.fairest_optimum(problem, optimum, found), found
+            )
+
+        first = self._adapter.score_fit(optimum, fit)
+        return self._scored(first, first, score, lambda adapter, objective: adapter.fit(objective))
+
+    def _scored(
+        self, found: Score, at_guess: Score, score: Callable[[Any], Score], ask: Ask
+    ) -> Scored:
+        """`at_guess` is by the first definition, for the gate to set against older runs."""
+        self._outcome.values |= found.errors
+        if self._is_plain:
+            return Scored(as_scored(found))
+        errors = {name: value for name, value in at_guess.errors.items() if name in ERRORS}
+        self._outcome.details["at_guess"] = errors | {"status": as_scored(at_guess).status}
+        if not is_suspect(self._cell, found):
+            return Scored(as_scored(found))
+        return Scored(as_scored(found), found, lambda tol: score(self._at(tol, ask)))
+
+    def _unscored(self, what: str, answer: Array) -> Scored:
+        """The answer is kept, to be set against the other backends'."""
+        require_finite(what, answer)
+        self._outcome.details["answer"] = sketch(answer)
+        return Scored(Finding("unscored", self._why_unscored, {}))
