@@ -92,6 +92,11 @@ def _states(model: Model, experiment: Experiment, settings: Settings, method: st
     return casadi.horzcat(*states)
 
 
+def _cores() -> int:
+    """Those that the process is held to. More threads than that would only take turns."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _called(function: Any, max_steps: int) -> Callable[..., Array]:
     """Through its buffer, which spares converting each array to CasADi's own type and back."""
     buffer, evaluate = function.buffer()
@@ -164,7 +169,7 @@ def build(
         with redirect_stderr(io.StringIO()):
             function = program(what)
             if batch:
-                mapped = function.map(*batch, "thread", os.cpu_count() or 1)
+                mapped = function.map(*batch, "thread", _cores())
                 given = [casadi.MX.sym("p", p.numel(), *batch), *function.mx_in()[1:]]
                 function = casadi.Function(what, given, [mapped(*given)])
         return _called(function, settings.max_steps)

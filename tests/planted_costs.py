@@ -43,6 +43,6 @@ def _planted(name, *, error=lambda tol: 0.0, megabytes=0, hangs_below=0.0, wrong
 
 BACKENDS = [
     _planted("as-asked", error=lambda tol: 3 * tol, megabytes=40),
-    _planted("fast-and-stuck", error=lambda tol: 1e-4, wrong_member=37),
+    _planted("fast-and-stuck", error=lambda tol: 5e-5, wrong_member=37),
     _planted("hangs", hangs_below=5e-7),
 ]

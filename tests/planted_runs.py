@@ -1,5 +1,7 @@
 """Stored runs whose rows are given, so that the right report is known."""
 
+from dataclasses import replace
+
 from support import ROOT
 
 from odearena.store.columns import ERROR_OF
@@ -14,8 +16,11 @@ def row(backend, warm=1e-3, cold=None, error=1e-7, **others):
     return {"backend": backend, "warm": warm, "cold": cold or warm, "error": error} | others
 
 
-def planted(folder, *rows, problem="line", column="y", parameter="k", **about):
-    """Keys of a row that are no part of its identity become its values."""
+def planted(folder, *rows, problem="line", column="y", parameter="k", sets=0, **about):
+    """Keys of a row that are no part of its identity become its values.
+
+    With `sets`, the rows of each measure and tolerance took turns in that many.
+    """
     old = next(iter(TEMPLATE.measurements.values()))
     facts = TEMPLATE.about["problems"]["line"] | {"description": f"about {problem}"}
     facts["parameters"] = [facts["parameters"][0] | {"name": parameter}]
@@ -40,7 +45,16 @@ def planted(folder, *rows, problem="line", column="y", parameter="k", **about):
             outcome.details = dict(old.worst.details)
             fits[str(number)] = experiment["fits"][old.identity["key"]]
         outcome.values = own
-        run.add(identity, outcome)
+        if not sets or outcome.status not in MEASURED:
+            run.add(identity, outcome)
+            continue
+        for name in range(sets):
+            stage = f"{identity['measure']} {identity['tol']}"
+            turns = {"set": f"set {name}", "stage": stage, "seconds": 1.0}
+            turns |= {"further": True} if name else {}
+            run.add(
+                identity, replace(outcome, samples=[warm] * 40, details=outcome.details | turns)
+            )
     drawn = {"problem": problem, "columns": [column], "experiments": [experiment | {"fits": fits}]}
     run.add_curves(curves | drawn)
     return run

@@ -14,7 +14,7 @@ def verdicts(answer):
 
 
 def named(verdict):
-    return [pick.backend for pick in verdict.picks]
+    return [pick.backend for pick in verdict.picks if pick.role != "then"]
 
 
 @pytest.fixture
@@ -40,7 +40,6 @@ def test_each_question_gets_its_own_winner(answer):
         "One fit, from cold": ["plain"],
         "Many fits, each": ["j-compiled"],
         "Compiling pays": [],
-        "Within JAX": ["j-compiled"],
         "Within PyTorch": ["t-eager"],
         "With neither": ["plain"],
         "Silently wrong": ["j-wrong"],
@@ -52,16 +51,65 @@ def test_each_question_gets_its_own_winner(answer):
     assert found["Silently wrong"].text == "j-wrong (gradient off by 5e-01)."
 
 
+@pytest.mark.parametrize(
+    ("rows", "sets", "advice"),
+    [
+        (
+            [row("a", 1e-3, 3.0), row("b", 3.1e-3, 5.0), row("c", 1e-2)],
+            3,
+            "Use a: its gradient is 3.1× (2.9–3.3) as fast as b's, the next best. "
+            "For a single fit use c, which needs no compiling.",
+        ),
+        (
+            [row("a", 1e-3, 9.0), row("b", 2e-3, 1.0), row("w", 1e-5, status="inaccurate")],
+            3,
+            "Use a: its gradient is 2.0× (1.9–2.1) as fast as b's, the next best. For a single fit "
+            "use b, which is done soonest from cold. w can be silently wrong here.",
+        ),
+        (
+            [row("a", 1.0), row("b", 1.01), row("c", 4.0)],
+            3,
+            "Use a or b: their gradients are equal within 10% in time, and a's is 4.0× (3.8–4.2) "
+            "as fast as c's, the next best. For a single fit, a and b are not resolved.",
+        ),
+        (
+            [row("a", 1.0), row("b", 1.2, 200.0)],
+            1,
+            "Use a or b: which has the faster gradient is not resolved. That of b takes 1.20× "
+            "(1.06–1.36) as long as a's, and about 3 sets would resolve it (--repeats 3). "
+            "For a single fit use a, which needs no compiling.",
+        ),
+        (
+            [row("a", 1.0), row("b", 3.0)],
+            3,
+            "Use a: its gradient is 3.0× (2.8–3.2) as fast as b's, the next best. "
+            "It is also the fastest for a single fit, compiling included.",
+        ),
+        (
+            [row("a", status="inaccurate", loose=True, needed_tol=1e-10)],
+            1,
+            "No backend gave a right gradient, since the tolerance is too loose for this problem. "
+            "It needs 1e-10 or tighter.",
+        ),
+    ],
+)
+def test_the_answer_opens_with_sentences_to_read_aloud(tmp_path, rows, sets, advice):
+    (found,) = composed(gathered([planted(tmp_path, *rows, sets=sets)])).answers
+    assert found.advice == advice
+
+
 def test_a_camp_with_only_a_sloppy_backend_has_no_winner(answer):
     found = answer(row("j-sloppy", warm=1e-5, error=5e-3), row("plain"))
     assert found["Within JAX"].text == "None was accurate enough."
-    assert found["Within PyTorch"].text == "None took part."
+    assert not {"Within PyTorch", "With neither", "Silently wrong"} & found.keys()
 
 
 def test_a_tie_is_called_a_tie(answer):
     found = answer(row("a", warm=1.3), row("b", warm=1.0), row("c", warm=9.0))
     assert named(found["Fastest gradient"]) == ["b", "a"]
-    assert "; tied with a (1.30 s, error 1e-07)" in found["Fastest gradient"].text
+    assert (
+        "; not resolved from a (1.30 s, 1.30× (0.47–3.60) as long" in found["Fastest gradient"].text
+    )
 
 
 def test_warm_times_that_are_tied_give_no_point_at_which_compiling_pays(answer):
@@ -72,7 +120,7 @@ def test_warm_times_that_are_tied_give_no_point_at_which_compiling_pays(answer):
 def test_the_answer_says_who_never_finished_or_was_not_fitted(answer):
     failed = row("t", status="failed", reason="it broke")
     found = answer(row("j"), row("j", measure="fit"), row("plain"), failed)
-    assert found["Within PyTorch"].text == "None gave an answer."
+    assert found["No answer"].text == "t (failed)."
     assert "1 of the 3 backends" in found["Many fits, each"].text
 
 
@@ -108,7 +156,14 @@ def test_the_fastest_right_candidate_is_the_baseline_and_a_library_stands_beside
     assert named(fastest) == ["baseline-1", "j"]
     assert "the baseline); of the other libraries, j (" in fastest.text
     multiples = [each["× baseline"] for each in document.sections[0].tables[0].rows]
-    assert multiples == ["1.0", "1.5", "2.0", "100", "100,000", ""]
+    assert [each.partition(" ")[0] for each in multiples] == [
+        "1",
+        "1.50",
+        "2.0",
+        "100",
+        "100,000",
+        "",
+    ]
     (line,) = (line for line in document.legend if "baseline" in line)
     assert "of baseline-0, baseline-1 and baseline-2." in line
 

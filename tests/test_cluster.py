@@ -210,14 +210,14 @@ def test_nothing_outlives_a_killed_command(cluster, tmp_path, monkeypatch, local
 
 def test_a_cell_has_the_commands_variables_and_not_a_nannys(cluster, monkeypatch):
     monkeypatch.setenv("ONLY", "exact")
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    flag = cluster("a", a={"env": {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "3"}})
-    monkeypatch.setenv("MKL_NUM_THREADS", "2")
-    assert main([*SOLVE, flag]) == 0
+    monkeypatch.delenv("OMP_SCHEDULE", raising=False)
+    flag = cluster("a", a={"env": {"OMP_SCHEDULE": "static", "CUDA_VISIBLE_DEVICES": "3"}})
+    monkeypatch.setenv("MKL_DYNAMIC", "FALSE")
+    assert main([*SOLVE, flag, "--threads", "all"]) == 0
     (row,) = Run.load(Path("out")).measurements.values()
     seen = row.outcomes[0].details["environment"]
-    assert "OMP_NUM_THREADS" not in seen
-    assert (seen["MKL_NUM_THREADS"], seen["CUDA_VISIBLE_DEVICES"]) == ("2", "3")
+    assert not {"OMP_SCHEDULE", "OMP_NUM_THREADS"} & seen.keys()
+    assert (seen["MKL_DYNAMIC"], seen["CUDA_VISIBLE_DEVICES"]) == ("FALSE", "3")
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)

@@ -10,8 +10,8 @@ import pytest
 from scipy import stats
 from support import ROOT
 
+from odearena import noise
 from odearena.cli.main import main
-from odearena.gate import noise
 from odearena.gate.judge import time_verdict
 from odearena.store.measurement import Outcome
 from odearena.store.run import Run
@@ -240,7 +240,7 @@ def test_with_many_pairs_the_interval_is_students():
     logs = np.random.default_rng(0).normal(0.2, 0.17, 2000)
     estimate = noise.paired([([1.0], [np.exp(each)]) for each in logs])
     expected = stats.ttest_1samp(logs, 0).confidence_interval(0.99)
-    assert np.log(estimate.interval) == pytest.approx(list(expected), rel=1e-3)
+    assert np.log(estimate.interval(0.99)) == pytest.approx(list(expected), rel=1e-3)
 
 
 def test_a_slow_spell_cancels_between_turns():
@@ -251,7 +251,7 @@ def test_a_slow_spell_cancels_between_turns():
 def test_one_odd_process_is_no_regression():
     even, odd = ([1.0] * 40, [1.0] * 40), ([1.0] * 40, [1.45] * 40)
     for pairs in ([odd], [odd, odd], [odd, even, even]):
-        assert time_verdict(noise.paired(pairs), 1.1, 0.05 / 40) == "inconclusive"
+        assert time_verdict(noise.paired(pairs, wary=True), 1.1, 0.05 / 40) == "inconclusive"
 
 
 def test_history_marks_each_step_with_what_changed(store, capsys, tmp_path):

@@ -13,6 +13,7 @@ from odearena.execution.executor import LocalExecutor
 from odearena.report.ranking import at_target, ranked
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
+from odearena.store.ratios import Timing
 from odearena.store.run import Run
 
 PLANTED = Path(__file__).with_name("planted_costs.py")
@@ -35,7 +36,10 @@ def sweep(tmp_path_factory):
 
 def test_the_rank_goes_by_the_time_to_the_target(sweep):
     rows, printed = sweep
-    records = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    records = [
+        row | {"timings": {"median_s": Timing(row["median_s"], 0, 1)}}
+        for row in rows.astype(object).where(rows.notna(), None).to_dict("records")
+    ]
     best = pd.DataFrame(ranked(at_target(records, 1e-7), by_time=True)).set_index("backend")
     assert best["status"].to_dict() == {
         "hangs": "ok",
@@ -45,8 +49,10 @@ def test_the_rank_goes_by_the_time_to_the_target(sweep):
     assert best.loc["as-asked", "tol"] <= 1e-8
     assert best.loc["fast-and-stuck", "rank"] == ""
     table = printed.partition("time to a gradient error of 1e-07")[2]
-    assert re.search(r"as-asked +ok +\S+ \S+ +\d+% +1\.0 ", table)  # the baseline is 1 × itself
-    assert re.search(r"fast-and-stuck( +1.0e-04){5} .*1.0e-04!", table)
+    assert re.search(
+        r"as-asked +ok +\S+ \S+ +\d+% .* 1 +1?\d\.\de-\d\d ", table
+    )  # the baseline is 1 × itself
+    assert re.search(r"fast-and-stuck( +5.0e-05){6} .*5.0e-05!", table)
 
 
 def test_only_the_first_tolerance_is_cold(sweep):

@@ -1,10 +1,10 @@
-"""The Worker, cells that take turns, and backend files that misbehave as they are imported."""
+"""The Worker, and backend files that misbehave as they are imported."""
 
 import io
 import os
 import signal
 import sys
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -14,13 +14,9 @@ import pytest
 from support import DECAY_DATA, FAULTY, command, is_gone, one_state, time_flies_in_a_hang
 
 import odearena
-from odearena.catalog import find_backends
 from odearena.execution.executor import WorkerHandler
 from odearena.execution.limits import Limits
 from odearena.execution.worker import Worker, WorkerFailure, call
-from odearena.measure.cell import Cell, Task
-from odearena.measure.plugin import Finished
-from odearena.runner.cell_runner import CellRunner
 
 
 @pytest.fixture
@@ -77,43 +73,6 @@ def test_memory_is_watched_while_answers_come_quickly():
     with closing(WorkerHandler(grow, Limits(memory=3e8))) as handler:
         answers = map(handler, range(10**6, 10**9, 10**6))
         assert "memory budget of 0.3 GB" in next(filter(None, answers)).reason
-
-
-SIGNING = """
-def signing(name):
-    def sign(outputs):
-        with open("calls", "a") as calls:
-            calls.write(name)
-        return outputs
-    return faulty(name, outputs=sign)
-
-BACKENDS = [*map(signing, "abc")]
-"""
-
-
-def test_live_workers_take_turns_and_only_one_works_at_a_time(decay, tmp_path):
-    problem = odearena.load(decay)
-    tasks = [Task(Cell(problem, ref), "solve") for ref in find_backends([backend_file(SIGNING)])]
-    runner, calls = CellRunner(tasks, Limits(), tmp_path), Path("calls")
-    calls.touch()
-    worked, statuses = [], {}
-    with ExitStack() as stack:
-        live = {
-            task.cell.backend.name: stack.enter_context(
-                closing(runner.events([task], tmp_path / "core"))
-            )
-            for task in tasks
-        }
-        while len(statuses) < len(live):
-            for name in (name for name in live if name not in statuses):
-                before = len(calls.read_text())
-                if isinstance(event := next(live[name]), Finished):
-                    statuses[name] = event.outcome.status
-                news = calls.read_text()[before:]
-                assert set(news) <= {name}
-                worked += [name] * bool(news)
-    assert statuses == dict.fromkeys("abc", "ok")
-    assert "".join(worked).startswith("abc" * 3)
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,8 @@ def test_a_rehearsal_says_that_no_gpu_was_measured(tmp_path, gpu, said):
 def test_the_profile_takes_the_largest_sizes_first_and_each_on_both_devices(monkeypatch):
     monkeypatch.setattr(LocalExecutor, "with_gpu", staticmethod(list))
     cells = [cell for cell, _ in Plan([], [], RunOptions(profile="gpu")).tasks(LocalExecutor())]
-    cells = [cell for cell in cells if cell.backend.framework != "numpy"]
+    cells = [cell for cell in cells if cell.backend.framework != "numpy" and not cell.is_variant]
+    assert {cell.threads for cell in cells if cell.device == "gpu" or cell.batch > 64} == {"all"}
     cpu, gpu = (
         [(c.batch, len(c.problem.parameters), c.dtype, c.backend.name) for c in cells[k::2]]
         for k in (0, 1)
@@ -158,18 +159,19 @@ BACKENDS = [Backend(name="first", build=exact), faulty("second", outputs=ring)]
 def test_the_time_limit_keeps_what_is_done_and_resume_does_the_rest(decay, capsys):
     Path("mine.py").write_text(FAULTY.read_text() + RINGING)
     Path("ring").touch()
-    assert main([*decay, "--time-limit", "400"]) == 0
-    assert Run.load(Path("out")).table()["backend"].tolist() == ["first"]
+    words = [*decay, "--measure", "gradient,solve", "--time-limit", "400"]
+    assert main(words) == 0
+    assert Run.load(Path("out")).table()["measure"].tolist() == ["gradient"] * 2
     assert (
         "400 s is up; what had finished is kept; to go on, add --resume" in capsys.readouterr().err
     )
     report = Path("out/report.md").read_text()
-    assert "1 of its 2 measurements. Its time limit of 400 s was up" in report
+    assert "2 of its 4 measurements. Its time limit of 400 s was up" in report
     assert "| second " in report.partition("not reached within the time limit")[2]
 
     Path("ring").unlink()
-    assert main([*decay, "--time-limit", "400", "--resume"]) == 0
-    assert Run.load(Path("out")).table()["status"].tolist() == ["ok", "ok"]
+    assert main([*words, "--resume"]) == 0
+    assert Run.load(Path("out")).table()["status"].tolist() == ["ok"] * 4
     assert "time limit" not in Path("out/report.md").read_text()
 
 
@@ -177,7 +179,7 @@ def test_the_profiles_own_limit_stops_a_backend_that_hangs(decay, monkeypatch):
     monkeypatch.setitem(TIME_LIMITS, "gpu", 0.1)
     hangs = 'BACKENDS = [faulty("hangs", outputs=lambda _: ctypes.PyDLL(None).sleep(300))]'
     Path("mine.py").write_text(FAULTY.read_text() + hangs)
-    assert main([*decay, "--profile", "gpu", "--dtype", "float64"]) == 1
+    assert main([*decay, "--profile", "gpu", "--dtype", "float64", "--threads", "1"]) == 1
     run = Run.load(Path("out"))
     assert (len(run.measurements), len(run.about["cut_short"]["unreached"])) == (0, 4)
 

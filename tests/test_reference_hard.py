@@ -179,7 +179,7 @@ def test_a_backend_that_steps_over_the_feature_is_not_ok(name, tmp_path, capsys)
     file = str(CASES / "hard" / f"{name}.toml")
     rows = odearena.run(file, "scipy-fd", measure="gradient", tol=[1e-3, 1e-6], out=tmp_path)
     assert rows["status"].tolist() == ["inaccurate"] * 2
-    assert rows["reason"].str.contains("no gradient by a, .* missed a switch$").all()
+    assert rows["reason"].str.contains("no gradient by a, where the reference has").all()
     assert main(["fit", file, "-b", "scipy-fd", "--json"]) == 1
     answer = json.loads(capsys.readouterr().out)
     assert answer["status"] == "inaccurate"

@@ -89,7 +89,7 @@ def test_uncommitted_faults_are_caught_in_turns_and_the_tree_is_left_alone(repos
     assert snapshot(repository) == before
     assert (status, found["counts"], found["warnings"]) == (1, {"regressed": 3}, [])
     wrong, broken, gone = (row["checks"] for row in found["rows"])
-    assert (wrong["status"]["head"], wrong["gradient_error"]["head"]) == ("ok", "1.0e-03")
+    assert (wrong["status"]["head"], wrong["gradient_error"]["head"]) == ("inaccurate", "1.0e-03")
     assert (broken["status"]["head"], gone["status"]["head"]) == ("failed", "gone")
     assert {"kind": "version", "name": "decay", "base": "1", "head": "2"} in found["differences"]
     assert Path(os.environ["CALLS"]).read_text().count("12") >= 3
@@ -191,7 +191,7 @@ class Scripted:
 def test_a_row_that_seems_far_slower_is_followed_up_past_the_budget(tmp_path):
     base = Scripted(tmp_path / "base", {"same": [1.0], "slow": [1.0]})
     head = Scripted(tmp_path / "head", {"same": [1.0], "slow": [2.0]})
-    assert Rounds(base, head, Rules(), lambda _: None).measure(budget=0) == 1
+    assert Rounds(base, head, Rules(), tmp_path / "core", lambda _: None).measure(budget=0) == 1
     assert [len(each.outcomes) for each in head.run.measurements.values()] == [1, 2]
 
 
@@ -208,6 +208,6 @@ def test_only_rows_in_doubt_get_more_rounds(tmp_path):
     head = Scripted(
         tmp_path / "head", {"same": [1.0], "far": [10.0], "near": [1.25], "wild": [0.7, 1.5]}
     )
-    Rounds(base, head, Rules(), lambda _: None).measure(budget=600)
+    Rounds(base, head, Rules(), tmp_path / "core", lambda _: None).measure(budget=600)
     rounds = {key: len(each.outcomes) for key, each in head.run.measurements.items()}
     assert rounds == {"same": 3, "far": 1, "near": 3, "wild": 20}

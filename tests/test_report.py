@@ -158,8 +158,10 @@ def test_users_text_stays_text_everywhere(tmp_path, visit, drawn, capsys):
     assert names == {"backend", "x", *NASTY} ^ {"=1+1", "'=1+1"}
     latex = next(run.glob("tables/001*.tex")).read_text()
     assert all(f"& {text} &" in latex for text in (r"a\textbar{}b", r"\$x\_", "{[}red{]}"))
-    assert len(drawn) == 3
-    assert all({r"\$x_", "[red]"} < set(texts) for texts in drawn)
+    ratios, *others = drawn
+    assert {r"\$x_: 1.00×", "[red]: 1.00×"} < set(ratios)
+    assert len(others) == 3
+    assert all({r"\$x_", "[red]"} < set(texts) for texts in others)
 
 
 def test_latex_has_greek_and_no_ligatures():
@@ -221,7 +223,8 @@ def test_a_crowded_figure_keeps_those_whom_the_answer_names(tmp_path, drawn):
     last = [row("winner"), row("wrong", 1e-5, error=0.5, status="inaccurate")]
     planted(run := tmp_path / "run", row("broken", status="failed"), *crowd, *last)
     report(run)
-    (texts,) = drawn
+    ratios, texts = drawn
+    assert "line: time of the gradient (10 of 41 backends)" in ratios
     assert "line: time against gradient error (30 of 42 backends)" in texts
     shown = {each["backend"] for each in crowd + last} & set(texts)
     assert shown == {"winner", "wrong", *(f"slow{k}" for k in range(28))}

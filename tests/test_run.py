@@ -22,7 +22,8 @@ def run(tmp_path_factory):
     (folder / "conftest.py").write_text("raise SystemExit('conftest')")
     (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag")
     env = {"PYTEST_ADDOPTS": "--benchmark-skip", "PYTEST_PLUGINS": "no_such_plugin"}
-    result = odearena("run", REPLICATES, "--device", "cpu", "--out", "out", cwd=folder, env=env)
+    words = ["run", REPLICATES, "--device", "cpu", "--time-budget", "0", "--out", "out"]
+    result = odearena(*words, cwd=folder, env=env)
     assert result.returncode == 0, result.stderr
     return folder / "out", result
 
@@ -63,10 +64,10 @@ def test_the_run_records_how_it_was_made(run):
     assert set(rows["device_name"]) == {about["machine"]["cpu_name"]}
 
 
-def test_the_report_shows_its_three_figures(run):
+def test_the_report_shows_its_four_figures(run):
     report = (run[0] / "report.md").read_text()
     figures = list((run[0] / "figures").iterdir())
-    assert len(figures) == 3
+    assert len(figures) == 4
     for figure in figures:
         assert f"(figures/{figure.name})" in report
         assert figure.read_bytes().startswith(b"\x89PNG")

@@ -1,7 +1,6 @@
 """Statuses, ranks and the merging of processes."""
 
 import numpy as np
-import pandas as pd
 import pytest
 from support import DECAY_DATA, one_state
 
@@ -12,6 +11,7 @@ from odearena.reference.cache import cached_at_guess, cached_optimum
 from odearena.report.ranking import ranked
 from odearena.report.tables.cells import seconds
 from odearena.store.measurement import Measurement, Outcome
+from odearena.store.ratios import Timing
 
 
 def ended_at(p, loss):
@@ -60,9 +60,13 @@ def test_with_nothing_identifiable_the_loss_decides(make_problem):
 
 
 def ranks(*rows, processes=1):
-    table = pd.DataFrame(rows, columns=["backend", "status", "median_s", "gradient_error"])
-    same = {"measure": "gradient", "tol": 1e-6, "error_floor": 1e-13, "process_spread": np.nan}
-    rows = table.assign(processes=processes, **same).to_dict("records")
+    same = {"measure": "gradient", "tol": 1e-6, "error_floor": 1e-13}
+    rows = [
+        same
+        | {"backend": backend, "status": status, "median_s": time, "gradient_error": error}
+        | {"timings": {"median_s": Timing(time, 0, processes)}}
+        for backend, status, time, error in rows
+    ]
     return [[row["backend"], row["rank"]] for row in ranked(rows)]
 
 

@@ -51,7 +51,7 @@ def test_each_backend_is_timed_and_told_from_the_others(run):
 
 def test_none_is_ranked_or_recommended(run, tmp_path, capsys):
     folder, result = run
-    assert "None is recommended" in result.stdout
+    assert "No backend can be recommended" in result.stdout
     words = ["report", folder / "out", "--out", tmp_path, "--target-error", 1e-6, "--export", "csv"]
     assert main([*map(str, words)]) == 0
     assert "time to a gradient error" not in capsys.readouterr().out

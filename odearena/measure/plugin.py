@@ -7,6 +7,7 @@ runner's own work is over before any clock starts.
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
@@ -169,7 +170,7 @@ class Benches:
             "--import-mode=importlib",
             "--assert=plain",
             "--capture=no",
-            "--tb=native",
+            "--tb=no",
             "--verbose",
         ]
         sys.exit(pytest.main(arguments, plugins=[self]))
@@ -196,6 +197,8 @@ class Benches:
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
         if call.when == "call" or (call.when == "setup" and call.excinfo):
             error = call.excinfo.value if call.excinfo else None
+            if error:  # now, since the process may not live until pytest's own report
+                traceback.print_exception(error)
             outcome = outcome_after(item.stash.get(TRIAL, None), error)
             self._runner.send(Finished(self._number(item), self._described(outcome)))
 

@@ -70,7 +70,7 @@ def _tell_of(plan: Plan) -> None:
         if cause := shortfall(package):
             tell(f"note: {cause}; that concerns {', '.join(names)}")
     if (options.workers or 1) > 1 and not options.share_hosts:
-        tell("note: timed cells take turns on one machine; --share-hosts lets them run at once")
+        tell("note: one machine measures one set at a time; --share-hosts lets them overlap")
 
 
 def _opened(

@@ -127,7 +127,9 @@ class RunOptions(LongWork, Selection):
         SECONDS_OR_NONE, "for further sets where a verdict is open (the profile's; 0 for none)"
     )
     time_limit: float | None = option(SECONDS, "the limit for the whole run (the profile's)")
-    share_hosts: bool = option(None, "let timed cells overlap on one machine", False, "long work")
+    share_hosts: bool = option(
+        None, "let sets of processes overlap on one machine", False, "long work"
+    )
 
     def __post_init__(self) -> None:
         if self.share_hosts and not self.scheduler and not self.workers:
