@@ -98,7 +98,7 @@ def test_the_points_lie_between_the_guess_and_the_optimum():
     at_guess = cached_at_guess(problem)
     losses = [float(each.loss.value) for each in cached_fit_path(problem, at_guess).points]
     assert len(set(losses)) == 3
-    assert at_guess.loss.value > max(losses) > min(losses) > 100 * cached_optimum(problem).loss
+    assert at_guess.loss.value > max(losses) > min(losses) > 2 * cached_optimum(problem).loss
 
 
 def test_a_gradient_that_nearly_vanishes_is_set_against_its_terms():

@@ -86,6 +86,12 @@ def test_each_question_gets_its_own_winner(answer):
             "It is also the fastest for a single fit, compiling included.",
         ),
         (
+            [row("a", 1.0), row("sloppy", 0.1, error=5e-3)],
+            3,
+            "Use a: no other library's gradient is accurate enough. "
+            "sloppy is faster, but less accurate.",
+        ),
+        (
             [row("a", status="inaccurate", loose=True, needed_tol=1e-10)],
             1,
             "No backend gave a right gradient, since the tolerance is too loose for this problem. "

@@ -168,12 +168,13 @@ def test_the_answers_doubts_come_first_and_a_clear_verdict_gets_no_set(tmp_path)
     assert chosen(tmp_path / "4", rows, sets=1, seconds=1.5) == {}  # each row takes a second
 
 
-def test_a_further_set_for_fits_begins_as_the_first_did(tmp_path):
-    rows = [row("a", warm=1e-3), row("a", warm=1.0, measure="fit")]
-    rows += [row("b", warm=9e-3, cold=9.0), row("b", warm=1.2, measure="fit")]
-    assert chosen(tmp_path, rows, sets=1) == {0: 0, 1: 1, 2: 0, 3: 1}
+def test_only_a_fit_from_cold_needs_the_gradients_first_call(tmp_path):
+    rows = [row("a", warm=1e-3), row("a", warm=1.0, measure="fit"), row("b", warm=9e-3, cold=9.0)]
+    assert chosen(tmp_path / "1", [*rows, row("b", warm=1.2, measure="fit")], 1) == {1: 0, 3: 0}
+    rows[2:] = [row("b", warm=9e-3, cold=1.0), row("b", warm=0.1, measure="fit")]
+    assert chosen(tmp_path / "2", rows, sets=1) == {0: 0, 1: 1, 2: 0, 3: 1}
 
 
 def test_a_sweeps_best_rows_take_turns_although_their_tolerances_differ(tmp_path):
-    rows = [row("a", warm=1.0), row("b", warm=0.1, error=1e-5), row("b", warm=1.5, tol=1e-8)]
-    assert chosen(tmp_path, rows, sets=1) == {0: 1, 1: 0, 2: 1}
+    rows = [row("a", 1.0, 900), row("b", warm=0.1, error=1e-5), row("b", warm=1.5, tol=1e-8)]
+    assert chosen(tmp_path, rows, sets=1) == {0: 1, 2: 1}

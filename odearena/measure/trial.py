@@ -29,7 +29,7 @@ _Result = TypeVar("_Result")
 _WARM_S = 1.0
 _LATER_SHARE = 0.3  # of that, at a sweep's later tolerances
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
-_SLOW_S = 2.0  # a fit that takes longer runs once, and so does a call at each of several points
+_SLOW_S = 2.0  # a fit that takes longer runs once, and so does a round of several points
 
 
 class NotOkError(AssertionError):
@@ -46,6 +46,8 @@ class Bench:
     deadline: float = math.inf  # of the trial in hand, by perf_counter
     built: dict[str, Any] = field(default_factory=dict)  # by measure, at the first tolerance
     with_costs: bool = True  # memory and counts, which one process of several need not repeat
+    is_further: bool = False  # its rows have their verdicts, and only their times are wanted
+    gradients: dict[float, Any] = field(default_factory=dict)  # what was built for them, by tol
     # Lets another process have the machine. It is told the share of the warm rounds that is done.
     give_way: Callable[[float], None] | None = None
     # Is given the row as it stands, before a second look at it that may hang or crash.
@@ -123,11 +125,10 @@ class Trial:
         self._give_way(0.0)
         repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
         warm = _seconds(lambda: once(repeated))
-        pilots = (
-            [warm] if calls == 1 else [_seconds(lambda: call(repeated))] if warm <= _SLOW_S else []
-        )
-        is_slow = calls > 1 and (not pilots or pilots[0] > _SLOW_S)
-        rounds = 1 if is_slow else self._rounds(pilots[0]) - 1
+        pilots, rounds = [warm], self._rounds(warm) - 1
+        if calls > 1:
+            pilots = [_seconds(lambda: call(repeated))] if calls * warm <= _SLOW_S else []
+            rounds = self._rounds(pilots[0]) - 1 if pilots and pilots[0] <= _SLOW_S / 2 else 1
 
         def turns() -> Iterator[Any]:
             if self._benchmark.stats is not None:  # None under --benchmark-disable
@@ -153,14 +154,21 @@ class Trial:
         def fit() -> Any:
             return self._adapter.fit(objective)
 
+        # A further set spares compiling the same function twice, and so has no first call of a fit.
+        cell, bench = self._cell, self._bench
+        may_reuse = bench.is_further and not (
+            cell.optimizer.needs_jacobian or cell.backend.is_network
+        )
+        reused = bench.gradients.get(cell.tol) if may_reuse else None
         with _single_threaded_optimiser():
             began = perf_counter()
-            objective = self._build()
+            objective = reused or self._build()
             self._adapter.warm_up(objective)
             compiled = self._compilations()
             result: Fit = self._benchmark.pedantic(fit)
             self._seconds = perf_counter() - began
-            self._note_first_call(self._seconds)
+            if not reused:
+                self._note_first_call(self._seconds)
             # The fixture serves once, and only now is it known whether there is time for more.
             stats = self._benchmark.stats
             if stats is not None and stats["max"] <= _SLOW_S:
@@ -198,6 +206,8 @@ class Trial:
     def _build(self) -> Any:
         objective = self._adapter.build(self._bench.built.get(self._measure))
         self._bench.built.setdefault(self._measure, objective)
+        if self._bench.is_further and self._measure == "gradient":
+            self._bench.gradients[self._cell.tol] = objective
         return objective
 
     def _rounds(self, seconds_each: float) -> int:
@@ -230,7 +240,7 @@ class Trial:
 
     def _conclude(self, scored: Scored) -> None:
         finding, outcome = scored.finding, self._outcome
-        if scored.score and scored.again:
+        if scored.score and scored.again and not self._bench.is_further:
             if self._bench.keep:
                 self._record(finding.status, finding.reason)
                 self._bench.keep(outcome)

@@ -14,7 +14,9 @@ from odearena.reference.at_guess import AtGuess, members, solve_at_guess
 from odearena.reference.optimum import ReferenceObjective
 from odearena.reference.solver import ReferenceSolver
 
-_STEPS, _POINTS = 6, 3
+_STEPS, _POINTS = 12, 3
+# Well short of the optimum, the loss is over these multiples of the last step's and the guess's.
+_OF_THE_LAST, _OF_THE_FIRST = 1.1, 1e-3
 
 
 @dataclass(frozen=True)
@@ -29,23 +31,24 @@ def fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
     with suppress(SolverError):
         objective = ReferenceObjective(ReferenceSolver(problem))
         fit = minimise(objective, problem.parameters, Optimizer("lbfgs", _STEPS), 1e-5)
-        iterates = [each.parameters for each in fit.history[1:]]
-    # Every other step first, so that the points spread over the path.
-    found = _first_usable(problem, [*iterates[1::2], *iterates[::2]], _POINTS)
-    if not found and at_guess.is_stationary:  # where a gradient of zero would pass
-        found = _first_usable(problem, list(members(problem, 1 + _POINTS)[1:]), 1)
-    return FitPath(found)
+        least = max(_OF_THE_LAST * fit.loss, _OF_THE_FIRST * fit.history[0].loss)
+        iterates = [each.parameters for each in fit.history[1:] if each.loss > least]
+    # From each third of the path, its last step, or else the one before.
+    thirds = np.array_split(np.arange(len(iterates)), _POINTS)
+    found = [_first_usable(problem, [iterates[k] for k in each[::-1][:2]]) for each in thirds]
+    if not any(found) and at_guess.is_stationary:  # where a gradient of zero would pass
+        found = [_first_usable(problem, list(members(problem, 1 + _POINTS)[1:]))]
+    return FitPath([each for each in found if each])
 
 
-def _first_usable(problem: Problem, candidates: list[Array], count: int) -> list[AtGuess]:
-    found: list[AtGuess] = []
+def _first_usable(problem: Problem, candidates: list[Array]) -> AtGuess | None:
     for p in candidates:
-        if len(found) < count and not np.array_equal(p, problem.guess):
-            try:
-                point = solve_at_guess(problem, p, identify=False)
-            except ReferenceTimeoutError:
-                raise
-            except NoReferenceError:
-                continue
-            found += [point] * (not point.is_stationary)
-    return found
+        try:
+            point = solve_at_guess(problem, p, identify=False)
+        except ReferenceTimeoutError:
+            raise
+        except NoReferenceError:
+            continue
+        if not point.is_stationary:
+            return point
+    return None

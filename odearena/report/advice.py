@@ -52,6 +52,7 @@ def advice(rivals: Rivals) -> str:
 def _sentences(rivals: Rivals) -> Iterator[str]:
     if rivals.main.rows:
         yield _choice(lead := Lead.of(rivals.main), rivals)
+        yield from _less_accurate(lead, rivals)
         yield from _for_fits(lead, rivals)
     elif having(rivals.plain, measure=rivals.measure, status="unscored"):
         yield "No backend can be recommended, since none could be scored."
@@ -90,6 +91,15 @@ def _choice(lead: Lead, rivals: Rivals) -> str:
     if len(distinct(rivals.rows, "backend")) == 1:
         return f"{name} gives a right {measure}; it was the only backend."
     return f"Use {name}: no other library's {measure} is accurate enough."
+
+
+def _less_accurate(lead: Lead, rivals: Rivals) -> Iterator[str]:
+    """A reader of the table would wonder why a faster row has not won."""
+    alike = {name: lead.first[name] for name in ("measure", "kind", "tol", "status")}
+    entered = distinct(rivals.main.rows, "backend")
+    others = [row for row in having(rivals.plain, **alike) if row["backend"] not in entered]
+    if faster := [row["backend"] for row in others if lead.ahead_of(row).inverse.is_slower]:
+        yield f"{_named(faster)} {'is' if len(faster) == 1 else 'are'} faster, but less accurate."
 
 
 def _for_fits(main: Lead, rivals: Rivals) -> Iterator[str]:

@@ -58,7 +58,12 @@ class CellRunner:
         return [f"{note} could go no further: {cause}."] * bool(cause)
 
     def events(
-        self, tasks: Sequence[Task], live: LiveWorkers, *, with_costs: bool = True
+        self,
+        tasks: Sequence[Task],
+        live: LiveWorkers,
+        *,
+        with_costs: bool = True,
+        is_further: bool = False,
     ) -> Events:
         """Measures tasks that share a process. Each gets one `Finished`, by its place in `tasks`.
 
@@ -75,7 +80,7 @@ class CellRunner:
             return
         members = self._references.members[: tasks[0].cell.batch]
         bench = Bench(replace(self._references, members=members), fresh_process=True)
-        bench.with_costs = with_costs
+        bench.with_costs, bench.is_further = with_costs and not is_further, is_further
         benches = Benches(pending, bench, live.core_file, own_cores())
         log = own_log(self.logs / f"{safe_name(tasks[0].cell.process)}.log")
         with closing(_Timing(benches, self.limits, live, log).events()) as events:

@@ -97,15 +97,16 @@ def _keys(
     firsts: Mapping[str, str],
     rows: Mapping[str, Row],
 ) -> list[str]:
-    """With each process's first row, so that the first calls are as they were."""
+    """A fit from cold begins with its process's first row, which is the cold gradient."""
     keys = {row["key"] for doubt in doubts for row in doubt.rows}
-    opening = {firsts[tasks[key].cell.process] for key in keys}
+    from_cold = (row["key"] for doubt in doubts if doubt.time == ONCE for row in doubt.rows)
+    opening = {firsts[tasks[key].cell.process] for key in from_cold}
     keys |= {key for key in opening if key in rows and rows[key]["median_s"]}
     return [key for key in tasks if key in keys]
 
 
 def _cost(rows: list[Row]) -> float:
-    """In seconds, as the rows' latest processes took."""
+    """In seconds, as the rows' latest processes took. A first one did more than the others will."""
     latest = [(row["backend"], row["outcomes"][-1].details) for row in rows]
     starting = {backend: details.get("start_up_s", 0) for backend, details in latest}
     return float(sum(starting.values()) + sum(details.get("seconds", 0) for _, details in latest))

@@ -89,7 +89,7 @@ PROFILES = {
 }
 # In seconds. Since such a profile may be cut short, its parts are measured in their own order.
 TIME_LIMITS = {"gpu": 480.0}
-TIME_BUDGETS = {"default": 90.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # for further sets
+TIME_BUDGETS = {"default": 120.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # for further sets
 
 
 def _threads(text: str) -> Threads:

@@ -65,9 +65,7 @@ class SetHandler:
             )
             common = self._common(right, own) if may_share and not alone >= own.keys() else []
             group, before = _Group(runner, self.tasks, self._stages, alone), len(left)
-            with closing(
-                group.results([*own.values()], common, with_costs=not self.further)
-            ) as results:
+            with closing(group.results([*own.values()], common, further=self.further)) as results:
                 for result in results:
                     if result.outcome.status == "ok":
                         right.append(result)
@@ -138,7 +136,7 @@ class _Group:
         self._at_work: _Process | None = None
         self._start_up_s = 0.0  # for each process
 
-    def results(self, own: list[list[int]], common: list[int], *, with_costs: bool) -> Results:
+    def results(self, own: list[list[int]], common: list[int], *, further: bool) -> Results:
         """It leaves out what there is no room for."""
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odearena-")))
@@ -150,11 +148,11 @@ class _Group:
             while count := self._room_for(len(waiting), at_least=1 + bool(common)):
                 wave = []
                 for numbers in waiting[:count]:
-                    tasks, costs = (
+                    tasks, is_further = (
                         [self._tasks[n] for n in numbers],
-                        with_costs and numbers is not common,
+                        further or numbers is common,
                     )
-                    events = self._runner.events(tasks, self._live, with_costs=costs)
+                    events = self._runner.events(tasks, self._live, is_further=is_further)
                     wave.append(
                         stack.enter_context(closing(_Process(events, numbers, self._stages)))
                     )

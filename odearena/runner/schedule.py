@@ -40,6 +40,7 @@ class Schedule:
         # Only a measure's first tolerance is cold, also if a later one begins a resumed process.
         firsts = {(task.cell.process, task.measure): _label(task) for task in reversed(tasks)}
         self._cold = set(firsts.values())
+        self._openers = {task.cell.process: task for task in reversed(tasks)}
         self._runners: dict[str, CellRunner] = {}
         self.unsolved: list[str] = []  # a message for each reference that could not be solved
         self.progress = RowProgress(self.missing)
@@ -88,6 +89,11 @@ class Schedule:
                 for number, outcome in answer:
                     if handler.further or number not in handler.pending:
                         outcome.details["further"] = True
+                        task = handler.tasks[number]
+                        if all(
+                            each is not self._openers[task.cell.process] for each in handler.tasks
+                        ):
+                            outcome.first_call_s = None  # nothing had paid for a part of it
                     self._store(handler.tasks[number], outcome, reply, is_local=executor.is_local)
                     handler.pending.discard(number)
                 reply.job.numbers.extend(sorted(handler.pending)[:1])

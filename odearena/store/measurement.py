@@ -155,7 +155,9 @@ class Measurement:
         if worst.status not in TIMED:
             return row
         outcomes = self.alike
-        row = outcomes[0].values | row  # only the first process counts memory and work
+        # A further process counts no memory or work, and takes no second look at its error.
+        row = outcomes[0].values | row | {"reason": worst.reason or outcomes[0].reason}
+        first_calls = [each.first_call_s for each in outcomes if each.first_call_s]
         medians = [median(outcome.samples) for outcome in outcomes]
         if "alone" in row:
             row["alone"] = all(each.values["alone"] for each in outcomes)
@@ -170,7 +172,7 @@ class Measurement:
             "process_spread": float(np.std(np.log(medians), ddof=1)) if len(medians) > 1 else None,
             "rounds": len(self.samples),
             "processes": len(medians),
-            "first_call_s": float(median([each.first_call_s or 0 for each in outcomes])),
+            "first_call_s": float(median(first_calls or [0])),
         }
 
     def timings(self) -> dict[str, Timing]:
