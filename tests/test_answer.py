@@ -89,7 +89,7 @@ def test_each_question_gets_its_own_winner(answer):
             [row("a", 1.0), row("sloppy", 0.1, error=5e-3)],
             3,
             "Use a: no other library's gradient is accurate enough. "
-            "sloppy is faster, but less accurate.",
+            "sloppy is left out as less accurate.",
         ),
         (
             [row("a", status="inaccurate", loose=True, needed_tol=1e-10)],

@@ -159,7 +159,7 @@ def test_users_text_stays_text_everywhere(tmp_path, visit, drawn, capsys):
     latex = next(run.glob("tables/001*.tex")).read_text()
     assert all(f"& {text} &" in latex for text in (r"a\textbar{}b", r"\$x\_", "{[}red{]}"))
     ratios, *others = drawn
-    assert {r"\$x_: 1.00×", "[red]: 1.00×"} < set(ratios)
+    assert {r"\$x_", "[red]"} < {text.partition(": 1.00×")[0] for text in ratios}
     assert len(others) == 3
     assert all({r"\$x_", "[red]"} < set(texts) for texts in others)
 

@@ -94,12 +94,16 @@ def _choice(lead: Lead, rivals: Rivals) -> str:
 
 
 def _less_accurate(lead: Lead, rivals: Rivals) -> Iterator[str]:
-    """A reader of the table would wonder why a faster row has not won."""
+    """A reader of the table would wonder why a row ahead of the next best is passed over."""
     alike = {name: lead.first[name] for name in ("measure", "kind", "tol", "status")}
     entered = distinct(rivals.main.rows, "backend")
-    others = [row for row in having(rivals.plain, **alike) if row["backend"] not in entered]
-    if faster := [row["backend"] for row in others if lead.ahead_of(row).inverse.is_slower]:
-        yield f"{_named(faster)} {'is' if len(faster) == 1 else 'are'} faster, but less accurate."
+    names = [
+        row["backend"]
+        for row in having(rivals.plain, **alike)
+        if row["backend"] not in entered and ratio(row, lead.next_best or lead.first).log < 0
+    ]
+    if names:
+        yield f"{_named(names)} {'is' if len(names) == 1 else 'are'} left out as less accurate."
 
 
 def _for_fits(main: Lead, rivals: Rivals) -> Iterator[str]:

@@ -35,7 +35,11 @@ def answers(evidence: Evidence) -> Iterator[Answer]:
             list(_verdicts(rivals)),
             advice(rivals),
             rivals.measure,
-            [Interval(row["backend"], *row["versus"].values) for row in field if len(field) > 1],
+            [
+                Interval(row["backend"], *row["versus"].values, with_interval(row["versus"], "×"))
+                for row in field
+                if len(field) > 1
+            ],
         )
 
 

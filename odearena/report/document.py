@@ -76,6 +76,7 @@ class Interval(NamedTuple):
     ratio: float
     low: float
     high: float
+    text: str
 
 
 @dataclass

@@ -77,6 +77,7 @@ class Rivals:
         }
         warm = row["timings"]["median_s"]
         seconds = cost(cold["first_call_s"] if cold else 0, row["first_call_s"], warm.seconds)
+        seconds = median(each for (each,) in samples.values()) if samples else seconds
         timing = Timing(seconds, warm.spread, warm.processes, samples)
         return row | {ONCE: seconds, "timings": row["timings"] | {ONCE: timing}}
 

@@ -104,16 +104,19 @@ class _Process:
     def __init__(self, events: Events, numbers: list[int], stages: Sequence[int]) -> None:
         self.events, self.numbers, self._stages = events, numbers, stages
         self.waiting: tuple[int, float] | None = None
-        self.is_alive = True
+        self.is_alive, self._spent = True, 0.0
 
     def advance(self, *, only_start: bool = False) -> Iterator[Finished]:
         """Until it waits again. The numbers are those of the set."""
-        self.waiting = None
+        self.waiting, began = None, time.monotonic()
         for event in self.events:
             if isinstance(event, Finished):
                 yield Finished(self.numbers[event.number], event.outcome)
             elif isinstance(event, Waiting):
-                self.waiting = self._stages[self.numbers[event.number]], event.progress
+                self._spent = (self._spent + time.monotonic() - began) * (event.progress >= 0)
+                # What follows the rounds is not timed. The quickest go first, to show a row sooner.
+                progress = event.progress + self._spent * (event.progress == 1)
+                self.waiting = self._stages[self.numbers[event.number]], progress
                 return
             elif only_start and isinstance(event, Started):
                 return

@@ -14,7 +14,6 @@ from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, hav
 from odearena.report.figures import canvas
 from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
-from odearena.report.tables.cells import times
 from odearena.report.tables.sweeps import AXES
 from odearena.store.ratios import EQUAL_WITHIN
 from odearena.store.run import read_curves
@@ -30,14 +29,18 @@ def ratios(intervals: Sequence[Interval], styles: dict[str, Style]) -> Figure:
     axes.axvspan(1 / (1 + EQUAL_WITHIN), 1 + EQUAL_WITHIN, color="0.88", linewidth=0, zorder=0)
     low = min(0.85, *(each.low for each in intervals))
     high = max(1.3, *(each.high for each in intervals))
-    for place, (backend, ratio, *ends) in enumerate(intervals):
+    for place, (backend, ratio, *ends, text) in enumerate(intervals):
         look = canvas.look(backend, styles)
         axes.plot(ends, [place] * 2, color=look["color"], marker="|", markersize=9, linewidth=2)
         axes.plot(ratio, place, **look)
-        value = ("{:.2f}".format if ratio < 2 else times)(ratio) + "×" if place else "the fastest"
-        name = backend if len(backend) <= 36 else f"{backend[:35]}…"
-        label = f"{canvas.literal(name, 200)}: {value}"
-        axes.annotate(label, (0.01, place - 0.24), xycoords=("axes fraction", "data"))
+        name = backend if len(backend) <= 26 else f"{backend[:25]}…"
+        axes.annotate(
+            f"{canvas.literal(name, 200)}: {text if place else 'the fastest'}",
+            (0.012, place - 0.27),
+            xycoords=("axes fraction", "data"),
+            fontsize="small",
+            bbox={"color": "white", "pad": 1},
+        )
     margin = (high / low) ** 0.04
     axes.set(xscale="log", xlim=(low / margin, high * margin), ylim=(len(intervals) - 0.6, -0.7))
     steps = (1,) if high > 100 else (1, 2, 5) if high / low > 4 else (1, 1.2, 1.5, 2, 3, 5, 7, 9)
