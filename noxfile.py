@@ -63,7 +63,15 @@ def run_tests(session: nox.Session) -> None:
     session.env.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     # They start hundreds of processes, and each would otherwise compile odearena's source again.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    session.run("pytest", "-n2", "--dist=loadfile", "-p", "no:benchmark", *session.posargs)
+    session.run(
+        "pytest",
+        "-n2",
+        "--dist=loadfile",
+        "--no-loadscope-reorder",
+        "-p",
+        "no:benchmark",
+        *session.posargs,
+    )
 
 
 @nox.session

@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import signal
@@ -18,7 +19,11 @@ from odearena.runner.options import TIME_BUDGETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-os.environ.setdefault("NUMBA_OPT", "1")  # no test is timed, and this compiles sooner
+# No test is timed, and with these the compilers are done sooner, here and in workers.
+os.environ.setdefault("NUMBA_OPT", "1")
+_SOONER = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ.setdefault("XLA_FLAGS", _SOONER)
+gc.set_threshold(50_000, 20, 50)  # each full collection walks through all of JAX and torch
 # A shell has a job in the background ignore Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -28,6 +33,15 @@ if not any(
     distributions(name="odearena", path=[p for p in sys.path if Path(p).resolve() != _ROOT])
 ):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), os.getenv("PYTHONPATH")]))
+
+_LONGEST = {
+    "test_backends",
+    "test_conformance",
+    "test_run",
+    "test_resume",
+    "test_faults",
+    "test_docs",
+}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -62,14 +76,18 @@ def no_figures(monkeypatch):
     monkeypatch.setattr("odearena.report.figures.gallery.draw_all", lambda *_: 0)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither of two processes is left alone with one."""
+    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+
+
 def pytest_sessionstart():
-    """Starts JAX with a second host device and quick compiling. The environment stays as it was.
+    """Starts JAX with a second host device. The environment stays as it was.
 
     That is before any test file imports torch, whose CUDA libraries can keep JAX off a GPU.
     """
     with pytest.MonkeyPatch.context() as patch:
-        sooner = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-        patch.setenv("XLA_FLAGS", f"--xla_force_host_platform_device_count=2 {sooner}")
+        patch.setenv("XLA_FLAGS", f"--xla_force_host_platform_device_count=2 {_SOONER}")
         patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         flags = runtime.environment("jax", "cpu", stock=False).get("XLA_FLAGS")
         patch.setenv("XLA_FLAGS", flags or os.environ["XLA_FLAGS"])

@@ -4,6 +4,7 @@ Each message is a line of JSON. One between two processes of this release wraps 
 """
 
 import base64
+import gc
 import json
 import os
 import pickle
@@ -85,7 +86,10 @@ def main() -> None:
     connection = Connection()
     try:
         signal.signal(signal.SIGTERM, _unwind)
+        gc.disable()  # while the imports make objects that all stay
         target: Callable[[Connection], object] = pickle.loads(Path(sys.argv[1]).read_bytes())
+        gc.freeze()
+        gc.enable()
         report_progress()
         target(connection)
     except (InputError, NoReferenceError, WriteError) as error:

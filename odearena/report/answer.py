@@ -19,6 +19,7 @@ from odearena.report.ranking import ratio, shown_error, unbeaten
 from odearena.report.rivals import CALLS_IN_A_FIT, Field, Rivals, rivals_in
 from odearena.report.tables.cells import EQUAL, seconds, what_resolves, with_interval
 from odearena.store.columns import ERROR_OF
+from odearena.store.ratios import Ratio
 
 _CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "With neither"}
 _ONCE, _MANY, _WRONG = "One fit, from cold", "Many fits, each", "Silently wrong"
@@ -35,12 +36,12 @@ def answers(evidence: Evidence) -> Iterator[Answer]:
             list(_verdicts(rivals)),
             advice(rivals),
             rivals.measure,
-            [
-                Interval(row["backend"], *row["versus"].values, with_interval(row["versus"], "×"))
-                for row in field
-                if len(field) > 1
-            ],
+            [_interval(row["backend"], row["versus"]) for row in field if len(field) > 1],
         )
+
+
+def _interval(backend: str, found: Ratio) -> Interval:
+    return Interval(backend, *found.values, with_interval(found, "×"))
 
 
 def overview(found: Sequence[Answer]) -> Table:

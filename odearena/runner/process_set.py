@@ -4,7 +4,6 @@ If they do not fit in memory together, they go in groups. The later groups take 
 the first, so that the times of any two rows can still be compared.
 """
 
-import random
 import re
 import tempfile
 import time
@@ -13,9 +12,10 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from odearena.execution.cores import idlest_core
 from odearena.execution.limits import default_memory
 from odearena.execution.turns import LiveWorkers, in_turns
-from odearena.hardware import usable_cores
+from odearena.hardware import own_cores, usable_cores
 from odearena.measure.cell import Task
 from odearena.measure.plugin import Finished, Waiting
 from odearena.runner.cell_runner import CellRunner, Events, Started
@@ -144,7 +144,7 @@ class _Group:
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odearena-")))
             self._live = LiveWorkers(
-                scratch / "core", random.randrange(usable_cores()), self._make_room
+                scratch / "core", own_cores().index(idlest_core()), self._make_room
             )
             waiting = [common] * bool(common) + own
             began = time.monotonic()
