@@ -104,7 +104,8 @@ class Judge:
         by_time = "timeout" in (old, new) and (
             definitions.difference(base, head) or not definitions.is_scored_alike(base, head)
         )
-        by_point = "failed_at" in head.worst.details and definitions.timed_as(base)[1] == 1
+        is_elsewhere = new == "failed" and "failed_at" in head.worst.details
+        by_point = is_elsewhere and definitions.timed_as(base)[1] == 1
         if verdict == "regressed" and old in MEASURED and (by_time or by_point):
             verdict, note = "inconclusive", f"the runs define the row differently; {note}"
         return Finding("status", verdict, old, new, note=note)

@@ -244,7 +244,8 @@ class Trial:
             if self._bench.keep:
                 self._record(finding.status, finding.reason)
                 self._bench.keep(outcome)
-            limits = self._seconds, self._bench.deadline
+            # Half of what is left, since later rows may share a budget with this one.
+            limits = self._seconds, (perf_counter() + self._bench.deadline) / 2
             finding = tightened(self._cell, scored.score, scored.again, *limits)
         outcome.values |= finding.columns
         if finding.status == "inaccurate" and not finding.columns.get("loose"):

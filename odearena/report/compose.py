@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +22,7 @@ from odearena.report.evidence import (
 from odearena.report.formats.html import as_html
 from odearena.report.formats.markdown import as_markdown
 from odearena.report.tables.cells import listing
-from odearena.report.tables.comparison import LEGEND, ONE_CORE, UNSCORED, comparisons, study_tables
-from odearena.store.measurement import on_cores
+from odearena.report.tables.comparison import comparisons, legend_for, study_tables
 from odearena.store.run import Run
 from odearena.store.study import Study
 
@@ -80,9 +78,7 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         for each in studies
     ]
     baselines = distinct(having(rows, is_baseline=True, status="ok"), "backend")
-    legend = [*LEGEND, _about_the_baseline(baselines)] if baselines else [*LEGEND]
-    legend += [UNSCORED] if having(rows, status="unscored") else []
-    legend += [ONE_CORE] if having(rows, cores=on_cores(1)) else []
+    legend = legend_for(rows) + ([_about_the_baseline(baselines)] if baselines else [])
     in_studies = (name for each in studies for name in each.tables["summary"]["backend"])
     found = list(answers(evidence))
     return Document(
@@ -126,12 +122,8 @@ def _of_run(run: Run) -> Source:
     ]
     flagged = distinct(having(rows, loop_flag=True), "backend")
     flag = ("XLA loop flag", f"on for {', '.join(flagged)}" if flagged else "off")
-    cores = (
-        [("Each worker had", " or ".join(asked))]
-        if (asked := distinct(filter(itemgetter("cores"), rows), "cores"))
-        else []
-    )
-    facts = [*_facts(run.about, machines), flag, *cores]
+    asked = " or ".join(filter(None, distinct(rows, "cores")))
+    facts = [*_facts(run.about, machines), flag, *[("Each worker had", asked)] * bool(asked)]
     return Source(f"The run {run.folder.absolute().name}", facts)
 
 

@@ -60,9 +60,8 @@ class SetHandler:
         may_share = True
         while left:
             processes = self._by_process(left)
-            own = {k: v for k, v in processes.items() if k not in alone} or dict(
-                [processes.popitem()]
-            )
+            own = {name: numbers for name, numbers in processes.items() if name not in alone}
+            own = own or dict([processes.popitem()])
             common = self._common(right, own) if may_share and not alone >= own.keys() else []
             group, before = _Group(runner, self.tasks, self._stages, alone), len(left)
             with closing(group.results([*own.values()], common, further=self.further)) as results:
@@ -143,23 +142,12 @@ class _Group:
         """It leaves out what there is no room for."""
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odearena-")))
-            self._live = LiveWorkers(
-                scratch / "core", own_cores().index(idlest_core()), self._make_room
-            )
-            waiting = [common] * bool(common) + own
-            began = time.monotonic()
+            core = own_cores().index(idlest_core())
+            self._live = LiveWorkers(scratch / "core", core, self._make_room)
+            waiting, began = [common] * bool(common) + own, time.monotonic()
             while count := self._room_for(len(waiting), at_least=1 + bool(common)):
-                wave = []
-                for numbers in waiting[:count]:
-                    tasks, is_further = (
-                        [self._tasks[n] for n in numbers],
-                        further or numbers is common,
-                    )
-                    events = self._runner.events(tasks, self._live, is_further=is_further)
-                    wave.append(
-                        stack.enter_context(closing(_Process(events, numbers, self._stages)))
-                    )
-                self._processes += wave
+                wave = [self._process(each, further or each is common) for each in waiting[:count]]
+                self._processes += [stack.enter_context(closing(each)) for each in wave]
                 del waiting[:count]
                 for only_start in (True, False):
                     for process in wave:
@@ -174,6 +162,11 @@ class _Group:
                 elif process.waiting[0] > last_stage and len(self._alive) == 1:
                     break  # no one is left to compare it with
                 yield from self._turn(process)
+
+    def _process(self, numbers: list[int], is_further: bool) -> _Process:
+        tasks = [self._tasks[number] for number in numbers]
+        events = self._runner.events(tasks, self._live, is_further=is_further)
+        return _Process(events, numbers, self._stages)
 
     @property
     def _alive(self) -> list[_Process]:

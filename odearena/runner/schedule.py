@@ -56,6 +56,8 @@ class Schedule:
 
     def measure(self, executor: Executor) -> None:
         self._run.note(planned=len(self._tasks) * self._options.repeats)
+        if self.missing:  # new rows bring new verdicts, and so a new budget for them
+            self._run.note(further_s=0)
         stretches = [list(own) for _, own in groupby(self._tasks, lambda t: t.cell.problem.name)]
         # A cluster is given all at once, and this process then stays quiet until it is done.
         for given in [[each] for each in stretches] if executor.is_local else [stretches]:
@@ -89,14 +91,15 @@ class Schedule:
                 for number, outcome in answer:
                     if handler.further or number not in handler.pending:
                         outcome.details["further"] = True
-                        task = handler.tasks[number]
-                        if all(
-                            each is not self._openers[task.cell.process] for each in handler.tasks
-                        ):
+                        if handler.tasks[number].cell.process not in self._opened_by(handler):
                             outcome.first_call_s = None  # nothing had paid for a part of it
                     self._store(handler.tasks[number], outcome, reply, is_local=executor.is_local)
                     handler.pending.discard(number)
                 reply.job.numbers.extend(sorted(handler.pending)[:1])
+
+    def _opened_by(self, handler: SetHandler) -> set[str]:
+        """The processes that begin with the task with which they begin in the plan."""
+        return {t.cell.process for t in handler.tasks if t is self._openers[t.cell.process]}
 
     def _jobs(self, tasks: Sequence[Task]) -> Iterator[Job]:
         """Of one problem."""

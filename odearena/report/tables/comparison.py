@@ -11,27 +11,38 @@ from odearena.report.ranking import ranked, with_ratios
 from odearena.report.tables import cells as text
 from odearena.report.tables.sweeps import precision_tables, scaling_table, scalings, sweeps
 from odearena.store.columns import ERROR_OF
+from odearena.store.measurement import on_cores
 from odearena.store.study import Study
 
-LEGEND = (
-    "warm: the median of one call, ± half the interquartile range, over n rounds. A gradient's is "
-    "the mean over the guess and a few points that a fit passes through. ratio: the time over that "
-    "of the fastest ok row, with its 95% interval. first call: building, compiling and the first "
-    "run. work: steps of the forward solve at the guess, or all evaluations of the rate. memory: "
-    "what one warm call adds.",
+_LEGEND = (
+    "warm: the median of one call, ± half the interquartile range, over n rounds. ratio: the time "
+    "over that of the fastest ok row, with its 95% interval. first call: building, compiling and "
+    "the first run. work: steps of the forward solve at the guess, or all evaluations of the rate. "
+    "memory: what one warm call adds.",
     "Errors are relative, against an independent reference; < floor means below the reference's "
     "own. gap: how far a fit ends from the reference's optimum. An inaccurate row finished without "
     "complaint and is wrong. It counts as silently wrong unless a tighter tolerance mends it.",
     "Only ok rows are ranked. A row whose error is over 100 × tol loses to any that is ten times "
-    "as accurate, and otherwise the ratios decide. They come from processes that took turns, so "
-    "they are surer than the medians and can differ from them. = marks a tie, and a range such as "
-    "2–4 the places that a row could have.",
+    "as accurate, and otherwise the ratios decide. = marks a tie, and a range such as 2–4 the "
+    "places that a row could have.",
 )
-ONE_CORE = (
+_IN_TURNS = (
+    "The ratios come from processes that took turns, so they are surer than the medians and can "
+    "differ from them."
+)
+_APART = (
+    "Some rows took no turns with others, so their intervals are wide: with one process each, a "
+    "factor of 2.8 on either side."
+)
+_POINTS = (
+    "A gradient's time is the mean over the guess and a few points that a fit passes through, and "
+    "its error is the worst of them."
+)
+_ONE_CORE = (
     "A worker on one core was held to it from its start, which can make a small solve much faster. "
     "To get that time yourself on Linux, start Python as `taskset -c 0 python`."
 )
-UNSCORED = (
+_UNSCORED = (
     "An unscored row was timed, but there is no reference to say whether it is right, so it has no "
     "rank. disagreement: the median relative distance of its answer from the other backends'."
 )
@@ -47,6 +58,18 @@ _OPTIONAL = (
 )
 _WORDS = ("backend", "status", "quantity", "intervals", "varied")
 _COUNTS = ("fits", "ok", "datasets", "lost", "inaccurate", "members")
+
+
+def legend_for(rows: list[Row]) -> list[str]:
+    warm = [row["timings"]["median_s"] for row in having(rows, status="ok")]
+    lines = {
+        _IN_TURNS: any(each.partners for each in warm),
+        _APART: any(not each.samples for each in warm),
+        _POINTS: any((row["points"] or 0) > 1 for row in rows),
+        _ONE_CORE: bool(having(rows, cores=on_cores(1))),
+        _UNSCORED: bool(having(rows, status="unscored")),
+    }
+    return [*_LEGEND, *(line for line, applies in lines.items() if applies)]
 
 
 def comparisons(evidence: Evidence) -> Iterator[tuple[str, Table]]:
