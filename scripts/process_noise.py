@@ -16,6 +16,7 @@ def main() -> None:
     repeats = parser.parse_args().repeats
     with tempfile.TemporaryDirectory() as folder:
         options = ["--measure", "solve,gradient", "--repeats", repeats, "--out", folder]
+        options += ["--threads", "all", "--time-budget", "0"]  # as the rows of older runs had it
         command = [sys.executable, "-m", "odearena", "run", "pendulum", *options]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         table = pd.read_csv(Path(folder, "results.csv"))

@@ -81,7 +81,7 @@ def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
     rows, printed = run_planted(tmp_path, "mine.py", *words)
     rows = rows.query("tol == 1e-8").set_index(["backend", "batch"])
     assert rows["status"].tolist() == ["ok", "ok", "timeout", "ok", "inaccurate", "timeout"]
-    assert rows.loc[("fast-and-stuck", 40), "gradient_error"] == pytest.approx(1, rel=1e-4)
+    assert rows.loc[("fast-and-stuck", 40), "gradient_error"] == pytest.approx(2 * (1 + 5e-5) - 1)
     assert rows.loc[("as-asked", 40), ["batching", "rate_evaluations"]].tolist() == ["loop", 280]
     assert "budget of 100 s ran out" in rows.loc[("hangs", 1), "reason"]
     assert "gradient by batch size" in printed

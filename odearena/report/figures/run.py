@@ -38,7 +38,6 @@ def ratios(intervals: Sequence[Interval], styles: dict[str, Style]) -> Figure:
             f"{canvas.literal(name, 200)}: {text if place else 'the fastest'}",
             (0.012, place - 0.27),
             xycoords=("axes fraction", "data"),
-            fontsize="small",
             bbox={"color": "white", "pad": 1},
         )
     margin = (high / low) ** 0.04

@@ -108,7 +108,7 @@ def _caveat(row: Row) -> str:
 
 def what_resolves(found: Ratio) -> str:
     if not found.sets:
-        return "they took no turns together, as they would in one new run"
+        return "only a new run, in which they take turns, can resolve it"
     if sets := found.sets_needed():
         return f"about {sets} sets would resolve it (--repeats {sets})"
     return "not even 100 sets would be sure to resolve it"
