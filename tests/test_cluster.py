@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -146,16 +147,17 @@ def test_files_travel_and_a_timed_cell_has_its_host_or_says_so(cluster, tmp_path
     Path("beside_it.py").write_text("ONE = 1")
     Path("one.txt").write_text("1")
     flag = cluster("a", "a")
-    assert main([*SOLVE, flag]) == 0
+    assert main([*SOLVE, flag, "--repeats=2"]) == 0
     rows = rows_of("out").xs("solve", level="measure")
     assert rows["status"].to_dict() == {"first": "ok", "second": "ok", "segfaults": "failed"}
     assert set(rows["host"]) == {"a"}
     assert "see logs/decay-segfaults" in rows.loc["segfaults", "reason"]
     assert "Fatal Python error" in next(Path("out", "logs").glob("*segfaults*")).read_text()
     first, second = (Path(f"{name}.times").read_text().split() for name in ("first", "second"))
-    assert float(first[-1]) < float(second[0])
+    ends = sorted(map(float, first + second))  # of calls that take 0.1 s, in both sets
+    assert all(later - earlier >= 0.1 for earlier, later in pairwise(ends))
 
-    assert main([*SOLVE, flag, "--overwrite", "--share-hosts"]) == 0
+    assert main([*SOLVE, flag, "--repeats=2", "--overwrite", "--share-hosts"]) == 0
     assert rows_of("out")["alone"].dropna().tolist() == [False, False]
     assert "did not have its machine to itself" in Path("out", "report.md").read_text()
 

@@ -35,7 +35,7 @@ from odearena.store.opening import load_whole
 from odearena.store.run import Run
 from odearena.store.study import Journal, Study
 
-TIMED = "_s$|rounds|spread|memory|alone|load"
+TIMED = "ratio($|_)|_s$|rounds|spread|memory|alone|load"
 SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--device", "cpu"]
 CALIBRATE = ["study", "calibration", "line.toml", "-b", "scipy-lsoda-fd"]
 
@@ -62,7 +62,8 @@ def samples():
 @pytest.mark.slow
 def test_ten_kills_lose_and_double_nothing(home):
     env = {"ONLY": "exact,segfaults,wrong-gradient"}
-    words = ["run", "decay.toml", "-b", "mine.py", "--tol=1e-6,1e-8", "--repeats=2", "--out"]
+    words = ["run", "decay.toml", "-b", "mine.py", "--tol=1e-6,1e-8", "--repeats=2"]
+    words += ["--time-budget=0", "--out"]
     assert odearena(*words, "whole", cwd=home, env=env).returncode == 0
     rng, killed = random.Random(8), 0
 
