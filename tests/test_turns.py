@@ -16,7 +16,7 @@ from odearena.execution.turns import in_turns
 from odearena.hardware import usable_cores
 from odearena.measure.cell import Cell, Task
 from odearena.runner.further import next_set
-from odearena.runner.options import RunOptions
+from odearena.runner.options import TIME_BUDGETS, RunOptions
 from odearena.runner.plan import Plan
 from odearena.store.opening import load_whole
 
@@ -178,3 +178,21 @@ def test_only_a_fit_from_cold_needs_the_gradients_first_call(tmp_path):
 def test_a_sweeps_best_rows_take_turns_although_their_tolerances_differ(tmp_path):
     rows = [row("a", 1.0, 900), row("b", warm=0.1, error=1e-5), row("b", warm=1.5, tol=1e-8)]
     assert chosen(tmp_path, rows, sets=1) == {0: 1, 2: 1}
+
+
+@pytest.mark.parametrize(
+    ("given", "is_plain", "spent", "budget"),
+    [
+        ({}, True, 200, 120),
+        ({}, True, 255, 85),
+        ({}, True, 900, 60),
+        ({}, False, 900, 120),
+        ({"sweep": True}, True, 900, 120),
+        ({"time_budget": 500}, True, 900, 500),
+    ],
+)
+def test_only_the_plain_default_run_gives_up_sets_to_end_in_time(
+    monkeypatch, given, is_plain, spent, budget
+):
+    monkeypatch.setitem(TIME_BUDGETS, "default", 120)
+    assert RunOptions.of(**given).further_s(spent, is_plain=is_plain) == budget

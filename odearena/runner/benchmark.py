@@ -1,5 +1,6 @@
 """A run from start to end: its plan, its folder, the measuring and the report."""
 
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ def run_benchmark(
     problems: Sequence[str | Problem], backends: Sequence[str], options: RunOptions, caller: Caller
 ) -> tuple[Run, list[str]]:
     """The run, and a message for each reference that could not be solved."""
+    began = time.monotonic()
     deadline = Deadline(options.time_limit or TIME_LIMITS.get(options.profile))
     options.check_long_work()
     with reference_limit(options.reference_timeout, "simulating"):
@@ -45,6 +47,8 @@ def run_benchmark(
         try:
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
+                spent, is_plain = time.monotonic() - began, not problems and not backends
+                schedule.resolve(executor, options.further_s(spent, is_plain=is_plain))
         except (KeyboardInterrupt, StoppedError):
             _reported(folder, caller)
             raise

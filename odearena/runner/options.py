@@ -90,6 +90,9 @@ PROFILES = {
 # In seconds. Since such a profile may be cut short, its parts are measured in their own order.
 TIME_LIMITS = {"gpu": 480.0}
 TIME_BUDGETS = {"default": 120.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # for further sets
+# The plain default run should end within six minutes, with its report. So its budget shrinks on a
+# slow machine, but to no less than half.
+_DEFAULT_RUN_S = 340.0
 
 
 def _threads(text: str) -> Threads:
@@ -135,9 +138,14 @@ class RunOptions(LongWork, Selection):
         if self.share_hosts and not self.scheduler and not self.workers:
             raise InputError("--share-hosts: add --workers or --scheduler")
 
-    @property
-    def further_s(self) -> float:
-        return TIME_BUDGETS[self.profile] if self.time_budget is None else self.time_budget
+    def further_s(self, spent: float, *, is_plain: bool) -> float:
+        """The budget for further sets. `is_plain`: no problem and no backend was named."""
+        if self.time_budget is not None:
+            return self.time_budget
+        budget = TIME_BUDGETS[self.profile]
+        if is_plain and self.profile == "default" and not self.of_parts() and self.repeats == 1:
+            return min(budget, max(_DEFAULT_RUN_S - spent, budget / 2))
+        return budget
 
     def of_parts(self) -> dict[str, Any]:
         """Those that were given, as fields of a Part."""

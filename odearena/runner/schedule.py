@@ -64,18 +64,17 @@ class Schedule:
             self._carry_out((job for each in given for job in self._jobs(each)), executor)
             for tasks in given:
                 self._draw(tasks[0].cell.problem)
-        self._resolve(executor)
 
-    def _resolve(self, executor: Executor) -> None:
+    def resolve(self, executor: Executor, budget: float) -> None:
         """Further sets for the verdicts that are open. The budget is the run's, also if resumed."""
-        tasks, budget = dict(zip(self._works, self._tasks, strict=True)), self._options.further_s
+        tasks = dict(zip(self._works, self._tasks, strict=True))
         while chosen := next_set(self._run, tasks, budget - self._run.about.get("further_s", 0)):
             own, began = [tasks[key] for key in chosen], time.monotonic()
             backends = ", ".join(dict.fromkeys(task.cell.backend.name for task in own))
             spent = self._run.about.get("further_s", 0)
             self.progress.tell(
                 f"{own[0].cell.problem.name}: a further set for {backends} "
-                f"({spent:.0f} s of at most {budget:g} are spent)"
+                f"({spent:.0f} s of at most {budget:.0f} are spent)"
             )
             self._carry_out([self._job(own, [*chosen.values()], further=True)], executor)
             self._run.note(further_s=spent + time.monotonic() - began)
