@@ -171,7 +171,7 @@ def library_trial(folder: Path) -> None:
 
 
 def print_noise(folder: Path) -> None:
-    """The spreads of log(ratio) that odearena/gate/noise.py takes for its priors."""
+    """The spreads of log(ratio) that odearena/noise.py takes for its priors."""
     warm, cold = [], []
     levels: dict[object, list[tuple[float, float]]] = {}
     for out in folder.glob("same-*"):

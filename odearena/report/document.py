@@ -46,7 +46,7 @@ class Table:
 class Pick(NamedTuple):
     backend: str
     detail: str
-    role: str = ""  # words before it, as "tied with"
+    role: str = ""  # words before it, as "not resolved from"
     is_baseline: bool = False
 
     def __str__(self) -> str:
