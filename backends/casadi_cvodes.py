@@ -18,6 +18,8 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    Stack,
+    UnsupportedError,
     casadi_functions,
     timed_switches,
 )
@@ -28,6 +30,30 @@ _CAUSES = {
     "CV_CONV_FAILURE": "Newton's iteration did not converge; the solution may blow up there",
     "RHSFUNC": "the rate or its derivative is not finite",
 }
+
+
+def _options(settings: Settings, method: str) -> dict[str, Any]:
+    """Its linear solver is sparse as it stands, and finds the Jacobian's pattern itself."""
+    return {
+        "reltol": settings.rtol,
+        "abstol": settings.atol,
+        "max_num_steps": settings.max_steps,
+        "linear_multistep_method": method,
+        "second_order_correction": False,  # Newton's iteration converges without, and sooner
+        "quad_err_con": True,  # or the adjoint's gradient is wrong at any tolerance
+        "steps_per_checkpoint": 500,  # so that the adjoint seldom solves forwards again
+        "disable_internal_warnings": True,
+        "show_eval_warnings": False,
+    }
+
+
+def _grids(experiment: Experiment) -> list[tuple[float, float, tuple[float, ...]]]:
+    """Each segment's start, its unit of time, and its later times in that unit."""
+    found = []
+    for ts, _, _ in experiment.segments:
+        unit = min(ts[-1] - ts[0], 1e6 * np.diff(ts).min())  # it skips an advance of under 1e-9
+        found.append((float(ts[0]), float(unit), tuple(((ts[1:] - ts[0]) / unit).tolist())))
+    return found
 
 
 def _integrator(
@@ -44,17 +70,7 @@ def _integrator(
     z, given = casadi.vertcat(y, past), casadi.vertcat(p, start, unit, level, slope)
     at = (start + unit * x, y, casadi.vertcat(level + slope * unit * x, past), p)
     equations = {"t": x, "x": z, "p": given, "ode": casadi.vertcat(unit * rate(*at), 0 * past)}
-    options = {
-        "reltol": settings.rtol,
-        "abstol": settings.atol,
-        "max_num_steps": settings.max_steps,
-        "linear_multistep_method": method,
-        "second_order_correction": False,  # Newton's iteration converges without, and sooner
-        "quad_err_con": True,  # or the adjoint's gradient is wrong at any tolerance
-        "steps_per_checkpoint": 500,  # so that the adjoint seldom solves forwards again
-        "disable_internal_warnings": True,
-        "show_eval_warnings": False,
-    }
+    options = _options(settings, method)
     if when:
         # It misses an event at the start or at another's time, so that one is put off a little.
         due = casadi.vertsplit((when(*at) - start) / unit)
@@ -70,7 +86,9 @@ def _integrator(
     return casadi.integrator("solve", "cvodes", equations, 0, grid, options)
 
 
-def _states(model: Model, experiment: Experiment, settings: Settings, method: str, p: Any) -> Any:
+def _states(
+    model: Model, experiment: Experiment, settings: Settings, method: str, p: Any, tables: Any
+) -> Any:
     """A column for each time. It restarts at each switch, since controls would not make it."""
     import casadi
 
@@ -80,14 +98,15 @@ def _states(model: Model, experiment: Experiment, settings: Settings, method: st
     )
     jump: Any = model.events and casadi_functions(model.events).rate
     integrator = cache(partial(_integrator, rate, when, settings, method))
-    states = [functions.initial(experiment.times[0], experiment.inputs[0], p)]
-    for ts, level, slope in experiment.segments:
-        unit = min(ts[-1] - ts[0], 1e6 * np.diff(ts).min())  # it skips an advance of under 1e-9
-        y = jump(ts[0], states[-1][:, -1], level, p) if model.events else states[-1][:, -1]
+    inputs, levels, slopes = tables
+    states = [functions.initial(experiment.times[0], inputs[:, 0], p)]
+    for k, (start, unit, grid) in enumerate(_grids(experiment)):
+        level, y = levels[:, k], states[-1][:, -1]
+        y = jump(start, y, level, p) if model.events else y
         if switches and when:
-            y = casadi.vertcat(y, when(ts[0], y, switches.padded(level), p) < ts[0])
-        solve = integrator(tuple((ts[1:] - ts[0]) / unit))
-        found = solve(x0=y, p=casadi.vertcat(p, ts[0], unit, level, slope))["xf"]
+            padded = casadi.vertcat(level, np.zeros(switches.number))
+            y = casadi.vertcat(y, when(start, y, padded, p) < start)
+        found = integrator(grid)(x0=y, p=casadi.vertcat(p, start, unit, level, slopes[:, k]))["xf"]
         states.append(found[: len(model.states), :])
     return casadi.horzcat(*states)
 
@@ -105,7 +124,8 @@ def _called(function: Any, max_steps: int) -> Callable[..., Array]:
     def call(*arrays: Array) -> Array:
         out, kept = np.empty(size), [np.ascontiguousarray(array, float) for array in arrays]
         for k, array in enumerate(kept):
-            buffer.set_arg(k, array.data)
+            if array.size:
+                buffer.set_arg(k, array.data)
         buffer.set_res(0, out.data)
         try:
             with quiet:
@@ -130,24 +150,31 @@ def build(
 ) -> Solver:
     import casadi
 
+    _require_aligned(experiment)
     functions: Any = casadi_functions(model)
-    times, rows, (count, columns) = experiment.times, experiment.rows, experiment.readings.shape
+    times, rows, count, columns = experiment.times, experiment.rows, *_size(experiment)
     p = casadi.MX.sym("p", len(model.parameters))
     readings, weights = (casadi.MX.sym(name, columns, count) for name in ("readings", "weights"))
+    # A stack maps one member's function, so what differs between them is an argument.
+    if is_stack := isinstance(experiment, Stack):
+        tables = [casadi.MX.sym("u", x.shape[-1], len(x)) for x in _tables(experiment)]
+    else:
+        tables = [casadi.DM(x.T).reshape(x.T.shape) for x in _tables(experiment)]
+    given = tables * is_stack
     with redirect_stderr(io.StringIO()):  # it warns that events are experimental
-        ys = _states(model, experiment, settings, method, p)[:, rows.tolist()]
+        ys = _states(model, experiment, settings, method, p, tables)[:, rows.tolist()]
     # Along changes of the parameters' own sizes, or atol would be far off for the sensitivities.
     sizes = np.array([each.size for each in model.parameters])
-    at_rows = (times[rows][None], ys, experiment.inputs[rows].T, p)
+    at_rows = (times[rows][None], ys, tables[0][:, rows.tolist()], p)
 
     def forwards(values: Any) -> Any:
         return casadi.jtimes(values, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
 
     @cache
-    def program(what: str) -> Any:
+    def function_for(what: str) -> Any:
         if what == "outputs":
             outputs = functions.outputs.map(count)(*at_rows)
-            return casadi.Function(what, [p], [casadi.densify(outputs)])
+            return casadi.Function(what, [p, *given], [casadi.densify(outputs)])
         y = casadi.MX.sym("y", *ys.shape)
         at = (at_rows[0], y, *at_rows[2:], readings, weights)
         values = casadi.vec(functions.residuals.map(count)(*at))
@@ -162,17 +189,21 @@ def build(
             slopes = casadi.jtimes(flat, p, by_y, True).T if adjoint else by_y.T @ forwards(flat)
             slopes += by_p.T
         both = casadi.densify(casadi.horzcat(values, slopes).T)
-        return casadi.Function(what, [p, readings, weights], [both])
+        return casadi.Function(what, [p, readings, weights, *given], [both])
 
     @cache
     def caller(what: str, batch: tuple[int, ...]) -> Callable[..., Array]:
         with redirect_stderr(io.StringIO()):
-            function = program(what)
+            function = function_for(what)
             if batch:
-                mapped = function.map(*batch, "thread", _cores())
-                given = [casadi.MX.sym("p", p.numel(), *batch), *function.mx_in()[1:]]
-                function = casadi.Function(what, given, [mapped(*given)])
+                function = mapped = function.map(*batch, "thread", _cores())
+                if not is_stack:  # then only p differs between the members
+                    own = [casadi.MX.sym("p", p.numel(), *batch), *function_for(what).mx_in()[1:]]
+                    function = casadi.Function(what, own, [mapped(*own)])
         return _called(function, settings.max_steps)
+
+    if isinstance(experiment, Stack):
+        return _of_stack(caller, experiment)
 
     def run(what: str, p: Array, *data: Array) -> Array:
         return caller(what, p.shape[:-1])(p, *data)
@@ -197,24 +228,88 @@ def build(
     )
 
 
-_variant = partial(Backend, requires=("casadi",), events=True, fitted_switches=True)
+def _require_aligned(experiment: Experiment) -> None:
+    if isinstance(experiment, Stack) and not experiment.is_aligned:
+        raise UnsupportedError("an integrator is made for one set of times")
+
+
+def _size(experiment: Experiment) -> tuple[int, int]:
+    return len(experiment.readings), experiment.readings.shape[-1]
+
+
+def _tables(experiment: Experiment) -> tuple[Array, ...]:
+    return experiment.inputs, experiment.levels, experiment.slopes
+
+
+def _of_stack(caller: Callable[..., Any], stack: Any) -> Solver:
+    """CasADi takes the members one after another, where a stack has them on its second axis."""
+    size, tables = stack.size, [x.swapaxes(0, 1).copy() for x in _tables(stack)]
+
+    def run(what: str, shape: tuple[int, ...], p: Array, *data: Array) -> Any:
+        arrays = np.broadcast_to(p, (size, p.shape[-1])), *(x.swapaxes(0, 1) for x in data)
+        return caller(what, (size,))(*arrays, *tables).reshape(size, *shape)
+
+    def loss_and_gradient(p: Array, *data: Array) -> tuple[float, Array]:
+        out = run("gradient", (-1,), p, *data)
+        return out[:, 0].sum(), out[:, 1:] if p.ndim == 2 else out[:, 1:].sum(axis=0)
+
+    def jacobian(p: Array, *data: Array) -> tuple[Array, Array]:
+        out = run("jacobian", (*_size(stack), -1), p, *data).swapaxes(0, 1)
+        return out[..., 0], out[..., 1:]
+
+    return Solver(
+        outputs=lambda p: run("outputs", _size(stack), p).swapaxes(0, 1),
+        loss_and_gradient=loss_and_gradient,
+        residuals_and_jacobian=jacobian,
+        with_experiment=partial(_of_stack, caller),
+        batching="map",
+    )
+
+
+def program(
+    model: Model, experiment: Experiment, settings: Settings, *, method: str, adjoint: bool = False
+) -> dict[str, Any]:
+    _require_aligned(experiment)
+    return {
+        "template": "casadi",
+        "tables": lambda each: (_grids(each), each.levels, each.slopes),
+        "options": _options(settings, method),
+        "adjoint": adjoint,
+    }
+
+
+def _variant(name: str, description: str, *, stiff: bool, **call: Any) -> Backend:
+    return Backend(
+        name=name,
+        description=f"CasADi: CVODES {description}",
+        requires=("casadi",),
+        build=partial(build, **call),
+        program=partial(program, **call),
+        stiff=stiff,
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+    )
+
 
 BACKENDS = [
     _variant(
-        name="casadi-cvodes",
-        description="CasADi: CVODES (BDF), forward sensitivities under error control",
-        build=partial(build, method="bdf"),
+        "casadi-cvodes",
+        "(BDF), forward sensitivities under error control",
+        method="bdf",
         stiff=True,
     ),
     _variant(
-        name="casadi-cvodes-adams",
-        description="CasADi: CVODES (Adams, for what is not stiff), forward sensitivities",
-        build=partial(build, method="adams"),
+        "casadi-cvodes-adams",
+        "(Adams, for what is not stiff), forward sensitivities",
+        method="adams",
+        stiff=False,
     ),
     _variant(
-        name="casadi-cvodes-adjoint",
-        description="CasADi: CVODES (BDF), continuous adjoint on the stored forward solve",
-        build=partial(build, method="bdf", adjoint=True),
+        "casadi-cvodes-adjoint",
+        "(BDF), continuous adjoint on the stored forward solve",
+        method="bdf",
+        adjoint=True,
         stiff=True,
     ),
 ]

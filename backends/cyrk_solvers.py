@@ -110,7 +110,7 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, name: str
 
 
 _variant = partial(
-    Backend, requires=("CyRK", "numba"), events=True, fitted_switches=True, floor=True
+    Backend, requires=("CyRK", "numba"), events=True, fitted_switches=True, floor=True, stacks=True
 )
 
 BACKENDS = [

@@ -7,7 +7,52 @@ from typing import Any, cast
 
 import numpy as np
 
-from odearena import Backend, Experiment, Model, Settings, Solver, jax_solver, timed_switches
+from odearena import (
+    Backend,
+    Experiment,
+    Model,
+    Settings,
+    Solver,
+    Stack,
+    jax_solver,
+    timed_switches,
+)
+
+# Those that diffrax advises for stiff problems.
+_IMPLICIT_GAINS = {"pcoeff": 0.3, "icoeff": 0.4}
+
+
+class _Call:
+    """How diffrax is called on an experiment or a stack. The exported program is told the same."""
+
+    def __init__(
+        self, model: Model, experiment: Experiment, settings: Settings, method: str, gradient: str
+    ) -> None:
+        self.timed, self.is_implicit = timed_switches(model, experiment), method == "Kvaerno5"
+        self.smooth = self.timed.smooth if self.timed else model
+        self.is_tridiagonal = self.is_implicit and max(self.smooth.band or [2]) < 2
+        # Under vmap, each member has its own copy of the parameters' cotangent. But an implicit
+        # method would make one large system of a batched state.
+        is_aligned = isinstance(experiment, Stack) and experiment.is_aligned
+        self.one_state = is_aligned and not (self.is_implicit or self.timed)
+        # A jump of the state needs a new solve. Kvaerno5 has a stage past the end of its step,
+        # which would see across `jump_ts`. And a backsolve takes a traced table of inputs into its
+        # adjoint system. So each of these is given one row of inputs at a time.
+        row_by_row = self.is_implicit or self.timed or (gradient == "backsolve" and settings.shared)
+        switches = len(experiment.levels) - 1
+        self.restarts = bool(model.events or (switches and row_by_row))
+        self.places, self.segments, self.kept = _pieces(experiment)
+        # Then there is nothing to interpolate.
+        self.only_ends = self.restarts and self.places.shape[1] == 2 and not self.timed
+        # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096,
+        # and that must not cost it time: on a short solve, the larger buffers have cost 15%.
+        self.checkpoints = math.isqrt(2 * (4096 + 10 * switches))
+
+    def tables(self, each: Experiment) -> tuple[Any, ...]:
+        inputs = (each.levels, each.slopes, each.times[each.edges[:-1]])
+        if self.restarts:
+            return each.times[self.places], tuple(table[self.segments, None] for table in inputs)
+        return each.times, inputs
 
 
 def build(
@@ -18,44 +63,28 @@ def build(
     import jax.numpy as jnp
     import optimistix
 
-    timed = timed_switches(model, experiment)
-    split, rate = (timed.smooth if timed else model).split_rate("jax")
+    call = _Call(model, experiment, settings, method, gradient)
+    timed, has_inputs, ramps = call.timed, call.smooth.has_inputs, bool(experiment.slopes.any())
+    split, rate = (call.smooth.stacked_rate if call.one_state else call.smooth.split_rate)("jax")
     when = timed and timed.times.functions("jax").rate
-    jump = model.events and model.events.functions("jax").rate
-    switches, ramps = len(experiment.levels) - 1, bool(experiment.slopes.any())
-    solver = getattr(diffrax, method)()
-    is_implicit = isinstance(solver, diffrax.AbstractImplicitSolver)
-    # A jump of the state needs a new solve. Kvaerno5 has a stage past the end of its step, which
-    # would see across `jump_ts`. And a backsolve takes a traced table of inputs into its adjoint
-    # system. So each of these is given one row of inputs at a time.
-    row_by_row = is_implicit or timed or (gradient == "backsolve" and settings.shared)
-    restarts = bool(jump or (switches and row_by_row))
-    padded, segments, kept = _pieces(experiment)
-    only_ends = restarts and padded.shape[1] == 2 and not timed  # nothing to interpolate
-
-    gains: dict[str, Any] = {}
-    if is_implicit:
+    jump = model.events and model.events.functions("jax", batched=call.one_state).rate
+    solver, gains = getattr(diffrax, method)(), dict[str, Any]()
+    if call.is_implicit:
         # Its default iteration keeps one Jacobian for a step, and fails so often that it takes
-        # many times the steps. The gains are those that diffrax advises for stiff problems.
-        newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
-        solver, gains = type(solver)(root_finder=newton), {"pcoeff": 0.3, "icoeff": 0.4}
-
-    def tables(each: Experiment) -> tuple[Any, ...]:
-        inputs = (each.levels, each.slopes, each.times[each.edges[:-1]])
-        if restarts:
-            return each.times[padded], tuple(table[segments, None] for table in inputs)
-        return each.times, inputs
+        # many times the steps.
+        newton = _tridiagonal_newton() if call.is_tridiagonal else optimistix.Newton
+        solver = type(solver)(root_finder=diffrax.with_stepsize_controller_tols(newton)())
+        gains = _IMPLICIT_GAINS
 
     def solve(y0: Any, table: Any, *, parts: Any, tolerances: Any, adjoint: Any) -> Any:
         ts, inputs = table
         # What is traced must reach the field as an argument. A constant is faster if it does not.
-        known = inputs if isinstance(ts, np.ndarray) else None
-        if not inputs[0].size:
-            known = experiment.levels, experiment.slopes, np.zeros(1)
-        jump_ts = inputs[2][1:]
+        is_traced, jump_ts = has_inputs and not isinstance(inputs[0], np.ndarray), inputs[2][1:]
 
         def field(t: Any, y: Any, args: Any) -> Any:
-            levels, slopes, starts = known or args[1]
+            if not has_inputs:
+                return rate(t, y, None, args[0])
+            levels, slopes, starts = args[1] or inputs
             # Looked up in the very times that the controller stops at, so the two cannot disagree.
             k = jnp.searchsorted(starts[1:], t, side="right") if len(starts) > 1 else 0
             u = jnp.asarray(levels)[k]
@@ -73,8 +102,10 @@ def build(
             t1=ts[-1],
             dt0=None,
             y0=y0,
-            args=(parts, None if known else inputs),
-            saveat=diffrax.SaveAt(t1=True) if only_ends else diffrax.SaveAt(ts=jnp.asarray(ts)),
+            args=(parts, inputs if is_traced else None),
+            saveat=diffrax.SaveAt(t1=True)
+            if call.only_ends
+            else diffrax.SaveAt(ts=jnp.asarray(ts)),
             stepsize_controller=controller,
             adjoint=adjoint,
             max_steps=settings.max_steps,
@@ -94,7 +125,7 @@ def build(
             moving = when(ts[0], y, jnp.pad(inputs[0][0], (0, timed.number)), p)
             return _restarted(smooth, lambda *at: rate(*at, parts), moving, y, ts, inputs)
 
-        if not restarts:
+        if not call.restarts:
             return through(y0, tables)
 
         def piece(y: Any, table: Any) -> tuple[Any, Any]:
@@ -105,26 +136,53 @@ def build(
             return found[0][-1], found
 
         ys, exhausted, steps = jax.lax.scan(piece, y0, tables)[1]
-        later = ys[:, 0] if only_ends else ys[:, 1:][kept]
+        later = ys[:, 0] if call.only_ends else ys[:, 1:][call.kept]
         return jnp.concatenate([y0[None], later]), exhausted.any(), steps.sum()
 
-    # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096, and
-    # that must not cost it time: on a short solve, the larger buffers have cost 15%.
-    checkpoints = math.isqrt(2 * (4096 + 10 * switches))
+    recursive = diffrax.RecursiveCheckpointAdjoint(call.checkpoints)
     forward = partial(trajectory, adjoint=diffrax.ForwardMode())
     chosen = {
-        "checkpoints": partial(trajectory, adjoint=diffrax.RecursiveCheckpointAdjoint(checkpoints)),
+        "checkpoints": partial(trajectory, adjoint=recursive),
         "backsolve": partial(trajectory, adjoint=cast("Any", diffrax).BacksolveAdjoint(throw=True)),
         "forward": forward,
     }[gradient]
     twin = None if gradient == "backsolve" else forward
-    options: dict[str, Any] = {"forward_mode": twin, "takes_tolerances": True, "tables": tables}
+    options: dict[str, Any] = {"forward_mode": twin, "takes_tolerances": True}
+    options |= {"tables": call.tables, "vmap": not call.one_state}
     if gradient == "backsolve":  # with EQX_ON_ERROR=nan, as diffrax advises for timing
         options["backward_failure"] = (
             "diffrax gave up in its backward solve; solving the state backwards is unstable under "
             "strong damping, so try diffrax-tsit5"
         )
     return jax_solver(chosen, model, experiment, settings, **options)
+
+
+def program(
+    model: Model, experiment: Experiment, settings: Settings, *, method: str, gradient: str
+) -> dict[str, Any]:
+    call = _Call(model, experiment, settings, method, gradient)
+    return {
+        "template": "diffrax",
+        "tables": call.tables,
+        "vmap": not call.one_state,
+        "constants": {"kept": call.kept} if call.restarts and not call.only_ends else {},
+        "call": call,
+        "method": method,
+        "gradient": gradient,
+        "gains": _IMPLICIT_GAINS if call.is_implicit else {},
+    }
+
+
+def _tridiagonal_newton() -> Any:
+    """diffrax passes no tags on. The derivative of the root is still by a dense matrix."""
+    import lineax
+    import optimistix
+
+    class TridiagonalNewton(optimistix.Newton):  # type: ignore[type-arg]
+        def step(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+            return super().step(fn, y, args, options, state, tags | {lineax.tridiagonal_tag})
+
+    return TridiagonalNewton
 
 
 def _restarted(solve: Any, rate: Any, switches: Any, y0: Any, ts: Any, inputs: Any) -> Any:
@@ -173,36 +231,39 @@ def _pieces(experiment: Experiment) -> tuple[Any, Any, Any]:
     return np.minimum(places, ends[:, None]), segments, places[:, 1:] <= ends[:, None]
 
 
-_variant = partial(
-    Backend,
-    framework="jax",
-    requires=("diffrax",),
-    events=True,
-    fitted_switches=True,
-    caveat="its steps control the state's error, not the sensitivity's",
-)
+def _variant(name: str, description: str, method: str, gradient: str, **facts: Any) -> Backend:
+    facts.setdefault("caveat", "its steps control the state's error, not the sensitivity's")
+    return Backend(
+        name=name,
+        description=f"diffrax: {description}",
+        framework="jax",
+        requires=("diffrax",),
+        build=partial(build, method=method, gradient=gradient),
+        program=partial(program, method=method, gradient=gradient),
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+        **facts,
+    )
+
 
 BACKENDS = [
     _variant(
-        name="diffrax-tsit5",
-        description="diffrax: Tsitouras 5(4), checkpointed reverse mode (its default adjoint)",
-        build=partial(build, method="Tsit5", gradient="checkpoints"),
+        "diffrax-tsit5",
+        "Tsitouras 5(4), checkpointed reverse mode (its default adjoint)",
+        *("Tsit5", "checkpoints"),
     ),
+    _variant("diffrax-tsit5-forward", "Tsitouras 5(4), forward mode", "Tsit5", "forward"),
     _variant(
-        name="diffrax-tsit5-forward",
-        description="diffrax: Tsitouras 5(4), forward mode",
-        build=partial(build, method="Tsit5", gradient="forward"),
-    ),
-    _variant(
-        name="diffrax-dopri5-backsolve",
-        description="diffrax: Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
-        build=partial(build, method="Dopri5", gradient="backsolve"),
+        "diffrax-dopri5-backsolve",
+        "Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
+        *("Dopri5", "backsolve"),
         caveat="its adjoint solves the state backwards, which is unstable under strong damping",
     ),
     _variant(
-        name="diffrax-kvaerno5",
-        description="diffrax: Kværnø's implicit 5(4), checkpointed reverse mode",
-        build=partial(build, method="Kvaerno5", gradient="checkpoints"),
+        "diffrax-kvaerno5",
+        "Kværnø's implicit 5(4), checkpointed reverse mode",
+        *("Kvaerno5", "checkpoints"),
         stiff=True,
     ),
 ]

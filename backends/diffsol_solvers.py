@@ -30,9 +30,13 @@ def _diffsl(model: Model) -> str:
 def build(model: Model, experiment: Experiment, settings: Settings, *, method: str) -> Solver:
     import pydiffsol
 
+    options = {"ode_solver": getattr(pydiffsol, method)}
+    if model.band and method == "bdf":  # it finds the pattern itself
+        options["matrix_type"] = pydiffsol.faer_sparse
+
     def prepare(model: Model, sensitivities: bool) -> Any:
         try:
-            ode = pydiffsol.Ode(_diffsl(model), ode_solver=getattr(pydiffsol, method))
+            ode = pydiffsol.Ode(_diffsl(model), **options)
         except RuntimeError as error:  # it has no inverse trigonometric functions
             raise odearena.UnsupportedError(f"diffsol cannot compile it ({error})") from None
         ode.rtol = ode.sens_rtol = settings.rtol  # without the second, sensitivities go unchecked
@@ -49,7 +53,10 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
 
         return solve
 
-    return odearena.sensitivity_solver(prepare, model, experiment)
+    # To share its code, it needs sensitivities to the start and the inputs as well.
+    is_cheap = len(model.parameters) > 4 * (len(model.states) + experiment.levels.shape[1])
+    shared = settings.shared and is_cheap
+    return odearena.sensitivity_solver(prepare, model, experiment, shared=shared)
 
 
 _variant = partial(Backend, requires=("pydiffsol", "sympy"), events=True, fitted_switches=True)

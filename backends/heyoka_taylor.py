@@ -132,7 +132,8 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
     # A product with a scaled parameter costs a convolution, so one of ordinary size is not scaled.
     plain = [replace(p, guess=1.0) if 0.01 <= p.size <= 10 else p for p in model.parameters]
     model = replace(model, parameters=tuple(plain))
-    return odearena.sensitivity_solver(prepare, model, experiment, resumes=True)
+    shared = settings.shared
+    return odearena.sensitivity_solver(prepare, model, experiment, resumes=True, shared=shared)
 
 
 def _failure(outcome: str, limit: int) -> SolverError:

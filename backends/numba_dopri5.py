@@ -123,5 +123,6 @@ BACKENDS = [
         events=True,
         fitted_switches=True,
         floor=True,
+        stacks=True,
     )
 ]

@@ -16,6 +16,8 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    Stack,
+    UnsupportedError,
     timed_switches,
 )
 
@@ -25,9 +27,10 @@ Method = Callable[[Callable[..., Any], Array, Array, tuple[Any, ...]], Array]
 _CALLS_PER_STEP = 6  # RK45's
 _MANY = 10  # segments; the first of so many is short, and is tried in one step
 _AT_ONCE = 64  # parameters whose residuals are computed together
+_FEWEST_STACKED = 8  # members of a model in single numbers, for NumPy to beat a loop over floats
 
 
-def _rk45(settings: Settings, segments: int) -> Callable[[], Method]:
+def _rk45(settings: Settings, segments: int, _: Any) -> Callable[[], Method]:
     from scipy.integrate import solve_ivp
 
     def for_one_solve() -> Method:
@@ -69,16 +72,40 @@ def _rk45(settings: Settings, segments: int) -> Callable[[], Method]:
     return for_one_solve
 
 
-def _lsoda(settings: Settings, segments: int) -> Callable[[], Method]:
+def _lsoda(settings: Settings, segments: int, band: Any) -> Callable[[], Method]:
     """Through odeint, whose loop is compiled. solve_ivp would take each step from Python."""
     from scipy.integrate import odeint
 
     rtol, atol, steps = settings.rtol, settings.atol, settings.max_steps
+    ml, mu = band or (None, None)
 
     def through(rate: Any, ts: Array, y0: Array, args: tuple[Any, ...]) -> Array:
-        return odeint(rate, y0, ts, args, rtol=rtol, atol=atol, mxstep=steps, tfirst=True)
+        return odeint(
+            rate, y0, ts, args, ml=ml, mu=mu, rtol=rtol, atol=atol, mxstep=steps, tfirst=True
+        )
 
     return lambda: through
+
+
+def program(
+    model: Model, experiment: Experiment, settings: Settings, *, method: Any, step: float
+) -> dict[str, Any]:
+    """A stack is one long state, whose Jacobian has a block on its diagonal for each member."""
+    band = model.band
+    if isinstance(experiment, Stack):
+        is_few = model.is_scalar and experiment.size < _FEWEST_STACKED
+        has_own = experiment.places is not None or timed_switches(model, experiment)
+        if is_few or has_own or not experiment.is_aligned:
+            raise UnsupportedError("a loop over these experiments is the better call")
+        band = band or (len(model.states) - 1,) * 2
+    return {
+        "template": "scipy",
+        "tables": lambda each: [*map(tuple, each.segments)],
+        "lsoda": method is _lsoda,
+        "band": band,
+        "step": step * settings.rtol ** (1 / 3),
+        "many": _MANY,
+    }
 
 
 def build(
@@ -87,22 +114,32 @@ def build(
     """A difference is taken over `step` × tol^(1/3), relative to the parameter."""
     from scipy.integrate import ODEintWarning
 
+    call = program(model, experiment, settings, method=method, step=step)
     initial, functions = model.functions("numpy").initial, model.functions("numpy", batched=True)
-    timed = timed_switches(model, experiment)
-    for_one_solve = method(settings, len(experiment.levels))
+    timed, h = timed_switches(model, experiment), call["step"]
+    for_one_solve = method(settings, len(experiment.levels), call["band"])
     split, rate = (timed.smooth if timed else model).split_rate("numpy")
     when = timed and timed.times.functions("numpy").rate
     jump = model.events and model.events.functions("numpy").rate
     t0, u0, rows = experiment.times[0], experiment.inputs[0], experiment.rows
     times, inputs = experiment.times[rows], experiment.inputs[rows]
     picked = slice(None) if np.array_equal(rows, range(len(experiment.times))) else rows
-    h = step * settings.rtol ** (1 / 3)
+    shape = (*inputs.shape[:-1], len(model.states))
+    if is_stack := isinstance(experiment, Stack):
+        (split, stacked), times = model.stacked_rate("numpy"), times[:, None]
+        rate = _on_one_vector(stacked, shape[1:])
+        jump = model.events and _on_one_vector(
+            model.events.functions("numpy", batched=True).rate, shape[1:]
+        )
+
+        def initial(t: float, u: Array, p: Array) -> Any:
+            return functions.initial(t, u, np.broadcast_to(p, (len(u), len(p)))).ravel()
 
     def ramped(t: float, y: Array, ramp: Any, p: Any) -> Any:
         ts, level, slope = ramp
         return rate(t, y, level + slope * (t - ts[0]), p)
 
-    ready: Any = np.ndarray.tolist if model.is_scalar else np.asarray
+    ready: Any = np.ndarray.tolist if model.is_scalar and not is_stack else np.asarray
     pieces = [
         (ramped, each, *each[:2]) if each.slope.any() else (rate, ready(each.level), *each[:2])
         for each in experiment.segments
@@ -132,7 +169,8 @@ def build(
             ys = through(field, ts, jump(ts[0], y, level, p) if jump else y, (u, parts))
             found.append(ys[1:] if found else ys)
             y = ys[-1]
-        return (found[0] if len(found) == 1 else np.concatenate(found))[picked]
+        ys = (found[0] if len(found) == 1 else np.concatenate(found))[picked]
+        return ys.reshape(shape) if is_stack else ys
 
     strict = ("error", None, ODEintWarning, None, 0)
 
@@ -165,7 +203,8 @@ def build(
                     points[1 + row, k] += shift
                     mixing[j, row] = factor
             ys = np.array([centre, *map(states, points[1:])])
-            found = functions.residuals(times, ys, inputs, points[:, None], readings, weights)
+            at = points[:, None, None] if is_stack else points[:, None]
+            found = functions.residuals(times, ys, inputs, at, readings, weights)
             jacobian[first : ks.stop] = mixing @ (found[1:] - found[0]).reshape(2 * len(ks), -1)
         return found[0], jacobian.T.reshape(*readings.shape, -1)
 
@@ -175,11 +214,18 @@ def build(
         weighted = (weights * residuals).ravel()
         return weighted @ residuals.ravel(), 2 * weighted @ jacobian.reshape(-1, len(p))
 
+    again = partial(build, model, settings=settings, method=method, step=step)
     return Solver(
         outputs=watched(lambda p: functions.outputs(times, states(p), inputs, p)),
         loss_and_gradient=loss_and_gradient,
         residuals_and_jacobian=residuals_and_jacobian,
+        with_experiment=again if is_stack else None,
+        batching="one batched state",
     )
+
+
+def _on_one_vector(function: Callable[..., Any], shape: tuple[int, ...]) -> Callable[..., Any]:
+    return lambda t, y, u, p: function(t, y.reshape(shape), u, p).ravel()
 
 
 def _difference(model: Model, k: int, x: float, step: float) -> list[tuple[float, float]]:
@@ -196,27 +242,35 @@ def _difference(model: Model, k: int, x: float, step: float) -> list[tuple[float
     return [(h, 2 / h), (2 * h, -0.5 / h)]
 
 
-_variant = partial(
-    Backend,
-    requires=("scipy.integrate",),
-    events=True,
-    fitted_switches=True,
-    caveat="differences magnify the solver's error; a tighter --tol helps",
-)
+def _variant(name: str, description: str, *, stiff: bool = False, **call: Any) -> Backend:
+    return Backend(
+        name=name,
+        description=description,
+        requires=("scipy.integrate",),
+        build=partial(build, **call),
+        program=partial(program, **call),
+        stiff=stiff,
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+        caveat="differences magnify the solver's error; a tighter --tol helps",
+    )
+
 
 BACKENDS = [
     _variant(
-        name="scipy-fd",
-        description="scipy.integrate.solve_ivp: Dormand-Prince 5(4), central differences",
+        "scipy-fd",
+        "scipy.integrate.solve_ivp: Dormand-Prince 5(4), central differences",
+        method=_rk45,
         # The textbook step takes the solver's error for noise. Nearby solves make nearly the same
         # error, so a hundredth of that step is far more accurate.
-        build=partial(build, method=_rk45, step=0.01),
+        step=0.01,
     ),
     _variant(
-        name="scipy-lsoda-fd",
-        description="scipy.integrate.odeint: LSODA (Adams or BDF), central differences",
-        # Its changes of order make that error less smooth.
-        build=partial(build, method=_lsoda, step=0.3),
+        "scipy-lsoda-fd",
+        "scipy.integrate.odeint: LSODA (Adams or BDF), central differences",
+        method=_lsoda,
+        step=0.3,  # its changes of order make that error less smooth
         stiff=True,
     ),
 ]

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from odearena.model.experiment import Experiment as Experiment
     from odearena.model.problem import Model as Model
     from odearena.model.problem import Problem as Problem
+    from odearena.model.stack import Stack as Stack
     from odearena.model.timed_switches import timed_switches as timed_switches
     from odearena.pinn.estimator import Estimator as Estimator
     from odearena.pinn.estimator import Trainer as Trainer

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from odearena.catalog import forget_backends, load_problem, with_readings
 from odearena.errors import InputError, NoReferenceError
+from odearena.files import write_atomically
 from odearena.inference.fit import fit_in_worker
 from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
@@ -78,6 +79,19 @@ class FitResult(Answer):
         values = pd.Series(self.parameters | self.scored, dtype=float)
         errors = pd.Series(self.stderr, values.index, float)
         return pd.DataFrame({"value": values, "stderr": errors})
+
+    @property
+    def modules(self) -> dict[str, Any]:
+        """A copy of each of the problem's modules, with the fitted weights."""
+        if self.problem.modules and not self.parameters:
+            raise InputError(f"there are no fitted weights: {self.reason}")
+        return {name: each.fitted(self.parameters) for name, each in self.problem.modules.items()}
+
+    def save_modules(self, folder: _Path) -> None:
+        """As NAME.pt, which holds a state_dict, or as NAME.eqx, which holds the leaves."""
+        for name, module in self.problem.modules.items() if self.parameters else ():
+            suffix, content = module.saved(self.parameters)
+            write_atomically(Path(folder, name + suffix), content)
 
     def plot(self) -> "Figure":
         """The fit over the data, and its residuals."""
@@ -148,6 +162,7 @@ def fit(
     starts: int = 1,
     widen: bool = True,
     plot: _Path | None = None,
+    save_modules: _Path | None = None,
     device: Literal["cpu", "gpu"] = "cpu",
     reference_timeout: float = DEFAULT_SECONDS,
     optimizer: str | None = None,
@@ -174,8 +189,12 @@ def fit(
     with reference_limit(options.reference_timeout, "simulating"):
         loaded = load(problem, data)
     tell_notes(loaded)
+    if options.save_modules and not loaded.modules:
+        raise InputError(f"--save-modules: {loaded.name} has no modules")
     answer = fit_in_worker(loaded, as_text(backend) if backend else None, options)
     result = FitResult(**vars(answer), problem=loaded)
+    if options.save_modules:
+        result.save_modules(options.save_modules)
     if options.plot and result.parameters:
         from odearena.inference.plot import write_plot
 
@@ -204,6 +223,8 @@ def run(
     time_limit: float | None = None,
     reference_timeout: float = DEFAULT_SECONDS,
     memory: str | None = None,
+    minibatch: int | None = None,
+    target_loss: float | None = None,
     optimizer: str | None = None,
     lr: float | None = None,
     steps: int | None = None,

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import Framework
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
@@ -30,6 +30,27 @@ class Work(NamedTuple):
     rate_evaluations: int | None = None
 
 
+class Adam(NamedTuple):
+    """How to train. The coordinates x are the parameters, or for some their logarithms."""
+
+    start: Array
+    lr: float
+    lower: Array
+    upper: Array
+    log: Any  # a flag for each
+
+
+class Descent(NamedTuple):
+    """A training under way.
+
+    step(members): one step on the mean over those members' readings. It gives that loss.
+    state(): x, and Adam's running mean of the gradient by x.
+    """
+
+    step: Callable[[Indices], float]
+    state: Callable[[], tuple[Array, Array]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Solver:
     """One model and one experiment as functions, NumPy in and NumPy out.
@@ -47,7 +68,15 @@ class Solver:
     work(): of the latest call. Without it, the harness counts the calls of the model's rate.
     with_tolerance(rtol, atol): the same solver, sharing what is compiled. Without it, the harness
         builds another.
-    with_experiment(experiment): the same for an experiment of the same `layout`.
+    with_experiment(experiment): the same for an experiment of the same `layout`, or for a stack
+        of some of its own stack's members.
+
+    For a Stack, the members are a second axis: (R, B, K). The loss is the sum over all of them, and
+    each member's Jacobian is by its own p.
+
+    batching: how it solves a stack's members, in a few words, such as "vmap".
+    descent(adam): trains on a stack with the framework's own optimiser. `jax_solver` and
+        `torch_solver` supply it. Without it, the harness takes Adam's steps in NumPy.
     """
 
     outputs: Callable[[Array], Array]
@@ -59,6 +88,8 @@ class Solver:
     work: Callable[[], Work] | None = None
     with_tolerance: "Callable[[float, float], Solver] | None" = None
     with_experiment: "Callable[[Experiment], Solver] | None" = None
+    batching: str = "library"
+    descent: Callable[[Adam], Descent] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,3 +118,8 @@ class Backend(Plugin):
     events: bool = False  # it applies the jumps of `model.events`
     fitted_switches: bool = False  # its gradient follows the `timed_switches`
     floor: bool = False  # it is a baseline: tables give times as multiples of the fastest one's
+    # `build` also takes a Stack. For one that it raises UnsupportedError on, the harness tries
+    # stacks that are aligned, and then single experiments.
+    stacks: bool = False
+    # What `odearena export` fills a built-in backend's template with. It takes what `build` takes.
+    program: Callable[[Model, Experiment, Settings], dict[str, Any]] | None = None

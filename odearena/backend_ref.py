@@ -78,6 +78,7 @@ class BackendRef(Plugin):
     is_network: bool
     stiff: bool
     is_baseline: bool
+    has_program: bool = False
 
     @classmethod
     def of(cls, backend: Backend | Estimator, source: Path | str) -> Self:
@@ -92,6 +93,9 @@ class BackendRef(Plugin):
             is_network=isinstance(backend, Estimator),
             stiff=isinstance(backend, Backend) and bool(backend.stiff),
             is_baseline=isinstance(backend, Backend) and bool(backend.floor),
+            has_program=isinstance(backend, Backend)
+            and bool(backend.program)
+            and _is_builtin(file),
         )
 
     def load(self) -> Backend | Estimator:
@@ -100,7 +104,7 @@ class BackendRef(Plugin):
 
     @property
     def is_builtin(self) -> bool:
-        return self.file.parent == builtin_folder("backends")
+        return _is_builtin(self.file)
 
     def device_for(self, asked: str) -> str:
         """The kind that its process needs."""
@@ -123,6 +127,10 @@ class BackendRef(Plugin):
             file = self.file.parent / name
             if not file.is_file() or file.read_bytes() != files[name]:
                 raise StoppedError(f"{file}: was changed while it was being measured")
+
+
+def _is_builtin(file: Path | str | None) -> bool:
+    return Path(file or "").parent == builtin_folder("backends")
 
 
 def libraries(backends: Iterable[BackendRef]) -> list[str]:

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
@@ -94,7 +95,12 @@ def _load_family(asked: str, data: Source | None) -> list[Problem]:
         read_problem(path, data, dict(zip(options, values, strict=True)))
         for values in product(*options.values())
     ]
-    return [with_readings(each, str(path)) for each in family]
+    # Its name is the file's stem, and then its options.
+    sources = [name + each.name.removeprefix(path.stem) if data is None else "" for each in family]
+    return [
+        with_readings(replace(each, source=source), str(path))
+        for each, source in zip(family, sources, strict=True)
+    ]
 
 
 def with_readings(problem: Problem, place: str) -> Problem:

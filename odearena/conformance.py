@@ -138,6 +138,7 @@ class _Solver:
             "another tolerance": self._tolerance,
             "a solution that blows up": self._blow_up,
             "two runs with events": self._events,
+            "a stack of experiments": self._stack,
         }
 
     def _build(self) -> None:
@@ -224,6 +225,17 @@ class _Solver:
         if not self._backend.events:
             raise _AbsentError(f"two experiments are right ({detail}), but it has no events")
         return detail
+
+    def _stack(self) -> str:
+        """Those of the check before have times of their own. These are aligned, with gaps."""
+        if not self._backend.stacks:
+            raise _AbsentError("so the harness loops over the experiments")
+        first = pd.DataFrame(_ROWS, dtype=float)
+        tables = [(first * (1 + k / 20)).assign(t=first["t"], run=k) for k in range(8)]
+        tables[1] = tables[1].drop(index=[2, 4])
+        problem = build_problem(_MODEL, "conformance", pd.concat(tables))
+        objective = Objective(self._backend, problem, self._settings)
+        return f"{self._gradient(objective, problem)}; {objective.batching}"
 
 
 class _Network:

@@ -155,8 +155,10 @@ class Options:
         one_of(DEFAULT_STEPS)._replace(parse=_optimizer),
         "the default is lbfgs; for `odearena fit` and `study`, least-squares if it is possible",
     )
-    lr: float | None = _fitting(_RATE, "the learning rate of gd and adam (0.01)")
-    steps: int | None = _fitting(COUNT, "gd and adam's steps (1000); the others' limit")
+    lr: float | None = _fitting(_RATE, "the learning rate of gd, adam and train (0.01)")
+    steps: int | None = _fitting(
+        COUNT, "gd and adam's steps (1000), train's (300); the others' limit"
+    )
     max_steps: int | None = _fitting(COUNT, "the ODE solver's limit (10,000 + 10 a row)")
     stock: bool = _fitting(None, "run JAX without the XLA loop flag", False)
     preset: str | None = _networks(one_of(PRESETS), "the settings to start from")

@@ -1,6 +1,7 @@
 """Times each backend beside the same call written by hand, in turns within one process.
 
-Exits with 1 if a backend takes over 1.1 times as long, or compiles while it is timed.
+Exits with 1 if a backend takes over 1.1 times as long (1.2 on many experiments), or compiles while
+it is timed.
 """
 
 import argparse
@@ -8,43 +9,30 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from direct import BUILDERS, cases
-from scipy.stats import median_abs_deviation
-from turns import in_turns
+from direct.training import TRAINERS, workload
+from turns import in_turns, until_clear
 
-from odearena import Array, Backend
+from odearena import Backend
 from odearena.catalog import find_backends, load_problem
+from odearena.fitting.minibatches import MinibatchTrainer, minibatches
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
 from odearena.objective import Objective
 
-LIMIT = 1.1
-LONGEST = 30  # times --seconds, for a ratio that is near the limit
+LIMIT, LIMIT_IN_TRAINING = 1.1, 1.2
 PROBLEMS = ("pendulum", "pvtol", "neural-ode")
-
-
-def until_clear(calls: list[Any], seconds: float) -> Array:
-    """Goes on while the median ratio is within three standard errors of the limit, either way."""
-    end, times = perf_counter() + LONGEST * seconds, in_turns(calls, seconds, fewest=10)
-    while perf_counter() < end:
-        ratios = np.log(times[:, 0] / times[:, 1] / LIMIT)
-        error = 1.25 * median_abs_deviation(ratios, scale="normal") / np.sqrt(len(ratios))
-        if abs(np.median(ratios)) > 3 * error:
-            break
-        times = np.concatenate([times, in_turns(calls, seconds, fewest=2)])
-    return times
+WORKLOADS = ("spirals:n=16", "spirals:n=256", "hybrid")
 
 
 def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     backend, p = cell.backend.load(), cell.problem.guess
     assert isinstance(backend, Backend)
     runtime.start(backend, cell.device, cell.dtype)
-    compilations = runtime.compilation_counter(backend.framework)
     ours = Objective(backend, cell.problem, cell.settings(state_scale=1.0)).for_repeats()
     outputs, gradient = BUILDERS[backend.name](cases.load(cell.problem.name, p), cell.tol)
     # It must be the same call, and this compiles both sides as well.
@@ -53,25 +41,72 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     np.testing.assert_allclose(found, wanted, atol=1e-3 * np.abs(wanted).max())
     pairs = {"solve": (ours.outputs, outputs), "gradient": (ours.loss_and_gradient, gradient)}
     for measure, pair in pairs.items():
-        before, calls = compilations(), [partial(call, p) for call in pair]
-        times = until_clear(calls, seconds)
-        row: dict[str, Any] = {
-            "problem": cell.problem.name,
-            "backend": backend.name,
-            "measure": measure,
-            "odearena (ms)": 1e3 * np.median(times[:, 0]),
-            "direct (ms)": 1e3 * np.median(times[:, 1]),
-            "ratio": np.median(times[:, 0] / times[:, 1]),
-            "compilations": compilations() - before,
-        }
-        print("{problem} {backend} {measure}: {ratio:.2f}".format(**row), file=sys.stderr)
-        yield row
+        yield timed(cell, measure, [partial(call, p) for call in pair], LIMIT, seconds)
+
+
+def compare_training(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
+    """Against the fastest way in which the library takes a batch."""
+    backend, problem, config = cell.backend.load(), cell.problem, cell.training
+    assert isinstance(backend, Backend)
+    runtime.start(backend, cell.device, cell.dtype)
+    settings, p, count = cell.settings(state_scale=1.0), problem.guess, len(problem.experiments)
+    data = np.stack([each.readings for each in problem.experiments], axis=1)
+    case = workload(problem.name, p, problem.experiments[0].times, data, config.lr)
+    ways, ours = dict(TRAINERS[backend.name](case, cell.tol)), Objective(backend, problem, settings)
+    found = ours.loss_and_gradient(p)[1]
+    for each in ways.values():
+        wanted = np.concatenate([np.ravel(part) for part in each.gradient()])
+        np.testing.assert_allclose(found, wanted, atol=1e-3 * np.abs(wanted).max())
+    gradients = {way: each.gradient for way, each in ways.items()}
+    yield fastest_way(cell, "gradient", partial(ours.loss_and_gradient, p), gradients, seconds)
+
+    def stepping(step: Any) -> Any:
+        """All take as many steps on the same minibatches, and so solve the same."""
+        order = minibatches(count, config.minibatch)
+        losses.append([step(next(order)) for _ in range(2)])
+        return lambda: step(next(order))
+
+    losses: list[list[float]] = []
+    first = next(minibatches(count, config.minibatch))
+    own = stepping(MinibatchTrainer(backend, problem, settings, config.lr, first).step)
+    steps = {way: stepping(each.step) for way, each in ways.items()}
+    np.testing.assert_allclose(losses, losses[:1] * len(losses), rtol=1e-3)
+    yield fastest_way(cell, "train", own, steps, seconds)
+
+
+def fastest_way(
+    cell: Cell, measure: str, ours: Any, ways: dict[str, Any], seconds: float
+) -> dict[str, Any]:
+    times = np.median(in_turns([*ways.values(), ours], 0, fewest=3), axis=0)
+    way = [*ways][times[:-1].argmin()]
+    return timed(cell, measure, [ours, ways[way]], LIMIT_IN_TRAINING, seconds) | {"by hand": way}
+
+
+def timed(
+    cell: Cell, measure: str, calls: list[Any], limit: float, seconds: float
+) -> dict[str, Any]:
+    compilations = runtime.compilation_counter(cell.backend.framework)
+    before, times = compilations(), until_clear(calls, seconds, limit)
+    row: dict[str, Any] = {
+        "problem": cell.problem.name,
+        "backend": cell.backend.name,
+        "measure": measure,
+        "odearena (ms)": 1e3 * np.median(times[:, 0]),
+        "direct (ms)": 1e3 * np.median(times[:, 1]),
+        "ratio": np.median(times[:, 0] / times[:, 1]),
+        "limit": limit,
+        "compilations": compilations() - before,
+    }
+    print("{problem} {backend} {measure}: {ratio:.2f}".format(**row), file=sys.stderr)
+    return row
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-b", "--backend", action="append", choices=BUILDERS)
-    parser.add_argument("-p", "--problem", action="append", choices=(*PROBLEMS, "pinn-pendulum"))
+    parser.add_argument(
+        "-p", "--problem", action="append", choices=(*PROBLEMS, *WORKLOADS, "pinn-pendulum")
+    )
     parser.add_argument("--seconds", type=float, default=1.0, help="for each pair, at least")
     parser.add_argument("--stock", action="store_true", help="run JAX without the loop flag")
     args = parser.parse_args()
@@ -79,11 +114,14 @@ def main() -> int:
     table = pd.DataFrame(
         row
         for backend in find_backends(args.backend or BUILDERS)
-        for name in args.problem or PROBLEMS
-        for row in compare(Cell(load_problem(name), backend), args.seconds)
+        for name in args.problem or (*PROBLEMS, *WORKLOADS)
+        if name not in WORKLOADS or backend.name in TRAINERS
+        for row in (compare_training if name in WORKLOADS else compare)(
+            Cell(load_problem(name), backend), args.seconds
+        )
     )
-    print(table.to_markdown(index=False, floatfmt=".3g"))
-    return int((table["ratio"] > LIMIT).any() or table["compilations"].any())
+    print(table.fillna("").to_markdown(index=False, floatfmt=".3g"))
+    return int((table["ratio"] > table["limit"]).any() or table["compilations"].any())
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def small_cases() -> Iterator[dict[str, Any]]:
 
 def large_cases() -> Iterator[dict[str, Any]]:
     for name, expected in expectations(CASES / "large").items():
-        yield checked(name, str(CASES / "large" / name), expected)
+        yield checked(name, name.replace(".py", ""), expected)
 
 
 def long_record() -> Iterator[dict[str, Any]]:

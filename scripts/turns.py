@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import numpy as np
+from scipy.stats import median_abs_deviation
 
 from odearena import Array
+
+_LONGEST = 30  # times the seconds that were asked for, for a ratio that is near its limit
 
 
 def in_turns(calls: Sequence[Callable[[], object]], seconds: float, fewest: int) -> Array:
@@ -20,3 +23,15 @@ def in_turns(calls: Sequence[Callable[[], object]], seconds: float, fewest: int)
             times[k] = perf_counter() - began
         rounds.append(times)
     return np.array(rounds)
+
+
+def until_clear(calls: Sequence[Callable[[], object]], seconds: float, limit: float) -> Array:
+    """Goes on while the median ratio is within three standard errors of the limit, either way."""
+    end, times = perf_counter() + _LONGEST * seconds, in_turns(calls, seconds, fewest=10)
+    while perf_counter() < end:
+        ratios = np.log(times[:, 0] / times[:, 1] / limit)
+        error = 1.25 * median_abs_deviation(ratios, scale="normal") / np.sqrt(len(ratios))
+        if abs(np.median(ratios)) > 3 * error:
+            break
+        times = np.concatenate([times, in_turns(calls, seconds, fewest=2)])
+    return times

@@ -21,7 +21,7 @@ LAYERS = [
     {"model", "store"},
     {"readers", "backend", "report"},
     {"objective", "frameworks"},
-    {"fitting"},
+    {"fitting", "export"},
     {"reference"},
     {"pinn", "progress"},
     {"backend_ref"},

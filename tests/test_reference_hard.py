@@ -57,7 +57,7 @@ def test_a_gradient_whose_terms_cancel_is_right_to_their_size():
 @pytest.mark.parametrize("name", ["fisher.py:n=100", "spirals.py:n=4", "hybrid.py:n=4"])
 def test_the_large_cases_at_their_smallest(name):
     expected = json.loads((CASES / "large" / "expected.json").read_text())[name]
-    problem = load_problem(str(CASES / "large" / name))
+    problem = load_problem(name.replace(".py", ""))
     found = solve_at_guess(problem, identify=False)
     gradient = problem.named(found.gradient.value)
     assert found.loss.value == pytest.approx(expected["loss"], rel=1e-6)

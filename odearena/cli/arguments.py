@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 from odearena.catalog import PLAIN_SOLVER
 from odearena.errors import InputError
 from odearena.inference.options import STUDIES, FitOptions
+from odearena.measure.cell import DEFAULT_TOL
 from odearena.options import (
+    FILE,
     OUT,
     OVERWRITE,
     REFERENCE_TIMEOUT,
@@ -21,8 +23,8 @@ from odearena.options import (
     one_of,
 )
 from odearena.requirements import project
-from odearena.runner.options import RunOptions, Selection
-from odearena.store.columns import DEVICES
+from odearena.runner.options import THREADS, RunOptions, Selection
+from odearena.store.columns import DEVICES, DTYPES
 
 _PROBLEM = "a built-in problem's name, or the path of a problem file"
 _BACKEND = "a backend's name, or the path of a backend file"
@@ -90,6 +92,7 @@ def parser() -> argparse.ArgumentParser:
     _add_problem(check := add("check", "read a problem and solve its reference"))
     check.add_flags({"json": _JSON, "reference_timeout": REFERENCE_TIMEOUT})
     _add_fit(add("fit", "fit a problem"))
+    _add_export(add("export", "write a backend's call and a fit as a program of its own"))
     _add_new(add("new", "write a problem file or a backend file to start from"))
     _add_conform(add("conform", "check that backends keep the contract"))
     _add_study(add("study", "make many fits: ensembles, calibration and robustness"))
@@ -187,6 +190,24 @@ def _add_fit(fit: _Parser) -> None:
     fit.add_argument("-b", "--backend", help=f"{_BACKEND} (default: the fastest that suits)")
     fit.add_flags({"json": _JSON})
     fit.add_flags(FitOptions.declared(), as_text=True)
+
+
+def _add_export(export: _Parser) -> None:
+    _add_problem(export)
+    export.add_argument("-b", "--backend", required=True, help="a built-in backend's name")
+    shared = Options.declared()
+    export.add_flags(
+        {
+            "tol": Option(TOLERANCE, "the solver's tolerance", DEFAULT_TOL),
+            "out": Option(FILE, "the program to write", Path("fit.py")),
+            "overwrite": OVERWRITE._replace(about="replace that file if it exists"),
+            "device": Option(one_of(DEVICES), "where it runs", "cpu"),
+            "dtype": Option(one_of(DTYPES), "the precision", "float64"),
+            "threads": Option(THREADS, "the cores that it keeps to (1; on a GPU, all)"),
+            **{name: shared[name]._replace(group=None) for name in ("max_steps", "stock")},
+            "reference_timeout": REFERENCE_TIMEOUT,
+        }
+    )
 
 
 def _add_new(new: _Parser) -> None:

@@ -16,13 +16,13 @@ from odearena.requirements import BASIC, DRAWING, RECORDING, require
 
 # The module that has each one's NAME_command.
 _MODULES = {
-    **{name: name for name in ("check", "fit", "new")},
+    **{name: name for name in ("check", "export", "fit", "new")},
     **dict.fromkeys(("compare", "history", "regress"), "gate"),
     **dict.fromkeys(("conform", "list"), "backends"),
     **dict.fromkeys(("report", "run", "study"), "run"),
 }
 _DRAWS = ("history", "report", "run", "study")
-_RECORDS = (*_DRAWS, "compare", "fit", "new", "regress")
+_RECORDS = (*_DRAWS, "compare", "export", "fit", "new", "regress")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

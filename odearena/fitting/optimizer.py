@@ -9,12 +9,12 @@ from scipy import optimize
 
 from odearena.errors import SolverError
 from odearena.fitting.search import Differentiable, Ending, Fit, Search
+from odearena.frameworks.descents import adam_move
 from odearena.model.arrays import Array
 from odearena.model.problem import Parameter
 
 DEFAULT_STEPS = {"lbfgs": 500, "least-squares": 200, "gd": 1000, "adam": 1000}
 DEFAULT_RATES = {"gd": 0.01, "adam": 0.01}
-_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 _MOST_HALVINGS = 20
 _QUIET_TRIALS = 3
 
@@ -57,15 +57,8 @@ def gradient_descent(search: Search, steps: int, lr: float) -> Ending:
 
 
 def adam(search: Search, steps: int, lr: float) -> Ending:
-    mean, square = np.zeros((2, len(search.start)))
-
-    def update(gradient: Array, step: int) -> Array:
-        mean[:] = _BETA1 * mean + (1 - _BETA1) * gradient
-        square[:] = _BETA2 * square + (1 - _BETA2) * gradient**2
-        spread = np.sqrt(square / (1 - _BETA2**step))
-        return np.asarray(lr * mean / (1 - _BETA1**step) / (spread + _EPSILON))
-
-    return _descend(search, steps, update)
+    moments = np.zeros((2, len(search.start)))
+    return _descend(search, steps, lambda gradient, step: lr * adam_move(moments, gradient, step))
 
 
 def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) -> Ending:

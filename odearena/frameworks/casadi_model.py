@@ -12,7 +12,7 @@ from odearena.model.guard import guard_branches
 from odearena.model.problem import Model, ModelFunctions
 
 _MOST_EXPANDED = 2000  # entries of all nodes; up to here, single numbers beat matrix operations
-_NAMES = {
+CASADI_NAMES = {
     "abs": "fabs",
     "minimum": "fmin",
     "maximum": "fmax",
@@ -34,13 +34,16 @@ _OPERATORS: dict[str, Any] = {
 }
 
 
+def symbol_kind(model: Model) -> str:
+    return "MX" if sum(node.size for node in model.nodes if node.shape) > _MOST_EXPANDED else "SX"
+
+
 def casadi_functions(model: Model) -> ModelFunctions:
     """Each is a `casadi.Function` for one row, on columns."""
     import casadi
 
     graph = Graph(model.nodes)
-    large = sum(node.size for node in model.nodes if node.shape) > _MOST_EXPANDED
-    kind = casadi.MX if large else casadi.SX
+    kind = getattr(casadi, symbol_kind(model))
     symbols = {name: kind.sym(name, graph.length(name)) for name in VARIABLES}
     symbols["t"] = kind.sym("t")
 
@@ -76,6 +79,10 @@ def _evaluate(casadi: Any, node: Node, args: list[tuple[Any, Any]], symbols: dic
             inner, *columns = args[1][1]
             b = casadi.reshape(values[1], math.prod(columns), inner)
             return casadi.vec(b @ casadi.reshape(values[0], inner, -1))
+        case "expit":
+            return (1 + casadi.tanh(values[0] / 2)) / 2
+        case "softplus":
+            return casadi.fmax(values[0], 0) + casadi.log1p(casadi.exp(-casadi.fabs(values[0])))
     if node.op in VARIABLES:
         return symbols[node.op][int(node.value) : int(node.value) + node.size]
-    return (_OPERATORS.get(node.op) or getattr(casadi, _NAMES.get(node.op, node.op)))(*values)
+    return (_OPERATORS.get(node.op) or getattr(casadi, CASADI_NAMES.get(node.op, node.op)))(*values)

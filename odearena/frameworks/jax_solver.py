@@ -1,19 +1,21 @@
-"""From a JAX trajectory to a Solver: the loss, its derivatives, jit, placement and waiting."""
+"""From a JAX trajectory to a Solver: jit, placement and waiting."""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from odearena.backend import Settings, Solver, Work
+from odearena.backend import Adam, Descent, Settings, Solver, Work
 from odearena.errors import SolverError, UnavailableError
-from odearena.model.arrays import Array, Indices, remember_last
+from odearena.frameworks.descents import jax_descent
+from odearena.frameworks.jax_loss import JaxLoss, Trajectory, packed
+from odearena.model.arrays import Array, remember_last
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
-
-Trajectory = Callable[..., tuple[Any, ...]]
+from odearena.model.stack import ONE_STATE, Stack
 
 
 def jax_device(device: str) -> Any:
@@ -46,6 +48,7 @@ def jax_solver(
     takes_tolerances: bool = False,
     tables: Callable[[Experiment], Any] | None = None,
     backward_failure: str = "",
+    vmap: bool = True,
 ) -> Solver:
     """`trajectory(y0, p)` gives the states at `experiment.times`, whether the steps ran out, and
     their number if it knows that.
@@ -59,6 +62,9 @@ def jax_solver(
     The trajectories then take them as the keyword `tables`. Where experiments share a layout they
     are traced, and one compilation serves them all.
 
+    For a Stack, `tables` is itself given traced arrays. The trajectories are under `vmap`, or
+    without that take one batched state: y0 has a row for each member, and `tables` gets them all.
+
     `backward_failure` is the reason to give if the loss is finite and its gradient is not.
     """
     import jax
@@ -66,16 +72,14 @@ def jax_solver(
     device, dtype = jax_device(settings.device), np.dtype(settings.dtype)
     traced = takes_tolerances and settings.sweep
     fixed = (settings.rtol, settings.atol) if takes_tolerances else ()
-    shared = tables is not None and settings.shared
-
-    def numbers(experiment: Experiment) -> Any:
-        found = (experiment.times, experiment.inputs, tables(experiment) if tables else None)
-        return jax.tree.map(lambda a: a.astype(dtype) if a.dtype.kind == "f" else a, found)
-
-    constants = (fixed, numbers(experiment))
-    every = _packed_functions(trajectory, forward_mode, model, experiment.rows, constants)
-    batched = jax.vmap(every[0], (0, None)), jax.vmap(every[1], (0, None, None, None))
-    single: tuple[Any, ...] = (partial(every[0], bare=True), *every[1:])
+    is_stack = isinstance(experiment, Stack)
+    shared = is_stack or (tables is not None and settings.shared)
+    made = JaxLoss(trajectory, forward_mode, model, experiment, tables, fixed, dtype, vmap)
+    single = (partial(made.packed_outputs, bare=True), made.packed_gradient, made.packed_jacobian)
+    batched = (
+        jax.vmap(made.packed_outputs, (0, None)),
+        jax.vmap(made.packed_gradient, (0, None, None, None)),
+    )
     sharding = jax.sharding.SingleDeviceSharding(device)
     jit_outputs, jit_gradient, jit_jacobian, jit_batch_outputs, jit_batch_gradient = (
         jax.jit(function, in_shardings=sharding) for function in (*single, *batched)
@@ -90,14 +94,17 @@ def jax_solver(
         place_readings, place_weights = remember_last(place), remember_last(place)
         given: Any = None  # what is traced
         if traced or shared:
-            own = jax.device_put(numbers(experiment), device) if shared else None
+            own = jax.device_put(made.numbers(experiment), device) if shared else None
             given = (place([rtol, atol]) if traced else None, own)
         latest: Any = None
-        packed: Any = np.zeros(2)  # the latest result that ends in the steps and the status
+        ending: Any = np.zeros(2)  # the latest result that ends in the steps and the status
 
         def call(compiled: Callable[..., Any], p: Array, *data: Any) -> Array:
-            nonlocal latest, packed
-            latest = packed = compiled(p if p.dtype is dtype else p.astype(dtype), given, *data)
+            return on_host(compiled(p if p.dtype is dtype else p.astype(dtype), given, *data))
+
+        def on_host(found: Any) -> Array:
+            nonlocal latest, ending
+            latest = ending = found
             result = np.asarray(latest)  # waits for the device
             if result.item(-1) if result.ndim == 1 else result[:, -1].any():
                 raise SolverError.step_limit(settings.max_steps)
@@ -105,11 +112,11 @@ def jax_solver(
 
         def outputs(p: Array) -> Array:
             """With the least Python, since a small solve takes some 30 µs."""
-            nonlocal latest, packed
+            nonlocal latest, ending
             latest = jit_outputs(p if p.dtype is dtype else p.astype(dtype), given)
-            if (result := np.asarray(latest)).ndim == 2:
+            if (result := np.asarray(latest)).ndim > 1:
                 return result
-            if (packed := result).item(-1):
+            if (ending := result).item(-1):
                 raise SolverError.step_limit(settings.max_steps)
             return result[:-2].reshape(shape)
 
@@ -122,7 +129,7 @@ def jax_solver(
             result = call(jit_gradient, p, place_readings(readings), place_weights(weights))
             if backward_failure and not math.isfinite(result.sum()) and math.isfinite(result[0]):
                 raise SolverError(backward_failure)
-            return result[0], result[1:-2]
+            return result[0], result[1:-2] if p.ndim == 1 else result[1:-2].reshape(p.shape)
 
         def batch_gradient(p: Array, readings: Array, weights: Array) -> tuple[Array, Array]:
             result = call(jit_batch_gradient, p, place_readings(readings), place_weights(weights))
@@ -135,71 +142,48 @@ def jax_solver(
             values, slopes = np.split(result[:-2], [readings.size])
             return values.reshape(shape), slopes.reshape(*shape, -1)
 
-        return Solver(
+        def descent(adam: Adam) -> Descent:
+            def loss_in(found: Any) -> float:
+                loss, size = on_host(found)[:2]
+                if backward_failure and math.isfinite(loss) and not math.isfinite(size):
+                    raise SolverError(backward_failure)
+                return float(loss)
+
+            data = (given, place(experiment.readings), place(experiment.weights))
+            return jax_descent(adam, partial(_of_minibatch, made), data, place, loss_in)
+
+        solver = Solver(
             outputs=outputs,
             loss_and_gradient=loss_and_gradient,
             residuals_and_jacobian=jacobian if forward_mode else None,
             ran_on=ran_on,
+            work=lambda: Work(steps=int(np.asarray(ending)[..., -2].max()) or None),
+            with_tolerance=partial(solver_for, experiment) if traced else None,
+        )
+        if is_stack:
+            return replace(solver, batching="vmap" if vmap else ONE_STATE, descent=descent)
+        return replace(
+            solver,
             batch_outputs=lambda p: call(jit_batch_outputs, p)[:, :-2].reshape(-1, *shape),
             batch_loss_and_gradient=batch_gradient,
-            work=lambda: Work(steps=int(np.asarray(packed)[..., -2].max()) or None),
-            with_tolerance=partial(solver_for, experiment) if traced else None,
             with_experiment=partial(solver_for, rtol=rtol, atol=atol) if shared else None,
         )
 
     return solver_for(experiment, settings.rtol, settings.atol)
 
 
-def _packed_functions(
-    trajectory: Trajectory,
-    forward_mode: Trajectory | None,
-    model: Model,
-    rows: Indices,
-    constants: tuple[Any, Any],
-) -> tuple[Callable[..., Any], ...]:
-    """Each gives one array, so that one transfer brings it all: results, steps, and exhausted."""
+def _of_minibatch(made: JaxLoss, to_p: Any, x: Any, members: Any, data: Any) -> tuple[Any, Any]:
+    """The gradient by x; and the loss, the gradient's sum and the status, packed."""
     import jax
-    import jax.numpy as jnp
 
-    functions = model.functions("jax")
-    one_row_each = len(rows) == rows[-1] - rows[0] + 1 and (np.diff(rows) == 1).all()
-    picked = slice(rows[0], None) if one_row_each else rows  # a slice spares a gather and a scatter
+    (tolerances, numbers), *rest = data
+    numbers, readings, weights = jax.tree.map(lambda a: a[:, members], (numbers, *rest))
+    places, shares = made.experiment.places, weights / (weights > 0).sum()
 
-    def at_rows(solve: Trajectory, p: Any, given: Any) -> tuple[tuple[Any, ...], Any]:
-        pairs = zip(given or constants, constants, strict=True)
-        tolerances, (times, inputs, tables) = (known if x is None else x for x, known in pairs)
-        y0 = functions.initial(times[0], inputs[0], p)
-        keywords = {} if tables is None else {"tables": tables}
-        ys, exhausted, *steps = solve(y0, p, *tolerances, **keywords)
-        return (times[rows], ys[picked], inputs[rows], p), (steps[0] if steps else 0, exhausted)
+    def loss(x: Any) -> tuple[Any, Any]:
+        p = to_p(x) if places is None else to_p(x)[jax.numpy.asarray(places)[members]]
+        value, status = made.loss(p, (tolerances, numbers), readings, shares)
+        return value, (value, status)
 
-    def pack(*parts: Any) -> Any:
-        return jnp.concatenate([jnp.ravel(part) for part in parts])
-
-    def packed_outputs(p: Any, given: Any, bare: bool = False) -> Any:
-        """With `bare`, just the table of outputs if the library has no status to go with it."""
-        arguments, (steps, exhausted) = at_rows(trajectory, p, given)
-        outputs, has_none = functions.outputs(*arguments), exhausted is False and type(steps) is int
-        return outputs if bare and has_none and not steps else pack(outputs, steps, exhausted)
-
-    def packed_gradient(p: Any, given: Any, readings: Any, weights: Any) -> Any:
-        def loss(p: Any) -> tuple[Any, Any]:
-            arguments, status = at_rows(trajectory, p, given)
-            value = jnp.sum(weights * functions.residuals(*arguments, readings, weights) ** 2)
-            return value, (value, status)
-
-        differentiate: Any = jax.jacfwd if forward_mode is trajectory else jax.grad
-        gradient, (value, status) = differentiate(loss, has_aux=True)(p)
-        return pack(value, gradient, *status)
-
-    def packed_jacobian(p: Any, given: Any, readings: Any, weights: Any) -> Any:
-        def residuals(p: Any) -> tuple[Any, Any]:
-            assert forward_mode is not None
-            arguments, status = at_rows(forward_mode, p, given)
-            values = functions.residuals(*arguments, readings, weights)
-            return values, (values, status)
-
-        slopes, (values, status) = jax.jacfwd(residuals, has_aux=True)(p)
-        return pack(values, slopes, *status)
-
-    return packed_outputs, packed_gradient, packed_jacobian
+    gradient, (value, status) = made.differentiate(loss)(x)
+    return gradient, packed(value, gradient.sum(), *status)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from odearena.model.codegen import OPERATORS, SCALAR_SPELLINGS
-from odearena.model.derivative import derivatives, pull_back
+from odearena.model.derivative import derivatives, pull_back, push_forward
+from odearena.model.features import depending
 from odearena.model.graph import VARIABLES, Graph
 from odearena.model.problem import Model
 
@@ -73,7 +74,9 @@ class _Writer:
             whole = graph.concatenate(roots)
             yield from self.compute([whole])
             yield f"for i in range({len(roots)}): out[i] = {self.at(whole, 'i')}"
-            yield from self.by_pulling_back(whole) if sensitivities else ()
+            if sensitivities:  # a sweep for each parameter, or one for each entry of the result
+                is_few = self.parameters < len(roots)
+                yield from (self.by_pushing_forward if is_few else self.by_pulling_back)(whole)
             return
         yield from self.compute(roots)
         yield from (f"out[{i}] = {self.at(root)}" for i, root in enumerate(roots))
@@ -96,16 +99,31 @@ class _Writer:
             for leaf, slope in slopes:
                 yield from [f"out[{row + leaf.value}] += {self.at(slope)}"] * (leaf.op == "p")
 
+    def by_pushing_forward(self, whole: int) -> Iterator[str]:
+        """The same, with each column of it from one forward sweep."""
+        graph, count, size = self.graph, self.parameters, self.graph.nodes[whole].size
+
+        def tangent(leaf: int) -> int | None:
+            op, _, start, shape, _ = graph.nodes[leaf]
+            return graph.variable(f"d{op}", int(start), shape) if op in ("y", "p") else None
+
+        (change,) = push_forward(graph, [whole], tangent)
+        yield from self.compute(self.without([change], "dy", "dp"))
+        yield f"for k in range({count}):"
+        yield from (f"    {line}" for line in self.compute([change]))
+        yield f"    for i in range({size}): out[{size} + i * {count} + k] = {self.at(change, 'i')}"
+
+    def without(self, roots: Iterable[int], *variables: str) -> set[int]:
+        """What the roots need that does not depend on those, and can stand before a loop."""
+        needed = self.graph.needed(roots := [*roots])
+        return {*needed} - {*depending(self.graph, roots, variables)}
+
     def by_pulling_back(self, whole: int) -> Iterator[str]:
         """The same, with each row of f_y and f_p from one reverse sweep."""
         graph, count, size = self.graph, self.parameters, self.graph.nodes[whole].size
         seed = graph.variable("seed", 0, (size,))
         blocks = pull_back(graph, whole, seed)
-        fixed = set(graph.needed(blocks.values()))
-        for node in sorted(fixed):
-            if graph.nodes[node].op == "seed" or not fixed.issuperset(graph.nodes[node].args):
-                fixed.remove(node)
-        yield from self.compute(fixed)
+        yield from self.compute(self.without(blocks.values(), "seed"))
         lines = [f"row = {size} + root * {count}", f"for k in range({count}): out[row + k] = 0.0"]
         lines += self.compute(blocks.values())
         for variable, slopes in blocks.items():
@@ -133,6 +151,10 @@ class _Writer:
             return f"({value!r})"
         if op == "seed":
             return f"(1.0 if {value} + {index} == root else 0.0)"
+        if op == "dp":
+            return f"(1.0 if {value} + {index} == k else 0.0)"
+        if op == "dy":
+            return f"y[{self.states} + ({value} + {index}) * {self.parameters} + k]"
         if op in VARIABLES:
             return "t" if op == "t" else f"{op}[{value} + {index}]"
         if op == "take" and len(steps := set(np.diff(entries).tolist())) <= 1:

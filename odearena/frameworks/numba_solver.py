@@ -12,6 +12,7 @@ from odearena.frameworks.numba_model import numba_kernels
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
+from odearena.model.stack import Stack
 from odearena.model.timed_switches import timed_switches
 
 Method = Callable[[Any, Array, int], tuple[Any, int]]
@@ -36,8 +37,14 @@ def numba_solver(
     start to end, and fills a row of zs for each of the times, which lie in (start, end]. It gives
     its steps, which are over `most_steps` if it ran out of them, or −2 if it failed otherwise.
     `work` is its own from one segment to the next, and begins with a 0.
+
+    The members of a Stack are shared out among threads.
     """
     program = cache(partial(_program, method, model, experiment, settings))
+    if isinstance(experiment, Stack):
+        return _of_stack(
+            program, settings, rates_per_step, experiment, settings.rtol, settings.atol
+        )
     count, shape = len(model.parameters), experiment.readings.shape
 
     def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
@@ -46,10 +53,7 @@ def numba_solver(
         plain: Any = None
         gradient: Any = None
 
-        def failure(code: int) -> SolverError:
-            if code == _EXHAUSTED:
-                return SolverError.step_limit(settings.max_steps)
-            return SolverError("its step shrank to nothing; the solution may blow up there")
+        failure = partial(_failure, settings)
 
         # These two take microseconds, so each is one call with little around it.
         def outputs(p: Array) -> Array:
@@ -100,6 +104,54 @@ def numba_solver(
     return solver_for(experiment, settings.rtol, settings.atol)
 
 
+def _failure(settings: Settings, code: int) -> SolverError:
+    if code == _EXHAUSTED:
+        return SolverError.step_limit(settings.max_steps)
+    return SolverError("its step shrank to nothing; the solution may blow up there")
+
+
+def _of_stack(
+    program: Any,
+    settings: Settings,
+    rates_per_step: int | None,
+    stack: Any,
+    rtol: float,
+    atol: float,
+) -> Solver:
+    (rows, size, columns), steps = stack.readings.shape, 0
+    times = np.broadcast_to(stack.times.T, (size, len(stack.times)))
+    given = (times.copy(), *(each.swapaxes(0, 1).copy() for each in _tables(stack)[1:]))
+
+    def run(what: str, shape: tuple[int, ...], p: Array, *data: Array) -> tuple[Array, Array]:
+        nonlocal steps
+        own = [each.swapaxes(0, 1).copy() for each in data or (stack.readings, stack.weights)]
+        out, rows_of_p = np.empty((size, *shape)), np.broadcast_to(p, (size, p.shape[-1])).copy()
+        taken, losses = program(what)[1](rows_of_p, given, *own, rtol, atol, out)
+        if taken.min() < 0:
+            raise _failure(settings, taken.min())
+        steps = int(taken.max())
+        return losses, out
+
+    def loss_and_gradient(p: Array, *data: Array) -> tuple[float, Array]:
+        losses, out = run("gradient", p.shape[-1:], p, *data)
+        return losses.sum(), out if p.ndim == 2 else out.sum(axis=0)
+
+    def jacobian(p: Array, *data: Array) -> tuple[Array, Array]:
+        out = run("jacobian", (rows, columns * (1 + p.shape[-1])), p, *data)[1].swapaxes(0, 1)
+        return out[..., :columns], out[..., columns:].reshape(rows, size, columns, -1)
+
+    again = partial(_of_stack, program, settings, rates_per_step)
+    return Solver(
+        outputs=lambda p: run("outputs", (rows, columns), p)[1].swapaxes(0, 1),
+        loss_and_gradient=loss_and_gradient,
+        residuals_and_jacobian=jacobian,
+        work=lambda: Work(steps, rates_per_step and rates_per_step * steps + len(stack.levels)),
+        with_tolerance=partial(again, stack),
+        with_experiment=partial(again, rtol=rtol, atol=atol),
+        batching="threads",
+    )
+
+
 def _jit(**options: bool) -> Callable[[Callable[..., Any]], Any]:
     """`_nrt=False` leaves reference counts out, which would cost more than a small model does."""
     import numba
@@ -133,7 +185,7 @@ def _trajectory(
     smooth, timing = map(compiled, switches[:2]) if switches else (kernels, kernels)
     initial, jump, rate, when = kernels.initial, events.rate, smooth.rate, timing.rate
     scratch_size = max(each.scratch_size for each in (kernels, events, smooth, timing))
-    (length, inputs), timed = experiment.inputs.shape, switches.number if switches else 0
+    (length, *_, inputs), timed = experiment.inputs.shape, switches.number if switches else 0
     # An error in ∂y/∂p counts as what it makes of a change in p by p's own size.
     units = np.append(np.ones(n), np.tile([1 / each.size for each in model.parameters[:count]], n))
     advance, work_size = method(smooth, units, inputs + timed)
@@ -274,4 +326,16 @@ def _program(
             steps[b], losses[b] = one(p[b], given, readings, weights, rtol, atol, out[b])
         return steps, losses
 
-    return one, many
+    # Threads take seconds more to compile, so a process with one core goes without.
+    @_jit(parallel=numba.config.NUMBA_NUM_THREADS > 1)
+    def members(
+        p: Array, given: Any, readings: Array, weights: Array, rtol: float, atol: float, out: Array
+    ) -> Any:
+        steps, losses = np.empty(len(p), dtype=np.int64), np.empty(len(p))
+        times, inputs, levels, slopes = given
+        for b in numba.prange(len(p)):
+            own = (times[b], inputs[b], levels[b], slopes[b])
+            steps[b], losses[b] = one(p[b], own, readings[b], weights[b], rtol, atol, out[b])
+        return steps, losses
+
+    return one, members if isinstance(experiment, Stack) else many

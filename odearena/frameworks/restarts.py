@@ -23,7 +23,13 @@ Trajectory = Callable[[Array], tuple[Array, Any]]
 
 
 def trajectory(
-    prepare: Prepare, model: Model, experiment: Experiment, span: float, *, sensitivities: bool
+    prepare: Prepare,
+    model: Model,
+    experiment: Experiment,
+    span: float,
+    *,
+    sensitivities: bool,
+    shared: bool = False,
 ) -> Trajectory:
     """A function of p that gives y at the experiment's times, and ∂y/∂(p / size) or None.
 
@@ -45,7 +51,7 @@ def trajectory(
     units = sizes if sensitivities else np.ones(len(sizes))  # only their error control needs it
     in_units = partial(_scaled, units=units, t0=t0, span=span, ramps=ramps)
     stretches, is_unbroken = [*map(scaled, segments)], not switches and not model.events
-    if start and is_unbroken and len(segments) == 1:
+    if start and is_unbroken and len(segments) == 1 and not shared:
         ((times, u),) = stretches
         only = prepare(in_units(model, u, start[0]), sensitivities)
         (y, s), stretches = start, [(times, np.empty(0))]
@@ -133,7 +139,9 @@ def only_equations(model: Model, graph: Graph, initial: list[int], rate: list[in
     """A model on a new graph, which has none of the other parts."""
     made = with_rate(model, graph, rate)
     nodes = made.rate_nodes
-    return replace(made, initial_nodes=tuple(initial), output_nodes=nodes, residual_nodes=nodes)
+    return replace(
+        made, initial_nodes=tuple(initial), output_nodes=nodes, residual_nodes=nodes, names=()
+    )
 
 
 def _across_switches(

@@ -31,12 +31,16 @@ def modules_of(backend: Plugin) -> list[str]:
     return list(dict.fromkeys([backend.framework, *backend.requires]))
 
 
-def require_usable(backend: Plugin, device: str, dtype: str) -> None:
-    """All that can be told without importing anything."""
+def require_supported(backend: Plugin, device: str, dtype: str) -> None:
     if backend.framework == "numpy" and device != "cpu":
         raise UnsupportedError("it runs on the CPU only; use --device cpu")
     if backend.framework == "numpy" and dtype != "float64":
         raise UnsupportedError("it computes in float64 only; use --dtype float64")
+
+
+def require_usable(backend: Plugin, device: str, dtype: str) -> None:
+    """All that can be told without importing anything."""
+    require_supported(backend, device, dtype)
     for module in modules_of(backend):
         if not is_installed(module):
             what = f"odearena's {_EXTRAS[module]} extra" if module in _EXTRAS else "it"
@@ -49,15 +53,23 @@ def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, 
     """Variables that must be set before the framework starts."""
     if framework != "jax":  # torch.compile has a cache too
         return {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"} if framework == "torch" else {}
-    variables = {
+    variables = for_speed(framework, device, stock=stock, flags=os.environ.get("XLA_FLAGS", ""))
+    return variables | {
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # or a first call is not cold
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "EQX_ON_ERROR": "nan",  # as diffrax asks for timings; raising needs a call back to the host
     }
+
+
+def for_speed(framework: Framework, device: str, *, stock: bool, flags: str = "") -> dict[str, str]:
+    """Those of them that a user's own program should set too. `flags` are XLA's, so far."""
+    if framework != "jax":
+        return {}
+    # As diffrax asks for timings, since raising needs a call back to the host.
+    variables = {"EQX_ON_ERROR": "nan"}
     if device == "cpu":
         variables["JAX_PLATFORMS"] = "cpu"
         if not stock and _loop_flag_helps():
-            variables["XLA_FLAGS"] = _with_loop_flag(os.environ.get("XLA_FLAGS", ""))
+            variables["XLA_FLAGS"] = _with_loop_flag(flags)
     return variables
 
 

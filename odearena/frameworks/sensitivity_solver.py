@@ -15,7 +15,14 @@ import numpy as np
 
 from odearena.backend import Solver
 from odearena.errors import SolverError
-from odearena.frameworks.restarts import Solve, Stretch, only_equations, trajectory, with_slopes
+from odearena.frameworks.restarts import (
+    Prepare,
+    Solve,
+    Stretch,
+    only_equations,
+    trajectory,
+    with_slopes,
+)
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
@@ -31,6 +38,7 @@ def sensitivity_solver(
     experiment: Experiment,
     *,
     resumes: bool = False,
+    shared: bool = False,
 ) -> Solver:
     """`prepare(model, sensitivities)` compiles a model, and gives `solve(times, p)`.
 
@@ -47,11 +55,28 @@ def sensitivity_solver(
     constant inputs, and begins where the one before ends. From y, (N,), and s, (N, P), `solve`
     gives the same two arrays at all these times, each once. A record that lasts from 0.1 to 100
     keeps its unit of time, since the factor costs a Taylor method up to a fifth.
+
+    With `shared`, as in the settings, an experiment's start and inputs are not compiled in, and
+    other experiments use the same code. For a library that `resumes`, that costs nothing.
     """
     prepare = prepare if resumes else partial(chained, prepare)
+    if not shared:
+        return _solver(prepare, model, experiment, resumes=resumes, shared=False)
+    once = cache(prepare)
+
+    def solver_for(experiment: Experiment) -> Solver:
+        solver = _solver(once, model, experiment, resumes=resumes, shared=True)
+        return replace(solver, with_experiment=solver_for)
+
+    return solver_for(experiment)
+
+
+def _solver(
+    prepare: Prepare, model: Model, experiment: Experiment, *, resumes: bool, shared: bool
+) -> Solver:
     span, shape = float(np.ptp(experiment.times)), experiment.readings.shape
     unit = 1.0 if resumes and 0.1 <= span <= 100 else span
-    make = partial(trajectory, prepare, model, experiment, unit)
+    make = partial(trajectory, prepare, model, experiment, unit, shared=shared)
     rows, sizes = experiment.rows, np.array([each.size for each in model.parameters])
     times, inputs = experiment.times[rows], experiment.inputs[rows]
     nodes = [model.nodes[root] for root in model.output_nodes]

@@ -113,6 +113,10 @@ def _elementwise(op: str, signs: dict[Any, Any], *args: Any) -> Any:
             return 1 - a
         case "where":
             return sympy.Function("where")(*args)
+        case "expit":
+            return (1 + sympy.tanh(a / 2)) / 2
+        case "softplus":
+            return sympy.log(1 + sympy.exp(a))
         case "log10":
             return sympy.log(a) / np.log(10).item()
     return getattr(sympy, op)(*args)

@@ -1,15 +1,18 @@
 """From a PyTorch trajectory to a Solver: the loss, its gradient, placement and waiting."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from odearena.backend import Settings, Solver
 from odearena.errors import UnavailableError
+from odearena.frameworks.descents import torch_descent
 from odearena.model.arrays import Array, remember_last
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Model
+from odearena.model.stack import ONE_STATE, Stack, as_slice
 
 
 def torch_device(device: str) -> Any:
@@ -36,7 +39,7 @@ def torch_placer(settings: Settings) -> Callable[[Array], Any]:
 
 
 def torch_solver(
-    trajectory: Callable[[Any, Any], Any],
+    trajectory: Callable[..., Any],
     model: Model,
     experiment: Experiment,
     settings: Settings,
@@ -46,9 +49,15 @@ def torch_solver(
     """`trajectory(y0, p)` gives the states at `experiment.times`, and raises if it fails.
 
     `batch_trajectory` does so for y0 and p with a row for each member, and gives (T, B, states).
+
+    For a Stack, `trajectory(y0, p, members)` gives that shape too. `members` indexes those to
+    solve, and is a tensor or a slice. y0 has a row for each of them, and so has p if they have
+    parameters of their own.
     """
     import torch
 
+    if isinstance(experiment, Stack):
+        return _of_stack(trajectory, model, experiment, settings)
     single, batched = model.functions("torch"), model.functions("torch", batched=True)
     place = torch_placer(settings)
     times, inputs = place(experiment.times), place(experiment.inputs)
@@ -67,13 +76,10 @@ def torch_solver(
             ys, p = ys.transpose(0, 1), p[:, None]
         return functions, (row_times, ys, row_inputs, p)
 
-    def to_host(tensor: Any) -> Array:
-        return np.asarray(tensor.detach().cpu())  # waits for the device
-
     def outputs(p: Array) -> Array:
         with torch.no_grad():
             functions, arguments = at_rows(place(p))
-            return to_host(functions.outputs(*arguments))
+            return _to_host(functions.outputs(*arguments))
 
     def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[Any, Array]:
         leaf, placed_weights = place(p).requires_grad_(), place_weights(weights)
@@ -82,7 +88,7 @@ def torch_solver(
         loss = (placed_weights * residuals**2).sum((-2, -1))
         # The members share nothing, so the gradient of the sum is each one's own.
         (gradient,) = torch.autograd.grad(loss.sum(), leaf, materialize_grads=True)
-        result = to_host(torch.cat([loss[..., None], gradient], dim=-1))
+        result = _to_host(torch.cat([loss[..., None], gradient], dim=-1))
         return result[..., 0], result[..., 1:]
 
     return Solver(
@@ -91,4 +97,58 @@ def torch_solver(
         ran_on=lambda: holder,
         batch_outputs=outputs if batch_trajectory else None,
         batch_loss_and_gradient=loss_and_gradient if batch_trajectory else None,
+    )
+
+
+def _to_host(tensor: Any) -> Array:
+    return np.asarray(tensor.detach().cpu())  # waits for the device
+
+
+def _of_stack(
+    trajectory: Callable[..., Any], model: Model, stack: Stack, settings: Settings
+) -> Solver:
+    import torch
+
+    functions, place = model.functions("torch", batched=True), torch_placer(settings)
+    shape, every = stack.inputs.shape[:2], slice(None)
+    times = place(np.broadcast_to(stack.times.reshape(shape[0], -1), shape))
+    inputs, rows = place(stack.inputs), as_slice(stack.rows)
+    rows = rows if isinstance(rows, slice) else torch.tensor(rows, device=times.device)
+    place_readings, place_weights = remember_last(place), remember_last(place)
+    holder = ""
+
+    def at_rows(p: Any, members: Any) -> tuple[Any, ...]:
+        nonlocal holder
+        t, u = times[:, members], inputs[:, members]
+        ys = trajectory(functions.initial(t[0], u[0], p.expand(t.shape[1], -1)), p, members)
+        holder = torch_label(ys)
+        return t[rows], ys[rows], u[rows], p
+
+    def loss(p: Any, members: Any, readings: Any, weights: Any) -> Any:
+        return (weights * functions.residuals(*at_rows(p, members), readings, weights) ** 2).sum()
+
+    def outputs(p: Array) -> Array:
+        with torch.no_grad():
+            return _to_host(functions.outputs(*at_rows(place(p), every)))
+
+    def loss_and_gradient(p: Array, readings: Array, weights: Array) -> tuple[float, Array]:
+        leaf = place(p).requires_grad_()
+        value = loss(leaf, every, place_readings(readings), place_weights(weights))
+        (gradient,) = torch.autograd.grad(value, leaf, materialize_grads=True)
+        return value.item(), _to_host(gradient)
+
+    places = None if stack.places is None else torch.tensor(stack.places, device=times.device)
+
+    def of_minibatch(p: Any, members: Any) -> Any:
+        readings = place_readings(stack.readings)[:, members]
+        weights = place_weights(stack.weights)[:, members]
+        own = p if places is None else p[places[members]]
+        return loss(own, members, readings, weights) / weights.count_nonzero()
+
+    return Solver(
+        outputs=outputs,
+        loss_and_gradient=loss_and_gradient,
+        ran_on=lambda: holder,
+        batching=ONE_STATE,
+        descent=partial(torch_descent, loss=of_minibatch, place=place),
     )

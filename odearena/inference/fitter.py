@@ -143,10 +143,10 @@ class Fitter:
     def _facts(self, fit: Fit, solution: Solution) -> Answer:
         """All that needs no optimum."""
         problem = self.cell.problem
-        validation = validate(problem, fit.parameters)
+        validation, is_named = validate(problem, fit.parameters), problem.experiments[0].name
         return replace(
             self.unjudged(fit),
-            runs=rmse_by_experiment(problem, solution) if problem.experiments[0].name else {},
+            runs=rmse_by_experiment(problem, solution.residuals) if is_named else {},
             validation=validation.by_experiment if validation else {},
             validation_rmse=validation.rmse if validation else None,
         )

@@ -1,5 +1,6 @@
 """The options of a fit and of the studies."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +38,16 @@ _training = partial(option, group="long training")
 def _picture(text: str) -> Path:
     if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"should end in .png, .svg or .pdf, not {text!r}")
+    return Path(text)
+
+
+def _folder(text: str) -> Path:
+    """Checked now, so that no long fit is lost to it."""
+    there = next(
+        each for each in (Path(text).absolute(), *Path(text).absolute().parents) if each.exists()
+    )
+    if not (there.is_dir() and os.access(there, os.W_OK)):
+        raise ValueError(f"should be a folder that can be written to, and {there} is none")
     return Path(text)
 
 
@@ -94,6 +105,7 @@ class FitOptions(_WithCheckpoint):
     starts: int = option(up_to("1e4"), "start from the guess and from N − 1 other points", 1)
     widen: bool = option(None, "where a plain fit stalls, widen the horizon step by step", True)
     plot: Path | None = option(Value(_picture, "FILE"), "draw the fit and its residuals")
+    save_modules: Path | None = option(Value(_folder, "DIR"), "write the fitted modules there")
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
     resume: bool = _training(None, "go on from --checkpoint, if it exists", False)
 

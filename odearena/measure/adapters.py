@@ -24,9 +24,11 @@ from odearena.measure.scoring import (
     trajectory_errors,
     unfollowed_switch,
 )
+from odearena.measure.training import TimedTraining
 from odearena.model.arrays import Array
 from odearena.model.experiment import resampled
-from odearena.objective import Objective, require_finite, require_on, shaped
+from odearena.model.problem import Problem
+from odearena.objective import LOOP, Objective, require_finite, require_on, shaped
 from odearena.pinn.estimator import Estimator
 from odearena.pinn.network import Network
 from odearena.pinn.training import Callbacks, train, untrained
@@ -45,7 +47,19 @@ class SolverAdapter:
     def build(self, earlier: Objective | None = None) -> Objective:
         """`earlier` is of another tolerance, and lends what it has compiled if it can."""
         reused = earlier and earlier.with_tolerance(self._settings)
-        return reused or Objective(self._backend, self._cell.problem, self._settings)
+        return reused or self.build_for(self._cell.problem)
+
+    def build_for(self, problem: Problem) -> Objective:
+        return Objective(self._backend, problem, self._settings, stacks=self._cell.stacks)
+
+    def training(self) -> TimedTraining:
+        return TimedTraining(self._cell, self._backend, self._settings)
+
+    def facts(self, objective: Objective) -> dict[str, str]:
+        """The column that says how the many solves of one call were made, if there are many."""
+        if self._cell.batch > 1 and objective.batching == LOOP:
+            return {"batching": "library" if objective.has_batching else LOOP}
+        return {"batching": objective.batching} if self._cell.stacks else {}
 
     def cost(self, objective: Objective, call: Any, clock: Clock) -> dict[str, Any]:
         return solver_cost(self._cell, self._settings, objective, call, clock)
@@ -57,23 +71,18 @@ class SolverAdapter:
         cell = self._cell
         return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
 
-    def score_outputs(self, references: Sequence[AtGuess], outputs: Array) -> scoring.Score:
-        score = partial(scoring.score_outputs, self._cell.problem, tol=self._cell.tol)
+    def score_outputs(
+        self, references: Sequence[AtGuess], outputs: Array, *, by_experiment: bool = False
+    ) -> scoring.Score:
+        one = scoring.score_worst_experiment if by_experiment else scoring.score_outputs
+        score = partial(one, self._cell.problem, tol=self._cell.tol)
         return self._worst("solution_error", score, references, outputs)
 
     def score_gradient(
         self, references: Sequence[AtGuess], loss: Any, gradient: Array
     ) -> scoring.Score:
-        problem, tol = self._cell.problem, self._cell.tol
-
-        def score(right: AtGuess, loss: float, gradient: Array) -> scoring.Score:
-            found = scoring.score_gradient(right, loss, gradient, tol)
-            missing = scoring.overlooked(problem, right, gradient, tol)
-            complaint = "; ".join(filter(None, [found.complaint, missing]))
-            # The entry that is missing is off by all of itself.
-            furthest = ("gradient", max(found.furthest[1], 1.0)) if missing else found.furthest
-            return replace(found, complaint=complaint, furthest=furthest)
-
+        problem = self._cell.problem
+        score = partial(scoring.score_whole_gradient, problem, tol=self._cell.tol)
         worst = self._worst("gradient_error", score, references, loss, gradient)
         return replace(worst, cause=unfollowed_switch(problem, self._backend))
 
@@ -139,6 +148,9 @@ class NetworkAdapter:
 
     def build(self, earlier: NetworkObjective | None = None) -> NetworkObjective:
         return earlier or NetworkObjective(self._estimator, self._network, self._settings)
+
+    def facts(self, objective: NetworkObjective) -> dict[str, str]:
+        return {}
 
     def cost(self, objective: NetworkObjective, call: Any, clock: Clock) -> dict[str, Any]:
         if not clock.allows(clock.warm_s):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from odearena.backend import Settings
 from odearena.backend_ref import BackendRef
 from odearena.execution.cores import Threads
+from odearena.fitting.minibatches import TrainingConfig
 from odearena.fitting.optimizer import DEFAULT_STEPS, Optimizer
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.config import PinnConfig
@@ -15,6 +16,7 @@ from odearena.store.columns import DEFINITION, MEASURES
 from odearena.store.measurement import on_cores
 
 DEFAULT_TOL = 1e-6
+_FEWEST_TO_TRAIN = 10  # experiments, for a training that was not asked for
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Cell:
     threads: Threads | None = None  # None leaves the cores and the libraries' variables as they are
     is_variant: bool = False  # of a cell that the run measures on another number of cores first
     definition: int = DEFINITION  # the gate asks for an earlier one if its other side is older
+    training: TrainingConfig = field(default_factory=TrainingConfig)
 
     @property
     def variant(self) -> str:
@@ -51,6 +54,11 @@ class Cell:
         return f"{self.process}-{self.tol:g}"
 
     @property
+    def stacks(self) -> bool:
+        """A library has one axis for a batch, and the longer of the two gets it."""
+        return len(self.problem.experiments) > self.batch
+
+    @property
     def step_limit(self) -> int:
         """By default it grows with the record, where every row may be a switch."""
         return self.max_steps or 10_000 + 10 * max(len(e.times) for e in self.problem.experiments)
@@ -62,8 +70,10 @@ class Cell:
             return "a network has no batch of solves; use --batch 1"
         if self.backend.is_network and not kind.of_networks:
             return "a network solves no ODE; measure its gradient or its fit"
-        if kind.of_optimum and self.batch > 1:
+        if (kind.of_optimum or kind.trains) and self.batch > 1:
             return "a batch has no fit; measure its gradient, or use --batch 1"
+        if kind.trains and len(self.problem.experiments) < 2 and not self.problem.held_out:
+            return "training needs several experiments, to draw minibatches from and to hold out"
         if kind.of_optimum and not self.problem.has_optimum:
             return (
                 f"the problem scores no parameter, or has over {MOST_ANALYSED}, so there is no "
@@ -72,7 +82,13 @@ class Cell:
         return None
 
     def measures(self, asked: tuple[str, ...]) -> tuple[str, ...]:
-        """Those that apply. If none does, they all get rows that say why."""
+        """Those that apply. If none does, they all get rows that say why.
+
+        Where none is asked for, a problem with many experiments is trained in place of a fit.
+        """
+        problem = self.problem
+        trains = len(problem.experiments) >= _FEWEST_TO_TRAIN and not problem.has_optimum
+        asked = asked or tuple(name for name, kind in MEASURES.items() if trains or not kind.trains)
         return tuple(measure for measure in asked if not self.lacks(measure)) or asked
 
     def settings(self, state_scale: float) -> Settings:
@@ -90,8 +106,8 @@ class Cell:
     def identity(self, measure: str) -> dict[str, Any]:
         """The columns that say what was measured, with a key over all the settings."""
         network = self.backend.is_network
-        fits = MEASURES[measure].of_optimum
-        optimizer = "adam" if network else self.optimizer.name
+        fits, trains = MEASURES[measure].of_optimum, MEASURES[measure].trains
+        optimizer = "adam" if network or trains else self.optimizer.name
         columns: dict[str, Any] = {
             "problem": self.problem.name,
             "backend": self.backend.name,
@@ -102,7 +118,7 @@ class Cell:
             "batch": self.batch,
             "parameters": len(self.problem.parameters),
             "kind": "network" if network else "solver",
-            "optimizer": optimizer if fits else None,
+            "optimizer": optimizer if fits or trains else None,
             "max_steps": None if network else self.step_limit,
             "problem_digest": self.problem.digest()[:16],
         }
@@ -112,14 +128,19 @@ class Cell:
             columns["threads"] = None if self.threads == "all" else self.threads
         if self.is_variant:
             columns["variant"] = self.variant
+        if trains:
+            columns["training"] = str(self.training)
         fitting = (self.optimizer.steps, self.optimizer.lr) if fits else None
         unlisted = (
             self.stock,
             self.config.changes() if network else fitting,
             *["sweep"] * self.sweep,
+            *[self.training] * trains,
         )
         return columns | {
-            "key": hashlib.sha256(repr((columns, unlisted)).encode()).hexdigest()[:16]
+            "key": hashlib.sha256(repr((columns, unlisted)).encode()).hexdigest()[:16],
+            "experiments": len(self.problem.experiments),
+            "states": len(self.problem.model.states),
         }
 
 

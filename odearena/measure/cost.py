@@ -98,13 +98,14 @@ def solver_cost(
     backend = cell.backend.load()
     assert isinstance(backend, Backend)
     columns: dict[str, Any] = {}
-    if cell.batch > 1:
-        columns["batching"] = "library" if objective.has_batching else "loop"
-    work = objective.work() if columns.get("batching") != "loop" else Work()
+    is_looped = cell.batch > 1 and not objective.has_batching  # so `work` is of one member
+    work = Work() if is_looped else objective.work()
     if work == Work() and clock.allows(clock.first_call_s):  # nothing could interrupt its compiling
         counter = Counter(perf_counter() + min(clock.spare, _LONGEST_COUNT_S + 3 * clock.warm_s))
         with suppress(Exception):  # a row is not lost for want of a count
-            counted = Objective(backend, counting(cell.problem, counter), settings)
+            counted = Objective(
+                backend, counting(cell.problem, counter), settings, stacks=cell.stacks
+            )
             if backend.framework == "jax" or clock.warm_s < 0.1:
                 call(counted)
             else:  # a slow call, with nothing to compile: one more serves for both

@@ -26,7 +26,7 @@ from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench, Trial, outcome_after
 from odearena.reference.allowance import DEFAULT_SECONDS, allowing
 from odearena.requirements import builtin_folder
-from odearena.store.columns import DEVICES, MEASURES
+from odearena.store.columns import DEVICES
 from odearena.store.measurement import Outcome
 from odearena.store.provenance import imported, speed_variables
 
@@ -82,9 +82,7 @@ def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
         for problem in problems
         for backend in backends or default_backends(problem)
     ]
-    return tuple(
-        Task(cell, measure) for cell in cells for measure in cell.measures(tuple(MEASURES))
-    )
+    return tuple(Task(cell, measure) for cell in cells for measure in cell.measures(()))
 
 
 def _measure_of(item: pytest.Item) -> str:
@@ -132,6 +130,7 @@ class Waiting(NamedTuple):
 
     number: int
     progress: float  # −1 before its first call, and then the share of its warm rounds that is done
+    news: str = ""  # of long work, for the user
 
 
 class Finished(NamedTuple):
@@ -187,9 +186,9 @@ class Benches:
         self._running = self._number(item)
         self._wait(-1.0)
 
-    def _wait(self, progress: float) -> None:
+    def _wait(self, progress: float, news: str = "") -> None:
         with handing_over(self.core_file, self.cores):
-            self._runner.send(Waiting(self._running, progress))
+            self._runner.send(Waiting(self._running, progress, news))
             seconds = self._runner.receive()
         self.bench.deadline = perf_counter() + seconds
 

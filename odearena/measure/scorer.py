@@ -1,19 +1,22 @@
 """Scores one task's answer against the references, and says how to ask again if it is suspect."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from odearena.errors import SolverError
+from odearena.errors import NoReferenceError, SolverError
 from odearena.fitting.search import Fit
 from odearena.measure import scoring
 from odearena.measure.cell import Task
 from odearena.measure.references import References
 from odearena.measure.scoring import Score
+from odearena.measure.shares import Share, of_step, of_worst_experiments
 from odearena.measure.tightening import Finding, as_scored, is_suspect
+from odearena.measure.training import Step, TimedTraining
 from odearena.model.arrays import Array
 from odearena.objective import Objective, require_finite
 from odearena.reference.at_guess import AtGuess
@@ -49,39 +52,79 @@ class Scorer:
         self._why_unscored = references.why_unscored(task)
         # A network has no tolerance to tighten, and its gradient is of another loss.
         self._is_plain = task.cell.definition == 1 or task.cell.backend.is_network
+        self._by_experiment = len(self._problem.experiments) > 1 and not self._is_plain
 
     def of_outputs(self, outputs: Array) -> Scored:
         if self._why_unscored:
             return self._unscored("solution", outputs[..., self._problem.weights > 0])
 
-        def score(found: Array) -> Any:
-            return self._adapter.score_outputs(self._references.members, found)
+        def score(found: Array, *, by_experiment: bool = self._by_experiment) -> Any:
+            members = self._references.members
+            return self._adapter.score_outputs(members, found, by_experiment=by_experiment)
 
         def ask(adapter: Any, objective: Objective) -> Array:
             return objective.outputs(adapter.start).copy()
 
-        return self._scored(first := score(outputs), first, score, ask)
+        return self._scored(score(outputs), score(outputs, by_experiment=False), score, ask)
 
-    def of_gradients(self, answers: Sequence[_Gradient], path: Sequence[AtGuess]) -> Scored:
-        """At the guess, and then at each point of the path."""
+    def of_gradients(
+        self, answers: Sequence[_Gradient], path: Sequence[AtGuess], objective: Objective | None
+    ) -> Scored:
+        """At the guess and along the path. Single experiments' are asked of `objective`."""
         (loss, gradient), members = answers[0], self._references.members
         if self._why_unscored:
             require_finite("loss or its gradient", loss)
             self._outcome.values["loss"] = float(np.ravel(loss)[0])
             return self._unscored("loss or its gradient", gradient * self._problem.sizes)
 
-        def score(found: Sequence[_Gradient]) -> Score:
+        def singled_out(own: Objective | None) -> list[Share]:
+            applies = objective and self._by_experiment and self._cell.batch == 1
+            return (
+                [*of_worst_experiments(self._problem, members[0], own)] if own and applies else []
+            )
+
+        def score(both: tuple[Sequence[_Gradient], list[Share]]) -> Score:
+            found, shares = both
             first = self._adapter.score_gradient([*map(AtGuess.against_terms, members)], *found[0])
             others = [self._on_path(*each) for each in zip(path, found[1:], strict=True)]
+            others += [replace(each.score(self._cell.tol), cause=first.cause) for each in shares]
             worst = scoring.worst_of([first, *others], "gradient_error")
             return replace(worst, errors=worst.errors | {"loss": first.errors["loss"]})
 
-        def ask(adapter: Any, objective: Objective) -> list[_Gradient]:
+        def ask(adapter: Any, objective: Objective) -> tuple[list[_Gradient], list[Share]]:
             points = [adapter.start, *(each.parameters for each in path)]
-            return [deepcopy(objective.loss_and_gradient(p)) for p in points]
+            return [deepcopy(objective.loss_and_gradient(p)) for p in points], singled_out(
+                objective
+            )
 
-        at_guess = self._adapter.score_gradient(members, loss, gradient)
-        return self._scored(at_guess if self._is_plain else score(answers), at_guess, score, ask)
+        found = at_guess = self._adapter.score_gradient(members, loss, gradient)
+        if not self._is_plain:
+            found = score((deepcopy(answers), singled_out(objective)))
+        return self._scored(found, at_guess, score, ask)
+
+    def of_training(self, training: TimedTraining, steps: Sequence[Step]) -> Scored:
+        """By the gradients that those steps used."""
+        first = steps[0]
+        self._outcome.values["loss"] = first.loss
+        if self._why_unscored:
+            return self._unscored("loss or its gradient", first.gradient * training.problem.sizes)
+        shares = [of_step(training.problem, first)]
+        with suppress(NoReferenceError):  # a training can go where the reference cannot follow
+            shares += [of_step(training.problem, step) for step in steps[1:]]
+
+        def score(found: list[Share]) -> Score:
+            worst = scoring.worst_of(
+                [each.score(self._cell.tol) for each in found], "gradient_error"
+            )
+            return replace(worst, errors=worst.errors | {"loss": first.loss})
+
+        def ask(adapter: Any, _: Objective) -> list[Share]:
+            found = (
+                adapter.build_for(s.problem).loss_and_gradient(s.right.parameters) for s in shares
+            )
+            return [Share(*share[:3], *each) for share, each in zip(shares, found, strict=True)]
+
+        return self._scored(found := score(shares), found, score, ask)
 
     def _on_path(self, right: AtGuess, answer: _Gradient) -> Score:
         try:

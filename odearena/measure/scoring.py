@@ -36,6 +36,7 @@ LARGEST_NETWORK_GAP = 0.05
 States = Callable[[Experiment], Array]  # at the experiment's rows
 
 _POINTS = 1000
+_LEAST_SIZE = 1e-3  # of a typical experiment's outputs, against which a smaller one's error is set
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,29 @@ def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: flo
     return _judged(errors, tol, solution=(error, reference_error))
 
 
+def errors_by_experiment(problem: Problem, reference: AtGuess, at_readings: Array) -> Array:
+    """Two rows: each experiment's error in its outputs, and the reference's own."""
+    counts = [np.count_nonzero(each.weights) for each in problem.experiments]
+    right, starts = reference.outputs, np.cumsum(counts) - counts
+    sizes, gaps = np.hypot.reduceat(
+        np.abs([right.value, at_readings - right.value]), starts, axis=1
+    )
+    sizes = np.maximum(sizes, _LEAST_SIZE * right.norm / len(counts) ** 0.5)
+    return np.array([gaps / sizes, right.own_error * right.norm / sizes])
+
+
+def score_worst_experiment(
+    problem: Problem, reference: AtGuess, outputs: Array, tol: float
+) -> Score:
+    at_readings = outputs[problem.weights > 0]
+    require_finite("solution", at_readings)
+    each = errors_by_experiment(problem, reference, at_readings)
+    error, own = each[:, worst := int(each[0].argmax())].tolist()
+    score = _judged({"solution_error": error, "error_floor": own}, tol, solution=(error, own))
+    where = f"in experiment {problem.experiments[worst].name}"
+    return replace(score, complaint=score.complaint and f"{where}, {score.complaint}")
+
+
 def score_gradient(
     reference: AtGuess | GradientCheck, loss: float, gradient: Array, tol: float
 ) -> Score:
@@ -72,6 +96,17 @@ def score_gradient(
     return _judged(
         errors, tol, gradient=(error, reference_error), loss=(loss_error, reference.loss.own_error)
     )
+
+
+def score_whole_gradient(
+    problem: Problem, reference: AtGuess, loss: float, gradient: Array, tol: float
+) -> Score:
+    """An entry that is missing is off by all of itself."""
+    found = score_gradient(reference, loss, gradient, tol)
+    if not (missing := overlooked(problem, reference, gradient, tol)):
+        return found
+    complaint = "; ".join(filter(None, [found.complaint, missing]))
+    return replace(found, complaint=complaint, furthest=("gradient", max(found.furthest[1], 1.0)))
 
 
 def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float) -> str:

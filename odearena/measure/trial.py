@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,16 +10,19 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from odearena.errors import SolverError, UnsupportedError
+from odearena.fitting.minibatches import MinibatchTrainer
 from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
 from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Task
-from odearena.measure.cost import Clock
+from odearena.measure.cost import Clock, memory_of
 from odearena.measure.references import References, takes_path
 from odearena.measure.scorer import ON_PATH, Ask, Scored, Scorer
 from odearena.measure.scoring import explained
+from odearena.measure.shares import MOST_SINGLED_OUT
 from odearena.measure.tightening import tightened
+from odearena.measure.training import TimedTraining
 from odearena.model.arrays import Array
 from odearena.noise import TURNS
 from odearena.objective import Objective
@@ -30,6 +34,7 @@ _WARM_S = 1.0
 _LATER_SHARE = 0.3  # of that, at a sweep's later tolerances
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 _SLOW_S = 2.0  # a fit that takes longer runs once, and so does a round of several points
+_SCORING_S = 40.0  # that a training leaves of its time, at most
 
 
 class NotOkError(AssertionError):
@@ -48,8 +53,8 @@ class Bench:
     with_costs: bool = True  # memory and counts, which one process of several need not repeat
     is_further: bool = False  # its rows have their verdicts, and only their times are wanted
     gradients: dict[float, Any] = field(default_factory=dict)  # what was built for them, by tol
-    # Lets another process have the machine. It is told the share of the warm rounds that is done.
-    give_way: Callable[[float], None] | None = None
+    # Lets another process have the machine. It is told the share of the rounds done, and any news.
+    give_way: Callable[[float, str], None] | None = None
     # Is given the row as it stands, before a second look at it that may hang or crash.
     keep: Callable[[Outcome], None] | None = None
     # The answers of those looks, which the rows of a sweep share.
@@ -79,8 +84,10 @@ class Trial:
         # Of a batch, a row for each member; of a network, its weights.
         self.guess: Array = self._adapter.start
         self._path = bench.references.path if takes_path(task) else ()
-        self._checked: object = None  # the objective of the round that is scored
+        self._checked: Any = None  # the objective of the round that is scored
         self._seconds = 0.0  # that building and one answer take
+        self._warm_s = 0.0  # of one call
+        self._news = self._remark = ""  # for the user meanwhile, and for the row
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
@@ -124,7 +131,7 @@ class Trial:
         compiled = self._compilations()
         self._give_way(0.0)
         repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
-        warm = _seconds(lambda: once(repeated))
+        warm = self._warm_s = _seconds(lambda: once(repeated))
         pilots, rounds = [warm], self._rounds(warm) - 1
         if calls > 1:
             pilots = [_seconds(lambda: call(repeated))] if calls * warm <= _SLOW_S else []
@@ -178,6 +185,55 @@ class Trial:
         self._audit(objective, compiled)
         return result
 
+    def time_training(self) -> TimedTraining:
+        """Builds the backend, and times each step. It stops early rather than run out of time."""
+        training: TimedTraining = self._adapter.training()
+        steps = self._cell.training.steps
+        self._bench.built.setdefault(self._measure, None)
+        training.step(lambda step: step(), checked=True)
+        self._seconds = sum(training.seconds)
+        self._note_first_call(self._seconds)
+        compiled = self._compilations()
+        self._give_way(0.0)
+        to_score = min(_SCORING_S, 0.3 * (self._bench.deadline - perf_counter()))
+
+        def as_a_round(step: Callable[[], float]) -> Any:
+            if len(training.losses) == 1:  # the fixture serves once
+                return self._benchmark.pedantic(step)
+            loss = step()
+            if self._benchmark.stats is not None:
+                self._benchmark.stats.update(training.seconds[-1])
+            return loss
+
+        for left in self._in_turns(max(steps - 1, 1)):
+            latest = training.seconds[-1] * (len(training.losses) > 1)
+            is_last = not left or perf_counter() + 4 * latest + to_score > self._bench.deadline
+            training.step(as_a_round, checked=is_last)
+            self._news = f"step {len(training.losses)} of {steps}, loss {training.losses[-1]:.3g}"
+            if is_last:
+                break
+        self._news = ""
+        self._give_way(1.0)
+        self._audit(training.trainer, compiled)
+        self._outcome.values |= training.columns()
+        if self._bench.with_costs:
+            cell = self._cell
+            with suppress(SolverError):  # of a step that is no part of the training
+                memory = memory_of(training.once_more, cell.backend.framework, cell.device)
+                self._outcome.values |= memory
+        return training
+
+    def score_training(self, training: TimedTraining) -> None:
+        """The reference's held-out loss, and its gradients at the first step and the last."""
+        in_full = self._bench.with_costs
+        if in_full and not self._bench.references.why_unscored(self._task):
+            columns, curves = training.held_out((perf_counter() + self._bench.deadline) / 2)
+            self._outcome.values |= columns
+            self._outcome.details["training"] = curves
+        if (done := len(training.losses)) < (asked := self._cell.training.steps):
+            self._remark = f"it took {done} of its {asked} steps; raise --timeout or --budget"
+        self._conclude(self._scorer().of_training(training, training.checked[: 1 + in_full]))
+
     def score_outputs(self, outputs: Array) -> None:
         self._conclude(self._scorer().of_outputs(outputs))
 
@@ -186,7 +242,11 @@ class Trial:
 
     def score_gradients(self, answers: Sequence[tuple[float, Array]]) -> None:
         """The losses and gradients that `time_at_points` gave. The worst point speaks."""
-        self._conclude(self._scorer().of_gradients(answers, self._path[: len(answers) - 1]))
+        clock = Clock(self._warm_s, self._seconds, self._bench.deadline)
+        has_time = clock.allows(self._seconds + MOST_SINGLED_OUT * self._warm_s)
+        objective = self._checked if has_time and self._bench.with_costs else None
+        path = self._path[: len(answers) - 1]
+        self._conclude(self._scorer().of_gradients(answers, path, objective))
 
     def score_fit(self, fit: Fit) -> None:
         self._conclude(self._scorer().of_fit(fit))
@@ -206,6 +266,7 @@ class Trial:
     def _build(self) -> Any:
         objective = self._adapter.build(self._bench.built.get(self._measure))
         self._bench.built.setdefault(self._measure, objective)
+        self._outcome.values |= self._adapter.facts(objective)
         if self._bench.is_further and self._measure == "gradient":
             self._bench.gradients[self._cell.tol] = objective
         return objective
@@ -223,14 +284,14 @@ class Trial:
 
     def _give_way(self, progress: float) -> None:
         if self._bench.give_way:
-            self._bench.give_way(progress)
+            self._bench.give_way(progress, self._news)
 
     def _note_first_call(self, seconds: float) -> None:
         if self._bench.fresh_process:  # in one that has served other cells, nothing is cold
             self._outcome.first_call_s = seconds
             self._outcome.values["cold"] = self._first_tolerance
 
-    def _audit(self, objective: Objective, compiled_before: int) -> None:
+    def _audit(self, objective: Objective | MinibatchTrainer, compiled_before: int) -> None:
         objective.check_placement()
         if self._compilations() != compiled_before:
             raise SolverError(
@@ -256,7 +317,7 @@ class Trial:
 
     def _record(self, status: Status, reason: str) -> None:
         outcome, benchmark = self._outcome, self._benchmark
-        outcome.status, outcome.reason = status, reason
+        outcome.status, outcome.reason = status, "; ".join(filter(None, [reason, self._remark]))
         identity = self._cell.identity(self._measure)
         benchmark.extra_info.update(identity, status=outcome.status, **outcome.values)
         if benchmark.stats is not None:

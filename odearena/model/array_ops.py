@@ -53,16 +53,13 @@ def with_lead(xp: Any, vector: Any, lead: Shape) -> Any:
 def take(xp: Any, shape: Shape, positions: Indices) -> Operation:
     """A view wherever one will do, since a gather costs a scatter on the way back."""
     wanted, size = positions.shape, int(np.prod(shape))
-    repeats = [n > 1 and not np.diff(positions, axis=k).any() for k, n in enumerate(wanted)]
-    if any(repeats):
+    if any(repeats := repeated_axes(positions)):
         once = take(xp, shape, positions[tuple(slice(1 if r else None) for r in repeats)])
         return lambda x: xp.broadcast_to(once(x), _lead(x, shape) + wanted)
     if len(shape) == 2 and np.array_equal(positions, np.arange(size).reshape(shape).T):
         return lambda x: x.mT
     flat = positions.ravel()
-    step = int(flat[1] - flat[0]) if len(flat) > 1 else 1
-    even = step > 0 and (np.diff(flat) == step).all()
-    picked = slice(int(flat[0]), int(flat[-1]) + 1, step) if even else flat
+    picked = (even := slice_of(flat)) or flat
     if even and len(flat) == size:
         return lambda x: x if shape == wanted else x.reshape(_lead(x, shape) + wanted)
 
@@ -72,6 +69,17 @@ def take(xp: Any, shape: Shape, positions: Indices) -> Operation:
         return found if len(wanted) == 1 else found.reshape(lead + wanted)
 
     return gather
+
+
+def repeated_axes(positions: Indices) -> list[bool]:
+    return [n > 1 and not np.diff(positions, axis=k).any() for k, n in enumerate(positions.shape)]
+
+
+def slice_of(flat: Indices) -> slice | None:
+    """If they rise evenly."""
+    step = int(flat[1] - flat[0]) if len(flat) > 1 else 1
+    is_even = step > 0 and (np.diff(flat) == step).all()
+    return slice(int(flat[0]), int(flat[-1]) + 1, step) if is_even else None
 
 
 def _lead(x: Any, shape: Shape) -> Shape:

@@ -5,6 +5,8 @@ The source is put together from operation names and numbers alone: no text of th
 
 import importlib
 import math
+import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
@@ -40,6 +42,17 @@ SCALAR_SPELLINGS = {
     "where": "{1} if {0} else {2}",
     "logical_not": "not {0}",
     "chain": "{0} * {1} if {0} and {1} else 0.0",
+    "expit": "xp.exp(min({0}, 0.0)) / (1 + xp.exp(-abs({0})))",
+    "softplus": "max({0}, 0.0) + xp.log1p(xp.exp(-abs({0})))",
+}
+# Each from the package's top.
+ACTIVATION_NAMES = {
+    "jax": {"erf": "jax.lax.erf", "expit": "jax.nn.sigmoid", "softplus": "jax.nn.softplus"},
+    "torch": {
+        "erf": "torch.erf",
+        "expit": "torch.sigmoid",
+        "softplus": "torch.nn.functional.softplus",
+    },
 }
 
 
@@ -101,8 +114,10 @@ class _Dialect:
 
     def compile(self, roots: Sequence[int]) -> Function:
         needed = [(node, self.graph.nodes[node]) for node in self.graph.needed(roots)]
-        indexed = {n.op for k, n in needed if n.op in VARIABLES[1:] and self.is_indexed(k)}
-        lines = [line for vector in sorted(indexed) if (line := self.unpack(vector))]
+        self.indexed = Counter(
+            n.op for k, n in needed if n.op in VARIABLES[1:] and self.is_indexed(k)
+        )
+        lines = [line for vector in sorted(self.indexed) if (line := self.unpack(vector))]
         for position, node in needed:
             self.uses[position] = {node.op}.intersection(VARIABLES).union(
                 *(self.uses[arg] for arg in node.args)
@@ -181,7 +196,12 @@ class _Dialect:
         return self.call(node)
 
     def call(self, node: Node) -> str:
-        return f"xp.{node.op}({', '.join(self.operands(node))})"
+        return f"{self.function(node.op)}({', '.join(self.operands(node))})"
+
+    def function(self, op: str) -> str:
+        package = self.module.partition(".")[0]
+        self.names[package] = sys.modules[package]
+        return ACTIVATION_NAMES.get(package, {}).get(op, f"xp.{op}")
 
     def vector(self, root: int) -> str:
         if self.anchor is None or self.anchor in self.uses[root]:
@@ -276,8 +296,10 @@ class _Torch(_Dialect):
     module = "torch"
 
     def unpack(self, vector: str) -> str | None:
-        # One unbind costs less than an index for each entry, forwards and backwards.
-        return f"{vector}_ = {vector} if type({vector}) is tuple else {vector}.unbind(-1)"
+        # One unbind costs less than an index for each entry, unless few of many are used.
+        is_sparse = self.graph.length(vector) > 16 + 4 * self.indexed[vector]
+        apart = "movedim(-1, 0)" if is_sparse else "unbind(-1)"
+        return f"{vector}_ = {vector} if type({vector}) is tuple else {vector}.{apart}"
 
     def variable(self, node: Node) -> str:
         return "t" if node.op == "t" else f"{node.op}_[{node.value}]"
@@ -291,7 +313,7 @@ class _Torch(_Dialect):
     def call(self, node: Node) -> str:
         if node.op == "power":
             return " ** ".join(self.operands(node))
-        return f"xp.{node.op}({', '.join(self.operands(node, self.tensor))})"
+        return f"{self.function(node.op)}({', '.join(self.operands(node, self.tensor))})"
 
     def stack(self, roots: Sequence[int]) -> str:
         entries = [

@@ -213,6 +213,14 @@ def _slopes(graph: Graph, node: int) -> list[int]:
             return [f("sinh", a)]
         case "tanh":
             return [f("subtract", one, square(node))]
+        case "erf":
+            return [
+                f("multiply", number(2 / math.sqrt(math.pi)), f("exp", f("negative", square(a))))
+            ]
+        case "expit":
+            return [f("multiply", node, f("expit", f("negative", a)))]
+        case "softplus":
+            return [f("expit", a)]
         case "exp":
             return [node]
         case "log":

@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from odearena.model.arrays import Array, Indices, read_only
 
@@ -73,6 +74,7 @@ class Experiment:
     slopes: Array  # (S, U)
     name: str = ""  # of one among several
     places: Indices | None = None  # of the model's parameters among the problem's, if they differ
+    impulses: tuple[int, ...] = ()  # the inputs that carry events, on the segment that one starts
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -88,7 +90,7 @@ class Experiment:
         """Experiments that agree in this differ only in numbers, and can share compiled code."""
         return self.rows.tobytes(), self.edges.tobytes(), bool(self.slopes.any())
 
-    def own(self, p: Array) -> Array:
+    def own(self, p: NDArray[Any]) -> NDArray[Any]:
         """The model's parameters for this experiment, out of the problem's."""
         return p if self.places is None else p[..., self.places]
 
@@ -172,6 +174,7 @@ def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
         slopes=slopes,
         name=design.name,
         places=design.places,
+        impulses=tuple(k for k, each in enumerate(signals) if isinstance(each, Impulses)),
     )
 
 

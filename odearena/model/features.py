@@ -91,6 +91,8 @@ def _watched(graph: Graph, node: int, varying: Collection[int]) -> Iterator[tupl
             yield "exp", a
         case "tanh" | "atan", [a]:
             yield op, a
+        case "erf" | "expit" | "softplus", [a]:
+            yield "tanh", a
         case "sin" | "cos", [a]:
             yield "sin", a
         case "tan", [a]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import special
 
 from odearena.model.arrays import Array, Indices
 
@@ -42,6 +43,7 @@ COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 CONDITIONS = (*COMPARISONS, "logical_and", "logical_or", "logical_not")
 # Not elementwise. `sum` is over the last axis, and `concatenate` joins vectors.
 STRUCTURAL = ("take", "sum", "matmul", "concatenate")
+ACTIVATIONS = ("erf", "expit", "softplus")  # which NumPy lacks
 
 
 def _chain(outer: Any, inner: Any) -> Any:
@@ -53,8 +55,8 @@ def _chain(outer: Any, inner: Any) -> Any:
 
 
 def meaning(op: str) -> Callable[..., Any]:
-    """An operation is named after the NumPy function that defines it."""
-    return _chain if op == "chain" else getattr(np, op)
+    """An operation is named after the NumPy or SciPy function that defines it."""
+    return _chain if op == "chain" else getattr(special if op in ACTIVATIONS else np, op)
 
 
 class Graph:

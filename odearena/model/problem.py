@@ -3,21 +3,22 @@
 import hashlib
 import json
 import math
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from odearena.model import array_ops
-from odearena.model.arrays import Array
+from odearena.model import array_ops, sparsity
+from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import Framework, Function, array_module, generate, generate_for_lists
 from odearena.model.experiment import Experiment, Simulation
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.noise import Noise
 
 MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
+_FEWEST_BANDED = 16  # states; with fewer, a dense Jacobian costs next to nothing
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Model:
     energy_node: int | None
     jump_nodes: tuple[int, ...] = ()  # the state after the events, if there are any
     noise: tuple[Noise, ...] = ()  # of each column
+    names: tuple[tuple[str, int], ...] = ()  # that the problem gave to nodes
 
     @cached_property
     def events(self) -> "Model | None":
@@ -84,6 +86,20 @@ class Model:
         in torch, which spares it doing that in every call.
         """
         return not Graph(self.nodes).has_arrays(self.rate_nodes)
+
+    @cached_property
+    def has_inputs(self) -> bool:
+        """Whether the rate uses u. If it does not, it takes None for that."""
+        return "u" in Graph(self.nodes).depends_on(self.rate_nodes)
+
+    @cached_property
+    def band(self) -> tuple[int, int] | None:
+        """The diagonals of the rate's Jacobian below and above the main one, if they are few."""
+        if (count := len(self.states)) < _FEWEST_BANDED:
+            return None
+        graph = Graph(self.nodes)
+        lower, upper = sparsity.band(graph, graph.concatenate(self.rate_nodes), count)
+        return (lower, upper) if 2 * (lower + upper + 1) <= count else None
 
     @cached_property
     def _generated(self) -> dict[object, Function]:
@@ -134,9 +150,7 @@ class Model:
         for the members of a batch. In NumPy, the rate may give a list, and may warn of a NaN.
         """
         graph = Graph(self.nodes)
-        roots = self.rate_nodes
-        needed = graph.needed([graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
-        parts = [node for node in needed if graph.nodes[node].op == "p"]
+        roots, parts = self.rate_nodes, parameter_nodes(graph, self.rate_nodes)
         if framework == "numpy" and not leading and self.is_scalar:
             return np.ndarray.tolist, generate_for_lists(graph, roots, "t, y, u, p")
         if not any(map(graph.shape, parts)):  # single numbers are as fast, or faster, in one vector
@@ -149,11 +163,41 @@ class Model:
         rate = generate(graph, roots, "t, y, u, p", framework, leading=leading, parts=parts)
         return lambda p: tuple(cut(p) for cut in cuts), rate
 
+    def stacked_rate(
+        self, framework: Framework, *, own_times: bool = False
+    ) -> tuple[Function, Function]:
+        """The same for a Stack, with a row of y and u for each member, and perhaps its own t.
+
+        `split` takes the stack's p. Where the rate uses only shared parameters, it keeps one
+        copy of them, so that a layer is one product of matrices for all members.
+        """
+        graph, own = Graph(self.nodes), np.array([each.each for each in self.parameters])
+        used = (graph.nodes[node].positions for node in parameter_nodes(graph, self.rate_nodes))
+        varies = any(own[positions].any() for positions in used)
+        split, rate = self.split_rate(framework, ["y", "u", *"t" * own_times, *"p" * varies])
+        return (lambda p: split(p[0])) if own.any() and not varies else split, rate
+
+
+def parameter_nodes(graph: Graph, roots: Sequence[int]) -> list[int]:
+    """The numbers and arrays out of p that generated code for the roots uses."""
+    needed = graph.needed([graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
+    return [node for node in needed if graph.nodes[node].op == "p"]
+
 
 def with_rate(model: Model, graph: Graph, roots: Iterable[int]) -> Model:
     """A model without events, whose rate is these nodes of a graph that extends its own."""
-    plain = Model(**{field.name: getattr(model, field.name) for field in fields(Model)})
+    plain = Model(**{each.name: getattr(model, each.name) for each in fields(Model)})
     return replace(plain, nodes=tuple(graph.nodes), rate_nodes=tuple(roots), jump_nodes=())
+
+
+class Module(Protocol):
+    """A user's network, whose weights are among a problem's parameters."""
+
+    def fitted(self, values: Mapping[str, float]) -> Any:
+        """A copy of the user's own object, with the weights of those names."""
+
+    def saved(self, values: Mapping[str, float]) -> tuple[str, bytes]:
+        """A suffix, and the file in which its framework would keep that copy's weights."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -171,6 +215,11 @@ class Problem:
     sources: tuple[str, ...] = ()  # what it read
     fitted: tuple[Parameter, ...] = ()  # if some of the model's are there for each experiment
     held_out: "Problem | None" = None  # the experiments that are for validation
+    source: str = ""  # the name or path, with any options, that a command can load it by
+    modules: Mapping[str, Module] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"modules": {}}  # a worker gets the graph, and needs no framework
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -217,7 +266,7 @@ class Problem:
     def readings(self) -> Array:
         return np.concatenate([experiment.readings for experiment in self.experiments])
 
-    @property
+    @cached_property
     def reading_count(self) -> int:
         return int(np.count_nonzero(self.weights))
 
@@ -233,6 +282,20 @@ class Problem:
         if self.fitted:
             return replace(self, fitted=tuple(moved))
         return replace(self, model=replace(self.model, parameters=tuple(moved)))
+
+    def places_of(self, numbers: Sequence[int]) -> Indices:
+        """Of the parameters that those experiments use."""
+        every = np.arange(len(self.parameters))
+        return np.unique([self.experiments[k].own(every) for k in numbers])
+
+    def of_experiments(self, numbers: Sequence[int]) -> "Problem":
+        """With only those, and without the parameters that are the others' own."""
+        chosen, used = [self.experiments[k] for k in numbers], self.places_of(numbers)
+        if self.fitted:
+            every = np.arange(len(self.fitted))
+            chosen = [replace(e, places=np.searchsorted(used, e.own(every))) for e in chosen]
+        fitted = tuple(self.fitted[k] for k in used) if self.fitted else ()
+        return replace(self, experiments=tuple(chosen), fitted=fitted, held_out=None)
 
     def with_data(
         self, *, readings: Array | None = None, weights: Array | None = None

@@ -54,7 +54,7 @@ class TimedSwitches(NamedTuple):
 
 def timed_switches(model: Model, experiment: Experiment) -> TimedSwitches | None:
     """Those whose condition is linear in t and free of the state, if the rate has any."""
-    graph, inputs = Graph(model.nodes), experiment.levels.shape[1]
+    graph, inputs = Graph(model.nodes), experiment.levels.shape[-1]
     f, zero, one = graph.apply, graph.constant(0), graph.constant(1)
     varying = set(depending(graph, model.rate_nodes, {"t"}))
     steady = {"t", "p"} if experiment.slopes.any() else {"t", "p", "u"}

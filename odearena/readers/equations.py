@@ -1,6 +1,7 @@
 """The model's half of a problem file: parameters, inputs, states, events and what is observed."""
 
 import math
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ from odearena.model.schedule import extract_schedule
 from odearena.readers import limits
 from odearena.readers.events import read_events
 from odearena.readers.experiments import Clocked, Column, Logged, Overrides, Steady
+from odearena.readers.expression import entry_names
 from odearena.readers.modelica.model import declare_modelica
 from odearena.readers.observations import Observation, read_observation
 from odearena.readers.parameters import Parameters
-from odearena.readers.scope import Scope, entry_names
+from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 from odearena.readers.table import dialect
 
@@ -34,7 +36,7 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
     scope = Scope(root.table("define"), qualified_names=modelica)
     graph, states, observe = scope.graph, root.table("states"), root.table("observe")
     shapes = {} if modelica else _state_shapes(states)
-    parameters = Parameters(root.table("parameters"), scope, overrides, first=int(modelica))
+    parameters = Parameters(root, scope, overrides, first=int(modelica))
     if not observe.entries:
         raise observe.error(None, "at least one observed column is needed")
     state_names: list[str] = []
@@ -87,6 +89,9 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
         energy_node=energy,
         jump_nodes=tuple(jumps),
         noise=tuple(each.noise for each in observations),
+        names=tuple(
+            ChainMap(scope.nodes, *(each.nodes for each in scope.modules.values())).items()
+        ),
     )
     return Equations(model, scope, parameters, observations, notes)
 
@@ -170,6 +175,8 @@ def _initial(
 def _read_score(root: Section, scope: Scope, parameters: list[Parameter]) -> dict[str, int]:
     graph = scope.graph
     if "score" not in root:
+        if scope.modules:  # a network can stand in for any other parameter
+            return {}
         return {each.name: graph.variable("p", k) for k, each in enumerate(parameters)}
     names = root.get("score", (list,), 'a list of names such as ["k"]')
     if not all(isinstance(name, str) for name in names):

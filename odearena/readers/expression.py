@@ -16,8 +16,10 @@ from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from odearena.errors import suggest
-from odearena.model.graph import Graph
+from odearena.model.graph import Graph, Shape
 from odearena.readers.limits import DEPTH
 
 NAME = re.compile(r"[^\W\d]\w*")
@@ -213,3 +215,8 @@ class _Parser:
             holds = self.graph.apply("logical_and", holds, comparison)
             left = right
         return holds
+
+
+def entry_names(name: str, shape: Shape, first: int = 0) -> list[str]:
+    indices = (",".join(str(first + k) for k in at) for at in np.ndindex(shape))
+    return [f"{name}[{at}]" if at else name for at in indices]

@@ -10,7 +10,9 @@ from odearena.model.arrays import Array, Indices
 from odearena.model.graph import Shape
 from odearena.model.problem import Parameter
 from odearena.readers.experiments import Column, Overrides
-from odearena.readers.scope import Scope, entry_names
+from odearena.readers.expression import entry_names
+from odearena.readers.modules.module import UsersModule
+from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 
 MIXED_EFFECTS = "mixed effects are not supported; with each = true, each experiment gets a value"
@@ -19,11 +21,12 @@ _WANTED = "a number, or a table such as { guess = 1 }"
 
 
 class Parameters:
-    """Declares them. An array's entries are named from `first` on."""
+    """Declares them, and then the modules' weights. An array's entries count from `first`."""
 
     def __init__(
-        self, section: Section, scope: Scope, experiments: Mapping[str, Overrides], first: int
+        self, root: Section, scope: Scope, experiments: Mapping[str, Overrides], first: int
     ) -> None:
+        section, modules = root.table("parameters"), root.table("modules")
         self.fitted: list[Parameter] = []
         self._by_experiment: dict[tuple[str, int], Parameter] = {}
         self._first = first
@@ -38,6 +41,10 @@ class Parameters:
             else:
                 node = _constant(section, name, scope, own)
             scope.declare(section, name, node)
+        for name in modules:
+            scope.claim(modules, name)
+            scope.modules[name] = UsersModule(modules, name, scope.graph, len(self.fitted))
+            self.fitted += scope.modules[name].parameters
         if not self.fitted:
             raise section.error(None, "nothing is fitted; give a parameter as name = { guess = 1 }")
 

@@ -21,7 +21,7 @@ from odearena.readers.table.source import Source
 
 _SETTINGS = ("description", "t0", "stiff", "score", "energy")
 _TABLES = (
-    *("model", "parameters", "define", "states", "inputs", "events"),
+    *("model", "parameters", "modules", "define", "states", "inputs", "events"),
     *("data", "columns", "experiments", "observe", "simulate"),
 )
 
@@ -80,6 +80,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         held_out=_with_experiments(blank, equations, held_out) if held_out else None,
         notes=(*equations.notes, *reader.notes),
         sources=tuple(reader.sources),
+        modules=equations.scope.modules,
     )
     for each in problem.parameters + (problem.held_out.parameters if problem.held_out else ()):
         if reader.is_simulated and each.truth is None:

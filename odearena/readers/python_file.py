@@ -37,17 +37,22 @@ def read_python(path: Path, options: Mapping[str, float]) -> Section:
     return Section(path, plain(document))
 
 
-def traced(function: Callable[..., Any], graph: Graph, names: Mapping[str, int]) -> int:
+def traced(
+    function: Callable[..., Any], graph: Graph, names: Mapping[str, int], modules: Mapping[str, Any]
+) -> int:
     """The node for what the function returns. Its arguments are looked up by their names."""
     known = {"t": graph.variable("t"), **names}
     arguments = {}
     for name, argument in inspect.signature(function).parameters.items():
-        if name in known:
-            arguments[name] = Traced(graph, known[name])
+        if name in known or name in modules:
+            arguments[name] = modules.get(name) or Traced(graph, known[name])
         elif argument.default is argument.empty:
-            raise UnknownNameError(f"unknown name {name!r}; {suggest(name, known)}", name)
+            advice = suggest(name, [*known, *modules])
+            raise UnknownNameError(f"unknown name {name!r}; {advice}", name)
     try:
         node = node_of(graph, function(**arguments))
+    except ExpressionError:  # of a module, which has said all there is
+        raise
     except Exception as error:  # whatever the user's code raises
         raise ExpressionError(_located(error, function.__code__.co_filename)) from None
     require_finite_parts(graph, node)

@@ -16,6 +16,7 @@ from odearena.readers.expression import (
     UnknownNameError,
     parse,
 )
+from odearena.readers.modules.module import UsersModule
 from odearena.readers.python_file import traced
 from odearena.readers.section import Section
 
@@ -26,15 +27,20 @@ class Scope:
         self.definitions = definitions
         self.nodes: dict[str, int] = {}
         self.feeds: list[Feed] = []
+        self.modules: dict[str, UsersModule] = {}
         self._homes: dict[str, str] = {}
         self._pattern = QUALIFIED_NAME if qualified_names else NAME
 
     def declare(self, section: Section, name: str, node: int) -> None:
+        self.claim(section, name)
+        self.nodes[name] = node
+
+    def claim(self, section: Section, name: str) -> None:
         if not self._pattern.fullmatch(name):
             raise section.error(name, "a name is letters, digits and _, and starts with no digit")
-        if name in self.nodes:
+        if name in self.nodes or name in self.modules:
             raise section.error(name, f"the name is already taken in [{self._homes[name]}]")
-        self.nodes[name], self._homes[name] = node, section.path[0]
+        self._homes[name] = section.path[0]
 
     def feed(self, feeds: Sequence[Feed], shape: Shape = ()) -> int:
         """New entries of u."""
@@ -106,7 +112,7 @@ class Scope:
         try:
             if isinstance(given, str):
                 return parse(given, self.graph, self.nodes)
-            return traced(given, self.graph, self.nodes)
+            return traced(given, self.graph, self.nodes, self.modules)
         except (ExpressionError, ValueError) as error:  # the latter for shapes that do not match
             if isinstance(error, UnknownNameError) and error.name in self.definitions:
                 cause = (
@@ -118,8 +124,3 @@ class Scope:
                 raise section.error(key, cause) from None
             where = f"in {given!r:.80}: " if isinstance(given, str) else ""
             raise section.error(key, f"{where}{error}") from None
-
-
-def entry_names(name: str, shape: Shape, first: int = 0) -> list[str]:
-    indices = (",".join(str(first + k) for k in at) for at in np.ndindex(shape))
-    return [f"{name}[{at}]" if at else name for at in indices]

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from odearena.model.arrays import Array
 from odearena.model.codegen import FloatsDialect, Function, NumPyDialect
@@ -55,6 +56,11 @@ def _atan2(a: Any, b: Any) -> Any:
     return np.atan2(y, x) + np.atan(_bounded(np.divide, x * a - y * b, x * b + y * a))
 
 
+def _softplus(a: Any) -> Any:
+    is_high = np.real(a) > 0
+    return np.where(is_high, a, 0) + np.log1p(np.exp(np.where(is_high, -a, a)))
+
+
 def _on_real_parts(op: str, *args: Any) -> Any:
     return meaning(op)(*map(np.real, args))
 
@@ -70,6 +76,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "maximum": partial(_extreme, 1),
     "minimum": partial(_extreme, -1),
     "atan2": _atan2,
+    "erf": special.erf,
+    "expit": lambda a: np.exp(-_softplus(-a)),
+    "softplus": _softplus,
 }
 _ARITHMETIC = {op: partial(_bounded, meaning(op)) for op in ("add", "subtract", "multiply")}
 # On single numbers: the plain operation, and where it can be trusted.

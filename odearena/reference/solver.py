@@ -62,6 +62,7 @@ class ReferenceSolver:
         self.direction = problem.sizes * rng.choice([-1, 1], count) * rng.uniform(0.6, 1.4, count)
         self.depth = 1.0  # what the thresholds are multiplied by
         self._thresholds: dict[str, Array] = {}
+        self._numbers = {each.name: k for k, each in enumerate(problem.experiments, 1)}
         self._max_steps = _STORED / (13 * self.equations.states + 20)
 
     def with_data(self, problem: Problem) -> "ReferenceSolver":
@@ -206,9 +207,8 @@ class ReferenceSolver:
         return through_y + function.pull("p", at, seeds)
 
     def ticker(self, what: str, experiment: Experiment) -> Callable[[float], None]:
-        names = [each.name for each in self.problem.experiments]
-        if len(names) > 1 and experiment.name in names:
-            what += f" of experiment {names.index(experiment.name) + 1} of {len(names)}"
+        if len(numbers := self._numbers) > 1 and experiment.name in numbers:
+            what += f" of experiment {numbers[experiment.name]} of {len(numbers)}"
         return ticker(what)
 
     def _require_finite(self, times: Array, finite: Any) -> None:

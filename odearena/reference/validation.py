@@ -6,10 +6,10 @@ import numpy as np
 
 from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, norm
 from odearena.model.problem import Problem
 from odearena.reference.optimum import ReferenceObjective
-from odearena.reference.solver import ROUGH, ReferenceSolver, Solution
+from odearena.reference.solver import ROUGH, ReferenceSolver
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class Validation:
     rmse: float
 
 
-def rmse_by_experiment(problem: Problem, solution: Solution) -> dict[str, float]:
+def rmse_by_experiment(problem: Problem, residuals: Array) -> dict[str, float]:
     counts = [np.count_nonzero(each.weights) for each in problem.experiments]
-    parts = np.split(solution.residuals**2 * sum(counts), np.cumsum(counts)[:-1])
+    parts = np.split(residuals**2 * sum(counts), np.cumsum(counts)[:-1])
     return {
         e.name: float(np.sqrt(x.mean())) for e, x in zip(problem.experiments, parts, strict=True)
     }
@@ -40,12 +40,13 @@ def validate(problem: Problem, p: Array) -> Validation | None:
             objective = _OfSome(ReferenceObjective(solver), start, own)
             free = [held.parameters[k] for k in own]
             start[own] = minimise(objective, free, Optimizer("least-squares", 100), 1e-7).parameters
-        solution = solver.solve(start, ROUGH, jacobian=False)
+        residuals = solver.residuals(start, ROUGH)
     except ReferenceTimeoutError:
         raise
     except (NoReferenceError, SolverError):
-        return Validation(start, {each.name: np.inf for each in held.experiments}, np.inf)
-    return Validation(start, rmse_by_experiment(held, solution), solution.loss**0.5)
+        residuals = np.full(held.reading_count, np.inf)
+    residuals = np.where(np.isnan(residuals), np.inf, residuals)
+    return Validation(start, rmse_by_experiment(held, residuals), norm(residuals))
 
 
 @dataclass(frozen=True)

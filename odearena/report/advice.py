@@ -6,7 +6,7 @@ from typing import NamedTuple
 from odearena.report.evidence import Row, distinct, having, silently_wrong
 from odearena.report.ranking import ratio, unbeaten
 from odearena.report.rivals import Field, Rivals
-from odearena.report.tables.cells import EQUAL, listing, what_resolves, with_interval
+from odearena.report.tables.cells import EQUAL, listing, seconds, what_resolves, with_interval
 from odearena.store.ratios import Ratio
 
 _MOST_NAMED = 3
@@ -54,23 +54,24 @@ def _sentences(rivals: Rivals) -> Iterator[str]:
         yield _choice(lead := Lead.of(rivals.main), rivals)
         yield from _less_accurate(lead, rivals)
         yield from _for_fits(lead, rivals)
+        yield from _for_training(lead, rivals)
     elif having(rivals.plain, measure=rivals.measure, status="unscored"):
         yield "No backend can be recommended, since none could be scored."
     elif needed := [
         *filter(None, distinct(having(rivals.plain, measure=rivals.measure), "needed_tol"))
     ]:
         yield (
-            f"No backend gave a right {rivals.measure}, since the tolerance is too loose for this "
+            f"No backend gave a right {rivals.subject}, since the tolerance is too loose for this "
             f"problem. It needs {max(needed):g} or tighter."
         )
     else:
-        yield f"No backend gave a right {rivals.measure}."
+        yield f"No backend gave a right {rivals.subject}."
     if wrong := distinct(silently_wrong(having(rivals.plain, kind="solver")), "backend"):
         yield f"{_named(wrong)} can be silently wrong here."
 
 
 def _choice(lead: Lead, rivals: Rivals) -> str:
-    name, measure = lead.first["backend"], rivals.measure
+    name, measure = lead.first["backend"], rivals.subject
     if lead.open:
         rival = lead.open[0]
         found = lead.ahead_of(rival)
@@ -122,6 +123,23 @@ def _for_fits(main: Lead, rivals: Rivals) -> Iterator[str]:
         is_eager = cold and cold["first_call_s"] < _NO_COMPILING * cold["median_s"] + _BUILDING_S
         why = "needs no compiling" if is_eager else "is done soonest from cold"
         yield f"For a single fit use {name}, which {why}."
+
+
+def _for_training(main: Lead, rivals: Rivals) -> Iterator[str]:
+    if len(rivals.training.entrants) < 2:
+        return
+    lead = Lead.of(rivals.training)
+    if not set(lead.backends) & set(main.backends):
+        yield f"For a long training use {_named(lead.backends, 'or')}."
+    if soonest := soonest_at_target(rivals.training.entrants)[:1]:
+        name, took = soonest[0]["backend"], seconds(soonest[0]["time_to_target_s"])
+        loss = f"a held-out loss of {soonest[0]['target_loss']:.2g}"
+        yield f"From cold, {name} reached {loss} first, after {took}."
+
+
+def soonest_at_target(rows: list[Row]) -> list[Row]:
+    reached = (row for row in rows if row["time_to_target_s"] is not None)
+    return sorted(reached, key=lambda row: row["time_to_target_s"])
 
 
 def _named(backends: list[str], word: str = "and") -> str:

@@ -1,10 +1,11 @@
 """Which backend to adopt for a problem, computed from its rows. docs/method.md gives the rules."""
 
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from odearena.report.advice import Lead, advice
+from odearena.report.advice import Lead, advice, soonest_at_target
 from odearena.report.document import Answer, Interval, Pick, Table, Verdict
 from odearena.report.evidence import (
     Evidence,
@@ -15,7 +16,7 @@ from odearena.report.evidence import (
     measured,
     silently_wrong,
 )
-from odearena.report.ranking import ratio, shown_error, unbeaten
+from odearena.report.ranking import fastest_first, ratio, shown_error, unbeaten
 from odearena.report.rivals import CALLS_IN_A_FIT, Field, Rivals, rivals_in
 from odearena.report.tables.cells import EQUAL, seconds, what_resolves, with_interval
 from odearena.store.columns import ERROR_OF
@@ -35,7 +36,7 @@ def answers(evidence: Evidence) -> Iterator[Answer]:
             first["on_setup"].removeprefix(", "),
             list(_verdicts(rivals)),
             advice(rivals),
-            rivals.measure,
+            rivals.subject,
             [_interval(row["backend"], row["versus"]) for row in field if len(field) > 1],
         )
 
@@ -74,8 +75,9 @@ def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
         batches[0] > 1
     )
     if field.rows:
-        yield _best(f"Fastest {rivals.measure}", field, f"Of those {field.bar}{setting}.")
+        yield _best(f"Fastest {rivals.subject}", field, f"Of those {field.bar}{setting}.")
     yield from _fitting(rivals)
+    yield from _training(rivals)
     entered = measured(having(rivals.plain, measure=rivals.measure))
     for framework, label in _CAMPS.items() if field.rows else ():
         own = having(field.rows, framework=framework)
@@ -86,6 +88,7 @@ def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
     if rivals.wide.rows:
         yield _best(f"A batch of {batches[-1]:,}", rivals.wide)
     yield from _faults(rivals.rows)
+    yield from _to_take_away(field.rows)
 
 
 def _fitting(rivals: Rivals) -> Iterator[Verdict]:
@@ -111,6 +114,35 @@ def _fitting(rivals: Rivals) -> Iterator[Verdict]:
     sentences = [_break_even(once.picks[0].backend, name, colds, warm) for name in _leaders(many)]
     if text := " ".join(filter(None, sentences)):
         yield Verdict("Compiling pays", text)
+
+
+def _training(rivals: Rivals) -> Iterator[Verdict]:
+    if not (field := rivals.training).rows:
+        return
+    if rivals.measure != "train":
+        yield _best("A training step", field)
+    if targets := [row["target_loss"] for row in field.rows if row["target_loss"]]:
+        picks = [
+            Pick(
+                row["backend"],
+                f"{seconds(row['time_to_target_s'])}, {row['steps_to_target']} steps",
+            )
+            for row in soonest_at_target(field.entrants)[:_MOST_NAMED]
+        ]
+        remark = "Compiling is included." if picks else "None reached it; try more --steps."
+        yield Verdict(f"To a held-out loss of {targets[0]:.2g}", remark, picks)
+
+
+def _to_take_away(field: list[Row]) -> Iterator[Verdict]:
+    """The command for the fastest backend that has a program."""
+    for row in fastest_first(having(field, exports=True, batch=1))[:1]:
+        if source := row["about"].get("source"):
+            words = ["odearena", "export", source, "-b", row["backend"], "--tol", f"{row['tol']:g}"]
+            words += ["--dtype", "float32"] * (row["dtype"] == "float32")
+            words += ["--device", "gpu"] * (row["device"] == "gpu")
+            if row["device"] == "cpu" and (row["threads"] or 1) > 1:
+                words += ["--threads", str(row["threads"])]
+            yield Verdict("Code to take away", shlex.join([*words, "--out", "fit.py"]))
 
 
 def _leaders(verdict: Verdict) -> list[str]:

@@ -8,9 +8,9 @@ from odearena.report.document import Answer, Pick, Verdict
 from odearena.report.evidence import Row, distinct, grouped, having
 from odearena.report.ranking import unbeaten
 from odearena.report.tables.cells import times
-from odearena.report.tables.sweeps import AXES
+from odearena.report.tables.sweeps import ALONG, AXES
 
-_SIZES = {"batch": "a batch of {:,}", "parameters": "{:,} parameters"}
+_SIZES = {axis: "a batch of {:,}" if axis == "batch" else f"{{:,}} {axis}" for axis in AXES}
 
 
 class _Pair(NamedTuple):
@@ -37,8 +37,9 @@ def gpu_answers(rows: list[Row]) -> Iterator[Answer]:
     """One for each sweep of sizes on each card."""
     rows = [row for row in having(rows, kind="solver") if row["measure"] != "fit"]
     tried = [row for row in rows if row["status"] not in ("unavailable", "unsupported")]
-    for axis, subject in (("batch", "problem"), ("parameters", "family")):
-        for own in grouped(tried, subject, "hardware"):
+    for axis in ("batch", "parameters", "experiments", "states"):
+        subject, *others = ALONG[axis]
+        for own in grouped((row for row in tried if row[axis]), subject, *others[1:], "hardware"):
             for on_card in grouped(having(own, device="gpu"), "setup"):
                 if verdicts := list(_verdicts(on_card, having(own, device="cpu"), axis)):
                     where = f"when the GPU pays, on {on_card[0]['setup']}"
@@ -73,6 +74,7 @@ def _is_sweep(rows: list[Row], axis: str) -> bool:
     """One size is enough if it was chosen, since a run that is cut short may hold no other."""
     first, sizes = rows[0], grouped(rows, axis)
     chosen = first["batch"] > 1 if axis == "batch" else first["problem"] != first["family"]
+    chosen &= axis in ("batch", "parameters")  # an option does not say which size it sets
     # Two problems of one size, as with a second option, would be no points of one curve.
     is_one_curve = all(len(distinct(own, "problem_digest")) == 1 for own in sizes)
     return is_one_curve and (chosen or len(sizes) > 1)

@@ -87,7 +87,8 @@ def _annotated(run: Run) -> list[Row]:
     """Rows are compared within a `setup`: a `machine`, and the `cores` that its workers had.
 
     The problems of a `family` come from one file, with different options. `search` is the
-    optimiser of the run's solvers. `timings` has what the ratios of each time are found from.
+    optimiser of the run's solvers, or how they were trained.
+    `timings` has what the ratios of each time are found from.
     """
     rows, about = run.rows(), run.about
     # A row that was stopped does not name its GPU, but its host's other rows do.
@@ -110,7 +111,10 @@ def _annotated(run: Run) -> list[Row]:
             "framework": backend.get("framework"),
             "is_baseline": bool(backend.get("floor")),
             "cold": row["cold"] is not False,
-            "search": about["options"]["optimizer"]["name"] if row["measure"] == "fit" else None,
+            "search": about["options"]["optimizer"]["name"]
+            if row["measure"] == "fit"
+            else stored.identity.get("training"),
+            "exports": bool(backend.get("exports")),
             "own_reason": stored.worst.reason,  # with no word of its rivals
             "details": stored.worst.details,
             "about": about["problems"].get(row["problem"], {}),

@@ -40,6 +40,7 @@ class Rivals:
         self.main = _field(self.plain, self.measure, target)
         largest = having(rivals, batch=self.batches[-1]) if len(self.batches) > 1 else []
         self.wide = _field(largest, self.measure, None)
+        self.training = _field(self.plain, "train", None)
         self.has_fits = bool(having(self.plain, measure="fit"))
         self.colds = {
             row["backend"]: row
@@ -47,8 +48,15 @@ class Rivals:
             if row["first_call_s"]
         }
         self.many = _field(self.plain, "fit", None) if self.has_fits else self._of_gradients()
+        if self.training.rows and not self.has_fits:  # what was measured needs no estimate
+            self.many = Field([], "")
         self.once = Field([*map(self._from_cold, self.many.rows)], self.many.bar, ONCE)
         introduce(row["timings"][ONCE] for row in self.once.rows)
+
+    @property
+    def subject(self) -> str:
+        """What the main field's rows are the times of."""
+        return "training step" if self.measure == "train" else self.measure
 
     def _of_gradients(self) -> Field:
         rows = [

@@ -21,6 +21,7 @@ from odearena.measure.plugin import Benches, Finished, Provisional, Waiting
 from odearena.measure.references import references_for
 from odearena.measure.scoring import outcome_of
 from odearena.measure.trial import Bench
+from odearena.progress import tell
 from odearena.store.folder import safe_name
 from odearena.store.measurement import TIMED, Outcome
 
@@ -32,6 +33,7 @@ class Started(NamedTuple):
 Events = Generator[Started | Waiting | Finished, None, None]
 
 _QUIET = 0.5  # cores that other processes may keep busy, for a cell to count as alone
+_TELL_EVERY_S = 5  # of a worker's own time
 
 
 class CellRunner:
@@ -146,12 +148,16 @@ class _Timing:
     ) -> Generator[Waiting, None, Finished | list[Finished]]:
         """Gives the task its turns. It returns a list if the worker was lost."""
         timeout, used, number = self._limits.timeout, 0.0, event.number
-        before, load, kept, is_lost = None, 0.0, None, False
+        before, load, kept, is_lost, told_at = None, 0.0, None, False, 0.0
         news: Waiting | Provisional | Finished = event
         while not isinstance(news, Finished):
             if isinstance(news, Waiting):
                 if before and news.progress == 1:
                     load = self._live.spent().other_load(before)
+                if news.news and used >= told_at + _TELL_EVERY_S:
+                    cell, measure = self._pending[number]
+                    tell(f"{cell.problem.name} {cell.backend.name} {measure}: {news.news}")
+                    told_at = used
                 with worker.paused():
                     yield news
                 before = before or self._live.spent()

@@ -62,7 +62,8 @@ def next_set(run: Run, tasks: dict[str, Task], seconds: float) -> dict[str, int]
 
 def _doubts(rivals: Rivals) -> Iterator[_Doubt]:
     fields = [
-        (f.entrants, f.time, _ANSWER) for f in (rivals.main, rivals.many, rivals.once, rivals.wide)
+        (field.entrants, field.time, _ANSWER)
+        for field in (rivals.main, rivals.many, rivals.once, rivals.wide, rivals.training)
     ]
     fields += [
         (having(rows, status="ok"), "median_s", _TABLE) for rows in ranked_together(rivals.rows)

@@ -9,6 +9,7 @@ from typing import Any
 from odearena.catalog import CORE_PROBLEMS, builtin_backends, builtin_problems
 from odearena.errors import InputError
 from odearena.execution.cores import Threads
+from odearena.fitting.minibatches import TrainingConfig
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.model.problem import Problem
 from odearena.options import (
@@ -37,7 +38,7 @@ class Part:
 
     problems: tuple[str | Problem, ...]
     backends: tuple[str, ...] = ()  # none: each problem's default ones
-    measures: tuple[str, ...] = tuple(MEASURES)
+    measures: tuple[str, ...] = ()  # none: those that suit each problem
     tols: tuple[float, ...] = (DEFAULT_TOL,)
     dtypes: tuple[str, ...] = ("float64",)
     batches: tuple[int, ...] = (1,)
@@ -53,6 +54,9 @@ _most = partial(_every, without=("torchode-tsit5-compiled",))
 _STIFF = tuple(n for n, ref in builtin_backends().items() if ref.stiff and "adjoint" not in n)
 # Of each framework, a backend that bears both large batches and many parameters.
 _SCALING = ("diffrax-tsit5", "torchdiffeq-backprop")
+# What people train with. The others' gradients cost a solve or more for each parameter.
+_TRAINING = (*_SCALING, "jax-odeint", "torchdiffeq-adjoint", "torchode-tsit5")
+_LARGE = ("fisher", "hybrid", "spirals")  # which have parts of their own
 
 
 def _gpu_parts() -> Iterator[Part]:
@@ -67,23 +71,32 @@ def _gpu_parts() -> Iterator[Part]:
             yield both(("pendulum",), batches=(batch,))
             yield both((f"neural-ode:width={width}",))
         yield sized(("pendulum",), backends=("numba-dopri5",), batches=(batch,))
+        if batch == 64:  # the first two sizes have told whether it pays at all
+            trained = partial(sized, backends=_SCALING, dtypes=("float32",), threads=("all",))
+            yield trained(("spirals", "spirals:n=16"))
+            yield trained(("hybrid",), measures=("train",))
+    yield part(("fisher:n=100",), backends=("diffrax-kvaerno5", "casadi-cvodes"))
 
 
 PROFILES = {
     "default": (Part(CORE_PROBLEMS),),
     "quick": (Part(("pendulum",), measures=("gradient",), budget=60), Part(("pvtol",), budget=60)),
     "full": (
-        _most(tuple(builtin_problems()), budget=30),
-        _most(("pendulum", "pvtol"), measures=tuple(MEASURES)),
+        _most(tuple(name for name in builtin_problems() if name not in _LARGE), budget=30),
+        _most(("pendulum", "pvtol"), measures=()),
         _most(("lotka-volterra",), measures=("fit",)),
         Part(("pinn-pendulum",), budget=100),
         _every(("pendulum", "neural-ode"), tols=SWEEP),
         _most(("pvtol",), tols=SWEEP),
         _most(("robertson",), backends=_STIFF, tols=SWEEP),
-        _most(("robertson",), backends=_STIFF, measures=tuple(MEASURES)),
+        _most(("robertson",), backends=_STIFF, measures=()),
         _most(("pendulum",), tols=(1e-5,), dtypes=("float32",)),
         _most(("neural-ode:width=2,200,2000",), budget=30),
         _most(("pendulum",), batches=(64, 4096), budget=30),
+        _most(("hybrid",), budget=30),
+        _most(("hybrid",), backends=_TRAINING, measures=("gradient", "train"), budget=150),
+        _most(("spirals", "spirals:n=16,1024", "spirals:width=16,256"), backends=_TRAINING),
+        _most(("fisher", "fisher:n=100,10000"), backends=_STIFF, budget=60),
     ),
     "gpu": tuple(_gpu_parts()),
 }
@@ -102,24 +115,39 @@ def _threads(text: str) -> Threads:
         raise ValueError(f"should be a number of cores or all, not {text!r}") from None
 
 
+THREADS = Value(_threads, "N|all")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Selection(Options):
     """What to measure. `regress` takes these too."""
 
     profile: str = option(one_of(PROFILES), "what to measure, where no flag says", "default")
-    measure: tuple[str, ...] | None = option(one_of(MEASURES).several(), "what to time (all)")
+    measure: tuple[str, ...] | None = option(
+        one_of(MEASURES).several(), "what to time (all that suit)"
+    )
     tol: tuple[float, ...] | None = option(TOLERANCE.several(), f"the tolerance ({DEFAULT_TOL:g})")
     sweep: bool = option(None, "the gradient at each --tol from 1e-3 to 1e-10", False)
     batch: tuple[int, ...] | None = option(up_to("1e6").several(), "sets of parameters at once (1)")
     device: str = option(one_of((*DEVICES, "all")), "where the backends run, if it is there", "all")
     dtype: tuple[str, ...] | None = option(one_of(DTYPES).several(), "the precision (float64)")
     threads: tuple[Threads, ...] | None = option(
-        Value(_threads, "N|all").several(), "each worker's cores (1; for large work, all too)"
+        THREADS.several(), "each worker's cores (1; for large work, all too)"
     )
     timeout: float = option(SECONDS, "the limit for each measurement", 120.0)
     budget: float | None = option(SECONDS, "the limit for all of a cell's measurements together")
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
     memory: float | None = option(*MEMORY)
+    minibatch: int | None = option(COUNT, "train's experiments in a step (16)", group="fitting")
+    target_loss: float | None = option(
+        Value(SECONDS.parse, "X"),
+        "the held-out loss that train is timed to (a hundredth of that at the guess)",
+        group="fitting",
+    )
+
+    def training(self) -> TrainingConfig:
+        names = ("steps", "lr", "minibatch", "target_loss")
+        return TrainingConfig(**{name: x for name in names if (x := getattr(self, name))})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,13 +12,16 @@ from odearena.catalog import default_backends, find_backends, load_problems, sui
 from odearena.errors import InputError
 from odearena.execution.cores import Threads
 from odearena.execution.executor import Executor
+from odearena.export.program import obstacle
+from odearena.fitting.optimizer import DEFAULT_RATES
 from odearena.frameworks.runtime import modules_of
 from odearena.hardware import usable_cores
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
+from odearena.options import flag_of
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
-from odearena.store.columns import DEFINITION, DEVICES
+from odearena.store.columns import DEFINITION, DEVICES, MEASURES
 from odearena.store.provenance import digest, provenance, speed_variables
 
 _RECORDED = (
@@ -49,7 +52,18 @@ class Plan:
                 problem = self.problems.setdefault(loaded.name, loaded)
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
         self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
-        self._optimizer, self._config = options.methods(self.backends, "lbfgs")
+        trains = any(
+            MEASURES[measure].trains
+            for part, problem, ref in self._pairs
+            for measure in Cell(problem, ref).measures(part.measures)
+        )
+        # Where something is trained, --lr need not mean that a fit has a learning rate too.
+        has_rate = options.optimizer in DEFAULT_RATES or not trains
+        fitting = options if has_rate else replace(options, lr=None)
+        self._optimizer, self._config = fitting.methods(self.backends, "lbfgs")
+        for name in ("minibatch", "target_loss"):
+            if getattr(options, name) and not trains:
+                raise InputError(f"{flag_of(name)}: only training has this; add --measure train")
         # A device that is asked for by name is not sought: its rows say why it is absent.
         seeking = (ref for ref in self.backends if ref.device_for(options.device) == "all")
         self.seeking_gpu = list(dict.fromkeys(ref.framework for ref in seeking))
@@ -106,6 +120,7 @@ class Plan:
                 continue
             shared = (self._optimizer, o.max_steps, o.stock, self._config)
             cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
+            cell = replace(cell, training=o.training())
             choices = part.threads or self._threads_for(cell) if definition > 1 else (None,)
             for (k, threads), measure in product(enumerate(choices), cell.measures(part.measures)):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
@@ -118,7 +133,7 @@ class Plan:
             return ("all",)
         problem, has_more = cell.problem, usable_cores() > 1 or bool(self.options.scheduler)
         is_large = (
-            cell.batch >= _LARGE_BATCH
+            max(cell.batch, len(problem.experiments)) >= _LARGE_BATCH
             or len(problem.parameters) >= _MANY_PARAMETERS
             or len(problem.model.states) >= _MANY_STATES
         )
@@ -140,6 +155,7 @@ class Plan:
                     "description": each.description,
                     "framework": each.framework,
                     "floor": each.is_baseline,
+                    "exports": each.has_program,
                 }
                 for each in self.backends
             },
@@ -173,4 +189,5 @@ def _describe(problem: Problem) -> dict[str, Any]:
         "readings": problem.reading_count,
         "stiff": problem.stiff,
         "notes": problem.notes,
+        "source": "" if obstacle(problem) else problem.source,  # for `odearena export`
     }

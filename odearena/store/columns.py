@@ -15,6 +15,7 @@ class Measure(NamedTuple):
     error: str  # the column by which its rows are judged
     of_optimum: bool = False  # it is scored against the optimum, and not at the guess
     of_networks: bool = True
+    trains: bool = False  # on minibatches of experiments
 
 
 # In the order in which a process takes them. The gradient's first call is ranked, so it goes first.
@@ -22,6 +23,7 @@ MEASURES = {
     "gradient": Measure("gradient_error"),
     "solve": Measure("solution_error", of_networks=False),
     "fit": Measure("optimum_gap", of_optimum=True),
+    "train": Measure("gradient_error", of_networks=False, trains=True),
 }
 ERROR_OF = {name: measure.error for name, measure in MEASURES.items()}
 
@@ -58,6 +60,10 @@ COLUMNS = {
     **_of("", "first_call_ratio first_call_ratio_low first_call_ratio_high"),
     **_of("count", "threads points"),
     **_of("", "loose needed_tol"),
+    **_of("count", "experiments states minibatch"),
+    **_of("fit error", "held_out_loss"),
+    **_of("", "initial_held_out_loss target_loss time_to_target_s"),
+    **_of("count", "steps_to_target"),
 }
 
 

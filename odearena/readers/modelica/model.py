@@ -12,6 +12,7 @@ from odearena.model.arrays import Indices
 from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph
 from odearena.readers import limits
+from odearena.readers.expression import entry_names
 from odearena.readers.modelica.flat import Flat, Tree, flatten
 from odearena.readers.modelica.sorting import (
     HIGHER_INDEX,
@@ -22,7 +23,7 @@ from odearena.readers.modelica.sorting import (
     without_chains,
 )
 from odearena.readers.modelica.translate import Translator
-from odearena.readers.scope import Scope, entry_names
+from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 
 _Residuals = tuple[Indices, Tree]  # of one equation, which may be of arrays, and its source

@@ -93,6 +93,11 @@ def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
             draw = partial(run.time_against_error, target=evidence.target)
             caption = f"Time against gradient error{setting}"
             yield _Wanted(problem, "gradient", caption, alike, draw, 0 if swept else 2)
+        trained = [row for row in having(rows, measure="train") if run.training_curves(row)]
+        for alike in grouped(trained, "setup", "search", "dtype", "tol"):
+            first = alike[0]
+            caption = f"Loss against wall time, {first['dtype']}, tol {first['tol']:g}"
+            yield _Wanted(problem, "train", caption + first["on_setup"], alike, run.learning, 0)
         if not (fitted := run.one_for_each(having(rows, measure="fit"))):
             continue
         if solvers := having(fitted, kind="solver"):

@@ -1,4 +1,4 @@
-"""A run's figures: ratios, time against error and size, and its fits' paths and curves."""
+"""A run's figures: ratios, time against error and size, trainings, and fits' paths and curves."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -105,6 +105,30 @@ def _draw(
         handles += axes.plot([*map(x, wrong)], [*map(y, wrong)], label="inaccurate", **_CROSS)
     axes.set(xscale="log", yscale="log", ylim=canvas.decades([*map(y, rows)]))
     return handles
+
+
+def training_curves(row: Row) -> Any:
+    """Of the first process that kept them."""
+    return next(filter(None, (each.details.get("training") for each in row["outcomes"])), None)
+
+
+def learning(rows: list[Row], styles: dict[str, Style]) -> Figure:
+    figure, (held_out, minibatch) = canvas.panels(2, size=(4.4, 3.8))
+    handles, times = [], []
+    for row in rows:
+        curves, look = training_curves(row), canvas.look(row["backend"], styles)
+        clock, losses = np.array(curves["held_out"], dtype=float).reshape(2, -1)
+        times += [curves["minibatch"][0][0], curves["minibatch"][0][-1]]
+        # The guess's loss holds until the first step is done, however soon the building was.
+        handles += held_out.plot(np.maximum(clock, times[-2]), losses, **look)
+        minibatch.plot(*curves["minibatch"], color=look["color"], linewidth=0.8)
+    handles.append(
+        held_out.axhline(rows[0]["target_loss"], color=canvas.GREY, linestyle="--", label="target")
+    )
+    for axes, label in ((held_out, "held-out loss"), (minibatch, "loss of the minibatch")):
+        axes.set(xscale="log", yscale="log", xlim=canvas.decades(times), ylabel=label)
+        axes.set_xlabel("wall time, with the first call (s)")
+    return canvas.with_legend(figure, handles)
 
 
 def one_for_each(fits: list[Row]) -> list[Row]:

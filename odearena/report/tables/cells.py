@@ -12,7 +12,7 @@ from odearena.report.ranking import fastest_first, ratio, unresolved
 from odearena.store.columns import ERROR_OF
 from odearena.store.ratios import EQUAL_WITHIN, Ratio
 
-WORDS = ("rank", "backend", "device", "dtype", "status")  # the columns that are no numbers
+WORDS = ("rank", "backend", "device", "dtype", "status", "batched by")  # which are no numbers
 EQUAL = f"equal within {EQUAL_WITHIN:.0%}"
 
 
@@ -83,7 +83,11 @@ def work(row: Row) -> str:
 
 def memory(row: Row) -> str:
     """What the call itself took, where it ran."""
-    if (size := row["device_memory_mb" if row["device"] == "gpu" else "call_memory_mb"]) is None:
+    return megabytes(row["device_memory_mb" if row["device"] == "gpu" else "call_memory_mb"])
+
+
+def megabytes(size: float | None) -> str:
+    if size is None:
         return ""
     return Number("< 1 MB" if size < 1 else f"{size:,.0f} MB", size, "MB")
 

@@ -38,6 +38,11 @@ _POINTS = (
     "A gradient's time is the mean over the guess and a few points that a fit passes through, and "
     "its error is the worst of them."
 )
+_TRAIN = (
+    "In a training, warm is the time of one step, and the error is that of the gradients which its "
+    "first and last steps used. The reference gives the held-out loss. The time to the target is "
+    "that of one training, with its first call."
+)
 _ONE_CORE = (
     "A worker on one core was held to it from its start, which can make a small solve much faster. "
     "To get that time yourself on Linux, start Python as `taskset -c 0 python`."
@@ -55,6 +60,8 @@ _OPTIONAL = (
     "work",
     "memory",
     "validation RMSE",
+    "batched by",
+    "peak memory",
 )
 _WORDS = ("backend", "status", "quantity", "intervals", "varied")
 _COUNTS = ("fits", "ok", "datasets", "lost", "inaccurate", "members")
@@ -66,6 +73,7 @@ def legend_for(rows: list[Row]) -> list[str]:
         _IN_TURNS: any(each.partners for each in warm),
         _APART: any(not each.samples for each in warm),
         _POINTS: any((row["points"] or 0) > 1 for row in rows),
+        _TRAIN: bool(having(rows, measure="train")),
         _ONE_CORE: bool(having(rows, cores=on_cores(1))),
         _UNSCORED: bool(having(rows, status="unscored")),
     }
@@ -122,6 +130,9 @@ def _title(rows: list[Row]) -> str:
     if measure == "fit":
         methods = (distinct(having(rows, kind=kind), "optimizer") for kind in ("solver", "network"))
         measure = f"fit ({'; networks: '.join(each[0] for each in methods if each)})"
+    if measure == "train":
+        sizes = [size for size in distinct(rows, "minibatch") if size]
+        measure = f"train ({first['search']}{''.join(f', minibatch {n}' for n in sizes[:1])})"
     batch = f", batch {first['batch']}" if first["batch"] > 1 else ""
     return f"{measure}, {first['dtype']}, tol {first['tol']:g}{batch}{first['on_setup']}"
 
@@ -133,7 +144,13 @@ def _comparison(rows: list[Row]) -> Table:
     cells = [
         _cells(row, baseline, firsts.get(row["key"], "") if len(cold) > 1 else "") for row in rows
     ]
-    notes = [*text.ties(rows), *text.reasons(rows, rows)]
+    targets = [
+        f"the held-out loss starts at {row['initial_held_out_loss']:.3g}, and the target is "
+        f"{row['target_loss']:.3g}"
+        for row in rows
+        if row["target_loss"]
+    ]
+    notes = [*targets[:1], *text.ties(rows), *text.reasons(rows, rows)]
     return Table(cells, text.WORDS, _OPTIONAL, _title(rows), notes)
 
 
@@ -149,6 +166,14 @@ def _cells(row: Row, baseline: Row | None, first_call_ratio: str) -> dict[str, s
         ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
         "disagreement": text.error(row["disagreement"]),
     }
+    cells["batched by"] = row["batching"] or ""
+    if row["measure"] == "train":
+        return cells | {
+            "held-out loss": text.error(row["held_out_loss"]),
+            "to the target": text.seconds(row["time_to_target_s"]),
+            "memory": text.memory(row),
+            "peak memory": text.megabytes(row["peak_memory_mb"]),
+        }
     if row["measure"] != "fit":
         return cells | {"work": text.work(row), "memory": text.memory(row)}
     return cells | {

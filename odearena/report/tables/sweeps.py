@@ -5,11 +5,23 @@ from typing import NamedTuple
 
 from odearena.report.document import Number, Table
 from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, measured
-from odearena.report.ranking import at_target, ranked, shown_error
+from odearena.report.ranking import at_target, fastest_first, ranked, shown_error
 from odearena.report.tables import cells as text
 from odearena.store.measurement import MEASURED
 
-AXES = {"parameters": "number of parameters", "batch": "batch size"}
+AXES = {
+    "experiments": "number of experiments",
+    "parameters": "number of parameters",
+    "states": "number of states",
+    "batch": "batch size",
+}
+# What the rows along each axis have in common. The parameters may grow with the states.
+ALONG = {
+    "experiments": ("family", "batch", "parameters", "states"),
+    "parameters": ("family", "batch", "experiments"),
+    "states": ("family", "batch", "experiments", "parameters"),
+    "batch": ("problem",),
+}
 
 
 def sweeps(rows: list[Row], target: float | None) -> Iterator[list[Row]]:
@@ -79,8 +91,9 @@ class Scaling(NamedTuple):
 
 def scalings(rows: list[Row]) -> Iterator[Scaling]:
     rows = [row for row in having(rows, kind="solver") if row["measure"] != "fit"]
-    for axis, keys in (("parameters", ["family", "batch"]), ("batch", ["problem"])):
-        for alike in grouped(rows, *keys, "setup", "measure", "dtype", "tol"):
+    for axis, keys in ALONG.items():
+        known = (row for row in rows if row[axis])  # an early run has no count of the states
+        for alike in grouped(known, *keys, "setup", "measure", "search", "dtype", "tol"):
             sizes = grouped(alike, axis)
             # Two problems of one size, as with a second option, would share a cell.
             if len(sizes) > 1 and all(len(distinct(own, "problem_digest")) == 1 for own in sizes):
@@ -97,7 +110,15 @@ def scaling_table(scaling: Scaling) -> Table:
     looping = {"reason": "it has no batching, so it loops"}
     reasons = text.reasons([*(row | looping for row in having(rows, batching="loop")), *rows], rows)
     title = f"{scaling.title}: warm time (error; ! is inaccurate)"
-    return Table(list(grid.values()), text.WORDS, (), title, reasons)
+    orders = [_order(own, scaling.axis) for own in grouped(having(rows, status="ok"), scaling.axis)]
+    return Table(list(grid.values()), text.WORDS, (), title, [*filter(None, orders), *reasons])
+
+
+def _order(rows: list[Row], axis: str) -> str:
+    """The ranking at one size."""
+    first, *others = fastest_first(rows)
+    behind = (f"{row['backend']} {text.times(row['versus'].values[0])}×" for row in others)
+    return f"at {first[axis]:,}, {first['backend']} leads; then {', '.join(behind)}" * bool(others)
 
 
 def _cell(row: Row) -> str:

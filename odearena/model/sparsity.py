@@ -49,6 +49,14 @@ def pattern(graph: Graph, root: int, states: int) -> tuple[Any, set[int]]:
     return of(root), dense
 
 
+def band(graph: Graph, root: int, states: int) -> tuple[int, int]:
+    """How many diagonals of ∂root/∂y can differ from zero, below the main one and above it."""
+    filled, dense = pattern(graph, root, states)
+    rows, columns = filled.nonzero()
+    offsets = np.array([1 - states, states - 1]) if dense else columns - rows.astype(int)
+    return int(-offsets.min(initial=0)), int(offsets.max(initial=0))
+
+
 def _mixing(graph: Graph, node: int, argument: int) -> Any:
     """Which entries of that argument each entry of the sum or the product uses."""
     op, args, *_ = graph.nodes[node]

@@ -1,0 +1,1 @@
+"""`odearena export`: a program for one library alone, with the model, the data and a fit."""

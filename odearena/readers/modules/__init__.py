@@ -1,0 +1,1 @@
+"""[modules]: a user's networks in PyTorch or Equinox, traced into the graph."""
