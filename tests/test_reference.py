@@ -155,3 +155,9 @@ def test_the_cache_follows_the_content_and_survives_damage(make_problem, monkeyp
     monkeypatch.setenv("ODEARENA_CACHE", str(file))  # not a folder, so nothing can be written
     assert cached_at_guess(problem).loss.value == first.loss.value
     assert len(solved) == 4
+
+
+def test_a_rate_with_both_abs_and_a_quotient_is_confirmed(make_problem):
+    problem = make_problem(one_state("-abs(y)/k", k="{ guess = 2 }"), "t,y\n0,2\n1,0\n")
+    # y(1) = 2 exp(−1/k), and the loss is half its square.
+    assert solve_at_guess(problem).gradient.value == pytest.approx([np.exp(-1)], rel=1e-9)

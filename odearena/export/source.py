@@ -76,8 +76,8 @@ class Writer:
                     node, even_if_plain=self.names.users.get(node, code.text) != code.text
                 )
         if as_tuple:
-            result = "".join(f"{self.found[root].text}, " for root in roots).rstrip()
-            result = f"({result})"
+            entries = self.listed([self.found[root].text for root in roots])[1:-1]
+            result = f"({entries}{',' * (len(roots) == 1 and entries[-1] != ' ')})"
         elif graph.shape(roots[0]):
             result = self.spread(roots[0])
         else:
@@ -167,7 +167,7 @@ class Writer:
         if not shape:
             return Code(f"{source}[...{', None' * len(wanted)}]")
         picked, size = slice_of(positions.ravel()), int(np.prod(shape))
-        if picked and positions.size == size:
+        if picked and wanted and positions.size == size:
             return Code(source if shape == wanted else f"{source}.reshape({sizes(wanted)})")
         flat = source if len(shape) == 1 else f"{source}.reshape({sizes((size,))})"
         if not wanted:

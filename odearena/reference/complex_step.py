@@ -132,8 +132,9 @@ class _Numbers(FloatsDialect):
         if node.op not in _OPERATIONS or _is_product(self.graph, node):
             return super().operation(node)
         operands = self.operands(node)
-        self.names[node.op] = partial(_as_number, _OPERATIONS[node.op])
-        careful = f"{node.op}({', '.join(operands)})"
+        name = f"careful_{node.op}"  # so that Python's own `abs` stays
+        self.names[name] = partial(_as_number, _OPERATIONS[node.op])
+        careful = f"{name}({', '.join(operands)})"
         if node.op not in _PLAIN:
             return careful
         return " if ".join(_PLAIN[node.op]).format(*operands) + f" else {careful}"

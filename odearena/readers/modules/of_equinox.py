@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from odearena.model import xp
 from odearena.model.arrays import Array
 from odearena.model.xp import Traced
 from odearena.readers.modules import operations as ops
@@ -54,8 +53,8 @@ _OF_OPERANDS: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
-    "max": xp.maximum,
-    "min": xp.minimum,
+    "max": ops.maximum,
+    "min": ops.minimum,
     "logistic": ops.expit,
     "clamp": lambda low, x, high: ops.clipped(x, low, high),
     "select_n": lambda condition, otherwise, then: ops.where(condition, then, otherwise),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,17 @@ def celu(x: Any, alpha: Any = 1.0) -> Any:
 
 
 def clipped(x: Any, low: Any = None, high: Any = None) -> Any:
-    x = x if low is None else xp.maximum(x, low)
-    return x if high is None else xp.minimum(x, high)
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def _extreme(function: Callable[[Any, Any], Any], neutral: float, *both: Any) -> Any:
+    """The graph has no infinite numbers, and a bound that is infinite does nothing."""
+    kept = [x for x in both if isinstance(x, Traced) or np.ndim(x) or x != neutral]
+    return function(*both) if len(kept) == 2 else kept[0]
+
+
+maximum, minimum = partial(_extreme, xp.maximum, -np.inf), partial(_extreme, xp.minimum, np.inf)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
