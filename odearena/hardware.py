@@ -55,6 +55,14 @@ def card_name() -> str | None:
     return None
 
 
+def may_have_a_gpu() -> bool:
+    """On Linux, a process reaches one through a file of NVIDIA's driver, of AMD's or of WSL."""
+    files = (
+        file for name in ("nvidia*", "nvhost*", "kfd", "dxg") for file in Path("/dev").glob(name)
+    )
+    return platform.system() != "Linux" or any(files) or card_name() is not None
+
+
 def usable_cores() -> int:
     """JAX and PyTorch size their thread pools by the affinity, not by the machine."""
     return len(own_cores())

@@ -10,7 +10,7 @@ from odearena.errors import UnavailableError, one_line
 from odearena.execution.limits import Limits
 from odearena.execution.worker import START_UP_S, WorkerFailure, call
 from odearena.frameworks import runtime
-from odearena.hardware import card_name
+from odearena.hardware import card_name, may_have_a_gpu
 from odearena.model.codegen import Framework
 
 
@@ -29,14 +29,19 @@ def find_gpu(framework: Framework) -> Gpu:
 
 
 def with_gpu(frameworks: Collection[Framework]) -> list[Framework]:
-    with ThreadPoolExecutor() as pool:  # each takes seconds to answer
-        found = pool.map(find_gpu, frameworks)
-    return [each for each, gpu in zip(frameworks, found, strict=True) if gpu.present]
+    return [each for each, gpu in _asked(frameworks).items() if gpu.present]
+
+
+def _asked(frameworks: Collection[Framework]) -> dict[Framework, Gpu]:
+    """Each takes seconds to answer, so none is asked on a machine that plainly has no card."""
+    with ThreadPoolExecutor() as pool:
+        asked = frameworks if frameworks and may_have_a_gpu() else ()
+        return dict(zip(asked, pool.map(find_gpu, asked), strict=True))
 
 
 def unused_gpus(frameworks: Collection[Framework]) -> list[str]:
     """A sentence for each framework that cannot use a card which this machine has."""
-    found = {framework: find_gpu(framework) for framework in frameworks}
+    found = _asked(frameworks)
     lacking = {framework: gpu.text for framework, gpu in found.items() if not gpu.present}
     seen = (gpu.text for gpu in found.values() if gpu.present)
     if not lacking or not (card := next(seen, None) or card_name()):

@@ -1,5 +1,6 @@
 """Adam on minibatches, as a user of each framework would write it, and in NumPy for the rest."""
 
+import importlib
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -11,6 +12,12 @@ from odearena.model.arrays import Array, Indices
 
 # The defaults of both Optax and torch.
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+
+
+def import_optimiser(framework: str) -> None:
+    """Off the clock, as every import is. Torch's optimisers import its compiler when first made."""
+    if module := {"jax": "optax", "torch": "torch._dynamo"}.get(framework):
+        importlib.import_module(module)
 
 
 def parameters_of(xp: Any, x: Any, log: Any) -> Any:

@@ -15,19 +15,20 @@ def timed_as(row: Measurement) -> tuple[str, int]:
 
 def difference(base: Measurement, head: Measurement) -> str:
     """In words. Empty if they mean the same."""
-    (old_cores, old_points), (new_cores, new_points) = timed_as(base), timed_as(head)
-    has_points = all(each.worst.status in MEASURED for each in (base, head))
-    found = [f"{old_cores} → {new_cores}"] * (old_cores != new_cores)
-    if has_points and old_points != new_points:
-        found.append(f"{old_points} → {new_points} points")
-    elif has_points and _have_moved(base, head):
-        found.append("other points")
-    return ", ".join(found)
+    old, new = (timed_as(each)[0] for each in (base, head))
+    return ", ".join(filter(None, [f"{old} → {new}" * (old != new), _other_points(base, head)]))
+
+
+def _other_points(base: Measurement, head: Measurement) -> str:
+    if not all(each.worst.status in MEASURED for each in (base, head)):
+        return ""
+    old, new = (timed_as(each)[1] for each in (base, head))
+    return f"{old} → {new} points" if old != new else "other points" * _have_moved(base, head)
 
 
 def is_scored_alike(base: Measurement, head: Measurement) -> bool:
     definitions = {each.identity.get("definition", 1) for each in (base, head)}
-    return len(definitions) == 1 and "points" not in difference(base, head)
+    return len(definitions) == 1 and not _other_points(base, head)
 
 
 def at_guess(row: Measurement) -> Measurement:

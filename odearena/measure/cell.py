@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -154,3 +155,9 @@ class Task(NamedTuple):
     def place(self) -> tuple[bool, float, int]:
         """In its process: the default tolerance comes first, and then the rest from loose on."""
         return self.cell.tol != DEFAULT_TOL, -self.cell.tol, [*MEASURES].index(self.measure)
+
+
+def stages_of(tasks: Sequence[Task]) -> list[int]:
+    """Tasks of one stage take turns, and the lower stages go first."""
+    places = sorted({task.place for task in tasks})
+    return [places.index(task.place) for task in tasks]

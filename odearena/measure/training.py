@@ -10,7 +10,7 @@ import numpy as np
 from odearena.backend import Backend, Settings
 from odearena.errors import SolverError
 from odearena.fitting.minibatches import MinibatchTrainer, minibatches, with_held_out
-from odearena.frameworks.descents import BETA1
+from odearena.frameworks.descents import BETA1, import_optimiser
 from odearena.measure.cell import Cell
 from odearena.model.arrays import Array, Indices
 from odearena.reference.validation import validate
@@ -37,6 +37,7 @@ class TimedTraining:
     def __init__(self, cell: Cell, backend: Backend, settings: Settings) -> None:
         self._config, self.problem = cell.training, with_held_out(cell.problem)
         self._batches = minibatches(len(self.problem.experiments), self._config.minibatch)
+        import_optimiser(backend.framework)
         self._members, began = next(self._batches), perf_counter()
         self.trainer = MinibatchTrainer(
             backend, self.problem, settings, self._config.lr, self._members

@@ -88,7 +88,7 @@ def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
     if rivals.wide.rows:
         yield _best(f"A batch of {batches[-1]:,}", rivals.wide)
     yield from _faults(rivals.rows)
-    yield from _to_take_away(field.rows)
+    yield from _to_take_away(rivals)
 
 
 def _fitting(rivals: Rivals) -> Iterator[Verdict]:
@@ -133,9 +133,12 @@ def _training(rivals: Rivals) -> Iterator[Verdict]:
         yield Verdict(f"To a held-out loss of {targets[0]:.2g}", remark, picks)
 
 
-def _to_take_away(field: list[Row]) -> Iterator[Verdict]:
+def _to_take_away(rivals: Rivals) -> Iterator[Verdict]:
     """The command for the fastest backend that has a program."""
-    for row in fastest_first(having(field, exports=True, batch=1))[:1]:
+    wanted = {"exports": True, "batch": 1, "status": "ok", "measure": rivals.measure}
+    for row in fastest_first(having(rivals.main.rows, **wanted) or having(rivals.plain, **wanted))[
+        :1
+    ]:
         if source := row["about"].get("source"):
             words = ["odearena", "export", source, "-b", row["backend"], "--tol", f"{row['tol']:g}"]
             words += ["--dtype", "float32"] * (row["dtype"] == "float32")

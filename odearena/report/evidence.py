@@ -104,6 +104,7 @@ def _annotated(run: Run) -> list[Row]:
         row |= {
             "machine": machine,
             "cores": cores,
+            "apart": stored.stands_apart,
             "setup": f"{cores} of " * bool(cores) + machine,
             "timings": run.timings(row["key"]),
             "outcomes": stored.alike,

@@ -31,8 +31,7 @@ class Rivals:
     """Of one problem on one setup."""
 
     def __init__(self, rows: list[Row], target: float | None) -> None:
-        # A network's gradient is of another loss, so only its fit competes with the solvers'.
-        rivals = [row for row in rows if row["kind"] == "solver" or row["measure"] == "fit"] or rows
+        rivals = having(rows, apart=False) or rows
         self.rows, self.dtype = rows, "float64" if having(rivals, dtype="float64") else "float32"
         self.batches = sorted(distinct(rivals := having(rivals, dtype=self.dtype), "batch"))
         self.plain = having(rivals, batch=self.batches[0])

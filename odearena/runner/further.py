@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from odearena.measure.cell import Task
+from odearena.measure.cell import Task, stages_of
 from odearena.noise import FEWEST_PAIRS
 from odearena.report.evidence import Row, gathered, having
 from odearena.report.ranking import fastest_first, ratio, unresolved
@@ -56,8 +56,7 @@ def next_set(run: Run, tasks: dict[str, Task], seconds: float) -> dict[str, int]
     if chosen and not chosen[0].setting[-1]:
         compared = {row["key"] for doubt in chosen for row in doubt.rows}
         return {key: int(key in compared) for key in keys}
-    places = sorted({tasks[key].place for key in keys})
-    return {key: places.index(tasks[key].place) for key in keys}
+    return dict(zip(keys, stages_of([tasks[key] for key in keys]), strict=True))
 
 
 def _doubts(rivals: Rivals) -> Iterator[_Doubt]:

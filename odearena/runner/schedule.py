@@ -11,7 +11,7 @@ from odearena.execution.executor import Executor, Job, Reply
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure
 from odearena.hardware import here
-from odearena.measure.cell import Task
+from odearena.measure.cell import Task, stages_of
 from odearena.measure.plugin import Finished
 from odearena.model.problem import Problem
 from odearena.progress import RowProgress, reference_limit, tell
@@ -113,9 +113,7 @@ class Schedule:
                 sets.setdefault((cell.device, cell.dtype, cell.batch, cell.threads), []).append(
                     task
                 )
-            for own in sets.values():
-                places = sorted({task.place for task in own})
-                yield self._job(own, [places.index(task.place) for task in own], further=False)
+            yield from (self._job(own, stages_of(own), further=False) for own in sets.values())
 
     def _job(self, tasks: Sequence[Task], stages: Sequence[int], *, further: bool) -> Job:
         problem, device = tasks[0].cell.problem, tasks[0].cell.device

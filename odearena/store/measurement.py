@@ -133,9 +133,13 @@ class Measurement:
     def question(self) -> tuple[Any, ...]:
         """The rows of a run that share it are ranked together."""
         key, values = self.row_key, self.worst.values
-        # A network's gradient is of another loss, so only its fit competes with the solvers'.
-        apart = self.identity.get("kind") == "network" and key.measure != "fit"
-        return key._replace(backend=""), apart, values.get("hardware"), values.get("device_name")
+        where = values.get("hardware"), values.get("device_name")
+        return key._replace(backend=""), self.stands_apart, *where
+
+    @property
+    def stands_apart(self) -> bool:
+        """A network's gradient is of another loss, so only its fit competes with the solvers'."""
+        return self.identity.get("kind") == "network" and self.identity["measure"] != "fit"
 
     @property
     def alike(self) -> list[Outcome]:

@@ -90,8 +90,6 @@ def comparisons(evidence: Evidence) -> Iterator[tuple[str, Table]]:
 
 def ranked_together(rows: list[Row]) -> Iterator[list[Row]]:
     """The rows of each plain table of one problem."""
-    # A network's gradient is of another loss, so only its fit competes with the solvers'.
-    rows = [row | {"apart": row["kind"] == "network" and row["measure"] != "fit"} for row in rows]
     for alike in grouped(rows, "setup", "apart", "measure", "search", "dtype", "batch"):
         tables = grouped(alike, "tol")
         is_scored_gradient = alike[0]["measure"] == "gradient" and not having(

@@ -115,10 +115,13 @@ def scaling_table(scaling: Scaling) -> Table:
 
 
 def _order(rows: list[Row], axis: str) -> str:
-    """The ranking at one size."""
+    """The ranking by time at one size."""
     first, *others = fastest_first(rows)
-    behind = (f"{row['backend']} {text.times(row['versus'].values[0])}×" for row in others)
-    return f"at {first[axis]:,}, {first['backend']} leads; then {', '.join(behind)}" * bool(others)
+    behind = (f"{row['backend']} {text.with_interval(row['versus'], '×')}" for row in others)
+    return (
+        f"at {first[axis]:,}, {first['backend']} is the fastest; then {', '.join(behind)}"
+        * bool(others)
+    )
 
 
 def _cell(row: Row) -> str:
