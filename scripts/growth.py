@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from direct.training import TRAINERS
 from scipy import signal
 from turns import in_turns
 
@@ -80,25 +81,6 @@ def by_rows(folder: Path) -> Iterator[dict[str, Any]]:
             yield {"input": "stepped" if stepped else "none", "rows": f"{rows:,}", **costs}
 
 
-def pendulums(count: int) -> odearena.Problem:
-    """Each experiment has its own times, readings and fitted start."""
-    rng = np.random.default_rng(0)
-    times = [np.sort([0, *rng.uniform(0, 3, 19), 3]) for _ in range(count)]
-    experiments = [
-        pd.DataFrame({"run": k, "t": t, "x": np.cos(2 * t)}) for k, t in enumerate(times)
-    ]
-    definition = {
-        "parameters": {"w2": {"guess": 5}, "c": {"guess": 0.2}, "x0": {"guess": 1, "each": True}},
-        "states": {
-            "x": {"initial": "x0", "rate": "v"},
-            "v": {"initial": 0, "rate": "-w2*sin(x) - c*v"},
-        },
-        "data": {"time": "t", "group": "run"},
-        "observe": {"x": "x"},
-    }
-    return odearena.load(definition, pd.concat(experiments), name=f"experiments-{count}")
-
-
 def warm_growth(problems: list[odearena.Problem], name: str) -> float:
     """In turns within this process, since two processes differ by more than is in question."""
     ref, calls = builtin_backends()[name], []
@@ -117,17 +99,20 @@ def _repeat(function: Any, p: odearena.Array, count: int) -> None:
 
 
 def by_experiments(folder: Path) -> Iterator[dict[str, Any]]:
-    problems = [pendulums(2), pendulums(20)]
-    rows = odearena.run(problems, "all", measure="gradient", device="cpu", out=folder / "run")
+    problems = [odearena.load(f"spirals:n={count}") for count in (256, 2560)]
+    how: dict[str, Any] = {"device": "cpu", "threads": 1, "time_budget": 0, "out": folder / "run"}
+    rows = odearena.run(problems, [*TRAINERS], measure="gradient", **how)
     os.environ.update(runtime.environment("jax", "cpu", stock=False))
-    for backend, pair in rows[rows["status"] == "ok"].groupby("backend", sort=False):
-        cold, later_cold = pair["first_call_s"]
+    for backend, pair in rows.groupby("backend", sort=False):
+        few, many = pair.to_dict("records")
         yield {
             "backend": f"`{backend}`",
-            "first call, 2 experiments": seconds(cold),
-            "its growth": f"{later_cold / cold:.1f}",
-            "warm, 2 experiments": seconds(pair["median_s"].iloc[0]),
-            "growth": f"{warm_growth(problems, str(backend)):.1f}",
+            "warm, 256": seconds(few["median_s"]),
+            "its growth": f"{warm_growth(problems, str(backend)):.1f}",
+            "first call's": f"{many['first_call_s'] / few['first_call_s']:.1f}",
+            "memory of a call": f"{few['call_memory_mb']:.0f} → {many['call_memory_mb']:.0f} MB",
+            "peak": f"{few['peak_memory_mb']:.0f} → {many['peak_memory_mb']:.0f} MB",
+            "error, 2,560": f"{many['gradient_error']:.0e}",
         }
 
 

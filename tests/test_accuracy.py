@@ -7,7 +7,11 @@ import pytest
 from support import CASES, DECAY_DATA, FAULTY, command, one_state, rows_of, time_flies_in_a_hang
 
 import odearena
-from odearena.catalog import load_problem
+from odearena.catalog import builtin_backends, load_problem
+from odearena.errors import SolverError
+from odearena.measure.cell import Cell
+from odearena.measure.scoring import Score
+from odearena.measure.tightening import tightened
 from odearena.reference.cache import cached_at_guess, cached_fit_path, cached_optimum
 from odearena.store.run import Run
 
@@ -154,3 +158,15 @@ def test_the_gate_compares_rows_of_two_definitions_at_the_guess(planted, tmp_pat
     assert set(same.values()) == {"unchanged"}
     exact = verdicts("exact", {"gradient_error": 0.0})
     assert (exact["always-off"], exact["off-later"]) == ("regressed", "unchanged")
+
+
+@pytest.mark.parametrize(("second", "is_loose"), [(9e-3, True), (1.9e-2, False)])
+def test_an_error_that_was_still_falling_when_the_tries_ended_is_not_called_wrong(second, is_loose):
+    def again(tol):
+        if tol < 1e-8:
+            raise SolverError("it gave up")
+        return Score({}, "", furthest=("gradient", second))
+
+    cell = Cell(load_problem("pendulum"), builtin_backends()["scipy-fd"])
+    first = Score({}, "it is off", furthest=("gradient", 2e-2))
+    assert tightened(cell, first, again, 0.0, np.inf).columns == {"loose": is_loose}

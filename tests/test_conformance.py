@@ -43,9 +43,11 @@ BACKENDS = [replace(lsoda, name="mine", build=build)]
 )
 def test_every_built_in_backend_conforms(name):
     results = list(conformance(builtin_backends()[name], "cpu"))
-    assert len(results) == (4 if name in NETWORKS else 11)
+    assert len(results) == (4 if name in NETWORKS else 12)
     assert [each for each in results if each.status not in ("ok", "absent", "warning")] == []
-    assert results[-1].status == "ok"
+    assert results[-1 if name in NETWORKS else -2].status == "ok"
+    if name not in NETWORKS:
+        assert (results[-1].status == "ok") == builtin_backends()[name].load().stacks
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,8 @@ def test_the_backend_that_new_writes_conforms(tmp_path, capsys):
     assert main(["new", "--backend", str(tmp_path / "mine.py")]) == 0
     capsys.readouterr()
     assert main(["conform", str(tmp_path / "mine.py"), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["mine"][-1]["status"] == "ok"
+    last = json.loads(capsys.readouterr().out)["mine"][-2:]
+    assert [each["status"] for each in last] == ["ok", "absent"]  # events, and stacks
 
 
 def test_a_backend_is_found_through_an_entry_point(tmp_path):

@@ -133,10 +133,12 @@ def test_the_full_profile_has_everything_once(planned):
     assert set(rows["problem"]) > set(builtin_problems())
     assert rows["key"].is_unique
     assert (rows["parameters"].max(), rows["batch"].max(), rows["tol"].min()) == (
-        10_002,
+        67_074,
         4096,
         1e-10,
     )
+    assert (rows["experiments"].max(), rows["states"].max()) == (1024, 10_000)
+    assert set(rows.query("measure == 'train'")["problem"]) == {"hybrid"}
     assert set(rows.query("kind == 'network'")["problem"]) == {"pinn-pendulum"}
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import jax
+import many_experiments
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from odearena import Settings, SolverError
 from odearena.catalog import builtin_backends, load_problem
 from odearena.errors import UnavailableError
+from odearena.fitting.minibatches import MinibatchTrainer
 from odearena.frameworks import runtime
 from odearena.hardware import card_name
 from odearena.measure import cost
@@ -81,12 +83,14 @@ def test_the_gradient_lowers_for_cuda(name, monkeypatch):
 class DevicesUsed(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.devices, self.operations = set(), set()
+        self.devices, self.operations, self.on_the_host = set(), set(), set()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.__name__ not in ("lift_fresh.default", "_to_copy.default"):  # the way there
             leaves = torch.utils._pytree.tree_leaves(args)
-            self.devices |= {x.device.type for x in leaves if isinstance(x, torch.Tensor)}
+            devices = {x.device.type for x in leaves if isinstance(x, torch.Tensor)}
+            self.devices |= devices
+            self.on_the_host |= {function.__name__} if "cpu" in devices else set()
         self.operations.add(function.__name__)
         return function(*args, **(kwargs or {}))
 
@@ -107,6 +111,48 @@ def test_torch_keeps_every_tensor_on_the_device(make_problem, monkeypatch):
     assert used.devices == {"meta"}
     assert "index_put.default" in used.operations  # the backward pass ran too
     objective.check_placement()
+
+
+def trainer_on(device, name, problem):
+    settings = replace(SETTINGS, device=device)
+    return MinibatchTrainer(load(name), problem, settings, 0.01, np.arange(2))
+
+
+def test_a_training_in_jax_stays_on_its_device():
+    trainer = trainer_on("cpu:1", "jax-odeint", load_problem("hybrid:n=3:width=2"))
+    first = trainer.step(np.arange(2))
+    with jax.transfer_guard_device_to_device("disallow"):
+        assert trainer.step(np.arange(2)) < first
+    trainer.check_placement()
+
+
+def test_a_training_in_torch_keeps_every_tensor_on_the_device(monkeypatch):
+    def one_euler_step(field, y0, ts, **options):
+        return y0 + (ts - ts[0])[:, None, None] * field(ts[0], y0)
+
+    monkeypatch.setattr(torchdiffeq, "odeint", one_euler_step)
+    trainer = trainer_on("meta", "torchdiffeq-backprop", many_experiments.problem("uneven", 3, "k"))
+    with DevicesUsed() as used, pytest.raises(RuntimeError, match="meta"):  # as it reads the loss
+        trainer.step(np.arange(2))
+    assert "addcdiv_.default" in used.operations  # so Adam has moved the parameters
+    # Adam counts its steps on the host.
+    assert used.on_the_host <= {"add_.Tensor", "_local_scalar_dense.default"}
+    trainer.check_placement()
+
+
+@pytest.mark.parametrize(
+    "name", ["diffrax-tsit5", "jax-odeint", "torchdiffeq-adjoint", "torchode-tsit5"]
+)
+def test_a_training_on_a_real_gpu(name):
+    try:
+        runtime.start(load(name), "gpu", "float64")
+    except UnavailableError as error:
+        pytest.skip(str(error))
+    problem = load_problem("hybrid:n=4")
+    trainers = [trainer_on("gpu", name, problem), trainer_on("cpu", "scipy-fd", problem)]
+    losses = [[each.step(np.arange(4)) for _ in range(3)] for each in trainers]
+    trainers[0].check_placement()
+    np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from scipy.integrate import odeint
 from support import DECAY_DATA, ROOT
 
 from odearena.catalog import builtin_backends
@@ -126,3 +127,12 @@ def test_commands_parse_and_links_resolve(page):
 def test_ci_calls_the_readmes_test_command():
     (command,) = re.findall(r"^python3 .* -s tests$", PAGES[0].read_text(encoding="utf-8"), re.M)
     assert command in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_example_with_a_network_fits():
+    exec(block("training.md", "python"), names := {})
+
+    def rate(y, t):
+        return names["k"] * names["fitted"](names["torch"].tensor(y).float()).item()
+
+    assert odeint(rate, 1.0, [0, 1, 2], atol=1e-5).ravel() == pytest.approx([1, 1 / 2, 1 / 3], 0.01)

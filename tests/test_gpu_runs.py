@@ -101,6 +101,34 @@ def test_from_how_many_parameters_the_gpu_pays(tmp_path):
     assert re.findall(r'href="#answer-(\d)"', as_html(document)) == ["1", "2", "3", "4"]
 
 
+@pytest.mark.parametrize("axis", ["experiments", "states"])
+def test_the_ranking_and_the_gpu_by_the_problems_other_sizes(tmp_path, axis):
+    sizes = {"experiments": 1, "states": 2, "parameters": 9}
+    rows = [
+        row(
+            backend,
+            warm,
+            problem=f"line:n={n}",
+            problem_digest=str(n),
+            **sizes | {axis: n},
+            **HOST,
+            **place,
+        )
+        for n, times in ((16, (1, 4, 9)), (2560, (90, 20, 9)))
+        for warm, backend, place in zip(times, "jtj", ({}, {}, CARD), strict=True)
+    ]
+    document = report_of(tmp_path, rows)
+    found = [v.text for answer in document.answers for v in answer.verdicts if axis in v.label]
+    assert found[0].startswith(f"j (pays from 2,560 {axis}: 10× as fast there;")
+    tables = [
+        t for each in document.sections for t in each.tables if f"number of {axis}" in t.title
+    ]
+    assert [note.partition("×")[0] for note in tables[0].notes] == [
+        "at 16, j is the fastest; then t 4.0",
+        "at 2,560, t is the fastest; then j 4.5",
+    ]
+
+
 @pytest.mark.parametrize(("batch", "answers"), [(1, 2), (64, 3)])
 def test_one_size_gets_an_answer_only_if_it_was_chosen(tmp_path, batch, answers):
     rows = [each for each in sweep((9, 9), (1, 1)) if each["batch"] == batch]
@@ -130,7 +158,8 @@ def test_the_profile_takes_the_largest_sizes_first_and_each_on_both_devices(monk
     )
     assert cpu == gpu
     assert [cell.device for cell in cells] == ["cpu", "gpu"] * len(cpu)
-    assert len(set(cpu)) == 8 * 2 * 2
+    assert len(cpu) == 8 * 2 * 2 + 3 * 2 + 1
+    assert {c.problem.name.partition(":")[0] for c in cells} > {"spirals", "hybrid", "fisher"}
     assert {each[:2] for each in cpu[:8]} == {(16_384, 2), (1, 100_002)}
 
 

@@ -233,3 +233,24 @@ def test_training_is_measured_unasked_only_where_there_is_no_fit(make_problem):
     assert "needs several experiments" in Cell(load_problem("pendulum"), ref).lacks("train")
     done = command("run", "pendulum", "--minibatch=4")
     assert (done.returncode, done.stderr.count("add --measure train")) == (2, 1)
+
+
+def test_a_long_training_tells_how_far_it_is_and_stops_before_its_time_is_up(
+    trained, no_figures, monkeypatch
+):
+    folder, *_ = trained
+    # The worker's clock goes on by 100 s at each look.
+    clock = "import itertools, odearena.measure.trial as t\n"
+    clock += "t.perf_counter = itertools.count(0, 100).__next__\n"
+    (folder / "late.py").write_text(
+        FAULTS
+        + clock
+        + "import odearena.measure.plugin as p\np.perf_counter = lambda: 0\nBACKENDS = BACKENDS[:1]"
+    )
+    monkeypatch.setattr("odearena.runner.cell_runner._TELL_EVERY_S", 0)
+    words = ["-b", "late.py", "--measure=train", "--steps=40", "--timeout=1000", "--out=late"]
+    done = command("run", "decays.toml", *words, cwd=folder)
+    (row,) = rows_of(folder / "late").to_dict("records")
+    assert row["status"] == "ok" and 2 < row["iterations"] < 12
+    assert row["reason"].startswith(f"it took {row['iterations']} of its 40 steps; raise --timeout")
+    assert "decays right train: step 2 of 40, loss " in done.stderr

@@ -14,6 +14,7 @@ _TIGHTEST = {"float64": 1e-12, "float32": 1e-7}
 _ROUNDING = {"float64": 0.0, "float32": 1e-5}  # a tolerance below it asks for no more
 _STEP = 100
 _SHRINKS = 3  # times; the slowest to converge, a forward difference, gains 10 in a step
+_MAY_SHRINK = 1.5  # the same where the tries were cut short; across kinks, an error falls unevenly
 _COSTLIER = 4  # times, that a step may make a solve
 
 
@@ -67,7 +68,7 @@ def tightened(
         return Finding(plain.status, reason, {"loose": True})
     if len(errors) == 1:
         return plain._replace(reason="; ".join(filter(None, [plain.reason or found, obstacle])))
-    if errors[-1] <= errors[-2] / _SHRINKS:
+    if errors[-1] <= errors[-2] / (_MAY_SHRINK if obstacle else _SHRINKS):
         reason = (
             f"{found}; it shrinks to {errors[-1]:.1e} at tol {reached:g}, so it needs a tighter one"
         )
