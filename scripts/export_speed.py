@@ -4,11 +4,12 @@ Exits with 1 if a program takes over 1.2 times as long, or gives another gradien
 """
 
 import argparse
+import importlib
 import io
 import os
-import runpy
 import sys
 import tempfile
+import uuid
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -31,16 +32,18 @@ PROBLEMS = ("pendulum", "pvtol", "hybrid", str(Path(__file__).parents[1] / "exam
 
 
 def compare(asked: str, name: str, folder: Path, seconds: float) -> dict[str, Any]:
-    problem, ref, file = load_problem(asked), builtin_backends()[name], folder / "fit.py"
+    problem, ref = load_problem(asked), builtin_backends()[name]
+    file = Path(tempfile.mkdtemp(dir=folder)) / f"fit_{uuid.uuid4().hex}.py"
+    sys.path.append(str(file.parent))
     with redirect_stdout(io.StringIO()):
-        command(["export", asked, "-b", name, "--threads=all", f"--out={file}", "--overwrite"])
+        command(["export", asked, "-b", name, "--threads=all", f"--out={file}"])
     backend, p = ref.load(), problem.guess
     assert isinstance(backend, Backend)
     runtime.start(backend, "cpu", "float64")
     settings = Cell(problem, ref).settings(
         cached_at_guess(problem, identify=False).survey.state_scale
     )
-    exported = runpy.run_path(str(file))["loss_and_gradient"]
+    exported = importlib.import_module(file.stem).loss_and_gradient  # torch.compile looks it up
     ours = Objective(backend, problem, settings).for_repeats().loss_and_gradient
     row: dict[str, Any] = {"problem": problem.name, "backend": name}
     try:

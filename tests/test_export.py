@@ -1,9 +1,9 @@
 """Exported programs: they need no odearena, and give the backend's gradient."""
 
 import ast
+import importlib
 import json
 import os
-import runpy
 import subprocess
 import sys
 import warnings
@@ -24,16 +24,16 @@ DOSES = str(ROOT / "examples" / "doses.toml")
 
 
 @pytest.fixture
-def exported(tmp_path):
+def exported(tmp_path, monkeypatch):
     """The program's own functions, in this process, which has the libraries' imports behind it."""
 
     def load(problem, backend, tol=1e-8):
         ref = builtin_backends()[backend]
         settings = Cell(problem, ref, tol=tol).settings(cached_at_guess(problem).survey.state_scale)
-        (file := tmp_path / "fit.py").write_text(
-            program_text(problem, ref.load(), settings, {}, None)
-        )
-        return runpy.run_path(str(file))
+        (tmp_path / "fit.py").write_text(program_text(problem, ref.load(), settings, {}, None))
+        monkeypatch.syspath_prepend(tmp_path)
+        sys.modules.pop("fit", None)
+        return vars(importlib.import_module("fit"))  # torch.compile looks the module up
 
     with warnings.catch_warnings(), np.errstate():
         yield load
@@ -137,6 +137,12 @@ def test_an_expression_keeps_its_meaning(rate, backend, exported, make_problem):
         )
         found = rate_of(0.3, array([y]), array([0.0] * 0), array([1.0]))
         assert float(found[0]) == pytest.approx(wanted[0], rel=1e-12)
+
+
+@pytest.mark.parametrize("rate", ["k/(1 + exp(-200*(t - 5)))", "1/(1 + (k/y)^2)"])
+def test_a_rate_that_is_finite_by_way_of_infinity_stays_so(rate, exported, make_problem):
+    problem = make_problem(one_state(rate), "t,y\n0,2\n0.01,1\n")
+    assert exported(problem, "scipy-fd")["rate"](0.0, np.zeros(1), [], [1.0])[0] == 0
 
 
 def test_the_command_writes_a_program_that_checks_and_fits_without_odearena(tmp_path):

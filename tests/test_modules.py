@@ -210,6 +210,13 @@ def test_the_usual_operations_of_torch():
     np.testing.assert_allclose(rate_at_start(load(module)), wanted, rtol=1e-12)
 
 
+def test_a_softmax_of_large_or_masked_numbers_does_not_overflow():
+    mask = torch.tensor([0, 0, 0, -1e9])
+    module = Applied(lambda x: (torch.softmax(1e4 * x, -1) + torch.softmax(x + mask, -1))[:2])
+    wanted = K * module(torch.tensor(START)).detach().numpy()
+    np.testing.assert_allclose(rate_at_start(load(module)), wanted, rtol=1e-9)
+
+
 def test_the_usual_operations_of_jax():
     names = "relu leaky_relu elu selu celu mish relu6 gelu soft_sign hard_tanh hard_swish glu"
     names += " log_sigmoid softmax standardize"

@@ -11,6 +11,7 @@ from support import command, rows_of
 from odearena.catalog import builtin_backends, load_problem
 from odearena.fitting.minibatches import MinibatchTrainer, minibatches, with_held_out
 from odearena.measure.cell import Cell
+from odearena.measure.training import TimedTraining
 
 LR, STEPS = 0.05, 6
 
@@ -156,9 +157,8 @@ def trained(tmp_path_factory):
     for name, text in (("decays.toml", DECAYS), ("data.csv", DATA), ("faults.py", FAULTS)):
         (folder / name).write_text(text)
     words = ["-b", "faults.py", "-b", "torchdiffeq-backprop", "--measure=train", "--out=out"]
-    done = command(
-        "run", "decays.toml", *words, "--steps=24", "--lr=0.02", "--minibatch=4", cwd=folder
-    )
+    words += ["--steps=24", "--lr=0.02", "--minibatch=4", "--max-steps=500"]
+    done = command("run", "decays.toml", *words, cwd=folder)
     assert done.returncode == 0, done.stderr
     return folder, rows_of(folder / "out").droplevel("measure"), done.stdout
 
@@ -189,7 +189,10 @@ def test_a_training_by_a_wrong_gradient_does_not_win(trained):
         rows.loc["lost", "status"] == "failed"
         and "--lr may be too high" in rows.loc["lost", "reason"]
     )
-    assert "odearena export decays.toml -b torchdiffeq-backprop --tol 1e-06 --out fit.py" in printed
+    assert (
+        "odearena export decays.toml -b torchdiffeq-backprop --tol 1e-06 --max-steps 500 "
+        in printed
+    )
     assert "its training step is" in printed or "training steps are equal" in printed
 
 
@@ -198,19 +201,10 @@ def test_the_target_is_met_at_the_first_step_within_it_and_the_gate_sees_the_los
 ):
     folder, *_ = trained
     (folder / "right.py").write_text(FAULTS + "BACKENDS = BACKENDS[:1]")
-    for out, steps in (("short", 10), ("long", 24)):
-        words = ["--measure=train", f"--steps={steps}", "--lr=0.02", "--minibatch=8"]
-        command(
-            "run",
-            "decays.toml",
-            "-b",
-            "right.py",
-            *words,
-            "--target-loss=1.2",
-            "--out",
-            out,
-            cwd=folder,
-        )
+    for out, steps, lr in (("short", 10, 0.02), ("long", 24, 0.02), ("slow", 24, 0.001)):
+        words = ["--measure=train", f"--steps={steps}", f"--lr={lr}", "--minibatch=8"]
+        words += ["--target-loss=1.2", "--out", out]
+        command("run", "decays.toml", "-b", "right.py", *words, cwd=folder)
     (row,) = rows_of(folder / "long").to_dict("records")
     (stored,) = (folder / "long" / "measurements").glob("*.json")
     (outcome,) = json.loads(stored.read_text())["outcomes"]
@@ -223,6 +217,36 @@ def test_the_target_is_met_at_the_first_step_within_it_and_the_gate_sees_the_los
     assert clock[reached - 1 : reached + 1].tolist() == spent[int(row["steps_to_target"]) - 2 :][:2]
     verdict = json.loads(command("compare", "long", "short", "--json", cwd=folder).stdout)
     assert "after different numbers of steps" in json.dumps(verdict)
+    verdict = command("compare", "long", "slow", "--json", cwd=folder).stdout
+    assert "with another --lr or --minibatch" in verdict and "training.lr" in verdict
+    verdict = command("compare", "out", "long", "--json", cwd=folder).stdout
+    assert "minibatches of 4 → 8" in str(json.loads(verdict)["notes"])
+
+
+def test_a_held_out_experiment_without_a_solution_gives_no_target(make_problem):
+    toml = DECAYS.replace("-k*y", "k*y^2/19.5")  # from 10, it has a pole before t = 2
+    cell = Cell(make_problem(toml, DATA), builtin_backends()["scipy-lsoda-fd"])
+    training = TimedTraining(cell, cell.backend.load(), cell.settings(1.0))
+    training.step(lambda step: step(), checked=True)
+    found, _ = training.held_out(np.inf)
+    assert found["initial_held_out_loss"] == np.inf
+    assert found["target_loss"] is None and found["time_to_target_s"] is None
+
+
+def test_one_long_record_among_short_ones_is_not_the_length_of_every_step(make_problem):
+    long = "".join(f"long,{t},{np.exp(-t / 2)}\n" for t in np.linspace(0, 2, 400))
+    assert (
+        losses_of(make_problem(DECAYS, DATA + long), "torchode-tsit5", steps=1)[1].batching
+        == "loop"
+    )
+
+
+def test_an_earlier_definition_of_a_row_trains_nothing_and_is_told_apart(make_problem):
+    many, ref = make_problem(DECAYS, DATA), builtin_backends()["scipy-fd"]
+    assert "train" not in Cell(many, ref, definition=2).measures(())
+    for problem, is_same in ((many, False), (load_problem("pendulum"), True)):
+        old, new = (Cell(problem, ref, definition=k).identity("gradient") for k in (2, 3))
+        assert (old == new) == (old["definition"] == new["definition"]) == is_same
 
 
 def test_training_is_measured_unasked_only_where_there_is_no_fit(make_problem):

@@ -13,7 +13,7 @@ from odearena.model.graph import Node, Shape
 
 
 class FloatsWriter(Writer):
-    """y is an array, and u and p are lists. It gives a list."""
+    """y is an array, and u and p are lists. It gives a list, and needs `rate_in_numpy`."""
 
     def unpack(self, needed: Collection[int]) -> None:
         self.lines += ["y = y.tolist()"] * any(self.graph.nodes[k].op == "y" for k in needed)
@@ -26,13 +26,13 @@ class FloatsWriter(Writer):
         return Code(text) if node.op in ("abs", "power") else Code(text, LOOSEST)
 
     def vector(self, numbers: Sequence[int], *, leads: bool = True) -> str:
-        self._count = len(numbers)
         return self.listed([self.found[node].text for node in numbers])
 
     def enclosed(self, lines: list[str]) -> list[str]:
         inside = [f"    {line}".replace("\n", "\n    ") for line in lines]
-        caught = "except (ArithmeticError, ValueError):  # the solver steps back from a NaN"
-        return ["try:", *inside, caught, f"    return [math.nan] * {self._count}"]
+        caught = "except (ArithmeticError, ValueError):  # NumPy goes on, with infinity or NaN"
+        again = "    return rate_in_numpy(t, np.array(y), np.array(u), np.array(p))"
+        return ["try:", *inside, caught, again]
 
 
 class CasadiWriter(Writer):

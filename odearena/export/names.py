@@ -9,7 +9,7 @@ from typing import Any
 _TAKEN = (
     *("t", "y", "u", "p", "readings", "weights", "shape"),
     *("np", "jax", "jnp", "torch", "math", "ca", "abs", "min", "max"),
-    *("ArithmeticError", "ValueError"),
+    *("ArithmeticError", "ValueError", "rate_in_numpy"),
 )
 
 

@@ -107,6 +107,7 @@ class _Program:
             parts = []
         if self._xp == "np" and model.is_scalar and not (is_batch or self._is_casadi):
             writer, split = FloatsWriter(graph, self._names, "math"), "p.tolist()"
+            found.append(self._writer([]).function("rate_in_numpy(t, y, u, p)", rate))
         else:
             writer = self._writer(in_solve, parts)
         found.append(writer.function("rate(t, y, u, p)", rate))

@@ -11,7 +11,7 @@ from odearena.errors import UnsupportedError
 from odearena.frameworks.descents import numpy_descent, parameters_of
 from odearena.model.arrays import Array, Indices
 from odearena.model.problem import Problem
-from odearena.model.stack import Stack, stacked
+from odearena.model.stack import MOST_PADDING, Stack, stacked
 from odearena.objective import LOOP, Objective, has_distinct_times, require_on, shaped
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 5, 16  # one in five
@@ -60,7 +60,10 @@ class MinibatchTrainer:
         adam = Adam(start, lr, lower, upper, self._log)
         self._solvers: list[Solver] = []
         self.batching, descent = LOOP, None
-        if backend.stacks and len(problem.experiments) > 1:
+        # Padded to the longest, a stack may have more times than a whole minibatch has in a loop.
+        lengths = [len(each.times) for each in problem.experiments]
+        is_even = max(lengths) <= max(len(first), MOST_PADDING) * np.mean(lengths)
+        if backend.stacks and len(lengths) > 1 and is_even:
             with suppress(UnsupportedError):
                 descent = self._on_a_stack(backend, replace(settings, shared=True), adam, first)
         self._descent = descent or self._in_a_loop(backend, settings, adam)

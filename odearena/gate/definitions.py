@@ -16,7 +16,18 @@ def timed_as(row: Measurement) -> tuple[str, int]:
 def difference(base: Measurement, head: Measurement) -> str:
     """In words. Empty if they mean the same."""
     old, new = (timed_as(each)[0] for each in (base, head))
-    return ", ".join(filter(None, [f"{old} → {new}" * (old != new), _other_points(base, head)]))
+    sizes = [each.worst.values.get("minibatch") for each in (base, head)]
+    minibatch = "minibatches of {} → {}".format(*sizes) * (all(sizes) and sizes[0] != sizes[1])
+    found = [f"{old} → {new}" * (old != new), _other_points(base, head), minibatch]
+    return ", ".join(filter(None, found))
+
+
+def other_training(base: Measurement, head: Measurement) -> str:
+    """Why their held-out losses cannot be compared, if they cannot."""
+    if base.worst.values.get("iterations") != head.worst.values.get("iterations"):
+        return "after different numbers of steps"
+    old, new = ((e.identity.get("training"), e.worst.values.get("minibatch")) for e in (base, head))
+    return "with another --lr or --minibatch" * (old != new)
 
 
 def _other_points(base: Measurement, head: Measurement) -> str:

@@ -131,8 +131,8 @@ class Judge:
                 finding = replace(finding, verdict="inconclusive", note="in too few rounds so far")
             if redefined and check.group in ("time", "memory"):
                 finding = replace(finding, gated=False, note=f"defined differently: {redefined}")
-            elif check.name == "held_out_loss" and len(set(map(_iterations, (base, head)))) > 1:
-                finding = replace(finding, gated=False, note="after different numbers of steps")
+            elif check.name == "held_out_loss" and (why := definitions.other_training(base, head)):
+                finding = replace(finding, gated=False, note=why)
             elif check.name in ("cold", "peak_memory") and not same_start:
                 finding = replace(finding, gated=False, note="different rows came before it")
             elif (check.group == "time" or check.name == "peak_memory") and not same_hardware:
@@ -170,10 +170,6 @@ class Judge:
             self._used.append(rule)
             return replace(finding, verdict="accepted", note=rule.reason)
         return finding
-
-
-def _iterations(row: Measurement) -> int | None:
-    return row.outcomes[0].values.get("iterations")
 
 
 def by_row_key(run: Run) -> dict[RowKey, Measurement]:

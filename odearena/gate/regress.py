@@ -23,10 +23,12 @@ from odearena.store.folder import claim, locked
 from odearena.store.provenance import versions
 
 _CONTENTS = ("base", "head", "logs", "summary.md")
-_EARLIER_DEFINITION = (
-    "The {} defines a row differently: on all cores, with the gradient at the guess alone, and "
-    "with no second look at a tighter tolerance. Both sides were measured in that way."
-)
+_EARLIER_DEFINITION = "The {} defines a row differently: {}. Both sides were measured in that way."
+_DEFINED_AS = {
+    1: "on all cores, with the gradient at the guess alone, and with no second look at a tighter "
+    "tolerance",
+    2: "it judges a problem's experiments together, and trains none",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,8 @@ def regress(args: RegressOptions, rules: Rules) -> Judgement:
         for side in (base, head):
             side.open(pairing, min(known))
         if min(known) < DEFINITION:
-            notes.append(_EARLIER_DEFINITION.format("base" if known[0] == min(known) else "head"))
+            older = "base" if known[0] == min(known) else "head"
+            notes.append(_EARLIER_DEFINITION.format(older, _DEFINED_AS[min(known)]))
         warnings = _obstacles(base, head)
         if undecided := Rounds(base, head, rules, scratch / "core", tell).measure(args.time_budget):
             notes.append(f"--time-budget ran out with {undecided} row(s) still in doubt.")

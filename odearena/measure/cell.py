@@ -60,6 +60,11 @@ class Cell:
         return len(self.problem.experiments) > self.batch
 
     @property
+    def judges_each(self) -> bool:
+        """Of several experiments, rather than all of them together."""
+        return self.definition > 2 and len(self.problem.experiments) > 1
+
+    @property
     def step_limit(self) -> int:
         """By default it grows with the record, where every row may be a switch."""
         return self.max_steps or 10_000 + 10 * max(len(e.times) for e in self.problem.experiments)
@@ -89,6 +94,7 @@ class Cell:
         """
         problem = self.problem
         trains = len(problem.experiments) >= _FEWEST_TO_TRAIN and not problem.has_optimum
+        trains &= self.judges_each
         asked = asked or tuple(name for name, kind in MEASURES.items() if trains or not kind.trains)
         return tuple(measure for measure in asked if not self.lacks(measure)) or asked
 
@@ -124,7 +130,7 @@ class Cell:
             "problem_digest": self.problem.digest()[:16],
         }
         if self.definition > 1:
-            columns["definition"] = self.definition
+            columns["definition"] = self.definition if self.judges_each else 2
         if self.threads:
             columns["threads"] = None if self.threads == "all" else self.threads
         if self.is_variant:

@@ -96,7 +96,7 @@ class TimedTraining:
         for place in [0, last, *np.geomspace(1, last, _SCORED).round().astype(int).tolist()]:
             if place in (0, last) or perf_counter() < deadline:
                 loss_at(place)
-        above, within = -1, min((k for k in found if found[k] <= target), default=None)
+        above, within = -1, min((k for k in found if found[k] <= target < math.inf), default=None)
         if within is not None:
             above = max((k for k in found if k < within), default=above)
             while within - above > 1 and perf_counter() < deadline:
@@ -106,7 +106,7 @@ class TimedTraining:
         columns = {
             "held_out_loss": found[last],
             "initial_held_out_loss": found[0],
-            "target_loss": target,
+            "target_loss": target if target < math.inf else None,
             "steps_to_target": None if within is None else numbers[within],
             "time_to_target_s": None if within is None else float(clock[numbers[within]]),
         }

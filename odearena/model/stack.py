@@ -17,7 +17,7 @@ from odearena.model.experiment import Experiment
 
 ONE_STATE = "one batched state"
 
-_MOST_PADDING = 4  # times an experiment's own times, or its own segments
+MOST_PADDING = 4  # times an experiment's own times, or its own segments
 _MOST_SHARED = 2  # times the longest experiment's times, for all of theirs together
 _LARGE, _MOST_LARGE = 16, 6  # members of a group, and such groups, since each is compiled
 
@@ -100,7 +100,7 @@ def padded_groups(experiments: Sequence[Experiment]) -> Iterator[list[int]]:
     sizes = np.array([(len(each.times), len(each.levels)) for each in experiments])
     while len(left):
         shares = sizes[left] / sizes[left[sizes[left].sum(axis=1).argmax()]]
-        is_near = (np.maximum(shares, 1 / shares) <= _MOST_PADDING).all(axis=1)
+        is_near = (np.maximum(shares, 1 / shares) <= MOST_PADDING).all(axis=1)
         yield left[is_near].tolist()
         left = left[~is_near]
 

@@ -143,6 +143,9 @@ def _to_take_away(rivals: Rivals) -> Iterator[Verdict]:
             words = ["odearena", "export", source, "-b", row["backend"], "--tol", f"{row['tol']:g}"]
             words += ["--dtype", "float32"] * (row["dtype"] == "float32")
             words += ["--device", "gpu"] * (row["device"] == "gpu")
+            words += ["--stock"] * bool(row["options"].get("stock"))
+            if limit := row["options"].get("max_steps"):
+                words += ["--max-steps", str(limit)]
             if row["device"] == "cpu" and (row["threads"] or 1) > 1:
                 words += ["--threads", str(row["threads"])]
             yield Verdict("Code to take away", shlex.join([*words, "--out", "fit.py"]))

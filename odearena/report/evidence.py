@@ -116,6 +116,7 @@ def _annotated(run: Run) -> list[Row]:
             if row["measure"] == "fit"
             else stored.identity.get("training"),
             "exports": bool(backend.get("exports")),
+            "options": about["options"],
             "own_reason": stored.worst.reason,  # with no word of its rivals
             "details": stored.worst.details,
             "about": about["problems"].get(row["problem"], {}),

@@ -52,17 +52,17 @@ class Plan:
                 problem = self.problems.setdefault(loaded.name, loaded)
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
         self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
-        trains = any(
+        self._trains = any(
             MEASURES[measure].trains
             for part, problem, ref in self._pairs
             for measure in Cell(problem, ref).measures(part.measures)
         )
         # Where something is trained, --lr need not mean that a fit has a learning rate too.
-        has_rate = options.optimizer in DEFAULT_RATES or not trains
+        has_rate = options.optimizer in DEFAULT_RATES or not self._trains
         fitting = options if has_rate else replace(options, lr=None)
         self._optimizer, self._config = fitting.methods(self.backends, "lbfgs")
         for name in ("minibatch", "target_loss"):
-            if getattr(options, name) and not trains:
+            if getattr(options, name) and not self._trains:
                 raise InputError(f"{flag_of(name)}: only training has this; add --measure train")
         # A device that is asked for by name is not sought: its rows say why it is absent.
         seeking = (ref for ref in self.backends if ref.device_for(options.device) == "all")
@@ -120,12 +120,11 @@ class Plan:
                 continue
             shared = (self._optimizer, o.max_steps, o.stock, self._config)
             cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
-            cell = replace(cell, training=o.training())
+            cell = replace(cell, training=o.training(), definition=definition)
             choices = part.threads or self._threads_for(cell) if definition > 1 else (None,)
             for (k, threads), measure in product(enumerate(choices), cell.measures(part.measures)):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
-                    own = replace(cell, threads=threads, is_variant=k > 0, definition=definition)
-                    yield Task(own, measure)
+                    yield Task(replace(cell, threads=threads, is_variant=k > 0), measure)
 
     def _threads_for(self, cell: Cell) -> tuple[Threads, ...]:
         """Small work is faster on one core, where no thread hands it to another."""
@@ -146,6 +145,7 @@ class Plan:
             "network": asdict(self._config),
             "parts": [_describe_part(part) for part in self.parts],
         }
+        options |= {"training": asdict(self.options.training())} if self._trains else {}
         return provenance(module for each in self.backends for module in modules_of(each)) | {
             "command": command,
             "options": options,

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 DEVICES = ("cpu", "gpu")
 DTYPES = ("float64", "float32")
 # Of what a row means. In 1, a worker has all cores, a gradient is taken at the guess alone, and a
-# status follows from one limit. A row whose identity names none is of that one.
-DEFINITION = 2
+# status follows from one limit. A row whose identity names none is of that one. In 2, a problem's
+# experiments are judged together, and nothing is trained. With one experiment, 3 is the same as 2.
+DEFINITION = 3
 
 
 class Measure(NamedTuple):

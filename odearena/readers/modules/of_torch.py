@@ -54,7 +54,7 @@ def _affine(x: Any, weight: Any, bias: Any) -> Any:
 
 
 def _softmax(x: Any, dim: int, _: bool) -> Any:
-    powers = xp.exp(x - ops.reduced(ops.mean, x, [dim], True))  # unlike the largest, it is smooth
+    powers = xp.exp(x - ops.reduced(ops.largest, x, [dim], True))
     return powers / ops.reduced(ops.total, powers, [dim], True)
 
 

@@ -122,9 +122,8 @@ def learning(rows: list[Row], styles: dict[str, Style]) -> Figure:
         # The guess's loss holds until the first step is done, however soon the building was.
         handles += held_out.plot(np.maximum(clock, times[-2]), losses, **look)
         minibatch.plot(*curves["minibatch"], color=look["color"], linewidth=0.8)
-    handles.append(
-        held_out.axhline(rows[0]["target_loss"], color=canvas.GREY, linestyle="--", label="target")
-    )
+    if target := rows[0]["target_loss"]:
+        handles.append(held_out.axhline(target, color=canvas.GREY, linestyle="--", label="target"))
     for axes, label in ((held_out, "held-out loss"), (minibatch, "loss of the minibatch")):
         axes.set(xscale="log", yscale="log", xlim=canvas.decades(times), ylabel=label)
         axes.set_xlabel("wall time, with the first call (s)")
