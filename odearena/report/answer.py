@@ -54,10 +54,10 @@ def overview(found: Sequence[Answer]) -> Table:
         tie = " (not resolved)" if _OPEN in roles else " (with an equal)" * (_EQUAL in roles)
         return libraries[0].backend + tie if libraries else "none"
 
-    rows = []
+    rows, fits = [], ["one fit, from cold", "many fits"]
     for answer in found:
         row = {"problem": answer.title, "fastest": "none"}
-        row |= dict.fromkeys(["one fit, from cold", "many fits"], "")
+        row |= dict.fromkeys(fits, "")
         for verdict in answer.verdicts:
             if verdict.label.startswith("Fastest"):
                 row["fastest"] = leader(verdict)
@@ -66,7 +66,9 @@ def overview(found: Sequence[Answer]) -> Table:
             elif verdict.label == _WRONG:
                 row[_WRONG.lower()] = ", ".join(pick.backend for pick in verdict.picks)
         rows.append(row)
-    return Table(rows, optional=[_WRONG.lower()], title="The leading library for each problem")
+    return Table(
+        rows, optional=[*fits, _WRONG.lower()], title="The leading library for each problem"
+    )
 
 
 def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
