@@ -12,7 +12,8 @@ from odearena.report.tables.comparison import ranked_together
 from odearena.store.run import Run
 
 _MOST_SETS = 8
-_ANSWER, _TABLE, _UNPAIRED = range(3)  # what a doubt is about, the most urgent first
+# What a doubt is about, the most urgent first. A long shot is an answer that needs many sets.
+_ANSWER, _LONG_SHOT, _TABLE, _UNPAIRED = range(4)
 
 
 class _Doubt(NamedTuple):
@@ -20,6 +21,12 @@ class _Doubt(NamedTuple):
     sets: int  # so far
     rows: tuple[Row, Row]
     time: str
+
+    @property
+    def sets_left(self) -> int:
+        """That should resolve it."""
+        needed = ratio(*self.rows, self.time).sets_needed() if self.sets else FEWEST_PAIRS
+        return (needed or 2 * _MOST_SETS) - self.sets
 
     @property
     def setting(self) -> tuple[object, ...]:
@@ -40,7 +47,8 @@ def next_set(run: Run, tasks: dict[str, Task], seconds: float) -> dict[str, int]
         each for rivals in rivals_in(evidence) for each in _doubts(rivals) if _is_hopeful(each)
     ]
     chosen: list[_Doubt] = []
-    for doubt in sorted(doubts, key=lambda each: (each.urgency, each.sets)):
+    # The nearest to a verdict goes first. A short budget that is shared evenly resolves nothing.
+    for doubt in sorted(doubts, key=lambda each: (each.urgency, each.sets_left)):
         # What is less urgent must not use up the time that an answer may need.
         is_alike = not chosen or (doubt.setting, doubt.urgency) == (
             chosen[0].setting,
@@ -73,7 +81,9 @@ def _doubts(rivals: Rivals) -> Iterator[_Doubt]:
         for pair in unresolved(rows, time):
             own = urgency if pair[0] is rows[0] else _TABLE
             if own == _ANSWER or time != ONCE:
-                yield _Doubt(own, ratio(*pair, time).sets, pair, time)
+                doubt = _Doubt(own, ratio(*pair, time).sets, pair, time)
+                is_far = own == _ANSWER and doubt.sets + doubt.sets_left > _MOST_SETS
+                yield doubt._replace(urgency=_LONG_SHOT) if is_far else doubt
         # As after an interruption. The verdict may be clear, but its interval is far too wide.
         for row in rows[1 : 2 if urgency == _ANSWER else None]:
             if not ratio(row, rows[0], time).sets:
