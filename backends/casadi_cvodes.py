@@ -167,8 +167,9 @@ def build(
     sizes = np.array([each.size for each in model.parameters])
     at_rows = (times[rows][None], ys, tables[0][:, rows.tolist()], p)
 
-    def forwards(values: Any) -> Any:
-        return casadi.jtimes(values, p, casadi.diag(sizes)) @ casadi.diag(1 / sizes)
+    def forwards(values: Any, places: Any = slice(None)) -> Any:
+        along, back = casadi.diag(sizes)[:, places], casadi.diag(1 / sizes)[places, :]
+        return casadi.jtimes(values, p, along) @ back
 
     @cache
     def function_for(what: str) -> Any:
@@ -186,7 +187,10 @@ def build(
             parts = [loss, casadi.vec(casadi.gradient(loss, y)), casadi.gradient(loss, p)]
             values, by_y, by_p = casadi.substitute(parts, [y], [ys])
             flat = casadi.vec(ys)
-            slopes = casadi.jtimes(flat, p, by_y, True).T if adjoint else by_y.T @ forwards(flat)
+            if adjoint:
+                slopes = casadi.jtimes(flat, p, by_y, True).T
+            else:
+                slopes = by_y.T @ forwards(flat, model.dynamic or [0])
             slopes += by_p.T
         both = casadi.densify(casadi.horzcat(values, slopes).T)
         return casadi.Function(what, [p, readings, weights, *given], [both])
@@ -275,6 +279,7 @@ def program(
         "tables": lambda each: (_grids(each), each.levels, each.slopes),
         "options": _options(settings, method),
         "adjoint": adjoint,
+        "dynamic": model.dynamic if 0 < len(model.dynamic) < len(model.parameters) else None,
     }
 
 

@@ -56,7 +56,7 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
     # To share its code, it needs sensitivities to the start and the inputs as well.
     is_cheap = len(model.parameters) > 4 * (len(model.states) + experiment.levels.shape[1])
     shared = settings.shared and is_cheap
-    return odearena.sensitivity_solver(prepare, model, experiment, shared=shared)
+    return odearena.sensitivity_solver(prepare, model, experiment, shared=shared, only_dynamic=True)
 
 
 _variant = partial(Backend, requires=("pydiffsol", "sympy"), events=True, fitted_switches=True)

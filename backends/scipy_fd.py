@@ -105,6 +105,7 @@ def program(
         "band": band,
         "step": step * settings.rtol ** (1 / 3),
         "many": _MANY,
+        "static": sorted(set(range(len(model.parameters))) - set(model.dynamic)),
     }
 
 
@@ -172,7 +173,7 @@ def build(
         ys = (found[0] if len(found) == 1 else np.concatenate(found))[picked]
         return ys.reshape(shape) if is_stack else ys
 
-    strict = ("error", None, ODEintWarning, None, 0)
+    strict, dynamic = ("error", None, ODEintWarning, None, 0), set(model.dynamic)
 
     def watched(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
@@ -202,7 +203,10 @@ def build(
                 for row, (shift, factor) in enumerate(_difference(model, k, p.item(k), h), 2 * j):
                     points[1 + row, k] += shift
                     mixing[j, row] = factor
-            ys = np.array([centre, *map(states, points[1:])])
+            moved = (
+                states(q) if ks[j // 2] in dynamic else centre for j, q in enumerate(points[1:])
+            )
+            ys = np.array([centre, *moved])
             at = points[:, None, None] if is_stack else points[:, None]
             found = functions.residuals(times, ys, inputs, at, readings, weights)
             jacobian[first : ks.stop] = mixing @ (found[1:] - found[0]).reshape(2 * len(ks), -1)

@@ -160,6 +160,7 @@ def fit(
     data: _Data | None = None,
     tol: float | None = None,
     starts: int = 1,
+    spread: float | None = None,
     widen: bool = True,
     plot: _Path | None = None,
     save_modules: _Path | None = None,

@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
@@ -16,9 +16,11 @@ from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure, call
 from odearena.frameworks.runtime import modules_of
 from odearena.model.problem import Problem
-from odearena.progress import tell
+from odearena.progress import reference_limit, tell
+from odearena.readers.folder import name_of, problems_in
 from odearena.readers.problem_file import read_problem
 from odearena.readers.table.source import Source
+from odearena.reference.settling import settled_at_guess
 from odearena.reference.simulate import simulated
 from odearena.reference.survey import with_sizes
 from odearena.requirements import builtin_folder, is_installed
@@ -65,6 +67,8 @@ def installed_backends() -> tuple[dict[str, BackendRef], dict[str, str]]:
 
 def load_problem(asked: str, data: Source | None = None) -> Problem:
     """A name or a path, and for a problem in Python any options: `neural-ode:width=64`."""
+    if is_folder(asked) and len(found := problems_in(Path(asked))) > 1:
+        raise InputError(f"{asked}: has {len(found)} problems; name one, or give it to `run`")
     if len(problems := _load_family(asked, data)) > 1:
         raise InputError(f"{asked}: is {len(problems)} problems; give each option one value")
     return problems[0]
@@ -83,7 +87,31 @@ def load_problems(asked: Iterable[str | Problem]) -> list[Problem]:
     return list(problems.values())
 
 
+def is_folder(asked: str | Problem) -> bool:
+    return isinstance(asked, str) and asked not in builtin_problems() and os.path.isdir(asked)  # noqa: PTH112
+
+
+def load_folder(folder: Path, unread: dict[str, str], seconds: float) -> Iterator[Problem]:
+    """One that cannot be read is entered in `unread` with the cause. Each has those seconds."""
+    files = problems_in(folder)
+    for number, (name, path) in enumerate(files.items(), 1):
+        tell(f"reading {name} ({number} of {len(files)})")
+        try:
+            with reference_limit(seconds, name):
+                problem = replace(load_problem(str(path)), name=name)
+        except InputError as error:
+            tell(f"{name} is left out: {error}")
+            unread[name] = str(error)
+        else:
+            yield problem
+    if files.keys() <= unread.keys():
+        raise InputError(f"{folder}: none of its problems can be read")
+
+
 def _load_family(asked: str, data: Source | None) -> list[Problem]:
+    if is_folder(asked):
+        found = problems_in(Path(asked)).items()
+        return [replace(load_problem(str(path), data), name=name) for name, path in found]
     name, settings = split_options(asked)
     options = _read_options(asked, settings)
     builtins = builtin_problems()
@@ -96,7 +124,9 @@ def _load_family(asked: str, data: Source | None) -> list[Problem]:
         for values in product(*options.values())
     ]
     # Its name is the file's stem, and then its options.
-    sources = [name + each.name.removeprefix(path.stem) if data is None else "" for each in family]
+    sources = [
+        name + each.name.removeprefix(name_of(path)) if data is None else "" for each in family
+    ]
     return [
         with_readings(replace(each, source=source), str(path))
         for each, source in zip(family, sources, strict=True)
@@ -105,6 +135,10 @@ def _load_family(asked: str, data: Source | None) -> list[Problem]:
 
 def with_readings(problem: Problem, place: str) -> Problem:
     """One that has no data gets simulated ones, and a parameter guessed to be 0 gets a size."""
+    try:
+        problem = settled_at_guess(problem)
+    except NoReferenceError as error:
+        raise InputError(f"{place}: at the guess, {error}") from None
     try:
         return with_sizes(simulated(problem) if problem.simulation.replaces_data else problem)
     except NoReferenceError as error:
@@ -118,9 +152,9 @@ def split_options(asked: str) -> tuple[str, list[str]]:
 
 
 def is_bare_name(name: str) -> bool:
-    """It neither looks like a path nor is a file."""
+    """It neither looks like a path nor is a file, or a folder of problems."""
     path = Path(name)
-    return not path.suffix and path.name == name and not path.is_file()
+    return not (path.suffix or path.name != name or path.is_file() or is_folder(name))
 
 
 def _read_options(asked: str, settings: list[str]) -> dict[str, list[float]]:
@@ -135,7 +169,10 @@ def _read_options(asked: str, settings: list[str]) -> dict[str, list[float]]:
 
 
 def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
-    """A path gives all the backends in its file, and "all" every built-in and installed one."""
+    """A path gives all the backends in its file, and "all" every built-in and installed one.
+
+    "stiff" gives those of them that are made for stiff problems.
+    """
     builtins = builtin_backends()
     found: dict[str, BackendRef] = {}
     for asked in names_or_paths:
@@ -155,6 +192,8 @@ def _by_name(asked: str, builtins: dict[str, BackendRef]) -> list[BackendRef]:
     installed, broken = installed_backends()
     if asked == "all" or asked in installed:
         return [ref for ref in (builtins | installed).values() if asked in ("all", ref.name)]
+    if asked == "stiff":
+        return [ref for ref in (builtins | installed).values() if ref.stiff]
     advice = suggest(asked, builtins | installed)
     raise InputError(broken.get(asked) or f"unknown backend {asked!r}; {advice}")
 
@@ -191,7 +230,10 @@ def suits(backend: BackendRef, problem: Problem) -> bool:
 
 
 def default_backends(problem: Problem) -> list[BackendRef]:
-    """The core solvers, the networks, and on a stiff problem each installed stiff solver."""
+    """The core solvers, the networks, and on a stiff problem each installed stiff solver.
+
+    A PEtab problem gets the stiff ones alone.
+    """
 
     def enters(ref: BackendRef) -> bool:
         if ref.is_network:
@@ -199,6 +241,6 @@ def default_backends(problem: Problem) -> list[BackendRef]:
         is_core = ref.name in CORE_SOLVERS
         if ref.stiff:
             return problem.stiff and (is_core or all(map(is_installed, modules_of(ref))))
-        return is_core
+        return is_core and not problem.is_nominal
 
     return list(filter(enters, builtin_backends().values()))

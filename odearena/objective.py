@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from odearena.backend import Backend, Settings, Solver, Work
 from odearena.errors import SolverError, UnsupportedError
 from odearena.model.arrays import Array, Indices, read_only
 from odearena.model.experiment import Experiment
+from odearena.model.likelihood import Likelihood, with_terms_apart
 from odearena.model.problem import Problem
 from odearena.model.stack import Stack, aligned_groups, large_groups, padded_groups, stacked
 
@@ -51,6 +53,8 @@ class Objective:
             for solver, own, members in _built(backend, problem, settings, stacks=stacks)
         ]
         self._take_data(problem)
+        self._build_apart = _apart(backend, problem, settings, stacks=stacks)
+        self._backend, self._stacks = backend, stacks
 
     def with_tolerance(self, settings: Settings) -> "Objective | None":
         """None if the backend must be built again for that."""
@@ -60,6 +64,8 @@ class Objective:
             for part in self.parts
             if part.solver.with_tolerance
         ]
+        other._build_apart = _apart(self._backend, self._problem, settings, stacks=self._stacks)
+        other._apart = None
         return other if len(other.parts) == len(self.parts) else None
 
     def with_data(self, problem: Problem) -> "Objective":
@@ -77,9 +83,16 @@ class Objective:
             if len(part.members) > 1:
                 counts = np.isin(part.members, list(wanted))[:, None]
                 other.parts[k] = part._replace(weights=read_only(part.weights * counts))
+        if self.likelihood:  # the share is of a sum over all readings, and no longer of their mean
+            share = self._problem.of_experiments(sorted(wanted))
+            other.likelihood = Likelihood(share)
+            scale = self._problem.reading_count / share.reading_count
+            other.parts = [x._replace(weights=read_only(x.weights * scale)) for x in other.parts]
         return other
 
     def _take_data(self, problem: Problem) -> None:
+        self._problem, self.likelihood = problem, Likelihood.of(problem)
+        self._apart: Objective | None = None
         both = (problem.readings, problem.weights / problem.reading_count)
         readings, weights = (np.pad(each, ((0, 1), (0, 0))) for each in both)  # a gap, at −1
         self.parts = [
@@ -96,7 +109,7 @@ class Objective:
         has shown that the solver leaves p alone, and gives its results in their final form.
         """
         (solver, experiment, members, _, readings, weights), *others = self.parts
-        if others or experiment.places is not None or len(members) > 1:
+        if others or experiment.places is not None or len(members) > 1 or self.likelihood:
             return self
         outputs, gradient = solver.outputs, solver.loss_and_gradient
         safe_for_outputs: dict[int, Array] = {}  # by id, which stays its own while it is held here
@@ -134,7 +147,10 @@ class Objective:
 
     def warm_up(self, p: Array, *, jacobian: bool) -> None:
         """Has the function compiled that an optimiser is about to call."""
-        (self.residuals_and_jacobian if jacobian else self.loss_and_gradient)(p)
+        if jacobian:
+            self.residuals_and_jacobian(p)
+        if not jacobian or self.likelihood:  # whose least squares goes on with L-BFGS
+            self.loss_and_gradient(p)
 
     @property
     def has_batching(self) -> bool:
@@ -177,7 +193,7 @@ class Objective:
             if experiment.places is not None:
                 found = found[0], experiment.among(found[1], self._count)
             total = found if total is None else (total[0] + found[0], total[1] + found[1])
-        return total[0], total[1]
+        return self.likelihood.with_priors(p, *total) if self.likelihood else (total[0], total[1])
 
     def work(self) -> Work:
         """Of the latest call, as far as every part's solver tells."""
@@ -185,7 +201,20 @@ class Objective:
         return Work(*(None if None in n else int(sum(n)) for n in zip(*each, strict=True)))
 
     def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
-        """One row for each reading, scaled so that the loss is the sum of the squares."""
+        """The loss is the sum of the squares, but for a likelihood's offset."""
+        if not self.likelihood:
+            return self._of_readings(p)
+        if self._problem.model.fits_sigma:
+            apart = self._apart or self._build_apart().with_data(with_terms_apart(self._problem))
+            self._apart, is_log = apart, np.nonzero(apart._problem.weights)[1] >= self._shape[1]
+            # Its mean is over twice the readings.
+            both = [2**0.5 * np.array([x[~is_log], x[is_log]]) for x in apart._of_readings(p)]
+        else:
+            both = [np.array([x, np.zeros_like(x)]) for x in self._of_readings(p)]
+        return self.likelihood.as_least_squares(self.likelihood.local(p, *both))
+
+    def _of_readings(self, p: Array) -> tuple[Array, Array]:
+        """One row for each."""
         residuals, jacobians, places = [], [], []
         for solver, experiment, _, rows, readings, weights in self.parts:
             if solver.residuals_and_jacobian is None:
@@ -206,8 +235,14 @@ class Objective:
         return np.concatenate(residuals)[order], np.concatenate(jacobians)[order]
 
     def check_placement(self) -> None:
-        for part in self.parts:
+        is_apart = self._build_apart.cache_info().currsize  # then that may have done all the work
+        for part in (self._build_apart() if is_apart else self).parts:
             require_on(self._device, part.solver.ran_on())
+
+
+def _apart(backend: Backend, problem: Problem, settings: Settings, *, stacks: bool) -> Any:
+    """Only least squares with a fitted sigma needs it, so it is built when that asks."""
+    return cache(lambda: Objective(backend, with_terms_apart(problem), settings, stacks=stacks))
 
 
 def _is_as_good(p: Array, used_copy: Array) -> bool:

@@ -62,6 +62,8 @@ def test_least_squares_does_not_wander_where_the_data_cannot_see():
 class Bowl:
     """Residuals unit × (p − target), and a solver that fails beyond `wall`."""
 
+    likelihood = None
+
     def __init__(self, target, unit=1.0, wall=np.inf):
         self.target, self.unit, self.wall, self.seen = np.array(target), unit, wall, []
 

@@ -26,7 +26,7 @@ from odearena.requirements import project
 from odearena.runner.options import THREADS, RunOptions, Selection
 from odearena.store.columns import DEVICES, DTYPES
 
-_PROBLEM = "a built-in problem's name, or the path of a problem file"
+_PROBLEM = "a built-in problem's name, or the path of a problem file or a PEtab YAML file"
 _BACKEND = "a backend's name, or the path of a backend file"
 _JSON = Option(None, "print one JSON object", False)
 
@@ -108,8 +108,15 @@ def words_for_run(words: Sequence[str]) -> list[str]:
 
 def _add_selection(run: _Parser, options: Mapping[str, Option]) -> None:
     add = run.add_argument
-    add("problems", nargs="*", metavar="PROBLEM", help=f"{_PROBLEM} (default: the profile's)")
-    add("-b", "--backend", action="append", default=[], help=f"{_BACKEND}, or all; repeatable")
+    add(
+        "problems",
+        nargs="*",
+        metavar="PROBLEM",
+        help=f"{_PROBLEM}, or a folder of them (the profile's)",
+    )
+    add(
+        "-b", "--backend", action="append", default=[], help=f"{_BACKEND}, all or stiff; repeatable"
+    )
     run.add_flags(options, as_text=True)
 
 

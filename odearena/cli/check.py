@@ -2,9 +2,12 @@
 
 import argparse
 
+import numpy as np
+
 from odearena.catalog import load_problem
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
+from odearena.model.steady import settling_segments
 from odearena.progress import reference_limit, tell_notes
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
@@ -22,6 +25,8 @@ def check_command(args: argparse.Namespace) -> int:
             {
                 "problem": problem.name,
                 "loss": float(reference.loss.value),
+                "llh": reference.llh,
+                "chi2": reference.chi2,
                 "gradient": problem.named(reference.gradient.value),
                 "readings": problem.reading_count,
                 "unidentifiable": reference.unidentifiable,
@@ -45,13 +50,15 @@ def _describe(problem: Problem, reference: AtGuess) -> None:
         ": ".join(filter(None, [problem.name, problem.description])),
         *(f"Read {source}" for source in problem.sources),
         f"States: {', '.join(model.states)}",
-        f"Readings: {problem.reading_count} ({by_column}); gaps: {gaps}",
-        *(_span(each, "Experiment") for each in problem.experiments),
+        f"Readings: {problem.reading_count} ({by_column})"
+        + f"; gaps: {gaps}" * (not problem.is_nominal),
+        *(_span(problem, each, "Experiment") for each in problem.experiments),
         *(
-            _span(each, "Held-out experiment")
+            _span(problem, each, "Held-out experiment")
             for each in (problem.held_out.experiments if problem.held_out else ())
         ),
-        f"Loss at the guess: {float(reference.loss.value):.10g}",
+        f"{loss_name(problem)} at the guess: {float(reference.loss.value):.10g}",
+        *[f"llh: {reference.llh:.10g}; chi2: {reference.chi2:.10g}"] * problem.is_likelihood,
         f"Reference: {reference.method}; its gradient is good to {own_error:.0e}",
         *unidentifiable_lines(reference.unidentifiable or []),
         "",
@@ -65,9 +72,18 @@ def _describe(problem: Problem, reference: AtGuess) -> None:
     print_table(out, Table(rows, left=["parameter"]))
 
 
-def _span(experiment: Experiment, kind: str) -> str:
+def loss_name(problem: Problem) -> str:
+    if not problem.is_likelihood:
+        return "Loss"
+    return "Negative log-posterior" if problem.priors else "Negative log-likelihood"
+
+
+def _span(problem: Problem, experiment: Experiment, kind: str) -> str:
     times, count = experiment.times, int((experiment.weights > 0).sum())
-    span = f"{times[0]:g} to {times[-1]:g}, in {len(experiment.levels)} segment(s)"
+    start, settling = experiment.start, settling_segments(problem.model, experiment)
+    end = "steady state" if len(experiment.levels) - 1 in settling else f"{times[-1]:g}"
+    segments = np.count_nonzero(times[experiment.edges[:-1]] >= start)
+    span = f"{start:g}{' (from steady state)' * bool(start > times[0])} to {end}, in {segments} segment(s)"
     return (
         f"{kind} {experiment.name}: {count} readings; time {span}"
         if experiment.name

@@ -5,9 +5,11 @@ from dataclasses import fields
 
 from odearena import api
 from odearena.cli.arguments import given
-from odearena.cli.check import unidentifiable_lines
+from odearena.cli.check import loss_name, unidentifiable_lines
 from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
+from odearena.model.likelihood import loss_scale
+from odearena.model.problem import Problem
 from odearena.progress import tell
 from odearena.report.document import Table
 from odearena.report.formats.terminal import console, print_json, print_table, printable
@@ -23,7 +25,7 @@ def fit_command(args: argparse.Namespace) -> int:
         facts = {each.name: getattr(result, each.name) for each in fields(Answer)}
         print_json(facts | {"notes": result.notes})
     elif result.parameters:
-        _describe(result.problem.name, result)
+        _describe(result.problem, result)
     if options.plot and result.parameters:
         from odearena.inference.plot import write_plot
 
@@ -33,13 +35,14 @@ def fit_command(args: argparse.Namespace) -> int:
     return 0 if result.status == "ok" else 1
 
 
-def _describe(problem: str, answer: Answer) -> None:
-    out = console()
+def _describe(problem: Problem, answer: Answer) -> None:
+    out, is_likelihood = console(), problem.is_likelihood
     how = f"{answer.backend}, {answer.optimizer}, {answer.evaluations} "
     how += "epochs" if answer.network else "evaluations"
-    out.print(printable(f"{problem}: {answer.status} ({how})"))
+    out.print(printable(f"{problem.name}: {answer.status} ({how})"))
     before = "" if answer.initial_loss is None else f"{answer.initial_loss:.6g} → "
-    out.print(f"Loss: {before}{answer.loss:.6g}; sse {answer.sse:.8g}")
+    sse = "" if answer.sse is None else f"; {'chi2' if is_likelihood else 'sse'} {answer.sse:.8g}"
+    out.print(f"{loss_name(problem)}: {before}{answer.loss:.{8 if is_likelihood else 6}g}{sse}")
     extras = {"Trajectory RMSE": answer.trajectory_rmse, "Energy drift": answer.energy_drift}
     for label, value in extras.items():
         if value is not None:
@@ -59,11 +62,11 @@ def _describe(problem: str, answer: Answer) -> None:
     if experiments:
         out.print()
         print_table(out, Table(experiments, left=["experiment", "used for"]))
-    for line in [*unidentifiable_lines(answer.unidentifiable), *_remarks(answer)]:
+    for line in [*unidentifiable_lines(answer.unidentifiable), *_remarks(problem, answer)]:
         out.print(printable(line))
 
 
-def _remarks(answer: Answer) -> list[str]:
+def _remarks(problem: Problem, answer: Answer) -> list[str]:
     lines = [
         f"{name} is at its bound, where a standard error says little." for name in answer.at_bounds
     ]
@@ -71,7 +74,8 @@ def _remarks(answer: Answer) -> list[str]:
         lines.append("A plain fit stalled, so the horizon was widened step by step.")
     if len(starts := answer.start_losses) > 1:
         losses = [loss for loss in starts if loss is not None]
-        as_low = 1.001 * min(losses) + 1e-10 * (answer.initial_loss or 0)
+        as_low = min(losses) + 1e-3 * loss_scale(problem, min(losses))
+        as_low += 1e-10 * abs(answer.initial_loss or 0)
         best = sum(loss <= as_low for loss in losses)
         lines.append(
             f"Of {len(starts)} starts, {best} reached this minimum, {len(losses) - best} ended "

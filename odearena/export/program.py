@@ -1,5 +1,6 @@
 """Puts the program together: a backend's template, the model's functions, and the data."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +20,7 @@ from odearena.frameworks.casadi_model import symbol_kind
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
 from odearena.model.guard import guard_branches
+from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Problem, parameter_nodes
 from odearena.model.stack import Stack, as_slice, stacked
 from odearena.model.timed_switches import timed_switches
@@ -78,6 +80,8 @@ class _Program:
             "model": "\n\n\n".join(functions),
             "split": split,
             "data": "\n".join(self._data()),
+            "likelihood": self._problem.is_likelihood,
+            "priors": bool(self._problem.priors),
             "stacked": self._is_stacked,
             "mapped": self._is_mapped,
             "has_places": self._has_places,
@@ -156,7 +160,8 @@ class _Program:
             "UPPER": problem.bounds[1],
             "LOG": np.array([parameter.log for parameter in each]),
             "SIZES": problem.sizes,
-        } | self.call.get("constants", {})
+        }
+        about |= self.call.get("constants", {}) | _of_likelihood(problem)
         yield from (wrapped(f"{name.upper()} = {literal(value)}") for name, value in about.items())
         for name, value in self._names.constants.items():
             yield wrapped(f"{name} = {literal(value, library)}")
@@ -186,6 +191,21 @@ class _Program:
             "weights": part.weights / self._problem.reading_count,
         }
         return fields | {"places": part.places} if self._has_places else fields
+
+
+def _of_likelihood(problem: Problem) -> dict[str, Any]:
+    if not (likelihood := Likelihood.of(problem)):
+        return {}
+    names, constant = [each.name for each in problem.parameters], likelihood.of_backend(0.0)
+    priors = []
+    for name, prior in problem.priors.items():
+        constant += prior.log_mass + (
+            math.log(prior.b - prior.a) if prior.family == "uniform" else 0
+        )
+        priors.append((names.index(name), *prior.in_scipy, prior.log_unit, prior.is_of_x))
+    return {"READINGS": likelihood.count, "CONSTANT": constant} | (
+        {"PRIORS": priors} if priors else {}
+    )
 
 
 def _parts(

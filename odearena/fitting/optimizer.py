@@ -17,6 +17,7 @@ DEFAULT_STEPS = {"lbfgs": 500, "least-squares": 200, "gd": 1000, "adam": 1000}
 DEFAULT_RATES = {"gd": 0.01, "adam": 0.01}
 _MOST_HALVINGS = 20
 _QUIET_TRIALS = 3
+_SCORING_STEPS = 25
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def minimise(
             return search.finish(descend(search, optimizer.steps, optimizer.lr), optimizer.steps)
         sizes = np.array([parameter.size for parameter in parameters])
         search = Search(objective, parameters, sizes, start)
-        method = least_squares if optimizer.needs_jacobian else lbfgs
+        with_jacobian = scoring if search.likelihood else least_squares
+        method = with_jacobian if optimizer.needs_jacobian else lbfgs
         return search.finish(method(search, optimizer.steps, tol), optimizer.steps)
 
 
@@ -94,6 +96,8 @@ def lbfgs(search: Search, steps: int, tol: float) -> Ending:
     search.record(search.start, first_loss)
     # In this unit of loss the first trial step has length 1, whatever the data are measured in.
     unit = math.hypot(*first_gradient) or 1.0
+    # A likelihood's zero is arbitrary, so its rise is set against its number of readings too.
+    size = abs(first_loss) + (search.likelihood.count if search.likelihood else 0)
     quiet = 0
 
     def evaluate(x: Array) -> tuple[float, Array]:
@@ -107,9 +111,9 @@ def lbfgs(search: Search, steps: int, tol: float) -> Ending:
             loss, gradient = search.loss_and_gradient(x)
         except SolverError:
             loss = np.inf
-        if loss > 1e3 * first_loss:
+        if loss - first_loss > 1e3 * size:
             # Against a wall this steep, or infinite, interpolation would give a step of nothing.
-            return 2 * first_loss / unit, np.zeros_like(x)
+            return (first_loss + size) / unit, np.zeros_like(x)
         return loss / unit, gradient / unit
 
     def record(intermediate_result: optimize.OptimizeResult) -> None:
@@ -152,7 +156,7 @@ def least_squares(search: Search, steps: int, tol: float) -> Ending:
 
     def jacobian(_: Array) -> Array:
         # Asked for at the start and at each accepted point, straight after its residuals.
-        search.record(latest_x, float(latest[0] @ latest[0]))
+        search.record(latest_x, search.loss_of(latest[0]))
         slopes = latest[1] / unit
         return np.vstack([slopes, _anchors(slopes, blur=np.clip(10 * tol, 1e-7, 1e-4))])
 
@@ -168,6 +172,19 @@ def least_squares(search: Search, steps: int, tol: float) -> Ending:
             max_nfev=steps + 1,
         )
     return Ending.SETTLED if result.success else Ending.OUT_OF_STEPS
+
+
+def scoring(search: Search, steps: int, tol: float) -> Ending:
+    """Fisher's scoring, and then L-BFGS if that has not settled soon.
+
+    Fisher's information leaves out the residuals' own curvature. Where that is most of it, along a
+    parameter that the data hardly determine, scoring crawls and L-BFGS does not.
+    """
+    ending = least_squares(search, min(steps, _SCORING_STEPS), tol)
+    if ending is not Ending.OUT_OF_STEPS or steps <= _SCORING_STEPS:
+        return ending
+    search.start = search.best_x
+    return lbfgs(search, steps - _SCORING_STEPS, tol)
 
 
 def _anchors(jacobian: Array, blur: float) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from odearena.errors import SolverError, one_line
 from odearena.model.arrays import Array
+from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Parameter
 from odearena.objective import require_finite
 
@@ -17,6 +18,10 @@ _Result = TypeVar("_Result")
 
 
 class Differentiable(Protocol):
+    @property
+    def likelihood(self) -> Likelihood | None:
+        """None if the loss is a mean square."""
+
     def loss_and_gradient(self, p: Array) -> tuple[float, Array]: ...
 
     def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]: ...
@@ -53,7 +58,7 @@ class Search:
     def __init__(
         self, objective: Differentiable, parameters: Sequence[Parameter], units: Array, start: Array
     ) -> None:
-        self._objective, self._units = objective, units
+        self._objective, self._units, self.likelihood = objective, units, objective.likelihood
         self._log = np.array([each.log for each in parameters])
         self._p_lower = np.array([max(e.lower, 0) if e.log else e.lower for e in parameters])
         self._p_upper = np.array([each.upper for each in parameters])
@@ -73,10 +78,13 @@ class Search:
     def residuals_and_jacobian(self, x: Array) -> tuple[Array, Array]:
         p, dp_dx = self._visit(x)
         residuals, jacobian = self._tried(self._objective.residuals_and_jacobian, p)
-        loss = float(residuals @ residuals)
+        loss = self.loss_of(residuals)
         require_finite("loss or the Jacobian", loss, jacobian)
         self._keep_if_best(x, loss, p)
         return residuals, jacobian * dp_dx
+
+    def loss_of(self, residuals: Array) -> float:
+        return float(residuals @ residuals) - (self.likelihood.offset if self.likelihood else 0.0)
 
     def relative_move(self, x: Array, other: Array) -> float:
         """The largest relative change of a parameter, taking one near zero as 1% of its unit."""

@@ -4,6 +4,7 @@ An error in a frequency grows into one of phase, so the loss over many periods h
 that over one period has few.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from odearena.errors import SolverError
 from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
+from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Parameter, Problem
 
 # Of the record, at first. Too short a start can send a parameter astray that it says little about.
@@ -21,13 +23,18 @@ _FIRST_SHARES = (1 / 32, 1 / 256, 1 / 4)
 
 
 def widen_if_stalled(
-    problem: Problem, start: Array, plain: Fit, fit: Callable[[Problem, Array], Fit]
+    problem: Problem,
+    start: Array,
+    plain: Fit,
+    fit: Callable[[Problem, Array], Fit],
+    misfit_of: Callable[[Fit], tuple[Baselines, float]],
 ) -> Fit:
     """`plain` itself, unless it looks stalled and this does better."""
-    baselines, best, spent = Baselines.of(problem), plain, plain.evaluations
+    best, spent = plain, plain.evaluations
     tried: set[int] = set()
-    for share in _FIRST_SHARES:
-        if not baselines.may_have_stalled(best.loss):
+    for share in () if problem.is_nominal else _FIRST_SHARES:
+        baselines, mean_square = misfit_of(best)
+        if not baselines.may_have_stalled(mean_square):
             break
         stages = list(_horizons(problem, share))
         if not stages or stages[0].reading_count in tried:
@@ -39,9 +46,12 @@ def widen_if_stalled(
             with suppress(SolverError):
                 last = fit(stage, p)
                 p, spent = last.parameters, spent + last.evaluations
-        if last and last.loss < 0.999 * best.loss:
+        margin = 1e-3 * loss_scale(problem, best.loss)
+        if last and last.loss < best.loss - margin:
             best = replace(last, history=[plain.history[0], *last.history])
-        elif last and last.loss < 1.001 * best.loss and not baselines.misses_the_signal(best.loss):
+        elif (
+            last and last.loss < best.loss + margin and not baselines.misses_the_signal(mean_square)
+        ):
             break  # the same minimum by another way, so it is the model that falls short
     if best is plain:
         return plain
@@ -51,7 +61,7 @@ def widen_if_stalled(
 
 def _horizons(problem: Problem, share: float) -> Iterator[Problem]:
     """Later readings get a weight of 0, so that nothing is compiled again."""
-    shares = [(e.times[e.rows] - e.times[0]) / np.ptp(e.times) for e in problem.experiments]
+    shares = [(e.times[e.rows] - e.start) / (e.times[-1] - e.start) for e in problem.experiments]
     elapsed = np.concatenate(shares)
     count = 3 * len(problem.parameters)
     while share < 1:
@@ -62,13 +72,24 @@ def _horizons(problem: Problem, share: float) -> Iterator[Problem]:
         share *= 2
 
 
-def spread_starts(parameters: Sequence[Parameter], count: int, seed: int) -> Array:
-    """The guess, and then a Latin hypercube."""
+def spread_starts(
+    parameters: Sequence[Parameter], count: int, seed: int, factor: float = math.inf
+) -> Array:
+    """The guess, and then a Latin hypercube within the bounds and that factor of the guess."""
     from scipy.stats import qmc  # slow to import
 
     shares = qmc.LatinHypercube(len(parameters), rng=seed).random(count - 1)
-    others = [_spread(each, column) for each, column in zip(parameters, shares.T, strict=True)]
+    pairs = zip(parameters, shares.T, strict=True)
+    others = [_spread(_within(each, factor), column) for each, column in pairs]
     return np.vstack([[each.guess for each in parameters], np.column_stack(others)])
+
+
+def _within(parameter: Parameter, factor: float) -> Parameter:
+    if math.isinf(factor):
+        return parameter
+    guess, reach = parameter.guess, parameter.size * (factor - 1) / 2
+    low, high = sorted([guess / factor, guess * factor]) if guess else (-reach, reach)
+    return replace(parameter, lower=max(low, parameter.lower), upper=min(high, parameter.upper))
 
 
 def _spread(parameter: Parameter, shares: Array) -> Array:

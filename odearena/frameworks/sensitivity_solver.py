@@ -19,6 +19,7 @@ from odearena.frameworks.restarts import (
     Prepare,
     Solve,
     Stretch,
+    Trajectory,
     only_equations,
     trajectory,
     with_slopes,
@@ -39,6 +40,7 @@ def sensitivity_solver(
     *,
     resumes: bool = False,
     shared: bool = False,
+    only_dynamic: bool = False,
 ) -> Solver:
     """`prepare(model, sensitivities)` compiles a model, and gives `solve(times, p)`.
 
@@ -58,25 +60,35 @@ def sensitivity_solver(
 
     With `shared`, as in the settings, an experiment's start and inputs are not compiled in, and
     other experiments use the same code. For a library that `resumes`, that costs nothing.
+
+    With `only_dynamic`, the model for sensitivities has only the parameters in `model.dynamic`.
     """
     prepare = prepare if resumes else partial(chained, prepare)
+    make = partial(_solver, resumes=resumes, shared=shared, only_dynamic=only_dynamic)
     if not shared:
-        return _solver(prepare, model, experiment, resumes=resumes, shared=False)
+        return make(prepare, model, experiment)
     once = cache(prepare)
 
     def solver_for(experiment: Experiment) -> Solver:
-        solver = _solver(once, model, experiment, resumes=resumes, shared=True)
-        return replace(solver, with_experiment=solver_for)
+        return replace(make(once, model, experiment), with_experiment=solver_for)
 
     return solver_for(experiment)
 
 
 def _solver(
-    prepare: Prepare, model: Model, experiment: Experiment, *, resumes: bool, shared: bool
+    prepare: Prepare,
+    model: Model,
+    experiment: Experiment,
+    *,
+    resumes: bool,
+    shared: bool,
+    only_dynamic: bool,
 ) -> Solver:
     span, shape = float(np.ptp(experiment.times)), experiment.readings.shape
     unit = 1.0 if resumes and 0.1 <= span <= 100 else span
-    make = partial(trajectory, prepare, model, experiment, unit, shared=shared)
+    make = partial(
+        _of_dynamic if only_dynamic else trajectory, prepare, model, experiment, unit, shared=shared
+    )
     rows, sizes = experiment.rows, np.array([each.size for each in model.parameters])
     times, inputs = experiment.times[rows], experiment.inputs[rows]
     nodes = [model.nodes[root] for root in model.output_nodes]
@@ -84,7 +96,7 @@ def _solver(
     picks = rows[:, None] * len(model.states) + np.array(states, int)
     is_block = states == [*range(shape[1])] and (np.diff(rows) == 1).all()
     block = (slice(rows[0], rows[-1] + 1), slice(shape[1]))
-    is_quadratic = bool(states) and not any(each.log or each.period for each in model.noise)
+    is_plain = not (model.fits_sigma or any(each.log or each.period for each in model.noise))
     observe = model.functions("numpy").outputs
     slopes_of = cache(lambda: with_slopes(model, model.residual_nodes, ", readings, weights"))
     kept: tuple[Any, Any, Any] = (None, None, None)
@@ -122,9 +134,40 @@ def _solver(
 
     return Solver(
         outputs=outputs,
-        loss_and_gradient=of_states if is_quadratic else in_general,
+        loss_and_gradient=of_states if states and is_plain else in_general,
         residuals_and_jacobian=jacobian,
     )
+
+
+def _of_dynamic(prepare: Prepare, model: Model, *where: Any, **how: Any) -> Trajectory:
+    """The library is given only the parameters that the state depends on."""
+    places, graph, count = model.dynamic, Graph(), len(model.parameters)
+    if len(places) in (0, count) or not how["sensitivities"]:
+        return trajectory(prepare, model, *where, **how)
+    old = Graph(model.nodes)
+    for name, length in (("y", len(model.states)), ("u", old.length("u")), ("p", len(places))):
+        if length:
+            graph.variable(name, 0, (length,))
+
+    def leaf(node: int) -> int | None:
+        op, _, start, shape, _ = old.nodes[node]
+        return graph.variable("p", places.index(int(start)), shape) if op == "p" else None
+
+    initial, rate, jumps = (
+        graph.copied(old, roots, leaf)
+        for roots in (model.initial_nodes, model.rate_nodes, model.jump_nodes)
+    )
+    parameters = tuple(model.parameters[k] for k in places)
+    own = replace(only_equations(model, graph, initial, rate), jump_nodes=tuple(jumps))
+    solve = trajectory(prepare, replace(own, parameters=parameters), *where, **how)
+
+    def of_all(p: Array) -> tuple[Array, Array]:
+        ys, ss = solve(p[places])
+        whole = np.zeros((*ys.shape, count))
+        whole[..., places] = ss
+        return ys, whole
+
+    return of_all
 
 
 def _quadratic(model: Model, picks: Any, readings: Array, weights: Array, times: int) -> _Loss:

@@ -22,6 +22,7 @@ from odearena.inference.study import Findings, Request, Results, once
 from odearena.measure.cell import Cell
 from odearena.model.problem import Problem
 from odearena.reference.simulate import generator, noiseless, with_noise
+from odearena.reference.solver import ROUGH, ReferenceSolver
 from odearena.store.study import Result
 
 _DATASETS = {"standard errors": 200, "ensemble": 5}
@@ -138,6 +139,8 @@ def _estimates(results: Results, cell: Cell) -> Iterator[tuple[int, Estimate]]:
 
 
 def _worse_than_truth(fit: Fit, problem: Problem, clean: Problem) -> bool:
-    """Which no least-squares optimum is."""
+    """Which no optimum is."""
+    if problem.is_likelihood:
+        return fit.loss > ReferenceSolver(problem).solve(problem.truth, ROUGH, jacobian=False).loss
     squares = problem.weights * problem.model.misfits(clean.readings, problem.readings) ** 2
     return bool(fit.loss > np.mean(squares[problem.weights > 0]))

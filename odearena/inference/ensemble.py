@@ -229,7 +229,7 @@ def _intervals(
     for k, name in enumerate(problem.scores):
         row = interval(scored.centre[k], halves[k], truths[k])
         yield "intervals", {"quantity": name, **row, "sd": scored.sd[k]}
-    points = [(each, time) for each in grid(problem) for time in each.times]
+    points = [(each, time) for each in grid(problem) for time in each.times[each.rows]]
     halves = outputs.half_width(LEVEL)
     for at in np.ndindex(outputs.centre.shape):
         row = interval(outputs.centre[at], halves[at], truth[at])

@@ -1,5 +1,6 @@
 """A fit for its answer's sake: a fast backend, several starts, and a widening horizon."""
 
+import math
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,7 +8,14 @@ from typing import Any
 
 from odearena.backend_ref import BackendRef
 from odearena.catalog import PLAIN_SOLVER, builtin_backends, find_backends
-from odearena.errors import InputError, SolverError, UnavailableError, UnsupportedError
+from odearena.errors import (
+    InputError,
+    NoReferenceError,
+    ReferenceTimeoutError,
+    SolverError,
+    UnavailableError,
+    UnsupportedError,
+)
 from odearena.execution.connection import report_progress
 from odearena.execution.worker import WorkerFailure, call
 from odearena.fitting.optimizer import Optimizer
@@ -20,13 +28,18 @@ from odearena.measure.cell import DEFAULT_TOL, Cell
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Problem
+from odearena.model.steady import speed_of, with_speed
 from odearena.pinn.training import Callbacks
 from odearena.progress import Counters, reference_limit
+from odearena.reference.misfit import misfit_of
+from odearena.reference.settling import settled
 from odearena.reference.survey import Survey, surveyed
 
 _TOL_FOR_AN_ANSWER = 1e-8
+_NEAR_NOMINAL = 2.0  # a factor; the bounds of a PEtab problem often span ten decades
 _FOR_A_CHECKPOINT_S = 30  # after Ctrl-C, to finish the epochs in hand
 _COMPILING_S = 5.0  # for each layout of experiment
+_MOST_EXTENSIONS = 4
 _JACOBIANS = 20  # in a usual fit
 _STEP_S = 60e-6  # of LSODA on a small model, for each step that the reference's survey took
 
@@ -38,6 +51,7 @@ class Effort:
     chooses: bool  # the backend, which the user has not named
     starts: int
     widens: bool
+    spread: float  # the factor within which the further starts lie
 
 
 def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) -> Answer:
@@ -53,7 +67,9 @@ def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) ->
         raise InputError("--resume: name the file to go on from with --checkpoint")
     # Whoever sets the steps, or a learning rate, wants that very search.
     widens = options.widen and not options.steps and cell.optimizer.lr is None
-    effort = Effort(with_jacobian, options.callbacks(backends), not backend, options.starts, widens)
+    spread = options.spread or (_NEAR_NOMINAL if problem.is_nominal else math.inf)
+    callbacks = options.callbacks(backends)
+    effort = Effort(with_jacobian, callbacks, not backend, options.starts, widens, spread)
     grace = _FOR_A_CHECKPOINT_S if options.checkpoint else 0
     work = partial(_best_fit, cell, effort, options.reference_timeout)
 
@@ -76,7 +92,8 @@ def _best_fit(cell: Cell, effort: Effort, reference_timeout: float) -> Answer:
     problem = cell.problem
     starts = [problem.guess]
     if effort.starts > 1:
-        starts = list(spread_starts(problem.parameters, effort.starts, cell.config.seed))
+        seed = cell.config.seed
+        starts = list(spread_starts(problem.parameters, effort.starts, seed, effort.spread))
     answers, backends = [], [cell.backend]
     with reference_limit(reference_timeout, problem.name):
         survey = surveyed(problem, *starts)
@@ -98,10 +115,29 @@ def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: Survey) -> Att
     def find(fitter: Fitter) -> Fit:
         fits = [fitter.fit()] if cell.backend.is_network else _from_each(fitter, effort, starts)
         losses.extend(fit.loss if fit else None for fit in fits)
-        return _best([fit for fit in fits if fit])
+        return _settling_long_enough(fitter, _best([fit for fit in fits if fit]))
 
     answer, stopped_short = attempt(cell, effort.with_jacobian, effort.callbacks, survey, find)
     return Attempt(replace(answer, start_losses=losses if answer.parameters else []), stopped_short)
+
+
+def _settling_long_enough(fitter: Fitter, fit: Fit) -> Fit:
+    """The estimate may take longer to reach its steady state than the guess did."""
+    for _ in range(_MOST_EXTENSIONS):
+        old, start = fitter.cell.problem, fit.parameters
+        try:
+            problem = settled(old, start)
+        except ReferenceTimeoutError:  # which judging the fit will report
+            break
+        except NoReferenceError:  # it has none, and fits only because it was cut short
+            problem, start = with_speed(old, 100 * speed_of(old)), fit.history[0].parameters
+        if problem is old:
+            break
+        fitter.take(problem)
+        again = fitter.search(problem, start)
+        history, spent = [*fit.history, *again.history], fit.evaluations + again.evaluations
+        fit = replace(again, history=history, evaluations=spent)
+    return fit
 
 
 def _best(fits: list[Fit]) -> Fit:
@@ -124,7 +160,7 @@ def _from_each(fitter: Fitter, effort: Effort, starts: list[Array]) -> list[Fit 
         except SolverError as error:
             fit, errors = None, [*errors, error]
         if fit and effort.widens:
-            fit = widen_if_stalled(problem, start, fit, fitter.search)
+            fit = widen_if_stalled(problem, start, fit, fitter.search, partial(misfit_of, problem))
         fits.append(fit)
     if not any(fits):
         raise errors[0]

@@ -13,6 +13,7 @@ from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Cell
 from odearena.measure.scoring import explained, missed_signal, outcome_of
 from odearena.model.arrays import Array
+from odearena.model.likelihood import Likelihood
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.training import Callbacks
 from odearena.reference.agreement import confirmed
@@ -51,6 +52,7 @@ class Answer:
     validation_rmse: float | None = None
     start_losses: list[float | None] = field(default_factory=list)  # where each start led
     widened: bool = False
+    llh: float | None = None  # without priors, where the loss is a likelihood
 
     @staticmethod
     def without_fit(cell: Cell, status: str, reason: str) -> "Answer":
@@ -65,7 +67,7 @@ class Attempt(NamedTuple):
 
 
 class Fitter:
-    """A cell's backend, built. A solver with a Jacobian gets the optimiser `with_jacobian`."""
+    """A cell's backend, built. A solver with a Jacobian gets `with_jacobian` on a mean square."""
 
     def __init__(
         self,
@@ -76,14 +78,21 @@ class Fitter:
     ) -> None:
         backend = cell.backend
         state_scale = (survey or surveyed(cell.problem, cell.problem.guess)).state_scale
+        self._state_scale = state_scale
         os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
         runtime.start(backend.load(), cell.device, cell.dtype)
         self.cell, self.adapter = cell, adapter_for(cell, state_scale, callbacks)
         self.objective = self.adapter.build()
-        small = len(cell.problem.parameters) <= MOST_ANALYSED
-        if not cell.backend.is_network and self.objective.has_jacobian and small:
+        suits = len(cell.problem.parameters) <= MOST_ANALYSED and not cell.problem.is_likelihood
+        if not cell.backend.is_network and self.objective.has_jacobian and suits:
             self.cell = replace(cell, optimizer=with_jacobian)
             self.adapter = adapter_for(self.cell, state_scale)
+
+    def take(self, problem: Problem) -> None:
+        """A solver is built again for it."""
+        self.cell = replace(self.cell, problem=problem)
+        self.adapter = adapter_for(self.cell, self._state_scale)
+        self.objective = self.adapter.build()
 
     def fit(self) -> Fit:
         self.adapter.warm_up(self.objective)
@@ -115,7 +124,7 @@ class Fitter:
         answer = self._facts(fit, solution)
         if not problem.has_optimum:
             unsettled = f"the fit had not settled when {fit.stop}"
-            complaint = missed_signal(problem, fit.loss) if settled else unsettled
+            complaint = missed_signal(problem, fit) if settled else unsettled
             status = "inaccurate" if complaint else "ok"
             return Attempt(replace(answer, status=status, reason=complaint))
         if network:  # one that missed the data says nothing of where the optimum is
@@ -144,8 +153,13 @@ class Fitter:
         """All that needs no optimum."""
         problem = self.cell.problem
         validation, is_named = validate(problem, fit.parameters), problem.experiments[0].name
+        likelihood = Likelihood(problem)
+        llh = -likelihood.of_residuals(solution.residuals, solution.log_sigmas)
+        answer = self.unjudged(fit)
+        if problem.is_likelihood:
+            answer = replace(answer, sse=likelihood.chi2(solution.residuals), llh=llh)
         return replace(
-            self.unjudged(fit),
+            answer,
             runs=rmse_by_experiment(problem, solution.residuals) if is_named else {},
             validation=validation.by_experiment if validation else {},
             validation_rmse=validation.rmse if validation else None,
@@ -158,7 +172,7 @@ class Fitter:
         return replace(
             Answer.without_fit(self.cell, "ok", ""),
             parameters=problem.named(p),
-            sse=fit.loss * problem.reading_count,
+            sse=None if problem.is_likelihood else fit.loss * problem.reading_count,
             loss=fit.loss,
             initial_loss=None if self.cell.backend.is_network else fit.history[0].loss,
             evaluations=fit.evaluations,

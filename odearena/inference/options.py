@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,16 @@ from odearena.pinn.training import Callbacks
 from odearena.store.columns import DEVICES
 
 _training = partial(option, group="long training")
+
+
+def _factor(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) > 1:
+            return float(text)
+    raise ValueError(f"should be a number above 1, or inf, not {text!r}")
+
+
+_FACTOR = Value(_factor, "X")
 
 
 def _picture(text: str) -> Path:
@@ -103,6 +114,9 @@ class _WithCheckpoint(Fitting):
 class FitOptions(_WithCheckpoint):
     tol: float | None = option(TOLERANCE, "the solver's tolerance (1e-8; with -b, 1e-6)")
     starts: int = option(up_to("1e4"), "start from the guess and from N − 1 other points", 1)
+    spread: float | None = option(
+        _FACTOR, "those lie within this factor of the guess (the bounds; for PEtab, 2)"
+    )
     widen: bool = option(None, "where a plain fit stalls, widen the horizon step by step", True)
     plot: Path | None = option(Value(_picture, "FILE"), "draw the fit and its residuals")
     save_modules: Path | None = option(Value(_folder, "DIR"), "write the fitted modules there")

@@ -19,6 +19,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import resampled
 from odearena.model.problem import Problem
 from odearena.progress import reference_limit, tell
+from odearena.reference.misfit import fitted_sigmas
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.validation import validate
 from odearena.report.figures import canvas
@@ -134,17 +135,22 @@ def _fit_curves(problem: Problem, answer: Answer) -> FitCurves:
 
 def _curves_of(problem: Problem, p: Array, *, held_out: bool) -> Iterator[ExperimentCurves]:
     solver = ReferenceSolver(problem)
-    for experiment in problem.experiments:
+    ends = np.cumsum([len(each.rows) for each in problem.experiments])[:-1]
+    for experiment, sigmas in zip(
+        problem.experiments, np.split(fitted_sigmas(problem, p), ends), strict=True
+    ):
         times, dense = (
             experiment.times[experiment.rows],
             resampled(experiment, CURVE_POINTS, times_too=True),
         )
-        outputs = solver.curve(dense, p)
+        outputs, dense_times = solver.curve(dense, p), dense.times[dense.rows]
         readings = np.where(experiment.weights > 0, experiment.readings, np.nan)
-        misfits = problem.model.misfits(outputs[np.searchsorted(dense.times, times)], readings)
-        residuals = -misfits * np.sqrt(experiment.weights)
+        misfits = problem.model.misfits(outputs[np.searchsorted(dense_times, times)], readings)
+        residuals = -misfits * np.sqrt(experiment.weights) / sigmas
+        if len(problem.experiments) > 1 and problem.is_nominal:  # each has its own observables
+            outputs = np.where(experiment.weights.any(axis=0), outputs, np.nan)
         yield ExperimentCurves(
-            experiment.name, held_out, times, readings, residuals, dense.times, outputs
+            experiment.name, held_out, times, readings, residuals, dense_times, outputs
         )
 
 

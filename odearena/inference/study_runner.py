@@ -29,7 +29,7 @@ from odearena.inference.study import Request, StudyPlan
 from odearena.measure.cell import Cell
 from odearena.model.problem import Problem
 from odearena.progress import Counters, tell, tell_notes
-from odearena.reference.simulate import require_truth
+from odearena.reference.simulate import require_truth, with_nominal_truth
 from odearena.report.compose import Caller, write_report
 from odearena.store.folder import safe_name
 from odearena.store.provenance import as_installed, digest, provenance
@@ -42,6 +42,8 @@ _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 def run_study(options: StudyOptions, caller: Caller) -> Study:
     options.check_long_work(has_checkpoint=bool(options.checkpoint))
     problem = load_problem(options.problem, options.data)
+    if not isinstance(options, EnsembleOptions):
+        problem = with_nominal_truth(problem)
     forget_backends()
     refs = find_backends(options.backend or [PLAIN_SOLVER[problem.stiff]])
     plan = _planned(problem, refs, options)

@@ -78,6 +78,10 @@ class Cell:
             return "a network solves no ODE; measure its gradient or its fit"
         if (kind.of_optimum or kind.trains) and self.batch > 1:
             return "a batch has no fit; measure its gradient, or use --batch 1"
+        if kind.trains and self.problem.is_likelihood:
+            return (
+                "training minimises a mean square, and this loss is a likelihood; measure its fit"
+            )
         if kind.trains and len(self.problem.experiments) < 2 and not self.problem.held_out:
             return "training needs several experiments, to draw minibatches from and to hold out"
         if kind.of_optimum and not self.problem.has_optimum:
@@ -90,12 +94,17 @@ class Cell:
     def measures(self, asked: tuple[str, ...]) -> tuple[str, ...]:
         """Those that apply. If none does, they all get rows that say why.
 
-        Where none is asked for, a problem with many experiments is trained in place of a fit.
+        Where none is asked for, a problem with many experiments is trained in place of a fit, and
+        one in PEtab is not fitted: the reference's optimum may take hours.
         """
         problem = self.problem
         trains = len(problem.experiments) >= _FEWEST_TO_TRAIN and not problem.has_optimum
         trains &= self.judges_each
-        asked = asked or tuple(name for name, kind in MEASURES.items() if trains or not kind.trains)
+        asked = asked or tuple(
+            name
+            for name, kind in MEASURES.items()
+            if (trains or not kind.trains) and not (kind.of_optimum and problem.is_nominal)
+        )
         return tuple(measure for measure in asked if not self.lacks(measure)) or asked
 
     def settings(self, state_scale: float) -> Settings:

@@ -67,6 +67,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
     # A timed worker is given its tasks, and starts sooner without the readers.
     from odearena.catalog import CORE_PROBLEMS, default_backends, find_backends, load_problems
+    from odearena.reference.nearby import off_nominal
 
     options = {name: config.getoption(name) for name in ("device", "tol", "stock", "batch")}
     try:
@@ -79,7 +80,7 @@ def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
     os.environ.update(runtime.environment("jax", options["device"], stock=options["stock"]))
     cells = [
         Cell(problem, backend, **options)
-        for problem in problems
+        for problem in map(off_nominal, problems)
         for backend in backends or default_backends(problem)
     ]
     return tuple(Task(cell, measure) for cell in cells for measure in cell.measures(()))

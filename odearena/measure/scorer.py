@@ -18,13 +18,18 @@ from odearena.measure.shares import Share, of_step, of_worst_experiments
 from odearena.measure.tightening import Finding, as_scored, is_suspect
 from odearena.measure.training import Step, TimedTraining
 from odearena.model.arrays import Array
+from odearena.model.problem import Problem
 from odearena.objective import Objective, require_finite
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.validation import validate
 from odearena.store.columns import ERRORS
 from odearena.store.measurement import Outcome, sketch
 
-ON_PATH = "at a point that a fit passes through"
+
+def on_path(problem: Problem) -> str:
+    where = "near the nominal one" if problem.is_nominal else "that a fit passes through"
+    return f"at a point {where}"
+
 
 Ask = Callable[[Any, Objective], Any]  # gets an answer from an adapter and its objective
 _Gradient = tuple[float, Array]  # with its loss
@@ -132,7 +137,9 @@ class Scorer:
         except SolverError:
             self._outcome.details["failed_at"] = self._problem.named(right.parameters)
             raise
-        return replace(score, complaint=score.complaint and f"{ON_PATH}, {score.complaint}")
+        return replace(
+            score, complaint=score.complaint and f"{on_path(self._problem)}, {score.complaint}"
+        )
 
     def of_fit(self, fit: Fit) -> Scored:
         problem, outcome = self._problem, self._outcome

@@ -21,12 +21,14 @@ from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
 from odearena.model.experiment import Experiment, resampled
 from odearena.model.graph import Graph
+from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
 from odearena.model.structure import positions
 from odearena.model.timed_switches import timed_switches
 from odearena.model.vectorised import vectorised
 from odearena.objective import require_finite
 from odearena.reference.at_guess import AtGuess
+from odearena.reference.misfit import misfit_of
 from odearena.reference.optimum import Optimum, at_bounds, distance, refine
 from odearena.reference.solver import ReferenceSolver
 from odearena.store.measurement import Outcome
@@ -36,6 +38,7 @@ LARGEST_NETWORK_GAP = 0.05
 States = Callable[[Experiment], Array]  # at the experiment's rows
 
 _POINTS = 1000
+_AS_LIKELY = 0.005  # in the log-likelihood, which is a tenth of a standard error
 _LEAST_SIZE = 1e-3  # of a typical experiment's outputs, against which a smaller one's error is set
 
 
@@ -154,14 +157,15 @@ def _judged(errors: dict[str, float | None], tol: float, **parts: tuple[float, f
 def fairest_optimum(problem: Problem, optimum: Optimum, fit: Fit) -> Optimum:
     """The reference's, unless the fit has led to another minimum that is as low or lower."""
     gap = distance(problem, fit.parameters, optimum.parameters, optimum.identifiable)
-    negligible = 1e-8 * fit.history[0].loss
-    if gap is None or gap <= LARGEST_GAP or fit.loss > 1.001 * optimum.loss + negligible:
+    scale = loss_scale(problem, optimum.loss)
+    negligible = 1e-8 * loss_scale(problem, fit.history[0].loss)
+    if gap is None or gap <= LARGEST_GAP or fit.loss > optimum.loss + 1e-3 * scale + negligible:
         return optimum
     try:
         other = refine(problem, [fit.parameters])
     except NoReferenceError:
         return optimum
-    return other if other.loss <= (1 + 1e-6) * optimum.loss + 1e-4 * negligible else optimum
+    return other if other.loss <= optimum.loss + 1e-6 * scale + 1e-4 * negligible else optimum
 
 
 def _fit_errors(problem: Problem, optimum: Optimum, fit: Fit) -> dict[str, float | None]:
@@ -186,7 +190,7 @@ def score_network_fit(problem: Problem, optimum: Optimum, fit: Fit) -> Score:
             "default preset, more --harmonics or more --epochs",
         )
     if gap is None or gap <= LARGEST_NETWORK_GAP:
-        return Score(errors, missed_signal(problem, fit.loss))
+        return Score(errors, missed_signal(problem, fit))
     return Score(
         errors,
         f"the network follows the data, but its parameters are {100 * gap:.3g}% from the optimum; "
@@ -200,10 +204,13 @@ def score_fit(problem: Problem, optimum: Optimum, fit: Fit, cause: str = "") -> 
     gap = errors["optimum_gap"]
     if gap is None:  # nothing scored is identifiable, so only the loss can be judged
         allowed = LARGEST_GAP * optimum.loss + 1e-8 * fit.history[0].loss
+        allowed = _AS_LIKELY if problem.is_likelihood else allowed
         reached, how_far = abs(fit.loss - optimum.loss) <= allowed, "away"
     else:
         reached, how_far = gap <= LARGEST_GAP, f"{100 * gap:.3g}%"
-    missed = missed_signal(problem, fit.loss)
+        # A parameter that the data hardly determine can be far off at no cost in likelihood.
+        reached |= problem.is_likelihood and abs(fit.loss - optimum.loss) <= _AS_LIKELY
+    missed = missed_signal(problem, fit)
     if reached:
         return Score(errors, missed)
     out_of_steps = fit.ending is Ending.OUT_OF_STEPS
@@ -237,9 +244,9 @@ def _left_at_guess(problem: Problem, optimum: Optimum, fit: Fit) -> str:
     return problem.parameters[left.argmax()].name if left.any() else ""
 
 
-def missed_signal(problem: Problem, loss: float) -> str:
+def missed_signal(problem: Problem, fit: Fit) -> str:
     """A complaint, if the fit is little better than a flat line."""
-    baselines = Baselines.of(problem)
+    baselines, loss = misfit_of(problem, fit)
     if not baselines.misses_the_signal(loss):
         return ""
     return (
@@ -328,7 +335,9 @@ def trajectory_errors(
         squares.append(np.mean((y - true_states(dense))[:, positions(model)] ** 2))
         if model.energy_node is not None:
             function = model.in_numpy((model.energy_node,), "t, y, u, p", rows=True)
-            energy = function(dense.times, y, dense.inputs, experiment.own(p))[:, 0]
+            energy = function(
+                dense.times[dense.rows], y, dense.inputs[dense.rows], experiment.own(p)
+            )[:, 0]
             drifts.append(float((energy - np.minimum.accumulate(energy)).max()))
     rmse = float(np.sqrt(np.mean(squares)))
     return {"trajectory_rmse": rmse, "energy_drift": max(drifts, default=None)}

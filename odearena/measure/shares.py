@@ -46,10 +46,8 @@ def of_worst_experiments(problem: Problem, right: AtGuess, objective: Objective)
         with suppress(NoReferenceError):  # the whole has one, and is scored in any case
             alone = cached_at_guess(own := problem.of_experiments([k]), identify=False)
             loss, gradient = objective.of_experiments([k]).loss_and_gradient(problem.guess)
-            scale, gradient = (
-                problem.reading_count / own.reading_count,
-                gradient[problem.places_of([k])],
-            )
+            scale = 1 if problem.is_likelihood else problem.reading_count / own.reading_count
+            gradient = gradient[problem.places_of([k])]
             where = f"in experiment {own.experiments[0].name}"
             yield Share(where, own, alone, scale * loss, scale * gradient)
 

@@ -18,7 +18,7 @@ from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Task
 from odearena.measure.cost import Clock, memory_of
 from odearena.measure.references import References, takes_path
-from odearena.measure.scorer import ON_PATH, Ask, Scored, Scorer
+from odearena.measure.scorer import Ask, Scored, Scorer, on_path
 from odearena.measure.scoring import explained
 from odearena.measure.shares import MOST_SINGLED_OUT
 from odearena.measure.tightening import tightened
@@ -346,7 +346,7 @@ def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
             outcome.reason = explained(outcome.reason, trial._cell.problem)
         if point := trial._outcome.details.get("failed_at"):
             outcome.details["failed_at"] = point
-            outcome.reason = f"{ON_PATH}, {outcome.reason}"
+            outcome.reason = f"{on_path(trial._cell.problem)}, {outcome.reason}"
     return outcome
 
 

@@ -75,6 +75,7 @@ class Experiment:
     name: str = ""  # of one among several
     places: Indices | None = None  # of the model's parameters among the problem's, if they differ
     impulses: tuple[int, ...] = ()  # the inputs that carry events, on the segment that one starts
+    begins: float | None = None  # if its first times only bring it to a steady state
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -84,6 +85,10 @@ class Experiment:
     def __reduce__(self) -> tuple[Any, ...]:
         # Through __init__, so that an unpickled copy is read-only too.
         return type(self), tuple(getattr(self, field.name) for field in fields(self))
+
+    @property
+    def start(self) -> float:
+        return float(self.times[0]) if self.begins is None else self.begins
 
     @property
     def layout(self) -> tuple[Any, ...]:
@@ -122,6 +127,7 @@ class Design:
     weights: Array
     name: str = ""
     places: Indices | None = None
+    begins: float | None = None
 
     def with_rows(self, rows: Indices) -> "Design":
         return replace(self, times=self.times[rows], weights=self.weights[rows])
@@ -175,6 +181,7 @@ def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
         name=design.name,
         places=design.places,
         impulses=tuple(k for k, each in enumerate(signals) if isinstance(each, Impulses)),
+        begins=design.begins,
     )
 
 
@@ -188,20 +195,23 @@ def inputs_at(experiment: Experiment, times: Array) -> Array:
 def resampled(experiment: Experiment, count: int, *, times_too: bool = False) -> Experiment:
     """The same start and inputs, with empty rows at `count` even times and at each switch.
 
-    With `times_too`, also at all of its own times.
+    With `times_too`, also at all of its own times. No row is before the experiment has begun.
     """
-    old = experiment.times
+    old, start = experiment.times, experiment.start
     times = np.union1d(
-        np.linspace(old[0], old[-1], count), old if times_too else old[experiment.edges]
+        np.linspace(start, old[-1], count), old if times_too else old[experiment.edges]
     )
-    empty = np.zeros((len(times), experiment.readings.shape[1]))
+    rows, inputs = np.flatnonzero(times >= start), inputs_at(experiment, times)
+    if times_too:
+        inputs[np.searchsorted(times, old)] = experiment.inputs
+    empty = np.zeros((len(rows), experiment.readings.shape[1]))
     return replace(
         experiment,
         times=times,
-        rows=np.arange(len(times)),
+        rows=rows,
         readings=empty,
         weights=empty,
-        inputs=inputs_at(experiment, times),
+        inputs=inputs,
         edges=np.searchsorted(times, old[experiment.edges]),
     )
 

@@ -16,6 +16,7 @@ from odearena.model.codegen import Framework, Function, array_module, generate, 
 from odearena.model.experiment import Experiment, Simulation
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.noise import Noise
+from odearena.model.priors import Prior
 
 MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
 _FEWEST_BANDED = 16  # states; with fewer, a dense Jacobian costs next to nothing
@@ -68,6 +69,12 @@ class Model:
     jump_nodes: tuple[int, ...] = ()  # the state after the events, if there are any
     noise: tuple[Noise, ...] = ()  # of each column
     names: tuple[tuple[str, int], ...] = ()  # that the problem gave to nodes
+    term_nodes: tuple[int, ...] = ()  # each column's own residual, and then each one's log(sigma)
+    speed_input: int | None = None  # with which it settles to a steady state
+
+    @property
+    def fits_sigma(self) -> bool:
+        return any(each.fitted is not None for each in self.noise)
 
     @cached_property
     def events(self) -> "Model | None":
@@ -93,6 +100,14 @@ class Model:
         return "u" in Graph(self.nodes).depends_on(self.rate_nodes)
 
     @cached_property
+    def dynamic(self) -> list[int]:
+        """The places of the parameters that the state depends on. A sigma, say, needs no solve."""
+        graph = Graph(self.nodes)
+        used = graph.needed([*self.initial_nodes, *self.rate_nodes, *self.jump_nodes])
+        leaves = (graph.nodes[node] for node in used if graph.nodes[node].op == "p")
+        return sorted({k for leaf in leaves for k in leaf.positions.ravel().tolist()})
+
+    @cached_property
     def band(self) -> tuple[int, int] | None:
         """The diagonals of the rate's Jacobian below and above the main one, if they are few."""
         if (count := len(self.states)) < _FEWEST_BANDED:
@@ -115,7 +130,7 @@ class Model:
         return self._generated[key]
 
     def spreads(self, readings: Array) -> Array:
-        """The sigma of each reading, as far as it is not in the weights."""
+        """The sigma of each reading, as far as it is neither in the weights nor fitted."""
         nodes = tuple(each.sigma_node for each in self.noise)
         function = self.in_numpy(nodes, "t, readings", rows=True)
         return np.asarray(function(np.zeros(len(readings)), readings))
@@ -217,6 +232,9 @@ class Problem:
     held_out: "Problem | None" = None  # the experiments that are for validation
     source: str = ""  # the name or path, with any options, that a command can load it by
     modules: Mapping[str, Module] = field(default_factory=dict)
+    is_likelihood: bool = False  # the loss is the negative log-likelihood, and no mean square
+    priors: Mapping[str, Prior] = field(default_factory=dict)  # by the parameter's name
+    is_nominal: bool = False  # the guess is at or near PEtab's nominal values, often an optimum
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"modules": {}}  # a worker gets the graph, and needs no framework
@@ -289,13 +307,13 @@ class Problem:
         return np.unique([self.experiments[k].own(every) for k in numbers])
 
     def of_experiments(self, numbers: Sequence[int]) -> "Problem":
-        """With only those, and without the parameters that are the others' own."""
+        """With only those, and without the priors or the parameters that are the others' own."""
         chosen, used = [self.experiments[k] for k in numbers], self.places_of(numbers)
         if self.fitted:
             every = np.arange(len(self.fitted))
             chosen = [replace(e, places=np.searchsorted(used, e.own(every))) for e in chosen]
         fitted = tuple(self.fitted[k] for k in used) if self.fitted else ()
-        return replace(self, experiments=tuple(chosen), fitted=fitted, held_out=None)
+        return replace(self, experiments=tuple(chosen), fitted=fitted, held_out=None, priors={})
 
     def with_data(
         self, *, readings: Array | None = None, weights: Array | None = None
@@ -340,11 +358,13 @@ class Problem:
         places: list[list[int]] = [
             [] if e.places is None else e.places.tolist() for e in self.experiments
         ]
-        later = [
+        later: list[Any] = [
             graph.fingerprints(model.jump_nodes),
             places if self.fitted else None,
             self.held_out and self.held_out.digest(),
         ]
+        if self.is_likelihood:
+            later.append([sorted(self.priors.items()), self.is_nominal])
         digest = hashlib.sha256(json.dumps([*content, later] if any(later) else content).encode())
         for e in self.experiments:
             inputs = (e.inputs, e.edges, e.levels, e.slopes)

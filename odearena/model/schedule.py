@@ -56,6 +56,14 @@ def extract_schedule(
     return graph.rewrite(rate, replace)
 
 
+def one_of(graph: Graph, which: int, nodes: Sequence[int]) -> int:
+    """The node whose place is the value of `which`."""
+    chosen, *others = nodes
+    for k, node in enumerate(others, 1):
+        chosen = graph.apply("where", graph.apply("equal", which, graph.constant(k)), node, chosen)
+    return chosen
+
+
 def with_inputs(graph: Graph, node: int, values: Mapping[int, float]) -> int:
     """The node with these values in place of the inputs at their positions."""
 

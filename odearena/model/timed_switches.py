@@ -52,6 +52,18 @@ class TimedSwitches(NamedTuple):
         yield Piece(Segment(np.append(start, inner), u, slope), len(inner), None, u)
 
 
+def zero_crossing(graph: Graph, g: int) -> tuple[int, int] | None:
+    """If g is linear in t, the time at which it is 0, and its slope."""
+    if any(graph.nodes[n].op in SWITCHES for n in depending(graph, [g], {"t"})):
+        return None
+    f, zero, one = graph.apply, graph.constant(0), graph.constant(1)
+    (slope,) = push_forward(graph, [g], lambda leaf: one if graph.nodes[leaf].op == "t" else None)
+    if "t" in graph.depends_on([slope]):
+        return None
+    (at_zero,) = graph.rewrite([g], lambda n, _: zero if graph.nodes[n].op == "t" else None)
+    return f("negative", f("divide", at_zero, slope)), slope
+
+
 def timed_switches(model: Model, experiment: Experiment) -> TimedSwitches | None:
     """Those whose condition is linear in t and free of the state, if the rate has any."""
     graph, inputs = Graph(model.nodes), experiment.levels.shape[-1]
@@ -65,16 +77,11 @@ def timed_switches(model: Model, experiment: Experiment) -> TimedSwitches | None
         if op not in ("less", "less_equal", "sign") or node not in varying or graph.shape(node):
             return None
         g = surface(graph, node)
-        has_kink = any(graph.nodes[n].op in SWITCHES for n in depending(graph, [g], {"t"}))
-        if has_kink or not {"t", "p"} <= graph.depends_on([g]) <= steady:
+        is_timed = {"t", "p"} <= graph.depends_on([g]) <= steady
+        if not is_timed or (crossing := zero_crossing(graph, g)) is None:
             return None
-        (slope,) = push_forward(
-            graph, [g], lambda leaf: one if graph.nodes[leaf].op == "t" else None
-        )
-        if "t" in graph.depends_on([slope]):
-            return None
-        (at_zero,) = graph.rewrite([g], lambda n, _: zero if graph.nodes[n].op == "t" else None)
-        place = places.setdefault(f("negative", f("divide", at_zero, slope)), len(places))
+        time, slope = crossing
+        place = places.setdefault(time, len(places))
         later = f("where", f("less", slope, zero), graph.constant(-1), one)
         is_past = f("less", graph.constant(0.5), graph.variable("u", inputs + place))
         sign = f("where", is_past, later, f("negative", later))

@@ -192,6 +192,10 @@ class Network:
 def _require_suitable(problem: Problem, config: PinnConfig) -> None:
     if len(problem.experiments) > 1:
         raise UnsupportedError("a network follows one experiment; use a solver")
+    if problem.is_likelihood:
+        raise UnsupportedError("a network has its own loss, and no likelihood; use a solver")
+    if problem.model.speed_input is not None:
+        raise UnsupportedError("a network cannot start at a steady state; use a solver")
     if problem.model.events:
         raise UnsupportedError("a smooth network cannot follow the jump at an event; use a solver")
     segments = problem.experiments[0].segments

@@ -7,17 +7,19 @@ from typing import NamedTuple
 
 from odearena.errors import suggest
 from odearena.model.graph import Shape
+from odearena.model.noise import noise_fields
 from odearena.model.problem import Model, Parameter
 from odearena.model.schedule import extract_schedule
 from odearena.readers import limits
 from odearena.readers.events import read_events
-from odearena.readers.experiments import Clocked, Column, Logged, Overrides, Steady
+from odearena.readers.experiments import Clocked, Column, Logged, Overrides, Settling, Steady
 from odearena.readers.expression import entry_names
 from odearena.readers.modelica.model import declare_modelica
 from odearena.readers.observations import Observation, read_observation
 from odearena.readers.parameters import Parameters
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section
+from odearena.readers.steady_state import SteadyState
 from odearena.readers.table import dialect
 
 _INPUT_KEYS = ("column", "hold", "file", "time", *dialect.KEYS)
@@ -43,7 +45,8 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
     for name, shape in shapes.items():
         scope.declare(states, name, graph.variable("y", len(state_names), shape))
         state_names += entry_names(name, shape)
-    _declare_inputs(root.table("inputs"), scope, overrides)
+    steady_state = SteadyState.of(root, scope)
+    _declare_inputs(root.table("inputs"), scope, overrides, steady_state)
     given, notes = declare_modelica(root, scope) if modelica else ({}, [])
     if modelica:
         state_names, shapes = list(given), dict.fromkeys(given, ())
@@ -65,33 +68,35 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
         rate += graph.entries(scope.expression(entry, "rate", shape) if change is None else change)
     observations = [read_observation(root, column, k, scope) for k, column in enumerate(observe)]
     jumps = read_events(root.table("events"), scope, list(shapes), len(state_names))
-    steady = {k for k, feed in enumerate(scope.feeds) if isinstance(feed, Steady)}
+    steady = {k for k, feed in enumerate(scope.feeds) if isinstance(feed, Steady | Settling)}
     rate = extract_schedule(
         graph,
         rate,
         steady,
         lambda node: scope.feed([*map(Clocked, graph.entries(node))], graph.shape(node)),
     )
+    speed = None
+    if steady_state:
+        initial, (rate, speed) = steady_state.frozen(initial), steady_state.rate(rate)
+    noise = noise_fields(graph, *zip(*((x.output, x.noise) for x in observations), strict=True))
     scored = _read_score(root, scope, parameters.fitted)
     energy = scope.expression(root, "energy", ()) if "energy" in root else None
     model = Model(
         parameters=tuple(parameters.fitted),
         states=tuple(state_names),
         columns=tuple(observe),
-        sigmas=tuple(graph.value(each.noise.sigma_node) or 1.0 for each in observations),
         scored=tuple(scored),
         nodes=tuple(graph.nodes),
         initial_nodes=tuple(initial),
         rate_nodes=tuple(rate),
-        output_nodes=tuple(each.output for each in observations),
-        residual_nodes=tuple(each.residual for each in observations),
         scored_nodes=tuple(scored.values()),
         energy_node=energy,
         jump_nodes=tuple(jumps),
-        noise=tuple(each.noise for each in observations),
         names=tuple(
             ChainMap(scope.nodes, *(each.nodes for each in scope.modules.values())).items()
         ),
+        speed_input=speed,
+        **noise,
     )
     return Equations(model, scope, parameters, observations, notes)
 
@@ -118,7 +123,9 @@ def _state_shape(states: Section, name: str) -> Shape:
     return tuple(map(int, sizes))
 
 
-def _declare_inputs(inputs: Section, scope: Scope, overrides: Mapping[str, Overrides]) -> None:
+def _declare_inputs(
+    inputs: Section, scope: Scope, overrides: Mapping[str, Overrides], steady: SteadyState | None
+) -> None:
     for each in overrides.values():
         each.inputs.allow(*inputs)
     for name in inputs:
@@ -134,7 +141,8 @@ def _declare_inputs(inputs: Section, scope: Scope, overrides: Mapping[str, Overr
             choices[key] = scope.expression(section, name, ()) if entries[key] is None else logged
             if "y" in scope.graph.depends_on([choices[key]]):
                 raise section.error(name, "an input cannot use a state; put feedback in [define]")
-        scope.declare(inputs, name, scope.by_experiment(choices))
+        node = scope.by_experiment(choices)
+        scope.declare(inputs, name, steady.input(name, node) if steady else node)
 
 
 def _logged(section: Section, name: str, base: Section | None) -> Section | None:

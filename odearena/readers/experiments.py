@@ -5,7 +5,7 @@ All of it enters the model through u, so that they share one model.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from odearena.readers.section import Section
 from odearena.readers.table import dialect
@@ -98,4 +98,10 @@ class Clocked(NamedTuple):
     node: int
 
 
-Feed = Logged | Steady | Event | Clocked
+class Settling(NamedTuple):
+    """For a start at steady state: whether it is still settling, how fast, and the time held."""
+
+    part: Literal["flag", "speed", "time"]
+
+
+Feed = Logged | Steady | Event | Clocked | Settling

@@ -10,7 +10,6 @@ from odearena.readers.section import Section
 
 class Observation(NamedTuple):
     output: int
-    residual: int
     noise: Noise
     by_columns: Section | None  # its entry, if sigma needs other columns and goes into the weights
     missing: tuple[float, ...]  # readings that stand for none
@@ -24,19 +23,19 @@ def read_observation(root: Section, column: str, k: int, scope: Scope) -> Observ
         entry.allow("model", "sigma", "transform", "period", "missing")
         output = scope.expression(entry, "model", ())
         sigma = _sigma(root, entry, reading, scope) if "sigma" in entry else graph.constant(1)
+        fitted = None
+        if sigma is not None and graph.depends_on([sigma]) & {"y", "p"}:
+            sigma, fitted = graph.constant(1), sigma
         by_columns = entry if sigma is None else None
         log = "transform" in entry and entry.choice("transform", ("log", "none")) == "log"
-        noise = Noise(graph.constant(1) if sigma is None else sigma, log, _period(entry, scope))
+        known = graph.constant(1) if sigma is None else sigma
+        noise = Noise(known, log, _period(entry, scope), fitted)
         missing = entry.numbers("missing").ravel().tolist() if "missing" in entry else []
         if noise.log and noise.period:
             raise entry.error("period", 'cannot go with transform = "log"')
     else:
         output, noise = scope.expression(observe, column, ()), Noise(graph.constant(1))
-    # In a gap the output need not be finite (the log of a concentration at t = 0).
-    zero = graph.constant(0)
-    present = graph.apply("less", zero, graph.variable("weights", k))
-    residual = graph.apply("where", present, noise.residual(graph, output, reading), zero)
-    return Observation(output, residual, noise, by_columns, tuple(missing))
+    return Observation(output, noise, by_columns, tuple(missing))
 
 
 def _sigma(root: Section, entry: Section, reading: int, scope: Scope) -> int | None:
@@ -52,14 +51,17 @@ def _sigma(root: Section, entry: Section, reading: int, scope: Scope) -> int | N
         own = {"reading": reading, column: reading}
         others = [name for name in names_in(given) if name not in (*own, "pi")]
         in_data = {*root.table("observe"), *root.table("columns")}
-        for name in others:
-            modelled = name in scope.nodes and graph.depends_on([scope.nodes[name]]) & {"y", "p"}
-            if modelled and name not in in_data:
-                cause = (
-                    "sigma can use the reading, columns and constants, but nothing that is fitted"
-                )
-                raise entry.error("sigma", f"{name!r} belongs to the model; {cause}")
-        if any(
+        modelled = [
+            name
+            for name in others
+            if name in scope.nodes.keys() - in_data
+            and graph.depends_on([scope.nodes[name]]) & {"y", "p"}
+        ]
+        if modelled:
+            for name in (n for n in others if n in in_data or n not in (*scope.nodes, "t")):
+                cause = "a sigma that is fitted can use the model and the reading, but no column"
+                raise entry.error("sigma", f"{name!r} is not the model's; {cause}")
+        elif any(
             name not in scope.nodes or graph.value(scope.nodes[name]) is None for name in others
         ):
             return None
@@ -69,6 +71,8 @@ def _sigma(root: Section, entry: Section, reading: int, scope: Scope) -> int | N
             raise entry.error("sigma", f"in {given!r:.80}: {error}") from None
     else:
         node = graph.constant(entry.number("sigma"))
+    if graph.shape(node):
+        raise entry.error("sigma", f"should be one number, but has the shape {graph.shape(node)}")
     if (value := graph.value(node)) is not None and value <= 0:
         raise entry.error("sigma", f"should be above 0, not {value:g}")
     return node

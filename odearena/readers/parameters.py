@@ -8,6 +8,7 @@ import numpy as np
 
 from odearena.model.arrays import Array, Indices
 from odearena.model.graph import Shape
+from odearena.model.priors import DISTRIBUTIONS, Prior
 from odearena.model.problem import Parameter
 from odearena.readers.experiments import Column, Overrides
 from odearena.readers.expression import entry_names
@@ -29,6 +30,7 @@ class Parameters:
         section, modules = root.table("parameters"), root.table("modules")
         self.fitted: list[Parameter] = []
         self._by_experiment: dict[tuple[str, int], Parameter] = {}
+        self._priors: dict[int, Prior] = {}  # by the place among the model's parameters
         self._first = first
         for name in section:
             own = {
@@ -61,9 +63,24 @@ class Parameters:
             found += named if shared.each else [shared]
         return tuple(found), list(places)
 
+    def priors(
+        self, fitted: Sequence[Parameter], places: Sequence[Indices | None]
+    ) -> dict[str, Prior]:
+        """By name, for what `across` gave."""
+        names = [each.name for each in fitted or self.fitted]
+        return {
+            names[k if own is None else own[k]]: prior
+            for own in places
+            for k, prior in self._priors.items()
+        }
+
     def _add(self, entry: Section, own: Mapping[str, Section]) -> Shape:
         name = entry.path[-1]
         shape, entries = _read_fitted(entry, self._first)
+        if prior := _prior(entry):
+            self._priors |= dict.fromkeys(
+                range(len(self.fitted), len(self.fitted) + len(entries)), prior
+            )
         for experiment, section in own.items():
             if not entries[0].each:
                 raise section.error(
@@ -99,9 +116,21 @@ def _constant(section: Section, name: str, scope: Scope, own: Mapping[str, Secti
     return scope.by_experiment(choices, shape)
 
 
+def _prior(entry: Section) -> Prior | None:
+    if "prior" not in entry:
+        return None
+    given = entry.table("prior", 'a table such as { distribution = "normal", mean = 1, sd = 0.1 }')
+    distribution = given.choice("distribution", [*DISTRIBUTIONS])
+    given.allow("distribution", *DISTRIBUTIONS[distribution])
+    try:
+        return Prior.named(distribution, *map(given.number, DISTRIBUTIONS[distribution]))
+    except ValueError as error:
+        raise given.error(None, str(error)) from None
+
+
 def _read_fitted(entry: Section, first: int) -> tuple[Shape, list[Parameter]]:
     entry.refuse(_RANDOM, MIXED_EFFECTS)
-    entry.allow("guess", "truth", "min", "max", "scale", "each")
+    entry.allow("guess", "truth", "min", "max", "scale", "each", "prior")
     each = entry.flag("each")
     guesses = entry.numbers("guess")
 
@@ -111,11 +140,17 @@ def _read_fitted(entry: Section, first: int) -> tuple[Shape, list[Parameter]]:
             raise entry.error(key, f"has the shape {given.shape}, and guess has {guesses.shape}")
         return np.broadcast_to(given, guesses.shape)
 
+    least, most = prior.support if (prior := _prior(entry)) else (-math.inf, math.inf)
+    if (
+        prior
+        and not (np.isfinite(prior.at(guesses)[0]) & (least <= guesses) & (guesses <= most)).all()
+    ):
+        raise entry.error("guess", "its prior does not allow that value")
     columns = (
         guesses,
         beside("truth", math.nan),
-        beside("min", -math.inf),
-        beside("max", math.inf),
+        np.maximum(beside("min", -math.inf), least),
+        np.minimum(beside("max", math.inf), most),
     )
     log = "scale" in entry and entry.choice("scale", ("linear", "log")) == "log"
     found = []

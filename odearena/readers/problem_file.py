@@ -1,25 +1,27 @@
-"""Reads a problem file, in TOML or in Python, or the same as a dict."""
+"""Reads a problem file, in TOML, Python or PEtab, or the same as a dict."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from odearena.errors import InputError
-from odearena.model.experiment import Simulation, lay_out
+from odearena.model.arrays import Indices
+from odearena.model.experiment import Design, Simulation, lay_out
 from odearena.model.problem import Problem
 from odearena.readers.data import DataReader, ExperimentData
 from odearena.readers.equations import Equations, read_equations
 from odearena.readers.experiments import read_overrides
+from odearena.readers.folder import is_petab, name_of
 from odearena.readers.parameters import MIXED_EFFECTS
 from odearena.readers.python_file import plain, read_python
 from odearena.readers.section import Section, read_toml
 from odearena.readers.simulate_section import read_options
+from odearena.readers.steady_state import with_settling
 from odearena.readers.table.source import Source
+from odearena.requirements import is_installed
 
-_SETTINGS = ("description", "t0", "stiff", "score", "energy")
+_SETTINGS = ("description", "t0", "stiff", "score", "energy", "steady_state")
 _TABLES = (
     *("model", "parameters", "modules", "define", "states", "inputs", "events"),
     *("data", "columns", "experiments", "observe", "simulate"),
@@ -36,9 +38,21 @@ def read_problem(
     if path.suffix == ".mo":
         advice = f'write a problem file with [model] modelica = "{path.name}"'
         raise InputError(f"{path}: a Modelica model needs guesses and data too; {advice}")
+    if is_petab(path):
+        return _read_petab(path, data)
     root = read_python(path, options) if path.suffix.lower() == ".py" else read_toml(path)
     name = ":".join([path.stem, *(f"{name}={value}" for name, value in options.items())])
     return _read(root, name, data)
+
+
+def _read_petab(path: Path, data: Source | None) -> Problem:
+    if data is not None:
+        raise InputError(f"{path}: PEtab names its own measurement table, so --data replaces none")
+    if not all(map(is_installed, ("petab", "libsbml"))):
+        raise InputError(f"{path}: PEtab needs two more libraries: pip install 'odearena[petab]'")
+    from odearena.readers.petab.problem import read_petab
+
+    return read_petab(path, name_of(path))
 
 
 def build_problem(definition: Mapping[str, Any], name: str, data: Source | None) -> Problem:
@@ -61,8 +75,6 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
     reader = DataReader(root, data, equations, overrides)
     options = read_options(root.table("simulate"), equations.model)
     experiments = reader.experiments()
-    if reader.is_simulated and options["noise"] is None:
-        options["noise"] = np.zeros(len(equations.model.columns))
     at_asked_times = reader.times and all(each.simulated is not each.design for each in experiments)
     count = reader.times.drawn if reader.times and (at_asked_times or reader.is_simulated) else None
     blank = Problem(
@@ -94,12 +106,17 @@ def _with_experiments(
     names = [each.design.name for each in experiments]
     fitted, places = equations.parameters.across(names) if any(names) else ((), [None])
     pairs = list(zip(experiments, places, strict=True))
-    designs = tuple(replace(each.simulated, places=own) for each, own in pairs)
+    priors = equations.parameters.priors(fitted, places)
+
+    def placed(design: Design, own: Indices | None) -> Design:
+        return with_settling(replace(design, places=own), equations.scope)
+
+    designs = tuple(placed(each.simulated, own) for each, own in pairs)
     return replace(
         blank,
-        experiments=tuple(
-            lay_out(replace(each.design, places=own), each.readings) for each, own in pairs
-        ),
+        experiments=tuple(lay_out(placed(each.design, own), each.readings) for each, own in pairs),
+        is_likelihood=bool(priors) or equations.model.fits_sigma,
+        priors=priors,
         simulation=replace(blank.simulation, designs=designs),
         fitted=fitted,
     )

@@ -7,7 +7,7 @@ from types import FunctionType
 import numpy as np
 
 from odearena.model.graph import Graph, Shape
-from odearena.model.schedule import with_inputs
+from odearena.model.schedule import one_of, with_inputs
 from odearena.readers.experiments import ByExperiment, Column, Feed, Steady, for_experiment
 from odearena.readers.expression import (
     NAME,
@@ -66,14 +66,10 @@ class Scope:
                 [Steady({r: entry(c, k) for r, c in choices.items()}) for k in sizes], shape
             )
             nodes = {key: nodes.get(key, plain) for key in choices}
-        chosen, *others = distinct = list(dict.fromkeys(nodes.values()))
-        if others:
-            which = self.feed([Steady({r: float(distinct.index(n)) for r, n in nodes.items()})])
-            for k, node in enumerate(others, 1):
-                chosen = graph.apply(
-                    "where", graph.apply("equal", which, graph.constant(k)), node, chosen
-                )
-        return chosen
+        if len(distinct := list(dict.fromkeys(nodes.values()))) == 1:
+            return distinct[0]
+        which = self.feed([Steady({r: float(distinct.index(n)) for r, n in nodes.items()})])
+        return one_of(graph, which, distinct)
 
     def constant(self, name: str, experiment: str) -> float | None:
         """The value that a name has in an experiment, if it is a number that needs no data."""

@@ -9,7 +9,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import Impulses, Signal
 from odearena.model.graph import Graph
 from odearena.model.schedule import scheduled_signal, with_inputs
-from odearena.readers.experiments import Column, Event, Logged, Steady, for_experiment
+from odearena.readers.experiments import Column, Event, Logged, Settling, Steady, for_experiment
 from odearena.readers.recording import Library, Recording
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section
@@ -57,6 +57,9 @@ class Signals:
                 value = for_experiment(feed.values, self.experiment)
                 steady[k] = self._at_start(value) if isinstance(value, Column) else value
                 found.append(Signal(zero.times, np.array([steady[k]]), linear=False))
+            elif isinstance(feed, Settling):  # as it is from the start on
+                steady[k] = 0.0
+                found.append(zero)
             elif isinstance(feed, Event):
                 times, amounts = self._events(feed.entry, end)
                 found.append(Impulses(times, np.ones(len(times)) if feed.is_flag else amounts))

@@ -28,8 +28,8 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return content
 
 
-def read_text(path: Path) -> str:
-    if (text := decoded(read_bytes(path, PROBLEM_BYTES))) is None:
+def read_text(path: Path, limit: int = PROBLEM_BYTES) -> str:
+    if (text := decoded(read_bytes(path, limit))) is None:
         raise InputError(f"{path}: is not a text file that can be decoded; save it as UTF-8 text")
     return text
 

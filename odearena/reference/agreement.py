@@ -10,7 +10,8 @@ from odearena.model.arrays import Array, norm
 from odearena.reference.complex_step import ComplexModel
 from odearena.reference.second_solve import SecondSolve, method_for
 from odearena.reference.sensitivity import Sensitivities
-from odearena.reference.solver import TIGHT, ReferenceSolver, Solution
+from odearena.reference.settling import require_settled
+from odearena.reference.solver import TIGHT, ReferenceSolver, Solution, of_readings
 from odearena.reference.trajectory import Switch, Trajectory, epoch_of
 
 # Closer than the first, one comparison will do. Up to the second it takes two in a row, since a
@@ -45,6 +46,8 @@ class _Second(NamedTuple):
     residuals: Array
     slopes: Array  # of the residuals, along the first solve's direction
     by: str
+    log_sigmas: Array | float = 0.0
+    sigma_slopes: Array | float = 0.0
 
 
 @np.errstate(all="ignore")  # what is not finite is found out
@@ -65,6 +68,7 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
                 f"the solution is too large: the loss is {first.loss:.3g}; if the model is "
                 "unstable, shorten the record with [data] window"
             )
+        require_settled(solver.problem, first.trajectories)
         try:
             second = _second(solver, first, model, care)
         except ReferenceTimeoutError:
@@ -72,10 +76,10 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
         except NoReferenceError as error:
             before, symptom = None, f"the first solve cannot be confirmed, since {error}"
             continue
-        gaps, worst = _compared(first, second, solver.direction)
+        gaps, worst = _compared(first, second, solver)
         if care and gaps.relative > _CLOSE and worst == "derivatives":
             second = _closer(first, second, solver, p, tol)
-            gaps, worst = _compared(first, second, solver.direction)
+            gaps, worst = _compared(first, second, solver)
         if gaps.relative <= _CLOSE:
             return Confirmed(first, gaps, second.by, second.slopes)
         larger = Gaps(*map(max, gaps, before or gaps))
@@ -96,11 +100,12 @@ def _second(solver: ReferenceSolver, first: Solution, model: ComplexModel, care:
         tick = solver.ticker("the second solve", trajectory.experiment)
         outputs, *others = solve.at_readings(tick)
         root = np.sqrt(weights / solver.problem.reading_count)
-        parts.append([each[weights > 0] for each in (outputs, *(root * x for x in others))])
-    outputs, residuals, slopes = found = np.concatenate(parts, axis=1)
+        values, slopes = (of_readings(each, root) for each in others)
+        parts.append([outputs[weights > 0], values[0], slopes[0], *values[1:], *slopes[1:]])
+    outputs, residuals, slopes, *of_sigmas = found = np.concatenate(parts, axis=1)
     if not np.isfinite(found).all():
         raise NoReferenceError(f"{method} gives a value that is not finite")
-    return _Second(outputs, residuals, slopes, f"{method} with a complex step")
+    return _Second(outputs, residuals, slopes, f"{method} with a complex step", *of_sigmas)
 
 
 def _closer(
@@ -122,17 +127,21 @@ def _closer(
         return second
     by = second.by.replace("with a complex step", "and by differences")
     other = second._replace(slopes=np.asarray(slopes), by=by)
-    return min(second, other, key=lambda each: _compared(first, each, solver.direction)[0].relative)
+    return min(second, other, key=lambda each: _compared(first, each, solver)[0].relative)
 
 
-def _compared(first: Solution, second: _Second, direction: Array) -> tuple[Gaps, str]:
+def _compared(first: Solution, second: _Second, solver: ReferenceSolver) -> tuple[Gaps, str]:
     """It also names what differs most."""
+    direction, likelihood = solver.direction, solver.likelihood
+    twice = 2 * likelihood.roots if likelihood else 0.0  # times log_sigmas, their share of the mean
     # Residuals or derivatives that are next to nothing are set against the outputs instead.
     misfit = max(norm(first.residuals), 0.1 * first.variation, 1e-5 * first.signal)
     effect = max(norm(second.slopes), 1e-4 * first.variation, 1e-7 * first.signal)
-    own, terms = first.slopes @ direction, 2 * second.residuals * second.slopes
+    own = first.slopes @ direction
+    terms = 2 * second.residuals * second.slopes + twice * second.sigma_slopes
     if first.has_jacobian:
         apart, slopes = terms - 2 * first.residuals * own, norm(second.slopes - own)
+        apart -= 0 if first.sigma_slopes is None else twice * (first.sigma_slopes @ direction)
     else:  # the adjoint gives one number for each experiment
         counts = [np.count_nonzero(each.experiment.weights) for each in first.trajectories]
         apart = np.bincount(np.repeat(np.arange(len(own)), counts), terms, len(own)) - own
@@ -143,9 +152,11 @@ def _compared(first: Solution, second: _Second, direction: Array) -> tuple[Gaps,
         "residuals": _share(norm(second.residuals - first.residuals), misfit),
         "derivatives": _share(max(slopes, _share(gradient, 2 * misfit)), effect),
     }
-    loss = abs(float(second.residuals @ second.residuals) - first.loss)
+    loss = float(second.residuals @ second.residuals) - first.mean_square
+    loss += float(np.sum(twice * (second.log_sigmas - first.log_sigmas)))
+    unit = likelihood.count / 2 if likelihood else 1.0
     # One direction shows about half of an error that lies in several.
-    gaps = Gaps(outputs, loss, 2 * float(gradient), max(shares.values()))
+    gaps = Gaps(outputs, unit * abs(loss), unit * 2 * float(gradient), max(shares.values()))
     return gaps, max(shares, key=shares.__getitem__)
 
 

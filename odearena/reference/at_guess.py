@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from odearena.model.arrays import Array, norm
+from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed
 from odearena.reference.identifiability import Identifiability
@@ -58,6 +59,8 @@ class AtGuess:
     parameters: Array
     terms: float  # the size of those that the gradient is the sum of
     least_loss: float
+    llh: float  # the log-likelihood, without priors
+    chi2: float
 
     @property
     def is_stationary(self) -> bool:
@@ -69,7 +72,7 @@ class AtGuess:
         return replace(
             self,
             gradient=gradient.against(self.terms) if self.is_stationary else gradient,
-            loss=loss.against(self.least_loss) if loss.value < self.least_loss else loss,
+            loss=loss.against(self.least_loss) if 0 <= loss.value < self.least_loss else loss,
         )
 
 
@@ -81,17 +84,24 @@ def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool =
     """Or at `p`. To `identify` takes the whole Jacobian, which costs states × parameters."""
     jacobian, p = takes_jacobian(problem, identify=identify), problem.guess if p is None else p
     found = confirmed(ReferenceSolver(problem), p, jacobian=jacobian)
-    solution, gaps = found.solution, found.gaps
+    solution, gaps, likelihood = found.solution, found.gaps, Likelihood(problem)
     survey = Survey.of(problem, solution.trajectories)
 
     # Residuals this small are below what a backend can resolve: the guess fits the data exactly.
     exact = (1e-6 if survey.stiff else 1e-9) * solution.signal
-    is_exact = solution.loss**0.5 <= exact
+    is_exact = solution.mean_square**0.5 <= exact
     steepness = 2 * norm(solution.slopes * problem.sizes)
     flat = exact * steepness if jacobian else math.inf if is_exact else 0.0
+    loss = Target.within(solution.loss, gaps.loss, exact**2)
+    terms = _size_of_terms(solution, solution.slopes * problem.sizes if jacobian else found.slopes)
+    least_loss = (_LEAST_MISFIT * solution.variation) ** 2
+    if problem.is_likelihood:  # its zero is arbitrary, so an error is set against its terms
+        half = problem.reading_count / 2
+        loss, least_loss = loss.against(half * (1 + solution.mean_square)), 0.0
+        flat, terms = 0.0 if problem.model.fits_sigma else half * flat, half * terms
     return AtGuess(
         outputs=Target.within(solution.outputs, gaps.outputs),
-        loss=Target.within(solution.loss, gaps.loss, exact**2),
+        loss=loss,
         gradient=Target.within(solution.gradient, gaps.gradient, flat, problem.sizes),
         method=f"Radau collocation, confirmed by {found.by}",
         survey=survey,
@@ -99,10 +109,10 @@ def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool =
         if jacobian and problem.has_optimum
         else None,
         parameters=p,
-        terms=_size_of_terms(
-            solution, solution.slopes * problem.sizes if jacobian else found.slopes
-        ),
-        least_loss=(_LEAST_MISFIT * solution.variation) ** 2,
+        terms=terms,
+        least_loss=least_loss,
+        llh=-likelihood.of_residuals(solution.residuals, solution.log_sigmas),
+        chi2=likelihood.chi2(solution.residuals),
     )
 
 

@@ -32,7 +32,10 @@ class Equations:
         self.initial = Linearised(model, model.initial_nodes, graph=graph)
         self.events = Linearised(model, model.jump_nodes, graph=graph) if model.jump_nodes else None
         self.outputs = Linearised(model, model.output_nodes, graph=graph)
-        self.residuals = Linearised(model, model.residual_nodes, AT_READINGS, graph)
+        own = model.term_nodes[: len(model.columns)] if model.fits_sigma else model.residual_nodes
+        self.residuals = self.terms = Linearised(model, own, AT_READINGS, graph)
+        if model.fits_sigma:  # then the logs of the sigmas follow the residuals
+            self.terms = Linearised(model, model.term_nodes, AT_READINGS, graph)
 
         self.origin = 2 * self._inputs + 1
         self.modes = slice(self.origin + 1, None)
@@ -52,6 +55,13 @@ class Equations:
         self.features = Features(graph, varying, "t, y, u, p")
         self.poles = Linearised(model, self.features.nodes["pole"], graph=graph)
         self.poles_move = bool(graph.depends_on(self.poles.roots) & {"y", "p"})
+
+    def sigmas(self, at: Point) -> Array:
+        """Of each reading, as far as it is not in the weights."""
+        spreads = self.model.spreads(at[4])
+        if not self.model.fits_sigma:
+            return spreads
+        return np.asarray(spreads * np.exp(self.terms.values(*at)[:, self.residuals.size :]))
 
     def _in_local_time(self, graph: Graph, roots: list[int], ramped: Array) -> list[int]:
         f, t = graph.apply, graph.variable("t")

@@ -19,13 +19,13 @@ class Identifiability:
 
     def __init__(self, problem: Problem, p: Array, solution: Solution) -> None:
         self._problem, self._p = problem, p
-        self._loss = solution.loss
+        self._loss, information = solution.loss, solution.information
         logs = [parameter.log for parameter in problem.parameters]
         sizes = np.where(logs, p, np.maximum(np.abs(p), problem.sizes))
-        lengths = np.linalg.norm(solution.jacobian, axis=0)
+        lengths = np.linalg.norm(information, axis=0)
         idle = lengths * sizes <= _NO_EFFECT * solution.signal
         self._units = np.where(idle, sizes, 1 / np.where(idle, 1, lengths))
-        scaled = np.where(idle, 0.0, solution.jacobian * self._units)
+        scaled = np.where(idle, 0.0, information * self._units)
         padding = np.zeros((len(p), len(p)))  # so that there is a singular value for each column
         _, singular, directions = np.linalg.svd(np.vstack([scaled, padding]), full_matrices=False)
         seen = singular > _SINGULAR
@@ -50,8 +50,9 @@ class Identifiability:
         """Of each parameter and scored quantity that is identifiable: √diag(s² G (JᵀJ)⁺ Gᵀ).
 
         The noise level s² is estimated from the residuals, so sigma sets relative weights only.
+        A likelihood has its own sigmas, and Fisher's information takes the place of JᵀJ / s².
         """
-        if self.freedom <= 0:
+        if self.freedom <= 0 and not self._problem.is_likelihood:
             return {}
         names = [*(each.name for each in self._problem.parameters), *self._problem.scores]
         gradients = np.vstack([np.eye(len(self._p)), self._score_gradients()])
@@ -62,6 +63,8 @@ class Identifiability:
     def spreads(self, gradients: Array) -> Array:
         """The standard errors of quantities with these gradients by p."""
         lengths = np.linalg.norm((gradients * self._units) @ self._inverse_root.T, axis=1)
+        if self._problem.is_likelihood:
+            return np.asarray(lengths / self._problem.reading_count**0.5)
         return np.asarray(np.sqrt(self._loss / self.freedom) * lengths)
 
     def _score_gradients(self) -> Array:

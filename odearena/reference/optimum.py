@@ -1,7 +1,8 @@
-"""The reference's own least-squares optimum: what a fit is scored against."""
+"""The reference's own optimum: what a fit is scored against."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,12 @@ from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
 from odearena.fitting.starts import widen_if_stalled
 from odearena.model.arrays import Array
+from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed
 from odearena.reference.allowance import aiming
 from odearena.reference.identifiability import Identifiability
+from odearena.reference.misfit import misfit_of
 from odearena.reference.solver import FEW_PARAMETERS, ROUGH, TIGHT, ReferenceSolver, Solution
 
 _GOAL = "seeking the optimum"
@@ -34,6 +37,7 @@ class ReferenceObjective:
 
     def __init__(self, solver: ReferenceSolver, tol: float = ROUGH) -> None:
         self._solver, self._tol, self._is_limited = solver, tol, False
+        self.likelihood = solver.likelihood
 
     def _solve(self, p: Array, *, jacobian: bool = True) -> Solution:
         try:
@@ -51,8 +55,7 @@ class ReferenceObjective:
         return solution.loss, solution.gradient
 
     def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
-        solution = self._solve(p)
-        return solution.residuals, solution.jacobian
+        return self._solver.least_squares(self._solve(p))
 
 
 def distance(problem: Problem, p: Array, target: Array, counted: NDArray[np.bool_]) -> float | None:
@@ -78,7 +81,7 @@ def find_optimum(problem: Problem) -> Optimum:
         objective = ReferenceObjective(solver.with_data(part))
         return minimise(objective, problem.parameters, _LEAST_SQUARES, 1e-4, start)
 
-    wider = widen_if_stalled(problem, problem.guess, lbfgs, fit)
+    wider = widen_if_stalled(problem, problem.guess, lbfgs, fit, partial(misfit_of, problem))
     starts = [lbfgs.parameters, problem.guess, *[wider.parameters] * wider.widened]
     return refine(problem, starts, solver)
 
@@ -89,7 +92,7 @@ def at_hand(solver: ReferenceSolver, p: Array, solution: Solution) -> Optimum | 
     identifiability = Identifiability(problem, p, solution)
     if identifiability.groups() or _truth_as_start(problem) or at_bounds(problem, p).any():
         return None
-    settled, further = _settle(problem, p, solution)
+    settled, further = _settle(solver, p, solution)
     identifiable = identifiability.identifiable_scores()
     gap = distance(problem, p, further, identifiable)
     if gap is None or not gap < 1e-2 or (settled != p).any():
@@ -131,7 +134,7 @@ def refine(
         raise NoReferenceError(str(error)) from None
     solution, gaps, *_ = confirmed(solver, p)
     identifiable = Identifiability(problem, p, solution).identifiable_scores()
-    p, further = _settle(problem, p, solution)
+    p, further = _settle(solver, p, solution)
     own_error = distance(problem, further, p, identifiable) or 0.0
     return Optimum(p, solution.loss, identifiable, max(own_error, gaps.relative, 1e-12))
 
@@ -148,7 +151,8 @@ def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
     if not fits:
         raise NoReferenceError(str(failure))
     signal = solver.solve(fits[0].parameters, ROUGH).signal
-    as_low = (1 + 1e-5) * min(fit.loss for fit in fits) + (1e-6 * signal) ** 2
+    lowest = min(fit.loss for fit in fits)
+    as_low = lowest + 1e-5 * loss_scale(solver.problem, lowest) + (1e-6 * signal) ** 2
     return next(fit.parameters for fit in fits if fit.loss <= as_low)
 
 
@@ -161,18 +165,19 @@ def _truth_as_start(problem: Problem) -> list[Array]:
     return [start] if allowed and (start != problem.guess).any() else []
 
 
-def _settle(problem: Problem, p: Array, solution: Solution) -> tuple[Array, Array]:
+def _settle(solver: ReferenceSolver, p: Array, solution: Solution) -> tuple[Array, Array]:
     """p with its zeros made exact, and where one more Gauss-Newton step would lead.
 
     A trust region stays off its bounds, and data are rounded. An error relative to what these
     leave of a zero means nothing: a solver's own 1e-6 would be over 1% of it.
     """
-    lengths = np.linalg.norm(solution.jacobian, axis=0)
+    problem, lengths = solver.problem, np.linalg.norm(solution.information, axis=0)
     zero = (np.abs(p) < 1e-4 * problem.sizes) & (np.abs(p) * lengths < 1e-4 * solution.signal)
     zero &= [not each.log for each in problem.parameters]
     free = ~zero & ~at_bounds(problem, p) & (lengths > 0)
     further = p.copy()  # with the remains, so that its own error covers them
     p = np.where(zero, 0.0, p)
-    scaled = solution.jacobian[:, free] / lengths[free]
-    further[free] -= np.linalg.lstsq(scaled, solution.residuals, rcond=1e-7)[0] / lengths[free]
+    residuals, jacobian = solver.least_squares(solution)
+    scaled = jacobian[:, free] / lengths[free]
+    further[free] -= np.linalg.lstsq(scaled, residuals, rcond=1e-7)[0] / lengths[free]
     return p, further

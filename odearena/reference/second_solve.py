@@ -54,7 +54,7 @@ class SecondSolve:
         self._calls, self._reached = 0, -np.inf
 
     def at_readings(self, tick: Callable[[float], None]) -> tuple[Array, Array, Array]:
-        """The outputs, the residuals, and their derivative along the first solve's direction."""
+        """The outputs, `Equations.terms`, and their derivative along the first's direction."""
         experiment, equations, model = self._first.experiment, self._equations, self._model
         rows, self._tick = experiment.rows, tick
         with np.errstate(all="ignore"), warnings.catch_warnings():
@@ -62,7 +62,7 @@ class SecondSolve:
             at = experiment.times[rows], self._states()[rows], experiment.inputs[rows], self._p
             outputs = model.values(equations.outputs, at)
             data = experiment.readings, experiment.weights
-            residuals = model.values(equations.residuals, (*at, *data))
+            residuals = model.values(equations.terms, (*at, *data))
         return outputs.real, residuals.real, residuals.imag / STEP
 
     def _states(self) -> Any:

@@ -9,6 +9,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import lay_out
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import takes_jacobian
+from odearena.reference.misfit import fitted_sigmas
 from odearena.reference.solver import ReferenceSolver
 
 
@@ -19,6 +20,14 @@ def simulated(problem: Problem, *seeds: int) -> Problem:
     if problem.held_out and not seeds:
         return replace(made, held_out=with_noise(noiseless(problem.held_out, rng), rng))
     return made
+
+
+def with_nominal_truth(problem: Problem) -> Problem:
+    """PEtab has no true values, and its data are simulated at the nominal ones."""
+    if not problem.is_nominal:
+        return problem
+    parameters = tuple(replace(each, truth=each.guess) for each in problem.parameters)
+    return replace(problem, model=replace(problem.model, parameters=parameters))
 
 
 def require_truth(problem: Problem) -> None:
@@ -38,9 +47,9 @@ def noiseless(problem: Problem, rng: np.random.Generator) -> Problem:
         designs = tuple(e.with_rows(np.sort(rows)) for e, rows in zip(designs, drawn, strict=True))
     # A reading of 1 suits every noise model, until the true ones are known.
     experiments = tuple(lay_out(design, 1.0) for design in designs)
-    plan = replace(plan, noise=noise(problem))
-    blank = replace(problem, experiments=experiments, simulation=plan, held_out=None)
-    return blank.with_data(readings=np.nan_to_num(_true_outputs(blank)))
+    blank = replace(problem, experiments=experiments, held_out=None)
+    plan = replace(plan, noise=noise(blank if plan.replaces_data else problem))
+    return replace(blank, simulation=plan).with_data(readings=np.nan_to_num(_true_outputs(blank)))
 
 
 def with_noise(clean: Problem, rng: np.random.Generator) -> Problem:
@@ -49,23 +58,36 @@ def with_noise(clean: Problem, rng: np.random.Generator) -> Problem:
     with np.errstate(all="ignore"):  # in a gap
         spread = np.hypot(noise(clean) * _profile(clean), relative)
         errors = spread * rng.normal(size=outputs.shape[::-1]).T
+        if any(laplace := [each.laplace for each in clean.model.noise]):
+            errors = np.where(laplace, spread * rng.laplace(size=outputs.shape), errors)
         readings = np.where(logs, outputs * np.exp(errors), outputs + errors)
     return clean.with_data(readings=np.where(clean.weights > 0, readings, 0.0))
 
 
 def noise(problem: Problem) -> Array:
-    """Each column's level: as given, or else that of the real data about the true trajectory."""
+    """Each column's level: as given, or a fitted sigma's truth, or else that of the real data."""
     if problem.simulation.noise is not None:
         return problem.simulation.noise
-    model = problem.model
-    misfits = model.misfits(_true_outputs(problem), problem.readings) * model.sigmas
-    return np.asarray(np.sqrt(np.nanmean(problem.weights * misfits**2, axis=0)))
+    model, levels = problem.model, np.zeros(len(problem.model.columns))
+    if not problem.simulation.replaces_data:
+        misfits = model.misfits(_true_outputs(problem), problem.readings) * model.sigmas
+        levels = np.sqrt(np.nanmean(problem.weights * misfits**2, axis=0))
+    if not model.fits_sigma:
+        return levels
+    return np.where([each.fitted is None for each in model.noise], levels, _true_sigmas(problem)[1])
 
 
 def _profile(problem: Problem) -> Array:
     """How a sigma that varies shapes the noise. A constant one leaves it alone."""
     model = problem.model
-    return np.asarray(model.spreads(problem.readings) / model.sigmas / np.sqrt(problem.weights))
+    known = model.spreads(problem.readings) / model.sigmas / np.sqrt(problem.weights)
+    return np.asarray(known * np.divide(*_true_sigmas(problem)) if model.fits_sigma else known)
+
+
+def _true_sigmas(problem: Problem) -> tuple[Array, Array]:
+    """Those that are fitted, for each reading, and their root mean square in each column."""
+    sigmas = np.where(problem.weights > 0, fitted_sigmas(problem, problem.truth), np.nan)
+    return sigmas, np.sqrt(np.nanmean(sigmas**2, axis=0))
 
 
 def _true_outputs(problem: Problem) -> Array:

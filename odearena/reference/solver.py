@@ -10,6 +10,7 @@ import numpy as np
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array, norm
 from odearena.model.experiment import Experiment
+from odearena.model.likelihood import Likelihood, Local
 from odearena.model.problem import Problem
 from odearena.reference.allowance import ticker
 from odearena.reference.equations import equations_of
@@ -26,11 +27,20 @@ _SIZINGS = 8  # solves at most, until the thresholds suit the solution
 
 @dataclass(frozen=True)
 class Solution:
-    """One entry, or one row, for each reading. The loss is the sum of the squared residuals."""
+    """One entry, or one row, for each reading.
 
+    The residuals are scaled so that their squares add up to a mean. Where a sigma is fitted, the
+    mean of 2 log σ is added to that. The loss is this mean, or the likelihood that follows from it.
+    """
+
+    loss: float
+    gradient: Array
     outputs: Array
     residuals: Array
-    slopes: Array  # of the residuals by p; from the adjoint, those of each experiment's loss
+    slopes: Array  # of the residuals by p; from the adjoint, those of each experiment's mean
+    log_sigmas: Array  # scaled as the residuals are, and 0 where sigma is known
+    sigma_slopes: Array | None  # with the Jacobian, if a sigma is fitted
+    information: Array  # with the Jacobian: that itself, or Local.information
     has_jacobian: bool
     signal: float  # the norm of the outputs, scaled as the residuals are
     variation: float  # the same, about each column's mean
@@ -38,7 +48,7 @@ class Solution:
     trajectories: list[Trajectory]
 
     @property
-    def loss(self) -> float:
+    def mean_square(self) -> float:
         return float(self.residuals @ self.residuals)
 
     @property
@@ -46,16 +56,12 @@ class Solution:
         assert self.has_jacobian
         return self.slopes
 
-    @property
-    def gradient(self) -> Array:
-        return 2 * self.residuals @ self.slopes if self.has_jacobian else self.slopes.sum(axis=0)
-
 
 class ReferenceSolver:
     """Each solve learns the scale of every unknown from the one before."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.likelihood = problem, Likelihood.of(problem)
         self.equations = equations_of(problem)
         # Every parameter takes part, in units of its guess, and no two cancel but by chance.
         rng, count = np.random.default_rng(0), len(problem.parameters)
@@ -68,7 +74,7 @@ class ReferenceSolver:
     def with_data(self, problem: Problem) -> "ReferenceSolver":
         """For a problem that differs only in its readings and weights."""
         other = copy(self)
-        other.problem = problem
+        other.problem, other.likelihood = problem, Likelihood.of(problem)
         return other
 
     def limited_by(self, solution: Solution) -> "ReferenceSolver":
@@ -79,43 +85,73 @@ class ReferenceSolver:
 
     def solve(self, p: Array, tol: float = TIGHT, *, jacobian: bool = True) -> Solution:
         """Without the Jacobian, the gradient's cost does not grow with the parameters."""
-        problem = self.problem
+        problem, terms = self.problem, self.equations.terms
         outputs, residuals, slopes, signals, trajectories = [], [], [], [], []
         for experiment in problem.experiments:
             trajectories.append(trajectory := self.trajectory(experiment, p, tol))
             at, present = trajectory.at_readings(), experiment.weights > 0
             root = np.sqrt(experiment.weights / problem.reading_count)
-            values = self.equations.residuals.values(*at)
+            values = terms.values(*at)
             self._require_finite(at[0], np.isfinite(values))
             with np.errstate(all="ignore"):
                 if jacobian:
-                    found = self._jacobian(self.equations.residuals, trajectory, at)
+                    found = self._jacobian(terms, trajectory, at)
                     self._require_finite(at[0], np.isfinite(found).all(axis=-1))
-                    found = (root[..., None] * found)[present]
+                    found = of_readings(found, root)
                 else:
-                    seeds = (2 * root**2 * values)[None]
-                    found = self._pulled(self.equations.residuals, trajectory, at, seeds)
+                    pulls = values.copy()
+                    pulls[:, root.shape[1] :] = 1
+                    seeds = 2 * np.tile(root**2, terms.size // root.shape[1]) * pulls
+                    found = self._pulled(terms, trajectory, at, seeds[None])[None]
             slopes.append(experiment.among(found, len(p)))
             modelled = self.equations.outputs.values(*at[:4])
             outputs.append(modelled[present])
-            residuals.append((root * values)[present])
-            signals.append(root * np.where(present, self._against_zero(experiment, modelled), 0))
+            residuals.append(of_readings(values, root))
+            signals.append(root * np.where(present, self._against_zero(at, modelled), 0))
         signal, present = np.concatenate(signals), problem.weights > 0
         counts = present.sum(axis=0)
         means = signal.sum(axis=0) / np.maximum(counts, 1)
         means[(counts < 3) | [each.log for each in problem.model.noise]] = 0
         deviations = np.where(present, signal - means, 0)
         spreads = np.hypot.reduce(deviations, initial=0.0) / np.sqrt(np.maximum(counts, 1))
+        values, found = _with_sigmas(np.hstack(residuals)), np.hstack(slopes)
+        loss, gradient, information = self._objective(p, values, found, jacobian=jacobian)
         return Solution(
+            loss=loss,
+            gradient=gradient,
             outputs=np.concatenate(outputs),
-            residuals=np.concatenate(residuals),
-            slopes=np.concatenate(slopes),
+            residuals=values[0],
+            slopes=found[0],
+            log_sigmas=values[1],
+            sigma_slopes=found[1] if len(found) > 1 else None,
+            information=information,
             has_jacobian=jacobian,
             signal=norm(signal[present]),
             variation=norm(deviations[present]),
             spreads=np.broadcast_to(spreads, present.shape)[present],
             trajectories=trajectories,
         )
+
+    @np.errstate(all="ignore")  # what is not finite is found out
+    def _objective(
+        self, p: Array, values: Array, slopes: Array, *, jacobian: bool
+    ) -> tuple[float, Array, Array]:
+        likelihood, residuals = self.likelihood, values[0]
+        if likelihood and jacobian:
+            return likelihood.local(p, values, _with_sigmas(slopes))
+        gradient = 2 * residuals @ slopes[0] if jacobian else slopes[0].sum(axis=0)
+        if not likelihood:
+            return float(residuals @ residuals), gradient, slopes[0]
+        prior, by_prior, _ = likelihood.priors(p)
+        loss = likelihood.of_residuals(*values) + float(prior)
+        return loss, gradient * likelihood.count / 2 + by_prior, slopes[0]
+
+    def least_squares(self, solution: Solution) -> tuple[Array, Array]:
+        """The residuals and the Jacobian for a Gauss-Newton step on the loss."""
+        if not self.likelihood:
+            return solution.residuals, solution.jacobian
+        local = Local(solution.loss, solution.gradient, solution.information)
+        return self.likelihood.as_least_squares(local)
 
     def residuals(self, p: Array, tol: float) -> Array:
         """The same, with no derivatives."""
@@ -169,9 +205,7 @@ class ReferenceSolver:
         _, states, entries = residuals.by_state
         thresholds = np.full(self.equations.states, np.inf)
         with np.errstate(all="ignore"):
-            signals = self._against_zero(
-                trajectory.experiment, self.equations.outputs.values(*at[:4])
-            )
+            signals = self._against_zero(at, self.equations.outputs.values(*at[:4]))
             signal = np.fmax.reduce(np.where(at[5] > 0, np.abs(signals), np.nan), initial=0)
             felt = signal[residuals.by_state[0]] / np.abs(entries(*at))
         felt = np.maximum(felt, np.abs(at[1][:, states]))
@@ -180,11 +214,10 @@ class ReferenceSolver:
         )
         return thresholds.clip(SMALLEST)
 
-    def _against_zero(self, experiment: Experiment, outputs: Array) -> Array:
-        model = self.problem.model
+    def _against_zero(self, at: Point, outputs: Array) -> Array:
         with np.errstate(all="ignore"):  # in a gap
-            logs = [each.log for each in model.noise]
-            return np.asarray(np.where(logs, 1, outputs) / model.spreads(experiment.readings))
+            logs = [each.log for each in self.problem.model.noise]
+            return np.asarray(np.where(logs, 1, outputs) / self.equations.sigmas(at))
 
     def _jacobian(self, function: Linearised, trajectory: Trajectory, at: Point) -> Array:
         """By row, column and parameter."""
@@ -213,8 +246,22 @@ class ReferenceSolver:
 
     def _require_finite(self, times: Array, finite: Any) -> None:
         if not finite.all():
-            row, column = np.argwhere(~finite)[0]
-            raise NoReferenceError(
-                f"the solution fails at t = {times[row]:.6g}: the model of column "
-                f"{self.problem.model.columns[column]!r}, or its derivative, is not finite there"
+            (row, k), columns = np.argwhere(~finite)[0], self.problem.model.columns
+            is_sigma, column = divmod(k, len(columns))
+            cause = (
+                f"the sigma of column {columns[column]!r} is not above 0"
+                if is_sigma
+                else f"the model of column {columns[column]!r}, or its derivative, is not finite"
             )
+            raise NoReferenceError(f"the solution fails at t = {times[row]:.6g}: {cause} there")
+
+
+def of_readings(terms: Array, roots: Array) -> Array:
+    """Scaled, and without the gaps. A first axis has the residuals, and any logs of sigmas."""
+    apart = terms.reshape(len(roots), -1, *roots.shape[1:], *terms.shape[2:]).swapaxes(0, 1)
+    present = roots > 0
+    return np.asarray(apart[:, present] * roots[present].reshape(-1, *[1] * (terms.ndim - 2)))
+
+
+def _with_sigmas(terms: Array) -> Array:
+    return terms if len(terms) == 2 else np.concatenate([terms, np.zeros_like(terms)])

@@ -68,7 +68,7 @@ def _felt(equations: Equations, trajectory: Trajectory) -> float:
     with np.errstate(all="ignore"):  # in a gap
         sizes = np.fmax(np.abs(equations.outputs.values(*at[:4])), np.abs(experiment.readings))
         signals = root * np.where([each.log for each in model.noise], 1, sizes)
-        signal = np.fmax.reduce((signals / model.spreads(experiment.readings)).ravel(), initial=0)
+        signal = np.fmax.reduce((signals / equations.sigmas(at)).ravel(), initial=0)
         felt = np.maximum(signal / np.abs(root[:, columns] * entries(*at)), abs(at[1][:, states]))
     return float(felt[felt > 0].min(initial=np.inf))
 

@@ -7,6 +7,7 @@ import numpy as np
 from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.model.arrays import Array, Indices, norm
+from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Problem
 from odearena.reference.optimum import ReferenceObjective
 from odearena.reference.solver import ROUGH, ReferenceSolver
@@ -57,12 +58,19 @@ class _OfSome:
     fixed: Array
     free: Indices
 
-    def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
+    @property
+    def likelihood(self) -> Likelihood | None:
+        return self.whole.likelihood
+
+    def _point(self, p: Array) -> Array:
         point = self.fixed.copy()
         point[self.free] = p
-        residuals, jacobian = self.whole.residuals_and_jacobian(point)
+        return point
+
+    def residuals_and_jacobian(self, p: Array) -> tuple[Array, Array]:
+        residuals, jacobian = self.whole.residuals_and_jacobian(self._point(p))
         return residuals, jacobian[:, self.free]
 
     def loss_and_gradient(self, p: Array) -> tuple[float, Array]:
-        residuals, jacobian = self.residuals_and_jacobian(p)
-        return float(residuals @ residuals), 2 * residuals @ jacobian
+        loss, gradient = self.whole.loss_and_gradient(self._point(p))
+        return loss, gradient[self.free]

@@ -21,6 +21,7 @@ from odearena.report.evidence import (
 )
 from odearena.report.formats.html import as_html
 from odearena.report.formats.markdown import as_markdown
+from odearena.report.summary import summary
 from odearena.report.tables.cells import listing
 from odearena.report.tables.comparison import comparisons, legend_for, study_tables
 from odearena.store.run import Run
@@ -91,6 +92,7 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         sources=[*map(_of_run, evidence.runs), *map(_of_study, studies)],
         backends=list(dict.fromkeys([*distinct(rows, "backend"), *in_studies])),
         is_long=len(rows) > _LONG,
+        summary=summary(evidence),
     )
 
 

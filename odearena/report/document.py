@@ -95,6 +95,16 @@ class Answer:
 
 
 @dataclass
+class Summary:
+    """Of a collection of problems."""
+
+    table: Table
+    ratios: dict[str, list[float]]  # each backend's time over the fastest's, where it is ok
+    problems: int
+    picture: Picture | None = None
+
+
+@dataclass
 class Section:
     """A problem, a family of problems, or a study."""
 
@@ -123,3 +133,4 @@ class Document:
     sources: list[Source]
     backends: list[str]
     is_long: bool
+    summary: Summary | None = None

@@ -47,7 +47,7 @@ def _draw(solver: ReferenceSolver, experiment: Experiment, fits: dict[str, Any])
     return {
         "reading_times": experiment.times[experiment.rows].tolist(),
         "readings": np.where(experiment.weights > 0, experiment.readings, np.nan).T.tolist(),
-        "times": dense.times.tolist(),
+        "times": dense.times[dense.rows].tolist(),
         "guess": outputs(solver.problem.guess),
         "fits": {
             key: each.get("curve") or outputs(np.array([*each["fit"]["parameters"].values()]))

@@ -5,10 +5,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from odearena.backend_ref import BackendRef
-from odearena.catalog import default_backends, find_backends, load_problems, suits
+from odearena.catalog import (
+    default_backends,
+    find_backends,
+    is_folder,
+    load_folder,
+    load_problems,
+    suits,
+)
 from odearena.errors import InputError
 from odearena.execution.cores import Threads
 from odearena.execution.executor import Executor
@@ -20,6 +28,8 @@ from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.options import flag_of
+from odearena.progress import reference_limit
+from odearena.reference.nearby import off_nominal
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
 from odearena.store.columns import DEFINITION, DEVICES, MEASURES
 from odearena.store.provenance import digest, provenance, speed_variables
@@ -45,7 +55,8 @@ class Plan:
         self.options, self.parts = options, tuple(dict.fromkeys(parts))
         self.problems: dict[str, Problem] = {}
         self._pairs: list[tuple[Part, Problem, BackendRef]] = []
-        load = cache(lambda asked: load_problems([asked]))
+        self._unread: dict[str, str] = {}
+        self._has_folder, load = any(map(is_folder, problems)), cache(self._loaded)
         for part in self.parts:
             asked = [ref for ref in find_backends(part.backends) if ref.name not in part.without]
             for loaded in load_problems(each for one in part.problems for each in load(one)):
@@ -71,6 +82,14 @@ class Plan:
             for asked_for in options.threads or ():
                 if asked_for != "all" and asked_for > usable_cores():
                     raise InputError(f"--threads: there are only {usable_cores()} cores here")
+
+    def _loaded(self, asked: str | Problem) -> list[Problem]:
+        seconds, found = self.options.reference_timeout, []
+        in_folder = is_folder(asked) and load_folder(Path(str(asked)), self._unread, seconds)
+        for problem in in_folder or load_problems([asked]):
+            with reference_limit(seconds, problem.name):
+                found.append(off_nominal(problem))
+        return found
 
     def tasks(self, executor: Executor, definition: int = DEFINITION) -> list[Task]:
         on_gpu = executor.with_gpu(self.seeking_gpu)
@@ -146,7 +165,9 @@ class Plan:
             "parts": [_describe_part(part) for part in self.parts],
         }
         options |= {"training": asdict(self.options.training())} if self._trains else {}
+        is_collection = self._has_folder or sum(p.is_nominal for p in self.problems.values()) > 1
         return provenance(module for each in self.backends for module in modules_of(each)) | {
+            **({"collection": {"unread": self._unread}} if is_collection else {}),
             "command": command,
             "options": options,
             "problems": {name: _describe(problem) for name, problem in self.problems.items()},

@@ -49,6 +49,11 @@ def draw_all(
     chosen = sorted(sorted(range(len(wanted)), key=lambda k: wanted[k].urgency)[:most])
     compared = [each for each in document.answers if each.intervals]
     with theme():
+        if (summary := document.summary) and any(summary.ratios.values()):
+            figure = run.profile(
+                dict([*summary.ratios.items()][:_MOST_BACKENDS]), summary.problems, styles
+            )
+            summary.picture = picture("profile", summary.table.title, "Performance profile", figure)
         for answer in compared[:most]:
             shown, entered = answer.intervals[:_MOST_INTERVALS], len(answer.intervals)
             caption = f"Time of the {answer.subject}" + f", {answer.setup}" * bool(answer.setup)

@@ -49,6 +49,25 @@ def ratios(intervals: Sequence[Interval], styles: dict[str, Style]) -> Figure:
     return figure
 
 
+def profile(ratios: dict[str, list[float]], problems: int, styles: dict[str, Style]) -> Figure:
+    """For each factor, the share of the problems that a backend solved within it of the fastest."""
+    figure, (axes,) = canvas.panels(1, size=(7.4, 3.6))
+    end, handles = 1.5 * max(2.0, *(x for own in ratios.values() for x in own)), []
+    for backend, own in ratios.items():
+        factors = [1, *sorted(own), end]
+        shares = np.append(np.arange(len(own) + 1), len(own)) / problems
+        marked = [k for k in range(1, len(factors) - 1) if factors[k] < factors[k + 1]]
+        look = canvas.look(backend, styles)
+        look.update(markevery=marked or [0], linewidth=1.6)
+        handles += axes.step(factors, shares, where="post", **look)
+    axes.set(xscale="log", xlim=(end**-0.02, end), ylim=(-0.03, 1.04))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1,) if end > 300 else (1, 2, 5), numticks=12))
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}×")
+    axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
+    axes.set(xlabel="time over the fastest's", ylabel="problems solved correctly within it")
+    return canvas.with_legend(figure, handles)
+
+
 def time_against_error(rows: list[Row], styles: dict[str, Style], target: float | None) -> Figure:
     def error(row: Row) -> float:
         return max(shown_error(row), 1e-17)
@@ -151,7 +170,8 @@ def paths(rows: list[Row], styles: dict[str, Style]) -> Figure:
         lines = [axes.plot(x, y, **look) for axes, y in zip(plots, history[:, 1:].T, strict=False)]
         handles += lines[0]
     plots[0].set_ylabel("loss")
-    if (positive := np.concatenate(losses)[np.concatenate(losses) > 0]).size:
+    every = np.concatenate(losses)
+    if (positive := every[every > 0]).size and not (every < 0).any():  # a likelihood can be
         plots[0].set(yscale="log", ylim=canvas.decades(positive))
     truths = []
     for axes, parameter in zip(plots[1:], parameters, strict=True):

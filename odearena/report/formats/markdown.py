@@ -30,6 +30,10 @@ def _image(picture: Picture) -> str:
 
 def as_markdown(document: Document) -> str:
     blocks = [f"# {document.title}"]
+    if summary := document.summary:
+        blocks += [f"{escape(summary.table.title)}:", markdown_table(summary.table)]
+        blocks += [*map(escape, summary.table.notes)]
+        blocks += [_image(summary.picture)] if summary.picture else []
     if table := document.overview:
         blocks += [f"{table.title}:", markdown_table(table)]
     for answer in document.answers:

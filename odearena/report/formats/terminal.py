@@ -62,6 +62,10 @@ def _squeeze(shown: RichTable, table: Table, out: Console) -> None:
 
 def print_document(document: Document) -> None:
     out = console()
+    if summary := document.summary:
+        out.print(printable(summary.table.title), style="bold")
+        print_table(out, summary.table)
+        out.print("".join(f"  {printable(note)}\n" for note in summary.table.notes))
     if document.overview:
         out.print(document.overview.title, style="bold")
         print_table(out, document.overview)

@@ -1,0 +1,197 @@
+"""The YAML file of a PEtab problem, and the rows of its tables."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from odearena.errors import InputError, suggest
+from odearena.readers import limits
+from odearena.readers.section import Section
+from odearena.readers.text import read_text
+
+_TABLES = ("measurement_files", "observable_files", "condition_files")
+_ONE_MODEL = "several models in one problem are not supported"
+# Columns that only label or describe.
+_LABELS = re.compile(r"\w*[nN]ame|datasetId|replicateId")
+
+
+@dataclass(frozen=True)
+class Row:
+    file: Path
+    line: int
+    cells: dict[str, str]
+
+    def __getitem__(self, column: str) -> str:
+        """Empty for a cell that is missing, or NaN."""
+        text = self.cells.get(column, "")
+        return "" if text.lower() == "nan" else text
+
+    def place(self, column: str) -> str:
+        return f"{self.file}: line {self.line}, column {column}"
+
+    def error(self, column: str, cause: str) -> InputError:
+        return InputError(f"{self.place(column)}: {cause}")
+
+    def required(self, column: str) -> str:
+        if not self[column]:
+            raise self.error(column, "is empty")
+        return self[column]
+
+    def number(self, column: str, default: float | None = None, *, finite: bool = True) -> float:
+        if default is not None and not self[column]:
+            return default
+        with suppress(ValueError):
+            if math.isfinite(value := float(self.required(column))) or not finite:
+                return value
+        raise self.error(
+            column, f"should be a {'finite ' * finite}number, not {self[column]!r:.60}"
+        )
+
+    def listed(self, column: str) -> list[str]:
+        return [each.strip() for each in self[column].split(";")] if self[column] else []
+
+    def choice(self, column: str, choices: Collection[str], default: str | None = None) -> str:
+        value = self.required(column) if default is None else self[column] or default
+        if value not in choices:
+            raise self.error(column, f"unknown value {value!r:.60}; {suggest(value, choices)}")
+        return value
+
+    def known(self, column: str, names: Collection[str], kind: str) -> str:
+        if (name := self.required(column)) not in names:
+            raise self.error(column, f"there is no {kind} {name!r:.60}; {suggest(name, names)}")
+        return name
+
+
+def by_id(rows: list[Row], column: str) -> dict[str, Row]:
+    found: dict[str, Row] = {}
+    for row in rows:
+        if (first := found.setdefault(row.required(column), row)) is not row:
+            where = f"line {first.line} of {first.file.name}"
+            raise row.error(column, f"{row[column]!r} is already on {where}")
+    return found
+
+
+class Files:
+    """`notes` and `sources` gather what the problem will say of its reading."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, root = path, Section(path, _document(path))
+        self.notes: list[str] = []
+        self.sources: list[str] = []
+        given = root.get("format_version", (int, float, str), "1 or 2")
+        if (major := str(given).partition(".")[0]) not in ("1", "2"):
+            raise root.error("format_version", f"should be 1 or 2, not {given!r:.40}")
+        self.version = int(major)
+        self._check_extensions(root.table("extensions") if root.entries.get("extensions") else None)
+        if self.version == 1:
+            root.allow("format_version", "parameter_file", "problems", "extensions", "id")
+            problems = root.get("problems", (list,), "a list with one entry")
+            if len(problems) != 1 or not isinstance(problems[0], dict):
+                raise root.error("problems", f"should have one entry; {_ONE_MODEL}")
+            own = Section(path, _with_text_keys(problems[0]), ("problems",))
+            own.allow("sbml_files", "visualization_files", *_TABLES)
+            self._lists = root.under(own)
+            models = self._paths("sbml_files")
+        else:
+            others = ("parameter_files", "model_files", "experiment_files", "mapping_files")
+            root.allow("format_version", "id", "extensions", *others, *_TABLES)
+            self._lists, entries = root, root.table("model_files")
+            models = [self._model(entries.table(name)) for name in entries]
+            self.model_id = next(iter(entries), "")
+        if len(models) != 1:
+            key = "sbml_files" if self.version == 1 else "model_files"
+            raise self._lists.error(key, _ONE_MODEL if models else "should name a model")
+        (self.model,) = models
+
+    def _check_extensions(self, extensions: Section | None) -> None:
+        for name in extensions or ():
+            assert extensions
+            if extensions.table(name).flag("required", default=True):
+                raise extensions.error(name, "this extension of PEtab is not supported")
+            self.notes.append(f"{self.path}: the optional extension {name!r} is not used")
+
+    def _model(self, entry: Section) -> Path:
+        if (language := entry.text("language")).lower() != "sbml":
+            raise entry.error("language", f"only SBML models are supported, and not {language!r}")
+        return self._path(entry, "location", entry.text("location"))
+
+    def _paths(self, key: str) -> list[Path]:
+        given = self._lists.get(key, (str, list), "a list of files")
+        return [self._path(self._lists, key, x) for x in ([given] if type(given) is str else given)]
+
+    def _path(self, section: Section, key: str, name: Any) -> Path:
+        if not isinstance(name, str):
+            raise section.error(key, "should list the names of files")
+        if re.match(r"\w\w+://", name):
+            raise section.error(key, f"{name!r:.80} is an address; save the file, and name that")
+        if not (path := self.path.parent / name).is_file():
+            raise section.error(key, f"there is no file {path}")
+        return path
+
+    def rows(
+        self,
+        key: str,
+        required: Collection[str],
+        optional: Collection[str] | None = (),
+        *,
+        needed: bool = True,
+    ) -> list[Row]:
+        """Of all files under that key. With None for `optional`, the caller sees to the columns."""
+        if not needed and not self._lists.entries.get(key):
+            return []
+        found = []
+        for path in self._paths(key):
+            found += (rows := list(_rows(path, required)))
+            self.sources.append(f"{path}: {len(rows):,} row{'s' * (len(rows) != 1)}")
+            filled = dict.fromkeys(name for row in rows for name in row.cells if row[name])
+            others = [n for n in filled if n not in (*required, *(optional or ()))]
+            if optional is not None and (unused := [n for n in others if not _LABELS.fullmatch(n)]):
+                self.notes.append(
+                    f"{path}: version {self.version} of PEtab gives no meaning to these columns, "
+                    f"and they are not used: {', '.join(unused)}"
+                )
+        return found
+
+
+def _document(path: Path) -> dict[str, Any]:
+    try:
+        document = yaml.safe_load(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise InputError(f"{path}: {line}is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid YAML: {error}") from None
+    if not isinstance(document, dict) or "format_version" not in document:
+        raise InputError(f"{path}: is no PEtab problem, since it has no format_version")
+    return _with_text_keys(document)
+
+
+def _with_text_keys(entries: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key): value for key, value in entries.items()}
+
+
+def _rows(path: Path, required: Collection[str]) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(read_text(path, limits.DATA_BYTES)), delimiter="\t")
+    try:
+        lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}: line {reader.line_num}: {error}") from None
+    (line, header), *body = [each for each in lines if any(each[1])] or [(1, [])]
+    for name in (name for name in required if name not in header):
+        advice = "the columns should be separated by tabs" if len(header) < 2 else ""
+        cause = f"there is no column {name}; {advice or suggest(name, header)}"
+        raise InputError(f"{path}: line {line}: {cause}")
+    for name in (name for k, name in enumerate(header) if name and name in header[:k]):
+        raise InputError(f"{path}: line {line}: two columns are named {name}")
+    for line, cells in body:
+        if any(cells[len(header) :]):
+            raise InputError(f"{path}: line {line}: has more cells than there are columns")
+        yield Row(path, line, {n: cell for n, cell in zip(header, cells, strict=False) if n})

@@ -1,0 +1,233 @@
+"""Puts a PEtab problem together from its tables and its model."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from odearena.errors import InputError, suggest
+from odearena.model.experiment import Design, Simulation, lay_out
+from odearena.model.graph import Graph
+from odearena.model.noise import noise_fields
+from odearena.model.problem import Model, Problem
+from odearena.model.schedule import extract_schedule
+from odearena.model.steady import sped_up
+from odearena.readers import limits
+from odearena.readers.petab.conditions import NAMING_COLUMNS, Conditions, Period
+from odearena.readers.petab.dynamics import Dynamics
+from odearena.readers.petab.files import Files, Row, by_id
+from odearena.readers.petab.inputs import Clocked, Inputs
+from odearena.readers.petab.observables import (
+    KINDS,
+    Columns,
+    Observable,
+    read_observables,
+    tabulated,
+)
+from odearena.readers.petab.parameters import ParameterTable
+from odearena.readers.petab.sbml import Sbml
+from odearena.readers.petab.timeline import Timeline, Trigger
+
+
+class _Experiment(NamedTuple):
+    periods: list[Period]
+    rows: list[Row]
+
+
+def read_petab(path: Path, name: str) -> Problem:
+    try:
+        return _Reader(Files(path)).problem(name)
+    except RecursionError:
+        raise InputError(f"{path}: its model's rules depend on each other too deeply") from None
+
+
+class _Reader:
+    def __init__(self, files: Files) -> None:
+        self._files, self._sbml, self._graph = files, Sbml(files.model), Graph()
+        self._aliases = aliases = _aliases(files, self._sbml.places)
+        self._table = ParameterTable(files, self._graph)
+        self._observables = read_observables(files, aliases)
+        conditions = Conditions(files, aliases, self._sbml.species)
+        self._experiments = _measurements(files, conditions)
+        self._known = self._checked_names(conditions)
+        self._inputs = Inputs(self._graph)
+        table = {aliases.get(name, name): node for name, node in self._table.nodes.items()}
+        periods = [each.periods for each in self._experiments.values()]
+        self._dynamics = Dynamics(
+            self._sbml, table, periods, self._inputs, renews=files.version == 1
+        )
+
+    def _checked_names(self, conditions: Conditions) -> Collection[str]:
+        """Those that a formula may use. A name is checked also where no measurement needs it."""
+        sbml, rows = self._sbml, (r for e in self._experiments.values() for r in e.rows)
+        in_table = {self._aliases.get(name, name): row for name, row in self._table.rows.items()}
+        in_outputs = {
+            n for o in self._observables.values() for f in o.formulas.values() for n in f.names
+        }
+        in_outputs |= {
+            text for row in rows for kind in KINDS for text in row.listed(f"{kind}Parameters")
+        }
+        for name, row in in_table.items():
+            if name in sbml.rules:
+                raise row.error("parameterId", f"{name} is given by a rule of the model")
+        for name, place in conditions.targets.items():
+            if name in sbml.rules or name in in_table:
+                by = "a rule of the model" if name in sbml.rules else "the parameter table"
+                raise InputError(f"{place}: {name} is given by {by}, so no condition can set it")
+            if name not in sbml.places and name not in in_outputs:
+                raise InputError(
+                    f"{place}: unknown identifier {name!r}; {suggest(name, sbml.places)}"
+                )
+        known = dict.fromkeys([*sbml.places, *in_table, *conditions.targets])
+        for formula in conditions.formulas:
+            formula.require_known(known)
+        for name, observable in self._observables.items():
+            _check(observable, name, known)
+        return known
+
+    def problem(self, name: str) -> Problem:
+        graph, dynamics, inputs = self._graph, self._dynamics, self._inputs
+        settles = any(
+            each.periods[0].start == -math.inf or any(map(_is_steady, each.rows))
+            for each in self._experiments.values()
+        )
+        clock = partial(graph.variable, "t")
+        time: Callable[[], int] = inputs.model_time if settles else clock
+        now = dynamics.values(dynamics.y, clock)
+        triggers = [
+            Trigger(Clocked(node, event.place), event.starts_true)
+            for event, node in zip(self._sbml.events, dynamics.triggers(now), strict=True)
+        ]
+        rate = self._rate(dynamics.rate(now), settles=settles)
+        jumped = dynamics.after_jumps(dynamics.on_impulse, time)
+        observed = dynamics.values(dynamics.after_jumps(dynamics.at_that_time, time), time)
+        columns = Columns(graph, self._observables, self._aliases, self._known, observed)
+        readings = [[*map(columns.reading, each.rows)] for each in self._experiments.values()]
+        model = self._model(
+            rate, [*jumped.values()] * (jumped != dynamics.y), columns, settles=settles
+        )
+
+        designs, experiments = [], []
+        for number, ((label, each), own) in enumerate(
+            zip(self._experiments.items(), readings, strict=True)
+        ):
+            last = max((r.time for r in own if r.time < math.inf), default=None)
+            ends_steady = any(map(_is_steady, each.rows))
+            timeline = Timeline(
+                inputs, triggers, number, each.periods, last, ends_steady=ends_steady
+            )
+            times, values, weights = tabulated(own, len(model.columns), timeline.end)
+            label = (label or "(no experiment)") if len(self._experiments) > 1 else ""
+            designs.append(
+                Design(
+                    timeline.start,
+                    timeline.signals(),
+                    times,
+                    weights,
+                    label,
+                    begins=timeline.begins,
+                )
+            )
+            experiments.append(lay_out(designs[-1], values))
+        simulation = Simulation(
+            tuple(designs), None, None, np.zeros(len(model.columns)), 0, (), False
+        )
+        return Problem(
+            name=name,
+            description=f"PEtab version {self._files.version}"
+            + f", {self._sbml.name}" * bool(self._sbml.name),
+            model=model,
+            experiments=tuple(experiments),
+            simulation=simulation,
+            stiff=True,
+            time_label="time",
+            notes=(*self._sbml.notes, *self._files.notes),
+            sources=(str(self._files.model), *self._files.sources),
+            is_likelihood=True,
+            priors=self._table.priors,
+            is_nominal=True,
+        )
+
+    def _rate(self, rate: Sequence[int], *, settles: bool) -> list[int]:
+        graph, inputs, place = self._graph, self._inputs, str(self._files.model)
+        stepped = range(len(inputs.feeds))
+        rate = extract_schedule(
+            graph, rate, stepped, lambda node: inputs.node(Clocked(node, place))
+        )
+        if not settles:
+            return rate
+        if "t" in graph.depends_on(rate):
+            t, own = graph.variable("t"), inputs.model_time()
+            rate = graph.rewrite(rate, lambda node, _: own if node == t else None)
+        return sped_up(graph, rate, inputs.node("speed"))
+
+    def _model(
+        self, rate: list[int], jumps: list[int], columns: Columns, *, settles: bool
+    ) -> Model:
+        graph, dynamics, fitted = self._graph, self._dynamics, self._table.fitted
+        if (count := len(dynamics.states)) > limits.STATES:
+            cause = f"there are {count:,} states, and the limit is {limits.STATES:,}"
+            raise InputError(f"{self._files.model}: {cause}")
+        initial, nothing = dynamics.initial(), [graph.constant(0)]
+        noise = noise_fields(graph, columns.outputs, columns.noise)
+        speed = int(graph.nodes[self._inputs.node("speed")].value) if settles else None
+        graph.variable("y", max(count - 1, 0))
+        return Model(
+            parameters=tuple(fitted),
+            states=tuple(dynamics.states) or ("(none)",),  # a solver needs one
+            columns=columns.names,
+            scored=tuple(each.name for each in fitted),
+            nodes=tuple(graph.nodes),
+            initial_nodes=tuple(initial or nothing),
+            rate_nodes=tuple(rate or nothing),
+            scored_nodes=tuple(self._table.nodes[each.name] for each in fitted),
+            energy_node=None,
+            jump_nodes=tuple(jumps),
+            names=(*((p.name, self._table.nodes[p.name]) for p in fitted), *dynamics.y.items()),
+            speed_input=speed,
+            **noise,
+        )
+
+
+def _is_steady(row: Row) -> bool:
+    return row.number("time", finite=False) == math.inf
+
+
+def _check(observable: Observable, name: str, known: Collection[str]) -> None:
+    own = observable.placeholders
+    observable.formulas["observable"].require_known([*known, *own["observable"]])
+    observable.formulas["noise"].require_known([*known, name, *own["observable"], *own["noise"]])
+
+
+def _aliases(files: Files, in_model: Collection[str]) -> Mapping[str, str]:
+    """The mapping table. A row without the model's identifier only describes."""
+    rows = files.rows("mapping_files", ["petabEntityId"], ["modelEntityId"], needed=False)
+    return {
+        name: row.known("modelEntityId", in_model, "identifier in the model")
+        for name, row in by_id(rows, "petabEntityId").items()
+        if row["modelEntityId"] not in ("", name)
+    }
+
+
+def _measurements(files: Files, conditions: Conditions) -> dict[str, _Experiment]:
+    optional = (*NAMING_COLUMNS[files.version], *(f"{kind}Parameters" for kind in KINDS))
+    found: dict[str, _Experiment] = {}
+    gaps = []
+    for row in files.rows("measurement_files", ("observableId", "time", "measurement"), optional):
+        name, periods = conditions.experiment_of(row)
+        start = next(each.start for each in periods if each.start > -math.inf)
+        if (time := row.number("time", finite=False)) < start:
+            raise row.error("time", f"{time:g} is before its experiment starts, at {start:g}")
+        if row["measurement"]:
+            found.setdefault(name, _Experiment(periods, [])).rows.append(row)
+        else:
+            gaps.append(row)
+    if gaps:
+        place = gaps[0].place("measurement")
+        files.notes.append(f"{place}: it is empty; {len(gaps)} such row(s) are left out")
+    if not found:
+        raise InputError(f"{files.path}: its measurement table has no measurement")
+    return found

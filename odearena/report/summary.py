@@ -1,0 +1,70 @@
+"""What a run over a collection of problems opens with: who solved how many, and how fast.
+
+The times are shown as a performance profile (Dolan and Moré, 2002).
+"""
+
+from collections import Counter
+
+from odearena.report.document import Summary, Table
+from odearena.report.evidence import Evidence, Row, distinct, grouped, having
+from odearena.report.ranking import with_ratios
+from odearena.store.ratios import EQUAL_WITHIN
+
+_USUAL_TOL = 1e-6
+_FACTORS = {"fastest": 1 + EQUAL_WITHIN, "within 2×": 2.0, "within 10×": 10.0}
+_OTHERS = ("inaccurate", "failed", "timeout", "unsupported", "unavailable", "unscored")
+
+
+def summary(evidence: Evidence) -> Summary | None:
+    """Of the one setting that most problems were measured in, and of the gradient if it can be."""
+    collections = [run.about["collection"] for run in evidence.runs if run.about.get("collection")]
+    solvers = having(evidence.rows, kind="solver")
+    if not collections or not solvers:
+        return None
+    rows = max(grouped(solvers, "setup", "measure", "dtype", "tol", "batch", "search"), key=_worth)
+    first, count = rows[0], len(distinct(rows, "problem"))
+    ratios: dict[str, list[float]] = {name: [] for name in distinct(rows, "backend")}
+    for own in grouped(having(rows, status="ok"), "problem"):
+        for row in with_ratios(own):
+            ratios[row["backend"]].append(max(row["versus"].values[0], 1.0))
+    ratios = dict(
+        sorted(ratios.items(), key=lambda each: (-len(each[1]), -sum(1 / x for x in each[1])))
+    )
+    notes = [
+        "A problem counts as solved when its row is ok. The next columns count those on which the "
+        "time is within that factor of the fastest ok row's, and fastest means within "
+        f"{EQUAL_WITHIN:.0%}."
+    ]
+    unread = {name: cause for each in collections for name, cause in each["unread"].items()}
+    notes += [
+        f"{name} could not be read, and is not counted: {why}" for name, why in unread.items()
+    ]
+    title = f"The {first['measure']} over {count} problem{'s' * (count > 1)}, {first['dtype']}"
+    table = Table(
+        [_row(having(rows, backend=name), own, count) for name, own in ratios.items()],
+        left=["backend"],
+        optional=(*_OTHERS, "not run"),
+        title=f"{title}, tol {first['tol']:g}{first['on_setup']}",
+        notes=notes,
+    )
+    return Summary(table, ratios, count)
+
+
+def _worth(rows: list[Row]) -> tuple[int, bool, bool]:
+    first = rows[0]
+    return (
+        len(distinct(rows, "problem")),
+        first["measure"] == "gradient",
+        first["tol"] == _USUAL_TOL,
+    )
+
+
+def _row(rows: list[Row], ratios: list[float], count: int) -> dict[str, str]:
+    statuses = Counter(row["status"] for row in rows)
+    return {
+        "backend": rows[0]["backend"],
+        "solved correctly": f"{len(ratios)} of {count}",
+        **{name: str(sum(x <= factor for x in ratios)) for name, factor in _FACTORS.items()},
+        **{status: str(statuses[status] or "") for status in _OTHERS},
+        "not run": str(count - len(rows) or ""),
+    }
