@@ -4,8 +4,14 @@ import json
 import os
 from pathlib import Path
 
+import libsbml
+import numpy as np
+import petab.v1 as petab
 import pytest
+import sympy
 import yaml
+from petab.v1.math import sympify_petab
+from scipy.integrate import solve_ivp
 from support import ROOT, command
 
 FOLDER = Path(os.environ.get("ODEARENA_PETAB", ROOT.parent / "shared" / "cases" / "petab"))
@@ -49,6 +55,71 @@ def test_the_published_likelihoods(name):
     right = json.loads((FOLDER / "collection" / "expected.json").read_text())[name]["llh"]
     found = json.loads(command("check", published(name), "--json").stdout)
     assert found["llh"] == pytest.approx(right, abs=2e-3)
+
+
+def independent_llh(path):
+    """By SymPy, SciPy's Radau and PEtab's own likelihood, for a model in one compartment."""
+    given = petab.Problem.from_yaml(path)
+    model, t = given.sbml_model, sympy.Symbol("time", real=True)
+
+    def math(element):
+        return sympify_petab(libsbml.formulaToL3String(element.getMath()))
+
+    def symbol(name):
+        return sympy.Symbol(name, real=True)
+
+    ((cell, size),) = [(symbol(c.getId()), c.getSize()) for c in model.getListOfCompartments()]
+    rules = {symbol(r.getVariable()): math(r) for r in model.getListOfRules() if not r.isRate()}
+    rates = {symbol(r.getVariable()): math(r) for r in model.getListOfRules() if r.isRate()}
+    for reaction in model.getListOfReactions():
+        for sign, side in ((-1, reaction.getListOfReactants()), (1, reaction.getListOfProducts())):
+            for each in side:
+                change = sign * each.getStoichiometry() * math(reaction.getKineticLaw()) / cell
+                rates[symbol(each.getSpecies())] = rates.get(symbol(each.getSpecies()), 0) + change
+    values = {symbol(p.getId()): p.getValue() for p in model.getListOfParameters()} | {cell: size}
+    values |= {symbol(s.getId()): s.getInitialConcentration() for s in model.getListOfSpecies()}
+    values |= {symbol(a.getSymbol()): math(a) for a in model.getListOfInitialAssignments()}
+    values |= {symbol(name): x for name, x in given.parameter_df["nominalValue"].items()} | rules
+
+    def resolved(x, known):
+        while (y := sympy.sympify(sympy.sympify(x).xreplace(known))) != x:
+            x = y
+        return x
+
+    simulated = given.measurement_df.rename(columns={"measurement": "simulation"})
+    for condition, rows in simulated.groupby("simulationConditionId"):
+        changes = given.condition_df.loc[condition].drop("conditionName", errors="ignore").dropna()
+        own = values | {symbol(name): sympify_petab(x) for name, x in changes.items()}
+        fixed = {name: x for name, x in own.items() if name not in rates}
+        rate = sympy.lambdify([t, [*rates]], [resolved(x, fixed) for x in rates.values()], "math")
+        start = [float(resolved(name, own | {t: 0})) for name in rates]
+        times = rows["time"].replace(np.inf, 1e6)
+        options = {"rtol": 1e-11, "atol": 1e-13, "dense_output": True}
+        states = solve_ivp(rate, (0, times.max()), start, "Radau", **options).sol
+        for index, row in rows.iterrows():
+            formula = sympify_petab(
+                given.observable_df.loc[row["observableId"], "observableFormula"]
+            )
+            at = dict(zip(rates, states(times[index]), strict=True)) | {t: times[index]}
+            simulated.loc[index, "simulation"] = float(resolved(formula, fixed | at))
+    return petab.calculate_llh(
+        given.measurement_df, simulated, given.observable_df, given.parameter_df
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["Armistead_CellDeathDis2024", "Blasi_CellSystems2016", "Oliveira_NatCommun2021"]
+)
+def test_those_without_a_published_likelihood_agree_with_an_independent_solve(name):
+    found = json.loads(command("check", published(name), "--json").stdout)
+    print(name, found["llh"], right := independent_llh(published(name)))
+    assert found["llh"] == pytest.approx(right, rel=1e-7)
+
+
+def test_a_state_triggered_event_is_refused_by_name():
+    (path,) = (FOLDER / "collection").glob("Liu*/*.yaml")
+    assert "event _E0: state-triggered" in command("check", path).stderr
 
 
 @pytest.mark.slow

@@ -83,7 +83,8 @@ def _span(problem: Problem, experiment: Experiment, kind: str) -> str:
     start, settling = experiment.start, settling_segments(problem.model, experiment)
     end = "steady state" if len(experiment.levels) - 1 in settling else f"{times[-1]:g}"
     segments = np.count_nonzero(times[experiment.edges[:-1]] >= start)
-    span = f"{start:g}{' (from steady state)' * bool(start > times[0])} to {end}, in {segments} segment(s)"
+    begin = f"{start:g}" + " (from steady state)" * bool(start > times[0])
+    span = f"{begin} to {end}, in {segments} segment(s)"
     return (
         f"{kind} {experiment.name}: {count} readings; time {span}"
         if experiment.name

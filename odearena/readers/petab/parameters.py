@@ -52,8 +52,8 @@ class ParameterTable:
                     self.priors[each.name] = Prior.named("uniform", each.lower, each.upper)
         if own and (unused := [row for row in self.rows.values() if row[_FOR_STARTS[1]]]):
             files.notes.append(
-                f"{unused[0].file}: the initialization priors are not used; --starts draws its points "
-                "near the nominal values, or as --spread says"
+                f"{unused[0].file}: the initialization priors are not used; --starts draws its "
+                "points near the nominal values, or as --spread says"
             )
 
     def _estimated(self, name: str, row: Row) -> Parameter:
