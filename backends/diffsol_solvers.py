@@ -41,6 +41,8 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
             raise odearena.UnsupportedError(f"diffsol cannot compile it ({error})") from None
         ode.rtol = ode.sens_rtol = settings.rtol  # without the second, sensitivities go unchecked
         ode.atol = ode.sens_atol = settings.atol
+        ode.options.min_timestep = 1e-30  # its 1e-13 would be a share of our scaled record
+        ode.options.max_error_test_failures = 1000
         run = ode.solve_fwd_sens if sensitivities else ode.solve_dense
 
         def solve(times: Array, p: Array) -> tuple[Array, Any]:

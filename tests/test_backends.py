@@ -235,6 +235,19 @@ def test_stiff_backends_give_the_figures_of_sundials(backend):
     assert jacobian[-3, 0] * problem.reading_count**0.5 == pytest.approx(-4.2475, 2e-5)
 
 
+@pytest.mark.parametrize(
+    "backend", ["casadi-cvodes", "cyrk-lsoda", "diffsol-bdf", "scipy-lsoda-fd"]
+)
+def test_a_fast_transient_in_a_long_record(backend, make_problem):
+    # y = 1 - exp(-1e9 k t) rises within 1e-13 of the record.
+    toml = one_state("1e9*k*(1 - y)", initial=0)
+    problem = make_problem(toml, "t,y\n0,0\n1e-9,0\n1e4,1\n")
+    solver, k = objective(problem, backend, tol=1e-9), problem.guess[0]
+    assert solver.outputs(problem.guess).ravel() == pytest.approx([0, 1 - np.exp(-k), 1], abs=1e-6)
+    slope = 2 / 3 * (1 - np.exp(-k)) * np.exp(-k)
+    assert solver.loss_and_gradient(problem.guess)[1] == pytest.approx([slope], rel=1e-4)
+
+
 @pytest.mark.parametrize("backend", ["casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"])
 def test_stiff_backends_on_measurements(backend):
     problem, expected = case("measured", "stat5")

@@ -11,6 +11,7 @@ import pytest
 import sympy
 import yaml
 from petab.v1.math import sympify_petab
+from scipy import stats
 from scipy.integrate import solve_ivp
 from support import ROOT, command
 
@@ -58,8 +59,11 @@ def test_the_published_likelihoods(name):
 
 
 def independent_llh(path):
-    """By SymPy, SciPy's Radau and PEtab's own likelihood, for a model in one compartment."""
+    """By SymPy, and SciPy's Radau and densities, for a model in one compartment."""
     given = petab.Problem.from_yaml(path)
+    expand = libsbml.ConversionProperties()
+    expand.addOption("expandFunctionDefinitions", True)
+    assert given.sbml_document.convert(expand) == libsbml.LIBSBML_OPERATION_SUCCESS
     model, t = given.sbml_model, sympy.Symbol("time", real=True)
 
     def math(element):
@@ -86,8 +90,8 @@ def independent_llh(path):
             x = y
         return x
 
-    simulated = given.measurement_df.rename(columns={"measurement": "simulation"})
-    for condition, rows in simulated.groupby("simulationConditionId"):
+    llh = 0.0
+    for condition, rows in given.measurement_df.groupby("simulationConditionId"):
         changes = given.condition_df.loc[condition].drop("conditionName", errors="ignore").dropna()
         own = values | {symbol(name): sympify_petab(x) for name, x in changes.items()}
         fixed = {name: x for name, x in own.items() if name not in rates}
@@ -97,14 +101,17 @@ def independent_llh(path):
         options = {"rtol": 1e-11, "atol": 1e-13, "dense_output": True}
         states = solve_ivp(rate, (0, times.max()), start, "Radau", **options).sol
         for index, row in rows.iterrows():
-            formula = sympify_petab(
-                given.observable_df.loc[row["observableId"], "observableFormula"]
+            seen = given.observable_df.loc[row["observableId"]]
+            at = fixed | dict(zip(rates, states(times[index]), strict=True)) | {t: times[index]}
+            at[symbol(f"noiseParameter1_{seen.name}")] = sympify_petab(row["noiseParameters"])
+            value, sigma = (
+                float(resolved(sympify_petab(seen[column]), at))
+                for column in ("observableFormula", "noiseFormula")
             )
-            at = dict(zip(rates, states(times[index]), strict=True)) | {t: times[index]}
-            simulated.loc[index, "simulation"] = float(resolved(formula, fixed | at))
-    return petab.calculate_llh(
-        given.measurement_df, simulated, given.observable_df, given.parameter_df
-    )
+            is_log = seen.get("observableTransformation") == "log"
+            law = stats.lognorm(sigma, scale=value) if is_log else stats.norm(value, sigma)
+            llh += law.logpdf(row["measurement"])
+    return llh
 
 
 @pytest.mark.slow
@@ -113,8 +120,7 @@ def independent_llh(path):
 )
 def test_those_without_a_published_likelihood_agree_with_an_independent_solve(name):
     found = json.loads(command("check", published(name), "--json").stdout)
-    print(name, found["llh"], right := independent_llh(published(name)))
-    assert found["llh"] == pytest.approx(right, rel=1e-7)
+    assert found["llh"] == pytest.approx(independent_llh(published(name)), rel=1e-8)
 
 
 def test_a_state_triggered_event_is_refused_by_name():
