@@ -411,7 +411,6 @@ def observing(entry):
         (one_state(extra='[columns]\nz = "yy"'), "has no column 'yy'; did you mean 'y'?"),
         (one_state(extra='[columns]\nz = "log(y - 1)"'), "line 4, it comes to nan"),
         (one_state(initial='{ column = "y" }', top="t0 = -1"), "no value at the start time"),
-        (observing('sigma = "k"'), "nothing that is fitted"),
         (observing('sigma = "reading - 1"'), "line 4, sigma is -0.264241"),
         (observing("period = 0"), "should be a constant above 0"),
         (observing('transform = "log"') + '[columns]\ny = "y - 2"', "line 2, the reading is 0"),

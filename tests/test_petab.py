@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from petab_files import DECAY, petab, readings, sbml
 from scipy import stats
-from support import command, objective, rows_of
+from support import ROOT, command, objective, rows_of
 
 import odearena
 from odearena.reference.at_guess import solve_at_guess
@@ -51,6 +51,50 @@ def test_check_gives_the_likelihood(tmp_path, version):
     assert found["chi2"] == pytest.approx(np.sum((model - y) ** 2), 1e-8)
     assert found["loss"] == pytest.approx(-found["llh"])
     assert found["gradient"] == {"k": pytest.approx(-np.sum((model - y) * t * model), 1e-8)}
+
+
+def estimated(**nominal):
+    rows = (f"{name} | -1e4 | 1e4 | {value} | true" for name, value in nominal.items())
+    return "\n".join(["parameterId | lowerBound | upperBound | nominalValue | estimate", *rows])
+
+
+@pytest.mark.parametrize("later", [">=", ">"])
+def test_pieces_that_need_no_otherwise_keep_the_derivative_of_their_switch(tmp_path, later):
+    rate = f"k * piecewise(1, time < tau, 2, time {later} tau)"
+    model = sbml({"A": 0.0}, {"k": 1, "tau": 1}, rates={"A": rate})
+    problem = odearena.load(at_times(tmp_path, model, [4], parameter=estimated(k=0.5, tau=1.5)))
+    right = (0.5 * 6.5 - 1) * np.array([6.5, -0.5])  # A(4) = k (8 - tau), and the reading is 1
+    assert solve_at_guess(problem).gradient.value == pytest.approx(right, 1e-8)
+    if later == ">=":
+        found = objective(problem, "casadi-cvodes").loss_and_gradient(problem.guess)[1]
+        assert found == pytest.approx(right, 1e-5)
+
+
+def test_a_steady_state_waits_for_a_switch_at_an_estimated_time(tmp_path):
+    rate = "piecewise(1, time < tau, 2) - k * A"
+    model = sbml({"A": 0.0}, {"k": 1, "tau": 1}, rates={"A": rate})
+    path = at_times(tmp_path, model, ["inf"], parameter=estimated(k=0.5, tau=5000))
+    assert_outputs(path, lambda k: [2 / k])
+
+
+@pytest.mark.parametrize(("cell", "supply"), [("high", 8), ("4", 8), ("", 2)])
+def test_a_condition_may_name_a_constant_of_the_model(tmp_path, cell, supply):
+    values = {"k": 1, "d": 1, "high": 4, "supply": 0}
+    model = sbml({"A": 0.0}, values, rates={"A": "supply - k * A"}, initial={"supply": "2 * d"})
+    condition = f"conditionId | d\nbefore | 3\nc | {cell}\nother | high"
+    measurement = readings(1, ("before | c", 1), ("before | other", 1))
+    assert_outputs(
+        petab(tmp_path, model, condition=condition, measurement=measurement),
+        lambda k: [(each + (6 - each) * E(-k)) / k for each in (supply, 8)],
+    )
+
+
+def test_what_is_loosely_written_and_plain_is_read(tmp_path):
+    model = DECAY.replace(' reversible="false"', "").replace(' constant="false"', "")
+    parameter = estimated(k=0.5) + "\ncell | 1 | 1 | 1 | true"
+    path = at_times(tmp_path, model, [1], ".5 * A + 2.", parameter=parameter)
+    assert_outputs(path, lambda k: [E(-k) + 2])
+    assert "bounds of cell are equal" in odearena.load(path).notes[0]
 
 
 AMOUNT = {"InitialAmount": 6.0}
@@ -331,6 +375,14 @@ def test_backends_give_the_objective(tmp_path, backend):
     assert gradient == pytest.approx(differences(half_chi2, problem.guess), 1e-4)
 
 
+def test_backpropagation_survives_the_settling_of_a_model_that_is_not_stiff():
+    """Its fast state rests at 0 meanwhile, so each step beyond the need amplifies the adjoint."""
+    problem = odearena.load(ROOT / "examples" / "receptor" / "receptor.yaml")
+    _, gradient = objective(problem, "diffrax-tsit5").loss_and_gradient(problem.guess)
+    _, right = objective(problem, "casadi-cvodes", 1e-10).loss_and_gradient(problem.guess)
+    assert gradient == pytest.approx(right, 1e-3)
+
+
 @pytest.mark.parametrize("backend", ["casadi-cvodes", "scipy-lsoda-fd"])
 def test_an_exported_program_has_the_same_objective(tmp_path, backend):
     words = ("export", noisy(tmp_path), "-b", backend, "--tol", "1e-9", "--out", tmp_path / "f.py")
@@ -372,7 +424,8 @@ def test_a_folder_is_summed_up_whatever_is_wrong_with_one_problem(tmp_path):
 
 
 ENTITY = '<!DOCTYPE sbml [<!ENTITY x SYSTEM "parameters.tsv">]>\n<sbml'
-ALGEBRAIC = sbml({"A": 1.0}, {"k": 1}, rates={"A": "k"}).replace("rateRule", "algebraicRule")
+ALGEBRAIC = sbml({"A": 1.0}, {"k": 1}, rates={"A": "k"}).replace(' variable="A"', "")
+ALGEBRAIC = ALGEBRAIC.replace("rateRule", "algebraicRule")
 FAULTS = [
     (
         {"observable": OBSERVE.format("A + kk")},
@@ -412,6 +465,26 @@ FAULTS = [
     (
         {"model": DECAY.replace("<sbml", ENTITY).replace("> k <", "> &x; <")},
         "model.xml: line 2: .* external entities are not followed",
+    ),
+    (
+        {"model": DECAY.replace("boundaryCondition", "boundaryCondtion")},
+        r"model.xml: line \d+: is not valid SBML: Attribute 'boundaryCondtion'",
+    ),
+    (
+        {"model": DECAY.replace("listOfReactants", "listOfReactant")},
+        r"model.xml: line \d+: is not valid SBML: Element 'listOfReactant'",
+    ),
+    (
+        {"parameter": "parameterId | lowerBound | upperBound | estimate\nK | 1 | 2 | 1"},
+        "line 2, column parameterId: neither the model nor a table uses 'K'; did you mean 'k'",
+    ),
+    (
+        {"condition": 'conditionId | conditionName\nb | wild\nc | "\nd | "'},
+        'conditions.tsv: line 3: a cell opens with " and does not close',
+    ),
+    (
+        {"condition": "conditionId | s\nc |", "observable": OBSERVE.format("s * A")},
+        "conditions.tsv: column s: it has no value",
     ),
     ({"model": ALGEBRAIC}, r"line \d+, rule: algebraic rules are not supported"),
     ({"model": with_events(("A < 1", {"A": "2"}))}, r"line \d+, event e0: state-triggered"),
@@ -459,6 +532,7 @@ def test_a_fault_is_named_with_its_place(tmp_path, monkeypatch, parts, message):
         ("format_version: 2.0.0", "format_version: 3", "should be 1 or 2"),
         ("format_version", "extensions: {sciml: {required: true}}\nformat_version", "sciml"),
         ("model_files:", "model_files: [", "line"),
+        ("model_files:", "measurement_files: []\nmodel_files:", "measurement_files is given twice"),
     ],
 )
 def test_a_fault_of_the_yaml_file_is_one_message(tmp_path, old, new, message):

@@ -34,8 +34,10 @@ def signing(name, megabytes=0):
     def sign(outputs):
         if not held:
             held.append(np.ones(megabytes * 125_000))
-        others = [p for p in psutil.Process().parent().children() if "-P" in p.cmdline()]
-        awake = sum(p.status() != psutil.STATUS_STOPPED for p in others)
+        # Unlike `children`, this passes over a process that ends meanwhile.
+        every = [p.info for p in psutil.process_iter(["ppid", "cmdline", "status"])]
+        others = [p for p in every if p["ppid"] == os.getppid() and "-P" in (p["cmdline"] or ())]
+        awake = sum(p["status"] != psutil.STATUS_STOPPED for p in others)
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
         with open("calls", "a") as calls:
             pool = os.getenv("OMP_NUM_THREADS")

@@ -33,7 +33,7 @@ class Signal:
         values, slopes = self.at(times)
         expected = values[:-1] + slopes[:-1] * np.diff(times)
         rounding = 1e-13 * np.abs(self.values).max() if self.linear else 0
-        jumps = np.abs(values[1:] - expected) > rounding
+        jumps = ~np.isclose(values[1:], expected, 0, rounding, equal_nan=True)
         bends = np.abs(np.diff(slopes)) > 1e-12 * np.abs(slopes[1:])
         switches: Array = times[1:][jumps | bends]
         return switches

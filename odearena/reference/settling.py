@@ -11,6 +11,7 @@ from odearena.model.problem import Problem
 from odearena.model.steady import settling_segments, speed_of, with_speed
 from odearena.reference.allowance import aiming
 from odearena.reference.solver import ReferenceSolver
+from odearena.reference.survey import is_stiff
 from odearena.reference.trajectory import Trajectory
 
 # A steady state changes by less than this share of itself, and of its peak, in as long again.
@@ -20,7 +21,7 @@ _FASTEST, _GROWTH = 1e12, 100.0
 _MOST_STEPS = 5000  # a model that settles takes ever longer ones
 _SHARES = np.logspace(-1, -39, 39, base=2, dtype=np.float64)
 # The time that is given over the time that is needed. Only a stiff solver gets it for nothing.
-_MARGIN = {False: 4.0, True: 30.0}
+_MARGIN, _STIFF_MARGIN = 4.0, 30.0
 
 
 @aiming("seeking the steady state")
@@ -40,7 +41,7 @@ def settled_at_guess(problem: Problem) -> Problem:
             raise
         except NoReferenceError:  # whatever goes there is told so then
             continue
-    return _with_margin(problem, needed)
+    return _with_margin(problem, problem.guess, needed)
 
 
 @aiming("seeking the steady state")
@@ -48,20 +49,28 @@ def settled(problem: Problem, p: Array) -> Problem:
     """With time enough to settle at p. It is the problem itself if that has enough."""
     old = speed_of(problem)
     needed = old and _speed_needed(problem, p, old)
-    return problem if needed <= (1 + old) / 2 else _with_margin(problem, needed)
+    return problem if needed <= (1 + old) / 2 else _with_margin(problem, p, needed)
 
 
-def _with_margin(problem: Problem, needed: float) -> Problem:
-    return with_speed(problem, float(f"{max(_MARGIN[problem.stiff] * needed, 1):.0e}"))
+def _with_margin(problem: Problem, p: Array, needed: float) -> Problem:
+    """The long margin is for a model that explicit methods could not solve anyway."""
+    short, long = (
+        with_speed(problem, float(f"{max(margin * needed, 1):.0e}"))
+        for margin in (_MARGIN, _STIFF_MARGIN)
+    )
+    solver = ReferenceSolver(short)
+    trajectories = (solver.trajectory(each, p, _TOL) for each in short.experiments)
+    return long if problem.stiff and any(map(is_stiff, trajectories)) else short
 
 
 def _speed_needed(problem: Problem, p: Array, speed: float) -> float:
     solver, needed, speed = ReferenceSolver(problem), 0.0, max(speed, 1.0)
-    for number, experiment in enumerate(problem.experiments):
+    bare = replace(problem, held_out=None, simulation=replace(problem.simulation, designs=()))
+    for experiment in problem.experiments:
         if not len(settling_segments(problem.model, experiment)):
             continue
         while True:
-            faster = with_speed(replace(problem, held_out=None), speed).experiments[number]
+            (faster,) = with_speed(replace(bare, experiments=(experiment,)), speed).experiments
             trajectory = solver.trajectory(faster, p, _TOL)
             changes = _changes(problem, trajectory, _SHARES)
             if (changes[0] <= 1).all():

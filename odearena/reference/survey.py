@@ -19,6 +19,10 @@ _MOST_PARAMETERS = 50  # more are a network's weights, whose size is 1
 _NEAR_ENOUGH = 1e3  # to 1, for steps and tolerances to work
 
 
+def is_stiff(trajectory: Trajectory) -> bool:
+    return trajectory.explicit_steps > _STIFF + 10 * len(trajectory.experiment.times)
+
+
 @dataclass(frozen=True)
 class Survey:
     state_scale: float  # the size of state that atol must resolve
@@ -31,9 +35,7 @@ class Survey:
     def of(cls, problem: Problem, trajectories: Sequence[Trajectory] = ()) -> "Survey":
         """Without trajectories, as far as the initial state tells."""
         equations, n = equations_of(problem), len(problem.model.states)
-        stiff = problem.stiff or any(
-            each.explicit_steps > _STIFF + 10 * len(each.experiment.times) for each in trajectories
-        )
+        stiff = problem.stiff or any(map(is_stiff, trajectories))
         starts = np.abs([each.y[0] for each in trajectories if len(each.y)] or _initial(problem))
         peaks = np.max([*starts, *(each.peaks[:n] for each in trajectories)], axis=0)
         highest = float(peaks.max()) or 1.0

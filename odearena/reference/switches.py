@@ -201,6 +201,8 @@ def rates_around(equations: Equations, crossing: Crossing, y: Array, p: Array) -
     rates = equations.rate.values(t, y + np.outer(t, crossing.flow), crossing.u[:, None], p)
     is_finite = np.isfinite(rates).all(axis=-1)
     found: Array = rates[np.arange(len(rates)), is_finite.argmax(axis=1)]
+    for k in np.flatnonzero(~np.isfinite(found[1:-1]).all(axis=1)):
+        found[k + 1] = found[k]  # between surfaces that coincide, there need be no rate
     return found
 
 

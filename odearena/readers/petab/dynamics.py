@@ -13,9 +13,17 @@ from odearena.readers.petab.sbml import Sbml
 _Node = Callable[[], int]  # made only if it is used, since that may add an input
 
 
+def _following(names: set[str], formulas: Mapping[str, Formula]) -> set[str]:
+    """Those, and all that the formulas make of them."""
+    while more := {name for name, each in formulas.items() if names & {*each.names}} - names:
+        names = names | more
+    return names
+
+
 class Dynamics:
     """A state is what its identifier stands for. In a compartment that varies, it is an amount.
 
+    `targets` has the place of each identifier that a condition sets.
     With `renews`, as in version 1, a parameter's initial assignment follows each period's values.
     """
 
@@ -24,23 +32,30 @@ class Dynamics:
         sbml: Sbml,
         table: Mapping[str, int],
         experiments: Sequence[Sequence[Period]],
+        targets: Mapping[str, str],
         inputs: Inputs,
         *,
         renews: bool,
     ) -> None:
         self._sbml, self._table, self._experiments = sbml, table, experiments
         self._inputs, self._graph, self._renews = inputs, inputs.graph, renews
+        self._places = {**targets, **sbml.places}
         self._keys = [(e, k) for e, periods in enumerate(experiments) for k in range(len(periods))]
         self._later = [(e, k) for e, k in self._keys if k]
         moving = {*sbml.fluxes, *sbml.rates, *(n for e in sbml.events for n in e.assignments)}
+        changing = _following({*moving, TIME}, sbml.rules)
+        if not renews:
+            changing = _following({*changing, *targets}, sbml.initial | sbml.rules) - table.keys()
         # What a later period sets from the model's present values has to be remembered.
         moving |= {
             name
             for e, k in self._later
             for name, value in experiments[e][k].changes.items()
-            if value and not set(value.names) <= table.keys()
+            if value and changing & {*value.names}
         }
-        self._amounts = self._in_varying_compartments(moving)
+        varying = _following({*moving, TIME}, sbml.rules)
+        diluted = {name for name, size in sbml.compartment_of.items() if size in varying}
+        self._amounts = diluted - sbml.rules.keys() - sbml.rates.keys()
         moving |= self._amounts
         known = dict.fromkeys([*sbml.species, *sbml.places, *sorted(moving)])
         self.states = [name for name in known if name in moving]
@@ -48,13 +63,6 @@ class Dynamics:
         self._untouched: Lookup = self._lookup(lambda n: self._own(n, self._untouched), self._start)
         self._first = self._lookup(self._at_first, self._start)
         self._constants = [self._constants_of(back) for back in (0, 1)]
-
-    def _in_varying_compartments(self, moving: set[str]) -> set[str]:
-        sbml, varying = self._sbml, {*moving, TIME}
-        while more := {n for n, rule in sbml.rules.items() if varying & {*rule.names}} - varying:
-            varying |= more
-        found = {name for name, size in sbml.compartment_of.items() if size in varying}
-        return found - sbml.rules.keys() - sbml.rates.keys()
 
     def _lookup(self, base: Lookup, time: _Node) -> Lookup:
         """It follows the assignment rules, and asks `base` for all else."""
@@ -86,8 +94,7 @@ class Dynamics:
         if name in self._table:
             return self._table[name]
         if name not in self._sbml.initial:
-            place = self._sbml.places.get(name, f"the output parameter {name}")
-            raise InputError(f"{place}: it has no value, at least in one experiment")
+            raise InputError(f"{self._places[name]}: it has no value, at least in one experiment")
         return self._sbml.initial[name].into(self._graph, lookup)
 
     def _chosen(self, given: Mapping[Key, Formula | None], default: _Node, lookup: Lookup) -> int:

@@ -161,9 +161,18 @@ class Files:
         return found
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """PyYAML would let a repeated key replace the first."""
+        keys = [key.value for key, _ in node.value]
+        for key in (key for k, (key, _) in enumerate(node.value) if key.value in keys[:k]):
+            raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
 def _document(path: Path) -> dict[str, Any]:
     try:
-        document = yaml.safe_load(read_text(path))
+        document = yaml.load(read_text(path), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{path}: {line}is not valid YAML: {error.problem}") from None
@@ -180,8 +189,13 @@ def _with_text_keys(entries: dict[Any, Any]) -> dict[str, Any]:
 
 def _rows(path: Path, required: Collection[str]) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(read_text(path, limits.DATA_BYTES)), delimiter="\t")
+    lines, line = [], 1
     try:
-        lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for cells in reader:
+            if any("\t" in cell for cell in cells):
+                raise InputError(f'{path}: line {line}: a cell opens with " and does not close')
+            lines.append((line, [cell.strip() for cell in cells]))
+            line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}: line {reader.line_num}: {error}") from None
     (line, header), *body = [each for each in lines if any(each[1])] or [(1, [])]
@@ -194,4 +208,5 @@ def _rows(path: Path, required: Collection[str]) -> Iterator[Row]:
     for line, cells in body:
         if any(cells[len(header) :]):
             raise InputError(f"{path}: line {line}: has more cells than there are columns")
-        yield Row(path, line, {n: cell for n, cell in zip(header, cells, strict=False) if n})
+        pairs = enumerate(zip(header, cells, strict=False), 1)
+        yield Row(path, line, {n or f"number {k}": cell for k, (n, cell) in pairs if n or cell})

@@ -81,11 +81,20 @@ class Formula:
             found = self.as_number(args[-1]) if len(args) % 2 else self.constant(math.nan)
             for value, holds in reversed([*zip(args[::2], args[1::2], strict=False)]):
                 branches = self.as_number(value), found
-                found = self.graph.apply("where", self.as_condition(holds), *branches)
+                condition = self.as_condition(holds)
+                if not len(args) % 2:
+                    (condition,) = self.graph.rewrite([condition], self._as_strict)
+                found = self.graph.apply("where", condition, *branches)
             return found
         if name in ("and", "or", "xor", "not", "implies"):
             return self._logic(name, [*map(self.as_condition, args)])
         return self._arithmetic(name, [*map(self.as_number, args)])
+
+    def _as_strict(self, node: int, args: list[int]) -> int | None:
+        """So `a < b` and `a >= b` are one switch, and no solver lands between two pieces."""
+        if self.graph.nodes[node].op != "less_equal":
+            return None
+        return self.graph.apply("logical_not", self.graph.apply("less", *args[::-1]))
 
     def _logic(self, name: str, args: list[int]) -> int:
         f = self.graph.apply

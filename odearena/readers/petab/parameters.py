@@ -39,7 +39,11 @@ class ParameterTable:
             if (is_estimated := _FLAGS.get(row["estimate"].lower())) is None:
                 wanted = "1 or 0" if files.version == 1 else "true or false"
                 raise row.error("estimate", f"should be {wanted}, not {row['estimate']!r:.40}")
-            if is_estimated:
+            if is_estimated and len({row.number(x, finite=False) for x in _BOUNDS}) == 1:
+                self._note(row, f"the bounds of {name} are equal, so it is not estimated")
+                value = row.number("nominalValue", row.number(_BOUNDS[0]))
+                self.nodes[name] = graph.constant(value)
+            elif is_estimated:
                 self.nodes[name] = graph.variable("p", len(self.fitted))
                 self.fitted.append(self._estimated(name, row))
             else:
@@ -75,9 +79,8 @@ class ParameterTable:
         if log_unit and guess <= 0:
             raise row.error("nominalValue", f"should be above 0 on a log scale, not {guess:g}")
         if not found.lower <= guess <= found.upper:
-            if prior and not prior.support[0] <= guess * (1 + 1e-12) <= prior.support[1] * (
-                1 + 1e-11
-            ):
+            slack = 1e-11 * abs(guess)
+            if prior and not prior.support[0] - slack <= guess <= prior.support[1] + slack:
                 raise row.error("nominalValue", f"its prior does not allow {guess:g}")
             if not math.isclose(guess, min(max(guess, found.lower), found.upper), rel_tol=1e-6):
                 self._note(row, f"{name} is outside its bounds, which are widened to take it in")

@@ -29,6 +29,7 @@ from odearena.readers.petab.observables import (
 )
 from odearena.readers.petab.parameters import ParameterTable
 from odearena.readers.petab.sbml import Sbml
+from odearena.readers.petab.table_math import IDENTIFIER
 from odearena.readers.petab.timeline import Timeline, Trigger
 
 
@@ -51,25 +52,28 @@ class _Reader:
         self._table = ParameterTable(files, self._graph)
         self._observables = read_observables(files, aliases)
         conditions = Conditions(files, aliases, self._sbml.species)
-        self._experiments = _measurements(files, conditions)
-        self._known = self._checked_names(conditions)
+        rows = _measurement_rows(files)
+        self._experiments = _measurements(files, rows, conditions)
+        self._known = self._checked_names(conditions, rows)
         self._inputs = Inputs(self._graph)
         table = {aliases.get(name, name): node for name, node in self._table.nodes.items()}
         periods = [each.periods for each in self._experiments.values()]
         self._dynamics = Dynamics(
-            self._sbml, table, periods, self._inputs, renews=files.version == 1
+            self._sbml, table, periods, conditions.targets, self._inputs, renews=files.version == 1
         )
 
-    def _checked_names(self, conditions: Conditions) -> Collection[str]:
+    def _checked_names(self, conditions: Conditions, rows: list[Row]) -> Collection[str]:
         """Those that a formula may use. A name is checked also where no measurement needs it."""
-        sbml, rows = self._sbml, (r for e in self._experiments.values() for r in e.rows)
-        in_table = {self._aliases.get(name, name): row for name, row in self._table.rows.items()}
+        sbml = self._sbml
+        in_table: dict[str, Row] = {}
+        for name, row in self._table.rows.items():
+            if (first := in_table.setdefault(self._aliases.get(name, name), row)) is not row:
+                raise row.error("parameterId", f"{name} is mapped to the one on line {first.line}")
         in_outputs = {
             n for o in self._observables.values() for f in o.formulas.values() for n in f.names
         }
-        in_outputs |= {
-            text for row in rows for kind in KINDS for text in row.listed(f"{kind}Parameters")
-        }
+        overrides = {row[f"{kind}Parameters"] for row in rows for kind in KINDS}
+        in_outputs |= {name for text in overrides for name in IDENTIFIER.findall(text)}
         for name, row in in_table.items():
             if name in sbml.rules:
                 raise row.error("parameterId", f"{name} is given by a rule of the model")
@@ -86,6 +90,10 @@ class _Reader:
             formula.require_known(known)
         for name, observable in self._observables.items():
             _check(observable, name, known)
+        used = {*sbml.places, *in_outputs, *(n for f in conditions.formulas for n in f.names)}
+        for name in (name for name in in_table if name not in used):
+            cause = f"neither the model nor a table uses {name!r}; {suggest(name, sbml.places)}"
+            raise in_table[name].error("parameterId", cause)
         return known
 
     def problem(self, name: str) -> Problem:
@@ -101,7 +109,9 @@ class _Reader:
             Trigger(Clocked(node, event.place), event.starts_true)
             for event, node in zip(self._sbml.events, dynamics.triggers(now), strict=True)
         ]
-        rate = self._rate(dynamics.rate(now), settles=settles)
+        rate = self._scheduled(dynamics.rate(now))
+        timed = self._timed_at_nominal(rate) if settles else []
+        rate = self._settling(rate) if settles else rate
         jumped = dynamics.after_jumps(dynamics.on_impulse, time)
         observed = dynamics.values(dynamics.after_jumps(dynamics.at_that_time, time), time)
         columns = Columns(graph, self._observables, self._aliases, self._known, observed)
@@ -117,7 +127,7 @@ class _Reader:
             last = max((r.time for r in own if r.time < math.inf), default=None)
             ends_steady = any(map(_is_steady, each.rows))
             timeline = Timeline(
-                inputs, triggers, number, each.periods, last, ends_steady=ends_steady
+                inputs, triggers, timed, number, each.periods, last, ends_steady=ends_steady
             )
             times, values, weights = tabulated(own, len(model.columns), timeline.end)
             label = (label or "(no experiment)") if len(self._experiments) > 1 else ""
@@ -151,14 +161,22 @@ class _Reader:
             is_nominal=True,
         )
 
-    def _rate(self, rate: Sequence[int], *, settles: bool) -> list[int]:
+    def _scheduled(self, rate: Sequence[int]) -> list[int]:
         graph, inputs, place = self._graph, self._inputs, str(self._files.model)
         stepped = range(len(inputs.feeds))
-        rate = extract_schedule(
+        return extract_schedule(
             graph, rate, stepped, lambda node: inputs.node(Clocked(node, place))
         )
-        if not settles:
-            return rate
+
+    def _timed_at_nominal(self, rate: Sequence[int]) -> list[int]:
+        """Those rates that still depend on time, as one with a switch at an estimated time does."""
+        graph, fitted = self._graph, self._table.fitted
+        nominal = {self._table.nodes[each.name]: graph.constant(each.guess) for each in fitted}
+        timed = [node for node in rate if "t" in graph.depends_on([node])]
+        return graph.rewrite(timed, lambda node, _: nominal.get(node))
+
+    def _settling(self, rate: Sequence[int]) -> list[int]:
+        graph, inputs = self._graph, self._inputs
         if "t" in graph.depends_on(rate):
             t, own = graph.variable("t"), inputs.model_time()
             rate = graph.rewrite(rate, lambda node, _: own if node == t else None)
@@ -212,11 +230,15 @@ def _aliases(files: Files, in_model: Collection[str]) -> Mapping[str, str]:
     }
 
 
-def _measurements(files: Files, conditions: Conditions) -> dict[str, _Experiment]:
+def _measurement_rows(files: Files) -> list[Row]:
     optional = (*NAMING_COLUMNS[files.version], *(f"{kind}Parameters" for kind in KINDS))
+    return files.rows("measurement_files", ("observableId", "time", "measurement"), optional)
+
+
+def _measurements(files: Files, rows: list[Row], conditions: Conditions) -> dict[str, _Experiment]:
     found: dict[str, _Experiment] = {}
     gaps = []
-    for row in files.rows("measurement_files", ("observableId", "time", "measurement"), optional):
+    for row in rows:
         name, periods = conditions.experiment_of(row)
         start = next(each.start for each in periods if each.start > -math.inf)
         if (time := row.number("time", finite=False)) < start:

@@ -15,7 +15,20 @@ from odearena.readers.petab.mathml import from_mathml
 from odearena.readers.text import read_text
 
 _DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
-_OF_MEANING = (libsbml.LIBSBML_CAT_XML, libsbml.LIBSBML_CAT_MATHML_CONSISTENCY)
+# libSBML leaves out whatever it cannot read. These errors lose nothing that is solved.
+_HARMLESS = (
+    *range(10401, 10405),  # annotations
+    *range(10801, 10806),  # notes
+    libsbml.InvalidSBOTermSyntax,
+    libsbml.InvalidMetaidSyntax,
+    libsbml.InvalidUnitIdSyntax,
+    libsbml.IncorrectOrderInModel,
+    libsbml.EmptyListElement,
+    libsbml.EmptyListInReaction,
+    libsbml.EmptyListInKineticLaw,
+    libsbml.RequiredPackagePresent,  # which is checked by its use
+)
+_UNSAID = re.compile(r"required attribute '(constant|reversible|fast|boundary\w+|hasOnly\w+)'")
 
 
 class Event(NamedTuple):
@@ -207,9 +220,10 @@ def _document(path: Path) -> Any:
         _DECLARATION + re.sub(r"<\?xml\s.*?\?>", "", text, count=1)
     )
     for error in map(document.getError, range(document.getNumErrors())):
-        matters = error.getCategory() in _OF_MEANING or document.getModel() is None
-        if error.isFatal() or (error.isError() and matters):
-            cause = error.getShortMessage().rstrip(".")
+        is_harmless = error.getErrorId() in _HARMLESS or _UNSAID.search(error.getMessage())
+        if error.isFatal() or (error.isError() and not is_harmless):
+            _, *details = error.getMessage().split("\n ", 1)  # after the rule comes the case
+            cause = " ".join("".join(details).split())[:200] or error.getShortMessage()
             raise InputError(f"{path}: line {error.getLine()}: is not valid SBML: {cause}")
     if document.getModel() is None:
         raise InputError(f"{path}: has no SBML model")

@@ -82,4 +82,6 @@ def table_formula(
 def _parsed(text: str) -> Any:
     from petab.v1.math import sympify_petab
 
-    return sympify_petab(text.replace("**", "^"))  # as version 1 once allowed
+    # Version 1 once allowed a ** b, .5 and 2.
+    text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", re.sub(r"(?<=\d)\.(?!\d)", ".0", text))
+    return sympify_petab(text.replace("**", "^"))

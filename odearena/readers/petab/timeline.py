@@ -32,7 +32,8 @@ class Stretch(NamedTuple):
 
 
 class Timeline:
-    """`last` is the latest finite time of a reading, if there is one.
+    """`last` is the latest finite time of a reading, if there is one. `timed` are rates that
+    may switch at an estimated time, with the nominal values in them.
 
     Settling begins in real time, until the fast transients and the last switch are over.
     """
@@ -41,6 +42,7 @@ class Timeline:
         self,
         inputs: Inputs,
         triggers: Sequence[Trigger],
+        timed: Sequence[int],
         number: int,
         periods: Sequence[Period],
         last: float | None,
@@ -48,6 +50,7 @@ class Timeline:
         ends_steady: bool,
     ) -> None:
         self._inputs, self._triggers, self._number = inputs, triggers, number
+        self._timed = timed
         self._graph, self._numbers = Graph(inputs.graph.nodes), cache(self._stepped)
         finite = [Stretch(p.start, k) for k, p in enumerate(periods) if p.start > -math.inf]
         self.begins = t0 = finite[0].start
@@ -148,4 +151,7 @@ class Timeline:
                     "since it may never end"
                 )
             found = max([found, *times])
+        for node in self._timed:
+            switches = self._switches(with_inputs(self._graph, node, self._numbers(period)))
+            found = max([found, *filter(math.isfinite, switches)])
         return found
