@@ -480,7 +480,7 @@ FAULTS = [
     ),
     (
         {"condition": 'conditionId | conditionName\nb | wild\nc | "\nd | "'},
-        'conditions.tsv: line 3: a cell opens with " and does not close',
+        'conditions.tsv: line 3: a cell opens with " and runs past a tab',
     ),
     (
         {"condition": "conditionId | s\nc |", "observable": OBSERVE.format("s * A")},

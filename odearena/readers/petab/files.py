@@ -193,7 +193,7 @@ def _rows(path: Path, required: Collection[str]) -> Iterator[Row]:
     try:
         for cells in reader:
             if any("\t" in cell for cell in cells):
-                raise InputError(f'{path}: line {line}: a cell opens with " and does not close')
+                raise InputError(f'{path}: line {line}: a cell opens with " and runs past a tab')
             lines.append((line, [cell.strip() for cell in cells]))
             line = reader.line_num + 1
     except csv.Error as error:
