@@ -4,6 +4,7 @@ import pytest
 from planted_runs import planted, row
 
 from odearena.catalog import builtin_backends
+from odearena.report.answer import overview
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered
 from odearena.report.styles import styles_for
@@ -172,6 +173,9 @@ def test_the_fastest_right_candidate_is_the_baseline_and_a_library_stands_beside
     ]
     (line,) = (line for line in document.legend if "baseline" in line)
     assert "of baseline-0, baseline-1 and baseline-2." in line
+    table = overview(document.answers)
+    assert table.rows[0]["fastest"] == "j"
+    assert table.title.endswith("leaving out the baseline")
 
 
 def test_hardware_and_changed_problems_are_never_ranked_together(tmp_path):

@@ -66,9 +66,10 @@ def overview(found: Sequence[Answer]) -> Table:
             elif verdict.label == _WRONG:
                 row[_WRONG.lower()] = ", ".join(pick.backend for pick in verdict.picks)
         rows.append(row)
-    return Table(
-        rows, optional=[*fits, _WRONG.lower()], title="The leading library for each problem"
-    )
+    picks = (pick for answer in found for verdict in answer.verdicts for pick in verdict.picks)
+    aside = ", leaving out the baseline" * any(pick.is_baseline for pick in picks)
+    title = f"The leading library for each problem{aside}"
+    return Table(rows, optional=[*fits, _WRONG.lower()], title=title)
 
 
 def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
