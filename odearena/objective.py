@@ -56,6 +56,10 @@ class Objective:
         self._build_apart = _apart(backend, problem, settings, stacks=stacks)
         self._backend, self._stacks = backend, stacks
 
+    @property
+    def takes_any_tolerance(self) -> bool:
+        return all(part.solver.with_tolerance for part in self.parts)
+
     def with_tolerance(self, settings: Settings) -> "Objective | None":
         """None if the backend must be built again for that."""
         other = copy(self)
@@ -66,7 +70,7 @@ class Objective:
         ]
         other._build_apart = _apart(self._backend, self._problem, settings, stacks=self._stacks)
         other._apart = None
-        return other if len(other.parts) == len(self.parts) else None
+        return other if self.takes_any_tolerance else None
 
     def with_data(self, problem: Problem) -> "Objective":
         """For a problem that differs only in its readings and weights. Nothing is built again."""

@@ -169,4 +169,26 @@ def test_an_error_that_was_still_falling_when_the_tries_ended_is_not_called_wron
 
     cell = Cell(load_problem("pendulum"), builtin_backends()["scipy-fd"])
     first = Score({}, "it is off", furthest=("gradient", 2e-2))
-    assert tightened(cell, first, again, 0.0, np.inf).columns == {"loose": is_loose}
+    found = tightened(cell, first, again, building=0.0, solving=0.0, deadline=np.inf)
+    assert found.columns == {"loose": is_loose}
+
+
+@pytest.mark.parametrize(
+    ("building", "solving", "needed"),
+    [(20, 0.01, 1e-10), (0, 2, 1e-10), (0, 20, None), (60, 0, None)],
+)
+def test_only_the_solving_is_expected_to_cost_more_at_a_tighter_tolerance(
+    monkeypatch, building, solving, needed
+):
+    now = [0.0]
+    monkeypatch.setattr("odearena.measure.tightening.perf_counter", lambda: now[0])
+
+    def again(tol):
+        now[0] += building + solving * (1e-6 / tol) ** 0.2  # as for a method of order five
+        return Score({}, "", furthest=("gradient", 1e5 * tol))
+
+    cell = Cell(load_problem("pendulum"), builtin_backends()["scipy-fd"])
+    first = Score({}, "it is off", furthest=("gradient", 0.1))
+    found = tightened(cell, first, again, building=building, solving=solving, deadline=50)
+    assert found.columns.get("needed_tol") == needed
+    assert ("no time to try tol 1e-08" in found.reason) == (needed is None)

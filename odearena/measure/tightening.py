@@ -41,14 +41,24 @@ def is_suspect(cell: Cell, score: Score) -> bool:
 
 
 def tightened(
-    cell: Cell, score: Score, again: Callable[[float], Score], seconds: float, deadline: float
+    cell: Cell,
+    score: Score,
+    again: Callable[[float], Score],
+    *,
+    building: float,
+    solving: float,
+    deadline: float,
 ) -> Finding:
-    """`again` scores the answer at another tolerance, which at the cell's own took `seconds`."""
+    """`again` scores the answer at another tolerance.
+
+    At the cell's own it would take these seconds, of which only the solving grows as tol falls.
+    """
     (what, first), plain = score.furthest, as_scored(score)
     found = score.complaint or f"the {what} is off by {first:.1e}"
     errors, reached, obstacle = [first], cell.tol, ""
     for tol in _tighter(cell):
-        if (began := perf_counter()) + _COSTLIER * seconds > deadline:
+        solving *= _COSTLIER
+        if (began := perf_counter()) + building + solving > deadline:
             obstacle = f"there was no time to try tol {tol:g}"
             break
         try:
@@ -57,7 +67,8 @@ def tightened(
             cause = str(error) if isinstance(error, SolverError) else one_line(error)
             obstacle = f"at tol {tol:g} it fails: {cause.partition(';')[0]}"
             break
-        error_now, seconds = retried.furthest[1], perf_counter() - began
+        error_now, took = retried.furthest[1], perf_counter() - began
+        solving = max(min(solving, took), took - building)
         if not retried.complaint and error_now <= min(expected_error(cell), first / _SHRINKS):
             reason = f"{found}; the tolerance is too loose here, and it needs tol {tol:g}"
             reason += f", where the error is {error_now:.1e}" * bool(error_now)

@@ -86,6 +86,7 @@ class Trial:
         self._path = bench.references.path if takes_path(task) else ()
         self._checked: Any = None  # the objective of the round that is scored
         self._seconds = 0.0  # that building and one answer take
+        self._building_s = 0.0  # of those, with the compiling
         self._warm_s = 0.0  # of one call
         self._news = self._remark = ""  # for the user meanwhile, and for the row
 
@@ -150,6 +151,7 @@ class Trial:
         self._give_way(1.0)
         self._audit(objective, compiled)
         self._seconds = first_call + (pilots[0] if pilots else calls * warm)
+        self._building_s = max(first_call - warm, 0.0)
         if self._bench.with_costs:
             clock = Clock(warm, first_call, self._bench.deadline)
             self._outcome.values |= self._adapter.cost(objective, once, clock)
@@ -172,6 +174,7 @@ class Trial:
             objective = reused or self._build()
             self._adapter.warm_up(objective)
             compiled = self._compilations()
+            self._building_s = perf_counter() - began
             result: Fit = self._benchmark.pedantic(fit)
             self._seconds = perf_counter() - began
             if not reused:
@@ -213,6 +216,7 @@ class Trial:
             if is_last:
                 break
         self._news = ""
+        self._building_s = max(self._seconds - training.seconds[-1], 0.0)
         self._give_way(1.0)
         self._audit(training.trainer, compiled)
         self._outcome.values |= training.columns()
@@ -305,9 +309,14 @@ class Trial:
             if self._bench.keep:
                 self._record(finding.status, finding.reason)
                 self._bench.keep(outcome)
-            # Half of what is left, since later rows may share a budget with this one.
-            limits = self._seconds, (perf_counter() + self._bench.deadline) / 2
-            finding = tightened(self._cell, scored.score, scored.again, *limits)
+            built = self._bench.built.get(self._measure)
+            finding = tightened(
+                *(self._cell, scored.score, scored.again),
+                building=0.0 if built and built.takes_any_tolerance else self._building_s,
+                solving=self._seconds - self._building_s,
+                # Half of what is left, since later rows may share a budget with this one.
+                deadline=(perf_counter() + self._bench.deadline) / 2,
+            )
         outcome.values |= finding.columns
         if finding.status == "inaccurate" and not finding.columns.get("loose"):
             outcome.details["caveat"] = self._adapter.caveat
