@@ -62,6 +62,8 @@ class Objective:
 
     def with_tolerance(self, settings: Settings) -> "Objective | None":
         """None if the backend must be built again for that."""
+        if not self.takes_any_tolerance:
+            return None
         other = copy(self)
         other.parts = [
             part._replace(solver=part.solver.with_tolerance(settings.rtol, settings.atol))
@@ -70,7 +72,7 @@ class Objective:
         ]
         other._build_apart = _apart(self._backend, self._problem, settings, stacks=self._stacks)
         other._apart = None
-        return other if self.takes_any_tolerance else None
+        return other
 
     def with_data(self, problem: Problem) -> "Objective":
         """For a problem that differs only in its readings and weights. Nothing is built again."""

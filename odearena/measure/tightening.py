@@ -68,6 +68,7 @@ def tightened(
             obstacle = f"at tol {tol:g} it fails: {cause.partition(';')[0]}"
             break
         error_now, took = retried.furthest[1], perf_counter() - began
+        # The try may have built sooner than the first did, so its solving lies between these.
         solving = max(min(solving, took), took - building)
         if not retried.complaint and error_now <= min(expected_error(cell), first / _SHRINKS):
             reason = f"{found}; the tolerance is too loose here, and it needs tol {tol:g}"

@@ -86,7 +86,7 @@ class Trial:
         self._path = bench.references.path if takes_path(task) else ()
         self._checked: Any = None  # the objective of the round that is scored
         self._seconds = 0.0  # that building and one answer take
-        self._building_s = 0.0  # of those, with the compiling
+        self._building_s = 0.0  # the part of those that is building and compiling
         self._warm_s = 0.0  # of one call
         self._news = self._remark = ""  # for the user meanwhile, and for the row
 
