@@ -43,6 +43,11 @@ class Estimate:
     def interval(self, level: float) -> tuple[float, float]:
         return math.exp(self.mean - self.margin(level)), math.exp(self.mean + self.margin(level))
 
+    def after(self, pairs: int, later: int) -> "Estimate":
+        """What it would be with `later` pairs in place of its own, at the same mean and spread."""
+        error = self.standard_error * math.sqrt(pairs / later)
+        return Estimate(self.mean, error, self.freedom + later - pairs)
+
     @property
     def p_value(self) -> float:
         """One-sided: the chance that noise alone goes as far in this direction."""

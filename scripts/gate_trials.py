@@ -49,14 +49,14 @@ odeint, differences = jax_odeint.BACKENDS[0], scipy_fd.BACKENDS[0]
 BACKENDS = [{}]
 """
 NAMES = {"odeint": "jax-odeint", "differences": "scipy-fd"}
-# The number of trials, what is planted, and the check that must find it.
+# The number of trials, what is planted, the check that must find it, and the time budget.
 KINDS = {
-    "same": (20, "", ""),
-    "slower-25%": (10, "slowdown=1.25", "warm"),
-    "slower-2x": (10, "slowdown=2", "warm"),
-    "wrong-0.1%": (4, "wrong_by=1e-3", "gradient_error"),
-    "fails": (4, "fails=True", "status"),
-    "gone": (4, None, "status"),
+    "same": (20, "", "", 60),
+    "slower-15%": (10, "slowdown=1.15", "warm", 60),
+    "slower-40%": (10, "slowdown=1.4", "warm", 20),
+    "wrong-0.1%": (4, "wrong_by=1e-3", "gradient_error", 1),
+    "fails": (4, "fails=True", "status", 1),
+    "gone": (4, None, "status", 1),
 }
 LIBRARY = """
 def solve(rate, y, times, *args):
@@ -95,12 +95,12 @@ BACKENDS = [Backend(name="tinyode", requires=("tinyode",), build=build)]
 PROJECT = '[project]\nname = "tinyode"\nversion = "1.0"\n'
 
 
-def commit(repository: Path, files: dict[str, str]) -> None:
+def commit(repository: Path, files: dict[str, str], subject: str = "A version") -> None:
     for name, text in files.items():
         (repository / name).parent.mkdir(parents=True, exist_ok=True)
         (repository / name).write_text(text)
     who = ["-c", "user.name=odearena", "-c", "user.email=odearena@example.invalid"]
-    for words in (["init"], ["add", "."], [*who, "commit", "--allow-empty", "-m", "A version"]):
+    for words in (["init"], ["add", "."], [*who, "commit", "--allow-empty", "-m", subject]):
         subprocess.run(["git", *words], cwd=repository, check=True, capture_output=True)
 
 
@@ -117,8 +117,11 @@ def busy(wanted: bool) -> Iterator[None]:
 
 def gate(repository: Path, out: Path, *flags: str) -> dict[str, Any]:
     words = ["pendulum", "-b", "bench.py", "--base", "HEAD~1", "--head", "HEAD", "--device", "cpu"]
-    words += ["--time-budget", "60", "--json", "--out", str(out), *flags]
-    command = [sys.executable, "-m", "odearena", "regress", *words]
+    return answer(repository, "regress", *words, "--out", str(out), *flags)
+
+
+def answer(repository: Path, *words: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "odearena", *words, "--json"]
     done = subprocess.run(command, cwd=repository, capture_output=True, text=True, check=False)
     if done.returncode not in (0, 1) or not done.stdout:
         raise SystemExit(done.stderr)
@@ -135,7 +138,7 @@ def regressed(verdict: dict[str, Any]) -> set[tuple[str, str]]:
 
 
 def planted_trials(kind: str, folder: Path) -> None:
-    count, fault, check = KINDS[kind]
+    count, fault, check, budget = KINDS[kind]
     caught = false_alarms = doubts = rows = 0
     began = time.monotonic()
     for trial in range(count):
@@ -147,7 +150,8 @@ def planted_trials(kind: str, folder: Path) -> None:
         commit(repository, {"bench.py": BACKEND.format(head)})
         with busy(trial % 2 == 1):
             measures = "gradient" if check else "gradient,solve"
-            verdict = gate(repository, folder / f"{kind}-{trial}", "--measure", measures)
+            flags = "--measure", measures, "--time-budget", str(budget)
+            verdict = gate(repository, folder / f"{kind}-{trial}", *flags)
         found = regressed(verdict)
         caught += (NAMES[victim], check) in found and not verdict["passed"]
         false_alarms += any(not check or backend != NAMES[victim] for backend, _ in found)

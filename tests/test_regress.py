@@ -11,7 +11,7 @@ from support import DECAY_DATA, ROOT, command, one_state
 
 from odearena.cli.main import main
 from odearena.gate import checkout
-from odearena.gate.rounds import Rounds
+from odearena.gate.rounds import Goal, Rounds
 from odearena.gate.rules import Rules
 from odearena.gate.version import layered, provide_odearena
 from odearena.store.measurement import Outcome, RowKey
@@ -191,7 +191,10 @@ class Scripted:
 def test_a_row_that_seems_far_slower_is_followed_up_past_the_budget(tmp_path):
     base = Scripted(tmp_path / "base", {"same": [1.0], "slow": [1.0]})
     head = Scripted(tmp_path / "head", {"same": [1.0], "slow": [2.0]})
-    assert Rounds(base, head, Rules(), tmp_path / "core", lambda _: None).measure(budget=0) == 1
+    assert (
+        Rounds(base, head, Rules(), tmp_path / "core", lambda _: None, Goal()).measure(budget=0)
+        == 1
+    )
     assert [len(each.outcomes) for each in head.run.measurements.values()] == [1, 2]
 
 
@@ -208,6 +211,6 @@ def test_only_rows_in_doubt_get_more_rounds(tmp_path):
     head = Scripted(
         tmp_path / "head", {"same": [1.0], "far": [10.0], "near": [1.25], "wild": [0.7, 1.5]}
     )
-    Rounds(base, head, Rules(), tmp_path / "core", lambda _: None).measure(budget=600)
+    Rounds(base, head, Rules(), tmp_path / "core", lambda _: None, Goal()).measure(budget=600)
     rounds = {key: len(each.outcomes) for key, each in head.run.measurements.items()}
     assert rounds == {"same": 3, "far": 1, "near": 3, "wild": 20}

@@ -11,6 +11,7 @@ from odearena.errors import InputError
 from odearena.inference.options import STUDIES, FitOptions
 from odearena.measure.cell import DEFAULT_TOL
 from odearena.options import (
+    COUNT,
     FILE,
     OUT,
     OVERWRITE,
@@ -40,8 +41,19 @@ class UsageError(InputError):
 class _Parser(argparse.ArgumentParser):
     """Takes no abbreviated flag, since a new flag could change its meaning."""
 
+    is_intermixed = False  # problems may follow flags, though other arguments came before those
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, *args: Any, **more: Any) -> Any:
+        if not self.is_intermixed:
+            return super().parse_known_args(*args, **more)
+        self.is_intermixed = False  # since argparse comes back here
+        try:
+            return self.parse_known_intermixed_args(*args, **more)
+        finally:
+            self.is_intermixed = True
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(self.prog, message)
@@ -86,8 +98,13 @@ def parser() -> argparse.ArgumentParser:
     _add_selection(add("run", "time and score backends on problems"), RunOptions.declared())
     _add_report(add("report", "make the answer, tables and page from stored runs and studies"))
     _add_compare(add("compare", "judge one stored run against another"))
-    _add_regress(add("regress", "measure two versions now, in turns, and judge them"))
-    _add_history(add("history", "show each measure over a folder of runs, and where it stepped"))
+    for name, summary in {
+        "regress": "measure two versions now, in turns, and judge them",
+        "track": "measure a commit against the last one recorded, and add it to a history",
+        "bisect": "find the first commit at which a row got worse",
+    }.items():
+        _add_comparing(add(name, summary), name)
+    _add_history(add("history", "show each measure over commits or runs, and where it stepped"))
     add("list", "show the problems, backends and devices, and what is unavailable")
     _add_problem(check := add("check", "read a problem and solve its reference"))
     check.add_flags({"json": _JSON, "reference_timeout": REFERENCE_TIMEOUT})
@@ -99,11 +116,11 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def words_for_run(words: Sequence[str]) -> list[str]:
-    """Those of `regress` that say what to measure."""
+def words_for_run(command: str, words: Sequence[str]) -> list[str]:
+    """Those of a comparing command that say what to measure. A side ignores those of no flag."""
     own = _Parser(add_help=False)
-    _add_sides(own)
-    return own.parse_known_args(words)[1]
+    _add_sides(own, command)
+    return list(own.parse_known_args(words)[1])
 
 
 def _add_selection(run: _Parser, options: Mapping[str, Option]) -> None:
@@ -149,24 +166,39 @@ def _add_compare(compare: _Parser) -> None:
     _add_verdict(compare)
 
 
-def _add_regress(regress: _Parser) -> None:
-    _add_sides(regress)
+def _add_comparing(command: _Parser, name: str) -> None:
+    """`regress`, `track` or `bisect`."""
+    if name == "track":
+        command.add_argument("folder", type=Path, metavar="FOLDER", help="holds the history")
+    if name == "bisect":
+        command.add_argument("good", metavar="GOOD", help="a git ref, from before the change")
+        command.add_argument("bad", metavar="BAD", help="a later one, that has it")
+    command.is_intermixed = name != "regress"
+    _add_sides(command, name)
     options = Selection.declared()
-    _add_selection(regress, options | {"profile": options["profile"]._replace(default="quick")})
-    regress.set_defaults(profile="quick")
+    _add_selection(command, options | {"profile": options["profile"]._replace(default="quick")})
+    command.set_defaults(profile="quick")
 
 
-def _add_sides(regress: _Parser) -> None:
-    add = regress.add_argument_group("the two versions").add_argument
-    add("--base", metavar="REF", help="a git ref (default: HEAD, unless a Python is given)")
-    add("--head", metavar="REF", help="a git ref (default: the working tree)")
+def _add_sides(command: _Parser, name: str) -> None:
+    add = command.add_argument_group("the two versions").add_argument
+    if name == "regress":
+        add("--base", metavar="REF", help="a git ref (default: HEAD, unless a Python is given)")
+        add("--head", metavar="REF", help="a git ref (default: the working tree)")
+    if name == "track":
+        add("--head", metavar="REF", default="HEAD", help="the commit to record (HEAD)")
+        add("--release", metavar="REF", help="holds the chain's drift (the first commit recorded)")
+        every = Option(COUNT, "commits between two comparisons with the release", 10)
+        command.add_flags({"release_every": every})
     for side in ("base", "head"):
         add(f"--{side}-python", metavar="PYTHON", help="or its environment (default: this one)")
     add("--install", metavar="COMMAND", help="sets each side up, in a venv of its own")
-    budget = Option(SECONDS, "no more rounds are added beyond this", 480.0)
-    regress.add_flags({"time_budget": budget})
-    _add_output(regress, "default: a new temporary folder")
-    _add_verdict(regress)
+    about = "for a comparison's rounds; only a row that looks clearly slower gets more"
+    command.add_flags({"time_budget": Option(SECONDS, about, 300.0)})
+    _add_output(command, "default: a new temporary folder")
+    _add_verdict(command)
+    if name == "track":
+        command.set_defaults(fail_on="never")
 
 
 def _add_verdict(command: _Parser) -> None:
@@ -187,7 +219,7 @@ def _add_rules(command: _Parser) -> None:
 
 
 def _add_history(history: _Parser) -> None:
-    history.add_argument("folder", type=Path, metavar="FOLDER", help="holds runs, at any depth")
+    history.add_argument("folder", type=Path, metavar="FOLDER", help="holds records or runs")
     _add_output(history)
     _add_rules(history)
 

@@ -1,8 +1,8 @@
-"""`odearena compare`, `regress` and `history`: the rules that come in, and the verdict."""
+"""`compare`, `regress`, `track`, `bisect` and `history`: the rules going in, and the verdict."""
 
 import argparse
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -10,11 +10,24 @@ from typing import Any
 
 from odearena.cli.arguments import words_for_run
 from odearena.errors import InputError
-from odearena.gate.history import read_history
+from odearena.files import write_atomically
+from odearena.gate import checkout
+from odearena.gate.bisection import Bisector
+from odearena.gate.comparison import GateOptions, workspace
+from odearena.gate.culprits import bisection_json, bisection_markdown, print_bisection
+from odearena.gate.history.reading import read_history
 from odearena.gate.judge import Judge
-from odearena.gate.regress import RegressOptions, regress
+from odearena.gate.regress import regress
 from odearena.gate.rules import Rules, find_gate_file, read_rules
-from odearena.gate.summary import as_json, as_junit, as_markdown, junit_error, print_judgement
+from odearena.gate.summary import (
+    as_json,
+    as_junit,
+    as_markdown,
+    for_a_comment,
+    junit_error,
+    print_judgement,
+)
+from odearena.gate.track import TrackOptions, track
 from odearena.gate.verdict import Judgement
 from odearena.report.formats.markdown import escape
 from odearena.report.formats.terminal import print_json, printable
@@ -22,7 +35,7 @@ from odearena.store.folder import claim, locked, new_folder
 from odearena.store.opening import load_whole
 from odearena.store.provenance import versions
 
-_OF_A_HISTORY = ("history.csv", "history.md", "figures")
+_OF_A_HISTORY = ("history.csv", "history.html", "history.md", "figures")
 
 
 def compare_command(args: argparse.Namespace) -> int:
@@ -32,38 +45,74 @@ def compare_command(args: argparse.Namespace) -> int:
 
 
 def regress_command(args: argparse.Namespace) -> int:
-    flags: dict[str, Any] = vars(args) | {
-        "run_words": ["--profile", args.profile, *words_for_run(args.words[2:])]
-    }
-    options = RegressOptions(**{each.name: flags[each.name] for each in fields(RegressOptions)})
-    return _conclude(args, partial(regress, options))
+    return _conclude(args, partial(regress, _options(args), args.base, args.head))
+
+
+def track_command(args: argparse.Namespace) -> int:
+    own = TrackOptions(args.folder, args.head, args.release, args.release_every)
+    return _conclude(args, partial(track, _options(args), own))
+
+
+def bisect_command(args: argparse.Namespace) -> int:
+    options = _options(args)
+    with _without_verdict(args):
+        rules = Rules(_rules(args).thresholds)  # a change that was accepted can still be sought
+        checkout.require_whole_past(root := checkout.repository())
+        good = options.version("base", root, args.good, "GOOD")
+        bisector = Bisector(options, root, good, options.version("head", root, args.bad, "BAD"))
+        with workspace(options, rules) as work:
+            found = bisector.search(work)
+            _write(work.out / "summary.md", bisection_markdown(found))
+    _write(args.markdown, bisection_markdown(found))
+    _write(args.junit, as_junit(found.overall, args.fail_on))
+    if args.json:
+        print_json(bisection_json(found))
+    else:
+        print_bisection(found)
+    is_open = args.fail_on == "inconclusive" and found.overall.unresolved
+    return 0 if args.fail_on == "never" or (found.is_exact and not is_open) else 1
 
 
 def history_command(args: argparse.Namespace) -> int:
-    from odearena.gate.history_report import draw_history, report_history  # seaborn is slow
+    from odearena.gate.history.figures import draw_history  # seaborn is slow to import
+    from odearena.gate.history.page import as_page
+    from odearena.gate.history.report import report_history
 
     history, out = read_history(args.folder, _rules(args)), args.out or new_folder()
     about = {"command": args.words, "versions": versions(["odearena"])}
     with locked(out):
         claim(out, "history", about, _OF_A_HISTORY, overwrite=args.overwrite)
-        report_history(history, args.folder, out, draw_history(history, out))
-    print(printable(f"Saved in {out}"))
+        write_atomically(out / "history.html", as_page(history))
+        report_history(history, out, draw_history(history, out))
+    print(printable(f"Saved in {out}; open {out / 'history.html'}"))
     return 0
+
+
+def _options(args: argparse.Namespace) -> GateOptions:
+    run_words = ["--profile", args.profile, *words_for_run(args.command, args.words[2:])]
+    flags: dict[str, Any] = vars(args) | {"run_words": run_words}
+    return GateOptions(**{each.name: flags[each.name] for each in fields(GateOptions)})
 
 
 def _rules(args: argparse.Namespace) -> Rules:
     return read_rules(args.gate or find_gate_file(), args.threshold)
 
 
-def _conclude(args: argparse.Namespace, judge: Callable[[Rules], Judgement]) -> int:
+@contextmanager
+def _without_verdict(args: argparse.Namespace) -> Iterator[None]:
     """The reports say "no verdict" until there is one, so CI never shows an earlier pass."""
     _write_error(args, "it did not finish")
     try:
-        judgement = judge(_rules(args))
+        yield
     except InputError as error:
         with suppress(InputError):
             _write_error(args, str(error))
         raise
+
+
+def _conclude(args: argparse.Namespace, judge: Callable[[Rules], Judgement]) -> int:
+    with _without_verdict(args):
+        judgement = judge(_rules(args))
     _write(args.markdown, as_markdown(judgement, args.fail_on))
     _write(args.junit, as_junit(judgement, args.fail_on))
     if args.json:
@@ -74,7 +123,7 @@ def _conclude(args: argparse.Namespace, judge: Callable[[Rules], Judgement]) -> 
 
 
 def _write_error(args: argparse.Namespace, message: str) -> None:
-    _write(args.markdown, f"## odearena: no verdict\n\n{escape(message)}\n")
+    _write(args.markdown, for_a_comment(["## odearena: no verdict", escape(message)]))
     _write(args.junit, junit_error(message))
 
 

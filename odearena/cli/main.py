@@ -17,12 +17,12 @@ from odearena.requirements import BASIC, DRAWING, RECORDING, require
 # The module that has each one's NAME_command.
 _MODULES = {
     **{name: name for name in ("check", "export", "fit", "new")},
-    **dict.fromkeys(("compare", "history", "regress"), "gate"),
+    **dict.fromkeys(("bisect", "compare", "history", "regress", "track"), "gate"),
     **dict.fromkeys(("conform", "list"), "backends"),
     **dict.fromkeys(("report", "run", "study"), "run"),
 }
 _DRAWS = ("history", "report", "run", "study")
-_RECORDS = (*_DRAWS, "compare", "export", "fit", "new", "regress")
+_RECORDS = (*_DRAWS, "bisect", "compare", "export", "fit", "new", "regress", "track")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

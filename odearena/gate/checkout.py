@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from odearena.errors import InputError
 
@@ -31,6 +32,30 @@ def commit_of(root: Path, ref: str, flag: str) -> str:
         shallow = _git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
         advice = "; the clone is shallow, so fetch it first" * shallow
         raise InputError(f"{flag} {ref}: {root} has no such commit{advice}") from None
+
+
+def require_whole_past(root: Path) -> None:
+    if _git(root, "rev-parse", "--is-shallow-repository").strip() == "true":
+        advice = "run `git fetch --unshallow`, or give a workflow's checkout `fetch-depth: 0`"
+        raise InputError(f"{root}: is a shallow clone, which lacks the earlier commits; {advice}")
+
+
+class Logged(NamedTuple):
+    id: str
+    parents: list[str]
+    time: int  # of the commit, in seconds since 1970
+    subject: str
+
+    def __str__(self) -> str:
+        return f"{self.id[:10]} {self.subject}"
+
+
+def log(root: Path, *selection: str) -> list[Logged]:
+    """The newest first, and no parent before its child."""
+    fields = "--format=%H%x00%P%x00%ct%x00%s"
+    text = _git(root, "rev-list", "--date-order", "--encoding=UTF-8", fields, *selection, "--")
+    entries = (line.split("\0", 3) for line in text.split("\n") if "\0" in line)
+    return [Logged(id, above.split(), int(time or 0), title) for id, above, time, title in entries]
 
 
 def is_tracked(root: Path, path: Path) -> bool:

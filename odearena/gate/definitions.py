@@ -30,6 +30,19 @@ def other_training(base: Measurement, head: Measurement) -> str:
     return "with another --lr or --minibatch" * (old != new)
 
 
+def signature(row: Measurement) -> str:
+    """Errors and counts that differ in it are not of the same thing."""
+    values = row.worst.values
+    steps = values.get("iterations") if "training" in row.identity else None
+    parts = [row.identity.get("definition", 1), timed_as(row)[1], counting(row)]
+    parts += [values.get("minibatch"), row.identity.get("training"), steps]
+    return " ".join(str(each) for each in parts if each is not None)
+
+
+def counting(row: Measurement) -> int:
+    return max(int(each.details.get("counting", 1)) for each in row.outcomes)
+
+
 def _other_points(base: Measurement, head: Measurement) -> str:
     if not all(each.worst.status in MEASURED for each in (base, head)):
         return ""

@@ -17,6 +17,8 @@ _HARDWARE = {
 }
 _ABSENT = "none"
 
+Facts = dict[str, dict[str, str]]  # by the kind of difference, and then by name
+
 
 class Difference(NamedTuple):
     kind: str  # version, flag, hardware, problem or commit
@@ -39,16 +41,23 @@ def commit_of(run: Run) -> str:
 
 
 def differences(base: Run, head: Run) -> list[Difference]:
-    facts = {
-        "version": _versions,
-        "commit": _commit,
-        "flag": _flags,
-        "hardware": _hardware,
-        "problem": _problems,
+    return between(facts_of(base), facts_of(head))
+
+
+def facts_of(run: Run) -> Facts:
+    return {
+        "version": _versions(run),
+        "commit": _commit(run),
+        "flag": _flags(run),
+        "hardware": _hardware(run),
+        "problem": _problems(run),
     }
+
+
+def between(base: Facts, head: Facts) -> list[Difference]:
     found = []
-    for kind, read in facts.items():
-        before, after = read(base), read(head)
+    for kind, before in base.items():
+        after = head.get(kind, {})
         # A library or a problem that one run did not use has not changed.
         shared = kind in ("version", "problem")
         for name in before | after:

@@ -18,8 +18,7 @@ RISK = 0.05  # at most, that noise alone makes any time of a whole comparison se
 LEVEL = 0.99  # of an interval
 MOST_ROUNDS = 20  # of `regress`, which looks at the verdicts after each
 MEMORY_ROUNDS = 3  # of `regress`, that must all show more memory
-
-_Sides = tuple[Measurement, Measurement]  # of one row: the base's and the head's
+THRESHOLD_OFF = "its threshold is off"
 
 
 class Judge:
@@ -31,7 +30,7 @@ class Judge:
         self._before = [predecessors(rows) for rows in (self._base, self._head)]
         # Bonferroni's share for each test: two times in each row, at each look.
         both = [row for row in self._base if self._measured(row)]
-        self._risk = RISK / max(2 * len(both), 1) / (MOST_ROUNDS if self._paired else 1)
+        self.risk = RISK / max(2 * len(both), 1) / (MOST_ROUNDS if self._paired else 1)
         self._used: list[Acceptance] = []
 
     def judgement(self) -> Judgement:
@@ -93,7 +92,7 @@ class Judge:
         if head is None:
             return Finding("status", "regressed", base.worst.status, "gone")
         old, new = base.worst.status, head.worst.status
-        verdict, note = _status_verdict(old, new), head.worst.reason
+        verdict, note = status_verdict(old, new), head.worst.reason
         # A timeout is a time too. Where the base was near the limit itself, it may be noise.
         share = max(each.details.get("share_of_time_limit", 0) for each in base.outcomes)
         moved = not self._same_machine(base.row_key)
@@ -123,9 +122,10 @@ class Judge:
                 continue
             limit = self._rules.limit(check, row_key)
             if check.group == "time":
-                finding = self._time(check, limit, (base, head), old, new)
+                finding = self._time(check, head, old, new)
             else:
-                finding = _exact(check, limit, (base, head), old, new)
+                least = negligible(check, base, head)
+                finding = exact(check, limit, value_of(check, old), value_of(check, new), least)
             unconfirmed = self._paired and min(len(old), len(new)) < MEMORY_ROUNDS
             if check.group == "memory" and finding.verdict == "regressed" and unconfirmed:
                 finding = replace(finding, verdict="inconclusive", note="in too few rounds so far")
@@ -133,29 +133,40 @@ class Judge:
                 finding = replace(finding, gated=False, note=f"defined differently: {redefined}")
             elif check.name == "held_out_loss" and (why := definitions.other_training(base, head)):
                 finding = replace(finding, gated=False, note=why)
+            elif check.name == "rate_evaluations" and self._is_recounted(base, head):
+                finding = replace(finding, gated=False, note="an earlier release miscounted in JAX")
             elif check.name in ("cold", "peak_memory") and not same_start:
                 finding = replace(finding, gated=False, note="different rows came before it")
             elif (check.group == "time" or check.name == "peak_memory") and not same_hardware:
                 finding = replace(finding, gated=False, note="on other hardware")
             elif limit == math.inf:
-                finding = replace(finding, gated=False, note="its threshold is off")
+                finding = replace(finding, gated=False, note=THRESHOLD_OFF)
             yield finding
 
-    def _time(
-        self, check: Check, limit: float, sides: _Sides, old: list[float], new: list[float]
-    ) -> Finding:
-        _, head = sides
-        if self._paired:
-            pairs = zip(*(_samples(check, each.outcomes) for each in sides), strict=False)
-            estimate = noise.paired(list(pairs), wary=True)
-        else:
-            estimate = noise.unpaired(old, new)
-        typical = float(np.median(old))
-        limit = max(limit, 1 + check.slack / typical)
-        verdict = time_verdict(estimate, limit, self._risk)
+    def _is_recounted(self, base: Measurement, head: Measurement) -> bool:
+        backend = self._runs[1].about["backends"].get(head.row_key.backend, {})
+        differs = definitions.counting(base) != definitions.counting(head)
+        return differs and backend.get("framework") == "jax"
+
+    def estimate(self, check: Check, row_key: RowKey, *, wary: bool = True) -> noise.Estimate:
+        """Of a time that both sides have."""
+        sides = self._base[row_key], self._head[row_key]
+        if not self._paired:
+            return noise.unpaired(*(values_of(check, each) for each in sides))
+        pairs = zip(*(_samples(check, each.outcomes) for each in sides), strict=False)
+        return noise.paired(list(pairs), wary=wary)
+
+    def limit(self, check: Check, row_key: RowKey) -> float:
+        """The same time's threshold, as a ratio."""
+        typical = float(np.median(values_of(check, self._base[row_key])))
+        return self._rules.time_limit(check, row_key, typical)
+
+    def _time(self, check: Check, head: Measurement, old: list[float], new: list[float]) -> Finding:
+        estimate = self.estimate(check, head.row_key)
+        verdict = time_verdict(estimate, self.limit(check, head.row_key), self.risk)
         if verdict == "improved" and head.worst.status != "ok":  # a wrong answer wins nothing
             verdict = "unchanged"
-        shown = check.show(typical), check.show(float(np.median(new)))
+        shown = check.show(value_of(check, old)), check.show(value_of(check, new))
         return Finding(check.name, verdict, *shown, estimate.ratio, estimate.interval(LEVEL))
 
     def _with_acceptance(self, finding: Finding, row: RowKey) -> Finding:
@@ -191,16 +202,23 @@ def time_verdict(estimate: noise.Estimate, limit: float, risk: float) -> Verdict
     return "unchanged" if estimate.interval(LEVEL)[1] <= limit else "inconclusive"
 
 
-def _exact(check: Check, limit: float, sides: _Sides, *values: list[float]) -> Finding:
+def value_of(check: Check, values: list[float]) -> float:
+    """Memory has some noise, all of it upwards. Of errors and counts, the worst process speaks."""
+    if check.group == "time":
+        return float(np.median(values))
+    return min(values) if check.group == "memory" else max(values)
+
+
+def reference_error(row: Measurement) -> float:
+    return float(row.worst.values.get("error_floor") or 0)
+
+
+def negligible(check: Check, *rows: Measurement) -> float:
+    return negligible_error(check, rows[0].row_key, max(map(reference_error, rows)))
+
+
+def exact(check: Check, limit: float, old: float, new: float, least: float) -> Finding:
     """For what does not vary with the machine's load: an error, a count or memory."""
-    # Memory has some noise, all of it upwards. Of the others, the worst process speaks.
-    pick = min if check.group == "memory" else max
-    old, new = (pick(each) for each in values)
-    least = 0.0
-    if check.group == "error":
-        reference_error = max(each.worst.values.get("error_floor") or 0 for each in sides)
-        row_key = sides[0].row_key
-        least = negligible_error(check, row_key.tol, row_key.dtype, reference_error)
     before, after = max(old, least), max(new, least)
     verdict: Verdict = "unchanged"
     if abs(after - before) > check.slack and max(after, before) > limit * min(after, before):
@@ -209,7 +227,7 @@ def _exact(check: Check, limit: float, sides: _Sides, *values: list[float]) -> F
     return Finding(check.name, verdict, check.show(old), check.show(new), ratio)
 
 
-def _status_verdict(old: str, new: str) -> Verdict:
+def status_verdict(old: str, new: str) -> Verdict:
     if old == new:
         return "unchanged"
     if (old, new) == ("unscored", "inaccurate"):  # it may have been as wrong before

@@ -1,26 +1,48 @@
 """Measures both sides in turns, and then again where a verdict is still in doubt."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from odearena.execution.turns import in_turns
 from odearena.gate.judge import MOST_ROUNDS, Judge
 from odearena.gate.rules import CHECKS, Rules
 from odearena.gate.side import Side
-from odearena.gate.verdict import Finding, RowVerdict
+from odearena.gate.verdict import RowVerdict
 from odearena.store.measurement import RowKey
 
-# A row that seems this much slower gets this many rounds, whatever the budget.
-_ALARMING, _OWED_ROUNDS = 1.5, 4
+_OWED_ROUNDS = 12  # at most, to a row that looks clearly slower, whatever the budget
+
+
+def undecided(_: Judge, row: RowVerdict) -> list[str]:
+    """The checks that more rounds could settle, until one has regressed."""
+    found = [each.check for each in row.doubts if each.interval or each.check.endswith("memory")]
+    return [] if row.verdict == "regressed" else found
+
+
+class Goal(NamedTuple):
+    """What a comparison is to find out."""
+
+    open_checks: Callable[[Judge, RowVerdict], list[str]] = undecided
+    rows: Collection[RowKey] | None = None  # None for all
+    is_head_alone: bool = False
+
+
+class _Doubt(NamedTuple):
+    row_key: RowKey
+    is_owed: bool  # a round, whatever the budget
+    excess: float  # the log of its worst time over that time's threshold
+    chance: float  # that a time is beyond its threshold
+    needs_costs: bool
 
 
 @dataclass
 class _Process:
     rows: list[RowKey] = field(default_factory=list)
     rounds: int = 0
-    spent: float = 0.0
     start_up: float = 0.0
     seconds: dict[RowKey, float] = field(default_factory=dict)  # of each row's latest round
 
@@ -30,13 +52,20 @@ class _Process:
 
 class Rounds:
     def __init__(
-        self, base: Side, head: Side, rules: Rules, core_file: Path, tell: Callable[[str], None]
+        self,
+        base: Side,
+        head: Side,
+        rules: Rules,
+        core_file: Path,
+        tell: Callable[[str], None],
+        goal: Goal,
     ) -> None:
-        self._core_file = core_file
+        self._core_file, self._goal = core_file, goal
         self._sides, self._rules, self._tell = (base, head), rules, tell
         self._processes: dict[tuple[object, ...], _Process] = {}
         for row_key in base.row_keys | head.row_keys:
-            self._processes.setdefault(row_key.process, _Process()).rows.append(row_key)
+            if goal.rows is None or row_key in goal.rows:
+                self._processes.setdefault(row_key.process, _Process()).rows.append(row_key)
 
     def measure(self, budget: float) -> int:
         """Every row is measured once, whatever the budget. Gives how many it left in doubt."""
@@ -44,36 +73,37 @@ class Rounds:
         for process in self._processes.values():
             self._round(process, process.rows, with_costs=True)
         while chosen := self._most_in_doubt(deadline - time.monotonic()):
-            process, rows = chosen
-            costs = any(_needs_costs(row) for row in rows)
-            self._round(process, [row.row_key for row in rows], with_costs=costs)
-        judged = Judge(self._sides[0].run, self._sides[1].run, self._rules).judgement()
-        return sum(map(_in_doubt, judged.rows))
+            process, doubts = chosen
+            costs = any(each.needs_costs for each in doubts)
+            self._round(process, [each.row_key for each in doubts], with_costs=costs)
+        return sum(len(doubts) for _, doubts in self._doubts())
 
-    def _most_in_doubt(self, left: float) -> tuple[_Process, list[RowVerdict]] | None:
-        """Rows that look worse come first. Among equals, each process gets the same time."""
-        judge = Judge(self._sides[0].run, self._sides[1].run, self._rules)
+    def _most_in_doubt(self, left: float) -> tuple[_Process, list[_Doubt]] | None:
+        """First the row that looks worst, if any looks worse than its threshold.
+
+        Then the process in which a second is likeliest to turn up a slowdown.
+        """
         candidates = []
+        for process, doubts in self._doubts():
+            optional = [each for each in doubts if not each.is_owed]
+            optional.sort(key=lambda each: (each.excess <= 0, process.cost([each.row_key])))
+            while optional and process.cost([each.row_key for each in doubts]) > left:
+                doubts.remove(optional.pop())
+            if doubts:
+                worst = max(0, *(each.excess for each in doubts))
+                cost = process.cost([each.row_key for each in doubts])
+                urgency = worst, sum(each.chance for each in doubts) / max(cost, 1e-3)
+                candidates.append((urgency, process, doubts))
+        return max(candidates, key=lambda each: each[0])[1:] if candidates else None
+
+    def _doubts(self) -> list[tuple[_Process, list[_Doubt]]]:
+        judge = Judge(self._sides[0].run, self._sides[1].run, self._rules)
+        found = []
         for process in self._processes.values():
-            rows = [row for row in map(judge.row, process.rows) if _in_doubt(row)]
-            optional = [row for row in rows if not self._is_owed(row)]
-            optional.sort(key=lambda row: process.cost([row.row_key]))
-            while optional and process.cost([row.row_key for row in rows]) > left:
-                rows.remove(optional.pop())
-            if rows:
-                weight = 8 if any(map(self._looks_worse, rows)) else 1
-                after = process.spent + process.cost([row.row_key for row in rows])
-                candidates.append((after / weight, process, rows))
-        return min(candidates, key=lambda each: each[0])[1:] if candidates else None
-
-    def _looks_worse(self, row: RowVerdict, at_least: float = 1.0) -> bool:
-        return _needs_costs(row) or any(
-            (each.ratio or 0) > max(at_least, self._rules.limit(CHECKS[each.check], row.row_key))
-            for each in _open_times(row)
-        )
-
-    def _is_owed(self, row: RowVerdict) -> bool:
-        return min(row.processes) < _OWED_ROUNDS and self._looks_worse(row, _ALARMING)
+            rows = [row for row in map(judge.row, process.rows) if max(row.processes) < MOST_ROUNDS]
+            checks = [(row, self._goal.open_checks(judge, row)) for row in rows]
+            found.append((process, [_doubt(judge, row, names) for row, names in checks if names]))
+        return found
 
     def _round(self, process: _Process, rows: list[RowKey], *, with_costs: bool) -> None:
         """A fresh process on each side. They start together, and then only one runs at a time."""
@@ -93,17 +123,21 @@ class Rounds:
             row, turn_began = rows[side.waiting[0]], time.monotonic()
             side.take_turn()
             process.seconds[row] += time.monotonic() - turn_began
-        process.spent += time.monotonic() - began
 
 
-def _open_times(row: RowVerdict) -> list[Finding]:
-    return [each for each in row.doubts if each.interval]
-
-
-def _needs_costs(row: RowVerdict) -> bool:
-    return any(each.check.endswith("memory") for each in row.doubts)
-
-
-def _in_doubt(row: RowVerdict) -> bool:
-    settled = row.verdict == "regressed" or max(row.processes) >= MOST_ROUNDS
-    return not settled and (_needs_costs(row) or bool(_open_times(row)))
+def _doubt(judge: Judge, row: RowVerdict, names: list[str]) -> _Doubt:
+    """A time looks clearly slower if the rounds that it is owed would prove it, should it hold."""
+    checks = [CHECKS[name] for name in names]
+    needs_costs = any(check.group == "memory" for check in checks)
+    excess, chance, is_owed = math.inf if needs_costs else -math.inf, 0.0, needs_costs
+    for check in (each for each in checks if each.group == "time"):
+        estimate = judge.estimate(check, row.row_key)
+        over = estimate.mean - math.log(judge.limit(check, row.row_key))
+        further = replace(estimate, mean=over).p_value
+        excess, chance = max(excess, over), max(chance, further if over < 0 else 1 - further)
+        done = min(row.processes)
+        so_far = judge.estimate(check, row.row_key, wary=False)
+        is_clear = so_far.after(done, _OWED_ROUNDS).p_value < judge.risk
+        # One round is too few to call a slowdown beyond the threshold unclear.
+        is_owed |= over > 0 and done < _OWED_ROUNDS and (is_clear or done == 1)
+    return _Doubt(row.row_key, is_owed, excess, chance, needs_costs)

@@ -55,9 +55,12 @@ CHECKS = {
 NAMES = (*dict.fromkeys(check.group for check in CHECKS.values()), *CHECKS)  # groups come first
 
 
-def negligible_error(check: Check, tol: float, dtype: str, reference_error: float) -> float:
+def negligible_error(check: Check, row: RowKey, reference_error: float) -> float:
     """An error below this is as good as was asked for, and its size is chance."""
-    asked = min(tol, 1e-5) if dtype == "float64" else 1e-5  # float32's rounding adds up to that
+    if check.group != "error":
+        return 0.0
+    # float32's rounding adds up to 1e-5.
+    asked = min(row.tol, 1e-5) if row.dtype == "float64" else 1e-5
     stopping = 10 if COLUMNS[check.column] == "fit error" else 1
     return max(stopping * asked, reference_error)
 
@@ -98,6 +101,10 @@ class Rules:
             if limit is not None and rule.matches(row):
                 return limit
         return check.limit
+
+    def time_limit(self, check: Check, row: RowKey, seconds: float) -> float:
+        """With the check's slack, for a time of about that length."""
+        return max(self.limit(check, row), 1 + check.slack / seconds)
 
     def acceptance(
         self, check: str, row: RowKey, ratio: float | None, base_commit: str

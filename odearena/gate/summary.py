@@ -33,6 +33,7 @@ _TALLIES = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 def print_judgement(judgement: Judgement, fail_on: str) -> None:
     out, rows = console(), _worst_first(judgement)
+    out.print(judgement.headline(fail_on), style="bold")
     print_table(out, _table(rows, rows))
     out.print()
     for line in _details(rows):
@@ -42,7 +43,7 @@ def print_judgement(judgement: Judgement, fail_on: str) -> None:
         out.print(printable(line))
     for line in judgement.warnings:
         out.print(printable(f"Warning: {line}"), style="bold yellow")
-    out.print(judgement.headline(fail_on), style="bold")
+    out.print(judgement.headline(fail_on), style="bold")  # again, for the end of a CI job's log
 
 
 def as_markdown(judgement: Judgement, fail_on: str) -> str:
@@ -60,13 +61,26 @@ def as_markdown(judgement: Judgement, fail_on: str) -> str:
     if len(rows) > len(shown):
         blocks.append(f"{len(rows) - len(shown)} more rows are left out; the worst come first.")
     blocks += [*map(escape, _context(judgement)), f"<sub>{escape(_LEGEND)}</sub>"]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return for_a_comment(blocks)
+
+
+def for_a_comment(blocks: Sequence[str]) -> str:
+    """GitHub finds @names, #numbers and :emoji: after it has removed Markdown's escapes.
+
+    A word joiner, which cannot be seen, keeps it from them.
+    """
+    text = "\n\n".join(filter(None, blocks)) + "\n"
+    return re.sub(
+        r"\\[@#]|:(?=[\w\\+-]*[a-z+][\w\\+-]*:)|(?i:www(?=\.)|GH(?=-\d))", r"\g<0>&#8288;", text
+    )
 
 
 def as_json(judgement: Judgement, fail_on: str) -> dict[str, Any]:
     return {
         "passed": judgement.passed(fail_on),
         "counts": judgement.counts,
+        "unresolved": judgement.unresolved,
+        "could_miss": {check: judgement.could_miss(check) for check in ("warm", "cold")},
         "rows": [
             row.row_key._asdict()
             | {"verdict": row.verdict, "processes": row.processes}

@@ -1,10 +1,12 @@
 """What a comparison finds."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from odearena.gate.differences import Difference
+from odearena.gate.rules import CHECKS
 from odearena.store.measurement import RowKey
 
 Verdict = Literal["regressed", "accepted", "improved", "inconclusive", "new", "unchanged"]
@@ -85,7 +87,44 @@ class Judgement:
         )
         if hidden:
             counts += f"; {hidden} of the accepted or improved with an inconclusive check"
-        return f"{'Passed' if self.passed(fail_on) else 'Failed'}: {counts}"
+        return f"{'Passed' if self.passed(fail_on) else 'Failed'}: {counts}. {self._sight()}"
+
+    @property
+    def unresolved(self) -> int:
+        """The rows that have not regressed, and have a check in doubt."""
+        return sum(bool(row.doubts) for row in self.rows if row.verdict != "regressed")
+
+    def could_miss(self, check: str) -> float | None:
+        """The largest ratio of a time that is neither reported nor ruled out, if any is gated."""
+        found = (row.findings.get(check) for row in self.rows)
+        gated = [each for each in found if each and each.gated and each.interval]
+        quiet = [each for each in gated if each.verdict not in ("regressed", "accepted")]
+        return max([1.0, *(e.interval[1] for e in quiet if e.interval)]) if gated else None
+
+    def _sight(self) -> str:
+        rows = {0: "No row is", 1: "1 row is"}.get(self.unresolved, f"{self.unresolved} rows are")
+        if (warm := self.could_miss("warm")) is None:
+            return f"{rows} unresolved. No warm time was gated, so any slowdown could be missed."
+        cold = self.could_miss("cold") or 1
+        first = f", or {_growth(cold)} in a first call," * (cold > 1)
+        if warm == 1 and not first:
+            return f"{rows} unresolved, and no other slowdown could have been missed."
+        return (
+            f"{rows} unresolved, and a slowdown of up to {_growth(warm)}{first} could have been "
+            "missed."
+        )
+
+
+def severity(finding: Finding) -> tuple[bool, int, float]:
+    """Sorts the worst first: a lost answer, then a lost accuracy, and then by the ratio."""
+    check = CHECKS.get(finding.check)
+    kind = 0 if check is None else 1 if check.group == "error" else 2
+    size = abs(math.log(finding.ratio)) if finding.ratio else math.inf
+    return finding.verdict == "improved", kind, -size
+
+
+def _growth(ratio: float) -> str:
+    return f"{math.ceil(100 * (ratio - 1))}%"
 
 
 def _factor(value: float) -> str:

@@ -46,6 +46,8 @@ class Version:
 
     def __str__(self) -> str:
         code = f"{self.ref} ({self.commit[:10]})" if self.commit else "the working tree"
+        if self.commit and self.ref == self.commit:
+            code = self.commit[:10]
         return code if self.root else str(self.python)
 
     @property

@@ -3,74 +3,22 @@
 import ctypes
 import math
 import re
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from odearena.backend import Backend, Settings, Work
-from odearena.errors import SolverError
 from odearena.frameworks.jax_solver import jax_device
 from odearena.frameworks.torch_solver import torch_device
 from odearena.measure.cell import Cell
-from odearena.model.codegen import Framework, Function
-from odearena.model.problem import Model, ModelFunctions, Problem
+from odearena.measure.counting import Counter, counting
+from odearena.model.codegen import Framework
 from odearena.objective import Objective
 
-_LONGEST_COUNT_S = 10.0
+_LONGEST_COUNT_S = 15.0
 _MB = 1e6
-
-
-@dataclass
-class Counter:
-    """It gives up at the deadline, since a call back from JAX costs far more than a small rate."""
-
-    deadline: float
-    count: int = 0
-
-    def tick(self) -> None:
-        self.count += 1
-        if perf_counter() > self.deadline:
-            raise SolverError("counting takes too long")
-
-    def total(self) -> int | None:
-        if self.count and "jax" in sys.modules:
-            sys.modules["jax"].effects_barrier()
-        return self.count or None
-
-    def around(self, rate: Function, framework: Framework) -> Function:
-        def counted(*args: Any) -> Any:
-            if framework == "jax":
-                sys.modules["jax"].debug.callback(self.tick)
-            else:
-                self.tick()
-            return rate(*args)
-
-        return counted
-
-
-@dataclass(frozen=True, kw_only=True)
-class _CountingModel(Model):
-    counter: Counter
-
-    def functions(self, framework: Framework, *, batched: bool = False) -> ModelFunctions:
-        plain = super().functions(framework, batched=batched)
-        return plain._replace(rate=self.counter.around(plain.rate, framework))
-
-    def split_rate(
-        self, framework: Framework, leading: Collection[str] = ()
-    ) -> tuple[Function, Function]:
-        split, rate = super().split_rate(framework, leading)
-        return split, self.counter.around(rate, framework)
-
-
-def counting(problem: Problem, counter: Counter) -> Problem:
-    """For a second build of a solver that does not count, so that the timed one pays nothing."""
-    content = {field.name: getattr(problem.model, field.name) for field in fields(Model)}
-    return replace(problem, model=_CountingModel(**content, counter=counter))
 
 
 class Clock(NamedTuple):
@@ -106,12 +54,17 @@ def solver_cost(
             counted = Objective(
                 backend, counting(cell.problem, counter), settings, stacks=cell.stacks
             )
-            if backend.framework == "jax" or clock.warm_s < 0.1:
+            is_slow = clock.warm_s >= 0.1
+            prepares = not is_slow or clock.first_call_s > 2 * clock.warm_s
+            if backend.framework != "jax" and prepares:
+                call(counted)  # a first call may probe the rate, or trace it
+            counter.count = 0
+            if backend.framework == "jax" or not is_slow:
                 call(counted)
             else:  # a slow call, with nothing to compile: one more serves for both
                 memory = memory_of(lambda: call(counted), backend.framework, cell.device)
-                columns |= memory if counter.count else {}  # else the rate was compiled after all
-            work = Work(rate_evaluations=counter.total())
+                columns |= memory if counter.total else {}  # else the rate was compiled after all
+            work = Work(rate_evaluations=counter.total)
     if "peak_memory_mb" not in columns and clock.allows(clock.warm_s):
         columns |= memory_of(lambda: call(objective), backend.framework, cell.device)
     return columns | work._asdict()

@@ -26,6 +26,7 @@ from odearena.measure.training import TimedTraining
 from odearena.model.arrays import Array
 from odearena.noise import TURNS
 from odearena.objective import Objective
+from odearena.store.columns import COUNTING
 from odearena.store.measurement import Outcome, Status
 
 _Result = TypeVar("_Result")
@@ -155,6 +156,7 @@ class Trial:
         if self._bench.with_costs:
             clock = Clock(warm, first_call, self._bench.deadline)
             self._outcome.values |= self._adapter.cost(objective, once, clock)
+            self._outcome.details["counting"] = COUNTING
         return result
 
     def time_fit(self) -> Fit:

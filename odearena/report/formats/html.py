@@ -1,9 +1,10 @@
-"""report.html: one file, which loads nothing."""
+"""report.html, and any other page of ours: one file, which loads nothing."""
 
 import base64
 import hashlib
 from functools import cache
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,21 @@ from odearena.store.folder import safe_name
 
 
 def as_html(document: Document) -> str:
-    own = files(__package__)
-    style, script = (own.joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     styles = styles_for(document.backends)
+    return rendered(
+        files(__package__),
+        document=document,
+        places={section.title: k for k, section in enumerate(document.sections)},
+        marks={name: k for k, name in enumerate(styles)},
+        shapes=[(each.color, _outline(each.marker)) for each in styles.values()],
+        formats=FORMATS.values(),
+    )
+
+
+def rendered(folder: Traversable, **facts: Any) -> str:
+    """The folder's page.html.jinja, with its page.js, and its page.css after the report's."""
+    sheets = (each.joinpath("page.css").read_text("utf-8") for each in (files(__package__), folder))
+    script = folder.joinpath("page.js").read_text("utf-8")
     environment = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
@@ -30,13 +43,9 @@ def as_html(document: Document) -> str:
         finalize=lambda x: printable(x) if isinstance(x, str) and not isinstance(x, Markup) else x,
     )
     environment.filters |= {"embedded": _embedded, "exports": _exports, "safe_name": safe_name}
-    return environment.from_string(own.joinpath("page.html.jinja").read_text("utf-8")).render(
-        document=document,
-        places={section.title: k for k, section in enumerate(document.sections)},
-        marks={name: k for k, name in enumerate(styles)},
-        shapes=[(each.color, _outline(each.marker)) for each in styles.values()],
-        formats=FORMATS.values(),
-        style=Markup(style),
+    return environment.from_string(folder.joinpath("page.html.jinja").read_text("utf-8")).render(
+        **facts,
+        style=Markup("".join(dict.fromkeys(sheets))),
         script=Markup(script),
         # The page's policy lets only this script run, whatever text might slip into it.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -1,18 +1,18 @@
-"""Each measure over a series of runs, and the runs at which it stepped."""
+"""A history of stored runs, which took no turns with each other."""
 
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from odearena import noise
 from odearena.errors import InputError
 from odearena.gate.definitions import timed_as
-from odearena.gate.differences import Difference, differences, machine_of
+from odearena.gate.differences import Difference, commit_of, differences, machine_of
+from odearena.gate.history.timeline import History, Point, Series, Step
 from odearena.gate.judge import (
     LEVEL,
     RISK,
@@ -29,23 +29,7 @@ from odearena.store.opening import load_whole
 from odearena.store.run import Run
 
 
-class Step(NamedTuple):
-    run: int  # the first with the new value
-    row_key: RowKey
-    finding: Finding
-    changed: list[Difference]  # since the row's run before
-
-
-@dataclass(frozen=True)
-class History:
-    runs: list[Run]  # by their start
-    rows: dict[RowKey, dict[int, Measurement]]  # by the number of the run
-    steps: list[Step]
-    skipped: list[str]
-
-
-def read_history(folder: Path, rules: Rules) -> History:
-    runs, skipped = _read_runs(folder)
+def from_runs(runs: Sequence[Run], source: Path, rules: Rules) -> History:
     rows: dict[RowKey, dict[int, Measurement]] = {}
     for number, run in enumerate(runs):
         for row_key, measurement in by_row_key(run).items():
@@ -66,8 +50,28 @@ def read_history(folder: Path, rules: Rules) -> History:
         for pair, finding in found:
             if pair not in changes:
                 changes[pair] = differences(runs[pair[0]], runs[pair[1]])
-            steps.append(Step(pair[1], row_key, finding, changes[pair]))
-    return History(runs, rows, sorted(steps, key=lambda step: step.run), skipped)
+            steps.append(Step(*pair, row_key, finding, changes[pair]))
+    points = [
+        Point(
+            started(run),
+            commit_of(run),
+            "",
+            os.path.relpath(run.folder, source),
+            str(run.about["machine"].get("cpu_name") or ""),
+            differences(runs[number - 1], run) if number else [],
+        )
+        for number, run in enumerate(runs)
+    ]
+    return History(points, {row_key: _series(each) for row_key, each in rows.items()}, steps)
+
+
+def _series(measurements: dict[int, Measurement]) -> Series:
+    series = Series({number: each.worst.status for number, each in measurements.items()})
+    for number, each in measurements.items():
+        for check in CHECKS.values():
+            if (value := level(check, each)) is not None:
+                series.values.setdefault(check.name, {})[number] = value
+    return series
 
 
 def started(run: Run) -> datetime:
@@ -83,9 +87,8 @@ def level(check: Check, measurement: Measurement) -> float | None:
     return float(np.median(values)) if values else None
 
 
-def _read_runs(folder: Path) -> tuple[list[Run], list[str]]:
-    if not folder.is_dir():
-        raise InputError(f"{folder}: there is no such folder")
+def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
+    """By their start; and why any other was skipped."""
     runs, skipped = [], []
     for marker in sorted(folder.rglob("run.json")):
         try:
@@ -95,8 +98,6 @@ def _read_runs(folder: Path) -> tuple[list[Run], list[str]]:
             continue
         if (run.about.get("regress") or {}).get("side") != "base":  # that is an older version
             runs.append(run)
-    if not runs:
-        raise InputError("; ".join([f"{folder}: holds no run that can be read", *skipped[:1]]))
     return sorted(runs, key=started), skipped
 
 
@@ -120,8 +121,8 @@ def _time_steps(
         for _, alike in groupby(known, key=lambda each: each[0]):
             numbers = [number for _, number in alike]
             values = [values_of(check, series[number]) for number in numbers]
-            limit = max(rules.limit(check, row_key), 1 + check.slack / np.median(values[0]))
-            for at, finding in _splits(check, values, float(limit), risk):
+            limit = rules.time_limit(check, row_key, float(np.median(values[0])))
+            for at, finding in _splits(check, values, limit, risk):
                 yield (numbers[at - 1], numbers[at]), finding
 
 

@@ -1,0 +1,200 @@
+"""Two versions, set up apart and measured now, in turns: what regress, track and bisect share."""
+
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from odearena.errors import InputError
+from odearena.gate import checkout
+from odearena.gate.judge import Judge
+from odearena.gate.rounds import Goal, Rounds
+from odearena.gate.rules import Rules
+from odearena.gate.side import Side, imported_lines, sameness_warnings, started
+from odearena.gate.verdict import Judgement
+from odearena.gate.version import Version, find_python, with_place
+from odearena.progress import tell
+from odearena.store.columns import DEFINITION
+from odearena.store.folder import claim, locked
+from odearena.store.provenance import versions
+from odearena.store.run import Run
+
+_CONTENTS = {"regress": ("base", "head", "logs", "summary.md")}
+_OF_SEVERAL = ("comparisons", "logs", "summary.md")
+_EARLIER_DEFINITION = "The {} defines a row differently: {}. Both sides were measured in that way."
+_DEFINED_AS = {
+    1: "on all cores, with the gradient at the guess alone, and with no second look at a tighter "
+    "tolerance",
+    2: "it judges a problem's experiments together, and trains none",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateOptions:
+    """The flags that the three commands share, by their names."""
+
+    command: str
+    words: list[str]  # the whole command
+    run_words: list[str]  # those that each side reads as the flags of a run
+    problems: list[str]
+    backend: list[str]
+    network: str | None
+    base_python: str | None
+    head_python: str | None
+    install: str | None
+    time_budget: float
+    out: Path | None
+    overwrite: bool
+    fail_on: str
+
+    def version(self, side: str, root: Path | None, ref: str | None, flag: str) -> Version:
+        """Of the working tree, if there is no ref."""
+        version = Version(side, root=root)
+        if python := getattr(self, f"{side}_python"):
+            version.python = find_python(python, f"--{side}-python")
+        if root and ref:
+            version.ref, version.commit = ref, checkout.commit_of(root, ref, flag)
+        return version
+
+
+class Comparison(NamedTuple):
+    base: Run
+    head: Run
+    judge: Judge
+    judgement: Judgement
+
+
+class Workspace:
+    """A command's folder, and the versions that it has set up, each of them once."""
+
+    def __init__(self, args: GateOptions, rules: Rules, out: Path, scratch: Path) -> None:
+        self.out, self._args, self._rules, self._scratch = out, args, rules, scratch
+        self._ready: dict[tuple[object, ...], Version | InputError] = {}
+        self._is_single, self._made = args.command == "regress", 0
+
+    def ready(self, version: Version) -> Version:
+        """Raises InputError if it cannot be built."""
+        # `regress` sets a commit up for each side, since its --install may look at the side.
+        name = version.side if self._is_single else f"{len(self._ready) + 1}-{version.commit:.10}"
+        key = (version.commit, version.python, version.side * self._is_single)
+        if key not in self._ready:
+            tell(f"{version.side}: {version}")
+            log = self.out / "logs" / f"{name}-install.log"
+            named = [Path(word) for word in (*self._args.problems, *self._args.backend)]
+            try:
+                version.set_up(self._scratch / name, self._args.install, named, log, tell)
+                self._ready[key] = version
+            except InputError as error:
+                self._ready[key] = error
+        if isinstance(found := self._ready[key], InputError):
+            raise found
+        return replace(found, side=version.side, ref=version.ref)
+
+    def compare(
+        self, old: Version, new: Version, goal: Goal, lender: Version | None = None
+    ) -> Comparison:
+        """`lender` has the problem and backend files that a side lacks. By default it is `new`."""
+        args, pair, pairing = self._args, (self.ready(old), self.ready(new)), uuid.uuid4().hex
+        source = self.ready(lender) if lender else pair[1]
+        out = self._folder_for(old, new)
+        notes: list[str] = []
+        core_file = self._scratch / "core"
+        with ExitStack() as stack:
+            shared = {"core_file": str(core_file)}
+            base, head = (
+                stack.enter_context(
+                    started(each, shared | _request(args, each, source, notes), out)
+                )
+                for each in pair
+            )
+            known = base.await_plan(), head.await_plan()
+            for side in (base, head):
+                side.open(pairing, min(known))
+            if min(known) < DEFINITION:
+                older = "base" if known[0] == min(known) else "head"
+                notes.append(_EARLIER_DEFINITION.format(older, _DEFINED_AS[min(known)]))
+            warnings = _obstacles(base, head)
+            if goal.is_head_alone:
+                base.row_keys.clear()
+            rounds = Rounds(base, head, self._rules, core_file, tell, goal)
+            if undecided := rounds.measure(args.time_budget):
+                notes.append(f"The rounds ended with {undecided} row(s) still in doubt.")
+        for side in (base, head):
+            side.finish()
+        judge = Judge(base.run, head.run, self._rules)
+        judgement = judge.judgement()
+        environments = bool(args.install or args.base_python or args.head_python)
+        judgement.notes.extend([f"Base: {pair[0]}. Head: {pair[1]}.", *dict.fromkeys(notes)])
+        judgement.notes.extend(imported_lines(base, head))
+        judgement.warnings.extend(
+            [*warnings, *sameness_warnings(base, head, environments=environments)]
+        )
+        return Comparison(base.run, head.run, judge, judgement)
+
+    def _folder_for(self, old: Version, new: Version) -> Path:
+        if self._is_single:
+            return self.out
+        self._made += 1
+        folder = self.out / "comparisons" / f"{self._made}-{old.commit:.10}-{new.commit:.10}"
+        (folder / "logs").mkdir(parents=True)
+        return folder
+
+
+@contextmanager
+def workspace(args: GateOptions, rules: Rules) -> Iterator[Workspace]:
+    # Not under results/local, which would change the working tree.
+    out = args.out or Path(tempfile.mkdtemp(prefix=f"odearena-{args.command}-"))
+    about = {"command": args.words, "versions": versions(["odearena"])}
+    with locked(out), tempfile.TemporaryDirectory(prefix="odearena-") as scratch:
+        contents = _CONTENTS.get(args.command, _OF_SEVERAL)
+        claim(out, args.command, about, contents, overwrite=args.overwrite)
+        (out / "logs").mkdir()
+        yield Workspace(args, rules, out, Path(scratch).resolve())
+    tell(f"saved in {out}")
+
+
+def _request(
+    args: GateOptions, version: Version, lender: Version, notes: list[str]
+) -> dict[str, Any]:
+    def move(path: Path) -> Path:
+        """A file that the base lacks is lent to it. One that only the head lacks has gone."""
+        if (own := version.place(path)).exists():
+            return own
+        if lender.place(path).exists():
+            notes.append(f"{path} is not in the {version.side}, so it uses that of {lender}.")
+            return lender.place(path)
+        if path.exists() and version.root and not checkout.is_tracked(version.root, path):
+            notes.append(f"git does not track {path}, so both sides use it as it is.")
+            return path.absolute()
+        return own
+
+    return {
+        "words": args.run_words,
+        "problems": [with_place(word, move) for word in args.problems],
+        "backends": [with_place(word, move) for word in args.backend],
+        "network": args.network and str(move(Path(args.network))),
+    }
+
+
+def _obstacles(base: Side, head: Side) -> list[str]:
+    """What only one side cannot load is a difference between them. Otherwise it is bad input."""
+
+    def as_typed(side: Side, message: str) -> str:
+        copy = side.version.copy
+        return message.replace(f"{copy}/", "") if copy else message
+
+    for place in sorted(base.refused.keys() & head.refused.keys()):
+        message = as_typed(head, head.refused[place])
+        absent = head.version.copy and "No such file" in message
+        raise InputError(message + "; a side has only what git does not ignore" * bool(absent))
+    return [
+        *(line for side in (base, head) for line in side.version.warnings),
+        *(
+            f"On the {side.version.side}: {as_typed(side, message)}"
+            for side in (base, head)
+            for message in [*side.refused.values(), *side.unsolved]
+        ),
+    ]

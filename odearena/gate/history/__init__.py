@@ -1,0 +1,1 @@
+"""Each measure over many commits or runs, and where it changed."""

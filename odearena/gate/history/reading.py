@@ -1,0 +1,28 @@
+"""All that a folder holds as one history: its stored runs, and then its tracked commits."""
+
+from pathlib import Path
+
+from odearena.errors import InputError
+from odearena.gate.history.commits import Tracked, latest
+from odearena.gate.history.runs import from_runs, read_runs
+from odearena.gate.history.timeline import History
+from odearena.gate.rules import Rules
+from odearena.store.record import read_records
+
+_MOST_COMMITS = 2000  # since the work grows with the cube of their number
+
+
+def read_history(folder: Path, rules: Rules) -> History:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: there is no such folder")
+    (runs, unread_runs), (records, unread) = read_runs(folder), read_records(folder)
+    skipped = [*unread_runs, *unread]
+    if not runs and not records:
+        cause = f"{folder}: holds no run or record that can be read"
+        raise InputError("; ".join([cause, *skipped[:1]]))
+    history = from_runs(runs, folder, rules)
+    Tracked(kept := latest(records, _MOST_COMMITS), rules, history)
+    history.notes += [f"Skipped {message}" for message in skipped]
+    if len(kept) < len(records):
+        history.notes.append(f"Only the latest {_MOST_COMMITS:,} tracked commits are shown.")
+    return history

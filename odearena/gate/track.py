@@ -1,0 +1,205 @@
+"""`odearena track`: measures a commit against earlier ones, and adds the records to a history."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from odearena.errors import InputError
+from odearena.files import write_atomically
+from odearena.gate import checkout, definitions
+from odearena.gate.comparison import Comparison, GateOptions, Workspace, workspace
+from odearena.gate.differences import facts_of
+from odearena.gate.history.commits import MOST_LISTED, Tracked, latest
+from odearena.gate.history.timeline import History
+from odearena.gate.judge import (
+    LEVEL,
+    THRESHOLD_OFF,
+    Judge,
+    by_row_key,
+    reference_error,
+    value_of,
+    values_of,
+)
+from odearena.gate.rounds import Goal
+from odearena.gate.rules import CHECKS, Rules
+from odearena.gate.summary import as_markdown
+from odearena.gate.verdict import Judgement, RowVerdict
+from odearena.gate.version import Version
+from odearena.progress import tell
+from odearena.store.measurement import MEASURED, Measurement
+from odearena.store.record import (
+    Commit,
+    Purpose,
+    Reading,
+    Record,
+    RecordedRow,
+    add_record,
+    read_records,
+)
+from odearena.store.run import Run
+
+_MOST_CHECKS = 2  # further comparisons in one job
+_SEARCHED = 200  # commits, for a rise that wants one
+_KEPT_FACTS = ("version", "flag", "problem")
+_LONGEST_TEXT = 200
+
+
+class TrackOptions(NamedTuple):
+    folder: Path
+    head: str
+    release: str | None
+    release_every: int
+
+
+def track(args: GateOptions, own: TrackOptions, rules: Rules) -> Judgement:
+    """Gives the judgement against the last commit that was recorded."""
+    checkout.require_whole_past(root := checkout.repository())
+    head = args.version("head", root, own.head, "--head")
+    named = own.release and args.version("base", root, own.release, "--release")
+    try:  # now, and not after minutes of measuring
+        (own.folder / "records").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{own.folder}: cannot hold a history: {error.strerror}") from None
+    records, skipped = read_records(own.folder)
+    recorded = {each.head.id for each in records}
+    earlier = [each.id for each in checkout.log(root, f"{head.commit}^@") if each.id in recorded]
+
+    def version(commit: str) -> Version:
+        return args.version("base", root, commit, "a recorded commit")
+
+    release = named or (version(earlier[-1]) if earlier else None)
+    release = release if release and release.commit != head.commit else None
+    with workspace(args, rules) as work:
+        work.ready(head)
+        job = _Job(work, root, own.folder, head, [f"Skipped {each}" for each in skipped])
+        bases = [*map(version, earlier[:1]), *filter(None, [release])]
+        judgement = job.against_first(bases)
+        if release and _commits_since_release(records, release) + 1 >= own.release_every:
+            job.against(release, "release")
+        found = Tracked(latest([*records, *job.records], _SEARCHED), rules, History())
+        doubts = [(a, rows) for (a, b), rows in found.doubts.items() if b == head.commit]
+        ancestors = {each.id for each in checkout.log(root, f"{head.commit}^@")} if doubts else ()
+        for base, rows in [each for each in doubts if each[0] in ancestors][:_MOST_CHECKS]:
+            job.against(version(base), "check", Goal(_unmeasured, rows))
+        judgement.notes.extend(job.notes)
+        judgement.warnings.extend(job.warnings)
+        write_atomically(work.out / "summary.md", as_markdown(judgement, args.fail_on))
+    return judgement
+
+
+def _commits_since_release(records: list[Record], release: Version) -> int:
+    heads: set[str] = set()
+    for record in records:
+        heads.add(record.head.id)
+        if record.purpose == "release" or record.head.id == release.commit:
+            heads.clear()
+    return len(heads)
+
+
+class _Job:
+    def __init__(
+        self, work: Workspace, root: Path, folder: Path, head: Version, warnings: list[str]
+    ) -> None:
+        self._work, self._root, self._folder, self._head = work, root, folder, head
+        self.warnings, self._bases = warnings, set[str | None]()
+        self.records: list[Record] = []
+        self.notes: list[str] = []
+
+    def against_first(self, bases: list[Version]) -> Judgement:
+        """The first of them that can be measured. With none, a chain starts at the head."""
+        for base in bases:
+            if found := self.against(base, "chain"):
+                return found
+        found = self._measured(replace(self._head, side="base"), "chain", Goal(is_head_alone=True))
+        note = f"A chain starts at {self._head}, so it was measured alone."
+        return Judgement(found.rows, [], found.comparable, [note])
+
+    def against(
+        self, base: Version, purpose: Purpose, goal: Goal | None = None
+    ) -> Judgement | None:
+        """A commit that no longer builds must not stop every later job."""
+        if base.commit in self._bases and purpose != "check":
+            return None
+        self._bases.add(base.commit)
+        try:
+            judgement = self._measured(base, purpose, goal or Goal(_unmeasured))
+        except InputError as error:
+            self.warnings.append(f"There is no comparison with {base}: {error}")
+            return None
+        if purpose != "chain":
+            slower = [row for row in judgement.rows if row.verdict == "regressed"]
+            name = f"the release, {base}" if purpose == "release" else str(base)
+            self.notes.append(f"Against {name}, {len(slower)} row(s) have regressed.")
+            self.notes += (
+                f"{x.row_key}: {'; '.join(map(str, x.failures('regressed')))}" for x in slower
+            )
+        return judgement
+
+    def _measured(self, base: Version, purpose: Purpose, goal: Goal) -> Judgement:
+        found = self._work.compare(base, self._head, goal)
+        commits = (
+            []
+            if goal.is_head_alone
+            else checkout.log(self._root, f"{base.commit}..{self._head.commit}")
+        )
+        machine = facts_of(found.head)["hardware"]
+        record = Record(
+            purpose,
+            datetime.now(UTC).isoformat(timespec="milliseconds"),
+            f"{machine.get('processor')}, {machine.get('cores')} cores",
+            found.judge.risk,
+            None if goal.is_head_alone else self._commit(base, found.base),
+            self._commit(self._head, found.head),
+            [(each.id, each.subject[:_LONGEST_TEXT]) for each in commits[:MOST_LISTED]],
+            len(commits),
+            dict(zip((row.row_key for row in found.judgement.rows), _rows(found), strict=True)),
+        )
+        tell(f"recorded in {add_record(self._folder, record)}")
+        self.records.append(record)
+        return found.judgement
+
+    def _commit(self, version: Version, run: Run) -> Commit:
+        own, *_ = past = checkout.log(self._root, str(version.commit))
+        facts = {kind: each for kind, each in facts_of(run).items() if kind in _KEPT_FACTS}
+        latest_time = max(each.time for each in past)
+        return Commit(own.id, own.subject[:_LONGEST_TEXT], latest_time, len(past), facts)
+
+
+def _unmeasured(judge: Judge, row: RowVerdict) -> list[str]:
+    """The gate stops sooner for a faster time than for a slower one, which would tilt a chain."""
+    found = [each.check for each in row.doubts if each.check.endswith("memory")]
+    for each in row.findings.values():
+        if each.gated and each.interval:
+            estimate = judge.estimate(check := CHECKS[each.check], row.row_key)
+            limit, size = math.log(judge.limit(check, row.row_key)), abs(estimate.mean)
+            is_shown = size > limit and estimate.p_value < judge.risk
+            if not is_shown and size + estimate.margin(LEVEL) > limit:
+                found.append(each.check)
+    return found
+
+
+def _rows(found: Comparison) -> Iterator[RecordedRow]:
+    sides = by_row_key(found.base), by_row_key(found.head)
+    for row in found.judgement.rows:
+        base, head = (side.get(row.row_key) for side in sides)
+        # A time whose threshold is off is still followed.
+        comparable = [x for x in row.findings.values() if x.gated or x.note == THRESHOLD_OFF]
+        times = [CHECKS[each.check] for each in comparable if each.interval]
+        yield RecordedRow(
+            _reading(base) if base else None,
+            _reading(head) if head else Reading("gone"),
+            {check.name: found.judge.estimate(check, row.row_key) for check in times},
+            {x.check: x.verdict for x in comparable if not x.interval and x.verdict != "unchanged"},
+            [each.check for each in row.findings.values() if each not in comparable],
+        )
+
+
+def _reading(row: Measurement) -> Reading:
+    worst, reason = row.worst, row.worst.reason[:_LONGEST_TEXT] * (row.worst.status != "ok")
+    if worst.status not in MEASURED:
+        return Reading(worst.status, reason=reason)
+    values = {name: value_of(x, own) for name, x in CHECKS.items() if (own := values_of(x, row))}
+    return Reading(worst.status, values, reference_error(row), definitions.signature(row), reason)
