@@ -1,6 +1,5 @@
 """Each session installs odearena with pip, at the versions in constraints.txt."""
 
-import re
 import shutil
 from pathlib import Path
 
@@ -85,7 +84,7 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def workflows(session: nox.Session) -> None:
-    """Check the GitHub workflows with actionlint, the one in the manual too."""
+    """Check the GitHub workflows with actionlint, those to paste too."""
     scratch = Path(session.create_tmp()).absolute()
     if not (actionlint := shutil.which("actionlint")):
         if not shutil.which("micromamba"):
@@ -94,9 +93,7 @@ def workflows(session: nox.Session) -> None:
         packages = ["--override-channels", "--channel", "conda-forge", "actionlint", "shellcheck"]
         session.run("micromamba", *create, *packages, external=True)
         actionlint = str(scratch / "tools" / "bin" / "actionlint")
-    (example,) = re.findall(r"```yaml\n(.*?)```", Path("docs/gate.md").read_text("utf-8"), re.S)
-    (scratch / "example.yml").write_text(example)
-    files = [*Path(".github/workflows").glob("*.yml"), scratch / "example.yml"]
+    files = [*Path(".github/workflows").glob("*.yml"), *Path("examples/workflows").glob("*.yml")]
     shellcheck = shutil.which("shellcheck") or str(Path(actionlint).with_name("shellcheck"))
     session.run(actionlint, "-shellcheck", shellcheck, *files, external=True)
 

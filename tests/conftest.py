@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+import shutil
 import signal
 import sys
 import textwrap
@@ -10,7 +11,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 from pytest_benchmark import plugin
+from repositories import BENCH, LIBRARY, commit
+from support import DECAY_DATA, one_state
 
 from odearena.catalog import load_problem
 from odearena.frameworks import runtime
@@ -124,3 +128,47 @@ def write_problem(tmp_path):
 @pytest.fixture
 def make_problem(write_problem):
     return lambda toml, data: load_problem(str(write_problem(toml, data)))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ["chromium", "google-chrome", "chromium-browser"]))
+    if not (path := next(found, None)):
+        (pytest.fail if os.environ.get("ODEARENA_REQUIRE_BROWSER") else pytest.skip)("no Chromium")
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=["--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a copy of a page, alone in its folder. Any request or complaint fails the test."""
+    context, trouble = browser.new_context(offline=True), []
+
+    def opened(file, width=1400):
+        (alone := tmp_path / "forwarded").mkdir(exist_ok=True)
+        address = shutil.copy(file, alone / "page.html").as_uri()
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 900})
+        local = (address, "data:", "blob:")
+        page.on("request", lambda sent: sent.url.startswith(local) or trouble.append(sent.url))
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", trouble.append)
+        page.goto(address)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        return page
+
+    yield opened
+    context.close()
+    assert trouble == []
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    folder = tmp_path / "my repo"
+    files = {"decay.toml": one_state(), "data.csv": DECAY_DATA}
+    files |= {"bench.py": BENCH.format("make('a')"), "decay/__init__.py": LIBRARY.format("1", 0)}
+    commit(folder, files | {"pyproject.toml": '[project]\nname = "decay"\nversion = "1"\n'})
+    monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
+    monkeypatch.chdir(folder)
+    return folder

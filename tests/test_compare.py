@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,6 +14,7 @@ from support import ROOT
 from odearena import noise
 from odearena.cli.main import main
 from odearena.gate.judge import time_verdict
+from odearena.store.columns import COUNTING
 from odearena.store.measurement import Outcome
 from odearena.store.run import Run
 
@@ -123,6 +125,16 @@ def test_on_another_machine_only_accuracy_and_counts_are_gated(store, capsys):
         ("numpy", "9.9"),
     }
     assert compared(capsys, runs=("base", "worse"))[0] == 1
+
+
+@pytest.mark.parametrize(("backend", "status"), [("pinn-jax", 0), ("scipy-fd", 1)])
+def test_a_count_in_jax_is_not_held_against_the_first_releases(store, capsys, backend, status):
+    store("base", **{backend: {"rate_evaluations": 2}})
+    store("head", **{backend: {"rate_evaluations": 20_000}})
+    (row,) = (head := Run.load(Path("head"))).measurements.values()
+    row.outcomes[0].details["counting"] = COUNTING
+    head.write(row)
+    assert compared(capsys)[0] == status
 
 
 def test_an_acceptance_does_not_swallow_a_time_that_has_not_grown(store, capsys, tmp_path):

@@ -7,66 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import DECAY_DATA, ROOT, command, one_state
+from repositories import BENCH, LIBRARY, ONCE, Scripted, commit, git, snapshot
+from support import ROOT, command
 
 from odearena.cli.main import main
 from odearena.gate import checkout
+from odearena.gate.judge import Judge
 from odearena.gate.rounds import Goal, Rounds
 from odearena.gate.rules import Rules
 from odearena.gate.version import layered, provide_odearena
-from odearena.store.measurement import Outcome, RowKey
 from odearena.store.run import Run
-
-LIBRARY = "__version__ = {!r}\nERROR = {}\n"
-BENCH = """
-import os
-import numpy as np
-from odearena import Backend, Solver
-
-def make(name, fails=False):
-    def build(model, experiment, settings):
-        import decay
-        t = experiment.times[:, None]
-
-        def loss_and_gradient(p, readings, weights):
-            assert not fails
-            with open(os.environ["CALLS"], "a") as calls:
-                calls.write(decay.__version__)
-            y = 2 * np.exp(-p[0] * t)
-            slope = np.sum(-2 * weights * (y - readings) * t * y) * (1 + decay.ERROR)
-            return np.sum(weights * (y - readings) ** 2), np.array([slope])
-
-        return Solver(outputs=None, loss_and_gradient=loss_and_gradient)
-    return Backend(name=name, build=build)
-
-BACKENDS = [{}]
-"""
-ONCE = ["--measure", "gradient", "--time-budget", "0.1", "--threshold", "off", "--json"]
-
-
-def git(folder, *words):
-    who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    line = ["git", *who, "-c", "protocol.file.allow=always", *map(str, words)]
-    return subprocess.run(line, cwd=folder, check=True, capture_output=True, text=True).stdout
-
-
-def commit(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    for words in (["init"], ["add", "."], ["commit", "-m", "A version"]):
-        git(folder, *words)
-
-
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    folder = tmp_path / "my repo"
-    files = {"decay.toml": one_state(), "data.csv": DECAY_DATA}
-    files |= {"bench.py": BENCH.format("make('a')"), "decay/__init__.py": LIBRARY.format("1", 0)}
-    commit(folder, files | {"pyproject.toml": '[project]\nname = "decay"\nversion = "1"\n'})
-    monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
-    monkeypatch.chdir(folder)
-    return folder
 
 
 def gate(repository, *flags):
@@ -74,10 +24,6 @@ def gate(repository, *flags):
     done = command(*words, cwd=repository)
     assert done.stdout, done.stderr
     return done.returncode, json.loads(done.stdout)
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_uncommitted_faults_are_caught_in_turns_and_the_tree_is_left_alone(repository, capsys):
@@ -167,35 +113,28 @@ def test_a_shallow_clone_with_a_submodule_is_copied_whole(repository, tmp_path):
     assert [(copy / name).read_text() for name in ("data.csv", "sub/file")] == ["second", "inner"]
 
 
-class Scripted:
-    """A side whose rows take the times that it is given, in turn."""
-
-    def __init__(self, folder, times):
-        stored = Run.load(ROOT / "tests" / "stored" / "format-1" / "run")
-        self.run = Run(folder, stored.about | {"regress": {"id": "pair"}})
-        self.run.write_summaries = lambda **_: None
-        self.times, self.waiting = times, None
-        self.row_keys = {RowKey("p", name, "solve", "cpu", "float64", 1e-6, 1): 0 for name in times}
-
-    def begin(self, rows, *, with_costs):
-        self.rows = rows
-
-    def settle(self):
-        for row in self.rows:
-            times = self.times[row.backend]
-            times.append(times.pop(0))
-            identity = row._asdict() | {"key": row.backend}
-            self.run.add(identity, Outcome("ok", samples=[times[-1]] * 40))
+def scripted(folder, budget, **ratios):
+    """The number of rounds that each row got, their order, and the judgement."""
+    base = Scripted(folder / "base", {name: [1.0] for name in ratios})
+    head, told = Scripted(folder / "head", ratios), []
+    Rounds(base, head, Rules(), folder / "core", told.append, Goal()).measure(budget)
+    rounds = {key: len(each.outcomes) for key, each in head.run.measurements.items()}
+    order = [line.split()[1].rstrip(":") for line in told]
+    return rounds, order, Judge(base.run, head.run, Rules()).judgement()
 
 
-def test_a_row_that_seems_far_slower_is_followed_up_past_the_budget(tmp_path):
-    base = Scripted(tmp_path / "base", {"same": [1.0], "slow": [1.0]})
-    head = Scripted(tmp_path / "head", {"same": [1.0], "slow": [2.0]})
-    assert (
-        Rounds(base, head, Rules(), tmp_path / "core", lambda _: None, Goal()).measure(budget=0)
-        == 1
+def test_rows_that_look_clearly_slower_are_followed_past_the_budget_and_the_worst_first(tmp_path):
+    ratios = {"same": [1.0], "slower": [1.15], "slowest": [1.4], "fluke": [1.3, 0.9]}
+    rounds, order, found = scripted(tmp_path, 0, **ratios)
+    assert (rounds["same"], rounds["fluke"]) == (1, 2)
+    assert order[4:7] == ["slowest", "slowest", "fluke"]
+    verdicts = [row.verdict for row in found.rows]
+    assert verdicts == ["inconclusive", "regressed", "regressed", "inconclusive"]
+    # One round leaves exp(t × 0.17), with Student's 3.707 for 99% at six degrees of freedom.
+    assert found.headline("regressed") == (
+        "Failed: 2 regressed, 2 inconclusive. 2 rows are unresolved, and a slowdown of up to 88% "
+        "could have been missed."
     )
-    assert [len(each.outcomes) for each in head.run.measurements.values()] == [1, 2]
 
 
 @pytest.mark.slow
@@ -207,10 +146,5 @@ def test_a_backend_file_does_not_hide_the_library_of_its_name(repository):
 
 
 def test_only_rows_in_doubt_get_more_rounds(tmp_path):
-    base = Scripted(tmp_path / "base", {name: [1.0] for name in ("same", "far", "near", "wild")})
-    head = Scripted(
-        tmp_path / "head", {"same": [1.0], "far": [10.0], "near": [1.25], "wild": [0.7, 1.5]}
-    )
-    Rounds(base, head, Rules(), tmp_path / "core", lambda _: None, Goal()).measure(budget=600)
-    rounds = {key: len(each.outcomes) for key, each in head.run.measurements.items()}
+    rounds, *_ = scripted(tmp_path, 600, same=[1.0], far=[10.0], near=[1.25], wild=[0.7, 1.5])
     assert rounds == {"same": 3, "far": 1, "near": 3, "wild": 20}

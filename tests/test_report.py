@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 import re
 import shutil
 
@@ -10,7 +9,6 @@ import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
 from planted_runs import planted, row
-from playwright.sync_api import sync_playwright
 from support import ROOT
 
 from odearena.cli.main import main
@@ -63,39 +61,6 @@ def drawn(monkeypatch):
 
     monkeypatch.setattr(canvas, "write_figure", check)
     return found
-
-
-@pytest.fixture(scope="module")
-def browser():
-    found = filter(None, map(shutil.which, ["chromium", "google-chrome", "chromium-browser"]))
-    if not (path := next(found, None)):
-        (pytest.fail if os.environ.get("ODEARENA_REQUIRE_BROWSER") else pytest.skip)("no Chromium")
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=["--disable-quic"])
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a copy of a page, alone in its folder. Any request or complaint fails the test."""
-    context, trouble = browser.new_context(offline=True), []
-
-    def opened(file, width=1400):
-        (alone := tmp_path / "forwarded").mkdir(exist_ok=True)
-        address = shutil.copy(file, alone / "page.html").as_uri()
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 900})
-        local = (address, "data:", "blob:")
-        page.on("request", lambda sent: sent.url.startswith(local) or trouble.append(sent.url))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", trouble.append)
-        page.goto(address)
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        return page
-
-    yield opened
-    context.close()
-    assert trouble == []
 
 
 def column(page, number):

@@ -17,6 +17,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           fetch-depth: 2 # the merge commit, and the base as its first parent
+          persist-credentials: false
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -12,7 +12,7 @@ from odearena.gate import checkout
 from odearena.gate.checkout import Logged
 from odearena.gate.comparison import Comparison, GateOptions, Workspace
 from odearena.gate.judge import Judge, status_verdict
-from odearena.gate.rounds import Goal
+from odearena.gate.rounds import Goal, doubtful
 from odearena.gate.rules import CHECKS
 from odearena.gate.verdict import Finding, Judgement, RowVerdict, severity
 from odearena.gate.version import Version
@@ -76,7 +76,7 @@ class Bisector:
 
     def search(self, work: Workspace) -> Bisection:
         self._work = work
-        overall = work.compare(self._good, self._bad, Goal()).judgement
+        overall = work.compare(self._good, self._bad, Goal(doubtful)).judgement
         self._found = Bisection(overall)
         targets = [
             Target(row.row_key, x) for row in overall.rows for x in row.failures("regressed")
@@ -138,12 +138,8 @@ class Bisector:
         tell(f"{targets[0]}: checking {commit[:10]} against {before[:10]}")
         wanted = {(each.row_key, each.finding.check) for each in targets}
 
-        def open_checks(_: Judge, row: RowVerdict) -> list[str]:
-            return [
-                x.check
-                for x in row.doubts
-                if (row.row_key, x.check) in wanted and x.check in CHECKS
-            ]
+        def open_checks(judge: Judge, row: RowVerdict) -> list[str]:
+            return [name for name in doubtful(judge, row) if (row.row_key, name) in wanted]
 
         with suppress(InputError):
             found = self._compare(before, commit, Goal(open_checks, {key for key, _ in wanted}))

@@ -17,10 +17,14 @@ from odearena.store.measurement import RowKey
 _OWED_ROUNDS = 12  # at most, to a row that looks clearly slower, whatever the budget
 
 
-def undecided(_: Judge, row: RowVerdict) -> list[str]:
-    """The checks that more rounds could settle, until one has regressed."""
-    found = [each.check for each in row.doubts if each.interval or each.check.endswith("memory")]
-    return [] if row.verdict == "regressed" else found
+def doubtful(_: Judge, row: RowVerdict) -> list[str]:
+    """The checks that more rounds could settle."""
+    return [each.check for each in row.doubts if each.interval or each.check.endswith("memory")]
+
+
+def undecided(judge: Judge, row: RowVerdict) -> list[str]:
+    """The same, until one has regressed."""
+    return [] if row.verdict == "regressed" else doubtful(judge, row)
 
 
 class Goal(NamedTuple):

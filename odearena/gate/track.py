@@ -85,7 +85,7 @@ def track(args: GateOptions, own: TrackOptions, rules: Rules) -> Judgement:
         for base, rows in [each for each in doubts if each[0] in ancestors][:_MOST_CHECKS]:
             job.against(version(base), "check", Goal(_unmeasured, rows))
         judgement.notes.extend(job.notes)
-        judgement.warnings.extend(job.warnings)
+        judgement.warnings.extend(dict.fromkeys(job.warnings))
         write_atomically(work.out / "summary.md", as_markdown(judgement, args.fail_on))
     return judgement
 

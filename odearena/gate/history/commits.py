@@ -11,6 +11,7 @@ from odearena.gate.history.timeline import History, Point, Ratio, Series, Step
 from odearena.gate.judge import LEVEL, MOST_ROUNDS, RISK, exact, status_verdict
 from odearena.gate.rules import CHECKS, Check, Rules, negligible_error
 from odearena.gate.verdict import Finding
+from odearena.progress import Counters
 from odearena.store.measurement import RowKey
 from odearena.store.record import Commit, Reading, Record, RecordedRow
 
@@ -64,8 +65,10 @@ class Tracked:
             for row_key, row in record.rows.items():
                 if reading := row.head if commit is record.head else row.base:
                     self._readings.setdefault(row_key, {})[self._number[commit.id]] = reading
-        for row_key, readings in self._readings.items():
-            self._add_row(row_key, dict(sorted(readings.items())))
+        with Counters() as counters:
+            for done, (row_key, readings) in enumerate(self._readings.items()):
+                counters.show("rows", done, len(self._readings), "following the rows")
+                self._add_row(row_key, dict(sorted(readings.items())))
 
     def _add_row(self, row_key: RowKey, readings: dict[int, Reading]) -> None:
         series = self._history.rows.setdefault(row_key, Series())

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from odearena.gate.history.timeline import History, Step
 from odearena.gate.rules import CHECKS, Check
+from odearena.progress import Counters
 from odearena.report.figures import canvas
 from odearena.report.styles import Style, styles_for
 from odearena.store.folder import safe_name
@@ -33,8 +34,9 @@ def draw_history(history: History, folder: Path) -> dict[str, Path]:
     for row in history.rows:
         groups.setdefault(f"{row.problem}: {row.measure}, {row.setting}", []).append(row)
     styles, files = styles_for(row.backend for row in history.rows), {}
-    with canvas.theme():
+    with canvas.theme(), Counters() as counters:
         for number, (title, rows) in enumerate(groups.items(), 1):
+            counters.show("figures", number - 1, len(groups), "drawing")
             if figure := _figure(history, rows, styles):
                 name = safe_name(f"{number}-{rows[0].problem}-{rows[0].measure}")
                 files[title] = folder / "figures" / f"{name}.png"

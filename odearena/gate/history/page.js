@@ -66,11 +66,19 @@ function stretches(first, kindOf) {
   return found;
 }
 
+// Powers of ten over a wide range, and otherwise multiples of 1, 2 or 5 times such a power.
+function ticks(low, high, group) {
+  const multiples = (from, to, step) =>
+    Array.from({ length: Math.floor(to / step) - Math.ceil(from / step) + 1 }, (_, k) => (Math.ceil(from / step) + k) * step);
+  const [from, to] = [Math.log10(low), Math.log10(high)];
+  if (to - from > 1.3) return multiples(from, to, Math.ceil((to - from) / 5)).map((power) => 10 ** power);
+  const least = Math.max((high - low) / 5, group === "work" ? 1 : 0);
+  const step = [1, 2, 5, 10].map((each) => each * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
+  return multiples(low, high, step);
+}
+
 function drawAxes(svg, { x, y, first, low, high, width }, group) {
-  const levels = [0.08, 0.36, 0.64, 0.92].map((share) => low * (high / low) ** share);
-  const digits = high / low > 30 ? 1 : high / low > 1.6 ? 2 : 3;
-  for (const level of new Set(levels.map((each) => +each.toPrecision(digits)))) {
-    if (level < low || level > high) continue;
+  for (const level of low < high ? ticks(low, high, group) : []) {
     shape(svg, "line", { class: "grid", x1: LEFT, x2: width, y1: y(level), y2: y(level) });
     shape(svg, "text", { x: LEFT - 6, y: y(level) + 4, "text-anchor": "end" }, shown(level, group));
   }
