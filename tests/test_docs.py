@@ -42,7 +42,7 @@ def shortened(words):
     return [*networks, "--members=2" if words[1] == "ensemble" else "--datasets=1"]
 
 
-# The gate's need a repository with a past, and test_regress.py has each of their forms.
+# The gate's need a repository with a past, and their own tests have each of their forms.
 @pytest.mark.parametrize(
     "page",
     [
@@ -72,7 +72,7 @@ def test_the_commands_run(page, tmp_path, monkeypatch, capsys, no_figures):
 
     monkeypatch.setattr(Plan, "tasks", one_task)
     for words in commands(page):
-        if words[0] != "regress":
+        if words[0] not in ("regress", "track", "bisect"):
             status = main(words + shortened(words))
             untrained = words[0] == "fit" and "pinn-jax" in words
             assert status == untrained, (words, capsys.readouterr().err)
