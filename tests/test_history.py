@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 from support import ROOT, command
 
-from odearena.gate.history.commits import Tracked
+from odearena.gate.history.commits import Tracked, on_branch
 from odearena.gate.history.reading import read_history
 from odearena.gate.history.timeline import History
 from odearena.gate.rules import Rules
@@ -86,7 +87,7 @@ def test_creep_is_suspected_and_a_direct_comparison_settles_it():
     records = chained([1, 1, 1.3, 1, 1, *[1.04] * 5])
     history, doubts = followed(records)
     assert marks(history) == [(2, 3, "warm", "regressed")]
-    assert doubts == {(sha(5), sha(10)): [key()]}
+    assert doubts == {(sha(5), sha(10)): {key()}}
 
     history, doubts = followed([*records, record(5, 10, row(1.04**5), "check")])
     assert (marks(history)[1:], doubts) == ([(5, 10, "warm", "creep")], {})
@@ -120,6 +121,32 @@ def test_two_jobs_with_one_base_still_put_a_step_at_its_commit(slower, expected)
     assert history.steps[0].commits == [(sha(expected), f"commit {expected}")]
 
 
+def test_neighbours_that_never_met_and_seem_to_differ_are_to_be_compared():
+    records = [record(0, 1, row()), record(0, 2, row(1.13))]
+    assert (sha(1), sha(2)) in followed(records)[1]
+    history, doubts = followed([*records, record(1, 2, row(1.13), "check")])
+    assert (marks(history), doubts) == ([(1, 2, "warm", "regressed")], {})
+
+
+def test_an_old_unproven_rise_hides_no_later_creep():
+    records = [record(0, 1, row(1.2, error=0.17)), *chained([1, *[1] * 9, *[1.04] * 5])[1:]]
+    assert followed(records)[1] == {(sha(10), sha(15)): {key()}}
+
+
+def test_commits_that_a_forced_push_dropped_are_left_out():
+    records, own = chained([1, 1.3, 1]), record(1, 2, row())
+    amended = replace(own, head=replace(own.head, id="f" * 40), commits=[("f" * 40, "amended")])
+    assert on_branch([*records, amended]) == [records[0], amended]
+    # But a late job for an older commit drops nothing.
+    late = [record(0, 2, row()), record(2, 3, row()), record(0, 1, row())]
+    assert on_branch(late) == late
+
+
+def test_a_count_that_only_the_processor_changed_is_no_step():
+    new = reading(steps=110)
+    assert marks(followed([record(0, 1, row()), record(1, 2, row(1, new, new))])[0]) == []
+
+
 def test_errors_counts_memory_and_statuses_are_followed():
     readings = [reading(steps=n) for n in (100, 100, 102, 104, 106)]
     readings += [reading(steps=106, call_memory=90.0)]
@@ -145,7 +172,7 @@ def test_a_new_runner_changes_no_time_or_memory_but_its_library_can_change_an_er
 def test_a_row_that_failed_for_a_while_is_joined_across_the_gap():
     failed = reading("failed")
     records = [record(0, 1, row()), record(1, 2, row(head=failed)), record(2, 3, row(base=failed))]
-    assert followed(records)[1] == {(sha(1), sha(3)): [key()]}
+    assert followed(records)[1] == {(sha(1), sha(3)): {key()}}
     history, doubts = followed([*records, record(1, 3, row(1.5), "check")])
     assert (doubts, marks(history)[1]) == ({}, (1, 3, "warm", "regressed"))
     assert history.worst_first[1].length == 2

@@ -76,6 +76,7 @@ def test_a_recorded_commit_that_no_longer_builds_stops_nothing(repository):
     )
     assert (status, made(repository)[-1]) == (0, ("chain", None, 2))
     assert "There is no comparison with" in found["warnings"][0]
+    assert len([*(repository.parent / "out" / "logs").glob("*-install.log")]) == 2  # each once
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,12 @@ def test_bad_input_records_nothing(repository, words, message):
     done = command("track", *words, "decay.toml", "--out", "../out", cwd=repository)
     assert (done.returncode, made(repository)) == (2, [])
     assert message in done.stderr
+
+
+def test_a_release_on_another_branch_is_refused(repository):
+    later = commit(repository, {})
+    done = command("track", "../kept", "--head", "HEAD~1", "--release", later, cwd=repository)
+    assert (done.returncode, "git merge-base" in done.stderr) == (2, True)
 
 
 def test_a_shallow_clone_is_refused(repository, tmp_path):

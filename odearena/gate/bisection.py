@@ -10,7 +10,7 @@ from typing import NamedTuple
 from odearena.errors import InputError
 from odearena.gate import checkout
 from odearena.gate.checkout import Logged
-from odearena.gate.comparison import Comparison, GateOptions, Workspace
+from odearena.gate.comparison import Comparison, GateOptions, Loan, Workspace
 from odearena.gate.judge import Judge, status_verdict
 from odearena.gate.rounds import Goal, doubtful
 from odearena.gate.rules import CHECKS
@@ -170,7 +170,7 @@ class Bisector:
 
         try:
             found = self._compare(good, commit.id, Goal(open_checks, [row_key]))
-            is_bad = _is_bad(found, target)
+            is_bad = _is_bad(found, target, self._found.overall)
         except InputError as error:
             self._found.skipped[commit.id] = str(error)
             tell(f"skipping {commit.id[:10]}: {error}")
@@ -181,7 +181,7 @@ class Bisector:
     def _compare(self, base: str, head: str, goal: Goal) -> Comparison:
         old = self._args.version("base", self._root, base, "a commit")
         new = self._args.version("head", self._root, head, "a commit")
-        return self._work.compare(old, new, goal, lender=self._bad)
+        return self._work.compare(old, new, goal, Loan(self._bad, self._good))
 
 
 def _cut(judge: Judge, target: Target) -> float:
@@ -190,7 +190,7 @@ def _cut(judge: Judge, target: Target) -> float:
     return min(math.log(limit), math.log(target.finding.ratio or limit) / 2)
 
 
-def _is_bad(found: Comparison, target: Target) -> bool:
+def _is_bad(found: Comparison, target: Target, overall: Judgement) -> bool:
     """Raises InputError, with the cause, for a commit that says nothing about the target."""
     name, wanted = target.finding.check, target.finding
     row = next((each for each in found.judgement.rows if each.row_key == target.row_key), None)
@@ -199,7 +199,9 @@ def _is_bad(found: Comparison, target: Target) -> bool:
     status, own = row.findings["status"], row.findings.get(name)
     # The warnings say why a file cannot be loaded.
     unloaded = [each for each in found.judgement.warnings if each.startswith("On the head")]
-    is_broken = _BROKEN.match(status.note) and not _BROKEN.match(wanted.note)
+    unloaded = [each for each in unloaded if each not in overall.warnings]
+    is_broken = bool(_BROKEN.match(status.note)) and not _BROKEN.match(wanted.note)
+    is_broken |= bool(unloaded) and status.head == "gone"
     if name == "status" and not is_broken:
         if status.head == wanted.head:
             return True

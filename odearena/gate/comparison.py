@@ -67,10 +67,19 @@ class Comparison(NamedTuple):
     judgement: Judgement
 
 
+class Loan(NamedTuple):
+    """Where the base gets a problem or backend file that it lacks."""
+
+    lender: Version
+    # With it, the head borrows too, and a file that this one lacks is the lender's on both sides.
+    oldest: Version | None = None
+
+
 class Workspace:
     """A command's folder, and the versions that it has set up, each of them once."""
 
-    def __init__(self, args: GateOptions, rules: Rules, out: Path, scratch: Path) -> None:
+    def __init__(self, args: GateOptions, rules: Rules, out: Path, scratch: Path, id: str) -> None:
+        self._id = id  # by which a judge knows that two runs took turns
         self.out, self._args, self._rules, self._scratch = out, args, rules, scratch
         self._ready: dict[tuple[object, ...], Version | InputError] = {}
         self._is_single, self._made = args.command == "regress", 0
@@ -85,8 +94,9 @@ class Workspace:
             log = self.out / "logs" / f"{name}-install.log"
             named = [Path(word) for word in (*self._args.problems, *self._args.backend)]
             try:
-                version.set_up(self._scratch / name, self._args.install, named, log, tell)
-                self._ready[key] = version
+                own = replace(version, variables={}, provides=set(), warnings=[])
+                own.set_up(self._scratch / name, self._args.install, named, log, tell)
+                self._ready[key] = own
             except InputError as error:
                 self._ready[key] = error
         if isinstance(found := self._ready[key], InputError):
@@ -94,20 +104,18 @@ class Workspace:
         return replace(found, side=version.side, ref=version.ref)
 
     def compare(
-        self, old: Version, new: Version, goal: Goal, lender: Version | None = None
+        self, old: Version, new: Version, goal: Goal, loan: Loan | None = None
     ) -> Comparison:
-        """`lender` has the problem and backend files that a side lacks. By default it is `new`."""
-        args, pair, pairing = self._args, (self.ready(old), self.ready(new)), uuid.uuid4().hex
-        source = self.ready(lender) if lender else pair[1]
+        """By default the head lends."""
+        args, pair, loan = self._args, (self.ready(old), self.ready(new)), loan or Loan(new)
         out = self._folder_for(old, new)
         notes: list[str] = []
         core_file = self._scratch / "core"
         with ExitStack() as stack:
             shared = {"core_file": str(core_file)}
+            pairing = self._id if self._is_single else f"{self._id}-{self._made}"
             base, head = (
-                stack.enter_context(
-                    started(each, shared | _request(args, each, source, notes), out)
-                )
+                stack.enter_context(started(each, shared | self._request(each, loan, notes), out))
                 for each in pair
             )
             known = base.await_plan(), head.await_plan()
@@ -134,6 +142,31 @@ class Workspace:
         )
         return Comparison(base.run, head.run, judge, judgement)
 
+    def _request(self, version: Version, loan: Loan, notes: list[str]) -> dict[str, Any]:
+        def move(path: Path) -> Path:
+            """Without a loan for both, a file that only the head lacks has gone."""
+            own = version.place(path)
+            is_pinned = loan.oldest and not self.ready(loan.oldest).place(path).exists()
+            borrows = is_pinned or (not own.exists() and (loan.oldest or version.side == "base"))
+            if borrows and (lent := self.ready(loan.lender).place(path)).exists():
+                notes.extend(
+                    [f"The {version.side} uses the {path} of {loan.lender}."] * (lent != own)
+                )
+                return lent
+            is_outside = not own.exists() and path.exists()
+            if version.root and is_outside and not checkout.is_tracked(version.root, path):
+                notes.append(f"git does not track {path}, so both sides use it as it is.")
+                return path.absolute()
+            return own
+
+        args = self._args
+        return {
+            "words": args.run_words,
+            "problems": [with_place(word, move) for word in args.problems],
+            "backends": [with_place(word, move) for word in args.backend],
+            "network": args.network and str(move(Path(args.network))),
+        }
+
     def _folder_for(self, old: Version, new: Version) -> Path:
         if self._is_single:
             return self.out
@@ -147,36 +180,13 @@ class Workspace:
 def workspace(args: GateOptions, rules: Rules) -> Iterator[Workspace]:
     # Not under results/local, which would change the working tree.
     out = args.out or Path(tempfile.mkdtemp(prefix=f"odearena-{args.command}-"))
-    about = {"command": args.words, "versions": versions(["odearena"])}
+    about = {"id": uuid.uuid4().hex, "command": args.words, "versions": versions(["odearena"])}
     with locked(out), tempfile.TemporaryDirectory(prefix="odearena-") as scratch:
         contents = _CONTENTS.get(args.command, _OF_SEVERAL)
         claim(out, args.command, about, contents, overwrite=args.overwrite)
         (out / "logs").mkdir()
-        yield Workspace(args, rules, out, Path(scratch).resolve())
+        yield Workspace(args, rules, out, Path(scratch).resolve(), str(about["id"]))
     tell(f"saved in {out}")
-
-
-def _request(
-    args: GateOptions, version: Version, lender: Version, notes: list[str]
-) -> dict[str, Any]:
-    def move(path: Path) -> Path:
-        """A file that the base lacks is lent to it. One that only the head lacks has gone."""
-        if (own := version.place(path)).exists():
-            return own
-        if lender.place(path).exists():
-            notes.append(f"{path} is not in the {version.side}, so it uses that of {lender}.")
-            return lender.place(path)
-        if path.exists() and version.root and not checkout.is_tracked(version.root, path):
-            notes.append(f"git does not track {path}, so both sides use it as it is.")
-            return path.absolute()
-        return own
-
-    return {
-        "words": args.run_words,
-        "problems": [with_place(word, move) for word in args.problems],
-        "backends": [with_place(word, move) for word in args.backend],
-        "network": args.network and str(move(Path(args.network))),
-    }
 
 
 def _obstacles(base: Side, head: Side) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from odearena.execution.turns import in_turns
-from odearena.gate.judge import MOST_ROUNDS, Judge
+from odearena.gate.judge import MEMORY_ROUNDS, MOST_ROUNDS, Judge
 from odearena.gate.rules import CHECKS, Rules
 from odearena.gate.side import Side
 from odearena.gate.verdict import RowVerdict
@@ -133,13 +133,14 @@ def _doubt(judge: Judge, row: RowVerdict, names: list[str]) -> _Doubt:
     """A time looks clearly slower if the rounds that it is owed would prove it, should it hold."""
     checks = [CHECKS[name] for name in names]
     needs_costs = any(check.group == "memory" for check in checks)
-    excess, chance, is_owed = math.inf if needs_costs else -math.inf, 0.0, needs_costs
+    done = min(row.processes)
+    excess, chance = math.inf if needs_costs else -math.inf, 0.0
+    is_owed = needs_costs and done < 2 * MEMORY_ROUNDS
     for check in (each for each in checks if each.group == "time"):
         estimate = judge.estimate(check, row.row_key)
         over = estimate.mean - math.log(judge.limit(check, row.row_key))
         further = replace(estimate, mean=over).p_value
         excess, chance = max(excess, over), max(chance, further if over < 0 else 1 - further)
-        done = min(row.processes)
         so_far = judge.estimate(check, row.row_key, wary=False)
         is_clear = so_far.after(done, _OWED_ROUNDS).p_value < judge.risk
         # One round is too few to call a slowdown beyond the threshold unclear.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from typing import NamedTuple
 from odearena.errors import InputError
 from odearena.files import write_atomically
 from odearena.gate import checkout, definitions
-from odearena.gate.comparison import Comparison, GateOptions, Workspace, workspace
+from odearena.gate.comparison import Comparison, GateOptions, Loan, Workspace, workspace
 from odearena.gate.differences import facts_of
-from odearena.gate.history.commits import MOST_LISTED, Tracked, latest
+from odearena.gate.history.commits import MOST_LISTED, Tracked, latest, on_branch
 from odearena.gate.history.timeline import History
 from odearena.gate.judge import (
     LEVEL,
@@ -28,8 +28,9 @@ from odearena.gate.rules import CHECKS, Rules
 from odearena.gate.summary import as_markdown
 from odearena.gate.verdict import Judgement, RowVerdict
 from odearena.gate.version import Version
+from odearena.noise import FEWEST_PAIRS
 from odearena.progress import tell
-from odearena.store.measurement import MEASURED, Measurement
+from odearena.store.measurement import MEASURED, Measurement, RowKey
 from odearena.store.record import (
     Commit,
     Purpose,
@@ -43,6 +44,7 @@ from odearena.store.run import Run
 
 _MOST_CHECKS = 2  # further comparisons in one job
 _SEARCHED = 200  # commits, for a rise that wants one
+_RECENT = 5  # recorded commits, whose open questions a job still takes up
 _KEPT_FACTS = ("version", "flag", "problem")
 _LONGEST_TEXT = 200
 
@@ -65,28 +67,38 @@ def track(args: GateOptions, own: TrackOptions, rules: Rules) -> Judgement:
         raise InputError(f"{own.folder}: cannot hold a history: {error.strerror}") from None
     records, skipped = read_records(own.folder)
     recorded = {each.head.id for each in records}
-    earlier = [each.id for each in checkout.log(root, f"{head.commit}^@") if each.id in recorded]
+    ancestors = [each.id for each in checkout.log(root, str(head.commit))]  # with itself
+    earlier = [each for each in ancestors[1:] if each in recorded]
+    if named and named.commit not in ancestors:
+        advice = (
+            f"name the commit where they part, as `git merge-base {own.release} {own.head}` does"
+        )
+        raise InputError(f"--release {own.release}: it does not lead to {head}; {advice}")
 
-    def version(commit: str) -> Version:
-        return args.version("base", root, commit, "a recorded commit")
+    def version(commit: str, side: str = "base") -> Version:
+        return args.version(side, root, commit, "a recorded commit")
 
-    release = named or (version(earlier[-1]) if earlier else None)
-    release = release if release and release.commit != head.commit else None
-    with workspace(args, rules) as work:
-        work.ready(head)
-        job = _Job(work, root, own.folder, head, [f"Skipped {each}" for each in skipped])
+    first = version(earlier[-1]) if earlier else None
+    release = named if named and named.commit != head.commit else first
+    # A file that the release lacks must be the same one each time, or the release would move.
+    job = _Job(root, own.folder, Loan(first or head))
+    job.warnings += [f"Skipped {each}" for each in skipped]
+    with workspace(args, rules) as job.work:
+        job.work.ready(head)
         bases = [*map(version, earlier[:1]), *filter(None, [release])]
-        judgement = job.against_first(bases)
+        judgement = job.against_first(bases, head)
         if release and _commits_since_release(records, release) + 1 >= own.release_every:
-            job.against(release, "release")
-        found = Tracked(latest([*records, *job.records], _SEARCHED), rules, History())
-        doubts = [(a, rows) for (a, b), rows in found.doubts.items() if b == head.commit]
-        ancestors = {each.id for each in checkout.log(root, f"{head.commit}^@")} if doubts else ()
-        for base, rows in [each for each in doubts if each[0] in ancestors][:_MOST_CHECKS]:
-            job.against(version(base), "check", Goal(_unmeasured, rows))
+            job.against(release, head, "release")
+        so_far = latest(on_branch([*records, *job.records]), _SEARCHED)
+        recent, known = [head.commit, *earlier[:_RECENT]], set(ancestors)
+        doubts = Tracked(so_far, rules, History()).doubts
+        pairs = [(old, new) for new in recent for old, at in doubts if at == new and old in known]
+        for old, new in pairs[:_MOST_CHECKS]:
+            later = head if new == head.commit else version(str(new), "head")
+            job.against(version(old), later, "check", doubts[old, str(new)])
         judgement.notes.extend(job.notes)
         judgement.warnings.extend(dict.fromkeys(job.warnings))
-        write_atomically(work.out / "summary.md", as_markdown(judgement, args.fail_on))
+        write_atomically(job.work.out / "summary.md", as_markdown(judgement, args.fail_on))
     return judgement
 
 
@@ -99,52 +111,53 @@ def _commits_since_release(records: list[Record], release: Version) -> int:
     return len(heads)
 
 
+@dataclass
 class _Job:
-    def __init__(
-        self, work: Workspace, root: Path, folder: Path, head: Version, warnings: list[str]
-    ) -> None:
-        self._work, self._root, self._folder, self._head = work, root, folder, head
-        self.warnings, self._bases = warnings, set[str | None]()
-        self.records: list[Record] = []
-        self.notes: list[str] = []
+    root: Path
+    folder: Path
+    loan: Loan  # to the release
+    work: Workspace = field(init=False)
+    tried: set[str | None] = field(default_factory=set)  # as a base
+    records: list[Record] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
-    def against_first(self, bases: list[Version]) -> Judgement:
+    def against_first(self, bases: list[Version], head: Version) -> Judgement:
         """The first of them that can be measured. With none, a chain starts at the head."""
         for base in bases:
-            if found := self.against(base, "chain"):
+            if found := self.against(base, head, "chain"):
                 return found
-        found = self._measured(replace(self._head, side="base"), "chain", Goal(is_head_alone=True))
-        note = f"A chain starts at {self._head}, so it was measured alone."
+        found = self._measured(replace(head, side="base"), head, "chain", Goal(is_head_alone=True))
+        note = f"A chain starts at {head}, so it was measured alone."
         return Judgement(found.rows, [], found.comparable, [note])
 
     def against(
-        self, base: Version, purpose: Purpose, goal: Goal | None = None
+        self, base: Version, head: Version, purpose: Purpose, rows: set[RowKey] | None = None
     ) -> Judgement | None:
         """A commit that no longer builds must not stop every later job."""
-        if base.commit in self._bases and purpose != "check":
+        if base.commit in self.tried and purpose != "check":
             return None
-        self._bases.add(base.commit)
+        self.tried.add(base.commit)
         try:
-            judgement = self._measured(base, purpose, goal or Goal(_unmeasured))
+            judgement = self._measured(base, head, purpose, Goal(_unmeasured, rows))
         except InputError as error:
             self.warnings.append(f"There is no comparison with {base}: {error}")
             return None
         if purpose != "chain":
             slower = [row for row in judgement.rows if row.verdict == "regressed"]
-            name = f"the release, {base}" if purpose == "release" else str(base)
-            self.notes.append(f"Against {name}, {len(slower)} row(s) have regressed.")
-            self.notes += (
-                f"{x.row_key}: {'; '.join(map(str, x.failures('regressed')))}" for x in slower
+            span = (
+                f"Against the release, {base}" if purpose == "release" else f"From {base} to {head}"
             )
+            self.notes.append(f"{span}, {len(slower)} row(s) have regressed.")
+            for row in slower:
+                self.notes.append(
+                    f"{row.row_key}: {'; '.join(map(str, row.failures('regressed')))}"
+                )
         return judgement
 
-    def _measured(self, base: Version, purpose: Purpose, goal: Goal) -> Judgement:
-        found = self._work.compare(base, self._head, goal)
-        commits = (
-            []
-            if goal.is_head_alone
-            else checkout.log(self._root, f"{base.commit}..{self._head.commit}")
-        )
+    def _measured(self, base: Version, head: Version, purpose: Purpose, goal: Goal) -> Judgement:
+        found = self.work.compare(base, head, goal, self.loan if purpose == "release" else None)
+        commits = checkout.log(self.root, f"{base.commit}..{head.commit}")
         machine = facts_of(found.head)["hardware"]
         record = Record(
             purpose,
@@ -152,17 +165,17 @@ class _Job:
             f"{machine.get('processor')}, {machine.get('cores')} cores",
             found.judge.risk,
             None if goal.is_head_alone else self._commit(base, found.base),
-            self._commit(self._head, found.head),
+            self._commit(head, found.head),
             [(each.id, each.subject[:_LONGEST_TEXT]) for each in commits[:MOST_LISTED]],
             len(commits),
             dict(zip((row.row_key for row in found.judgement.rows), _rows(found), strict=True)),
         )
-        tell(f"recorded in {add_record(self._folder, record)}")
+        tell(f"recorded in {add_record(self.folder, record)}")
         self.records.append(record)
         return found.judgement
 
     def _commit(self, version: Version, run: Run) -> Commit:
-        own, *_ = past = checkout.log(self._root, str(version.commit))
+        own, *_ = past = checkout.log(self.root, str(version.commit))
         facts = {kind: each for kind, each in facts_of(run).items() if kind in _KEPT_FACTS}
         latest_time = max(each.time for each in past)
         return Commit(own.id, own.subject[:_LONGEST_TEXT], latest_time, len(past), facts)
@@ -175,7 +188,9 @@ def _unmeasured(judge: Judge, row: RowVerdict) -> list[str]:
         if each.gated and each.interval:
             estimate = judge.estimate(check := CHECKS[each.check], row.row_key)
             limit, size = math.log(judge.limit(check, row.row_key)), abs(estimate.mean)
+            # A large step must be measured well too, since creep is sought net of it.
             is_shown = size > limit and estimate.p_value < judge.risk
+            is_shown &= min(row.processes) >= FEWEST_PAIRS
             if not is_shown and size + estimate.margin(LEVEL) > limit:
                 found.append(each.check)
     return found

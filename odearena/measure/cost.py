@@ -54,12 +54,10 @@ def solver_cost(
             counted = Objective(
                 backend, counting(cell.problem, counter), settings, stacks=cell.stacks
             )
-            is_slow = clock.warm_s >= 0.1
-            prepares = not is_slow or clock.first_call_s > 2 * clock.warm_s
-            if backend.framework != "jax" and prepares:
+            if backend.framework != "jax":
                 call(counted)  # a first call may probe the rate, or trace it
             counter.count = 0
-            if backend.framework == "jax" or not is_slow:
+            if backend.framework == "jax" or clock.warm_s < 0.1:
                 call(counted)
             else:  # a slow call, with nothing to compile: one more serves for both
                 memory = memory_of(lambda: call(counted), backend.framework, cell.device)

@@ -105,13 +105,13 @@ class Chain:
                 is_whole = lengths[link.head] - lengths[link.base] == link.head - link.base
                 if is_whole and time_verdict(link.estimate, self._limit, link.risk) == "regressed":
                     is_sure |= (i == link.base) & (j == link.head)
-            best = int(np.argmax(scores))
-            is_latest = j[best] == len(sums) - 1 and j[best] - i[best] > 1
-            if is_latest and not is_sure[best] and rises[best] > _SUSPICIOUS * errors[best]:
-                self.suspect = self.commits[i[best]]
+            k = int(np.argmax(proven := np.where(is_sure, scores, -np.inf)))
+            is_open_end = (j == len(sums) - 1) & (j - i > 1) & (rises > _SUSPICIOUS * errors)
+            latest = np.where(is_open_end, scores, -np.inf)
+            if latest.max() > proven[k]:
+                self.suspect = self.commits[i[np.argmax(latest)]]
             if not is_sure.any():
                 return
-            k = int(np.argmax(np.where(is_sure, scores, -np.inf)))
             self._is_marked[i[k] + 1 : j[k] + 1] = True
             estimate = Estimate(float(rises[k]), float(errors[k]), math.inf)
             yield Change(self.commits[i[k]], self.commits[j[k]], estimate, bool(j[k] - i[k] > 1))

@@ -1,5 +1,6 @@
 """A history of tracked commits, from their records."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -18,6 +19,30 @@ from odearena.store.record import Commit, Reading, Record, RecordedRow
 MOST_LISTED = 20  # of the commits in a record or a step
 _TIMES = [check for check in CHECKS.values() if check.group == "time"]
 _NOT_THE_CODE = "the earlier commit now shows it too, so the environment is the cause"
+
+
+def on_branch(records: Sequence[Record]) -> list[Record]:
+    """Without those of commits that a forced push has dropped.
+
+    Such a commit is missing from a later record that spans its place, or builds on one that is.
+    """
+    chained = [each for each in records if each.purpose == "chain"]
+    heads: dict[int, set[str]] = {}  # so far, by their depth
+    dropped: set[str] = set()
+    for each in chained:
+        if each.base and each.count <= len(each.commits):
+            places = range(each.base.depth + 1, each.head.depth + 1)
+            dropped |= {id for k in places for id in heads.get(k, ())} - dict(each.commits).keys()
+        heads.setdefault(each.head.depth, set()).add(each.head.id)
+    bases = {each.head.id: each.base.id for each in chained if each.base}
+    known = chained[-1].head.id if chained else None  # the latest job's, and all that it builds on
+    while known:
+        dropped.discard(known)
+        known = bases.pop(known, None)
+    for each in sorted(chained, key=lambda each: each.head.depth):
+        if each.head.id in bases and bases[each.head.id] in dropped:
+            dropped.add(each.head.id)
+    return [each for each in records if each.head.id not in dropped]
 
 
 def latest(records: Sequence[Record], count: int) -> list[Record]:
@@ -52,7 +77,7 @@ class Tracked:
         releases = [base for base, _, record in self._pairs if record.purpose == "release"]
         self._release = releases[-1] if releases else None
         # The rows that a comparison with an earlier commit would settle, by the ids of the two.
-        self.doubts: dict[tuple[str, str], list[RowKey]] = {}
+        self.doubts: dict[tuple[str, str], set[RowKey]] = {}
 
         for k, commit in self._commits.items():
             changed = self._changed(k - 1, k) if k > first else []
@@ -115,6 +140,9 @@ class Tracked:
                 found = Finding(check.name, "improved" if is_faster else "regressed", "", "")
                 found = replace(found, ratio=estimate.ratio, interval=estimate.interval(LEVEL))
                 yield self._step(since, at, row_key, found, is_creep=is_creep, as_paired=True)
+            for since, at in pairwise(chain.commits):  # as when their jobs overlapped
+                if abs(chain.between(since, at).mean) > math.log(limit):
+                    self._doubt(since, at, row_key)
             if chain.suspect is not None:
                 self._doubt(chain.suspect, chain.commits[-1], row_key)
         for since, at in pairwise(readings):  # as when the row failed in between
@@ -124,7 +152,7 @@ class Tracked:
     def _doubt(self, since: int, at: int, row_key: RowKey) -> None:
         if not self._row(since, at, row_key):
             pair = self._commits[since].id, self._commits[at].id
-            self.doubts.setdefault(pair, []).append(row_key)
+            self.doubts.setdefault(pair, set()).add(row_key)
 
     def _statuses(self, row_key: RowKey, readings: dict[int, Reading]) -> Iterator[Step]:
         for (since, old), (at, new) in pairwise(readings.items()):
@@ -137,6 +165,8 @@ class Tracked:
             # Another machine may meet a time limit, and another definition gives another status.
             is_alike = old.definition == new.definition or "" in (old.definition, new.definition)
             is_paired = "timeout" in (old.status, new.status) or not is_alike
+            if is_paired:
+                self._doubt(since, at, row_key)
             if verdict not in ("regressed", "improved") or (
                 is_paired and not (row and row.verdicts.get("status") == verdict)
             ):
@@ -147,7 +177,7 @@ class Tracked:
             yield self._step(since, at, row_key, found)
 
     def _exact(self, row_key: RowKey, check: Check, readings: dict[int, Reading]) -> Iterator[Step]:
-        """An error or a count is the same on any machine, so each is set against the one before."""
+        """An error or a count hardly depends on the machine, so two jobs' can be compared too."""
         limit = self._rules.limit(check, row_key)
 
         def judged(old: Reading, new: Reading) -> Finding:
@@ -157,18 +187,21 @@ class Tracked:
         lowest = next(iter(readings), 0)  # since the last step
         for (since, old), (at, new) in pairwise(readings.items()):
             is_alike = old.definition == new.definition
-            if is_alike and old.values[check.name] == new.values[check.name]:
-                lowest = at if lowest == since else lowest
-                continue
             row = self._row(since, at, row_key)
             again = row.base if row and row.base and check.name in row.base.values else None
+            if len({x.values[check.name] for x in (old, again or old, new)}) == 1:
+                lowest = at if lowest == since or not is_alike else lowest
+                continue
             if row and check.name in row.ungated:
                 lowest = at
                 continue
-            found = judged(old if is_alike else again or new, new)
+            found = judged(again or (old if is_alike else new), new)
+            # With no version or flag changed, the difference is the machine's rounding.
+            if again and is_alike and found.verdict == "unchanged":
+                outside = replace(judged(old, new), note=_NOT_THE_CODE)
+                is_alike = outside.verdict == "unchanged"
+                found = outside if self._changed(since, at) else found
             if found.verdict != "unchanged":
-                is_shared = again and judged(again, new).verdict == "unchanged"
-                found = replace(found, note=_NOT_THE_CODE * bool(is_shared))
                 yield self._step(since, at, row_key, found)
             elif is_alike and (found := judged(readings[lowest], new)).verdict == "regressed":
                 yield self._step(lowest, at, row_key, found, is_creep=True)

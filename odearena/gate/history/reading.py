@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from odearena.errors import InputError
-from odearena.gate.history.commits import Tracked, latest
+from odearena.gate.history.commits import Tracked, latest, on_branch
 from odearena.gate.history.runs import from_runs, read_runs
 from odearena.gate.history.timeline import History
 from odearena.gate.rules import Rules
@@ -21,8 +21,10 @@ def read_history(folder: Path, rules: Rules) -> History:
         cause = f"{folder}: holds no run or record that can be read"
         raise InputError("; ".join([cause, *skipped[:1]]))
     history = from_runs(runs, folder, rules)
-    Tracked(kept := latest(records, _MOST_COMMITS), rules, history)
+    Tracked(kept := latest(own := on_branch(records), _MOST_COMMITS), rules, history)
     history.notes += [f"Skipped {message}" for message in skipped]
-    if len(kept) < len(records):
+    if dropped := len({x.head.id for x in records} - {x.head.id for x in own}):
+        history.notes.append(f"Left out {dropped} commit(s) that are no longer on the branch.")
+    if len(kept) < len(own):
         history.notes.append(f"Only the latest {_MOST_COMMITS:,} tracked commits are shown.")
     return history

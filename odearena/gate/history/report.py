@@ -88,7 +88,7 @@ def _steps(history: History) -> Table:
         }
         for step in history.worst_first
     ]
-    return Table(cells, optional=["run", "commits", "setting", "changed with it"])
+    return Table(cells, optional=["run", "commits", "setting"])
 
 
 def _values(history: History) -> pd.DataFrame:

@@ -91,6 +91,8 @@ def read_runs(folder: Path) -> tuple[list[Run], list[str]]:
     """By their start; and why any other was skipped."""
     runs, skipped = [], []
     for marker in sorted(folder.rglob("run.json")):
+        if marker.parent.parent.parent.name == "comparisons":  # of a track or a bisect
+            continue
         try:
             started(run := load_whole(marker.parent))
         except InputError as error:
