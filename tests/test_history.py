@@ -133,6 +133,12 @@ def test_an_old_unproven_rise_hides_no_later_creep():
     assert followed(records)[1] == {(sha(10), sha(15)): {key()}}
 
 
+def test_creep_is_suspected_even_if_each_commit_got_one_round():
+    once = [replace(row(x, error=0.17), usual_errors={"warm": 0.05}) for x in [1, *[1.04] * 5, 1]]
+    history, doubts = followed([record(k, k + 1, each) for k, each in enumerate(once)])
+    assert (history.steps, doubts) == ([], {(sha(1), sha(6)): {key()}})
+
+
 def test_commits_that_a_forced_push_dropped_are_left_out():
     records, own = chained([1, 1.3, 1]), record(1, 2, row())
     amended = replace(own, head=replace(own.head, id="f" * 40), commits=[("f" * 40, "amended")])

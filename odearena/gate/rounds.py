@@ -125,8 +125,10 @@ class Rounds:
         for side in in_turns(sides, self._core_file):
             assert side.waiting
             row, turn_began = rows[side.waiting[0]], time.monotonic()
+            # The last turn measures the costs, which later rounds leave out.
+            recurs = not with_costs or side.waiting[1] < 1
             side.take_turn()
-            process.seconds[row] += time.monotonic() - turn_began
+            process.seconds[row] += (time.monotonic() - turn_began) * recurs
 
 
 def _doubt(judge: Judge, row: RowVerdict, names: list[str]) -> _Doubt:

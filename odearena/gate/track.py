@@ -12,6 +12,7 @@ from odearena.files import write_atomically
 from odearena.gate import checkout, definitions
 from odearena.gate.comparison import Comparison, GateOptions, Loan, Workspace, workspace
 from odearena.gate.differences import facts_of
+from odearena.gate.history.chain import RECENT
 from odearena.gate.history.commits import MOST_LISTED, Tracked, latest, on_branch
 from odearena.gate.history.timeline import History
 from odearena.gate.judge import (
@@ -44,7 +45,6 @@ from odearena.store.run import Run
 
 _MOST_CHECKS = 2  # further comparisons in one job
 _SEARCHED = 200  # commits, for a rise that wants one
-_RECENT = 5  # recorded commits, whose open questions a job still takes up
 _KEPT_FACTS = ("version", "flag", "problem")
 _LONGEST_TEXT = 200
 
@@ -90,7 +90,7 @@ def track(args: GateOptions, own: TrackOptions, rules: Rules) -> Judgement:
         if release and _commits_since_release(records, release) + 1 >= own.release_every:
             job.against(release, head, "release")
         so_far = latest(on_branch([*records, *job.records]), _SEARCHED)
-        recent, known = [head.commit, *earlier[:_RECENT]], set(ancestors)
+        recent, known = [head.commit, *earlier[:RECENT]], set(ancestors)
         doubts = Tracked(so_far, rules, History()).doubts
         pairs = [(old, new) for new in recent for old, at in doubts if at == new and old in known]
         for old, new in pairs[:_MOST_CHECKS]:
@@ -209,6 +209,10 @@ def _rows(found: Comparison) -> Iterator[RecordedRow]:
             {check.name: found.judge.estimate(check, row.row_key) for check in times},
             {x.check: x.verdict for x in comparable if not x.interval and x.verdict != "unchanged"},
             [each.check for each in row.findings.values() if each not in comparable],
+            {
+                x.name: found.judge.estimate(x, row.row_key, wary=False).standard_error
+                for x in times
+            },
         )
 
 

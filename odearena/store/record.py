@@ -54,6 +54,8 @@ class RecordedRow:
     ratios: dict[str, Estimate]  # of the times that took turns
     verdicts: dict[str, str]  # of the other checks that were gated, unless they are `unchanged`
     ungated: list[str]
+    # Of the same ratios, without the allowance for an odd process that few rounds need.
+    usual_errors: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,9 @@ def _row(found: dict[str, Any]) -> RecordedRow:
     base, head = found["base"] and _reading(found["base"]), _reading(found["head"])
     if not all(side and side.values[check] > 0 for side in (base, head) for check in ratios):
         raise ValueError("a ratio has no times")
-    return RecordedRow(base or None, head, ratios, dict(found["verdicts"]), list(found["ungated"]))
+    usual = {check: _number(each) for check, each in found["usual_errors"].items()}
+    rest = dict(found["verdicts"]), list(found["ungated"]), usual
+    return RecordedRow(base or None, head, ratios, *rest)
 
 
 def _reading(found: dict[str, Any]) -> Reading:

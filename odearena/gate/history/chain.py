@@ -19,7 +19,8 @@ from odearena.model.arrays import Array, Indices
 from odearena.noise import Estimate
 
 _CHANGED = ("regressed", "improved")
-_SUSPICIOUS = 2.0  # standard errors, from which a rise is worth a comparison of its own
+_SUSPICIOUS = 1.5  # usual errors, from which a rise is worth a comparison of its own
+RECENT = 5  # commits, among which such a rise must end
 
 
 class Link(NamedTuple):
@@ -29,6 +30,7 @@ class Link(NamedTuple):
     head: int
     estimate: Estimate
     risk: float
+    usual_error: float  # without the allowance for an odd process, which few rounds cannot rule out
 
 
 class Change(NamedTuple):
@@ -59,7 +61,7 @@ class Chain:
         self._limit, self._sure = limit, -float(ndtri(risk))
         self._levels, self._covariance = _least_squares(self._links, len(self.commits))
         self._is_marked = np.zeros(len(self.commits), bool)  # the change that leads to each
-        self.suspect: int | None = None  # where a rise begins that lasts to the end and is unproven
+        self.suspect: tuple[int, int] | None = None  # the ends of a recent rise that is unproven
         self.changes = [*self._steps(), *self._creep()]
 
     def between(self, since: int, at: int) -> Estimate:
@@ -89,6 +91,11 @@ class Chain:
 
         Of overlapping ones it takes the largest rise / √length, where a steady drift is likeliest.
         """
+        usual = np.array(
+            [self._contrast(k - 1, k).standard_error for k in range(1, len(self.commits))]
+        )
+        for link in (each for each in self._links if each.head == each.base + 1):
+            usual[link.base] = link.usual_error
         while True:
             is_open = ~self._is_marked[1:]
             sums = np.concatenate([[0], np.cumsum(np.diff(self._levels) * is_open)])
@@ -106,10 +113,12 @@ class Chain:
                 if is_whole and time_verdict(link.estimate, self._limit, link.risk) == "regressed":
                     is_sure |= (i == link.base) & (j == link.head)
             k = int(np.argmax(proven := np.where(is_sure, scores, -np.inf)))
-            is_open_end = (j == len(sums) - 1) & (j - i > 1) & (rises > _SUSPICIOUS * errors)
-            latest = np.where(is_open_end, scores, -np.inf)
-            if latest.max() > proven[k]:
-                self.suspect = self.commits[i[np.argmax(latest)]]
+            variances = np.concatenate([[0], np.cumsum(usual**2 * is_open)])
+            noise = np.minimum(np.sqrt(variances[j] - variances[i]), errors)
+            is_recent = (j >= len(sums) - RECENT) & (j - i > 1) & (rises > _SUSPICIOUS * noise)
+            recent = np.where(is_recent, scores, -np.inf)
+            if recent[best := np.argmax(recent)] > proven[k]:
+                self.suspect = self.commits[i[best]], self.commits[j[best]]
             if not is_sure.any():
                 return
             self._is_marked[i[k] + 1 : j[k] + 1] = True
@@ -126,7 +135,7 @@ class Chain:
 def _least_squares(links: Sequence[Link], count: int) -> tuple[Array, Array]:
     """The log times over the first commit's, and their covariance."""
     normal, right = np.zeros((count, count)), np.zeros(count)
-    for i, j, estimate, _ in links:
+    for i, j, estimate, *_ in links:
         weight = estimate.standard_error**-2
         normal[i, i] += weight
         normal[j, j] += weight

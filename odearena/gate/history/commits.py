@@ -116,9 +116,9 @@ class Tracked:
         self, row_key: RowKey, check: Check, readings: dict[int, Reading], series: Series
     ) -> Iterator[Step]:
         links = [
-            Link(base, head, row.ratios[check.name], record.risk)
+            Link(base, head, own, record.risk, row.usual_errors.get(check.name, own.standard_error))
             for base, head, record, row in self._compared(row_key)
-            if check.name in row.ratios
+            if (own := row.ratios.get(check.name))
         ]
         typical = median(each.values[check.name] for each in readings.values())
         limit = self._rules.time_limit(check, row_key, typical)
@@ -144,7 +144,7 @@ class Tracked:
                 if abs(chain.between(since, at).mean) > math.log(limit):
                     self._doubt(since, at, row_key)
             if chain.suspect is not None:
-                self._doubt(chain.suspect, chain.commits[-1], row_key)
+                self._doubt(*chain.suspect, row_key)
         for since, at in pairwise(readings):  # as when the row failed in between
             if ratios[since].origin != ratios[at].origin:
                 self._doubt(since, at, row_key)
