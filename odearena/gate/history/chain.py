@@ -114,10 +114,10 @@ class Chain:
                     is_sure |= (i == link.base) & (j == link.head)
             k = int(np.argmax(proven := np.where(is_sure, scores, -np.inf)))
             variances = np.concatenate([[0], np.cumsum(usual**2 * is_open)])
-            noise = np.minimum(np.sqrt(variances[j] - variances[i]), errors)
-            is_recent = (j >= len(sums) - RECENT) & (j - i > 1) & (rises > _SUSPICIOUS * noise)
-            recent = np.where(is_recent, scores, -np.inf)
-            if recent[best := np.argmax(recent)] > proven[k]:
+            noise = np.sqrt(variances[j] - variances[i])
+            is_recent = (j >= len(sums) - RECENT) & (j - i > 1) & (scores > proven[k])
+            if (is_suspect := is_recent & (rises > _SUSPICIOUS * np.minimum(noise, errors))).any():
+                best = np.argmax(np.where(is_suspect, rises / noise - 1e-12 * (j - i), -np.inf))
                 self.suspect = self.commits[i[best]], self.commits[j[best]]
             if not is_sure.any():
                 return
