@@ -50,6 +50,15 @@ def tests(session: nox.Session) -> None:
     run_tests(session)
 
 
+@nox.session
+def portable(session: nox.Session) -> None:
+    """Run the tests that need no shell, signal or optional solver, as on Windows and macOS."""
+    install(session, ".[modelica]")
+    session.install("--constraint", str(CONSTRAINTS), "hypothesis", "playwright")
+    names = ("platforms", "table", "layouts", "problem_file", "expression", "modelica", "compare")
+    session.run("pytest", *(f"tests/test_{name}.py" for name in names), *session.posargs)
+
+
 @nox.session(python="3.12")
 def newest(session: nox.Session) -> None:
     """Run the tests on Python 3.12, with the newest release of JAX and of all the rest."""
@@ -75,11 +84,12 @@ def run_tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code, and mypy on the source."""
+    """Run ruff on all code, and mypy on the source as each platform sees it."""
     install(session, ".[lint]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
+    for platform in ("linux", "darwin", "win32"):
+        session.run("mypy", "--platform", platform)
 
 
 @nox.session

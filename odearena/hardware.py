@@ -63,6 +63,22 @@ def may_have_a_gpu() -> bool:
     return platform.system() != "Linux" or any(files) or card_name() is not None
 
 
+def can_reset_peak_memory() -> bool:
+    return os.access("/proc/self/clear_refs", os.W_OK)
+
+
+def what_is_lacking() -> list[str]:
+    """Notes on the measures that this system cannot give."""
+    memory = "This system cannot measure the memory of a single call, so those columns are empty."
+    cores = (
+        "This system cannot hold a process to cores, so only the libraries' own settings limit "
+        "their threads, and JAX may use more than one."
+    )
+    return [memory] * (not can_reset_peak_memory()) + [cores] * (
+        not hasattr(os, "sched_setaffinity")
+    )
+
+
 def usable_cores() -> int:
     """JAX and PyTorch size their thread pools by the affinity, not by the machine."""
     return len(own_cores())

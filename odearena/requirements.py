@@ -13,10 +13,23 @@ from typing import NamedTuple
 from odearena.errors import InputError
 
 # The libraries of the backends are not among these: without one, the others can be measured.
-BASIC = ("filelock", "numpy", "packaging", "pandas", "psutil", "rich", "scipy")
+BASIC = (
+    "charset-normalizer",
+    "filelock",
+    "numpy",
+    "packaging",
+    "pandas",
+    "psutil",
+    "rich",
+    "scipy",
+)
 RECORDING = ("jinja2", "pytest", "pytest-benchmark", "tabulate", "threadpoolctl")
 DRAWING = ("matplotlib", "pillow", "seaborn")
-_MODULES = {"pillow": "PIL", "pytest-benchmark": "pytest_benchmark"}
+_MODULES = {
+    "charset-normalizer": "charset_normalizer",
+    "pillow": "PIL",
+    "pytest-benchmark": "pytest_benchmark",
+}
 # An interrupted pip leaves a .dist-info without METADATA, which each Python meets in its own way.
 NO_METADATA = (importlib.metadata.PackageNotFoundError, FileNotFoundError, KeyError)
 

@@ -77,6 +77,7 @@ def test_one_module_starts_workers():
     found = {m for m, file in MODULES.items() if any(n.startswith(starters) for n in imports(file))}
     assert found == {
         "odearena.execution.worker",
+        "odearena.execution.processes",  # a worker's guard
         "odearena.gate.checkout",  # git
         "odearena.gate.version",  # venv, and the user's command that installs
         "odearena.hardware",  # nvidia-smi

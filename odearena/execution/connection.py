@@ -11,11 +11,11 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from odearena.errors import InputError, NoReferenceError, WriteError
+from odearena.execution.processes import to_family
 
 SCRATCH_VARIABLE = "ODEARENA_SCRATCH"  # in a worker, a folder that ends with it
 
@@ -52,7 +52,7 @@ class Connection:
 
     def receive(self) -> Any:
         if not (line := self._in.readline()):  # the parent has gone
-            kill_group(os.getpid())
+            to_family(os.getpid(), "kill")
             raise SystemExit
         return decoded(json.loads(line), pickled=self._pickled)
 
@@ -61,15 +61,6 @@ def report_progress(*facts: Any) -> None:
     """In a worker, starts its timeout afresh. Elsewhere it does nothing."""
     if Connection.current:
         Connection.current.send(Progress(facts))
-
-
-def kill_group(pid: int) -> None:
-    """The process, and all that it started."""
-    with suppress(OSError):
-        if sys.platform == "win32":
-            os.kill(pid, signal.SIGTERM)
-        else:
-            os.killpg(pid, signal.SIGKILL)
 
 
 class _Terminated(BaseException):

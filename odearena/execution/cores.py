@@ -39,7 +39,7 @@ def cores_from(first: int, count: int, cores: Sequence[int]) -> set[int]:
 @contextmanager
 def held_to(cores: set[int] | None) -> Iterator[None]:
     """A process that this thread starts meanwhile has those cores from its first instruction."""
-    if not cores or not hasattr(os, "sched_setaffinity"):
+    if not (cores and hasattr(os, "sched_getaffinity") and hasattr(os, "sched_setaffinity")):
         yield
         return
     before = os.sched_getaffinity(0)
@@ -63,11 +63,14 @@ def handing_over(core_file: Path, cores: Sequence[int]) -> Iterator[None]:
     Two cores of a shared machine can differ by half for seconds on end. `cores` are the runner's.
     A process that is held to fewer takes all its threads along, and keeps their number.
     """
-    with suppress(OSError, AttributeError, TypeError):
+    if not hasattr(os, "sched_getaffinity") or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    with suppress(OSError, AttributeError):
         if len(os.sched_getaffinity(0)) == len(cores):
             core_file.write_text(str(ctypes.CDLL(None).sched_getcpu()))
     yield
-    with suppress(OSError, AttributeError, ValueError, psutil.Error):
+    with suppress(OSError, ValueError, psutil.Error):
         held, core = os.sched_getaffinity(0), int(core_file.read_text())
         if (wanted := cores_from(cores.index(core), len(held), cores)) != held:
             for process in (own := psutil.Process(), *own.children(recursive=True)):

@@ -1,5 +1,6 @@
 """What a worker may take of the machine and what it takes; and the time limit of a whole run."""
 
+import _thread
 import math
 import signal
 import threading
@@ -14,6 +15,9 @@ import psutil
 from odearena.errors import InputError
 
 _SEEK_EVERY_S = 0.5  # finding a process's children means reading all processes
+_ALARM: signal.Signals = getattr(
+    signal, "SIGALRM", signal.SIGABRT
+)  # Windows has few to choose from
 _SHARE = 0.8  # of the free memory, that is a cell's by default
 _FOR_THE_REPORT_S = 30.0  # with the command's own start, which came before the clock's
 
@@ -50,7 +54,7 @@ class Spent(NamedTuple):
 class Usage:
     def __init__(self, pid: int) -> None:
         self._root, self._sought_at = psutil.Process(pid), 0.0
-        self._family = [self._root]
+        self.members = [self._root]  # as they were last seen
         with suppress(OSError):  # if memory runs out all the same, Linux takes this one
             Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
 
@@ -59,8 +63,9 @@ class Usage:
         held = 0
         for process in self._members():
             with suppress(psutil.Error):
-                own = process is self._root
-                held += process.memory_info().rss if own else process.memory_full_info().uss
+                # Where processes do not fork, they share little, and macOS withholds the figure.
+                is_shared = psutil.LINUX and process is not self._root
+                held += process.memory_full_info().uss if is_shared else process.memory_info().rss
         return held
 
     def seconds(self) -> float:
@@ -73,9 +78,9 @@ class Usage:
     def _members(self) -> Iterator[psutil.Process]:
         if time.monotonic() > self._sought_at + _SEEK_EVERY_S:
             with suppress(psutil.Error):
-                self._family = [self._root, *self._root.children(recursive=True)]
+                self.members = [self._root, *self._root.children(recursive=True)]
             self._sought_at = time.monotonic()
-        return iter(self._family)
+        return iter(self.members)
 
 
 def default_memory() -> float:
@@ -119,18 +124,26 @@ class Deadline:
             yield
             return
         ends = self._began + self.seconds - min(_FOR_THE_REPORT_S, self.seconds / 2)
-        earlier = signal.signal(signal.SIGALRM, _ring)
+        seconds = min(max(ends - time.monotonic(), 0.01), threading.TIMEOUT_MAX / 2)
+        timer, earlier = threading.Timer(seconds, _send_alarm), signal.signal(_ALARM, _ring)
         try:
             try:
-                # The timer takes 0 for off, and overflows after some centuries.
-                signal.setitimer(signal.ITIMER_REAL, min(max(ends - time.monotonic(), 0.01), 1e9))
+                timer.start()
                 yield
             finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
+                timer.cancel()
+                timer.join()
         except _TimeIsUp:
             self.has_passed = True
         finally:
-            signal.signal(signal.SIGALRM, earlier)
+            signal.signal(_ALARM, earlier)
+
+
+def _send_alarm() -> None:
+    if hasattr(signal, "pthread_kill"):  # which also ends a call that is waiting
+        signal.pthread_kill(threading.main_thread().ident or 0, _ALARM)
+    else:
+        _thread.interrupt_main(_ALARM)
 
 
 def _ring(*_: object) -> None:

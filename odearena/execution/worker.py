@@ -23,11 +23,11 @@ from odearena.execution.connection import (
     Progress,
     decoded,
     encoded,
-    kill_group,
 )
 from odearena.execution.cores import held_to
 from odearena.execution.limits import NO_LIMITS, Limits, Usage, default_memory
 from odearena.execution.log import Log, LogReader, last_line
+from odearena.execution.processes import APART, guard, to_family
 from odearena.files import write_atomically
 from odearena.requirements import project
 
@@ -37,9 +37,6 @@ START_UP_S = 120  # at least, for Python and the imports, which no limit counts
 _START = "from odearena.execution.connection import main; main()"
 # PYTHONOPTIMIZE would strip the asserts by which torchdiffeq reports a failure.
 _WITHHELD = ("PYTEST_", "PYTHONOPTIMIZE", "PYTHONWARNINGS", "PYTHONINSPECT")
-# Its input ends when we do, however we die. A thread in the worker could not do this job, since a
-# backend that hangs in compiled code may never let another thread run.
-_GUARD = 'read _; kill -s KILL -- "-$0"; rm -rf -- "$1"'
 _LOOK_EVERY_S = 0.05
 _TO_EXIT_S = 2  # for what a backend does at exit, once its result is in
 
@@ -94,13 +91,13 @@ class Worker:
         self._has_started, self._weighed_at = False, 0.0
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         with ExitStack() as stack:
-            scratch = tempfile.TemporaryDirectory(prefix="odearena-")
+            scratch = tempfile.TemporaryDirectory(prefix="odearena-", ignore_cleanup_errors=True)
             self.scratch = Path(stack.enter_context(scratch))
             with held_to(cores):
                 self._process = _started(target, variables or {}, self.scratch)
             self._log = LogReader(self._process.stderr, log)
-            stack.callback(self._reap, _guard(self._process.pid, self.scratch))
             self.usage = Usage(self._process.pid)
+            stack.callback(self._reap, guard(self._process.pid, self.scratch))
             threading.Thread(target=self._listen, daemon=True).start()
             self._held = stack.pop_all()
 
@@ -129,11 +126,11 @@ class Worker:
     def paused(self) -> Iterator[None]:
         """A library's threads may spin on after a call, which would slow the next one's turn."""
         self.memory = self.usage.memory()
-        self._signal("SIGSTOP")
+        to_family(self._process.pid, "suspend", members := self.usage.members)
         try:
             yield
         finally:
-            self._signal("SIGCONT")
+            to_family(self._process.pid, "resume", members)
 
     def wait(self, seconds: float) -> None:
         """For it to end by itself."""
@@ -143,7 +140,7 @@ class Worker:
 
     def kill(self) -> None:
         """From any thread. A `receive` then fails."""
-        kill_group(self._process.pid)
+        to_family(self._process.pid, "kill", self.usage.members)
 
     def close(self) -> None:
         with self._held:
@@ -153,11 +150,7 @@ class Worker:
     @property
     def was_killed(self) -> bool:
         """Unlike a fault of its own, that says nothing of what it was doing."""
-        return self._process.returncode in (-signal.SIGKILL, -signal.SIGTERM)
-
-    def _signal(self, name: str) -> None:
-        with suppress(OSError, AttributeError):  # it has ended, or this is Windows
-            os.killpg(self._process.pid, getattr(signal, name))
+        return self._process.returncode in (-9, -15)  # SIGKILL and SIGTERM
 
     def _next_message(self, timeout: float) -> Any:
         limit = timeout if self._has_started else max(timeout, START_UP_S)
@@ -213,11 +206,10 @@ class Worker:
                 self._lines.put(line)
         self._lines.put(b"")
 
-    def _reap(self, guard: subprocess.Popen[bytes] | None) -> None:
+    def _reap(self, its_guard: subprocess.Popen[bytes]) -> None:
         self.kill()
-        if guard:
-            guard.kill()
-            guard.communicate()
+        its_guard.kill()
+        its_guard.communicate()
         self._process.wait()
         self._log.join(1)
         assert self._process.stdin is not None
@@ -258,7 +250,7 @@ def _started(
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        start_new_session=True,
+        **APART,
     )
 
 
@@ -267,15 +259,3 @@ def _checkout_on_the_path() -> str | None:
     checkout = project().checkout
     found = checkout and checkout.resolve() in (Path(each).resolve() for each in sys.path)
     return str(checkout) if found else None
-
-
-def _guard(pid: int, scratch: Path) -> subprocess.Popen[bytes] | None:
-    if sys.platform == "win32":
-        return None
-    return subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD, str(pid), scratch],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )

@@ -16,6 +16,7 @@ from odearena.gate.rules import Rules
 from odearena.gate.side import Side, imported_lines, sameness_warnings, started
 from odearena.gate.verdict import Judgement
 from odearena.gate.version import Version, find_python, with_place
+from odearena.hardware import what_is_lacking
 from odearena.progress import tell
 from odearena.store.columns import DEFINITION
 from odearena.store.folder import claim, locked
@@ -109,7 +110,7 @@ class Workspace:
         """By default the head lends."""
         args, pair, loan = self._args, (self.ready(old), self.ready(new)), loan or Loan(new)
         out = self._folder_for(old, new)
-        notes: list[str] = []
+        notes = what_is_lacking()
         core_file = self._scratch / "core"
         with ExitStack() as stack:
             shared = {"core_file": str(core_file)}
@@ -181,7 +182,8 @@ def workspace(args: GateOptions, rules: Rules) -> Iterator[Workspace]:
     # Not under results/local, which would change the working tree.
     out = args.out or Path(tempfile.mkdtemp(prefix=f"odearena-{args.command}-"))
     about = {"id": uuid.uuid4().hex, "command": args.words, "versions": versions(["odearena"])}
-    with locked(out), tempfile.TemporaryDirectory(prefix="odearena-") as scratch:
+    temporary = tempfile.TemporaryDirectory(prefix="odearena-", ignore_cleanup_errors=True)
+    with temporary as scratch, locked(out):
         contents = _CONTENTS.get(args.command, _OF_SEVERAL)
         claim(out, args.command, about, contents, overwrite=args.overwrite)
         (out / "logs").mkdir()

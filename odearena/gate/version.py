@@ -14,8 +14,8 @@ from typing import Any
 
 from odearena.catalog import is_bare_name, split_options
 from odearena.errors import InputError
-from odearena.execution.connection import kill_group
 from odearena.execution.log import last_line
+from odearena.execution.processes import APART, to_family
 from odearena.gate import checkout
 from odearena.gate.checkout import outside_git
 from odearena.requirements import builtin_folder, project
@@ -122,14 +122,14 @@ def with_place(word: str, move: Callable[[Path], Path]) -> str:
 
 
 def _without(modules: set[str], folder: Path, view: Path) -> Path:
-    """The folder, or links to the rest of it: a file named casadi.py must not hide CasADi."""
+    """The folder, or a copy of the rest of it: a file named casadi.py must not hide CasADi."""
     if not any(path.stem in modules for path in folder.glob("*.py")):
         return folder
-    view.mkdir()
-    for path in folder.iterdir():
-        if not (path.suffix == ".py" and path.stem in modules):
-            (view / path.name).symlink_to(path)
-    return view
+
+    def left_out(parent: str, _: list[str]) -> list[str]:
+        return [".git", *(f"{name}.py" for name in modules)] if Path(parent) == folder else []
+
+    return Path(shutil.copytree(folder, view, ignore=left_out, symlinks=True))
 
 
 def _packages(folder: Path) -> Iterator[str]:
@@ -139,24 +139,34 @@ def _packages(folder: Path) -> Iterator[str]:
 
 def find_python(given: str, flag: str) -> Path:
     """A command, a path, or an environment's folder. A link stays one: it names its venv."""
-    found = shutil.which(str(Path(given, "bin", "python")) if Path(given).is_dir() else given)
+    found = _python_in(Path(given)) if Path(given).is_dir() else shutil.which(given)
     if found is None:
         raise InputError(f"{flag} {given}: there is no such Python")
     _look(python := Path(found).absolute())
     return python
 
 
+def _python_in(environment: Path) -> str | None:
+    """On Windows it is in Scripts, or for conda at the top."""
+    places = (environment / each / "python" for each in ("bin", "Scripts", ""))
+    found = (shutil.which(f"{each}{'.exe' * (os.name == 'nt')}") for each in places)
+    return next(filter(None, found), None)
+
+
 def layered(python: Path, folder: Path) -> tuple[Path, Path]:
     """A new venv that sees the packages of `python` behind its own. Gives its Python and site."""
-    outer, inner = _look(python), folder / "bin" / "python"
+    outer = _look(python)
     _run(python, "-m", "venv", *["--without-pip"] * outer["pip"], str(folder))
+    inner = Path(str(_python_in(folder)))
     site = Path(_look(inner)["own_site"])
     # Last by name, so that an editable install in this venv comes before the outer packages.
     lines = [f"import site; site.addsitedir({each!r})\n" for each in outer["sites"]]
     (site / "~outer.pth").write_text("".join(lines), encoding="utf-8")
     for name in ("pip", "pip3") * outer["pip"]:  # or the outer pip would install outside
-        script = folder / "bin" / name
-        script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(inner))} -m pip "$@"\n')
+        suffix, text = "", f'#!/bin/sh\nexec {shlex.quote(str(inner))} -m pip "$@"\n'
+        if os.name == "nt":
+            suffix, text = ".bat", '@"%~dp0python.exe" -m pip %*\n'
+        (script := inner.with_name(name + suffix)).write_text(text, encoding="utf-8")
         script.chmod(0o755)
     return inner, site
 
@@ -177,12 +187,12 @@ def install(command: str, folder: Path, variables: dict[str, str], log: Path) ->
             stdin=subprocess.DEVNULL,
             stdout=stream,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
+            **APART,
         )
         try:
             return process.wait()
         finally:
-            kill_group(process.pid)
+            to_family(process.pid, "kill")
 
 
 def provide_odearena(python: Path, checkout: Path | None, target: Path) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from odearena.backend import Backend, Settings, Work
 from odearena.frameworks.jax_solver import jax_device
 from odearena.frameworks.torch_solver import torch_device
+from odearena.hardware import can_reset_peak_memory
 from odearena.measure.cell import Cell
 from odearena.measure.counting import Counter, counting
 from odearena.model.codegen import Framework
@@ -84,6 +85,8 @@ def memory_of(call: Callable[[], object], framework: Framework, device: str) -> 
 
 
 def _reset_peak() -> int | None:
+    if not can_reset_peak_memory():
+        return None
     with suppress(OSError, AttributeError):  # or the call would reuse freed memory unseen
         ctypes.CDLL(None).malloc_trim(0)
     try:

@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.errors import InputError, suggest
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Indices
 from odearena.model.experiment import Design
 from odearena.readers.equations import Equations
 from odearena.readers.experiments import DATA_KEYS, Overrides, no_overrides
 from odearena.readers.recording import Constants, Library, Recording, columns_in
 from odearena.readers.section import Section
+from odearena.readers.selection import in_numbers, labels_in, selected
 from odearena.readers.signals import Signals, columns_for_inputs
 from odearena.readers.simulate_section import Times, read_times
+from odearena.readers.table.dialect import COUNTED, time_of
+from odearena.readers.table.table import Table
 
 _UNIX_TIME = 1e9
 
@@ -31,6 +34,10 @@ class ExperimentData(NamedTuple):
 
 class _EmptyRunError(InputError):
     """There is nothing to fit in it."""
+
+
+class _AtStartError(_EmptyRunError):
+    """Its readings are all of the initial state."""
 
 
 class DataReader:
@@ -63,6 +70,8 @@ class DataReader:
             self._data,
             *(self._data.under(each.data) for each in self._overrides.values()),
         ):
+            if "interval" in keys and time_of(keys) == COUNTED:
+                return "time (s)" if "time_unit" in keys else "t"
             if "time" in keys:
                 converted = "time_unit" in keys or self._library.has_timestamps
                 return "time (s)" if converted else keys.text("time")
@@ -70,27 +79,36 @@ class DataReader:
 
     def experiments(self) -> list[ExperimentData]:
         read = self._without_data if self.is_simulated else self._from_table
-        experiments, empty = [], []
-        for name in self._names():
+        names, empty = self._names(), dict[str, _EmptyRunError]()
+        found: dict[str, ExperimentData] = {}
+        for name in names:
             try:
-                experiments.append(read(name))
+                found[name] = read(name)
             except _EmptyRunError as error:
-                if not name or name in self._overrides:
+                if not isinstance(error, _AtStartError) and (not name or name in self._overrides):
                     raise
-                empty.append(error)  # a subject who was dosed and never sampled, say
-                self._notes.append(f"skipped experiment {name!r}: {error}")
-        if not experiments:
-            raise empty[0]
+                empty[name] = error
+        if not found:
+            raise next(iter(empty.values()))
+        shortest = min(each.design.times.max() - each.design.t0 for each in found.values())
+        for name, cause in empty.items():
+            if isinstance(cause, _AtStartError):
+                found[name] = self._from_table(name, reach=shortest)
+            else:  # a subject who was dosed and never sampled, say
+                self._notes.append(f"skipped experiment {name!r}: {cause}")
+        experiments = [found[name] for name in names if name in found]
         fitted = [each for each in experiments if each.is_fitted]
         if not fitted:
             raise self._root.error(
                 "experiments", "every experiment has fit = false, so nothing is fitted"
             )
         counts = np.sum([(each.design.weights > 0).sum(axis=0) for each in fitted], axis=0)
-        for column, count in zip(self._equations.model.columns, counts, strict=True):
+        model, observations = self._equations.model, self._equations.observations
+        for column, each, count in zip(model.columns, observations, counts, strict=True):
             if not count:
                 name = " or ".join(self._library.names[:3])
                 where = " inside the window" * ("window" in self._data)
+                where += " for which `where` holds" * bool(each.selection)
                 raise self._root.table("observe").error(
                     column, f"{name} has no reading in this column{where}"
                 )
@@ -122,8 +140,7 @@ class DataReader:
         if "group" not in self._data:
             return list(self._overrides) or [""]
         key = self._data.text("group"), self._data.place("group")
-        time, wanted = self._wanted("", self._derived(self._none), self._data)
-        groups = self._library.table(self._data, time, wanted, key)[1]
+        groups = self._table("", self._derived(self._none), self._data, key)[2]
         for name, each in self._overrides.items():
             if name not in groups and "file" not in each.data:
                 raise each.section.error(
@@ -151,31 +168,54 @@ class DataReader:
             scope, self._library, data, experiment, recording, t0, "t0" in start, self._notes
         )
 
-    def _wanted(
-        self, experiment: str, derived: Section, data: Section
-    ) -> tuple[str | None, dict[str, str]]:
-        """The table's time column, unless that is derived, and all that are needed of it."""
-        observe = self._root.table("observe")
-        time, constants = data.text("time"), self._constants(experiment)
+    def _table(
+        self, experiment: str, derived: Section, data: Section, group: tuple[str, str] | None
+    ) -> tuple[str | None, Table, dict[str, Indices]]:
+        """Its time column, unless that is derived; the table; and its groups."""
+        time, constants = time_of(data), self._constants(experiment)
+        observations = self._equations.observations
         ours = set() if time in derived else {"t"}
         wanted: dict[str, str] = {}
+        as_text: dict[str, str] = {}
         for name in derived:
             wanted |= columns_in(derived, name, constants, ours)
             ours.add(name)
-        for each in self._equations.observations:
+        ours |= (named := self._renamed())
+        for each in observations:
             if each.by_columns is not None:
                 wanted |= columns_in(each.by_columns, "sigma", constants, ours | {"reading", "t"})
+            if each.selection is not None:
+                numeric, stand_ins = in_numbers(each.selection)
+                wanted |= columns_in(numeric, "where", constants, ours | {"t", *stand_ins})
+                as_text |= labels_in(each.selection, derived)
         asked = columns_for_inputs(self._equations.scope, experiment)
-        asked |= {column: observe.place(column) for column in observe} | {time: data.place("time")}
+        mixed = {x.column for x in observations if x.selection} - {*self._equations.model.columns}
+        for name in mixed & asked.keys():
+            raise InputError(
+                f"{asked[name]}: column {name!r} holds several kinds of reading; name one of the "
+                "observations in its place"
+            )
+        asked = {name: place for name, place in asked.items() if name not in named}
+        asked |= {each.column: each.place for each in observations} | {time: data.place("time")}
         wanted |= {name: place for name, place in asked.items() if name not in derived}
-        return None if time in derived else time, wanted
+        for name in as_text.keys() - asked.keys():  # which [columns] only names
+            wanted.pop(name, None)
+        column, observed = None if time in derived else time, [x.column for x in observations]
+        return column, *self._library.table(
+            data, column, wanted, group, as_text=as_text, observed=observed
+        )
+
+    def _renamed(self) -> set[str]:
+        """The observations whose names are not those of their columns."""
+        pairs = zip(self._equations.model.columns, self._equations.observations, strict=True)
+        return {name for name, each in pairs if name != each.column}
 
     def _recording(self, experiment: str, own: Overrides, data: Section) -> Recording:
+        """Each observation's readings are a column of it, under the observation's name."""
         derived = self._derived(own)
-        time, wanted = self._wanted(experiment, derived, data)
         grouped = "group" in data and "file" not in own.data
         key = (data.text("group"), data.place("group")) if grouped else None
-        table, groups = self._library.table(data, time, wanted, key)
+        time, table, groups = self._table(experiment, derived, data, key)
         if grouped and experiment not in groups:
             raise own.section.error(None, f"{table.name} has no rows of this experiment")
         recording = Recording.of(table, groups.get(experiment), time, self._constants(experiment))
@@ -183,22 +223,43 @@ class DataReader:
             data.refuse(("time_unit", "time_format"), "cannot go with a time from [columns]")
         elif "window" in data:
             recording.counted = _inside_window(data, recording.times)
+        recording.counted &= ~recording.no_reading
         for name in derived:
+            if (
+                derived.is_table(name)
+                and derived.table(name).text("column") not in recording.columns
+                and derived.table(name).text("column") in table.texts
+            ):
+                continue
             recording.columns[name] = recording.evaluate(derived, name)
-            if name == data.text("time"):
+            if name == time_of(data):
                 times = recording.times = recording.columns[name]
                 recording.require(~np.isnan(times), data.place("time"), "the time is", times)
-        steps = np.diff(recording.times)
-        if (steps < 0).any() and (steps > 0).any():
+        observations, everything = self._equations.observations, np.ones(len(recording.lines), bool)
+        chosen = [
+            selected(x.selection, derived, recording) if x.selection else everything
+            for x in observations
+        ]
+        recording.columns |= {
+            name: np.where(rows & ~recording.no_reading, recording.columns[each.column], np.nan)
+            for name, each, rows in zip(
+                self._equations.model.columns, observations, chosen, strict=True
+            )
+        }
+        for rows in {id(rows): rows for rows in chosen}.values():
+            steps = np.diff(recording.times[rows])
+            if not ((steps < 0).any() and (steps > 0).any()):
+                continue
             advice = "" if grouped else "; if they are separate experiments, set [data] group"
             self._notes.append(
                 f"{table.name}: time restarts or goes back on line "
-                f"{recording.lines[1 + np.argmax(steps < 0)]}. The rows are sorted, and those at "
+                f"{recording.lines[rows][1 + np.argmax(steps < 0)]}. The rows are sorted, and those at "
                 f"one time count as replicates{advice}"
             )
         return recording
 
-    def _from_table(self, name: str) -> ExperimentData:
+    def _from_table(self, name: str, reach: float = 0.0) -> ExperimentData:
+        """`reach` is how far to solve if every reading is at the start."""
         own = self._overrides.get(name, self._none)
         data, where = self._data.under(own.data), f" of experiment {name!r}" * bool(name)
         recording, start = self._recording(name, own, data), self._start(own)
@@ -225,11 +286,11 @@ class DataReader:
             raise start.error(
                 "t0", f"{cause}; start earlier, or leave readings out with [data] window"
             )
-        if last - t0 <= 4 * np.spacing(abs(last)):
+        if last - t0 <= 4 * np.spacing(abs(last)) and not reach:
             cause = (
                 f"every reading{where} is at the start time, {t0:g}, so there is nothing to solve"
             )
-            raise _EmptyRunError(
+            raise _AtStartError(
                 f"{data.place()}: {cause}; set t0 if the initial state holds earlier"
             )
         if outside := int((~inside).sum()):
@@ -239,7 +300,15 @@ class DataReader:
 
         weights = np.column_stack(list(self._weights(recording, readings)))
         signals = self._signals(name, data, recording, start, t0)
-        design = simulated = Design(t0, signals.until(last), times[used], weights[used], name)
+        times, weights, readings = times[used], weights[used], readings[used]
+        if reach:  # a solver needs somewhere to go, so a row without a reading follows
+            self._notes.append(
+                f"experiment {name!r} has readings only at its start, {t0:g}, so they are compared "
+                "with its initial state"
+            )
+            times, signals = np.append(times, t0 + reach), replace(signals, notes=[])
+            weights, readings = (np.pad(each, ((0, 1), (0, 0))) for each in (weights, readings))
+        design = simulated = Design(t0, signals.until(times.max()), times, weights, name)
         # Other data, or a window, may start after the times that the file's own simulation has.
         if self.times and self.times.candidates.min() < t0:
             self._notes.append(
@@ -248,7 +317,7 @@ class DataReader:
         elif self.times:
             further = replace(signals, notes=[]).until(self.times.candidates.max())
             simulated = replace(design.at_times(self.times.candidates), signals=further)
-        return ExperimentData(design, readings[used], simulated, own.is_fitted)
+        return ExperimentData(design, readings, simulated, own.is_fitted)
 
     def _weights(self, recording: Recording, readings: Array) -> Iterator[Array]:
         """Of each column. Readings that its noise model cannot take are refused."""
@@ -263,7 +332,7 @@ class DataReader:
                 )
                 recording.require(gap | (values > 0), place, "the reading is", values, advice)
             if each.by_columns is not None:
-                own = {"reading": values, model.columns[k]: values}
+                own = dict.fromkeys(["reading", model.columns[k], each.column], values)
                 sigma = recording.evaluate(each.by_columns, "sigma", own)
             whole, advice = sigma * spreads[:, k], ", and should be above 0"
             recording.require(

@@ -5,7 +5,9 @@ product   = signed {("*" | "/") signed}
 signed    = ("+" | "-") signed | atom [("^" | "**") signed]
 atom      = number | name | name "(" sum {"," sum} ")" | "(" sum ")"
           | "where" "(" condition "," sum "," sum ")"
-condition = sum comparison sum {comparison sum}
+condition = both {"or" both}
+both      = test {"and" test}
+test      = sum comparison sum {comparison sum} | "(" condition ")"
 """
 
 import math
@@ -13,7 +15,7 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from itertools import pairwise
+from itertools import chain, pairwise, tee
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +39,8 @@ _ARITIES = {
     **dict.fromkeys(("atan2", "min", "max"), 2),
     "where": 3,
 }
+_CONNECTIVES = ("and", "or")
+_NO_DELAYS = "delays, fitted or not, are not supported; a chain of transit states can stand in"
 _EXTREMES = {"min": "minimum", "max": "maximum"}
 _COMPARISONS = {
     "<": "less",
@@ -64,11 +68,17 @@ class _Token(NamedTuple):
     position: int
 
 
-def parse(text: str, graph: Graph, names: Mapping[str, int]) -> int:
-    """The node for `text`. `names` are the user's, and win over `t` and `pi`."""
+def parse(text: str, graph: Graph, names: Mapping[str, int], *, condition: bool = False) -> int:
+    """The node for `text`. `names` are the user's, and win over `t` and `pi`.
+
+    A `condition` comes to 1 where it holds, and else to 0.
+    """
     known = ChainMap(names, {"t": graph.variable("t"), "pi": graph.constant(math.pi)})  # type: ignore[arg-type]
     parser = _Parser(text, graph, known)
-    node = parser.sum()
+    if condition:
+        node = graph.apply("where", parser.condition(), graph.constant(1), graph.constant(0))
+    else:
+        node = parser.sum()
     parser.expect("")
     require_finite_parts(graph, node)
     return node
@@ -76,8 +86,13 @@ def parse(text: str, graph: Graph, names: Mapping[str, int]) -> int:
 
 def names_in(text: str) -> list[str]:
     """Those that are not called as functions."""
-    pairs = pairwise(_tokens(text))
-    return [*dict.fromkeys(a.text for a, b in pairs if a.kind == "name" and b.text != "(")]
+    found, follows_value = [], False
+    for token, after in pairwise(_tokens(text)):
+        is_operator = follows_value and token.text in _CONNECTIVES
+        if token.kind == "name" and after.text != "(" and not is_operator:
+            found.append(token.text)
+        follows_value = not is_operator and (token.kind != "symbol" or token.text == ")")
+    return [*dict.fromkeys(found)]
 
 
 def _tokens(text: str) -> Iterator[_Token]:
@@ -121,6 +136,21 @@ class _Parser:
             message += "; a comparison can only be the first argument of where(...)"
         return ExpressionError(message)
 
+    def descend(self) -> None:
+        self.depth += 1
+        if self.depth > DEPTH:
+            raise ExpressionError(f"it is nested more than {DEPTH} levels deep, which is the limit")
+
+    def bracketed(self, depth: int) -> tuple[list[str], str]:
+        """Looks ahead until `depth` open brackets close: what is inside, and what follows."""
+        self.tokens, ahead = tee(self.tokens)
+        inside, texts = [], (each.text for each in chain([self.next], ahead))
+        for text in texts:
+            if not 0 < (depth := depth + (text == "(") - (text == ")")) <= DEPTH:
+                break
+            inside.append(text)
+        return inside, next(texts, "")
+
     def sum(self) -> int:
         node = self.product()
         while sign := self.take("+", "-"):
@@ -134,9 +164,7 @@ class _Parser:
         return node
 
     def signed(self) -> int:
-        self.depth += 1
-        if self.depth > DEPTH:
-            raise ExpressionError(f"it is nested more than {DEPTH} levels deep, which is the limit")
+        self.descend()
         if sign := self.take("+", "-"):
             node = self.signed() if sign == "+" else self.graph.apply("negative", self.signed())
         else:
@@ -181,9 +209,13 @@ class _Parser:
     def call(self, function: _Token) -> int:
         name = function.text
         if name in ("delay", "lag") and name not in self.names:
-            raise ExpressionError(
-                "delays, fitted or not, are not supported; a chain of transit states can stand in"
-            )
+            raise ExpressionError(_NO_DELAYS)
+        varies = name in self.names and self.graph.depends_on([self.names[name]]) - {"p"}
+        if varies and name not in _ARITIES and "t" in (inside := self.bracketed(1)[0]):
+            where = f"{name}(...) at character {function.position + 1}"
+            if inside == ["t"]:
+                raise ExpressionError(f"{where} needs no argument; write {name} alone")
+            raise ExpressionError(f"{where} asks for {name} at another time, and {_NO_DELAYS}")
         if name not in _ARITIES:
             advice = f"to multiply, write {name}*(...)" if name in self.names else None
             raise ExpressionError(
@@ -204,6 +236,26 @@ class _Parser:
         return self.graph.apply(name, *args)
 
     def condition(self) -> int:
+        node = self.both()
+        while self.take("or"):
+            node = self.graph.apply("logical_or", node, self.both())
+        return node
+
+    def both(self) -> int:
+        node = self.test()
+        while self.take("and"):
+            node = self.graph.apply("logical_and", node, self.test())
+        return node
+
+    def test(self) -> int:
+        # In (a + b) < c, the bracket holds only a sum.
+        if self.next.text == "(" and self.bracketed(0)[1] in (",", ")", "", *_CONNECTIVES):
+            self.advance()
+            self.descend()
+            node = self.condition()
+            self.expect(")")
+            self.depth -= 1
+            return node
         left = self.sum()
         if self.next.text not in _COMPARISONS:
             raise self.unexpected("a comparison such as '<'")

@@ -1,5 +1,6 @@
 """[observe]: each column's model, and its noise."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from odearena.model.noise import Noise
@@ -13,14 +14,37 @@ class Observation(NamedTuple):
     noise: Noise
     by_columns: Section | None  # its entry, if sigma needs other columns and goes into the weights
     missing: tuple[float, ...]  # readings that stand for none
+    column: str  # of the table, or a derived one
+    place: str  # that asks for the column
+    selection: Section | None  # its entry, if that has a `where`
+
+
+def with_lists_apart(root: Section) -> Section:
+    """A column of [observe] may have a list of observations. Each is then named for its `where`."""
+    observe, entries = root.table("observe"), {}
+    for column, given in observe.entries.items():
+        if not isinstance(given, list) or not any(isinstance(each, dict) for each in given):
+            entries[column] = given
+            continue
+        for each in given:
+            if not isinstance(each, dict) or not isinstance(each.get("where"), str):
+                raise observe.error(column, 'each in a list needs a where, such as "DVID == 1"')
+            if (name := f"{column} ({each['where']})") in entries:
+                raise observe.error(column, f"two observations have where = {each['where']!r}")
+            entries[name] = {"column": column} | each
+    return replace(root, entries=root.entries | {"observe": entries})
 
 
 def read_observation(root: Section, column: str, k: int, scope: Scope) -> Observation:
     graph, observe = scope.graph, root.table("observe")
     reading, by_columns, missing = graph.variable("readings", k), None, []
+    source, place, selection = column, observe.place(column), None
     if observe.is_table(column):
         entry = observe.table(column)
-        entry.allow("model", "sigma", "transform", "period", "missing")
+        entry.allow("model", "sigma", "transform", "period", "missing", "column", "where")
+        if "column" in entry:
+            source, place = entry.text("column"), entry.place("column")
+        selection = entry if "where" in entry else None
         output = scope.expression(entry, "model", ())
         sigma = _sigma(root, entry, reading, scope) if "sigma" in entry else graph.constant(1)
         fitted = None
@@ -35,7 +59,7 @@ def read_observation(root: Section, column: str, k: int, scope: Scope) -> Observ
             raise entry.error("period", 'cannot go with transform = "log"')
     else:
         output, noise = scope.expression(observe, column, ()), Noise(graph.constant(1))
-    return Observation(output, noise, by_columns, tuple(missing))
+    return Observation(output, noise, by_columns, tuple(missing), source, place, selection)
 
 
 def _sigma(root: Section, entry: Section, reading: int, scope: Scope) -> int | None:
@@ -48,7 +72,7 @@ def _sigma(root: Section, entry: Section, reading: int, scope: Scope) -> int | N
         scope.value(entry, "sigma")
         return None
     if isinstance(given, str):
-        own = {"reading": reading, column: reading}
+        own = dict.fromkeys(["reading", column, entry.entries.get("column", column)], reading)
         others = [name for name in names_in(given) if name not in (*own, "pi")]
         in_data = {*root.table("observe"), *root.table("columns")}
         modelled = [

@@ -13,6 +13,7 @@ from odearena.readers.data import DataReader, ExperimentData
 from odearena.readers.equations import Equations, read_equations
 from odearena.readers.experiments import read_overrides
 from odearena.readers.folder import is_petab, name_of
+from odearena.readers.observations import with_lists_apart
 from odearena.readers.parameters import MIXED_EFFECTS
 from odearena.readers.python_file import plain, read_python
 from odearena.readers.section import Section, read_toml
@@ -64,6 +65,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
     root.refuse(("random", "random_effects", "mixed_effects", "population"), MIXED_EFFECTS)
     root.refuse(("delay", "delays"), "delays, fitted or not, are not supported")
     root.allow(*_SETTINGS, *_TABLES)
+    root = with_lists_apart(root)
     overrides, data = read_overrides(root), root.table("data")
     if source is not None:
         data = replace(data, entries=data.entries | {"file": source})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,14 +52,25 @@ class Library:
         time: str | None,
         wanted: Mapping[str, str],
         group: tuple[str, str | None] | None,
+        **more: Any,
     ) -> tuple[Table, dict[str, Indices]]:
-        """`keys` name the file and its dialect. With the table come the rows of each group."""
+        """`keys` name the file and its dialect. With the table come the rows of each group.
+
+        `more` goes to `read_table`.
+        """
         source, dialect = _source(keys), read_dialect(keys)
         if dialect.unix_time is None and self._keeps_unix_time:
             dialect = replace(dialect, unix_time=False)
-        key = (source if isinstance(source, Path) else id(source), time, *wanted, dialect, group)
+        key: tuple[object, ...] = (
+            source if isinstance(source, Path) else id(source),
+            time,
+            *wanted,
+            dialect,
+            group,
+        )
+        key = (*key, *map(tuple, more.values()))
         if key not in self._tables:
-            table = read_table(source, time, wanted, dialect, group)
+            table = read_table(source, time, wanted, dialect, group, **more)
             self._tables[key] = table, _groups(table, group[0]) if group else {}
         return self._tables[key]
 
@@ -71,7 +83,10 @@ class Recording:
     columns: dict[str, Array]
     origin: Decimal | None
     constants: Constants
-    counted: NDArray[np.bool_] | bool = True  # the rows inside the window
+    no_reading: NDArray[np.bool_]
+    texts: dict[str, NDArray[np.object_]]
+    known_labels: Mapping[str, set[str]]  # in those columns of the whole table
+    counted: NDArray[np.bool_] | bool = True  # the rows inside the window that may hold a reading
 
     @classmethod
     def of(
@@ -83,10 +98,17 @@ class Recording:
         if time and origin is not None and (first := columns[time].min()):
             columns[time], origin = np.round(columns[time] - first, 9), origin + Decimal(str(first))
         times = columns[time] if time else np.empty(0)
-        return cls(table.name, table.lines[picked], times, columns, origin, constants)
+        texts = {name: each[picked] for name, each in table.texts.items()}
+        rest = table.no_reading[picked], texts, table.known_labels
+        return cls(table.name, table.lines[picked], times, columns, origin, constants, *rest)
 
     def evaluate(
-        self, section: Section, key: str, extra: Mapping[str, Array] | None = None
+        self,
+        section: Section,
+        key: str,
+        extra: Mapping[str, Array] | None = None,
+        *,
+        condition: bool = False,
     ) -> Array:
         """An expression of columns, or { column = "name" }. It has a gap where any of them has."""
         known = ({"t": self.times} if len(self.times) else {}) | self.columns | dict(extra or {})
@@ -98,7 +120,9 @@ class Recording:
         used = [n for n in mentioned if n in (extra or ()) or (n in known and n not in names)]
         names |= {name: graph.variable("u", k) for k, name in enumerate(used)}
         try:
-            function = generate(graph, [parse(text, graph, names)], "t, u", "numpy", rows=True)
+            function = generate(
+                graph, [parse(text, graph, names, condition=condition)], "t, u", "numpy", rows=True
+            )
         except ExpressionError as error:
             raise section.error(key, f"in {text!r:.80}: {error}") from None
         table = np.column_stack([np.zeros(len(self.lines)), *(known[name] for name in used)])

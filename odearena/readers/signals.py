@@ -14,6 +14,7 @@ from odearena.readers.recording import Library, Recording
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 from odearena.readers.simulate_section import read_numbers
+from odearena.readers.table.dialect import time_of
 
 
 def columns_for_inputs(scope: Scope, experiment: str) -> dict[str, str]:
@@ -103,8 +104,9 @@ class Signals:
 
     def _from_own_file(self, entry: Section) -> tuple[Array, Array]:
         """If both files have timestamps, they are on one clock."""
-        keys = self.data.only(["time"]).under(entry)
-        column, time = entry.text("column"), keys.text("time")
+        own_clock = "time" in entry or "interval" in entry
+        keys = entry if own_clock else self.data.only(["time"]).under(entry)
+        column, time = entry.text("column"), time_of(keys)
         wanted = {column: entry.place("column"), time: keys.place("time")}
         group = (self.data.text("group"), None) if "group" in self.data else None
         table, groups = self.library.table(entry, time, wanted, group)

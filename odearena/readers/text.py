@@ -1,17 +1,16 @@
 """A user's file as text, however it was encoded."""
 
-import codecs
+import re
+from contextlib import suppress
 from pathlib import Path
+
+import charset_normalizer
 
 from odearena.errors import InputError
 from odearena.readers.limits import PROBLEM_BYTES
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_PREFERRED = {"utf_8": 0, "cp1252": 1}
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -36,14 +35,11 @@ def read_text(path: Path, limit: int = PROBLEM_BYTES) -> str:
 
 def decoded(content: bytes, encoding: str | None = None) -> str | None:
     """With every line end as LF. None for what is no text."""
-    marked = [name for mark, name in _MARKS.items() if content.startswith(mark)]
-    if 0 in content[:2]:  # ASCII in UTF-16, without a mark
-        marked.append("utf-16-le" if content[0] else "utf-16-be")
-    for name in [encoding] if encoding else marked[:1] or ["utf-8-sig", "cp1252"]:
-        try:
-            text = content.decode(name).removeprefix("\ufeff")
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return None
+    text = None
+    if encoding:
+        with suppress(UnicodeError):
+            text = content.decode(encoding).removeprefix("\ufeff")
+    elif found := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1):
+        # Its own order goes by how natural the text looks, and prefers Î¸ to a lone θ.
+        text = str(min(found, key=lambda each: _PREFERRED.get(each.encoding, 2)))
+    return None if text is None or "\0" in text else re.sub(r"\r\r\n|\r\n?", "\n", text)

@@ -10,6 +10,7 @@ from odearena.errors import StoppedError
 from odearena.execution.executor import LocalExecutor
 from odearena.execution.limits import Deadline
 from odearena.frameworks.runtime import modules_of
+from odearena.hardware import what_is_lacking
 from odearena.model.problem import Problem
 from odearena.progress import reference_limit, tell, tell_notes
 from odearena.report.compose import Caller, write_report
@@ -39,6 +40,7 @@ def run_benchmark(
         tasks = plan.tasks(executor)
         # Local workers declare a card only if a framework can use it, so the cause lies here.
         notes = (executor if options.scheduler else LocalExecutor()).unused_gpus(plan.seeking_gpu)
+        notes = [*notes, *what_is_lacking() * (not options.scheduler)]
         for note in notes:
             tell(f"note: {note}")
         works = works_of(tasks, installed)

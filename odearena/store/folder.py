@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -38,13 +38,18 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-            stack.callback((folder / ".lock").unlink, missing_ok=True)
+            stack.callback(_unlink, folder / ".lock")
         except filelock.Timeout:
             advice = "wait for it, or choose another --out"
             raise InputError(f"{folder}: another odearena is writing here; {advice}") from None
         except OSError as error:
             raise InputError(f"{folder}: cannot hold the results: {error.strerror}") from None
         yield
+
+
+def _unlink(lock: Path) -> None:
+    with suppress(OSError):  # on Windows it is still open, and filelock removes it
+        lock.unlink()
 
 
 def holds_earlier(folder: Path, kind: str, contents: Sequence[str]) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from odearena.errors import InputError, nearest, suggest
+from odearena.readers.modelica.sources import Sources, without_strays
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
@@ -19,6 +20,7 @@ class Flat:
     file: Path
     text: str
     tree: Tree
+    sources: Sources
 
     def error(self, near: Any, cause: str) -> InputError:
         """`near` is any part of the tree."""
@@ -48,15 +50,22 @@ def flatten(model: Section) -> Flat:
     # Rumoca loads the files beside the one that it is told of, where an old copy would clash. So
     # those are let in only if the model does not stand by itself.
     causes = []
-    with tempfile.TemporaryDirectory() as empty:
-        for folder in (Path(empty), file.parent.absolute()):
+    with tempfile.TemporaryDirectory() as scratch:
+        (empty := Path(scratch, "empty")).mkdir()
+        folders = [Path(each) for each in roots]
+        roots = [str(without_strays(x, Path(scratch, str(k)))) for k, x in enumerate(folders)]
+        for folder in (empty, file.parent.absolute()):
             try:
                 compiled = rumoca.Session(roots).loads(
                     text, model=name, filename=str(folder / file.name)
                 )
-                return Flat(file, text, compiled.to_dict("flat"))
+                return Flat(
+                    file, text, compiled.to_dict("flat"), Sources(text, folders, file.parent)
+                )
             except (rumoca.RumocaError, RuntimeError, ValueError, OSError) as error:
-                causes.append(str(error).strip().partition("\n")[0].replace(f"{folder}/", ""))
+                causes.append(
+                    str(error).strip().partition("\n")[0].replace(f"{folder}{os.sep}", "")
+                )
     cause = causes[0] if "Duplicate" in causes[1] else causes[1]
     for problem in rumoca.validate_source(text, filename=file.name):
         if found := re.search(r"× (.*)\n.*:(\d+):\d+\]", problem.message):

@@ -267,11 +267,22 @@ class _Importer:
         value = self._translate.value(tree, {}) if tree else np.array(self._graph.constant(0))
         return np.broadcast_to(value, declared["dims"]).copy()
 
-    def _derivative(self, node: int) -> int | None:
-        if node not in self._labels:
-            return self._graph.constant(0) if self._graph.value(node) is not None else None
-        position = int(self._graph.nodes[node].value)
-        return self._derivatives.setdefault(node, self._graph.variable("seed", position))
+    def _derivative(self, node: int) -> int:
+        """By the chain rule. Each variable that it needs the rate of becomes a state."""
+        graph = self._graph
+        if node in self._labels:
+            position = int(graph.nodes[node].value)
+            return self._derivatives.setdefault(node, graph.variable("seed", position))
+        used = graph.needed([node])
+        outer = self._scope.graph.depends_on(self._outside[n] for n in used if n in self._outside)
+        if outer - {"p"} or "seed" in graph.depends_on([node]):
+            raise ValueError("der() of an input or of a derivative is not supported")
+        leaves = [graph.variable("t"), *(each for each in used if each in self._labels)]
+        total = graph.constant(0)
+        for k, slope in derivatives(graph, [node], leaves)[0].items():
+            rate = self._derivative(leaves[k]) if k else graph.constant(1)
+            total = graph.apply("add", total, graph.apply("multiply", slope, rate))
+        return without_chains(graph, total)
 
     def _listed(self, prefix: str) -> Iterator[_Residuals]:
         """The equations, or with the prefix "initial_" the initial ones."""

@@ -1,61 +1,56 @@
 """From Rumoca's expressions and statements to the graph. A value is an array of scalar nodes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import reduce
-from itertools import product
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from odearena.model.arrays import Indices
 from odearena.model.graph import Graph
-from odearena.model.xp import Traced, node_of
 from odearena.readers.modelica.flat import Flat, Tree
+from odearena.readers.modelica.operations import ELEMENTWISE, REDUCTIONS, Operations, joined
 
 Names = dict[str, Indices]
 
-_ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide", "Exp": "power"}
 _RELATIONS = {"Lt": "less", "Le": "less_equal", "Eq": "equal", "Neq": "not_equal"}
 _MIRRORED = {"Gt": "Lt", "Ge": "Le"}
-_ELEMENTWISE = (
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
-    *("exp", "log", "log10", "sqrt", "abs", "sign"),
-)
-_REDUCTIONS = {"sum": "add", "product": "multiply", "min": "minimum", "max": "maximum"}
-_REFUSED = {
-    "delay": "delay() is not supported",
-    **dict.fromkeys(
-        ("sample", "pre", "edge", "change", "initial", "terminal"), "{}() needs events"
-    ),
-    **dict.fromkeys(
-        ("floor", "ceil", "integer", "mod", "rem", "div"),
-        "{}() causes events, which are not supported",
-    ),
-}
 
 
 class Translator:
-    """`variable` gives the nodes of one of the model's, and `derivative` that of an entry."""
+    """`variable` gives the nodes of one of the model's, and `derivative` that of a node by time."""
 
     def __init__(
         self,
         flat: Flat,
         graph: Graph,
         variable: Callable[[str], Indices],
-        derivative: Callable[[int], int | None],
+        derivative: Callable[[int], int],
     ) -> None:
         self._flat, self.graph, self._variable, self._derivative = flat, graph, variable, derivative
+        self._operations = Operations(graph)
+        self.each = self._operations.each
         self.relations: list[tuple[int, Tree]] = []  # that Modelica would stop the solver at
         self._quiet = 0
 
     def value(self, tree: Tree, names: Names) -> Indices:
+        with self._at(tree):
+            return np.asarray(self._value(tree, names))
+
+    @contextmanager
+    def _at(self, tree: Any) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self._flat.error(tree, str(error)) from None
+
+    def _value(self, tree: Tree, names: Names) -> Indices:
         ((kind, part),) = tree.items()
-        graph = self.graph
         match kind:
             case "Literal":
                 ((sort, literal),) = part["value"].items()
                 if sort != "String":
-                    return np.array(graph.constant(literal))
+                    return self._operations.constants(literal)
             case "VarRef":
                 whole = self._named(part["name"]["name"], names)
                 return np.asarray(whole[self._index(part["subscripts"], whole, names)])
@@ -74,38 +69,31 @@ class Translator:
             case "If":
                 return self._choice(part["branches"], part["else_branch"], names)
             case "Array":
-                return _joined([self.value(each, names) for each in part["elements"]], part["kind"])
+                # Rumoca has written the entries out in one row, and their shape is lost.
+                if _is_repeated(part) and self._flat.sources.iterators(part["elements"][0]) > 1:
+                    raise ValueError(
+                        "an array with several iterators is not supported; nest them, as in "
+                        "{{i*j for i in 1:2} for j in 1:3}"
+                    )
+                return joined([self.value(each, names) for each in part["elements"]], part["kind"])
             case "Range":
-                start, step, end = (
-                    self.whole(part[key], names) if part.get(key) else 1
-                    for key in ("start", "step", "end")
-                )
-                return np.array(
-                    [graph.constant(k) for k in range(start, end + np.sign(step), step)], int
-                )
-            case "ArrayComprehension":
-                found = [
-                    self.value(part["expr"], inner) for inner in self._loop(part["indices"], names)
-                ]
-                return np.array(found)
+                one = self._operations.constants(1)
+                ends = (part.get(key) for key in ("start", "step", "end"))
+                return self._operations.range(*(self.value(x, names) if x else one for x in ends))
+            case "ArrayComprehension" if not part.get("filter"):
+                return self._comprehension(part["expr"], part["indices"], names)
             case "BuiltinCall":
                 return self._builtin(part, part["function"].lower(), names)
             case "FunctionCall":
                 return self._call(part, names)
-        raise self._flat.error(tree, f"this kind of expression ({kind}) is not supported")
+        raise ValueError(f"this kind of expression ({kind}) is not supported")
 
-    def whole(self, tree: Tree, names: Names) -> int:
-        return int(self._numbers(self.value(tree, names), tree))
-
-    def each(self, op: str, *values: Any) -> Indices:
-        conditions = len(values) if op.startswith("logical") else op == "where"
-
-        def one(*nodes: int) -> int:
-            traced = (Traced(self.graph, int(node)) for node in nodes)
-            args = (node_of(self.graph, x, condition=k < conditions) for k, x in enumerate(traced))
-            return self.graph.apply(op, *args)
-
-        return np.asarray(np.vectorize(one, otypes=[np.intp])(*values))
+    def _comprehension(self, expression: Tree, indices: list[Tree], names: Names) -> Indices:
+        """The last iterator gives the first axis."""
+        if not indices:
+            return self.value(expression, names)
+        inner = self._loop(indices[-1:], names)
+        return joined([self._comprehension(expression, indices[:-1], x) for x in inner], "Array")
 
     def run(self, statements: list[Tree], names: Names) -> Names:
         """The names after the statements. Both sides of an `if` are followed."""
@@ -115,12 +103,11 @@ class Translator:
                 next(iter(statement.items())) if isinstance(statement, dict) else (statement, {})
             )
             if kind == "Assignment":
-                self._assign(part, names)
+                with self._at(statement):
+                    self._assign(part, names)
             elif kind == "For":
-                for inner in self._loop(part["indices"], {}, names):
-                    names = self.run(
-                        part.get("equations") or part.get("stmts") or [], names | inner
-                    )
+                body = part.get("equations") or part.get("stmts") or []
+                names = self._repeat(part["indices"], body, names)
             elif kind == "If":
                 names = self._branch(part["cond_blocks"], part["else_block"] or [], names)
             elif kind not in ("Assert", "Empty"):
@@ -136,7 +123,10 @@ class Translator:
         value = self.value(part["value"], names)
         if parts[-1]["subs"]:
             whole = self._named(name, names).copy()
-            whole[self._index(parts[-1]["subs"], whole, names)] = value
+            places = self._index(parts[-1]["subs"], whole, names)
+            if value.shape != np.shape(whole[places]):
+                raise ValueError("the two sides of the assignment differ in size")
+            whole[places] = value
             value = whole
         names[name] = value
 
@@ -160,21 +150,29 @@ class Translator:
             if name in rest
         }
 
-    def _loop(
-        self, indices: list[Tree], names: Names, seen: Names | None = None
-    ) -> Iterator[Names]:
-        ranges = [self.value(each["range"], seen or names) for each in indices]
-        labels = [each.get("name") or each["ident"] for each in indices]
-        for point in product(*ranges):
-            yield names | dict(zip(labels, map(np.array, point), strict=True))
+    def _repeat(self, indices: list[Tree], body: list[Tree], names: Names) -> Names:
+        """An iterator hides a variable of its name only inside its loop."""
+        if not indices:
+            return self.run(body, names)
+        label = _label(indices[0])
+        outer = {label: names[label]} if label in names else {}
+        for inner in list(self._loop(indices[:1], names)):
+            names = self._repeat(indices[1:], body, names | {label: inner[label]})
+        return {name: each for name, each in names.items() if name != label} | outer
 
-    def _numbers(self, nodes: Indices, near: Any) -> Indices:
-        values = [self.graph.value(int(node)) for node in nodes.flat]
-        if None in values:
-            raise self._flat.error(near, "a size, index or range should not depend on what varies")
-        return np.array(values, dtype=np.intp).reshape(nodes.shape)
+    def _loop(self, indices: list[Tree], names: Names) -> Iterator[Names]:
+        """The first iterator is the outermost."""
+        if not indices:
+            yield names
+            return
+        if (values := self.value(indices[0]["range"], names)).ndim != 1:
+            raise self._flat.error(indices[0], "an iterator should run over a vector")
+        for node in values:
+            yield from self._loop(indices[1:], names | {_label(indices[0]): np.array(node)})
 
     def _index(self, subscripts: list[Tree], whole: Indices, names: Names) -> tuple[Any, ...]:
+        if len(subscripts) > whole.ndim:
+            raise ValueError(f"there are {len(subscripts)} indices for {whole.ndim} dimension(s)")
         axes = []
         for size, subscript in zip(whole.shape, subscripts, strict=False):
             kind, part = (
@@ -182,9 +180,11 @@ class Translator:
             )
             at = np.arange(1, size + 1) if kind == "Colon" else np.array(part.get("value", 0))
             if kind == "Expr":
-                at = self._numbers(self.value(part["expr"], names), subscript)
+                if "Boolean" in part["expr"].get("Literal", {}).get("value", ()):
+                    raise ValueError("a Boolean index is not supported")
+                at = self._operations.integers(self.value(part["expr"], names))
             if at.size and not 1 <= at.min() <= at.max() <= size:
-                raise self._flat.error(subscript, f"an index lies outside 1 to {size}")
+                raise ValueError(f"an index lies outside 1 to {size}")
             axes.append(at - 1)
         crossed = iter(np.ix_(*(at for at in axes if at.ndim)))
         return tuple(next(crossed) if at.ndim else int(at) for at in axes)
@@ -199,12 +199,7 @@ class Translator:
             return holds
         if op in ("And", "Or"):
             return self.each(f"logical_{op.lower()}", a, b)
-        if op == "Mul" and a.ndim and b.ndim:
-            terms = self.each("multiply", *((a[..., None], b) if b.ndim == 2 else (a, b)))
-            return reduce(lambda x, y: self.each("add", x, y), np.moveaxis(terms, -b.ndim, 0))
-        if op.removesuffix("Elem") not in _ARITHMETIC or (op == "Exp" and a.ndim):
-            raise self._flat.error(part, f"the operation {op} is not supported on these values")
-        return self.each(_ARITHMETIC[op.removesuffix("Elem")], a, b)
+        return self._operations.arithmetic(op, a, b)
 
     def _choice(self, branches: list[list[Tree]], otherwise: Tree, names: Names) -> Indices:
         if not branches:
@@ -221,90 +216,94 @@ class Translator:
         )
 
     def _builtin(self, part: Tree, name: str, names: Names) -> Indices:
-        quiet, constant = name in ("noevent", "smooth"), self.graph.constant
+        if name in REDUCTIONS and (terms := self._terms(part, names)) is not None:
+            # sum(v for i in 1:n) adds the vectors, and sum({v for i in 1:n}) their entries.
+            by_terms = terms.ndim > 1 and "for" in self._flat.sources.arguments(part)
+            return self._operations.reduced(name, terms if by_terms else terms.ravel())
+        quiet = name in ("noevent", "smooth")
         self._quiet += quiet
         args = [self.value(each, names) for each in part["args"]]
         self._quiet -= quiet
-        match name:
-            case "noevent" | "smooth":
-                return args[-1]
-            case "homotopy":
-                return args[0]
-            case "der":
-                found = [self._derivative(int(node)) for node in args[0].flat]
-                if None in found:
-                    raise self._flat.error(
-                        part, "der() of an input or an expression is not supported"
-                    )
-                return np.array(found).reshape(args[0].shape)
-            case "min" | "max" if len(args) == 2:
-                return self.each(_REDUCTIONS[name], *args)
-            case "sum" | "product" | "min" | "max":
-                empty = [np.array(constant(name == "product"))]
-                terms = [np.array(node) for node in args[0].flat] or empty
-                return reduce(lambda a, b: self.each(_REDUCTIONS[name], a, b), terms)
-            case "size":
-                sizes = np.array([constant(size) for size in args[0].shape])
-                return np.array(sizes[int(self._numbers(args[1], part)) - 1]) if args[1:] else sizes
-            case "zeros" | "ones" | "fill":
-                value = args.pop(0) if name == "fill" else np.array(constant(name == "ones"))
-                shape = [int(self._numbers(each, part)) for each in args]
-                return np.broadcast_to(value, (*shape, *value.shape)).copy()
-            case "linspace":
-                shares = np.linspace(0, 1, int(self._numbers(args[2], part)))
-                span = self.each("subtract", args[1], args[0])
-                return self.each(
-                    "add", args[0], self.each("multiply", span, [*map(constant, shares)])
-                )
-            case "transpose":
-                return args[0].swapaxes(0, 1)
-            case "cat":
-                return np.concatenate(args[1:], axis=int(self._numbers(args[0], part)) - 1)
-            case "identity" | "diagonal":
-                count = len(args[0]) if name == "diagonal" else int(self._numbers(args[0], part))
-                along = args[0] if name == "diagonal" else constant(1)
-                return np.where(np.eye(count, dtype=bool), along, constant(0))
-            case "cross":
-                a, b = ([np.roll(each, -k) for k in (1, 2)] for each in args)
-                return self.each(
-                    "subtract", self.each("multiply", a[0], b[1]), self.each("multiply", a[1], b[0])
-                )
-        if name in _ELEMENTWISE:
-            return self.each(name, *args)
-        raise self._flat.error(part, _REFUSED.get(name, "{}() is not supported").format(name))
+        if quiet:
+            return args[-1]
+        if name == "homotopy":  # Rumoca drops the arguments' names
+            return args[self._flat.sources.arguments(part)[0] == "simplified="]
+        if name == "der":
+            return np.asarray(np.vectorize(self._derivative, otypes=[np.intp])(args[0].tolist()))
+        return self._operations.builtin(name, args)
+
+    def _terms(self, call: Tree, names: Names) -> Indices | None:
+        """Of a reduction whose one argument lists them, or has iterators."""
+        ((kind, part),) = call["args"][0].items()
+        if len(call["args"]) == 1 and kind == "Array" and part["kind"] == "Array":
+            return joined([self.value(each, names) for each in part["elements"]], "Array")
+        if len(call["args"]) == 1 and kind == "ArrayComprehension" and not part.get("filter"):
+            inner = self._loop(part["indices"], names)
+            return joined([self.value(part["expr"], each) for each in inner], "Array")
+        return None
 
     def _call(self, part: Tree, names: Names) -> Indices:
         name, args = part["name"]["name"], [self.value(each, names) for each in part["args"]]
-        if name.startswith("Modelica.Math.") and name.rpartition(".")[2] in _ELEMENTWISE:
-            return self.each(name.rpartition(".")[2], *args)
+        package, _, last = name.rpartition(".")
+        if package == "Modelica.Math" and last in ELEMENTWISE:
+            return self.each(last, *args)
         function: Mapping[str, Any] = self._flat.tree["functions"].get(name, {})
-        if not function.get("body") or function.get("external") or self._quiet > 50:
-            raise self._flat.error(
-                part, f"{name} is external, recursive or empty, which is not supported"
+        has_value = function.get("body") or any(
+            x.get("default") for x in function.get("outputs", ())
+        )
+        if not has_value or function.get("external") or self._quiet > 50:
+            raise ValueError(f"{name} is external, recursive or empty, which is not supported")
+        # The function is called for each entry of the axes that are beyond those declared.
+        ranks = [len(each["effective_type"]["dimensions"]) for each in function["inputs"]]
+        extra = [arg.shape[: arg.ndim - rank] for arg, rank in zip(args, ranks, strict=False)]
+        if len(shapes := set(extra) - {()}) > 1 or any(
+            map(int.__lt__, (x.ndim for x in args), ranks)
+        ):
+            raise ValueError(f"the sizes of the arguments do not fit {name}")
+        shape = shapes.pop() if shapes else ()
+        results = [
+            self._result(
+                function,
+                [np.asarray(x[at if own else ()]) for x, own in zip(args, extra, strict=True)],
             )
+            for at in np.ndindex(shape)
+        ]
+        together = joined(results, "Array")
+        return together.reshape((*shape, *together.shape[1:]))
+
+    def _result(self, function: Mapping[str, Any], args: list[Indices]) -> Indices:
         inner = dict(zip((each["name"] for each in function["inputs"]), args, strict=False))
         self._quiet += 1  # a function causes no events
         for each in (*function["inputs"], *function["outputs"], *function["locals"]):
             if each["name"] not in inner:
                 inner[each["name"]] = self._local(each, inner)
-        result = self.run(function["body"], inner)[function["outputs"][0]["name"]]
+        result = self.run(function["body"] or [], inner)[function["outputs"][0]["name"]]
         self._quiet -= 1
         return result
 
     def _local(self, declared: Tree, names: Names) -> Indices:
         if declared.get("default"):
             return self.value(declared["default"], names)
-        sizes = declared.get("shape_expr") or []
-        shape = [
-            self.whole(each["Expr"]["expr"], names) if "Expr" in each else each["Index"]["value"]
-            for each in sizes
-        ]
+
+        def size(each: Any) -> int:
+            if "Expr" in each:
+                return int(self._operations.integers(self.value(each["Expr"]["expr"], names)))
+            return int(each["Index"]["value"]) if "Index" in each else 0
+
+        shape = [*map(size, declared.get("shape_expr") or [])]
         return np.full(shape or declared["effective_type"]["dimensions"], self.graph.constant(0))
 
 
-def _joined(elements: list[Indices], kind: str) -> Indices:
-    """{a, b} adds an axis, and [a, b; c, d] joins matrices."""
-    if kind == "Array":
-        return np.array(elements)
-    matrices = [each.reshape(-1, 1) if each.ndim < 2 else each for each in elements]
-    return np.concatenate(matrices, axis=int(kind == "Horizontal"))
+def _label(index: Tree) -> str:
+    return str(index.get("name") or index["ident"])
+
+
+def _is_repeated(array: Tree) -> bool:
+    """Whether its first two elements come from one place in the text."""
+    spans = [part.get("span") for each in array["elements"][:2] for part in each.values()]
+    return (
+        len(spans) == 2
+        and bool(spans[0])
+        and spans[0] == spans[1]
+        and "Array" not in array["elements"][0]
+    )

@@ -4,30 +4,14 @@ import csv
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from odearena.errors import InputError
 from odearena.readers.table import cells
-from odearena.readers.table.cells import COMMENT, NUMBER_START, Row
-from odearena.readers.table.header import Header, is_value
+from odearena.readers.table.cells import COMMENT, GAPS, NUMBER_START, Row
+from odearena.readers.table.header import Header, fold, is_blank, is_value
 from odearena.readers.table.source import Sheet
 
-_GAPS = (
-    "",
-    "nan",
-    "-nan",
-    "na",
-    "n/a",
-    "#n/a",
-    "#nv",
-    "<na>",
-    "null",
-    "none",
-    ".",
-    "-",
-    "--",
-    "–",
-    "—",
-)
 _MEANT_AS_A_TIME = re.compile(r"(?i)\d|^#|^[+-]?inf(inity)?$")
 _SUMMARY = re.compile(r"(?i)\b(totals?|sum|summe|mean|average|avg|median|std|min|max|count)\b")
 
@@ -38,6 +22,7 @@ class Body:
     texts: dict[str, list[str]]  # by column; a gap is empty
     lines: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    typed: dict[str, list[Any]] = field(default_factory=dict)  # None for a cell of text, or a gap
 
     def error(self, column: str, row: int, cause: str) -> InputError:
         text = self.texts[column][row]
@@ -53,33 +38,39 @@ def read_body(
     labels: Mapping[str, int],
     time: str | None,
     missing: tuple[str, ...],
+    *,
+    counts_rows: bool = False,
 ) -> Body:
-    """`numeric` and `labels` give the positions of the columns. `time` is among the first."""
+    """`numeric` and `labels` give the positions of the columns. `time` is among the first.
+
+    With `counts_rows`, a row's place gives its time, so none may be passed over in doubt.
+    """
     body = Body(sheet.name, {name: [] for name in (*numeric, *labels)})
     # Marks that are numbers are found by their value, later, and never among the times.
-    gaps = {*_GAPS, *(text.casefold() for text in missing if not re.fullmatch(r"[-+.0-9e]+", text))}
+    gaps = {*GAPS, *(text.casefold() for text in missing if not re.fullmatch(r"[-+.0-9e]+", text))}
     clock = None if time is None else list(numeric).index(time)
     skipped: dict[str, list[int]] = {}
     doubtful: list[tuple[int, InputError]] = []  # a footer, unless more rows follow
-    remarked = 0
-    for line, row in _rows(sheet, header, skipped):
+    remarked, headings = 0, [*map(fold, header.names)]
+    for line, row in _rows(sheet, header, skipped, with_empty=counts_rows):
         texts = [
             row[k] if k < len(row) and row[k].casefold() not in gaps else ""
             for k in numeric.values()
         ]
         misshapen = None if sheet.title else _width_complaint(header, row, max(numeric.values()))
         remarked += any(row[header.width :]) and not sheet.title
-        if not misshapen and not any(texts):
+        if not misshapen and not any(texts) and not counts_rows:
             continue
         numeric_looking = any(map(NUMBER_START.match, row if misshapen else texts))
         dated = not misshapen and re.search(r"\d:\d\d|\d{4}", texts[clock or 0])
-        if row == header.names or not (numeric_looking or dated):
-            titles = [header.names[k] for k in numeric.values()] if header.names else []
-            if body.lines and set(titles) & set(row) and texts != titles and not misshapen:
-                raise InputError(
-                    f"{sheet.name}, line {line}: another table starts here, with other columns; "
-                    "save each in a file of its own"
-                )
+        is_heading = row == header.names or (not numeric_looking and [*map(fold, row)] == headings)
+        if counts_rows and not misshapen and not is_heading:
+            is_row, cause = _as_counted(row, texts, gaps, sheet, has_begun=bool(body.lines))
+            if cause:
+                doubtful.append((line, InputError(f"{sheet.name}, line {line}: {cause}")))
+                continue
+            numeric_looking = is_row
+        if is_heading or not (numeric_looking or dated):
             skipped.setdefault("hold no number" + " (units?)" * (not body.lines), []).append(line)
             continue
         timed = clock is None or bool(_MEANT_AS_A_TIME.search(texts[clock]))
@@ -87,6 +78,8 @@ def read_body(
             if doubtful and body.lines:
                 raise doubtful[0][1]
             for above, _ in doubtful:
+                if counts_rows and header.width == 1:  # it may be the first reading's gap
+                    raise doubtful[0][1]
                 skipped.setdefault("have no time (units?)", []).append(above)
             doubtful.clear()
             if len(row) <= max(numeric.values()) and sheet.title is None:
@@ -111,10 +104,36 @@ def read_body(
             f"{sheet.name}, line {body.lines[0]}: every row has more cells than the header has "
             "names, so it is unclear which is which; name them all"
         )
-    if doubtful:
-        skipped["follow the table and have no time (totals?)"] = [line for line, _ in doubtful]
+    if following := [line for line, _ in doubtful if not is_blank(sheet.lines[line - 1])]:
+        skipped["follow the table and have no time (totals?)"] = following
+    for name, k in numeric.items() if sheet.cells else ():
+        own = (sheet.cells[line - 1][k : k + 1] for line in body.lines)
+        body.typed[name] = [
+            cell[0] if text and cell and not isinstance(cell[0], str) else None
+            for cell, text in zip(own, body.texts[name], strict=True)
+        ]
     body.notes += [_account(what, lines) for what, lines in skipped.items()]
     return body
+
+
+def _as_counted(
+    row: list[str], texts: list[str], gaps: set[str], sheet: Sheet, *, has_begun: bool
+) -> tuple[bool, str]:
+    """Whether a line is a row that takes its interval; or why that is in doubt, if more follow."""
+    if not any(row):
+        if sheet.cells and sheet.title is None:  # a DataFrame has no empty lines
+            return True, ""
+        return False, "is empty, and may or may not be a row; write NaN in it, or remove it"
+    if has_begun and _SUMMARY.search(" ".join(row)):
+        return False, "may be a row or a total; remove it"
+    if any(map(NUMBER_START.match, row)) or all(each.casefold() in gaps for each in row):
+        return True, ""
+    if has_begun and not any(texts):
+        return True, ""
+    return (
+        False,
+        "holds no number, and may or may not be a row; write NaN in it, or remove it" * has_begun,
+    )
 
 
 def _account(what: str, lines: list[int]) -> str:
@@ -126,9 +145,19 @@ def _account(what: str, lines: list[int]) -> str:
     return f"skipped lines that {what}: {where}"
 
 
-def _rows(sheet: Sheet, header: Header, skipped: dict[str, list[int]]) -> Iterator[Row]:
+def _rows(
+    sheet: Sheet, header: Header, skipped: dict[str, list[int]], *, with_empty: bool
+) -> Iterator[Row]:
+    """`with_empty`: also an empty line that could be a row of gaps, as it can in one column."""
     first = header.first_data_line
-    lines = sheet.lines[first - 1 :]
+    lines = sheet.lines[first - 1 : header.last_line]
+
+    def counts(row: Row) -> bool:
+        if any(row.cells) or not with_empty:
+            return any(row.cells)
+        could_be_row = len(row.cells) > 1 or header.width == 1 or bool(sheet.cells)
+        return could_be_row and is_blank(sheet.lines[row.line - 1])
+
     for k, line in enumerate(lines):
         if "#" in line or COMMENT.match(line):
             lines[k] = cells.without_comment(line, header.delimiter)
@@ -136,11 +165,11 @@ def _rows(sheet: Sheet, header: Header, skipped: dict[str, list[int]]) -> Iterat
                 skipped.setdefault("are comments", []).append(first + k)
     if header.delimiter == " ":
         rows = (Row(number, header.split(line)) for number, line in enumerate(lines, first))
-        yield from (row for row in rows if any(row.cells))
+        yield from filter(counts, rows)
         return
     try:
         for row in cells.delimited(lines, header.delimiter, first):
-            if any(row.cells):
+            if counts(row):
                 yield row
             first = row.line + 1
     except csv.Error as error:

@@ -8,6 +8,23 @@ from typing import NamedTuple
 
 # But not a spreadsheet's #N/A or #DIV/0!
 COMMENT = re.compile(r" *(?:#(?!N/A|[A-Z/0]+[!?])|//|% )")
+GAPS = {
+    "",
+    "nan",
+    "-nan",
+    "na",
+    "n/a",
+    "#n/a",
+    "#nv",
+    "<na>",
+    "null",
+    "none",
+    ".",
+    "-",
+    "--",
+    "–",
+    "—",
+}
 NUMBER_START = re.compile(r"[(+\-−]? ?[.,]?\d(?!/\D)")
 _TRAILING_COMMENT = re.compile(r"\s+#\s[^\"]*$")
 _ONLY_NUMBERS = re.compile(r"[-+0-9.,eE\s]*")
@@ -35,8 +52,15 @@ def cells_of(line: str, delimiter: str) -> list[str]:
 
 
 def delimited(lines: Sequence[str], delimiter: str, first_line: int) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    """A quoted word may have more text after it. But a quote that is left open raises csv.Error."""
+    reader, done = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
     for cells in reader:
+        if reader.line_num > done + 1 or (
+            reader.line_num == len(lines) and lines[done].count('"') % 2
+        ):
+            own = lines[done : reader.line_num]
+            list(csv.reader(own, delimiter=delimiter, skipinitialspace=True, strict=True))
+        done = reader.line_num
         yield Row(first_line + reader.line_num - 1, [cell.strip() for cell in cells])
 
 

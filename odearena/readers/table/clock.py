@@ -3,7 +3,9 @@
 import re
 import warnings
 from dataclasses import replace
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -55,10 +57,10 @@ def join_dates(body: Body, name: str, dates: list[str], dialect: Dialect) -> Dia
         whole, fractions = _by_format(body, name, pd.Series(body.texts[name], dtype=object), form)
         stamps = pd.to_datetime(whole % _DAY + fractions, unit="s").round("us")
         body.texts[name], form = list(stamps.strftime("%H:%M:%S.%f")), None
-    date = ""
+    day = ""
     for row, text in enumerate(body.texts[name]):
-        date = dates[row].removesuffix(" 00:00:00") or date
-        body.texts[name][row] = f"{date} {text}"
+        day = dates[row].removesuffix(" 00:00:00") or day
+        body.texts[name][row] = f"{day} {text}"
     return replace(dialect, time_format=form)
 
 
@@ -90,6 +92,60 @@ def from_numbers(body: Body, name: str, values: Array, dialect: Dialect) -> Cloc
     return Clock(np.array([float(each - origin) for each in exact]), origin)
 
 
+def counted(groups: list[str], dialect: Dialect) -> Array:
+    """From 0 in each group. As a fraction, three intervals of 0.1 make exactly 0.3."""
+    step = Fraction(str(dialect.interval)) * Fraction(str(SECONDS[dialect.time_unit or "s"]))
+    places = pd.Series(groups).groupby(groups, sort=False).cumcount().to_numpy(float)
+    return np.asarray(places * float(step.numerator) / float(step.denominator))
+
+
+def from_types(body: Body, name: str) -> Clock | None:
+    """If every cell is a date, a time or a duration by its type.
+
+    A workbook holds all three as a number of days, and the cell's format says which it is. So
+    elapsed times turn into durations, or into dates of its first year, as they pass 24 hours.
+    """
+    cells = body.typed.get(name, [None])
+    if not (rows := [k for k, x in enumerate(cells) if isinstance(x, date | time | timedelta)]):
+        return None
+    if all(isinstance(cell, timedelta) for cell in cells):
+        return Clock(np.array([cell.total_seconds() for cell in cells]), None)
+    dates = [cell for cell in cells if isinstance(cell, date)]
+    is_elapsed = len(dates) < len(rows) or all(x.year == 1900 and x.month < 3 for x in dates)
+    spans = [_elapsed(cells[row]) if is_elapsed else 0.0 for row in rows]
+    if None in spans:
+        raise body.error(name, rows[spans.index(None)], "is a date, among times that have none")
+    if len(rows) < len(cells):  # some are text, so all are read as that
+        for row, span in zip(rows, spans, strict=True) if is_elapsed else ():
+            minutes, seconds = divmod(span or 0, 60)
+            body.texts[name][row] = f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+        return None
+    if is_elapsed:
+        whole, fractions = np.divmod(np.array(spans, dtype=float), 1)
+        is_of_day = all(isinstance(cell, time) for cell in cells)
+        return _from_first(
+            body, name, _unwrapped(body, whole, _DAY) if is_of_day else whole, fractions
+        )
+    stamps = (
+        pd.to_datetime(pd.Series(cells, dtype=object), utc=True).dt.tz_localize(None).to_numpy()
+    )
+    seconds = stamps.astype("datetime64[s]")
+    fractions = (stamps - seconds) / np.timedelta64(1, "s")
+    return _from_first(body, name, seconds.astype(np.int64).astype(float), fractions)
+
+
+def _elapsed(cell: date | time | timedelta) -> float | None:
+    if isinstance(cell, time):
+        return 3600 * cell.hour + 60 * cell.minute + cell.second + cell.microsecond / 1e6
+    if isinstance(cell, timedelta):
+        return cell.total_seconds()
+    if not isinstance(cell, datetime) or cell.year not in (1899, 1900, 1904):
+        return None
+    # Day 1 is 1 January 1900, and that year is given a 29 February. A Mac may count from 1904.
+    zero = datetime(1904, 1, 1) if cell.year == 1904 else datetime(1899, 12, 31)
+    return (cell - zero).total_seconds() + _DAY * (cell.year == 1900 and cell.month > 2)
+
+
 def from_timestamps(body: Body, name: str, dialect: Dialect) -> Clock:
     texts = pd.Series(body.texts[name], dtype=object)
     fractions = np.zeros(len(texts))
@@ -105,9 +161,13 @@ def from_timestamps(body: Body, name: str, dialect: Dialect) -> Clock:
     else:
         fractions = ("0." + texts.str.extract(_FRACTION)[0].fillna("0")).to_numpy(dtype=float)
         whole = _by_guessing(body, name, texts.str.replace(_FRACTION, "", regex=True))
+    return _from_first(body, name, whole, fractions)
+
+
+def _from_first(body: Body, name: str, whole: Array, fractions: Array) -> Clock:
     first = int(np.lexsort((fractions, whole))[0])
     seconds = np.round(whole - whole[first] + (fractions - fractions[first]), 9)
-    body.notes.append(f"{name!r} is read as seconds from its first time, {texts.iloc[first]}")
+    body.notes.append(f"{name!r} is read as seconds from its first time, {body.texts[name][first]}")
     return Clock(seconds, Decimal(int(whole[first])) + Decimal(str(fractions[first])))
 
 

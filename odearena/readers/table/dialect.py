@@ -6,6 +6,7 @@ from typing import Any
 from odearena.readers.section import Section
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+COUNTED = "\0time"  # the column that `interval` makes
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Dialect:
     time_format: str | None = None
     time_unit: str | None = None
     unix_time: bool | None = None
+    table: int | None = None  # among those that have the wanted columns, counted from 1
+    transpose: bool = False
+    interval: float | None = None  # between rows, in place of a column of times
 
 
 KEYS = tuple(field.name for field in fields(Dialect))
@@ -29,12 +33,35 @@ def read_dialect(data: Section) -> Dialect:
     return Dialect(**{key: _read(data, key) for key in KEYS if key in data})
 
 
+def time_of(keys: Section) -> str:
+    """The column of times, or COUNTED. An experiment's own key wins over that of [data]."""
+    given = [key for key in ("time", "interval") if key in keys]
+    if len(own := [key for key in given if key in keys.homes] or given) > 1:
+        raise keys.error("interval", "takes the place of time, so give only one of them")
+    if not given:
+        raise keys.error(
+            None, "'time' is missing; name a column, or give the interval between rows"
+        )
+    if own == ["time"]:
+        return keys.text("time")
+    keys.refuse(("time_format", "unix_time") * (len(given) == 1), "cannot go with an interval")
+    return COUNTED
+
+
 def _read(data: Section, key: str) -> Any:
     match key:
         case "decimal":
             return data.choice(key, (".", ","))
-        case "header" | "unix_time":
+        case "header" | "unix_time" | "transpose":
             return data.flag(key)
+        case "table":
+            if (number := data.get(key, (int,), "a table's number, counted from 1")) < 1:
+                raise data.error(key, f"is counted from 1, so it cannot be {number}")
+            return number
+        case "interval":
+            if (interval := data.number(key)) <= 0:
+                raise data.error(key, f"should be above 0, not {interval:g}")
+            return interval
         case "skip":
             if (count := data.get(key, (int,), "a number of lines")) < 0:
                 raise data.error(key, f"should be 0 or more, not {count}")

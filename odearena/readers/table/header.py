@@ -11,8 +11,8 @@ from odearena.readers.table.cells import COMMENT, WORDS, Span
 from odearena.readers.table.dialect import Dialect
 from odearena.readers.table.source import Sheet
 
-_DELIMITERS = ("\t", ";", ",", "|", " ")
-_LINES_SEARCHED = 1000
+DELIMITERS = ("\t", ";", ",", "|", " ")
+LINES_SEARCHED = 1000
 _VALUE = re.compile(
     r"[(+\-−]?[.,]?\d[\d.,']*(?:[eEdD][+-]?\d+)?[-)]?"
     r"|[\d./-]*[ T]?\d+:\d\d[^,;\t]*|\d{1,4}[./-]\w{1,3}[./-]\d{1,4}"
@@ -27,6 +27,7 @@ class Header:
     first_data_line: int
     skipped: int = 0  # lines above it that are neither blank nor comments
     spans: Sequence[Span] = ()  # of columns that are aligned by spaces
+    last_line: int | None = None  # if another table follows
 
     def matches(self, name: str) -> list[int]:
         """The columns that `name` could mean: as spelt, by position, or in any letter case."""
@@ -34,7 +35,7 @@ class Header:
             return [k for k, other in enumerate(self.names) if other == name]
         if (position := position_of(name)) is not None:
             return [position] if position < self.width else []
-        return [k for k, other in enumerate(self.names) if _fold(other) == _fold(name)]
+        return [k for k, other in enumerate(self.names) if fold(other) == fold(name)]
 
     def split(self, line: str) -> list[str]:
         if self.delimiter == " ":
@@ -55,12 +56,12 @@ def is_value(cell: str) -> bool:
 def find_header(sheet: Sheet, wanted: Collection[str], dialect: Dialect) -> Header:
     """The line that names the most wanted columns; failing that, the one above the numbers."""
     top = [""] * min(dialect.skip, len(sheet.lines))
-    top += sheet.lines[dialect.skip : dialect.skip + _LINES_SEARCHED]
-    delimiters = [sheet.delimiter] if sheet.delimiter else _DELIMITERS
+    top += sheet.lines[dialect.skip : dialect.skip + LINES_SEARCHED]
+    delimiters = [sheet.delimiter] if sheet.delimiter else DELIMITERS
     named = [name for name in wanted if position_of(name) is None]
     header = _by_names(top, named, delimiters) if named and dialect.header is not False else None
     if header is None:
-        header = _above_the_numbers(sheet.name, top, wanted, delimiters, dialect.header)
+        header = _above_the_numbers(sheet.name, top, wanted, delimiters, dialect)
     header = _with_row_names(header, top)
     return replace(header, spans=_spans(header, top)) if header.delimiter == " " else header
 
@@ -119,11 +120,15 @@ def _fits_numbers_below(header: Header, top: list[str]) -> bool:
 
 
 def _above_the_numbers(
-    name: str, top: list[str], wanted: Collection[str], delimiters: Sequence[str], has: bool | None
+    name: str, top: list[str], wanted: Collection[str], delimiters: Sequence[str], dialect: Dialect
 ) -> Header:
     """Of the lines that could start the numbers, the first that the lines below it are like."""
+    has, decimal = dialect.header, dialect.decimal
     positions = [k for k in map(position_of, wanted) if k is not None]
     first = next(_starts(top, positions, delimiters), None) if positions else None
+    is_one_column = len(wanted) == 1 and positions == [0]
+    if is_one_column and (lone := _single_column(top, first, decimal)):
+        return lone
     if (first := first or _longest_block(top, delimiters)) is None:
         raise InputError(f"{name}: has no rows of numbers")
     index, delimiter, width = first
@@ -151,6 +156,19 @@ def _above_the_numbers(
         return Header([], width, delimiter, index + 1, _count_text(top[:index]))
     at, names = alike[0] if not positions else alike[-1]
     return Header(names, len(names), delimiter, at + 2, _count_text(top[:at]))
+
+
+def _single_column(
+    top: list[str], first: tuple[int, str, int] | None, decimal: str | None
+) -> Header | None:
+    """Of readings at a known interval. `first` is where rows of several cells seem to start."""
+    numbers = [k for k, line in enumerate(top) if is_value(line.strip(' "'))]
+    if not numbers or (first and not (first[0] in numbers and decimal == ",")):
+        return None
+    start = numbers[0]
+    while start and top[start - 1].strip(' "').casefold() in cells.GAPS - {""}:
+        start -= 1
+    return Header([], 1, "\t", start + 1, _count_text(top[:start]))
 
 
 def _longest_block(top: list[str], delimiters: Sequence[str]) -> tuple[int, str, int] | None:
@@ -225,11 +243,20 @@ def _spans(header: Header, top: list[str]) -> list[Span]:
     return spans if padded and all(placed) and any(all(row or [""]) for row in placed) else []
 
 
+def is_blank(line: str) -> bool:
+    return not line.strip(' \t,;|"\f')
+
+
 def _count_text(lines: list[str]) -> int:
     return sum(bool(line.strip(" \t,;")) and not COMMENT.match(line) for line in lines)
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return " ".join(
-        unicodedata.normalize("NFKC", name).casefold().strip("'\"“”‘’ ").replace("_", " ").split()
+        unicodedata.normalize("NFKC", name)
+        .casefold()
+        .strip("'“”‘’ \"")
+        .replace('"', "")
+        .replace("_", " ")
+        .split()
     )

@@ -4,6 +4,9 @@ import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from datetime import timedelta
+from decimal import Decimal
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +42,7 @@ def read_numbers(
     body: Body, names: Collection[str], dialect: Dialect, quoted: bool
 ) -> dict[str, Array]:
     """`quoted`: the cells are between commas, so one with a comma in it was put in quotes."""
+    typed = {name: _take_typed(body, name) for name in names}
     found = {name: _plain(body.texts[name]) for name in names} if dialect.decimal != "," else {}
     if all(found.get(name) is not None for name in names):
         values = {name: array for name, array in found.items() if array is not None}
@@ -49,9 +53,21 @@ def read_numbers(
             mark = dialect.decimal or _mark(body, name, columns, quoted)
             values[name] = _convert(body, name, column, mark)
     for name, array in values.items():
+        for row, (number, text) in typed[name].items():
+            array[row], body.texts[name][row] = number, text
         if np.isinf(array).any():
             raise body.error(name, int(np.isinf(array).argmax()), "is not a finite number")
     return values
+
+
+def _take_typed(body: Body, name: str) -> dict[int, tuple[float, str]]:
+    """The cells that are numbers already, with their texts. Meanwhile those count as gaps."""
+    found = {}
+    for row, cell in enumerate(body.typed.get(name, ())):
+        if isinstance(cell, Real | Decimal | timedelta):
+            number = cell.total_seconds() if isinstance(cell, timedelta) else float(cell)
+            found[row], body.texts[name][row] = (number, body.texts[name][row]), ""
+    return found
 
 
 def _plain(texts: list[str]) -> Array | None:

@@ -1,12 +1,15 @@
-"""A text file, a workbook or a DataFrame as lines of text, so that one reader serves them all."""
+"""A text file, a workbook or a DataFrame as lines of text, in which one reader finds the table.
+
+The last two also keep their cells, so a number or a time there is never read from its text.
+"""
 
 import csv
 import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
-from datetime import datetime, timedelta
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +32,7 @@ class Sheet(NamedTuple):
     delimiter: str | None  # if it is known
     title: str | None = None  # in a workbook
     notes: tuple[str, ...] = ()
+    cells: Sequence[Sequence[Any]] = ()  # by line, where they have types
 
 
 def read_sheets(source: Source, dialect: Dialect) -> list[Sheet]:
@@ -56,8 +60,8 @@ def _from_frame(frame: pd.DataFrame) -> Sheet:
     _check_length(name := "the DataFrame", len(frame))
     if any(each is not None and each not in frame.columns for each in frame.index.names):
         frame = frame.reset_index()
-    rows = frame.astype(object).where(frame.notna(), None).itertuples(index=False)
-    return Sheet(name, [*_lines([frame.columns]), *_lines(rows)], "\t")
+    rows = [[*frame.columns], *frame.astype(object).where(frame.notna(), None).to_numpy().tolist()]
+    return Sheet(name, _lines(rows), "\t", cells=rows)
 
 
 def _from_workbook(path: Path, content: bytes, wanted: str | None) -> list[Sheet]:
@@ -70,11 +74,12 @@ def _from_workbook(path: Path, content: bytes, wanted: str | None) -> list[Sheet
             parts = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
             uncomputed = any(_UNCOMPUTED.search(archive.read(name)) for name in parts)
         note = "some formulas have no saved value, and count as gaps; open the file and save it"
+        notes = (note,) * uncomputed
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of styles and extensions
             return [
-                Sheet(f"{path}, sheet {title!r}", lines, "\t", title, (note,) * uncomputed)
-                for title, lines in _worksheets(path, content, wanted)
+                Sheet(f"{path}, sheet {title!r}", _lines(rows), "\t", title, notes, rows)
+                for title, rows in _worksheets(path, content, wanted)
             ]
     except InputError:
         raise
@@ -82,7 +87,7 @@ def _from_workbook(path: Path, content: bytes, wanted: str | None) -> list[Sheet
         raise InputError(f"{path}: cannot be read as an xlsx workbook: {one_line(error)}") from None
 
 
-def _worksheets(path: Path, content: bytes, wanted: str | None) -> Iterator[tuple[str, list[str]]]:
+def _worksheets(path: Path, content: bytes, wanted: str | None) -> Iterator[tuple[str, list[Any]]]:
     require(["openpyxl"], f"{path}: cannot be read as a workbook")
     import openpyxl  # slow to import
 
@@ -95,27 +100,29 @@ def _worksheets(path: Path, content: bytes, wanted: str | None) -> Iterator[tupl
     for title in titles if wanted is None else [wanted]:
         sheet: Any = book[title]
         sheet.reset_dimensions()  # which some programs write wrongly
-        yield title, list(_lines(sheet.iter_rows(values_only=True)))
+        yield title, list(sheet.iter_rows(values_only=True))
 
 
-def _lines(rows: Iterable[Iterable[Any]]) -> Iterator[str]:
+def joined(rows: Iterable[Iterable[str]], delimiter: str) -> Iterator[str]:
     buffer = io.StringIO()
-    writer = csv.writer(buffer, delimiter="\t", lineterminator="")
+    writer = csv.writer(buffer, delimiter=delimiter, lineterminator="")
     for row in rows:
         buffer.seek(0)
         buffer.truncate()
-        writer.writerow(map(_text, row))
+        writer.writerow(row)
         yield buffer.getvalue()
+
+
+def _lines(rows: Iterable[Iterable[Any]]) -> list[str]:
+    return [*joined((map(_text, row) for row in rows), "\t")]
 
 
 def _text(cell: Any) -> str:
     if isinstance(cell, timedelta):
-        return repr(cell.total_seconds())
-    if isinstance(cell, datetime) and cell.year == 1900 and cell.month < 3:  # a duration of days
-        return f"{24 * cell.timetuple().tm_yday + cell.hour}:{cell:%M:%S.%f}"
-    if isinstance(cell, float):  # the exponent keeps 1.234 from looking like a grouped thousand
-        text = repr(float(cell))
-        return text.removesuffix(".0") + "e0" * bool(re.fullmatch(r"-?\d+\.\d{3}", text))
+        minutes, seconds = divmod(abs(cell.total_seconds()), 60)
+        return f"{'-' * (cell.days < 0)}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+    if isinstance(cell, float):
+        return repr(float(cell)).removesuffix(".0")
     if isinstance(cell, bool):
         return str(int(cell))
     return "" if cell is None else " ".join(str(cell).split())

@@ -2,23 +2,28 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from itertools import product
 
 import numpy as np
+from numpy.typing import NDArray
 
 from odearena.errors import InputError, suggest
 from odearena.model.arrays import Array, Indices
 from odearena.readers.table import clock
-from odearena.readers.table.body import read_body
-from odearena.readers.table.dialect import Dialect
+from odearena.readers.table.body import Body, read_body
+from odearena.readers.table.dialect import COUNTED, Dialect
+from odearena.readers.table.dosing import dosing_columns, without_reading
 from odearena.readers.table.header import Header, find_header, position_of
 from odearena.readers.table.numbers import read_numbers
 from odearena.readers.table.source import Sheet, Source, read_sheets
+from odearena.readers.table.stacked import chosen_table
+from odearena.readers.table.transposed import runs_along_rows, transposed
 
 _PLAIN = Dialect()
-_DATE, _HALF = "\0date", "\0half"  # no user's columns
+_DATE, _HALF, _GROUP = "\0date", "\0half", "\0group"  # no user's columns
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,12 @@ class Table:
     origin: Decimal | None  # if the times are counted from the first
     summary: str
     notes: list[str]
+    texts: dict[str, NDArray[np.object_]]  # of the columns that were wanted as text
+    no_reading: NDArray[np.bool_]  # the rows that say that they hold none
+
+    @cached_property
+    def known_labels(self) -> dict[str, set[str]]:
+        return {name: set(each) for name, each in self.texts.items()}
 
 
 def read_table(
@@ -38,65 +49,112 @@ def read_table(
     wanted: Mapping[str, str],
     dialect: Dialect = _PLAIN,
     group: tuple[str, str | None] | None = None,
+    *,
+    as_text: Mapping[str, str] | None = None,
+    observed: Collection[str] = (),
 ) -> Table:
     """`wanted` maps each column, `time` among them, to the place that asks for it.
 
-    `group` is a column of labels and its place, or with None if the table may lack it.
+    So does `as_text`. `group` is a column of labels and its place, or with None if the table may
+    lack it. `observed` are the columns that hold readings.
     """
-    sheet, header, notes = choose_sheet(source, wanted, dialect)
+    is_counted, as_text = time == COUNTED, as_text or {}
+    time, wanted = None if is_counted else time, {k: v for k, v in wanted.items() if k != COUNTED}
+    sheet, header, notes = choose_sheet(source, wanted, dialect, time)
+    for name, place in wanted.items():
+        _locate(sheet, header, name, place)
+    if not dialect.transpose:
+        header, remarks = chosen_table(sheet, header, wanted, time, dialect.table)
+        notes += remarks
     positions = {name: _locate(sheet, header, name, place) for name, place in wanted.items()}
     _check_distinct(sheet, header, positions, wanted)
-    labels = {}
+    labels = {f"\0={name}": _locate(sheet, header, name, place) for name, place in as_text.items()}
     if group and (group[1] or header.matches(group[0])):
-        labels["\0group"] = _locate(sheet, header, group[0], group[1] or sheet.name)
+        labels[_GROUP] = _locate(sheet, header, group[0], group[1] or sheet.name)
     if time:
         labels |= _beside_the_time(sheet, header, positions[time])
-    body = read_body(sheet, header, positions, labels, time, dialect.missing)
-    if time and _HALF in labels:
-        body.texts[time] = list(
-            map(" ".join, zip(body.texts[time], body.texts[_HALF], strict=True))
-        )
-    if time and _DATE in labels:
-        dialect = clock.join_dates(body, time, body.texts[_DATE], dialect)
-        body.notes.append(f"the times take their dates from column {labels[_DATE] + 1}")
+    read = {*positions.values(), *labels.values()}
+    labels |= dosing_columns(header, read) if observed else {}
+    body = read_body(
+        sheet, header, positions, labels, time, dialect.missing, counts_rows=is_counted
+    )
+    no_reading = without_reading(body, observed)
     if header.delimiter == " " and not header.names:
         first = sheet.lines[body.lines[0] - 1]
         if len(first.split()) > header.width:
             body.notes.append(f"its columns are counted as in {header.split(first)}")
-
-    stamped = time if time and clock.holds_timestamps(body.texts[time], dialect) else None
-    numeric = [name for name in positions if name != stamped]
-    columns, origin = read_numbers(body, numeric, dialect, header.delimiter == ","), None
-    for mark, name in product(dialect.missing, set(numeric) - {time}):
-        with suppress(ValueError):
-            columns[name][columns[name] == float(mark)] = np.nan
-    if stamped:
-        columns[stamped], origin = clock.from_timestamps(body, stamped, dialect)
-    elif time:
-        columns[time], origin = clock.from_numbers(body, time, columns[time], dialect)
+    columns, origin = _as_numbers(body, list(positions), time, labels, dialect, header.delimiter)
+    if is_counted:
+        columns[COUNTED] = clock.counted(body.texts.get(_GROUP) or [""] * len(body.lines), dialect)
     return Table(
         name=sheet.name,
         lines=np.array(body.lines),
-        columns={name: columns[name] for name in positions},
-        labels=body.texts.get("\0group"),
+        columns=columns,
+        labels=body.texts.get(_GROUP),
         origin=origin,
-        summary=_summary(sheet, header, body.lines, {*positions.values(), *labels.values()}),
+        summary=_summary(sheet, header, body.lines, read),
         notes=[f"{sheet.name}: {note}" for note in (*notes, *body.notes)],
+        texts={name: np.array(body.texts[f"\0={name}"], dtype=object) for name in as_text},
+        no_reading=no_reading,
     )
 
 
+def _as_numbers(
+    body: Body,
+    names: list[str],
+    time: str | None,
+    labels: Mapping[str, int],
+    dialect: Dialect,
+    delimiter: str,
+) -> tuple[dict[str, Array], Decimal | None]:
+    if time and _HALF in labels:
+        body.texts[time] = [*map(" ".join, zip(body.texts[time], body.texts[_HALF], strict=True))]
+    if time and _DATE in labels:
+        dialect = clock.join_dates(body, time, body.texts[_DATE], dialect)
+        body.notes.append(f"the times take their dates from column {labels[_DATE] + 1}")
+    found = (
+        clock.from_types(body, time) if time and labels.keys().isdisjoint((_DATE, _HALF)) else None
+    )
+    is_stamped = time and (found or clock.holds_timestamps(body.texts[time], dialect))
+    numeric = [name for name in names if not (name == time and is_stamped)]
+    columns, origin = read_numbers(body, numeric, dialect, delimiter == ","), None
+    for mark, name in product(dialect.missing, set(numeric) - {time}):
+        with suppress(ValueError):
+            columns[name][columns[name] == float(mark)] = np.nan
+    if time and is_stamped:
+        columns[time], origin = found or clock.from_timestamps(body, time, dialect)
+    elif time:
+        columns[time], origin = clock.from_numbers(body, time, columns[time], dialect)
+    return {name: columns[name] for name in names}, origin
+
+
 def choose_sheet(
-    source: Source, wanted: Collection[str], dialect: Dialect
+    source: Source, wanted: Collection[str], dialect: Dialect, time: str | None = None
 ) -> tuple[Sheet, Header, list[str]]:
     """Of a workbook, the one that has the columns. With notes on what was passed over."""
-    sheets, found = read_sheets(source, dialect), []
+    sheets, found, causes = read_sheets(source, dialect), [], []
     for sheet in sheets:
-        with suppress(*(InputError,) * (len(sheets) > 1)):
-            header = find_header(sheet, wanted, dialect)
-            found.append((sum(bool(header.matches(name)) for name in wanted), sheet, header))
+        try:
+            own = transposed(sheet, wanted, time, dialect) if dialect.transpose else sheet
+            header = find_header(
+                own, wanted, replace(dialect, skip=0) if own is not sheet else dialect
+            )
+            found.append((sum(bool(header.matches(name)) for name in wanted), own, header))
+        except InputError as error:
+            causes.append(error)
+    count = max((each[0] for each in found), default=-1)
+    if count < len(wanted):
+        for sheet in (each for each in sheets if runs_along_rows(each, wanted, dialect)):
+            if dialect.transpose and causes:
+                raise next((each for each in causes if str(each).startswith(sheet.name)), causes[0])
+            if not dialect.transpose:
+                raise InputError(
+                    f"{sheet.name}: has {', '.join(map(repr, wanted))} at the start of rows, and "
+                    "not above columns; add [data] transpose = true"
+                )
     if not found:
-        raise InputError(f"{source}: has no rows of numbers")
-    count, sheet, header = max(found, key=lambda each: each[0])
+        raise causes[0] if len(sheets) == 1 else InputError(f"{source}: has no rows of numbers")
+    _, sheet, header = max(found, key=lambda each: each[0])
     rivals = [each.title for other, each, _ in found if other == count == len(wanted)]
     if wanted and len(rivals) > 1:
         raise InputError(

@@ -1,0 +1,85 @@
+"""The text of a model and its libraries, for what Rumoca's flat model no longer says."""
+
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+_UNREAD = re.compile(rb'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\])*"', re.S)
+_PIECE = re.compile(rb"[(\[{}\]),]|\w+\s*=(?!=)|\w+")
+
+
+class Sources:
+    """A span gives offsets, but names its file only by a hash. So the text must fit a pattern."""
+
+    def __init__(self, text: str, folders: Sequence[Path], beside: Path) -> None:
+        self._own, self._folders, self._beside = text.encode(), folders, beside
+        self._found: dict[tuple[object, ...], list[str] | None] = {}
+
+    def arguments(self, call: dict[str, Any]) -> list[str]:
+        """The words and commas of a built-in call, outside any inner brackets."""
+        found = self._after(call["span"], "start", rb"\.?%s\s*\(" % call["function"].encode())
+        if found is None:
+            raise ValueError(f"the text of this {call['function'].lower()}() cannot be found")
+        return found
+
+    def iterators(self, element: dict[str, Any]) -> int:
+        """How many follow an element of an array."""
+        (part,) = element.values()
+        found = "span" in part and self._after(part["span"], "end", rb"[\s)]*for\b")
+        return 1 + found.count(",") if found else 0
+
+    def _after(self, span: dict[str, Any], end: str, pattern: bytes) -> list[str] | None:
+        if (key := (span["source"], span[end], pattern)) not in self._found:
+            start = re.compile(pattern, re.I)
+            matches = (start.match(text, span[end]) for text in self._texts())
+            found = next(filter(None, matches), None)
+            self._found[key] = found and [*_outermost(found.string, found.end())]
+        return self._found[key]
+
+    def _texts(self) -> Iterator[bytes]:
+        yield self._blanked
+        yield from self._others
+
+    @cached_property
+    def _blanked(self) -> bytes:
+        return _without_comments(self._own)
+
+    @cached_property
+    def _others(self) -> list[bytes]:
+        files = [file for x in self._folders for file in ([x] if x.is_file() else x.rglob("*.mo"))]
+        files += self._beside.glob("*.mo")
+        return [_without_comments(file.read_bytes()) for file in files if file.is_file()]
+
+
+def _without_comments(text: bytes) -> bytes:
+    return _UNREAD.sub(lambda found: b" " * len(found[0]), text)
+
+
+def _outermost(text: bytes, start: int) -> Iterator[str]:
+    depth = 0
+    for piece in (found[0].decode() for found in _PIECE.finditer(text, start)):
+        if (depth := depth + (piece in "([{") - (piece in ")]}")) < 0:
+            return
+        if not depth:
+            yield "".join(piece.split())
+
+
+def without_strays(root: Path, copy: Path) -> Path:
+    """The library, or a copy without the folders in its packages that are no packages themselves.
+
+    The language ignores those, and Rumoca refuses them.
+    """
+    inside = (each for package in root.rglob("package.mo") for each in package.parent.iterdir())
+    folders = (each for each in inside if each.is_dir() and not (each / "package.mo").exists())
+    if not (strays := {each for each in folders if any(each.rglob("*.mo"))}):
+        return root
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        paths = (Path(folder, name) for name in names)
+        kept = (".mo", ".order")
+        return [x.name for x in paths if x in strays or not (x.is_dir() or x.suffix in kept)]
+
+    return Path(shutil.copytree(root, copy / root.resolve().name, ignore=left_out))
