@@ -149,8 +149,7 @@ def planted_trials(kind: str, folder: Path) -> None:
         head = ", ".join(f"planted({name}, {what})" for name, what in faults if what is not None)
         commit(repository, {"bench.py": BACKEND.format(head)})
         with busy(trial % 2 == 1):
-            measures = "gradient" if check else "gradient,solve"
-            flags = "--measure", measures, "--time-budget", str(budget)
+            flags = "--measure", "gradient", "--time-budget", str(budget)
             verdict = gate(repository, folder / f"{kind}-{trial}", *flags)
         found = regressed(verdict)
         caught += (NAMES[victim], check) in found and not verdict["passed"]

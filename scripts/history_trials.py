@@ -36,7 +36,7 @@ def history_trial(folder: Path) -> None:
         commit(repository, {"bench.py": BACKEND.format(f"{odeint}, {other}")}, f"commit {k}")
         with busy(k % 2 == 1):
             out = str(folder / f"job-{k}")
-            answer(repository, "track", str(store), *WHAT, "--time-budget", "60", "--out", out)
+            answer(repository, "track", str(store), *WHAT, "--time-budget", "40", "--out", out)
     history = read_history(store, Rules())
     print(
         f"history: 20 commits in {time.monotonic() - began:.0f} s, with "

@@ -247,6 +247,8 @@ def test_counted_rows(read):
     assert read("1,5\n2,5\n", (COUNTED, "#1"), interval=1, decimal=",")[1] == [1.5, 2.5]
     assert read("y\nm\n1\n2\n\n\n", (COUNTED, "y"), interval=2, time_unit="min")[0] == [0, 120]
     assert read("n,y\n1,5\n2,6\nMean,5.5\n", (COUNTED, "y"), interval=1)[1] == [5, 6]
+    with pytest.raises(InputError, match="line 2: may hold units or gaps"):
+        read("y,z\n-,-\n3,4\n", (COUNTED, "y"), interval=1)
     with pytest.raises(InputError, match="line 3: holds no number"):
         read("y\n1\nOVER\n3\n", (COUNTED, "y"), interval=1)
 
@@ -287,7 +289,7 @@ LONG = "t,y,kind,site\n0,7,2,a\n0,3,1,a\n1,4,1,a\n1,9,1,b\n1,5,2,a\n"
 def test_a_start_from_a_long_table_is_that_of_its_own_kind(make_problem):
     observe = """{ model = "y", where = "(kind == 1 or kind > 5) and site != 'b'" }"""
     problem = make_problem(one_state(initial='{ column = "y" }', observe=observe), LONG)
-    assert solve_at_guess(problem).outputs.value[:, 0] == pytest.approx([3, 3 / math.e])
+    assert solve_at_guess(problem).outputs.value == pytest.approx([3, 3 / math.e])
     assert (problem.readings[:, 0].tolist(), problem.notes) == ([3, 4], ())
 
 

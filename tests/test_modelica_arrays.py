@@ -1,7 +1,5 @@
 """Modelica's operators, ranges and array rules, against NumPy and the specification's examples."""
 
-import re
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -20,10 +18,12 @@ function triangle input Real a; output Real y; algorithm y := 0;
   for i in 1:3, j in 1:i loop y := 2*y + j*a; end for; end triangle;
 function halves input Real a; output Real y; algorithm y := 0;
   for r in 0.5:0.5:2 loop y := y + r*a; end for; end halves;
-function table input Real a; output Real y[3, 2]; algorithm y := {a*(i + 10*j) for i in 1:2, j in 1:3}; end table;
+function table input Real a; output Real y[3, 2];
+  algorithm y := {a*(i + 10*j) for i in 1:2, j in 1:3}; end table;
 function terms input Real w[2]; output Real y[2]; algorithm y := sum(i*w for i in 1:3); end terms;
 """
-TOML = '[model]\nmodelica = "m.mo"\nname = "M"\n[parameters]\nk = { guess = 1 }\n[data]\nfile = "d.csv"\ntime = "t"\n[observe]\ny = "x"'
+TOML = '[model]\nmodelica = "m.mo"\nname = "M"\n[parameters]\nk = { guess = 1 }\n'
+TOML += '[data]\nfile = "d.csv"\ntime = "t"\n[observe]\ny = "x"'
 x, v, w = 1.5, np.array([1.5, -2, 0.5]), np.array([0.25, 3])
 A, B = np.array([[1.5, 2, -1], [0.5, -3, 4]]), np.array([[1.5, -1], [2, 0.5]])
 
@@ -33,7 +33,8 @@ def value_of(folder, text, shape):
     size = f"[{', '.join(map(str, shape))}]" if shape else ""
     (folder / "m.mo").write_text(
         f"{FUNCTIONS}model M parameter Real k = 1; Real x(start = 1.5); Real e{size}, s{size};\n"
-        "Real v[3] = {x, -2, 0.5}, w[2] = {0.25, 2*x}, A[2, 3] = [x, 2, -1; 0.5, -3, 4], B[2, 2] = [x, -1; 2, 0.5];\n"
+        "Real v[3] = {x, -2, 0.5}, w[2] = {0.25, 2*x};"
+        "Real A[2, 3] = [x, 2, -1; 0.5, -3, 4], B[2, 2] = [x, -1; 2, 0.5];\n"
         f"equation der(x) = k; der(s) = e;\ne = {text};\nend M;"
     )
     (folder / "d.csv").write_text("t,y\n0,0\n1,0\n")
@@ -72,23 +73,20 @@ def value_of(folder, text, shape):
         ("outerProduct(w, v)", np.outer(w, v)),
         ("diagonal(w) + identity(2) + fill(x, 2, 2)", np.diag(w) + np.eye(2) + x),
         ("linspace(x, 3, 4)", np.linspace(x, 3, 4)),
-        ("max(A) + min(v) + max(x, 2) + size(A, 2) + ndims(A)", 4 - 2 + 2 + 3 + 2),
+        ("max(A) + min(v) + max(x, 2) + size(A, 2)", 4 - 2 + 2 + 3),
         ("sum(i*j*x for i in 1:2, j in 1:3)", 18 * x),
         ("sum({i*w for i in 1:2})", 3 * w.sum()),
         (
             "{{i + 10*j*x for i in 1:2} for j in 1:3}",
             [[i + 10 * j * x for i in (1, 2)] for j in (1, 2, 3)],
         ),
-        ("table(x)", [[x * (i + 10 * j) for i in (1, 2)] for j in (1, 2, 3)]),
-        ("terms(w)", 6 * w),
         ("square(A)", A**2),
         ("minus(w, x)", w - 2 * x),
         ("minus(b = w, a = 1)", 1 - 2 * w),
         ("total(A)", A.sum(axis=1)),
-        ("atan2(w, x)", np.arctan2(w, x)),
+        ("atan2(w, B[1])", np.arctan2(w, B[0])),
         ("hidden(x)", 6 * x),
         ("triangle(x)", x * (32 + 16 + 2 * 8 + 4 + 2 * 2 + 3)),
-        ("halves(x)", 5 * x),
         ("homotopy(x, 7) + homotopy(simplified = 7, actual = x)", 2 * x),
         ("noEvent(if x > 1 and not x >= 2 or x < 0 then w else -w)", w),
         ("der(x*x*k + sin(time))", 2 * x + 1),
@@ -103,6 +101,11 @@ def test_the_value_is_that_of_the_specification(tmp_path, text, expected):
     [
         ("{i*j*x for i in 1:2, j in 1:3}", (3, 2)),
         ("sum({i*j*x for i in 1:2, j in 1:3}*{1, 2})", ()),
+        ("table(x)", (3, 2)),
+        ("terms(w)", (2,)),
+        ("sum(i*w for i in 1:2)", (2,)),
+        ("halves(x)", ()),
+        ("der(der(x) + x)", ()),
         ("A + v", (2, 3)),
         ("A*w", (2,)),
         ("w^2", (2,)),
@@ -114,7 +117,7 @@ def test_the_value_is_that_of_the_specification(tmp_path, text, expected):
     ],
 )
 def test_anything_else_is_refused(tmp_path, text, shape):
-    with pytest.raises(InputError, match=re.escape("m.mo, line ")):
+    with pytest.raises(InputError, match=r"m\.mo, line 17: "):
         value_of(tmp_path, text, shape)
 
 

@@ -19,6 +19,7 @@ _POOLS = (
     "VECLIB_MAXIMUM_THREADS",
 )
 _WATCH_S = 0.05
+_CAN_HOLD = hasattr(os, "sched_setaffinity")
 
 
 def thread_variables(threads: Threads | None) -> dict[str, str | None]:
@@ -36,18 +37,24 @@ def cores_from(first: int, count: int, cores: Sequence[int]) -> set[int]:
     return {cores[(first + k) % len(cores)] for k in range(count)}
 
 
+def hold(cores: set[int], thread: int = 0) -> None:
+    """By default this thread. Where the system cannot, it does nothing."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(thread, cores)
+
+
 @contextmanager
 def held_to(cores: set[int] | None) -> Iterator[None]:
     """A process that this thread starts meanwhile has those cores from its first instruction."""
-    if not (cores and hasattr(os, "sched_getaffinity") and hasattr(os, "sched_setaffinity")):
+    if not cores or not _CAN_HOLD:
         yield
         return
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
+    before = set(own_cores())
+    hold(cores)
     try:
         yield
     finally:
-        os.sched_setaffinity(0, before)
+        hold(before)
 
 
 def idlest_core() -> int:
@@ -63,19 +70,19 @@ def handing_over(core_file: Path, cores: Sequence[int]) -> Iterator[None]:
     Two cores of a shared machine can differ by half for seconds on end. `cores` are the runner's.
     A process that is held to fewer takes all its threads along, and keeps their number.
     """
-    if not hasattr(os, "sched_getaffinity") or not hasattr(os, "sched_setaffinity"):
+    if not _CAN_HOLD:
         yield
         return
     with suppress(OSError, AttributeError):
-        if len(os.sched_getaffinity(0)) == len(cores):
+        if len(own_cores()) == len(cores):
             core_file.write_text(str(ctypes.CDLL(None).sched_getcpu()))
     yield
     with suppress(OSError, ValueError, psutil.Error):
-        held, core = os.sched_getaffinity(0), int(core_file.read_text())
+        held, core = set(own_cores()), int(core_file.read_text())
         if (wanted := cores_from(cores.index(core), len(held), cores)) != held:
             for process in (own := psutil.Process(), *own.children(recursive=True)):
                 for thread in process.threads():
-                    os.sched_setaffinity(thread.id, wanted)
+                    hold(wanted, thread.id)
         if len(wanted) > 1:
-            os.sched_setaffinity(0, {core})
-            os.sched_setaffinity(0, wanted)
+            hold({core})
+            hold(wanted)

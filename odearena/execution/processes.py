@@ -26,7 +26,8 @@ _SHELL_GUARD = 'read _; kill -s KILL -- "-$0"; rm -rf -- "$1"'
 
 def family(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        return [root := psutil.Process(pid), *root.children(recursive=True)]
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
     return []
 
 

@@ -253,8 +253,8 @@ class DataReader:
             advice = "" if grouped else "; if they are separate experiments, set [data] group"
             self._notes.append(
                 f"{table.name}: time restarts or goes back on line "
-                f"{recording.lines[rows][1 + np.argmax(steps < 0)]}. The rows are sorted, and those at "
-                f"one time count as replicates{advice}"
+                f"{recording.lines[rows][1 + np.argmax(steps < 0)]}. The rows are sorted, and "
+                f"those at one time count as replicates{advice}"
             )
         return recording
 
@@ -278,6 +278,7 @@ class DataReader:
                 )
         if not (used := ~np.isnan(readings).all(axis=1)).any():
             within = where + " inside the window" * ("window" in data)
+            within += " for which `where` holds" * bool(self._equations.observations[0].selection)
             place = self._root.table("observe").place(model.columns[0])
             raise _EmptyRunError(f"{place}: {recording.name} has no reading in this column{within}")
         first, last = times[used].min(), times[used].max()

@@ -126,8 +126,8 @@ class Tracked:
         risk = RISK / (len(_TIMES) * len(self._readings) * len(self._commits) * MOST_ROUNDS)
         ratios = series.ratios.setdefault(check.name, {})
         ratios |= {k: Ratio(1.0, 1.0, 1.0, k) for k in readings}
-        for own in connected(links) if links else ():
-            chain = Chain(own, limit, risk)
+        for group in connected(links) if links else ():
+            chain = Chain(group, limit, risk)
             origin = self._release if self._release in chain.commits else chain.commits[0]
             for k in chain.commits:
                 estimate = chain.between(origin, k)

@@ -3,16 +3,25 @@
 import os
 import re
 import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from odearena.errors import InputError, nearest, suggest
-from odearena.readers.modelica.sources import Sources, without_strays
+from odearena.readers.modelica.sources import (
+    Sources,
+    with_derivatives_marked,
+    without_each_equation,
+    without_strays,
+)
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
 Tree = dict[str, Any]
+
+_SEARCH_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -47,33 +56,54 @@ def flatten(model: Section) -> Flat:
     libraries = model.get("libraries", (list,), "a list of folders") if "libraries" in model else []
     roots = [str(model.file.parent / str(folder)) for folder in libraries]
     roots += filter(None, os.environ.get("MODELICAPATH", "").split(os.pathsep))
-    # Rumoca loads the files beside the one that it is told of, where an old copy would clash. So
-    # those are let in only if the model does not stand by itself.
-    causes = []
+    folders, causes = [Path(each) for each in roots], []
     with tempfile.TemporaryDirectory() as scratch:
-        (empty := Path(scratch, "empty")).mkdir()
-        folders = [Path(each) for each in roots]
-        roots = [str(without_strays(x, Path(scratch, str(k)))) for k, x in enumerate(folders)]
-        for folder in (empty, file.parent.absolute()):
+        copies = [without_strays(x, Path(scratch, str(k))) for k, x in enumerate(folders)]
+        home = file.absolute()
+        for folder, copy in zip(folders, copies, strict=True):
+            if copy != folder and file.resolve().is_relative_to(folder.resolve()):
+                home = copy / file.resolve().relative_to(folder.resolve())
+        (alone := Path(scratch, "empty", file.name)).parent.mkdir()
+
+        def compiled(source: str, place: Path) -> Tree | str:
+            """Or the cause."""
             try:
-                compiled = rumoca.Session(roots).loads(
-                    text, model=name, filename=str(folder / file.name)
-                )
-                return Flat(
-                    file, text, compiled.to_dict("flat"), Sources(text, folders, file.parent)
-                )
+                session = rumoca.Session([*map(str, copies)])
+                return dict(session.loads(source, model=name, filename=str(place)).to_dict("flat"))
             except (rumoca.RumocaError, RuntimeError, ValueError, OSError) as error:
-                causes.append(
-                    str(error).strip().partition("\n")[0].replace(f"{folder}{os.sep}", "")
-                )
-    cause = causes[0] if "Duplicate" in causes[1] else causes[1]
+                return str(error).strip().partition("\n")[0].replace(f"{place.parent}{os.sep}", "")
+
+        # Rumoca loads the files beside the one that it is told of, where an old copy would clash.
+        # So those are let in only if the model does not stand by itself.
+        for place in (alone, home):
+            if "derivative expression" in (found := compiled(text, place)):
+                found = compiled(text := with_derivatives_marked(text), place)
+            if not isinstance(found, str):
+                return Flat(file, text, found, Sources(text, folders, file.parent))
+            causes.append((found, place))
+        cause, place = causes["Duplicate" not in causes[1][0]]
+        if "failed in" in cause and "unresolved" not in cause:
+            line = _line_of(text, lambda variant: compiled(variant, place))
+            if line:
+                raise InputError(f"{file}, line {line}: {cause}")
     for problem in rumoca.validate_source(text, filename=file.name):
-        if found := re.search(r"× (.*)\n.*:(\d+):\d+\]", problem.message):
-            raise InputError(f"{file}, line {found[2]}: {found[1]}")
+        if syntax := re.search(r"× (.*)\n.*:(\d+):\d+\]", problem.message):
+            raise InputError(f"{file}, line {syntax[2]}: {syntax[1]}")
     classes = re.findall(r"\b(?:model|block|class)\s+(\w+)", text)
     if name and name.rpartition(".")[2] not in classes:
         raise model.error("name", f"{file} has no model {name!r}; {suggest(name, classes)}")
     raise InputError(_located(file, text, cause))
+
+
+def _line_of(text: str, compiled: Callable[[str], Tree | str]) -> int | None:
+    """Rumoca often names none. So each equation in turn is made harmless, until it compiles."""
+    deadline = time.monotonic() + _SEARCH_S
+    for line, variant in without_each_equation(text):
+        if not isinstance(compiled(variant), str):
+            return line
+        if time.monotonic() > deadline:
+            break
+    return None
 
 
 def _located(file: Path, text: str, cause: str) -> str:

@@ -116,14 +116,12 @@ class Operations:
             case "size":
                 sizes = self.constants(first.shape)
                 return np.asarray(sizes[self._axis(args[1], first)]) if args[1:] else sizes
-            case "ndims":
-                return self.constants(first.ndim)
             case "zeros" | "ones" | "fill":
                 value = args.pop(0) if name == "fill" else self.constants(name == "ones")
                 shape = _checked([int(self.integers(each)) for each in args])
                 return np.broadcast_to(value, (*shape, *value.shape)).copy()
             case "linspace" if (count := int(self.integers(args[2]))) >= 2:
-                shares = self.constants(np.linspace(0, 1, *_checked([count])))
+                shares = self.constants(np.linspace(0, 1, _checked([count])[0]))
                 span = self.each("subtract", args[1], first)
                 return self.each("add", first, self.each("multiply", span, shares))
             case "transpose" if first.ndim >= 2:
@@ -131,7 +129,7 @@ class Operations:
             case "cat":
                 return np.concatenate(args[1:], axis=self._axis(first, args[1]))
             case "identity":
-                return self.constants(np.eye(*_checked([int(self.integers(first))] * 2)))
+                return self.constants(np.eye(_checked([int(self.integers(first))] * 2)[0]))
             case "diagonal" if first.ndim == 1:
                 return np.where(np.eye(len(first), dtype=bool), first, self._graph.constant(0))
             case "outerproduct" if first.ndim == args[1].ndim == 1:

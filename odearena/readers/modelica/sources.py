@@ -8,6 +8,12 @@ from pathlib import Path
 from typing import Any
 
 _UNREAD = re.compile(rb'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\])*"', re.S)
+DERIVATIVE = 31_415  # an order of smoothness that no model claims
+_REFERENCE = rb"[A-Za-z_][\w.]*(?:\[[^\]]*\][\w.]*)*"
+_OF_AN_EXPRESSION = re.compile(rb"(?<![\w.])der[ \t]*\((?!\s*%s\s*\))" % _REFERENCE)
+_EQUATION = re.compile(
+    rb"(?<![\w.])(der\([^;=]*\)|%s)\s*:?=(?!=)([^;=]*(?:[<>=]=[^;=]*)*);" % _REFERENCE
+)
 _PIECE = re.compile(rb"[(\[{}\]),]|\w+\s*=(?!=)|\w+")
 
 
@@ -65,6 +71,22 @@ def _outermost(text: bytes, start: int) -> Iterator[str]:
             return
         if not depth:
             yield "".join(piece.split())
+
+
+def with_derivatives_marked(text: str) -> str:
+    """Rumoca refuses der() of an expression, so that travels as smooth(DERIVATIVE, ...)."""
+    source = text.encode()
+    for found in reversed([*_OF_AN_EXPRESSION.finditer(_without_comments(source))]):
+        source = source[: found.start()] + b"smooth(%d, " % DERIVATIVE + source[found.end() :]
+    return source.decode()
+
+
+def without_each_equation(text: str) -> Iterator[tuple[int, str]]:
+    """Its line, and the text with an equation of the same size in its place."""
+    source = text.encode()
+    for found in _EQUATION.finditer(_without_comments(source)):
+        variant = source[: found.start(2)] + b" 0*" + found[1] + source[found.end(2) :]
+        yield source.count(b"\n", 0, found.start()) + 1, variant.decode()
 
 
 def without_strays(root: Path, copy: Path) -> Path:

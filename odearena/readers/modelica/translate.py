@@ -10,6 +10,7 @@ from odearena.model.arrays import Indices
 from odearena.model.graph import Graph
 from odearena.readers.modelica.flat import Flat, Tree
 from odearena.readers.modelica.operations import ELEMENTWISE, REDUCTIONS, Operations, joined
+from odearena.readers.modelica.sources import DERIVATIVE
 
 Names = dict[str, Indices]
 
@@ -220,6 +221,11 @@ class Translator:
             # sum(v for i in 1:n) adds the vectors, and sum({v for i in 1:n}) their entries.
             by_terms = terms.ndim > 1 and "for" in self._flat.sources.arguments(part)
             return self._operations.reduced(name, terms if by_terms else terms.ravel())
+        if (
+            name == "smooth"
+            and self.graph.value(int(self.value(part["args"][0], names))) == DERIVATIVE
+        ):
+            name = "der"
         quiet = name in ("noevent", "smooth")
         self._quiet += quiet
         args = [self.value(each, names) for each in part["args"]]
@@ -229,7 +235,9 @@ class Translator:
         if name == "homotopy":  # Rumoca drops the arguments' names
             return args[self._flat.sources.arguments(part)[0] == "simplified="]
         if name == "der":
-            return np.asarray(np.vectorize(self._derivative, otypes=[np.intp])(args[0].tolist()))
+            return np.asarray(
+                np.vectorize(lambda x: self._derivative(int(x)), otypes=[np.intp])(args[-1])
+            )
         return self._operations.builtin(name, args)
 
     def _terms(self, call: Tree, names: Names) -> Indices | None:

@@ -78,7 +78,8 @@ def read_body(
             if doubtful and body.lines:
                 raise doubtful[0][1]
             for above, _ in doubtful:
-                if counts_rows and header.width == 1:  # it may be the first reading's gap
+                is_spacer = header.width > 1 and is_blank(sheet.lines[above - 1])
+                if counts_rows and not is_spacer:  # it may be the first reading's gap
                     raise doubtful[0][1]
                 skipped.setdefault("have no time (units?)", []).append(above)
             doubtful.clear()
@@ -124,6 +125,8 @@ def _as_counted(
         if sheet.cells and sheet.title is None:  # a DataFrame has no empty lines
             return True, ""
         return False, "is empty, and may or may not be a row; write NaN in it, or remove it"
+    if not has_begun and set("".join(row)) <= set("-–—"):
+        return False, "may hold units or gaps; write NaN in it, or remove it"
     if has_begun and _SUMMARY.search(" ".join(row)):
         return False, "may be a row or a total; remove it"
     if any(map(NUMBER_START.match, row)) or all(each.casefold() in gaps for each in row):

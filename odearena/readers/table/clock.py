@@ -126,12 +126,10 @@ def from_types(body: Body, name: str) -> Clock | None:
         return _from_first(
             body, name, _unwrapped(body, whole, _DAY) if is_of_day else whole, fractions
         )
-    stamps = (
-        pd.to_datetime(pd.Series(cells, dtype=object), utc=True).dt.tz_localize(None).to_numpy()
-    )
-    seconds = stamps.astype("datetime64[s]")
-    fractions = (stamps - seconds) / np.timedelta64(1, "s")
-    return _from_first(body, name, seconds.astype(np.int64).astype(float), fractions)
+    stamps = pd.to_datetime(pd.Series(cells, dtype=object), utc=True).dt.tz_localize(None)
+    whole = stamps.to_numpy("datetime64[s]").astype(np.int64).astype(float)
+    nanoseconds = 1000 * stamps.dt.microsecond + stamps.dt.nanosecond
+    return _from_first(body, name, whole, nanoseconds.to_numpy(float) / 1e9)
 
 
 def _elapsed(cell: date | time | timedelta) -> float | None:
