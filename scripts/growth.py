@@ -16,6 +16,8 @@ from direct.training import TRAINERS
 from scipy import signal
 from turns import in_turns
 
+from odearena.execution.cores import hold
+from odearena.hardware import own_cores
 import odearena
 from odearena.catalog import builtin_backends
 from odearena.frameworks import runtime
@@ -103,7 +105,7 @@ def by_experiments(folder: Path) -> Iterator[dict[str, Any]]:
     how: dict[str, Any] = {"device": "cpu", "threads": 1, "time_budget": 0, "out": folder / "run"}
     rows = odearena.run(problems, [*TRAINERS], measure="gradient", **how)
     os.environ.update(runtime.environment("jax", "cpu", stock=False))
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # as the rows had
+    hold({max(own_cores())})  # as the rows had
     for backend, pair in rows.groupby("backend", sort=False):
         few, many = pair.to_dict("records")
         yield {

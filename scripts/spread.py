@@ -10,6 +10,9 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from odearena.execution.cores import hold
+from odearena.hardware import own_cores
+
 import psutil
 
 LINE = """
@@ -59,9 +62,9 @@ def speed_up(folder: Path) -> None:
         start_dask(stack, folder, "scheduler", "--port=0", "--scheduler-file=at.json")
         time.sleep(5)
         address = json.loads((folder / "at.json").read_text())["address"]
-        for core in sorted(os.sched_getaffinity(0))[:2]:
+        for core in own_cores()[:2]:
             worker = start_dask(stack, folder, "worker", address, "--nthreads=1", "--no-nanny")
-            os.sched_setaffinity(worker, {core})
+            hold({core}, worker)
             time.sleep(5)
             seconds.append(study(folder, "pinn-pendulum", "--scheduler", address)[0])
     print(f"one worker {seconds[0]:.1f} s, two {seconds[1]:.1f} s: {seconds[0] / seconds[1]:.2f}×")
