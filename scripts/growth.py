@@ -16,11 +16,11 @@ from direct.training import TRAINERS
 from scipy import signal
 from turns import in_turns
 
-from odearena.execution.cores import hold
-from odearena.hardware import own_cores
 import odearena
 from odearena.catalog import builtin_backends
+from odearena.execution.cores import hold
 from odearena.frameworks import runtime
+from odearena.hardware import own_cores
 from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Cell
 from odearena.report.tables.cells import seconds

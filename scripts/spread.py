@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -10,10 +9,10 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
+
 from odearena.execution.cores import hold
 from odearena.hardware import own_cores
-
-import psutil
 
 LINE = """
 [parameters]

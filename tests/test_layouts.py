@@ -215,6 +215,11 @@ def read(tmp_path):
         ("t,y\n0,1\n\nt,z\n0,5\n\nGain,50\nt,y,w\n0,2,2\n", {"table": 2}, [2]),
         ("t,y\n0,1\n1,2\n\nGain,50\n\nt,y,w\n0,2,2\n", {"table": 1}, [1, 2]),
         ("t,y\n0,1\nERROR,sensor lost\n1,2\n", {}, [1, 2]),
+        ("w,k,t,y\nA,x,0,1\nA,x,1,2\n\nRead 2\nw,k,t,y,z\nA,x,0,7,7\n", {"table": 1}, [1, 2]),
+        ("t,y,z\n0,1,1\n1,2,2\n\n485,528\n\nt,y,w\n0,7,7\n", {"table": 1}, [1, 2]),
+        ("t y\n0 1\n# t is reset here\n1 2\n", {}, [1, 2]),
+        ("t,y\n0,1\n1,2\n\nStatistic,Value\nMean,1.5\n", {}, [1, 2]),
+        ("t,y\n0,1\n\nWell,Slope\n1,5\n\nPlate 2\nWell,Slope\n1,7\n", {"table": 1}, [1]),
         ("t 0 1 2\ny 5 6 7\n", {"transpose": True}, [5, 6, 7]),
         ("t,0,1,2,Mean\ny,5,6,7,6\n", {"transpose": True}, [5, 6, 7]),
         ('t,y,note\n0,1,"a" b\n1,2,"c" d\n', {}, [1, 2]),
@@ -229,6 +234,9 @@ def test_which_rows_belong_to_the_table(read, text, keys, values):
     [
         ("t,y\n0,1\n\nZeit,GFP\n0,100\n", {}, "line 4: another table starts here"),
         ("t,y\n0,1\ny,t\n100,1\n", {}, "line 3: another table starts here"),
+        ("t,y,z\n0,1,9\nt,z,y\ns,m,m\nSmp,Avg,Avg\n1,9,2\n", {}, "line 3: another table"),
+        ("t,A,y\n0,1,9\n\nt,485,y\n0,9,2\n", {}, "line 4: another table"),
+        ("t,0,1,2\nx,1,1,1\n\nt (GFP),5,6,7\ny,5,6,7\n", {"transpose": True}, "no column 'y'"),
         ("t 0 1 2\ny 5 7\n", {"transpose": True}, "line 2: has fewer cells"),
         (
             "t,0,1,2\ny,5,x,7\n",
@@ -247,6 +255,9 @@ def test_counted_rows(read):
     assert read("1,5\n2,5\n", (COUNTED, "#1"), interval=1, decimal=",")[1] == [1.5, 2.5]
     assert read("y\nm\n1\n2\n\n\n", (COUNTED, "y"), interval=2, time_unit="min")[0] == [0, 120]
     assert read("n,y\n1,5\n2,6\nMean,5.5\n", (COUNTED, "y"), interval=1)[1] == [5, 6]
+    assert read("n,y\n1,5\n2,6\nSD,0.7\n", (COUNTED, "y"), interval=1)[1] == [5, 6]
+    with pytest.raises(InputError, match="line 3: holds no number"):
+        read("n,y\n1,5\nPaused\n2,6\n", (COUNTED, "y"), interval=1)
     with pytest.raises(InputError, match="line 2: may hold units or gaps"):
         read("y,z\n-,-\n3,4\n", (COUNTED, "y"), interval=1)
     with pytest.raises(InputError, match="line 3: holds no number"):
@@ -266,6 +277,7 @@ def test_each_group_counts_from_zero_and_a_frames_empty_row_is_a_row():
     ("rows", "observe"),
     [
         ("t,y,MDV\n0,0,1\n1,5,0\n2,BLQ,1\n3,6,.\n", "y"),
+        ("t,y,MDV\n0,0,1\n1,5,N/A\n3,6,-\n", "y"),
         ("t;evid;y\n0;1,0;0\n1;0,0;5\n2;2,0;9\n3;;6\n", "y"),
         ("t,DV,MDV\n0,0,TRUE\n1,32,FALSE\n3,64,FALSE\n", "log(DV)/log(2)"),
     ],
@@ -337,6 +349,19 @@ def test_a_workbooks_times_keep_their_types(tmp_path_factory, cells, seconds):
         {} if "26:00:00" in cells else {"time_format": "%d/%m", "time_unit": "h"}
     )
     assert columns(path, **keys) == [seconds, [1.234] * len(cells)]
+
+
+def test_a_date_is_not_added_to_a_duration_or_to_the_row_of_times_below_it(read):
+    days = [datetime(2024, 1, day) for day in (5, 5, 6)]
+    frame = pd.DataFrame({"date": days, "t": [0 * HOUR, 2 * HOUR, 4 * HOUR], "y": [1, 2, 3]})
+    assert columns(frame)[0] == [0, 7200, 14400]
+    text = "Date,2024-01-05\n\nt,23:00:00,00:00:00,01:00:00\ny,1,2,3\n"
+    assert read(text, transpose=True)[0] == [0, 3600, 7200]
+
+
+def test_a_unit_in_only_the_cells_of_text_is_refused():
+    with pytest.raises(InputError, match="'15 min' is not a finite number"):
+        columns(pd.DataFrame({"t": ["15 min", "30 min", 1, 2], "y": [1, 2, 3, 4]}))
 
 
 def test_a_frames_nanoseconds_and_zones_are_kept():

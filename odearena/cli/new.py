@@ -65,10 +65,9 @@ def problem_text(target: Path, data: Path | None) -> tuple[str, list[str]]:
     open_points = []
     if data:
         columns = survey(data)
-        facts |= {
-            "file": Path(os.path.relpath(data, target.parent)).as_posix(),
-            **columns._asdict(),
-        }
+        is_near = data.absolute().anchor == target.absolute().anchor  # not on another drive
+        file = Path(os.path.relpath(data, target.parent)) if is_near else data.absolute()
+        facts |= {"file": file.as_posix(), **columns._asdict()}
         if columns.time == COUNTED:
             open_points.append(f"{data} seems to have no times; set [data] interval in {target}")
         try:

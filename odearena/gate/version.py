@@ -122,14 +122,17 @@ def with_place(word: str, move: Callable[[Path], Path]) -> str:
 
 
 def _without(modules: set[str], folder: Path, view: Path) -> Path:
-    """The folder, or a copy of the rest of it: a file named casadi.py must not hide CasADi."""
+    """The folder, or links to the rest of it: a file named casadi.py must not hide CasADi."""
     if not any(path.stem in modules for path in folder.glob("*.py")):
         return folder
 
-    def left_out(parent: str, _: list[str]) -> list[str]:
-        return [".git", *(f"{name}.py" for name in modules)] if Path(parent) == folder else []
-
-    return Path(shutil.copytree(folder, view, ignore=left_out, symlinks=True))
+    view.mkdir()
+    for path in (x for x in folder.iterdir() if not (x.suffix == ".py" and x.stem in modules)):
+        try:
+            (view / path.name).symlink_to(path, target_is_directory=path.is_dir())
+        except (OSError, NotImplementedError, AttributeError):  # Windows wants a privilege for it
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, view / path.name)
+    return view
 
 
 def _packages(folder: Path) -> Iterator[str]:
@@ -160,7 +163,7 @@ def layered(python: Path, folder: Path) -> tuple[Path, Path]:
     inner = Path(str(_python_in(folder)))
     site = Path(_look(inner)["own_site"])
     # Last by name, so that an editable install in this venv comes before the outer packages.
-    lines = [f"import site; site.addsitedir({each!r})\n" for each in outer["sites"]]
+    lines = [f"import site; site.addsitedir({each!a})\n" for each in outer["sites"]]
     (site / "~outer.pth").write_text("".join(lines), encoding="utf-8")
     for name in ("pip", "pip3") * outer["pip"]:  # or the outer pip would install outside
         suffix, text = "", f'#!/bin/sh\nexec {shlex.quote(str(inner))} -m pip "$@"\n'

@@ -43,7 +43,10 @@ def no_overrides(root: Section) -> Overrides:
 
 def _one(section: Section, parameters: Section) -> Overrides:
     """A key of [data] or [parameters] may stand under that name, or by itself."""
-    ours = ("fit", "t0", *_TABLES, *DATA_KEYS)
+    # The first release had none of these keys, so a parameter of such a name keeps its meaning.
+    taken = {"interval", "table", "transpose"} & set(parameters)
+    data_keys = [key for key in DATA_KEYS if key not in taken]
+    ours = ("fit", "t0", *_TABLES, *data_keys)
     section.allow(*ours, *parameters)
     for key in set(section) & set(ours) & set(parameters):
         if key not in _TABLES:
@@ -57,7 +60,7 @@ def _one(section: Section, parameters: Section) -> Overrides:
         initial = initial.under(Section(entry.file, given, states.path))
     return Overrides(
         section=section,
-        data=section.table("data").under(section.only(DATA_KEYS)),
+        data=section.table("data").under(section.only(data_keys)),
         parameters=section.table("parameters").under(section.only(set(parameters) - set(ours))),
         initial=initial,
         inputs=section.table("inputs"),

@@ -42,7 +42,9 @@ def selected(entry: Section, derived: Section, recording: Recording) -> NDArray[
         if label not in (known := recording.known_labels[column]):
             advice = suggest(label, sorted(known - {""}))
             raise entry.error("where", f"column {column!r} never holds {label!r}; {advice}")
-        matches[name] = (recording.texts[column] == label).astype(float)
+        matches[name] = np.where(
+            recording.texts[column] == "", np.nan, recording.texts[column] == label
+        )
     return np.asarray(recording.evaluate(numeric, "where", matches, condition=True) == 1)
 
 

@@ -42,4 +42,6 @@ def decoded(content: bytes, encoding: str | None = None) -> str | None:
     elif found := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1):
         # Its own order goes by how natural the text looks, and prefers Î¸ to a lone θ.
         text = str(min(found, key=lambda each: _PREFERRED.get(each.encoding, 2)))
-    return None if text is None or "\0" in text else re.sub(r"\r\r\n|\r\n?", "\n", text)
+    if text is None or "\0" in text or (b"\n" in content and not re.search("[\r\n]", text)):
+        return None
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)

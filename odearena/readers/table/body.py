@@ -51,6 +51,7 @@ def read_body(
     clock = None if time is None else list(numeric).index(time)
     skipped: dict[str, list[int]] = {}
     doubtful: list[tuple[int, InputError]] = []  # a footer, unless more rows follow
+    first_row: list[str] = []
     remarked, headings = 0, [*map(fold, header.names)]
     for line, row in _rows(sheet, header, skipped, with_empty=counts_rows):
         texts = [
@@ -65,7 +66,7 @@ def read_body(
         dated = not misshapen and re.search(r"\d:\d\d|\d{4}", texts[clock or 0])
         is_heading = row == header.names or (not numeric_looking and [*map(fold, row)] == headings)
         if counts_rows and not misshapen and not is_heading:
-            is_row, cause = _as_counted(row, texts, gaps, sheet, has_begun=bool(body.lines))
+            is_row, cause = _as_counted(row, first_row, gaps, sheet)
             if cause:
                 doubtful.append((line, InputError(f"{sheet.name}, line {line}: {cause}")))
                 continue
@@ -86,6 +87,7 @@ def read_body(
             if len(row) <= max(numeric.values()) and sheet.title is None:
                 skipped.setdefault("", []).append(line)
             body.lines.append(line)
+            first_row = first_row or row
             texts += [row[k] if k < len(row) else "" for k in labels.values()]
             for column, text in zip(body.texts.values(), texts, strict=True):
                 column.append(text)
@@ -117,26 +119,28 @@ def read_body(
     return body
 
 
-def _as_counted(
-    row: list[str], texts: list[str], gaps: set[str], sheet: Sheet, *, has_begun: bool
-) -> tuple[bool, str]:
-    """Whether a line is a row that takes its interval; or why that is in doubt, if more follow."""
+def _as_counted(row: list[str], first: list[str], gaps: set[str], sheet: Sheet) -> tuple[bool, str]:
+    """Whether a line is a row that takes its interval; or why that is in doubt, if more follow.
+
+    `first` is the table's first row, if there has been one.
+    """
     if not any(row):
         if sheet.cells and sheet.title is None:  # a DataFrame has no empty lines
             return True, ""
         return False, "is empty, and may or may not be a row; write NaN in it, or remove it"
-    if not has_begun and set("".join(row)) <= set("-–—"):
+    if not first and set("".join(row)) <= set("-–—"):
         return False, "may hold units or gaps; write NaN in it, or remove it"
-    if has_begun and _SUMMARY.search(" ".join(row)):
-        return False, "may be a row or a total; remove it"
-    if any(map(NUMBER_START.match, row)) or all(each.casefold() in gaps for each in row):
-        return True, ""
-    if has_begun and not any(texts):
-        return True, ""
-    return (
-        False,
-        "holds no number, and may or may not be a row; write NaN in it, or remove it" * has_begun,
+    words = [k for k, x in enumerate(row) if x.casefold() not in gaps and not NUMBER_START.match(x)]
+    if not first or not words:
+        return not words or any(map(NUMBER_START.match, row)), ""
+    is_unlike = len(row) < len(first) or any(
+        NUMBER_START.match(x) for k in words for x in first[k : k + 1]
     )
+    if not any(map(NUMBER_START.match, row)) and is_unlike:
+        return False, "holds no number, and may or may not be a row; write NaN in it, or remove it"
+    if _SUMMARY.search(" ".join(row)) or (0 in words and NUMBER_START.match(first[0])):
+        return False, f"may be a row or a remark, since it holds {row[words[0]]!r:.60}; remove it"
+    return True, ""
 
 
 def _account(what: str, lines: list[int]) -> str:

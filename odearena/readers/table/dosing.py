@@ -1,12 +1,14 @@
 """The columns of the usual pharmacokinetic layout that say what a row is."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from odearena.errors import InputError
 from odearena.readers.table.body import Body
-from odearena.readers.table.cells import NUMBER_START
+from odearena.readers.table.cells import GAPS, NUMBER_START
 from odearena.readers.table.header import Header
 
 _MARKS = ("MDV", "EVID")  # a row in which one is not 0 holds no reading
@@ -15,7 +17,7 @@ _UNAPPLIED = {
     "SS": "doses at steady state",
     "RATE": "infusions",
 }
-_WORDS = {"true": 1.0, "false": 0.0, "": 0.0, ".": 0.0, "na": 0.0, "nan": 0.0, "#n/a": 0.0}
+_TRUTH = {"true": "1", "wahr": "1", "vrai": "1", "false": "0", "falsch": "0", "faux": "0"}
 
 
 def dosing_columns(header: Header, read: Collection[int]) -> dict[str, int]:
@@ -26,9 +28,11 @@ def dosing_columns(header: Header, read: Collection[int]) -> dict[str, int]:
     return {f"\0{name}": k for name, k in found.items() if name in _MARKS or k not in read}
 
 
-def without_reading(body: Body, observed: Collection[str]) -> NDArray[np.bool_]:
+def without_reading(
+    body: Body, observed: Collection[str], missing: Collection[str]
+) -> NDArray[np.bool_]:
     """For each row. A word in the place of its reading, such as BLQ, becomes a gap."""
-    columns = {name: _numbers(body.texts.get(f"\0{name}", [])) for name in (*_MARKS, *_UNAPPLIED)}
+    columns = {name: _numbers(body, name, missing) for name in (*_MARKS, *_UNAPPLIED)}
     marked = np.zeros(len(body.lines), bool)
     for name in (each for each in _MARKS if len(columns[each])):
         marked |= columns[name] != 0
@@ -52,13 +56,20 @@ def without_reading(body: Body, observed: Collection[str]) -> NDArray[np.bool_]:
     return marked
 
 
-def _numbers(texts: list[str]) -> NDArray[np.float64]:
-    """Empty if the column holds other words, and so means something else."""
-    try:
-        known = {
-            x: _WORDS[x.casefold()] if x.casefold() in _WORDS else float(x.replace(",", "."))
-            for x in set(texts)
-        }
-    except ValueError:
-        return np.empty(0)
-    return np.array([known[text] for text in texts])
+def _numbers(body: Body, name: str, missing: Collection[str]) -> NDArray[np.float64]:
+    """A gap is 0. Empty if the column is absent, or holds only words and so means another thing."""
+    texts = body.texts.get(f"\0{name}", [])
+    known = dict.fromkeys(
+        {each for each in texts if each.casefold() in GAPS or each in missing}, 0.0
+    )
+    gaps = len(known)
+    for text in set(texts) - known.keys():
+        with suppress(ValueError):
+            known[text] = float(_TRUTH.get(text.casefold(), text.replace(",", ".")))
+    odd = next((row for row, text in enumerate(texts) if text not in known), None)
+    if odd is not None and name in _MARKS and len(known) > gaps:
+        raise InputError(
+            f"{body.name}, line {body.lines[odd]}, column {name!r}: {texts[odd]!r:.60} should be a "
+            "number, since it says whether the row holds a reading"
+        )
+    return np.array([known[text] for text in texts] if odd is None else [])

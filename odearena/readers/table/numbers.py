@@ -93,7 +93,8 @@ def _survey(body: Body, name: str) -> _Column:
             raise body.error(name, row, cause)
         forms[row] = form
     units = [form["unit"] for form in forms.values()]
-    if any(units) and (len(set(units)) > 1 or len(units) < 2):
+    has_typed = any(cell is not None for cell in body.typed.get(name, ()))  # and so has no unit
+    if any(units) and (len(set(units)) > 1 or len(units) < 2 or has_typed):
         usual = None if None in units else units[0]
         odd = next((row for row, form in forms.items() if form["unit"] != usual), next(iter(forms)))
         raise _no_number(body, name, odd)

@@ -59,6 +59,8 @@ def _headers_below(
     titles = {fold(first.names[k]) for k in places.values() if k < len(first.names)} - {""}
     words = "|".join(re.escape(each).replace(r"\ ", r"[\s_]+") for each in titles) or "$^"
     mention = re.compile(rf"(?<![^\W_])(?:{words})(?![^\W_])", re.I)
+    clock = None if time is None else places[time]
+    lead = min(places.values()) if clock is None else clock  # a column that each row fills
     latest, blank_at, values = first, 0, sum(map(is_value, first.names))
     for number, line in enumerate(
         islice(sheet.lines, first.first_data_line - 1, None), first.first_data_line
@@ -74,28 +76,26 @@ def _headers_below(
         header = Header(names, len(names), first.delimiter, number + 1, spans=first.spans)
         is_repeat = _headings(header) == _headings(latest)
         filled = {fold(each) for each in names if each}
-        is_timed = time is not None and is_value("".join(names[places[time] :][:1]))
-        if not is_repeat and (is_timed or sum(map(is_value, names)) > values):
-            continue
         has_columns = all(header.matches(name) for name in wanted)
-        is_wide = len(filled) > max(1, *places.values()) and not COMMENT.match(line)
         has_titles = has_columns and filled >= titles
-        if not (
-            is_repeat
-            or has_titles
-            or (filled & titles and len(filled) > 1)
-            or (is_apart and is_wide)
-        ):
+        if _is_timed(names, clock) and not is_repeat:
             continue
-        rows = _rows_from(sheet, header, number, 1)
-        if not is_repeat and not any(
-            any(map(is_value, row)) for row in rows[: 1 + bool(filled & titles)]
-        ):
-            continue
-        start = _title_line(sheet, header, number)
+        if not is_repeat and not has_titles:
+            if COMMENT.match(line) or sum(map(is_value, names)) > values or len(filled) < 2:
+                continue
+            # Without a name in common, it matters only if its rows would pass for ours.
+            is_wide = is_apart and len(filled) > max(places.values())
+            rows = _rows_from(sheet, header, number, 1)
+            if not (filled & titles or (is_wide and any(_is_timed(x, lead) for x in rows[:2]))):
+                continue
+            if not any(is_value(cell) for row in rows for cell in row):
+                continue
+        start = _title_line(sheet, latest, number, lead)
         restarts = is_repeat and start < number and _restarts(sheet, latest, header, time, start)
         yield _Below(header, start, is_repeat, has_columns, restarts)
         latest = header
+        if time is not None and has_columns:
+            clock = lead = header.matches(time)[0]
 
 
 def _headings(header: Header) -> list[str]:
@@ -110,24 +110,28 @@ def _rows_from(sheet: Sheet, header: Header, index: int, step: int) -> list[list
     return [*map(header.split, islice(lines, _NEAR))]
 
 
-def _title_line(sheet: Sheet, header: Header, number: int) -> int:
-    """Where the lines above a header begin that are no rows of the table before, if any do."""
+def _is_timed(row: list[str], place: int | None) -> bool:
+    return place is not None and place < len(row) and is_value(row[place])
+
+
+def _title_line(sheet: Sheet, above: Header, number: int, lead: int) -> int:
+    """Where the lines over a header begin that are no rows of the table above, if any do."""
     start = number
-    for k in range(number - 1, 0, -1):
+    for k in range(number - 1, above.first_data_line - 1, -1):
         if not is_blank(line := sheet.lines[k - 1]):
-            cells = [each for each in header.split(line) if each]
-            if cells and (is_value(cells[0]) or 2 * sum(map(is_value, cells)) > len(cells)):
-                break
-            if start < number and not is_blank(sheet.lines[k]) and any(map(is_value, cells)):
-                break
-            if start == number and any(map(is_value, cells)) and not is_blank(sheet.lines[k - 2]):
+            row = above.split(line)
+            # A plate reader's title may be its wavelengths, as in 485,528.
+            stands_alone = is_blank(sheet.lines[k - 2]) and sum(map(bool, row)) < len(
+                _headings(above)
+            )
+            if _is_timed(row, lead) and not (stands_alone and start == number):
                 break
             start = k
     return start
 
 
 def _restarts(sheet: Sheet, above: Header, header: Header, time: str | None, start: int) -> bool:
-    if time is None:
+    if time is None or not header.matches(time):
         return True
     k = header.matches(time)[0]
 

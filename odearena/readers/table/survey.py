@@ -21,7 +21,7 @@ _TIME = re.compile(
     r"(?i)(t|time\w*|zeit\w*|temps|tiempo|date\w*|elapsed\w*|year|day|hours?|sec\w*|millis|t_[mu]?s(ec)?)\b"
 )
 _GROUP = re.compile(r"(?i)(id|run|subject|patient|trial|experiment|batch|group)(_?id)?")
-_INDEX = re.compile(r"(?i)(|#|n|no\.?|index|row|record|sample|cycle.*|unnamed.*)")
+_INDEX = re.compile(r"(?i)(|#|n|no\.?|index|row|record|sample|cycle n[ro]\.?|unnamed.*)")
 
 
 class Columns(NamedTuple):
@@ -76,6 +76,8 @@ def _columns(sheet: Sheet, header: Header, dialect: Dialect) -> Columns:
     timed = [k for k in valued if _names_a_time(titles[k])]
     unnamed = [k for k in valued[:1] if _rises(cells[k]) and any(cells[j][1:] for j in valued[1:])]
     time = next(iter(of_day + timed + unnamed), None)
+    if dialect.transpose and (time is None or not _rises(cells[time])):
+        raise InputError(f"{sheet.name}: has no row of times")  # but one of settings
     others = [k for k in valued if k != time and not clock.holds_timestamps(cells[k], Dialect())]
     numeric = [k for k in others if k not in timed] or others  # a reading may be a time too
     if not numeric:

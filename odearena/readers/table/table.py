@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from decimal import Decimal
 from functools import cached_property
 from itertools import product
@@ -78,7 +79,7 @@ def read_table(
     body = read_body(
         sheet, header, positions, labels, time, dialect.missing, counts_rows=is_counted
     )
-    no_reading = without_reading(body, observed)
+    no_reading = without_reading(body, observed, dialect.missing)
     if header.delimiter == " " and not header.names:
         first = sheet.lines[body.lines[0] - 1]
         if len(first.split()) > header.width:
@@ -170,6 +171,9 @@ def choose_sheet(
 
 def _beside_the_time(sheet: Sheet, header: Header, position: int) -> dict[str, int]:
     """A logger may give the date, the time of day, and AM or PM a column each."""
+    top = sheet.cells[header.first_data_line - 1 :][:5]
+    if any(isinstance(cell, timedelta) for row in top for cell in row[position : position + 1]):
+        return {}  # a duration is no time of day
     for row in map(header.split, sheet.lines[header.first_data_line - 1 :][:5]):
         if position < len(row) and clock.TIME_OF_DAY.fullmatch(row[position]):
             dates = [k for k, cell in enumerate(row) if clock.is_date(cell)]

@@ -95,14 +95,20 @@ def _chosen(
 ) -> list[int]:
     """The places of one table's rows. It starts at the last break above its times."""
     mark = fold(time) if time and fold(time) in named else min(named, default=None)
-    places, marked = list(rows), [k for k, row in rows.items() if mark in _names(row)]
+    marked = [k for k, row in rows.items() if mark in _names(row)]
+    # A later block may call its times by a longer name.
+    longer = (k for k, row in rows.items() if any(x.startswith(f"{mark} ") for x in _names(row)))
+    marked = sorted(
+        {*marked, *(k for k in longer if marked and k > marked[0] and k - 1 not in rows)}
+    )
     starts = [
         next((k for k in range(at, above + 1, -1) if k - 1 not in rows), at)
-        for above, at in pairwise(marked)
+        for above, at in pairwise([-2, *marked])
     ]
-    bounds = pairwise([0, *starts, len(sheet.lines)])
+    bounds = list(pairwise([*starts, len(sheet.lines)]))
     tables = [[k for k in range(start, end) if k in rows] for start, end in bounds]
     whole = [own for own in tables if named <= set().union(*(_names(rows[k]) for k in own))]
+    places = [k for k in rows if not bounds or k < bounds[0][1]]
     if number is None and len(whole) > 1:
         raise InputError(
             f"{sheet.name}, line {whole[1][0] + 1}: another table starts here; say which to read, "
