@@ -91,11 +91,11 @@ def track(args: GateOptions, own: TrackOptions, rules: Rules) -> Judgement:
             job.against(release, head, "release")
         so_far = latest(on_branch([*records, *job.records]), _SEARCHED)
         recent, known = [head.commit, *earlier[:RECENT]], set(ancestors)
-        doubts = Tracked(so_far, rules, History()).doubts
-        pairs = [(old, new) for new in recent for old, at in doubts if at == new and old in known]
+        found = Tracked(so_far, rules, History())
+        pairs = [(old, new) for old, new in found.urgent_first if new in recent and old in known]
         for old, new in pairs[:_MOST_CHECKS]:
-            later = head if new == head.commit else version(str(new), "head")
-            job.against(version(old), later, "check", doubts[old, str(new)])
+            later = head if new == head.commit else version(new, "head")
+            job.against(version(old), later, "check", found.doubts[old, new])
         judgement.notes.extend(job.notes)
         judgement.warnings.extend(dict.fromkeys(job.warnings))
         write_atomically(job.work.out / "summary.md", as_markdown(judgement, args.fail_on))

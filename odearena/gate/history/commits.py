@@ -78,6 +78,7 @@ class Tracked:
         self._release = releases[-1] if releases else None
         # The rows that a comparison with an earlier commit would settle, by the ids of the two.
         self.doubts: dict[tuple[str, str], set[RowKey]] = {}
+        self._urgent: set[tuple[str, str]] = set()
 
         for k, commit in self._commits.items():
             changed = self._changed(k - 1, k) if k > first else []
@@ -94,6 +95,11 @@ class Tracked:
             for done, (row_key, readings) in enumerate(self._readings.items()):
                 counters.show("rows", done, len(self._readings), "following the rows")
                 self._add_row(row_key, dict(sorted(readings.items())))
+
+    @property
+    def urgent_first(self) -> list[tuple[str, str]]:
+        """The pairs in doubt. A first call is so noisy that most doubts about one are idle."""
+        return sorted(self.doubts, key=lambda pair: pair not in self._urgent)
 
     def _add_row(self, row_key: RowKey, readings: dict[int, Reading]) -> None:
         series = self._history.rows.setdefault(row_key, Series())
@@ -144,15 +150,16 @@ class Tracked:
                 if abs(chain.between(since, at).mean) > math.log(limit):
                     self._doubt(since, at, row_key)
             if chain.suspect is not None:
-                self._doubt(*chain.suspect, row_key)
+                self._doubt(*chain.suspect, row_key, is_urgent=check.name == "warm")
         for since, at in pairwise(readings):  # as when the row failed in between
             if ratios[since].origin != ratios[at].origin:
                 self._doubt(since, at, row_key)
 
-    def _doubt(self, since: int, at: int, row_key: RowKey) -> None:
+    def _doubt(self, since: int, at: int, row_key: RowKey, *, is_urgent: bool = True) -> None:
         if not self._row(since, at, row_key):
             pair = self._commits[since].id, self._commits[at].id
             self.doubts.setdefault(pair, set()).add(row_key)
+            self._urgent.update([pair] * is_urgent)
 
     def _statuses(self, row_key: RowKey, readings: dict[int, Reading]) -> Iterator[Step]:
         for (since, old), (at, new) in pairwise(readings.items()):
