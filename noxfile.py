@@ -13,8 +13,8 @@ nox.options.reuse_venv = "yes"
 CONSTRAINTS = Path("constraints.txt")
 
 
-def install(session: nox.Session, target: str) -> None:
-    session.install("--constraint", str(CONSTRAINTS), "--editable", target)
+def install(session: nox.Session, target: str, *flags: str) -> None:
+    session.install(*flags, "--constraint", str(CONSTRAINTS), "--editable", target)
 
 
 @nox.session
@@ -46,7 +46,7 @@ def regress(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
-    install(session, ".[test]")
+    install(session, ".[test]", "--no-compile")  # most of the libraries' modules are never imported
     run_tests(session)
 
 
@@ -84,12 +84,11 @@ def run_tests(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code, and mypy on the source as each platform sees it."""
+    """Run ruff on all code, and mypy on the source. Arguments after -- go to mypy."""
     install(session, ".[lint]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    for platform in ("linux", "darwin", "win32"):
-        session.run("mypy", "--platform", platform)
+    session.run("mypy", *session.posargs)
 
 
 @nox.session

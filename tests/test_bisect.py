@@ -18,6 +18,7 @@ from odearena.gate.rules import Rules
 NASTY = "Use <b>less</b> [memory](x) for *#1*, @everyone :tada: www.example.org"
 
 
+@pytest.mark.slow
 def test_it_finds_a_wrong_gradient_past_a_commit_that_cannot_be_imported(repository):
     good = git(repository, "rev-parse", "HEAD").strip()
     commit(repository, {"README": "harmless"})
@@ -34,9 +35,14 @@ def test_it_finds_a_wrong_gradient_past_a_commit_that_cannot_be_imported(reposit
     assert culprit["commits"] == [{"id": wrong, "subject": NASTY}]
     assert [each["check"] for each in culprit["checks"]] == ["status", "gradient_error"]
     assert "SyntaxError" in found["skipped"][broken]
-    html = MarkdownIt("gfm-like", {"linkify": False}).render(
-        (repository.parent / "out" / "summary.md").read_text("utf-8")
-    )
+
+
+def test_a_commits_subject_stays_text_in_the_summary(search, tmp_path):
+    for time in (1, 2):
+        commit(search.folder, {"times": json.dumps({"a": time})}, NASTY)
+    assert search(refs=["HEAD~1", "HEAD"]) == (0, [[NASTY]])
+    summary = (tmp_path / "out" / "summary.md").read_text("utf-8")
+    html = MarkdownIt("gfm-like", {"linkify": False}).render(summary)
     assert NASTY.replace("<", "&lt;").replace(">", "&gt;") in html.replace("\u2060", "")
     assert not any(each in html for each in ("@everyone", "#1", ":tada:", "www."))
 

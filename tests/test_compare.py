@@ -243,6 +243,7 @@ def test_the_reports_for_ci_keep_users_text_as_text(store, capsys, tmp_path):
     markdown = (tmp_path / "out" / "pr.md").read_text()
     assert markdown.startswith("## odearena: Failed: 1 regressed, 1 inconclusive")
     assert r"a\|b \<script\>" in markdown
+    assert "@everyone" not in markdown  # which GitHub would notify, escaped or not
     suite = ElementTree.parse("j.xml").find("testsuite")
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["2", "1", "1"]
     assert suite.find("testcase").get("name").startswith(name)

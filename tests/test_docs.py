@@ -46,7 +46,9 @@ def shortened(words):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(p, marks=[pytest.mark.slow] * (p.stem in ("pinn-pendulum", "studies")))
+        pytest.param(
+            p, marks=[pytest.mark.slow] * (p.stem in ("clusters", "pinn-pendulum", "studies"))
+        )
         for p in PAGES
         if commands(p)
     ],

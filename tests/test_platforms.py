@@ -71,7 +71,7 @@ def test_a_run_has_its_rows_a_timeout_and_a_note_for_each_measure_that_is_absent
     assert all_have_ended(folder)
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "a kill"])
+@pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("a kill", marks=pytest.mark.slow)])
 def test_no_process_outlives_the_command(folder, how):
     if how == "Ctrl-C" and sys.platform == "win32":
         pytest.skip("Windows would send it to the tests too")

@@ -97,6 +97,7 @@ def test_the_published_pages_fit(visit, folder, width):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_the_published_figures_have_no_text_out_of_place(tmp_path, drawn):
     report(ROOT / "results" / "full", ROOT / "results" / "networks", "--out", tmp_path / "out")
     assert len(drawn) == len(list(ROOT.glob("results/[fn]*/figures/*")))

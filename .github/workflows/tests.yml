@@ -34,3 +34,14 @@ jobs:
           python-version: "3.11"
       - run: pip install nox
       - run: nox -s portable
+
+  types-on-other-systems:
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install nox
+      - run: nox -s lint -- --platform win32 && nox -s lint -- --platform darwin
