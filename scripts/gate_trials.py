@@ -140,12 +140,13 @@ def regressed(verdict: dict[str, Any]) -> set[tuple[str, str]]:
 def planted_trials(kind: str, folder: Path) -> None:
     count, fault, check, budget = KINDS[kind]
     caught = false_alarms = doubts = rows = 0
+    names = list(NAMES) if check else ["differences"]  # the noisier of the two
     began = time.monotonic()
     for trial in range(count):
         victim = list(NAMES)[trial // 2 % 2]
-        faults = [(name, fault if name == victim else "") for name in NAMES]
-        repository = folder / "repository"
-        commit(repository, {"bench.py": BACKEND.format("planted(odeint), planted(differences)")})
+        faults = [(name, fault if name == victim else "") for name in names]
+        repository, base = folder / "repository", ", ".join(f"planted({x})" for x in names)
+        commit(repository, {"bench.py": BACKEND.format(base)})
         head = ", ".join(f"planted({name}, {what})" for name, what in faults if what is not None)
         commit(repository, {"bench.py": BACKEND.format(head)})
         with busy(trial % 2 == 1):

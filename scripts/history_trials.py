@@ -53,7 +53,8 @@ def bisect_trials(folder: Path) -> None:
     """The commit that does not build is one that the search would have tried."""
     rng, found, skipped, began = random.Random(0), 0, 0, time.monotonic()
     for trial, planted in enumerate(rng.sample(range(1, 17), 10)):
-        repository, victim = folder / f"bisected-{trial}", list(NAMES)[trial // 2 % 2]
+        repository = folder / f"bisected-{trial}"
+        victim = "odeint" if trial < 2 else "differences"  # which is noisier, and compiles nothing
         # Right before the planted commit, it would make the answer two commits.
         broken = 8 if planted not in (8, 9) else 4
         for k in range(17):
