@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import stdtr, stdtrit
 
 TURNS = 40  # at most, in which a process takes its warm rounds
-# Standard deviations of a logarithm, at least those that docs/figures.md gives:
+# Standard deviations of a logarithm, from the measurements in docs/figures.md:
 PROCESS_NOISE = 0.24  # of the times of processes that ran one after another
 IN_TURNS = 0.05  # of the ratio in a pair of processes, when the warm rounds take many short turns
 IN_ONE_GO = 0.17  # the same for a first call or a slow call

@@ -50,7 +50,7 @@ def history_trial(folder: Path) -> None:
 
 
 def bisect_trials(folder: Path) -> None:
-    """The commit that does not build is one that the search would have tried."""
+    """The commit that does not build is mostly the one that the search tries first."""
     rng, found, skipped, began = random.Random(0), 0, 0, time.monotonic()
     for trial, planted in enumerate(rng.sample(range(1, 17), 10)):
         repository = folder / f"bisected-{trial}"
