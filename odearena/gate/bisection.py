@@ -68,7 +68,8 @@ def line_between(root: Path, good: str, bad: str) -> list[Logged]:
 class Bisector:
     def __init__(self, args: GateOptions, root: Path, good: Version, bad: Version) -> None:
         self._args, self._root, self._good, self._bad = args, root, good, bad
-        if not line_between(root, str(good.commit), str(bad.commit)):
+        self._line = line_between(root, str(good.commit), str(bad.commit))
+        if not self._line:
             raise InputError(
                 f"GOOD, {good}, is not an earlier commit of BAD, {bad}; name the older one first, "
                 "and one that leads to the other"
@@ -82,13 +83,12 @@ class Bisector:
             Target(row.row_key, x) for row in overall.rows for x in row.failures("regressed")
         ]
         targets.sort(key=lambda each: severity(each.finding))
-        line = line_between(self._root, str(self._good.commit), str(self._bad.commit))
         while targets:
-            culprit = self._first_bad(str(self._good.commit), line, targets)
+            culprit = self._first_bad(str(self._good.commit), self._line, targets)
             explained = {(x.row_key, x.finding.check) for x in [targets[0], *culprit.findings]}
             targets = [x for x in targets if (x.row_key, x.finding.check) not in explained]
             self._found.culprits.append(culprit)
-        places = {each.id: k for k, each in enumerate(line)}
+        places = {each.id: k for k, each in enumerate(self._line)}
         self._found.culprits.sort(key=lambda x: places[x.merge or x.commits[-1].id])
         return self._found
 
@@ -116,9 +116,9 @@ class Bisector:
                     break
             else:
                 culprit = Culprit(line[low + 1 : high + 1], before, own, is_whole)
-                return self._within_merge(culprit, targets) or culprit
+                return self._within_merge(culprit) or culprit
 
-    def _within_merge(self, culprit: Culprit, targets: list[Target]) -> Culprit | None:
+    def _within_merge(self, culprit: Culprit) -> Culprit | None:
         """The commit on the merged branch, if that branch is bad by itself."""
         merge, *others = culprit.commits
         if others or not culprit.is_whole:

@@ -29,13 +29,16 @@ def commit_of(root: Path, ref: str, flag: str) -> str:
     try:
         return _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
     except InputError:
-        shallow = _git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
-        advice = "; the clone is shallow, so fetch it first" * shallow
+        advice = "; the clone is shallow, so fetch it first" * _is_shallow(root)
         raise InputError(f"{flag} {ref}: {root} has no such commit{advice}") from None
 
 
+def _is_shallow(root: Path) -> bool:
+    return _git(root, "rev-parse", "--is-shallow-repository").strip() == "true"
+
+
 def require_whole_past(root: Path) -> None:
-    if _git(root, "rev-parse", "--is-shallow-repository").strip() == "true":
+    if _is_shallow(root):
         advice = "run `git fetch --unshallow`, or give a workflow's checkout `fetch-depth: 0`"
         raise InputError(f"{root}: is a shallow clone, which lacks the earlier commits; {advice}")
 
