@@ -34,6 +34,9 @@ _Result = TypeVar("_Result")
 _WARM_S = 1.0
 _LATER_SHARE = 0.3  # of that, at a sweep's later tolerances
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
+# From five rounds on, one set of processes gives an interval whose ends are within a factor of 1.5.
+_ENOUGH_ROUNDS = 5
+_SLOW_SHARE = 8  # times _WARM_S, that those may take
 _SLOW_S = 2.0  # a fit that takes longer runs once, and so does a round of several points
 _SCORING_S = 40.0  # that a training leaves of its time, at most
 
@@ -138,6 +141,9 @@ class Trial:
         if calls > 1:
             pilots = [_seconds(lambda: call(repeated))] if calls * warm <= _SLOW_S else []
             rounds = self._rounds(pilots[0]) - 1 if pilots and pilots[0] <= _SLOW_S / 2 else 1
+        affordable = min(_SLOW_SHARE * self._bench.warm_s, (self._bench.deadline - began) / 4)
+        if pilots and _ENOUGH_ROUNDS * pilots[0] <= affordable:
+            rounds = max(rounds, _ENOUGH_ROUNDS - 1)
 
         def turns() -> Iterator[Any]:
             if self._benchmark.stats is not None:  # None under --benchmark-disable

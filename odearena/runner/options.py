@@ -47,7 +47,7 @@ class Part:
     threads: tuple[Threads, ...] = ()  # none: by the device and the size of the work
 
 
-_every = partial(Part, backends=("all",), measures=("gradient",), budget=100)
+_every = partial(Part, backends=("all",), measures=("gradient",), budget=150)
 # Compiling takes torch longer than another backend's whole cell, so it enters two sweeps only.
 _most = partial(_every, without=("torchode-tsit5-compiled",))
 # An adjoint is for many parameters, and robertson has three.
