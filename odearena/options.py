@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, fields, replace
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -39,11 +40,25 @@ class Value(NamedTuple):
         return Value(parse, f"{self.metavar},...")
 
 
+class Group(StrEnum):
+    """The headings of `--help`, in their order."""
+
+    VERSIONS = "the two versions"
+    ROWS = "what to measure"
+    SOLVER = "the solver"
+    SEARCH = "fitting and training"
+    VERDICT = "the verdict"
+    LIMITS = "time and memory"
+    OUTPUT = "output"
+    CLUSTERS = "clusters"
+    NETWORKS = "physics-informed networks (only for backends such as pinn-jax)"
+
+
 class Option(NamedTuple):
     value: Value | None  # None for one that is on or off
     about: str
     default: Any = None
-    group: str | None = None
+    group: Group | None = None
 
     def checked(self, given: Any) -> Any:
         if given is None:
@@ -55,8 +70,13 @@ class Option(NamedTuple):
 
     @property
     def help(self) -> str:
-        shown = f"{self.default:g}" if isinstance(self.default, float) else self.default
-        return f"{self.about} ({shown if self.value else 'on'})" if self.default else self.about
+        return self.about + f" (default: {_shown(self.default)})" * bool(self.default)
+
+
+def _shown(default: object) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return f"{default:g}" if isinstance(default, float) else str(default)
 
 
 def option(*facts: Any, **more: Any) -> Any:
@@ -131,38 +151,56 @@ SECONDS_OR_NONE = Value(partial(_number, lambda x: x >= 0, "a number of at least
 TOLERANCE = Value(partial(_number, lambda x: 1e-13 <= x <= 0.1, "a number from 1e-13 to 0.1"), "X")
 _RATE, _SIZE, _ADDRESS = Value(SECONDS.parse, "X"), Value(_size, "SIZE"), Value(_address, "ADDRESS")
 
-REFERENCE_TIMEOUT = Option(SECONDS, "the reference's limit for one problem", DEFAULT_SECONDS)
-MEMORY = Option(_SIZE, "the limit for the live processes, as 4GB or 500MB (80% of what is free)")
-OUT = Option(FOLDER, "the folder to write to (a new one in results/local)")
-OVERWRITE = Option(None, "replace what an earlier command wrote in --out", False)
+REFERENCE_TIMEOUT = Option(
+    SECONDS, "the time limit for solving one problem's reference", DEFAULT_SECONDS, Group.LIMITS
+)
+MEMORY = Option(
+    _SIZE,
+    "the memory limit for the backends, such as 4GB (default: 80% of what is free)",
+    group=Group.LIMITS,
+)
+OUT = Option(
+    FOLDER, "the folder to write to (default: a new one in results/local)", group=Group.OUTPUT
+)
+OVERWRITE = Option(None, "replace what an earlier command wrote in --out", False, Group.OUTPUT)
 _PINN = {  # one that is not given is the preset's
     name: Option(
-        None if setting.type is bool else Value(partial(_pinn_setting, name), "X"),
-        f"{setting.metadata['about']} ({setting.default})",
-        group="networks",
+        None
+        if setting.type is bool
+        else Value(partial(_pinn_setting, name), "N" if setting.type is int else "X"),
+        f"{setting.metadata['about']} (default: {_shown(setting.default)})",
+        group=Group.SEARCH if name == "seed" else Group.NETWORKS,
     )
     for name, setting in SETTINGS.items()
 }
-_fitting, _networks = partial(option, group="fitting"), partial(option, group="networks")
-_long_work = partial(option, group="long work")
+of_solver, of_search = partial(option, group=Group.SOLVER), partial(option, group=Group.SEARCH)
+of_limits, of_output = partial(option, group=Group.LIMITS), partial(option, group=Group.OUTPUT)
+of_clusters = partial(option, group=Group.CLUSTERS)
+of_networks = partial(option, group=Group.NETWORKS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How to solve and to fit, which every command that builds a backend is told."""
 
-    optimizer: str | None = _fitting(
+    optimizer: str | None = of_search(
         one_of(DEFAULT_STEPS)._replace(parse=_optimizer),
-        "the default is lbfgs; for `odearena fit` and `study`, least-squares if it is possible",
+        "the optimiser of a fit (default: lbfgs; in `fit` and `study`, least-squares if possible)",
     )
-    lr: float | None = _fitting(_RATE, "the learning rate of gd, adam and train (0.01)")
-    steps: int | None = _fitting(
-        COUNT, "gd and adam's steps (1000), train's (300); the others' limit"
+    lr: float | None = of_search(
+        _RATE, "the learning rate of gd, of adam and of a training (default: 0.01)"
     )
-    max_steps: int | None = _fitting(COUNT, "the ODE solver's limit (10,000 + 10 a row)")
-    stock: bool = _fitting(None, "run JAX without the XLA loop flag", False)
-    preset: str | None = _networks(one_of(PRESETS), "the settings to start from")
-    network: Path | None = _networks(FILE, "a TOML file of settings, over the preset")
+    steps: int | None = of_search(
+        COUNT,
+        "the number of steps of gd and adam (default: 1000) or of a training (default: 300); "
+        "for the other optimisers, the most that they may take",
+    )
+    max_steps: int | None = of_solver(
+        COUNT, "the ODE solver's step limit (default: 10,000, plus 10 for each time in the data)"
+    )
+    stock: bool = of_solver(None, "run JAX without the XLA flag that speeds small loops up", False)
+    preset: str | None = of_networks(one_of(PRESETS), "the settings to start from")
+    network: Path | None = of_networks(FILE, "a TOML file of settings that change the preset's")
     pinn: dict[str, Any] = field(default_factory=dict)  # the settings that were given
 
     @classmethod
@@ -216,11 +254,11 @@ class LongWork:
 
     out: Path | None = option(*OUT)
     overwrite: bool = option(*OVERWRITE)
-    resume: bool = _long_work(None, "go on in --out, and do only what is missing", False)
-    retry: bool = _long_work(None, "with --resume: timeouts and crashes too", False)
-    scheduler: str | None = _long_work(_ADDRESS, "send the work to a Dask cluster")
-    workers: int | None = _long_work(up_to("256"), "or start one on this machine")
-    wait: float = _long_work(SECONDS, "how long to wait for a cluster's workers", 600.0)
+    resume: bool = of_output(None, "continue in --out, and do only what is missing there", False)
+    retry: bool = of_output(None, "with --resume, also repeat what timed out or crashed", False)
+    scheduler: str | None = of_clusters(_ADDRESS, "send the work to this Dask scheduler")
+    workers: int | None = of_clusters(up_to("256"), "start that many Dask workers on this machine")
+    wait: float = of_clusters(SECONDS, "how long to wait for a cluster's workers", 600.0)
 
     def check_long_work(self, *, has_checkpoint: bool = False) -> None:
         if self.scheduler and self.workers:

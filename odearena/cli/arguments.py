@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from odearena.catalog import PLAIN_SOLVER
 from odearena.errors import InputError
@@ -18,6 +18,7 @@ from odearena.options import (
     REFERENCE_TIMEOUT,
     SECONDS,
     TOLERANCE,
+    Group,
     Option,
     Options,
     flag_of,
@@ -29,7 +30,67 @@ from odearena.store.columns import DEVICES, DTYPES
 
 _PROBLEM = "a built-in problem's name, or the path of a problem file or a PEtab YAML file"
 _BACKEND = "a backend's name, or the path of a backend file"
-_JSON = Option(None, "print one JSON object", False)
+_JSON = Option(None, "print the result as one JSON object", False, Group.OUTPUT)
+
+
+class _Command(NamedTuple):
+    summary: str
+    arguments: str
+    example: str
+
+
+_COMMANDS = {
+    "run": _Command(
+        "time and score backends on problems, and say which to use",
+        "[PROBLEM ...]",
+        "mine.toml -b diffrax-tsit5 -b scipy-lsoda-fd --sweep",
+    ),
+    "fit": _Command("estimate a problem's parameters", "PROBLEM", "mine.toml --plot fit.png"),
+    "check": _Command("read a problem and solve its reference", "PROBLEM", "mine.toml"),
+    "new": _Command(
+        "write a problem file or a backend file to start from", "[FILE]", "mine.toml --data log.csv"
+    ),
+    "export": _Command(
+        "write a program that fits a problem with one library alone",
+        "PROBLEM -b BACKEND",
+        "mine.toml -b diffrax-tsit5 --out fit.py",
+    ),
+    "report": _Command(
+        "make the report of stored runs and studies again",
+        "RUN [RUN ...]",
+        "results/local --out all --export csv",
+    ),
+    "study": _Command(
+        "make many fits, to see how far the estimates can be trusted", "", "ensemble mine.toml"
+    ),
+    "list": _Command("show the problems, backends and devices", "", ""),
+    "conform": _Command(
+        "check that backends keep the contract", "BACKEND [BACKEND ...]", "my_backend.py"
+    ),
+    "regress": _Command(
+        "measure two versions in turns, and fail if the later one is worse",
+        "[PROBLEM ...]",
+        "pendulum -b my_backend.py --base main",
+    ),
+    "compare": _Command(
+        "fail if one stored run is worse than another", "BASE HEAD", "before after"
+    ),
+    "track": _Command(
+        "measure a commit against the last one recorded, and add it to a history",
+        "FOLDER [PROBLEM ...]",
+        "history pendulum -b my_backend.py",
+    ),
+    "history": _Command(
+        "draw each measure over commits or runs, and mark where it changed",
+        "FOLDER",
+        "history --out page",
+    ),
+    "bisect": _Command(
+        "find the first commit at which a row got worse",
+        "GOOD BAD [PROBLEM ...]",
+        "v1.2 HEAD pendulum -b my_backend.py",
+    ),
+}
 
 
 class UsageError(InputError):
@@ -44,7 +105,9 @@ class _Parser(argparse.ArgumentParser):
     is_intermixed = False  # problems may follow flags, though other arguments came before those
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
+        formatter = argparse.RawDescriptionHelpFormatter  # so that an example is not wrapped
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+        self.groups = {group: self.add_argument_group(group) for group in Group}
 
     def parse_known_args(self, *args: Any, **more: Any) -> Any:
         if not self.is_intermixed:
@@ -60,8 +123,6 @@ class _Parser(argparse.ArgumentParser):
 
     def add_flags(self, options: Mapping[str, Option], *, as_text: bool = False) -> None:
         """With `as_text`, a value is only checked, and is None if it is not given."""
-        titles = sorted({each.group for each in options.values() if each.group})
-        groups = {title: self.add_argument_group(title) for title in titles}
         for name, option in options.items():
             off = option.default is False
             how: dict[str, Any] = {
@@ -70,7 +131,7 @@ class _Parser(argparse.ArgumentParser):
             if option.value:
                 how = {"type": partial(_checked, option, as_text), "metavar": option.value.metavar}
             how |= {"default": None if as_text else option.default}
-            owner = groups[option.group] if option.group else self
+            owner = self.groups[option.group] if option.group else self
             owner.add_argument(flag_of(name), help=option.help.replace("%", "%%"), **how)
 
 
@@ -88,32 +149,41 @@ def given(args: argparse.Namespace, kind: type[Options]) -> dict[str, Any]:
 
 
 def parser() -> argparse.ArgumentParser:
-    top = _Parser(prog="odearena", description="Compare differentiable ODE solvers on real fits.")
+    top = _Parser(
+        prog="odearena",
+        description="Compare differentiable ODE solvers on recovering a model's parameters.",
+        epilog="`odearena COMMAND --help` lists a command's flags, and gives an example.",
+    )
     top.add_argument("--version", action="version", version=project().version)
-    commands = top.add_subparsers(dest="command", required=True)
-
-    def add(name: str, summary: str) -> _Parser:
-        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
-
-    _add_selection(add("run", "time and score backends on problems"), RunOptions.declared())
-    _add_report(add("report", "make the answer, tables and page from stored runs and studies"))
-    _add_compare(add("compare", "judge one stored run against another"))
-    for name, summary in {
-        "regress": "measure two versions now, in turns, and judge them",
-        "track": "measure a commit against the last one recorded, and add it to a history",
-        "bisect": "find the first commit at which a row got worse",
-    }.items():
-        _add_comparing(add(name, summary), name)
-    _add_history(add("history", "show each measure over commits or runs, and where it stepped"))
-    add("list", "show the problems, backends and devices, and what is unavailable")
-    _add_problem(check := add("check", "read a problem and solve its reference"))
-    check.add_flags({"json": _JSON, "reference_timeout": REFERENCE_TIMEOUT})
-    _add_fit(add("fit", "fit a problem"))
-    _add_export(add("export", "write a backend's call and a fit as a program of its own"))
-    _add_new(add("new", "write a problem file or a backend file to start from"))
-    _add_conform(add("conform", "check that backends keep the contract"))
-    _add_study(add("study", "make many fits: ensembles, calibration and robustness"))
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    added = {name: _add_command(commands, name, each) for name, each in _COMMANDS.items()}
+    _add_selection(added["run"], RunOptions.declared())
+    _add_fit(added["fit"])
+    _add_problem(added["check"])
+    added["check"].add_flags({"json": _JSON, "reference_timeout": REFERENCE_TIMEOUT})
+    _add_new(added["new"])
+    _add_export(added["export"])
+    _add_report(added["report"])
+    _add_study(added["study"])
+    _add_conform(added["conform"])
+    _add_compare(added["compare"])
+    _add_history(added["history"])
+    for name in ("regress", "track", "bisect"):
+        _add_comparing(added[name], name)
     return top
+
+
+def _add_command(
+    commands: "argparse._SubParsersAction[_Parser]", name: str, of: _Command
+) -> _Parser:
+    """Its usage leaves out the flags, which would fill the screen before any is explained."""
+    return commands.add_parser(
+        name,
+        help=of.summary,
+        description=f"{of.summary.capitalize()}.",
+        usage=f"%(prog)s {of.arguments} [options]" if of.arguments else None,
+        epilog=f"example:\n  %(prog)s {of.example}" if of.example else None,
+    )
 
 
 def words_for_run(command: str, words: Sequence[str]) -> list[str]:
@@ -124,40 +194,37 @@ def words_for_run(command: str, words: Sequence[str]) -> list[str]:
 
 
 def _add_selection(run: _Parser, options: Mapping[str, Option]) -> None:
-    add = run.add_argument
-    add(
-        "problems",
-        nargs="*",
-        metavar="PROBLEM",
-        help=f"{_PROBLEM}, or a folder of them (the profile's)",
-    )
-    add(
-        "-b", "--backend", action="append", default=[], help=f"{_BACKEND}, all or stiff; repeatable"
-    )
+    problems = f"{_PROBLEM}, or a folder of such files (default: the profile's)"
+    run.add_argument("problems", nargs="*", metavar="PROBLEM", help=problems)
+    backends = f"{_BACKEND}, or all, or stiff; it may be repeated (default: the profile's)"
+    add = run.groups[Group.ROWS].add_argument
+    add("-b", "--backend", action="append", default=[], help=backends)
     run.add_flags(options, as_text=True)
 
 
 def _add_problem(command: _Parser) -> None:
     command.add_argument("problem", metavar="PROBLEM", help=_PROBLEM)
-    command.add_argument("--data", type=Path, metavar="FILE", help="in place of [data] file")
+    data = "read this table in place of the problem's own"
+    command.add_argument("--data", type=Path, metavar="FILE", help=data)
 
 
-def _add_output(command: _Parser, about: str = OUT.about) -> None:
-    command.add_flags({"out": OUT._replace(about=about), "overwrite": OVERWRITE})
+def _add_output(command: _Parser, default: str = "a new one in results/local") -> None:
+    out = OUT._replace(about=f"the folder to write to (default: {default})")
+    command.add_flags({"out": out, "overwrite": OVERWRITE})
 
 
 def _add_report(report: _Parser) -> None:
-    runs = "a run, a study, or a folder of them"
+    runs = "the folder of a run or a study, or a folder of such folders"
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN", help=runs)
     formats = one_of(("markdown", "csv", "latex")).several()
     report.add_flags(
         {
-            "target_error": Option(TOLERANCE, "the gradient error that is enough"),
-            "export": Option(formats, "write each table to tables/"),
-            "all_figures": Option(None, "however many they are", False),
+            "target_error": Option(TOLERANCE, "rank by the time to reach this gradient error"),
+            "export": Option(formats, "also write each table to tables/, in these formats"),
+            "all_figures": Option(None, "draw every figure, however many there are", False),
         }
     )
-    _add_output(report, "default: the run's folder; for several, a new one in results/local")
+    _add_output(report, "the run's own; for several runs, a new one in results/local")
 
 
 def _add_compare(compare: _Parser) -> None:
@@ -169,10 +236,10 @@ def _add_compare(compare: _Parser) -> None:
 def _add_comparing(command: _Parser, name: str) -> None:
     """`regress`, `track` or `bisect`."""
     if name == "track":
-        command.add_argument("folder", type=Path, metavar="FOLDER", help="holds the history")
+        command.add_argument("folder", type=Path, metavar="FOLDER", help="the history's folder")
     if name == "bisect":
-        command.add_argument("good", metavar="GOOD", help="a git ref, from before the change")
-        command.add_argument("bad", metavar="BAD", help="a later one, that has it")
+        command.add_argument("good", metavar="GOOD", help="a git ref from before the change")
+        command.add_argument("bad", metavar="BAD", help="a git ref that has the change")
     command.is_intermixed = name != "regress"
     _add_sides(command, name)
     options = Selection.declared()
@@ -181,52 +248,61 @@ def _add_comparing(command: _Parser, name: str) -> None:
 
 
 def _add_sides(command: _Parser, name: str) -> None:
-    add = command.add_argument_group("the two versions").add_argument
+    add = command.groups[Group.VERSIONS].add_argument
     if name == "regress":
-        add("--base", metavar="REF", help="a git ref (default: HEAD, unless a Python is given)")
-        add("--head", metavar="REF", help="a git ref (default: the working tree)")
+        base = "the earlier version's git ref (default: HEAD, unless a Python is given)"
+        add("--base", metavar="REF", help=base)
+        add("--head", metavar="REF", help="the later version's git ref (default: the working tree)")
     if name == "track":
-        add("--head", metavar="REF", default="HEAD", help="the commit to record (HEAD)")
-        add("--release", metavar="REF", help="holds the chain's drift (the first commit recorded)")
-        every = Option(COUNT, "commits between two comparisons with the release", 10)
-        command.add_flags({"release_every": every})
-    for side in ("base", "head"):
-        add(f"--{side}-python", metavar="PYTHON", help="or its environment (default: this one)")
-    add("--install", metavar="COMMAND", help="sets each side up, in a venv of its own")
-    about = "for a comparison's rounds; only a row that looks clearly slower gets more"
-    command.add_flags({"time_budget": Option(SECONDS, about, 300.0)})
-    _add_output(command, "default: a new temporary folder")
-    _add_verdict(command)
-    if name == "track":
-        command.set_defaults(fail_on="never")
+        add("--head", metavar="REF", default="HEAD", help="the commit to record (default: HEAD)")
+        release = "the fixed ancestor to compare with now and then (default: the first recorded)"
+        add("--release", metavar="REF", help=release)
+        every = "the number of commits between two comparisons with the release"
+        command.add_flags({"release_every": Option(COUNT, every, 10, Group.VERSIONS)})
+    for side, which in (("base", "earlier"), ("head", "later")):
+        python = f"the Python or the environment for the {which} version (default: this one)"
+        add(f"--{side}-python", metavar="PYTHON", help=python)
+    add("--install", metavar="COMMAND", help="a shell command that installs each version in a venv")
+    about = "the time for one comparison; only a row that looks clearly slower gets more"
+    command.add_flags({"time_budget": Option(SECONDS, about, 300.0, Group.LIMITS)})
+    _add_output(command, "a new temporary one")
+    _add_verdict(command, fail_on="never" if name == "track" else "regressed")
 
 
-def _add_verdict(command: _Parser) -> None:
+def _add_verdict(command: _Parser, fail_on: str = "regressed") -> None:
     _add_rules(command)
-    add = command.add_argument_group("the verdict").add_argument
-    failing = ("regressed", "inconclusive", "never")
-    add("--fail-on", choices=failing, default=failing[0], help="what gives exit status 1")
-    add("--markdown", type=Path, metavar="FILE", help="write a summary for a pull request")
-    add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
-    add("--json", action="store_true", help=_JSON.about)
+    failing = one_of(("regressed", "inconclusive", "never"))
+    command.add_flags(
+        {
+            "fail_on": Option(failing, "which rows give exit status 1", fail_on, Group.VERDICT),
+            "markdown": Option(FILE, "write a summary for a pull request", group=Group.OUTPUT),
+            "junit": Option(FILE, "write JUnit XML, with a test for each row", group=Group.OUTPUT),
+            "json": _JSON,
+        }
+    )
 
 
 def _add_rules(command: _Parser) -> None:
-    add = command.add_argument_group("thresholds").add_argument
-    add("--gate", type=Path, metavar="FILE", help="default: odearena-gate.toml, if there is one")
-    forms = "as warm=20%% or error=3x; without a check, for both times; repeatable"
+    add = command.groups[Group.VERDICT].add_argument
+    gate = "a file of thresholds and accepted changes (default: odearena-gate.toml, if it exists)"
+    add("--gate", type=Path, metavar="FILE", help=gate)
+    forms = (
+        "the change that counts as a regression, such as warm=20%% or error=3x; without a check, "
+        "it holds for both times; it may be repeated"
+    )
     add("--threshold", action="append", default=[], metavar="[CHECK=]AMOUNT", help=forms)
 
 
 def _add_history(history: _Parser) -> None:
-    history.add_argument("folder", type=Path, metavar="FOLDER", help="holds records or runs")
+    history.add_argument("folder", type=Path, metavar="FOLDER", help="the records or runs to read")
     _add_output(history)
     _add_rules(history)
 
 
 def _add_fit(fit: _Parser) -> None:
     _add_problem(fit)
-    fit.add_argument("-b", "--backend", help=f"{_BACKEND} (default: the fastest that suits)")
+    backend = f"{_BACKEND} (default: the one that should finish first)"
+    fit.groups[Group.SOLVER].add_argument("-b", "--backend", help=backend)
     fit.add_flags({"json": _JSON})
     fit.add_flags(FitOptions.declared(), as_text=True)
 
@@ -234,16 +310,16 @@ def _add_fit(fit: _Parser) -> None:
 def _add_export(export: _Parser) -> None:
     _add_problem(export)
     export.add_argument("-b", "--backend", required=True, help="a built-in backend's name")
-    shared = Options.declared()
+    shared, of_solver = Options.declared(), partial(Option, group=Group.SOLVER)
     export.add_flags(
         {
-            "tol": Option(TOLERANCE, "the solver's tolerance", DEFAULT_TOL),
-            "out": Option(FILE, "the program to write", Path("fit.py")),
+            "out": Option(FILE, "the program to write", Path("fit.py"), Group.OUTPUT),
             "overwrite": OVERWRITE._replace(about="replace that file if it exists"),
-            "device": Option(one_of(DEVICES), "where it runs", "cpu"),
-            "dtype": Option(one_of(DTYPES), "the precision", "float64"),
-            "threads": Option(THREADS, "the cores that it keeps to (1; on a GPU, all)"),
-            **{name: shared[name]._replace(group=None) for name in ("max_steps", "stock")},
+            "tol": of_solver(TOLERANCE, "the solver's tolerance", DEFAULT_TOL),
+            "device": of_solver(one_of(DEVICES), "where the program runs", "cpu"),
+            "dtype": of_solver(one_of(DTYPES), "the precision", "float64"),
+            "threads": of_solver(THREADS, "the cores that it uses (default: 1; on a GPU, all)"),
+            **{name: shared[name] for name in ("max_steps", "stock")},
             "reference_timeout": REFERENCE_TIMEOUT,
         }
     )
@@ -251,28 +327,44 @@ def _add_export(export: _Parser) -> None:
 
 def _add_new(new: _Parser) -> None:
     add = new.add_argument
-    add("file", nargs="?", type=Path, metavar="FILE", help="NAME.toml, or NAME.py for array code")
-    add("--data", type=Path, metavar="FILE", help="take the columns from this table")
-    add("--backend", action="store_true", help="write a backend file, and no problem")
+    add(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="NAME.toml, or NAME.py for array code or a backend",
+    )
+    add("--data", type=Path, metavar="FILE", help="write the problem around this table's columns")
+    add("--backend", action="store_true", help="write a backend file in place of a problem file")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
 
 
 def _add_conform(conform: _Parser) -> None:
     conform.add_argument("backends", nargs="+", metavar="BACKEND", help=f"{_BACKEND}, or all")
-    conform.add_argument("--device", choices=DEVICES, default="cpu")
-    conform.add_flags({"timeout": Option(SECONDS, "for each check", 300.0), "json": _JSON})
+    conform.add_flags(
+        {
+            "device": Option(one_of(DEVICES), "where the backends run", "cpu"),
+            "timeout": Option(SECONDS, "the time limit for each check", 300.0),
+            "json": _JSON._replace(group=None),
+        }
+    )
 
 
 def _add_study(study: _Parser) -> None:
-    kinds = study.add_subparsers(dest="kind", required=True)
+    kinds = study.add_subparsers(dest="kind", required=True, metavar="KIND")
     default = f"default: {PLAIN_SOLVER[False]}, or {PLAIN_SOLVER[True]} if the problem is stiff"
+    backends = f"{_BACKEND}; it may be repeated ({default})"
     for name, options in STUDIES.items():
-        summary = options.summary
-        kind = kinds.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        kind = _add_command(kinds, name, _Command(options.summary, "PROBLEM", "pinn-pendulum"))
         _add_problem(kind)
-        add = kind.add_argument
-        add("-b", "--backend", action="append", default=[], help=f"repeatable ({default})")
+        add = kind.groups[Group.SOLVER].add_argument
+        add("-b", "--backend", action="append", default=[], help=backends)
         if name == "robustness":
-            vary = "a state's start, a true value, noise or readings (default: [simulate.grid])"
-            add("--vary", action="append", default=[], metavar="NAME=X,Y,...", help=vary)
+            vary = (
+                "the values to try for a state's start, a parameter's truth, noise or readings; "
+                "it may be repeated (default: the problem's [simulate.grid])"
+            )
+            kind.add_argument(
+                "--vary", action="append", default=[], metavar="NAME=X,Y,...", help=vary
+            )
         kind.add_flags(options.declared(), as_text=True)

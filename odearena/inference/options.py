@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -25,6 +24,11 @@ from odearena.options import (
     LongWork,
     Options,
     Value,
+    of_limits,
+    of_networks,
+    of_output,
+    of_search,
+    of_solver,
     one_of,
     option,
     up_to,
@@ -32,8 +36,6 @@ from odearena.options import (
 from odearena.pinn.checkpoint import implied_settings
 from odearena.pinn.training import Callbacks
 from odearena.store.columns import DEVICES
-
-_training = partial(option, group="long training")
 
 
 def _factor(text: str) -> float:
@@ -66,7 +68,7 @@ def _folder(text: str) -> Path:
 class Fitting(Options):
     """Of any fit that is made for its answer. Only some commands have flags for the last three."""
 
-    device: str = option(one_of(DEVICES), "where the backend runs", "cpu")
+    device: str = of_solver(one_of(DEVICES), "where the backend runs", "cpu")
     checkpoint: Path | None = None
     tensorboard: Path | None = None
     resume: bool = False
@@ -106,22 +108,29 @@ def _report_epochs(done: int, total: int, loss: float) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class _WithCheckpoint(Fitting):
-    checkpoint: Path | None = _training(FILE, "keep the training's state here")
-    tensorboard: Path | None = _training(FOLDER, "write TensorBoard logs here")
+    checkpoint: Path | None = of_networks(FILE, "keep the training's state in this file")
+    tensorboard: Path | None = of_networks(FOLDER, "write TensorBoard logs to this folder")
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(_WithCheckpoint):
-    tol: float | None = option(TOLERANCE, "the solver's tolerance (1e-8; with -b, 1e-6)")
-    starts: int = option(up_to("1e4"), "start from the guess and from N − 1 other points", 1)
-    spread: float | None = option(
-        _FACTOR, "those lie within this factor of the guess (the bounds; for PEtab, 2)"
+    tol: float | None = of_solver(
+        TOLERANCE, "the solver's tolerance (default: 1e-08; with -b, 1e-06)"
     )
-    widen: bool = option(None, "where a plain fit stalls, widen the horizon step by step", True)
-    plot: Path | None = option(Value(_picture, "FILE"), "draw the fit and its residuals")
-    save_modules: Path | None = option(Value(_folder, "DIR"), "write the fitted modules there")
+    starts: int = of_search(up_to("1e4"), "start from the guess and from N − 1 other points", 1)
+    spread: float | None = of_search(
+        _FACTOR,
+        "keep the starts within this factor of the guess (default: the bounds; for PEtab, 2)",
+    )
+    widen: bool = of_search(None, "if the fit stalls, fit ever longer parts of the record", True)
+    plot: Path | None = of_output(
+        Value(_picture, "FILE"), "draw the fit and its residuals, as PNG, SVG or PDF"
+    )
+    save_modules: Path | None = of_output(
+        Value(_folder, "DIR"), "write the fitted weights of the problem's modules to this folder"
+    )
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
-    resume: bool = _training(None, "go on from --checkpoint, if it exists", False)
+    resume: bool = of_networks(None, "continue from --checkpoint, if it exists", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,14 +140,14 @@ class StudyOptions(LongWork, Fitting):
     problem: str = ""
     backend: Sequence[str] = ()
     data: Path | None = None
-    tol: float = option(TOLERANCE, "the solver's tolerance", DEFAULT_TOL)
-    timeout: float = option(SECONDS, "the limit for each fit, or for each 100 epochs", 3600.0)
+    tol: float = of_solver(TOLERANCE, "the solver's tolerance", DEFAULT_TOL)
+    timeout: float = of_limits(SECONDS, "the time limit for each fit, or each 100 epochs", 3600.0)
     memory: float | None = option(*MEMORY)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _WithMembers(StudyOptions):
-    members: int = option(COUNT, "the size of an ensemble", 25)
+    members: int = option(COUNT, "the number of fits in an ensemble", 25)
 
     def __post_init__(self) -> None:
         if self.members < 2:
@@ -148,24 +157,26 @@ class _WithMembers(StudyOptions):
 @dataclass(frozen=True, kw_only=True)
 class EnsembleOptions(_WithCheckpoint, _WithMembers):
     kind = "ensemble"
-    summary = "bootstrap intervals for the parameters and the trajectory"
-    resume: bool = option(None, "go on in --out and from --checkpoint", False, "long work")
+    summary = "find bootstrap intervals for the parameters and the trajectory"
+    resume: bool = of_output(None, "continue in --out and from --checkpoint", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CalibrationOptions(_WithMembers):
     kind = "calibration"
-    summary = "how often the intervals hold the truth, over fresh synthetic data"
-    datasets: int | None = option(COUNT, "how many to simulate (200, or 5 for an ensemble)")
-    bootstrap: bool = option(None, "give a solver an ensemble, as networks have", False)
+    summary = "count how often the intervals hold the truth, over simulated data sets"
+    datasets: int | None = option(
+        COUNT, "the number of data sets to simulate (default: 200, or 5 for an ensemble)"
+    )
+    bootstrap: bool = option(None, "take a solver's intervals from an ensemble", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RobustnessOptions(StudyOptions):
     kind = "robustness"
-    summary = "recovery over a grid of starts, true values, noise and numbers of readings"
+    summary = "fit over a grid of initial states, true values, noise and numbers of readings"
     vary: Sequence[str] = ()
-    datasets: int = option(COUNT, "how many to simulate at each grid point", 1)
+    datasets: int = option(COUNT, "the number of data sets to simulate at each grid point", 1)
 
 
 STUDIES = {each.kind: each for each in (EnsembleOptions, CalibrationOptions, RobustnessOptions)}

@@ -17,27 +17,35 @@ def _setting(default: Any, about: str, low: float = 0, high: float = math.inf) -
 
 @dataclass(frozen=True)
 class PinnConfig:
-    depth: int = _setting(3, "hidden tanh layers", 1, 32)
-    width: int = _setting(32, "units in each", 1, 4096)
-    harmonics: int = _setting(6, "sine and cosine inputs, of 1 to this many cycles", 0, 1000)
+    depth: int = _setting(3, "the number of hidden tanh layers", 1, 32)
+    width: int = _setting(32, "the number of units in each hidden layer", 1, 4096)
+    harmonics: int = _setting(6, "add sine and cosine inputs of 1 to this many cycles", 0, 1000)
     normalise: bool = _setting(True, "scale time, states and loss terms to the problem")
     softplus: bool = _setting(False, "keep the parameters positive through softplus")
-    collocation: int = _setting(256, "even times at which the equations are checked", 2, 1e6)
-    data_weight: float = _setting(1.0, "of each observed column's term")
-    physics_weight: float = _setting(10.0, "of the equations' term")
-    initial_weight: float = _setting(1.0, "of the initial state's term")
-    continuation: float = _setting(30.0, "training lowers the data's weight by this factor", 1)
+    collocation: int = _setting(
+        256, "the number of times at which the equations are checked", 2, 1e6
+    )
+    data_weight: float = _setting(1.0, "the weight of each observed column in the loss")
+    physics_weight: float = _setting(10.0, "the weight of the equations in the loss")
+    initial_weight: float = _setting(1.0, "the weight of the initial state in the loss")
+    continuation: float = _setting(30.0, "lower the data's weight by this factor while training", 1)
     pool_columns: bool = _setting(True, "end with the columns weighed as in a solver's loss")
     passivity: bool = _setting(False, "penalise any rise of the problem's energy")
-    passivity_weight: float = _setting(1.0, "of that term")
-    passivity_margin: float = _setting(1e-5, "added to dE/dt in that term")
+    passivity_weight: float = _setting(1.0, "the weight of the passivity penalty in the loss")
+    passivity_margin: float = _setting(1e-5, "the amount that the passivity penalty adds to dE/dt")
     learned_damping: bool = _setting(False, "let a network of the state stand for the damping")
-    damping_width: int = _setting(16, "units in each of that network's two layers", 1, 4096)
-    epochs: int = _setting(3500, "full-batch Adam steps", 1, 1e9)
-    learning_rate: float = _setting(3e-3, "Adam's, at the start", 1e-12)
+    damping_width: int = _setting(
+        16, "the number of units in each layer of the damping's network", 1, 4096
+    )
+    epochs: int = _setting(3500, "the number of full-batch steps of Adam", 1, 1e9)
+    learning_rate: float = _setting(3e-3, "Adam's learning rate at the start", 1e-12)
     cosine_decay: bool = _setting(True, "let the learning rate fall to zero along a cosine")
-    adam_memory: int = _setting(50, "epochs that Adam's second moment keeps; 0 for all", 0, 1e9)
-    seed: int = _setting(0, "of the initial weights, and of a study's resampling", 0, 2**63)
+    adam_memory: int = _setting(
+        50, "the number of epochs that Adam's second moment remembers; 0 for all", 0, 1e9
+    )
+    seed: int = _setting(
+        0, "the seed of further starts, of a study's data and of a network's weights", 0, 2**63
+    )
 
     def changes(self) -> dict[str, Any]:
         """The settings that are not the default ones."""
@@ -55,7 +63,7 @@ PLAIN_TRAINING: dict[str, Any] = {"continuation": 1.0, "pool_columns": False, "a
 
 PRESETS = {
     "default": PinnConfig(),
-    "published": PinnConfig(
+    "published": PinnConfig(  # by Singh and others (2024); see docs/credits.md
         normalise=False,
         softplus=True,
         collocation=1000,

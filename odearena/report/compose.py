@@ -107,8 +107,9 @@ def _unreached(run: Run) -> Section | None:
 def _about_the_baseline(names: list[str]) -> str:
     who = "the fastest ok row in that table of " * (len(names) > 1) + listing(names)
     return (
-        f"× baseline: the time as a multiple of that of the baseline, which is {who}. The built-in "
-        "baseline is our compiled path: the model and its forward sensitivities, compiled by Numba."
+        f"The column × baseline gives each time as a multiple of the baseline's, which is {who}. "
+        "The built-in baseline is the model with its forward sensitivities, compiled by Numba. It "
+        "shows what the problem costs without a framework."
     )
 
 

@@ -19,9 +19,13 @@ from odearena.options import (
     SECONDS,
     SECONDS_OR_NONE,
     TOLERANCE,
+    Group,
     LongWork,
     Options,
     Value,
+    of_clusters,
+    of_limits,
+    of_search,
     one_of,
     option,
     up_to,
@@ -116,33 +120,47 @@ def _threads(text: str) -> Threads:
 
 
 THREADS = Value(_threads, "N|all")
+_of_rows = partial(option, group=Group.ROWS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Selection(Options):
     """What to measure. `regress` takes these too."""
 
-    profile: str = option(one_of(PROFILES), "what to measure, where no flag says", "default")
-    measure: tuple[str, ...] | None = option(
-        one_of(MEASURES).several(), "what to time (all that suit)"
+    profile: str = _of_rows(one_of(PROFILES), "chooses whatever the flags leave open", "default")
+    measure: tuple[str, ...] | None = _of_rows(
+        one_of(MEASURES).several(), "what to time (default: all that suit the problem)"
     )
-    tol: tuple[float, ...] | None = option(TOLERANCE.several(), f"the tolerance ({DEFAULT_TOL:g})")
-    sweep: bool = option(None, "the gradient at each --tol from 1e-3 to 1e-10", False)
-    batch: tuple[int, ...] | None = option(up_to("1e6").several(), "sets of parameters at once (1)")
-    device: str = option(one_of((*DEVICES, "all")), "where the backends run, if it is there", "all")
-    dtype: tuple[str, ...] | None = option(one_of(DTYPES).several(), "the precision (float64)")
-    threads: tuple[Threads, ...] | None = option(
-        THREADS.several(), "each worker's cores (1; for large work, all too)"
+    tol: tuple[float, ...] | None = _of_rows(
+        TOLERANCE.several(), f"the solvers' tolerances (default: {DEFAULT_TOL:g})"
     )
-    timeout: float = option(SECONDS, "the limit for each measurement", 120.0)
-    budget: float | None = option(SECONDS, "the limit for all of a cell's measurements together")
+    sweep: bool = _of_rows(
+        None, "time the gradient at tolerances from 1e-3 to 1e-10, to compare at equal error", False
+    )
+    batch: tuple[int, ...] | None = _of_rows(
+        up_to("1e6").several(), "the numbers of parameter sets in one call (default: 1)"
+    )
+    device: str = _of_rows(
+        one_of((*DEVICES, "all")), "where the backends run; all means those that are present", "all"
+    )
+    dtype: tuple[str, ...] | None = _of_rows(
+        one_of(DTYPES).several(), "the precisions (default: float64)"
+    )
+    threads: tuple[Threads, ...] | None = _of_rows(
+        THREADS.several(), "the cores that a backend gets (default: 1; for large work, 1,all)"
+    )
+    timeout: float = of_limits(SECONDS, "the time limit for each measurement", 120.0)
+    budget: float | None = of_limits(
+        SECONDS, "the time limit for all the measurements in one of a backend's processes"
+    )
     reference_timeout: float = option(*REFERENCE_TIMEOUT)
     memory: float | None = option(*MEMORY)
-    minibatch: int | None = option(COUNT, "train's experiments in a step (16)", group="fitting")
-    target_loss: float | None = option(
+    minibatch: int | None = of_search(
+        COUNT, "the number of experiments in a step of a training (default: 16)"
+    )
+    target_loss: float | None = of_search(
         Value(SECONDS.parse, "X"),
-        "the held-out loss that train is timed to (a hundredth of that at the guess)",
-        group="fitting",
+        "time a training until its held-out loss is this low (default: 1% of that at the guess)",
     )
 
     def training(self) -> TrainingConfig:
@@ -152,15 +170,18 @@ class Selection(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(LongWork, Selection):
-    target_error: float | None = option(TOLERANCE, "rank a sweep by the time to this error (1e-6)")
-    repeats: int = option(COUNT, "sets of processes for every row", 1)
-    time_budget: float | None = option(
-        SECONDS_OR_NONE, "for further sets where a verdict is open (the profile's; 0 for none)"
+    target_error: float | None = _of_rows(
+        TOLERANCE, "rank a sweep by the time to reach this gradient error (default: 1e-06)"
     )
-    time_limit: float | None = option(SECONDS, "the limit for the whole run (the profile's)")
-    share_hosts: bool = option(
-        None, "let sets of processes overlap on one machine", False, "long work"
+    repeats: int = of_limits(COUNT, "measure every row in at least this many processes", 1)
+    time_budget: float | None = of_limits(
+        SECONDS_OR_NONE,
+        "the time to spend on measuring close rows again; 0 for none (default: the profile's)",
     )
+    time_limit: float | None = of_limits(
+        SECONDS, "the time limit for the whole run (default: none, except for the gpu profile)"
+    )
+    share_hosts: bool = of_clusters(None, "let several workers measure on one machine", False)
 
     def __post_init__(self) -> None:
         if self.share_hosts and not self.scheduler and not self.workers:

@@ -15,41 +15,42 @@ from odearena.store.measurement import on_cores
 from odearena.store.study import Study
 
 _LEGEND = (
-    "warm: the median of one call, ± half the interquartile range, over n rounds. ratio: the time "
-    "over that of the fastest ok row, with its 95% interval. first call: building, compiling and "
-    "the first run. work: steps of the forward solve at the guess, or all evaluations of the rate. "
-    "memory: what one warm call adds.",
-    "Errors are relative, against an independent reference; < floor means below the reference's "
-    "own. gap: how far a fit ends from the reference's optimum. An inaccurate row finished without "
-    "complaint and is wrong. It counts as silently wrong unless a tighter tolerance mends it.",
-    "Only ok rows are ranked. A row whose error is over 100 × tol loses to any that is ten times "
-    "as accurate, and otherwise the ratios decide. = marks a tie, and a range such as 2–4 the "
-    "places that a row could have.",
+    "The warm time is the median of n rounds, and ± is half of their interquartile range. The "
+    "ratio is that time over the fastest ok row's, with its 95% interval. The first call includes "
+    "building and compiling. Work counts the steps of the forward solve at the guess, or else all "
+    "evaluations of the rate. Memory is what one warm call adds.",
+    "Errors are relative, and are measured against an independent reference. An error of < floor "
+    "is smaller than the reference's own. The gap is how far a fit ends from the reference's "
+    "optimum. An inaccurate row finished without complaint, but its answer is wrong. It counts as "
+    "silently wrong unless a tighter tolerance corrects it.",
+    "Only ok rows are ranked, and the ratios decide their order. But a row whose error is over "
+    "100 × tol loses to any that is ten times as accurate. A rank with = is a tie. When timings "
+    "overlap, the rank is a range, such as 2–4.",
 )
 _IN_TURNS = (
-    "The ratios come from processes that took turns, so they are surer than the medians and can "
-    "differ from them."
+    "The ratios come from processes that took turns on the machine. They are more reliable than "
+    "the warm times, and can differ from the quotient of those."
 )
 _APART = (
-    "Some rows took no turns with others, so their intervals are wide: with one process each, a "
-    "factor of 2.8 on either side."
+    "Some rows were not timed in turns with the others, so their intervals are wide. With one "
+    "process each, they reach a factor of 2.8 on either side."
 )
 _POINTS = (
     "A gradient's time is the mean over the guess and a few points that a fit passes through, and "
-    "its error is the worst of them."
+    "its error is that of the worst point."
 )
 _TRAIN = (
-    "In a training, warm is the time of one step, and the error is that of the gradients which its "
-    "first and last steps used. The reference gives the held-out loss. The time to the target is "
-    "that of one training, with its first call."
+    "In a training, the warm time is that of one step, and the error is that of the gradients in "
+    "the first and the last step. The reference computes the held-out loss. The time to the target "
+    "comes from one training, and includes the first call."
 )
 _ONE_CORE = (
-    "A worker on one core was held to it from its start, which can make a small solve much faster. "
-    "To get that time yourself on Linux, start Python as `taskset -c 0 python`."
+    "A backend that had one core was held to it from its start, which can make a small solve much "
+    "faster. To get that time yourself on Linux, start Python as `taskset -c 0 python`."
 )
 _UNSCORED = (
     "An unscored row was timed, but there is no reference to say whether it is right, so it has no "
-    "rank. disagreement: the median relative distance of its answer from the other backends'."
+    "rank. Its disagreement is the median relative distance of its answer from the other backends'."
 )
 _MOST_TOLERANCES = 3  # with more, the sweep's tables stand for all but the first
 _OPTIONAL = (
