@@ -174,3 +174,25 @@ def test_a_branch_that_is_not_taken_may_be_rearranged_first(tmp_path, rate):
     problem = load_problem(str(tmp_path / "mine.py"))
     _, gradient = objective(problem, "torchdiffeq-backprop").loss_and_gradient(problem.guess)
     assert gradient == pytest.approx([-4 * np.exp(-2), 0], abs=1e-6)  # the loss is 2 exp(−2k)
+
+
+@pytest.mark.parametrize("module", ["start", "lib.start"])
+def test_each_problem_file_imports_the_module_beside_it(module, tmp_path):
+    source = """
+import MODULE
+
+def problem():
+    return {
+        "parameters": {"k": {"guess": MODULE.GUESS}},
+        "states": {"y": {"initial": 2, "rate": "-k*y"}},
+        "data": {"file": "../data.csv", "time": "t"},
+        "observe": {"y": "y"},
+    }
+"""
+    (tmp_path / "data.csv").write_text(DECAY_DATA)
+    for guess in (3, 4):
+        folder = tmp_path / str(guess)
+        (folder / "lib").mkdir(parents=True)
+        (folder / f"{module.replace('.', '/')}.py").write_text(f"GUESS = {guess}")
+        (folder / "decay.py").write_text(source.replace("MODULE", module))
+        assert load_problem(str(folder / "decay.py")).guess.tolist() == [guess]

@@ -3,7 +3,9 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib import invalidate_caches
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,9 +20,13 @@ from odearena.readers.expression import ExpressionError, UnknownNameError, requi
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
+_beside: set[str] = set()  # the modules that the latest file imported from its own folder
+
 
 def read_python(path: Path, options: Mapping[str, float]) -> Section:
     """`options` are keyword arguments of the file's `problem`."""
+    while _beside:  # another folder may have a module of the same name, and this one may be edited
+        sys.modules.pop(_beside.pop(), None)
     source, module = read_text(path), ModuleType("odearena_problem")
     module.__file__, sys.modules[module.__name__] = str(path), module  # a dataclass looks it up
     _users(path, lambda: exec(compile(source, path, "exec"), vars(module)))
@@ -61,9 +67,30 @@ def traced(
 
 def _users(path: Path, call: Callable[[], Any]) -> Any:
     try:
-        return call()
+        with _importing_from(path.absolute().parent):
+            return call()
     except (Exception, SystemExit) as error:
         raise InputError(f"{path}: {_located(error, str(path))}") from None
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    known = set(sys.modules)
+    sys.path.append(str(folder))  # last, so that a file called torch.py hides no library
+    invalidate_caches()
+    try:
+        yield
+    finally:
+        new = sys.modules.keys() - known
+        own = {name for name in new if "." not in name and _lies_in(folder, sys.modules[name])}
+        _beside.update(name for name in new if name.partition(".")[0] in own)
+        sys.path.remove(str(folder))
+
+
+def _lies_in(folder: Path, module: ModuleType) -> bool:
+    spec = getattr(module, "__spec__", None)
+    places = spec.submodule_search_locations or [spec.origin] if spec else []
+    return any(Path(place).parent == folder for place in places if place)
 
 
 def _located(error: BaseException, file: str) -> str:
