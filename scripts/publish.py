@@ -1,58 +1,92 @@
-"""Makes results/ again: the full run and the study of networks. It can be resumed."""
+"""Makes results/ again: the full run, the PEtab problems and the studies. It can be resumed."""
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 from odearena.store.folder import remove
-from odearena.store.run import Run
+from odearena.store.opening import load_whole, stored_under
+from odearena.store.run import ARCHIVE, Run
 
-RESULTS = Path("results")
+RESULTS = Path("results").absolute()
 WORK = RESULTS / "local" / "publish"
 RIVALS = "pinn-pendulum -b pinn-jax -b scipy-lsoda-fd"
 STUDIES = ("ensemble", "calibration", "robustness")
+# Logs and what can be made again from the rest.
+LEFT_OUT = shutil.ignore_patterns("logs", "stale", "tasks.jsonl", "figures", "report.*")
 
 
 def odearena(words: str) -> None:
+    """In WORK, so that the recorded command has no path of this machine."""
+    WORK.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "odearena", *words.split()]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=WORK)
 
 
-def publish_run() -> None:
-    """Small enough for git, and without this machine's paths: no logs, and times to four digits."""
-    odearena(f"run --profile full --out {WORK}/full --resume")
-    remove(folder := RESULTS / "full")
-    left_out = shutil.ignore_patterns("logs", "stale", "figures")
-    run = Run.load(shutil.copytree(WORK / "full", folder, ignore=left_out))
+def measure(part: str) -> None:
+    if part == "full":
+        odearena("run --profile full --threads 1 --out full --resume")
+    elif part == "petab":
+        collection = Path(os.environ["ODEARENA_PETAB"], "collection")
+        remove(WORK / "collection")
+        shutil.copytree(collection, WORK / "collection")
+        odearena("run collection --measure gradient --threads 1 --out petab --resume")
+    else:
+        for kind in STUDIES:
+            odearena(f"study {kind} {RIVALS} --out networks/{kind} --resume")
+
+
+def publish(measured: Path, folder: Path) -> None:
+    """The old one goes only when the new one is ready."""
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = shutil.copytree(measured, Path(scratch, folder.name), ignore=LEFT_OUT)
+        for each in stored_under(draft):
+            if isinstance(each, Run):
+                shrink(load_whole(each.folder))
+        remove(folder)
+        shutil.move(draft, folder)
+
+
+def shrink(run: Run) -> None:
+    """Leaves out the libraries' paths, and the parameters of other people's problems."""
     imported = run.about["imported"].items()
     run.note(imported={name: each | {"path": Path(each["path"]).name} for name, each in imported})
+    if is_others := "collection" in run.about:
+        problems = run.about["problems"].items()
+        without = {"parameters": [], "scored": [], "notes": [], "source": ""}
+        run.note(problems={name: each | without for name, each in problems})
     for measurement in run.measurements.values():
         for outcome in measurement.outcomes:
             outcome.samples = [float(f"{sample:.4g}") for sample in outcome.samples]
+            for name in ("points", "failed_at") * is_others:
+                outcome.details.pop(name, None)
         run.write(measurement)
-    run.write_summaries()
-    odearena(f"report {folder} --all-figures")
-    (folder / "benchmark.json").unlink()  # it repeats the measurements, and is the largest file
-
-
-def publish_studies() -> None:
-    """With one report for the three, and without what only `--resume` needs."""
-    for kind in STUDIES:
-        odearena(f"study {kind} {RIVALS} --out {WORK}/networks/{kind} --resume")
-    remove(folder := RESULTS / "networks")
-    left_out = shutil.ignore_patterns("logs", "tasks.jsonl", "figures", "report.*")
-    shutil.copytree(WORK / "networks", folder, ignore=left_out)
-    odearena(f"report {' '.join(f'{folder}/{kind}' for kind in STUDIES)} --out {folder}")
+    run.write_summaries(with_json=False)
+    with zipfile.ZipFile(run.folder / ARCHIVE, "w", zipfile.ZIP_DEFLATED) as archive:
+        for file in sorted(run.folder.glob("measurements/*.json")):
+            archive.write(file, file.name)
+    remove(run.folder / "measurements", run.folder / "benchmark.json")
 
 
 if __name__ == "__main__":
+    every = ("full", "petab", "networks")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("full", "networks"))
-    only = parser.parse_args().only
-    if only != "networks":
-        publish_run()
-    if only != "full":
-        publish_studies()
-    remove(WORK / (only or ""))  # or the next call would find nothing left to measure
+    parser.add_argument("--only", choices=every, help="make this part alone")
+    parser.add_argument("--measured", type=Path, help="with --only, a finished folder to publish")
+    args = parser.parse_args()
+    parts = [args.only] if args.only else every
+    if args.measured and not args.only:
+        parser.error("--measured: say with --only which part it is")
+    if "petab" in parts and not args.measured and "ODEARENA_PETAB" not in os.environ:
+        parser.error("set ODEARENA_PETAB to a folder that has the PEtab problems in collection/")
+    for part in parts:
+        if not args.measured:
+            measure(part)
+        publish(args.measured or WORK / part, RESULTS / part)
+    if not args.measured:  # or the next call would find nothing left to measure
+        remove(*(WORK / part for part in parts))

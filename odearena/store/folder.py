@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
+from importlib.resources.abc import Traversable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -139,7 +140,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, json.dumps(strict_json(content), allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Traversable) -> Any:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:

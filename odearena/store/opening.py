@@ -11,7 +11,7 @@ from odearena.errors import InputError
 from odearena.files import remove_drafts, writing
 from odearena.store.folder import holds_earlier, read_json, read_marker, remove, safe_name
 from odearena.store.measurement import Measurement
-from odearena.store.run import CONTENTS, FORMAT, Run, read_measurement
+from odearena.store.run import ARCHIVE, CONTENTS, FORMAT, Run, read_measurement
 from odearena.store.study import Study
 
 _ENTRANCES = ("run.json", "results.csv", "benchmark.json", "report.md", "report.html", "study.json")
@@ -109,6 +109,8 @@ def resumed(
     earlier = read_marker(folder, "run", FORMAT)
     if "regress" in earlier:
         raise InputError(f"{folder}: is one side of a regress, which cannot be resumed")
+    if (folder / ARCHIVE).exists():
+        raise InputError(f"{folder}: is a published run, which cannot be resumed")
     _require_room(folder, works, repeats)
     remove_drafts(folder)
     run, set_aside = Run(folder, earlier), 0

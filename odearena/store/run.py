@@ -1,9 +1,12 @@
 """The folder that holds a run. docs/results.md describes the format."""
 
 import time
+import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from odearena.store.measurement import TIMED, Measurement, Outcome, disagreement
 from odearena.store.ratios import Timing, introduce, over_the_fastest
 
 FORMAT = 1
+ARCHIVE = "measurements.zip"  # which a published run has in place of measurements/
 _OF_CURVES = {"problem", "time", "columns", "experiments"}
 CONTENTS = (
     "results.csv",
@@ -24,6 +28,7 @@ CONTENTS = (
     "report.md",
     "report.html",
     "measurements",
+    ARCHIVE,
     "curves",
     "figures",
     "logs",
@@ -52,8 +57,7 @@ class Run:
     @classmethod
     def load(cls, folder: Path) -> "Run":
         run = cls(folder, read_marker(folder, "run", FORMAT))
-        stored = [read_measurement(path) for path in folder.glob("measurements/*.json")]
-        for measurement in sorted(stored, key=lambda each: each.order):
+        for measurement in sorted(_measurements_in(folder), key=lambda each: each.order):
             run.measurements[measurement.identity["key"]] = measurement
         return run
 
@@ -171,7 +175,17 @@ def read_curves(path: Path) -> dict[str, Any]:
     return curves
 
 
-def read_measurement(path: Path) -> Measurement:
+def _measurements_in(folder: Path) -> list[Measurement]:
+    if not (file := folder / ARCHIVE).exists():
+        return [read_measurement(path) for path in folder.glob("measurements/*.json")]
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return [read_measurement(path) for path in zipfile.Path(archive).iterdir()]
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{file}: is cut short or damaged: {error}") from None
+
+
+def read_measurement(path: Traversable) -> Measurement:
     entry = read_json(path)
     try:
         outcomes = [Outcome(**outcome) for outcome in entry["outcomes"]]
