@@ -28,10 +28,13 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def results(session: nox.Session) -> None:
-    """Make results/ again, and the manual's excerpts from it. It takes over an hour."""
+    """Make results/ again, and the manual's figures and pictures. It takes several hours."""
+    if not shutil.which("chromium"):
+        session.error("it needs chromium, for the picture of the history's page")
     install(session, ".[all]")
     session.run("python", "scripts/publish.py", *session.posargs)
-    session.run("python", "scripts/excerpts.py")
+    for script in ("excerpts", "pictures", "tutorials"):
+        session.run("python", f"scripts/{script}.py")
 
 
 @nox.session

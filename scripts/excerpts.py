@@ -1,61 +1,114 @@
-"""Writes the tables between the manual's `excerpt` marks from results/. --check only compares."""
+"""Writes the manual's figures from results/.
+
+A mark `<!-- excerpt: NAME ARGUMENTS -->` is followed by what the function of that name gives.
+"""
 
 import re
-import sys
+from collections.abc import Callable, Iterator
 from math import degrees
 from pathlib import Path
 
-from odearena.report.answer import answers, overview
+from published import PAGES, RESULTS, by_library, evidence, rivals, row_of
+
 from odearena.report.document import Table
-from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, gathered, grouped, having
+from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, silently_wrong
 from odearena.report.formats.markdown import markdown_table
-from odearena.report.ranking import at_target, shown_error
-from odearena.report.tables.cells import seconds
-from odearena.report.tables.sweeps import scaling_table, scalings, sweeps
-from odearena.store.run import Run
+from odearena.report.ranking import at_target, fastest_first, ratio, shown_error
+from odearena.report.rivals import ONCE, Rivals
+from odearena.report.summary import summary
+from odearena.report.tables.cells import listing, over_the_fastest, seconds, with_interval
+from odearena.report.tables.sweeps import sweeps
+from odearena.store.ratios import Ratio
 from odearena.store.study import Study
 
-ROOT = Path(__file__).parents[1]
-MARKS = re.compile(r"(<!-- excerpt: (\w+) -->\n).*?(<!-- end -->)", re.S)
+MARKS = re.compile(r"(<!-- excerpt: (.*?) -->).*?(<!-- end -->)", re.S)
 
 
-def timed(row: Row) -> str:
-    ok = row["status"] == "ok"
-    return f"{seconds(row['median_s'])} ({shown_error(row):.0e})" if ok else str(row["status"])
+def machine() -> str:
+    return listing(distinct(evidence().rows, "hardware"))
 
 
-def library(row: Row) -> str:
-    return "baseline" if row["is_baseline"] else str(row["backend"].split("-")[0])
+def time(problem: str, measure: str, backend: str, column: str = "median_s") -> str:
+    return seconds(row_of(problem, measure, backend)[column])
 
 
-def headline(sweep: list[Row]) -> Table:
-    colds = {row["backend"]: row["first_call_s"] for row in having(sweep, cold=True)}
-    reached = sorted(
-        having(at_target(sweep, DEFAULT_TARGET), status="ok"), key=lambda r: r["median_s"]
+def against(problem: str, measure: str, backend: str, other: str) -> str:
+    found = ratio(row_of(problem, measure, backend), row_of(problem, measure, other))
+    return with_interval(found, "×")
+
+
+def slower(problem: str, measure: str, slow: str, fast: str) -> str:
+    """The same, where the text says which is the faster."""
+    found = ratio(row_of(problem, measure, slow), row_of(problem, measure, fast))
+    return _separated(found, problem, slow, fast)
+
+
+def slower_from_cold(problem: str, slow: str, fast: str) -> str:
+    once = Rivals(having(evidence().rows, problem=problem), None).once.rows
+    (first,), (second,) = (having(once, backend=name) for name in (slow, fast))
+    return _separated(ratio(first, second, ONCE), problem, slow, fast)
+
+
+def _separated(found: Ratio, problem: str, slow: str, fast: str) -> str:
+    if not found.is_slower:
+        raise SystemExit(f"The manual says that {slow} is slower than {fast} on {problem}.")
+    return with_interval(found, "×")
+
+
+def wrong(problem: str) -> str:
+    return listing([f"`{name}`" for name in distinct(silently_wrong(rivals(problem)), "backend")])
+
+
+def libraries(problem: str, measure: str = "gradient") -> Table:
+    return _timed(by_library(rivals(problem, measure)))
+
+
+def backends(problem: str, measure: str = "gradient") -> Table:
+    rows = rivals(problem, measure)
+    return _timed(
+        [*fastest_first(having(rows, status="ok")), *(r for r in rows if r["status"] != "ok")]
     )
-    libraries = grouped((row | {"library": library(row)} for row in reached), "library")
-    cells = [
-        {
-            "backend": row["backend"] + ", the baseline" * row["is_baseline"],
+
+
+def _timed(rows: list[Row]) -> Table:
+    def cells(row: Row) -> dict[str, str]:
+        name = {"backend": row["backend"] + " (baseline)" * row["is_baseline"]}
+        if row["status"] != "ok":
+            return name | {"warm": row["status"]}
+        return name | {
             "warm": seconds(row["median_s"]),
+            "ratio": over_the_fastest(row),
             "gradient error": f"{shown_error(row):.0e}",
-            "first call": seconds(colds[row["backend"]]),
+            "first call": seconds(row["first_call_s"]),
+            "to the target loss": seconds(row["time_to_target_s"]),
         }
-        for row, *_ in libraries
+
+    return Table([*map(cells, rows)], ["backend"], ["to the target loss"])
+
+
+def at_equal_error() -> Table:
+    def cell(row: Row) -> str:
+        ok = row["status"] == "ok"
+        return f"{seconds(row['median_s'])} ({shown_error(row):.0e})" if ok else str(row["status"])
+
+    best = [
+        row for each in sweeps(evidence().rows, None) for row in at_target(each, DEFAULT_TARGET)
     ]
-    return Table(cells, ["backend"])
-
-
-def at_equal_error(swept: list[list[Row]]) -> Table:
-    best = [row for sweep in swept for row in at_target(sweep, DEFAULT_TARGET)]
     cells = [
-        {"backend": own[0]["backend"]} | {row["problem"]: timed(row) for row in own}
+        {"backend": own[0]["backend"]} | {row["problem"]: cell(row) for row in own}
         for own in grouped(best, "backend")
     ]
     return Table(cells, ["backend"])
 
 
-def coverage(study: Study) -> Table:
+def petab() -> Table:
+    found = summary(evidence("petab"))
+    assert found
+    return found.table
+
+
+def coverage() -> Table:
+    study = Study.load(RESULTS / "networks" / "calibration")
     held = study.tables["coverage"].pivot_table("95%", "backend", "quantity")
     cells = [
         {"backend": row["backend"], "data sets": str(row["datasets"])}
@@ -65,7 +118,8 @@ def coverage(study: Study) -> Table:
     return Table(cells, ["backend"])
 
 
-def robustness(study: Study) -> Table:
+def robustness() -> Table:
+    study = Study.load(RESULTS / "networks" / "robustness")
     by_start = study.tables["factors"].query("varied == 'theta'")
     cells = [
         {"backend": row["backend"], "ok": f"{row['ok']} of {row['fits']}"}
@@ -78,37 +132,26 @@ def robustness(study: Study) -> Table:
     return Table(cells, ["backend"])
 
 
-def excerpts() -> dict[str, Table]:
-    evidence = gathered([Run.load(ROOT / "results" / "full")])
-    rows = having(evidence.rows, setup=distinct(evidence.rows, "setup")[0])  # the CPU's
-    swept = list(sweeps(rows, None))
-    found = list(answers(evidence))
-    studies = ROOT / "results" / "networks"
-    return {
-        "headline": headline(next(each for each in swept if each[0]["problem"] == "pendulum")),
-        "overview": overview(found),
-        "accuracy": at_equal_error(swept),
-        "paying": Table(
-            [
-                {"problem": answer.title, "when compiling pays": verdict.text}
-                for answer in found
-                for verdict in answer.verdicts
-                if verdict.label == "Compiling pays" and "overtake" in verdict.text
-            ]
-        ),
-        **{each.axis: scaling_table(each) for each in scalings(rows)},
-        "coverage": coverage(Study.load(studies / "calibration")),
-        "robustness": robustness(Study.load(studies / "robustness")),
-    }
+_FUNCTIONS: list[Callable[..., str | Table]] = [
+    *(machine, time, against, slower, slower_from_cold, wrong),
+    *(libraries, backends, at_equal_error, petab, coverage, robustness),
+]
+
+
+def _filled(mark: re.Match[str]) -> str:
+    name, *arguments = mark[2].split()
+    found = {each.__name__: each for each in _FUNCTIONS}[name](*arguments)
+    text = f"\n\n{markdown_table(found)}\n\n" if isinstance(found, Table) else found
+    return f"{mark[1]}{text}{mark[3]}"
+
+
+def outdated() -> Iterator[tuple[Path, str]]:
+    """Each such page, with its right text."""
+    for page in PAGES:
+        if (new := MARKS.sub(_filled, old := page.read_text(encoding="utf-8"))) != old:
+            yield page, new
 
 
 if __name__ == "__main__":
-    tables, outdated = excerpts(), []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        old = page.read_text(encoding="utf-8")
-        new = MARKS.sub(lambda at: f"{at[1]}\n{markdown_table(tables[at[2]])}\n\n{at[3]}", old)
-        if new != old and "--check" in sys.argv:
-            outdated.append(page.name)
-        elif new != old:
-            page.write_text(new, encoding="utf-8")
-    sys.exit(f"Run scripts/excerpts.py for {', '.join(outdated)}" if outdated else 0)
+    for page, text in outdated():
+        page.write_text(text, encoding="utf-8")

@@ -1,7 +1,8 @@
-"""Times the published PVTOL fit beside the fastest backend's, both warm and in turns.
+"""Times the PVTOL recipe beside the fastest backend's fit, both warm and in turns.
 
-The recipe: diffrax's Tsit5 restarted at each of 60 intervals with a constant step of 1e-3, and 60
-steps of Adam on the logarithms. Exits with 1 unless ours is within 1e-6 in 1/500 of its time.
+The recipe is from Rumoca's notebook "Parameter Identification with JAX": diffrax's Tsit5 restarted
+at each of 60 intervals with a constant step of 1e-3, and 60 steps of Adam on the logarithms.
+Exits with 1 unless ours is within 1e-6 in 1/500 of its time.
 """
 
 import argparse

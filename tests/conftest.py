@@ -44,7 +44,7 @@ _LONGEST = {
     "test_run",
     "test_resume",
     "test_faults",
-    "test_docs",
+    "test_tutorials",
 }
 
 

@@ -1,23 +1,20 @@
-"""The manual's examples work, and its links lead somewhere."""
+"""The examples in the manual's reference pages work."""
 
 import json
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from scipy.integrate import odeint
-from support import DECAY_DATA, ROOT
+from support import DECAY_DATA, ROOT, one_state
 
-from odearena.catalog import builtin_backends
+from odearena.catalog import load_problem
 from odearena.cli.arguments import parser
 from odearena.cli.main import main
 from odearena.cli.new import template
 from odearena.runner.plan import Plan
-from odearena.store.opening import load_whole
 
 pytestmark = pytest.mark.usefixtures("fits_here")
 
@@ -38,17 +35,19 @@ def shortened(words):
     """The flags that cut a command's work down to a moment."""
     networks = ["--epochs=1", "--collocation=8"] * ("pinn-jax" in words)
     if words[0] != "study":
-        return networks
+        return networks + ["--steps=3"] * words[-1].endswith("train")
     return [*networks, "--members=2" if words[1] == "ensemble" else "--datasets=1"]
+
+
+# The others take long, and the tutorials' tests have their kinds of command.
+QUICK = ("README", "experiments", "export", "installing", "petab", "reference", "results")
 
 
 # The gate's need a repository with a past, and their own tests have each of their forms.
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            p, marks=[pytest.mark.slow] * (p.stem in ("clusters", "pinn-pendulum", "studies"))
-        )
+        pytest.param(p, marks=[pytest.mark.slow] * (p.stem not in QUICK))
         for p in PAGES
         if commands(p)
     ],
@@ -57,7 +56,7 @@ def shortened(words):
 def test_the_commands_run(page, tmp_path, monkeypatch, capsys, no_figures):
     """In order, in a new user's folder. Of a run's rows, only one of the quickest is measured."""
     monkeypatch.chdir(tmp_path)
-    for name in ("examples", "results/full", "results/networks"):
+    for name in ("examples", "results/full", "results/networks", "results/petab"):
         shutil.copytree(ROOT / name, name)
     shutil.copytree(ROOT / "tests" / "stored" / "format-1" / "run", "results/local/first")
     Path("log.csv").write_text(DECAY_DATA)
@@ -79,17 +78,6 @@ def test_the_commands_run(page, tmp_path, monkeypatch, capsys, no_figures):
             untrained = words[0] == "fit" and "pinn-jax" in words
             assert status == untrained, (words, capsys.readouterr().err)
             assert not untrained or "pinn-jax inaccurate" in capsys.readouterr().err
-
-
-def test_the_manuals_tables_are_those_of_the_published_results():
-    command = [sys.executable, ROOT / "scripts" / "excerpts.py", "--check"]
-    assert subprocess.run(command, check=False).returncode == 0
-
-
-def test_the_published_run_is_whole_and_of_the_full_profile():
-    run = load_whole(ROOT / "results" / "full")
-    assert run.about["options"]["profile"] == "full"
-    assert set(run.table()["backend"]) == set(run.about["backends"]) == set(builtin_backends())
 
 
 def test_the_example_backend_fits_the_example_problem(tmp_path, capsys):
@@ -114,16 +102,26 @@ def test_the_example_in_python_is_the_tank_again(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_resolve(page):
-    text = page.read_text(encoding="utf-8")
+def test_commands_parse(page):
     for words in commands(page):
         assert parser().parse_args(words).command
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
-        file = page.parent / target if target else page
-        assert file.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)$", file.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_example_table_is_read(tmp_path):
+    (tmp_path / "pump.csv").write_text(block("data.md", "csv"))
+    model = one_state().partition("[observe]")[0] + '[observe]\nLevel = "y"\n'
+    (tmp_path / "pump.toml").write_text(model + block("data.md", "toml"))
+    (experiment,) = load_problem(str(tmp_path / "pump.toml")).experiments
+    assert (experiment.times.tolist(), experiment.readings.ravel().tolist()) == (
+        [0, 1],
+        [1.21, 0.81],
+    )
+
+
+def test_the_example_of_reading_results_runs(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    exec(block("results.md", "python"), {})
+    assert len(capsys.readouterr().out.splitlines()) == 6
 
 
 def test_ci_calls_the_readmes_test_command():

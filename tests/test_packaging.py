@@ -16,7 +16,7 @@ def test_the_wheel_adds_one_name_and_runs_without_torch(tmp_path):
     shutil.copytree(
         ROOT,
         source,
-        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "local", "full", "networks"),
+        ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "results"),
     )
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from planted_runs import planted, row
 from scipy import stats
-from support import ROOT
 
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered
@@ -93,9 +92,10 @@ def test_the_columns_are_over_the_fastest_ok_row_of_the_same_question(tmp_path):
     assert table.equals(Run.load(tmp_path).table())
 
 
-def test_a_run_of_the_first_release_keeps_its_margin():
-    table = Run.load(ROOT / "results" / "full").table().query("ratio > 1")
-    assert (table["ratio_high"] / table["ratio"]).to_numpy() == pytest.approx(2.77, abs=0.01)
+def test_rows_that_took_no_turns_keep_the_first_releases_margin(tmp_path):
+    planted(tmp_path, row("a", warm=1.0), row("b", warm=3.0))
+    table = Run.load(tmp_path).table()
+    assert table.loc[1, ["ratio", "ratio_high"]].tolist() == pytest.approx([3, 3 * 2.77], abs=0.03)
 
 
 def test_a_table_tells_equal_from_not_resolved(tmp_path):

@@ -90,17 +90,14 @@ def test_the_page_sorts_filters_and_exports(tmp_path, visit):
     assert page.locator("output").inner_text() == "1 of 5 rows"
 
 
-@pytest.mark.parametrize("width", [400, 1400])
-@pytest.mark.parametrize("folder", ["full", "networks"])
-def test_the_published_pages_fit(visit, folder, width):
-    assert visit(ROOT / "results" / folder / "report.html", width).locator("img").count() >= 5
-
-
-@pytest.mark.slow
-@pytest.mark.slow
-def test_the_published_figures_have_no_text_out_of_place(tmp_path, drawn):
-    report(ROOT / "results" / "full", ROOT / "results" / "networks", "--out", tmp_path / "out")
-    assert len(drawn) == len(list(ROOT.glob("results/[fn]*/figures/*")))
+@pytest.mark.parametrize(
+    "part", ["networks", *(pytest.param(p, marks=pytest.mark.slow) for p in ("full", "petab"))]
+)
+def test_a_published_page_is_made_again_and_fits(part, tmp_path, visit, drawn):
+    report(ROOT / "results" / part, "--all-figures", "--out", tmp_path / "out")
+    for width in (400, 1400):
+        assert visit(tmp_path / "out" / "report.html", width).locator("img").count() == len(drawn)
+    assert len(drawn) >= 5
 
 
 def test_users_text_stays_text_everywhere(tmp_path, visit, drawn, capsys):

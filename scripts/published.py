@@ -1,0 +1,46 @@
+"""Finds rows in the published results, for the manual's figures and pictures."""
+
+from functools import cache
+from pathlib import Path
+
+from odearena.measure.cell import DEFAULT_TOL
+from odearena.report.evidence import Evidence, Row, gathered, grouped, having
+from odearena.report.ranking import fastest_first
+from odearena.store.run import Run
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "results"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_LIBRARIES = {"jax": "JAX odeint", "casadi": "CasADi", "scipy": "SciPy"}
+
+
+@cache
+def evidence(part: str = "full") -> Evidence:
+    return gathered([Run.load(RESULTS / part)])
+
+
+def rivals(problem: str, measure: str = "gradient") -> list[Row]:
+    """Rows that took turns with each other: at the default tolerance, and with no batch."""
+    usual = {"tol": DEFAULT_TOL, "dtype": "float64", "batch": 1, "apart": False}
+    rows = [*evidence().rows, *evidence("petab").rows]
+    return having(rows, problem=problem, measure=measure, **usual)
+
+
+def row_of(problem: str, measure: str, backend: str) -> Row:
+    (row,) = having(rivals(problem, measure), backend=backend)
+    if row["status"] != "ok":
+        raise SystemExit(f"The manual quotes {problem} {backend}, which is now {row['status']}.")
+    return row
+
+
+def library(row: Row) -> str:
+    name = str(row["backend"].split("-")[0])
+    return "the baseline" if row["is_baseline"] else _LIBRARIES.get(name, name)
+
+
+def by_library(rows: list[Row]) -> list[Row]:
+    """Each library's fastest ok row, the fastest first. Then a row of each that has none."""
+    ordered = [*fastest_first(having(rows, status="ok")), *rows]
+    return [
+        own[0] for own in grouped((row | {"library": library(row)} for row in ordered), "library")
+    ]
