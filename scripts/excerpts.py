@@ -88,8 +88,9 @@ def _timed(rows: list[Row]) -> Table:
 
 def at_equal_error() -> Table:
     def cell(row: Row) -> str:
-        ok = row["status"] == "ok"
-        return f"{seconds(row['median_s'])} ({shown_error(row):.0e})" if ok else str(row["status"])
+        if row["status"] != "ok":
+            return "not reached" if row["loose"] else str(row["status"])
+        return f"{seconds(row['median_s'])} ({shown_error(row):.0e})"
 
     best = [
         row for each in sweeps(evidence().rows, None) for row in at_target(each, DEFAULT_TARGET)
