@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from math import degrees
 from pathlib import Path
 
-from published import PAGES, RESULTS, by_library, evidence, rivals, row_of
+from published import PAGES, RESULTS, by_library, evidence, in_order, rivals, row_of
 
 from odearena.report.document import Table
 from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, silently_wrong
 from odearena.report.formats.markdown import markdown_table
-from odearena.report.ranking import at_target, fastest_first, ratio, shown_error
+from odearena.report.ranking import at_target, ratio, shown_error
 from odearena.report.rivals import ONCE, Rivals
 from odearena.report.summary import summary
 from odearena.report.tables.cells import listing, over_the_fastest, seconds, with_interval
@@ -64,10 +64,7 @@ def libraries(problem: str, measure: str = "gradient") -> Table:
 
 
 def backends(problem: str, measure: str = "gradient") -> Table:
-    rows = rivals(problem, measure)
-    return _timed(
-        [*fastest_first(having(rows, status="ok")), *(r for r in rows if r["status"] != "ok")]
-    )
+    return _timed(in_order(rivals(problem, measure)))
 
 
 def _timed(rows: list[Row]) -> Table:

@@ -38,9 +38,13 @@ def library(row: Row) -> str:
     return "the baseline" if row["is_baseline"] else _LIBRARIES.get(name, name)
 
 
+def in_order(rows: list[Row]) -> list[Row]:
+    """The ok rows, the fastest first, and then the others."""
+    others = [row for row in rows if row["status"] != "ok"]
+    return [*fastest_first(having(rows, status="ok")), *others]
+
+
 def by_library(rows: list[Row]) -> list[Row]:
-    """Each library's fastest ok row, the fastest first. Then a row of each that has none."""
-    ordered = [*fastest_first(having(rows, status="ok")), *rows]
-    return [
-        own[0] for own in grouped((row | {"library": library(row)} for row in ordered), "library")
-    ]
+    """Each library's first row in that order."""
+    named = (row | {"library": library(row)} for row in in_order(rows))
+    return [own[0] for own in grouped(named, "library")]

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from published import PAGES
 from scipy.integrate import odeint
 from support import DECAY_DATA, ROOT, one_state
 
@@ -17,8 +18,6 @@ from odearena.cli.new import template
 from odearena.runner.plan import Plan
 
 pytestmark = pytest.mark.usefixtures("fits_here")
-
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
 def block(page, language):

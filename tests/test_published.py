@@ -7,13 +7,12 @@ import pandas as pd
 import pytest
 from excerpts import MARKS, outdated
 from publish import publish
+from published import RESULTS
 from support import ROOT, command
 
 from odearena.catalog import builtin_backends
 from odearena.store.opening import load_whole
 from odearena.store.run import ARCHIVE, Run
-
-RESULTS = ROOT / "results"
 
 
 @pytest.fixture(scope="module")
