@@ -42,7 +42,7 @@ def test_each_question_gets_its_own_winner(answer):
         "Many fits, each": ["j-compiled"],
         "Compiling pays": [],
         "Within PyTorch": ["t-eager"],
-        "With neither": ["plain"],
+        "Outside JAX and PyTorch": ["plain"],
         "Silently wrong": ["j-wrong"],
         "No answer": ["broken"],
     }
@@ -108,7 +108,7 @@ def test_the_answer_opens_with_sentences_to_read_aloud(tmp_path, rows, sets, adv
 def test_a_camp_with_only_a_sloppy_backend_has_no_winner(answer):
     found = answer(row("j-sloppy", warm=1e-5, error=5e-3), row("plain"))
     assert found["Within JAX"].text == "None was accurate enough."
-    assert not {"Within PyTorch", "With neither", "Silently wrong"} & found.keys()
+    assert not {"Within PyTorch", "Outside JAX and PyTorch", "Silently wrong"} & found.keys()
 
 
 def test_a_tie_is_called_a_tie(answer):

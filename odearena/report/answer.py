@@ -22,7 +22,7 @@ from odearena.report.tables.cells import EQUAL, seconds, what_resolves, with_int
 from odearena.store.columns import ERROR_OF
 from odearena.store.ratios import Ratio
 
-_CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "With neither"}
+_CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "Outside JAX and PyTorch"}
 _ONCE, _MANY, _WRONG = "One fit, from cold", "Many fits, each", "Silently wrong"
 _EQUAL, _OPEN = f"{EQUAL}:", "not resolved from"
 _MOST_NAMED = 4
