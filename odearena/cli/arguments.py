@@ -208,7 +208,7 @@ def _add_problem(command: _Parser) -> None:
     command.add_argument("--data", type=Path, metavar="FILE", help=data)
 
 
-def _add_output(command: _Parser, default: str = "a new one in results/local") -> None:
+def _add_output(command: _Parser, default: str) -> None:
     out = OUT._replace(about=f"the folder to write to (default: {default})")
     command.add_flags({"out": out, "overwrite": OVERWRITE})
 
@@ -295,7 +295,7 @@ def _add_rules(command: _Parser) -> None:
 
 def _add_history(history: _Parser) -> None:
     history.add_argument("folder", type=Path, metavar="FOLDER", help="the records or runs to read")
-    _add_output(history)
+    history.add_flags({"out": OUT, "overwrite": OVERWRITE})
     _add_rules(history)
 
 

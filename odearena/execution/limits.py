@@ -15,9 +15,7 @@ import psutil
 from odearena.errors import InputError
 
 _SEEK_EVERY_S = 0.5  # finding a process's children means reading all processes
-_ALARM: signal.Signals = getattr(
-    signal, "SIGALRM", signal.SIGABRT
-)  # Windows has few to choose from
+_ALARM: signal.Signals = getattr(signal, "SIGALRM", signal.SIGABRT)  # Windows has no SIGALRM
 _SHARE = 0.8  # of the free memory, that is a cell's by default
 _FOR_THE_REPORT_S = 30.0  # with the command's own start, which came before the clock's
 

@@ -137,13 +137,10 @@ class Trial:
         self._give_way(0.0)
         repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
         warm = self._warm_s = _seconds(lambda: once(repeated))
-        pilots, rounds = [warm], self._rounds(warm) - 1
+        pilots = [warm]
         if calls > 1:
             pilots = [_seconds(lambda: call(repeated))] if calls * warm <= _SLOW_S else []
-            rounds = self._rounds(pilots[0]) - 1 if pilots and pilots[0] <= _SLOW_S / 2 else 1
-        affordable = min(_SLOW_SHARE * self._bench.warm_s, (self._bench.deadline - began) / 4)
-        if pilots and _ENOUGH_ROUNDS * pilots[0] <= affordable:
-            rounds = max(rounds, _ENOUGH_ROUNDS - 1)
+        rounds = self._rounds_after(pilots[0], calls, began) if pilots else 1
 
         def turns() -> Iterator[Any]:
             if self._benchmark.stats is not None:  # None under --benchmark-disable
@@ -286,6 +283,14 @@ class Trial:
     def _rounds(self, seconds_each: float) -> int:
         budget = self._bench.warm_s * (1 if self._first_tolerance else _LATER_SHARE)
         return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+    def _rounds_after(self, pilot: float, calls: int, began: float) -> int:
+        """The pilot, a round of that many calls, counts as the first."""
+        rounds = 2 if calls > 1 and pilot > _SLOW_S / 2 else self._rounds(pilot)
+        affordable = min(_SLOW_SHARE * self._bench.warm_s, (self._bench.deadline - began) / 4)
+        if _ENOUGH_ROUNDS * pilot <= affordable:
+            rounds = max(rounds, _ENOUGH_ROUNDS)
+        return rounds - 1
 
     def _in_turns(self, rounds: int) -> Iterator[int]:
         """Before each round, gives the number of those that follow it."""

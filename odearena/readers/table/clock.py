@@ -14,6 +14,7 @@ import pandas as pd
 from odearena.model.arrays import Array
 from odearena.readers.table.body import Body
 from odearena.readers.table.dialect import SECONDS, Dialect
+from odearena.readers.table.source import duration_text
 
 _SHORT_DATE = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d\d)(?!\d|:)"
 DATE = re.compile(
@@ -117,8 +118,7 @@ def from_types(body: Body, name: str) -> Clock | None:
         raise body.error(name, rows[spans.index(None)], "is a date, among times that have none")
     if len(rows) < len(cells):  # some are text, so all are read as that
         for row, span in zip(rows, spans, strict=True) if is_elapsed else ():
-            minutes, seconds = divmod(span or 0, 60)
-            body.texts[name][row] = f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+            body.texts[name][row] = duration_text(span or 0)
         return None
     if is_elapsed:
         whole, fractions = np.divmod(np.array(spans, dtype=float), 1)

@@ -117,10 +117,14 @@ def _lines(rows: Iterable[Iterable[Any]]) -> list[str]:
     return [*joined((map(_text, row) for row in rows), "\t")]
 
 
+def duration_text(span: float) -> str:
+    minutes, seconds = divmod(abs(span), 60)
+    return f"{'-' * (span < 0)}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+
+
 def _text(cell: Any) -> str:
     if isinstance(cell, timedelta):
-        minutes, seconds = divmod(abs(cell.total_seconds()), 60)
-        return f"{'-' * (cell.days < 0)}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+        return duration_text(cell.total_seconds())
     if isinstance(cell, float):
         return repr(float(cell)).removesuffix(".0")
     if isinstance(cell, bool):
