@@ -88,10 +88,10 @@ def run_tests(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on all code, and mypy on the source. Arguments after -- go to mypy."""
-    install(session, ".[lint]")
+    install(session, ".[lint]", "--no-compile")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("mypy", *session.posargs)
+    session.run("mypy", "--num-workers=2", *session.posargs)
 
 
 @nox.session

@@ -10,14 +10,7 @@ from odearena.cli.main import main
 from odearena.cli.new import template
 from odearena.conformance import conformance
 
-SLOW = (
-    "torchode-tsit5-compiled",
-    "diffrax-kvaerno5",
-    "diffrax-dopri5-backsolve",
-    "diffrax-tsit5-forward",
-    "cyrk-lsoda",
-    "numba-dopri5",
-)
+SLOW = (*COMPILED, "diffrax-tsit5")  # each check compiles again
 FAULTY = """
 from dataclasses import replace
 import numpy as np

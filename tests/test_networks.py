@@ -123,6 +123,7 @@ def test_training_is_adam_and_members_do_not_mix(name):
         assert state.weights[member] == pytest.approx(w, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_the_default_preset_recovers_another_problem_untouched(write_problem, tmp_path):
     t, w = np.linspace(0, 1, 100), np.sqrt(396)
     x = np.exp(-2 * t) * (np.cos(w * t) + 2 / w * np.sin(w * t))

@@ -133,7 +133,7 @@ def test_a_problem_without_a_solution_says_where_it_fails(tmp_path):
 
 def test_plain_pytest_runs_the_benches_and_fails_a_wrong_gradient(tmp_path):
     line = [sys.executable, "-m", "pytest", "benches", "-k", "gradient"]
-    line += ["--problem", "equilibrium", "--backend", "diffrax-tsit5"]
+    line += ["--problem", "equilibrium", "--backend", "torchdiffeq-backprop"]
     line += ["--backend", "scipy-fd", f"--benchmark-json={tmp_path / 'b.json'}"]
     env = {name: value for name, value in os.environ.items() if "XDIST" not in name}
     result = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
@@ -142,7 +142,7 @@ def test_plain_pytest_runs_the_benches_and_fails_a_wrong_gradient(tmp_path):
         each["extra_info"] for each in json.loads((tmp_path / "b.json").read_text())["benchmarks"]
     ]
     assert {each["backend"]: each["status"] for each in found} == {
-        "diffrax-tsit5": "inaccurate",
+        "torchdiffeq-backprop": "inaccurate",
         "scipy-fd": "ok",
     }
     assert not any("first_call_s" in each for each in found)

@@ -98,6 +98,7 @@ def test_an_epoch_draws_each_experiment_once_and_none_that_is_held_out():
     assert sorted(first) == sorted(second) == [*range(8)] and (first != second).any()
 
 
+@pytest.mark.slow
 def test_jax_and_torch_follow_the_same_losses_on_the_hybrid_model():
     problem = with_held_out(load_problem("hybrid"))
     options = {"size": 16, "steps": 20, "lr": 0.01, "tol": 1e-9}

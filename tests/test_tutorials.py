@@ -33,7 +33,9 @@ def check_fit(text):
 
 
 def check_network(text):
-    assert len(shown(text, r"^\S+ +(diffrax|torch)\S+ +ok ")) == 4
+    """All four backends take the same steps, so they end at one held-out loss."""
+    losses = shown(text, r"^\S+ +(?:diffrax|torch)\S+ +ok .*(?:state|steps) +(\S+)")
+    assert (len(losses), len(set(losses))) == (4, 1)
 
 
 def check_library(text):
