@@ -13,7 +13,7 @@ from published import PAGES, RESULTS, by_library, evidence, in_order, rivals, ro
 from odearena.report.document import Table
 from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, silently_wrong
 from odearena.report.formats.markdown import markdown_table
-from odearena.report.ranking import at_target, ratio, shown_error
+from odearena.report.ranking import at_target, calls_to_overtake, ratio, shown_error
 from odearena.report.rivals import ONCE, Rivals
 from odearena.report.summary import summary
 from odearena.report.tables.cells import listing, over_the_fastest, seconds, with_interval
@@ -37,10 +37,10 @@ def against(problem: str, measure: str, backend: str, other: str) -> str:
     return with_interval(found, "×")
 
 
-def slower(problem: str, measure: str, slow: str, fast: str) -> str:
+def slower(problem: str, measure: str, slow: str, fast: str, batch: str = "1") -> str:
     """The same, where the text says which is the faster."""
-    found = ratio(row_of(problem, measure, slow), row_of(problem, measure, fast))
-    return _separated(found, problem, slow, fast)
+    first, second = (row_of(problem, measure, name, int(batch)) for name in (slow, fast))
+    return _separated(ratio(first, second), problem, slow, fast)
 
 
 def slower_from_cold(problem: str, slow: str, fast: str) -> str:
@@ -53,6 +53,18 @@ def _separated(found: Ratio, problem: str, slow: str, fast: str) -> str:
     if not found.is_slower:
         raise SystemExit(f"The manual says that {slow} is slower than {fast} on {problem}.")
     return with_interval(found, "×")
+
+
+def overtakes(problem: str, measure: str, stayer: str, starter: str) -> str:
+    """The number of calls after which the one with the longer first call has caught up."""
+    slower(problem, measure, starter, stayer)
+    late, soon = (row_of(problem, measure, name) for name in (stayer, starter))
+    lag, gain = late["first_call_s"] - soon["first_call_s"], soon["median_s"] - late["median_s"]
+    return calls_to_overtake(lag, gain)
+
+
+def parameters(problem: str) -> str:
+    return f"{rivals(problem)[0]['parameters']:,}"
 
 
 def wrong(problem: str) -> str:
@@ -85,13 +97,15 @@ def _timed(rows: list[Row]) -> Table:
 
 def at_equal_error() -> Table:
     def cell(row: Row) -> str:
-        if row["status"] != "ok":
-            return "not reached" if row["loose"] else str(row["status"])
-        return f"{seconds(row['median_s'])} ({shown_error(row):.0e})"
+        if row["status"] == "ok":
+            return f"{seconds(row['median_s'])} ({shown_error(row):.0e})"
+        if row["status"] != "not reached" and not row["loose"]:
+            return str(row["status"])
+        tried = [x for each in swept for x in having(each, problem=row["problem"])]
+        return "not reached" if having(tried, backend=row["backend"])[1:] else "not swept"
 
-    best = [
-        row for each in sweeps(evidence().rows, None) for row in at_target(each, DEFAULT_TARGET)
-    ]
+    swept = list(sweeps(evidence().rows, None))
+    best = [row for each in swept for row in at_target(each, DEFAULT_TARGET)]
     cells = [
         {"backend": own[0]["backend"]} | {row["problem"]: cell(row) for row in own}
         for own in grouped(best, "backend")
@@ -131,7 +145,7 @@ def robustness() -> Table:
 
 
 _FUNCTIONS: list[Callable[..., str | Table]] = [
-    *(machine, time, against, slower, slower_from_cold, wrong),
+    *(machine, time, against, slower, slower_from_cold, overtakes, parameters, wrong),
     *(libraries, backends, at_equal_error, petab, coverage, robustness),
 ]
 

@@ -19,15 +19,15 @@ def evidence(part: str = "full") -> Evidence:
     return gathered([Run.load(RESULTS / part)])
 
 
-def rivals(problem: str, measure: str = "gradient") -> list[Row]:
-    """Rows that took turns with each other: at the default tolerance, and with no batch."""
-    usual = {"tol": DEFAULT_TOL, "dtype": "float64", "batch": 1, "apart": False}
+def rivals(problem: str, measure: str = "gradient", batch: int = 1) -> list[Row]:
+    """Rows that took turns with each other, at the default tolerance."""
+    usual = {"tol": DEFAULT_TOL, "dtype": "float64", "batch": batch, "apart": False}
     rows = [*evidence().rows, *evidence("petab").rows]
     return having(rows, problem=problem, measure=measure, **usual)
 
 
-def row_of(problem: str, measure: str, backend: str) -> Row:
-    (row,) = having(rivals(problem, measure), backend=backend)
+def row_of(problem: str, measure: str, backend: str, batch: int = 1) -> Row:
+    (row,) = having(rivals(problem, measure, batch), backend=backend)
     if row["status"] != "ok":
         raise SystemExit(f"The manual quotes {problem} {backend}, which is now {row['status']}.")
     return row

@@ -1,6 +1,5 @@
 """Which backend to adopt for a problem, computed from its rows. docs/method.md gives the rules."""
 
-import math
 import shlex
 from collections.abc import Iterator, Sequence
 from statistics import median
@@ -16,7 +15,7 @@ from odearena.report.evidence import (
     measured,
     silently_wrong,
 )
-from odearena.report.ranking import fastest_first, ratio, shown_error, unbeaten
+from odearena.report.ranking import calls_to_overtake, fastest_first, ratio, shown_error, unbeaten
 from odearena.report.rivals import CALLS_IN_A_FIT, Field, Rivals, rivals_in
 from odearena.report.tables.cells import EQUAL, seconds, what_resolves, with_interval
 from odearena.store.columns import ERROR_OF
@@ -161,15 +160,14 @@ def _leaders(verdict: Verdict) -> list[str]:
 
 
 def _break_even(starter: str, stayer: str, colds: dict[str, float], warm: dict[str, Row]) -> str:
-    """The least n at which cold + (n − 1) × warm is no more for the stayer than for the starter."""
     if starter == stayer or starter not in warm or stayer not in warm:
         return ""
     if len(unbeaten([warm[starter], warm[stayer]])) > 1:  # so n would be noise
         return f"{stayer} may never overtake {starter}: their warm gradients are tied."
     if (gain := warm[starter]["median_s"] - warm[stayer]["median_s"]) <= 0:
         return ""
-    calls = 1 + math.ceil(max(colds[stayer] - colds[starter], 0) / gain)
-    return f"{stayer} overtakes {starter} after {float(f'{calls:.2g}'):,.0f} gradient calls."
+    calls = calls_to_overtake(colds[stayer] - colds[starter], gain)
+    return f"{stayer} overtakes {starter} after {calls} gradient calls."
 
 
 def _best(label: str, field: Field, remark: str = "", against: Row | None = None) -> Verdict:

@@ -138,3 +138,9 @@ def at_target(sweep: Sequence[Row], target: float) -> list[Row]:
             row = min(rows, key=lambda row: shown_error(row) if row["median_s"] else np.inf)
             best.append(row | {"status": "not reached"} if row["status"] == "ok" else row)
     return best
+
+
+def calls_to_overtake(lag: float, gain: float) -> str:
+    """The least n at which n − 1 warm gains make up for a longer first call, to two digits."""
+    calls = 1 + np.ceil(max(lag, 0) / gain)
+    return f"{float(f'{calls:.2g}'):,.0f}"
