@@ -374,6 +374,32 @@ def test_a_stalled_fit_says_so_and_a_widening_horizon_cures_it(write_problem, ca
     assert widened["parameters"] == pytest.approx({"w2": 64.0009, "c": 0.06}, rel=1e-5)
 
 
+@pytest.mark.parametrize("scale", ["linear", "log"])
+@pytest.mark.parametrize("stiffness", ["a/b", "a*b^2"])
+def test_what_the_data_cannot_separate_stays_near_its_guess(
+    write_problem, capsys, stiffness, scale
+):
+    t = np.linspace(0, 10, 101)
+    toml = f"""
+        parameters.a = {{ guess = 9.4, scale = "{scale}" }}
+        parameters.b = {{ guess = 1.0, scale = "{scale}" }}
+        states.x = {{ initial = 1, rate = "v" }}
+        states.v = {{ initial = 0, rate = "-{stiffness}*x" }}
+        observe.x = "x"
+        data = {{ file = "data.csv", time = "t" }}
+    """
+    readings = pd.DataFrame({"t": t, "x": np.cos(3 * t).round(2)})
+    found = fit(capsys, write_problem(toml, readings.to_csv(index=False)))
+    assert (found["status"], found["unidentifiable"]) == ("ok", [["a", "b"]])
+    assert eval(stiffness.replace("^", "**"), {}, found["parameters"]) == pytest.approx(9, rel=1e-3)
+    assert found["parameters"] == pytest.approx({"a": 9.4, "b": 1}, rel=0.05)
+
+
+def test_it_stays_near_the_best_of_several_starts_too(capsys):
+    found = fit(capsys, "pinn-pendulum", "--starts", 3, "--spread", 1.05)
+    assert found["parameters"] == pytest.approx({"g": 10, "L": 1.1, "c": 0.05}, rel=0.15)
+
+
 def test_several_starts_survive_one_that_blows_up(write_problem, capsys):
     toml = one_state("(k^2 - 9/k^2)*y^2", initial=1, k="{ guess = 2.5, min = 0.5, max = 3 }")
     file = write_problem(

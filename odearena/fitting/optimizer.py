@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import optimize
@@ -37,8 +38,12 @@ def minimise(
     optimizer: Optimizer,
     tol: float,
     start: Array | None = None,
+    unseen: int = 0,
 ) -> Fit:
-    """From the guess, unless `start` is given. `tol` is that to which the objective is solved."""
+    """From the guess, unless `start` is given. `tol` is that to which the objective is solved.
+
+    `unseen` is the number of directions that the data are known not to see.
+    """
     if start is None:
         start = np.array([parameter.guess for parameter in parameters])
     with np.errstate(over="ignore"):  # a wild trial step is found out by its result
@@ -49,7 +54,7 @@ def minimise(
             return search.finish(descend(search, optimizer.steps, optimizer.lr), optimizer.steps)
         sizes = np.array([parameter.size for parameter in parameters])
         search = Search(objective, parameters, sizes, start)
-        with_jacobian = scoring if search.likelihood else least_squares
+        with_jacobian = partial(scoring if search.likelihood else least_squares, unseen=unseen)
         method = with_jacobian if optimizer.needs_jacobian else lbfgs
         return search.finish(method(search, optimizer.steps, tol), optimizer.steps)
 
@@ -136,7 +141,7 @@ def lbfgs(search: Search, steps: int, tol: float) -> Ending:
     return Ending.SETTLED if result.success else Ending.NO_DESCENT
 
 
-def least_squares(search: Search, steps: int, tol: float) -> Ending:
+def least_squares(search: Search, steps: int, tol: float, unseen: int) -> Ending:
     """Stops once a step is smaller than tol, relative to the scaled parameters."""
     latest = search.residuals_and_jacobian(search.start)
     latest_x = search.start
@@ -158,7 +163,9 @@ def least_squares(search: Search, steps: int, tol: float) -> Ending:
         # Asked for at the start and at each accepted point, straight after its residuals.
         search.record(latest_x, search.loss_of(latest[0]))
         slopes = latest[1] / unit
-        return np.vstack([slopes, _anchors(slopes, blur=np.clip(10 * tol, 1e-7, 1e-4))])
+        anchors = _anchors(slopes, np.clip(10 * tol, 1e-7, 1e-4), unseen)
+        search.anchored.append(int(anchors.any(axis=1).sum()))
+        return np.vstack([slopes, anchors])
 
     with np.errstate(divide="ignore", invalid="ignore"):  # SciPy's, where the Jacobian is zero
         result = optimize.least_squares(
@@ -174,20 +181,20 @@ def least_squares(search: Search, steps: int, tol: float) -> Ending:
     return Ending.SETTLED if result.success else Ending.OUT_OF_STEPS
 
 
-def scoring(search: Search, steps: int, tol: float) -> Ending:
+def scoring(search: Search, steps: int, tol: float, unseen: int) -> Ending:
     """Fisher's scoring, and then L-BFGS if that has not settled soon.
 
     Fisher's information leaves out the residuals' own curvature. Where that is most of it, along a
     parameter that the data hardly determine, scoring crawls and L-BFGS does not.
     """
-    ending = least_squares(search, min(steps, _SCORING_STEPS), tol)
+    ending = least_squares(search, min(steps, _SCORING_STEPS), tol, unseen)
     if ending is not Ending.OUT_OF_STEPS or steps <= _SCORING_STEPS:
         return ending
     search.start = search.best_x
     return lbfgs(search, steps - _SCORING_STEPS, tol)
 
 
-def _anchors(jacobian: Array, blur: float) -> Array:
+def _anchors(jacobian: Array, blur: float, unseen: int) -> Array:
     """Rows that, with zero residuals, keep a step out of the directions that the data cannot see.
 
     Without them a trust region walks along g/L = constant, say, until the parameters overflow.
@@ -196,4 +203,5 @@ def _anchors(jacobian: Array, blur: float) -> Array:
     lengths = np.where(lengths > 0, lengths, 1.0)
     padded = np.vstack([jacobian / lengths, np.zeros((len(lengths), len(lengths)))])
     _, singular, directions = np.linalg.svd(padded, full_matrices=False)
+    singular[len(singular) - unseen :] = 0
     return np.asarray((singular < blur)[:, None] * directions * lengths)

@@ -50,6 +50,7 @@ class Fit:
     stop: str  # why it ended, to follow "it stopped because"
     ending: Ending | None = field(default=None, kw_only=True)  # a network's training has none
     widened: bool = field(default=False, kw_only=True)  # its horizon, step by step
+    unseen: int = field(default=0, kw_only=True)  # directions that every step kept out of
 
 
 class Search:
@@ -64,6 +65,7 @@ class Search:
         self._p_upper = np.array([each.upper for each in parameters])
         self.start, self.lower, self.upper = map(self._to_x, (start, self._p_lower, self._p_upper))
         self.evaluations = 0
+        self.anchored: list[int] = []  # how many directions each step kept out of
         self.history: list[Iterate] = []
         self.best = Iterate(0, np.inf, start)
         self.best_x = self.start
@@ -96,7 +98,8 @@ class Search:
 
     def finish(self, ending: Ending, steps: int) -> Fit:
         best, stop = self.best, ending.value.format(steps=steps)
-        return Fit(best.parameters, best.loss, self.evaluations, self.history, stop, ending=ending)
+        found = best.parameters, best.loss, self.evaluations, self.history, stop
+        return Fit(*found, ending=ending, unseen=min(self.anchored, default=0))
 
     def _tried(self, function: Callable[[Array], _Result], p: Array) -> _Result:
         """A backend that worked at the start has met a bad trial point, however it says so."""

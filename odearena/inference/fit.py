@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,12 +28,15 @@ from odearena.inference.options import FitOptions
 from odearena.measure.cell import DEFAULT_TOL, Cell
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
+from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
 from odearena.model.steady import speed_of, with_speed
 from odearena.pinn.training import Callbacks
 from odearena.progress import Counters, reference_limit
+from odearena.reference.identifiability import Identifiability
 from odearena.reference.misfit import misfit_of
 from odearena.reference.settling import settled
+from odearena.reference.solver import ROUGH, ReferenceSolver
 from odearena.reference.survey import Survey, surveyed
 
 _TOL_FOR_AN_ANSWER = 1e-8
@@ -115,7 +119,7 @@ def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: Survey) -> Att
     def find(fitter: Fitter) -> Fit:
         fits = [fitter.fit()] if cell.backend.is_network else _from_each(fitter, effort, starts)
         losses.extend(fit.loss if fit else None for fit in fits)
-        return _settling_long_enough(fitter, _best([fit for fit in fits if fit]))
+        return _settling_long_enough(fitter, _best(fitter, effort, [fit for fit in fits if fit]))
 
     answer, stopped_short = attempt(cell, effort.with_jacobian, effort.callbacks, survey, find)
     return Attempt(replace(answer, start_losses=losses if answer.parameters else []), stopped_short)
@@ -140,31 +144,56 @@ def _settling_long_enough(fitter: Fitter, fit: Fit) -> Fit:
     return fit
 
 
-def _best(fits: list[Fit]) -> Fit:
+def _best(fitter: Fitter, effort: Effort, fits: list[Fit]) -> Fit:
     """As if one search had set out from the first start, and spent all their evaluations."""
-    best = min(fits, key=lambda fit: fit.loss)
-    history = best.history if best is fits[0] else [fits[0].history[0], *best.history]
-    return replace(best, evaluations=sum(fit.evaluations for fit in fits), history=history)
+    lowest = min(fits, key=lambda fit: fit.loss)
+    best = _without_drift(fitter, effort, lowest)
+    history = best.history if lowest is fits[0] else [fits[0].history[0], *best.history]
+    spent = best.evaluations + sum(fit.evaluations for fit in fits if fit is not lowest)
+    return replace(best, evaluations=spent, history=history)
 
 
 def _from_each(fitter: Fitter, effort: Effort, starts: list[Array]) -> list[Fit | None]:
-    problem, fits = fitter.cell.problem, []
+    fits: list[Fit | None] = []
     errors: list[SolverError] = []
     for number, start in enumerate(starts):
         if len(starts) > 1:
             report_progress("fits", number, len(starts), "starts")
-        fit = None
         try:
-            fit = fitter.search(problem, start)
-            fitter.objective.check_placement()
+            fits.append(_from(fitter, effort, start))
         except SolverError as error:
-            fit, errors = None, [*errors, error]
-        if fit and effort.widens:
-            fit = widen_if_stalled(problem, start, fit, fitter.search, partial(misfit_of, problem))
-        fits.append(fit)
+            fits.append(None)
+            errors.append(error)
     if not any(fits):
         raise errors[0]
     return fits
+
+
+def _from(fitter: Fitter, effort: Effort, start: Array, unseen: int = 0) -> Fit:
+    problem, search = fitter.cell.problem, partial(fitter.search, unseen=unseen)
+    fit = search(problem, start)
+    fitter.objective.check_placement()
+    if not effort.widens:
+        return fit
+    return widen_if_stalled(problem, start, fit, search, partial(misfit_of, problem))
+
+
+def _without_drift(fitter: Fitter, effort: Effort, fit: Fit) -> Fit:
+    """Searches again if the reference finds more unseen directions than the search did.
+
+    The error of finite differences gives such a direction a slope, which a trust region follows.
+    """
+    cell, problem, p = fitter.cell, fitter.cell.problem, fit.parameters
+    if cell.backend.is_network or not (cell.optimizer.needs_jacobian and problem.has_optimum):
+        return fit
+    with suppress(SolverError, NoReferenceError):
+        unseen = Identifiability(problem, p, ReferenceSolver(problem).solve(p, ROUGH)).unseen
+        if unseen > fit.unseen:
+            again = _from(fitter, effort, (first := fit.history[0]).parameters, unseen)
+            noise = 1e-4 * loss_scale(problem, fit.loss) + cell.tol * (first.loss - fit.loss)
+            best = again if again.loss <= fit.loss + noise else fit
+            return replace(best, evaluations=fit.evaluations + again.evaluations)
+    return fit
 
 
 def candidates(problem: Problem, survey: Survey, device: str) -> list[BackendRef]:

@@ -107,10 +107,10 @@ class Fitter:
             raise SolverError(f"the fit had not settled when {fit.stop}; give it more --steps")
         return fit
 
-    def search(self, problem: Problem, start: Array | None) -> Fit:
+    def search(self, problem: Problem, start: Array | None, unseen: int = 0) -> Fit:
         """The same, however it ends."""
         objective, cell = self.objective.with_data(problem), self.cell
-        return minimise(objective, problem.parameters, cell.optimizer, cell.tol, start)
+        return minimise(objective, problem.parameters, cell.optimizer, cell.tol, start, unseen)
 
     def judge(self, fit: Fit) -> Answer:
         return self.assess(fit).answer

@@ -30,6 +30,7 @@ class Identifiability:
         _, singular, directions = np.linalg.svd(np.vstack([scaled, padding]), full_matrices=False)
         seen = singular > _SINGULAR
         self._null = directions[~seen]
+        self.unseen = len(self._null)  # directions
         self._inverse_root = directions[seen] / singular[seen, None]
         self.freedom = problem.reading_count - int(seen.sum())
 
