@@ -9,6 +9,8 @@ from scipy import special
 from support import LINE
 
 from odearena.cli.main import main
+from odearena.report.figures.study import study_figures
+from odearena.report.styles import styles_for
 from odearena.store.study import Study
 
 pytestmark = pytest.mark.usefixtures("fits_here")
@@ -69,6 +71,10 @@ def test_a_solvers_intervals_are_calibrated(study, write_problem):
     assert [bias["sd"], bias["claimed_sd"]] == pytest.approx([SLOPE_SD] * 2, rel=0.12)
     assert bias["rmse"] == pytest.approx(np.hypot(bias["bias"], bias["sd"]))
     assert found.tables["summary"][["datasets", "lost"]].values.tolist() == [[200, 0]]
+    (backend,) = found.tables["summary"]["backend"]
+    figures = study_figures(found, styles_for([backend]))
+    keys = {name: figure.legends[0].get_texts()[0].get_text() for name, _, figure in figures}
+    assert keys == dict.fromkeys(["coverage", "bias"], f"{backend} (data sets: 200)")
 
 
 def test_calibration_shows_up_intervals_that_are_wrong(study, write_problem):

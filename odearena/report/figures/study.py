@@ -49,6 +49,15 @@ def _keys(table: pd.DataFrame, styles: Styles) -> list[Any]:
     return [Line2D([], [], **look(name, styles)) for name in table["backend"].unique()]
 
 
+def _calibration_keys(study: Study, table: pd.DataFrame, styles: Styles) -> list[Any]:
+    """A network is fitted to far fewer data sets than a solver, so its marks are less certain."""
+    counts = study.tables["summary"].set_index("backend")["datasets"]
+    keys = _keys(table, styles)
+    for name, key in zip(table["backend"].unique(), keys, strict=True):
+        key.set_label(f"{key.get_label()} (data sets: {counts[name]:,.0f})")
+    return keys
+
+
 def _intervals(study: Study, styles: Styles) -> Figure:
     table, members = study.tables["intervals"], study.tables["members"]
     quantities = _groups(table, "quantity")[:MOST_PANELS]
@@ -106,7 +115,7 @@ def _coverage(study: Study, styles: Styles) -> Figure:
             axes.plot(levels, 100 * own[labels].to_numpy()[0], **look(backend, styles))
         axes.set(xlabel="level (%)", ylabel="coverage (%)", xticks=levels, xlim=(45, 100))
         axes.set(title=literal(name), ylim=(-4, 104))
-    return with_legend(figure, [*_keys(table, styles), ideal])
+    return with_legend(figure, [*_calibration_keys(study, table, styles), ideal])
 
 
 def _bias(study: Study, styles: Styles) -> Figure:
@@ -122,7 +131,7 @@ def _bias(study: Study, styles: Styles) -> Figure:
             axes.plot(x, heights, linestyle="", **look(row["backend"], styles))
         axes.set_xticks(range(len(parts)), parts.values())
         axes.set(ylabel=literal(name, 28), xlim=(-0.5, len(parts) - 0.5), ylim=(0, None))
-    return with_legend(figure, _keys(table, styles))
+    return with_legend(figure, _calibration_keys(study, table, styles))
 
 
 def _factors(study: Study, styles: Styles) -> Figure | None:
