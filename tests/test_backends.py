@@ -42,8 +42,8 @@ def test_gradient_and_fit_of_the_built_in_problems(name, backend):
     loss, gradient = solver.loss_and_gradient(problem.guess)
     assert loss == pytest.approx(expected["loss"], rel=1e-6)
     assert gradient_error(problem, gradient, expected["gradient"]) <= 1e-5
-    if backend.startswith("torch"):
-        return  # up to half a minute each; test_run.py has a fit in torch
+    if backend.startswith("torch") and name != "pvtol":
+        return  # half a minute each; `odearena run --tol 1e-8` makes these fits
     fit = minimise(solver, problem.parameters, Optimizer("lbfgs", 500), 1e-8)
     optimum = list(expected["optimum"].values())
     assert problem.scored(fit.parameters) == pytest.approx(optimum, rel=1e-5)

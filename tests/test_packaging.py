@@ -31,9 +31,9 @@ def test_the_wheel_adds_one_name_and_runs_without_torch(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     command = [tmp_path / "env" / "bin" / "python", "-m", "odearena", "run", "neural-ode"]
     command += ["--measure", "gradient", "--device", "cpu", "--out", "out"]
-    command += ["-b", "jax-odeint", "-b", "torchdiffeq-adjoint"]
+    command += ["-b", "jax-odeint", "-b", "scipy-fd", "-b", "torchdiffeq-adjoint"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
 
     rows = rows_of(tmp_path / "out")
-    assert rows["status"].tolist() == ["ok", "unavailable"]
+    assert rows["status"].tolist() == ["ok", "ok", "unavailable"]
     assert "torch is not installed" in rows["reason"].iloc[-1]
