@@ -57,7 +57,7 @@ def _separated(found: Ratio, problem: str, slow: str, fast: str) -> str:
 
 def overtakes(problem: str, measure: str, stayer: str, starter: str) -> str:
     """The number of calls after which the one with the longer first call has caught up."""
-    slower(problem, measure, starter, stayer)
+    slower(problem, measure, starter, stayer)  # exits unless the stayer is the faster when warm
     late, soon = (row_of(problem, measure, name) for name in (stayer, starter))
     lag, gain = late["first_call_s"] - soon["first_call_s"], soon["median_s"] - late["median_s"]
     return calls_to_overtake(lag, gain)
@@ -96,6 +96,8 @@ def _timed(rows: list[Row]) -> Table:
 
 
 def at_equal_error() -> Table:
+    swept = list(sweeps(evidence().rows, None))
+
     def cell(row: Row) -> str:
         if row["status"] == "ok":
             return f"{seconds(row['median_s'])} ({shown_error(row):.0e})"
@@ -104,7 +106,6 @@ def at_equal_error() -> Table:
         tried = [x for each in swept for x in having(each, problem=row["problem"])]
         return "not reached" if having(tried, backend=row["backend"])[1:] else "not swept"
 
-    swept = list(sweeps(evidence().rows, None))
     best = [row for each in swept for row in at_target(each, DEFAULT_TARGET)]
     cells = [
         {"backend": own[0]["backend"]} | {row["problem"]: cell(row) for row in own}
