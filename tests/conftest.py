@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 from pytest_benchmark import plugin
 from repositories import BENCH, LIBRARY, commit
 from support import DECAY_DATA, one_state
@@ -135,6 +134,9 @@ def browser():
     found = filter(None, map(shutil.which, ["chromium", "google-chrome", "chromium-browser"]))
     if not (path := next(found, None)):
         (pytest.fail if os.environ.get("ODEARENA_REQUIRE_BROWSER") else pytest.skip)("no Chromium")
+    # Imported here, so that the other tests run on a GPU's fixed image, which has no Playwright.
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=path, args=["--disable-quic"])
 
