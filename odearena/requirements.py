@@ -14,11 +14,12 @@ from odearena.errors import InputError
 
 # The libraries of the backends are not among these: without one, the others can be measured.
 BASIC = (
-    "charset-normalizer",
+    "beautifulsoup4",
     "filelock",
     "numpy",
     "packaging",
     "pandas",
+    "platformdirs",
     "psutil",
     "rich",
     "scipy",
@@ -26,7 +27,7 @@ BASIC = (
 RECORDING = ("jinja2", "pytest", "pytest-benchmark", "tabulate", "threadpoolctl")
 DRAWING = ("matplotlib", "pillow", "seaborn")
 _MODULES = {
-    "charset-normalizer": "charset_normalizer",
+    "beautifulsoup4": "bs4",
     "pillow": "PIL",
     "pytest-benchmark": "pytest_benchmark",
 }

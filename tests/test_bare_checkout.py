@@ -16,7 +16,7 @@ from odearena.cli.main import main
 from odearena.reference import cache
 from odearena.store.run import Run
 
-ABSENT = ("odearena", "platformdirs", "openpyxl", "casadi", "dask", "distributed")
+ABSENT = ("odearena", "openpyxl", "casadi", "dask", "distributed")
 # What pytest-benchmark did until 5.3.1, and pytest 9.2 does not allow.
 OLD_WAY = ("self.fullname = node.nodeid", "self.fullname = node._nodeid")
 
@@ -87,16 +87,10 @@ def test_only_a_workbook_needs_openpyxl(write_problem, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("system", "given", "expected"),
-    [
-        ("linux", "", "/home/me/.cache/odearena"),
-        ("linux", "/elsewhere", "/elsewhere/odearena"),
-        ("darwin", "", "/home/me/Library/Caches/odearena"),
-    ],
+    ("given", "expected"), [("", "/home/me/.cache/odearena"), ("/elsewhere", "/elsewhere/odearena")]
 )
-def test_the_cache_is_in_the_systems_usual_folder(system, given, expected, monkeypatch):
+def test_the_cache_is_in_the_systems_usual_folder(given, expected):
     os.environ |= {"ODEARENA_CACHE": "", "HOME": "/home/me", "XDG_CACHE_HOME": given}
-    monkeypatch.setattr(sys, "platform", system)
     assert cache._folder() == Path(expected)
 
 

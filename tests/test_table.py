@@ -42,7 +42,7 @@ def test_a_table_as_instruments_save_it(name):
         "t\ty\n0\t1.5\n1\t\n#1.5\t9\n2\t-3\n".encode("utf-16"),
         ",t,y\n0,0,1.5\n1,1,\n2,2,-3\n",
         "#,t,y\n1,0,1.5\n2,1,\n3,2,-3\n",
-        "t\ty\n0\t1.5\n1\t\n2\t-3\n".encode("utf-16-le"),
+        "t\ty\n0\t1.5\n1\t\n2\t-3\n".encode("utf-32"),
         "sep=;\nrate;100\n\nt;y\n[s];[m]\n0;1,5\n1;-\n2;(3)\nTotal;-1,5\n",
         "t,y\n0,1.5 # warm\nWARNING: restart\nt,y\n1,.\n// later\n2,3-\nEnd of data\n",
         "| t | y |\n|---|---|\n| 0 | 1.5 |\n| 1 | |\n| 2 | -3 |\n",
@@ -112,6 +112,8 @@ def test_it_says_what_it_skipped(tmp_path):
         ("t,y\n", "has no rows of numbers"),
         ("", "has no rows of numbers"),
         (b"PK\x03\x04\x00\x00", "cannot be read as an xlsx workbook"),
+        ("t,y\n0,1\n".encode("utf-16-le"), "[data] encoding"),
+        ("温度,t,y\n、,0,1\n".encode("shift-jis"), "[data] encoding"),
         (b"\x89PNG\0\0", "is not a text file"),
     ],
 )

@@ -1,16 +1,18 @@
 """A user's file as text, however it was encoded."""
 
+import logging
 import re
-from contextlib import suppress
 from pathlib import Path
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from odearena.errors import InputError
 from odearena.readers.limits import PROBLEM_BYTES
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_PREFERRED = {"utf_8": 0, "cp1252": 1}
+# UTF-16 and UTF-32 are known by their byte-order marks. Any other result would be a guess.
+_ENCODINGS = ["utf-8", "windows-1252"]
+_MARKED = ["utf-16le", "utf-16be", "utf-32le", "utf-32be"]
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # our own message says more
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -34,14 +36,16 @@ def read_text(path: Path, limit: int = PROBLEM_BYTES) -> str:
 
 
 def decoded(content: bytes, encoding: str | None = None) -> str | None:
-    """With every line end as LF. None for what is no text."""
-    text = None
+    """The text, with every line end as LF, or None if the content is no text."""
     if encoding:
-        with suppress(UnicodeError):
+        try:
             text = content.decode(encoding).removeprefix("\ufeff")
-    elif found := charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1):
-        # Its own order goes by how natural the text looks, and prefers Î¸ to a lone θ.
-        text = str(min(found, key=lambda each: _PREFERRED.get(each.encoding, 2)))
-    if text is None or "\0" in text or (b"\n" in content and not re.search("[\r\n]", text)):
-        return None
-    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+        except UnicodeError:
+            return None
+    else:
+        found = UnicodeDammit(content, user_encodings=_ENCODINGS)
+        text = found.unicode_markup or ""
+        is_guess = found.original_encoding not in _ENCODINGS + _MARKED
+        if text and (is_guess or found.contains_replacement_characters):
+            return None
+    return None if "\0" in text else re.sub(r"\r\r\n|\r\n?", "\n", text)

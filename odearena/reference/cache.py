@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import platformdirs
 import scipy
 
 from odearena.files import write_atomically
@@ -64,15 +64,7 @@ def _cached(
 
 
 def _folder() -> Path:
-    """Where each system keeps a user's caches."""
-    if given := os.environ.get("ODEARENA_CACHE"):
-        return Path(given)
-    if sys.platform == "win32":
-        return Path(os.environ["LOCALAPPDATA"], "odearena", "odearena", "Cache")
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    base = os.environ.get("XDG_CACHE_HOME", "").strip()
-    # Unlike Path.expanduser, this does not raise for a container's user who has no home.
-    return Path(base if Path(base).is_absolute() else os.path.expanduser(usual), "odearena")  # noqa: PTH111
+    return Path(os.environ.get("ODEARENA_CACHE") or platformdirs.user_cache_path("odearena"))
 
 
 def _from_json(entries: dict[str, Any]) -> Any:
