@@ -117,6 +117,14 @@ def test_the_example_table_is_read(tmp_path):
     )
 
 
+def test_the_example_of_a_dosing_table_recovers_its_truth(tmp_path, capsys):
+    (tmp_path / "study.toml").write_text(block("dosing.md", "toml"))
+    (tmp_path / "study.csv").write_text(block("dosing.md", "csv"))
+    assert main(["fit", str(tmp_path / "study.toml"), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["parameters"]
+    assert found == pytest.approx({"ka": 1.5, "CL": 3, "V": 30}, rel=0.01)
+
+
 def test_the_example_of_reading_results_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec(block("results.md", "python"), {})

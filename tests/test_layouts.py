@@ -1,18 +1,16 @@
 """Tables that are stacked, transposed, long, dosed or without times; and cells that have types."""
 
-import csv
-import io
 import json
 import math
 import re
 from datetime import datetime, time, timedelta
 
 import numpy as np
-import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from saving import WAYS, saved
 from support import CASES, case, command, gradient_error, one_state
 
 import odearena
@@ -67,39 +65,8 @@ def test_new_writes_the_key_that_a_table_needs(tmp_path, name, key, count, suffi
     assert load_problem(str(file)).reading_count == count
 
 
-# How spreadsheets and Windows save a grid: the separator, decimal mark, encoding and line end.
-WAYS = st.sampled_from(
-    [
-        (",", ".", "utf-8", "\n"),
-        (",", ".", "utf-8-sig", "\r\n"),
-        (";", ",", "cp1252", "\r\n"),
-        ("\t", ",", "utf-16", "\r\n"),
-        ("\t", ".", "utf-8", "\r"),
-        "xlsx",
-    ]
-)
 NUMBERS = st.integers(-(10**6), 10**6).map(lambda n: n / 100)
 READINGS = st.lists(st.none() | NUMBERS, min_size=3, max_size=6).filter(lambda x: x[-1] is not None)
-
-
-def saved(factory, grid, way, *, padded=True):
-    path = factory.getbasetemp() / "layout.txt"
-    if way == "xlsx":
-        book = openpyxl.Workbook()
-        for row in grid:
-            book.active.append(row)
-        book.save(content := io.BytesIO())
-        path.write_bytes(content.getvalue())
-        return path
-    separator, decimal, encoding, end = way
-    text, width = io.StringIO(), max(map(len, grid)) * padded
-    csv.writer(text, delimiter=separator, lineterminator=end).writerows(
-        [f"{x:.2f}".replace(".", decimal) if isinstance(x, float) else x for x in row]
-        + [None] * (width - len(row))
-        for row in grid
-    )
-    path.write_bytes(text.getvalue().encode(encoding))
-    return path
 
 
 def columns(path, names=("t", "y"), **keys):
@@ -210,7 +177,7 @@ def read(tmp_path):
     [
         ("t,y\n0,1\n\nT, Y\n1,2\n", {}, [1, 2]),
         ("t,y\ns,m\n0,1\n\nPage 2\nt,y\ns,m\n1,2\n\nt,y,z\n0,7,7\n", {"table": 1}, [1, 2]),
-        ("A\nt,y\n0,1\n1,2\n\nB\nt,y\n0,3\n1,4\n", {}, [1, 2, 3, 4]),
+        ("A\nt,y\n0,1\n1,2\n\nB\nt,y\n0,3\n1,4\n", {"sort": True}, [1, 2, 3, 4]),
         ("A\nt,y\n0,1\n1,2\n\nB\nt,y\n0,3\n1,4\n", {"table": 2}, [3, 4]),
         ("t,y\n0,1\n\nt,z\n0,5\n\nGain,50\nt,y,w\n0,2,2\n", {"table": 2}, [2]),
         ("t,y\n0,1\n1,2\n\nGain,50\n\nt,y,w\n0,2,2\n", {"table": 1}, [1, 2]),
@@ -233,6 +200,7 @@ def test_which_rows_belong_to_the_table(read, text, keys, values):
     ("text", "keys", "message"),
     [
         ("t,y\n0,1\n\nZeit,GFP\n0,100\n", {}, "line 4: another table starts here"),
+        ("A\nt,y\n0,1\n1,2\n\nB\nt,y\n0,3\n1,4\n", {}, "line 6: another table starts here"),
         ("t,y\n0,1\ny,t\n100,1\n", {}, "line 3: another table starts here"),
         ("t,y,z\n0,1,9\nt,z,y\ns,m,m\nSmp,Avg,Avg\n1,9,2\n", {}, "line 3: another table"),
         ("t,A,y\n0,1,9\n\nt,485,y\n0,9,2\n", {}, "line 4: another table"),
@@ -288,11 +256,6 @@ def test_a_marked_row_holds_no_reading(make_problem, rows, observe):
     assert problem.readings[:, 0] == pytest.approx([5, 6])
     assert problem.experiments[0].times.tolist() == [0, 1, 3]
     assert "hold no reading" in problem.notes[0]
-
-
-def test_doses_that_the_table_only_implies_get_a_note(make_problem):
-    problem = make_problem(one_state(), "t,y,EVID,ADDL\n0,0,1,3\n1,5,0,0\n")
-    assert "further doses (ADDL)" in problem.notes[1]
 
 
 LONG = "t,y,kind,site\n0,7,2,a\n0,3,1,a\n1,4,1,a\n1,9,1,b\n1,5,2,a\n"

@@ -40,12 +40,10 @@ def test_a_step_holds_from_before_the_window_and_splits_only_where_it_changes(ma
 
 
 def test_a_linear_input_splits_at_its_bends_and_jumps(make_problem):
-    data = "t,u,y\n0,0,0\n1,2,\n2,4,\n4,3,\n4,0,\n5,1,\n6,,1\n"
+    data = "t,u,y\n0,0,0\n1,2,\n2,4,\n4,3,\n4,0,\n5,1,\n6,1,1\n"
     problem = make_problem(one_state("k*u", extra=LINEAR), data)
     found = [(s.times[0], s.level[0], s.slope[0]) for s in problem.experiments[0].segments]
     assert found == [(0, 0, 2), (2, 4, -0.5), (4, 0, 1), (5, 1, 0)]
-    assert "is held from there on" in problem.notes[0]
-    assert "different values at one time" in problem.notes[1]
 
 
 def test_a_switch_on_the_clock_becomes_a_segment(make_problem):

@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import zipfile
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -11,8 +12,9 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import case, gradient_error, objective, one_state
+from support import CASES, case, gradient_error, objective, one_state
 
+from odearena.catalog import load_problem
 from odearena.errors import InputError
 from odearena.readers import limits
 from odearena.readers.table.dialect import Dialect
@@ -50,6 +52,8 @@ def test_a_table_as_instruments_save_it(name):
         "t;y\n0.0;1,5 m\n1.0;\n２;-0,3D+1 m\n",
         '"t" "y"\n"1" 0 1.5\n"2" 1 NA\n"3" 2 -3\n',
         '"t"\t"y"\t"id"\n"1"\t0\t1.5\t"a"\n"2"\t1\tNA\t"a"\n"3"\t2\t-3\t"b"\n',
+        "ID,t,y\n1,0,1.5\n1,1,\n1,2,-3\nTotal,3,-1.5\nMean,1,-0.75\n",
+        "t,y,C\n0,1.5,\n0.5,9,C\n1,,\n2,-3,\n",
         "t,y\n0,1.5,a remark\n1,\n2,-3\n",
     ],
 )
@@ -102,6 +106,11 @@ def test_it_says_what_it_skipped(tmp_path):
         ("t;y\n0;1,25\n1;1.250\n", "[data] decimal"),
         ("t,y\n0,1\n1,2k\n", "line 3, column 'y'"),
         ("t,y\n0,1\n1,10²\n", "line 3, column 'y'"),
+        ("t,y\nbaseline,1\n1,2\n", "line 2: has values but no time in 't'; give it one"),
+        ("t,y\n0,1\n1,2\novernight,3\n", "missing = ['overnight']"),
+        ("t,y\n0,-1\n1,(2)\n", "line 3, column 'y': '(2)' may be negative or in doubt"),
+        ("t,y\n20240131,1\n20240201,2\n", "could be a date or a number"),
+        ("5,1\n6,1\n7,1\nt,y\n0,2\n", "line 4: the header has rows of numbers above it"),
         ("t,y\n0,1\nlate,2\n2,3\n", "line 3: has values but no time"),
         ("t,y\n01/02/2024,1\n02/02/2024,2\n", "could have its day or its month first"),
         ("t,y\n10:00,1\n10:30,2\n", "hours and minutes, or minutes and seconds"),
@@ -147,6 +156,7 @@ def test_numbers_come_back_to_the_last_bit(tmp_path_factory, rows, separator, li
         ('t,y\n0.5,"1,250"\n1,999\n', {}, [1250, 999]),
         ("t;y\n0;1 250,5\n1;2\u00a0500\n", {}, [1250.5, 2500]),
         ("t,y\n0,-999.0\n1,#DIV/0!\n2,4\n", {"missing": ("-999", "#DIV/0!")}, [math.nan] * 2 + [4]),
+        ("t,y\nbaseline,7\n0,1\n", {"missing": ("baseline",)}, [1]),
         ("t,y\n5,5\nt,y\n0,1\n", {"skip": 2}, [1]),
         ("Я\nt,y\n0,1\n".encode("cp1251"), {"encoding": "cp1251"}, [1]),
     ],
@@ -242,7 +252,60 @@ def test_a_workbook(tmp_path):
     with pytest.raises(InputError, match=r"sheets 'a', 'b' all have these columns.*\[data\] sheet"):
         read(tmp_path, twice)
     assert read(tmp_path, twice, sheet="b").columns["y"].tolist() == [7]
-    assert "no saved value" in read(tmp_path, workbook(a=[["t", "y"], [0, 1], [1, "=B2"]])).notes[0]
+
+
+def edited(content, old, new):
+    """A workbook with that change in its XML, as another program would have saved it."""
+    with zipfile.ZipFile(io.BytesIO(content)) as source:
+        parts = {name: source.read(name) for name in source.namelist()}
+    assert any(re.search(old, part) for part in parts.values())
+    with zipfile.ZipFile(result := io.BytesIO(), "w") as target:
+        for name, part in parts.items():
+            target.writestr(name, re.sub(old, new, part))
+    return result.getvalue()
+
+
+def test_a_formula_counts_only_with_its_saved_value(tmp_path):
+    unsaved = workbook(a=[["t", "y", "z"], [0, 1, 5], [1, "=B2-1", 6], ["Total", None, "=C2+C3"]])
+    zero = edited(unsaved, rb"<v ?/>|<v></v>", b"<v>0</v>")
+    for content in (unsaved, zero):
+        with pytest.raises(InputError, match="line 3, column 2: is a formula with no saved value"):
+            read(tmp_path, content)
+    assert read(tmp_path, unsaved, ("t", "z")).columns["z"].tolist() == [5, 6]
+    computed = edited(zero, b'fullCalcOnLoad="1"', b"")
+    assert read(tmp_path, computed).columns["y"].tolist() == [1, 0]
+    empty_text = edited(unsaved, b'r="B3"', b'r="B3" t="str"')
+    np.testing.assert_equal(read(tmp_path, empty_text).columns["y"], [1, math.nan])
+
+
+def test_a_cell_that_is_struck_through_is_refused(tmp_path):
+    book = openpyxl.load_workbook(io.BytesIO(workbook(a=[["t", "y", "z"], [0, 1, 5], [1, 9, 6]])))
+    book.active["B3"].font = openpyxl.styles.Font(strike=True)
+    book.save(content := io.BytesIO())
+    assert read(tmp_path, content.getvalue(), ("t", "z")).columns["z"].tolist() == [5, 6]
+    with pytest.raises(InputError, match="line 3, column 2: is struck through"):
+        read(tmp_path, content.getvalue())
+
+
+@pytest.mark.parametrize(("name", "count"), [("far-row", 5), ("formatted-last-column", 2000)])
+def test_a_workbooks_far_and_empty_cells_are_not_filled_in(name, count):
+    assert load_problem(str(CASES / "limits" / name / "p.toml")).reading_count == count
+
+
+def test_the_limits_hold_for_a_workbook(tmp_path):
+    content = workbook(a=[["t", "y"], [0, 1], [1, 2]])
+    with pytest.raises(InputError, match="over 2,000,000 rows"):
+        read(tmp_path, edited(content, b'<row r="3"', b'<row r="1000000000"'))
+    wide = workbook(a=[["t", "y"], *([k, 1] for k in range(2000))])
+    with pytest.raises(InputError, match="over 25,000,000 cells"):
+        read(tmp_path, edited(wide, b'r="B', b'r="XFD'))
+
+
+def test_a_frames_cells_are_neither_comments_nor_its_names_numbers():
+    frame = pd.DataFrame({"well": ["#1", "a # b", "// c"], "t": [0, 1, 2], "y": [4, 5, 6]})
+    assert read_table(frame, "t", {"t": "", "y": ""}).columns["y"].tolist() == [4, 5, 6]
+    unnamed = pd.DataFrame(np.array([[5.0, 6.0], [7.0, 8.0]]))
+    assert read_table(unnamed, "#1", {"#1": "", "#2": ""}).columns["#1"].tolist() == [5, 7]
 
 
 def test_a_data_frame_with_a_time_index():

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from odearena.model.arrays import Array, Indices, read_only
 
+OCCASION = ", occasion "  # in the name of an experiment's part between two resets
+
 
 @dataclass(frozen=True, eq=False)
 class Signal:
@@ -225,3 +227,4 @@ class Simulation:
     seed: int
     grid: tuple[tuple[str, tuple[float, ...]], ...]  # of the robustness study
     replaces_data: bool  # the problem has no data file
+    refusal: str = ""  # the reason, if these times cannot be simulated with the data that are read

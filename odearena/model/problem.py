@@ -13,7 +13,7 @@ import numpy as np
 from odearena.model import array_ops, sparsity
 from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import Framework, Function, array_module, generate, generate_for_lists
-from odearena.model.experiment import Experiment, Simulation
+from odearena.model.experiment import OCCASION, Experiment, Simulation
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.noise import Noise
 from odearena.model.priors import Prior
@@ -252,9 +252,17 @@ class Problem:
         for k, (name, node) in enumerate(zip(model.scored, model.scored_nodes, strict=True)):
             used = (graph.nodes[n] for n in graph.needed([node] if self.fitted else []))
             if any(leaf.op == "p" and own[leaf.positions].any() for leaf in used):
-                found |= {f"{name}[{e.name}]": (j, k) for j, e in enumerate(self.experiments)}
+                found |= {f"{name}[{subject}]": (j, k) for subject, j in self._subjects.items()}
             else:
                 found[name] = (0, k)
+        return found
+
+    @cached_property
+    def _subjects(self) -> dict[str, int]:
+        """The first experiment of each name. The occasions of one share their parameters."""
+        found: dict[str, int] = {}
+        for number, experiment in enumerate(self.experiments):
+            found.setdefault(experiment.name.partition(OCCASION)[0], number)
         return found
 
     @property

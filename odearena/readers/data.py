@@ -3,24 +3,23 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from odearena.errors import InputError, suggest
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array
 from odearena.model.experiment import Design
+from odearena.readers.data_rows import EmptyRunError, RowReader, inside_window
 from odearena.readers.equations import Equations
-from odearena.readers.experiments import DATA_KEYS, Overrides, no_overrides
-from odearena.readers.recording import Constants, Library, Recording, columns_in
+from odearena.readers.experiments import DATA_KEYS, Clocked, Overrides
+from odearena.readers.occasion import Occasion
+from odearena.readers.recording import Library, Recording
 from odearena.readers.section import Section
-from odearena.readers.selection import in_numbers, labels_in, selected
-from odearena.readers.signals import Signals, columns_for_inputs
+from odearena.readers.signals import Signals
 from odearena.readers.simulate_section import Times, read_times
 from odearena.readers.table.dialect import COUNTED, time_of
-from odearena.readers.table.table import Table
+from odearena.readers.table.steps import Kind
 
 _UNIX_TIME = 1e9
 
@@ -30,23 +29,23 @@ class ExperimentData(NamedTuple):
     readings: Array
     simulated: Design  # where [simulate] would put its readings
     is_fitted: bool
+    subject: str  # its name in the problem file, which the occasions of a dosing table share
 
 
-class _EmptyRunError(InputError):
-    """There is nothing to fit in it."""
-
-
-class _AtStartError(_EmptyRunError):
+class _AtStartError(EmptyRunError):
     """Its readings are all of the initial state."""
 
 
 class DataReader:
+    """`equations` gain the infusions that the tables ask for, when the experiments are read."""
+
     def __init__(
         self, root: Section, data: Section, equations: Equations, overrides: Mapping[str, Overrides]
     ) -> None:
         data.allow("group", *DATA_KEYS)
         self._root, self._data, self._overrides = root, data, overrides
-        self._equations, self._none = equations, no_overrides(root)
+        self.equations = equations
+        self.cannot_simulate = ""  # or else the reason
         self._notes: list[str] = []
         self._accounts: list[str] = []
         simulate = root.table("simulate")
@@ -55,10 +54,11 @@ class DataReader:
         asked = "times" in simulate or self.is_simulated
         self.times: Times | None = read_times(simulate) if asked else None
         self._library = Library(keeps_unix_time=self._speaks_unix_time())
+        self._rows = RowReader(root, data, equations, overrides, self._library)
 
     @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys([*self._library.notes, *self._notes]))
+        return list(dict.fromkeys([*self._library.notes, *self._rows.notes, *self._notes]))
 
     @property
     def sources(self) -> list[str]:
@@ -78,32 +78,15 @@ class DataReader:
         return "t"
 
     def experiments(self) -> list[ExperimentData]:
-        read = self._without_data if self.is_simulated else self._from_table
-        names, empty = self._names(), dict[str, _EmptyRunError]()
-        found: dict[str, ExperimentData] = {}
-        for name in names:
-            try:
-                found[name] = read(name)
-            except _EmptyRunError as error:
-                if not isinstance(error, _AtStartError) and (not name or name in self._overrides):
-                    raise
-                empty[name] = error
-        if not found:
-            raise next(iter(empty.values()))
-        shortest = min(each.design.times.max() - each.design.t0 for each in found.values())
-        for name, cause in empty.items():
-            if isinstance(cause, _AtStartError):
-                found[name] = self._from_table(name, reach=shortest)
-            else:  # a subject who was dosed and never sampled, say
-                self._notes.append(f"skipped experiment {name!r}: {cause}")
-        experiments = [found[name] for name in names if name in found]
+        names = self._rows.names()
+        experiments = [*map(self._without_data, names)] if self.is_simulated else self._read(names)
         fitted = [each for each in experiments if each.is_fitted]
         if not fitted:
             raise self._root.error(
                 "experiments", "every experiment has fit = false, so nothing is fitted"
             )
         counts = np.sum([(each.design.weights > 0).sum(axis=0) for each in fitted], axis=0)
-        model, observations = self._equations.model, self._equations.observations
+        model, observations = self.equations.model, self.equations.observations
         for column, each, count in zip(model.columns, observations, counts, strict=True):
             if not count:
                 name = " or ".join(self._library.names[:3])
@@ -113,6 +96,34 @@ class DataReader:
                     column, f"{name} has no reading in this column{where}"
                 )
         return experiments
+
+    def _read(self, names: list[str]) -> list[ExperimentData]:
+        occasions: list[Occasion] = []
+        empty: dict[str, EmptyRunError] = {}
+        for name in names:
+            try:
+                occasions += self._rows.occasions(name)
+            except EmptyRunError as error:
+                empty[name] = error
+        self.equations = self.equations.with_infusions([*self._rows.choice.infused.values()])
+        found: dict[str, ExperimentData] = {}
+        for occasion in occasions:
+            try:
+                found[occasion.name] = self._from_table(occasion)
+            except EmptyRunError as error:
+                empty[occasion.name] = error
+        for name, cause in empty.items():
+            if not found or (name in self._overrides and not isinstance(cause, _AtStartError)):
+                raise cause
+        shortest = min(each.design.times.max() - each.design.t0 for each in found.values())
+        for occasion in occasions:
+            if isinstance(empty.get(occasion.name), _AtStartError):
+                found[occasion.name] = self._from_table(occasion, reach=shortest)
+        # A subject who was dosed and never sampled, say.
+        self._notes += [
+            f"skipped experiment {k!r}: {x}" for k, x in empty.items() if k not in found
+        ]
+        return [found[each.name] for each in occasions if each.name in found]
 
     def _speaks_unix_time(self) -> bool:
         """A file that gives its own times so wants them as they are."""
@@ -127,7 +138,7 @@ class DataReader:
             numbers += at if isinstance(at, list) else []
         if self.times:
             numbers.append(float(self.times.candidates.max()))
-        graph, parameters = self._equations.scope.graph, self._equations.model.parameters
+        graph, parameters = self.equations.scope.graph, self.equations.model.parameters
         for node in graph.nodes:  # as in t − 1.7e9, or t > t_on
             args = [graph.nodes[arg] for arg in node.args]
             if node.op in ("subtract", "less", "less_equal") and any(a.op == "t" for a in args):
@@ -136,140 +147,50 @@ class DataReader:
                 )
         return any(isinstance(x, int | float) and _UNIX_TIME <= x < math.inf for x in numbers)
 
-    def _names(self) -> list[str]:
-        if "group" not in self._data:
-            return list(self._overrides) or [""]
-        key = self._data.text("group"), self._data.place("group")
-        groups = self._table("", self._derived(self._none), self._data, key)[2]
-        for name, each in self._overrides.items():
-            if name not in groups and "file" not in each.data:
-                raise each.section.error(
-                    None, f"column {key[0]!r} has no experiment {name!r}; {suggest(name, groups)}"
-                )
-        return list(dict.fromkeys([*groups, *self._overrides]))
+    def _require_known_zero(self, recording: Recording, data: Section) -> None:
+        """A model that uses t itself, and not only in a switch, depends on where time starts."""
+        is_guessed = recording.origin and recording.origin.kind is Kind.UNIX
+        if is_guessed and "unix_time" not in data and self._uses_time:
+            raise data.error(
+                "time",
+                "these look like Unix times, and the model uses t; set unix_time = true to count "
+                "t in seconds from the first, or false to keep the numbers",
+            )
 
-    def _constants(self, experiment: str) -> Constants:
-        return cache(partial(self._equations.scope.constant, experiment=experiment))
+    @cached_property
+    def _uses_time(self) -> bool:
+        model = self.equations.model
+        roots = [*model.initial_nodes, *model.rate_nodes, *model.output_nodes, *model.jump_nodes]
+        return "t" in self.equations.scope.graph.depends_on(roots)
 
-    def _derived(self, own: Overrides) -> Section:
-        """What only this experiment defines comes first, so that the shared definitions see it."""
-        shared = self._root.table("columns")
-        return own.columns.only(set(own.columns) - set(shared)).under(shared).under(own.columns)
+    @cached_property
+    def _fixed(self) -> set[int]:
+        """The inputs that the model needs after its start."""
+        model, feeds = self.equations.model, self.equations.scope.feeds
+        switches = [feed.node for feed in feeds if isinstance(feed, Clocked)]
+        roots = [*model.rate_nodes, *model.jump_nodes, *model.residual_nodes, *switches]
+        return self.equations.used("u", roots)
 
     def _start(self, own: Overrides) -> Section:
         """Where the experiment's t0 is, if it has one."""
         return self._root.only(["t0"]).under(own.section)
 
-    def _signals(
-        self, experiment: str, data: Section, recording: Recording | None, start: Section, t0: float
-    ) -> Signals:
-        scope = self._equations.scope
-        return Signals(
-            scope, self._library, data, experiment, recording, t0, "t0" in start, self._notes
-        )
-
-    def _table(
-        self, experiment: str, derived: Section, data: Section, group: tuple[str, str] | None
-    ) -> tuple[str | None, Table, dict[str, Indices]]:
-        """Its time column, unless that is derived; the table; and its groups."""
-        time, constants = time_of(data), self._constants(experiment)
-        observations = self._equations.observations
-        ours = set() if time in derived else {"t"}
-        wanted: dict[str, str] = {}
-        as_text: dict[str, str] = {}
-        for name in derived:
-            wanted |= columns_in(derived, name, constants, ours)
-            ours.add(name)
-        ours |= (named := self._renamed())
-        for each in observations:
-            if each.by_columns is not None:
-                wanted |= columns_in(each.by_columns, "sigma", constants, ours | {"reading", "t"})
-            if each.selection is not None:
-                numeric, stand_ins = in_numbers(each.selection)
-                wanted |= columns_in(numeric, "where", constants, ours | {"t", *stand_ins})
-                as_text |= labels_in(each.selection, derived)
-        asked = columns_for_inputs(self._equations.scope, experiment)
-        mixed = {x.column for x in observations if x.selection} - {*self._equations.model.columns}
-        for name in mixed & asked.keys():
-            raise InputError(
-                f"{asked[name]}: column {name!r} holds several kinds of reading; name one of the "
-                "observations in its place"
-            )
-        asked = {name: place for name, place in asked.items() if name not in named}
-        asked |= {each.column: each.place for each in observations} | {time: data.place("time")}
-        wanted |= {name: place for name, place in asked.items() if name not in derived}
-        for name in as_text.keys() - asked.keys():  # which [columns] only names
-            wanted.pop(name, None)
-        column, observed = None if time in derived else time, [x.column for x in observations]
-        return column, *self._library.table(
-            data, column, wanted, group, as_text=as_text, observed=observed
-        )
-
-    def _renamed(self) -> set[str]:
-        """The observations whose names are not those of their columns."""
-        pairs = zip(self._equations.model.columns, self._equations.observations, strict=True)
-        return {name for name, each in pairs if name != each.column}
-
-    def _recording(self, experiment: str, own: Overrides, data: Section) -> Recording:
-        """Each observation's readings are a column of it, under the observation's name."""
-        derived = self._derived(own)
-        grouped = "group" in data and "file" not in own.data
-        key = (data.text("group"), data.place("group")) if grouped else None
-        time, table, groups = self._table(experiment, derived, data, key)
-        if grouped and experiment not in groups:
-            raise own.section.error(None, f"{table.name} has no rows of this experiment")
-        recording = Recording.of(table, groups.get(experiment), time, self._constants(experiment))
-        if time is None:
-            data.refuse(("time_unit", "time_format"), "cannot go with a time from [columns]")
-        elif "window" in data:
-            recording.counted = _inside_window(data, recording.times)
-        recording.counted &= ~recording.no_reading
-        for name in derived:
-            if (
-                derived.is_table(name)
-                and derived.table(name).text("column") not in recording.columns
-                and derived.table(name).text("column") in table.texts
-            ):
-                continue
-            recording.columns[name] = recording.evaluate(derived, name)
-            if name == time_of(data):
-                times = recording.times = recording.columns[name]
-                recording.require(~np.isnan(times), data.place("time"), "the time is", times)
-        observations, everything = self._equations.observations, np.ones(len(recording.lines), bool)
-        chosen = [
-            selected(x.selection, derived, recording) if x.selection else everything
-            for x in observations
-        ]
-        recording.columns |= {
-            name: np.where(rows & ~recording.no_reading, recording.columns[each.column], np.nan)
-            for name, each, rows in zip(
-                self._equations.model.columns, observations, chosen, strict=True
-            )
-        }
-        for rows in {id(rows): rows for rows in chosen}.values():
-            steps = np.diff(recording.times[rows])
-            if not ((steps < 0).any() and (steps > 0).any()):
-                continue
-            advice = "" if grouped else "; if they are separate experiments, set [data] group"
-            self._notes.append(
-                f"{table.name}: time restarts or goes back on line "
-                f"{recording.lines[rows][1 + np.argmax(steps < 0)]}. The rows are sorted, and "
-                f"those at one time count as replicates{advice}"
-            )
-        return recording
-
-    def _from_table(self, name: str, reach: float = 0.0) -> ExperimentData:
+    def _from_table(self, occasion: Occasion, reach: float = 0.0) -> ExperimentData:
         """`reach` is how far to solve if every reading is at the start."""
-        own = self._overrides.get(name, self._none)
+        name, recording = occasion.name, occasion.recording
+        own = self._rows.own(occasion.subject)
         data, where = self._data.under(own.data), f" of experiment {name!r}" * bool(name)
-        recording, start = self._recording(name, own, data), self._start(own)
-        times, model = recording.times, self._equations.model
+        start = self._start(own) if occasion.is_first else self._root.only([])
+        self._require_known_zero(recording, data)
+        times, model = recording.times, self.equations.model
         readings = np.column_stack([recording.columns[column] for column in model.columns])
-        inside = _inside_window(data, times)
+        inside = inside_window(data, times)
         t0 = start.number("t0") if "t0" in start else float(times[inside].min())
+        if not occasion.is_first:  # the reset gives the state, wherever the window starts
+            t0 = float(times[0])
         readings[~inside] = np.nan
         for column, values, each in zip(
-            model.columns, readings.T, self._equations.observations, strict=True
+            model.columns, readings.T, self.equations.observations, strict=True
         ):
             if (marked := np.isin(values, each.missing)).any():
                 values[marked] = np.nan
@@ -278,9 +199,9 @@ class DataReader:
                 )
         if not (used := ~np.isnan(readings).all(axis=1)).any():
             within = where + " inside the window" * ("window" in data)
-            within += " for which `where` holds" * bool(self._equations.observations[0].selection)
+            within += " for which `where` holds" * bool(self.equations.observations[0].selection)
             place = self._root.table("observe").place(model.columns[0])
-            raise _EmptyRunError(f"{place}: {recording.name} has no reading in this column{within}")
+            raise EmptyRunError(f"{place}: {recording.name} has no reading in this column{within}")
         first, last = times[used].min(), times[used].max()
         if first < t0:
             cause = f"{t0:g} is after the first reading{where}, at {first:g}"
@@ -300,8 +221,19 @@ class DataReader:
             )
 
         weights = np.column_stack(list(self._weights(recording, readings)))
-        signals = self._signals(name, data, recording, start, t0)
-        times, weights, readings = times[used], weights[used], readings[used]
+        signals = Signals(
+            equations=self.equations,
+            library=self._library,
+            data=data,
+            experiment=occasion.subject,
+            occasion=occasion,
+            t0=t0,
+            t0_is_given="t0" in start,
+            last_reading=last,
+            fixed=self._fixed,
+            notes=self._notes,
+        )
+        times, weights, readings = occasion.placed[used], weights[used], readings[used]
         if reach:  # a solver needs somewhere to go, so a row without a reading follows
             self._notes.append(
                 f"experiment {name!r} has readings only at its start, {t0:g}, so they are compared "
@@ -312,19 +244,18 @@ class DataReader:
         design = simulated = Design(t0, signals.until(times.max()), times, weights, name)
         # Other data, or a window, may start after the times that the file's own simulation has.
         if self.times and self.times.candidates.min() < t0:
-            self._notes.append(
-                f"[simulate] times start before t0 ({t0:g}), so the data's times are used"
-            )
+            cause = f"they start before the start{where}, {t0:g}; set t0, or start them later"
+            self.cannot_simulate = f"{self._root.table('simulate').place('times')}: {cause}"
         elif self.times:
             further = replace(signals, notes=[]).until(self.times.candidates.max())
             simulated = replace(design.at_times(self.times.candidates), signals=further)
-        return ExperimentData(design, readings, simulated, own.is_fitted)
+        return ExperimentData(design, readings, simulated, own.is_fitted, occasion.subject)
 
     def _weights(self, recording: Recording, readings: Array) -> Iterator[Array]:
         """Of each column. Readings that its noise model cannot take are refused."""
-        model, observe = self._equations.model, self._root.table("observe")
+        model, observe = self.equations.model, self._root.table("observe")
         spreads = model.spreads(readings)
-        for k, each in enumerate(self._equations.observations):
+        for k, each in enumerate(self.equations.observations):
             values, place = readings[:, k], observe.place(model.columns[k])
             gap, sigma = np.isnan(values), np.ones(len(values))
             if each.noise.log:
@@ -344,8 +275,8 @@ class DataReader:
     def _without_data(self, name: str) -> ExperimentData:
         """The readings are left at zero, for the reference to fill in."""
         assert self.times is not None
-        own, times = self._overrides.get(name, self._none), self.times.candidates
-        for each in self._equations.observations:
+        own, times = self._rows.own(name), self.times.candidates
+        for each in self.equations.observations:
             if each.by_columns is not None:
                 raise each.by_columns.error(
                     "sigma", "it comes from a file, so [data] is needed too"
@@ -356,28 +287,18 @@ class DataReader:
             cause = f"should be at or after t0 ({t0:g}), and one of them after it"
             raise self._root.table("simulate").error("times", cause)
         self._notes.append("there is no [data], so the readings are simulated from truth")
-        signals = self._signals(name, self._data, None, start, t0)
-        weights = np.ones((len(times), len(self._equations.model.columns)))
+        signals = Signals(
+            equations=self.equations,
+            library=self._library,
+            data=self._data,
+            experiment=name,
+            occasion=None,
+            t0=t0,
+            t0_is_given="t0" in start,
+            last_reading=times.max(),
+            fixed=(),
+            notes=self._notes,
+        )
+        weights = np.ones((len(times), len(self.equations.model.columns)))
         design = Design(t0, signals.until(times.max()), times, weights, name)
-        return ExperimentData(design, 0 * weights, design, own.is_fitted)
-
-
-def _inside_window(data: Section, times: Array) -> NDArray[np.bool_]:
-    start, end = -math.inf, math.inf
-    if "window" in data:
-        ends = data.get("window", (list,), "[from, to]")
-        if len(ends) != 2:
-            raise data.error("window", f"should be two numbers, [from, to], not {ends!r:.80}")
-        window = Section(
-            data.file,
-            {"from": ends[0], "to": ends[1]},
-            (*data.homes.get("window", data.path), "window"),
-        )
-        start, end = window.number("from", finite=False), window.number("to", finite=False)
-    inside = (start <= times) & (times <= end)
-    if not inside.any():
-        span = f"the data run from {times.min():g} to {times.max():g}"
-        raise _EmptyRunError(
-            f"{data.place('window')}: no row lies from {start:g} to {end:g}; {span}"
-        )
-    return inside
+        return ExperimentData(design, 0 * weights, design, own.is_fitted, name)

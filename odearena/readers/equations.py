@@ -2,7 +2,8 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from odearena.errors import suggest
@@ -11,8 +12,8 @@ from odearena.model.noise import noise_fields
 from odearena.model.problem import Model, Parameter
 from odearena.model.schedule import extract_schedule
 from odearena.readers import limits
-from odearena.readers.events import read_events
-from odearena.readers.experiments import Clocked, Column, Logged, Overrides, Settling, Steady
+from odearena.readers.events import Jump, read_events
+from odearena.readers.experiments import Clocked, Column, Event, Logged, Overrides, Settling, Steady
 from odearena.readers.expression import entry_names
 from odearena.readers.modelica.model import declare_modelica
 from odearena.readers.observations import Observation, read_observation
@@ -22,7 +23,7 @@ from odearena.readers.section import Section
 from odearena.readers.steady_state import SteadyState
 from odearena.readers.table import dialect
 
-_INPUT_KEYS = ("column", "hold", "file", "time", *dialect.KEYS)
+_INPUT_KEYS = ("column", "hold", "extend", "file", "time", "offset", *dialect.KEYS)
 
 
 class Equations(NamedTuple):
@@ -31,6 +32,26 @@ class Equations(NamedTuple):
     parameters: Parameters
     observations: list[Observation]
     notes: list[str]
+    jumps: list[Jump]
+
+    def used(self, vector: str, roots: Iterable[int]) -> set[int]:
+        """The places in y or u on which the roots depend."""
+        graph = self.scope.graph
+        leaves = (graph.nodes[node] for node in graph.needed(roots))
+        return {k for leaf in leaves if leaf.op == vector for k in leaf.positions.ravel().tolist()}
+
+    def with_infusions(self, jumps: Sequence[Jump]) -> "Equations":
+        """With an input for each of these events, at whose rate its amount flows in."""
+        if not jumps:
+            return self
+        graph, rate = self.scope.graph, list(self.model.rate_nodes)
+        for jump in jumps:
+            flow = self.scope.feed([Event(jump.entry, "flow")])
+            gains = jump.gains or {}
+            for k, gain in zip(gains, _scheduled(self.scope, [*gains.values()]), strict=True):
+                rate[k] = graph.apply("add", rate[k], graph.apply("multiply", gain, flow))
+        model = replace(self.model, nodes=tuple(graph.nodes), rate_nodes=tuple(rate))
+        return self._replace(model=model)
 
 
 def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equations:
@@ -67,14 +88,8 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
         initial += graph.entries(_initial(root, entry, start, scope, overrides))
         rate += graph.entries(scope.expression(entry, "rate", shape) if change is None else change)
     observations = [read_observation(root, column, k, scope) for k, column in enumerate(observe)]
-    jumps = read_events(root.table("events"), scope, list(shapes), len(state_names))
-    steady = {k for k, feed in enumerate(scope.feeds) if isinstance(feed, Steady | Settling)}
-    rate = extract_schedule(
-        graph,
-        rate,
-        steady,
-        lambda node: scope.feed([*map(Clocked, graph.entries(node))], graph.shape(node)),
-    )
+    jumps, after_jumps = read_events(root.table("events"), scope, list(shapes), len(state_names))
+    rate = _scheduled(scope, rate)
     speed = None
     if steady_state:
         initial, (rate, speed) = steady_state.frozen(initial), steady_state.rate(rate)
@@ -91,14 +106,26 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
         rate_nodes=tuple(rate),
         scored_nodes=tuple(scored.values()),
         energy_node=energy,
-        jump_nodes=tuple(jumps),
+        jump_nodes=tuple(after_jumps),
         names=tuple(
             ChainMap(scope.nodes, *(each.nodes for each in scope.modules.values())).items()
         ),
         speed_input=speed,
         **noise,
     )
-    return Equations(model, scope, parameters, observations, notes)
+    return Equations(model, scope, parameters, observations, notes, jumps)
+
+
+def _scheduled(scope: Scope, rate: list[int]) -> list[int]:
+    """The rate with an input in the place of each switch on time alone."""
+    graph = scope.graph
+    steady = {k for k, feed in enumerate(scope.feeds) if isinstance(feed, Steady | Settling)}
+    return extract_schedule(
+        graph,
+        rate,
+        steady,
+        lambda node: scope.feed([*map(Clocked, graph.entries(node))], graph.shape(node)),
+    )
 
 
 def _state_shapes(states: Section) -> dict[str, Shape]:

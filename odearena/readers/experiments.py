@@ -43,8 +43,8 @@ def no_overrides(root: Section) -> Overrides:
 
 def _one(section: Section, parameters: Section) -> Overrides:
     """A key of [data] or [parameters] may stand under that name, or by itself."""
-    # The first release had none of these keys, so a parameter of such a name keeps its meaning.
-    taken = {"interval", "table", "transpose"} & set(parameters)
+    # These are likely names for a parameter, which then has the first claim on them.
+    taken = {"interval", "table", "transpose", "wrap", "sort", "ignore"} & set(parameters)
     data_keys = [key for key in DATA_KEYS if key not in taken]
     ours = ("fit", "t0", *_TABLES, *data_keys)
     section.allow(*ours, *parameters)
@@ -76,6 +76,7 @@ class Column(NamedTuple):
     name: str
     place: str  # that asks for it
     is_covariate: bool = False  # it holds for the whole experiment, whichever row gives it
+    may_change: bool = False  # the problem has asked for its value at the start
 
 
 class Logged(NamedTuple):
@@ -92,7 +93,7 @@ class Steady(NamedTuple):
 
 class Event(NamedTuple):
     entry: Section
-    is_flag: bool  # 1 where it happens; otherwise its amount
+    part: Literal["flag", "amount", "flow"]  # 1 where it happens; or the rate of its infusions
 
 
 class Clocked(NamedTuple):

@@ -77,6 +77,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
     reader = DataReader(root, data, equations, overrides)
     options = read_options(root.table("simulate"), equations.model)
     experiments = reader.experiments()
+    equations = reader.equations
     at_asked_times = reader.times and all(each.simulated is not each.design for each in experiments)
     count = reader.times.drawn if reader.times and (at_asked_times or reader.is_simulated) else None
     blank = Problem(
@@ -84,7 +85,9 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         description=root.text("description") if "description" in root else "",
         model=equations.model,
         experiments=(),
-        simulation=Simulation((), count, replaces_data=reader.is_simulated, **options),
+        simulation=Simulation(
+            (), count, replaces_data=reader.is_simulated, refusal=reader.cannot_simulate, **options
+        ),
         stiff=root.flag("stiff"),
         time_label=reader.time_label,
     )
@@ -105,9 +108,10 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
 def _with_experiments(
     blank: Problem, equations: Equations, experiments: Sequence[ExperimentData]
 ) -> Problem:
-    names = [each.design.name for each in experiments]
+    names = [*dict.fromkeys(each.subject for each in experiments)]
     fitted, places = equations.parameters.across(names) if any(names) else ((), [None])
-    pairs = list(zip(experiments, places, strict=True))
+    by_name = dict(zip(names, places, strict=True))
+    pairs = [(each, by_name[each.subject]) for each in experiments]
     priors = equations.parameters.priors(fitted, places)
 
     def placed(design: Design, own: Indices | None) -> Design:

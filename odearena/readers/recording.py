@@ -11,12 +11,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from odearena.errors import InputError, nearest, suggest
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.codegen import generate
 from odearena.model.graph import Graph
 from odearena.readers.expression import ExpressionError, names_in, parse
 from odearena.readers.section import Section
+from odearena.readers.table.clock import Origin
 from odearena.readers.table.dialect import read_dialect
+from odearena.readers.table.dosing import Roles
 from odearena.readers.table.source import Source
 from odearena.readers.table.table import Table, read_table
 
@@ -81,26 +83,69 @@ class Recording:
     lines: Indices
     times: Array
     columns: dict[str, Array]
-    origin: Decimal | None
+    origin: Origin | None
     constants: Constants
-    no_reading: NDArray[np.bool_]
+    no_reading: Mask
     texts: dict[str, NDArray[np.object_]]
     known_labels: Mapping[str, set[str]]  # in those columns of the whole table
-    counted: NDArray[np.bool_] | bool = True  # the rows inside the window that may hold a reading
+    roles: Roles
+    time_unit: float | None  # of a duration in a dosing column, unless that is unknown
+    counted: Mask  # the rows inside the window that may hold a reading
 
     @classmethod
     def of(
         cls, table: Table, rows: Indices | None, time: str | None, constants: Constants
     ) -> "Recording":
         """Timestamps are counted from the first of these rows."""
-        picked = slice(None) if rows is None else rows
-        columns, origin = {name: each[picked] for name, each in table.columns.items()}, table.origin
-        if time and origin is not None and (first := columns[time].min()):
-            columns[time], origin = np.round(columns[time] - first, 9), origin + Decimal(str(first))
-        times = columns[time] if time else np.empty(0)
-        texts = {name: each[picked] for name, each in table.texts.items()}
-        rest = table.no_reading[picked], texts, table.known_labels
-        return cls(table.name, table.lines[picked], times, columns, origin, constants, *rest)
+        whole = cls(
+            name=table.name,
+            lines=table.lines,
+            times=table.columns[time] if time else np.zeros(len(table.lines)),
+            columns=table.columns,
+            origin=table.origin,
+            constants=constants,
+            no_reading=table.no_reading,
+            texts=table.texts,
+            known_labels=table.known_labels,
+            roles=table.roles,
+            time_unit=table.time_unit if time else None,
+            counted=np.broadcast_to(True, len(table.lines)),
+        )
+        own = whole.take(np.arange(len(table.lines)) if rows is None else rows)
+        if time and own.origin is not None and (first := own.times.min()):
+            own.times = own.columns[time] = np.round(own.times - first, 9)
+            own.origin = own.origin._replace(seconds=own.origin.seconds + Decimal(str(first)))
+        return own
+
+    def take(self, rows: Indices) -> "Recording":
+        return replace(
+            self,
+            lines=self.lines[rows],
+            times=self.times[rows],
+            columns={name: each[rows] for name, each in self.columns.items()},
+            no_reading=self.no_reading[rows],
+            texts={name: each[rows] for name, each in self.texts.items()},
+            roles={name: each[rows] for name, each in self.roles.items()},
+            counted=self.counted[rows],
+        )
+
+    @property
+    def is_dosing(self) -> bool:
+        return "AMT" in self.roles
+
+    def role(self, name: str) -> NDArray[Any]:
+        """A column of a dosing table, by its usual name. One that is absent holds zeros."""
+        return self.roles[name] if name in self.roles else np.zeros(len(self.lines))
+
+    def refuse(self, rows: Mask, role: str | None, cause: str) -> None:
+        """Refuses the first of those rows, if there is any, for what it has in a dosing column."""
+        if not rows.any():
+            return
+        where = f"{self.name}, line {self.lines[rows.argmax()]}"
+        if role is None:
+            raise InputError(f"{where}: {cause}")
+        other = f'If the column means something else, set [data] ignore = ["{role}"]'
+        raise InputError(f"{where}, column {role}: {cause}. {other}")
 
     def evaluate(
         self,
@@ -111,7 +156,7 @@ class Recording:
         condition: bool = False,
     ) -> Array:
         """An expression of columns, or { column = "name" }. It has a gap where any of them has."""
-        known = ({"t": self.times} if len(self.times) else {}) | self.columns | dict(extra or {})
+        known = {"t": self.times} | self.columns | dict(extra or {})
         if section.is_table(key):
             return known[section.table(key).text("column")]
         text, graph = section.text(key), Graph()
@@ -127,13 +172,11 @@ class Recording:
             raise section.error(key, f"in {text!r:.80}: {error}") from None
         table = np.column_stack([np.zeros(len(self.lines)), *(known[name] for name in used)])
         gaps, values = np.isnan(table).any(axis=1), function(table[:, 0], table[:, 1:])[:, 0]
-        gaps |= ~np.isfinite(values) & ~np.asarray(self.counted)
+        gaps |= ~np.isfinite(values) & ~self.counted
         self.require(gaps | np.isfinite(values), section.place(key), "it comes to", values)
         return np.where(gaps, np.nan, values)
 
-    def require(
-        self, good: NDArray[np.bool_], place: str, what: str, values: Array, advice: str = ""
-    ) -> None:
+    def require(self, good: Mask, place: str, what: str, values: Array, advice: str = "") -> None:
         if not good.all():
             row = int(np.argmin(good))
             where = f"{self.name}, line {self.lines[row]}"

@@ -87,8 +87,9 @@ class Scope:
         """An expression, or { column = "name" }."""
         if key not in section or not section.is_table(key):
             return self.expression(section, key, shape)
-        (entry := section.table(key)).allow("column")
-        return Column(entry.text("column"), entry.place("column"))
+        (entry := section.table(key)).allow("column", "at")
+        may_change = "at" in entry and entry.choice("at", ["start"]) == "start"
+        return Column(entry.text("column"), entry.place("column"), may_change=may_change)
 
     def expression(self, section: Section, key: str, shape: Shape | None = None) -> int:
         """If a shape is given, the value must have it or be one number for all entries."""

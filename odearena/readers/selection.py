@@ -1,15 +1,16 @@
-"""An observation's `where`: the rows of a long table that hold its kind of reading."""
+"""The `where` of an observation or an event: the rows of a table that are its own."""
 
 import re
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from odearena.errors import suggest
+from odearena.model.arrays import Mask
 from odearena.readers.expression import NAME
 from odearena.readers.recording import Recording
 from odearena.readers.section import Section
+from odearena.readers.table.dosing import FLAGS, NUMBERS
 
 _BY_LABEL = re.compile(rf"""({NAME.pattern})\s*([=!]=)\s*(?:"([^"]*)"|'([^']*)')""")
 _STAND_IN = "_label"
@@ -33,19 +34,30 @@ def in_numbers(entry: Section) -> tuple[Section, list[str]]:
     return replace(entry, entries=entry.entries | {"where": text}), names
 
 
-def selected(entry: Section, derived: Section, recording: Recording) -> NDArray[np.bool_]:
-    """A row in which the condition meets a gap is not among them."""
+def selected(entry: Section, derived: Section, recording: Recording) -> Mask:
+    """A row in which the condition meets a gap is not among them.
+
+    But in a column of flags or of doses, such as CENS or RATE, a gap stands for 0.
+    """
     numeric, names = in_numbers(entry)
-    matches = {}
+    matches = {
+        name: np.nan_to_num(values)
+        for name, values in recording.columns.items()
+        if _is_zero_in_a_gap(name, recording)
+    }
     for name, found in zip(names, _BY_LABEL.finditer(entry.text("where")), strict=True):
         column, label = _column(found[1], derived), (found[3] or found[4] or "").strip()
         if label not in (known := recording.known_labels[column]):
             advice = suggest(label, sorted(known - {""}))
             raise entry.error("where", f"column {column!r} never holds {label!r}; {advice}")
-        matches[name] = np.where(
-            recording.texts[column] == "", np.nan, recording.texts[column] == label
-        )
+        texts = recording.texts[column]
+        is_gap = (texts == "") & (not _is_zero_in_a_gap(column, recording))
+        matches[name] = np.where(is_gap, np.nan, texts == label)
     return np.asarray(recording.evaluate(numeric, "where", matches, condition=True) == 1)
+
+
+def _is_zero_in_a_gap(column: str, recording: Recording) -> bool:
+    return column.upper() in recording.roles.keys() & {"AMT", "EVID", *NUMBERS, *FLAGS}
 
 
 def _column(name: str, derived: Section) -> str:

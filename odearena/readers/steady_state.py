@@ -9,7 +9,7 @@ from odearena.model.experiment import Design, Impulses, Signal
 from odearena.model.graph import Graph
 from odearena.model.schedule import with_inputs
 from odearena.model.steady import sped_up
-from odearena.readers.experiments import Clocked, Settling
+from odearena.readers.experiments import Clocked, Event, Settling
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 
@@ -66,7 +66,10 @@ def with_settling(design: Design, scope: Scope) -> Design:
         if isinstance(signal, Impulses):  # those before the start never count
             signals.append(Impulses(*(each[signal.times >= t0] for each in signal)))
             continue
-        held[k] = float(signal.at(np.array([just_before]))[0][0])
+        # Nor does an infusion that has begun.
+        held[k] = (
+            0.0 if isinstance(feed, Event) else float(signal.at(np.array([just_before]))[0][0])
+        )
         if isinstance(feed, Settling):
             values = {"flag": [1.0, 1, 0], "speed": [0.0, 1, 0], "time": [t0] * 3}[feed.part]
             held[k] = values[0]

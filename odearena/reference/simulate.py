@@ -41,6 +41,8 @@ def generator(problem: Problem, *seeds: int) -> np.random.Generator:
 
 def noiseless(problem: Problem, rng: np.random.Generator) -> Problem:
     plan = problem.simulation
+    if plan.refusal:
+        raise InputError(plan.refusal)
     designs = plan.designs
     if plan.count is not None:
         drawn = (rng.choice(np.arange(len(e.times)), plan.count, replace=False) for e in designs)

@@ -1,19 +1,23 @@
 """The wanted cells of the rows below the header, and an account of every line that is no row."""
 
-import csv
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from odearena.errors import InputError
-from odearena.readers.table import cells
-from odearena.readers.table.cells import COMMENT, GAPS, NUMBER_START, Row
-from odearena.readers.table.header import Header, fold, is_blank, is_value
-from odearena.readers.table.source import Sheet
+from odearena.readers.table.cells import GAPS, NUMBER_START, is_blank
+from odearena.readers.table.header import Header, fold, is_value
+from odearena.readers.table.rows import rows_below, without_a_cut_end
+from odearena.readers.table.sheet import Sheet, Unreadable
 
+GROUP = "\0group"  # the column that splits the table into experiments
 _MEANT_AS_A_TIME = re.compile(r"(?i)\d|^#|^[+-]?inf(inity)?$")
-_SUMMARY = re.compile(r"(?i)\b(totals?|sum|summe|mean|average|avg|median|std|min|max|count)\b")
+_TOTAL = re.compile(r"(?i)(totals?|sum|summe|gesamt|mean|average):?")
+_SUMMARY = re.compile(
+    r"(?i)\b((sub)?totals?|sum|summe|gesamt|mean|mittelwert|moyenne|average|avg|median|std|stdev"
+    r"|sd|sem|min|max|minimum|maximum|count|rows|records|samples)\b"
+)
 
 
 @dataclass
@@ -21,13 +25,21 @@ class Body:
     name: str
     texts: dict[str, list[str]]  # by column; a gap is empty
     lines: list[int] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # on what cannot change an answer
+    applied: list[str] = field(
+        default_factory=list
+    )  # conversions, for the account of what was read
     typed: dict[str, list[Any]] = field(default_factory=dict)  # None for a cell of text, or a gap
+
+    @property
+    def groups(self) -> list[str]:
+        return self.texts.get(GROUP) or [""] * len(self.lines)
 
     def error(self, column: str, row: int, cause: str) -> InputError:
         text = self.texts[column][row]
+        name = column.removeprefix("\0")
         return InputError(
-            f"{self.name}, line {self.lines[row]}, column {column!r}: {text!r:.60} {cause}"
+            f"{self.name}, line {self.lines[row]}, column {name!r}: {text!r:.60} {cause}"
         )
 
 
@@ -49,16 +61,21 @@ def read_body(
     # Marks that are numbers are found by their value, later, and never among the times.
     gaps = {*GAPS, *(text.casefold() for text in missing if not re.fullmatch(r"[-+.0-9e]+", text))}
     clock = None if time is None else list(numeric).index(time)
+    last_wanted = max(numeric.values())
     skipped: dict[str, list[int]] = {}
     doubtful: list[tuple[int, InputError]] = []  # a footer, unless more rows follow
     first_row: list[str] = []
-    remarked, headings = 0, [*map(fold, header.names)]
-    for line, row in _rows(sheet, header, skipped, with_empty=counts_rows):
+    remarked = 0
+    headings = [*map(fold, header.names)]
+    rows = rows_below(sheet, header, skipped, with_empty=counts_rows)
+    for line, row in without_a_cut_end(sheet, rows, numeric, time, skipped):
+        if sheet.title:
+            _require_readable(sheet, line, {**numeric, **labels})
         texts = [
             row[k] if k < len(row) and row[k].casefold() not in gaps else ""
             for k in numeric.values()
         ]
-        misshapen = None if sheet.title else _width_complaint(header, row, max(numeric.values()))
+        misshapen = None if sheet.title else _width_complaint(header, row, last_wanted)
         remarked += any(row[header.width :]) and not sheet.title
         if not misshapen and not any(texts) and not counts_rows:
             continue
@@ -74,6 +91,10 @@ def read_body(
         if is_heading or not (numeric_looking or dated):
             skipped.setdefault("hold no number" + " (units?)" * (not body.lines), []).append(line)
             continue
+        if first_row and _is_a_total(row, first_row):
+            cause = f"may be a row or a total, since it holds {row[0]!r}; remove it"
+            doubtful.append((line, InputError(f"{sheet.name}, line {line}: {cause}")))
+            continue
         timed = clock is None or bool(_MEANT_AS_A_TIME.search(texts[clock]))
         if timed and not misshapen:
             if doubtful and body.lines:
@@ -84,7 +105,7 @@ def read_body(
                     raise doubtful[0][1]
                 skipped.setdefault("have no time (units?)", []).append(above)
             doubtful.clear()
-            if len(row) <= max(numeric.values()) and sheet.title is None:
+            if len(row) <= last_wanted and sheet.title is None:
                 skipped.setdefault("", []).append(line)
             body.lines.append(line)
             first_row = first_row or row
@@ -92,12 +113,16 @@ def read_body(
             for column, text in zip(body.texts.values(), texts, strict=True):
                 column.append(text)
             continue
+        word = row[numeric[time]] if time and numeric[time] < len(row) else ""
+        if word and word in missing:
+            skipped.setdefault("have a time that is listed as missing", []).append(line)
+            continue
         cause = misshapen or f"has values but no time in {time!r}"
+        if word and not misshapen:
+            cause += f"; give it one, or leave it out with [data] missing = [{word!r}]"
         error = InputError(f"{sheet.name}, line {line}: {cause}")
-        worded = row[0] and not is_value(row[0]) if misshapen else texts[clock or 0]
-        if not _SUMMARY.search(" ".join(row)) and (
-            not worded or (misshapen and NUMBER_START.match(row[0]))
-        ):
+        adjoins = not body.lines or body.lines[-1] == line - 1
+        if _may_be_a_reading(row, texts, clock, adjoins=adjoins, is_misshapen=bool(misshapen)):
             raise error
         doubtful.append((line, error))
     if not body.lines:
@@ -109,8 +134,8 @@ def read_body(
         )
     if following := [line for line, _ in doubtful if not is_blank(sheet.lines[line - 1])]:
         skipped["follow the table and have no time (totals?)"] = following
-    for name, k in numeric.items() if sheet.cells else ():
-        own = (sheet.cells[line - 1][k : k + 1] for line in body.lines)
+    for name, k in numeric.items() if sheet.values else ():
+        own = (sheet.values[line - 1][k : k + 1] for line in body.lines)
         body.typed[name] = [
             cell[0] if text and cell and not isinstance(cell[0], str) else None
             for cell, text in zip(own, body.texts[name], strict=True)
@@ -119,13 +144,40 @@ def read_body(
     return body
 
 
+def _is_a_total(row: list[str], first_row: list[str]) -> bool:
+    """Whether a word such as Total opens it, in a column of numbers. Its time is then a sum."""
+    if not row or not _TOTAL.fullmatch(row[0]):
+        return False
+    return is_value(first_row[0]) or first_row[0].casefold() in GAPS
+
+
+def _may_be_a_reading(
+    row: list[str], texts: list[str], clock: int | None, *, adjoins: bool, is_misshapen: bool
+) -> bool:
+    """Whether a line with numbers and no time is more likely a row than a total or a setting."""
+    if _SUMMARY.search(" ".join(row)):
+        return False
+    if is_misshapen:
+        return not row[0] or is_value(row[0]) or bool(NUMBER_START.match(row[0]))
+    word = texts[clock or 0]
+    return not word or (adjoins and not word.endswith(":") and any(map(is_value, texts)))
+
+
+def _require_readable(sheet: Sheet, line: int, columns: Mapping[str, int]) -> None:
+    values = sheet.values[line - 1]
+    for k in columns.values():
+        is_unreadable = k < len(values) and isinstance(values[k], Unreadable)
+        if is_unreadable and not _SUMMARY.search(" ".join(sheet.lines[line - 1])):
+            raise InputError(f"{sheet.name}, line {line}, column {k + 1}: {values[k].cause}")
+
+
 def _as_counted(row: list[str], first: list[str], gaps: set[str], sheet: Sheet) -> tuple[bool, str]:
     """Whether a line is a row that takes its interval; or why that is in doubt, if more follow.
 
     `first` is the table's first row, if there has been one.
     """
     if not any(row):
-        if sheet.cells and sheet.title is None:  # a DataFrame has no empty lines
+        if sheet.is_frame:  # it has no empty lines
             return True, ""
         return False, "is empty, and may or may not be a row; write NaN in it, or remove it"
     if not first and set("".join(row)) <= set("-–—"):
@@ -150,39 +202,6 @@ def _account(what: str, lines: list[int]) -> str:
     if not what:
         return f"cells are missing at the end of {where}, and count as gaps"
     return f"skipped lines that {what}: {where}"
-
-
-def _rows(
-    sheet: Sheet, header: Header, skipped: dict[str, list[int]], *, with_empty: bool
-) -> Iterator[Row]:
-    """`with_empty`: also an empty line that could be a row of gaps, as it can in one column."""
-    first = header.first_data_line
-    lines = sheet.lines[first - 1 : header.last_line]
-
-    def counts(row: Row) -> bool:
-        if any(row.cells) or not with_empty:
-            return any(row.cells)
-        could_be_row = len(row.cells) > 1 or header.width == 1 or bool(sheet.cells)
-        return could_be_row and is_blank(sheet.lines[row.line - 1])
-
-    for k, line in enumerate(lines):
-        if "#" in line or COMMENT.match(line):
-            lines[k] = cells.without_comment(line, header.delimiter)
-            if not lines[k]:
-                skipped.setdefault("are comments", []).append(first + k)
-    if header.delimiter == " ":
-        rows = (Row(number, header.split(line)) for number, line in enumerate(lines, first))
-        yield from filter(counts, rows)
-        return
-    try:
-        for row in cells.delimited(lines, header.delimiter, first):
-            if counts(row):
-                yield row
-            first = row.line + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{sheet.name}, from line {first}: {error}; is a quote left open?"
-        ) from None
 
 
 def _width_complaint(header: Header, row: list[str], last_wanted: int) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+LINES_SEARCHED = 1000  # for a header
 # But not a spreadsheet's #N/A or #DIV/0!
 COMMENT = re.compile(r" *(?:#(?!N/A|[A-Z/0]+[!?])|//|% )")
 GAPS = {
@@ -36,6 +37,7 @@ WORDS = tuple(
 )
 
 Span = tuple[int, int]
+Line = str | list[str]  # as it stands in a text file, or else the texts of its cells
 
 
 class Row(NamedTuple):
@@ -43,7 +45,28 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def cells_of(line: str, delimiter: str) -> list[str]:
+def start_of(line: Line) -> str:
+    """The whole of a line of text, or else the first cell."""
+    return line if isinstance(line, str) else "".join(line[:1])
+
+
+def is_comment(line: Line) -> bool:
+    return bool(COMMENT.match(start_of(line)))
+
+
+def is_blank(line: Line) -> bool:
+    return not line.strip(' \t,;|"\f') if isinstance(line, str) else not any(line)
+
+
+def uncommented(line: Line) -> Line:
+    """The line without the mark of a comment, in which a header may stand."""
+    start = re.sub(r"^ *(?:#+|%+|//)\s*", "", start_of(line))
+    return start if isinstance(line, str) else [start, *line[1:]]
+
+
+def cells_of(line: Line, delimiter: str) -> list[str]:
+    if not isinstance(line, str):
+        return line
     if delimiter == " ":
         return words_of(line, WORDS[0])
     with suppress(csv.Error):
@@ -64,15 +87,15 @@ def delimited(lines: Sequence[str], delimiter: str, first_line: int) -> Iterator
         yield Row(first_line + reader.line_num - 1, [cell.strip() for cell in cells])
 
 
-def without_comment(line: str, delimiter: str) -> str:
-    if COMMENT.match(line):
-        return ""
-    found = _TRAILING_COMMENT.search(line) if "# " in line else None
+def without_remark(line: str, delimiter: str) -> str:
+    found = _TRAILING_COMMENT.search(line)
     # In the middle of a row it is the text of a cell.
     return line[: found.start()] if found and delimiter not in found[0].replace(" ", "") else line
 
 
-def words_of(line: str, word: re.Pattern[str]) -> list[str]:
+def words_of(line: Line, word: re.Pattern[str]) -> list[str]:
+    if not isinstance(line, str):
+        return line
     return [text.strip('"').strip() for text in word.findall(line)]
 
 

@@ -14,7 +14,8 @@ import pandas as pd
 from odearena.model.arrays import Array
 from odearena.readers.table.body import Body
 from odearena.readers.table.dialect import SECONDS, Dialect
-from odearena.readers.table.source import duration_text
+from odearena.readers.table.sheet import duration_text
+from odearena.readers.table.steps import DAY, Kind, in_zone, past_midnight, unwrapped
 
 _SHORT_DATE = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d\d)(?!\d|:)"
 DATE = re.compile(
@@ -32,12 +33,18 @@ _ZONE = r"\d:\d\d.*(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([0-5]\d){0,3}")
 _UNIX_UNITS = {9: "s", 12: "ms", 15: "us", 18: "ns"}  # by the power of ten, from 2001 to 2286
 _SETTLE = '[data] time_format, as in "%d/%m/%Y %H:%M:%S"'
-_DAY = 86400
+
+
+class Origin(NamedTuple):
+    """The first time, from which the others are counted."""
+
+    seconds: Decimal  # since 1970, or since midnight
+    kind: Kind
 
 
 class Clock(NamedTuple):
     seconds: Array
-    origin: Decimal | None  # of times that are counted from the first; in seconds, since 1970
+    origin: Origin | None
 
 
 def holds_timestamps(texts: list[str], dialect: Dialect) -> bool:
@@ -56,7 +63,7 @@ def join_dates(body: Body, name: str, dates: list[str], dialect: Dialect) -> Dia
     form = dialect.time_format
     if form and not re.search("%[dj]", form):  # it is of the time alone
         whole, fractions = _by_format(body, name, pd.Series(body.texts[name], dtype=object), form)
-        stamps = pd.to_datetime(whole % _DAY + fractions, unit="s").round("us")
+        stamps = pd.to_datetime(whole % DAY + fractions, unit="s").round("us")
         body.texts[name], form = list(stamps.strftime("%H:%M:%S.%f")), None
     day = ""
     for row, text in enumerate(body.texts[name]):
@@ -66,31 +73,27 @@ def join_dates(body: Body, name: str, dates: list[str], dialect: Dialect) -> Dia
 
 
 def from_numbers(body: Body, name: str, values: Array, dialect: Dialect) -> Clock:
-    first = float(values.min())
-    power = int(np.log10(first)) if first > 0 else 0
-    looks_it = power in _UNIX_UNITS and values.max() < 1.25 * first
     if dialect.unix_time is None and all(map(_COMPACT_DATE.fullmatch, body.texts[name])):
-        advice = 'if they are dates, say so with [data] time_format, as in "%Y%m%d"'
-        body.notes.append(
-            f"{name!r} has numbers like {body.texts[name][0]}, used as they are; {advice}"
-        )
-        looks_it = False
-    unix = looks_it if dialect.unix_time is None else dialect.unix_time
-    unit = dialect.time_unit or (_UNIX_UNITS.get(power, "s") if unix else "s")
+        advice = 'say which with [data] time_format, as in "%Y%m%d", or with unix_time = false'
+        raise body.error(name, 0, f"could be a date or a number; {advice}")
+    if dialect.wrap:
+        values = unwrapped(body, values, dialect.wrap)
+    first = float(values.min())
+    unix_unit = _UNIX_UNITS.get(int(np.log10(first))) if first > 0 else None
+    is_unix = dialect.unix_time
+    if is_unix is None:
+        # 1.5e9 is a date in seconds, but in microseconds it is 25 minutes after a boot.
+        is_a_date = unix_unit is not None and dialect.time_unit in (None, unix_unit)
+        is_unix = is_a_date and values.max() < 1.25 * first and not dialect.wrap
+    unit = dialect.time_unit or (unix_unit if is_unix else None) or "s"
     scale = Decimal(str(SECONDS[unit]))
-    if not unix:
-        if dialect.time_unit is None and 36526 < first <= values.max() < min(first + 1000, 60000):
-            advice = 'if those are a spreadsheet\'s dates, time_unit = "d" makes seconds of them'
-            body.notes.append(f"{name!r} starts at {first:g}, and is used as it is; {advice}")
+    if not is_unix:
         # Dividing by 1000 is exact to the last bit, where multiplying by 0.001 is not.
         return Clock(values * float(scale) if scale >= 1 else values / float(1 / scale), None)
     exact = [Decimal(text) * scale for text in body.texts[name]]  # a float stops at 0.2 µs
     origin = min(exact)
-    advice = "; [data] unix_time = false keeps the numbers" * (dialect.unix_time is None)
-    body.notes.append(
-        f"{name!r} is read as Unix time in {unit}, and as seconds from the first{advice}"
-    )
-    return Clock(np.array([float(each - origin) for each in exact]), origin)
+    body.applied.append(f"{name!r} is Unix time in {unit}, and is read as seconds from the first")
+    return Clock(np.array([float(each - origin) for each in exact]), Origin(origin, Kind.UNIX))
 
 
 def counted(groups: list[str], dialect: Dialect) -> Array:
@@ -100,7 +103,7 @@ def counted(groups: list[str], dialect: Dialect) -> Array:
     return np.asarray(places * float(step.numerator) / float(step.denominator))
 
 
-def from_types(body: Body, name: str) -> Clock | None:
+def from_types(body: Body, name: str, dialect: Dialect) -> Clock | None:
     """If every cell is a date, a time or a duration by its type.
 
     A workbook holds all three as a number of days, and the cell's format says which it is. So
@@ -122,14 +125,14 @@ def from_types(body: Body, name: str) -> Clock | None:
         return None
     if is_elapsed:
         whole, fractions = np.divmod(np.array(spans, dtype=float), 1)
-        is_of_day = all(isinstance(cell, time) for cell in cells)
-        return _from_first(
-            body, name, _unwrapped(body, whole, _DAY) if is_of_day else whole, fractions
-        )
+        if all(isinstance(cell, time) for cell in cells):
+            whole = past_midnight(body, name, whole, DAY, dialect)
+        return _from_first(body, name, whole, fractions, Kind.UNDATED, dialect)
     stamps = pd.to_datetime(pd.Series(cells, dtype=object), utc=True).dt.tz_localize(None)
     whole = stamps.to_numpy("datetime64[s]").astype(np.int64).astype(float)
     nanoseconds = 1000 * stamps.dt.microsecond + stamps.dt.nanosecond
-    return _from_first(body, name, whole, nanoseconds.to_numpy(float) / 1e9)
+    kind = Kind.ZONED if getattr(cells[0], "tzinfo", None) else Kind.LOCAL
+    return _from_first(body, name, whole, nanoseconds.to_numpy(float) / 1e9, kind, dialect)
 
 
 def _elapsed(cell: date | time | timedelta) -> float | None:
@@ -141,16 +144,23 @@ def _elapsed(cell: date | time | timedelta) -> float | None:
         return None
     # Day 1 is 1 January 1900, and that year is given a 29 February. A Mac may count from 1904.
     zero = datetime(1904, 1, 1) if cell.year == 1904 else datetime(1899, 12, 31)
-    return (cell - zero).total_seconds() + _DAY * (cell.year == 1900 and cell.month > 2)
+    return (cell - zero).total_seconds() + DAY * (cell.year == 1900 and cell.month > 2)
 
 
 def from_timestamps(body: Body, name: str, dialect: Dialect) -> Clock:
     texts = pd.Series(body.texts[name], dtype=object)
     fractions = np.zeros(len(texts))
-    if dialect.time_format:
-        whole, fractions = _by_format(body, name, texts, dialect.time_format)
+    kind = Kind.UNDATED
+    if form := dialect.time_format:
+        whole, fractions = _by_format(body, name, texts, form)
+        if re.search("%[djYy]", form):
+            kind = Kind.ZONED if re.search("%[zZ]", form) else Kind.LOCAL
+        else:
+            period = DAY if "%H" in form or "%I" in form else 3600
+            whole = past_midnight(body, name, whole, period, dialect)
     elif TIME_OF_DAY.fullmatch(texts.iloc[0]):
-        whole, fractions = _times_of_day(body, name)
+        whole, fractions, period = _times_of_day(body, name)
+        whole = past_midnight(body, name, whole, period, dialect)
     elif re.match(r"\d+ days? ", texts.iloc[0]):  # as pandas saves a duration
         spans = pd.to_timedelta(texts, errors="coerce").dt.total_seconds().to_numpy()
         if np.isnan(spans).any():
@@ -159,14 +169,20 @@ def from_timestamps(body: Body, name: str, dialect: Dialect) -> Clock:
     else:
         fractions = ("0." + texts.str.extract(_FRACTION)[0].fillna("0")).to_numpy(dtype=float)
         whole = _by_guessing(body, name, texts.str.replace(_FRACTION, "", regex=True))
-    return _from_first(body, name, whole, fractions)
+        kind = Kind.ZONED if re.search(_ZONE, texts.iloc[0]) else Kind.LOCAL
+    return _from_first(body, name, whole, fractions, kind, dialect)
 
 
-def _from_first(body: Body, name: str, whole: Array, fractions: Array) -> Clock:
+def _from_first(
+    body: Body, name: str, whole: Array, fractions: Array, kind: Kind, dialect: Dialect
+) -> Clock:
+    if kind is Kind.LOCAL:
+        whole = in_zone(body, name, whole, fractions, dialect.time_zone)
+        kind = Kind.ZONED if dialect.time_zone else kind
     first = int(np.lexsort((fractions, whole))[0])
     seconds = np.round(whole - whole[first] + (fractions - fractions[first]), 9)
-    body.notes.append(f"{name!r} is read as seconds from its first time, {body.texts[name][first]}")
-    return Clock(seconds, Decimal(int(whole[first])) + Decimal(str(fractions[first])))
+    body.applied.append(f"{name!r} is read as seconds from {body.texts[name][first]}")
+    return Clock(seconds, Origin(Decimal(int(whole[first])) + Decimal(str(fractions[first])), kind))
 
 
 def _by_format(body: Body, name: str, texts: "pd.Series[str]", form: str) -> tuple[Array, Array]:
@@ -177,12 +193,11 @@ def _by_format(body: Body, name: str, texts: "pd.Series[str]", form: str) -> tup
     if np.isnan(micros).any():
         raise body.error(name, int(np.isnan(micros).argmax()), f"does not fit time_format {form!r}")
     whole, rest = np.divmod(micros, 1e6)
-    if not re.search("%[dj]", form):  # it is of the time alone
-        whole = _unwrapped(body, whole, _DAY if "%H" in form or "%I" in form else 3600)
     return whole, rest / 1e6
 
 
-def _times_of_day(body: Body, name: str) -> tuple[Array, Array]:
+def _times_of_day(body: Body, name: str) -> tuple[Array, Array, int]:
+    """Whole seconds, their fractions, and the seconds after which this clock comes round."""
     whole, fractions = np.zeros((2, len(body.lines)))
     for row, text in enumerate(body.texts[name]):
         if not (found := TIME_OF_DAY.fullmatch(text)):
@@ -199,21 +214,7 @@ def _times_of_day(body: Body, name: str) -> tuple[Array, Array]:
             hours = hours % 12 + 12 * (half.lower() == "pm")
         whole[row] = 3600 * hours + 60 * minutes + seconds
         fractions[row] = float((fraction or "0").replace(",", "."))
-    return _unwrapped(body, whole, _DAY if third or half else 3600), fractions
-
-
-def _unwrapped(body: Body, seconds: Array, period: int) -> Array:
-    """A clock that goes back by over half its round has begun another day, or another hour."""
-    turns = np.cumsum(np.diff(seconds, prepend=seconds[0]) < -period / 2) * (
-        np.ptp(seconds) < period
-    )
-    if turns.any():
-        line, what = (
-            body.lines[int(np.flatnonzero(turns)[0])],
-            "midnight" if period == _DAY else "the hour",
-        )
-        body.notes.append(f"the times have no date, and are taken to pass {what} on line {line}")
-    return np.asarray(seconds + period * turns)
+    return whole, fractions, DAY if third or half else 3600
 
 
 def _by_guessing(body: Body, name: str, texts: "pd.Series[str]") -> Array:

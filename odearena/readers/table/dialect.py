@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, fields
 from typing import Any
+from zoneinfo import available_timezones
 
+from odearena.errors import suggest
 from odearena.readers.section import Section
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 COUNTED = "\0time"  # the column that `interval` makes
+STAMPED = "#0"  # the column of the times that a serial monitor puts before its lines
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,12 @@ class Dialect:
     table: int | None = None  # among those that have the wanted columns, counted from 1
     transpose: bool = False
     interval: float | None = None  # between rows, in place of a column of times
+    time_zone: str | None = None
+    wrap: float | None = None  # the value at which the clock starts again from 0
+    sort: bool = False  # the times are right, in whatever order they stand
+    ignore: tuple[
+        str, ...
+    ] = ()  # columns that do not mean what a dosing table means by their names
 
 
 KEYS = tuple(field.name for field in fields(Dialect))
@@ -52,28 +61,31 @@ def _read(data: Section, key: str) -> Any:
     match key:
         case "decimal":
             return data.choice(key, (".", ","))
-        case "header" | "unix_time" | "transpose":
+        case "header" | "unix_time" | "transpose" | "sort":
             return data.flag(key)
         case "table":
             if (number := data.get(key, (int,), "a table's number, counted from 1")) < 1:
                 raise data.error(key, f"is counted from 1, so it cannot be {number}")
             return number
-        case "interval":
-            if (interval := data.number(key)) <= 0:
-                raise data.error(key, f"should be above 0, not {interval:g}")
-            return interval
+        case "interval" | "wrap":
+            if (span := data.number(key)) <= 0:
+                raise data.error(key, f"should be above 0, not {span:g}")
+            return span
         case "skip":
             if (count := data.get(key, (int,), "a number of lines")) < 0:
                 raise data.error(key, f"should be 0 or more, not {count}")
             return count
-        case "missing":
-            given = data.get(key, (list, str, int, float), 'a list such as ["-999", "OVER"]')
+        case "missing" | "ignore":
+            example = '["-999", "OVER"]' if key == "missing" else '["RATE"]'
+            given = data.get(key, (list, str, int, float), f"a list such as {example}")
             return tuple(map(str, given if isinstance(given, list) else [given]))
         case "time_unit":
             return "us" if data.text(key) in ("µs", "μs") else data.choice(key, tuple(SECONDS))
     text = data.text(key)
     if key == "delimiter" and (len(text) != 1 or text in '"\r\n'):
         raise data.error(key, f'should be one character, such as ";", "\\t" or " ", not {text!r}')
+    if key == "time_zone" and text not in (zones := available_timezones() | {"UTC"}):
+        raise data.error(key, f"{text!r} is no time zone; {suggest(text, sorted(zones))}")
     if key == "encoding":
         try:
             "".encode(text), b"\0\0\0\0".decode(text)

@@ -7,12 +7,19 @@ from dataclasses import dataclass, replace
 
 from odearena.errors import InputError
 from odearena.readers.table import cells
-from odearena.readers.table.cells import COMMENT, WORDS, Span
+from odearena.readers.table.cells import (
+    LINES_SEARCHED,
+    WORDS,
+    Line,
+    Span,
+    is_blank,
+    is_comment,
+    start_of,
+)
 from odearena.readers.table.dialect import Dialect
-from odearena.readers.table.source import Sheet
+from odearena.readers.table.sheet import Sheet
 
 DELIMITERS = ("\t", ";", ",", "|", " ")
-LINES_SEARCHED = 1000
 _VALUE = re.compile(
     r"[(+\-−]?[.,]?\d[\d.,']*(?:[eEdD][+-]?\d+)?[-)]?"
     r"|[\d./-]*[ T]?\d+:\d\d[^,;\t]*|\d{1,4}[./-]\w{1,3}[./-]\d{1,4}"
@@ -37,8 +44,8 @@ class Header:
             return [position] if position < self.width else []
         return [k for k, other in enumerate(self.names) if fold(other) == fold(name)]
 
-    def split(self, line: str) -> list[str]:
-        if self.delimiter == " ":
+    def split(self, line: Line) -> list[str]:
+        if self.delimiter == " " and isinstance(line, str):
             return cells.spaced(line, self.width, self.spans)
         return cells.cells_of(line, self.delimiter)
 
@@ -55,7 +62,11 @@ def is_value(cell: str) -> bool:
 
 def find_header(sheet: Sheet, wanted: Collection[str], dialect: Dialect) -> Header:
     """The line that names the most wanted columns; failing that, the one above the numbers."""
-    top = [""] * min(dialect.skip, len(sheet.lines))
+    given = Header([*sheet.names], len(sheet.names), "\t", 1 + max(dialect.skip, sheet.is_frame))
+    # Only a DataFrame that was read from an untidy file has its names further down.
+    if sheet.names and (not sheet.is_frame or (wanted and all(map(given.matches, wanted)))):
+        return given
+    top: list[Line] = [""] * min(dialect.skip, len(sheet.lines))
     top += sheet.lines[dialect.skip : dialect.skip + LINES_SEARCHED]
     delimiters = [sheet.delimiter] if sheet.delimiter else DELIMITERS
     named = [name for name in wanted if position_of(name) is None]
@@ -66,11 +77,13 @@ def find_header(sheet: Sheet, wanted: Collection[str], dialect: Dialect) -> Head
     return replace(header, spans=_spans(header, top)) if header.delimiter == " " else header
 
 
-def _with_row_names(header: Header, top: list[str]) -> Header:
+def _with_row_names(header: Header, top: list[Line]) -> Header:
     """R writes each row's name in quotes, and gives that column no heading."""
     below = [line for line in top[header.first_data_line - 1 :][:5] if line]
+    if not all(isinstance(line, str) for line in below):
+        return header
     rows = [cells.cells_of(line, header.delimiter) for line in below]
-    named = all(line.startswith('"') and not line.endswith('"' * 2) for line in below)
+    named = all(x.startswith('"') and not x.endswith('"' * 2) for x in map(start_of, below))
     longer = all(len(row) == header.width + 1 and row[-1] for row in rows)
     counted = (
         [row[0] for row in rows] == [str(k + 1) for k in range(len(rows))] if longer else False
@@ -86,13 +99,13 @@ def _with_row_names(header: Header, top: list[str]) -> Header:
     return header
 
 
-def _by_names(top: list[str], named: list[str], delimiters: Sequence[str]) -> Header | None:
+def _by_names(top: list[Line], named: list[str], delimiters: Sequence[str]) -> Header | None:
     best, best_score = None, (0, False, False)
     for number, line in enumerate(top, start=1):
         for names, delimiter in _readings(line, delimiters):
             header = Header(names, len(names), delimiter, number + 1)
             if found := sum(bool(header.matches(name)) for name in named):
-                score = (found, _fits_numbers_below(header, top), not COMMENT.match(line))
+                score = (found, _fits_numbers_below(header, top), not is_comment(line))
                 if score > best_score:
                     best, best_score = (
                         replace(header, skipped=_count_text(top[: number - 1])),
@@ -103,10 +116,10 @@ def _by_names(top: list[str], named: list[str], delimiters: Sequence[str]) -> He
     return best
 
 
-def _readings(line: str, delimiters: Sequence[str]) -> Iterator[tuple[list[str], str]]:
+def _readings(line: Line, delimiters: Sequence[str]) -> Iterator[tuple[list[str], str]]:
     # A header may stand in a comment, where "#" is a mark or a column's name.
-    bare = re.sub(r"^ *(?:#+|%+|//)\s*", "", line)
-    for text in dict.fromkeys([bare, line]):
+    bare = cells.uncommented(line)
+    for text in [line] if bare == line else [bare, line]:
         for delimiter in delimiters:
             if delimiter == " ":
                 yield from ((cells.words_of(text, word), " ") for word in WORDS)
@@ -114,13 +127,13 @@ def _readings(line: str, delimiters: Sequence[str]) -> Iterator[tuple[list[str],
                 yield cells.cells_of(text, delimiter), delimiter
 
 
-def _fits_numbers_below(header: Header, top: list[str]) -> bool:
+def _fits_numbers_below(header: Header, top: list[Line]) -> bool:
     rows = map(header.split, top[header.first_data_line - 1 :][:8])
     return any(len(row) == header.width and sum(map(is_value, row)) > 1 for row in rows)
 
 
 def _above_the_numbers(
-    name: str, top: list[str], wanted: Collection[str], delimiters: Sequence[str], dialect: Dialect
+    name: str, top: list[Line], wanted: Collection[str], delimiters: Sequence[str], dialect: Dialect
 ) -> Header:
     """Of the lines that could start the numbers, the first that the lines below it are like."""
     has, decimal = dialect.header, dialect.decimal
@@ -136,7 +149,7 @@ def _above_the_numbers(
         index and not has and _is_timed(top[index - 1], delimiter, min(positions, default=0), width)
     ):
         index -= 1  # a first row whose reading is a gap
-    above = [k for k, text in enumerate(top[:index]) if _count_text([text]) or text[:1] == "#"]
+    above = [k for k, x in enumerate(top[:index]) if _count_text([x]) or start_of(x)[:1] == "#"]
     # Rows of units may lie between the names and the numbers. A row of settings has values.
     alike: list[tuple[int, list[str]]] = []
     for k in reversed(above[-3:]):
@@ -159,19 +172,20 @@ def _above_the_numbers(
 
 
 def _single_column(
-    top: list[str], first: tuple[int, str, int] | None, decimal: str | None
+    top: list[Line], first: tuple[int, str, int] | None, decimal: str | None
 ) -> Header | None:
     """Of readings at a known interval. `first` is where rows of several cells seem to start."""
-    numbers = [k for k, line in enumerate(top) if is_value(line.strip(' "'))]
+    texts = [x.strip(' "') if isinstance(x, str) else "\t".join(x).rstrip() for x in top]
+    numbers = [k for k, text in enumerate(texts) if is_value(text)]
     if not numbers or (first and not (first[0] in numbers and decimal == ",")):
         return None
     start = numbers[0]
-    while start and top[start - 1].strip(' "').casefold() in cells.GAPS - {""}:
+    while start and texts[start - 1].casefold() in cells.GAPS - {""}:
         start -= 1
     return Header([], 1, "\t", start + 1, _count_text(top[:start]))
 
 
-def _longest_block(top: list[str], delimiters: Sequence[str]) -> tuple[int, str, int] | None:
+def _longest_block(top: list[Line], delimiters: Sequence[str]) -> tuple[int, str, int] | None:
     """Settings above a table may hold numbers too, but not on as many lines in a row."""
     blocks: list[list[tuple[int, str, int]]] = []
     for start in _starts(top, [], delimiters):
@@ -186,16 +200,16 @@ def _longest_block(top: list[str], delimiters: Sequence[str]) -> tuple[int, str,
     return max(blocks, key=len)[0] if blocks else None
 
 
-def _is_timed(line: str, delimiter: str, position: int, width: int | None = None) -> bool:
+def _is_timed(line: Line, delimiter: str, position: int, width: int | None = None) -> bool:
     row = cells.cells_of(line, delimiter)
     return width in (None, len(row)) and position < len(row) and is_value(row[position])
 
 
 def _starts(
-    top: list[str], positions: list[int], delimiters: Sequence[str]
+    top: list[Line], positions: list[int], delimiters: Sequence[str]
 ) -> Iterator[tuple[int, str, int]]:
     for index, line in enumerate(top):
-        for delimiter in () if COMMENT.match(line) else delimiters:
+        for delimiter in () if is_comment(line) else delimiters:
             row = (
                 cells.words_of(line, WORDS[1])
                 if delimiter == " "
@@ -210,26 +224,27 @@ def _starts(
                 break
 
 
-def _is_outgrown(lines: list[str], delimiter: str) -> bool:
+def _is_outgrown(lines: list[Line], delimiter: str) -> bool:
     """Whether the first line is a setting: a line of names follows it, and then more numbers."""
     rows = [cells.cells_of(line, delimiter) for line in lines[:4] if _count_text([line])]
     counts = [sum(map(is_value, row)) for row in rows]
     return len(rows) > 2 and counts[1] == 0 and sum(map(bool, rows[1])) > 1 and any(counts[2:])
 
 
-def _alike(line: str, delimiter: str, width: int) -> Iterator[list[str]]:
+def _alike(line: Line, delimiter: str, width: int) -> Iterator[list[str]]:
     """The line as names for that many columns. A row may stop short of the last ones."""
     for names, _ in _readings(line, [delimiter]):
-        if len(names) == width - 1 and line.startswith('"'):  # perhaps R's
+        if len(names) == width - 1 and start_of(line).startswith('"'):  # perhaps R's
             yield names
         elif len(names) == width or (delimiter != " " and len(names) >= width - 1):
             yield names + [""] * (width - len(names))
 
 
-def _spans(header: Header, top: list[str]) -> list[Span]:
+def _spans(header: Header, top: list[Line]) -> list[Span]:
     """Where the columns stand, if the rows near the top stand under them, and one is full."""
-    body = [line for line in top[header.first_data_line - 1 :] if _count_text([line])][:50]
-    title = top[header.first_data_line - 2] if header.names else next(iter(body), "")
+    lines = [*map(start_of, top)]
+    body = [line for line in lines[header.first_data_line - 1 :] if _count_text([line])][:50]
+    title = lines[header.first_data_line - 2] if header.names else next(iter(body), "")
     spans, at = [], 0
     for text in header.names or header.split(title):
         at = title.find(text, at) + len(text)
@@ -243,12 +258,8 @@ def _spans(header: Header, top: list[str]) -> list[Span]:
     return spans if padded and all(placed) and any(all(row or [""]) for row in placed) else []
 
 
-def is_blank(line: str) -> bool:
-    return not line.strip(' \t,;|"\f')
-
-
-def _count_text(lines: list[str]) -> int:
-    return sum(bool(line.strip(" \t,;")) and not COMMENT.match(line) for line in lines)
+def _count_text(lines: list[Line]) -> int:
+    return sum(not is_blank(line) and not is_comment(line) for line in lines)
 
 
 def fold(name: str) -> str:

@@ -100,8 +100,13 @@ def _survey(body: Body, name: str) -> _Column:
         raise _no_number(body, name, odd)
     if any(units):
         body.notes.append(f"column {name!r} has {units[0]!r} after every number, which is left out")
-    if any(form["bracket"] for form in forms.values()):
-        body.notes.append(f"column {name!r} has numbers in brackets, which are read as negative")
+    if bracketed := [row for row, form in forms.items() if form["bracket"]]:
+        if has_typed or any(form["sign"] == "-" for form in forms.values()):
+            cause = (
+                "may be negative or in doubt; write it with a minus, or list it in [data] missing"
+            )
+            raise body.error(name, bracketed[0], cause)
+        body.applied.append(f"brackets in {name!r} stand for a minus")
     marks = [re.sub("[^.,]", "", form["digits"]) for form in forms.values()]
     return _Column(forms, set("".join(marks)), possible, any(len(each) > 1 for each in marks))
 
@@ -127,7 +132,7 @@ def _mark(body: Body, name: str, columns: dict[str, _Column], quoted: bool) -> s
         quoted and shown == {"."}
     ):
         text = body.texts[name][row]
-        body.notes.append(f"in column {name!r}, {other!r} marks thousands, as in {text}")
+        body.applied.append(f"{other!r} marks thousands in {name!r}, as in {text}")
         return mark
     what = "comma" if other == "," else "point"
     raise body.error(name, row, f"could have a decimal {what} or a thousands separator; {_SETTLE}")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from odearena.errors import InputError
-from odearena.readers.table.cells import COMMENT
-from odearena.readers.table.header import Header, fold, is_blank, is_value
-from odearena.readers.table.source import Sheet
+from odearena.readers.table.cells import is_blank, is_comment, uncommented
+from odearena.readers.table.header import Header, fold, is_value
+from odearena.readers.table.sheet import Sheet
 
 _NEAR = 3  # lines after an empty one, among which a header may stand
 
@@ -23,10 +23,21 @@ class _Below:
 
 
 def chosen_table(
-    sheet: Sheet, first: Header, wanted: Collection[str], time: str | None, number: int | None
+    sheet: Sheet,
+    first: Header,
+    wanted: Collection[str],
+    time: str | None,
+    number: int | None,
+    *,
+    may_restart: bool = False,
 ) -> tuple[Header, list[str]]:
-    """Its header, which says where it ends, and notes. A repeated header continues a table."""
-    below = list(_headers_below(sheet, first, wanted, time)) if first.names else []
+    """Its header, which says where it ends, and notes.
+
+    A repeated header continues a table. If it has a title and its time starts again, it may be of
+    another quantity, so it does that only with `may_restart`.
+    """
+    is_searched = first.names and first.names != sheet.names
+    below = list(_headers_below(sheet, first, wanted, time)) if is_searched else []
     if number is None:
         for each in (each for each in below if not each.is_repeat):
             how = "other headings" if each.has_columns else "other columns"
@@ -34,12 +45,12 @@ def chosen_table(
                 f"{sheet.name}, line {each.header.first_data_line - 1}: another table starts here, "
                 f"with {how}; say which to read, as [data] table = 1 does for the first"
             )
-        return first, [
-            f"line {each.start} starts a table with the same header, which is joined to the one "
-            "above; [data] table = N reads one alone"
-            for each in below
-            if each.is_new_reading
-        ][:1]
+        for each in (each for each in below if each.is_new_reading and not may_restart):
+            raise InputError(
+                f"{sheet.name}, line {each.start}: another table starts here, with the same "
+                "header; read one with [data] table = N, or join them with sort = true"
+            )
+        return first, []
     others = [each for each in below if not each.is_repeat or each.is_new_reading]
     ends = [*(each.start - 1 for each in others), None]
     headers = [first, *(each.header if each.has_columns else None for each in others)]
@@ -70,9 +81,9 @@ def _headers_below(
             continue
         # The line under a header may be one of units.
         is_apart = latest.first_data_line < blank_at and number - blank_at <= _NEAR
-        if not is_apart and not mention.search(line):
+        if not is_apart and not any(map(mention.search, [line] if isinstance(line, str) else line)):
             continue
-        names = first.split(re.sub(r"^ *(?:#+|%+|//)\s+", "", line))
+        names = first.split(uncommented(line))
         header = Header(names, len(names), first.delimiter, number + 1, spans=first.spans)
         is_repeat = _headings(header) == _headings(latest)
         filled = {fold(each) for each in names if each}
@@ -81,7 +92,7 @@ def _headers_below(
         if _is_timed(names, clock) and not is_repeat:
             continue
         if not is_repeat and not has_titles:
-            if COMMENT.match(line) or sum(map(is_value, names)) > values or len(filled) < 2:
+            if is_comment(line) or sum(map(is_value, names)) > values or len(filled) < 2:
                 continue
             # Without a name in common, it matters only if its rows would pass for ours.
             is_wide = is_apart and len(filled) > max(places.values())

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from odearena.errors import InputError
 from odearena.readers.table import clock
-from odearena.readers.table.cells import NUMBER_START
-from odearena.readers.table.dialect import COUNTED, Dialect
+from odearena.readers.table.cells import GAPS, NUMBER_START
+from odearena.readers.table.dialect import COUNTED, STAMPED, Dialect
 from odearena.readers.table.header import Header, is_value
-from odearena.readers.table.source import Sheet, read_sheets
+from odearena.readers.table.sheet import Sheet
+from odearena.readers.table.source import read_sheets
 from odearena.readers.table.stacked import chosen_table
 from odearena.readers.table.table import choose_sheet
 from odearena.readers.table.transposed import row_names
@@ -25,10 +26,11 @@ _INDEX = re.compile(r"(?i)(|#|n|no\.?|index|row|record|sample|cycle n[ro]\.?|unn
 
 
 class Columns(NamedTuple):
-    time: str  # or COUNTED
+    time: str  # or COUNTED, or STAMPED
     numeric: list[str]
     group: str | None
     dialect: Dialect  # with the keys that the table needs
+    dose: str | None = None  # in a dosing table
 
 
 def survey(file: Path) -> Columns:
@@ -47,7 +49,7 @@ def survey(file: Path) -> Columns:
     except InputError:
         sheet, header, _ = choose_sheet(file, ["#1"], Dialect())
     found = _columns(sheet, header, Dialect(sheet=sheet.title))
-    time = None if found.time == COUNTED else found.time
+    time = None if found.time in (COUNTED, STAMPED) else found.time
     try:
         chosen_table(sheet, header, [*filter(None, [time]), found.numeric[0]], time, None)
     except InputError:
@@ -63,6 +65,7 @@ def _columns(sheet: Sheet, header: Header, dialect: Dialect) -> Columns:
     titles = header.names or [f"#{k + 1}" for k in range(header.width)]
     names = [t if t and len(header.matches(t)) == 1 else f"#{k + 1}" for k, t in enumerate(titles)]
     cells = [[row[k] for row in rows if k < len(row) and row[k]] for k in range(header.width)]
+    cells = [[cell for cell in own if cell.casefold() not in GAPS] for own in cells]
     valued = [
         k
         for k, own in enumerate(cells)
@@ -82,11 +85,17 @@ def _columns(sheet: Sheet, header: Header, dialect: Dialect) -> Columns:
     numeric = [k for k in others if k not in timed] or others  # a reading may be a time too
     if not numeric:
         raise InputError(f"{sheet.name}: should have a column of readings")
+    dose = next(iter(header.matches("AMT")), None) if header.matches("DV") else None
+    if dose is not None:
+        numeric = header.matches("DV")
+    if time is None and not sheet.stamps:
+        dialect = replace(dialect, interval=1.0)
     return Columns(
-        COUNTED if time is None else names[time],
-        [names[k] for k in numeric],
-        None if group is None else names[group],
-        replace(dialect, interval=1.0) if time is None else dialect,
+        time=(STAMPED if sheet.stamps else COUNTED) if time is None else names[time],
+        numeric=[names[k] for k in numeric],
+        group=None if group is None else names[group],
+        dialect=dialect,
+        dose=None if dose is None else names[dose],
     )
 
 

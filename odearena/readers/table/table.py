@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from decimal import Decimal
 from functools import cached_property
 from itertools import product
 
@@ -12,19 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.errors import InputError, suggest
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, Mask
 from odearena.readers.table import clock
-from odearena.readers.table.body import Body, read_body
-from odearena.readers.table.dialect import COUNTED, Dialect
-from odearena.readers.table.dosing import dosing_columns, without_reading
-from odearena.readers.table.header import Header, find_header, position_of
+from odearena.readers.table.body import GROUP, Body, read_body
+from odearena.readers.table.cells import is_blank
+from odearena.readers.table.dialect import COUNTED, SECONDS, STAMPED, Dialect
+from odearena.readers.table.dosing import Layout, Roles, Uses, layout_of, roles_of, without_reading
+from odearena.readers.table.header import Header, find_header, is_value, position_of
 from odearena.readers.table.numbers import read_numbers
-from odearena.readers.table.source import Sheet, Source, read_sheets
+from odearena.readers.table.sheet import Sheet
+from odearena.readers.table.source import Source, read_sheets
 from odearena.readers.table.stacked import chosen_table
 from odearena.readers.table.transposed import runs_along_rows, transposed
 
-_PLAIN = Dialect()
-_DATE, _HALF, _GROUP = "\0date", "\0half", "\0group"  # no user's columns
+_PLAIN, _UNUSED = Dialect(), Uses()
+_DATE, _HALF = "\0date", "\0half"  # no user's columns
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,13 @@ class Table:
     lines: Indices  # of the rows, in the file
     columns: dict[str, Array]  # NaN for a gap; the time column has none
     labels: list[str] | None  # of the rows, from the group's column
-    origin: Decimal | None  # if the times are counted from the first
+    origin: clock.Origin | None  # if the times are counted from the first
+    time_unit: float | None  # of a duration in another column, unless that is unknown
     summary: str
     notes: list[str]
     texts: dict[str, NDArray[np.object_]]  # of the columns that were wanted as text
-    no_reading: NDArray[np.bool_]  # the rows that say that they hold none
+    no_reading: Mask  # the rows that say that they hold none
+    roles: Roles  # the columns that a dosing table has
 
     @cached_property
     def known_labels(self) -> dict[str, set[str]]:
@@ -52,52 +55,76 @@ def read_table(
     group: tuple[str, str | None] | None = None,
     *,
     as_text: Mapping[str, str] | None = None,
-    observed: Collection[str] = (),
+    uses: Uses = _UNUSED,
 ) -> Table:
     """`wanted` maps each column, `time` among them, to the place that asks for it.
 
     So does `as_text`. `group` is a column of labels and its place, or with None if the table may
-    lack it. `observed` are the columns that hold readings.
+    lack it.
     """
-    is_counted, as_text = time == COUNTED, as_text or {}
-    time, wanted = None if is_counted else time, {k: v for k, v in wanted.items() if k != COUNTED}
-    sheet, header, notes = choose_sheet(source, wanted, dialect, time)
+    as_text = as_text or {}
+    # Two kinds of time are in no column.
+    column = None if time in (COUNTED, STAMPED) else time
+    wanted = {name: place for name, place in wanted.items() if name != time or column}
+    sheet, header, notes = choose_sheet(source, wanted, dialect, column)
     for name, place in wanted.items():
         _locate(sheet, header, name, place)
     if not dialect.transpose:
-        header, remarks = chosen_table(sheet, header, wanted, time, dialect.table)
+        may_restart = dialect.sort or group is not None
+        header, remarks = chosen_table(
+            sheet, header, wanted, column, dialect.table, may_restart=may_restart
+        )
         notes += remarks
     positions = {name: _locate(sheet, header, name, place) for name, place in wanted.items()}
     _check_distinct(sheet, header, positions, wanted)
     labels = {f"\0={name}": _locate(sheet, header, name, place) for name, place in as_text.items()}
     if group and (group[1] or header.matches(group[0])):
-        labels[_GROUP] = _locate(sheet, header, group[0], group[1] or sheet.name)
-    if time:
-        labels |= _beside_the_time(sheet, header, positions[time])
-    read = {*positions.values(), *labels.values()}
-    labels |= dosing_columns(header, read) if observed else {}
+        labels[GROUP] = _locate(sheet, header, group[0], group[1] or sheet.name)
+    if column:
+        labels |= _beside_the_time(sheet, header, positions[column])
+    layout = Layout({}, {}, {}) if uses is _UNUSED else layout_of(header, uses, dialect.ignore)
+    positions |= layout.amounts | layout.numbers
+    labels |= layout.labels
     body = read_body(
-        sheet, header, positions, labels, time, dialect.missing, counts_rows=is_counted
+        sheet, header, positions, labels, column, dialect.missing, counts_rows=time == COUNTED
     )
-    no_reading = without_reading(body, observed, dialect.missing)
     if header.delimiter == " " and not header.names:
-        first = sheet.lines[body.lines[0] - 1]
-        if len(first.split()) > header.width:
-            body.notes.append(f"its columns are counted as in {header.split(first)}")
-    columns, origin = _as_numbers(body, list(positions), time, labels, dialect, header.delimiter)
-    if is_counted:
-        columns[COUNTED] = clock.counted(body.texts.get(_GROUP) or [""] * len(body.lines), dialect)
+        first = header.split(sheet.lines[body.lines[0] - 1])
+        if any(" " in cell for cell in first):
+            body.applied.append(f"its columns are counted as in {first}")
+
+    no_reading = without_reading(body, layout, uses, dialect.missing)
+    if time == STAMPED:
+        _take_stamps(sheet, body)
+        column = STAMPED
+    names = [*dict.fromkeys([*positions, *filter(None, [column])])]
+    is_quoted = header.delimiter == ","
+    columns, origin, is_stamped = _as_numbers(body, names, column, labels, dialect, is_quoted)
+    if time == COUNTED:
+        columns[COUNTED] = clock.counted(body.groups, dialect)
+    unit = None if is_stamped or origin else 1.0
     return Table(
         name=sheet.name,
         lines=np.array(body.lines),
         columns=columns,
-        labels=body.texts.get(_GROUP),
+        labels=body.texts.get(GROUP),
         origin=origin,
-        summary=_summary(sheet, header, body.lines, read),
+        time_unit=SECONDS[dialect.time_unit] if dialect.time_unit else unit,
+        summary=_summary(sheet, header, body, {*positions.values(), *labels.values()}),
         notes=[f"{sheet.name}: {note}" for note in (*notes, *body.notes)],
         texts={name: np.array(body.texts[f"\0={name}"], dtype=object) for name in as_text},
         no_reading=no_reading,
+        roles=roles_of(body, layout, columns, dialect.missing),
     )
+
+
+def _take_stamps(sheet: Sheet, body: Body) -> None:
+    body.texts[STAMPED] = [sheet.stamps[line - 1] if sheet.stamps else "" for line in body.lines]
+    if "" in body.texts[STAMPED]:
+        line = body.lines[body.texts[STAMPED].index("")]
+        raise InputError(
+            f"{sheet.name}, line {line}: has no monitor's time before it, which {STAMPED!r} means"
+        )
 
 
 def _as_numbers(
@@ -106,19 +133,19 @@ def _as_numbers(
     time: str | None,
     labels: Mapping[str, int],
     dialect: Dialect,
-    delimiter: str,
-) -> tuple[dict[str, Array], Decimal | None]:
+    is_quoted: bool,
+) -> tuple[dict[str, Array], clock.Origin | None, bool]:
+    """The columns, the origin of their times, and whether those are written as on a clock."""
     if time and _HALF in labels:
         body.texts[time] = [*map(" ".join, zip(body.texts[time], body.texts[_HALF], strict=True))]
     if time and _DATE in labels:
         dialect = clock.join_dates(body, time, body.texts[_DATE], dialect)
-        body.notes.append(f"the times take their dates from column {labels[_DATE] + 1}")
-    found = (
-        clock.from_types(body, time) if time and labels.keys().isdisjoint((_DATE, _HALF)) else None
-    )
-    is_stamped = time and (found or clock.holds_timestamps(body.texts[time], dialect))
+        body.applied.append(f"the times take their dates from column {labels[_DATE] + 1}")
+    is_whole = labels.keys().isdisjoint((_DATE, _HALF))
+    found = clock.from_types(body, time, dialect) if time and is_whole else None
+    is_stamped = bool(time and (found or clock.holds_timestamps(body.texts[time], dialect)))
     numeric = [name for name in names if not (name == time and is_stamped)]
-    columns, origin = read_numbers(body, numeric, dialect, delimiter == ","), None
+    columns, origin = read_numbers(body, numeric, dialect, is_quoted), None
     for mark, name in product(dialect.missing, set(numeric) - {time}):
         with suppress(ValueError):
             columns[name][columns[name] == float(mark)] = np.nan
@@ -126,7 +153,7 @@ def _as_numbers(
         columns[time], origin = found or clock.from_timestamps(body, time, dialect)
     elif time:
         columns[time], origin = clock.from_numbers(body, time, columns[time], dialect)
-    return {name: columns[name] for name in names}, origin
+    return {name: columns[name] for name in names}, origin, is_stamped
 
 
 def choose_sheet(
@@ -162,16 +189,31 @@ def choose_sheet(
             f"{source}: the sheets {', '.join(map(repr, rivals))} all have these columns; "
             "say which with [data] sheet"
         )
-    notes = [
-        *sheet.notes,
-        *[f"skipped {header.skipped} line(s) above the header"] * bool(header.skipped),
-    ]
-    return sheet, header, notes + [f"skipped {len(sheets) - 1} other sheet(s)"] * (len(sheets) > 1)
+    notes = []
+    if header.skipped:
+        _require_no_rows_above(sheet, header, dialect.skip)
+        notes.append(f"skipped {header.skipped} line(s) above the header")
+    if len(sheets) > 1:
+        notes.append(f"skipped {len(sheets) - 1} other sheet(s)")
+    return sheet, header, notes
+
+
+def _require_no_rows_above(sheet: Sheet, header: Header, skip: int) -> None:
+    """A capture may begin in the middle of a log, whose header comes only with a restart."""
+    above = [line for line in sheet.lines[skip : header.first_data_line - 2] if not is_blank(line)]
+    rows = [header.split(line) for line in above]
+    are_alike = all(len(row) == header.width and all(map(is_value, row)) for row in rows)
+    if header.names and len(rows) > 2 and are_alike:
+        line = header.first_data_line - 1
+        raise InputError(
+            f"{sheet.name}, line {line}: the header has rows of numbers above it; move it to the "
+            f"top, or leave them out with [data] skip = {line - 1}"
+        )
 
 
 def _beside_the_time(sheet: Sheet, header: Header, position: int) -> dict[str, int]:
     """A logger may give the date, the time of day, and AM or PM a column each."""
-    top = sheet.cells[header.first_data_line - 1 :][:5]
+    top = sheet.values[header.first_data_line - 1 :][:5]
     if any(isinstance(cell, timedelta) for row in top for cell in row[position : position + 1]):
         return {}  # a duration is no time of day
     for row in map(header.split, sheet.lines[header.first_data_line - 1 :][:5]):
@@ -214,7 +256,7 @@ def _check_distinct(
                     )
 
 
-def _summary(sheet: Sheet, header: Header, lines: list[int], read: set[int]) -> str:
+def _summary(sheet: Sheet, header: Header, body: Body, read: set[int]) -> str:
     def listed(columns: Collection[int]) -> str:
         names = [repr(header.names[k]) if header.names else f"#{k + 1}" for k in sorted(columns)]
         return ", ".join(names[:20]) + f" and {len(names) - 20} more" * (len(names) > 20)
@@ -222,5 +264,8 @@ def _summary(sheet: Sheet, header: Header, lines: list[int], read: set[int]) -> 
     unused = [
         k for k in range(header.width) if k not in read and (not header.names or header.names[k])
     ]
-    rows = f"{len(lines):,} rows, on lines {lines[0]} to {lines[-1]}"
-    return f"{sheet.name}: {rows}; read {listed(read)}" + f"; left {listed(unused)}" * bool(unused)
+    parts = [f"{len(body.lines):,} rows, on lines {body.lines[0]} to {body.lines[-1]}"]
+    parts.append(f"read {listed(read)}")
+    if unused:
+        parts.append(f"left {listed(unused)}")
+    return f"{sheet.name}: {'; '.join([*parts, *body.applied])}"

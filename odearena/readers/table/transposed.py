@@ -6,10 +6,10 @@ from itertools import pairwise, zip_longest
 from odearena.errors import InputError
 from odearena.readers import limits
 from odearena.readers.table import cells
-from odearena.readers.table.cells import COMMENT, WORDS
+from odearena.readers.table.cells import LINES_SEARCHED, WORDS, Line, is_comment
 from odearena.readers.table.dialect import Dialect
-from odearena.readers.table.header import DELIMITERS, LINES_SEARCHED, fold, is_value, position_of
-from odearena.readers.table.source import Sheet, joined
+from odearena.readers.table.header import DELIMITERS, fold, is_value, position_of
+from odearena.readers.table.sheet import Sheet, check_size
 
 _LABELS = 4  # cells at the start of a row, among which its name may stand
 _START = 500  # characters that hold those
@@ -34,7 +34,9 @@ def _name(row: list[str]) -> str:
     return next(filter(None, reversed(row[: min(first, _LABELS)])), "")
 
 
-def _start(line: str, delimiter: str) -> str:
+def _start(line: Line, delimiter: str) -> Line:
+    if not isinstance(line, str):
+        return line[:_START]
     return line if len(line) < _START else line[:_START].rpartition(delimiter)[0]
 
 
@@ -42,7 +44,7 @@ def transposed(sheet: Sheet, wanted: Collection[str], time: str | None, dialect:
     """Of several tables, the one that `dialect` chooses. Each has a row of times."""
     named = {fold(name) for name in wanted if position_of(name) is None}
     delimiter, _ = _delimiter(sheet, named, dialect)
-    lines = {k: x for k, x in enumerate(sheet.lines) if k >= dialect.skip and not COMMENT.match(x)}
+    lines = {k: x for k, x in enumerate(sheet.lines) if k >= dialect.skip and not is_comment(x)}
     if delimiter != " " and any(x.count(delimiter) > limits.LINES for x in lines.values()):
         raise _too_large(sheet)
     rows = {k: _split(line, delimiter) for k, line in lines.items()}
@@ -50,20 +52,19 @@ def transposed(sheet: Sheet, wanted: Collection[str], time: str | None, dialect:
     rows = {k: rows[k] for k in _chosen(sheet, rows, named, time, dialect.table)}
     if (width := max(map(len, rows.values()), default=0)) > limits.LINES:
         raise _too_large(sheet)
-    if width * len(rows) > limits.DATA_BYTES // 2:  # as each cell would have a separator
-        raise InputError(f"{sheet.name}: would be over {limits.DATA_BYTES // 10**6} MB transposed")
+    check_size(sheet.name, cells=width * len(rows))
     lengths = {k: len(row) for k, row in rows.items() if _names(row) & named}
     if delimiter == " " and len({*lengths.values()}) > 1:
         raise InputError(
             f"{sheet.name}, line {min(lengths, key=lengths.__getitem__) + 1}: has fewer cells than "
             "another row; between spaces a gap cannot be seen, so write NaN in it"
         )
-    delimiter = delimiter.replace(" ", "\t")
-    return sheet._replace(
+    return Sheet(
         name=f"{sheet.name} (transposed, so a line is one of its columns)",
-        lines=[*joined(zip_longest(*rows.values(), fillvalue=""), delimiter)],
-        delimiter=delimiter,
-        cells=sheet.cells and [*zip_longest(*(sheet.cells[k] for k in rows))],
+        lines=[[*column] for column in zip_longest(*rows.values(), fillvalue="")],
+        delimiter=delimiter.replace(" ", "\t"),
+        title=sheet.title,
+        values=sheet.values and [*zip_longest(*(sheet.values[k] for k in rows))],
     )
 
 
@@ -71,7 +72,7 @@ def _too_large(sheet: Sheet) -> InputError:
     return InputError(f"{sheet.name}: has over {limits.LINES:,} columns, which is the limit")
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def _split(line: Line, delimiter: str) -> list[str]:
     return cells.words_of(line, WORDS[1]) if delimiter == " " else cells.cells_of(line, delimiter)
 
 
