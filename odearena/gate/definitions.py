@@ -36,11 +36,34 @@ def signature(row: Measurement) -> str:
     steps = values.get("iterations") if "training" in row.identity else None
     parts = [row.identity.get("definition", 1), timed_as(row)[1], counting(row)]
     parts += [values.get("minibatch"), row.identity.get("training"), steps]
+    if fails_closer_look(row):  # an earlier release would have called it ok
+        parts.append("closer look")
     return " ".join(str(each) for each in parts if each is not None)
 
 
 def counting(row: Measurement) -> int:
     return max(int(each.details.get("counting", 1)) for each in row.outcomes)
+
+
+def fails_closer_look(row: Measurement) -> bool:
+    return row.worst.status == "inaccurate" and "passed_second_look" in row.worst.details
+
+
+def is_judged_alike(base: Measurement, head: Measurement) -> bool:
+    """Not if a closer look has failed one of them, and the other's release takes none."""
+    both = (base, head)
+    is_earlier = any(
+        each.worst.status in MEASURED and "judging" not in each.worst.details for each in both
+    )
+    return not (is_earlier and any(map(fails_closer_look, both)))
+
+
+def without_closer_look(row: Measurement) -> Measurement:
+    outcomes = [
+        replace(each, status="ok") if "passed_second_look" in each.details else each
+        for each in row.outcomes
+    ]
+    return replace(row, outcomes=outcomes)
 
 
 def _other_points(base: Measurement, head: Measurement) -> str:

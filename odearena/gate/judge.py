@@ -56,6 +56,8 @@ class Judge:
 
     def row(self, row_key: RowKey) -> RowVerdict:
         base, head = self._base.get(row_key), self._head.get(row_key)
+        if base and head and not definitions.is_judged_alike(base, head):
+            base, head = map(definitions.without_closer_look, (base, head))
         if base and head and not definitions.is_scored_alike(base, head):
             base, head = definitions.at_guess(base), definitions.at_guess(head)
         findings = [self._status(base, head)]
@@ -69,13 +71,19 @@ class Judge:
         both = [(self._base[key], self._head[key]) for key in self._base if key in self._head]
         timed = [found for pair in both if (found := definitions.difference(*pair))]
         scored = sum(not definitions.is_scored_alike(*pair) for pair in both)
-        return [
+        notes = [
             f"The runs define {len(timed)} row(s) differently ({'; '.join(dict.fromkeys(timed))}), "
             "so their times are shown but not gated."
         ] * bool(timed) + [
             f"The runs score {scored} row(s) differently, so their statuses and errors are "
             "compared at the guess alone, by the limit that both know."
         ] * bool(scored)
+        if judged := sum(not definitions.is_judged_alike(*pair) for pair in both):
+            notes.append(
+                f"{judged} row(s) fail a closer look that only one side's release takes, so their "
+                "statuses are compared without it."
+            )
+        return notes
 
     def _measured(self, row_key: RowKey) -> bool:
         found = (rows.get(row_key) for rows in (self._base, self._head))

@@ -11,6 +11,7 @@ from odearena.fitting.search import Ending, Fit
 from odearena.frameworks import runtime
 from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Cell
+from odearena.measure.features import Solved, sighting
 from odearena.measure.scoring import explained, missed_signal, outcome_of
 from odearena.model.arrays import Array
 from odearena.model.likelihood import Likelihood
@@ -18,8 +19,10 @@ from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.training import Callbacks
 from odearena.reference.agreement import confirmed
 from odearena.reference.at_guess import takes_jacobian
+from odearena.reference.brief import brief_features
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.optimum import at_bounds, at_hand, refine
+from odearena.reference.settling import require_settled_at
 from odearena.reference.solver import ReferenceSolver, Solution
 from odearena.reference.survey import Survey, surveyed
 from odearena.reference.validation import rmse_by_experiment, validate
@@ -105,6 +108,7 @@ class Fitter:
         fit = self.search(problem, start)
         if fit.ending is Ending.OUT_OF_STEPS and self.cell.optimizer.lr is None:
             raise SolverError(f"the fit had not settled when {fit.stop}; give it more --steps")
+        require_settled_at(problem, fit.parameters)
         return fit
 
     def search(self, problem: Problem, start: Array | None, unseen: int = 0) -> Fit:
@@ -120,11 +124,12 @@ class Fitter:
         network, settled = self.cell.backend.is_network, fit.ending is Ending.SETTLED
         solver = ReferenceSolver(problem)
         solution = confirmed(solver, p, jacobian=takes_jacobian(problem, identify=True)).solution
+        missed = "" if network else self._missed_feature(fit, solver, solution)
         fit = fit if network else replace(fit, loss=solution.loss)
         answer = self._facts(fit, solution)
         if not problem.has_optimum:
             unsettled = f"the fit had not settled when {fit.stop}"
-            complaint = missed_signal(problem, fit) if settled else unsettled
+            complaint = missed or (missed_signal(problem, fit) if settled else unsettled)
             status = "inaccurate" if complaint else "ok"
             return Attempt(replace(answer, status=status, reason=complaint))
         if network:  # one that missed the data says nothing of where the optimum is
@@ -133,6 +138,9 @@ class Fitter:
             near = at_hand(solver, p, solution) if settled else None
             optimum = near or refine(problem, [p], solver)
         score = self.adapter.score_fit(optimum, fit)
+        if missed:
+            complaint = "; ".join(filter(None, [missed, score.complaint]))
+            score = replace(score, complaint=complaint, stopped_short=True)
         if score.complaint:  # a wrong fit can end where no parameter has any effect
             best = optimum.parameters
             identifiability = Identifiability(problem, best, solver.solve(best))
@@ -148,6 +156,12 @@ class Fitter:
             **{name: value for name, value in score.errors.items() if name != "error_floor"},
         )
         return Attempt(answer, score.stopped_short)
+
+    def _missed_feature(self, fit: Fit, solver: ReferenceSolver, solution: Solution) -> str:
+        """A complaint, if the backend's solve at the estimate steps over one."""
+        features = brief_features(solver, solution.trajectories)
+        point = Solved(self.cell.problem, features, solution.outputs, fit.loss - solution.loss)
+        return sighting(point, lambda: self.objective.outputs(fit.parameters)).complaint
 
     def _facts(self, fit: Fit, solution: Solution) -> Answer:
         """All that needs no optimum."""

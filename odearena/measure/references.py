@@ -1,6 +1,7 @@
 """The right answers that a problem's tasks need, and the reason for any that cannot be had."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,6 +29,7 @@ class References:
     failures: dict[str, str] = field(default_factory=dict)  # for "guess", "batch" or "optimum"
     path: tuple[AtGuess, ...] = ()  # at points that a fit passes through
     why_no_path: str = ""  # which costs no row its score
+    at_optimum: AtGuess | None = None  # for its brief features
 
     def why_unscored(self, task: Task) -> str:
         """Empty if the task can be scored."""
@@ -59,6 +61,10 @@ def references_for(tasks: Sequence[Task]) -> References:
             found.optimum = cached_optimum(problem)
         except (NoReferenceError, SolverError) as error:
             found.failures["optimum"] = str(error)
+        else:
+            with suppress(NoReferenceError), aiming("at the optimum"):
+                there = problem.with_guess(found.optimum.parameters)
+                found.at_optimum = cached_at_guess(there, identify=False)
     if any(map(takes_path, tasks)):  # last, since it is the least loss if time runs out
         try:
             found.path = tuple(cached_fit_path(problem, at_guess).points)

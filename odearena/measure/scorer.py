@@ -1,10 +1,12 @@
 """Scores one task's answer against the references, and says how to ask again if it is suspect."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import starmap
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,10 +14,11 @@ from odearena.errors import NoReferenceError, SolverError
 from odearena.fitting.search import Fit
 from odearena.measure import scoring
 from odearena.measure.cell import Task
+from odearena.measure.features import Sighting, Solved, sighting
 from odearena.measure.references import References
 from odearena.measure.scoring import Score
 from odearena.measure.shares import Share, of_step, of_worst_experiments
-from odearena.measure.tightening import Finding, as_scored, is_suspect
+from odearena.measure.tightening import Finding, as_scored
 from odearena.measure.training import Step, TimedTraining
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
@@ -35,10 +38,22 @@ Ask = Callable[[Any, Objective], Any]  # gets an answer from an adapter and its 
 _Gradient = tuple[float, Array]  # with its loss
 
 
+class Asking(Protocol):
+    def __call__(self, tol: float, ask: Ask, about: Hashable = None) -> Any:
+        """The answer at that tolerance. `about` tells apart the questions of one measure."""
+
+
+class Further(NamedTuple):
+    """What the second look and the closer look go by."""
+
+    score: Score
+    again: Callable[[float], Score]  # at another tolerance
+    sighting: Callable[[float], Sighting]  # at any tolerance, the row's own too
+
+
 class Scored(NamedTuple):
     finding: Finding  # by the limit alone
-    score: Score | None = None
-    again: Callable[[float], Score] | None = None  # at another tolerance, if that is called for
+    further: Further | None = None
 
 
 class Scorer:
@@ -50,7 +65,7 @@ class Scorer:
         adapter: Any,
         references: References,
         outcome: Outcome,
-        at: Callable[[float, Ask], Any],
+        at: Asking,
     ) -> None:
         self._cell, self._problem, self._adapter = task.cell, task.cell.problem, adapter
         self._references, self._outcome, self._at = references, outcome, at
@@ -70,7 +85,11 @@ class Scorer:
         def ask(adapter: Any, objective: Objective) -> Array:
             return objective.outputs(adapter.start).copy()
 
-        return self._scored(score(outputs), score(outputs, by_experiment=False), score, ask)
+        def look(tol: float) -> Sighting:
+            found = outputs if tol == self._cell.tol else self._at(tol, ask)
+            return self._of_members(lambda: found)
+
+        return self._scored(score(outputs), score(outputs, by_experiment=False), score, ask, look)
 
     def of_gradients(
         self, answers: Sequence[_Gradient], path: Sequence[AtGuess], objective: Objective | None
@@ -102,10 +121,19 @@ class Scorer:
                 objective
             )
 
+        def look(tol: float) -> Sighting:
+            is_own = tol == self._cell.tol
+            outputs = partial(self._outputs, tol, self._problem, self._adapter.start)
+            seen = [self._of_members(outputs, loss if is_own else None)]
+            for right, (its_loss, _) in zip(path, answers[1:], strict=True):
+                where = on_path(self._problem)
+                seen.append(self._sighting(tol, self._problem, right, its_loss, where))
+            return max(seen)
+
         found = at_guess = self._adapter.score_gradient(members, loss, gradient)
         if not self._is_plain:
             found = score((deepcopy(answers), singled_out(objective)))
-        return self._scored(found, at_guess, score, ask)
+        return self._scored(found, at_guess, score, ask, look)
 
     def of_training(self, training: TimedTraining, steps: Sequence[Step]) -> Scored:
         """By the gradients that those steps used."""
@@ -129,7 +157,38 @@ class Scorer:
             )
             return [Share(*share[:3], *each) for share, each in zip(shares, found, strict=True)]
 
-        return self._scored(found := score(shares), found, score, ask)
+        def look(tol: float) -> Sighting:
+            return max(
+                self._sighting(tol, each.problem, each.right, each.loss, each.where)
+                for each in shares
+            )
+
+        return self._scored(found := score(shares), found, score, ask, look)
+
+    def _of_members(self, outputs: Callable[[], Array], loss: Any = None) -> Sighting:
+        """At the guess, or at each distinct member of a batch."""
+        batch = self._cell.batch
+
+        def of_member(k: int, right: AtGuess) -> Sighting:
+            point = Solved.at(self._problem, right, None if loss is None else np.ravel(loss)[k])
+            return sighting(point, lambda: outputs()[k] if batch > 1 else outputs())
+
+        return max(starmap(of_member, enumerate(self._references.members[:batch])))
+
+    def _sighting(
+        self, tol: float, problem: Problem, right: AtGuess, loss: float | None, where: str
+    ) -> Sighting:
+        """`loss` is the backend's at the row's own tolerance."""
+        point = Solved.at(problem, right, loss if tol == self._cell.tol else None, where)
+        return sighting(point, partial(self._outputs, tol, problem, right.parameters))
+
+    def _outputs(self, tol: float, problem: Problem, p: Array) -> Array:
+        def ask(adapter: Any, objective: Objective) -> Array:
+            own = objective if problem is self._problem else adapter.build_for(problem)
+            return np.array(own.outputs(p))
+
+        names = tuple(each.name for each in problem.experiments)
+        return np.asarray(self._at(tol, ask, (names, p.tobytes())))
 
     def _on_path(self, right: AtGuess, answer: _Gradient) -> Score:
         try:
@@ -170,11 +229,30 @@ class Scorer:
                 problem, scoring.fairest_optimum(problem, optimum, found), found
             )
 
+        def ask(adapter: Any, objective: Objective) -> Any:
+            return adapter.fit(objective)
+
+        def look(tol: float) -> Sighting:
+            right = self._references.at_optimum
+            if right is None or not right.features:
+                return Sighting()
+            loss = None
+            if tol == self._cell.tol:
+                loss, _ = self._at(
+                    tol, lambda _, own: own.loss_and_gradient(right.parameters), "loss"
+                )
+            return self._sighting(tol, problem, right, loss, "at the optimum")
+
         first = self._adapter.score_fit(optimum, fit)
-        return self._scored(first, first, score, lambda adapter, objective: adapter.fit(objective))
+        return self._scored(first, first, score, ask, look)
 
     def _scored(
-        self, found: Score, at_guess: Score, score: Callable[[Any], Score], ask: Ask
+        self,
+        found: Score,
+        at_guess: Score,
+        score: Callable[[Any], Score],
+        ask: Ask,
+        look: Callable[[float], Sighting],
     ) -> Scored:
         """`at_guess` is by the first definition, for the gate to set against older runs."""
         self._outcome.values |= found.errors
@@ -182,9 +260,7 @@ class Scorer:
             return Scored(as_scored(found))
         errors = {name: value for name, value in at_guess.errors.items() if name in ERRORS}
         self._outcome.details["at_guess"] = errors | {"status": as_scored(at_guess).status}
-        if not is_suspect(self._cell, found):
-            return Scored(as_scored(found))
-        return Scored(as_scored(found), found, lambda tol: score(self._at(tol, ask)))
+        return Scored(as_scored(found), Further(found, lambda tol: score(self._at(tol, ask)), look))
 
     def _unscored(self, what: str, answer: Array) -> Scored:
         """The answer is kept, to be set against the other backends'."""

@@ -38,6 +38,7 @@ LARGEST_NETWORK_GAP = 0.05
 States = Callable[[Experiment], Array]  # at the experiment's rows
 
 _POINTS = 1000
+_LEAST_SHARE = 1e-6  # the tol by which an entry of the gradient matters at any looser one
 _AS_LIKELY = 0.005  # in the log-likelihood, which is a tenth of a standard error
 _LEAST_SIZE = 1e-3  # of a typical experiment's outputs, against which a smaller one's error is set
 
@@ -51,6 +52,9 @@ class Score:
     # What is furthest off and by how much, beyond the reference's own error. A tighter tolerance
     # may lessen it.
     furthest: tuple[str, float] = ("", 0.0)
+    overlooked: str = (
+        ""  # a complaint about an entry of the gradient that is missing, whatever tol is
+    )
 
 
 def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: float) -> Score:
@@ -107,9 +111,10 @@ def score_whole_gradient(
     """An entry that is missing is off by all of itself."""
     found = score_gradient(reference, loss, gradient, tol)
     if not (missing := overlooked(problem, reference, gradient, tol)):
-        return found
+        return replace(found, overlooked=overlooked(problem, reference, gradient, _LEAST_SHARE))
     complaint = "; ".join(filter(None, [found.complaint, missing]))
-    return replace(found, complaint=complaint, furthest=("gradient", max(found.furthest[1], 1.0)))
+    furthest = ("gradient", max(found.furthest[1], 1.0))
+    return replace(found, complaint=complaint, furthest=furthest, overlooked=missing)
 
 
 def overlooked(problem: Problem, reference: AtGuess, gradient: Array, tol: float) -> str:
@@ -134,7 +139,8 @@ def worst_of(scores: Sequence[Score], error: str) -> Score:
         if name.endswith("_error")
     }
     furthest = max((each.furthest for each in scores), key=lambda each: each[1])
-    return replace(worst, errors=worst.errors | largest, furthest=furthest)
+    missing = max(each.overlooked for each in scores)
+    return replace(worst, errors=worst.errors | largest, furthest=furthest, overlooked=missing)
 
 
 def error_limit(tol: float) -> float:

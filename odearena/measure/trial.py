@@ -1,7 +1,7 @@
 """What a bench file works with: one cell's backend, a clock, and the right answers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -17,16 +17,23 @@ from odearena.measure import scoring
 from odearena.measure.adapters import adapter_for
 from odearena.measure.cell import Task
 from odearena.measure.cost import Clock, memory_of
+from odearena.measure.features import Sighting
 from odearena.measure.references import References, takes_path
-from odearena.measure.scorer import Ask, Scored, Scorer, on_path
+from odearena.measure.scorer import Ask, Further, Scored, Scorer, on_path
 from odearena.measure.scoring import explained
 from odearena.measure.shares import MOST_SINGLED_OUT
-from odearena.measure.tightening import tightened
+from odearena.measure.tightening import (
+    Finding,
+    is_suspect,
+    lasting_error,
+    missed_feature,
+    tightened,
+)
 from odearena.measure.training import TimedTraining
 from odearena.model.arrays import Array
 from odearena.noise import TURNS
 from odearena.objective import Objective
-from odearena.store.columns import COUNTING
+from odearena.store.columns import COUNTING, JUDGING
 from odearena.store.measurement import Outcome, Status
 
 _Result = TypeVar("_Result")
@@ -62,7 +69,8 @@ class Bench:
     # Is given the row as it stands, before a second look at it that may hang or crash.
     keep: Callable[[Outcome], None] | None = None
     # The answers of those looks, which the rows of a sweep share.
-    tighter: dict[tuple[str, float], Any] = field(default_factory=dict)
+    tighter: dict[tuple[str, float, Hashable], Any] = field(default_factory=dict)
+    least_errors: dict[str, float] = field(default_factory=dict)  # of its rows so far, by measure
 
 
 class Trial:
@@ -89,6 +97,8 @@ class Trial:
         self.guess: Array = self._adapter.start
         self._path = bench.references.path if takes_path(task) else ()
         self._checked: Any = None  # the objective of the round that is scored
+        self._standing: Finding | None = None  # to be kept before a further solve, which may hang
+        self._latest: dict[float, tuple[Any, Any]] = {}
         self._seconds = 0.0  # that building and one answer take
         self._building_s = 0.0  # the part of those that is building and compiling
         self._warm_s = 0.0  # of one call
@@ -176,7 +186,7 @@ class Trial:
         reused = bench.gradients.get(cell.tol) if may_reuse else None
         with _single_threaded_optimiser():
             began = perf_counter()
-            objective = reused or self._build()
+            objective = self._checked = reused or self._build()
             self._adapter.warm_up(objective)
             compiled = self._compilations()
             self._building_s = perf_counter() - began
@@ -263,14 +273,26 @@ class Trial:
     def _scorer(self) -> Scorer:
         return Scorer(self._task, self._adapter, self._bench.references, self._outcome, self._at)
 
-    def _at(self, tol: float, ask: Ask) -> Any:
-        if (key := (self._measure, tol)) not in self._bench.tighter:
-            scale = self._bench.references.survey.state_scale
-            adapter = adapter_for(replace(self._cell, tol=tol), scale)
-            objective = adapter.build(self._bench.built.get(self._measure))
+    def _at(self, tol: float, ask: Ask, about: Hashable = None) -> Any:
+        if (key := (self._measure, tol, about)) not in self._bench.tighter:
+            if self._bench.keep and self._standing:
+                self._record(self._standing.status, self._standing.reason)
+                self._bench.keep(self._outcome)
+                self._standing = None
+            adapter, objective = self._built_for(tol)
             with _single_threaded_optimiser():
                 self._bench.tighter[key] = ask(adapter, objective)
         return self._bench.tighter[key]
+
+    def _built_for(self, tol: float) -> tuple[Any, Any]:
+        """An adapter and its objective. The latest are kept, since several questions may follow."""
+        if tol == self._cell.tol and self._checked is not None:
+            return self._adapter, self._checked
+        if tol not in self._latest:
+            scale = self._bench.references.survey.state_scale
+            adapter = adapter_for(replace(self._cell, tol=tol), scale)
+            self._latest = {tol: (adapter, adapter.build(self._bench.built.get(self._measure)))}
+        return self._latest[tol]
 
     def _build(self) -> Any:
         objective = self._adapter.build(self._bench.built.get(self._measure))
@@ -318,24 +340,59 @@ class Trial:
 
     def _conclude(self, scored: Scored) -> None:
         finding, outcome = scored.finding, self._outcome
-        if scored.score and scored.again and not self._bench.is_further:
-            if self._bench.keep:
-                self._record(finding.status, finding.reason)
-                self._bench.keep(outcome)
-            built = self._bench.built.get(self._measure)
-            finding = tightened(
-                *(self._cell, scored.score, scored.again),
-                building=0.0 if built and built.takes_any_tolerance else self._building_s,
-                solving=self._seconds - self._building_s,
-                # Half of what is left, since later rows may share a budget with this one.
-                deadline=(perf_counter() + self._bench.deadline) / 2,
-            )
+        outcome.details["judging"] = JUDGING
+        if scored.further and not self._bench.is_further:
+            finding = self._second_look(finding, scored.further)
+            finding = self._closer_look(finding, scored.further)
         outcome.values |= finding.columns
         if finding.status == "inaccurate" and not finding.columns.get("loose"):
             outcome.details["caveat"] = self._adapter.caveat
         self._record(finding.status, finding.reason)
         if finding.status != "ok":
             raise NotOkError(finding.reason)
+
+    def _second_look(self, finding: Finding, further: Further) -> Finding:
+        if not is_suspect(self._cell, further.score):
+            return finding
+        self._standing = finding
+        return tightened(self._cell, further.score, further.again, **self._times())
+
+    def _closer_look(self, finding: Finding, further: Further) -> Finding:
+        """For what a row can pass with, because its tolerance excuses the error."""
+        cell = self._cell
+        score = further.score
+        least = min(score.furthest[1], self._bench.least_errors.get(self._measure, math.inf))
+        self._bench.least_errors[self._measure] = least
+        self._standing = finding
+        seen = Sighting()
+        with suppress(SolverError):  # of a solve that is no part of the row
+            seen = further.sighting(cell.tol)
+        if finding.status != "ok":
+            reasons = filter(None, [seen.complaint, finding.reason])
+            return finding._replace(reason="; ".join(reasons))
+        self._outcome.details["passed_second_look"] = True
+
+        def again(tol: float) -> Sighting:
+            overlooked = score.overlooked and further.again(tol).overlooked
+            return max(further.sighting(tol), Sighting(overlooked))
+
+        seen = max(seen, Sighting(score.overlooked))
+        if seen.complaint:
+            self._standing = Finding("inaccurate", seen.complaint, {})
+        found = missed_feature(cell, seen, again, **self._times())
+        if not (found or is_suspect(cell, score)):
+            found = lasting_error(cell, score, further.again, least, **self._times())
+        return found or finding
+
+    def _times(self) -> dict[str, float]:
+        """What a try at another tolerance is expected to take, and when the tries must end."""
+        built = self._bench.built.get(self._measure)
+        return {
+            "building": 0.0 if built and built.takes_any_tolerance else self._building_s,
+            "solving": self._seconds - self._building_s,
+            # Half of what is left, since later rows may share a budget with this one.
+            "deadline": (perf_counter() + self._bench.deadline) / 2,
+        }
 
     def _record(self, status: Status, reason: str) -> None:
         outcome, benchmark = self._outcome, self._benchmark

@@ -34,15 +34,18 @@ def speed_of(problem: Problem) -> float:
     return 0.0 if k is None else max(float(e.levels[:, k].max()) for e in problem.experiments)
 
 
+def at_speed(model: Model, experiment: Experiment, speed: float) -> Experiment:
+    k = model.speed_input
+    inputs = experiment.inputs.copy()
+    levels = experiment.levels.copy()
+    for each in (inputs, levels):
+        each[:, k] = speed * (each[:, k] > 0)
+    return replace(experiment, inputs=inputs, levels=levels)
+
+
 def with_speed(problem: Problem, speed: float) -> Problem:
     k = problem.model.speed_input
     assert k is not None
-
-    def laid_out(old: Experiment) -> Experiment:
-        inputs, levels = old.inputs.copy(), old.levels.copy()
-        for each in (inputs, levels):
-            each[:, k] = speed * (each[:, k] > 0)
-        return replace(old, inputs=inputs, levels=levels)
 
     def designed(old: Design) -> Design:
         times, values = old.signals[k].times, old.signals[k].values
@@ -52,7 +55,7 @@ def with_speed(problem: Problem, speed: float) -> Problem:
     designs = tuple(map(designed, problem.simulation.designs))
     return replace(
         problem,
-        experiments=tuple(map(laid_out, problem.experiments)),
+        experiments=tuple(at_speed(problem.model, each, speed) for each in problem.experiments),
         simulation=replace(problem.simulation, designs=designs),
         held_out=problem.held_out and with_speed(problem.held_out, speed),
     )

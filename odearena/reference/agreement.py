@@ -68,7 +68,7 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
                 f"the solution is too large: the loss is {first.loss:.3g}; if the model is "
                 "unstable, shorten the record with [data] window"
             )
-        require_settled(solver.problem, first.trajectories)
+        require_settled(solver, first.trajectories)
         try:
             second = _second(solver, first, model, care)
         except ReferenceTimeoutError:
@@ -117,6 +117,8 @@ def _closer(
     loses those digits, and a difference does not.
     """
     step = 1e-3 * min(1.0, first.variation / (norm(second.slopes) or 1.0))
+    if not step:  # the outputs are constant, as at a steady state
+        return second
     points = ((p + k * step * solver.direction, w) for k, w in _DIFFERENCE.items())
     solver = solver.limited_by(first)
     try:
@@ -161,6 +163,8 @@ def _compared(first: Solution, second: _Second, solver: ReferenceSolver) -> tupl
 
 
 def _share(difference: float, size: float) -> float:
+    if not np.isfinite([difference, size]).all():  # a NaN would lose in every maximum
+        return np.inf
     return float(difference / size if size else difference != 0)
 
 

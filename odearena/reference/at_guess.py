@@ -9,6 +9,7 @@ from odearena.model.arrays import Array, norm
 from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed
+from odearena.reference.brief import BriefFeature, brief_features
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.solver import FEW_PARAMETERS, ReferenceSolver, Solution
 from odearena.reference.survey import Survey
@@ -61,6 +62,7 @@ class AtGuess:
     least_loss: float
     llh: float  # the log-likelihood, without priors
     chi2: float
+    features: list[BriefFeature]  # in the order of the experiments
 
     @property
     def is_stationary(self) -> bool:
@@ -83,7 +85,8 @@ def takes_jacobian(problem: Problem, *, identify: bool) -> bool:
 def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool = True) -> AtGuess:
     """Or at `p`. To `identify` takes the whole Jacobian, which costs states × parameters."""
     jacobian, p = takes_jacobian(problem, identify=identify), problem.guess if p is None else p
-    found = confirmed(ReferenceSolver(problem), p, jacobian=jacobian)
+    solver = ReferenceSolver(problem)
+    found = confirmed(solver, p, jacobian=jacobian)
     solution, gaps, likelihood = found.solution, found.gaps, Likelihood(problem)
     survey = Survey.of(problem, solution.trajectories)
 
@@ -113,6 +116,7 @@ def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool =
         least_loss=least_loss,
         llh=-likelihood.of_residuals(solution.residuals, solution.log_sigmas),
         chi2=likelihood.chi2(solution.residuals),
+        features=brief_features(solver, solution.trajectories),
     )
 
 

@@ -49,9 +49,13 @@ class Linearised:
         return vectorised(self.graph, self.roots, self.signature)
 
     @cached_property
+    def roots_with_tangent(self) -> list[int]:
+        return [*self.roots, *self._tangents("y", "p")]
+
+    @cached_property
     def with_tangent(self) -> Vectorised:
         """Of a point, dy and dp: the values, and then their change."""
-        return self._with_dy_and_dp([*self.roots, *self._tangents("y", "p")])
+        return self._with_dy_and_dp(self.roots_with_tangent)
 
     @cached_property
     def rounding(self) -> Vectorised:
@@ -61,8 +65,8 @@ class Linearised:
         def error(leaf: int) -> int | None:
             return graph.apply("abs", leaf) if graph.nodes[leaf].op in ("t", "y", "dy") else None
 
-        roots = [*self.roots, *self._tangents("y", "p")]
-        return self._with_dy_and_dp(push_forward(graph, roots, error, rounding=True))
+        bounds = push_forward(graph, self.roots_with_tangent, error, rounding=True)
+        return self._with_dy_and_dp(bounds)
 
     @cached_property
     def uncertainty(self) -> Vectorised:

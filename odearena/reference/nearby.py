@@ -46,7 +46,7 @@ def off_nominal(problem: Problem) -> Problem:
 def _solves(solver: ReferenceSolver, p: Array, most: float) -> bool:
     try:
         solution = solver.solve(p, _TOL, jacobian=False)
-        require_settled(solver.problem, solution.trajectories, slack=1e3)
+        require_settled(solver, solution.trajectories, slack=1e3)
     except ReferenceTimeoutError:
         raise
     except NoReferenceError:

@@ -21,6 +21,7 @@ from odearena.reference.radau import FROM_MODES, MIDDLE, NODES, SHIFTS, SLOPES, 
 DENSE_UP_TO = 64  # states
 _EPSILON = np.finfo(float).eps
 _MOST_ITERATIONS, _MOST_MATRICES = 30, 4
+_DIVERGED = 1e3  # an iteration's change of the state, over the first one's and the state itself
 
 
 class DenseMatrix:
@@ -162,6 +163,8 @@ class Collocation:
 
             moved, allowed = np.abs(change).max(axis=1), strictness * (window.sizes + thresholds)
             errors = (moved / (allowed + window.noise)).max(axis=1)
+            if not iteration:
+                reach = _DIVERGED * (moved + np.abs(window.z))[:, : self._n].max(axis=1)
             first = min(leading(errors <= 1), count - 1)
             # The tangent trails the state by one iteration, so progress is judged over two.
             pace = errors[first] / older[first] if iteration > 2 else 0.0
@@ -173,7 +176,10 @@ class Collocation:
             is_stale = matrices < _MOST_MATRICES and (is_slow or (is_dense and iteration == 0))
             before, older = errors, before
         window.noise = self._noise(matrix.solve, middle)
-        return window[: leading((moved <= allowed + window.noise).all(axis=1))]
+        # Where the iteration has diverged, the rate is so large that its rounding excuses anything.
+        is_near = moved[:, : self._n].max(axis=1) <= reach[: len(moved)]
+        allowed += np.where(is_near[:, None], window.noise, 0.0)
+        return window[: leading((moved <= allowed).all(axis=1))]
 
     def _rates(self, window: Window, negligible: Array) -> tuple[Point, Array, Array]:
         """The stages' points and tangents, and the rate of z at them."""

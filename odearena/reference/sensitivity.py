@@ -7,11 +7,12 @@ With J and F the rate's derivatives by y and p at the stages, and S = ∂y/∂p 
 Going forwards costs a solve for each parameter, and going back one for each function of the state.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from odearena.errors import NoReferenceError
 from odearena.model.arrays import Array
@@ -19,11 +20,18 @@ from odearena.reference.equations import Equations
 from odearena.reference.linearised import Linearised, Point, rows_of
 from odearena.reference.newton import DENSE_UP_TO, SparseMatrix
 from odearena.reference.radau import MIDDLE, NODES, SLOPES, STAGES
-from odearena.reference.trajectory import Trajectory, epoch_of, interpolated
+from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of, interpolated
 
 _AT_ONCE = 1_000_000  # numbers, in the linear systems of one stretch of steps
 # With that many right-hand sides, a larger model is still solved sooner as a dense one.
 _MANY, _DENSE_IF_MANY = 16, 200
+
+
+class Push(NamedTuple):
+    """A change of the rate on consecutive steps."""
+
+    first: int
+    rates: Array  # by step and state
 
 
 class _Dense:
@@ -37,13 +45,23 @@ class _Dense:
         stage, state = np.arange(STAGES), np.arange(n)
         blocks[:, :, state, :, state] = SLOPES / h[:, None, None]
         blocks[:, stage, :, stage] -= self._jacobians.reshape(len(h), STAGES, n, n).swapaxes(0, 1)
-        self._matrices = blocks.reshape(len(h), STAGES * n, STAGES * n)
+        matrices = blocks.reshape(len(h), STAGES * n, STAGES * n)
+        # Unscaled, a fast state's rows would be the pivots for a slow state, and drown its own.
+        self._row_sizes = np.abs(matrices).max(axis=-1, keepdims=True)
+        self._factors = [lapack.dgetrf(each)[:2] for each in matrices / self._row_sizes]
+
+    def _solve(self, sides: Array, *, transposed: bool) -> Array:
+        """A singular matrix gives values that are not finite."""
+        sides = sides if transposed else sides / self._row_sizes
+        steps = zip(self._factors, sides, strict=True)
+        found = np.array([lapack.dgetrs(*lu, each, trans=transposed)[0] for lu, each in steps])
+        return found / self._row_sizes if transposed else found
 
     def forward(self, start: Array, forcing: Array) -> tuple[Array, Array]:
         """S at each step's start and at the last one's end, and ∂Z/∂p."""
         n = len(self._sizes)
         sides = np.concatenate([self._jacobians, _columns(forcing / self._sizes)], axis=-1)
-        follow, forced = np.split(np.linalg.solve(self._matrices, sides), [n], axis=-1)
+        follow, forced = np.split(self._solve(sides, transposed=False), [n], axis=-1)
         starts = [(start / self._sizes).T]
         for ends, gain in zip(follow[:, -n:] + np.eye(n), forced[:, -n:], strict=True):
             starts.append(ends @ starts[-1] + gain)
@@ -55,7 +73,7 @@ class _Dense:
         n, steps = len(self._sizes), len(seeds)
         last = np.broadcast_to(np.eye(STAGES * n, n, n - STAGES * n), (steps, STAGES * n, n))
         sides = np.concatenate([last, _columns(seeds * self._sizes)], axis=-1)
-        follow, seeded = np.split(np.linalg.solve(self._matrices.mT, sides), [n], axis=-1)
+        follow, seeded = np.split(self._solve(sides, transposed=True), [n], axis=-1)
         backs = np.eye(n) + self._jacobians.mT @ follow
         gains = (at_starts * self._sizes).mT + self._jacobians.mT @ seeded
         ends = [(end * self._sizes).T]
@@ -138,12 +156,49 @@ class Sensitivities:
         start = trajectory.initial.push(np.zeros((count, rate.size)))
         if (rows := self._rows(-1, 0)).stop:
             yield rows, np.repeat(start[:, None], rows.stop, axis=1)
+        yield from self._forward(
+            start,
+            lambda jump, _, before: jump.push(before),
+            lambda at, _: rate.by_parameter(at),
+            tick,
+        )
+
+    def responses(
+        self, pushes: Sequence[Push], tick: Callable[[float], None]
+    ) -> Iterator[tuple[slice, Array]]:
+        """The same for what each push does to the state. The switches within it do nothing."""
+        states = self._equations.states
+        ends = np.array([each.first + len(each.rates) for each in pushes])
+
+        def across(jump: Event | Switch, step: int, before: Array) -> Array:
+            if isinstance(jump, Event):
+                return jump.carry(before)
+            return np.where(step > ends[:, None], jump.carry(before), before)
+
+        def forcing(_: Point, steps: range) -> Array:
+            found = np.zeros((len(pushes), len(steps), STAGES, states))
+            for own, (first, rates) in zip(found, pushes, strict=True):
+                for step in range(max(first, steps.start), min(first + len(rates), steps.stop)):
+                    own[step - steps.start] = rates[step - first]
+            return found
+
+        return self._forward(np.zeros((len(pushes), states)), across, forcing, tick)
+
+    def _forward(
+        self,
+        start: Array,
+        across: Callable[[Event | Switch, int, Array], Array],
+        forcing_of: Callable[[Point, range], Array],
+        tick: Callable[[float], None],
+    ) -> Iterator[tuple[slice, Array]]:
+        trajectory = self._trajectory
+        count = len(start)
         for first, last in self._stretches(count):
             tick(first / len(trajectory.starts))
             for jump in trajectory.jumps.get(first, ()):
-                start = jump.push(start)
+                start = across(jump, first, start)
             at, system = self._linearised(first, last, count)
-            forcing = rate.by_parameter(at).reshape(count, last - first, STAGES, -1)
+            forcing = forcing_of(at, range(first, last)).reshape(count, last - first, STAGES, -1)
             starts, stages = system.forward(start, np.moveaxis(forcing, 0, 2))
             start, rows = starts[-1], self._rows(first, last)
             self._require_finite(start, first)

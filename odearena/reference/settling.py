@@ -1,27 +1,49 @@
 """How long a model needs to reach its steady state, and the check that it has."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
-from odearena.model.steady import settling_segments, speed_of, with_speed
+from odearena.model.steady import at_speed, settling_segments, speed_of, with_speed
 from odearena.reference.allowance import aiming
+from odearena.reference.rest import Rest
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.survey import is_stiff
-from odearena.reference.trajectory import Trajectory
+from odearena.reference.trajectory import Trajectory, epoch_of
 
-# A steady state changes by less than this share of itself, and of its peak, in as long again.
-_OF_ITSELF, _OF_ITS_PEAK = 1e-8, 1e-10
+# A steady state is within this share of itself from where it ends. One that falls to zero never
+# is, and may be within a share of its peak. A sensitivity may be further off by the last factor.
+_OF_ITSELF, _OF_ITS_PEAK, _FOR_A_SENSITIVITY = 1e-8, 1e-10, 10.0
+_FALLING = 0.95  # a state's size over that half way, below which it may be on its way to zero
+_FELT = 1e-7  # a threshold over the peak, below which the readings may feel what is left of a state
+_OF_A_RESIDUAL = 1e-6  # by which twice the time may then change it
 _TOL = 1e-9
-_FASTEST, _GROWTH = 1e12, 100.0
+_FASTEST, _GROWTH = 1e30, 100.0
 _MOST_STEPS = 5000  # a model that settles takes ever longer ones
 _SHARES = np.logspace(-1, -39, 39, base=2, dtype=np.float64)
 # The time that is given over the time that is needed. Only a stiff solver gets it for nothing.
 _MARGIN, _STIFF_MARGIN = 4.0, 30.0
+
+
+class _Unrest(NamedTuple):
+    """Why a settling has not ended in a steady state."""
+
+    cause: str
+    is_final: bool = False  # more time would not help
+    is_in_readings: bool = False  # and not in the states, which therefore cannot tell the time
+
+    def refusal(self) -> NoReferenceError:
+        if self.is_final:
+            return NoReferenceError(f"no steady state can be confirmed: {self.cause}")
+        return NoReferenceError(
+            f"there is no steady state: {self.cause}; change the model or the guess so that it "
+            "comes to rest, or give the initial values in place of a steady state"
+        )
 
 
 @aiming("seeking the steady state")
@@ -30,10 +52,11 @@ def settled_at_guess(problem: Problem) -> Problem:
     if not speed_of(problem):
         return problem
     needed = _speed_needed(problem, problem.guess, 1.0)
-    # From a start that happens to be steady, the sensitivities still need their time.
+    # A guess can be special, as at a bifurcation, and the points around it are solved too.
     beside = problem.guess + problem.sizes * np.linspace(0.01, 0.02, len(problem.guess))
     others = [(problem, np.clip(beside, *problem.bounds)), (problem, problem.truth)]
-    others += [(problem.held_out, problem.held_out.guess)] if problem.held_out else []
+    if problem.held_out:
+        others.append((problem.held_out, problem.held_out.guess))
     for part, p in others:
         try:
             needed = max(needed, _speed_needed(part, p, 4 * needed) if np.isfinite(p).all() else 0)
@@ -52,6 +75,27 @@ def settled(problem: Problem, p: Array) -> Problem:
     return problem if needed <= (1 + old) / 2 else _with_margin(problem, p, needed)
 
 
+def require_settled(
+    solver: ReferenceSolver, trajectories: Sequence[Trajectory], slack: float = 1
+) -> None:
+    """`slack` multiplies all that is allowed, for trajectories that are solved roughly."""
+    for each in trajectories:
+        if unrest := _unrest(solver, each, slack):
+            if unrest.is_final:
+                raise unrest.refusal()
+            raise NoReferenceError(
+                f"the steady state is not reached in the time that the guess needed: "
+                f"{unrest.cause}; give a guess that is nearer to these parameters"
+            )
+
+
+def require_settled_at(problem: Problem, p: Array) -> None:
+    """The same where nothing has been solved yet."""
+    if speed_of(problem):
+        solver = ReferenceSolver(problem)
+        require_settled(solver, [solver.trajectory(each, p, _TOL) for each in problem.experiments])
+
+
 def _with_margin(problem: Problem, p: Array, needed: float) -> Problem:
     """The long margin is for a model that explicit methods could not solve anyway."""
     short, long = (
@@ -64,47 +108,149 @@ def _with_margin(problem: Problem, p: Array, needed: float) -> Problem:
 
 
 def _speed_needed(problem: Problem, p: Array, speed: float) -> float:
-    solver, needed, speed = ReferenceSolver(problem), 0.0, max(speed, 1.0)
-    bare = replace(problem, held_out=None, simulation=replace(problem.simulation, designs=()))
+    solver = ReferenceSolver(problem)
+    needed = 0.0
+    speed = max(speed, 1.0)
     for experiment in problem.experiments:
-        if not len(settling_segments(problem.model, experiment)):
+        if not len(segments := settling_segments(problem.model, experiment)):
             continue
-        while True:
-            (faster,) = with_speed(replace(bare, experiments=(experiment,)), speed).experiments
-            trajectory = solver.trajectory(faster, p, _TOL)
-            changes = _changes(problem, trajectory, _SHARES)
-            if (changes[0] <= 1).all():
-                break
-            if speed >= _FASTEST or len(trajectory.starts) > _MOST_STEPS:
-                raise NoReferenceError(f"there is no steady state: {_moving(problem, trajectory)}")
-            speed *= _GROWTH if len(trajectory.starts) < _MOST_STEPS / _GROWTH * 5 else 4
-        is_steady = np.logical_and.accumulate((changes <= 1).all(axis=1))
-        needed = max(needed, (1 + speed) * float(_SHARES[is_steady][-1]))
+        trajectory = solver.trajectory(at_speed(problem.model, experiment, speed), p, _TOL)
+        least_share = 0.0
+        while unrest := _unrest(solver, trajectory):
+            steps = len(trajectory.starts)
+            if unrest.is_final or speed >= _FASTEST or steps > _MOST_STEPS:
+                raise unrest.refusal()
+            least_share = _SHARES[0] if unrest.is_in_readings else least_share
+            speed *= _GROWTH if steps < _MOST_STEPS / _GROWTH * 5 else 4
+            try:
+                trajectory = solver.trajectory(at_speed(problem.model, experiment, speed), p, _TOL)
+            except ReferenceTimeoutError:
+                raise
+            except NoReferenceError as error:
+                cause = f"{unrest.cause}, and with more time to settle {error}"
+                raise _Unrest(cause, is_final=True).refusal() from None
+        shares = [_Settling(solver, trajectory, k).share_needed() for k in segments]
+        needed = max(needed, (1 + speed) * float(max(least_share, *shares)))
     return needed
 
 
-def require_settled(problem: Problem, trajectories: Sequence[Trajectory], slack: float = 1) -> None:
-    for each in trajectories if problem.model.speed_input is not None else ():
-        if (_changes(problem, each, _SHARES[:1]) > slack).any():
-            raise NoReferenceError(
-                f"the steady state is not reached in the time that the guess needed: "
-                f"{_moving(problem, each)}; give a guess that is nearer to these parameters"
+def _unrest(solver: ReferenceSolver, trajectory: Trajectory, slack: float = 1) -> _Unrest | None:
+    experiment = trajectory.experiment
+    for segment in settling_segments(solver.problem.model, experiment):
+        if unrest := _Settling(solver, trajectory, segment, slack).unrest():
+            where = f"in experiment {experiment.name!r}, " if experiment.name else ""
+            return unrest._replace(cause=where + unrest.cause)
+    return None
+
+
+class _Settling:
+    """A segment of a trajectory that should end in a steady state.
+
+    An array of unknowns has a row for the state and one for its tangent.
+    """
+
+    def __init__(
+        self, solver: ReferenceSolver, trajectory: Trajectory, segment: int, slack: float = 1
+    ) -> None:
+        self._solver = solver
+        self._trajectory = trajectory
+        self._slack = slack
+        self._names = solver.problem.model.states
+        experiment = trajectory.experiment
+        start, end = experiment.times[experiment.edges[segment : segment + 2]]
+        self._length = end - start
+        times = np.append(end, start + _SHARES * self._length)
+        steps, _ = trajectory.place(times)
+        self._last = int(steps[0])
+        self._second_half = slice(steps[1], self._last + 1)
+        # The tangent is kept only where a step ends, and a straight line between those will do.
+        lengths = (trajectory.ends - trajectory.starts)[steps]
+        left = (trajectory.ends[steps] - (times - epoch_of(experiment))) / lengths
+        rises = np.diff(trajectory.tangents, axis=0, prepend=0)[steps]
+        tangents = trajectory.tangents[steps] - left[:, None] * rises
+        unknowns = np.stack([trajectory.states(times), tangents], axis=1)
+        self._end = unknowns[0]
+        self._earlier = unknowns[1:]
+        self._peaks = trajectory.peaks.reshape(2, -1)
+        self._thresholds = trajectory.thresholds.reshape(2, -1)
+        self._is_falling = np.abs(self._end[0]) < _FALLING * np.abs(self._earlier[0, 0])
+        # What the solve cannot tell from zero has got there.
+        self._is_vanishing = self._is_falling | (np.abs(self._end[0]) <= _TOL * self._thresholds[0])
+
+    def unrest(self) -> _Unrest | None:
+        allowed = self._allowed(self._is_vanishing)
+        changes = np.abs(self._earlier[0] - self._end)
+        if (changes > allowed).any():
+            noise = self._trajectory.noise[self._second_half].sum(axis=0).reshape(2, -1)
+            if not (changes > allowed + noise).any():
+                cause = (
+                    f"{self._name(changes / allowed)} changes too slowly to be told from the "
+                    "rounding of much faster terms; write a fast equilibrium or a conserved "
+                    "total as a definition"
+                )
+                return _Unrest(cause, is_final=True)
+            return _Unrest(f"{self._name(changes / allowed)} keeps changing")
+        rest = self._rest()
+        distances = rest.distances(self._allowed(self._is_falling))
+        if distances.max() > 1:
+            return _Unrest(f"{self._name(distances)} keeps changing")
+        if (state := rest.unstable(self._has_moved())) is not None:
+            cause = (
+                f"{self._names[state]} rests only at an unstable point; change its initial value"
             )
+            return _Unrest(cause, is_final=True)
+        is_felt = self._is_vanishing & (self._thresholds[0] < _FELT * self._peaks[0])
+        if is_felt.any() and self._moves_the_readings():
+            name = self._names[is_felt.argmax()]
+            cause = f"{name} falls towards zero, and the readings depend on how near it gets"
+            return _Unrest(cause, is_in_readings=True)
+        return None
 
+    def share_needed(self) -> float:
+        """Of this segment's time, from which on nothing changes any more."""
+        changes = np.abs(self._earlier - self._end) / self._allowed(self._is_vanishing)
+        is_steady = np.logical_and.accumulate((changes <= 1).all(axis=(1, 2)))
+        return float(_SHARES[is_steady].min(initial=_SHARES[0]))
 
-def _changes(problem: Problem, trajectory: Trajectory, shares: Array) -> Array:
-    """Of each state from those shares of the settling to its end, in units of what is allowed."""
-    experiment, count = trajectory.experiment, len(problem.model.states)
-    found = np.zeros((len(shares), count))
-    for k in settling_segments(problem.model, experiment):
-        start, end = experiment.times[experiment.edges[k : k + 2]]
-        *earlier, last = trajectory.states(np.append(start + shares * (end - start), end))
-        allowed = _OF_ITSELF * np.abs(last) + _OF_ITS_PEAK * trajectory.peaks[:count] + 1e-300
-        found = np.maximum(found, np.abs(np.array(earlier) - last) / allowed)
-    return found
+    def _name(self, excess: Array) -> str:
+        """Of the state that most exceeds 1, or else of the sensitivity that does."""
+        if excess[0].max() > 1:
+            return self._names[int(excess[0].argmax())]
+        return f"the sensitivity of {self._names[excess[1].argmax()]}"
 
+    def _allowed(self, is_vanishing: NDArray[np.bool_]) -> Array:
+        allowed = _OF_ITSELF * (np.abs(self._end) + self._thresholds)
+        allowed += _OF_ITS_PEAK * self._peaks * is_vanishing
+        # The tangent is a change of the state, when the parameters change by their own size.
+        allowed[1] = _FOR_A_SENSITIVITY * allowed.sum(axis=0)
+        return np.asarray(self._slack * allowed)
 
-def _moving(problem: Problem, trajectory: Trajectory) -> str:
-    name = problem.model.states[_changes(problem, trajectory, _SHARES[:1]).argmax()]
-    where = trajectory.experiment.name
-    return f"{name} keeps changing" + f" in experiment {where!r}" * bool(where)
+    def _rest(self) -> Rest:
+        trajectory = self._trajectory
+        t = trajectory.ends[self._last] - trajectory.starts[self._last]
+        y, tangent = self._end
+        at = (t, y, trajectory.u[self._last], trajectory.p)
+        return Rest(self._solver.equations.rate, at, tangent, trajectory.direction, self._length)
+
+    def _has_moved(self) -> NDArray[np.bool_]:
+        """For each state, whether it or its tangent has come to a value other than zero."""
+        trajectory = self._trajectory
+        so_far = np.stack([trajectory.y, trajectory.tangents], axis=1)[: self._last + 1]
+        return np.asarray(((so_far != self._end).any(axis=0) & (self._end != 0)).any(axis=0))
+
+    @np.errstate(all="ignore")  # a residual that is not finite counts as moved
+    def _moves_the_readings(self) -> bool:
+        """With twice the time, as when a state is read on a log scale, or later grows again."""
+        solver = self._solver
+        trajectory = self._trajectory
+        model = solver.problem.model
+        experiment = trajectory.experiment
+        longer = at_speed(model, experiment, 2 * experiment.levels[:, model.speed_input].max())
+        other = solver.again(trajectory, longer, _TOL)
+        t, y, *others = trajectory.at_readings()
+        candidates = (y, other.states(t), np.broadcast_to(self._peaks[0], y.shape))
+        own, later, at_peaks = (
+            solver.equations.residuals.values(t, each, *others) for each in candidates
+        )
+        sizes = np.abs(own) + np.nan_to_num(np.abs(at_peaks), posinf=0)
+        return not (np.abs(later - own) <= self._slack * _OF_A_RESIDUAL * sizes.max(axis=0)).all()

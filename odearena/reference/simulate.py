@@ -10,6 +10,7 @@ from odearena.model.experiment import lay_out
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import takes_jacobian
 from odearena.reference.misfit import fitted_sigmas
+from odearena.reference.settling import settled
 from odearena.reference.solver import ReferenceSolver
 
 
@@ -50,7 +51,8 @@ def noiseless(problem: Problem, rng: np.random.Generator) -> Problem:
     # A reading of 1 suits every noise model, until the true ones are known.
     experiments = tuple(lay_out(design, 1.0) for design in designs)
     blank = replace(problem, experiments=experiments, held_out=None)
-    plan = replace(plan, noise=noise(blank if plan.replaces_data else problem))
+    blank = settled(blank, blank.truth)
+    plan = replace(blank.simulation, noise=noise(blank if plan.replaces_data else problem))
     return replace(blank, simulation=plan).with_data(readings=np.nan_to_num(_true_outputs(blank)))
 
 
@@ -72,7 +74,8 @@ def noise(problem: Problem) -> Array:
         return problem.simulation.noise
     model, levels = problem.model, np.zeros(len(problem.model.columns))
     if not problem.simulation.replaces_data:
-        misfits = model.misfits(_true_outputs(problem), problem.readings) * model.sigmas
+        outputs = _true_outputs(settled(problem, problem.truth))
+        misfits = model.misfits(outputs, problem.readings) * model.sigmas
         levels = np.sqrt(np.nanmean(problem.weights * misfits**2, axis=0))
     if not model.fits_sigma:
         return levels

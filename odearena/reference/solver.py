@@ -69,7 +69,7 @@ class ReferenceSolver:
         self.depth = 1.0  # what the thresholds are multiplied by
         self._thresholds: dict[str, Array] = {}
         self._numbers = {each.name: k for k, each in enumerate(problem.experiments, 1)}
-        self._max_steps = _STORED / (13 * self.equations.states + 20)
+        self._max_steps = _STORED / (14 * self.equations.states + 20)
 
     def with_data(self, problem: Problem) -> "ReferenceSolver":
         """For a problem that differs only in its readings and weights."""
@@ -198,6 +198,14 @@ class ReferenceSolver:
                 break
         self._thresholds |= {experiment.name: thresholds, "": thresholds}
         return replace(trajectory, thresholds=np.maximum(self.depth * thresholds, SMALLEST))
+
+    def again(self, trajectory: Trajectory, experiment: Experiment, tol: float) -> Trajectory:
+        """With its parameters and thresholds, for an experiment that is much like its own."""
+        accuracy = Accuracy(tol, trajectory.thresholds, self._max_steps)
+        integration = Integration(
+            self.equations, experiment, trajectory.p, trajectory.direction, accuracy
+        )
+        return integration.trajectory(self.ticker("the first solve", experiment))
 
     def _for_the_readings(self, trajectory: Trajectory) -> Array:
         """The size of each state that a residual feels: the log of a tiny one needs its digits."""

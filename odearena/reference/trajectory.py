@@ -33,6 +33,10 @@ class Event(NamedTuple):
     def push(self, sensitivity: Array) -> Array:
         return self.function.total(self.at, sensitivity[:, None])[:, 0]
 
+    def carry(self, changes: Array) -> Array:
+        """The same for changes of the state alone."""
+        return self.function.push("y", self.at, changes[:, None])[:, 0]
+
     def pull(self, adjoint: Array) -> tuple[Array, Array]:
         """The adjoint before it, and its share of the gradient."""
         seeds = adjoint[:, None]
@@ -52,6 +56,11 @@ class Switch(NamedTuple):
     def push(self, sensitivity: Array) -> Array:
         moved = self.surfaces.total(self.at, sensitivity[:, None])[:, 0, self.crossing.surfaces]
         return np.asarray(sensitivity + moved @ self.saltation)
+
+    def carry(self, changes: Array) -> Array:
+        """The same for changes of the state alone."""
+        moved = self.surfaces.push("y", self.at, changes[:, None])[:, 0, self.crossing.surfaces]
+        return np.asarray(changes + moved @ self.saltation)
 
     def pull(self, adjoint: Array) -> tuple[Array, Array]:
         seeds = np.zeros((len(adjoint), 1, self.surfaces.size))
@@ -77,6 +86,7 @@ class Trajectory:
     u: Array
     y: Array  # at the start
     stages: Array
+    tangents: Array  # at the end
     noise: Array  # where rounding exceeds the finest tolerance
     travel: Array  # of the nonlinear functions' arguments
     peaks: Array
@@ -141,7 +151,8 @@ class Record:
         n, sizes = self._n, window.sizes
         noise = np.where(window.noise > 1e-13 * sizes, window.noise, 0.0)
         states = window.z[:, :n].copy(), window.stages[..., :n].copy()
-        self._parts.append((window.starts, window.ends, window.u, *states, noise, travel))
+        tangents = window.z[:, n:] + window.stages[:, -1, n:]
+        self._parts.append((window.starts, window.ends, window.u, *states, tangents, noise, travel))
         self.steps += len(window)
         self.peaks = np.maximum(self.peaks, sizes.max(axis=0))
         self._troughs = np.minimum(self._troughs, np.where(sizes > 0, sizes, np.inf).min(axis=0))
@@ -154,9 +165,10 @@ class Record:
         self, experiment: Experiment, p: Array, direction: Array, initial: Event, negligible: Array
     ) -> Trajectory:
         n = self._n
-        shapes = [(), (), (0,), (n,), (STAGES, n), (2 * n,), ()]
+        shapes = [(), (), (0,), (n,), (STAGES, n), (n,), (2 * n,), ()]
         parts = self._parts or [tuple(np.empty((0, *shape)) for shape in shapes)]
-        starts, ends, u, y, stages, noise, travel = map(np.concatenate, zip(*parts, strict=True))
+        joined = map(np.concatenate, zip(*parts, strict=True))
+        starts, ends, u, y, stages, tangents, noise, travel = joined
         return Trajectory(
             experiment=experiment,
             p=p,
@@ -168,6 +180,7 @@ class Record:
             u=u,
             y=y,
             stages=stages,
+            tangents=tangents,
             noise=noise,
             travel=travel,
             peaks=self.peaks,

@@ -10,6 +10,7 @@ from odearena.model.arrays import Array, Indices, norm
 from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Problem
 from odearena.reference.optimum import ReferenceObjective
+from odearena.reference.settling import require_settled_at, settled
 from odearena.reference.solver import ROUGH, ReferenceSolver
 
 
@@ -36,12 +37,13 @@ def validate(problem: Problem, p: Array) -> Validation | None:
     start = np.array([known.get(each.name, each.guess) for each in held.parameters])
     own = np.flatnonzero([each.name not in known for each in held.parameters])
     try:
-        solver = ReferenceSolver(held)
+        held = settled(held, start)
         if own.size:
-            objective = _OfSome(ReferenceObjective(solver), start, own)
+            objective = _OfSome(ReferenceObjective(ReferenceSolver(held)), start, own)
             free = [held.parameters[k] for k in own]
             start[own] = minimise(objective, free, Optimizer("least-squares", 100), 1e-7).parameters
-        residuals = solver.residuals(start, ROUGH)
+            require_settled_at(held, start)
+        residuals = ReferenceSolver(held).residuals(start, ROUGH)
     except ReferenceTimeoutError:
         raise
     except (NoReferenceError, SolverError):

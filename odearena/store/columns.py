@@ -11,6 +11,9 @@ DEFINITION = 3
 # Of `rate_evaluations`. In 1, which an outcome has if its details name none, JAX's count missed the
 # passes of a loop under `grad`, and every count included the calls made while building.
 COUNTING = 2
+# Of a status. In 1, which an outcome has if its details name none, a row that passed the second
+# look was ok. In 2 it also gets a closer look, for a missed feature or an error that stays.
+JUDGING = 2
 
 
 class Measure(NamedTuple):
