@@ -85,7 +85,9 @@ class FitResult(Answer):
         """A copy of each of the problem's modules, with the fitted weights."""
         if self.problem.modules and not self.parameters:
             raise InputError(f"there are no fitted weights: {self.reason}")
-        return {name: each.fitted(self.parameters) for name, each in self.problem.modules.items()}
+        copies: dict[Any, Any] = {}
+        modules = self.problem.modules.items()
+        return {name: each.fitted(self.parameters, copies) for name, each in modules}
 
     def save_modules(self, folder: _Path) -> None:
         """As NAME.pt, which holds a state_dict, or as NAME.eqx, which holds the leaves."""

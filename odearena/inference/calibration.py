@@ -11,7 +11,8 @@ import pandas as pd
 
 from odearena.errors import InputError
 from odearena.fitting.search import Fit
-from odearena.inference.ensemble import Bootstrap, estimate_from
+from odearena.inference import limits
+from odearena.inference.ensemble import Bootstrap, estimate_from, require_room
 from odearena.inference.estimate import (
     Estimate,
     coverage_tables,
@@ -38,7 +39,13 @@ class Calibration:
     ) -> None:
         self.request, self._datasets = request, datasets
         self._members, self._resample = members, resample
+        ensembles = [self.count(each) for each in request.cells if self._method(each) == "ensemble"]
+        for count in ensembles:
+            what = f"{count:,} data sets with {members:,} members"
+            limits.require_at_most("--datasets", count * members, limits.FITS, what)
         self._clean = clean = noiseless(request.problem, generator(request.problem))
+        if ensembles:
+            require_room(clean, members)
         if not np.any(clean.simulation.noise) and not clean.simulation.relative_noise.any():
             cause = "is 0, so there is nothing to calibrate"
             raise InputError(f"{clean.name}: [simulate] noise: {cause}")

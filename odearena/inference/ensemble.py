@@ -16,6 +16,7 @@ import pandas as pd
 from odearena.errors import NoReferenceError, SolverError
 from odearena.execution.connection import report_progress
 from odearena.fitting.search import Fit
+from odearena.inference import limits
 from odearena.inference.estimate import Estimate, Spread, grid, outputs_on_grid
 from odearena.inference.fitter import Fitter
 from odearena.inference.study import Findings, Request, Results, once
@@ -124,6 +125,12 @@ def _require_enough(finished: int, total: int, reason: str) -> None:
         raise SolverError(f"only {finished} of {total} members finished: {reason}")
 
 
+def require_room(problem: Problem, members: int) -> None:
+    rows = len(problem.weights)
+    what = f"{members:,} members of {rows:,} rows"
+    limits.require_at_most("--members", members * rows, limits.DRAWS, what)
+
+
 def _draws(problem: Problem, count: int, rng: np.random.Generator) -> Array:
     """Within each experiment if they have parameters of their own, or those could lose all data.
 
@@ -142,6 +149,7 @@ class EnsembleStudy:
     unit = "members"
 
     def __init__(self, request: Request, members: int) -> None:
+        require_room(request.problem, members)
         self.request, self._members = request, members
         self._built: dict[str, Any] = {}
 

@@ -23,6 +23,7 @@ from odearena.fitting.optimizer import Optimizer
 from odearena.fitting.search import Fit
 from odearena.fitting.starts import spread_starts, widen_if_stalled
 from odearena.frameworks import runtime
+from odearena.inference import limits
 from odearena.inference.fitter import Answer, Attempt, Fitter, attempt
 from odearena.inference.options import FitOptions
 from odearena.measure.cell import DEFAULT_TOL, Cell
@@ -65,6 +66,9 @@ def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) ->
         raise InputError(f"{backend}: defines {len(backends)} backends, and fit takes one")
     if options.starts > 1 and backends[0].is_network:
         raise InputError("--starts: a network has one start; vary --seed, or use `study ensemble`")
+    count = len(problem.parameters)
+    what = f"{options.starts:,} starts of {count:,} parameters"
+    limits.require_at_most("--starts", options.starts * count, limits.DRAWS, what)
     tol = options.tol or (DEFAULT_TOL if backend else _TOL_FOR_AN_ANSWER)
     (cell,), with_jacobian = options.cells(problem, backends, tol)
     if options.resume and not options.checkpoint:

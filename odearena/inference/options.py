@@ -11,10 +11,10 @@ from odearena.backend_ref import BackendRef
 from odearena.errors import InputError
 from odearena.execution.connection import report_progress
 from odearena.fitting.optimizer import Optimizer
+from odearena.inference import limits
 from odearena.measure.cell import DEFAULT_TOL, Cell
 from odearena.model.problem import Problem
 from odearena.options import (
-    COUNT,
     FILE,
     FOLDER,
     MEMORY,
@@ -46,6 +46,7 @@ def _factor(text: str) -> float:
 
 
 _FACTOR = Value(_factor, "X")
+_DATASETS = up_to(str(limits.DATASETS))
 
 
 def _picture(text: str) -> Path:
@@ -117,7 +118,9 @@ class FitOptions(_WithCheckpoint):
     tol: float | None = of_solver(
         TOLERANCE, "the solver's tolerance (default: 1e-08; with -b, 1e-06)"
     )
-    starts: int = of_search(up_to("1e4"), "start from the guess and from N − 1 other points", 1)
+    starts: int = of_search(
+        up_to(str(limits.STARTS)), "start from the guess and from N − 1 other points", 1
+    )
     spread: float | None = of_search(
         _FACTOR,
         "keep the starts within this factor of the guess (default: the bounds; for PEtab, 2)",
@@ -147,7 +150,7 @@ class StudyOptions(LongWork, Fitting):
 
 @dataclass(frozen=True, kw_only=True)
 class _WithMembers(StudyOptions):
-    members: int = option(COUNT, "the number of fits in an ensemble", 25)
+    members: int = option(up_to(str(limits.MEMBERS)), "the number of fits in an ensemble", 25)
 
     def __post_init__(self) -> None:
         if self.members < 2:
@@ -166,7 +169,7 @@ class CalibrationOptions(_WithMembers):
     kind = "calibration"
     summary = "count how often the intervals hold the truth, over simulated data sets"
     datasets: int | None = option(
-        COUNT, "the number of data sets to simulate (default: 200, or 5 for an ensemble)"
+        _DATASETS, "the number of data sets to simulate (default: 200, or 5 for an ensemble)"
     )
     bootstrap: bool = option(None, "take a solver's intervals from an ensemble", False)
 
@@ -176,7 +179,7 @@ class RobustnessOptions(StudyOptions):
     kind = "robustness"
     summary = "fit over a grid of initial states, true values, noise and numbers of readings"
     vary: Sequence[str] = ()
-    datasets: int = option(COUNT, "the number of data sets to simulate at each grid point", 1)
+    datasets: int = option(_DATASETS, "the number of data sets to simulate at each grid point", 1)
 
 
 STUDIES = {each.kind: each for each in (EnsembleOptions, CalibrationOptions, RobustnessOptions)}

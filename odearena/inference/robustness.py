@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from odearena.errors import InputError
-from odearena.inference import small_angle
+from odearena.inference import limits, small_angle
 from odearena.inference.fitter import Answer, attempt
 from odearena.inference.study import Findings, Request, Results
 from odearena.measure.cell import Cell
@@ -19,6 +19,7 @@ from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Problem
 from odearena.readers.expression import ExpressionError
+from odearena.readers.limits import SIMULATED_READINGS
 from odearena.readers.simulate_section import constant, grid_complaint
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.simulate import noise, simulated
@@ -36,6 +37,7 @@ class Robustness:
 
     def __init__(self, request: Request, grid: Grid, datasets: int) -> None:
         base, cells = request.problem, list(request.cells)
+        _require_room(base, grid, datasets)
         self._base = replace(base, simulation=replace(base.simulation, noise=noise(base)))
         self._has_baseline = small_angle.applies(self._base)
         if self._has_baseline:
@@ -100,6 +102,19 @@ def grid_of(problem: Problem, varied: Sequence[str]) -> Grid:
     if not grid:
         raise InputError(f"{problem.name}: has no [simulate.grid]; say what to vary with --vary")
     return grid
+
+
+def _require_room(problem: Problem, grid: Grid, datasets: int) -> None:
+    place = f"{problem.name}: the grid of --vary or [simulate.grid]"
+    points = math.prod(map(len, grid.values()))
+    what = f"{points:,} points with {datasets:,} data set(s) each"
+    limits.require_at_most(place, points * datasets, limits.DATASETS, what)
+    model = problem.model
+    if "readings" in grid.keys() - {*model.states, *(each.name for each in model.parameters)}:
+        most = int(max(grid["readings"]))
+        count = most * len(problem.simulation.designs) * len(model.columns)
+        what = f"{most:,} readings in each experiment and column"
+        limits.require_at_most(place, count, SIMULATED_READINGS, what)
 
 
 def _varied(problem: Problem, point: Mapping[str, float]) -> Problem:

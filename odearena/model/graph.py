@@ -6,14 +6,17 @@ shape; any other broadcasting, slicing, reshaping or transposing is a `take`.
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Container, Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, read_only
 
 Shape = tuple[int, ...]
 
@@ -44,6 +47,7 @@ CONDITIONS = (*COMPARISONS, "logical_and", "logical_or", "logical_not")
 # Not elementwise. `sum` is over the last axis, and `concatenate` joins vectors.
 STRUCTURAL = ("take", "sum", "matmul", "concatenate")
 ACTIVATIONS = ("erf", "expit", "softplus")  # which NumPy lacks
+_NO_VARIABLES: frozenset[str] = frozenset()
 
 
 def _chain(outer: Any, inner: Any) -> Any:
@@ -64,7 +68,19 @@ class Graph:
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self.nodes = list(nodes)
-        self._positions = {node: position for position, node in enumerate(self.nodes)}
+        # A node never changes, so what is found out about it is kept. Without that, each step of
+        # reading a model would cost as much as all the steps before it.
+        self._arrays: dict[int, Any] = {}
+        self._starts: dict[int, list[int]] = {}
+        self._variables: dict[int, frozenset[str]] = {}
+        self._finite: set[int] = set()
+        self._lengths: dict[str, int] = {}
+        self._measured = 0  # the number of nodes that `_lengths` has taken in
+        self._counting: Indices = np.arange(0)
+
+    @cached_property
+    def _positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
 
     def constant(self, value: float) -> int:
         return self._intern(Node("constant", value=float(value)))
@@ -73,17 +89,22 @@ class Graph:
         numbers = np.asarray(values, dtype=float)
         if not numbers.shape:
             return self.constant(float(numbers))
-        return self._intern(Node("array", (), 0, numbers.shape, tuple(numbers.ravel().tolist())))
+        return self._with_entries("array", (), numbers)
 
     def variable(self, vector: str, position: int = 0, shape: Shape = ()) -> int:
-        return self._intern(Node(vector, value=position, shape=shape))
+        return self._intern(Node(vector, (), position, shape))
 
     def shape(self, node: int) -> Shape:
         return self.nodes[node].shape
 
     def length(self, vector: str) -> int:
         """Of one of VARIABLES, as far as it has been declared."""
-        return max((int(n.value) + n.size for n in self.nodes if n.op == vector), default=0)
+        for node in self.nodes[self._measured :]:
+            if node.op in VARIABLES:
+                end = int(node.value) + node.size
+                self._lengths[node.op] = max(end, self._lengths.get(node.op, 0))
+        self._measured = len(self.nodes)
+        return self._lengths.get(vector, 0)
 
     def value(self, node: int) -> float | None:
         """The node's value if it is a constant number."""
@@ -91,8 +112,22 @@ class Graph:
 
     def values(self, node: int) -> Array | None:
         """The node's value if it is a constant of any shape."""
-        op, _, value, shape, entries = self.nodes[node]
-        return np.reshape(entries or value, shape) if op in ("constant", "array") else None
+        if self.nodes[node].op == "array":
+            values: Array = self._entries_of(node, float)
+            return values
+        value = self.value(node)
+        return None if value is None else np.array(value)
+
+    def positions(self, take: int) -> Indices:
+        """Where a take's entries lie in its flattened argument."""
+        positions: Indices = self._entries_of(take, np.intp)
+        return positions
+
+    def _entries_of(self, node: int, dtype: type) -> Any:
+        if node not in self._arrays:
+            each = self.nodes[node]
+            self._arrays[node] = read_only(np.array(each.entries, dtype).reshape(each.shape))
+        return self._arrays[node]
 
     def apply(self, op: str, *args: int) -> int:
         """An elementwise operation, broadcast as in NumPy."""
@@ -126,29 +161,49 @@ class Graph:
             return args[-1]
         return None
 
+    def as_number(self, node: int) -> int:
+        """A condition becomes 1 where it holds, and else 0."""
+        if not self._is_condition(node):
+            return node
+        zero = self.constant(0)
+        return self.apply("where", node, self.constant(1), zero)
+
+    def as_condition(self, node: int) -> int:
+        """A number holds where it is not 0."""
+        return node if self._is_condition(node) else self.apply("not_equal", node, self.constant(0))
+
+    def _is_condition(self, node: int) -> bool:
+        each = self.nodes[node]
+        return (self.nodes[each.args[0]] if each.op == "take" else each).op in CONDITIONS
+
     def places(self, node: int) -> Indices:
         """The flat positions of the node's entries, in its shape. Rearrange them for `take`."""
-        return np.arange(self.nodes[node].size).reshape(self.shape(node))
+        size = self.nodes[node].size
+        if size > len(self._counting):
+            self._counting = read_only(np.arange(size))
+        return self._counting[:size].reshape(self.shape(node))
 
     def take(self, node: int, positions: ArrayLike) -> int:
         """Entries of the flattened node, in the shape of `positions`."""
         source, picked = self.nodes[node], np.asarray(positions, dtype=np.intp)
-        first, in_a_row = int(picked.flat[0]), bool((np.diff(picked.ravel()) == 1).all())
+        first = int(picked.flat[0])
+        in_a_row = picked.size == 1 or bool((np.diff(picked.ravel()) == 1).all())
         if in_a_row and picked.shape == source.shape:
             return node
         if (values := self.values(node)) is not None:
             return self.array(values.ravel()[picked])
         if source.op == "take":
-            return self.take(source.args[0], source.positions.ravel()[picked])
+            return self.take(source.args[0], self.positions(node).ravel()[picked])
         if source.op in VARIABLES[1:] and in_a_row:
             return self.variable(source.op, int(source.value) + first, picked.shape)
         if source.op == "concatenate":
-            start = 0
-            for part in source.args:
-                if start <= picked.min() and picked.max() < start + self.nodes[part].size:
-                    return self.take(part, picked - start)
-                start += self.nodes[part].size
-        return self._intern(Node("take", (node,), 0, picked.shape, tuple(picked.ravel().tolist())))
+            if node not in self._starts:
+                self._starts[node] = [0, *accumulate(self.nodes[k].size for k in source.args)]
+            starts = self._starts[node]
+            part = bisect_right(starts, int(picked.min())) - 1
+            if part >= 0 and picked.max() < starts[part + 1]:
+                return self.take(source.args[part], picked - starts[part])
+        return self._with_entries("take", (node,), picked)
 
     def reshape(self, node: int, shape: Shape) -> int:
         return self.take(node, self.places(node).reshape(shape))
@@ -202,19 +257,43 @@ class Graph:
     def has_arrays(self, roots: Iterable[int]) -> bool:
         return any(self.shape(node) for node in self.needed(roots))
 
-    def needed(self, roots: Iterable[int]) -> list[int]:
-        """The roots and all that they are computed from, in an order fit for evaluation."""
-        seen = set(roots)
+    def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The roots and all that they are computed from, in an order fit for evaluation.
+
+        The nodes in `known` are left out, and so is what serves only them.
+        """
+        seen = {root for root in roots if root not in known}
         waiting = list(seen)
         while waiting:
-            fresh = set(self.nodes[waiting.pop()].args) - seen
-            seen |= fresh
-            waiting.extend(fresh)
+            for arg in self.nodes[waiting.pop()].args:
+                if arg not in seen and arg not in known:
+                    seen.add(arg)
+                    waiting.append(arg)
         return sorted(seen)
 
     def depends_on(self, roots: Iterable[int]) -> set[str]:
         """Which of VARIABLES the roots use."""
-        return {self.nodes[node].op for node in self.needed(roots)}.intersection(VARIABLES)
+        roots = list(roots)
+        for node in self.needed(roots, self._variables):
+            op, args, *_ = self.nodes[node]
+            used = frozenset([op]) if op in VARIABLES else _NO_VARIABLES
+            for arg in args:
+                theirs = self._variables[arg]
+                used = theirs if used <= theirs else used | theirs
+            self._variables[node] = used
+        return {name for root in roots for name in self._variables[root]}
+
+    def not_finite(self, root: int) -> float | None:
+        """An infinite or undefined constant that the root is computed from, if there is one."""
+        for node in self.needed([root], self._finite):
+            if not math.isfinite(self.nodes[node].value):
+                return self.nodes[node].value
+            if self.nodes[node].op == "array":
+                values = self._entries_of(node, float)
+                if (bad := values[~np.isfinite(values)]).size:
+                    return float(bad[0])
+            self._finite.add(node)
+        return None
 
     def fingerprints(self, roots: Sequence[int]) -> list[str]:
         """Hashes of the roots' expressions, which do not depend on how the nodes are numbered."""
@@ -266,8 +345,11 @@ class Graph:
                 return self.concatenate(args)
         return self.apply(old.op, *args)
 
+    def _with_entries(self, op: str, args: tuple[int, ...], entries: NDArray[Any]) -> int:
+        return self._intern(Node(op, args, 0, entries.shape, tuple(entries.ravel().tolist())))
+
     def _intern(self, node: Node) -> int:
-        if node not in self._positions:
-            self._positions[node] = len(self.nodes)
+        position = self._positions.setdefault(node, len(self.nodes))
+        if position == len(self.nodes):
             self.nodes.append(node)
-        return self._positions[node]
+        return position

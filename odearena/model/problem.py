@@ -208,8 +208,11 @@ def with_rate(model: Model, graph: Graph, roots: Iterable[int]) -> Model:
 class Module(Protocol):
     """A user's network, whose weights are among a problem's parameters."""
 
-    def fitted(self, values: Mapping[str, float]) -> Any:
-        """A copy of the user's own object, with the weights of those names."""
+    def fitted(self, values: Mapping[str, float], copies: dict[Any, Any]) -> Any:
+        """A copy of the user's own object, with the weights of those names.
+
+        Modules that are given the same `copies` share in their copies what they share now.
+        """
 
     def saved(self, values: Mapping[str, float]) -> tuple[str, bytes]:
         """A suffix, and the file in which its framework would keep that copy's weights."""

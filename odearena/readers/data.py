@@ -17,7 +17,7 @@ from odearena.readers.occasion import Occasion
 from odearena.readers.recording import Library, Recording
 from odearena.readers.section import Section
 from odearena.readers.signals import Signals
-from odearena.readers.simulate_section import Times, read_times
+from odearena.readers.simulate_section import Times, read_times, require_room
 from odearena.readers.table.dialect import COUNTED, time_of
 from odearena.readers.table.steps import Kind
 
@@ -79,6 +79,9 @@ class DataReader:
 
     def experiments(self) -> list[ExperimentData]:
         names = self._rows.names()
+        if self.times:
+            columns = len(self.equations.observations)
+            require_room(self._root.table("simulate"), self.times, len(names), columns)
         experiments = [*map(self._without_data, names)] if self.is_simulated else self._read(names)
         fitted = [each for each in experiments if each.is_fitted]
         if not fitted:

@@ -12,6 +12,7 @@ from odearena.model.noise import noise_fields
 from odearena.model.problem import Model, Parameter
 from odearena.model.schedule import extract_schedule
 from odearena.readers import limits
+from odearena.readers.bulk import in_bulk
 from odearena.readers.events import Jump, read_events
 from odearena.readers.experiments import Clocked, Column, Event, Logged, Overrides, Settling, Steady
 from odearena.readers.expression import entry_names
@@ -54,6 +55,7 @@ class Equations(NamedTuple):
         return self._replace(model=model)
 
 
+@in_bulk()
 def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equations:
     modelica = "model" in root
     scope = Scope(root.table("define"), qualified_names=modelica)

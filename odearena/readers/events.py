@@ -120,6 +120,8 @@ def _check(entry: Section, scope: Scope) -> None:
         entry.refuse(("where",), "goes with a `column`, since it chooses among the table's rows")
     given = entry.entries.get("at", [])
     for text in given if isinstance(given, list) else [given]:
-        named = [n for n in names_in(str(text)) if NAME.fullmatch(n) and n in scope.nodes]
+        if not isinstance(text, str):
+            continue
+        named = [n for n in names_in(text) if NAME.fullmatch(n) and n in scope.nodes]
         if used := scope.graph.depends_on(scope.nodes[name] for name in named) & {"y", "p"}:
             raise entry.error("at", _ON_THE_STATE if "y" in used else _DELAYED)

@@ -15,10 +15,8 @@ import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from itertools import chain, pairwise, tee
+from itertools import chain, pairwise, product, tee
 from typing import NamedTuple
-
-import numpy as np
 
 from odearena.errors import suggest
 from odearena.model.graph import Graph, Shape
@@ -102,10 +100,8 @@ def _tokens(text: str) -> Iterator[_Token]:
 
 
 def require_finite_parts(graph: Graph, node: int) -> None:
-    for part in map(graph.nodes.__getitem__, graph.needed([node])):
-        for value in (part.value, *part.entries):
-            if not math.isfinite(value):
-                raise ExpressionError(f"a constant part of it comes to {value}")
+    if (value := graph.not_finite(node)) is not None:
+        raise ExpressionError(f"a constant part of it comes to {value}")
 
 
 class _Parser:
@@ -270,5 +266,7 @@ class _Parser:
 
 
 def entry_names(name: str, shape: Shape, first: int = 0) -> list[str]:
-    indices = (",".join(str(first + k) for k in at) for at in np.ndindex(shape))
-    return [f"{name}[{at}]" if at else name for at in indices]
+    if not shape:
+        return [name]
+    axes = (map(str, range(first, first + size)) for size in shape)
+    return [f"{name}[{','.join(at)}]" for at in product(*axes)]

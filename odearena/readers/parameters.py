@@ -1,8 +1,8 @@
 """[parameters]: constants, and what is fitted."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +10,12 @@ from odearena.model.arrays import Array, Indices
 from odearena.model.graph import Shape
 from odearena.model.priors import DISTRIBUTIONS, Prior
 from odearena.model.problem import Parameter
+from odearena.readers import limits
+from odearena.readers.bulk import in_bulk
 from odearena.readers.experiments import Column, Overrides
 from odearena.readers.expression import entry_names
 from odearena.readers.modules.module import UsersModule
+from odearena.readers.modules.weights import Weights
 from odearena.readers.scope import Scope
 from odearena.readers.section import Section
 
@@ -32,10 +35,13 @@ class Parameters:
         self._by_experiment: dict[tuple[str, int], Parameter] = {}
         self._priors: dict[int, Prior] = {}  # by the place among the model's parameters
         self._first = first
+        self._section = section
+        overridden: dict[str, dict[str, Section]] = defaultdict(dict)
+        for key, each in experiments.items():
+            for name in each.parameters:
+                overridden[name][key] = each.parameters
         for name in section:
-            own = {
-                key: each.parameters for key, each in experiments.items() if name in each.parameters
-            }
+            own = overridden.get(name, {})
             if _is_fitted(section, name):
                 node = scope.graph.variable(
                     "p", len(self.fitted), self._add(section.table(name), own)
@@ -43,44 +49,62 @@ class Parameters:
             else:
                 node = _constant(section, name, scope, own)
             scope.declare(section, name, node)
+        weights = Weights(modules, len(self.fitted))
         for name in modules:
             scope.claim(modules, name)
-            scope.modules[name] = UsersModule(modules, name, scope.graph, len(self.fitted))
-            self.fitted += scope.modules[name].parameters
+            scope.modules[name] = UsersModule(name, weights, scope.graph, len(self.fitted))
+        self.fitted += weights.parameters
+        scope.tracer.parameters = self.fitted
         if not self.fitted:
             raise section.error(None, "nothing is fitted; give a parameter as name = { guess = 1 }")
 
+    @in_bulk()
     def across(self, names: Sequence[str]) -> tuple[tuple[Parameter, ...], list[Indices | None]]:
         """A problem's parameters, unless they are the model's, and each experiment's places."""
-        if not any(each.each for each in self.fitted):
+        apart = sum(each.each for each in self.fitted)
+        if not apart:
             return (), [None] * len(names)
+        where = f"with each = true in {len(names):,} experiments"
+        count = len(self.fitted) + apart * (len(names) - 1)
+        self._section.require_at_most(None, count, limits.PARAMETERS, f"fitted parameters {where}")
+        pairs = f"pairs of a parameter and an experiment {where}"
+        self._section.require_at_most(None, len(self.fitted) * len(names), limits.PLACES, pairs)
         found: list[Parameter] = []
         places = np.zeros((len(names), len(self.fitted)), dtype=np.intp)
         for k, shared in enumerate(self.fitted):
-            places[:, k] = len(found) + np.arange(len(names)) * shared.each
-            own = (self._by_experiment.get((key, k), shared) for key in names)
-            named = [replace(e, name=f"{e.name}[{key}]") for e, key in zip(own, names, strict=True)]
-            found += named if shared.each else [shared]
+            places[:, k] = len(found)
+            if not shared.each:
+                found.append(shared)
+                continue
+            places[:, k] += np.arange(len(names))
+            for key in names:
+                own = self._by_experiment.get((key, k), shared)
+                name = f"{own.name}[{key}]"
+                found.append(
+                    Parameter(name, own.guess, own.truth, own.lower, own.upper, own.log, True)
+                )
         return tuple(found), list(places)
 
     def priors(
         self, fitted: Sequence[Parameter], places: Sequence[Indices | None]
     ) -> dict[str, Prior]:
         """By name, for what `across` gave."""
-        names = [each.name for each in fitted or self.fitted]
+        parameters = fitted or self.fitted
         return {
-            names[k if own is None else own[k]]: prior
-            for own in places
+            parameters[k if own is None else own[k]].name: prior
+            for own in (places if fitted else [None])
             for k, prior in self._priors.items()
         }
 
     def _add(self, entry: Section, own: Mapping[str, Section]) -> Shape:
         name = entry.path[-1]
-        shape, entries = _read_fitted(entry, self._first)
+        shape, entries = _read_fitted(entry, self._first, len(self.fitted))
         if prior := _prior(entry):
             self._priors |= dict.fromkeys(
                 range(len(self.fitted), len(self.fitted) + len(entries)), prior
             )
+        count = len(self.fitted) + len(entries) * len(own)
+        entry.require_at_most(None, count, limits.PARAMETERS, "fitted parameters")
         for experiment, section in own.items():
             if not entries[0].each:
                 raise section.error(
@@ -106,6 +130,10 @@ def _is_fitted(section: Section, name: str) -> bool:
 def _constant(section: Section, name: str, scope: Scope, own: Mapping[str, Section]) -> int:
     default = scope.value(section, name)
     shape = () if isinstance(default, Column) else scope.graph.shape(default)
+    if own:  # so each entry is an input
+        count = len(scope.feeds) + math.prod(shape)
+        section.require_at_most(name, count, limits.INPUTS, "values that differ by experiment")
+        section.require_at_most(name, count * len(own), limits.ENTRIES, "values in all experiments")
     choices: dict[str | None, int | Column] = {None: default}
     for experiment, overrides in own.items():
         if _is_fitted(overrides, name):
@@ -128,11 +156,13 @@ def _prior(entry: Section) -> Prior | None:
         raise given.error(None, str(error)) from None
 
 
-def _read_fitted(entry: Section, first: int) -> tuple[Shape, list[Parameter]]:
+def _read_fitted(entry: Section, first: int, earlier: int = 0) -> tuple[Shape, list[Parameter]]:
+    """`earlier` is the number of fitted parameters that come before these."""
     entry.refuse(_RANDOM, MIXED_EFFECTS)
     entry.allow("guess", "truth", "min", "max", "scale", "each", "prior")
     each = entry.flag("each")
     guesses = entry.numbers("guess")
+    entry.require_at_most("guess", earlier + guesses.size, limits.PARAMETERS, "fitted parameters")
 
     def beside(key: str, default: float) -> Array:
         given = entry.numbers(key, finite=key == "truth") if key in entry else np.array(default)

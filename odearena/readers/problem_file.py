@@ -58,7 +58,7 @@ def _read_petab(path: Path, data: Source | None) -> Problem:
 
 def build_problem(definition: Mapping[str, Any], name: str, data: Source | None) -> Problem:
     """Its files are looked for in the current folder."""
-    return _read(Section(Path(name.replace("/", "_")), plain(dict(definition))), name, data)
+    return _read(plain(Path(name.replace("/", "_")), definition), name, data)
 
 
 def _read(root: Section, name: str, source: Source | None) -> Problem:

@@ -14,9 +14,7 @@ import numpy as np
 import pandas as pd
 
 from odearena.errors import InputError, one_line, suggest
-from odearena.model.graph import Graph
-from odearena.model.xp import Traced, node_of
-from odearena.readers.expression import ExpressionError, UnknownNameError, require_finite_parts
+from odearena.readers import limits
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
@@ -40,29 +38,7 @@ def read_python(path: Path, options: Mapping[str, float]) -> Section:
     document = _users(path, lambda: function(**options))
     if not isinstance(document, dict):
         raise InputError(f"{path}: problem() should return a dict, not {document!r:.60}")
-    return Section(path, plain(document))
-
-
-def traced(
-    function: Callable[..., Any], graph: Graph, names: Mapping[str, int], modules: Mapping[str, Any]
-) -> int:
-    """The node for what the function returns. Its arguments are looked up by their names."""
-    known = {"t": graph.variable("t"), **names}
-    arguments = {}
-    for name, argument in inspect.signature(function).parameters.items():
-        if name in known or name in modules:
-            arguments[name] = modules.get(name) or Traced(graph, known[name])
-        elif argument.default is argument.empty:
-            advice = suggest(name, [*known, *modules])
-            raise UnknownNameError(f"unknown name {name!r}; {advice}", name)
-    try:
-        node = node_of(graph, function(**arguments))
-    except ExpressionError:  # of a module, which has said all there is
-        raise
-    except Exception as error:  # whatever the user's code raises
-        raise ExpressionError(_located(error, function.__code__.co_filename)) from None
-    require_finite_parts(graph, node)
-    return node
+    return plain(path, document)
 
 
 def _users(path: Path, call: Callable[[], Any]) -> Any:
@@ -70,7 +46,7 @@ def _users(path: Path, call: Callable[[], Any]) -> Any:
         with _importing_from(path.absolute().parent):
             return call()
     except (Exception, SystemExit) as error:
-        raise InputError(f"{path}: {_located(error, str(path))}") from None
+        raise InputError(f"{path}: {located(error, str(path))}") from None
 
 
 @contextmanager
@@ -93,17 +69,50 @@ def _lies_in(folder: Path, module: ModuleType) -> bool:
     return any(Path(place).parent == folder for place in places if place)
 
 
-def _located(error: BaseException, file: str) -> str:
+def located(error: BaseException, file: str) -> str:
+    """The error, after the last line of that file through which it passed."""
     lines = [at.lineno for at in traceback.extract_tb(error.__traceback__) if at.filename == file]
     return f"line {lines[-1]}: {one_line(error)}" if lines else one_line(error)
 
 
-def plain(value: Any) -> Any:
+def plain(file: Path, document: Mapping[str, Any]) -> Section:
     """With the types that TOML has in place of NumPy's, of tuples and of paths."""
-    if isinstance(value, Mapping):
-        return {str(key): plain(entry) for key, entry in value.items()}
-    if isinstance(value, np.ndarray | np.generic | pd.Series):
-        return value.tolist()
-    if isinstance(value, list | tuple | range):
-        return [plain(entry) for entry in value]
-    return str(value) if isinstance(value, Path) else value
+    entries = 0
+
+    def convert(value: Any, path: tuple[str, ...]) -> Any:
+        nonlocal entries
+        if isinstance(value, int | float | str):
+            return value.item() if isinstance(value, np.generic) else value
+        if len(path) > limits.DEPTH:
+            cause = f"is nested more than {limits.DEPTH} levels deep, which is the limit"
+            raise Section(file, {}, path[:2]).error(None, cause)
+        if isinstance(value, Mapping):
+            return {str(key): convert(entry, (*path, str(key))) for key, entry in value.items()}
+        if not isinstance(value, list | tuple | range | np.ndarray | np.generic | pd.Series):
+            return str(value) if isinstance(value, Path) else value
+        # A range, a broadcast array or a repeated list takes next to no memory until now.
+        entries += _size(value)
+        _require_room(Section(file, {}, tuple(filter(None, path))), _size(value), entries)
+        if not isinstance(value, list | tuple | range):
+            return value.tolist()
+        if set(map(type, value)) <= {int, float}:
+            return list(value)
+        return [convert(entry, (*path, "")) for entry in value]
+
+    return Section(file, convert(document, ()))
+
+
+def _size(values: Any) -> int:
+    if isinstance(values, range):  # whose len() may overflow
+        return max(-((values.start - values.stop) // values.step), 0)
+    return len(values) if isinstance(values, list | tuple) else int(values.size)
+
+
+def _require_room(place: Section, size: int, entries: int) -> None:
+    """`entries` are those of all the problem's arrays so far, with this one's `size`."""
+    match place.path:
+        case ("parameters", _, "guess"):
+            place.require_at_most(None, size, limits.PARAMETERS, "fitted parameters")
+        case ("events", _, "at") | ("simulate", "times"):
+            place.require_at_most(None, size, limits.TIMES, "times")
+    place.require_at_most(None, entries, limits.ENTRIES, "entries in the problem's arrays")

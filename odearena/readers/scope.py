@@ -8,6 +8,7 @@ import numpy as np
 
 from odearena.model.graph import Graph, Shape
 from odearena.model.schedule import one_of, with_inputs
+from odearena.readers.bounded_graph import BoundedGraph, TooLargeError
 from odearena.readers.experiments import ByExperiment, Column, Feed, Steady, for_experiment
 from odearena.readers.expression import (
     NAME,
@@ -16,18 +17,19 @@ from odearena.readers.expression import (
     UnknownNameError,
     parse,
 )
+from odearena.readers.functions import Tracer
 from odearena.readers.modules.module import UsersModule
-from odearena.readers.python_file import traced
 from odearena.readers.section import Section
 
 
 class Scope:
     def __init__(self, definitions: Section, *, qualified_names: bool) -> None:
-        self.graph = Graph()
+        self.graph: Graph = BoundedGraph(str(definitions.file))
         self.definitions = definitions
         self.nodes: dict[str, int] = {}
         self.feeds: list[Feed] = []
         self.modules: dict[str, UsersModule] = {}
+        self.tracer = Tracer(self.graph, self.nodes, self.modules, definitions)
         self._homes: dict[str, str] = {}
         self._pattern = QUALIFIED_NAME if qualified_names else NAME
 
@@ -54,17 +56,18 @@ class Scope:
             return only
         nodes = {r: c for r, c in choices.items() if isinstance(c, int) and graph.values(c) is None}
 
-        def entry(choice: int | Column, k: int) -> float | Column:
+        def entries(choice: int | Column) -> list[float] | list[Column]:
             if isinstance(choice, Column):
-                return choice
+                return [choice] * math.prod(shape)
             values = graph.values(choice)
-            return 0.0 if values is None else float(np.broadcast_to(values, shape).flat[k])
+            numbers: list[float] = (
+                np.full(shape, 0.0 if values is None else values).ravel().tolist()
+            )
+            return numbers
 
         if len(nodes) < len(choices):
-            sizes = range(math.prod(shape))
-            plain = self.feed(
-                [Steady({r: entry(c, k) for r, c in choices.items()}) for k in sizes], shape
-            )
+            by_entry = zip(*map(entries, choices.values()), strict=True)
+            plain = self.feed([Steady(dict(zip(choices, x, strict=True))) for x in by_entry], shape)
             nodes = {key: nodes.get(key, plain) for key in choices}
         if len(distinct := list(dict.fromkeys(nodes.values()))) == 1:
             return distinct[0]
@@ -104,12 +107,15 @@ class Scope:
     def _node(self, section: Section, key: str) -> int:
         kinds = (str, int, float, list, FunctionType)
         given = section.get(key, kinds, "a number or an expression in quotes")
-        if not isinstance(given, str | FunctionType):
-            return self.graph.array(section.numbers(key))
         try:
             if isinstance(given, str):
                 return parse(given, self.graph, self.nodes)
-            return traced(given, self.graph, self.nodes, self.modules)
+            if isinstance(given, FunctionType):
+                defines = key if section.path == self.definitions.path else None
+                return self.tracer.trace(given, defines)
+            return self.graph.array(section.numbers(key))
+        except TooLargeError as error:
+            raise section.error(key, error.cause) from None
         except (ExpressionError, ValueError) as error:  # the latter for shapes that do not match
             if isinstance(error, UnknownNameError) and error.name in self.definitions:
                 cause = (

@@ -38,8 +38,9 @@ class Section:
         return InputError(f"{self.place(key)}: {cause}")
 
     def allow(self, *keys: str) -> None:
+        allowed = set(keys)
         for key in self.entries:
-            if key not in keys:
+            if key not in allowed:
                 raise self.error(None, f"unknown key {key!r}; {suggest(key, keys)}")
 
     def get(self, key: str, kinds: tuple[type, ...], wanted: str) -> Any:
@@ -71,6 +72,10 @@ class Section:
         for key in self.only(keys):
             raise self.error(key, cause)
 
+    def require_at_most(self, key: str | None, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise self.error(key, f"this makes {count:,} {what}, and the limit is {limit:,}")
+
     def text(self, key: str) -> str:
         return str(self.get(key, (str,), "text in quotes"))
 
@@ -94,10 +99,13 @@ class Section:
         if not isinstance(self.entries.get(key), list):
             return np.array(self.number(key, finite=finite))
         cells = np.array(self.entries[key], dtype=object)
-        if not cells.size or {type(cell) for cell in cells.flat} - {int, float}:
+        if not cells.size or set(map(type, cells.ravel())) - {int, float}:
             wanted = "a number, or a list of numbers or of equally long lists"
             raise self.error(key, f"should be {wanted}, not {self.entries[key]!r:.80}")
-        values = cells.astype(str).astype(float)
+        try:
+            values = cells.astype(float)
+        except OverflowError:
+            raise self.error(key, "holds a whole number that is too large") from None
         if np.isnan(values).any() or (finite and np.isinf(values).any()):
             raise self.error(key, "should hold finite numbers only")
         return values

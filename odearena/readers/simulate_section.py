@@ -8,10 +8,9 @@ import numpy as np
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Model
+from odearena.readers import limits
 from odearena.readers.expression import ExpressionError, names_in, parse
 from odearena.readers.section import Section
-
-_MOST_TIMES = 1_000_000
 
 
 class Times(NamedTuple):
@@ -28,10 +27,17 @@ def read_times(section: Section) -> Times:
     start, end = spec.number("from"), spec.number("to")
     if start >= end:
         raise spec.error(None, f"from ({start:g}) should be below to ({end:g})")
-    count = _whole(spec, "count", 2, _MOST_TIMES)
+    count = _whole(spec, "count", 2, limits.TIMES)
     if "among" not in spec:
         return Times(np.linspace(start, end, count), None)
-    return Times(np.linspace(start, end, _whole(spec, "among", count, _MOST_TIMES)), count)
+    return Times(np.linspace(start, end, _whole(spec, "among", count, limits.TIMES)), count)
+
+
+def require_room(section: Section, times: Times, experiments: int, columns: int) -> None:
+    """Each experiment is laid out at all the times, before any are drawn from them."""
+    count = len(times.candidates) * experiments * columns
+    what = f"readings in {experiments:,} experiment(s) and {columns:,} column(s)"
+    section.require_at_most("times", count, limits.SIMULATED_READINGS, what)
 
 
 def read_options(section: Section, model: Model) -> dict[str, Any]:
@@ -62,9 +68,10 @@ def grid_complaint(model: Model, name: str, values: tuple[float, ...]) -> str | 
     if name == "noise":
         return "a noise level should be at least 0" if min(values) < 0 else None
     if name == "readings":
-        good = all(value % 1 == 0 and 2 <= value <= _MOST_TIMES for value in values)
-        return None if good else f"each should be a whole number from 2 to {_MOST_TIMES}"
-    valid = ", ".join([*model.states, *(each.name for each in model.parameters)])
+        good = all(value % 1 == 0 and 2 <= value <= limits.TIMES for value in values)
+        return None if good else f"each should be a whole number from 2 to {limits.TIMES}"
+    names = [*model.states, *(each.name for each in model.parameters)]
+    valid = ", ".join(names[:12]) + (", ..." if names[12:] else "")
     return f"can vary only noise, readings, a state's start or a fitted parameter ({valid})"
 
 
@@ -84,6 +91,10 @@ def read_numbers(
     entries = section.get(key, (list,), "a list of numbers")
     if not entries:
         raise section.error(key, "should list at least one number")
+    section.require_at_most(key, len(entries), limits.TIMES, "entries")
+    if set(map(type, entries)) <= {int, float}:
+        numbers: list[float] = section.numbers(key).tolist()
+        return numbers
     try:
         return [constant(str(entry), known) for entry in entries]
     except ExpressionError as error:

@@ -1,107 +1,182 @@
 """A user's module as a function on traced values, checked against the module itself."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from odearena.errors import one_line
-from odearena.model.arrays import Array, norm
+from odearena.model.arrays import Array, Indices, norm
 from odearena.model.codegen import generate
 from odearena.model.derivative import pull_back
 from odearena.model.graph import Graph, Shape
-from odearena.model.problem import Parameter
-from odearena.model.xp import Traced, node_of
-from odearena.readers.expression import ExpressionError, entry_names
-from odearena.readers.modules.of_equinox import EquinoxModule
-from odearena.readers.modules.of_torch import Call, TorchModule
+from odearena.model.xp import Traced, converted, is_mask, node_of
+from odearena.readers.bounded_graph import BoundedGraph, TooLargeError
+from odearena.readers.expression import ExpressionError
+from odearena.readers.modules.of_torch import Call
 from odearena.readers.modules.operations import UntraceableError
-from odearena.readers.section import Section
+from odearena.readers.modules.weights import Weights
+from odearena.readers.points import Point, evaluate
 
 _AGREEMENT = 2000  # times the module's own rounding
 _LOWEST_INPUTS = (0.2, -1.2)  # at the two points of the check; a root needs the first
+_Arguments = dict[int | str, Any]  # by position, or by keyword
+
+
+class _Trace(NamedTuple):
+    """Of one way to call a module, in a graph where its inputs are y and its weights are p."""
+
+    shapes: dict[int | str, Shape]  # of the inputs
+    others: _Arguments
+    graph: Graph
+    roots: list[int]  # the results, and then the inputs that it changes in place
+    dtypes: list[type]
+    changed: list[int | str]
+    is_several: bool
+
+    def serves(self, given: _Arguments) -> bool:
+        """Another kind of argument than these may have changed since, so it is traced afresh."""
+        if given.keys() != self.shapes.keys() | self.others.keys():
+            return False
+        for key, value in self.others.items():
+            is_simple = isinstance(value, int | float | str | np.number | None)
+            if not is_simple or type(given[key]) is not type(value) or given[key] != value:
+                return False
+        return all(
+            isinstance(given[key], Traced | np.ndarray | np.generic) and given[key].shape == shape
+            for key, shape in self.shapes.items()
+        )
+
+    def delivered(self, given: _Arguments, values: list[Any]) -> Any:
+        """What the call gives for these values of the roots, after it has changed its inputs."""
+        count = len(values) - len(self.changed)
+        for key, value in zip(self.changed, values[count:], strict=True):
+            if type(given[key]) is type(value) and value.shape:
+                given[key][...] = value
+        return tuple(values[:count]) if self.is_several else values[0]
 
 
 class UsersModule:
-    """Its weights are the entries of p from `first` on."""
+    """The weights of all modules are the entries of p from `first` on."""
 
-    def __init__(self, section: Section, name: str, graph: Graph, first: int) -> None:
-        self._name, self._graph, self._first = name, graph, first
-        self._module = _adapted(section, name)
+    def __init__(self, name: str, weights: Weights, graph: Graph, first: int) -> None:
+        self._name = name
+        self._graph = graph
+        self._module = weights.adapters[name]
+        self._parameters = [weights.parameters[k] for k in weights.places[name].tolist()]
+        self._places = first + weights.places[name]
         self._shapes = {key: each.shape for key, each in self._module.weights.items()}
-        self.parameters = [
-            Parameter(entry, guess)
-            for key, values in self._module.weights.items()
-            for entry, guess in zip(
-                entry_names(f"{name}.{key}", values.shape), values.ravel().tolist(), strict=True
-            )
-        ]
-        if bad := [each.name for each in self.parameters if not math.isfinite(each.guess)]:
-            raise section.error(name, f"its weight {bad[0]} is not finite")
-        weights = _variables(graph, "p", [*self._shapes.values()], first)
-        self.nodes = {f"{name}.{key}": x.node for key, x in zip(self._shapes, weights, strict=True)}
+        self._traces: list[_Trace] = []
+        self.nodes = {
+            f"{name}.{key}": self._in_p(places)
+            for key, places in self._weights(self._places).items()
+            if places.size
+        }
 
-    def fitted(self, values: Mapping[str, float]) -> Any:
-        return self._module.with_weights(self._weights([values[e.name] for e in self.parameters]))
+    def fitted(self, values: Mapping[str, float], copies: dict[Any, Any]) -> Any:
+        weights = self._weights([values[each.name] for each in self._parameters])
+        return self._module.with_weights(weights, copies)
 
     def saved(self, values: Mapping[str, float]) -> tuple[str, bytes]:
-        weights = self._weights([values[each.name] for each in self.parameters])
+        weights = self._weights([values[each.name] for each in self._parameters])
         return self._module.suffix, self._module.saved(weights)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Arrays and traced values are the module's inputs, and the rest is passed as it is."""
-        graph, given = self._graph, dict(enumerate(args)) | kwargs
-        nodes = {
-            key: node_of(graph, value)
-            for key, value in given.items()
-            if isinstance(value, Traced | np.ndarray | list)
+        graph = self._graph
+        given = _arguments(args, kwargs)
+        for key, value in given.items():
+            if isinstance(value, list):
+                given[key] = Traced(graph, node_of(graph, value))
+        trace = self._trace_for(given)
+        inputs = graph.concatenate(node_of(graph, given[key]) for key in trace.shapes)
+
+        def leaf(node: int) -> int | None:
+            each = trace.graph.nodes[node]
+            if each.op == "p":
+                return self._in_p(self._places[each.positions])
+            return graph.take(inputs, each.positions) if each.op == "y" else None
+
+        roots = graph.copied(trace.graph, trace.roots, leaf)
+        pairs = zip(roots, trace.dtypes, strict=True)
+        return trace.delivered(given, [converted(Traced(graph, k), dtype) for k, dtype in pairs])
+
+    def at(self, point: Point, /, *args: Any, **kwargs: Any) -> Any:
+        """The same on plain numbers, with that point's weights. It uses the checked trace."""
+        given = _arguments(args, kwargs)
+        for key, value in given.items():
+            if isinstance(value, list):
+                given[key] = np.array(value)
+        trace = self._trace_for(given)
+        vectors = {
+            "y": np.concatenate([np.ravel(given[key]) for key in trace.shapes], dtype=float),
+            "p": point.vector("p", self._graph.length("p"))[self._places],
         }
+        known: dict[int, Any] = {}
+        evaluate(trace.graph, trace.roots, lambda name, _: vectors[name], known)
+        pairs = zip(trace.roots, trace.dtypes, strict=True)
+        return trace.delivered(
+            given, [np.array(known[k], dtype, order="C")[()] for k, dtype in pairs]
+        )
+
+    def _in_p(self, places: Indices) -> int:
+        low = int(places.min())
+        stretch = self._graph.variable("p", low, (int(places.max()) - low + 1,))
+        return self._graph.take(stretch, places - low)
+
+    def _trace_for(self, given: _Arguments) -> _Trace:
+        for trace in self._traces:
+            if trace.serves(given):
+                return trace
+        shapes = {key: x.shape for key, x in given.items() if isinstance(x, Traced | np.ndarray)}
+        others = {key: value for key, value in given.items() if key not in shapes}
+        try:
+            self._traces.append(self._traced(shapes, others))
+        except UntraceableError as error:
+            raise ExpressionError(f"the module {self._name!r} {error}") from None
+        except TooLargeError as error:
+            raise ExpressionError(f"in the module {self._name!r}, {error.cause}") from None
+        except Exception as error:  # whatever the user's module raises
+            on = ", ".join(map(str, shapes.values()))
+            cause = f"the module {self._name!r} cannot be traced on inputs of the shapes {on}"
+            raise ExpressionError(f"{cause}: {one_line(error)}") from None
+        return self._traces[-1]
+
+    def _traced(self, shapes: dict[int | str, Shape], others: _Arguments) -> _Trace:
+        if not shapes:
+            raise UntraceableError("is given no array; call it on a state, as in net(y)")
+        reported = [*shapes]
         is_several = False
 
         def call(module: Any, arrays: Sequence[Any]) -> Sequence[Any]:
+            """The results, and then the reported inputs as the module leaves them."""
             nonlocal is_several
-            own = given | dict(zip(nodes, arrays, strict=True))
-            found = module(*(own[k] for k in range(len(args))), **{key: own[key] for key in kwargs})
-            return found if (is_several := isinstance(found, tuple | list)) else [found]
+            own = others | {key: x + 0 for key, x in zip(shapes, arrays, strict=True)}
+            args = [own[k] for k in range(len(own)) if k in own]
+            found = module(*args, **{key: x for key, x in own.items() if isinstance(key, str)})
+            is_several = isinstance(found, tuple | list)
+            return [*(found if is_several else [found]), *(own[key] for key in reported)]
 
-        shapes = [graph.shape(node) for node in nodes.values()]
-        try:
-            alone, roots = self._traced(call, shapes)
-        except UntraceableError as error:
-            raise ExpressionError(f"the module {self._name!r} {error}") from None
-        except Exception as error:  # whatever the user's module raises
-            on = ", ".join(map(str, shapes))
-            cause = f"the module {self._name!r} cannot be traced on inputs of the shapes {on}"
-            raise ExpressionError(f"{cause}: {one_line(error)}") from None
-        inputs = graph.concatenate(nodes.values())
-
-        def leaf(node: int) -> int | None:
-            each = alone.nodes[node]
-            if each.op == "p":
-                return graph.variable("p", self._first + int(each.value), each.shape)
-            return graph.take(inputs, each.positions) if each.op == "y" else None
-
-        results = [Traced(graph, root) for root in graph.copied(alone, roots, leaf)]
-        return tuple(results) if is_several else results[0]
-
-    def _traced(self, call: Call, shapes: list[Shape]) -> tuple[Graph, list[int]]:
-        """In a graph of its own, where its inputs are y and its weights are p."""
-        if not shapes:
-            raise UntraceableError("is given no array; call it on a state, as in net(y)")
-        graph = Graph()
-        weights = dict(
-            zip(self._shapes, _variables(graph, "p", [*self._shapes.values()]), strict=True)
-        )
-        results = self._module.traced(call, _variables(graph, "y", shapes), weights)
+        graph = BoundedGraph(self._name)
+        weights = _variables(graph, "p", [*self._shapes.values()])
+        inputs = _variables(graph, "y", [*shapes.values()])
+        found = self._module.traced(call, inputs, dict(zip(self._shapes, weights, strict=True)))
+        results = found[: -len(shapes)]
+        reported.clear()
+        for key, before, after in zip(shapes, inputs, found[-len(shapes) :], strict=True):
+            if node_of(graph, after) != before.node:
+                reported.append(key)
+                results.append(after)
         roots = [node_of(graph, each) for each in results]
-        self._check(call, graph, graph.concatenate(roots), shapes)
-        return graph, roots
+        checked = Graph(graph.nodes)  # the derivatives do not count against the limits
+        self._check(call, checked, checked.concatenate(roots), [*shapes.values()])
+        dtypes: list[type] = [bool if is_mask(each) else float for each in results]
+        return _Trace(shapes, others, graph, roots, dtypes, reported, is_several)
 
     def _check(self, call: Call, graph: Graph, root: int, shapes: list[Shape]) -> None:
         """Off the guess, since a last layer of zeros would hide all before it."""
-        rng, guess = np.random.default_rng(0), np.array([each.guess for each in self.parameters])
+        rng, guess = np.random.default_rng(0), np.array([each.guess for each in self._parameters])
         seed = rng.normal(size=graph.nodes[root].size)
         blocks = pull_back(graph, root, graph.array(seed))
         function = generate(graph, [root, *blocks.values()], "y, p", "numpy")
@@ -125,28 +200,18 @@ class UsersModule:
                         f"and its trace differ in their {what}, by {error:.0e}{cause}"
                     )
 
-    def _weights(self, flat: Any) -> dict[str, Array]:
+    def _weights(self, flat: Any) -> dict[str, Any]:
         return dict(
             zip(self._shapes, _cut(np.asarray(flat), [*self._shapes.values()]), strict=True)
         )
 
 
-def _adapted(section: Section, name: str) -> TorchModule | EquinoxModule:
-    """Whoever made a module has imported its framework."""
-    given, torch, equinox = section.entries[name], *map(sys.modules.get, ("torch", "equinox"))
-    try:
-        if torch and isinstance(given, torch.nn.Module):
-            return TorchModule(given)
-        if equinox and isinstance(given, equinox.Module):
-            return EquinoxModule(given)
-    except (RuntimeError, TypeError, ValueError) as error:  # as of weights that are not yet made
-        raise section.error(name, f"its weights cannot be read: {one_line(error)}") from None
-    wanted = "a torch.nn.Module or an equinox.Module, in a problem in Python"
-    raise section.error(name, f"should be {wanted}, not {given!r:.60}")
+def _arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Arguments:
+    return dict([*enumerate(args), *kwargs.items()])
 
 
-def _variables(graph: Graph, vector: str, shapes: list[Shape], first: int = 0) -> list[Traced]:
-    starts = np.cumsum([first, *map(math.prod, shapes)]).tolist()
+def _variables(graph: Graph, vector: str, shapes: list[Shape]) -> list[Traced]:
+    starts = np.cumsum([0, *map(math.prod, shapes)]).tolist()
     return [Traced(graph, graph.variable(vector, *at)) for at in zip(starts, shapes, strict=False)]
 
 

@@ -3,6 +3,7 @@
 import io
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -31,12 +32,6 @@ def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
     return ops.matmul(*sides).reshape([*(shape[axis] for axis in batch), *free])
 
 
-def _converted(x: Any, *, new_dtype: Any, **_: Any) -> Any:
-    if np.issubdtype(new_dtype, np.integer):
-        raise UntraceableError.of(f"astype({np.dtype(new_dtype)})")
-    return x != 0 if new_dtype == np.bool_ else x
-
-
 def _plainly(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands, **_: function(*operands)
 
@@ -62,7 +57,7 @@ _OF_OPERANDS: dict[str, Callable[..., Any]] = {
 _RULES: dict[str, Callable[..., Any]] = {
     **{name: _plainly(function) for name, function in _OF_OPERANDS.items()},
     "integer_pow": lambda x, *, y: x**y,
-    "convert_element_type": _converted,
+    "convert_element_type": lambda x, **_: x,  # every result is given its type afterwards
     "dot_general": _dot,
     "reduce_sum": partial(_reduction, ops.total),
     "reduce_max": partial(_reduction, ops.largest),
@@ -91,21 +86,40 @@ class EquinoxModule:
 
         arrays, self._rest = equinox.partition(module, equinox.is_inexact_array)
         leaves, self._tree = jax.tree.flatten_with_path(arrays)
-        self._given = {jax.tree_util.keystr(path).lstrip("."): leaf for path, leaf in leaves}
-        self.weights = {name: np.asarray(each, float) for name, each in self._given.items()}
+        self.arrays = {jax.tree_util.keystr(path).lstrip("."): leaf for path, leaf in leaves}
+        self.weights = {name: np.asarray(each, float) for name, each in self.arrays.items()}
+        # Equinox trains an array that stands twice in one module as two weights.
+        self.identities: dict[str, tuple[int, int]] = {}
+        seen: Counter[int] = Counter()
+        for name, array in self.arrays.items():
+            self.identities[name] = (id(array), seen[id(array)])
+            seen[id(array)] += 1
 
-    def with_weights(self, weights: Mapping[str, Array]) -> Any:
+    @staticmethod
+    def sizes(module: Any) -> tuple[int, int]:
+        """The numbers of its fitted and of its constant entries."""
+        import equinox
         import jax
 
+        arrays = [*filter(equinox.is_array, jax.tree.leaves(module))]
+        fitted = sum(each.size for each in filter(equinox.is_inexact_array, arrays))
+        return fitted, sum(each.size for each in arrays) - fitted
+
+    def with_weights(self, weights: Mapping[str, Array], copies: dict[Any, Any]) -> Any:
+        """Through `copies`, an array that two modules share is one in their copies too."""
+        import jax
+
+        leaves = []
         with jax.enable_x64(True):
-            return self._of(
-                [jax.numpy.asarray(weights[k], x.dtype) for k, x in self._given.items()]
-            )
+            for name, given in self.arrays.items():
+                fitted = jax.numpy.asarray(weights[name], given.dtype)
+                leaves.append(copies.setdefault(self.identities[name], fitted))
+        return self._of(leaves)
 
     def saved(self, weights: Mapping[str, Array]) -> bytes:
         import equinox
 
-        equinox.tree_serialise_leaves(content := io.BytesIO(), self.with_weights(weights))
+        equinox.tree_serialise_leaves(content := io.BytesIO(), self.with_weights(weights, {}))
         return content.getvalue()
 
     def pulled_back(
@@ -147,6 +161,8 @@ class EquinoxModule:
 
 def _evaluated(program: Any, arguments: Sequence[Any]) -> list[Any]:
     jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    if any(str(each.aval.dtype).startswith("key") for each in jaxpr.constvars):
+        raise UntraceableError.of("random_bits")
     given = [*map(np.asarray, constants), *arguments]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
@@ -159,8 +175,16 @@ def _evaluated(program: Any, arguments: Sequence[Any]) -> list[Any]:
 
     for equation in jaxpr.eqns:
         found = _applied(equation.primitive, [*map(value, equation.invars)], equation.params)
-        values |= zip(equation.outvars, found, strict=True)
+        for variable, result in zip(equation.outvars, found, strict=True):
+            values[variable] = _typed(result, variable.aval.dtype)
     return [*map(value, jaxpr.outvars)]
+
+
+def _typed(value: Any, dtype: Any) -> Any:
+    """With the kind of type that JAX gives it, where NumPy's rules would give another."""
+    if not isinstance(value, Traced):
+        return value
+    return ops.typed(value, {"b": bool, "i": int, "u": int}.get(dtype.kind, float))
 
 
 def _applied(primitive: Any, operands: list[Any], params: dict[str, Any]) -> list[Any]:
@@ -182,7 +206,7 @@ def _applied(primitive: Any, operands: list[Any], params: dict[str, Any]) -> lis
         return [_RULES[name](*operands, **params)]
     if name not in _MOVES:
         raise UntraceableError.of(name)
-    is_data = [isinstance(each, Traced) or each.dtype.kind == "f" for each in operands]
+    is_data = [isinstance(each, Traced) or each.dtype.kind in "fb" for each in operands]
 
     def how(numbers: list[Array]) -> list[Any]:
         given = iter(numbers)

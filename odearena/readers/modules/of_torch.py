@@ -4,7 +4,7 @@ import io
 import math
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from odearena.model import xp
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Indices
 from odearena.model.xp import Traced
 from odearena.readers.modules import operations as ops
 from odearena.readers.modules.operations import UntraceableError
@@ -68,10 +68,13 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return a / b
 
 
-def _copy(x: Any, dtype: Any = None, **_: Any) -> Any:
-    if dtype is not None and not dtype.is_floating_point:
-        raise UntraceableError.of(f"to({dtype})")
+def _copy(x: Any, *_: Any, **__: Any) -> Any:
+    """Its result is given its type afterwards, as every operation's is."""
     return x
+
+
+def _logical(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: function(*(xp.converted(each, bool) for each in operands))
 
 
 # Torch would break these up into forms that are slower, or that have jumps.
@@ -93,10 +96,13 @@ _RULES: dict[str, Callable[..., Any]] = {
     **_WHOLE,
     **dict.fromkeys(("mm", "bmm"), ops.matmul),
     **dict.fromkeys(("alias", "clone", "detach", "_to_copy"), _copy),
-    **dict.fromkeys(("logical_and", "bitwise_and"), operator.and_),
-    **dict.fromkeys(("logical_or", "bitwise_or"), operator.or_),
-    **dict.fromkeys(("logical_not", "bitwise_not"), operator.invert),
-    "add": lambda a, b, alpha=1: a + alpha * b,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_not": operator.invert,
+    "logical_and": _logical(operator.and_),
+    "logical_or": _logical(operator.or_),
+    "logical_not": _logical(operator.invert),
+    "add": lambda a, b, alpha=1: a + (b if alpha == 1 else alpha * b),
     "sub": lambda a, b, alpha=1: a - alpha * b,
     "div": _divide,
     "addmm": lambda c, a, b, beta=1, alpha=1: beta * c + alpha * ops.matmul(a, b),
@@ -128,32 +134,56 @@ _OF_THE_SHAPE = ("full_like", "empty_like")
 
 class TorchModule:
     suffix = ".pt"
+    HOLDS_A_WEIGHT = (
+        "has a fitted weight as a constant too, as a buffer, a frozen weight, a plain list or a "
+        "closure would; make it a parameter or a layer there as well, or clone it"
+    )
 
-    def __init__(self, module: Any) -> None:
+    def __init__(
+        self, module: Any, copies: dict[Any, Any], are_fitted: Callable[[Indices], bool]
+    ) -> None:
+        """`copies` is deepcopy's memo for all modules, so that their copies share what they do."""
         import torch
 
-        self._given = deepcopy(module)  # as it is now
+        self._given = _tied_copy(module, copies)  # as it is now
+        self._original = module  # which keeps the addresses from being used again
+        self._are_fitted = are_fitted
         is_double = any(each.dtype == torch.float64 for each in module.parameters())
         self._dtype = torch.float64 if is_double else torch.float32
         self.rounding = torch.finfo(self._dtype).eps
+        fitted = {name: each for name, each in module.named_parameters() if each.requires_grad}
         self.weights: dict[str, Array] = {
-            name: each.detach().cpu().double().numpy().copy()
-            for name, each in module.named_parameters()
-            if each.requires_grad
+            name: each.detach().cpu().double().numpy().copy() for name, each in fitted.items()
         }
+        # A copy loses these, and they may change a weight's gradient.
+        self._hooks = {name: [*(x._backward_hooks or {}).values()] for name, x in fitted.items()}
+        self.addresses = np.concatenate([np.arange(0), *map(_addresses, fitted.values())])
 
-    def with_weights(self, weights: Mapping[str, Array]) -> Any:
+    @staticmethod
+    def sizes(module: Any) -> tuple[int, int]:
+        """The numbers of its fitted and of its constant entries."""
+        fitted = sum(each.numel() for each in module.parameters() if each.requires_grad)
+        every = sum(each.numel() for each in (*module.parameters(), *module.buffers()))
+        return fitted, every - fitted
+
+    def constants(self) -> Iterator[Indices]:
+        """The addresses of each tensor that it holds in any way, but for its fitted weights."""
         import torch
 
-        module = deepcopy(self._given)
-        for name, values in weights.items():
-            module.get_parameter(name).detach().copy_(torch.tensor(values))
-        return module
+        fitted = {id(self._original.get_parameter(name)) for name in self.weights}
+        memo: dict[int, Any] = {}
+        deepcopy(self._original, memo)
+        for each in memo[id(memo)]:  # where deepcopy lists all that it has met
+            if torch.is_tensor(each) and each.layout == torch.strided and id(each) not in fitted:
+                yield _addresses(each)
+
+    def with_weights(self, weights: Mapping[str, Array], copies: dict[Any, Any]) -> Any:
+        return _filled(_tied_copy(self._given, copies), weights)
 
     def saved(self, weights: Mapping[str, Array]) -> bytes:
         import torch
 
-        torch.save(self.with_weights(weights).state_dict(), content := io.BytesIO())
+        torch.save(self.with_weights(weights, {}).state_dict(), content := io.BytesIO())
         return content.getvalue()
 
     def pulled_back(
@@ -162,13 +192,25 @@ class TorchModule:
         """Flat: its results, and the gradient of seed · results by the inputs and weights."""
         import torch
 
-        module = self.with_weights(weights).to("cpu", self._dtype)
+        module = _filled(deepcopy(self._given), weights).to("cpu", self._dtype)
         arrays = [torch.tensor(each, dtype=self._dtype, requires_grad=True) for each in inputs]
         leaves = [*arrays, *map(module.get_parameter, weights)]
+        for name, hooks in self._hooks.items():
+            for hook in hooks:
+                module.get_parameter(name).register_hook(hook)
+
+        def results() -> Any:
+            return torch.cat([each.flatten() for each in call(module, arrays)]).double()
+
         with torch.enable_grad():
-            values = torch.cat([each.flatten() for each in call(module, [x + 0 for x in arrays])])
+            values = results()
             total = (values * torch.tensor(seed)).sum() + 0 * arrays[0].sum()
             slopes = torch.autograd.grad(total, leaves, materialize_grads=True)
+            if not torch.allclose(results(), values, rtol=0, atol=0, equal_nan=True):
+                raise UntraceableError(
+                    "gives another result when it is called again, so it keeps or draws "
+                    "something; put it in evaluation mode, or remove that state"
+                )
         return values.detach().numpy(), torch.cat([each.flatten() for each in slopes]).numpy()
 
     def traced(self, call: Call, inputs: Sequence[Traced], weights: Mapping[str, Traced]) -> Any:
@@ -190,6 +232,8 @@ class TorchModule:
         fitted = {id(module.get_parameter(name)): each for name, each in weights.items()}
         # A weight that two layers share is listed under both their names.
         known = called.state_dict(keep_vars=True) | program.constants
+        if any(self._are_fitted(_addresses(each)) for each in program.constants.values()):
+            raise UntraceableError(self.HOLDS_A_WEIGHT)
         left, signature = iter(inputs), program.graph_signature
         values: dict[str, Any] = {
             spec.arg.name: fitted.get(id(own := known[spec.target]), own.detach())
@@ -200,11 +244,49 @@ class TorchModule:
         for node in program.graph.nodes:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda n: values[n.name])
             if node.op == "call_function":
-                values[node.name] = _applied(node.target, args, kwargs)
+                values[node.name] = _typed(
+                    _applied(node.target, args, kwargs), node.meta.get("val")
+                )
             elif node.op == "get_attr":  # the body of a branch or a loop, which is refused next
                 values[node.name] = None
         results = zip(signature.output_specs, args[0], strict=True)  # of the last node
         return [_plain(each) for spec, each in results if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def _tied_copy(module: Any, copies: dict[Any, Any]) -> Any:
+    """Torch's own deep copy would part two parameters that lie on one storage."""
+    found = deepcopy(module, copies)
+    for given, own in zip(module.parameters(), found.parameters(), strict=True):
+        own.data = deepcopy(given.data, copies)
+    return found
+
+
+def _filled(module: Any, weights: Mapping[str, Array]) -> Any:
+    import torch
+
+    for name, values in weights.items():
+        module.get_parameter(name).detach().copy_(torch.tensor(values))
+    return module
+
+
+def _addresses(tensor: Any) -> Indices:
+    """Of its entries in memory, in their flat order."""
+    offsets = np.zeros((), np.intp)
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        offsets = np.add.outer(offsets, stride * np.arange(size))
+    addresses: Indices = tensor.data_ptr() + tensor.element_size() * offsets.ravel()
+    return addresses
+
+
+def _typed(value: Any, example: Any) -> Any:
+    """With the kind of type that torch gives it, where NumPy's rules would give another."""
+    import torch
+
+    if not isinstance(value, Traced):
+        return value
+    if example.dtype == torch.bool:
+        return ops.typed(value, bool)
+    return ops.typed(value, float if example.dtype.is_floating_point else int)
 
 
 def _plain(value: Any) -> Any:
@@ -228,9 +310,8 @@ def _applied(target: Any, args: Any, kwargs: Any) -> Any:
     if not any(isinstance(each, Traced) for each in leaves):
         return target(*args, **kwargs)
     if name in _OF_THE_SHAPE:
-        return target(
-            torch.zeros(args[0].shape, dtype=torch.float64), *args[1:], **kwargs
-        ).nan_to_num()
+        zeros = torch.tensor(np.zeros(args[0].shape, args[0].dtype))
+        return target(zeros, *args[1:], **kwargs).nan_to_num()
     if name in _RULES:
         plain: Any = map_aggregate((args, kwargs), _plain)
         found = _RULES[name](*plain[0], **plain[1])
@@ -241,7 +322,9 @@ def _applied(target: Any, args: Any, kwargs: Any) -> Any:
         raise UntraceableError.of(name)
 
     def is_data(value: Any) -> bool:
-        return isinstance(value, Traced) or (torch.is_tensor(value) and value.is_floating_point())
+        if torch.is_tensor(value):  # whole numbers and masks are indices, but cat has none
+            return name == "cat" or value.is_floating_point()
+        return isinstance(value, Traced)
 
     def how(numbers: list[Array]) -> list[Any]:
         given = map(torch.tensor, numbers)

@@ -62,7 +62,7 @@ def where(condition: Any, x: Any, y: Any) -> Any:
     if isinstance(condition, Traced) or np.ptp(np.asarray(condition, int)):
         return xp.where(condition, x, y)
     shape = np.broadcast_shapes(*map(np.shape, (condition, x, y)))
-    return (x if np.all(condition) else y) + np.zeros(shape)
+    return (x if np.all(condition) else y) + np.zeros(shape, bool)
 
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {  # by the names that both frameworks have for them
@@ -88,10 +88,17 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {  # by the names that both framewo
 }
 
 
+def typed(x: Traced, dtype: type) -> Any:
+    """As a mask, as whole numbers or as real ones, which decides what +, & and ~ do to it."""
+    if dtype is int and x.dtype.kind == "f":
+        raise UntraceableError.of("to(int)")
+    return xp.converted(x, dtype)
+
+
 def transposed(x: Any, axes: Sequence[int]) -> Any:
     if not isinstance(x, Traced):
         return np.transpose(x, axes)
-    return Traced(x.graph, x.graph.take(x.node, x.graph.places(x.node).transpose(axes)))
+    return x.rearranged(lambda entries: entries.transpose(axes))
 
 
 def reduced(
@@ -144,7 +151,7 @@ def moved(operands: Sequence[Any], how: Callable[[list[Array]], Sequence[Any]]) 
     def taken(places: Any) -> Any:
         if not places.size:
             return np.zeros(places.shape)
-        pool = parts + [np.zeros(1)] * bool(places.min() < 0)  # at −1
+        pool = parts + ([np.zeros(1, bool)] if places.min() < 0 else [])  # at −1
         return (pool[0] if len(pool) == 1 else xp.concatenate(pool))[places]
 
     return [taken(np.asarray(each).astype(np.intp) - 1) for each in found]

@@ -1,0 +1,187 @@
+"""Traces a user's function into the graph, and checks the trace against the function itself."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from odearena.errors import suggest
+from odearena.model.arrays import Array
+from odearena.model.graph import Graph
+from odearena.model.problem import Parameter
+from odearena.model.xp import Traced, is_mask, node_of
+from odearena.readers.bounded_graph import TooLargeError
+from odearena.readers.expression import ExpressionError, UnknownNameError, require_finite_parts
+from odearena.readers.modules.module import UsersModule
+from odearena.readers.points import Point
+from odearena.readers.python_file import located
+
+# The range of the variables at each point, and whether the parameters are near their guesses.
+_POINTS = ((0.1, 0.9, True), (-2.0, 2.0, False), (1.0, 12.0, False), (20.0, 2000.0, True))
+_AGREEMENT = 1000  # times the rounding of one operation
+_STATE = (
+    "so it keeps or draws something, such as a counter, a changed array or a random number; "
+    "make it depend on its arguments alone"
+)
+
+
+class Tracer:
+    """`names` and `modules` are those that have been declared so far, and `definitions` all."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        names: Mapping[str, int],
+        modules: Mapping[str, UsersModule],
+        definitions: Container[str],
+    ) -> None:
+        self._graph = graph
+        self._names = names
+        self._modules = modules
+        self._definitions = definitions
+        self._masks: set[str] = set()  # the definitions whose functions gave one
+        self.parameters: Sequence[Parameter] = ()  # the fitted ones, once they are all known
+
+    def trace(self, function: Callable[..., Any], defines: str | None = None) -> int:
+        """The node for what the function returns. Its arguments are looked up by their names."""
+        nodes, modules = self._arguments(function, defines)
+        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+
+        def traced() -> tuple[int, bool]:
+            arguments = {name: self._traced(name, node) for name, node in nodes.items()}
+            try:
+                found = function(**arguments, **modules)
+                return node_of(self._graph, found), is_mask(found)
+            except (ExpressionError, TooLargeError):  # which say all there is
+                raise
+            except (Exception, SystemExit) as error:  # whatever the user's code raises
+                raise ExpressionError(located(error, code.co_filename)) from None
+
+        root, gives_mask = traced()
+        require_finite_parts(self._graph, root)
+        cause = self._difference(function, nodes, modules, root)
+        # This comes last, so that whatever the function stores for another is no plain number.
+        try:
+            if traced()[0] != root:
+                cause = f"gives another result when it is called again, {_STATE}"
+        except ExpressionError as error:
+            cause = f"fails when it is called again ({error}), {_STATE}"
+        if cause:
+            place = f"line {code.co_firstlineno} of {code.co_filename}"
+            raise ExpressionError(f"the function on {place} {cause}")
+        if defines and gives_mask:
+            self._masks.add(defines)
+        return root
+
+    def _arguments(
+        self, function: Callable[..., Any], defines: str | None
+    ) -> tuple[dict[str, int], dict[str, UsersModule]]:
+        nodes: dict[str, int] = {}
+        modules: dict[str, UsersModule] = {}
+        time = self._graph.variable("t")
+        for name, argument in inspect.signature(function).parameters.items():
+            if name in self._modules:
+                modules[name] = self._modules[name]
+            elif name in self._names or name == "t":
+                nodes[name] = self._names.get(name, time)
+            elif argument.default is argument.empty or (
+                name in self._definitions and name != defines  # a default must not stand in for it
+            ):
+                advice = suggest(name, ["t", *self._names, *self._modules])
+                raise UnknownNameError(f"unknown name {name!r}; {advice}", name)
+        return nodes, modules
+
+    def _dtype(self, name: str) -> type:
+        return bool if name in self._masks else float
+
+    def _traced(self, name: str, node: int) -> Traced:
+        return Traced(self._graph, node, np.zeros(self._graph.shape(node), self._dtype(name))[()])
+
+    @cached_property
+    def _points(self) -> list[Point]:
+        guess = np.array([each.guess for each in self.parameters])
+        return [
+            Point(self._graph, seed, low, high, guess if is_near else None)
+            for seed, (low, high, is_near) in enumerate(_POINTS)
+        ]
+
+    def _difference(
+        self,
+        function: Callable[..., Any],
+        nodes: Mapping[str, int],
+        modules: Mapping[str, UsersModule],
+        root: int,
+    ) -> str | None:
+        """How the function differs from its trace, if it does.
+
+        Where it is undefined, there is nothing to compare. If only a part of it is, the graph
+        may have simplified that away, as in 0 * log(y) < 1, so any sound point overrules this one.
+        """
+        doubts: list[str | None] = []
+        for point in self._points:
+            *values, found = point.values([*nodes.values(), root])
+            arguments: dict[str, Any] = {
+                name: np.array(value, self._dtype(name), order="C")[()]
+                for name, value in zip(nodes, values, strict=True)
+            }
+            is_sound = all(np.isfinite(each).all() for each in arguments.values())
+            arguments |= {name: partial(each.at, point) for name, each in modules.items()}
+            try:
+                result, is_defined = _called(function, arguments)
+            except Exception:  # it is undefined there, or works only on traced values
+                continue
+            cause = self._compared(result, found, point, root, [*nodes.values()])
+            if cause and is_sound and is_defined:
+                return cause
+            if cause or (is_sound and is_defined):
+                doubts.append(cause)
+        return doubts[0] if doubts and all(doubts) else None
+
+    def _compared(
+        self, result: Any, found: Array, point: Point, root: int, inputs: Sequence[int]
+    ) -> str | None:
+        try:
+            wanted = np.asarray(result, dtype=float)
+        except (TypeError, ValueError):
+            return (
+                "gives no numbers when it is called on plain NumPy numbers; if it uses a value "
+                "that another call has stored, make that a definition"
+            )
+        if wanted.shape != found.shape:
+            ours, theirs = (f"the shape {each.shape}" for each in (found, wanted))
+        else:
+            with np.errstate(all="ignore"):
+                gap = np.abs(found - wanted)
+                rounding = _AGREEMENT * float(np.finfo(float).eps)
+                differs = np.isfinite(wanted) & ~(gap <= rounding * np.abs(wanted))
+                if differs.any():
+                    differs &= ~self._is_rounding(gap, point, root, inputs)
+            if not differs.any():
+                return None
+            ours, theirs = (f"{each[differs][0]:.10g}" for each in (np.asarray(found), wanted))
+        return (
+            f"gives {theirs} on plain NumPy numbers where its trace gives {ours}; make it depend "
+            "on its arguments' values alone, and not on their types or on earlier calls"
+        )
+
+    def _is_rounding(self, gap: Array, point: Point, root: int, inputs: Sequence[int]) -> Any:
+        """NumPy computes in float32 where a mask meets such a constant, and the graph does not."""
+        graph = self._graph
+        has_masks = any(graph.nodes[k].op == "where" for k in graph.needed([root], set(inputs)))
+        rounding = np.finfo(np.float32).eps if has_masks else 10 * np.finfo(float).eps
+        error = point.rounding_error(root, inputs, float(rounding))
+        return np.isinf(error) | (gap <= 100 * error)
+
+
+def _called(function: Callable[..., Any], arguments: Mapping[str, Any]) -> tuple[Any, bool]:
+    """Its result, and whether each of its operations had a finite one."""
+    faults: list[str] = []
+    with (
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="call", under="ignore", call=lambda fault, _: faults.append(fault)),
+    ):
+        result = function(**arguments)
+    return result, not faults
