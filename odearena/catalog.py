@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 from odearena.backend_ref import ENTRY_POINTS, BackendRef, declared_in, forget_files
-from odearena.errors import InputError, NoReferenceError, suggest
+from odearena.errors import InputError, NoReferenceError, ReferenceTimeoutError, suggest
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure, call
 from odearena.frameworks.runtime import modules_of
@@ -20,6 +20,7 @@ from odearena.progress import reference_limit, tell
 from odearena.readers.folder import name_of, problems_in
 from odearena.readers.problem_file import read_problem
 from odearena.readers.table.source import Source
+from odearena.reference.assertions import failed_assertion
 from odearena.reference.settling import settled_at_guess
 from odearena.reference.simulate import simulated
 from odearena.reference.survey import with_sizes
@@ -65,11 +66,15 @@ def installed_backends() -> tuple[dict[str, BackendRef], dict[str, str]]:
     return found, broken
 
 
-def load_problem(asked: str, data: Source | None = None) -> Problem:
-    """A name or a path, and for a problem in Python any options: `neural-ode:width=64`."""
+def load_problem(asked: str, data: Source | None = None, *, as_given: bool = False) -> Problem:
+    """A name or a path, and for a problem in Python any options: `neural-ode:width=64`.
+
+    PEtab lets a nominal value lie outside its bounds. Unless it is wanted `as_given`, the guess
+    is then the nearer bound.
+    """
     if is_folder(asked) and len(found := problems_in(Path(asked))) > 1:
         raise InputError(f"{asked}: has {len(found)} problems; name one, or give it to `run`")
-    if len(problems := _load_family(asked, data)) > 1:
+    if len(problems := _load_family(asked, data, as_given=as_given)) > 1:
         raise InputError(f"{asked}: is {len(problems)} problems; give each option one value")
     return problems[0]
 
@@ -108,10 +113,12 @@ def load_folder(folder: Path, unread: dict[str, str], seconds: float) -> Iterato
         raise InputError(f"{folder}: none of its problems can be read")
 
 
-def _load_family(asked: str, data: Source | None) -> list[Problem]:
+def _load_family(asked: str, data: Source | None, *, as_given: bool = False) -> list[Problem]:
     if is_folder(asked):
-        found = problems_in(Path(asked)).items()
-        return [replace(load_problem(str(path), data), name=name) for name, path in found]
+        return [
+            replace(load_problem(str(path), data, as_given=as_given), name=name)
+            for name, path in problems_in(Path(asked)).items()
+        ]
     name, settings = split_options(asked)
     options = _read_options(asked, settings)
     builtins = builtin_problems()
@@ -123,6 +130,8 @@ def _load_family(asked: str, data: Source | None) -> list[Problem]:
         read_problem(path, data, dict(zip(options, values, strict=True)))
         for values in product(*options.values())
     ]
+    if not as_given:
+        family = [*map(_within_bounds, family)]
     # Its name is the file's stem, and then its options.
     sources = [
         name + each.name.removeprefix(name_of(path)) if data is None else "" for each in family
@@ -133,16 +142,36 @@ def _load_family(asked: str, data: Source | None) -> list[Problem]:
     ]
 
 
+def _within_bounds(problem: Problem) -> Problem:
+    if not problem.is_nominal:
+        return problem
+    return problem.with_guess(problem.guess.clip(*problem.bounds))
+
+
 def with_readings(problem: Problem, place: str) -> Problem:
     """One that has no data gets simulated ones, and a parameter guessed to be 0 gets a size."""
     try:
         problem = settled_at_guess(problem)
     except NoReferenceError as error:
         raise InputError(f"{place}: at the guess, {error}") from None
+    _require_assertions(problem, place)
     try:
         return with_sizes(simulated(problem) if problem.simulation.replaces_data else problem)
     except NoReferenceError as error:
         raise InputError(f"{place}: [simulate]: at the true parameters, {error}") from None
+
+
+def _require_assertions(problem: Problem, place: str) -> None:
+    points = {"the guess": problem.guess}
+    if problem.simulation.replaces_data:
+        points["the true parameters"] = problem.truth
+    for name, p in points.items():
+        try:
+            cause = failed_assertion(problem, p)
+        except ReferenceTimeoutError as error:
+            cause = str(error)
+        if cause:
+            raise InputError(f"{place}: at {name}, {cause}")
 
 
 def split_options(asked: str) -> tuple[str, list[str]]:

@@ -18,14 +18,16 @@ from odearena.catalog import builtin_backends, builtin_problems
 LAYERS = [
     {"errors"},
     {"files", "hardware", "noise", "requirements"},
-    {"model", "store"},
+    {"model", "store", "execution"},
     {"readers", "backend", "report"},
     {"objective", "frameworks"},
     {"fitting", "export"},
     {"reference"},
     {"pinn", "progress"},
     {"backend_ref"},
-    {"execution"},
+    {"execution.devices"},
+    {"execution.executor"},
+    {"execution.cluster"},
     {"catalog", "options"},
     {"measure", "gate"},
     {"runner", "inference", "conformance"},
@@ -48,13 +50,19 @@ def imports(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def part_of(name):
+    """The Worker lies below the readers, and what places a job on a device or a cluster above."""
+    words = name.split(".")[1:]
+    return ".".join(words[:2]) if ".".join(words[:2]) in LEVEL else words[0]
+
+
 def ours(file):
-    return {name.split(".")[1] for name in imports(file) if name.startswith("odearena.")}
+    return {part_of(name) for name in imports(file) if name.startswith("odearena.")}
 
 
 def test_dependencies_run_one_way():
-    for file in (ROOT / "odearena").rglob("*.py"):
-        part = file.relative_to(ROOT / "odearena").parts[0].removesuffix(".py")
+    for module, file in MODULES.items():
+        part = part_of(module)
         assert {other for other in ours(file) - {part} if LEVEL[other] >= LEVEL[part]} == set(), (
             file
         )
@@ -90,7 +98,9 @@ def test_the_architecture_page_names_files_that_exist():
     assert [
         n for n in named if not (ROOT / n).exists() and not (ROOT / "odearena" / n).exists()
     ] == []
-    assert {part for part in LEVEL if "__" not in part} <= {re.split("[./]", n)[0] for n in named}
+    assert {part.partition(".")[0] for part in LEVEL if "__" not in part} <= {
+        re.split("[./]", n)[0] for n in named
+    }
 
 
 NEW_MEASURE = """

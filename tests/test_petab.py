@@ -554,11 +554,3 @@ def test_files_as_a_spreadsheet_saves_them_are_the_same_problem(tmp_path, encodi
         file.write_bytes("\r\n".join(lines).encode(encoding))
     (tmp_path / "model.xml").write_bytes(DECAY.encode(encoding))
     assert odearena.load(path).digest() == clean
-
-
-def test_a_column_that_is_not_used_is_noted(tmp_path):
-    observable = (
-        "observableId | observableFormula | noiseFormula | noiseDistrib\ny | A | 1 | laplace"
-    )
-    (note,) = odearena.load(petab(tmp_path, observable=observable)).notes
-    assert "not used: noiseDistrib" in note

@@ -17,7 +17,7 @@ from odearena.report.formats.terminal import console, print_json, print_table, p
 
 def check_command(args: argparse.Namespace) -> int:
     with reference_limit(args.reference_timeout, args.problem):
-        problem = load_problem(args.problem, args.data)
+        problem = load_problem(args.problem, args.data, as_given=True)
         tell_notes(problem)
         reference = cached_at_guess(problem)
     if args.json:

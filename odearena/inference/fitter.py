@@ -18,6 +18,7 @@ from odearena.model.likelihood import Likelihood
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.training import Callbacks
 from odearena.reference.agreement import confirmed
+from odearena.reference.assertions import failed_assertion
 from odearena.reference.at_guess import takes_jacobian
 from odearena.reference.brief import brief_features
 from odearena.reference.identifiability import Identifiability
@@ -109,6 +110,8 @@ class Fitter:
         if fit.ending is Ending.OUT_OF_STEPS and self.cell.optimizer.lr is None:
             raise SolverError(f"the fit had not settled when {fit.stop}; give it more --steps")
         require_settled_at(problem, fit.parameters)
+        if cause := failed_assertion(problem, fit.parameters):
+            raise SolverError(f"at the estimate, {cause}")
         return fit
 
     def search(self, problem: Problem, start: Array | None, unseen: int = 0) -> Fit:
@@ -121,6 +124,9 @@ class Fitter:
 
     def assess(self, fit: Fit) -> Attempt:
         problem, p = self.cell.problem, fit.parameters
+        if cause := failed_assertion(problem, p):
+            reason = f"at the estimate, {cause}; bound the parameters to where the model holds"
+            return Attempt(replace(self.unjudged(fit), status="failed", reason=reason))
         network, settled = self.cell.backend.is_network, fit.ending is Ending.SETTLED
         solver = ReferenceSolver(problem)
         solution = confirmed(solver, p, jacobian=takes_jacobian(problem, identify=True)).solution

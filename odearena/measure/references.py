@@ -11,6 +11,7 @@ from odearena.measure.cell import Task
 from odearena.model.arrays import Array
 from odearena.pinn.network import Network
 from odearena.reference.allowance import aiming
+from odearena.reference.assertions import failed_assertion
 from odearena.reference.at_guess import AtGuess, Target, other_members
 from odearena.reference.cache import cached_at_guess, cached_fit_path, cached_optimum
 from odearena.reference.optimum import Optimum
@@ -58,7 +59,10 @@ def references_for(tasks: Sequence[Task]) -> References:
         found.failures["batch"] = f"for a member of the batch, within 10% of the guess, {error}"
     if any(MEASURES[task.measure].of_optimum for task in tasks):
         try:
-            found.optimum = cached_optimum(problem)
+            optimum = cached_optimum(problem)
+            if cause := failed_assertion(problem, optimum.parameters):
+                raise NoReferenceError(f"at the optimum, {cause}")
+            found.optimum = optimum
         except (NoReferenceError, SolverError) as error:
             found.failures["optimum"] = str(error)
         else:

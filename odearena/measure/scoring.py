@@ -52,9 +52,8 @@ class Score:
     # What is furthest off and by how much, beyond the reference's own error. A tighter tolerance
     # may lessen it.
     furthest: tuple[str, float] = ("", 0.0)
-    overlooked: str = (
-        ""  # a complaint about an entry of the gradient that is missing, whatever tol is
-    )
+    # A complaint about an entry of the gradient that is missing, whatever tol is.
+    overlooked: str = ""
 
 
 def score_outputs(problem: Problem, reference: AtGuess, outputs: Array, tol: float) -> Score:

@@ -41,6 +41,14 @@ class Parameter:
         return abs(self.guess) or self.at_zero
 
 
+class Assertion(NamedTuple):
+    """A condition without which the model is not valid. It has no part in any solve."""
+
+    node: int
+    failure: str  # the start of the message, with the place
+    at_start: bool = False  # and not at all times
+
+
 class ModelFunctions(NamedTuple):
     """The model in one framework. t is time, y the state, u the inputs, p the parameters."""
 
@@ -71,6 +79,7 @@ class Model:
     names: tuple[tuple[str, int], ...] = ()  # that the problem gave to nodes
     term_nodes: tuple[int, ...] = ()  # each column's own residual, and then each one's log(sigma)
     speed_input: int | None = None  # with which it settles to a steady state
+    assertions: tuple[Assertion, ...] = ()
 
     @property
     def fits_sigma(self) -> bool:

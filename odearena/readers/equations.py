@@ -70,7 +70,7 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
         state_names += entry_names(name, shape)
     steady_state = SteadyState.of(root, scope)
     _declare_inputs(root.table("inputs"), scope, overrides, steady_state)
-    given, notes = declare_modelica(root, scope) if modelica else ({}, [])
+    given, notes, assertions = declare_modelica(root, scope) if modelica else ({}, [], ())
     if modelica:
         state_names, shapes = list(given), dict.fromkeys(given, ())
     for name in scope.definitions:
@@ -113,6 +113,7 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
             ChainMap(scope.nodes, *(each.nodes for each in scope.modules.values())).items()
         ),
         speed_input=speed,
+        assertions=assertions,
         **noise,
     )
     return Equations(model, scope, parameters, observations, notes, jumps)

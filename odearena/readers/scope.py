@@ -29,7 +29,7 @@ class Scope:
         self.nodes: dict[str, int] = {}
         self.feeds: list[Feed] = []
         self.modules: dict[str, UsersModule] = {}
-        self.tracer = Tracer(self.graph, self.nodes, self.modules, definitions)
+        self.tracer = Tracer(self.graph, self.nodes, self.modules, definitions.entries)
         self._homes: dict[str, str] = {}
         self._pattern = QUALIFIED_NAME if qualified_names else NAME
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +12,13 @@ from odearena.errors import InputError, one_line, suggest
 from odearena.model.arrays import Indices
 from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph
-from odearena.readers import limits
+from odearena.model.problem import Assertion
 from odearena.readers.expression import entry_names
+from odearena.readers.limits import STATES
+from odearena.readers.modelica import limits
+from odearena.readers.modelica.assertions import described, within_limits
 from odearena.readers.modelica.flat import Flat, Tree, flatten
+from odearena.readers.modelica.operations import Operations
 from odearena.readers.modelica.sorting import (
     HIGHER_INDEX,
     Equation,
@@ -29,17 +34,22 @@ from odearena.readers.section import Section
 _Residuals = tuple[Indices, Tree]  # of one equation, which may be of arrays, and its source
 
 
-def declare_modelica(root: Section, scope: Scope) -> tuple[dict[str, tuple[int, int]], list[str]]:
-    """Gives each state's initial value and rate, and notes. Parameters and inputs come before."""
-    flat = flatten(root.table("model"))
+class Imported(NamedTuple):
+    states: dict[str, tuple[int, int]]  # each one's initial value and rate
+    notes: list[str]
+    assertions: tuple[Assertion, ...]
+
+
+def declare_modelica(root: Section, scope: Scope) -> Imported:
+    """Parameters and inputs are declared before."""
+    table = root.table("model")
     try:
-        found = _Importer(root, scope, flat).states()
-    except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
-        raise InputError(
-            f"{flat.file}: has a construct that is not supported ({one_line(error)})"
-        ) from None
-    asserts = len(flat.tree["assert_equations"])
-    return found, [f"{flat.file}: its {asserts} assertion(s) are not checked"] * bool(asserts)
+        return _Importer(root, scope, flatten(table)).imported()
+    except RecursionError:
+        cause = "its expressions or functions are nested too deeply"
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        cause = f"has a construct that is not supported ({one_line(error)})"
+    raise InputError(f"{table.file.parent / table.text('modelica')}: {cause}")
 
 
 class _Importer:
@@ -52,20 +62,24 @@ class _Importer:
         self._labels: dict[int, str] = {}  # of the variables' entries
         self._derivatives: dict[int, int] = {}
         self._outside: dict[int, int] = {}  # the scope's node for each placeholder
-        self._translate = Translator(flat, self._graph, self._variable, self._derivative)
+        most = limits.OPERATIONS + limits.OPERATIONS_PER_ENTRY * _entry_count(flat)
+        self._operations = Operations(self._graph, most)
+        self._translate = Translator(
+            flat, self._graph, self._variable, self._derivative, self._operations
+        )
 
-    def states(self) -> dict[str, tuple[int, int]]:
+    def imported(self) -> Imported:
         flat, graph = self._flat, self._graph
         self._refuse_events()
         self._check_names()
         for name in self._declared:
             self._variable(name)
         equations = _one_by_one([*self._listed(""), *self._assigned()])
+        for each in flat.tree["assert_equations"]:
+            self._translate.add_assertion(each, {})
         states = sorted(self._derivatives)
-        if not 0 < len(states) <= limits.STATES:
-            raise flat.error(
-                None, f"it has {len(states):,} states, and should have 1 to {limits.STATES:,}"
-            )
+        if not states:
+            raise flat.error(None, "it has no state, since no equation has der()")
         states, equations = self._independent(states, equations)
         unknowns = self._unknowns(states)
         values = solved(flat, graph, equations, unknowns)
@@ -78,7 +92,11 @@ class _Importer:
                     "a comparison on the state is a state event, which is not supported; write "
                     "noEvent(...) around it to have it taken as a plain switch",
                 )
+        assertions = [*self._limits(), *self._asserted(at_start=False)]
         starts = self._starts(states, values)
+        for each in flat.tree["initial_assert_equations"]:
+            self._translate.add_assertion(each, {})
+        assertions += self._asserted(at_start=True)
         self._outside |= {node: self._scope.graph.variable("y", k) for k, node in enumerate(states)}
         for name, declared in self._declared.items():
             nodes = (
@@ -93,7 +111,38 @@ class _Importer:
                     self._scope.declare(self._root.table("model"), label, node)
         rates = self._copied([values[self._derivatives[node]] for node in states])
         pairs = zip(self._copied(starts), rates, strict=True)
-        return dict(zip((self._labels[node] for node in states), pairs, strict=True))
+        found = dict(zip((self._labels[node] for node in states), pairs, strict=True))
+        note = f"{flat.file}: assertions of the level warning stop nothing, and are not checked"
+        notes = [note] if self._translate.has_warnings else []
+        return Imported(found, notes, self._in_scope(assertions, values))
+
+    def _limits(self) -> Iterator[Assertion]:
+        for name, declared in self._declared.items():
+            if name in self._values and (declared["min"] or declared["max"]):
+                nodes = self._values[name].ravel().tolist()
+                entries = dict(zip(self._entries(name, declared), nodes, strict=True))
+                yield from within_limits(self._flat, self._translate, declared, entries)
+
+    def _asserted(self, *, at_start: bool) -> list[Assertion]:
+        """Those that have been met since the last call."""
+        translate = self._translate
+        found = [
+            Assertion(holds, described(self._flat, translate, source), at_start)
+            for holds, source in translate.asserted
+        ]
+        translate.asserted.clear()
+        return found
+
+    def _in_scope(
+        self, assertions: list[Assertion], values: dict[int, int]
+    ) -> tuple[Assertion, ...]:
+        """Without those that always hold, and with each condition once."""
+        nodes = self._copied(substituted(self._graph, [each.node for each in assertions], values))
+        distinct: dict[int, Assertion] = {}
+        for each, node in zip(assertions, nodes, strict=True):
+            if not self._scope.graph.value(node):
+                distinct.setdefault(node, each._replace(node=node))
+        return tuple(distinct.values())
 
     def _unknowns(self, states: Collection[int]) -> dict[int, str]:
         rest = {node: self._labels[node] for node in self._labels.keys() - states}
@@ -196,10 +245,6 @@ class _Importer:
         return "input" if top and "Input" in declared["causality"] else "variable"
 
     def _entries(self, name: str, declared: Tree) -> list[str]:
-        if math.prod(declared["dims"]) > 10 * limits.STATES:
-            raise self._flat.error(
-                declared, f"{name} is too large; the limit is {limits.STATES:,} states"
-            )
         return entry_names(name, tuple(declared["dims"]), first=1)
 
     def _variable(self, name: str) -> Indices:
@@ -240,6 +285,10 @@ class _Importer:
             raise self._flat.error(
                 declared, f"{name} has fixed = false, which is not supported; give it a guess"
             )
+        if len(given) < len(labels) and _has_no_value(declared):
+            raise self._flat.error(
+                declared, f"{name} has no value; give it one there, or in [parameters]"
+            )
         values = (
             np.zeros(shape, dtype=np.intp) if len(given) == len(labels) else self._default(declared)
         )
@@ -271,6 +320,8 @@ class _Importer:
         """By the chain rule. Each variable that it needs the rate of becomes a state."""
         graph = self._graph
         if node in self._labels:
+            if len(self._derivatives) == STATES and node not in self._derivatives:
+                raise ValueError(f"the model is over the limit of {STATES:,} states")
             position = int(graph.nodes[node].value)
             return self._derivatives.setdefault(node, graph.variable("seed", position))
         used = graph.needed([node])
@@ -291,6 +342,7 @@ class _Importer:
         for family in tree[f"{prefix}structured_equations"]:
             if not family["interiors_materialized"]:  # a long loop is given only by its body
                 binders = family["domain"]["binders"]
+                self._operations.require_room(math.prod(len(_range(each)) for each in binders))
                 points = list(product(*map(_range, binders)))
                 for k in range(len(points) * family["equations_per_point"]):
                     del listed[family["first_equation_index"] + k]
@@ -355,6 +407,28 @@ class _Importer:
                 else:  # an unknown that is still unsolved
                     raise KeyError(op)
         return [copies[root] for root in roots]
+
+
+def _entry_count(flat: Flat) -> int:
+    """Of all variables and parameters, which is checked before any is made."""
+    total = 0
+    for name, declared in flat.tree["variables"].items():
+        count = math.prod(declared["dims"])
+        total += count
+        if count > limits.VARIABLE_ENTRIES or total > limits.ARRAY_ENTRIES:
+            raise flat.error(
+                declared,
+                f"{name} is too large; the limits are {STATES:,} states, "
+                f"{limits.VARIABLE_ENTRIES:,} entries in a variable, and "
+                f"{limits.ARRAY_ENTRIES:,} in all",
+            )
+    return total
+
+
+def _has_no_value(declared: Tree) -> bool:
+    """Where neither is written, Rumoca makes up a start of 0 and places it at the declaration."""
+    start = (declared["start"] or {}).get("Literal", {})
+    return not declared["binding"] and start.get("span") == declared["source_span"]
 
 
 def _range(binder: Tree) -> range:

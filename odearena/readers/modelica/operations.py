@@ -5,6 +5,7 @@ ValueError, and the translator adds the line.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from odearena.model.arrays import Indices
 from odearena.model.graph import Graph
 from odearena.model.xp import Traced, node_of
-from odearena.readers import limits
+from odearena.readers.modelica.limits import ARRAY_ENTRIES
 
 ELEMENTWISE = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
@@ -31,15 +32,40 @@ _REFUSED = {
         "{}() causes events, which are not supported",
     ),
 }
-_MOST_ENTRIES = 100 * limits.STATES
+_OF_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "floor": np.floor,
+    "integer": np.floor,
+    "ceil": np.ceil,
+    "mod": np.mod,
+    "rem": np.fmod,
+    "div": lambda a, b: np.trunc(a / b),
+}
 
 
 class Operations:
-    def __init__(self, graph: Graph) -> None:
+    """It does at most `most` operations on single numbers."""
+
+    def __init__(self, graph: Graph, most: int) -> None:
         self._graph = graph
+        self._most = most
+        self._spent = 0
+
+    def require_room(self, count: int) -> None:
+        if self._spent + count > self._most:
+            raise ValueError(
+                f"with its loops and arrays written out, the model is over the limit of "
+                f"{self._most:,} operations"
+            )
+
+    def spend(self, count: int) -> None:
+        """Called before the work that it counts."""
+        self.require_room(count)
+        self._spent += count
 
     def constants(self, values: Any) -> Indices:
-        return np.asarray(np.vectorize(self._graph.constant, otypes=[np.intp])(values))
+        self.spend(np.size(values))
+        nodes = [self._graph.constant(value) for value in np.ravel(values)]
+        return np.array(nodes, dtype=np.intp).reshape(np.shape(values))
 
     def numbers(self, nodes: Indices) -> Any:
         values = [self._graph.value(int(node)) for node in nodes.flat]
@@ -48,7 +74,8 @@ class Operations:
         return np.array(values, dtype=float).reshape(nodes.shape)
 
     def integers(self, nodes: Indices) -> Indices:
-        if ((values := self.numbers(nodes)) % 1).any():
+        values = self.numbers(nodes)
+        if not (np.abs(values) < 2**63).all() or (values % 1).any():
             raise ValueError("a size, an index or a matrix's power should be a whole number")
         return np.asarray(values, dtype=np.intp)
 
@@ -63,6 +90,10 @@ class Operations:
             args = (node_of(self._graph, x, condition=k < conditions) for k, x in enumerate(traced))
             return self._graph.apply(op, *args)
 
+        shape = shapes.pop() if shapes else ()
+        self.spend(math.prod(shape))
+        if not shape:
+            return np.array(one(*values), dtype=np.intp)
         return np.asarray(np.vectorize(one, otypes=[np.intp])(*values))
 
     def range(self, *nodes: Indices) -> Indices:
@@ -72,8 +103,10 @@ class Operations:
             raise ValueError("a range's step should not be 0")
         # 0:0.1:0.3 reaches its end, though 0.3 / 0.1 rounds to just under 3.
         rounding = 4 * math.ulp(max(abs(start), abs(end))) / abs(step)
-        count = max(math.floor((end - start) / step + rounding) + 1, 0)
-        return self.constants(start + step * np.arange(_checked([count])[0]))
+        if not math.isfinite(steps := (end - start) / step + rounding):
+            raise ValueError("a range should be finite")
+        count = max(math.floor(steps) + 1, 0)
+        return self.constants(start + step * np.arange(checked_shape([count])[0]))
 
     def arithmetic(self, op: str, a: Indices, b: Indices) -> Indices:
         if op == "Mul" and a.ndim and b.ndim:
@@ -81,7 +114,7 @@ class Operations:
         if op == "Exp" and a.ndim == 2 and not b.ndim and a.shape[0] == a.shape[1]:
             if (count := int(self.integers(b))) < 0:
                 raise ValueError("a matrix's power should be 0 or more")
-            return reduce(self._product, [a] * count, self.constants(np.eye(len(a))))
+            return self._power(a, count)
         is_dotted_only = (op == "Exp" and (a.ndim or b.ndim)) or (op == "Div" and b.ndim)
         if is_dotted_only:
             sign = "^" if op == "Exp" else "/"
@@ -89,6 +122,17 @@ class Operations:
         if op.removesuffix("Elem") not in _ARITHMETIC:
             raise ValueError(f"the operation {op} is not supported")
         return self.each(_ARITHMETIC[op.removesuffix("Elem")], a, b)
+
+    def _power(self, matrix: Indices, count: int) -> Indices:
+        """By repeated squaring, from the highest bit of the count down."""
+        if not count:
+            return self.constants(np.eye(len(matrix)))
+        power = matrix
+        for bit in f"{count:b}"[1:]:
+            power = self._product(power, power)
+            if bit == "1":
+                power = self._product(power, matrix)
+        return power
 
     def _product(self, a: Indices, b: Indices) -> Indices:
         if max(a.ndim, b.ndim) > 2 or a.shape[-1] != len(b):
@@ -101,6 +145,7 @@ class Operations:
         if name == "product" and terms.ndim > 1:
             raise ValueError("product() takes scalar terms only")
         if len(terms):
+            self.require_room(terms.size)
             return np.asarray(reduce(partial(self.each, REDUCTIONS[name]), terms))
         if name in ("min", "max"):
             raise ValueError(f"{name}() of an empty array is not supported")
@@ -118,10 +163,10 @@ class Operations:
                 return np.asarray(sizes[self._axis(args[1], first)]) if args[1:] else sizes
             case "zeros" | "ones" | "fill":
                 value = args.pop(0) if name == "fill" else self.constants(name == "ones")
-                shape = _checked([int(self.integers(each)) for each in args])
-                return np.broadcast_to(value, (*shape, *value.shape)).copy()
+                shape = checked_shape([*(int(self.integers(each)) for each in args), *value.shape])
+                return np.broadcast_to(value, shape).copy()
             case "linspace" if (count := int(self.integers(args[2]))) >= 2:
-                shares = self.constants(np.linspace(0, 1, _checked([count])[0]))
+                shares = self.constants(np.linspace(0, 1, checked_shape([count])[0]))
                 span = self.each("subtract", args[1], first)
                 return self.each("add", first, self.each("multiply", span, shares))
             case "transpose" if first.ndim >= 2:
@@ -129,9 +174,10 @@ class Operations:
             case "cat":
                 return np.concatenate(args[1:], axis=self._axis(first, args[1]))
             case "identity":
-                return self.constants(np.eye(_checked([int(self.integers(first))] * 2)[0]))
+                return self.constants(np.eye(checked_shape([int(self.integers(first))] * 2)[0]))
             case "diagonal" if first.ndim == 1:
-                return np.where(np.eye(len(first), dtype=bool), first, self._graph.constant(0))
+                is_diagonal = np.identity(checked_shape([len(first)] * 2)[0], bool)
+                return np.where(is_diagonal, first, self._graph.constant(0))
             case "outerproduct" if first.ndim == args[1].ndim == 1:
                 return self._product(first[:, None], args[1][None])
             case "cross" if first.shape == args[1].shape == (3,):
@@ -142,6 +188,11 @@ class Operations:
                 raise ValueError(f"{name}() is not defined for these sizes")
         if name in ELEMENTWISE:
             return self.each(name, *args)
+        if name in _OF_CONSTANTS:
+            nodes = [int(node) for each in args for node in each.flat]
+            if not self._graph.depends_on(nodes):
+                with np.errstate(all="ignore"):
+                    return self.constants(_OF_CONSTANTS[name](*map(self.numbers, args)))
         raise ValueError(_REFUSED.get(name, "{}() is not supported").format(name))
 
     def _axis(self, number: Indices, array: Indices) -> int:
@@ -161,9 +212,9 @@ def joined(elements: list[Indices], kind: str) -> Indices:
     return np.concatenate(promoted, axis=int(kind == "Horizontal"))
 
 
-def _checked(shape: list[int]) -> list[int]:
-    if min(shape, default=0) < 0 or math.prod(shape) > _MOST_ENTRIES:
+def checked_shape(shape: list[int]) -> list[int]:
+    if min(shape, default=0) < 0 or math.prod(shape) > ARRAY_ENTRIES:
         raise ValueError(
-            f"an array should have 0 to {_MOST_ENTRIES:,} entries, not the size {shape}"
+            f"an array should have 0 to {ARRAY_ENTRIES:,} entries, not the size {shape}"
         )
     return shape

@@ -1,11 +1,14 @@
 """The text of a model and its libraries, for what Rumoca's flat model no longer says."""
 
+import math
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from odearena.readers.modelica.limits import VARIABLE_ENTRIES
 
 _UNREAD = re.compile(rb'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\])*"', re.S)
 DERIVATIVE = 31_415  # an order of smoothness that no model claims
@@ -15,6 +18,13 @@ _EQUATION = re.compile(
     rb"(?<![\w.])(der\([^;=]*\)|%s)\s*:?=(?!=)([^;=]*(?:[<>=]=[^;=]*)*);" % _REFERENCE
 )
 _PIECE = re.compile(rb"[(\[{}\]),]|\w+\s*=(?!=)|\w+")
+_NUMBER = rb"\d+(?:\.\d*)?(?:[eE]\+?\d+)?"
+_INTEGER = re.compile(rb"\bInteger\s+(\w+)\s*=\s*(%s)\s*[;,]" % _NUMBER)
+# The dimensions of a declaration, or the end of a range that has no step.
+_SIZE = re.compile(
+    rb"\b(?!(?:in|then|else)\b)\w+\[([\w\s,]+)\]"
+    rb"|(?:\bin|[({=])\s*[01]\s*:\s*([\w.+]+)(?=\s*(?:loop|[)};]))"
+)
 
 
 class Sources:
@@ -55,13 +65,19 @@ class Sources:
 
     @cached_property
     def _others(self) -> list[bytes]:
-        files = [file for x in self._folders for file in ([x] if x.is_file() else x.rglob("*.mo"))]
-        files += self._beside.glob("*.mo")
-        return [_without_comments(file.read_bytes()) for file in files if file.is_file()]
+        files = model_files([*self._folders, *self._beside.glob("*.mo")])
+        return [_without_comments(file.read_bytes()) for file in files]
+
+
+def model_files(libraries: Sequence[Path]) -> list[Path]:
+    """A library is a folder or a single file."""
+    found = (file for each in libraries for file in (each, *each.rglob("*.mo")))
+    return [file for file in found if file.is_file()]
 
 
 def _without_comments(text: bytes) -> bytes:
-    return _UNREAD.sub(lambda found: b" " * len(found[0]), text)
+    """With spaces in their place and in that of strings, so offsets and lines stay as they are."""
+    return _UNREAD.sub(lambda found: re.sub(rb"[^\n]", b" ", found[0]), text)
 
 
 def _outermost(text: bytes, start: int) -> Iterator[str]:
@@ -71,6 +87,19 @@ def _outermost(text: bytes, start: int) -> Iterator[str]:
             return
         if not depth:
             yield "".join(piece.split())
+
+
+def first_huge_size(text: str) -> tuple[int, float] | None:
+    """The line and the size of the first array or range that is plainly over the limit."""
+    source = _without_comments(text.encode())
+    integers = dict(_INTEGER.findall(source))
+    for found in _SIZE.finditer(source):
+        words = (word.strip() for word in (found[1] or found[2]).split(b","))
+        numbers = (integers.get(word, word) for word in words)
+        size = math.prod(float(each) for each in numbers if re.fullmatch(_NUMBER, each))
+        if size > VARIABLE_ENTRIES:
+            return source.count(b"\n", 0, found.start()) + 1, size
+    return None
 
 
 def with_derivatives_marked(text: str) -> str:

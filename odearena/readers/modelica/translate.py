@@ -1,21 +1,36 @@
 """From Rumoca's expressions and statements to the graph. A value is an array of scalar nodes."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from odearena.model.arrays import Indices
 from odearena.model.graph import Graph
 from odearena.readers.modelica.flat import Flat, Tree
-from odearena.readers.modelica.operations import ELEMENTWISE, REDUCTIONS, Operations, joined
+from odearena.readers.modelica.operations import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    Operations,
+    checked_shape,
+    joined,
+)
 from odearena.readers.modelica.sources import DERIVATIVE
+from odearena.readers.modelica.statements import REFUSED
 
 Names = dict[str, Indices]
 
 _RELATIONS = {"Lt": "less", "Le": "less_equal", "Eq": "equal", "Neq": "not_equal"}
 _MIRRORED = {"Gt": "Lt", "Ge": "Le"}
+_OPERATIONS_PER_CALL = 20  # that a call of a function takes as long as
+_COPIES_PER_OPERATION = 200  # entries of an array that are moved in the time of one operation
+
+
+class Asserted(NamedTuple):
+    holds: int
+    source: Tree
 
 
 class Translator:
@@ -27,16 +42,52 @@ class Translator:
         graph: Graph,
         variable: Callable[[str], Indices],
         derivative: Callable[[int], int],
+        operations: Operations,
     ) -> None:
         self._flat, self.graph, self._variable, self._derivative = flat, graph, variable, derivative
-        self._operations = Operations(graph)
+        self._operations = operations
         self.each = self._operations.each
         self.relations: list[tuple[int, Tree]] = []  # that Modelica would stop the solver at
+        self.asserted: list[Asserted] = []
+        self.has_warnings = False  # assertions of that level, which do not stop a simulation
         self._quiet = 0
+        self._reached = graph.constant(1)  # the condition under which the code in hand is run
 
     def value(self, tree: Tree, names: Names) -> Indices:
         with self._at(tree):
-            return np.asarray(self._value(tree, names))
+            value = np.asarray(self._value(tree, names))
+            self._operations.spend(1 + value.size // _COPIES_PER_OPERATION)
+            return value
+
+    def add_assertion(self, source: Tree, names: Names) -> None:
+        if (message := self.text(source["message"]) or "").startswith(REFUSED):
+            raise self._flat.error(source, message.removeprefix(REFUSED))
+        warning = self._flat.tree["enum_literal_ordinals"]["AssertionLevel.warning"]
+        if source["level"] and self.graph.value(int(self.value(source["level"], names))) == warning:
+            self.has_warnings = True
+            return
+        self._quiet += 1  # its comparisons switch nothing
+        holds = self.value(source["condition"], names)
+        self._quiet -= 1
+        holds = self.each("logical_or", self.each("logical_not", self._reached), holds)
+        self.asserted.append(Asserted(int(holds), source))
+
+    def text(self, tree: Tree | None) -> str | None:
+        """The value of a string that is written out, or of a parameter that is bound to one."""
+        match tree:
+            case {"Literal": {"value": {"String": str(text)}}}:
+                return text
+            case {"VarRef": {"name": {"name": name}, "subscripts": []}}:
+                is_text = self._flat.tree["variable_type_names"].get(name) == "String"
+                return self.text(self._flat.tree["variables"][name]["binding"]) if is_text else None
+        return None
+
+    @contextmanager
+    def _only_if(self, holds: Indices) -> Iterator[None]:
+        before = self._reached
+        self._reached = int(self.each("logical_and", before, holds))
+        yield
+        self._reached = before
 
     @contextmanager
     def _at(self, tree: Any) -> Iterator[None]:
@@ -64,9 +115,7 @@ class Translator:
                     return self.each("logical_not", operand)
                 return self.each("negative", operand) if "Minus" in part["op"] else operand
             case "Binary":
-                return self._binary(
-                    part, *(self.value(part[side], names) for side in ("lhs", "rhs"))
-                )
+                return self._chain(part, names)
             case "If":
                 return self._choice(part["branches"], part["else_branch"], names)
             case "Array":
@@ -111,7 +160,9 @@ class Translator:
                 names = self._repeat(part["indices"], body, names)
             elif kind == "If":
                 names = self._branch(part["cond_blocks"], part["else_block"] or [], names)
-            elif kind not in ("Assert", "Empty"):
+            elif kind == "Assert":
+                self.add_assertion(part, names)
+            elif kind != "Empty":
                 raise self._flat.error(statement, f"a {kind.lower()} statement is not supported")
         return names
 
@@ -124,6 +175,7 @@ class Translator:
         value = self.value(part["value"], names)
         if parts[-1]["subs"]:
             whole = self._named(name, names).copy()
+            self._operations.spend(whole.size // _COPIES_PER_OPERATION)
             places = self._index(parts[-1]["subs"], whole, names)
             if value.shape != np.shape(whole[places]):
                 raise ValueError("the two sides of the assignment differ in size")
@@ -141,10 +193,10 @@ class Translator:
                 if known
                 else self._branch(blocks[1:], otherwise, names)
             )
-        taken, rest = (
-            self.run(blocks[0]["stmts"], names),
-            self._branch(blocks[1:], otherwise, names),
-        )
+        with self._only_if(holds):
+            taken = self.run(blocks[0]["stmts"], names)
+        with self._only_if(self.each("logical_not", holds)):
+            rest = self._branch(blocks[1:], otherwise, names)
         return {
             name: self.each("where", holds, taken[name], rest[name])
             for name in taken
@@ -169,6 +221,8 @@ class Translator:
         if (values := self.value(indices[0]["range"], names)).ndim != 1:
             raise self._flat.error(indices[0], "an iterator should run over a vector")
         for node in values:
+            with self._at(indices[0]):
+                self._operations.spend(1)
             yield from self._loop(indices[1:], names | {_label(indices[0]): np.array(node)})
 
     def _index(self, subscripts: list[Tree], whole: Indices, names: Names) -> tuple[Any, ...]:
@@ -187,8 +241,24 @@ class Translator:
             if at.size and not 1 <= at.min() <= at.max() <= size:
                 raise ValueError(f"an index lies outside 1 to {size}")
             axes.append(at - 1)
+        checked_shape([at.size for at in axes])
         crossed = iter(np.ix_(*(at for at in axes if at.ndim)))
         return tuple(next(crossed) if at.ndim else int(at) for at in axes)
+
+    def _chain(self, part: Tree, names: Names) -> Indices:
+        """A long sum is nested to the left, and that side is followed without recursion."""
+        if part["op"] in ("Eq", "Neq"):
+            texts = [self.text(part[side]) for side in ("lhs", "rhs")]
+            if None not in texts:
+                return self._operations.constants((texts[0] == texts[1]) == (part["op"] == "Eq"))
+        parts = [part]
+        while (inner := parts[-1]["lhs"].get("Binary")) and inner["op"] not in ("Eq", "Neq"):
+            parts.append(inner)
+        value = self.value(parts[-1]["lhs"], names)
+        for each in reversed(parts):
+            with self._at(each):
+                value = self._binary(each, value, self.value(each["rhs"], names))
+        return value
 
     def _binary(self, part: Tree, a: Indices, b: Indices) -> Indices:
         op = part["op"]
@@ -209,12 +279,13 @@ class Translator:
         known = self.graph.value(int(holds))
         if known:
             return self.value(branches[0][1], names)
-        rest = self._choice(branches[1:], otherwise, names)
-        return (
-            rest
-            if known == 0
-            else self.each("where", holds, self.value(branches[0][1], names), rest)
-        )
+        with self._only_if(self.each("logical_not", holds)):
+            rest = self._choice(branches[1:], otherwise, names)
+        if known == 0:
+            return rest
+        with self._only_if(holds):
+            taken = self.value(branches[0][1], names)
+        return self.each("where", holds, taken, rest)
 
     def _builtin(self, part: Tree, name: str, names: Names) -> Indices:
         if name in REDUCTIONS and (terms := self._terms(part, names)) is not None:
@@ -280,6 +351,7 @@ class Translator:
         return together.reshape((*shape, *together.shape[1:]))
 
     def _result(self, function: Mapping[str, Any], args: list[Indices]) -> Indices:
+        self._operations.spend(_OPERATIONS_PER_CALL)
         inner = dict(zip((each["name"] for each in function["inputs"]), args, strict=False))
         self._quiet += 1  # a function causes no events
         for each in (*function["inputs"], *function["outputs"], *function["locals"]):
@@ -299,7 +371,9 @@ class Translator:
             return int(each["Index"]["value"]) if "Index" in each else 0
 
         shape = [*map(size, declared.get("shape_expr") or [])]
-        return np.full(shape or declared["effective_type"]["dimensions"], self.graph.constant(0))
+        shape = checked_shape(shape or declared["effective_type"]["dimensions"])
+        self._operations.spend(math.prod(shape) // _COPIES_PER_OPERATION)
+        return np.full(shape, self.graph.constant(0))
 
 
 def _label(index: Tree) -> str:

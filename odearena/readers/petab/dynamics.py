@@ -1,10 +1,12 @@
 """From the SBML model and the experiments' changes to one initial state, rate and jump."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
 from odearena.errors import InputError
+from odearena.readers import limits
 from odearena.readers.petab.conditions import Period
 from odearena.readers.petab.formula import TIME, Formula, Lookup
 from odearena.readers.petab.inputs import Firing, Inputs, Key
@@ -15,9 +17,17 @@ _Node = Callable[[], int]  # made only if it is used, since that may add an inpu
 
 def _following(names: set[str], formulas: Mapping[str, Formula]) -> set[str]:
     """Those, and all that the formulas make of them."""
-    while more := {name for name, each in formulas.items() if names & {*each.names}} - names:
-        names = names | more
-    return names
+    users = defaultdict(list)
+    for name, formula in formulas.items():
+        for used in formula.names:
+            users[used].append(name)
+    found = set(names)
+    waiting = list(names)
+    while waiting:
+        fresh = set(users[waiting.pop()]) - found
+        found |= fresh
+        waiting += fresh
+    return found
 
 
 class Dynamics:
@@ -59,6 +69,9 @@ class Dynamics:
         moving |= self._amounts
         known = dict.fromkeys([*sbml.species, *sbml.places, *sorted(moving)])
         self.states = [name for name in known if name in moving]
+        if (count := len(self.states)) > limits.STATES:
+            cause = f"there are {count:,} states, and the limit is {limits.STATES:,}"
+            raise InputError(f"{sbml.path}: {cause}")
         self.y = {name: self._graph.variable("y", k) for k, name in enumerate(self.states)}
         self._untouched: Lookup = self._lookup(lambda n: self._own(n, self._untouched), self._start)
         self._first = self._lookup(self._at_first, self._start)
@@ -84,7 +97,8 @@ class Dynamics:
         return lookup
 
     def _start(self) -> int:
-        starts = [next(p.start for p in each if p.start > -math.inf) for each in self._experiments]
+        """The time at which the model is initialised, which is 0 for a pre-equilibration."""
+        starts = [each[0].start if each[0].start > -math.inf else 0 for each in self._experiments]
         return self._inputs.chosen(
             {key: self._graph.constant(starts[key[0]]) for key in self._keys}
         )
@@ -151,7 +165,7 @@ class Dynamics:
         for name in self.states:
             formula = sbml.rates.get(name) or sbml.fluxes.get(name)
             node = formula.into(graph, lookup) if formula else graph.constant(0)
-            if name in sbml.fluxes and name in sbml.compartment_of.keys() - self._amounts:
+            if name in sbml.fluxes and name in sbml.compartment_of and name not in self._amounts:
                 node = graph.apply("divide", node, lookup(sbml.compartment_of[name]))
             found.append(node)
         return found

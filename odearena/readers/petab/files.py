@@ -1,26 +1,25 @@
-"""The YAML file of a PEtab problem, and the rows of its tables."""
+"""The files that a PEtab problem names, and the rows of its tables."""
 
 import csv
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from odearena.errors import InputError, suggest
 from odearena.readers import limits
+from odearena.readers.petab.document import read_document, with_text_keys
+from odearena.readers.petab.spelling import is_label, meant_by
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
 _TABLES = ("measurement_files", "observable_files", "condition_files")
 _ONE_MODEL = "several models in one problem are not supported"
-# Columns that only label or describe.
-_LABELS = re.compile(r"\w*[nN]ame|datasetId|replicateId")
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Files:
     """`notes` and `sources` gather what the problem will say of its reading."""
 
     def __init__(self, path: Path) -> None:
-        self.path, root = path, Section(path, _document(path))
+        self.path, root = path, Section(path, read_document(path))
         self.notes: list[str] = []
         self.sources: list[str] = []
         given = root.get("format_version", (int, float, str), "1 or 2")
@@ -96,7 +95,7 @@ class Files:
             problems = root.get("problems", (list,), "a list with one entry")
             if len(problems) != 1 or not isinstance(problems[0], dict):
                 raise root.error("problems", f"should have one entry; {_ONE_MODEL}")
-            own = Section(path, _with_text_keys(problems[0]), ("problems",))
+            own = Section(path, with_text_keys(problems[0]), ("problems",))
             own.allow("sbml_files", "visualization_files", *_TABLES)
             self._lists = root.under(own)
             models = self._paths("sbml_files")
@@ -147,48 +146,38 @@ class Files:
         """Of all files under that key. With None for `optional`, the caller sees to the columns."""
         if not needed and not self._lists.entries.get(key):
             return []
-        found = []
+        found: list[Row] = []
         for path in self._paths(key):
-            found += (rows := list(_rows(path, required)))
-            self.sources.append(f"{path}: {len(rows):,} row{'s' * (len(rows) != 1)}")
-            filled = dict.fromkeys(name for row in rows for name in row.cells if row[name])
-            others = [n for n in filled if n not in (*required, *(optional or ()))]
-            if optional is not None and (unused := [n for n in others if not _LABELS.fullmatch(n)]):
-                self.notes.append(
-                    f"{path}: version {self.version} of PEtab gives no meaning to these columns, "
-                    f"and they are not used: {', '.join(unused)}"
-                )
+            rows = list(_rows(path, required, limits.LINES - len(found)))
+            found += rows
+            self.sources.append(f"{path}: {len(rows):,} {'row' if len(rows) == 1 else 'rows'}")
+            if optional is not None:
+                self._check_columns(rows, [*required, *optional])
         return found
 
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        """PyYAML would let a repeated key replace the first."""
-        keys = [key.value for key, _ in node.value]
-        for key in (key for k, (key, _) in enumerate(node.value) if key.value in keys[:k]):
-            raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _document(path: Path) -> dict[str, Any]:
-    try:
-        document = yaml.load(read_text(path), _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{path}: {line}is not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: is not valid YAML: {error}") from None
-    if not isinstance(document, dict) or "format_version" not in document:
-        raise InputError(f"{path}: is no PEtab problem, since it has no format_version")
-    return _with_text_keys(document)
+    def _check_columns(self, rows: list[Row], defined: Collection[str]) -> None:
+        """PEtab allows further columns. One that stands in for an empty one of its own is wrong."""
+        first_filled = {name: row for row in reversed(rows) for name in row.cells if row[name]}
+        others = [name for name in first_filled if name not in defined and not is_label(name)]
+        for name in others:
+            if (meant := meant_by(name, defined)) and meant not in first_filled:
+                raise first_filled[name].error(
+                    name,
+                    f"version {self.version} of PEtab has no such column; did you mean {meant!r}? "
+                    "If it is a column of your own, give it a name that is less alike",
+                )
+        if others:
+            self.notes.append(
+                f"{rows[0].file}: version {self.version} of PEtab gives no meaning to these "
+                f"columns, and they are not used: {', '.join(others)}"
+            )
 
 
-def _with_text_keys(entries: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key): value for key, value in entries.items()}
-
-
-def _rows(path: Path, required: Collection[str]) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(read_text(path, limits.DATA_BYTES)), delimiter="\t")
+def _rows(path: Path, required: Collection[str], most: int) -> Iterator[Row]:
+    text = read_text(path, limits.DATA_BYTES)
+    if text.rstrip().count("\n") > most:
+        raise InputError(f"{path}: the table is over the limit of {limits.LINES:,} rows")
+    reader = csv.reader(io.StringIO(text), delimiter="\t")
     lines, line = [], 1
     try:
         for cells in reader:
@@ -203,7 +192,7 @@ def _rows(path: Path, required: Collection[str]) -> Iterator[Row]:
         advice = "the columns should be separated by tabs" if len(header) < 2 else ""
         cause = f"there is no column {name}; {advice or suggest(name, header)}"
         raise InputError(f"{path}: line {line}: {cause}")
-    for name in (name for k, name in enumerate(header) if name and name in header[:k]):
+    for name in (name for name, count in Counter(header).items() if name and count > 1):
         raise InputError(f"{path}: line {line}: two columns are named {name}")
     for line, cells in body:
         if any(cells[len(header) :]):

@@ -33,6 +33,7 @@ class Formula:
     def __init__(self, place: str) -> None:
         self.place, self.graph = place, Graph()
         self.names: list[str] = []
+        self._leaves: dict[str, int] = {}
         self.root = self.graph.constant(0)
 
     @classmethod
@@ -59,9 +60,10 @@ class Formula:
         return graph.copied(self.graph, [self.root], leaf)[0]
 
     def symbol(self, name: str) -> int:
-        if name not in self.names:
+        if name not in self._leaves:
+            self._leaves[name] = self.graph.variable("p", len(self.names))
             self.names.append(name)
-        return self.graph.variable("p", self.names.index(name))
+        return self._leaves[name]
 
     def constant(self, value: float) -> int:
         return self.graph.constant(value)

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,10 @@ class Observable(NamedTuple):
     placeholders: dict[str, list[str]]
     log_unit: float  # 0 on a linear scale
     laplace: bool
+
+    @property
+    def law(self) -> str:
+        return "laplace" if self.laplace else "normal"
 
 
 class Reading(NamedTuple):
@@ -60,7 +65,63 @@ def _observable(name: str, row: Row, version: int, aliases: Mapping[str, str]) -
             )
             count = max((int(each[1]) for each in found if each), default=0)
             placeholders[kind] = [f"{kind}Parameter{k}_{name}" for k in range(1, count + 1)]
-    return Observable(formulas, placeholders, _LOG_UNITS[scale or "lin"], law == "laplace")
+    observable = Observable(formulas, placeholders, _LOG_UNITS[scale or "lin"], law == "laplace")
+    _require_same_scale(row, name, observable)
+    return observable
+
+
+def _require_same_scale(row: Row, name: str, observable: Observable) -> None:
+    """Only version 1's observable table has this column. Anywhere else, it must not contradict."""
+    column = "observableTransformation"
+    if row[column] and _LOG_UNITS.get(row[column]) != observable.log_unit:
+        raise row.error(
+            column,
+            f"PEtab does not read this column here, and {name} is on another scale; set that in "
+            "the observable table, where version 2 has it in noiseDistribution, as in log-normal",
+        )
+
+
+def _require_same_law(row: Row, name: str, observable: Observable) -> None:
+    """Early drafts of PEtab had this column in the measurement table."""
+    column = "noiseDistribution"
+    if row[column] and row[column].rpartition("-")[2] != observable.law:
+        cause = f"PEtab does not read this column here, and the noise of {name} is {observable.law}"
+        raise row.error(column, f"{cause}; set that in the observable table")
+
+
+def check_names(
+    observables: Mapping[str, Observable], known: Collection[str], version: int
+) -> None:
+    """In version 1, a formula may use another observable, unless the model has that name too."""
+    uses: dict[str, list[str]] = {}
+    for name, observable in observables.items():
+        own = list(observable.placeholders["observable"])
+        for kind, formula in observable.formulas.items():
+            if kind == "noise":
+                own += [name, *observable.placeholders["noise"]]
+            rest = [each for each in formula.names if each not in own and each not in known]
+            others = [each for each in rest if each in observables]
+            for other in others:
+                _require_usable(formula, other, observables[other], version)
+            if len(others) < len(rest):
+                formula.require_known([*known, *own, *others])
+            uses.setdefault(name, others)
+    try:
+        TopologicalSorter(uses).prepare()
+    except CycleError as error:
+        circle = error.args[1][::-1]
+        formula = observables[circle[0]].formulas["observable"]
+        raise formula.error(f"its value is circular: {' → '.join(circle)}") from None
+
+
+def _require_usable(formula: Formula, name: str, used: Observable, version: int) -> None:
+    if version > 1:
+        cause = f"version 2 of PEtab does not allow the observable {name} in this formula"
+    elif set(used.placeholders["observable"]) & set(used.formulas["observable"].names):
+        cause = f"the observable {name} has placeholders, which only its own measurements fill"
+    else:
+        return
+    raise formula.error(f"{cause}; write its formula out")
 
 
 class Columns:
@@ -79,6 +140,7 @@ class Columns:
         self._numbers: dict[tuple[str, int, Noise], int] = {}
         self._seen: dict[tuple[str, ...], tuple[int, float]] = {}
         self._labels: list[str] = []
+        self._used: dict[str, int] = {}  # the observables that other formulas use
 
     @property
     def outputs(self) -> list[int]:
@@ -96,6 +158,8 @@ class Columns:
 
     def reading(self, row: Row) -> Reading:
         name = row.known("observableId", self._observables, "observable")
+        _require_same_scale(row, name, self._observables[name])
+        _require_same_law(row, name, self._observables[name])
         if (key := (name, *(row[f"{kind}Parameters"] for kind in KINDS))) not in self._seen:
             self._seen[key] = self._column(name, row)
         if (value := row.number("measurement")) <= 0 and self._observables[name].log_unit:
@@ -104,6 +168,23 @@ class Columns:
             )
         column, weight = self._seen[key]
         return Reading(row.number("time", finite=False), column, value, weight)
+
+    def _is_observable(self, name: str) -> bool:
+        return name in self._observables and name not in self._known
+
+    def _named(self, name: str) -> int:
+        """An identifier of the model or an observable. A long chain of those needs no recursion."""
+        if not self._is_observable(name):
+            return self._lookup(name)
+        waiting = [name]
+        while name not in self._used:
+            formula = self._observables[waiting[-1]].formulas["observable"]
+            needed = [n for n in formula.names if self._is_observable(n) and n not in self._used]
+            if needed:
+                waiting += needed
+            else:
+                self._used[waiting.pop()] = formula.into(self._graph, self._named)
+        return self._used[name]
 
     def _column(self, name: str, row: Row) -> tuple[int, float]:
         graph, observable, own = self._graph, self._observables[name], {}
@@ -121,7 +202,7 @@ class Columns:
                 own[placeholder] = override.into(graph, self._lookup)
 
         def lookup(symbol: str) -> int:
-            return own[symbol] if symbol in own else self._lookup(symbol)
+            return own[symbol] if symbol in own else self._named(symbol)
 
         output = observable.formulas["observable"].into(graph, lookup)
         own |= {} if name in self._known else {name: output}
@@ -140,6 +221,12 @@ class Columns:
             shown = (row[f"{kind}Parameters"] for kind in KINDS[: 1 if known else 2])
             self._labels.append(";".join(filter(None, shown)))
         return self._numbers[key], (known or 1.0) ** -2
+
+
+def row_count(readings: Sequence[Reading]) -> int:
+    """Readings at one time share a row, and each replicate needs another."""
+    replicates = Counter((each.time, each.column) for each in readings)
+    return len({(time, k) for (time, _), count in replicates.items() for k in range(count)})
 
 
 def tabulated(readings: Sequence[Reading], columns: int, end: float) -> tuple[Array, Array, Array]:

@@ -22,6 +22,7 @@ _PRIOR_COLUMNS = {
     2: ("priorDistribution", "priorParameters"),
 }
 _FOR_STARTS = ("initializationPriorType", "initializationPriorParameters")
+_ROUNDING = 1e-6  # by which a nominal value that was printed with few digits may miss a bound
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
@@ -40,9 +41,7 @@ class ParameterTable:
                 wanted = "1 or 0" if files.version == 1 else "true or false"
                 raise row.error("estimate", f"should be {wanted}, not {row['estimate']!r:.40}")
             if is_estimated and len({row.number(x, finite=False) for x in _BOUNDS}) == 1:
-                self._note(row, f"the bounds of {name} are equal, so it is not estimated")
-                value = row.number("nominalValue", row.number(_BOUNDS[0]))
-                self.nodes[name] = graph.constant(value)
+                self.nodes[name] = graph.constant(self._pinned(name, row))
             elif is_estimated:
                 self.nodes[name] = graph.variable("p", len(self.fitted))
                 self.fitted.append(self._estimated(name, row))
@@ -54,15 +53,28 @@ class ParameterTable:
             for each in self.fitted:
                 if each.name not in self.priors and math.isfinite(each.upper - each.lower):
                     self.priors[each.name] = Prior.named("uniform", each.lower, each.upper)
+        for each in self.fitted:
+            self._check_nominal(each)
         if own and (unused := [row for row in self.rows.values() if row[_FOR_STARTS[1]]]):
             files.notes.append(
                 f"{unused[0].file}: the initialization priors are not used; --starts draws its "
                 "points near the nominal values, or as --spread says"
             )
 
+    def _pinned(self, name: str, row: Row) -> float:
+        """The one value that equal bounds allow."""
+        value = row.number(_BOUNDS[0])
+        if not math.isclose(row.number("nominalValue", value), value, rel_tol=_ROUNDING):
+            cause = f"both bounds of {name} are {value:g}; to fix it at another value, set estimate"
+            raise row.error(
+                "nominalValue", f"{cause} to {'0' if self._files.version == 1 else 'false'}"
+            )
+        self._note(row, f"the bounds of {name} are equal, so it is not estimated")
+        return value
+
     def _estimated(self, name: str, row: Row) -> Parameter:
         lower, upper = (row.number(column, finite=False) for column in _BOUNDS)
-        if lower >= upper:
+        if not lower < upper:
             raise row.error(_BOUNDS[0], f"{lower:g} should be below the upper bound, {upper:g}")
         if self._files.version == 1:
             log_unit = _LOG_UNITS[row.choice(_ON_ITS_SCALE, _LOG_UNITS, "lin")]
@@ -78,14 +90,28 @@ class ParameterTable:
         guess = self._nominal(row, found)
         if log_unit and guess <= 0:
             raise row.error("nominalValue", f"should be above 0 on a log scale, not {guess:g}")
-        if not found.lower <= guess <= found.upper:
-            slack = 1e-11 * abs(guess)
-            if prior and not prior.support[0] - slack <= guess <= prior.support[1] + slack:
-                raise row.error("nominalValue", f"its prior does not allow {guess:g}")
-            if not math.isclose(guess, min(max(guess, found.lower), found.upper), rel_tol=1e-6):
-                self._note(row, f"{name} is outside its bounds, which are widened to take it in")
-        bounds = {"lower": min(found.lower, guess), "upper": max(found.upper, guess)}
-        return replace(found, guess=guess, **bounds)  # type: ignore[arg-type]
+        nearest = min(max(guess, found.lower), found.upper)
+        is_rounded = math.isclose(guess, nearest, rel_tol=_ROUNDING)
+        return replace(found, guess=nearest if is_rounded else guess)
+
+    def _check_nominal(self, parameter: Parameter) -> None:
+        """PEtab lets it lie outside the bounds, and the likelihood has a value there."""
+        name = parameter.name
+        if parameter.lower <= parameter.guess <= parameter.upper:
+            return
+        if name in self.priors:
+            least, most = self.priors[name].support
+            is_truncated = self._files.version > 1
+            if is_truncated or not least <= parameter.guess <= most:
+                cause = (
+                    f"its prior does not allow {parameter.guess:g}; give a value within the bounds"
+                )
+                raise self.rows[name].error("nominalValue", cause)
+        self._note(
+            self.rows[name],
+            f"{name} is outside its bounds, so only `check` uses this value; a fit starts at the "
+            "nearer bound, and keeps within both",
+        )
 
     def _nominal(self, row: Row, parameter: Parameter) -> float:
         lower, upper = parameter.lower, parameter.upper

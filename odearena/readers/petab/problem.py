@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,19 +13,21 @@ from odearena.errors import InputError, suggest
 from odearena.model.experiment import Design, Simulation, lay_out
 from odearena.model.graph import Graph
 from odearena.model.noise import noise_fields
-from odearena.model.problem import Model, Problem
+from odearena.model.problem import Assertion, Model, Problem
 from odearena.model.schedule import extract_schedule
 from odearena.model.steady import sped_up
-from odearena.readers import limits
 from odearena.readers.petab.conditions import NAMING_COLUMNS, Conditions, Period
 from odearena.readers.petab.dynamics import Dynamics
 from odearena.readers.petab.files import Files, Row, by_id
 from odearena.readers.petab.inputs import Clocked, Inputs
+from odearena.readers.petab.limits import CELLS
 from odearena.readers.petab.observables import (
     KINDS,
     Columns,
-    Observable,
+    Reading,
+    check_names,
     read_observables,
+    row_count,
     tabulated,
 )
 from odearena.readers.petab.parameters import ParameterTable
@@ -85,11 +88,13 @@ class _Reader:
                 raise InputError(
                     f"{place}: unknown identifier {name!r}; {suggest(name, sbml.places)}"
                 )
+        for name in sorted(sbml.sizeless & {*in_table, *conditions.targets}):
+            cause = "a table sets its size, and in the model it is a point without one"
+            raise InputError(f"{sbml.places[name]}: {cause}; give it a size there too")
         known = dict.fromkeys([*sbml.places, *in_table, *conditions.targets])
         for formula in conditions.formulas:
             formula.require_known(known)
-        for name, observable in self._observables.items():
-            _check(observable, name, known)
+        check_names(self._observables, known, self._files.version)
         used = {*sbml.places, *in_outputs, *(n for f in conditions.formulas for n in f.names)}
         for name in (name for name in in_table if name not in used):
             cause = f"neither the model nor a table uses {name!r}; {suggest(name, sbml.places)}"
@@ -116,9 +121,15 @@ class _Reader:
         observed = dynamics.values(dynamics.after_jumps(dynamics.at_that_time, time), time)
         columns = Columns(graph, self._observables, self._aliases, self._known, observed)
         readings = [[*map(columns.reading, each.rows)] for each in self._experiments.values()]
-        model = self._model(
-            rate, [*jumped.values()] * (jumped != dynamics.y), columns, settles=settles
+        constraints = tuple(
+            Assertion(
+                each.into(graph, observed), f"{each.place}: this assertion of the model fails"
+            )
+            for each in self._sbml.constraints
         )
+        self._check_size(readings, len(columns.outputs))
+        jumps = [] if jumped == dynamics.y else list(jumped.values())
+        model = replace(self._model(rate, jumps, columns, settles=settles), assertions=constraints)
 
         designs, experiments = [], []
         for number, ((label, each), own) in enumerate(
@@ -154,12 +165,21 @@ class _Reader:
             simulation=simulation,
             stiff=True,
             time_label="time",
-            notes=(*self._sbml.notes, *self._files.notes),
+            notes=tuple(self._files.notes),
             sources=(str(self._files.model), *self._files.sources),
             is_likelihood=True,
             priors=self._table.priors,
             is_nominal=True,
         )
+
+    def _check_size(self, readings: list[list[Reading]], columns: int) -> None:
+        rows = sum(map(row_count, readings))
+        if rows * columns > CELLS:
+            raise InputError(
+                f"{self._files.path}: its measurements fill {rows:,} rows and {columns:,} columns, "
+                f"and the limit is {CELLS:,} cells; an observable has a column for each set of "
+                "overrides, so use fewer different ones"
+            )
 
     def _scheduled(self, rate: Sequence[int]) -> list[int]:
         graph, inputs, place = self._graph, self._inputs, str(self._files.model)
@@ -186,13 +206,10 @@ class _Reader:
         self, rate: list[int], jumps: list[int], columns: Columns, *, settles: bool
     ) -> Model:
         graph, dynamics, fitted = self._graph, self._dynamics, self._table.fitted
-        if (count := len(dynamics.states)) > limits.STATES:
-            cause = f"there are {count:,} states, and the limit is {limits.STATES:,}"
-            raise InputError(f"{self._files.model}: {cause}")
         initial, nothing = dynamics.initial(), [graph.constant(0)]
         noise = noise_fields(graph, columns.outputs, columns.noise)
         speed = int(graph.nodes[self._inputs.node("speed")].value) if settles else None
-        graph.variable("y", max(count - 1, 0))
+        graph.variable("y", max(len(dynamics.states) - 1, 0))
         return Model(
             parameters=tuple(fitted),
             states=tuple(dynamics.states) or ("(none)",),  # a solver needs one
@@ -212,12 +229,6 @@ class _Reader:
 
 def _is_steady(row: Row) -> bool:
     return row.number("time", finite=False) == math.inf
-
-
-def _check(observable: Observable, name: str, known: Collection[str]) -> None:
-    own = observable.placeholders
-    observable.formulas["observable"].require_known([*known, *own["observable"]])
-    observable.formulas["noise"].require_known([*known, name, *own["observable"], *own["noise"]])
 
 
 def _aliases(files: Files, in_model: Collection[str]) -> Mapping[str, str]:

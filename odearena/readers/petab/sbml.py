@@ -1,34 +1,14 @@
 """An SBML file as formulas: what each identifier starts at, and how it changes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import libsbml
-
 from odearena.errors import InputError, suggest
-from odearena.readers import limits
 from odearena.readers.petab.formula import Formula
-from odearena.readers.petab.mathml import from_mathml
-from odearena.readers.text import read_text
-
-_DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
-# libSBML leaves out whatever it cannot read. These errors lose nothing that is solved.
-_HARMLESS = (
-    *range(10401, 10405),  # annotations
-    *range(10801, 10806),  # notes
-    libsbml.InvalidSBOTermSyntax,
-    libsbml.InvalidMetaidSyntax,
-    libsbml.InvalidUnitIdSyntax,
-    libsbml.IncorrectOrderInModel,
-    libsbml.EmptyListElement,
-    libsbml.EmptyListInReaction,
-    libsbml.EmptyListInKineticLaw,
-    libsbml.RequiredPackagePresent,  # which is checked by its use
-)
-_UNSAID = re.compile(r"required attribute '(constant|reversible|fast|boundary\w+|hasOnly\w+)'")
+from odearena.readers.petab.mathml import MathML
+from odearena.readers.petab.sbml_document import read_sbml_document
 
 
 class Event(NamedTuple):
@@ -44,8 +24,10 @@ class Sbml:
     """A species stands for its concentration if it is in `compartment_of`, and else its amount."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._document = path, _document(path)  # which owns the model's memory
+        self.path = path
+        self._document = read_sbml_document(path)  # which owns the model's memory
         self._model = model = self._document.getModel()
+        self._mathml = MathML(model)
         self._formulas: list[Formula] = []
         self.name: str = model.getName() or model.getId()
         self.places: dict[str, str] = {}  # of every identifier
@@ -53,30 +35,33 @@ class Sbml:
         self.rules: dict[str, Formula] = {}  # assignment rules, and the reactions' rates
         self.rates: dict[str, Formula] = {}
         self.fluxes: dict[str, Formula] = {}  # the change of a species' amount by the reactions
-        self.species: list[str] = []
+        self.species: dict[str, Any] = {}  # with libSBML's element
         self.compartment_of: dict[str, str] = {}
-        self.notes = [
-            f"{self._place(each, 'constraint')}: it changes no solution, and is not checked"
-            for each in model.getListOfConstraints()
-        ]
+        self.sizeless: set[str] = set()  # compartments that are points, and hold amounts only
         for each in model.getListOfCompartments():
             self._declare(each, "compartment", each.getSize() if each.isSetSize() else None)
+            if self._is_sizeless(each):
+                self.sizeless.add(each.getId())
         for each in model.getListOfParameters():
             self._declare(each, "parameter", each.getValue() if each.isSetValue() else None)
         for each in model.getListOfSpecies():
             self._read_species(each)
         self._read_reactions()
+        assigned: dict[str, Formula] = {}
         for each in model.getListOfInitialAssignments():
-            self._assign(self.initial, each, each.getSymbol(), "initial assignment")
+            self._assign(assigned, each, each.getSymbol(), "initial assignment")
+        self.initial |= assigned
         for each in model.getListOfRules():
             self._read_rule(each)
         events = map(self._event, model.getListOfEvents())
         self.events = sorted(events, key=lambda each: -each.priority)
+        stated = (each for each in model.getListOfConstraints() if each.isSetMath())
+        self.constraints = [*map(self._constraint, stated)]
         for formula in self._formulas:
             formula.require_known(self.places)
 
     def _place(self, element: Any, what: str) -> str:
-        return f"{self._path}: line {element.getLine()}, {what}"
+        return f"{self.path}: line {element.getLine()}, {what}"
 
     def _formula(self, place: str, build: Callable[[Formula], int]) -> Formula:
         self._formulas.append(Formula.of(place, build))
@@ -84,7 +69,7 @@ class Sbml:
 
     def _math(self, element: Any, place: str) -> Formula:
         tree = element.getMath()
-        return self._formula(place, lambda f: f.as_number(from_mathml(f, tree, self._model, {})))
+        return self._formula(place, lambda f: f.as_number(self._mathml.node(f, tree, {})))
 
     def _declare(self, element: Any, kind: str, value: float | None = None) -> str:
         place = self._place(element, f"{kind} {(name := element.getId())}")
@@ -95,12 +80,19 @@ class Sbml:
             self.initial[name] = self._formula(place, lambda f: f.constant(value))
         return place
 
+    def _is_sizeless(self, compartment: Any) -> bool:
+        """Level 2 forbids a size in zero dimensions. Level 3 treats one like any other."""
+        name = compartment.getId()
+        is_given = self._model.getInitialAssignment(name) or self._model.getRule(name)
+        has_size = compartment.getLevel() > 2 and (compartment.isSetSize() or is_given)
+        return compartment.getSpatialDimensionsAsDouble() == 0 and not has_size
+
     def _read_species(self, species: Any) -> None:
         place, name = self._declare(species, "species"), species.getId()
-        if (compartment := self._model.getCompartment(size := species.getCompartment())) is None:
+        if self._model.getCompartment(size := species.getCompartment()) is None:
             raise InputError(f"{place}: there is no compartment {size!r}")
-        self.species.append(name)
-        is_point = compartment.getSpatialDimensionsAsDouble() == 0
+        self.species[name] = species
+        is_point = size in self.sizeless
         if not (is_amount := species.getHasOnlySubstanceUnits() or is_point):
             self.compartment_of[name] = size
 
@@ -134,7 +126,7 @@ class Sbml:
                     if each.isSetId():
                         self._declare(each, "stoichiometry", _stoichiometry(each))
                     terms[name].append((reaction, each, sign))
-        for species in map(self._model.getSpecies, terms):
+        for species in (self.species[name] for name in terms):
             if not (species.getBoundaryCondition() or species.getConstant()):
                 self.fluxes[species.getId()] = self._flux(species, terms[species.getId()])
 
@@ -145,7 +137,7 @@ class Sbml:
                 if not each.isSetValue():
                     raise f.error(f"its parameter {each.getId()} has no value")
                 local[each.getId()] = f.constant(each.getValue())
-            return f.as_number(from_mathml(f, law.getMath(), self._model, local))
+            return f.as_number(self._mathml.node(f, law.getMath(), local))
 
         return self._formula(place, build)
 
@@ -155,7 +147,7 @@ class Sbml:
             for reaction, each, sign in terms:
                 if each.isSetStoichiometryMath():
                     tree = each.getStoichiometryMath().getMath()
-                    count = from_mathml(f, tree, self._model, {})
+                    count = self._mathml.node(f, tree, {})
                 else:
                     is_named = each.isSetId()
                     count = f.symbol(each.getId()) if is_named else f.constant(_stoichiometry(each))
@@ -170,16 +162,24 @@ class Sbml:
         place = self._place(element, f"{kind} for {name}")
         if name not in self.places:
             raise InputError(f"{place}: unknown identifier; {suggest(name, self.places)}")
+        if name in formulas:
+            raise InputError(f"{place}: it is assigned twice")
         if element.isSetMath():  # without it, SBML has it do nothing
             formulas[name] = self._math(element, place)
 
     def _read_rule(self, rule: Any) -> None:
         if rule.isAlgebraic():
             raise InputError(f"{self._place(rule, 'rule')}: algebraic rules are not supported")
-        if (name := rule.getVariable()) in self.rules | self.rates | self.fluxes:
+        name = rule.getVariable()
+        if name in self.rules or name in self.rates or name in self.fluxes:
             cause = "another rule or a reaction changes it too"
             raise InputError(f"{self._place(rule, f'rule for {name}')}: {cause}")
         self._assign(self.rates if rule.isRate() else self.rules, rule, name, "rule")
+
+    def _constraint(self, constraint: Any) -> Formula:
+        tree = constraint.getMath()
+        place = self._place(constraint, "constraint")
+        return self._formula(place, lambda f: f.as_condition(self._mathml.node(f, tree, {})))
 
     def _event(self, event: Any) -> Event:
         place = self._place(event, f"event {event.getId() or event.getName()}".rstrip())
@@ -205,34 +205,6 @@ class Sbml:
 
 
 def _stoichiometry(reference: Any) -> float:
-    return float(reference.getStoichiometry()) if reference.isSetStoichiometry() else 1.0
-
-
-def _document(path: Path) -> Any:
-    text = read_text(path, limits.DATA_BYTES)
-    if found := re.search(r"<!(DOCTYPE|ENTITY)\b", text):
-        raise InputError(
-            f"{path}: line {1 + text.count(chr(10), 0, found.start())}: a document type or an "
-            "entity is declared here; SBML has neither, and external entities are not followed"
-        )
-    # It is decoded, whatever it declares. libSBML would put its own declaration on a new line.
-    document = libsbml.readSBMLFromString(
-        _DECLARATION + re.sub(r"<\?xml\s.*?\?>", "", text, count=1)
-    )
-    for error in map(document.getError, range(document.getNumErrors())):
-        is_harmless = error.getErrorId() in _HARMLESS or _UNSAID.search(error.getMessage())
-        if error.isFatal() or (error.isError() and not is_harmless):
-            _, *details = error.getMessage().split("\n ", 1)  # after the rule comes the case
-            cause = " ".join("".join(details).split())[:200] or error.getShortMessage()
-            raise InputError(f"{path}: line {error.getLine()}: is not valid SBML: {cause}")
-    if document.getModel() is None:
-        raise InputError(f"{path}: has no SBML model")
-    namespaces = document.getNamespaces()
-    for k in range(namespaces.getNumNamespaces() if document.getLevel() > 2 else 0):
-        uri, prefix = namespaces.getURI(k), namespaces.getPrefix(k)
-        is_used = re.search(rf"[<\s]{re.escape(prefix)}:(?!required\b)", text)
-        if prefix and is_used and "/core" not in uri and document.getPackageRequired(uri):
-            raise InputError(
-                f"{path}: line {document.getLine()}: the SBML package {prefix} is not supported"
-            )
-    return document
+    """libSBML keeps a fraction, of level 1 or 2, as a stoichiometry and a denominator."""
+    count = reference.getStoichiometry() if reference.isSetStoichiometry() else 1.0
+    return float(count / reference.getDenominator())

@@ -9,6 +9,7 @@ from typing import Any
 
 from odearena.readers.petab.files import Row
 from odearena.readers.petab.formula import TIME, Formula
+from odearena.readers.petab.limits import FORMULA_CHARACTERS
 
 IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _RESERVED = ("inf", "nan", "true", "false")
@@ -43,6 +44,11 @@ def table_formula(
                 return formula.constant(value)
         if IDENTIFIER.fullmatch(given) and given.lower() not in _RESERVED:
             return symbol(formula, given)
+        if len(given) > FORMULA_CHARACTERS:
+            raise formula.error(
+                f"it is over the limit of {FORMULA_CHARACTERS:,} characters; "
+                "make it an assignment rule of the model"
+            )
         try:
             parsed = _parsed(given)
         except (
@@ -52,7 +58,7 @@ def table_formula(
             ArithmeticError,
             NotImplementedError,
         ) as error:
-            cause = str(error).rpartition("': ")[2].partition(" expecting ")[0]
+            cause = str(error).partition(" expecting ")[0]
             raise formula.error(f"{given!r:.80} is no valid formula: {cause[:120]}") from None
 
         def node(part: Any) -> int:
@@ -80,8 +86,8 @@ def table_formula(
 
 @lru_cache(maxsize=1024)
 def _parsed(text: str) -> Any:
-    from petab.v1.math import sympify_petab
+    from odearena.readers.petab.grammar import parsed
 
     # Version 1 once allowed a ** b, .5 and 2.
     text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", re.sub(r"(?<=\d)\.(?!\d)", ".0", text))
-    return sympify_petab(text.replace("**", "^"))
+    return parsed(text.replace("**", "^"))

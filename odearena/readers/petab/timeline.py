@@ -57,8 +57,9 @@ class Timeline:
         self.end = t0 if last is None else last
         length, self._stretches = (self.end - t0) or max(abs(t0), 1.0), finite
         if len(finite) < len(periods):
-            lead = length + max(length, self._last_switch(0) - t0)
-            early = [Stretch(t0 - lead, 0, lead), Stretch(t0 - length, 0, lead, settles=True)]
+            # The model's own time starts at 0 here, whenever the first finite period starts.
+            start = t0 - (length + max(length, self._last_switch(0)))
+            early = [Stretch(start, 0, -start), Stretch(t0 - length, 0, -start, settles=True)]
             self._stretches = [*early, *finite]
         if ends_steady:
             final = finite[-1]

@@ -1,0 +1,195 @@
+"""Checks what a model asserts along the reference's solution, between the readings too."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from odearena.errors import NoReferenceError, ReferenceTimeoutError
+from odearena.model.arrays import Array
+from odearena.model.derivative import push_forward
+from odearena.model.experiment import Experiment, inputs_at
+from odearena.model.features import (
+    SAMPLES,
+    SWITCHES,
+    Features,
+    depending,
+    extent,
+    subdivide,
+    surface,
+)
+from odearena.model.graph import COMPARISONS, Graph
+from odearena.model.problem import Model, Problem
+from odearena.model.vectorised import vectorised
+from odearena.reference.allowance import aiming, ticker
+from odearena.reference.solver import ReferenceSolver
+from odearena.reference.trajectory import Trajectory, epoch_of
+
+_TOL = 1e-10
+# The solution is trusted to this share of each state, plus a part of its peak. A comparison that
+# so small a change would turn counts as holding, as y >= 0 must where y decays to nothing.
+_TRUSTED = 1e-8
+_OF_ITS_PEAK = 1e-4
+_INSIDE = SAMPLES.clip(1e-9, 1 - 1e-9)  # at a step's very ends, the state or an input may jump
+_NUMBERS_AT_ONCE = 4_000_000
+# dy has the states' peaks, and seed the time at which the experiment starts.
+_SIGNATURE = "t, y, u, p, dy, seed"
+_SHARED = ("p", "dy", "seed")
+
+
+@aiming("checking the model's assertions")
+def failed_assertion(problem: Problem, p: Array) -> str:
+    """The message for the first that fails at these parameters, which is empty if none does.
+
+    A held-out experiment is checked too, unless it has parameters of its own.
+    """
+    if not problem.model.assertions:
+        return ""
+    checker = _Checker(problem.model)
+    solver = ReferenceSolver(problem)
+    for experiment in problem.experiments:
+        try:
+            cause = checker.along(solver.trajectory(experiment, p, _TOL))
+        except ReferenceTimeoutError:
+            raise
+        except NoReferenceError:  # which whatever needs the solution will report
+            cause = checker.before_solving(experiment, experiment.own(p))
+        if cause:
+            return f"{cause} in experiment {experiment.name!r}" if experiment.name else cause
+    known = problem.named(p)
+    held = problem.held_out
+    if held and all(each.name in known for each in held.parameters):
+        return failed_assertion(held, np.array([known[each.name] for each in held.parameters]))
+    return ""
+
+
+class _Checker:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        graph = Graph(model.nodes)
+        roots = [each.node for each in model.assertions]
+        self._is_lasting = np.array([not each.at_start for each in model.assertions])
+        lenient = _given_the_benefit(graph, roots)
+        self._holds = vectorised(graph, lenient, _SIGNATURE, _SHARED)
+
+        varying = depending(graph, roots, {"t", "y", "u"})
+        switches = [n for n in varying if graph.nodes[n].op in (*SWITCHES, *COMPARISONS)]
+        surfaces = [surface(graph, each) for each in switches]
+        watched = [graph.constant(0)] * 2
+        if surfaces:
+            watched = [*surfaces, *_uncertainties(graph, surfaces)]
+        self._surfaces = vectorised(graph, watched, _SIGNATURE, _SHARED)
+        self._features = Features(graph, varying, "t, y, u, p")
+        width = len(graph.needed([*lenient, *watched])) + len(model.states)
+        self._cells_at_once = max(_NUMBERS_AT_ONCE // (len(SAMPLES) * width), 1)
+
+    def before_solving(self, experiment: Experiment, p: Array) -> str:
+        """At the start alone, unless that is a steady state."""
+        t = experiment.times[:1]
+        if t[0] < experiment.start:
+            return ""
+        u = experiment.inputs[:1]
+        y = np.asarray(self._model.in_numpy(self._model.initial_nodes, "t, u, p")(t[0], u[0], p))
+        return self._first_failure(t, self._holds(t, y[None], u, p, np.abs(y), t) == 0)
+
+    def along(self, trajectory: Trajectory) -> str:
+        """From the experiment's start, which is after any settling."""
+        experiment = trajectory.experiment
+        start = experiment.start
+        end = experiment.times[-1]
+        steps = epoch_of(experiment) + trajectory.starts
+        edges = np.union1d([start, end], steps[steps > start])
+        is_rough = partial(self._is_rough, trajectory)
+        tick = ticker("the solution")
+        if cause := self._failure_at(trajectory, edges[:1]):
+            return cause
+        for first in range(0, len(edges) - 1, self._cells_at_once):
+            tick(first / len(edges))
+            part = edges[first : first + self._cells_at_once + 1]
+            fine = subdivide(part, is_rough, 1e-13 * (end - start), self._cells_at_once)
+            times = _samples(fine[:-1], fine[1:]).T.ravel()
+            for some in np.array_split(times, -(-len(fine) // self._cells_at_once)):
+                if cause := self._failure_at(trajectory, some):
+                    return cause
+        return self._failure_at(trajectory, edges[-1:])
+
+    def _is_rough(self, trajectory: Trajectory, left: Array, right: Array) -> NDArray[np.bool_]:
+        """Whether a comparison may change within each cell, however briefly."""
+        at = _point(trajectory, _samples(left, right))
+        with np.errstate(all="ignore"):
+            values, uncertainties = np.split(self._surfaces(*at), 2, axis=-1)
+            lowest, highest = extent(values)
+            margin = np.fmin.reduce(uncertainties)
+            is_crossed = ((lowest < -margin) & (highest > margin)).any(axis=-1)
+        if not self._features.count:
+            return np.asarray(is_crossed)
+        return np.asarray(is_crossed | (self._features.travel(*at[:4]).max(axis=-1) > 1))
+
+    def _failure_at(self, trajectory: Trajectory, times: Array) -> str:
+        is_due = self._is_lasting | (times == trajectory.experiment.start)[:, None]
+        return self._first_failure(times, is_due & (self._holds(*_point(trajectory, times)) == 0))
+
+    def _first_failure(self, times: Array, fails: NDArray[np.bool_]) -> str:
+        if not fails.any():
+            return ""
+        row, number = np.argwhere(fails)[0]
+        return f"{self._model.assertions[number].failure} at t = {times[row]:.6g}"
+
+
+def _samples(left: Array, right: Array) -> Array:
+    return np.asarray(left + (right - left) * _INSIDE[:, None])
+
+
+def _point(trajectory: Trajectory, t: Array) -> tuple[Array, ...]:
+    """The arguments in the order of the signature."""
+    experiment = trajectory.experiment
+    y = trajectory.states(t.ravel())
+    u = inputs_at(experiment, t.ravel()) if len(experiment.levels) else experiment.inputs[:1]
+    return (
+        t,
+        y.reshape(*t.shape, y.shape[-1]),
+        u.reshape(*t.shape, u.shape[-1]),
+        trajectory.p,
+        trajectory.peaks[: y.shape[-1]],
+        np.array([experiment.start]),
+    )
+
+
+def _uncertainties(graph: Graph, roots: Sequence[int]) -> list[int]:
+    """How far the solution's own error may move each root."""
+    f = graph.apply
+
+    def size(node: int) -> int | None:
+        each = graph.nodes[node]
+        if each.op != "y":
+            return None
+        peak = graph.variable("dy", int(each.value), each.shape)
+        return f("add", f("abs", node), f("multiply", graph.constant(_OF_ITS_PEAK), peak))
+
+    bounds = push_forward(graph, roots, size, rounding=True)
+    return [f("multiply", graph.constant(_TRUSTED), each) for each in bounds]
+
+
+def _given_the_benefit(graph: Graph, roots: Sequence[int]) -> list[int]:
+    """Conditions that are false only where no error of the solution could make the roots true."""
+    f = graph.apply
+    compared = [n for n in depending(graph, roots, {"y"}) if graph.nodes[n].op in COMPARISONS]
+    gaps = [surface(graph, each) for each in compared]
+    has_begun = f("less", graph.variable("seed"), graph.variable("t"))
+    may: dict[int, int] = {}  # hold, for each condition that is in doubt
+    must: dict[int, int] = {}
+    for node, gap, doubt in zip(compared, gaps, _uncertainties(graph, gaps), strict=True):
+        # A tie at the start is the model's own. Later, it may be what is left after rounding.
+        is_computed = f("logical_or", has_begun, f("not_equal", gap, graph.constant(0)))
+        is_close = f("logical_and", is_computed, f("less", f("abs", gap), doubt))
+        may[node] = f("logical_or", node, is_close)
+        must[node] = f("logical_and", node, f("logical_not", is_close))
+    for node in graph.needed(roots):
+        op, args, *_ = graph.nodes[node]
+        if op.startswith("logical"):
+            mays = [may.get(arg, arg) for arg in args]
+            musts = [must.get(arg, arg) for arg in args]
+            may[node] = f(op, *(musts if op == "logical_not" else mays))
+            must[node] = f(op, *(mays if op == "logical_not" else musts))
+    return [may.get(root, root) for root in roots]
