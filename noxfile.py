@@ -58,7 +58,8 @@ def portable(session: nox.Session) -> None:
     """Run the tests that need no shell, signal or optional solver, as on Windows and macOS."""
     install(session, ".[modelica]")
     session.install("--constraint", str(CONSTRAINTS), "hypothesis", "playwright")
-    names = ("platforms", "table", "layouts", "problem_file", "expression", "modelica", "compare")
+    readers = ("table", "layouts", "clocks", "dosing", "problem_file", "expression", "modelica")
+    names = ("platforms", *readers, "compare")
     session.run("pytest", *(f"tests/test_{name}.py" for name in names), *session.posargs)
 
 

@@ -238,7 +238,7 @@ class Problem:
     simulation: Simulation
     stiff: bool = False
     time_label: str = "t"
-    notes: tuple[str, ...] = ()  # what the reader skipped or assumed
+    notes: tuple[str, ...] = ()  # what the reader skipped, which cannot change the answer
     sources: tuple[str, ...] = ()  # what it read
     fitted: tuple[Parameter, ...] = ()  # if some of the model's are there for each experiment
     held_out: "Problem | None" = None  # the experiments that are for validation
