@@ -123,11 +123,11 @@ LOG = "t,y,z\n" + "".join(f"{1500 + 100 * k},{10 + k}.25,7\n" for k in range(12)
 def test_a_last_line_that_is_cut_anywhere_is_read_rightly_or_refused(text, length, ending):
     last = "2700,22.25,7"[:length]
     file = text(LOG + last + ending)
-    if 5 < length <= 10:
+    if 5 < length < 10:
         with pytest.raises(InputError, match="line 14: seems to be cut off"):
             pairs(file)
     else:
-        right = [(1500 + 100 * k, 10.25 + k) for k in range(12 + (length > 10))]
+        right = [(1500 + 100 * k, 10.25 + k) for k in range(12 + (length >= 10))]
         assert pairs(file) == right
 
 
@@ -136,11 +136,29 @@ def test_a_last_line_that_is_cut_anywhere_is_read_rightly_or_refused(text, lengt
     [
         (LOG + "27,,\n", "line 14: holds no value, and its time would move the start"),
         (LOG.replace(",7\n", "\n").replace(",z", "") + "2700,2", "line 14: seems to be cut off"),
+        ("t,y\n0,1827\n1,1653\n2,1496\n3,13", "line 5: seems to be cut off"),
+        ("t,y\n0,7.4082\n1,6.7032\n2,6.0653\n3,5", "line 5: seems to be cut off"),
     ],
 )
 def test_other_signs_of_a_cut(text, content, message):
     with pytest.raises(InputError, match=message):
         pairs(text(content))
+
+
+@pytest.mark.parametrize(
+    "values", [(1100, 1050, 1005, 998), (1000, 100, 10, 1), (2.5, 1.5, 1.2, 1)]
+)
+def test_a_whole_last_line_needs_no_line_end(text, values):
+    rows = [*enumerate(values)]
+    assert pairs(text("\n".join(["t,y", *(f"{t},{y}" for t, y in rows)]))) == rows
+
+
+def test_a_change_of_clocks_shows_in_a_log_of_every_second_hour():
+    stamps = pd.date_range("2024-03-30 19:00", periods=12, freq="2h", tz="UTC")
+    frame = pd.DataFrame({"t": stamps.tz_convert("Europe/Paris").tz_localize(None), "y": 1.0})
+    with pytest.raises(InputError, match="may follow a change of clocks"):
+        pairs(frame)
+    assert pairs(frame, {"time_zone": "Europe/Paris"}) == [(7200 * k, 1) for k in range(12)]
 
 
 @pytest.mark.parametrize(
@@ -248,6 +266,9 @@ def test_a_start_may_come_from_a_column_that_changes():
         ("", "t: {}\ty: {}\t"),
         ("", "t = {} ms, y = {} °C, state = on"),
         ("", '"t:{}";"y:{}"'),
+        ("", "state:RUN,t:{},y:{}"),
+        ("", "\x1b[0;32m[INFO] t={} y={}\x1b[0m"),
+        pytest.param("", "t:{}" + 4000 * " " + "y:{}", id="far apart"),
     ],
 )
 def test_a_serial_monitors_text(tmp_path, prefix, header, form, encoding):
@@ -284,3 +305,42 @@ def test_new_takes_the_monitors_time_where_there_is_no_other(text, tmp_path, for
 def test_what_is_refused_of_a_monitor(text, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         pairs(text(content))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "t,y\n" + "".join(f"Jan 05 2024 14:02:0{k},{k + 1}\n" for k in range(4)),
+        "sample,t,y\n" + "".join(f"dil 1:10,{k},{k + 1}\n" for k in range(4)),
+        "medium t y\n" + "".join(f"pH=7.4 {k} {k + 1}\n" for k in range(4)),
+        8 * "Gain: 2\n" + "t,y\n" + "".join(f"{k},{k + 1}\n" for k in range(4)),
+    ],
+    ids=["a date", "a dilution", "between spaces", "settings"],
+)
+def test_a_colon_in_an_ordinary_table_makes_no_label(text, content):
+    assert pairs(text(content)) == [(k, k + 1) for k in range(4)]
+
+
+def counted(file, observe=("y",)):
+    definition = DECAY | {"data": {"interval": 2}, "observe": dict.fromkeys(observe, "y")}
+    (experiment,) = odearena.load(definition, file).experiments
+    return [*zip(experiment.times[experiment.rows], experiment.readings[:, 0], strict=True)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Ready\ny:5\ny:4\ny:nan\ny:2\n",
+        "baud: 9600\ny:5,h:1\ny:4,h:1\nh:1\ny:2,h:1\n",
+        "y:5\nh:1\ny:4\nh:1\ny:nan\nh:1\ny:2\nh:1\n",
+    ],
+)
+def test_each_line_of_the_readings_kind_takes_one_interval(text, content):
+    assert counted(text(content)) == [(0, 5), (2, 4), (6, 2)]
+
+
+def test_a_line_that_may_or_may_not_take_an_interval_is_refused(text):
+    with pytest.raises(InputError, match="line 3: holds no number, and may or may not be a row"):
+        counted(text("y:5,h:1\ny:4,h:1\nFailed to read!\ny:2,h:1\n"))
+    with pytest.raises(InputError, match="no line has all of 'h', 'y'"):
+        counted(text("y:5\nh:1\ny:4\nh:1\n"), ("y", "h"))

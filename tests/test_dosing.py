@@ -197,6 +197,10 @@ def shot(**keys):
     return {"events": {"shot": SHOT | keys}}
 
 
+def seen(name="DV", **keys):
+    return {"observe": {name: {"model": "A", **keys}}}
+
+
 DOUBLES = shot(set={"A": "2*A + shot"})
 PER_KILO = {"columns": {"c": "DV/70", "y": "log(c)"}, "observe": {"y": "A"}}
 GROUPED = {"data": {"group": "ID"}}
@@ -221,6 +225,25 @@ GROUPED = {"data": {"group": "ID"}}
         ("TIME,AMT,DV 0,1,-99 1,2,-99 2,.,5", {}, [3]),
         ("TIME,Dose,DV,addl,ii 0,1,0,2,1 5,0,1,0,0", shot(column="Dose"), [3]),
         ("TIME,mg,DV,Rate(mg/h) 0,4,.,2 1,0,1,0", shot(column="mg"), [2]),
+        # The columns have other spellings too.
+        ("TIME,AMT,DV,Additional_doses,Interdose_interval 0,1,0,2,1 5,0,1,0,0", {}, [3]),
+        ("TIME,AMT_mg,DV,RATE_mg_h 0,4,.,2 1,0,1,0", shot(column="AMT_mg"), [2]),
+        ("TIME,AMT,DV,INFDUR 0,4,.,2 1,0,1,0", {}, [2]),
+        ("TIME,AMT,DV,DURATION,DUR 0,4,.,30,2 1,0,1,30,0", {}, [2]),
+        ("TIME,DOSEAMT,y,RATE 0,4,.,2 1,0,1,0", shot(column="DOSEAMT") | seen(name="y"), [2]),
+        ("TIME,AMT,DV,RATE 0,4,-99.0,-99.0 1,-99.0,1,-99.0", {"data": {"missing": [-99]}}, [4]),
+        (
+            "TIME,AMT,AMT2,DV 0,1,0,0 1,0,2,0 2,0,0,1",
+            {"events": {"shot": SHOT, "more": {"column": "AMT2", "set": {"A": "A + more"}}}},
+            [3],
+        ),
+        # The key that a refusal names settles it, however the flag and its name are written.
+        ("TIME,AMT,DV,BLQ 0,1,.,N 1,.,1,Y 2,1,.,. 3,.,1,no", seen(where="BLQ == 0"), [2]),
+        ("TIME,AMT,DV,CENS(0/1) 0,1,.,0 1,.,1,1 2,1,.,. 3,.,1,.", seen(where="CENS == 0"), [2]),
+        ("TIME,AMT,DV,BLQ_FLAG 0,1,.,0 1,.,1,1", {"data": {"ignore": ["BLQ"]}}, [1]),
+        ("TIME,AMT,DOSE,DV 0,4,4,. 1,.,4,1", shot(column="DOSE", where="AMT > 0"), [4]),
+        ("TIME,AMT,DV,C 0,1,.,. 1,1,.,C 2,.,1,.", {}, [1]),
+        ("TIME,AMT,DV,DAY 0,1,.,1 24,1,.,2 12,.,1,1 30,.,1,2", {}, [1, 2]),
         ("TIME,AMT,DV,RATE,DUR 0,4,.,-2,2 1,0,1,0,0", {}, [2]),
         ("TIME,AMT,DV,EVID 0,4,.,101 1,4,1,0", shot(where="EVID > 0"), [4]),
         ("TIME,AMT,DV,RATE 0,4,.,70 1,0,1,80", {"data": {"ignore": ["RATE"]}}, [4]),
@@ -260,6 +283,30 @@ def test_what_is_applied(load, text, keys, outputs):
     ("text", "keys", "message"),
     [
         ("TIME,AMT,DV,SS,II 0,1,.,1,12 1,.,1,.,.", {}, "line 2, column SS"),
+        ("TIME,AMT,DV,Steady_state 0,1,.,1 1,.,1,.", {}, "line 2, column SS"),
+        ("TIME,AMT,DV,EXCLFL 0,1,.,0 1,.,1,1", {}, "line 3, column EXCL"),
+        ("USUBJID,TIME,AMT,DV A,0,1,. B,0,1,. A,1,.,1 B,1,.,1", {}, "set [data] group"),
+        ("ID,TIME,AMT,DV 0,0,1,. 1,0,1,. 0,1,.,1 1,1,.,1", {}, "set [data] group"),
+        ("TIME,AMT,DV,CMT 0,1,.,0 0,1,.,2 1,.,1,2", {}, "line 3, column CMT"),
+        (
+            "TIME,AMT,DV,DVID 0,1,.,. 1,.,1,1 2,.,1,2",
+            seen(sigma="sd") | {"columns": {"sd": "DVID"}},
+            "line 4, column DVID",
+        ),
+        ("TIME,AMT,DV,DUR(min) 0,4,.,120 1,.,1,.", {"data": {"time_unit": "h"}}, "is in min"),
+        ("TIME,AMT,DV,TINF h,mg,mg/L,min 0,4,.,120 1,.,1,.", {}, "and the times are in h"),
+        ("TIME,AMT,DV,RATE h,mg,mg/L,mL/h 0,4,.,2 1,.,1,.", {}, "and the amounts are in mg"),
+        ("TIME,AMT,DOSE,DV,EVID 0,4,4,.,1 1,.,4,1,0", shot(column="DOSE"), 'where = "EVID == 1"'),
+        ("TIME,AMT,DOSE,DV 0,4,4,. 1,.,4,1", shot(column="DOSE"), 'where = "AMT > 0"'),
+        ("TIME,AMT,DV,DAY 8,1,.,1 12,.,1,1 9,.,1,2", {}, "line 4, column DATE: another day"),
+        ("TIME,AMT,DV,EVID,EXCL 0,1,.,1,0 1,.,.,3,1 2,.,1,0,0", {}, "a reset is flagged"),
+        ("C,TIME,y .,0,1 C,1,9 .,2,1", seen("y") | {"events": {}}, "line 3, column C"),
+        ("TIME,AMT,DV 0,1,. 0,1,. 2,.,1", {"events": {}}, "line 3, column AMT: no event gives"),
+        (
+            "TIME,AMT,DV,WT 0,1,.,70 1,1,.,70 2,.,1,70",
+            {"events": {}, "inputs": {"WT": {"column": "WT", "hold": "step"}}},
+            "line 3, column AMT: no event gives",
+        ),
         ("TIME,AMT,DV,ADDL 0,1,.,2 1,.,1,.", {}, "line 2, column ADDL: needs an interval"),
         ("TIME,AMT,DV,ADDL,II 0,1,.,1e9,1e-9 1,.,1,.,.", {}, "over 100,000 doses"),
         ("TIME,AMT,DV,RATE 0,1,.,-1 1,.,1,.", {}, "line 2, column RATE"),
@@ -296,6 +343,27 @@ def test_what_is_applied(load, text, keys, outputs):
 def test_what_is_refused(load, text, keys, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load(text, **keys)
+
+
+def test_the_limit_on_doses_is_for_all_subjects(load):
+    rows = (f"{k},0,1,.,99000,1 {k},1e5,.,1,.,." for k in range(600))
+    with pytest.raises(InputError, match="line 42, column ADDL: makes over 2,000,000 doses"):
+        load(" ".join(["ID,TIME,AMT,DV,ADDL,II", *rows]), **GROUPED)
+
+
+def test_a_duration_by_its_type_needs_the_unit_of_the_times():
+    frame = pd.DataFrame({"TIME": [0, 1], "AMT": [4, 0], "DV": [None, 1]})
+    frame["TINF"] = pd.to_timedelta([2, 0], unit="h")
+    definition = {
+        "parameters": {"k": {"guess": 0}},
+        "states": {"A": {"initial": 0, "rate": "k"}},
+        **shot(),
+        **seen(),
+    }
+    with pytest.raises(InputError, match=r"is a duration, .* \[data\] time_unit"):
+        odearena.load(definition | {"data": {"time": "TIME"}}, frame)
+    problem = odearena.load(definition | {"data": {"time": "TIME", "time_unit": "h"}}, frame)
+    assert solve_at_guess(problem).outputs.value == pytest.approx([2])
 
 
 def test_a_subjects_occasions_share_its_own_parameters(load):

@@ -12,6 +12,8 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.cell.text import InlineFont
 from support import CASES, case, gradient_error, objective, one_state
 
 from odearena.catalog import load_problem
@@ -53,7 +55,7 @@ def test_a_table_as_instruments_save_it(name):
         '"t" "y"\n"1" 0 1.5\n"2" 1 NA\n"3" 2 -3\n',
         '"t"\t"y"\t"id"\n"1"\t0\t1.5\t"a"\n"2"\t1\tNA\t"a"\n"3"\t2\t-3\t"b"\n',
         "ID,t,y\n1,0,1.5\n1,1,\n1,2,-3\nTotal,3,-1.5\nMean,1,-0.75\n",
-        "t,y,C\n0,1.5,\n0.5,9,C\n1,,\n2,-3,\n",
+        "t,c,y\n0,A,1.5\n1,B,\n2,C,-3\n",
         "t,y\n0,1.5,a remark\n1,\n2,-3\n",
     ],
 )
@@ -278,9 +280,14 @@ def test_a_formula_counts_only_with_its_saved_value(tmp_path):
     np.testing.assert_equal(read(tmp_path, empty_text).columns["y"], [1, math.nan])
 
 
-def test_a_cell_that_is_struck_through_is_refused(tmp_path):
-    book = openpyxl.load_workbook(io.BytesIO(workbook(a=[["t", "y", "z"], [0, 1, 5], [1, 9, 6]])))
-    book.active["B3"].font = openpyxl.styles.Font(strike=True)
+@pytest.mark.parametrize("is_rich", [False, True])
+def test_a_cell_that_is_struck_through_is_refused(tmp_path, is_rich):
+    rows = [["t", "y", "z", "remark"], [0, 1, 5, ""], [1, 9, 6, "30 min late"]]
+    book = openpyxl.load_workbook(io.BytesIO(workbook(a=rows)))
+    if is_rich:
+        book.active["B3"] = CellRichText(TextBlock(InlineFont(strike=True), "9"))
+    else:
+        book.active["B3"].font = openpyxl.styles.Font(strike=True)
     book.save(content := io.BytesIO())
     assert read(tmp_path, content.getvalue(), ("t", "z")).columns["z"].tolist() == [5, 6]
     with pytest.raises(InputError, match="line 3, column 2: is struck through"):
@@ -306,6 +313,12 @@ def test_a_frames_cells_are_neither_comments_nor_its_names_numbers():
     assert read_table(frame, "t", {"t": "", "y": ""}).columns["y"].tolist() == [4, 5, 6]
     unnamed = pd.DataFrame(np.array([[5.0, 6.0], [7.0, 8.0]]))
     assert read_table(unnamed, "#1", {"#1": "", "#2": ""}).columns["#1"].tolist() == [5, 7]
+
+
+def test_a_frames_index_may_repeat_a_column():
+    frame = pd.DataFrame({"t": [0, 1], "y": [4, 5]}).set_index("t", drop=False)
+    frame = frame.set_index("y", append=True)
+    assert read_table(frame, "t", {"t": "", "y": ""}).columns["y"].tolist() == [4, 5]
 
 
 def test_a_data_frame_with_a_time_index():

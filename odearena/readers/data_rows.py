@@ -9,7 +9,7 @@ import numpy as np
 from odearena.errors import InputError, suggest
 from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.experiment import OCCASION
-from odearena.readers import doses
+from odearena.readers import doses, limits
 from odearena.readers.equations import Equations
 from odearena.readers.experiments import (
     Column,
@@ -57,6 +57,7 @@ class RowReader:
         self._seen_states = equations.used("y", model.residual_nodes)
         roots = (*model.residual_nodes, *model.initial_nodes, *model.jump_nodes)
         self._seen_inputs = equations.used("u", roots)
+        self._further_doses = 0
         self.notes: list[str] = []
 
     def own(self, experiment: str) -> Overrides:
@@ -93,9 +94,21 @@ class RowReader:
             if not occasion.may_sort:
                 has_t0 = "t0" in self._root or "t0" in own.section
                 self._check_the_clock(part, [*inputs], has_t0=has_t0, is_grouped="group" in data)
+            self._count_doses(part)
             self._place(occasion)
             found.append(occasion)
         return found
+
+    def _count_doses(self, recording: Recording) -> None:
+        """Those that ADDL gives are held to the limit that they would meet as rows."""
+        repeats = doses.is_dose(recording) & (recording.role("ADDL") > 0)
+        if not (repeats.any() and self._by_column):
+            return
+        given = doses.expanded(recording, np.flatnonzero(repeats), recording.times.max())
+        self._further_doses += int(given.is_further.sum())
+        if self._further_doses > limits.LINES:
+            cause = f"makes over {limits.LINES:,} doses in all, which is the limit"
+            recording.refuse(repeats, "ADDL", cause)
 
     def _constants(self, experiment: str) -> Constants:
         return cache(partial(self._equations.scope.constant, experiment=experiment))

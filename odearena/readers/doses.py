@@ -10,7 +10,8 @@ import pandas as pd
 
 from odearena.model.arrays import Array, Indices, Mask
 from odearena.readers.recording import Recording
-from odearena.readers.table.dosing import LAGS
+from odearena.readers.table.roles import LAGS, STRUCK
+from odearena.readers.table.steps import Kind
 
 MOST_DOSES = 100_000  # of one event in one experiment, with the further ones
 _DOSES = ("1", "4", "101")  # of EVID; the last is rxode2's older code for a bolus
@@ -48,6 +49,10 @@ def check_columns(recording: Recording) -> None:
     )
     for name in LAGS:
         refuse(dosed & (role(name) != 0), name, "lags are not supported; add it to the dose's time")
+    for name in STRUCK:
+        cause = "a reset is flagged as struck out; remove the row"
+        refuse(_is_reset(recording) & (role(name) != 0), name, cause)
+    _require_days_in_times(recording)
     further = role("ADDL")
     refuse((further < 0) | (further % 1 != 0), "ADDL", "should be a whole number, from 0 on")
     refuse(dosed & (further > 0) & (role("II") <= 0), "ADDL", "needs an interval above 0 in II")
@@ -74,6 +79,27 @@ def check_columns(recording: Recording) -> None:
             refuse(role(name) != 0, name, cause)
 
 
+def _is_reset(recording: Recording) -> Mask:
+    return np.isin(recording.role("EVID").astype(str), _RESETS)
+
+
+def _require_days_in_times(recording: Recording) -> None:
+    """NONMEM adds a column of days to the times, which then start again each day."""
+    if "DATE" not in recording.roles:
+        return
+    days = pd.Series(recording.roles["DATE"]).replace("", None).ffill().bfill().fillna("")
+    is_another = days.to_numpy() != days.shift(fill_value=days[0]).to_numpy()
+    is_of_day = recording.origin is not None and recording.origin.kind is Kind.UNDATED
+    steps_back = np.diff(recording.times, prepend=-np.inf) < 0
+    if is_of_day or (recording.origin is None and recording.times.max() <= 24):
+        recording.refuse(
+            is_another & (steps_back | is_of_day) & ~_is_reset(recording),
+            "DATE",
+            "another day begins, and the times do not count the days; give the time since the "
+            'start, as [columns] hours = "24*DAY + TIME" would',
+        )
+
+
 def _given_durations(recording: Recording) -> Array:
     return np.asarray(np.maximum(recording.role("DUR"), recording.role("TINF")))
 
@@ -87,7 +113,7 @@ def durations(recording: Recording) -> Array:
 
 def occasions(recording: Recording, carried: Collection[str]) -> list[Recording]:
     """The rows from each reset on. The columns that are `carried` keep their values across one."""
-    is_reset = np.isin(recording.role("EVID").astype(str), _RESETS)
+    is_reset = _is_reset(recording)
     starts = [0, *(np.flatnonzero(is_reset[1:]) + 1).tolist(), len(is_reset)]
     if not is_reset.any():
         return [recording]

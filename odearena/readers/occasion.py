@@ -52,11 +52,14 @@ class Occasion:
     def require_order(self, rows: Mask, tied: Mask) -> None:
         """The order of rows at one time means something only if all those `rows` are in order."""
         if not self.may_sort and (np.diff(self.recording.times[rows]) < 0).any():
+            advice = "set [data] group"
+            if self.recording.is_dosing:
+                advice += ", or start each further one with an EVID of 3 or 4"
             self.recording.refuse(
                 tied,
                 None,
                 "it matters which row comes first at this time, but the rows are not in the order "
-                f"of their times. If they are of several experiments, set [data] group; {SORT}",
+                f"of their times. If they are of several experiments, {advice}; {SORT}",
             )
 
 

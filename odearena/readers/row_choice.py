@@ -1,6 +1,7 @@
 """Which rows each observation and each event takes. No row that matters is passed over."""
 
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
@@ -8,12 +9,13 @@ from odearena.model.arrays import Array, Mask
 from odearena.readers import doses
 from odearena.readers.equations import Equations
 from odearena.readers.events import Jump
-from odearena.readers.experiments import Steady
+from odearena.readers.experiments import Clocked, Logged
 from odearena.readers.expression import names_in
 from odearena.readers.recording import Recording
 from odearena.readers.section import Section
 from odearena.readers.selection import selected
-from odearena.readers.table.dosing import CENSORED, OF_DOSES, OF_READINGS, STRUCK
+from odearena.readers.table.dosing import AMOUNT
+from odearena.readers.table.roles import CENSORED, OF_DOSES, OF_READINGS, STRUCK, usual_name
 
 
 class RowChoice:
@@ -40,7 +42,8 @@ class RowChoice:
             entry = observe.table(name) if observe.is_table(name) else None
             counted = rows & recording.counted & ~np.isin(values, each.missing)
             roles = (*CENSORED, *STRUCK, *OF_READINGS)
-            self._require_alike(recording, counted, roles, observe.place(name), entry, derived)
+            heeded = _heeded(each.column, entry, derived)
+            self._require_alike(recording, counted, set(roles) - heeded, observe.place(name))
         return found
 
     def amounts(self, recording: Recording, derived: Section) -> dict[str, Array]:
@@ -57,14 +60,10 @@ class RowChoice:
             is_given |= rows & ~np.isnan(amounts)
             rows &= np.nan_to_num(amounts) != 0
             found[jump.column] = np.where(rows, amounts, np.nan)
-            recording.refuse(
-                rows & ~is_dose & (amounts == recording.role("AMT")) & ("where" not in entry),
-                "EVID",
-                f"says that the row is no dose, but it has an amount; give {entry.place()} where "
-                '= "EVID == 1" to leave it out',
-            )
-            roles = (*STRUCK, *OF_DOSES)
-            self._require_alike(recording, rows & is_dose, roles, entry.place(), entry, derived)
+            if "where" not in entry:
+                _require_dose_rows(recording, entry, rows & ~is_dose)
+            roles = {*STRUCK, *OF_DOSES} - _heeded(entry.text("column"), entry, derived)
+            self._require_alike(recording, rows & is_dose, roles, entry.place())
             if (is_infused := rows & (doses.durations(recording) > 0)).any():
                 self._infuse(jump, recording, is_infused)
         self._require_given(recording, is_dose & (recording.role("AMT") != 0), is_given)
@@ -84,43 +83,49 @@ class RowChoice:
         left = is_dose & ~is_given
         if not left.any():
             return
-        if is_given.any() or any("where" in each.entry for each in self._by_column):
+        if any("where" in each.entry for each in self._by_column):
             advice = "add one for it. To leave the dose out, let that set a state to itself"
             recording.refuse(left, None, f"no event's `where` takes this dose; {advice}")
-        scope, model = self._equations.scope, self._equations.model
-        is_driven = "t" in scope.graph.depends_on(model.rate_nodes)
-        if is_driven or not all(isinstance(feed, Steady) for feed in scope.feeds):
+        if is_given.any():
+            recording.refuse(left, None, "is a dose, but no event's column has its amount")
+        if self._has_own_dosing:
             return
         # The initial state can stand for one bolus at the start.
         is_bolus = (doses.durations(recording) == 0) & (recording.role("ADDL") == 0)
-        is_reset = recording.role("EVID").astype(str) == "4"
-        is_first = (recording.times == recording.times.min()) | is_reset
+        is_first = recording.role("EVID").astype(str) == "4"
+        is_first[left.argmax()] |= recording.times[left.argmax()] == recording.times.min()
         advice = 'add one, as in [events] dose = { column = "AMT", set = { A = "A + dose" } }'
         recording.refuse(
             left & ~(is_bolus & is_first), "AMT", f"no event gives this dose; {advice}"
         )
 
+    @cached_property
+    def _has_own_dosing(self) -> bool:
+        """Whether the model is driven by time, by listed events, or by an input of doses."""
+        scope = self._equations.scope
+        if "t" in scope.graph.depends_on(self._equations.model.rate_nodes):
+            return True
+        entries = [
+            x for feed in scope.feeds if isinstance(feed, Logged) for x in feed.entries.values()
+        ]
+        columns = [each.text("column") for each in entries if each is not None]
+        return (
+            any(isinstance(feed, Clocked) for feed in scope.feeds)
+            or len(self._by_column) < len(self._equations.jumps)
+            or any(AMOUNT.search(name) or usual_name(name) == "RATE" for name in columns)
+        )
+
     def _require_alike(
-        self,
-        recording: Recording,
-        rows: Mask,
-        roles: Collection[str],
-        place: str,
-        entry: Section | None,
-        derived: Section,
+        self, recording: Recording, rows: Mask, roles: Collection[str], place: str
     ) -> None:
-        """An entry's rows must be unflagged and of one kind, unless it has looked at the column."""
-        if not rows.any() or recording.roles.keys().isdisjoint(roles):
-            return
-        texts = [*derived.entries.values(), entry.entries.get("where", "") if entry else ""]
-        known = {name.upper() for text in texts for name in names_in(str(text))}
-        for role in (name for name in roles if name in recording.roles.keys() - known):
+        """An entry's rows must be unflagged and of one kind in those columns."""
+        for role in (name for name in recording.roles if name in roles):
             values = recording.roles[role]
             if role in (*CENSORED, *STRUCK):
                 kind = "censored" if role in CENSORED else "struck out"
                 advice = f'to leave such rows out, give {place} where = "{role} == 0"'
                 recording.refuse(rows & values, role, f"the row is flagged as {kind}; {advice}")
-            elif (labelled := rows & (values != "0")).any():
+            elif (labelled := rows & (values != "")).any():
                 first = values[labelled.argmax()]
                 advice = "set [data] group"
                 if role != "ID":
@@ -129,3 +134,26 @@ class RowChoice:
                     advice = f'write one for each, as with where = "{role} == {label}"'
                 cause = f"{place} would take rows with several values of it; {advice}"
                 recording.refuse(labelled & (values != first), role, cause)
+
+
+def _heeded(column: str, entry: Section | None, derived: Section) -> set[str]:
+    """The usual names of the columns by which an entry chooses its rows or computes its values."""
+    names = {column, *names_in(str(entry.entries.get("where", "")) if entry else "")}
+    for name in reversed([*derived]):
+        if name in names and derived.is_table(name):
+            names.add(derived.table(name).text("column"))
+        elif name in names:
+            names.update(names_in(derived.text(name)))
+    return {usual_name(name) for name in names}
+
+
+def _require_dose_rows(recording: Recording, entry: Section, others: Mask) -> None:
+    """An amount may be repeated down its column. `others` are the event's rows that are no dose."""
+    column = entry.text("column")
+    is_amount = recording.columns[column] == recording.role("AMT")
+    if recording.is_dosing and AMOUNT.search(column):
+        is_amount = others
+    role, condition = ("EVID", "EVID == 1") if "EVID" in recording.roles else ("AMT", "AMT > 0")
+    advice = f'give {entry.place()} where = "{condition}" to leave it out'
+    cause = f"says that the row is no dose, but it has an amount; {advice}"
+    recording.refuse(others & is_amount, role, cause)

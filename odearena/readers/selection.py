@@ -10,7 +10,7 @@ from odearena.model.arrays import Mask
 from odearena.readers.expression import NAME
 from odearena.readers.recording import Recording
 from odearena.readers.section import Section
-from odearena.readers.table.dosing import FLAGS, NUMBERS
+from odearena.readers.table.roles import FLAGS, NUMBERS, usual_name
 
 _BY_LABEL = re.compile(rf"""({NAME.pattern})\s*([=!]=)\s*(?:"([^"]*)"|'([^']*)')""")
 _STAND_IN = "_label"
@@ -57,7 +57,7 @@ def selected(entry: Section, derived: Section, recording: Recording) -> Mask:
 
 
 def _is_zero_in_a_gap(column: str, recording: Recording) -> bool:
-    return column.upper() in recording.roles.keys() & {"AMT", "EVID", *NUMBERS, *FLAGS}
+    return usual_name(column) in recording.roles.keys() & {"AMT", "EVID", *NUMBERS, *FLAGS}
 
 
 def _column(name: str, derived: Section) -> str:

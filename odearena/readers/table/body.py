@@ -26,9 +26,7 @@ class Body:
     texts: dict[str, list[str]]  # by column; a gap is empty
     lines: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # on what cannot change an answer
-    applied: list[str] = field(
-        default_factory=list
-    )  # conversions, for the account of what was read
+    applied: list[str] = field(default_factory=list)  # conversions, for the account of the table
     typed: dict[str, list[Any]] = field(default_factory=dict)  # None for a cell of text, or a gap
 
     @property
@@ -52,10 +50,12 @@ def read_body(
     missing: tuple[str, ...],
     *,
     counts_rows: bool = False,
+    strikes: int | None = None,
 ) -> Body:
     """`numeric` and `labels` give the positions of the columns. `time` is among the first.
 
     With `counts_rows`, a row's place gives its time, so none may be passed over in doubt.
+    A C in the column `strikes` strikes its row out.
     """
     body = Body(sheet.name, {name: [] for name in (*numeric, *labels)})
     # Marks that are numbers are found by their value, later, and never among the times.
@@ -67,7 +67,7 @@ def read_body(
     first_row: list[str] = []
     remarked = 0
     headings = [*map(fold, header.names)]
-    rows = rows_below(sheet, header, skipped, with_empty=counts_rows)
+    rows = rows_below(sheet, header, skipped, strikes, with_empty=counts_rows)
     for line, row in without_a_cut_end(sheet, rows, numeric, time, skipped):
         if sheet.title:
             _require_readable(sheet, line, {**numeric, **labels})
@@ -164,10 +164,12 @@ def _may_be_a_reading(
 
 
 def _require_readable(sheet: Sheet, line: int, columns: Mapping[str, int]) -> None:
+    """A total below the table is not read, so its formulas need no values."""
+    if _SUMMARY.match(next(filter(None, sheet.lines[line - 1]), "")):
+        return
     values = sheet.values[line - 1]
     for k in columns.values():
-        is_unreadable = k < len(values) and isinstance(values[k], Unreadable)
-        if is_unreadable and not _SUMMARY.search(" ".join(sheet.lines[line - 1])):
+        if k < len(values) and isinstance(values[k], Unreadable):
             raise InputError(f"{sheet.name}, line {line}, column {k + 1}: {values[k].cause}")
 
 

@@ -30,9 +30,7 @@ class Dialect:
     time_zone: str | None = None
     wrap: float | None = None  # the value at which the clock starts again from 0
     sort: bool = False  # the times are right, in whatever order they stand
-    ignore: tuple[
-        str, ...
-    ] = ()  # columns that do not mean what a dosing table means by their names
+    ignore: tuple[str, ...] = ()  # columns whose names do not mean what they do in a dosing table
 
 
 KEYS = tuple(field.name for field in fields(Dialect))

@@ -17,6 +17,7 @@ from odearena.readers.table.cells import (
     start_of,
 )
 from odearena.readers.table.dialect import Dialect
+from odearena.readers.table.roles import ROLES, usual_name
 from odearena.readers.table.sheet import Sheet
 
 DELIMITERS = ("\t", ";", ",", "|", " ")
@@ -37,12 +38,18 @@ class Header:
     last_line: int | None = None  # if another table follows
 
     def matches(self, name: str) -> list[int]:
-        """The columns that `name` could mean: as spelt, by position, or in any letter case."""
+        """The columns that `name` could mean: as spelt, by position, or in any letter case.
+
+        Failing those, the usual name of a dosing column also means its other spellings.
+        """
         if name in self.names:
             return [k for k, other in enumerate(self.names) if other == name]
         if (position := position_of(name)) is not None:
             return [position] if position < self.width else []
-        return [k for k, other in enumerate(self.names) if fold(other) == fold(name)]
+        found = [k for k, other in enumerate(self.names) if fold(other) == fold(name)]
+        if found or name not in ROLES:
+            return found
+        return [k for k, other in enumerate(self.names) if usual_name(other) == name]
 
     def split(self, line: Line) -> list[str]:
         if self.delimiter == " " and isinstance(line, str):

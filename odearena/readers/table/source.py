@@ -1,5 +1,6 @@
 """The sheets of a text file, a workbook or a DataFrame."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +16,7 @@ from odearena.requirements import require
 Source = Path | pd.DataFrame
 
 
-def read_sheets(source: Source, dialect: Dialect) -> list[Sheet]:
+def read_sheets(source: Source, dialect: Dialect, wanted: Collection[str] = ()) -> list[Sheet]:
     if isinstance(source, pd.DataFrame):
         return [_from_frame(source)]
     content = read_bytes(source, limits.DATA_BYTES)
@@ -33,14 +34,14 @@ def read_sheets(source: Source, dialect: Dialect) -> list[Sheet]:
     check_size(str(source), rows=text.count("\n"))
     lines = text.removesuffix("\x1a").split("\n")
     sheet = Sheet(str(source), lines, dialect.delimiter, is_unfinished=bool(lines[-1]))
-    return [from_monitor(sheet, lines)]
+    return [from_monitor(sheet, lines, wanted, counts_rows=bool(dialect.interval))]
 
 
 def _from_frame(frame: pd.DataFrame) -> Sheet:
     name = "the DataFrame"
     check_size(name, rows=len(frame))
-    if any(each is not None and each not in frame.columns for each in frame.index.names):
-        frame = frame.reset_index()
+    if levels := [name for name in frame.index.names if name not in (None, *frame.columns)]:
+        frame = frame.reset_index(levels)
     rows = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
     sheet = of_values(name, [[*frame.columns], *rows])
     return sheet._replace(names=sheet.lines[0])

@@ -82,10 +82,12 @@ def _require_no_change(
 ) -> None:
     """Clocks change early on a Sunday, and a regular log then has a step that is an hour off."""
     forward = steps[steps > 0]
-    if len(forward) < 3 or (usual := float(np.median(forward))) > _HOUR:
+    if len(forward) < 3 or (usual := float(np.median(forward))) > 3 * _HOUR:
         return
-    is_an_hour_off = np.abs(np.abs(steps - usual) - _HOUR) < usual / 2
-    is_early_sunday = (stamps.dt.day_of_week == 6) & stamps.dt.hour.between(1, 4)
+    is_an_hour_off = np.abs(np.abs(steps - usual) - _HOUR) < min(usual, _HOUR) / 2
+    is_early_sunday = (stamps.dt.day_of_week == 6) & stamps.dt.hour.between(
+        1, max(4, 3 + usual / _HOUR)
+    )
     follows = pd.Series(body.groups).duplicated()
     changes = is_an_hour_off & is_early_sunday & follows & stamps.dt.month.isin(_CHANGING_MONTHS)
     if changes.any():

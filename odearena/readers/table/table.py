@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from odearena.errors import InputError, suggest
 from odearena.model.arrays import Array, Indices, Mask
-from odearena.readers.table import clock
+from odearena.readers.table import clock, dosing
 from odearena.readers.table.body import GROUP, Body, read_body
 from odearena.readers.table.cells import is_blank
 from odearena.readers.table.dialect import COUNTED, SECONDS, STAMPED, Dialect
-from odearena.readers.table.dosing import Layout, Roles, Uses, layout_of, roles_of, without_reading
+from odearena.readers.table.dosing import Layout, Roles, Uses
 from odearena.readers.table.header import Header, find_header, is_value, position_of
 from odearena.readers.table.numbers import read_numbers
 from odearena.readers.table.sheet import Sheet
@@ -82,18 +82,30 @@ def read_table(
         labels[GROUP] = _locate(sheet, header, group[0], group[1] or sheet.name)
     if column:
         labels |= _beside_the_time(sheet, header, positions[column])
-    layout = Layout({}, {}, {}) if uses is _UNUSED else layout_of(header, uses, dialect.ignore)
+    layout = Layout({}, {}, {})
+    if uses is not _UNUSED:
+        layout = dosing.layout_of(header, uses, [*dialect.ignore, *filter(None, [column])])
     positions |= layout.amounts | layout.numbers
     labels |= layout.labels
     body = read_body(
-        sheet, header, positions, labels, column, dialect.missing, counts_rows=time == COUNTED
+        sheet,
+        header,
+        positions,
+        labels,
+        column,
+        dialect.missing,
+        counts_rows=time == COUNTED,
+        strikes=layout.strikes,
     )
     if header.delimiter == " " and not header.names:
         first = header.split(sheet.lines[body.lines[0] - 1])
         if any(" " in cell for cell in first):
             body.applied.append(f"its columns are counted as in {first}")
 
-    no_reading = without_reading(body, layout, uses, dialect.missing)
+    headings = _with_units(sheet, header, body)
+    dosing.require_one_unit(body, layout, headings, positions[column] if column else None, dialect)
+    dosing.flags_as_numbers(body, layout, positions, dialect)
+    no_reading = dosing.without_reading(body, layout, uses, dialect.missing)
     if time == STAMPED:
         _take_stamps(sheet, body)
         column = STAMPED
@@ -114,8 +126,16 @@ def read_table(
         notes=[f"{sheet.name}: {note}" for note in (*notes, *body.notes)],
         texts={name: np.array(body.texts[f"\0={name}"], dtype=object) for name in as_text},
         no_reading=no_reading,
-        roles=roles_of(body, layout, columns, dialect.missing),
+        roles=dosing.roles_of(body, layout, columns, dialect),
     )
+
+
+def _with_units(sheet: Sheet, header: Header, body: Body) -> list[str]:
+    """Each column's name, and what a row of units below the header has for it."""
+    below = header.split(sheet.lines[header.first_data_line - 1])
+    if body.lines[0] == header.first_data_line or len(below) != len(header.names):
+        return header.names
+    return [f"{name} {unit}".strip() for name, unit in zip(header.names, below, strict=True)]
 
 
 def _take_stamps(sheet: Sheet, body: Body) -> None:
@@ -160,7 +180,7 @@ def choose_sheet(
     source: Source, wanted: Collection[str], dialect: Dialect, time: str | None = None
 ) -> tuple[Sheet, Header, list[str]]:
     """Of a workbook, the one that has the columns. With notes on what was passed over."""
-    sheets, found, causes = read_sheets(source, dialect), [], []
+    sheets, found, causes = read_sheets(source, dialect, wanted), [], []
     for sheet in sheets:
         try:
             own = transposed(sheet, wanted, time, dialect) if dialect.transpose else sheet

@@ -9,6 +9,7 @@ from statistics import mode
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.rich_text import CellRichText, TextBlock
 
 # Its public reader fills in every empty cell up to a formatted one, however far away that is,
 # and does not tell a formula that has no saved value from an empty cell.
@@ -43,7 +44,9 @@ def _sheets(path: Path, content: bytes, wanted: str | None) -> list[Sheet]:
         for part in archive.namelist():
             check_size(str(path), rows=archive.read(part).count(b"</row>"))
         is_computed = not _UNCOMPUTED.search(archive.read("xl/workbook.xml"))
-    book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+    book = openpyxl.load_workbook(
+        io.BytesIO(content), read_only=True, data_only=True, rich_text=True
+    )
     titles = [sheet.title for sheet in book.worksheets]
     if wanted is not None and wanted not in titles:
         raise InputError(
@@ -65,6 +68,7 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
             epoch=book.epoch,
             date_formats=book._date_formats,
             timedelta_formats=book._timedelta_formats,
+            rich_text=True,
         )
         self._no_values = (None,) if is_computed else (None, 0)
         fonts = [book._fonts[style.fontId] for style in book._cell_styles]
@@ -75,9 +79,13 @@ class _Parser(WorkSheetParser):  # type: ignore[misc]
         cell = super().parse_cell(element)
         value = cell["value"]
         is_formula = element.find(FORMULA_TAG) is not None
+        is_struck = cell["style_id"] in self._struck_styles
+        if isinstance(value, CellRichText):
+            is_struck |= any(run.font.strike for run in value if isinstance(run, TextBlock))
+            value = str(value)
         if is_formula and value in self._no_values and element.get("t") != "str":
             value = _UNSAVED
-        elif value is not None and cell["style_id"] in self._struck_styles:
+        elif value is not None and is_struck:
             value = Unreadable(str(value), _STRUCK)
         return cell["column"] - 1, value
 
