@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from saving import WAYS, saved
+from spreadsheets import WAYS, saved
 from support import command
 
 import odearena

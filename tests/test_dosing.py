@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from saving import WAYS, saved
+from spreadsheets import WAYS, saved
 from support import CASES, COMPILED, NOTHING_TO_COMPILE, SOLVERS, command, gradient_error, objective
 
 import odearena

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from saving import WAYS, saved
+from spreadsheets import WAYS, saved
 from support import CASES, case, command, gradient_error, one_state
 
 import odearena

@@ -8,7 +8,7 @@ import numpy as np
 from odearena.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, norm
 from odearena.reference.complex_step import ComplexModel
-from odearena.reference.second_solve import SecondSolve, method_for
+from odearena.reference.second_solve import SecondSolve, StallError, method_for
 from odearena.reference.sensitivity import Sensitivities
 from odearena.reference.settling import require_settled
 from odearena.reference.solver import TIGHT, ReferenceSolver, Solution, of_readings
@@ -93,7 +93,20 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
 
 
 def _second(solver: ReferenceSolver, first: Solution, model: ComplexModel, care: int) -> _Second:
-    parts, method = [], method_for(first.trajectories, care)
+    method = method_for(first.trajectories, care)
+    try:
+        return _second_by(method, solver, first, model, care)
+    except StallError:
+        if method != "LSODA":
+            raise
+    # From a state at rest, LSODA may never notice that the model is stiff.
+    return _second_by("BDF", solver, first, model, care)
+
+
+def _second_by(
+    method: str, solver: ReferenceSolver, first: Solution, model: ComplexModel, care: int
+) -> _Second:
+    parts = []
     for trajectory in first.trajectories:
         weights = trajectory.experiment.weights
         solve = SecondSolve(solver.equations, model, trajectory, method, care)

@@ -22,10 +22,14 @@ from odearena.reference.equations import Equations
 from odearena.reference.switches import point, rates_around
 from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
 
-_PATIENCE = 100_000  # evaluations, which must add a billionth to the time that has been covered
+_PATIENCE = 100_000  # evaluations, which must cover a billionth of the time to their piece's end
 _FEW = 6  # states, with which LSODA's steps and its own differences for a Jacobian cost little
 _LSODA_UP_TO = 150  # states; its matrix is dense
 _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
+
+
+class StallError(NoReferenceError):
+    """The steps have become so short that the solve would never end."""
 
 
 def method_for(trajectories: Sequence[Trajectory], care: int) -> str:
@@ -128,11 +132,12 @@ class SecondSolve:
         first, times, start = self._first, self._times, self._first.starts[step] - lead
         u = self._equations.moved(first.u[step], start) if lead else first.u[step]
         function = self._model.rate(u, self._p)
+        end = start + t[-1]
 
         def rate(t: float, z: Array) -> Any:
             self._calls += 1
             if not self._calls % _PATIENCE:
-                self._require_progress(start + t)
+                self._require_progress(start + t, end)
             if not self._calls % 64:
                 self._tick((start + t - times[0]) / (times[-1] - times[0]))
             return function(t, z.view(complex)).view(float)
@@ -154,10 +159,10 @@ class SecondSolve:
             f"{self._method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}"
         )
 
-    def _require_progress(self, now: float) -> None:
+    def _require_progress(self, now: float, end: float) -> None:
         """Rounding in the rate can shrink the steps for ever."""
-        if abs(now - self._reached) < 1e-9 * (now - self._times[0]):
-            raise NoReferenceError(f"{self._method} stalls at t = {self._epoch + now:.6g}")
+        if abs(now - self._reached) < 1e-9 * (end - self._times[0]):
+            raise StallError(f"{self._method} stalls at t = {self._epoch + now:.6g}")
         self._reached = now
 
     def _after_event(self, event: Event, y: Any) -> Any:

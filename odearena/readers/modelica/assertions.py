@@ -1,5 +1,6 @@
 """What a Modelica model asserts, in the words that a failure is reported with."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -9,11 +10,12 @@ from odearena.readers.modelica.flat import Flat, Tree
 from odearena.readers.modelica.translate import Translator
 
 _LONGEST_MESSAGE = 200
+_STATEMENT = re.compile(rb"assert\b|for\b|\w+\s+in\b")
 
 
 def described(flat: Flat, translate: Translator, source: Tree) -> str:
     """One from a library has no line in the model's own file. One in a loop has the loop's."""
-    place = flat.place(source) if flat.is_own(source, b"assert", b"for") else str(flat.file)
+    place = flat.place(source) if flat.is_own(source, _STATEMENT) else str(flat.file)
     component = source.get("origin", {}).get("ComponentEquation", {}).get("component")
     owner = f" of {component}" if component else ""
     message = " ".join(_message(translate, source["message"]).split())[:_LONGEST_MESSAGE]

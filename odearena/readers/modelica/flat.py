@@ -45,10 +45,10 @@ class Flat:
             return str(self.file)
         return f"{self.file}, line {bisect_left(self._line_ends, span['start']) + 1}"
 
-    def is_own(self, part: Tree, *words: bytes) -> bool:
-        """Whether the part starts with such a word in the model's own file, not in a library."""
+    def is_own(self, part: Tree, start: re.Pattern[bytes]) -> bool:
+        """Whether the part starts with that text in the model's own file, not in a library."""
         span = _span(part)
-        return span is not None and self._bytes.startswith(words, span["start"])
+        return span is not None and bool(start.match(self._bytes, span["start"]))
 
     @cached_property
     def _bytes(self) -> bytes:
