@@ -56,6 +56,26 @@ def test_the_reference_knows_what_missing_a_feature_does(make_problem, pulse, he
 
 
 @pytest.mark.parametrize(
+    ("pulse", "uptake"), [*((pulse, "y") for pulse in AREAS), (WINDOW, "y/(0.1 + y)")]
+)
+def test_a_feature_that_empties_its_state_leaves_it_full_when_missed(make_problem, pulse, uptake):
+    problem = make_problem(belt(f"-400*({pulse})*{uptake}"), data(0))
+    found = solve_at_guess(problem)
+    (feature,) = found.features
+    full = 2 * np.exp(-K * T)
+    assert found.outputs.value[-1] < 0.1 * full[-1]
+    assert found.outputs.value + feature["outputs"] == pytest.approx(full, rel=0.05)
+
+
+@pytest.mark.parametrize("rate", [f"1000*({WINDOW} - z)", f"1000*({WINDOW})*(1 - z) - 1000*z"])
+def test_missing_a_feature_of_a_fast_state_shows_in_what_it_drives(make_problem, rate):
+    text = belt("z").replace("[observe]", f'z = {{ initial = 0, rate = "{rate}" }}\n[observe]')
+    found = solve_at_guess(make_problem(text, data(0)))
+    (feature,) = found.features
+    assert feature["outputs"] == pytest.approx(2 * np.exp(-K * T) - found.outputs.value, 0.05, 1e-5)
+
+
+@pytest.mark.parametrize(
     "term", ["where(x > 8.9, 1, 0)", "abs(x - 8.9)", "sin(5*x)", "tanh(x - 9)"]
 )
 def test_what_a_solver_cannot_step_over_is_no_feature(make_problem, term):

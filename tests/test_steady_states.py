@@ -47,6 +47,11 @@ REACHED = {  # the states, and a's steady value with its derivative by k at k = 
     ),
     "an integral of a decay": ({"a": (0, "b + b^2"), "b": (1, "-k*b")}, 0.75, -0.375),
     "exactly on an unstable point": ({"a": (0, "k + b - a"), "b": (0, "b*(1 - b)")}, 2, 1),
+    "a motor, whose speed does not damp itself": (
+        {"i": (0, "(12 - 0.7*i - 0.15*k*a)/0.01"), "a": (0, "0.15*k*i/0.02")},
+        40,
+        -20,
+    ),
     "an epidemic": (
         {"s": (0.99, "-k*s*i"), "i": (0.01, "k*s*i - i"), "a": (0, "i")},
         0.8002039676767992,  # a = 1 − 0.99 exp(−k a)

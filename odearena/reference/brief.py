@@ -4,6 +4,9 @@ A solver misses a stretch on which the rate leaves its course and returns to it,
 before or after tells of that. Each such stretch is found by setting the rate inside it against a
 parabola through the rate on both sides. The rate is taken along a smooth path between the stretch's
 ends, so that it does not show what the feature itself has done to the state.
+
+The effect of missing a feature comes from the linearised model. A strong one may saturate its
+state, so there the model is solved again from where a step over the feature would end.
 """
 
 from collections.abc import Iterator
@@ -11,12 +14,17 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 from numpy.polynomial.polynomial import polyvander
+from scipy import sparse
+from scipy.sparse.csgraph import dijkstra
 
+from odearena.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, Indices, norm
 from odearena.reference.equations import Equations
+from odearena.reference.integrate import Start
 from odearena.reference.linearised import rows_of
 from odearena.reference.sensitivity import Push, Sensitivities
 from odearena.reference.solver import ReferenceSolver
+from odearena.reference.switches import point
 from odearena.reference.trajectory import Trajectory, epoch_of
 
 
@@ -41,6 +49,10 @@ _WHOLE = 3000  # the contrast at which its tails no longer matter
 _ROUNDING = 1e-12  # of the rate
 _LEAST_EFFECT = 1e-10  # of a column's outputs, below which the reference cannot vouch for it
 _MOST_FEATURES = 256  # of one experiment; the strongest are kept
+_STRONG = 0.05  # of a state's peak
+_LINEAR = 0.3  # the most that a feature may change ∫ ∂f/∂y dt by
+_MOST_STRONG = 4  # of one experiment, that are solved for
+_TOL = 1e-6
 _AT_ONCE = 2_000_000  # numbers, in one evaluation of the rate or in an experiment's effects
 
 
@@ -91,6 +103,13 @@ def _of_experiment(
         outputs[:, rows] = equations.outputs.values(t, y + changes, *others[:2])
         losses += _sum_of_terms(equations, t, y + changes, *others)
         losses -= _sum_of_terms(equations, t, y, *others)
+    for k, each in enumerate(found[:_MOST_STRONG]):
+        if not _saturates(equations, trajectory, each):
+            continue
+        if (states := _after_skipping(solver, trajectory, each)) is not None:
+            skipped = (at[0], states, *at[2:])
+            outputs[k] = equations.outputs.values(*skipped[:4])
+            losses[k] = _sum_of_terms(equations, *skipped) - _sum_of_terms(equations, *at)
     losses /= 2 if problem.is_likelihood else problem.reading_count
     present = experiment.weights > 0
     sizes = np.abs(np.where(present, right, 0)).max(axis=0)
@@ -104,6 +123,59 @@ def _of_experiment(
                 outputs=effect[present],
                 loss=float(np.nan_to_num(loss)),
             )
+
+
+def _saturates(equations: Equations, trajectory: Trajectory, stretch: _Stretch) -> bool:
+    """Whether a state's own damping changes within the feature by too much to be linearised."""
+    first = stretch.push.first
+    after = first + len(stretch.push.rates)
+    if stretch.strengths.max() < _STRONG or not 0 < first < after < len(trajectory.starts):
+        return False
+    steps = slice(first - 1, after)
+    lengths = trajectory.ends[steps] - trajectory.starts[steps]
+    middles = trajectory.states(
+        epoch_of(trajectory.experiment) + trajectory.starts[steps] + lengths / 2
+    )
+    rows, columns, entries = equations.rate.by_state
+    slopes = entries(lengths / 2, middles, trajectory.u[steps], trajectory.p)
+    is_own = (rows == columns) & (stretch.strengths[rows] > 0)
+    changes = np.abs(slopes[1:] - slopes[0])[:, is_own]
+    return bool((lengths[1:] @ changes > _LINEAR).any())
+
+
+def _after_skipping(
+    solver: ReferenceSolver, trajectory: Trajectory, stretch: _Stretch
+) -> Array | None:
+    """The states at the readings if the feature is stepped over, or None if there are none."""
+    equations = solver.equations
+    experiment = trajectory.experiment
+    first = stretch.push.first
+    after = first + len(stretch.push.rates)
+    begins, ends = trajectory.starts[[first, after]]
+    before = trajectory.y[first]
+    # The rate at the end of the step before the feature carries on, damped as an implicit step is.
+    at = point(before, equations.moved(trajectory.u[first - 1], begins), trajectory.p)
+    rate = equations.rate.values(*at)[0]
+    rows, columns, entries = equations.rate.by_state
+    damping = np.bincount(rows, -entries(*at)[0] * (rows == columns), len(before)).clip(min=0)
+
+    def coasted(elapsed: Array) -> Array:
+        return np.asarray(before + elapsed * rate / (1 + elapsed * damping))
+
+    drives = sparse.csr_array((np.ones(len(rows)), (columns, rows)), shape=2 * before.shape)
+    sources = np.flatnonzero(stretch.strengths)
+    is_reached = np.isfinite(dijkstra(drives, indices=sources, min_only=True))
+    start = Start(ends, np.where(is_reached, coasted(ends - begins), trajectory.y[after]))
+    try:
+        rest = solver.again(trajectory, experiment, _TOL, start)
+    except ReferenceTimeoutError:
+        raise
+    except NoReferenceError:
+        return None
+    times = experiment.times[experiment.rows]
+    elapsed = (times - epoch_of(experiment) - begins)[:, None]
+    within = np.where(is_reached & (elapsed > 0), coasted(elapsed), trajectory.states(times))
+    return np.where(elapsed > ends - begins, rest.states(times), within)
 
 
 def _sum_of_terms(equations: Equations, *at: Array) -> Array:

@@ -7,6 +7,7 @@ error control, since a state can be at rest while its sensitivities move.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,11 @@ class Accuracy:
     tol: float
     thresholds: Array  # for the state and the tangent: below these, the error counts absolutely
     max_steps: float
+
+
+class Start(NamedTuple):
+    t: float  # from the epoch
+    y: Array
 
 
 class Integration:
@@ -69,9 +75,12 @@ class Integration:
         self._flow = np.zeros(self._n)  # dy/dt at the end of the last step
         self._flips = 0  # since the last step
 
-    def trajectory(self, tick: Callable[[float], None]) -> Trajectory:
+    def trajectory(self, tick: Callable[[float], None], start: Start | None = None) -> Trajectory:
+        """From the experiment's beginning, or else only from `start` on."""
         with np.errstate(all="ignore"):
             initial = self._begin()
+            if start:
+                self._go_to(start)
             reached: deque[float] = deque(maxlen=_PATIENCE)
             while self._t < self._edges[-1]:
                 tick((self._t - self._edges[0]) / self._span)
@@ -100,6 +109,11 @@ class Integration:
             (self._modes,) = equations.sides((earlier, *self._here()[1:]))
             self._record.set_out(self._z)
         return initial
+
+    def _go_to(self, start: Start) -> None:
+        self._t = self._fresh_start = start.t
+        self._z = np.append(start.y, np.zeros(self._n))
+        (self._modes,) = self._equations.sides(self._here())
 
     def _advance(self) -> None:
         """Solves a window of steps, and keeps those up to the first that will not do."""

@@ -28,6 +28,7 @@ from odearena.reference.linearised import Linearised, Point
 _EPSILON = np.finfo(float).eps
 _STEPS = np.append(np.logspace(0, 30, 16), 1e100)  # in units of the time that it has had
 _SHIFT = 8 * _EPSILON  # of the diagonal, so that the matrix is regular where a total is conserved
+_LEAST_PIVOT = 1e-3  # on the diagonal, over the largest entry of its column
 _PATTERNS = 12  # of signs that the rounding errors are tried with
 _EXACT_PATTERNS = 3  # the same in decimals, where each takes an evaluation
 _GROWS = 1e-9  # an eigenvalue's real part over the largest modulus, beyond which it is not rounding
@@ -105,8 +106,8 @@ class Rest:
         distances, drifts, change = np.zeros((3, *allowed.shape))
         diagonal = 1 / h + _SHIFT * np.abs(self._jacobian.diagonal())
         matrix = sparse.diags_array(diagonal, format="csc") - self._jacobian
-        try:  # pivots on the diagonal keep one state's rounding from another that it cannot reach
-            solve = splu(matrix, "MMD_AT_PLUS_A", 0.0).solve
+        try:
+            solve = _solver_for(matrix)
         except RuntimeError:  # 1/h is an eigenvalue, and the other steps will tell
             return distances, drifts
         flows = rate(change)
@@ -139,6 +140,16 @@ class Rest:
             if _grows(self._jacobian[members][:, members]):
                 return int(members[0])
         return None
+
+
+def _solver_for(matrix: Any) -> Callable[[Array], Array]:
+    """Pivots on the diagonal keep one state's rounding from another that it cannot reach.
+
+    So another is taken only where the diagonal is tiny within its row, as a position's is.
+    """
+    scaling = sparse.diags_array(1 / abs(matrix).max(axis=1).toarray().ravel())
+    factors = splu((scaling @ matrix).tocsc(), "MMD_AT_PLUS_A", _LEAST_PIVOT)
+    return lambda sides: np.asarray(factors.solve(scaling @ sides))
 
 
 def _grows(jacobian: Any) -> bool:

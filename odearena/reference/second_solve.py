@@ -22,7 +22,7 @@ from odearena.reference.equations import Equations
 from odearena.reference.switches import point, rates_around
 from odearena.reference.trajectory import Event, Switch, Trajectory, epoch_of
 
-_PATIENCE = 100_000  # evaluations, which must cover a billionth of the time to their piece's end
+_PATIENCE = 100_000  # evaluations, after which the progress is checked
 _FEW = 6  # states, with which LSODA's steps and its own differences for a Jacobian cost little
 _LSODA_UP_TO = 150  # states; its matrix is dense
 _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
@@ -161,7 +161,8 @@ class SecondSolve:
 
     def _require_progress(self, now: float, end: float) -> None:
         """Rounding in the rate can shrink the steps for ever."""
-        if abs(now - self._reached) < 1e-9 * (end - self._times[0]):
+        least_share = 1e-5 if self._method == "LSODA" else 1e-9  # BDF can take over from LSODA
+        if abs(now - self._reached) < least_share * (end - self._times[0]):
             raise StallError(f"{self._method} stalls at t = {self._epoch + now:.6g}")
         self._reached = now
 

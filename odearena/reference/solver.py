@@ -14,7 +14,7 @@ from odearena.model.likelihood import Likelihood, Local
 from odearena.model.problem import Problem
 from odearena.reference.allowance import ticker
 from odearena.reference.equations import equations_of
-from odearena.reference.integrate import Accuracy, Integration
+from odearena.reference.integrate import Accuracy, Integration, Start
 from odearena.reference.linearised import Linearised, Point, rows_of
 from odearena.reference.sensitivity import Sensitivities
 from odearena.reference.trajectory import SMALLEST, Trajectory
@@ -199,13 +199,15 @@ class ReferenceSolver:
         self._thresholds |= {experiment.name: thresholds, "": thresholds}
         return replace(trajectory, thresholds=np.maximum(self.depth * thresholds, SMALLEST))
 
-    def again(self, trajectory: Trajectory, experiment: Experiment, tol: float) -> Trajectory:
+    def again(
+        self, trajectory: Trajectory, experiment: Experiment, tol: float, start: Start | None = None
+    ) -> Trajectory:
         """With its parameters and thresholds, for an experiment that is much like its own."""
         accuracy = Accuracy(tol, trajectory.thresholds, self._max_steps)
         integration = Integration(
             self.equations, experiment, trajectory.p, trajectory.direction, accuracy
         )
-        return integration.trajectory(self.ticker("the first solve", experiment))
+        return integration.trajectory(self.ticker("the first solve", experiment), start)
 
     def _for_the_readings(self, trajectory: Trajectory) -> Array:
         """The size of each state that a residual feels: the log of a tiny one needs its digits."""
