@@ -22,7 +22,9 @@ function above input Real a; input Real least; output Real b;
   algorithm assert(a > least, "too low: " + String(a)); b := a; end above;
 function guarded input Real a; output Real b;
   algorithm b := a; if a > 1 then assert(a > 0.5, "never"); end if; end guarded;
-function checks input Real a; algorithm assert(a > 0, "negative"); end checks;
+function checks input Real a; algorithm assert(a > 0, "negative"); end checks;\
+ function limited input Real a(min = 1); output Real b; algorithm b := a; end limited;\
+ type Mass = Real(unit = "kg");
 """
 HALVED = math.log(2)  # the time at which y = 2 exp(-t) is 1
 
@@ -55,7 +57,8 @@ def problem(folder, equations="", declared="", rate="-k*y", keys="", y="start = 
         ({"equations": 'algorithm assert(not y <= 1, "run");'}, "run", HALVED),
         ({"rate": "-k*above(y, 1)"}, 'line 3: the assertion "too low: ..."', HALVED),
         ({"declared": "parameter Real c = above(k, 3);"}, "too low", 0),
-        ({"y": "start = 2, min = 1"}, "y keeps to its min", HALVED),
+        ({"y": "start = 2, min = 1"}, 'line 7: the assertion "y keeps to its min"', HALVED),
+        ({"rate": "-k*limited(y)"}, 'line 6: the assertion "a keeps to its min"', HALVED),
         ({"declared": "Real v[2](each max = -1) = {-3, -y};"}, "v[2] keeps to its max", HALVED),
         ({"equations": 'if y < 1 then terminate("done"); end if;'}, "terminate()", HALVED),
         (
@@ -78,6 +81,7 @@ def test_an_assertion_that_fails_is_an_error(tmp_path, parts, named, when):
 
 def test_assertions_that_hold_change_nothing(tmp_path):
     declared = 'parameter Integer n = 3; parameter String s = "a"; Real z(min = 0) = y/3*3 - y;'
+    declared += "parameter Real rest(min = 0) = 1 - 0.9 - 0.1; parameter Mass spare;"
     equations = """
         assert(y > 0 and y <= 2 and time <= 2 and k > 0, "range");
         assert(mod(n, 2) == 1 and s <> "b", "constants");
@@ -119,6 +123,14 @@ def test_an_assertion_that_fails_only_at_the_estimate_fails_the_fit(tmp_path):
         ({"equations": "checks(y);"}, "line 9: a call of checks without a result"),
         ({"equations": 'when time > 1 then assert(y > 1, "w"); end when;'}, "line 9: a when-"),
         ({"declared": "parameter Real c;", "rate": "-k*y + c"}, "line 7: c has no value"),
+        ({"declared": "parameter Mass c;", "rate": "-k*y + c"}, "line 7: c has no value"),
+        (
+            {
+                "declared": "Real x[3];",
+                "equations": "for i in 1:3 loop der(x[i]) = sum(x[j]*x[i] for j in 1:3); end for;",
+            },
+            "line 9: Rumoca failed in itself",
+        ),
         ({"declared": "Real x[20000];", "equations": "der(x) = -x;"}, "line 9: .* 10,000 states"),
         ({"rate": "-k*sum(fill(y, 100, 100)^1000)"}, "line 8: .* operations"),
         ({"rate": "-k*y*sum(1:1e9)", "keys": "memory = 0.2"}, r"line 8: .* \[model\] memory"),

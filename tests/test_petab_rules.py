@@ -125,6 +125,11 @@ def with_column(folder, version, table, column, cell):
     [
         (1, "observable", "observableTransformations", "log", "'observableTransformation'"),
         (1, "observable", "noiseDistrib", "laplace", "'noiseDistribution'"),
+        (1, "observable", "noiseDist", "laplace", "'noiseDistribution'"),
+        (1, "observable", "obsTrafo", "log", "'observableTransformation'"),
+        (1, "observable", "observableTransformations", "ln", "'observableTransformation'"),
+        (1, "measurement", "preeqId", "c", "'preequilibrationConditionId'"),
+        (1, "measurement", "obsParams", "2", "'observableParameters'"),
         (2, "observable", "Noise distribution", "laplace", "'noiseDistribution'"),
         (2, "observable", "observableTransformation", "log", "as in log-normal"),
         (1, "measurement", "preEquilibrationConditionID", "c", "'preequilibrationConditionId'"),
@@ -148,6 +153,7 @@ def test_a_near_miss_of_a_column_is_refused(tmp_path, version, table, column, ce
     [
         (1, "measurement", "experimentId", "first"),
         (1, "measurement", "measurement_raw", "3"),
+        (1, "observable", "observableAnnotation", "by western blot"),
         (1, "measurement", "observableTransformation", "lin"),
         (1, "parameter", "parameterType", "dynamic"),
         (2, "parameter", "parameterScale", "log10"),

@@ -76,7 +76,8 @@ def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         if found.shape != self.shape:
             raise ValueError(f"NumPy cannot put the shape {found.shape} in place of {self.shape}")
         if not np.can_cast(found.dtype, self.dtype, "same_kind"):
-            raise TypeError(f"NumPy cannot put {found.dtype} in place of {self.dtype}")
+            cause = f"NumPy cannot put {found.dtype} in place of {self.dtype}"
+            raise TypeError(f"{cause}; make the array real first, as 1.0 * x does")
         self[...] = found
         return self
 

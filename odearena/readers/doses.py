@@ -87,7 +87,8 @@ def _require_days_in_times(recording: Recording) -> None:
     """NONMEM adds a column of days to the times, which then start again each day."""
     if "DATE" not in recording.roles:
         return
-    days = pd.Series(recording.roles["DATE"]).replace("", None).ffill().bfill().fillna("")
+    labels = recording.roles["DATE"]
+    days = pd.Series(labels).mask(labels == "").ffill().bfill().fillna("")
     is_another = days.to_numpy() != days.shift(fill_value=days[0]).to_numpy()
     is_of_day = recording.origin is not None and recording.origin.kind is Kind.UNDATED
     steps_back = np.diff(recording.times, prepend=-np.inf) < 0

@@ -21,6 +21,7 @@ from odearena.model.features import (
 )
 from odearena.model.graph import COMPARISONS, Graph
 from odearena.model.problem import Model, Problem
+from odearena.model.steady import settling_segments
 from odearena.model.vectorised import vectorised
 from odearena.reference.allowance import aiming, ticker
 from odearena.reference.solver import ReferenceSolver
@@ -91,7 +92,8 @@ class _Checker:
             return ""
         u = experiment.inputs[:1]
         y = np.asarray(self._model.in_numpy(self._model.initial_nodes, "t, u, p")(t[0], u[0], p))
-        return self._first_failure(t, self._holds(t, y[None], u, p, np.abs(y), t) == 0)
+        fails = self._holds(t, y[None], u, p, np.abs(y), t) == 0
+        return self._first_failure(experiment, t, fails)
 
     def along(self, trajectory: Trajectory) -> str:
         """From the experiment's start, which is after any settling."""
@@ -128,13 +130,19 @@ class _Checker:
 
     def _failure_at(self, trajectory: Trajectory, times: Array) -> str:
         is_due = self._is_lasting | (times == trajectory.experiment.start)[:, None]
-        return self._first_failure(times, is_due & (self._holds(*_point(trajectory, times)) == 0))
+        fails = is_due & (self._holds(*_point(trajectory, times)) == 0)
+        return self._first_failure(trajectory.experiment, times, fails)
 
-    def _first_failure(self, times: Array, fails: NDArray[np.bool_]) -> str:
+    def _first_failure(self, experiment: Experiment, times: Array, fails: NDArray[np.bool_]) -> str:
         if not fails.any():
             return ""
         row, number = np.argwhere(fails)[0]
-        return f"{self._model.assertions[number].failure} at t = {times[row]:.6g}"
+        when = f"at t = {times[row]:.6g}"
+        # While it settles, the model runs faster than the clock.
+        starts = experiment.times[experiment.edges[settling_segments(self._model, experiment)]]
+        if ((experiment.start <= starts) & (starts < times[row])).any():
+            when = "on the way to the steady state"
+        return f"{self._model.assertions[number].failure} {when}"
 
 
 def _samples(left: Array, right: Array) -> Array:

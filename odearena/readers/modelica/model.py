@@ -16,7 +16,7 @@ from odearena.model.problem import Assertion
 from odearena.readers.expression import entry_names
 from odearena.readers.limits import STATES
 from odearena.readers.modelica import limits
-from odearena.readers.modelica.assertions import described, within_limits
+from odearena.readers.modelica.assertions import described
 from odearena.readers.modelica.flat import Flat, Tree, flatten
 from odearena.readers.modelica.operations import Operations
 from odearena.readers.modelica.sorting import (
@@ -72,8 +72,9 @@ class _Importer:
         flat, graph = self._flat, self._graph
         self._refuse_events()
         self._check_names()
-        for name in self._declared:
-            self._variable(name)
+        for name, declared in self._declared.items():
+            if not (self._kind(name) == "parameter" and _has_no_value(declared)):
+                self._variable(name)  # one without a value matters only if it is used
         equations = _one_by_one([*self._listed(""), *self._assigned()])
         for each in flat.tree["assert_equations"]:
             self._translate.add_assertion(each, {})
@@ -92,7 +93,8 @@ class _Importer:
                     "a comparison on the state is a state event, which is not supported; write "
                     "noEvent(...) around it to have it taken as a plain switch",
                 )
-        assertions = [*self._limits(), *self._asserted(at_start=False)]
+        self._add_limits()
+        assertions = self._asserted(at_start=False)
         starts = self._starts(states, values)
         for each in flat.tree["initial_assert_equations"]:
             self._translate.add_assertion(each, {})
@@ -116,12 +118,11 @@ class _Importer:
         notes = [note] if self._translate.has_warnings else []
         return Imported(found, notes, self._in_scope(assertions, values))
 
-    def _limits(self) -> Iterator[Assertion]:
+    def _add_limits(self) -> None:
         for name, declared in self._declared.items():
             if name in self._values and (declared["min"] or declared["max"]):
-                nodes = self._values[name].ravel().tolist()
-                entries = dict(zip(self._entries(name, declared), nodes, strict=True))
-                yield from within_limits(self._flat, self._translate, declared, entries)
+                labels = self._entries(name, declared)
+                self._translate.add_limits(declared, labels, self._values[name], {})
 
     def _asserted(self, *, at_start: bool) -> list[Assertion]:
         """Those that have been met since the last call."""
@@ -426,9 +427,10 @@ def _entry_count(flat: Flat) -> int:
 
 
 def _has_no_value(declared: Tree) -> bool:
-    """Where neither is written, Rumoca makes up a start of 0 and places it at the declaration."""
-    start = (declared["start"] or {}).get("Literal", {})
-    return not declared["binding"] and start.get("span") == declared["source_span"]
+    """Where neither is written, Rumoca may make up a start of 0, placed at the declaration."""
+    start = declared["start"]
+    is_made_up = not start or start.get("Literal", {}).get("span") == declared["source_span"]
+    return not declared["binding"] and is_made_up
 
 
 def _range(binder: Tree) -> range:

@@ -26,6 +26,10 @@ def compile_to(target: Path, source: str, place: Path, name: str | None, roots: 
     except (rumoca.RumocaError, RuntimeError, ValueError, OSError) as error:
         cause = str(error).strip().partition("\n")[0].replace(f"{place.parent}{os.sep}", "")
         return cause or type(error).__name__
+    except BaseException as error:  # a panic of its Rust code is no Exception
+        if type(error).__name__ != "PanicException":
+            raise
+        return f"Rumoca failed in itself ({error}); write this in another way"
     with writing(target):
         target.write_text(flat, encoding="utf-8")
     return ""

@@ -24,6 +24,7 @@ Names = dict[str, Indices]
 
 _RELATIONS = {"Lt": "less", "Le": "less_equal", "Eq": "equal", "Neq": "not_equal"}
 _MIRRORED = {"Gt": "Lt", "Ge": "Le"}
+_ROUNDING = 1e-12
 _OPERATIONS_PER_CALL = 20  # that a call of a function takes as long as
 _COPIES_PER_OPERATION = 200  # entries of an array that are moved in the time of one operation
 
@@ -71,6 +72,24 @@ class Translator:
         self._quiet -= 1
         holds = self.each("logical_or", self.each("logical_not", self._reached), holds)
         self.asserted.append(Asserted(int(holds), source))
+
+    def add_limits(self, declared: Tree, labels: list[str], value: Indices, names: Names) -> None:
+        """The language defines the attributes min and max as assertions."""
+        span = declared.get("source_span") or declared["span"]
+        for key, sign in (("min", -1), ("max", 1)):
+            if not declared.get(key):
+                continue
+            limit = self.value(declared[key], names)
+            # A share such as 1 − 0.9 − 0.1 misses its limit by rounding alone.
+            size = self.each("maximum", self.each("abs", limit), self.graph.constant(1))
+            slack = self.each("multiply", size, self.graph.constant(sign * _ROUNDING))
+            loose = self.each("add", limit, slack)
+            holds = self.each("less_equal", *((loose, value) if key == "min" else (value, loose)))
+            holds = self.each("logical_or", self.each("logical_not", self._reached), holds)
+            for label, node in zip(labels, holds.ravel().tolist(), strict=True):
+                message = {"Literal": {"value": {"String": f"{label} keeps to its {key}"}}}
+                source = {"span": span, "declares": label, "message": message}
+                self.asserted.append(Asserted(node, source))
 
     def text(self, tree: Tree | None) -> str | None:
         """The value of a string that is written out, or of a parameter that is bound to one."""
@@ -354,12 +373,16 @@ class Translator:
         self._operations.spend(_OPERATIONS_PER_CALL)
         inner = dict(zip((each["name"] for each in function["inputs"]), args, strict=False))
         self._quiet += 1  # a function causes no events
-        for each in (*function["inputs"], *function["outputs"], *function["locals"]):
+        variables = (*function["inputs"], *function["outputs"], *function["locals"])
+        for each in variables:
             if each["name"] not in inner:
                 inner[each["name"]] = self._local(each, inner)
-        result = self.run(function["body"] or [], inner)[function["outputs"][0]["name"]]
+        inner = self.run(function["body"] or [], inner)
+        for each in variables:
+            value = inner[each["name"]]
+            self.add_limits(each, [each["name"]] * value.size, value, inner)
         self._quiet -= 1
-        return result
+        return inner[function["outputs"][0]["name"]]
 
     def _local(self, declared: Tree, names: Names) -> Indices:
         if declared.get("default"):

@@ -14,7 +14,7 @@ from typing import Any
 from odearena.errors import InputError, suggest
 from odearena.readers import limits
 from odearena.readers.petab.document import read_document, with_text_keys
-from odearena.readers.petab.spelling import is_label, meant_by
+from odearena.readers.petab.spelling import CHOICES, is_label, meant_by
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
@@ -160,8 +160,12 @@ class Files:
         first_filled = {name: row for row in reversed(rows) for name in row.cells if row[name]}
         others = [name for name in first_filled if name not in defined and not is_label(name)]
         for name in others:
-            if (meant := meant_by(name, defined)) and meant not in first_filled:
-                raise first_filled[name].error(
+            filled = [row for row in rows if row[name]]
+            meant = meant_by(name, {row[name] for row in filled}, defined)
+            if not meant or (meant in first_filled and meant not in CHOICES):
+                continue
+            if instead := [row for row in filled if not row[meant]]:
+                raise instead[0].error(
                     name,
                     f"version {self.version} of PEtab has no such column; did you mean {meant!r}? "
                     "If it is a column of your own, give it a name that is less alike",
