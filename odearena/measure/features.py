@@ -12,6 +12,9 @@ from odearena.reference.at_guess import AtGuess
 from odearena.reference.brief import BriefFeature
 
 _UNEXPLAINED = 0.5  # of an error, at most, once the features that were missed are taken off
+# A few readings could fit so loosely by chance.
+_FEW_READINGS = 3
+_UNEXPLAINED_OF_FEW = 0.1
 _LEAST_SPREAD = 1e-6  # of a column's size
 _WORTH_TRIES = 1e-6  # of the columns' spread; a smaller effect is not sought beneath other errors
 _SAME_LOSS = 0.05  # of what missing the features does to the loss
@@ -86,6 +89,7 @@ def _by_experiment(
 
 def _explaining(error: Array, effects: Array) -> list[int]:
     """The features whose effects add up to most of the error, if there are such. It is greedy."""
+    unexplained = _UNEXPLAINED if len(error) > _FEW_READINGS else _UNEXPLAINED_OF_FEW
     left = error
     chosen: list[int] = []
     squares = (effects**2).sum(axis=1)
@@ -93,7 +97,7 @@ def _explaining(error: Array, effects: Array) -> list[int]:
         gains = 2 * effects @ left - squares
         gains[chosen] = 0
         if not gains.max() > 0:
-            return chosen if norm(left) <= _UNEXPLAINED * norm(error) else []
+            return chosen if norm(left) <= unexplained * norm(error) else []
         chosen.append(int(gains.argmax()))
         left = left - effects[chosen[-1]]
 

@@ -38,10 +38,13 @@ class _Samples(NamedTuple):
 _LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # of the stretches that are tried, in steps
 _MOST_SWITCHES = 8  # in one feature, as a trapezium written with abs, min and max has several
 _CELLS = 128
+_BESIDE = 0.3  # of a stretch, for which the rate is looked at on each side of it
 # Those outside are uneven, so that a periodic rate does not look flat.
-_GLANCE = _Samples(np.array([-0.3, -0.14, -0.01, 1.01, 1.17, 1.3]), np.linspace(0.1, 0.9, 5))
+_GLANCE = _Samples(
+    np.array([-_BESIDE, -0.14, -0.01, 1.01, 1.17, 1 + _BESIDE]), np.linspace(0.1, 0.9, 5)
+)
 _CLOSELY = _Samples(
-    np.append(-np.geomspace(0.01, 0.3, 16), 1 + np.geomspace(0.01, 0.3, 17)),
+    np.append(-np.geomspace(0.01, _BESIDE, 16), 1 + np.geomspace(0.01, _BESIDE, 17)),
     (np.arange(_CELLS) + 0.5) / _CELLS,
 )
 _STANDS_OUT = 30  # the least contrast of a feature
@@ -209,8 +212,8 @@ def _stretches(equations: Equations, trajectory: Trajectory) -> Iterator[_Stretc
 def _candidates(equations: Equations, trajectory: Trajectory) -> Indices:
     """The first and last steps of stretches between switches, or where a function sweeps its scale.
 
-    Every solver stops where an input switches, so none reaches over such a time. The shortest
-    come first.
+    Every solver stops where an input switches, so none reaches over such a time. It sets out from
+    there with short steps, and so sees what follows at once. The shortest come first.
     """
     modes = trajectory.u[:, equations.modes]
     switches = 1 + np.flatnonzero((modes[1:] != modes[:-1]).any(axis=1))
@@ -223,8 +226,11 @@ def _candidates(equations: Equations, trajectory: Trajectory) -> Indices:
     experiment = trajectory.experiment
     edges = experiment.times[experiment.edges] - epoch_of(experiment)
     segments = np.searchsorted(edges, trajectory.starts, side="right")
-    order = np.argsort(trajectory.ends[lasts] - trajectory.starts[firsts], kind="stable")
-    order = order[segments[firsts[order]] == segments[lasts[order]]]
+    widths = trajectory.ends[lasts] - trajectory.starts[firsts]
+    leads = trajectory.starts[firsts] - edges[segments[firsts] - 1]
+    can_be_missed = (segments[firsts] == segments[lasts]) & (leads >= _BESIDE * widths)
+    order = np.argsort(widths, kind="stable")
+    order = order[can_be_missed[order]]
     return np.column_stack([firsts[order], lasts[order]])
 
 

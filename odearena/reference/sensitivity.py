@@ -45,12 +45,18 @@ class _Dense:
         stage, state = np.arange(STAGES), np.arange(n)
         blocks[:, :, state, :, state] = SLOPES / h[:, None, None]
         blocks[:, stage, :, stage] -= self._jacobians.reshape(len(h), STAGES, n, n).swapaxes(0, 1)
-        matrices = blocks.reshape(len(h), STAGES * n, STAGES * n)
+        self._matrices = blocks.reshape(len(h), STAGES * n, STAGES * n)
         # Unscaled, a fast state's rows would be the pivots for a slow state, and drown its own.
-        self._row_sizes = np.abs(matrices).max(axis=-1, keepdims=True)
-        self._factors = [lapack.dgetrf(each)[:2] for each in matrices / self._row_sizes]
+        self._row_sizes = np.abs(self._matrices).max(axis=-1, keepdims=True)
+        self._factors = [lapack.dgetrf(each)[:2] for each in self._matrices / self._row_sizes]
 
     def _solve(self, sides: Array, *, transposed: bool) -> Array:
+        """One step of iterative refinement gives the small entries their digits too."""
+        matrices = self._matrices.mT if transposed else self._matrices
+        rough = self._by_factors(sides, transposed=transposed)
+        return rough + self._by_factors(sides - matrices @ rough, transposed=transposed)
+
+    def _by_factors(self, sides: Array, *, transposed: bool) -> Array:
         """A singular matrix gives values that are not finite."""
         sides = sides if transposed else sides / self._row_sizes
         steps = zip(self._factors, sides, strict=True)
