@@ -36,6 +36,7 @@ class _Samples(NamedTuple):
 
 
 _LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # of the stretches that are tried, in steps
+_WIDEST = 0.25  # of the record; a wider bump shows in any solver's estimate of its error
 _MOST_SWITCHES = 8  # in one feature, as a trapezium written with abs, min and max has several
 _CELLS = 128
 _BESIDE = 0.3  # of a stretch, for which the rate is looked at on each side of it
@@ -229,6 +230,7 @@ def _candidates(equations: Equations, trajectory: Trajectory) -> Indices:
     widths = trajectory.ends[lasts] - trajectory.starts[firsts]
     leads = trajectory.starts[firsts] - edges[segments[firsts] - 1]
     can_be_missed = (segments[firsts] == segments[lasts]) & (leads >= _BESIDE * widths)
+    can_be_missed &= widths <= _WIDEST * (edges[-1] - edges[0])
     order = np.argsort(widths, kind="stable")
     order = order[can_be_missed[order]]
     return np.column_stack([firsts[order], lasts[order]])
