@@ -203,6 +203,7 @@ def seen(name="DV", **keys):
 
 DOUBLES = shot(set={"A": "2*A + shot"})
 PER_KILO = {"columns": {"c": "DV/70", "y": "log(c)"}, "observe": {"y": "A"}}
+UNDOSED = seen("y") | {"events": {}}
 GROUPED = {"data": {"group": "ID"}}
 
 
@@ -242,6 +243,7 @@ GROUPED = {"data": {"group": "ID"}}
         ("TIME,AMT,DV,CENS(0/1) 0,1,.,0 1,.,1,1 2,1,.,. 3,.,1,.", seen(where="CENS == 0"), [2]),
         ("TIME,AMT,DV,BLQ_FLAG 0,1,.,0 1,.,1,1", {"data": {"ignore": ["BLQ"]}}, [1]),
         ("TIME,AMT,DOSE,DV 0,4,4,. 1,.,4,1", shot(column="DOSE", where="AMT > 0"), [4]),
+        ("C,TIME,y B,0,1 B,1,1 C,0,1 C,1,1", UNDOSED | {"data": {"group": "C"}}, [0, 0, 0, 0]),
         ("TIME,AMT,DV,C 0,1,.,. 1,1,.,C 2,.,1,.", {}, [1]),
         ("TIME,AMT,DV,DAY 0,1,.,1 24,1,.,2 12,.,1,1 30,.,1,2", {}, [1, 2]),
         ("TIME,AMT,DV,RATE,DUR 0,4,.,-2,2 1,0,1,0,0", {}, [2]),
@@ -300,7 +302,8 @@ def test_what_is_applied(load, text, keys, outputs):
         ("TIME,AMT,DOSE,DV 0,4,4,. 1,.,4,1", shot(column="DOSE"), 'where = "AMT > 0"'),
         ("TIME,AMT,DV,DAY 8,1,.,1 12,.,1,1 9,.,1,2", {}, "line 4, column DATE: another day"),
         ("TIME,AMT,DV,EVID,EXCL 0,1,.,1,0 1,.,.,3,1 2,.,1,0,0", {}, "a reset is flagged"),
-        ("C,TIME,y .,0,1 C,1,9 .,2,1", seen("y") | {"events": {}}, "line 3, column C"),
+        ("C,TIME,y .,0,1 C,1,9 .,2,1", UNDOSED, "line 3, column C"),
+        ("C,TIME 5,0 low,1 3,2", UNDOSED | {"columns": {"y": "2*C"}}, "'low' is not a finite"),
         ("TIME,AMT,DV 0,1,. 0,1,. 2,.,1", {"events": {}}, "line 3, column AMT: no event gives"),
         (
             "TIME,AMT,DV,WT 0,1,.,70 1,1,.,70 2,.,1,70",

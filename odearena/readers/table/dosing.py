@@ -83,7 +83,8 @@ def layout_of(header: Header, uses: Uses, ignored: Collection[str]) -> Layout:
         amounts = of_events if is_marked and not named else named
     is_dosing = bool(amounts) or "EVID" in known
     strikes = known.get("C") if is_dosing or is_marked else None
-    if known.get("C"):  # further right, a number in it is more likely a concentration than a mark
+    # Further right, or where it is read, a number in it is a concentration and no mark.
+    if known.get("C") or known.get("C") in places(uses.measured):
         del known["C"]
     roles = set(ROLES) - {"AMT"} if is_dosing else _IN_ANY_TABLE
     found = {name: k for name, k in known.items() if name in roles and k not in amounts}

@@ -84,7 +84,8 @@ def read_table(
         labels |= _beside_the_time(sheet, header, positions[column])
     layout = Layout({}, {}, {})
     if uses is not _UNUSED:
-        layout = dosing.layout_of(header, uses, [*dialect.ignore, *filter(None, [column])])
+        own = filter(None, [column, group[0] if group else None])
+        layout = dosing.layout_of(header, uses, [*dialect.ignore, *own])
     positions |= layout.amounts | layout.numbers
     labels |= layout.labels
     body = read_body(
