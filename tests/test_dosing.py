@@ -388,6 +388,13 @@ def test_new_writes_the_event_of_a_dosing_table(tmp_path, suffix):
     assert experiment.times[experiment.edges].tolist() == [0, 12, 24, 36, 48]
 
 
+def test_new_splits_a_dosing_table_by_its_subjects(tmp_path):
+    rows = (f"{name},{row}" for name in "AB" for row in ("0,1,.", "1,.,2", "2,.,1"))
+    (tmp_path / "pk.csv").write_text("\n".join(["USUBJID,TIME,AMT,DV", *rows, ""]))
+    assert command("new", tmp_path / "pk.toml", "--data", tmp_path / "pk.csv").returncode == 0
+    assert [each.name for each in odearena.load(tmp_path / "pk.toml").experiments] == ["A", "B"]
+
+
 def test_an_infusion_starts_after_the_settling(load):
     states = {"A": {"initial": 0, "rate": "1 + k - A"}}
     problem = load("TIME,AMT,DV,RATE -1,8,.,2 1,.,1,.", states=states, steady_state=True, t0=0)

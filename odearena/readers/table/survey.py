@@ -12,6 +12,7 @@ from odearena.readers.table import clock
 from odearena.readers.table.cells import GAPS, NUMBER_START
 from odearena.readers.table.dialect import COUNTED, STAMPED, Dialect
 from odearena.readers.table.header import Header, is_value
+from odearena.readers.table.roles import usual_name
 from odearena.readers.table.sheet import Sheet
 from odearena.readers.table.source import read_sheets
 from odearena.readers.table.stacked import chosen_table
@@ -21,7 +22,7 @@ from odearena.readers.table.transposed import row_names
 _TIME = re.compile(
     r"(?i)(t|time\w*|zeit\w*|temps|tiempo|date\w*|elapsed\w*|year|day|hours?|sec\w*|millis|t_[mu]?s(ec)?)\b"
 )
-_GROUP = re.compile(r"(?i)(id|run|subject|patient|trial|experiment|batch|group)(_?id)?")
+_GROUP = re.compile(r"(?i)(run|trial|experiment|batch|group)(_?id)?")
 _INDEX = re.compile(r"(?i)(|#|n|no\.?|index|row|record|sample|cycle n[ro]\.?|unnamed.*)")
 
 
@@ -71,7 +72,7 @@ def _columns(sheet: Sheet, header: Header, dialect: Dialect) -> Columns:
         for k, own in enumerate(cells)
         if 2 * sum(bool(NUMBER_START.match(c)) for c in own) > len(own)
     ]
-    group = next((k for k, title in enumerate(titles) if _GROUP.fullmatch(title)), None)
+    group = next((k for k, title in enumerate(titles) if _names_a_group(title)), None)
     if group is not None and not 1 <= len(set(cells[group])) < len(rows) / 2:  # it counts the rows
         valued, group = [k for k in valued if k != group], None
     valued = [k for k in valued if k != group and not _INDEX.fullmatch(titles[k])]
@@ -97,6 +98,10 @@ def _columns(sheet: Sheet, header: Header, dialect: Dialect) -> Columns:
         dialect=dialect,
         dose=None if dose is None else names[dose],
     )
+
+
+def _names_a_group(title: str) -> bool:
+    return bool(_GROUP.fullmatch(title)) or usual_name(title) == "ID"
 
 
 def _names_a_time(title: str) -> bool:
