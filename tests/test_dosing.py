@@ -13,6 +13,7 @@ from support import CASES, COMPILED, NOTHING_TO_COMPILE, SOLVERS, command, gradi
 
 import odearena
 from odearena.errors import InputError
+from odearena.inference.estimate import grid, outputs_on_grid
 from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.simulate import simulated
 
@@ -393,6 +394,14 @@ def test_new_splits_a_dosing_table_by_its_subjects(tmp_path):
     (tmp_path / "pk.csv").write_text("\n".join(["USUBJID,TIME,AMT,DV", *rows, ""]))
     assert command("new", tmp_path / "pk.toml", "--data", tmp_path / "pk.csv").returncode == 0
     assert [each.name for each in odearena.load(tmp_path / "pk.toml").experiments] == ["A", "B"]
+
+
+def test_the_curve_between_the_readings_has_the_doses(load):
+    problem = load("TIME,AMT,DV,ADDL,II 0,4,.,1,1 2,.,1,.,.")
+    (dense,) = grid(problem)
+    times = dense.times[dense.rows]
+    found = outputs_on_grid(problem, problem.guess)[:, 0]
+    assert found == pytest.approx(4 * (times > 0) + 4 * (times > 1))
 
 
 def test_an_infusion_starts_after_the_settling(load):

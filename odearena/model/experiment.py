@@ -188,10 +188,13 @@ def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
 
 
 def inputs_at(experiment: Experiment, times: Array) -> Array:
+    """As in `Experiment.inputs`, those that carry events are 0 at every time."""
     starts = experiment.times[experiment.edges[:-1]]
     segment = np.searchsorted(starts, times, side="right") - 1
     elapsed = (times - starts[segment])[:, None]
-    return np.asarray(experiment.levels[segment] + experiment.slopes[segment] * elapsed)
+    inputs: Array = experiment.levels[segment] + experiment.slopes[segment] * elapsed
+    inputs[:, list(experiment.impulses)] = 0
+    return inputs
 
 
 def resampled(experiment: Experiment, count: int, *, times_too: bool = False) -> Experiment:
