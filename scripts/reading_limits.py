@@ -169,7 +169,7 @@ def under_cap(file: Path, seconds: float, gigabytes: float) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("growth").add_argument("--rounds", type=int, default=5)
+    commands.add_parser("growth").add_argument("--rounds", type=int, default=7)
     cases = commands.add_parser("cases")
     cases.add_argument("folder", type=Path)
     cases.add_argument("--seconds", type=float, default=10)
