@@ -51,7 +51,7 @@ class RowReader:
         self._equations = equations
         self._overrides = overrides
         self._library = library
-        self._by_column = [each for each in equations.jumps if "column" in each.entry]
+        self._by_column = equations.column_jumps
         self.choice = RowChoice(root.table("observe"), equations)
         model = equations.model
         self._seen_states = equations.used("y", model.residual_nodes)

@@ -49,9 +49,11 @@ def check_columns(recording: Recording) -> None:
     )
     for name in LAGS:
         refuse(dosed & (role(name) != 0), name, "lags are not supported; add it to the dose's time")
+    is_reset = _is_reset(recording)
     for name in STRUCK:
-        cause = "a reset is flagged as struck out; remove the row"
-        refuse(_is_reset(recording) & (role(name) != 0), name, cause)
+        refuse(
+            is_reset & (role(name) != 0), name, "a reset is flagged as struck out; remove the row"
+        )
     _require_days_in_times(recording)
     further = role("ADDL")
     refuse((further < 0) | (further % 1 != 0), "ADDL", "should be a whole number, from 0 on")
@@ -83,6 +85,10 @@ def _is_reset(recording: Recording) -> Mask:
     return np.isin(recording.role("EVID").astype(str), _RESETS)
 
 
+def _steps_back(recording: Recording) -> Mask:
+    return np.diff(recording.times, prepend=-np.inf) < 0
+
+
 def _require_days_in_times(recording: Recording) -> None:
     """NONMEM adds a column of days to the times, which then start again each day."""
     if "DATE" not in recording.roles:
@@ -91,10 +97,9 @@ def _require_days_in_times(recording: Recording) -> None:
     days = pd.Series(labels).mask(labels == "").ffill().bfill().fillna("")
     is_another = days.to_numpy() != days.shift(fill_value=days[0]).to_numpy()
     is_of_day = recording.origin is not None and recording.origin.kind is Kind.UNDATED
-    steps_back = np.diff(recording.times, prepend=-np.inf) < 0
     if is_of_day or (recording.origin is None and recording.times.max() <= 24):
         recording.refuse(
-            is_another & (steps_back | is_of_day) & ~_is_reset(recording),
+            is_another & (_steps_back(recording) | is_of_day) & ~_is_reset(recording),
             "DATE",
             "another day begins, and the times do not count the days; give the time since the "
             'start, as [columns] hours = "24*DAY + TIME" would',
@@ -118,9 +123,8 @@ def occasions(recording: Recording, carried: Collection[str]) -> list[Recording]
     starts = [0, *(np.flatnonzero(is_reset[1:]) + 1).tolist(), len(is_reset)]
     if not is_reset.any():
         return [recording]
-    steps_back = np.diff(recording.times, prepend=-np.inf) < 0
     recording.refuse(
-        steps_back & ~is_reset,
+        _steps_back(recording) & ~is_reset,
         None,
         "the time goes back without a reset; in a table with resets, the rows must be in order",
     )

@@ -35,6 +35,11 @@ class Equations(NamedTuple):
     notes: list[str]
     jumps: list[Jump]
 
+    @property
+    def column_jumps(self) -> list[Jump]:
+        """These events take their times and amounts from a column."""
+        return [jump for jump in self.jumps if "column" in jump.entry]
+
     def used(self, vector: str, roots: Iterable[int]) -> set[int]:
         """The places in y or u on which the roots depend."""
         graph = self.scope.graph

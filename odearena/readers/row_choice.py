@@ -24,7 +24,7 @@ class RowChoice:
     def __init__(self, observe: Section, equations: Equations) -> None:
         self._observe = observe
         self._equations = equations
-        self._by_column = [each for each in equations.jumps if "column" in each.entry]
+        self._by_column = equations.column_jumps
         self._kinds: dict[tuple[str, str], object] = {}  # the first CMT, say, of each entry
         self.infused: dict[str, Jump] = {}
 
@@ -50,6 +50,7 @@ class RowChoice:
         """Each event's amounts, with a gap where it does not happen."""
         found = {}
         is_dose = doses.is_dose(recording)
+        is_infusion = doses.durations(recording) > 0
         is_given = np.zeros(len(is_dose), bool)
         for jump in self._by_column:
             entry, amounts = jump.entry, recording.columns[jump.entry.text("column")]
@@ -64,7 +65,7 @@ class RowChoice:
                 _require_dose_rows(recording, entry, rows & ~is_dose)
             roles = {*STRUCK, *OF_DOSES} - _heeded(entry.text("column"), entry, derived)
             self._require_alike(recording, rows & is_dose, roles, entry.place())
-            if (is_infused := rows & (doses.durations(recording) > 0)).any():
+            if (is_infused := rows & is_infusion).any():
                 self._infuse(jump, recording, is_infused)
         self._require_given(recording, is_dose & (recording.role("AMT") != 0), is_given)
         return found

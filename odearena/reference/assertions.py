@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError, ReferenceTimeoutError
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.derivative import push_forward
 from odearena.model.experiment import Experiment, inputs_at
 from odearena.model.features import (
@@ -116,7 +115,7 @@ class _Checker:
                     return cause
         return self._failure_at(trajectory, edges[-1:])
 
-    def _is_rough(self, trajectory: Trajectory, left: Array, right: Array) -> NDArray[np.bool_]:
+    def _is_rough(self, trajectory: Trajectory, left: Array, right: Array) -> Mask:
         """Whether a comparison may change within each cell, however briefly."""
         at = _point(trajectory, _samples(left, right))
         with np.errstate(all="ignore"):
@@ -133,7 +132,7 @@ class _Checker:
         fails = is_due & (self._holds(*_point(trajectory, times)) == 0)
         return self._first_failure(trajectory.experiment, times, fails)
 
-    def _first_failure(self, experiment: Experiment, times: Array, fails: NDArray[np.bool_]) -> str:
+    def _first_failure(self, experiment: Experiment, times: Array, fails: Mask) -> str:
         if not fails.any():
             return ""
         row, number = np.argwhere(fails)[0]

@@ -132,7 +132,7 @@ def _of_experiment(
 def _saturates(equations: Equations, trajectory: Trajectory, stretch: _Stretch) -> bool:
     """Whether a state's own damping changes within the feature by too much to be linearised."""
     first = stretch.push.first
-    after = first + len(stretch.push.rates)
+    after = stretch.push.after
     if stretch.strengths.max() < _STRONG or not 0 < first < after < len(trajectory.starts):
         return False
     steps = slice(first - 1, after)
@@ -154,7 +154,7 @@ def _after_skipping(
     equations = solver.equations
     experiment = trajectory.experiment
     first = stretch.push.first
-    after = first + len(stretch.push.rates)
+    after = stretch.push.after
     begins, ends = trajectory.starts[[first, after]]
     before = trajectory.y[first]
     # The rate at the end of the step before the feature carries on, damped as an implicit step is.
@@ -197,9 +197,8 @@ def _stretches(equations: Equations, trajectory: Trajectory) -> Iterator[_Stretc
     contrasts = np.zeros(len(candidates))
     for start in range(0, len(candidates), at_once):
         some = slice(start, start + at_once)
-        contrasts[some] = _departures(equations, trajectory, candidates[some], _GLANCE)[1].max(
-            axis=1
-        )
+        _, by_state = _departures(equations, trajectory, candidates[some], _GLANCE)
+        contrasts[some] = by_state.max(axis=1)
     order = np.argsort(-np.minimum(contrasts, _WHOLE), kind="stable")
     is_taken = np.zeros(len(trajectory.starts), bool)
     for first, last in candidates[order[contrasts[order] > _STANDS_OUT]].tolist():

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.experiment import Experiment
 from odearena.model.features import shortest
 from odearena.reference.equations import Equations
@@ -65,7 +64,7 @@ class Integration:
         self._switches = Switches(equations, p, self._negligible, self._finest)
         self._pulses = Pulses(equations, p, self._negligible)
         self._record = Record(self._n)
-        self._event_times = self._edges[:-1][_has_event(equations, experiment)]
+        self._event_times = self._edges[:-1][_has_event(experiment)]
         work = STAGES * (equations.rate.width + equations.features.count + self._n**2)
         self._widest = max(_IN_A_WINDOW // work, 1) if self._n <= DENSE_UP_TO else 1
 
@@ -352,10 +351,9 @@ class Integration:
         return NoReferenceError(f"the solution fails at t = {self._epoch + self._t:.6g}: {cause}")
 
 
-def _has_event(equations: Equations, experiment: Experiment) -> NDArray[np.bool_]:
-    """For each segment. An event's inputs have a level there, and are 0 at every time."""
-    is_impulse = ~experiment.inputs.any(axis=0) & (equations.events is not None)
-    return np.asarray(experiment.levels[:, is_impulse].any(axis=1))
+def _has_event(experiment: Experiment) -> Mask:
+    """Tells for each segment whether an event happens at its start."""
+    return np.asarray(experiment.levels[:, list(experiment.impulses)].any(axis=1))
 
 
 def _until(window: Window, end: float) -> Window:

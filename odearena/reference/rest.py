@@ -15,12 +15,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import ArpackNoConvergence, eigs, splu
 
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.vectorised import Vectorised
 from odearena.reference.exact import exact_values
 from odearena.reference.linearised import Linearised, Point
@@ -124,7 +123,7 @@ class Rest:
             distances[row] = np.abs(step) / (allowed[row] + drifts[row])
         return distances, drifts
 
-    def unstable(self, has_moved: NDArray[np.bool_]) -> int | None:
+    def unstable(self, has_moved: Mask) -> int | None:
         """A state that would leave this point. One that sits exactly on it stays in any solver."""
         _, groups = connected_components(self._jacobian, connection="strong")
         entries = self._jacobian.tocoo()

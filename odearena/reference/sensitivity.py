@@ -33,6 +33,11 @@ class Push(NamedTuple):
     first: int
     rates: Array  # by step and state
 
+    @property
+    def after(self) -> int:
+        """This is the first step that follows it."""
+        return self.first + len(self.rates)
+
 
 class _Dense:
     """Several steps, solved directly. Arrays are by step, stage, derivative and state."""
@@ -174,7 +179,7 @@ class Sensitivities:
     ) -> Iterator[tuple[slice, Array]]:
         """The same for what each push does to the state. The switches within it do nothing."""
         states = self._equations.states
-        ends = np.array([each.first + len(each.rates) for each in pushes])
+        ends = np.array([push.after for push in pushes])
 
         def across(jump: Event | Switch, step: int, before: Array) -> Array:
             if isinstance(jump, Event):
@@ -183,9 +188,9 @@ class Sensitivities:
 
         def forcing(_: Point, steps: range) -> Array:
             found = np.zeros((len(pushes), len(steps), STAGES, states))
-            for own, (first, rates) in zip(found, pushes, strict=True):
-                for step in range(max(first, steps.start), min(first + len(rates), steps.stop)):
-                    own[step - steps.start] = rates[step - first]
+            for own, push in zip(found, pushes, strict=True):
+                for step in range(max(push.first, steps.start), min(push.after, steps.stop)):
+                    own[step - steps.start] = push.rates[step - push.first]
             return found
 
         return self._forward(np.zeros((len(pushes), states)), across, forcing, tick)

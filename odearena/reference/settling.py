@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from odearena.errors import NoReferenceError, ReferenceTimeoutError
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.problem import Problem
 from odearena.model.steady import at_speed, settling_segments, speed_of, with_speed
 from odearena.reference.allowance import aiming
@@ -218,7 +217,7 @@ class _Settling:
             return self._names[int(excess[0].argmax())]
         return f"the sensitivity of {self._names[excess[1].argmax()]}"
 
-    def _allowed(self, is_vanishing: NDArray[np.bool_]) -> Array:
+    def _allowed(self, is_vanishing: Mask) -> Array:
         allowed = _OF_ITSELF * (np.abs(self._end) + self._thresholds)
         allowed += _OF_ITS_PEAK * self._peaks * is_vanishing
         # The tangent is a change of the state, when the parameters change by their own size.
@@ -232,7 +231,7 @@ class _Settling:
         at = (t, y, trajectory.u[self._last], trajectory.p)
         return Rest(self._solver.equations.rate, at, tangent, trajectory.direction, self._length)
 
-    def _has_moved(self) -> NDArray[np.bool_]:
+    def _has_moved(self) -> Mask:
         """For each state, whether it or its tangent has come to a value other than zero."""
         trajectory = self._trajectory
         so_far = np.stack([trajectory.y, trajectory.tangents], axis=1)[: self._last + 1]
