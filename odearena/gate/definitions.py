@@ -50,7 +50,7 @@ def fails_closer_look(row: Measurement) -> bool:
 
 
 def is_judged_alike(base: Measurement, head: Measurement) -> bool:
-    """Not if a closer look has failed one of them, and the other's release takes none."""
+    """They are not if a closer look has failed one, and the other's release takes none."""
     both = (base, head)
     is_earlier = any(
         each.worst.status in MEASURED and "judging" not in each.worst.details for each in both

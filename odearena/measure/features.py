@@ -22,7 +22,7 @@ _CLEAR = 0.2  # of a feature's effect; a solve with a smaller error has not miss
 
 
 class Sighting(NamedTuple):
-    """Of several, the largest is the one that matters most."""
+    """What a solve shows of missed features. In `max`, a complaint outranks a mere doubt."""
 
     complaint: str = ""  # if a feature was missed
     may_hide_one: bool = False  # the error is too large to tell

@@ -166,7 +166,7 @@ class Scorer:
         return self._scored(found := score(shares), found, score, ask, look)
 
     def _of_members(self, outputs: Callable[[], Array], loss: Any = None) -> Sighting:
-        """At the guess, or at each distinct member of a batch."""
+        """Looks for a missed feature at the guess, or at each distinct member of a batch."""
         batch = self._cell.batch
 
         def of_member(k: int, right: AtGuess) -> Sighting:

@@ -109,7 +109,8 @@ def tightened(
     """The second look. `again` scores the answer at another tolerance."""
     (what, first), plain = score.furthest, as_scored(score)
     found = score.complaint or f"the {what} is off by {first:.1e}"
-    errors, reached = [first], cell.tol
+    errors = [first]
+    reached = cell.tol
     tries = _Tries(cell, again, building, solving, deadline)
     for tol, retried in tries:
         error_now = retried.furthest[1]

@@ -358,7 +358,7 @@ class Trial:
         return tightened(self._cell, further.score, further.again, **self._times())
 
     def _closer_look(self, finding: Finding, further: Further) -> Finding:
-        """For what a row can pass with, because its tolerance excuses the error."""
+        """Looks for a missed feature or a lasting error, which a loose tolerance would excuse."""
         cell = self._cell
         score = further.score
         least = min(score.furthest[1], self._bench.least_errors.get(self._measure, math.inf))

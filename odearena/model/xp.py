@@ -177,7 +177,7 @@ class Traced:
 
     @property
     def node(self) -> int:
-        """For its present value."""
+        """This node holds the array's value after all assignments so far."""
         if self._writes != self._memory.writes:
             self._node = self._memory.read(self._places)
             self._writes = self._memory.writes

@@ -13,6 +13,7 @@ from odearena.model.experiment import Design
 from odearena.readers.data_rows import EmptyRunError, RowReader, inside_window
 from odearena.readers.equations import Equations
 from odearena.readers.experiments import DATA_KEYS, Clocked, Overrides
+from odearena.readers.observations import Observation
 from odearena.readers.occasion import Occasion
 from odearena.readers.recording import Library, Recording
 from odearena.readers.section import Section
@@ -89,12 +90,12 @@ class DataReader:
                 "experiments", "every experiment has fit = false, so nothing is fitted"
             )
         counts = np.sum([(each.design.weights > 0).sum(axis=0) for each in fitted], axis=0)
-        model, observations = self.equations.model, self.equations.observations
+        model = self.equations.model
+        observations = self.equations.observations
         for column, each, count in zip(model.columns, observations, counts, strict=True):
             if not count:
                 name = " or ".join(self._library.names[:3])
-                where = " inside the window" * ("window" in self._data)
-                where += " for which `where` holds" * bool(each.selection)
+                where = _restrictions(self._data, each)
                 raise self._root.table("observe").error(
                     column, f"{name} has no reading in this column{where}"
                 )
@@ -141,7 +142,8 @@ class DataReader:
             numbers += at if isinstance(at, list) else []
         if self.times:
             numbers.append(float(self.times.candidates.max()))
-        graph, parameters = self.equations.scope.graph, self.equations.model.parameters
+        graph = self.equations.scope.graph
+        parameters = self.equations.model.parameters
         for node in graph.nodes:  # as in t − 1.7e9, or t > t_on
             args = [graph.nodes[arg] for arg in node.args]
             if node.op in ("subtract", "less", "less_equal") and any(a.op == "t" for a in args):
@@ -169,7 +171,8 @@ class DataReader:
     @cached_property
     def _fixed(self) -> set[int]:
         """The inputs that the model needs after its start."""
-        model, feeds = self.equations.model, self.equations.scope.feeds
+        model = self.equations.model
+        feeds = self.equations.scope.feeds
         switches = [feed.node for feed in feeds if isinstance(feed, Clocked)]
         roots = [*model.rate_nodes, *model.jump_nodes, *model.residual_nodes, *switches]
         return self.equations.used("u", roots)
@@ -180,12 +183,14 @@ class DataReader:
 
     def _from_table(self, occasion: Occasion, reach: float = 0.0) -> ExperimentData:
         """`reach` is how far to solve if every reading is at the start."""
-        name, recording = occasion.name, occasion.recording
+        name = occasion.name
+        recording = occasion.recording
         own = self._rows.own(occasion.subject)
         data, where = self._data.under(own.data), f" of experiment {name!r}" * bool(name)
         start = self._start(own) if occasion.is_first else self._root.only([])
         self._require_known_zero(recording, data)
-        times, model = recording.times, self.equations.model
+        times = recording.times
+        model = self.equations.model
         readings = np.column_stack([recording.columns[column] for column in model.columns])
         inside = inside_window(data, times)
         t0 = start.number("t0") if "t0" in start else float(times[inside].min())
@@ -201,8 +206,7 @@ class DataReader:
                     f"{marked.sum()} readings of {column!r}{where} are listed as missing"
                 )
         if not (used := ~np.isnan(readings).all(axis=1)).any():
-            within = where + " inside the window" * ("window" in data)
-            within += " for which `where` holds" * bool(self.equations.observations[0].selection)
+            within = where + _restrictions(data, self.equations.observations[0])
             place = self._root.table("observe").place(model.columns[0])
             raise EmptyRunError(f"{place}: {recording.name} has no reading in this column{within}")
         first, last = times[used].min(), times[used].max()
@@ -236,7 +240,9 @@ class DataReader:
             fixed=self._fixed,
             notes=self._notes,
         )
-        times, weights, readings = occasion.placed[used], weights[used], readings[used]
+        times = occasion.placed[used]
+        weights = weights[used]
+        readings = readings[used]
         if reach:  # a solver needs somewhere to go, so a row without a reading follows
             self._notes.append(
                 f"experiment {name!r} has readings only at its start, {t0:g}, so they are compared "
@@ -256,7 +262,8 @@ class DataReader:
 
     def _weights(self, recording: Recording, readings: Array) -> Iterator[Array]:
         """Of each column. Readings that its noise model cannot take are refused."""
-        model, observe = self.equations.model, self._root.table("observe")
+        model = self.equations.model
+        observe = self._root.table("observe")
         spreads = model.spreads(readings)
         for k, each in enumerate(self.equations.observations):
             values, place = readings[:, k], observe.place(model.columns[k])
@@ -278,7 +285,8 @@ class DataReader:
     def _without_data(self, name: str) -> ExperimentData:
         """The readings are left at zero, for the reference to fill in."""
         assert self.times is not None
-        own, times = self._rows.own(name), self.times.candidates
+        own = self._rows.own(name)
+        times = self.times.candidates
         for each in self.equations.observations:
             if each.by_columns is not None:
                 raise each.by_columns.error(
@@ -305,3 +313,11 @@ class DataReader:
         weights = np.ones((len(times), len(self.equations.model.columns)))
         design = Design(t0, signals.until(times.max()), times, weights, name)
         return ExperimentData(design, 0 * weights, design, own.is_fitted, name)
+
+
+def _restrictions(data: Section, observation: Observation) -> str:
+    """Says in a message which rows were searched for the observation's readings."""
+    words = " inside the window" if "window" in data else ""
+    if observation.selection:
+        words += " for which `where` holds"
+    return words

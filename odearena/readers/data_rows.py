@@ -79,7 +79,8 @@ class RowReader:
         own = self.own(experiment)
         data = self._data.under(own.data)
         whole = self._recording(experiment, own, data)
-        scope, observed = self._equations.scope, self._equations.model.columns
+        scope = self._equations.scope
+        observed = self._equations.model.columns
         inputs = columns_for(scope, experiment, lambda feed: not isinstance(feed, Event))
         held = columns_for(scope, experiment, partial(_is_held, experiment=experiment))
         parts = doses.occasions(whole, held.keys() - set(observed))
@@ -122,8 +123,10 @@ class RowReader:
         self, experiment: str, derived: Section, data: Section, group: tuple[str, str] | None
     ) -> tuple[str | None, Table, dict[str, Indices]]:
         """Its time column, unless that is derived; the table; and its groups."""
-        time, constants = time_of(data), self._constants(experiment)
-        observations, scope = self._equations.observations, self._equations.scope
+        time = time_of(data)
+        constants = self._constants(experiment)
+        observations = self._equations.observations
+        scope = self._equations.scope
         ours = set() if time in derived else {"t"}
         wanted: dict[str, str] = {}
         as_text: dict[str, str] = {}
@@ -225,7 +228,8 @@ class RowReader:
 
     def _place(self, occasion: Occasion) -> None:
         """Gives a moment of its own to each row that must see what another at its time has done."""
-        recording, scope = occasion.recording, self._equations.scope
+        recording = occasion.recording
+        scope = self._equations.scope
         if len(np.unique(recording.times)) == len(recording.times):
             return
         columns = recording.columns
@@ -268,7 +272,8 @@ def _require_no_struck_group(recording: Recording, name: str, groups: Collection
 
 
 def inside_window(data: Section, times: Array) -> Mask:
-    start, end = -math.inf, math.inf
+    start = -math.inf
+    end = math.inf
     if "window" in data:
         ends = data.get("window", (list,), "[from, to]")
         if len(ends) != 2:
@@ -278,7 +283,8 @@ def inside_window(data: Section, times: Array) -> Mask:
             {"from": ends[0], "to": ends[1]},
             (*data.homes.get("window", data.path), "window"),
         )
-        start, end = window.number("from", finite=False), window.number("to", finite=False)
+        start = window.number("from", finite=False)
+        end = window.number("to", finite=False)
     inside = (start <= times) & (times <= end)
     if not inside.any():
         span = f"the data run from {times.min():g} to {times.max():g}"

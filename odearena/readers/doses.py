@@ -27,7 +27,7 @@ class Doses(NamedTuple):
 
 
 def is_dose(recording: Recording) -> Mask:
-    """For each row. Only a dosing table has any."""
+    """Tells for each row whether it is a dose. Only a dosing table has any."""
     if "EVID" in recording.roles:
         return np.isin(recording.roles["EVID"], _DOSES)
     return np.asarray(recording.role("AMT") != 0)
@@ -37,7 +37,8 @@ def check_columns(recording: Recording) -> None:
     """Refuses what the table asks for and cannot be applied."""
     if not recording.is_dosing:
         return
-    role, refuse = recording.role, recording.refuse
+    role = recording.role
+    refuse = recording.refuse
     dosed = is_dose(recording)
     if "EVID" in recording.roles:
         refuse(~np.isin(role("EVID"), _DOSES + _RESETS + _OTHERS), "EVID", "should be from 0 to 4")
@@ -62,7 +63,8 @@ def check_columns(recording: Recording) -> None:
         refuse(~dosed & (role(name) != 0), name, "is not 0, but the row gives no dose")
     for name in ("DUR", "TINF"):
         refuse(role(name) < 0, name, "should be 0 or more")
-    rate, given = role("RATE"), _given_durations(recording)
+    rate = role("RATE")
+    given = _given_durations(recording)
     refuse(
         (rate < 0) & ((rate != -2) | (given == 0)),
         "RATE",
@@ -111,7 +113,7 @@ def _given_durations(recording: Recording) -> Array:
 
 
 def durations(recording: Recording) -> Array:
-    """Of each row's infusion, in the model's time, and 0 on any other row."""
+    """Gives the length of each row's infusion in the model's time, and 0 on any other row."""
     rate = recording.role("RATE")
     own = np.divide(recording.role("AMT"), rate, out=_given_durations(recording), where=rate > 0)
     return np.asarray(own * (recording.time_unit or 1))

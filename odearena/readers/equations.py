@@ -16,7 +16,7 @@ from odearena.readers.bulk import in_bulk
 from odearena.readers.events import Jump, read_events
 from odearena.readers.experiments import Clocked, Column, Event, Logged, Overrides, Settling, Steady
 from odearena.readers.expression import entry_names
-from odearena.readers.modelica.model import declare_modelica
+from odearena.readers.modelica.model import Imported, declare_modelica
 from odearena.readers.observations import Observation, read_observation
 from odearena.readers.parameters import Parameters
 from odearena.readers.scope import Scope
@@ -47,10 +47,11 @@ class Equations(NamedTuple):
         return {k for leaf in leaves if leaf.op == vector for k in leaf.positions.ravel().tolist()}
 
     def with_infusions(self, jumps: Sequence[Jump]) -> "Equations":
-        """With an input for each of these events, at whose rate its amount flows in."""
+        """Adds an input for each of these events, which is the rate at which it is infused."""
         if not jumps:
             return self
-        graph, rate = self.scope.graph, list(self.model.rate_nodes)
+        graph = self.scope.graph
+        rate = list(self.model.rate_nodes)
         for jump in jumps:
             flow = self.scope.feed([Event(jump.entry, "flow")])
             gains = jump.gains or {}
@@ -75,7 +76,8 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
         state_names += entry_names(name, shape)
     steady_state = SteadyState.of(root, scope)
     _declare_inputs(root.table("inputs"), scope, overrides, steady_state)
-    given, notes, assertions = declare_modelica(root, scope) if modelica else ({}, [], ())
+    imported = declare_modelica(root, scope) if modelica else Imported({}, [], ())
+    given = imported.states
     if modelica:
         state_names, shapes = list(given), dict.fromkeys(given, ())
     for name in scope.definitions:
@@ -118,10 +120,10 @@ def read_equations(root: Section, overrides: Mapping[str, Overrides]) -> Equatio
             ChainMap(scope.nodes, *(each.nodes for each in scope.modules.values())).items()
         ),
         speed_input=speed,
-        assertions=assertions,
+        assertions=imported.assertions,
         **noise,
     )
-    return Equations(model, scope, parameters, observations, notes, jumps)
+    return Equations(model, scope, parameters, observations, imported.notes, jumps)
 
 
 def _scheduled(scope: Scope, rate: list[int]) -> list[int]:

@@ -43,7 +43,8 @@ class Jump:
     @cached_property
     def gains(self) -> dict[int, int] | None:
         """What each state gains by a unit of the amount, if that is all that the event does."""
-        graph, values = self.graph, [*self.values.values()]
+        graph = self.graph
+        values = [*self.values.values()]
         one = graph.constant(1)
         slopes = push_forward(graph, values, lambda node: one if node == self.amount else None)
         if self.amount in graph.needed(slopes) or not self._is_nothing_without_an_amount():
@@ -56,8 +57,11 @@ class Jump:
         return self.gains is not None and "y" not in self.graph.depends_on(self.gains.values())
 
     def _is_nothing_without_an_amount(self) -> bool:
-        graph, rng = self.graph, np.random.default_rng(0)
-        y, u, p = (rng.uniform(0.5, 1, graph.length(vector)) for vector in "yup")
+        graph = self.graph
+        rng = np.random.default_rng(0)
+        y = rng.uniform(0.5, 1, graph.length("y"))
+        u = rng.uniform(0.5, 1, graph.length("u"))
+        p = rng.uniform(0.5, 1, graph.length("p"))
         u[int(graph.nodes[self.amount].value)] = 0
         after = generate(graph, [*self.values.values()], "t, y, u, p", "numpy")(0.5, y, u, p)
         return not (np.abs(after - y[[*self.values]]) > 1e-12).any()
@@ -67,7 +71,8 @@ def read_events(
     events: Section, scope: Scope, states: Sequence[str], count: int
 ) -> tuple[list[Jump], list[int]]:
     """Each event, and the state after all at one time, taken in the file's order."""
-    graph, jumps = scope.graph, []
+    graph = scope.graph
+    jumps = []
     current = [graph.variable("y", k) for k in range(count if events.entries else 0)]
 
     def after_those_above(node: int, _: list[int]) -> int | None:

@@ -26,10 +26,11 @@ class Schedule(NamedTuple):
     may_add: Mask  # to another at its time
 
     def boluses(self, entry: Section, where: str) -> Impulses:
-        """In the order of their times, with those at one time as one."""
+        """Gives the boluses in the order of their times, and adds up those at one time."""
         order = np.argsort(self.times, kind="stable")
         order = order[(self.ends == self.times)[order]]
-        times, may_add = self.times[order], self.may_add[order]
+        times = self.times[order]
+        may_add = self.may_add[order]
         is_again = np.diff(times, prepend=-np.inf) <= 4 * np.spacing(np.abs(times))
         if (twice := times[is_again & ~(may_add & np.roll(may_add, 1))]).size:
             advice = "give it once, or split the experiments with [data] group"
@@ -40,7 +41,8 @@ class Schedule(NamedTuple):
     def flow(self, t0: float) -> Signal:
         """The sum of the rates of the infusions that run at each time."""
         runs = self.ends > self.times
-        starts, ends = self.times[runs], self.ends[runs]
+        starts = self.times[runs]
+        ends = self.ends[runs]
         rates = self.amounts[runs] / (ends - starts)
         times = np.concatenate([[starts.min(initial=t0)], starts, ends])
         order = np.argsort(times, kind="stable")

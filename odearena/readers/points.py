@@ -28,7 +28,7 @@ class Point:
             self._vectors["p"] = guess + sizes * self._rng.uniform(0, 0.1, len(guess))
 
     def vector(self, name: str, length: int) -> Array:
-        """At least that many entries of one of the variables."""
+        """Gives at least that many entries of a variable, and draws any that are missing."""
         drawn = self._vectors.get(name, np.empty(0))
         if len(drawn) < length:
             self._vectors[name] = np.append(drawn, self._rng.uniform(*self._range, length))

@@ -53,7 +53,8 @@ class RowChoice:
         is_infusion = doses.durations(recording) > 0
         is_given = np.zeros(len(is_dose), bool)
         for jump in self._by_column:
-            entry, amounts = jump.entry, recording.columns[jump.entry.text("column")]
+            entry = jump.entry
+            amounts = recording.columns[jump.entry.text("column")]
             rows = np.ones(len(amounts), bool)
             if "where" in entry:
                 rows = selected(entry, derived, recording)

@@ -114,7 +114,8 @@ class Signals:
             occasion = self._from_data(entry.place("column"))
         recording = occasion.recording
         rows = _present(recording.times, recording.columns[column])
-        times, values = recording.times[rows], recording.columns[column][rows]
+        times = recording.times[rows]
+        values = recording.columns[column][rows]
         if len(times) == 0 or times[0] > self.t0:
             cause = f"column {column!r} has no value at or before the start time, {self.t0:g}"
             raise entry.error(None, f"{cause}{self._where}; add a row that gives one")
@@ -173,7 +174,8 @@ class Signals:
     def _at_start(self, column: Column, *, is_used_later: bool) -> float:
         recording = self._from_data(column.place).recording
         rows = _present(recording.times, recording.columns[column.name])
-        times, values = recording.times[rows], recording.columns[column.name][rows]
+        times = recording.times[rows]
+        values = recording.columns[column.name][rows]
         if is_used_later and column.is_covariate and not column.may_change:
             self._require_constant(column, rows[(self.t0 <= times) & (times <= self.last_reading)])
         if (there := values[np.isclose(times, self.t0, rtol=1e-12, atol=0)]).size:

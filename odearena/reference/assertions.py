@@ -85,7 +85,7 @@ class _Checker:
         self._cells_at_once = max(_NUMBERS_AT_ONCE // (len(SAMPLES) * width), 1)
 
     def before_solving(self, experiment: Experiment, p: Array) -> str:
-        """At the start alone, unless that is a steady state."""
+        """Checks the initial state alone, unless the experiment starts at a steady state."""
         t = experiment.times[:1]
         if t[0] < experiment.start:
             return ""
@@ -95,7 +95,7 @@ class _Checker:
         return self._first_failure(experiment, t, fails)
 
     def along(self, trajectory: Trajectory) -> str:
-        """From the experiment's start, which is after any settling."""
+        """Checks the solution from the experiment's start, which is after any settling."""
         experiment = trajectory.experiment
         start = experiment.start
         end = experiment.times[-1]

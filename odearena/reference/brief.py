@@ -29,7 +29,7 @@ from odearena.reference.trajectory import Trajectory, epoch_of
 
 
 class _Samples(NamedTuple):
-    """In shares of a stretch."""
+    """The places at which the rate is evaluated, as shares of a stretch."""
 
     outside: Array
     inside: Array
@@ -183,7 +183,7 @@ def _after_skipping(
 
 
 def _sum_of_terms(equations: Equations, *at: Array) -> Array:
-    """Of r² + 2 log σ over the readings."""
+    """Sums r² + 2 log σ over the readings."""
     weights = at[-1]
     residuals, log_sigmas = np.split(equations.terms.values(*at), [weights.shape[1]], axis=-1)
     terms = residuals**2 + (2 * log_sigmas if log_sigmas.size else 0)
@@ -191,7 +191,7 @@ def _sum_of_terms(equations: Equations, *at: Array) -> Array:
 
 
 def _stretches(equations: Equations, trajectory: Trajectory) -> Iterator[_Stretch]:
-    """None overlaps another. The shortest that holds the whole of a feature is taken for it."""
+    """Finds the shortest stretch that holds the whole of each feature. No two overlap."""
     candidates = _candidates(equations, trajectory)
     at_once = max(_AT_ONCE // (equations.rate.width * sum(map(len, _GLANCE))), 1)
     contrasts = np.zeros(len(candidates))
@@ -267,7 +267,7 @@ def _departures(
 def _measured(
     equations: Equations, trajectory: Trajectory, first: int, last: int
 ) -> _Stretch | None:
-    """None if it only looked like a feature at a glance."""
+    """Measures a candidate on many points, and gives None if it proves to be no feature."""
     departures, contrasts = _departures(equations, trajectory, np.array([[first, last]]), _CLOSELY)
     departures = np.where(contrasts > _STANDS_OUT, departures, 0.0)[:, 0]
     if not departures.any():

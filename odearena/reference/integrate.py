@@ -75,7 +75,7 @@ class Integration:
         self._flips = 0  # since the last step
 
     def trajectory(self, tick: Callable[[float], None], start: Start | None = None) -> Trajectory:
-        """From the experiment's beginning, or else only from `start` on."""
+        """Solves the experiment from its beginning, or else only from `start` on."""
         with np.errstate(all="ignore"):
             initial = self._begin()
             if start:

@@ -177,7 +177,7 @@ class Sensitivities:
     def responses(
         self, pushes: Sequence[Push], tick: Callable[[float], None]
     ) -> Iterator[tuple[slice, Array]]:
-        """The same for what each push does to the state. The switches within it do nothing."""
+        """Gives the response to each push as `forward` does. Switches within a push do nothing."""
         states = self._equations.states
         ends = np.array([push.after for push in pushes])
 

@@ -17,12 +17,15 @@ from odearena.reference.trajectory import Trajectory, epoch_of
 
 # A steady state is within this share of itself from where it ends. One that falls to zero never
 # is, and may be within a share of its peak. A sensitivity may be further off by the last factor.
-_OF_ITSELF, _OF_ITS_PEAK, _FOR_A_SENSITIVITY = 1e-8, 1e-10, 10.0
+_OF_ITSELF = 1e-8
+_OF_ITS_PEAK = 1e-10
+_FOR_A_SENSITIVITY = 10.0
 _FALLING = 0.95  # a state's size over that half way, below which it may be on its way to zero
 _FELT = 1e-7  # a threshold over the peak, below which the readings may feel what is left of a state
 _OF_A_RESIDUAL = 1e-6  # by which twice the time may then change it
 _TOL = 1e-9
-_FASTEST, _GROWTH = 1e30, 100.0
+_FASTEST = 1e30
+_GROWTH = 100.0
 _MOST_STEPS = 5000  # a model that settles takes ever longer ones
 _SHARES = np.logspace(-1, -39, 39, base=2, dtype=np.float64)
 # The time that is given over the time that is needed. Only a stiff solver gets it for nothing.
@@ -89,7 +92,7 @@ def require_settled(
 
 
 def require_settled_at(problem: Problem, p: Array) -> None:
-    """The same where nothing has been solved yet."""
+    """Solves the problem at p, and requires that every experiment has settled."""
     if speed_of(problem):
         solver = ReferenceSolver(problem)
         require_settled(solver, [solver.trajectory(each, p, _TOL) for each in problem.experiments])
@@ -206,13 +209,13 @@ class _Settling:
         return None
 
     def share_needed(self) -> float:
-        """Of this segment's time, from which on nothing changes any more."""
+        """Gives the share of this segment's time after which nothing changes any more."""
         changes = np.abs(self._earlier - self._end) / self._allowed(self._is_vanishing)
         is_steady = np.logical_and.accumulate((changes <= 1).all(axis=(1, 2)))
         return float(_SHARES[is_steady].min(initial=_SHARES[0]))
 
     def _name(self, excess: Array) -> str:
-        """Of the state that most exceeds 1, or else of the sensitivity that does."""
+        """Names the state that most exceeds 1, or else the sensitivity that does."""
         if excess[0].max() > 1:
             return self._names[int(excess[0].argmax())]
         return f"the sensitivity of {self._names[excess[1].argmax()]}"
@@ -239,7 +242,7 @@ class _Settling:
 
     @np.errstate(all="ignore")  # a residual that is not finite counts as moved
     def _moves_the_readings(self) -> bool:
-        """With twice the time, as when a state is read on a log scale, or later grows again."""
+        """Tells whether twice the time would move a reading, as it may on a log scale."""
         solver = self._solver
         trajectory = self._trajectory
         model = solver.problem.model

@@ -202,7 +202,7 @@ class ReferenceSolver:
     def again(
         self, trajectory: Trajectory, experiment: Experiment, tol: float, start: Start | None = None
     ) -> Trajectory:
-        """With its parameters and thresholds, for an experiment that is much like its own."""
+        """Solves a similar experiment with the trajectory's parameters and thresholds."""
         accuracy = Accuracy(tol, trajectory.thresholds, self._max_steps)
         integration = Integration(
             self.equations, experiment, trajectory.p, trajectory.direction, accuracy

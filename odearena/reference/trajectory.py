@@ -34,7 +34,7 @@ class Event(NamedTuple):
         return self.function.total(self.at, sensitivity[:, None])[:, 0]
 
     def carry(self, changes: Array) -> Array:
-        """The same for changes of the state alone."""
+        """Carries changes of the state across it, with the parameters held fixed."""
         return self.function.push("y", self.at, changes[:, None])[:, 0]
 
     def pull(self, adjoint: Array) -> tuple[Array, Array]:
@@ -58,7 +58,7 @@ class Switch(NamedTuple):
         return np.asarray(sensitivity + moved @ self.saltation)
 
     def carry(self, changes: Array) -> Array:
-        """The same for changes of the state alone."""
+        """Carries changes of the state across it, with the parameters held fixed."""
         moved = self.surfaces.push("y", self.at, changes[:, None])[:, 0, self.crossing.surfaces]
         return np.asarray(changes + moved @ self.saltation)
 

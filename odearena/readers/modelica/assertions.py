@@ -23,7 +23,7 @@ def described(flat: Flat, translate: Translator, source: Tree) -> str:
 
 
 def _message(translate: Translator, tree: Tree) -> str:
-    """With dots in place of what is computed."""
+    """Gives an assertion's message, with dots in place of any part that is computed."""
     if "Binary" in tree:
         return "".join(_message(translate, tree["Binary"][side]) for side in ("lhs", "rhs"))
     return translate.text(tree) or "..."

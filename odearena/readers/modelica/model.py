@@ -137,7 +137,7 @@ class _Importer:
     def _in_scope(
         self, assertions: list[Assertion], values: dict[int, int]
     ) -> tuple[Assertion, ...]:
-        """Without those that always hold, and with each condition once."""
+        """Copies each condition into the problem's graph once, unless it always holds."""
         nodes = self._copied(substituted(self._graph, [each.node for each in assertions], values))
         distinct: dict[int, Assertion] = {}
         for each, node in zip(assertions, nodes, strict=True):
@@ -411,7 +411,7 @@ class _Importer:
 
 
 def _entry_count(flat: Flat) -> int:
-    """Of all variables and parameters, which is checked before any is made."""
+    """Counts the entries of all variables, and refuses too many before any is made."""
     total = 0
     for name, declared in flat.tree["variables"].items():
         count = math.prod(declared["dims"])

@@ -124,7 +124,7 @@ class Operations:
         return self.each(_ARITHMETIC[op.removesuffix("Elem")], a, b)
 
     def _power(self, matrix: Indices, count: int) -> Indices:
-        """By repeated squaring, from the highest bit of the count down."""
+        """Raises the matrix to a power by repeated squaring, from the highest bit down."""
         if not count:
             return self.constants(np.eye(len(matrix)))
         power = matrix

@@ -76,7 +76,7 @@ def model_files(libraries: Sequence[Path]) -> list[Path]:
 
 
 def _without_comments(text: bytes) -> bytes:
-    """With spaces in their place and in that of strings, so offsets and lines stay as they are."""
+    """Blanks out comments and strings, so that offsets and lines stay as they are."""
     return _UNREAD.sub(lambda found: re.sub(rb"[^\n]", b" ", found[0]), text)
 
 

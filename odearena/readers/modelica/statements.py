@@ -153,7 +153,7 @@ class _Reader:
         self._until(";")
 
     def _call(self, *, is_dropped: bool) -> list[_Check]:
-        """Of an equation or a call. Only the latter has no = outside its brackets."""
+        """Gives the checks of a call. An equation has none, and shows by an = outside brackets."""
         start = self._at
         words = [each.text for each in self._until("=", ";")]
         if self._tokens[self._at - 1].text == "=":

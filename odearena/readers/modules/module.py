@@ -25,7 +25,7 @@ _Arguments = dict[int | str, Any]  # by position, or by keyword
 
 
 class _Trace(NamedTuple):
-    """Of one way to call a module, in a graph where its inputs are y and its weights are p."""
+    """One way to call a module, traced into a graph whose y are its inputs and p its weights."""
 
     shapes: dict[int | str, Shape]  # of the inputs
     others: _Arguments
@@ -103,7 +103,7 @@ class UsersModule:
         return trace.delivered(given, [converted(Traced(graph, k), dtype) for k, dtype in pairs])
 
     def at(self, point: Point, /, *args: Any, **kwargs: Any) -> Any:
-        """The same on plain numbers, with that point's weights. It uses the checked trace."""
+        """Evaluates the module's checked trace on plain numbers, with that point's weights."""
         given = _arguments(args, kwargs)
         for key, value in given.items():
             if isinstance(value, list):
@@ -176,7 +176,8 @@ class UsersModule:
 
     def _check(self, call: Call, graph: Graph, root: int, shapes: list[Shape]) -> None:
         """Off the guess, since a last layer of zeros would hide all before it."""
-        rng, guess = np.random.default_rng(0), np.array([each.guess for each in self._parameters])
+        rng = np.random.default_rng(0)
+        guess = np.array([each.guess for each in self._parameters])
         seed = rng.normal(size=graph.nodes[root].size)
         blocks = pull_back(graph, root, graph.array(seed))
         function = generate(graph, [root, *blocks.values()], "y, p", "numpy")

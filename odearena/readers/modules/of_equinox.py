@@ -181,7 +181,7 @@ def _evaluated(program: Any, arguments: Sequence[Any]) -> list[Any]:
 
 
 def _typed(value: Any, dtype: Any) -> Any:
-    """With the kind of type that JAX gives it, where NumPy's rules would give another."""
+    """Gives a value the kind of type that JAX does, where NumPy's rules would give another."""
     if not isinstance(value, Traced):
         return value
     return ops.typed(value, {"b": bool, "i": int, "u": int}.get(dtype.kind, float))

@@ -270,7 +270,7 @@ def _filled(module: Any, weights: Mapping[str, Array]) -> Any:
 
 
 def _addresses(tensor: Any) -> Indices:
-    """Of its entries in memory, in their flat order."""
+    """Gives the address of each of the tensor's entries, in their flat order."""
     offsets = np.zeros((), np.intp)
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         offsets = np.add.outer(offsets, stride * np.arange(size))
@@ -279,7 +279,7 @@ def _addresses(tensor: Any) -> Indices:
 
 
 def _typed(value: Any, example: Any) -> Any:
-    """With the kind of type that torch gives it, where NumPy's rules would give another."""
+    """Gives a value the kind of type that torch does, where NumPy's rules would give another."""
     import torch
 
     if not isinstance(value, Traced):

@@ -82,7 +82,8 @@ class Files:
     """`notes` and `sources` gather what the problem will say of its reading."""
 
     def __init__(self, path: Path) -> None:
-        self.path, root = path, Section(path, read_document(path))
+        self.path = path
+        root = Section(path, read_document(path))
         self.notes: list[str] = []
         self.sources: list[str] = []
         given = root.get("format_version", (int, float, str), "1 or 2")

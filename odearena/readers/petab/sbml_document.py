@@ -51,7 +51,8 @@ def read_sbml_document(path: Path) -> Any:
         raise InputError(f"{path}: has no SBML model")
     namespaces = document.getNamespaces()
     for k in range(namespaces.getNumNamespaces() if document.getLevel() > 2 else 0):
-        uri, prefix = namespaces.getURI(k), namespaces.getPrefix(k)
+        uri = namespaces.getURI(k)
+        prefix = namespaces.getPrefix(k)
         is_used = re.search(rf"[<\s]{re.escape(prefix)}:(?!required\b)", text)
         if prefix and is_used and "/core" not in uri and document.getPackageRequired(uri):
             raise InputError(

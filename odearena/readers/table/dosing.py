@@ -145,7 +145,7 @@ def roles_of(body: Body, layout: Layout, numbers: Mapping[str, Array], dialect: 
 
 
 def _seconds_in_unit(body: Body, key: str, dialect: Dialect) -> Array | float:
-    """For each cell that is a duration by its type, and so was read as seconds. Else it is 1."""
+    """Gives each cell's divisor, which is 1 unless it is a duration that was read as seconds."""
     is_typed = np.array([isinstance(cell, timedelta) for cell in body.typed.get(key, ())])
     if not is_typed.any():
         return 1.0

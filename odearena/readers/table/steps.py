@@ -24,7 +24,7 @@ class Kind(Enum):
 
 
 def _steps(body: Body, times: Array) -> Array:
-    """From the row before in the same experiment, and 0 on each experiment's first."""
+    """Gives the time since the experiment's previous row, and 0 on its first."""
     return np.asarray(
         pd.Series(times).groupby(body.groups, sort=False).diff().fillna(0), dtype=float
     )

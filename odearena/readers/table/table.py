@@ -24,7 +24,8 @@ from odearena.readers.table.source import Source, read_sheets
 from odearena.readers.table.stacked import chosen_table
 from odearena.readers.table.transposed import runs_along_rows, transposed
 
-_PLAIN, _UNUSED = Dialect(), Uses()
+_PLAIN = Dialect()
+_UNUSED = Uses()
 _DATE, _HALF = "\0date", "\0half"  # no user's columns
 
 
@@ -166,7 +167,8 @@ def _as_numbers(
     found = clock.from_types(body, time, dialect) if time and is_whole else None
     is_stamped = bool(time and (found or clock.holds_timestamps(body.texts[time], dialect)))
     numeric = [name for name in names if not (name == time and is_stamped)]
-    columns, origin = read_numbers(body, numeric, dialect, is_quoted), None
+    columns = read_numbers(body, numeric, dialect, is_quoted)
+    origin = None
     for mark, name in product(dialect.missing, set(numeric) - {time}):
         with suppress(ValueError):
             columns[name][columns[name] == float(mark)] = np.nan
@@ -181,7 +183,9 @@ def choose_sheet(
     source: Source, wanted: Collection[str], dialect: Dialect, time: str | None = None
 ) -> tuple[Sheet, Header, list[str]]:
     """Of a workbook, the one that has the columns. With notes on what was passed over."""
-    sheets, found, causes = read_sheets(source, dialect, wanted), [], []
+    sheets = read_sheets(source, dialect, wanted)
+    found = []
+    causes = []
     for sheet in sheets:
         try:
             own = transposed(sheet, wanted, time, dialect) if dialect.transpose else sheet
