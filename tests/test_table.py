@@ -113,6 +113,10 @@ def test_it_says_what_it_skipped(tmp_path):
         ("t,y\n0,-1\n1,(2)\n", "line 3, column 'y': '(2)' may be negative or in doubt"),
         ("t,y\n20240131,1\n20240201,2\n", "could be a date or a number"),
         ("5,1\n6,1\n7,1\nt,y\n0,2\n", "line 4: the header has rows of numbers above it"),
+        (
+            "1\n5,1\n6,1\n7,1\nBooting\nt,y\n0,2\n",
+            "line 6: the header has rows of numbers above it",
+        ),
         ("t,y\n0,1\nlate,2\n2,3\n", "line 3: has values but no time"),
         ("t,y\n01/02/2024,1\n02/02/2024,2\n", "could have its day or its month first"),
         ("t,y\n10:00,1\n10:30,2\n", "hours and minutes, or minutes and seconds"),

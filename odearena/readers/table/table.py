@@ -227,8 +227,8 @@ def _require_no_rows_above(sheet: Sheet, header: Header, skip: int) -> None:
     """A capture may begin in the middle of a log, whose header comes only with a restart."""
     above = [line for line in sheet.lines[skip : header.first_data_line - 2] if not is_blank(line)]
     rows = [header.split(line) for line in above]
-    are_alike = all(len(row) == header.width and all(map(is_value, row)) for row in rows)
-    if header.names and len(rows) > 2 and are_alike:
+    alike = [row for row in rows if len(row) == header.width and all(map(is_value, row))]
+    if header.names and len(alike) > 2:
         line = header.first_data_line - 1
         raise InputError(
             f"{sheet.name}, line {line}: the header has rows of numbers above it; move it to the "
