@@ -61,7 +61,6 @@ def build(
     import diffrax
     import jax
     import jax.numpy as jnp
-    import optimistix
 
     call = _Call(model, experiment, settings, method, gradient)
     timed, has_inputs, ramps = call.timed, call.smooth.has_inputs, bool(experiment.slopes.any())
@@ -70,6 +69,8 @@ def build(
     jump = model.events and model.events.functions("jax", batched=call.one_state).rate
     solver, gains = getattr(diffrax, method)(), dict[str, Any]()
     if call.is_implicit:
+        import optimistix
+
         # Its default iteration keeps one Jacobian for a step, and fails so often that it takes
         # many times the steps.
         newton = _tridiagonal_newton() if call.is_tridiagonal else optimistix.Newton
@@ -92,9 +93,9 @@ def build(
                 u = u + jnp.asarray(slopes)[k] * (t - jnp.asarray(starts)[k])
             return rate(t, y, u, args[0])
 
-        controller: Any = diffrax.PIDController(*tolerances, **gains)
-        if len(jump_ts):
-            controller = diffrax.ClipStepSizeController(controller, jump_ts=jnp.asarray(jump_ts))
+        # Every release takes the jumps in this way, and one from 0.7 on wraps the controller.
+        jumps: dict[str, Any] = {"jump_ts": jnp.asarray(jump_ts)} if len(jump_ts) else {}
+        controller = cast("Any", diffrax).PIDController(*tolerances, **gains, **jumps)
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
             solver,
@@ -139,14 +140,18 @@ def build(
         later = ys[:, 0] if call.only_ends else ys[:, 1:][call.kept]
         return jnp.concatenate([y0[None], later]), exhausted.any(), steps.sum()
 
-    recursive = diffrax.RecursiveCheckpointAdjoint(call.checkpoints)
-    forward = partial(trajectory, adjoint=diffrax.ForwardMode())
-    chosen = {
-        "checkpoints": partial(trajectory, adjoint=recursive),
-        "backsolve": partial(trajectory, adjoint=cast("Any", diffrax).BacksolveAdjoint(throw=True)),
-        "forward": forward,
-    }[gradient]
-    twin = None if gradient == "backsolve" else forward
+    adjoint: Any
+    if gradient == "checkpoints":
+        adjoint = diffrax.RecursiveCheckpointAdjoint(call.checkpoints)
+    elif gradient == "backsolve":
+        adjoint = cast("Any", diffrax).BacksolveAdjoint(throw=True)
+    else:
+        adjoint = diffrax.ForwardMode()
+    chosen = partial(trajectory, adjoint=adjoint)
+    twin = chosen if gradient == "forward" else None
+    # Only the Jacobian needs forward mode, which diffrax 0.6.0 does not have.
+    if gradient == "checkpoints" and hasattr(diffrax, "ForwardMode"):
+        twin = partial(trajectory, adjoint=diffrax.ForwardMode())
     options: dict[str, Any] = {"forward_mode": twin, "takes_tolerances": True}
     options |= {"tables": call.tables, "vmap": not call.one_state}
     if gradient == "backsolve":  # with EQX_ON_ERROR=nan, as diffrax advises for timing

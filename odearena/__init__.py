@@ -4,9 +4,8 @@
 and bench files use. Every submodule is internal.
 """
 
-import ast
 import importlib
-from pathlib import Path
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -46,24 +45,34 @@ if TYPE_CHECKING:
     from odearena.pinn.estimator import Training as Training
     from odearena.pinn.network import Network as Network
 
-# Those above are imported when they are first used, so that the command can first say which
-# package is missing, and a worker loads no more than it needs.
-_LATER = {
-    alias.name: node.module
-    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
-    if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("odearena")
-    for alias in node.names
-}
-__all__ = sorted(_LATER)
+
+@cache
+def _modules() -> dict[str, str]:
+    """The module of each name above.
+
+    They are imported when they are first used, so that the command can first say which package is
+    missing, and a worker loads no more than it needs.
+    """
+    import ast
+    from pathlib import Path
+
+    return {
+        alias.name: node.module
+        for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+        if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("odearena")
+        for alias in node.names
+    }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return __dir__()
     if name == "xp":
         return importlib.import_module("odearena.model.xp")
-    if name not in _LATER:
+    if name not in _modules():
         raise AttributeError(f"module 'odearena' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LATER[name]), name)
+    return getattr(importlib.import_module(_modules()[name]), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_modules())

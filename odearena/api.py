@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 
@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 
 from odearena.catalog import forget_backends, load_problem, with_readings
 from odearena.errors import InputError, NoReferenceError
-from odearena.files import write_atomically
+from odearena.files import numbered, write_atomically
 from odearena.inference.fit import fit_in_worker
 from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
+from odearena.inputs import collected_inputs, note_inputs, noting_opened_files, require_no_input
 from odearena.model.problem import Problem
 from odearena.options import Options, as_text, flag_of, listed
-from odearena.progress import reference_limit, tell_notes
+from odearena.privacy import learn_secrets
+from odearena.progress import reference_limit, tell, tell_notes
 from odearena.readers.problem_file import build_problem
 from odearena.reference.allowance import DEFAULT_SECONDS
 from odearena.report.compose import Caller
@@ -90,10 +92,17 @@ class FitResult(Answer):
         return {name: each.fitted(self.parameters, copies) for name, each in modules}
 
     def save_modules(self, folder: _Path) -> None:
-        """As NAME.pt, which holds a state_dict, or as NAME.eqx, which holds the leaves."""
-        for name, module in self.problem.modules.items() if self.parameters else ():
-            suffix, content = module.saved(self.parameters)
-            write_atomically(Path(folder, name + suffix), content)
+        """Writes NAME.pt, which holds a state_dict, or NAME.eqx, which holds the leaves.
+
+        It never replaces a file that the problem reads. A fit that is not `ok` replaces no file
+        at all, and takes a numbered name instead.
+        """
+        files = _module_files(self.problem, folder)
+        for name, file in files.items() if self.parameters else ():
+            if self.status != "ok" and file.exists():
+                file = next(each for each in numbered(file) if not each.exists())
+                tell(f"the fit is {self.status}, so {files[name]} stays; it is saved as {file}")
+            write_atomically(file, self.problem.modules[name].saved(self.parameters))
 
     def plot(self) -> "Figure":
         """The fit over the data, and its residuals."""
@@ -111,6 +120,15 @@ class FitResult(Answer):
         return f"{head}\n{self.table}" if self.parameters else head
 
 
+def _module_files(problem: Problem, folder: _Path) -> dict[str, Path]:
+    files = {name: Path(folder, name + each.suffix) for name, each in problem.modules.items()}
+    with collected_inputs():
+        note_inputs(problem.files)
+        for file in files.values():
+            require_no_input(file)
+    return files
+
+
 def load(problem: _Given, data: _Data | None = None, *, name: str = "problem") -> Problem:
     """From a built-in name, a path, or a dict with the keys of a problem file.
 
@@ -121,9 +139,14 @@ def load(problem: _Given, data: _Data | None = None, *, name: str = "problem") -
         if source is not None:
             raise InputError(f"{problem.name}: is loaded already; give `data` to odearena.load")
         return problem
-    given = problem() if callable(problem) else problem
-    if isinstance(given, Mapping):
-        return with_readings(build_problem(given, name, source), name)
+    with collected_inputs() as inputs:
+        given = problem
+        if callable(problem):
+            with noting_opened_files():
+                given = problem()
+        if isinstance(given, Mapping):
+            built = build_problem(given, name, source)
+            return with_readings(replace(built, files=tuple(inputs.values())), name)
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"a problem should be a name, a path or a dict, not {given!r:.60}")
     return load_problem(os.fspath(given), source)
@@ -155,6 +178,7 @@ def _options_among(arguments: dict[str, Any], kind: type[Options]) -> dict[str, 
 
 
 @_shown_by_help(FitOptions)
+@collected_inputs()
 def fit(
     problem: _Given,
     backend: _Path | None = None,
@@ -189,11 +213,18 @@ def fit(
     given.pop("json", None)  # a flag of the command, which has always been accepted here
     options = FitOptions.of(**given)
     forget_backends()
+    learn_secrets()
     with reference_limit(options.reference_timeout, "simulating"):
         loaded = load(problem, data)
+    note_inputs(loaded.files)
     tell_notes(loaded)
     if options.save_modules and not loaded.modules:
         raise InputError(f"--save-modules: {loaded.name} has no modules")
+    # These are checked now, so that no long fit is lost to them.
+    if options.save_modules:
+        _module_files(loaded, options.save_modules)
+    if options.plot:
+        require_no_input(options.plot)
     answer = fit_in_worker(loaded, as_text(backend) if backend else None, options)
     result = FitResult(**vars(answer), problem=loaded)
     if options.save_modules:
@@ -206,6 +237,7 @@ def fit(
 
 
 @_shown_by_help(RunOptions)
+@collected_inputs()
 def run(
     problems: _Given | Sequence[_Given] = (),
     backends: _Path | Sequence[_Path] = (),
@@ -261,11 +293,13 @@ def run(
     ]
     options = RunOptions.of(**given)
     forget_backends()
+    learn_secrets()
     asked = listed(problems)
     loaded = [
         each if isinstance(each, str) else load(each, name="problem" + f"-{k}" * (len(asked) > 1))
         for k, each in enumerate(asked, 1)
     ]
+    note_inputs(file for each in loaded if isinstance(each, Problem) for file in each.files)
     words = [*(f"--backend={name}" for name in names), *_flags(given, RunOptions)]
     caller = _caller or Caller(["odearena", "run", *words])
     stored, unsolved = run_benchmark(loaded, names, options, caller)

@@ -56,8 +56,9 @@ class Solver:
     """One model and one experiment as functions, NumPy in and NumPy out.
 
     `p` holds the fitted parameters, and `readings` and `weights` are shaped like the experiment's.
-    A function returns only when its result is on the host, and raises SolverError if it knows
-    that the solve failed.
+    A function does its work at every call, and keeps no answer for a later one. It returns only
+    when its result is complete and on the host, and raises SolverError if it knows that the solve
+    failed.
 
     outputs(p): the observed quantities, (R, K).
     loss_and_gradient(p, readings, weights): Σ weights × residuals², and its gradient, (P,).

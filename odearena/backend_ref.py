@@ -5,7 +5,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +18,7 @@ from odearena.frameworks.runtime import modules_of
 from odearena.model.codegen import Framework
 from odearena.pinn.estimator import Estimator
 from odearena.requirements import builtin_folder
+from odearena.store.imports import Fingerprint, fingerprints, located
 from odearena.store.provenance import digest, part_of
 
 ENTRY_POINTS = "odearena.backends"
@@ -119,6 +120,24 @@ class BackendRef(Plugin):
     def digest(self, installed: dict[str, str]) -> str:
         """Of its code, and of the versions of what it runs on."""
         return digest(self.name, self.sources().files, part_of(installed, libraries([self])))
+
+    def fingerprints(self, paths: Mapping[str, str], started: float) -> list[Fingerprint]:
+        """Fingerprints the packages that a worker imported, which `paths` has by their names.
+
+        A worker that was lost names none, so the backend's own imports are looked up too. Those
+        that `digest` covers are left out, since they may lie elsewhere next time.
+        """
+        tops = {name.partition(".")[0] for name in libraries([self])}
+        known = {name: path for name in sorted(tops) if (path := located(name))}
+        beside = {self.file.parent / Path(name).parts[0] for name in self.sources().files}
+        return fingerprints(
+            {
+                name: path
+                for name, path in (known | dict(paths)).items()
+                if name != "odearena" and Path(path) not in beside
+            },
+            started,
+        )
 
     def require_unchanged(self) -> None:
         """A process that starts after an edit would run other code than the work is keyed by."""

@@ -15,6 +15,7 @@ from odearena.errors import InputError, NoReferenceError, ReferenceTimeoutError,
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure, call
 from odearena.frameworks.runtime import modules_of
+from odearena.inputs import collected_inputs, note_inputs
 from odearena.model.problem import Problem
 from odearena.progress import reference_limit, tell
 from odearena.readers.folder import name_of, problems_in
@@ -126,10 +127,12 @@ def _load_family(asked: str, data: Source | None, *, as_given: bool = False) -> 
         valid = [*builtins, *(file.name for file in sorted(Path().glob("*.toml")))]
         raise InputError(f"unknown problem {name!r}; {suggest(name, valid)}")
     path = builtins.get(name, Path(name))
-    family = [
-        read_problem(path, data, dict(zip(options, values, strict=True)))
-        for values in product(*options.values())
-    ]
+    with collected_inputs() as inputs:
+        family = [
+            read_problem(path, data, dict(zip(options, values, strict=True)))
+            for values in product(*options.values())
+        ]
+    family = [replace(each, files=tuple(inputs.values())) for each in family]
     if not as_given:
         family = [*map(_within_bounds, family)]
     # Its name is the file's stem, and then its options.
@@ -209,6 +212,7 @@ def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
             refs = [builtins[asked]]
         elif asked.endswith(".py"):
             refs = _declared_in_worker(Path(asked).resolve())
+            note_inputs(refs[0].file.parent / name for name in refs[0].sources().files)
         else:
             refs = _by_name(asked, builtins)
         for ref in refs:

@@ -1,8 +1,10 @@
 """Whether a backend keeps the contract. Its answers are held against the reference's."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from odearena.execution.worker import Worker, WorkerFailure
 from odearena.frameworks import runtime
 from odearena.measure.adapters import NetworkAdapter, adapter_for
 from odearena.measure.cell import Cell
+from odearena.measure.late import FAR, require_finished
 from odearena.measure.scoring import outcome_of
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
@@ -27,6 +30,8 @@ from odearena.reference.cache import cached_at_guess
 from odearena.reference.solver import ReferenceSolver
 
 _TOL, _LIMIT = 1e-8, 1e-4  # the limit is that of a row's status
+_REMEMBERS = 3  # times, that a repeated call is faster if its answer was kept
+_TRIES = 10
 _MODEL: dict[str, Any] = {
     "t0": 0.5,
     "parameters": {"k": {"guess": 0.8}, "x0": {"guess": 1.5}, "c": {"guess": 0.05}},
@@ -131,6 +136,8 @@ class _Solver:
             "outputs": self._outputs,
             "loss and gradient": lambda: self._gradient(self._objective, self._problem),
             "other parameters, with no compiling": self._again,
+            "it works at every call": self._no_memory,
+            "its result is ready": self._ready,
             "other readings and weights": self._other_data,
             "device": lambda: self._objective.check_placement(),
             "Jacobian": self._jacobian,
@@ -157,7 +164,8 @@ class _Solver:
 
     def _again(self) -> str:
         compilations = runtime.compilation_counter(self._backend.framework)
-        kept = self._objective.loss_and_gradient(self._problem.guess)[1]
+        solver, _, _, _, *data = self._objective.parts[0]
+        kept = np.asarray(solver.loss_and_gradient(self._problem.guess, *data)[1])
         before, copy = compilations(), kept.copy()
         detail = self._gradient(self._objective, self._problem, 1.1 * self._problem.guess)
         if compilations() != before:
@@ -165,6 +173,34 @@ class _Solver:
         if not np.array_equal(kept, copy, equal_nan=True):
             raise SolverError("a second call changed the first one's result; return a new array")
         return detail
+
+    def _no_memory(self) -> None:
+        """Noise only ever adds time, so the least times of several tries are compared."""
+        solver, _, _, _, *data = self._objective.parts[0]
+        calls = {
+            "outputs": solver.outputs,
+            "gradient": lambda p: solver.loss_and_gradient(p, *data),
+        }
+        for what, call in calls.items():
+            new = math.inf
+            known = math.inf
+            for k in range(1, _TRIES + 1):
+                p = self._problem.guess * (1 + k / 97)
+                new = min(new, timeit(partial(call, p.copy()), number=1))
+                known = min(known, timeit(partial(call, p.copy()), number=1))
+                if new < _REMEMBERS * known:
+                    break
+            else:
+                raise SolverError(
+                    f"it gives its {what} {new / known:.0f} times as fast at a point that it has "
+                    "just seen; keep no answers, since a fit never asks for one twice"
+                )
+
+    def _ready(self) -> None:
+        guess = self._problem.guess
+        for call in (Objective.outputs, Objective.loss_and_gradient):
+            near = [call(self._objective, guess * factor) for factor in (1, 1 + 1e-9)]
+            require_finished(self._objective, partial(call, p=guess * (1 + FAR)), near)
 
     def _other_data(self) -> str:
         problem = self._problem

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from odearena.privacy import learn_secrets, redacted
+
 
 class InputError(Exception):
     """A file or an argument is wrong. The message names the place and the cause."""
@@ -64,5 +66,6 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 def one_line(error: BaseException) -> str:
     """An unexpected exception, short enough for a table."""
-    lines = str(error).strip().splitlines()
+    learn_secrets()  # the code that raised it may have loaded some into the environment
+    lines = redacted(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__

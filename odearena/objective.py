@@ -109,7 +109,7 @@ class Objective:
         ]
 
     def for_repeats(self) -> "Objective":
-        """For timing one call again and again, with no copying or checking on the clock.
+        """For timing calls of one shape, with no copying or checking on the clock.
 
         Those would add a tenth to the fastest solves. They are left out only after a first call
         has shown that the solver leaves p alone, and gives its results in their final form.
@@ -117,34 +117,45 @@ class Objective:
         (solver, experiment, members, _, readings, weights), *others = self.parts
         if others or experiment.places is not None or len(members) > 1 or self.likelihood:
             return self
-        outputs, gradient = solver.outputs, solver.loss_and_gradient
-        safe_for_outputs: dict[int, Array] = {}  # by id, which stays its own while it is held here
-        safe_for_gradient: dict[int, Array] = {}
+        outputs = solver.outputs
+        gradient = solver.loss_and_gradient
+        outputs_are_safe = False
+        gradient_is_safe = False
 
         def timed_outputs(p: Array) -> Array:
-            if id(p) in safe_for_outputs:
+            nonlocal outputs_are_safe
+            if outputs_are_safe:
                 return outputs(p)
             if p.ndim > 1:
                 return self.outputs(p)
             found = outputs(own := p.astype(float, "C"))
             final = shaped("outputs", found, readings.shape)
-            if final is found and _is_as_good(p, own):
-                safe_for_outputs[id(p)] = p
+            outputs_are_safe = _is_final(found) and _is_as_good(p, own)
             return final
 
         def timed_gradient(p: Array) -> tuple[float, Array]:
-            if id(p) in safe_for_gradient:
+            nonlocal gradient_is_safe
+            if gradient_is_safe:
                 return gradient(p, readings, weights)
             if p.ndim > 1:
                 return self.loss_and_gradient(p)
             loss, found = gradient(own := p.astype(float, "C"), readings, weights)
             final = shaped("gradient", found, p.shape)
-            if final is found and isinstance(loss, float) and _is_as_good(p, own):
-                safe_for_gradient[id(p)] = p
+            gradient_is_safe = isinstance(loss, float) and _is_final(found) and _is_as_good(p, own)
             return float(loss), final
 
         other = copy(self)
         vars(other).update(outputs=timed_outputs, loss_and_gradient=timed_gradient)
+        return other
+
+    def wrapped(self, wrap: Callable[[Any], Any]) -> "Objective":
+        """A copy in which `wrap` has been applied to the functions for outputs and gradients."""
+        names = ("outputs", "loss_and_gradient", "batch_outputs", "batch_loss_and_gradient")
+        other = copy(self)
+        other.parts = []
+        for part in self.parts:
+            own = {name: wrap(each) for name in names if (each := getattr(part.solver, name))}
+            other.parts.append(part._replace(solver=replace(part.solver, **own)))
         return other
 
     @property
@@ -251,6 +262,10 @@ def _apart(backend: Backend, problem: Problem, settings: Settings, *, stacks: bo
     return cache(lambda: Objective(backend, with_terms_apart(problem), settings, stacks=stacks))
 
 
+def _is_final(result: object) -> bool:
+    return type(result) is np.ndarray and result.dtype == float
+
+
 def _is_as_good(p: Array, used_copy: Array) -> bool:
     return bool(p.flags.carray) and p.tobytes() == used_copy.tobytes()
 
@@ -333,7 +348,8 @@ def require_on(asked: str, actual: str) -> None:
 
 
 def shaped(what: str, values: Any, shape: tuple[int, ...]) -> Array:
-    array = np.asarray(values, float)
+    """A copy of a backend's result, as it is at the moment that the call returns."""
+    array = np.asarray(values, float).copy()
     if array.shape != shape:
         raise SolverError(f"the backend gave its {what} the shape {array.shape}, not {shape}")
     return array

@@ -24,7 +24,8 @@ from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
 from odearena.pinn.config import PRESETS, SETTINGS, PinnConfig, complaint, read_settings
 from odearena.progress import tell
 from odearena.reference.allowance import DEFAULT_SECONDS
-from odearena.store.folder import locked, new_folder
+from odearena.store.folder import new_folder
+from odearena.store.output import Output, output
 
 
 class Value(NamedTuple):
@@ -288,15 +289,19 @@ class LongWork:
         return connect.local(self.workers or 1, tell, gpu=gpu, share_hosts=share_hosts)
 
     @contextmanager
-    def folder(self, kind: str) -> Iterator[Path]:
-        """Locked. If the run or the study stops early, the message says how to go on."""
-        with locked(folder := self.out or new_folder()):
+    def output(self, kind: str) -> Iterator[Output]:
+        """If the run or the study stops early, the message says how to go on."""
+        folder = self.out or new_folder()
+        with output(folder, kind, may_replace=self.resume or self.overwrite) as opened:
             try:
-                yield folder
+                yield opened
             except (KeyboardInterrupt, StoppedError, WriteError) as error:
-                if (folder / f"{kind}.json").exists():
+                if opened.marker.exists() and not opened.is_apart:
                     error.add_note(self.how_to_resume(folder))
                 raise
+            finally:
+                if opened.is_apart:
+                    tell(f"nothing was measured, so {folder} still holds the earlier {kind}")
 
     def how_to_resume(self, folder: Path) -> str:
         flags = "--resume" + f" --out {folder}" * (not self.out)

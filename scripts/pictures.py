@@ -16,7 +16,6 @@ from odearena.report.figures import canvas
 from odearena.report.ranking import shown_error
 from odearena.report.styles import styles_for
 from odearena.report.tables.cells import seconds
-from odearena.store.folder import remove
 
 PICTURES = RESULTS / "pictures"
 PANELS = {
@@ -69,7 +68,7 @@ def _draw(axes: Axes, row: Row, place: int) -> None:
 if __name__ == "__main__":
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     wanted = set(re.findall(r"results/pictures/([^)]+\.png)", text))
-    remove(PICTURES)
+    shutil.rmtree(PICTURES, ignore_errors=True)
     with canvas.theme():
         overview(PICTURES / "overview.png")
     for part in ("full", "petab"):

@@ -9,16 +9,21 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from odearena.store.folder import remove
+from odearena.store.contents import ARCHIVE
 from odearena.store.opening import load_whole, stored_under
-from odearena.store.run import ARCHIVE, Run
+from odearena.store.run import Run
 
 RESULTS = Path("results").absolute()
 WORK = RESULTS / "local" / "publish"
 RIVALS = "pinn-pendulum -b pinn-jax -b scipy-lsoda-fd"
 STUDIES = ("ensemble", "calibration", "robustness")
 # Logs and what can be made again from the rest.
-LEFT_OUT = shutil.ignore_patterns("logs", "stale", "tasks.jsonl", "figures", "report.*")
+LEFT_OUT = shutil.ignore_patterns("logs", "stale", "tasks.jsonl", "figures", "report.*", ".*")
+
+
+def remove(*paths: Path) -> None:
+    for path in filter(Path.exists, paths):
+        (shutil.rmtree if path.is_dir() else Path.unlink)(path)
 
 
 def odearena(words: str) -> None:
@@ -63,6 +68,7 @@ def shrink(run: Run) -> None:
     for measurement in run.measurements.values():
         for outcome in measurement.outcomes:
             outcome.samples = [float(f"{sample:.4g}") for sample in outcome.samples]
+            outcome.details.pop("code", None)  # a published run cannot be resumed
             for name in ("points", "failed_at") * is_others:
                 outcome.details.pop(name, None)
         run.write(measurement)

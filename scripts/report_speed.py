@@ -17,7 +17,7 @@ ROWS = 5000
 
 def grown(source: Run, rows: list[Measurement], together: int, folder: Path) -> None:
     """That many copies share a problem, as other backends."""
-    run = Run.create(folder, source.about | {"planned": ROWS, "problems": {}}, overwrite=False)
+    run = Run.create(folder, source.about | {"planned": ROWS, "problems": {}})
     copies = ((copy, each) for copy in count() for each in rows)
     new_keys = defaultdict(list)
     for order, (copy, each) in enumerate(islice(copies, ROWS)):

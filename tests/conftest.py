@@ -17,7 +17,7 @@ from support import DECAY_DATA, one_state
 
 from odearena.catalog import load_problem
 from odearena.frameworks import runtime
-from odearena.measure import trial
+from odearena.measure import bench
 from odearena.runner.options import TIME_BUDGETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -50,7 +50,7 @@ _LONGEST = {
 @pytest.fixture(scope="session", autouse=True)
 def _shared_set_up(tmp_path_factory):
     """A reference is solved once for all tests, and the processor is described once."""
-    trial._WARM_S = 0.05  # no test reads a time, so a few rounds will do
+    bench.WARM_S = 0.05  # no test reads a time, so a few rounds will do
     TIME_BUDGETS.update(dict.fromkeys(TIME_BUDGETS, 0))  # further sets would depend on times
     own = tmp_path_factory.getbasetemp()
     os.environ["ODEARENA_CACHE"] = str(

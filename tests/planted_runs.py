@@ -29,7 +29,7 @@ def planted(folder, *rows, problem="line", column="y", parameter="k", sets=0, **
         for name in (each["backend"] for each in rows)
     }
     given = {"problems": {problem: facts}, "backends": backends, "planned": len(rows)}
-    run = Run.create(folder, TEMPLATE.about | given | about, overwrite=False)
+    run = Run.create(folder, TEMPLATE.about | given | about)
     curves = read_curves(TEMPLATE.curve_files()["line"])
     (experiment,) = curves["experiments"]
     fits = {}

@@ -139,7 +139,7 @@ def test_the_gate_compares_rows_of_two_definitions_at_the_guess(planted, tmp_pat
 
     def verdicts(name, change):
         """Against the run as the first release would have stored it, and far faster."""
-        base = Run.create(tmp_path_factory.mktemp(name), run.about, overwrite=False)
+        base = Run.create(tmp_path_factory.mktemp(name), run.about)
         right = next(iter(Run.load(head).measurements.values())).worst
         for each in Run.load(head).measurements.values():
             outcome = each.worst if each.worst.samples else right

@@ -16,7 +16,9 @@ from odearena.catalog import builtin_backends, builtin_problems
 
 # Each part may import only those on the lines above its own.
 LAYERS = [
+    {"privacy"},
     {"errors"},
+    {"inputs", "ledger"},
     {"files", "hardware", "noise", "requirements"},
     {"model", "store", "execution"},
     {"readers", "backend", "report"},
@@ -87,7 +89,7 @@ def test_one_module_starts_workers():
         "odearena.execution.worker",
         "odearena.execution.processes",  # a worker's guard
         "odearena.gate.checkout",  # git
-        "odearena.gate.version",  # venv, and the user's command that installs
+        "odearena.gate.pythons",  # venv, and the user's command that installs
         "odearena.hardware",  # nvidia-smi
     }
 

@@ -32,14 +32,16 @@ def store(tmp_path, monkeypatch):
 
     def write(name, about=(), processes=1, **rows):
         rng = np.random.default_rng(list(name.encode()))
-        run = Run.create(tmp_path / name, template.about | dict(about), overwrite=False)
+        run = Run.create(tmp_path / name, template.about | dict(about))
         run.note(planned=processes * len(rows))
         for backend, changes in list(rows.items()) * processes:
             own = {"status": "ok", "reason": "", "warm": 1e-3, "cold": 1.0} | changes
             samples = (own.pop("warm") * rng.lognormal(0, 0.01, 5)).tolist()
             outcome = Outcome(own.pop("status"), own.pop("reason"), samples, own.pop("cold"))
             outcome.values, outcome.details = VALUES | own, dict(benchmark)
-            run.add(identity | {"backend": backend, "key": str(list(rows).index(backend))}, outcome)
+            run.add(
+                identity | {"backend": backend, "key": f"{list(rows).index(backend):016}"}, outcome
+            )
         run.write_summaries()
 
     return write
@@ -76,7 +78,8 @@ def test_each_kind_of_regression_fails_and_its_undoing_passes(store, capsys, cha
     assert status == 1
     assert [name for name, each in verdicts(found).items() if each == "regressed"] == [check]
     status, found = compared(capsys, runs=("head", "base"))
-    assert (status, verdicts(found)[check]) == (0, "improved")
+    had_no_answer = change.get("status") in ("failed", "unscored", "unavailable")
+    assert (status, verdicts(found)[check]) == (0, "inconclusive" if had_no_answer else "improved")
 
 
 def test_a_row_that_has_gone_fails_and_a_new_one_passes(store, capsys):
@@ -204,12 +207,14 @@ DAMAGE = {
     "no such folder": shutil.rmtree,
     "has no run.json": lambda run: (run / "run.json").unlink(),
     "run.json: is cut short": lambda run: cut(run / "run.json"),
-    "1.json: is cut short": lambda run: cut(run / "measurements" / "1.json"),
+    "1.json: is cut short": lambda run: cut(run / "measurements" / f"{1:016}.json"),
     "benchmark.json: is cut short": lambda run: cut(run / "benchmark.json"),
     "results.csv: has 0 rows": lambda run: cut(run / "results.csv", 0.3),
     "in its last row": lambda run: cut(run / "results.csv", 0.99),
-    "holds 1 of its 2": lambda run: (run / "measurements" / "1.json").unlink(),
-    "not a whole measurement": lambda run: edit(run / "measurements" / "0.json", outcomes=[]),
+    "holds 1 of its 2": lambda run: (run / "measurements" / f"{1:016}.json").unlink(),
+    "not a whole measurement": lambda run: edit(
+        run / "measurements" / f"{0:016}.json", outcomes=[]
+    ),
     "has format 2, and this odearena reads 1; upgrade": lambda run: edit(
         run / "run.json", format=2
     ),

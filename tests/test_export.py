@@ -6,7 +6,7 @@ import json
 import os
 import subprocess
 import sys
-import warnings
+from functools import partial
 
 import many_experiments
 import numpy as np
@@ -35,9 +35,7 @@ def exported(tmp_path, monkeypatch):
         sys.modules.pop("fit", None)
         return vars(importlib.import_module("fit"))  # torch.compile looks the module up
 
-    with warnings.catch_warnings(), np.errstate():
-        yield load
-    torch.set_default_dtype(torch.float32)
+    return load
 
 
 def without_odearena(file, *words):
@@ -128,7 +126,8 @@ def test_every_array_operation_is_written_out_rightly(backend, exported):
 def test_an_expression_keeps_its_meaning(rate, backend, exported, make_problem):
     problem = make_problem(one_state(rate), "t,y\n0,2\n0.01,1\n")
     rate_of = exported(problem, backend)["rate"]
-    array = {"torchdiffeq-backprop": torch.tensor, "scipy-fd": np.array}.get(backend)
+    tensor = partial(torch.tensor, dtype=torch.float64)
+    array = {"torchdiffeq-backprop": tensor, "scipy-fd": np.array}.get(backend)
     if array is None:
         from casadi import DM as array
     for y in (0.7, 1.5):
@@ -142,7 +141,8 @@ def test_an_expression_keeps_its_meaning(rate, backend, exported, make_problem):
 @pytest.mark.parametrize("rate", ["k/(1 + exp(-200*(t - 5)))", "1/(1 + (k/y)^2)"])
 def test_a_rate_that_is_finite_by_way_of_infinity_stays_so(rate, exported, make_problem):
     problem = make_problem(one_state(rate), "t,y\n0,2\n0.01,1\n")
-    assert exported(problem, "scipy-fd")["rate"](0.0, np.zeros(1), [], [1.0])[0] == 0
+    with np.errstate(all="ignore"):
+        assert exported(problem, "scipy-fd")["rate"](0.0, np.zeros(1), [], [1.0])[0] == 0
 
 
 def test_the_command_writes_a_program_that_checks_and_fits_without_odearena(tmp_path):

@@ -154,7 +154,7 @@ def test_the_gate_blames_no_change_for_a_closer_look_that_the_base_never_had(
     planted, tmp_path, is_earlier, verdict
 ):
     head = Run.load(planted)
-    base = Run.create(tmp_path, head.about, overwrite=False)
+    base = Run.create(tmp_path, head.about)
     for each in head.measurements.values():
         outcome = each.worst
         outcome.status = "ok"

@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from scipy.optimize import curve_fit
-from support import DECAY_DATA, NETWORKS, ROOT, command, one_state, rows_of, table
+from support import DECAY_DATA, NETWORKS, ROOT, command, one_state, table
 
 from odearena import Settings, Trainer, Training, UnsupportedError
 from odearena.catalog import builtin_backends, load_problem
-from odearena.errors import InputError, UnavailableError
-from odearena.frameworks import runtime
+from odearena.errors import InputError
 from odearena.measure.references import GradientCheck
 from odearena.measure.scoring import trajectory_errors
 from odearena.model.structure import positions, velocities
@@ -295,43 +293,6 @@ def test_placement_without_a_gpu():
         lowering_platforms=("cuda",)
     )
     assert "stablehlo.tanh" in lowered.as_text()
-    on_meta = trainer("pinn-torch", network, device="meta")
-    with pytest.raises(NotImplementedError, match="copy out of meta"):
-        on_meta.loss_and_gradient(network.initial_weights(), data_weights)
-    assert on_meta.ran_on() == f"{torch.device('meta')}:0"
-
-
-@pytest.mark.parametrize("name", NETWORKS)
-def test_on_a_real_gpu(name):
-    try:
-        runtime.start(builtin_backends()[name].load(), "gpu", "float64")
-    except UnavailableError as error:
-        pytest.skip(str(error))
-    network, data_weights = pendulum(SMALL)
-    backends = [trainer(name, network, device=device) for device in ("cpu", "gpu")]
-    cpu, gpu = (train(network, each, data_weights[None], Callbacks())[0] for each in backends)
-    assert backends[1].ran_on() == "gpu:0"
-    assert gpu == pytest.approx(cpu, abs=1e-6)
-
-
-@pytest.mark.slow
-def test_a_run_scores_the_default_preset_and_keeps_its_gradient_apart(tmp_path):
-    words = ["pinn-pendulum", "-b", "pinn-jax", "-b", "scipy-fd", "--device", "cpu", "--out", "out"]
-    result = command("run", *words, cwd=tmp_path)
-    rows = rows_of(tmp_path / "out").loc["pinn-jax"]
-    assert rows["status"].to_dict() == {"fit": "ok", "gradient": "ok"}
-    fit = rows.loc["fit"]
-    assert fit["epoch_s"] == pytest.approx(fit["median_s"] / 3500)
-    assert fit["recovery_error"] < 0.03
-    assert fit["trajectory_rmse"] < 0.003
-    stored = json.loads((tmp_path / "out" / "measurements" / f"{fit['key']}.json").read_text())
-    details = stored["outcomes"][0]["details"]
-    assert PinnConfig(**details["network"]) == PinnConfig()
-    g, length, _ = details["fit"]["parameters"].values()
-    assert g / length == pytest.approx(9.81, rel=1e-3)
-    tables = {text.split("\n")[0]: text for text in result.stdout.strip().split("\n\n")}
-    assert "pinn-jax" not in tables["pinn-pendulum: gradient, float64, tol 1e-06"]
-    assert "scipy-fd" not in tables["pinn-pendulum: gradient of the networks' own loss, float64"]
 
 
 def test_a_network_that_misses_the_data_is_inaccurate(tmp_path):

@@ -11,8 +11,9 @@ from published import RESULTS
 from support import ROOT, command
 
 from odearena.catalog import builtin_backends
+from odearena.store.contents import ARCHIVE
 from odearena.store.opening import load_whole
-from odearena.store.run import ARCHIVE, Run
+from odearena.store.run import Run
 
 
 @pytest.fixture(scope="module")

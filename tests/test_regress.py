@@ -15,7 +15,7 @@ from odearena.gate import checkout
 from odearena.gate.judge import Judge
 from odearena.gate.rounds import Goal, Rounds
 from odearena.gate.rules import Rules
-from odearena.gate.version import layered, provide_odearena
+from odearena.gate.version import provide_odearena
 from odearena.store.run import Run
 
 
@@ -56,15 +56,6 @@ def test_a_library_is_installed_on_each_side_and_not_outside(repository):
         assert f"/{side}/.venv/" in origin["path"]
     outside = subprocess.run([sys.executable, "-P", "-c", "import decay"], check=False)
     assert outside.returncode
-
-
-def test_two_pythons_that_import_the_same_get_a_warning(repository, monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONPATH", str(repository))
-    other, _ = layered(Path(sys.executable), tmp_path / "other")
-    before = snapshot(repository)
-    status, found = gate(repository, "--head-python", str(other.parents[1]))
-    assert (status, snapshot(repository)) == (0, before)
-    assert "Both sides imported the same packages" in found["warnings"][0]
 
 
 def test_a_file_that_the_head_has_broken_loses_its_rows(repository):

@@ -231,11 +231,12 @@ def test_a_killed_study_goes_on_to_the_same_tables(home, capsys):
 
 def test_a_journal_keeps_numbers_exactly(tmp_path):
     values = np.array([[np.nan, -np.inf], [0.1 + 0.2, 5e-324]])
-    journal = Journal(tmp_path / "j", resume=False)
+    journal = Journal(tmp_path / "j")
     journal.add("a", {"status": "ok", "values": values})
     journal.add("b", {"status": "timeout"})
     journal.close()
-    again = Journal(tmp_path / "j", resume=True, retry=True)
+    again = Journal(tmp_path / "j")
+    again.resume(set, retry=True)
     assert again["a"]["values"].tobytes() == values.tobytes()
     assert "b" not in again
 

@@ -320,6 +320,8 @@ def _add_export(export: _Parser) -> None:
             "dtype": of_solver(one_of(DTYPES), "the precision", "float64"),
             "threads": of_solver(THREADS, "the cores that it uses (default: 1; on a GPU, all)"),
             **{name: shared[name] for name in ("max_steps", "stock")},
+            "check": Option(None, "check the program against the reference before writing", True),
+            "timeout": Option(SECONDS, "the time limit for that check", 300.0, Group.LIMITS),
             "reference_timeout": REFERENCE_TIMEOUT,
         }
     )

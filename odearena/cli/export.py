@@ -2,18 +2,22 @@
 
 import argparse
 import shlex
-from typing import cast
+from dataclasses import replace
 
-from odearena.backend import Backend
 from odearena.catalog import builtin_backends, find_backends, load_problem
 from odearena.errors import InputError, UnsupportedError
-from odearena.export.program import program_text
+from odearena.execution.cores import Threads
+from odearena.execution.devices import find_gpu
 from odearena.files import write_atomically
 from odearena.frameworks import runtime
-from odearena.measure.cell import Cell
-from odearena.progress import reference_limit, tell_notes
+from odearena.inputs import require_no_input
+from odearena.measure.cell import Cell, Task
+from odearena.measure.exported import checked, text_of
+from odearena.measure.references import references_for
+from odearena.progress import reference_limit, tell, tell_notes
 from odearena.reference.survey import surveyed
 from odearena.report.formats.terminal import printable
+from odearena.store.measurement import Outcome
 
 
 def export_command(args: argparse.Namespace) -> int:
@@ -31,15 +35,42 @@ def export_command(args: argparse.Namespace) -> int:
     with reference_limit(args.reference_timeout, args.problem):
         tell_notes(problem := load_problem(args.problem, args.data))
         scale = surveyed(problem, problem.guess).state_scale
+    require_no_input(file)
+    threads: Threads = args.threads or (1 if args.device == "cpu" else "all")
     cell = Cell(problem, ref, args.device, args.dtype, args.tol, max_steps=args.max_steps)
-    threads = args.threads or (1 if args.device == "cpu" else "all")
-    flags = {} if threads == "all" else {"OMP_NUM_THREADS": str(threads)}
-    flags |= runtime.for_speed(ref.framework, args.device, stock=args.stock)
-    backend, cores = cast("Backend", ref.load()), None if threads == "all" else int(threads)
-    text = program_text(problem, backend, cell.settings(scale), flags, cores)
+    cell = replace(cell, stock=args.stock, threads=threads)
+    text = text_of(cell, scale)
+    if args.check and not _is_right(cell, scale, args):
+        return 1
     try:
         write_atomically(file, text)
     except OSError as error:
         raise InputError(f"{file}: cannot be written: {error.strerror}") from None
     print(printable(f"Wrote {file}. Next: python {shlex.quote(str(file))} --check"))
     return 0
+
+
+def _is_right(cell: Cell, state_scale: float, args: argparse.Namespace) -> bool:
+    """Checks the program, and says what that found."""
+    if cell.device == "gpu" and not find_gpu(cell.backend.framework).present:
+        tell("note: there is no GPU here, so the same program is checked on the CPU")
+        cell = replace(cell, device="cpu")
+    task = Task(cell, "gradient")
+    tell(f"checking the program against the reference (at most {args.timeout:g} s)")
+    with reference_limit(args.reference_timeout, args.problem):
+        references = references_for([task])
+    if cause := references.why_unscored(task):
+        outcome = Outcome("unscored", cause)
+    else:
+        outcome = checked(cell, references, state_scale, args.timeout)
+    if outcome.status == "ok":
+        error = outcome.values["gradient_error"]
+        tell(outcome.reason or f"its gradient is within {error:.0e} of the reference's")
+        return True
+    verdict = {"inaccurate": "is wrong", "failed": "fails"}.get(outcome.status)
+    advice = "; `odearena run` shows which backends are right here"
+    if not verdict:
+        verdict = "cannot be checked"
+        advice = "; --no-check writes it all the same"
+    tell(f"{args.out} is not written, since the program {verdict}: {outcome.reason}{advice}")
+    return False

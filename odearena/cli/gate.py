@@ -1,6 +1,7 @@
 """`compare`, `regress`, `track`, `bisect` and `history`: the rules going in, and the verdict."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
@@ -29,19 +30,27 @@ from odearena.gate.summary import (
 )
 from odearena.gate.track import TrackOptions, track
 from odearena.gate.verdict import Judgement
+from odearena.inputs import note_inputs, require_no_input
 from odearena.report.formats.markdown import escape
 from odearena.report.formats.terminal import print_json, printable
-from odearena.store.folder import claim, locked, new_folder
+from odearena.store.folder import new_folder
+from odearena.store.formats import write_json
 from odearena.store.opening import load_whole
+from odearena.store.output import output
 from odearena.store.provenance import versions
 
-_OF_A_HISTORY = ("history.csv", "history.html", "history.md", "figures")
+# How a summary of odearena's starts, as Markdown and as JUnit XML.
+_SUMMARY = re.compile(rb'## odearena|<\?xml[^>]*>\s*<testsuites>\s*<testsuite name="odearena"|\s*$')
 
 
 def compare_command(args: argparse.Namespace) -> int:
-    return _conclude(
-        args, lambda rules: Judge(load_whole(args.base), load_whole(args.head), rules).judgement()
-    )
+    def judge(rules: Rules) -> Judgement:
+        runs = load_whole(args.base), load_whole(args.head)
+        for run in runs:
+            note_inputs(run.files)
+        return Judge(*runs, rules).judgement()
+
+    return _conclude(args, judge)
 
 
 def regress_command(args: argparse.Namespace) -> int:
@@ -62,7 +71,7 @@ def bisect_command(args: argparse.Namespace) -> int:
         bisector = Bisector(options, root, good, options.version("head", root, args.bad, "BAD"))
         with workspace(options, rules) as work:
             found = bisector.search(work)
-            _write(work.out / "summary.md", bisection_markdown(found))
+            write_atomically(work.out / "summary.md", bisection_markdown(found))
     _write(args.markdown, bisection_markdown(found))
     _write(args.junit, as_junit(found.overall, args.fail_on))
     if args.json:
@@ -80,10 +89,12 @@ def history_command(args: argparse.Namespace) -> int:
 
     history, out = read_history(args.folder, _rules(args)), args.out or new_folder()
     about = {"command": args.words, "versions": versions(["odearena"])}
-    with locked(out):
-        claim(out, "history", about, _OF_A_HISTORY, overwrite=args.overwrite)
+    with output(out, "history", may_replace=args.overwrite) as opened:
+        write_json(opened.marker, about)
+        figures = draw_history(history, out)
         write_atomically(out / "history.html", as_page(history))
-        report_history(history, out, draw_history(history, out))
+        report_history(history, out, figures)
+        opened.remove_outdated()
     print(printable(f"Saved in {out}; open {out / 'history.html'}"))
     return 0
 
@@ -123,15 +134,27 @@ def _conclude(args: argparse.Namespace, judge: Callable[[Rules], Judgement]) -> 
 
 
 def _write_error(args: argparse.Namespace, message: str) -> None:
-    _write(args.markdown, for_a_comment(["## odearena: no verdict", escape(message)]))
-    _write(args.junit, junit_error(message))
+    """A file that holds anything but an earlier summary is replaced only by a verdict."""
+    if _holds_nothing_else(args.markdown):
+        _write(args.markdown, for_a_comment(["## odearena: no verdict", escape(message)]))
+    if _holds_nothing_else(args.junit):
+        _write(args.junit, junit_error(message))
+
+
+def _holds_nothing_else(path: Path | None) -> bool:
+    with suppress(OSError):
+        if path and path.is_file():
+            return bool(_SUMMARY.match(path.read_bytes()))
+    return True
 
 
 def _write(path: Path | None, text: str) -> None:
-    """In place, since a CI system may have made the file for us."""
+    """It writes in place, since a CI system may have made the file for us."""
+    if not path:
+        return
+    require_no_input(path)
     try:
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8", errors="replace")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"{path}: cannot be written: {error.strerror}") from None

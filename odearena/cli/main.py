@@ -1,116 +1,12 @@
-"""The `odearena` command: picks the subcommand, and turns errors into exit statuses."""
+"""Where the `odearena` command starts."""
 
-import errno
-import importlib
-import io
-import os
-import signal
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Sequence
 
-from odearena.errors import InputError, NoReferenceError
-from odearena.requirements import BASIC, DRAWING, RECORDING, require
-
-# The module that has each one's NAME_command.
-_MODULES = {
-    **{name: name for name in ("check", "export", "fit", "new")},
-    **dict.fromkeys(("bisect", "compare", "history", "regress", "track"), "gate"),
-    **dict.fromkeys(("conform", "list"), "backends"),
-    **dict.fromkeys(("report", "run", "study"), "run"),
-}
-_DRAWS = ("history", "report", "run", "study")
-_RECORDS = (*_DRAWS, "bisect", "compare", "export", "fit", "new", "regress", "track")
+from odearena.cli.signals import ending_at_once
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    _harden_streams()
-    try:
-        _require_packages(words)
-    except InputError as error:
-        print(f"odearena: {error}", file=sys.stderr)
-        return 2
-    from odearena.cli.arguments import UsageError, parser
+    with ending_at_once():
+        from odearena.cli.dispatch import dispatch  # only now, since Ctrl-C may come meanwhile
 
-    top = parser()
-    try:
-        args = top.parse_args(words)
-    except UsageError as error:
-        top.exit(2, f"{error.command}: {error} (see {error.command} --help)\n")
-    args.words = ["odearena", *words]
-    try:
-        # Imported only now, so that --help and a usage error come quickly.
-        with _ending_in_good_order():
-            module = importlib.import_module(f"odearena.cli.{_MODULES[args.command]}")
-            status: int = getattr(module, f"{args.command}_command")(args)
-        sys.stdout.flush()
-    except InputError as error:
-        return _complain(str(error), 2)
-    except NoReferenceError as error:
-        return _complain(f"{args.problem}: the reference cannot be solved: {error}", 1)
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except OSError as error:
-        return _complain("; ".join([str(error), *getattr(error, "__notes__", ())]), 1)
-    except KeyboardInterrupt as error:
-        return _complain("; ".join(["interrupted", *getattr(error, "__notes__", ())]), 130)
-    return status
-
-
-def _require_packages(words: list[str]) -> None:
-    """Before the command line is parsed, since the parser imports some of them."""
-    command = words[0] if words else ""
-    draws = command in _DRAWS or any(word.partition("=")[0] == "--plot" for word in words)
-    require([*BASIC, *RECORDING * (command in _RECORDS), *DRAWING * draws], "cannot start")
-
-
-@contextmanager
-def _ending_in_good_order() -> Iterator[None]:
-    """A batch system's SIGTERM and a closed terminal count as Ctrl-C, unless they are ignored."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    with ExitStack() as stack:
-        for number in numbers * (threading.current_thread() is threading.main_thread()):
-            if signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, _interrupt)
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
-
-
-def _interrupt(*_: object) -> None:
-    raise KeyboardInterrupt
-
-
-def _complain(message: str, status: int) -> int:
-    from odearena.progress import tell
-
-    tell(message)
-    return status
-
-
-def _harden_streams() -> None:
-    for name in ("stdout", "stderr"):
-        stream = getattr(sys, name)
-        if not isinstance(stream, io.TextIOWrapper):
-            continue
-        if os.name == "posix" and stream.isatty():
-            stream.flush()
-            terminal = io.BufferedWriter(_Terminal(stream.fileno(), "w", closefd=False))
-            stream = io.TextIOWrapper(terminal, stream.encoding, line_buffering=True)
-            setattr(sys, name, stream)
-        stream.reconfigure(errors="backslashreplace")  # a user's θ under ASCII
-
-
-class _Terminal(io.FileIO):
-    """Drops what is written once the window has closed. A disowned job gets no SIGHUP then."""
-
-    def write(self, data: Any, /) -> int:
-        try:
-            return super().write(data)
-        except OSError as error:
-            if error.errno != errno.EIO:
-                raise
-            return len(data)
+        return dispatch(argv)

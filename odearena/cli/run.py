@@ -7,7 +7,7 @@ from pathlib import Path
 from odearena import api
 from odearena.cli.arguments import given
 from odearena.errors import InputError
-from odearena.files import write_atomically
+from odearena.files import is_users, numbered, remove_own, write_atomically
 from odearena.inference.options import STUDIES
 from odearena.progress import tell
 from odearena.report.compose import Caller, write_report
@@ -15,14 +15,15 @@ from odearena.report.document import Document
 from odearena.report.formats.exports import FORMATS
 from odearena.report.formats.terminal import print_document, printable
 from odearena.runner.options import RunOptions
-from odearena.store.folder import claim, locked, new_folder, remove, safe_name
+from odearena.store.contents import table_stem
+from odearena.store.folder import new_folder
+from odearena.store.formats import write_json
 from odearena.store.measurement import MEASURED
 from odearena.store.opening import stored_under
+from odearena.store.output import in_use, output
 from odearena.store.provenance import versions
 from odearena.store.run import Run, write_rows
 from odearena.store.study import Study
-
-_CONTENTS = ("report.html", "report.md", "results.csv", "figures", "tables")
 
 
 def run_command(args: argparse.Namespace) -> int:
@@ -63,27 +64,36 @@ def report_command(args: argparse.Namespace) -> int:
     folder = first.folder if in_place else given or new_folder()
     if not in_place and any((folder / name).exists() for name in ("run.json", "study.json")):
         raise InputError(f"{folder}: holds a run or a study; choose another --out")
-    with locked(folder):
-        if not in_place:
-            about = {"command": args.words, "versions": versions(["odearena"])}
-            claim(folder, "report", about, _CONTENTS, overwrite=args.overwrite)
-            if runs:
-                write_rows(folder / "results.csv", runs)
+
+    def write() -> Document:
         options = {"target": args.target_error, "all_figures": args.all_figures}
         document = write_report(folder, runs, studies, **options)
         if args.export:
             _export(document, args.export, folder / "tables")
+        return document
+
+    if in_place:
+        with in_use(folder):
+            document = write()
+    else:
+        with output(folder, "report", may_replace=args.overwrite) as opened:
+            write_json(opened.marker, {"command": args.words, "versions": versions(["odearena"])})
+            document = write()
+            if runs:
+                write_rows(folder / "results.csv", runs)
+            opened.remove_outdated()
     print_document(document)
     print(printable(f"The page is {folder / 'report.html'}"))
     return 0
 
 
 def _export(document: Document, formats: tuple[str, ...], folder: Path) -> None:
-    remove(
-        *(f for each in FORMATS.values() for f in folder.glob(f"[0-9][0-9][0-9]*.{each.suffix}"))
-    )
+    written = set()
     tables = ((section.title, table) for section in document.sections for table in section.tables)
     for number, (subject, table) in enumerate(tables, 1):
-        name = f"{number:03}-{safe_name(subject)}-{safe_name(table.title)}"
+        name = table_stem(number, subject, table.title)
         for each in map(FORMATS.__getitem__, formats):
-            write_atomically(folder / f"{name}.{each.suffix}", str(each.write(table)))
+            choices = numbered(folder / f"{name}.{each.suffix}")
+            written.add(file := next(file for file in choices if not is_users(file)))
+            write_atomically(file, str(each.write(table)))
+    remove_own(file for file in folder.glob("*") if file not in written)

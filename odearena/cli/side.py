@@ -4,9 +4,10 @@ So the driver may be of another release, and these messages must keep their mean
 of JSON. The argument is the request: the `words` of an `odearena run`, the `problems`, `backends`
 and `network` that take the place of those in it, a folder for `logs`, and the `core_file`.
 It may name the `definition` of a row to use, at most, and the `first_core` to start workers on.
-A message that names no definition is of a release that knows only the first.
+A message that names no definition is of a release that knows only the first. `inputs` are the
+files that it has read, and an earlier release names none.
 
-    out: {about, rows, refused, unsolved, definition}, or {error}
+    out: {about, rows, refused, unsolved, definition, inputs}, or {error}
     in:  {definition}            an earlier one, for which it sends its plan again
     in:  {rows, with_costs}      numbers of rows that share a process
     out: {row, progress}         it waits for its turn, which any line gives it
@@ -32,6 +33,7 @@ from odearena.execution.connection import Connection
 from odearena.execution.executor import LocalExecutor
 from odearena.execution.limits import Limits
 from odearena.execution.turns import LiveWorkers
+from odearena.inputs import Inputs, collected_inputs
 from odearena.measure.cell import Task
 from odearena.measure.plugin import Finished, Waiting
 from odearena.reference.allowance import allowing
@@ -43,7 +45,8 @@ from odearena.store.provenance import provenance
 
 
 class _Side:
-    def __init__(self) -> None:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
         self._driver = Connection(pickled=False)
         self._tasks: list[Task] = []
         self._runners: dict[str, CellRunner] = {}
@@ -96,7 +99,8 @@ class _Side:
         rows = [cell.identity(measure) for cell, measure in self._tasks]
         unsolved = [line for runner in self._runners.values() for line in runner.unsolved]
         found = {"about": about, "rows": rows, "refused": refused, "unsolved": unsolved}
-        self._driver.send(found | {"definition": definition})
+        inputs = [str(file) for file in self._inputs.values()]
+        self._driver.send(found | {"definition": definition, "inputs": inputs})
 
 
 def _loadable(
@@ -118,4 +122,5 @@ def _loadable(
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    _Side().serve(json.loads(sys.argv[1]))
+    with collected_inputs() as _inputs:
+        _Side(_inputs).serve(json.loads(sys.argv[1]))

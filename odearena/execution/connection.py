@@ -3,6 +3,7 @@
 Each message is a line of JSON. One between two processes of this release wraps a pickle.
 """
 
+import atexit
 import base64
 import gc
 import json
@@ -11,13 +12,14 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from odearena.errors import InputError, NoReferenceError, WriteError
-from odearena.execution.processes import to_family
+import psutil
 
-SCRATCH_VARIABLE = "ODEARENA_SCRATCH"  # in a worker, a folder that ends with it
+from odearena.errors import InputError, NoReferenceError, WriteError
+from odearena.execution.processes import adopt_orphans, family, to_family
 
 
 class Progress(NamedTuple):
@@ -43,6 +45,7 @@ class Connection:
     def __init__(self, *, pickled: bool = True) -> None:
         self._pickled, Connection.current = pickled, self
         self._out, self._in = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
+        adopt_orphans()
         os.dup2(2, 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -52,7 +55,7 @@ class Connection:
 
     def receive(self) -> Any:
         if not (line := self._in.readline()):  # the parent has gone
-            to_family(os.getpid(), "kill")
+            to_family(os.getpid(), "kill", family(os.getpid()))
             raise SystemExit
         return decoded(json.loads(line), pickled=self._pickled)
 
@@ -72,9 +75,17 @@ def _unwind(*_: object) -> None:
     raise _Terminated
 
 
+def _end_descendants() -> None:
+    """Once this process has gone, nothing may be left to find them by."""
+    for process in family(os.getpid())[1:]:
+        with suppress(psutil.Error):
+            process.kill()
+
+
 def main() -> None:
     """Where a worker starts. Bad input and a full disk are raised again in the parent."""
     connection = Connection()
+    atexit.register(_end_descendants)  # the first to be registered is the last to run
     try:
         signal.signal(signal.SIGTERM, _unwind)
         gc.disable()  # while the imports make objects that all stay

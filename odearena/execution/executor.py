@@ -14,6 +14,7 @@ from odearena.execution.limits import NO_LIMITS, Limits
 from odearena.execution.worker import Worker, WorkerFailure
 from odearena.hardware import Place, here
 from odearena.model.codegen import Framework
+from odearena.store.imports import Fingerprint, still_current
 from odearena.store.provenance import installation
 
 Handler = Callable[[int], Any]  # gives the answer to the request of that number
@@ -54,6 +55,9 @@ class Executor(Protocol):
     def installation(self, libraries: Collection[str]) -> dict[str, str]:
         """The versions with which the work will be done. It is asked before any job is given."""
 
+    def still_current(self, stored: Collection[Fingerprint]) -> set[Fingerprint]:
+        """Those of the fingerprints that describe the code with which the work would be done."""
+
     def with_gpu(self, frameworks: Collection[Framework]) -> list[Framework]:
         """Those that can be measured on a GPU."""
 
@@ -67,6 +71,7 @@ class Executor(Protocol):
 class LocalExecutor:
     is_local = True
     installation = staticmethod(installation)
+    still_current = staticmethod(still_current)
     with_gpu = staticmethod(devices.with_gpu)
     unused_gpus = staticmethod(devices.unused_gpus)
 

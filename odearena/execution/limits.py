@@ -75,10 +75,16 @@ class Usage:
 
     def _members(self) -> Iterator[psutil.Process]:
         if time.monotonic() > self._sought_at + _SEEK_EVERY_S:
-            with suppress(psutil.Error):
-                self.members = [self._root, *self._root.children(recursive=True)]
-            self._sought_at = time.monotonic()
+            self.seek_members()
         return iter(self.members)
+
+    def seek_members(self) -> None:
+        """One that has lost its parent since it was last seen is kept."""
+        with suppress(psutil.Error):
+            found = [self._root, *self._root.children(recursive=True)]
+            earlier = [each for each in self.members if each not in found and each.is_running()]
+            self.members = found + earlier
+        self._sought_at = time.monotonic()
 
 
 def default_memory() -> float:

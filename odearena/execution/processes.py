@@ -1,27 +1,32 @@
-"""A process with all that it started: a process group on POSIX, and by psutil elsewhere.
+"""A process with all that it started, also those that have left its group or lost their parent.
 
 As a program, this is a guard: it waits for its input to end, and then ends a worker.
 """
 
+import ctypes
 import os
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 
+# In a worker, a folder that ends with it. All that the worker starts inherits the variable, and
+# can be found by it.
+SCRATCH_VARIABLE = "ODEARENA_SCRATCH"
 # So that Ctrl-C reaches only the command, which then ends its processes in good order.
 APART: dict[str, Any] = {
     "start_new_session": True,
     "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
 }
 _SIGNALS = {"kill": "SIGKILL", "suspend": "SIGSTOP", "resume": "SIGCONT"}
-_SHELL_GUARD = 'read _; kill -s KILL -- "-$0"; rm -rf -- "$1"'
+_SET_CHILD_SUBREAPER = 36  # of Linux's prctl
+_MOST_SWEEPS = 10  # for processes that start others while they are being killed
 
 
 def family(pid: int) -> list[psutil.Process]:
@@ -31,46 +36,78 @@ def family(pid: int) -> list[psutil.Process]:
     return []
 
 
+def adopt_orphans() -> None:
+    """On Linux, a daemon that this process starts then stays among its descendants."""
+    with suppress(OSError, AttributeError):
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def to_family(
-    pid: int, action: Literal["kill", "suspend", "resume"], known: Iterable[psutil.Process] = ()
+    pid: int, action: Literal["kill", "suspend", "resume"], members: Iterable[psutil.Process]
 ) -> None:
-    """`known` are members that were seen earlier. Once their parent is gone, none can be found."""
+    """Signals the process's group, where the system has groups, and each of those members."""
+    for process in reversed(dict.fromkeys(members)):
+        with suppress(psutil.Error):
+            if process.pid != os.getpid():
+                getattr(process, action)()
     if hasattr(os, "killpg"):
         with suppress(OSError):
             os.killpg(pid, getattr(signal, _SIGNALS[action]))
-        return
-    members = [*known]
-    if action == "kill" or not members:
-        members += family(pid)
-    for process in reversed(dict.fromkeys(members)):
-        with suppress(psutil.Error):
-            getattr(process, action)()
 
 
-def guard(pid: int, scratch: Path) -> subprocess.Popen[bytes]:
-    """Its input ends when we do, however we die.
+def end_family(pid: int, scratch: Path, known: Iterable[psutil.Process] = ()) -> None:
+    """Kills the process and all that it started. `known` are members that were seen earlier."""
+    known = list(known)
+    living = (each for each in known if each.is_running())
+    members = [*known, *(each for parent in living for each in family(parent.pid))]
+    to_family(pid, "kill", members)
+    for _ in range(_MOST_SWEEPS):
+        if not (strays := [*_marked(scratch)]):
+            return
+        to_family(pid, "kill", (each for stray in strays for each in family(stray.pid)))
+
+
+def _marked(scratch: Path) -> Iterator[psutil.Process]:
+    """The processes whose environment names that folder, or that of a worker within it."""
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if Path(process.environ().get(SCRATCH_VARIABLE, "")).is_relative_to(scratch):
+                yield process
+
+
+@contextmanager
+def guard(pid: int, scratch: Path) -> Iterator[None]:
+    """Ends that process's family if this one dies within the block, however it dies.
 
     A thread in the worker could not do this job, since a backend that hangs in compiled code may
-    never let another thread run. A shell starts far sooner than Python does.
+    never let another thread run. A shell starts far sooner than Python, so it does the waiting.
     """
-    program = ["/bin/sh", "-c", _SHELL_GUARD]
-    return subprocess.Popen(
-        [
-            *(program if hasattr(os, "killpg") else [sys.executable, "-P", __file__]),
-            str(pid),
-            scratch,
-        ],
+    waiting = ["/bin/sh", "-c", 'read _; exec "$@"', "sh"] if os.name == "posix" else []
+    born = psutil.Process(pid).create_time()
+    process = subprocess.Popen(
+        [*waiting, sys.executable, "-P", __file__, str(pid), str(born), scratch],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         **APART,
     )
+    try:
+        yield
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def _keep_guard(pid: int, born: float, scratch: Path) -> None:
+    sys.stdin.read()
+    # A later process may have been given the worker's number.
+    worker = [each for each in family(pid)[:1] if abs(each.create_time() - born) < 2]
+    end_family(pid, scratch, worker)
+    psutil.wait_procs(worker, timeout=1)
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    _worker = family(int(sys.argv[1]))[:1]  # which psutil tells from a later one of its number
-    sys.stdin.read()
-    for _each in (each for each in _worker if each.is_running()):
-        to_family(_each.pid, "kill")
-    psutil.wait_procs(_worker, timeout=1)
-    shutil.rmtree(sys.argv[2], ignore_errors=True)
+    _keep_guard(int(sys.argv[1]), float(sys.argv[2]), Path(sys.argv[3]))

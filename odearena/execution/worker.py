@@ -17,17 +17,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
-from odearena.execution.connection import (
-    SCRATCH_VARIABLE,
-    Connection,
-    Progress,
-    decoded,
-    encoded,
-)
+from odearena.execution.connection import Connection, Progress, decoded, encoded
 from odearena.execution.cores import held_to
 from odearena.execution.limits import NO_LIMITS, Limits, Usage, default_memory
 from odearena.execution.log import Log, LogReader, last_line
-from odearena.execution.processes import APART, guard, to_family
+from odearena.execution.processes import APART, SCRATCH_VARIABLE, end_family, guard, to_family
 from odearena.files import write_atomically
 from odearena.requirements import project
 
@@ -91,13 +85,18 @@ class Worker:
         self._has_started, self._weighed_at = False, 0.0
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         with ExitStack() as stack:
-            scratch = tempfile.TemporaryDirectory(prefix="odearena-", ignore_cleanup_errors=True)
+            # A worker's own workers have their folders within its, and so they end with it.
+            outer = os.environ.get(SCRATCH_VARIABLE) if Connection.current else None
+            scratch = tempfile.TemporaryDirectory(
+                "", "odearena-", outer, ignore_cleanup_errors=True
+            )
             self.scratch = Path(stack.enter_context(scratch))
             with held_to(cores):
                 self._process = _started(target, variables or {}, self.scratch)
             self._log = LogReader(self._process.stderr, log)
             self.usage = Usage(self._process.pid)
-            stack.callback(self._reap, guard(self._process.pid, self.scratch))
+            stack.enter_context(guard(self._process.pid, self.scratch))
+            stack.callback(self._reap)
             threading.Thread(target=self._listen, daemon=True).start()
             self._held = stack.pop_all()
 
@@ -140,10 +139,11 @@ class Worker:
 
     def kill(self) -> None:
         """From any thread. A `receive` then fails."""
-        to_family(self._process.pid, "kill", self.usage.members)
+        end_family(self._process.pid, self.scratch, self.usage.members)
 
     def close(self) -> None:
         with self._held:
+            self.usage.seek_members()  # while they can still be found through it
             self._process.terminate()
             self.wait(self._grace)
 
@@ -206,10 +206,8 @@ class Worker:
                 self._lines.put(line)
         self._lines.put(b"")
 
-    def _reap(self, its_guard: subprocess.Popen[bytes]) -> None:
+    def _reap(self) -> None:
         self.kill()
-        its_guard.kill()
-        its_guard.communicate()
         self._process.wait()
         self._log.join(1)
         assert self._process.stdin is not None

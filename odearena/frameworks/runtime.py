@@ -17,14 +17,13 @@ from odearena.hardware import cpu_name
 from odearena.model.codegen import Framework
 from odearena.requirements import is_installed
 from odearena.store.provenance import versions
+from odearena.store.variables import LOOP_FLAG, LOOP_THRESHOLD, XLA_OPTIONS
 
 _EXTRAS = {  # by the module that each brings
     **{name: name for name in ("casadi", "heyoka", "numba", "torchode")},
     "CyRK": "cyrk",
     "pydiffsol": "diffsol",
 }
-_EXTRA_OPTIONS = "--xla_backend_extra_options="
-_LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 
 
 def modules_of(backend: Plugin) -> list[str]:
@@ -75,7 +74,7 @@ def for_speed(framework: Framework, device: str, *, stock: bool, flags: str = ""
 
 def uses_loop_flag(framework: Framework) -> bool:
     """In this process."""
-    return framework == "jax" and _LOOP_THRESHOLD in os.environ.get("XLA_FLAGS", "")
+    return framework == "jax" and LOOP_THRESHOLD in os.environ.get("XLA_FLAGS", "")
 
 
 def _loop_flag_helps() -> bool:
@@ -85,12 +84,11 @@ def _loop_flag_helps() -> bool:
 
 
 def _with_loop_flag(flags: str) -> str:
-    if _LOOP_THRESHOLD in flags:
+    if LOOP_THRESHOLD in flags:
         return flags
-    option = f"{_EXTRA_OPTIONS}{_LOOP_THRESHOLD}=1000000"
-    if _EXTRA_OPTIONS in flags:
-        return flags.replace(_EXTRA_OPTIONS, f"{option},", 1)
-    return f"{flags} {option}".strip()
+    if XLA_OPTIONS in flags:
+        return flags.replace(XLA_OPTIONS, f"{LOOP_FLAG},", 1)
+    return f"{flags} {LOOP_FLAG}".strip()
 
 
 def start(backend: Plugin, device: str, dtype: str) -> str:

@@ -5,26 +5,30 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from odearena.errors import InputError
 from odearena.gate import checkout
 from odearena.gate.judge import Judge
+from odearena.gate.own_code import require_own_code, require_some_difference
+from odearena.gate.pythons import find_python
 from odearena.gate.rounds import Goal, Rounds
 from odearena.gate.rules import Rules
 from odearena.gate.side import Side, imported_lines, sameness_warnings, started
 from odearena.gate.verdict import Judgement
-from odearena.gate.version import Version, find_python, with_place
+from odearena.gate.version import Version, with_place
 from odearena.hardware import what_is_lacking
+from odearena.inputs import require_no_input
+from odearena.privacy import HIDDEN
 from odearena.progress import tell
 from odearena.store.columns import DEFINITION
-from odearena.store.folder import claim, locked
+from odearena.store.formats import write_json
+from odearena.store.output import output
 from odearena.store.provenance import versions
 from odearena.store.run import Run
 
-_CONTENTS = {"regress": ("base", "head", "logs", "summary.md")}
-_OF_SEVERAL = ("comparisons", "logs", "summary.md")
 _EARLIER_DEFINITION = "The {} defines a row differently: {}. Both sides were measured in that way."
 _DEFINED_AS = {
     1: "on all cores, with the gradient at the guess alone, and with no second look at a tighter "
@@ -50,6 +54,24 @@ class GateOptions:
     out: Path | None
     overwrite: bool
     fail_on: str
+    markdown: Path | None
+    junit: Path | None
+
+    @property
+    def has_environments(self) -> bool:
+        """Whether the two sides may differ in what is installed."""
+        return bool(self.install or self.base_python or self.head_python)
+
+    @property
+    def recorded_words(self) -> list[str]:
+        """The command without the text of --install, which may hold a password in any form."""
+        words = list(self.words)
+        for k, word in enumerate(self.words):
+            if word.startswith("--install="):
+                words[k] = f"--install={HIDDEN}"
+            elif k and self.words[k - 1] == "--install":
+                words[k] = HIDDEN
+        return words
 
     def version(self, side: str, root: Path | None, ref: str | None, flag: str) -> Version:
         """Of the working tree, if there is no ref."""
@@ -95,7 +117,7 @@ class Workspace:
             log = self.out / "logs" / f"{name}-install.log"
             named = [Path(word) for word in (*self._args.problems, *self._args.backend)]
             try:
-                own = replace(version, variables={}, provides=set(), warnings=[])
+                own = replace(version, variables={}, warnings=[])
                 own.set_up(self._scratch / name, self._args.install, named, log, tell)
                 self._ready[key] = own
             except InputError as error:
@@ -112,16 +134,23 @@ class Workspace:
         out = self._folder_for(old, new)
         notes = what_is_lacking()
         core_file = self._scratch / "core"
+        # The flag speeds some releases of JAX up and not others, which would hide the difference.
+        is_stock = args.has_environments or any("jax" in each.provides for each in pair)
+        words = [*args.run_words, "--stock"] if is_stock else args.run_words
+        shared = {"core_file": str(core_file), "words": words}
+        requests = [shared | self._request(each, loan, notes) for each in pair]
+        files = [Path(word).resolve() for request in requests for word in request["backends"]]
         with ExitStack() as stack:
-            shared = {"core_file": str(core_file)}
             pairing = self._id if self._is_single else f"{self._id}-{self._made}"
             base, head = (
-                stack.enter_context(started(each, shared | self._request(each, loan, notes), out))
-                for each in pair
+                stack.enter_context(started(version, request, out))
+                for version, request in zip(pair, requests, strict=True)
             )
             known = base.await_plan(), head.await_plan()
             for side in (base, head):
                 side.open(pairing, min(known))
+            for summary in filter(None, [args.markdown, args.junit]):
+                require_no_input(summary)
             if min(known) < DEFINITION:
                 older = "base" if known[0] == min(known) else "head"
                 notes.append(_EARLIER_DEFINITION.format(older, _DEFINED_AS[min(known)]))
@@ -129,17 +158,18 @@ class Workspace:
             if goal.is_head_alone:
                 base.row_keys.clear()
             rounds = Rounds(base, head, self._rules, core_file, tell, goal)
-            if undecided := rounds.measure(args.time_budget):
+            check = partial(require_own_code, base, head, files)
+            if undecided := rounds.measure(args.time_budget, check):
                 notes.append(f"The rounds ended with {undecided} row(s) still in doubt.")
+        require_some_difference(base, head)
         for side in (base, head):
             side.finish()
         judge = Judge(base.run, head.run, self._rules)
         judgement = judge.judgement()
-        environments = bool(args.install or args.base_python or args.head_python)
         judgement.notes.extend([f"Base: {pair[0]}. Head: {pair[1]}.", *dict.fromkeys(notes)])
         judgement.notes.extend(imported_lines(base, head))
         judgement.warnings.extend(
-            [*warnings, *sameness_warnings(base, head, environments=environments)]
+            [*warnings, *sameness_warnings(base, head, installs=args.has_environments)]
         )
         return Comparison(base.run, head.run, judge, judgement)
 
@@ -162,7 +192,6 @@ class Workspace:
 
         args = self._args
         return {
-            "words": args.run_words,
             "problems": [with_place(word, move) for word in args.problems],
             "backends": [with_place(word, move) for word in args.backend],
             "network": args.network and str(move(Path(args.network))),
@@ -172,22 +201,21 @@ class Workspace:
         if self._is_single:
             return self.out
         self._made += 1
-        folder = self.out / "comparisons" / f"{self._made}-{old.commit:.10}-{new.commit:.10}"
-        (folder / "logs").mkdir(parents=True)
-        return folder
+        return self.out / "comparisons" / f"{self._made}-{old.commit:.10}-{new.commit:.10}"
 
 
 @contextmanager
 def workspace(args: GateOptions, rules: Rules) -> Iterator[Workspace]:
     # Not under results/local, which would change the working tree.
     out = args.out or Path(tempfile.mkdtemp(prefix=f"odearena-{args.command}-"))
-    about = {"id": uuid.uuid4().hex, "command": args.words, "versions": versions(["odearena"])}
+    id = uuid.uuid4().hex
+    about = {"id": id, "command": args.recorded_words, "versions": versions(["odearena"])}
     temporary = tempfile.TemporaryDirectory(prefix="odearena-", ignore_cleanup_errors=True)
-    with temporary as scratch, locked(out):
-        contents = _CONTENTS.get(args.command, _OF_SEVERAL)
-        claim(out, args.command, about, contents, overwrite=args.overwrite)
-        (out / "logs").mkdir()
-        yield Workspace(args, rules, out, Path(scratch).resolve(), str(about["id"]))
+    with temporary as scratch, output(out, args.command, may_replace=args.overwrite) as opened:
+        opened.start_apart()
+        write_json(opened.current / opened.marker.name, about)
+        yield Workspace(args, rules, opened.current, Path(scratch).resolve(), id)
+        opened.take_over()
     tell(f"saved in {out}")
 
 

@@ -8,6 +8,7 @@ from odearena.gate.bisection import Bisection, Culprit
 from odearena.gate.summary import as_json, for_a_comment
 from odearena.report.formats.markdown import escape
 from odearena.report.formats.terminal import console, printable
+from odearena.store.variables import about_added
 
 
 def print_bisection(found: Bisection) -> None:
@@ -50,6 +51,8 @@ def _sections(found: Bisection) -> Iterator[tuple[str, list[str]]]:
         yield f"{unresolved} other row(s) are unresolved between GOOD and BAD.", []
     if found.skipped:
         yield "Skipped", [f"{commit[:10]}: {cause}" for commit, cause in found.skipped.items()]
+    if found.overall.added:
+        yield "Flags", about_added(found.overall.added)
     if found.overall.warnings:
         yield "Warnings", found.overall.warnings
 

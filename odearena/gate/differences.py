@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from odearena.store.measurement import Measurement
-from odearena.store.provenance import changing_speed
 from odearena.store.run import Run
+from odearena.store.variables import RECORDED, recorded_variables
 
 _HARDWARE = {
     "cpu_name": "processor",
@@ -61,6 +61,8 @@ def between(base: Facts, head: Facts) -> list[Difference]:
         # A library or a problem that one run did not use has not changed.
         shared = kind in ("version", "problem")
         for name in before | after:
+            if kind == "flag" and name.isupper() and name not in RECORDED:
+                continue  # an old record may hold a variable whose value is private
             old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
             if old != new and not (shared and _ABSENT in (old, new)):
                 found.append(Difference(kind, name, old, new))
@@ -86,7 +88,7 @@ def _flags(run: Run) -> dict[str, str]:
     options["budget"] = max((part.get("budget") or 0 for part in parts), default=0) or None
     flagged = any(each.worst.values.get("loop_flag") for each in run.measurements.values())
     flags = {"XLA loop flag": "on" if flagged else "off"}
-    flags |= changing_speed(run.about.get("environment", {}))
+    flags |= recorded_variables(run.about.get("environment", {}))
     return _texts(dict(_flattened(options)) | flags)
 
 

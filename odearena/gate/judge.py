@@ -19,6 +19,11 @@ LEVEL = 0.99  # of an interval
 MOST_ROUNDS = 20  # of `regress`, which looks at the verdicts after each
 MEMORY_ROUNDS = 3  # of `regress`, that must all show more memory
 THRESHOLD_OFF = "its threshold is off"
+_MASKED = "the loop flag may hide a slowdown"
+_ABOUT_MASKED = (
+    "The runs have different releases of JAX, and the loop flag may hide a slowdown between them. "
+    "Make both runs with --stock to gate their times."
+)
 
 
 class Judge:
@@ -44,15 +49,19 @@ class Judge:
             if not any(rule.matches(row.row_key) for row in rows)
         ]
         moved = not all(map(self._same_machine, self._base.keys() & self._head.keys()))
+        is_masked = any(x.note == _MASKED for row in rows for x in row.findings.values())
         notes = [
             *["The machines differ, so times are shown but not gated."] * moved,
             *self._redefined(),
+            *[_ABOUT_MASKED] * is_masked,
             *(f"{rule.place} accepted nothing; remove it if it has served." for rule in unused),
             *(f"{rule.place} matches no row." for rule in idle),
         ]
         apart = comparable and not any(map(self._measured, self._base))
-        warnings = ["No row has an answer on both sides, so only statuses were compared."] * apart
-        return Judgement(rows, differences(*self._runs), comparable, notes, warnings)
+        warnings = ["No row has an answer on both sides, so no time was compared."] * apart
+        added = [flag for run in self._runs for flag in run.added_flags()]
+        changed = differences(*self._runs)
+        return Judgement(rows, changed, comparable, notes, warnings, [*dict.fromkeys(added)])
 
     def row(self, row_key: RowKey) -> RowVerdict:
         base, head = self._base.get(row_key), self._head.get(row_key)
@@ -115,7 +124,15 @@ class Judge:
         by_point = is_elsewhere and definitions.timed_as(base)[1] == 1
         if verdict == "regressed" and old in MEASURED and (by_time or by_point):
             verdict, note = "inconclusive", f"the runs define the row differently; {note}"
-        return Finding("status", verdict, old, new, note=note)
+        if old in MEASURED or old == new == "unsupported":
+            return Finding("status", verdict, old, new, note=note)
+        # A base that gave no answer says nothing of the head, unless it only ran out of time.
+        if verdict == "unchanged" or (verdict == "improved" and old != "timeout"):
+            verdict = "inconclusive"
+        causes = [f"no time was compared, since the base is {old}: {base.worst.reason}"]
+        if note and note != base.worst.reason:
+            causes.append(f"the head is {new}: {note}")
+        return Finding("status", verdict, old, new, note="; ".join(causes))
 
     def _values(self, base: Measurement, head: Measurement) -> Iterator[Finding]:
         row_key = base.row_key
@@ -124,9 +141,10 @@ class Judge:
         # What a process has done before a row decides the row's first call and its peak memory.
         same_start = self._before[0][row_key] == self._before[1][row_key]
         redefined = definitions.difference(base, head)
+        is_masked = self._is_masked(base, head)
         for check in CHECKS.values():
             old, new = values_of(check, base), values_of(check, head)
-            if not old or not new:
+            if not old or not new or (check.name == "call_memory" and self._is_of_jax(head)):
                 continue
             limit = self._rules.limit(check, row_key)
             if check.group == "time":
@@ -147,14 +165,24 @@ class Judge:
                 finding = replace(finding, gated=False, note="different rows came before it")
             elif (check.group == "time" or check.name == "peak_memory") and not same_hardware:
                 finding = replace(finding, gated=False, note="on other hardware")
+            elif check.group == "time" and finding.verdict != "regressed" and is_masked:
+                finding = replace(finding, gated=False, note=_MASKED)
             elif limit == math.inf:
                 finding = replace(finding, gated=False, note=THRESHOLD_OFF)
             yield finding
 
+    def _is_of_jax(self, row: Measurement) -> bool:
+        backend = self._runs[1].about["backends"].get(row.row_key.backend, {})
+        return bool(backend.get("framework") == "jax")
+
     def _is_recounted(self, base: Measurement, head: Measurement) -> bool:
-        backend = self._runs[1].about["backends"].get(head.row_key.backend, {})
-        differs = definitions.counting(base) != definitions.counting(head)
-        return differs and backend.get("framework") == "jax"
+        return definitions.counting(base) != definitions.counting(head) and self._is_of_jax(head)
+
+    def _is_masked(self, base: Measurement, head: Measurement) -> bool:
+        """Whether the loop flag may hide what another release of JAX does to the row."""
+        releases = {run.about["versions"].get("jaxlib") for run in self._runs}
+        added = [*self._runs[0].added_flags([base]), *self._runs[1].added_flags([head])]
+        return len(releases) > 1 and any(flag.startswith("XLA_FLAGS") for flag in added)
 
     def estimate(self, check: Check, row_key: RowKey, *, wary: bool = True) -> noise.Estimate:
         """Of a time that both sides have."""

@@ -71,11 +71,15 @@ class Rounds:
             if goal.rows is None or row_key in goal.rows:
                 self._processes.setdefault(row_key.process, _Process()).rows.append(row_key)
 
-    def measure(self, budget: float) -> int:
-        """Every row is measured once, whatever the budget. Gives how many it left in doubt."""
+    def measure(self, budget: float, check: Callable[[], None] = lambda: None) -> int:
+        """Every row is measured once, whatever the budget. Gives how many it left in doubt.
+
+        `check` is called after the first round of each process, and may raise.
+        """
         deadline = time.monotonic() + budget
         for process in self._processes.values():
             self._round(process, process.rows, with_costs=True)
+            check()
         while chosen := self._most_in_doubt(deadline - time.monotonic()):
             process, doubts = chosen
             costs = any(each.needs_costs for each in doubts)

@@ -1,14 +1,17 @@
 """The driver's end of a side, whose other end is cli/side.py; and what each side imported."""
 
 import json
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from odearena.errors import InputError
+from odearena.execution.log import add_to_log
 from odearena.execution.worker import Program, Worker, WorkerFailure
 from odearena.gate.version import SIDE_MODULE, Version
+from odearena.inputs import note_inputs
 from odearena.store.columns import DEFINITION
 from odearena.store.measurement import Outcome, RowKey
 from odearena.store.run import Run
@@ -43,8 +46,13 @@ class Side:
         facts = {"id": pairing, "side": self.version.side, "version": str(self.version)}
         # None stands until the rounds are over, so that an interrupted gate cannot be compared.
         about = plan["about"] | {"regress": facts, "planned": None}
-        self.run = Run.create(self._folder, about, overwrite=False)
-        (self._folder / "logs").mkdir(exist_ok=True)  # an older side counts on it
+        self.run = Run.create(self._folder, about)
+        note_inputs(self.version.original(Path(file)) for file in plan.get("inputs", []))
+
+    @property
+    def imported(self) -> dict[str, Path]:
+        """Where its backends have imported each package from, so far."""
+        return {name: Path(x["path"]) for name, x in self.run.about.get("imported", {}).items()}
 
     def begin(self, row_keys: Sequence[RowKey], *, with_costs: bool) -> None:
         """Starts a fresh process for those of the rows that this side has."""
@@ -85,11 +93,17 @@ class Side:
 @contextmanager
 def started(version: Version, request: dict[str, Any], out: Path) -> Iterator[Side]:
     folder, log = out / version.side, out / "logs" / f"{version.side}.log"
-    own = {"logs": str(folder.resolve() / "logs"), "first_core": int(version.side == "head")}
+    # The side may be of a release that leaves secrets in its logs, so they are written apart.
+    drafts = Path(tempfile.mkdtemp(prefix=".logs-", dir=version.scratch))
+    own = {"logs": str(drafts), "first_core": int(version.side == "head")}
     argument = json.dumps(request | own | {"definition": DEFINITION})
     program = Program(version.python, SIDE_MODULE, argument, version.folder)
-    with Worker(program, variables=version.variables, log=log) as worker:
-        yield Side(version, worker, folder, log)
+    try:
+        with Worker(program, variables=version.variables, log=log) as worker:
+            yield Side(version, worker, folder, log)
+    finally:
+        for draft in drafts.glob("*.log"):
+            add_to_log(folder / "logs" / draft.name, draft.read_bytes())
 
 
 def imported_lines(base: Side, head: Side) -> Iterator[str]:
@@ -102,27 +116,12 @@ def imported_lines(base: Side, head: Side) -> Iterator[str]:
             yield f"Imported {name}: base {_shown(old)}; head {_shown(new)}"
 
 
-def sameness_warnings(base: Side, head: Side, *, environments: bool) -> Iterator[str]:
-    """`environments`: the user meant the sides to differ in what is installed."""
+def sameness_warnings(base: Side, head: Side, *, installs: bool) -> Iterator[str]:
+    """`installs`: the user meant the sides to differ in what is installed."""
     before, after = (side.run.about.get("imported", {}) for side in (base, head))
     same = {name for name in before.keys() & after.keys() if before[name] == after[name]}
-    missed = sorted(
-        name
-        for name in same
-        if name in base.version.provides | head.version.provides
-        or _in_working_tree(Path(before[name]["path"]), base.version.root)
-    )
-    for name in missed:
-        yield (
-            f"Both sides imported the same {name}, {_shown(before[name])}, and not their own, so "
-            "no change in it was measured."
-        )
-    shared = (before.keys() | after.keys()) - {"odearena"}
-    if environments and not missed and shared <= same and before:
-        yield (
-            "Both sides imported the same packages, from the same paths and at the same versions, "
-            "so no change in a library was measured."
-        )
+    if installs and before and (before.keys() | after.keys()) - {"odearena"} <= same:
+        yield "No backend imported anything that differs between the sides' environments."
     commits = [side.run.about["commit"] for side in (base, head)]
     unchanged = commits[0].get("id") == commits[1].get("id")
     alike = all(
@@ -130,11 +129,6 @@ def sameness_warnings(base: Side, head: Side, *, environments: bool) -> Iterator
     )
     if base.version.root and unchanged and alike and not any(each.get("dirty") for each in commits):
         yield "Both sides are the same commit; name another with --base."
-
-
-def _in_working_tree(path: Path, root: Path | None) -> bool:
-    """As an editable install is, and a package in a venv there is not."""
-    return bool(root and path.is_relative_to(root) and "site-packages" not in path.parts)
 
 
 def _shown(origin: dict[str, str]) -> str:

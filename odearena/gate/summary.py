@@ -12,6 +12,7 @@ from odearena.report.document import Table
 from odearena.report.formats.markdown import escape, markdown_table
 from odearena.report.formats.terminal import console, print_table, printable
 from odearena.store.columns import ERROR_OF
+from odearena.store.variables import about_added
 
 _TEXT = ("verdict", "problem", "backend", "measure", "setting", "status")
 _KINDS = {
@@ -88,6 +89,7 @@ def as_json(judgement: Judgement, fail_on: str) -> dict[str, Any]:
             for row in judgement.rows
         ],
         "differences": [each._asdict() for each in judgement.differences],
+        "added_flags": judgement.added,
         "notes": judgement.notes,
         "warnings": judgement.warnings,
     }
@@ -150,6 +152,7 @@ def _context(judgement: Judgement) -> Iterator[str]:
             yield f"{title}: {', '.join(found)}"
     if not judgement.differences:
         yield "The runs have the same versions, flags, hardware and problems."
+    yield from about_added(judgement.added)
     yield from judgement.notes
 
 
@@ -159,6 +162,8 @@ def as_junit(judgement: Judgement, fail_on: str) -> str:
     properties = ElementTree.SubElement(suite, "properties")
     for each in judgement.differences:
         _add(properties, "property", name=each.name, value=f"{each.base} → {each.head}")
+    for flag in judgement.added:
+        _add(properties, "property", name="added flag", value=flag)
     for row in judgement.rows:
         asked = row.row_key
         name = f"{asked.backend} {asked.measure} ({asked.setting})"

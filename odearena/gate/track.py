@@ -30,6 +30,7 @@ from odearena.gate.summary import as_markdown
 from odearena.gate.verdict import Judgement, RowVerdict
 from odearena.gate.version import Version
 from odearena.noise import FEWEST_PAIRS
+from odearena.privacy import redacted
 from odearena.progress import tell
 from odearena.store.measurement import MEASURED, Measurement, RowKey
 from odearena.store.record import (
@@ -129,7 +130,7 @@ class _Job:
                 return found
         found = self._measured(replace(head, side="base"), head, "chain", Goal(is_head_alone=True))
         note = f"A chain starts at {head}, so it was measured alone."
-        return Judgement(found.rows, [], found.comparable, [note])
+        return Judgement(found.rows, [], found.comparable, [note], added=found.added)
 
     def against(
         self, base: Version, head: Version, purpose: Purpose, rows: set[RowKey] | None = None
@@ -166,9 +167,10 @@ class _Job:
             found.judge.risk,
             None if goal.is_head_alone else self._commit(base, found.base),
             self._commit(head, found.head),
-            [(each.id, each.subject[:_LONGEST_TEXT]) for each in commits[:MOST_LISTED]],
+            [(each.id, _shortened(each.subject)) for each in commits[:MOST_LISTED]],
             len(commits),
             dict(zip((row.row_key for row in found.judgement.rows), _rows(found), strict=True)),
+            found.judgement.added,
         )
         tell(f"recorded in {add_record(self.folder, record)}")
         self.records.append(record)
@@ -178,7 +180,11 @@ class _Job:
         own, *_ = past = checkout.log(self.root, str(version.commit))
         facts = {kind: each for kind, each in facts_of(run).items() if kind in _KEPT_FACTS}
         latest_time = max(each.time for each in past)
-        return Commit(own.id, own.subject[:_LONGEST_TEXT], latest_time, len(past), facts)
+        return Commit(own.id, _shortened(own.subject), latest_time, len(past), facts)
+
+
+def _shortened(text: str) -> str:
+    return redacted(text)[:_LONGEST_TEXT]
 
 
 def _unmeasured(judge: Judge, row: RowVerdict) -> list[str]:
@@ -217,7 +223,8 @@ def _rows(found: Comparison) -> Iterator[RecordedRow]:
 
 
 def _reading(row: Measurement) -> Reading:
-    worst, reason = row.worst, row.worst.reason[:_LONGEST_TEXT] * (row.worst.status != "ok")
+    worst = row.worst
+    reason = "" if worst.status == "ok" else _shortened(worst.reason)
     if worst.status not in MEASURED:
         return Reading(worst.status, reason=reason)
     values = {name: value_of(x, own) for name, x in CHECKS.items() if (own := values_of(x, row))}

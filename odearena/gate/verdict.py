@@ -69,6 +69,7 @@ class Judgement:
     comparable: bool  # some row has an answer on some side
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    added: list[str] = field(default_factory=list)  # flags that odearena set for the backends
 
     def passed(self, fail_on: str) -> bool:
         return self.comparable and not any(row.failures(fail_on) for row in self.rows)

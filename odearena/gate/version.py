@@ -1,35 +1,21 @@
 """One of the gate's two versions: its files, the Python that it runs in, and its odearena."""
 
 import compileall
-import json
 import os
-import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from odearena.catalog import is_bare_name, split_options
 from odearena.errors import InputError
-from odearena.execution.log import last_line
-from odearena.execution.processes import APART, to_family
 from odearena.gate import checkout
-from odearena.gate.checkout import outside_git
+from odearena.gate.pythons import Installation, activated, install, layered, look
 from odearena.requirements import builtin_folder, project
+from odearena.store.imports import is_installed_copy
 
 SIDE_MODULE = "odearena.cli.side"
-_LOOK = """
-import importlib.util, json, site, sys, sysconfig
-ours = importlib.util.find_spec("odearena")
-user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-print(json.dumps({
-    "sites": user + site.getsitepackages(), "own_site": sysconfig.get_path("purelib"),
-    "odearena": ours and ours.origin, "pip": bool(importlib.util.find_spec("pip")),
-}))
-"""
 
 
 @dataclass
@@ -40,8 +26,12 @@ class Version:
     ref: str | None = None  # None for the working tree
     commit: str | None = None
     copy: Path | None = None  # of the repository
+    scratch: Path | None = None  # which holds that copy, and all else that was made for it
+    site: Path = Path()  # where its Python's own packages are
     variables: dict[str, str] = field(default_factory=dict)
-    provides: set[str] = field(default_factory=set)  # the packages that it was meant to bring
+    provides: set[str] = field(default_factory=set)  # the packages that its copy or install brings
+    installed: set[str] = field(default_factory=set)  # the packages in `site`
+    built_from_repository: set[str] = field(default_factory=set)  # before the gate began
     warnings: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -61,6 +51,21 @@ class Version:
             return self.copy / whole.relative_to(self.root)
         return whole
 
+    def original(self, path: Path) -> Path:
+        """The user's own file, for a path in this version's copy."""
+        if self.root and self.copy and path.is_relative_to(self.copy):
+            return self.root / path.relative_to(self.copy)
+        return path
+
+    def owns(self, path: Path) -> bool:
+        return self.scratch is not None and path.is_relative_to(self.scratch)
+
+    def is_in_working_tree(self, path: Path) -> bool:
+        """A library that is installed in place is, and one in a venv within the tree is not."""
+        if self.root is None or not path.is_relative_to(self.root):
+            return False
+        return not is_installed_copy(path.relative_to(self.root))
+
     def set_up(
         self,
         scratch: Path,
@@ -71,6 +76,7 @@ class Version:
     ) -> None:
         """`named` are the problem and backend files, which are not for importing."""
         scratch.mkdir()
+        self.scratch = scratch
         if self.root:
             self.copy = scratch / (self.root.name or "repository")
             if self.commit:
@@ -82,19 +88,31 @@ class Version:
             self.variables["PYTHONDONTWRITEBYTECODE"] = "1"  # the files are the user's own
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         paths = [self.place(Path(entry)) for entry in inherited]
-        # An install decides for itself what can be imported: a source tree may need building.
-        sources = [self.copy, self.copy / "src"] if self.copy else []
         hidden = {
             path.name.partition(":")[0].removesuffix(".py") for path in named if ".py" in path.name
         }
         hidden |= sys.stdlib_module_names
+        sources = [self.copy, self.copy / "src"] if self.copy else []
         self.provides = {name for folder in sources for name in _packages(folder)} - hidden
+        outer = look(self.python, _names_in(self.copy) - hidden if self.copy else ())
+        self.site = Path(outer.own_site).resolve()
+        self.built_from_repository = {
+            name
+            for name, folder in outer.built_from.items()
+            if self.is_in_working_tree(Path(folder).resolve())
+        }
+        # An install decides for itself what can be imported: a source tree may need building.
+        folders = [*([] if command else sources), *self._in_place_of_working_tree(outer)]
+        own = [
+            _without(hidden, folder, scratch / f".view{k}")
+            for k, folder in enumerate(dict.fromkeys(folders))
+        ]
         if command:
-            tell(f"{self.side}: {command}")
-            self._install(command, scratch / ".venv", log)
+            tell(f"{self.side}: installing")  # the command itself may hold a password
+            self._install(command, scratch, own, log)
         else:
-            views = (scratch / f".view{k}" for k in range(len(sources)))
-            paths += [_without(hidden, *pair) for pair in zip(sources, views, strict=True)]
+            paths += own
+        self.installed = set(_packages(self.site))
         harness = scratch / ".harness"
         if not provide_odearena(self.python, self.copy, harness):
             self.warnings.append(
@@ -103,16 +121,33 @@ class Version:
             )
         self.variables["PYTHONPATH"] = os.pathsep.join(map(str, [harness, *paths]))
 
-    def _install(self, command: str, venv: Path, log: Path) -> None:
-        self.python, site = layered(self.python, venv)
+    def _in_place_of_working_tree(self, outer: Installation) -> Iterator[Path]:
+        """The folders from which to import its own copy of each library installed in place."""
+        assert self.scratch is not None
+        for name, places in outer.places.items():
+            for place in (Path(each).resolve() for each in places if Path(each).is_absolute()):
+                own = self.place(place)
+                if name == "odearena" or not self.is_in_working_tree(place) or not own.exists():
+                    continue
+                self.provides.add(name)
+                if own.stem == name:
+                    yield own.parent
+                else:  # a build can give a folder another name
+                    (view := self.scratch / f".as-{name}").mkdir(exist_ok=True)
+                    _link(own, view / f"{name}{own.suffix}")
+                    yield view
+
+    def _install(self, command: str, scratch: Path, behind: list[Path], log: Path) -> None:
+        self.python, self.site = layered(self.python, scratch / ".venv", behind)
         self.variables |= activated(self.python)
         named = self.variables | {"ODEARENA_SIDE": self.side}
-        if status := install(command, self.folder, named, log):
+        status, said = install(command, self.folder, named, scratch, log)
+        if status:
             raise InputError(
                 f"--install: the command exited with status {status} on the {self.side}: "
-                f"{last_line(log.read_bytes())} (all of its output is in {log})"
+                f"{said} (its output is in {log})"
             )
-        self.provides |= set(_packages(site))
+        self.provides |= set(_packages(self.site))
 
 
 def with_place(word: str, move: Callable[[Path], Path]) -> str:
@@ -128,11 +163,15 @@ def _without(modules: set[str], folder: Path, view: Path) -> Path:
 
     view.mkdir()
     for path in (x for x in folder.iterdir() if not (x.suffix == ".py" and x.stem in modules)):
-        try:
-            (view / path.name).symlink_to(path, target_is_directory=path.is_dir())
-        except (OSError, NotImplementedError, AttributeError):  # Windows wants a privilege for it
-            (shutil.copytree if path.is_dir() else shutil.copy2)(path, view / path.name)
+        _link(path, view / path.name)
     return view
+
+
+def _link(path: Path, link: Path) -> None:
+    try:
+        link.symlink_to(path, target_is_directory=path.is_dir())
+    except (OSError, NotImplementedError, AttributeError):  # Windows wants a privilege for it
+        (shutil.copytree if path.is_dir() else shutil.copy2)(path, link)
 
 
 def _packages(folder: Path) -> Iterator[str]:
@@ -140,62 +179,10 @@ def _packages(folder: Path) -> Iterator[str]:
     yield from (path.parent.name for path in folder.glob("*/__init__.py"))
 
 
-def find_python(given: str, flag: str) -> Path:
-    """A command, a path, or an environment's folder. A link stays one: it names its venv."""
-    found = _python_in(Path(given)) if Path(given).is_dir() else shutil.which(given)
-    if found is None:
-        raise InputError(f"{flag} {given}: there is no such Python")
-    _look(python := Path(found).absolute())
-    return python
-
-
-def _python_in(environment: Path) -> str | None:
-    """On Windows it is in Scripts, or for conda at the top."""
-    places = (environment / each / "python" for each in ("bin", "Scripts", ""))
-    found = (shutil.which(f"{each}{'.exe' * (os.name == 'nt')}") for each in places)
-    return next(filter(None, found), None)
-
-
-def layered(python: Path, folder: Path) -> tuple[Path, Path]:
-    """A new venv that sees the packages of `python` behind its own. Gives its Python and site."""
-    outer = _look(python)
-    _run(python, "-m", "venv", *["--without-pip"] * outer["pip"], str(folder))
-    inner = Path(str(_python_in(folder)))
-    site = Path(_look(inner)["own_site"])
-    # Last by name, so that an editable install in this venv comes before the outer packages.
-    lines = [f"import site; site.addsitedir({each!a})\n" for each in outer["sites"]]
-    (site / "~outer.pth").write_text("".join(lines), encoding="utf-8")
-    for name in ("pip", "pip3") * outer["pip"]:  # or the outer pip would install outside
-        suffix, text = "", f'#!/bin/sh\nexec {shlex.quote(str(inner))} -m pip "$@"\n'
-        if os.name == "nt":
-            suffix, text = ".bat", '@"%~dp0python.exe" -m pip %*\n'
-        (script := inner.with_name(name + suffix)).write_text(text, encoding="utf-8")
-        script.chmod(0o755)
-    return inner, site
-
-
-def activated(python: Path) -> dict[str, str]:
-    path = os.pathsep.join([str(python.parent), os.environ.get("PATH", "")])
-    return {"PATH": path, "VIRTUAL_ENV": str(python.parents[1])}
-
-
-def install(command: str, folder: Path, variables: dict[str, str], log: Path) -> int:
-    """The user's command, in the user's shell syntax. Gives its exit status."""
-    with log.open("wb") as stream:
-        process = subprocess.Popen(
-            command,
-            shell=True,
-            cwd=folder,
-            env=outside_git() | variables,
-            stdin=subprocess.DEVNULL,
-            stdout=stream,
-            stderr=subprocess.STDOUT,
-            **APART,
-        )
-        try:
-            return process.wait()
-        finally:
-            to_family(process.pid, "kill")
+def _names_in(copy: Path) -> set[str]:
+    """All names that a package or a module in the repository could be imported by."""
+    files = (file.relative_to(copy).with_suffix("") for file in copy.rglob("*.py"))
+    return {name for file in files for name in file.parts if not name.startswith("__")}
 
 
 def provide_odearena(python: Path, checkout: Path | None, target: Path) -> bool:
@@ -208,7 +195,7 @@ def provide_odearena(python: Path, checkout: Path | None, target: Path) -> bool:
     if checkout and in_checkout:
         own: Path | None = checkout / "odearena"
     else:
-        own = Path(origin).parent if (origin := _look(python)["odearena"]) else None
+        own = next(map(Path, look(python).places.get("odearena", [])), None)
     able = own is not None and (own.parent / f"{SIDE_MODULE.replace('.', '/')}.py").exists()
     if able and not in_checkout:
         return True
@@ -227,24 +214,3 @@ def provide_odearena(python: Path, checkout: Path | None, target: Path) -> bool:
         f"Metadata-Version: 2.1\nName: odearena\nVersion: {version}\n"
     )
     return own is None or able
-
-
-def _look(python: Path) -> dict[str, Any]:
-    answer = _run(python, "-P", "-c", _LOOK)
-    try:
-        return dict(json.loads(answer.splitlines()[-1]))
-    except (ValueError, IndexError, TypeError):
-        raise InputError(f"{python}: is not Python 3.11 or newer") from None
-
-
-def _run(python: Path, *words: str) -> str:
-    try:
-        done = subprocess.run(
-            [python, *words], capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False
-        )
-    except OSError as error:
-        raise InputError(f"{python}: cannot be run: {error.strerror}") from None
-    if done.returncode:
-        cause = ((done.stderr or done.stdout).strip().splitlines() or ["no message"])[0]
-        raise InputError(f"{python}: should be Python 3.11 or newer, and failed: {cause}")
-    return done.stdout

@@ -1,11 +1,12 @@
 """A study from start to end: hands its missing tasks to an executor, and stores each result."""
 
 import os
+import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
 from odearena.backend_ref import BackendRef, libraries
@@ -15,6 +16,7 @@ from odearena.execution.executor import Executor, Job
 from odearena.execution.limits import Limits
 from odearena.execution.log import where
 from odearena.execution.worker import WorkerFailure
+from odearena.frameworks import runtime
 from odearena.inference.calibration import Calibration
 from odearena.inference.ensemble import EnsembleStudy
 from odearena.inference.fitter import failure
@@ -32,8 +34,10 @@ from odearena.progress import Counters, tell, tell_notes
 from odearena.reference.simulate import require_truth, with_nominal_truth
 from odearena.report.compose import Caller, write_report
 from odearena.store.folder import safe_name
+from odearena.store.imports import Fingerprint, imported
 from odearena.store.provenance import as_installed, digest, provenance
 from odearena.store.study import OpenStudy, Result, Study
+from odearena.store.variables import added_flags
 
 # A solver's small matrices gain nothing from threads, and workers would fight over the cores.
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -67,11 +71,16 @@ def run_study(options: StudyOptions, caller: Caller) -> Study:
         "problem": {"name": problem.name, "digest": problem.digest(), "time": problem.time_label},
     }
     refs = [cell.backend for cell in plan.request.cells]  # a study may add a baseline
-    how = {"overwrite": options.overwrite, "resume": options.resume, "retry": options.retry}
-    with options.executor(refs, options.device) as executor, options.folder("study") as folder:
+    if any(ref.framework == "jax" for ref in refs):
+        used = runtime.environment("jax", options.device, stock=options.stock)
+        about["added"] = added_flags(os.environ, used)
+    with options.executor(refs, options.device) as executor, options.output("study") as output:
         installed = executor.installation(libraries(refs))
         about = as_installed(about, installed, cluster=not executor.is_local)
-        with OpenStudy.begun(folder, about, **how) as study:
+        resume = options.resume and not options.overwrite
+        with OpenStudy.begun(output, about, resume=resume) as study:
+            if resume:
+                study.journal.resume(executor.still_current, retry=options.retry)
             runner = StudyRunner(plan, study, installed)
             if options.resume and options.out:
                 tell(f"{runner.done} of {runner.total} tasks are done already")
@@ -114,7 +123,9 @@ class _Tasks:
 
 class StudyRunner:
     def __init__(self, plan: StudyPlan, study: OpenStudy, installed: dict[str, str]) -> None:
-        self._plan, self._study = plan, study
+        self._plan = plan
+        self._study = study
+        self._started = time.time()
         self._by_backend = {
             cell.backend.name: _Tasks(cell, self._work(cell, installed))
             for cell in plan.request.cells
@@ -127,10 +138,11 @@ class StudyRunner:
         jobs: dict[Job, _Tasks] = {}
         for tasks in self._by_backend.values():
             cell, backend = tasks.cell, tasks.cell.backend
-            log = self._study.folder / "logs" / f"{safe_name(backend.name)}.log"
+            log = self._study.logs / f"{safe_name(backend.name)}.log"
             threads = {} if backend.is_network else dict.fromkeys(_ONE_THREAD, "1")
             variables = {name: os.environ.get(name, one) for name, one in threads.items()}
-            handler, device = partial(_perform, self._plan, cell), backend.device_for(cell.device)
+            handler = _Performer(self._plan, cell)
+            device = backend.device_for(cell.device)
             how = (limits, variables, counters.show)
             jobs[Job(handler, self._missing(tasks), log, device, False, *how)] = tasks
         with closing(executor.run(jobs)) as replies:
@@ -140,6 +152,8 @@ class StudyRunner:
                     tasks.cell.backend.require_unchanged()
                 tasks.is_warm = not is_lost
                 result = _of_failure(answer, job.log) if is_lost else answer
+                if is_lost and executor.is_local:
+                    result["code"] = tasks.cell.backend.fingerprints({}, self._started)
                 self._study.add(
                     self._key(tasks, number), result | (place._asdict() if place else {})
                 )
@@ -181,13 +195,31 @@ class StudyRunner:
         return deque(n for n in numbers if self._key(tasks, n) not in self._study.journal)
 
 
-def _perform(plan: StudyPlan, cell: Cell, number: int) -> Result:
-    """In the worker."""
-    try:
-        return plan.perform(cell, number)
-    except Exception as error:  # whatever a library raises
-        answer = failure(cell, error)
-        return {"status": answer.status, "reason": answer.reason}
+class _Performer:
+    """Does a cell's tasks in a worker, and adds the fingerprints of what that has imported."""
+
+    def __init__(self, plan: StudyPlan, cell: Cell) -> None:
+        self._plan = plan
+        self._cell = cell
+        self._already: set[str] = set()  # the modules that came before the backend's
+        self._started = 0.0
+        self._modules = 0  # their number, when the fingerprints were taken
+        self._code: list[Fingerprint] = []
+
+    def __call__(self, number: int) -> Result:
+        if not self._already:
+            self._already = set(sys.modules)
+            self._started = time.time()
+        try:
+            result = self._plan.perform(self._cell, number)
+        except Exception as error:  # whatever a library raises
+            answer = failure(self._cell, error)
+            result = {"status": answer.status, "reason": answer.reason}
+        if len(sys.modules) != self._modules:
+            paths = {name: each["path"] for name, each in imported(self._already).items()}
+            self._code = self._cell.backend.fingerprints(paths, self._started)
+            self._modules = len(sys.modules)
+        return result | {"code": self._code}
 
 
 def _of_failure(lost: WorkerFailure, log: Path) -> Result:

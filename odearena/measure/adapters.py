@@ -1,7 +1,8 @@
 """The two kinds of backend behind one face: how each is built, made to fit, and scored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import cycle
@@ -15,8 +16,10 @@ from odearena.fitting.optimizer import minimise
 from odearena.fitting.search import Fit
 from odearena.measure import scoring
 from odearena.measure.cell import Cell
-from odearena.measure.cost import Clock, memory_of, solver_cost
+from odearena.measure.cost import Calls, Clock, memory_of, solver_cost
+from odearena.measure.points import OwnPoints
 from odearena.measure.references import GradientCheck
+from odearena.measure.replay import Replay
 from odearena.measure.scoring import (
     States,
     outputs_of,
@@ -41,6 +44,7 @@ class SolverAdapter:
     def __init__(self, cell: Cell, backend: Backend, settings: Settings) -> None:
         self._cell, self._backend, self._settings = cell, backend, settings
         self.start = cell.problem.guess if cell.batch == 1 else members(cell.problem, cell.batch)
+        self.points = OwnPoints(cell.dtype, cell.problem.bounds, cell.problem.sizes)
         self.caveat = backend.caveat
         self.columns = {"atol": settings.atol}
 
@@ -61,13 +65,18 @@ class SolverAdapter:
             return {"batching": "library" if objective.has_batching else LOOP}
         return {"batching": objective.batching} if self._cell.stacks else {}
 
-    def cost(self, objective: Objective, call: Any, clock: Clock) -> dict[str, Any]:
-        return solver_cost(self._cell, self._settings, objective, call, clock)
+    def cost(self, objective: Objective, calls: Calls, clock: Clock) -> dict[str, Any]:
+        return solver_cost(self._cell, self._settings, objective, calls, clock)
 
     def warm_up(self, objective: Objective) -> None:
-        objective.warm_up(self.start, jacobian=self._cell.optimizer.needs_jacobian)
+        p = self.points.near(self.start)
+        objective.warm_up(p, jacobian=self._cell.optimizer.needs_jacobian)
 
-    def fit(self, objective: Objective) -> Fit:
+    def repeatable(self, objective: Objective, seconds: float) -> Replay:
+        """An objective for fits that are timed again, if the first takes less than that long."""
+        return Replay(objective, self.points, seconds)
+
+    def fit(self, objective: Objective | Replay) -> Fit:
         cell = self._cell
         return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
 
@@ -123,11 +132,24 @@ class NetworkObjective:
 
     def __init__(self, estimator: Estimator, network: Network, settings: Settings) -> None:
         self.trainer = estimator.build(network, settings)
-        self._weights, self._device = network.problem.experiments[0].weights, settings.device
+        self._loss_and_gradient = self.trainer.loss_and_gradient
+        self._weights = network.problem.experiments[0].weights
+        self._device = settings.device
+        self._points = OwnPoints(settings.dtype)
+        self.reading_weights = self._weights  # of the next fit
 
     def loss_and_gradient(self, weights: Array) -> tuple[float, Array]:
-        loss, gradient = self.trainer.loss_and_gradient(weights.copy(), self._weights)
+        loss, gradient = self._loss_and_gradient(weights.copy(), self._weights)
         return float(loss), shaped("gradient", gradient, weights.shape)
+
+    def wrapped(self, wrap: Callable[[Any], Any]) -> "NetworkObjective":
+        other = copy(self)
+        other._loss_and_gradient = wrap(self._loss_and_gradient)
+        return other
+
+    def rewind(self) -> None:
+        """Gives the next fit data of its own. Its epochs are fixed, so its work stays the same."""
+        self.reading_weights = self._points.near(self._weights)
 
     def check_placement(self) -> None:
         require_on(self._device, self.trainer.ran_on())
@@ -144,6 +166,7 @@ class NetworkAdapter:
         self._network = Network(cell.problem, cell.config)
         self._all_readings = cell.problem.experiments[0].weights[None]
         self.start = self._network.initial_weights()
+        self.points = OwnPoints(cell.dtype)
         self.columns: dict[str, float] = {}
 
     def build(self, earlier: NetworkObjective | None = None) -> NetworkObjective:
@@ -152,16 +175,20 @@ class NetworkAdapter:
     def facts(self, objective: NetworkObjective) -> dict[str, str]:
         return {}
 
-    def cost(self, objective: NetworkObjective, call: Any, clock: Clock) -> dict[str, Any]:
+    def cost(self, objective: NetworkObjective, calls: Calls, clock: Clock) -> dict[str, Any]:
         if not clock.allows(clock.warm_s):
             return {}
-        return memory_of(lambda: call(objective), self._estimator.framework, self._cell.device)
+        call = partial(calls.at_own_point, objective)
+        return memory_of(call, self._estimator.framework, self._cell.device)
 
     def warm_up(self, objective: NetworkObjective) -> None:
         objective.trainer.fit(untrained(self._network, 1), self._all_readings, np.empty(0))
 
+    def repeatable(self, objective: NetworkObjective, seconds: float) -> NetworkObjective:
+        return copy(objective)
+
     def fit(self, objective: NetworkObjective) -> NetworkFit:
-        (fit,) = self.fit_together(objective, self._all_readings)
+        (fit,) = self.fit_together(objective, objective.reading_weights[None])
         require_finite("network's trajectory", fit.loss)
         return fit
 

@@ -36,11 +36,18 @@ class Clock(NamedTuple):
         return seconds < self.spare
 
 
+class Calls(NamedTuple):
+    """The call that was timed. A count must repeat exactly, and so is taken at the guess."""
+
+    at_guess: Callable[[Any], object]
+    at_own_point: Callable[[Any], object]
+
+
 def solver_cost(
     cell: Cell,
     settings: Settings,
     objective: Objective,
-    call: Callable[[Objective], object],
+    calls: Calls,
     clock: Clock,
 ) -> dict[str, Any]:
     """The columns for it, as far as they can be had without running into the deadline."""
@@ -56,16 +63,16 @@ def solver_cost(
                 backend, counting(cell.problem, counter), settings, stacks=cell.stacks
             )
             if backend.framework != "jax":
-                call(counted)  # a first call may probe the rate, or trace it
+                calls.at_own_point(counted)  # a first call may probe the rate, or trace it
             counter.count = 0
             if backend.framework == "jax" or clock.warm_s < 0.1:
-                call(counted)
+                calls.at_guess(counted)
             else:  # a slow call, with nothing to compile: one more serves for both
-                memory = memory_of(lambda: call(counted), backend.framework, cell.device)
+                memory = memory_of(lambda: calls.at_guess(counted), backend.framework, cell.device)
                 columns |= memory if counter.total else {}  # else the rate was compiled after all
             work = Work(rate_evaluations=counter.total)
     if "peak_memory_mb" not in columns and clock.allows(clock.warm_s):
-        columns |= memory_of(lambda: call(objective), backend.framework, cell.device)
+        columns |= memory_of(lambda: calls.at_own_point(objective), backend.framework, cell.device)
     return columns | work._asdict()
 
 
@@ -78,7 +85,10 @@ def memory_of(call: Callable[[], object], framework: Framework, device: str) -> 
     found = {}
     if before is not None:
         peak = _status("VmHWM")
-        found = {"peak_memory_mb": peak / _MB, "call_memory_mb": max(peak - before, 0) / _MB}
+        found["peak_memory_mb"] = peak / _MB
+        # XLA's threads keep what they have freed, so a warm call of JAX's would seem to take none.
+        if framework != "jax":
+            found["call_memory_mb"] = max(peak - before, 0) / _MB
     if added:
         found["device_memory_mb"] = added() / _MB
     return found

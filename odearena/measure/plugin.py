@@ -17,18 +17,21 @@ from typing import Any, NamedTuple
 import pytest
 
 from odearena.errors import InputError
-from odearena.execution.connection import SCRATCH_VARIABLE, Connection
+from odearena.execution.connection import Connection
 from odearena.execution.cores import handing_over
+from odearena.execution.processes import SCRATCH_VARIABLE
 from odearena.frameworks import runtime
+from odearena.measure.bench import Bench
 from odearena.measure.cell import DEFAULT_TOL, Cell, Task
 from odearena.measure.references import References, references_for
 from odearena.measure.scoring import outcome_of
-from odearena.measure.trial import Bench, Trial, outcome_after
+from odearena.measure.trial import Trial, outcome_after
 from odearena.reference.allowance import DEFAULT_SECONDS, allowing
 from odearena.requirements import builtin_folder
 from odearena.store.columns import DEVICES
+from odearena.store.imports import imported
 from odearena.store.measurement import Outcome
-from odearena.store.provenance import imported, speed_variables
+from odearena.store.variables import recorded_variables
 
 GIVEN = pytest.StashKey[tuple[tuple[Task, ...], Bench]]()  # by the runner, in a timed worker
 TRIAL = pytest.StashKey[Trial]()
@@ -203,7 +206,7 @@ class Benches:
             self._runner.send(Finished(self._number(item), self._described(outcome)))
 
     def _described(self, outcome: Outcome) -> Outcome:
-        outcome.details["environment"] = speed_variables()
+        outcome.details["environment"] = recorded_variables(os.environ)
         outcome.details["imported"] = imported(already=self._ours)
         return outcome
 

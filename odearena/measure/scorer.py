@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import starmap
@@ -83,7 +82,7 @@ class Scorer:
             return self._adapter.score_outputs(members, found, by_experiment=by_experiment)
 
         def ask(adapter: Any, objective: Objective) -> Array:
-            return objective.outputs(adapter.start).copy()
+            return objective.outputs(adapter.start)
 
         def look(tol: float) -> Sighting:
             found = outputs if tol == self._cell.tol else self._at(tol, ask)
@@ -117,9 +116,7 @@ class Scorer:
 
         def ask(adapter: Any, objective: Objective) -> tuple[list[_Gradient], list[Share]]:
             points = [adapter.start, *(each.parameters for each in path)]
-            return [deepcopy(objective.loss_and_gradient(p)) for p in points], singled_out(
-                objective
-            )
+            return [*map(objective.loss_and_gradient, points)], singled_out(objective)
 
         def look(tol: float) -> Sighting:
             is_own = tol == self._cell.tol
@@ -132,7 +129,7 @@ class Scorer:
 
         found = at_guess = self._adapter.score_gradient(members, loss, gradient)
         if not self._is_plain:
-            found = score((deepcopy(answers), singled_out(objective)))
+            found = score((answers, singled_out(objective)))
         return self._scored(found, at_guess, score, ask, look)
 
     def of_training(self, training: TimedTraining, steps: Sequence[Step]) -> Scored:
@@ -185,7 +182,7 @@ class Scorer:
     def _outputs(self, tol: float, problem: Problem, p: Array) -> Array:
         def ask(adapter: Any, objective: Objective) -> Array:
             own = objective if problem is self._problem else adapter.build_for(problem)
-            return np.array(own.outputs(p))
+            return own.outputs(p)
 
         names = tuple(each.name for each in problem.experiments)
         return np.asarray(self._at(tol, ask, (names, p.tobytes())))

@@ -1,13 +1,13 @@
 """What a bench file works with: one cell's backend, a clock, and the right answers."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, TypeVar
+
+import numpy as np
 
 from odearena.errors import SolverError, UnsupportedError
 from odearena.fitting.minibatches import MinibatchTrainer
@@ -15,19 +15,17 @@ from odearena.fitting.search import Fit
 from odearena.frameworks import runtime
 from odearena.measure import scoring
 from odearena.measure.adapters import adapter_for
+from odearena.measure.bench import Bench
 from odearena.measure.cell import Task
-from odearena.measure.cost import Clock, memory_of
-from odearena.measure.features import Sighting
-from odearena.measure.references import References, takes_path
-from odearena.measure.scorer import Ask, Further, Scored, Scorer, on_path
+from odearena.measure.cost import Calls, Clock, memory_of
+from odearena.measure.late import FAR, require_finished
+from odearena.measure.looks import Looks, single_threaded_optimiser
+from odearena.measure.references import takes_path
+from odearena.measure.scorer import Scored, Scorer, on_path
 from odearena.measure.scoring import explained
 from odearena.measure.shares import MOST_SINGLED_OUT
 from odearena.measure.tightening import (
     Finding,
-    is_suspect,
-    lasting_error,
-    missed_feature,
-    tightened,
 )
 from odearena.measure.training import TimedTraining
 from odearena.model.arrays import Array
@@ -38,39 +36,18 @@ from odearena.store.measurement import Outcome, Status
 
 _Result = TypeVar("_Result")
 
-_WARM_S = 1.0
-_LATER_SHARE = 0.3  # of that, at a sweep's later tolerances
+_LATER_SHARE = 0.3  # of the time for warm rounds, at a sweep's later tolerances
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 # From five rounds on, one set of processes gives an interval whose ends are within a factor of 1.5.
 _ENOUGH_ROUNDS = 5
-_SLOW_SHARE = 8  # times _WARM_S, that those may take
+_SLOW_SHARE = 8  # times that time, which those may take
 _SLOW_S = 2.0  # a fit that takes longer runs once, and so does a round of several points
+_QUICK_S = 0.5  # a call that takes longer is not looked at for a late result
 _SCORING_S = 40.0  # that a training leaves of its time, at most
 
 
 class NotOkError(AssertionError):
     """Fails a bench that was timed, and whose answer is wrong or cannot be scored."""
-
-
-@dataclass
-class Bench:
-    """What the trials of one process share."""
-
-    references: References
-    fresh_process: bool = False
-    warm_s: float = field(default_factory=lambda: _WARM_S)  # that a trial's warm rounds should fill
-    deadline: float = math.inf  # of the trial in hand, by perf_counter
-    built: dict[str, Any] = field(default_factory=dict)  # by measure, at the first tolerance
-    with_costs: bool = True  # memory and counts, which one process of several need not repeat
-    is_further: bool = False  # its rows have their verdicts, and only their times are wanted
-    gradients: dict[float, Any] = field(default_factory=dict)  # what was built for them, by tol
-    # Lets another process have the machine. It is told the share of the rounds done, and any news.
-    give_way: Callable[[float, str], None] | None = None
-    # Is given the row as it stands, before a second look at it that may hang or crash.
-    keep: Callable[[Outcome], None] | None = None
-    # The answers of those looks, which the rows of a sweep share.
-    tighter: dict[tuple[str, float, Hashable], Any] = field(default_factory=dict)
-    least_errors: dict[str, float] = field(default_factory=dict)  # of its rows so far, by measure
 
 
 class Trial:
@@ -93,11 +70,13 @@ class Trial:
         self._task = task
         self._outcome.values |= self._adapter.columns
         self._outcome.details |= self._adapter.details(None)
-        # Of a batch, a row for each member; of a network, its weights.
+        # Of a batch, a row for each member; of a network, its weights. While a call is timed, it is
+        # that call's own point.
         self.guess: Array = self._adapter.start
         self._path = bench.references.path if takes_path(task) else ()
+        self._others = [each.parameters for each in self._path]  # they move as the guess does
         self._checked: Any = None  # the objective of the round that is scored
-        self._standing: Finding | None = None  # to be kept before a further solve, which may hang
+        self._looks = Looks(task, bench, self._outcome, self._built_for, self._keep)
         self._latest: dict[float, tuple[Any, Any]] = {}
         self._seconds = 0.0  # that building and one answer take
         self._building_s = 0.0  # the part of those that is building and compiling
@@ -105,7 +84,10 @@ class Trial:
         self._news = self._remark = ""  # for the user meanwhile, and for the row
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
-        """Builds the backend and times `call` on it, cold and then warm. Gives the last result."""
+        """Builds the backend and times `call` on it, cold and then warm. Gives the last result.
+
+        `call` should read `guess` each time, since every round but the last has its own.
+        """
         return self._time(call, call, 1)
 
     def time_at_points(self, call: Callable[[Objective, Array], _Result]) -> list[_Result]:
@@ -113,42 +95,42 @@ class Trial:
 
         A round calls each point once, and its time is their mean. The guess's result comes first.
         """
-        guess, others = self.guess, [each.parameters.copy() for each in self._path]
 
         def at_guess(objective: Objective) -> _Result:
-            return call(objective, guess)
+            return call(objective, self.guess)
 
         def at_all(objective: Objective) -> list[_Result]:
             found = []
-            for p in others:
+            for p in self._others:
                 try:
-                    answer = call(objective, p)
+                    found.append(call(objective, p))
                 except Exception:
                     self._outcome.details["failed_at"] = self._cell.problem.named(p)
                     raise
-                # A solver may give the same array again, with the next answer in it.
-                found.append(deepcopy(answer) if objective is self._checked else answer)
-            return [call(objective, guess), *found]  # the counts are of the latest call
+            return [call(objective, self.guess), *found]  # the counts are of the latest call
 
-        self._outcome.values["points"] = 1 + len(others)
-        self._outcome.details["points"] = [p.tolist() for p in others]
-        return self._time(at_guess, at_all, 1 + len(others)) if others else [self.time(at_guess)]
+        calls = 1 + len(self._others)
+        self._outcome.values["points"] = calls
+        self._outcome.details["points"] = [p.tolist() for p in self._others]
+        return self._time(at_guess, at_all, calls) if self._others else [self.time(at_guess)]
 
     def _time(
         self, once: Callable[[Objective], object], call: Callable[[Objective], _Result], calls: int
     ) -> _Result:
         """`call` is a round of that many calls. `once` is the one that is cold, and is counted."""
+        self._move(to_own_points=True)
         began = perf_counter()
         objective = self._checked = self._build()
-        once(objective)
+        first_answer = once(objective)
         self._note_first_call(first_call := perf_counter() - began)
 
         compiled = self._compilations()
         self._give_way(0.0)
         repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
-        warm = self._warm_s = _seconds(lambda: once(repeated))
+        warm = self._warm_s = self._warm_call(objective, once, first_answer)
         pilots = [warm]
         if calls > 1:
+            self._move(to_own_points=True)
             pilots = [_seconds(lambda: call(repeated))] if calls * warm <= _SLOW_S else []
         rounds = self._rounds_after(pilots[0], calls, began) if pilots else 1
 
@@ -157,8 +139,9 @@ class Trial:
                 self._benchmark.stats.iterations = calls  # by which it divides each round's time
                 for pilot in pilots:
                     self._benchmark.stats.update(pilot)
-            # The last round's result is scored, so that round has every check.
+            # The last round's result is scored, so it has the reference's points and every check.
             for left in self._in_turns(rounds):
+                self._move(to_own_points=left > 0)
                 yield (repeated if left else objective,), {}
 
         result: _Result = self._benchmark.pedantic(call, setup=turns().__next__, rounds=rounds)
@@ -167,16 +150,52 @@ class Trial:
         self._seconds = first_call + (pilots[0] if pilots else calls * warm)
         self._building_s = max(first_call - warm, 0.0)
         if self._bench.with_costs:
-            clock = Clock(warm, first_call, self._bench.deadline)
-            self._outcome.values |= self._adapter.cost(objective, once, clock)
-            self._outcome.details["counting"] = COUNTING
+            self._count_costs(objective, once, Clock(warm, first_call, self._bench.deadline))
         return result
+
+    def _move(self, *, to_own_points: bool) -> None:
+        """Sets the points of the next call, off the clock."""
+        move = self._adapter.points.near if to_own_points else np.copy
+        self.guess = move(self._adapter.start)
+        self._others = [move(each.parameters) for each in self._path]
+
+    def _warm_call(self, objective: Any, once: Callable[[Any], object], first: object) -> float:
+        """The time of one warm call. `first` is the answer of the cold one, which came last.
+
+        It also finds how far apart the rounds' points must be, and whether a result comes late.
+        """
+        points = self._adapter.points
+        answers: list[object] = []
+        seconds = 0.0
+
+        def at(p: Array) -> object:
+            nonlocal seconds
+            self.guess = p
+            seconds = _seconds(lambda: answers.append(once(objective)))
+            return answers[-1]
+
+        points.tell_apart(self.guess, first, at)
+        if seconds < _QUICK_S:
+            self.guess = points.shifted(self._adapter.start, FAR)
+            require_finished(objective, once, [first, answers[-1]])
+        return seconds
+
+    def _count_costs(self, objective: Any, once: Callable[[Any], object], clock: Clock) -> None:
+        def at_own_point(built: Any) -> None:
+            self._move(to_own_points=True)
+            try:
+                once(built)
+            finally:
+                self._move(to_own_points=False)
+
+        self._outcome.values |= self._adapter.cost(objective, Calls(once, at_own_point), clock)
+        self._outcome.details["counting"] = COUNTING
 
     def time_fit(self) -> Fit:
         """Builds the backend and times whole fits from the guess, with compiled functions."""
 
         def fit() -> Any:
-            return self._adapter.fit(objective)
+            return self._adapter.fit(repeatable)
 
         # A further set spares compiling the same function twice, and so has no first call of a fit.
         cell, bench = self._cell, self._bench
@@ -184,10 +203,11 @@ class Trial:
             cell.optimizer.needs_jacobian or cell.backend.is_network
         )
         reused = bench.gradients.get(cell.tol) if may_reuse else None
-        with _single_threaded_optimiser():
+        with single_threaded_optimiser():
             began = perf_counter()
             objective = self._checked = reused or self._build()
             self._adapter.warm_up(objective)
+            repeatable = self._adapter.repeatable(objective, _SLOW_S)
             compiled = self._compilations()
             self._building_s = perf_counter() - began
             result: Fit = self._benchmark.pedantic(fit)
@@ -198,6 +218,7 @@ class Trial:
             stats = self._benchmark.stats
             if stats is not None and stats["max"] <= _SLOW_S:
                 for _ in self._in_turns(self._rounds(stats["max"]) - 1):
+                    repeatable.rewind()
                     stats.update(_seconds(fit))
         self._give_way(1.0)
         self._audit(objective, compiled)
@@ -271,18 +292,13 @@ class Trial:
         self._conclude(self._scorer().of_fit(fit))
 
     def _scorer(self) -> Scorer:
-        return Scorer(self._task, self._adapter, self._bench.references, self._outcome, self._at)
+        references = self._bench.references
+        return Scorer(self._task, self._adapter, references, self._outcome, self._looks.at)
 
-    def _at(self, tol: float, ask: Ask, about: Hashable = None) -> Any:
-        if (key := (self._measure, tol, about)) not in self._bench.tighter:
-            if self._bench.keep and self._standing:
-                self._record(self._standing.status, self._standing.reason)
-                self._bench.keep(self._outcome)
-                self._standing = None
-            adapter, objective = self._built_for(tol)
-            with _single_threaded_optimiser():
-                self._bench.tighter[key] = ask(adapter, objective)
-        return self._bench.tighter[key]
+    def _keep(self, finding: Finding) -> None:
+        if self._bench.keep:
+            self._record(finding.status, finding.reason)
+            self._bench.keep(self._outcome)
 
     def _built_for(self, tol: float) -> tuple[Any, Any]:
         """An adapter and its objective. The latest are kept, since several questions may follow."""
@@ -304,7 +320,8 @@ class Trial:
 
     def _rounds(self, seconds_each: float) -> int:
         budget = self._bench.warm_s * (1 if self._first_tolerance else _LATER_SHARE)
-        return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), _MOST_ROUNDS)
+        most = self._adapter.points.most_rounds or _MOST_ROUNDS
+        return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), most)
 
     def _rounds_after(self, pilot: float, calls: int, began: float) -> int:
         """The pilot, a round of that many calls, counts as the first."""
@@ -339,50 +356,15 @@ class Trial:
             )
 
     def _conclude(self, scored: Scored) -> None:
-        finding, outcome = scored.finding, self._outcome
+        outcome = self._outcome
         outcome.details["judging"] = JUDGING
-        if scored.further and not self._bench.is_further:
-            finding = self._second_look(finding, scored.further)
-            finding = self._closer_look(finding, scored.further)
+        finding = self._looks.judged(scored, self._times)
         outcome.values |= finding.columns
         if finding.status == "inaccurate" and not finding.columns.get("loose"):
             outcome.details["caveat"] = self._adapter.caveat
         self._record(finding.status, finding.reason)
         if finding.status != "ok":
             raise NotOkError(finding.reason)
-
-    def _second_look(self, finding: Finding, further: Further) -> Finding:
-        if not is_suspect(self._cell, further.score):
-            return finding
-        self._standing = finding
-        return tightened(self._cell, further.score, further.again, **self._times())
-
-    def _closer_look(self, finding: Finding, further: Further) -> Finding:
-        """Looks for a missed feature or a lasting error, which a loose tolerance would excuse."""
-        cell = self._cell
-        score = further.score
-        least = min(score.furthest[1], self._bench.least_errors.get(self._measure, math.inf))
-        self._bench.least_errors[self._measure] = least
-        self._standing = finding
-        seen = Sighting()
-        with suppress(SolverError):  # of a solve that is no part of the row
-            seen = further.sighting(cell.tol)
-        if finding.status != "ok":
-            reasons = filter(None, [seen.complaint, finding.reason])
-            return finding._replace(reason="; ".join(reasons))
-        self._outcome.details["passed_second_look"] = True
-
-        def again(tol: float) -> Sighting:
-            overlooked = score.overlooked and further.again(tol).overlooked
-            return max(further.sighting(tol), Sighting(overlooked))
-
-        seen = max(seen, Sighting(score.overlooked))
-        if seen.complaint:
-            self._standing = Finding("inaccurate", seen.complaint, {})
-        found = missed_feature(cell, seen, again, **self._times())
-        if not (found or is_suspect(cell, score)):
-            found = lasting_error(cell, score, further.again, least, **self._times())
-        return found or finding
 
     def _times(self) -> dict[str, float]:
         """What a try at another tolerance is expected to take, and when the tries must end."""
@@ -427,17 +409,6 @@ def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
             outcome.details["failed_at"] = point
             outcome.reason = f"{on_path(trial._cell.problem)}, {outcome.reason}"
     return outcome
-
-
-def _single_threaded_optimiser() -> Any:
-    """Limits SciPy's own BLAS, whose threads can make L-BFGS-B 50× slower on a busy machine."""
-    from threadpoolctl import ThreadpoolController  # only now, since it sets a variable
-
-    pools = ThreadpoolController()
-    paths = [pool["filepath"] for pool in pools.info()]
-    return pools.select(filepath=[p for p in paths if "scipy" in Path(p).parent.name]).limit(
-        limits=1
-    )
 
 
 def _seconds(call: Callable[[], object]) -> float:

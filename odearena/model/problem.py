@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -223,8 +224,12 @@ class Module(Protocol):
         Modules that are given the same `copies` share in their copies what they share now.
         """
 
-    def saved(self, values: Mapping[str, float]) -> tuple[str, bytes]:
-        """A suffix, and the file in which its framework would keep that copy's weights."""
+    @property
+    def suffix(self) -> str:
+        """The ending of the name of the file that `saved` gives."""
+
+    def saved(self, values: Mapping[str, float]) -> bytes:
+        """The file in which its framework would keep that copy's weights."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -247,9 +252,10 @@ class Problem:
     is_likelihood: bool = False  # the loss is the negative log-likelihood, and no mean square
     priors: Mapping[str, Prior] = field(default_factory=dict)  # by the parameter's name
     is_nominal: bool = False  # the guess is at or near PEtab's nominal values, often an optimum
+    files: tuple[Path, ...] = ()  # that were read for it, and that no output may replace
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"modules": {}}  # a worker gets the graph, and needs no framework
+        return vars(self) | {"modules": {}, "files": ()}  # a worker needs only the graph
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

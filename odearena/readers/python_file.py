@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from odearena.errors import InputError, one_line, suggest
+from odearena.inputs import note_inputs, noting_opened_files
 from odearena.readers import limits
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
@@ -43,7 +44,7 @@ def read_python(path: Path, options: Mapping[str, float]) -> Section:
 
 def _users(path: Path, call: Callable[[], Any]) -> Any:
     try:
-        with _importing_from(path.absolute().parent):
+        with _importing_from(path.absolute().parent), noting_opened_files():
             return call()
     except (Exception, SystemExit) as error:
         raise InputError(f"{path}: {located(error, str(path))}") from None
@@ -61,6 +62,9 @@ def _importing_from(folder: Path) -> Iterator[None]:
         own = {name for name in new if "." not in name and _lies_in(folder, sys.modules[name])}
         _beside.update(name for name in new if name.partition(".")[0] in own)
         sys.path.remove(str(folder))
+        # Python opens only the compiled copy of a module that it has seen before.
+        files = (vars(sys.modules[name]).get("__file__") for name in _beside & new)
+        note_inputs(Path(file) for file in files if file)
 
 
 def _lies_in(folder: Path, module: ModuleType) -> bool:

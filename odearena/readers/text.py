@@ -7,6 +7,7 @@ from pathlib import Path
 from bs4 import UnicodeDammit
 
 from odearena.errors import InputError
+from odearena.inputs import note_inputs
 from odearena.readers.limits import PROBLEM_BYTES
 
 # UTF-16 and UTF-32 are known by their byte-order marks. Any other result would be a guess.
@@ -16,6 +17,7 @@ logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # our own mes
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    note_inputs([path])
     try:
         with path.open("rb") as stream:  # a pipe has no size to ask for
             content = (

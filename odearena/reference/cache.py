@@ -1,4 +1,7 @@
-"""Keeps reference results on disk, under a digest of the problem and of the code that solves it."""
+"""Keeps reference results on disk, under a digest of the problem and of the code that solves it.
+
+An entry tells of a user's data and decides what is right, so only that user can read or write it.
+"""
 
 import hashlib
 import json
@@ -55,16 +58,46 @@ def _cached(
     decode: Callable[[dict[str, Any]], _Result],
 ) -> _Result:
     path = _folder() / f"{name}-{problem.digest()[:32]}-{_code_digest()}.json"
-    with suppress(OSError, ValueError, TypeError, KeyError):  # absent or damaged: solve again
-        return decode(json.loads(path.read_bytes(), object_hook=_from_json))
+    with suppress(OSError, ValueError, TypeError, KeyError):  # absent or changed: solve again
+        return decode(json.loads(_read(path), object_hook=_from_json))
     result = compute()
     with suppress(OSError):  # a cache that cannot be written costs only time
-        write_atomically(path, json.dumps(asdict(result), default=lambda a: {"array": a.tolist()}))
+        _write(path, json.dumps(asdict(result), default=lambda a: {"array": a.tolist()}))
     return result
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("ODEARENA_CACHE") or platformdirs.user_cache_path("odearena"))
+    return Path(os.environ.get("ODEARENA_CACHE") or _usual_folder())
+
+
+def _usual_folder() -> Path:
+    return platformdirs.user_cache_path("odearena")
+
+
+def _entry(path: Path, result: str) -> str:
+    """The checksum covers the file's name too, so an entry cannot stand in for another."""
+    checksum = hashlib.sha256(f"{path.name}{result}".encode()).hexdigest()
+    return f'{{"sha256": "{checksum}", "result": {result}}}'
+
+
+def _read(path: Path) -> str:
+    """Raises ValueError if the entry has changed, or if another user could have changed it."""
+    with path.open(encoding="utf-8") as stream:
+        facts = os.fstat(stream.fileno())
+        entry = stream.read()
+    if hasattr(os, "getuid") and (facts.st_uid != os.getuid() or facts.st_mode & 0o077):
+        raise ValueError("it is not private")
+    result = entry.partition('"result": ')[2].removesuffix("}")
+    if entry != _entry(path, result):
+        raise ValueError("it has changed")
+    return result
+
+
+def _write(path: Path, result: str) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.parent == _usual_folder():  # a folder that the user names may hold other things
+        path.parent.chmod(0o700)
+    write_atomically(path, _entry(path, result), mode=0o600)
 
 
 def _from_json(entries: dict[str, Any]) -> Any:

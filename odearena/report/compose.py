@@ -26,6 +26,7 @@ from odearena.report.tables.cells import listing
 from odearena.report.tables.comparison import comparisons, legend_for, study_tables
 from odearena.store.run import Run
 from odearena.store.study import Study
+from odearena.store.variables import recorded_variables
 
 _FEW = 3  # answers, which need no overview
 _LONG = 1000  # rows, beyond which nobody reads the tables in a terminal or looks at each figure
@@ -126,7 +127,8 @@ def _of_run(run: Run) -> Source:
     flagged = distinct(having(rows, loop_flag=True), "backend")
     flag = ("XLA loop flag", f"on for {', '.join(flagged)}" if flagged else "off")
     asked = " or ".join(filter(None, distinct(rows, "cores")))
-    facts = [*_facts(run.about, machines), flag, *[("Each worker had", asked)] * bool(asked)]
+    facts = _facts(run.about | {"added": run.added_flags()}, machines)
+    facts += [flag, *[("Each worker had", asked)] * bool(asked)]
     return Source(f"The run {run.folder.absolute().name}", facts)
 
 
@@ -139,7 +141,7 @@ def _facts(about: dict[str, Any], machines: list[str]) -> list[tuple[str, str]]:
     machine, commit = about["machine"], about.get("commit") or {}
     own = hardware_name(machine.get("cpu_name"), machine.get("usable_cores"))
     in_git = set(identity := str(commit.get("id"))) <= set("0123456789abcdef")
-    variables = about.get("environment", {}).items()
+    variables = recorded_variables(about.get("environment", {})).items()
     facts = [
         ("Command", shlex.join(about["command"])),
         ("Started", about["started"] + f", resumed {about.get('resumed')}" * ("resumed" in about)),
@@ -148,5 +150,6 @@ def _facts(about: dict[str, Any], machines: list[str]) -> list[tuple[str, str]]:
         ("Versions", ", ".join(f"{name} {version}" for name, version in about["versions"].items())),
         ("Commit", (identity[:10] + " with changes" * bool(commit.get("dirty"))) * in_git),
         ("Variables", ", ".join(f"{name}={value}" for name, value in variables)),
+        ("Added for JAX", ", ".join(about.get("added", []))),
     ]
     return [(label, text) for label, text in facts if text]

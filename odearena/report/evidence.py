@@ -96,6 +96,8 @@ def _annotated(run: Run) -> list[Row]:
     curves = {problem: file for problem, file in run.curve_files().items() if file.exists()}
     for row in rows:
         backend = about["backends"].get(row["backend"], {})
+        if backend.get("framework") == "jax":  # an earlier release stored a figure that is too low
+            row["call_memory_mb"] = None
         card = row["device_name"] or cards.get(row["host"], "a GPU")
         machine = f"{card} with " * (row["device"] == "gpu") + row["hardware"]
         stored = run.measurements[row["key"]]

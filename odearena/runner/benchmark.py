@@ -7,7 +7,7 @@ from typing import Any
 
 from odearena.backend_ref import libraries
 from odearena.errors import StoppedError
-from odearena.execution.executor import LocalExecutor
+from odearena.execution.executor import Executor, LocalExecutor
 from odearena.execution.limits import Deadline
 from odearena.frameworks.runtime import modules_of
 from odearena.hardware import what_is_lacking
@@ -18,8 +18,9 @@ from odearena.requirements import shortfall
 from odearena.runner.options import TIME_LIMITS, RunOptions
 from odearena.runner.plan import Plan, works_of
 from odearena.runner.schedule import Schedule
-from odearena.store.opening import resumed
+from odearena.store.output import Output
 from odearena.store.provenance import as_installed
+from odearena.store.resuming import resumed
 from odearena.store.run import Run
 
 
@@ -34,7 +35,7 @@ def run_benchmark(
         plan = Plan(problems, backends, options)
     _tell_of(plan)
     chosen = options.executor(plan.backends, options.device, share_hosts=options.share_hosts)
-    with chosen as executor, options.folder("run") as folder:
+    with chosen as executor, options.output("run") as output:
         installed = executor.installation(libraries(plan.backends))
         about = as_installed(plan.about(caller.command), installed, cluster=not executor.is_local)
         tasks = plan.tasks(executor)
@@ -44,22 +45,24 @@ def run_benchmark(
         for note in notes:
             tell(f"note: {note}")
         works = works_of(tasks, installed)
-        opened = _opened(folder, about | {"notes": notes, "cut_short": None}, works, options)
-        schedule = Schedule(tasks, works, options, opened)
+        about |= {"notes": notes, "cut_short": None}
+        opened = _opened(output, about, works, options, executor)
+        schedule = Schedule(tasks, works, options, opened, output)
         try:
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
                 spent, is_plain = time.monotonic() - began, not problems and not backends
                 schedule.resolve(executor, options.further_s(spent, is_plain=is_plain))
         except (KeyboardInterrupt, StoppedError):
-            _reported(folder, caller)
+            _reported(opened.folder, caller)
             raise
         if is_cut := deadline.has_passed and schedule.missing:
             unreached = [each._asdict() for each in schedule.unreached]
             opened.note(cut_short={"time_limit": deadline.seconds, "unreached": unreached})
-        run = _reported(folder, caller)
+        run = _reported(opened.folder, caller)
         if is_cut:
-            tell(f"the time limit of {deadline.seconds:g} s is up; {options.how_to_resume(folder)}")
+            advice = "" if output.is_apart else f"; {options.how_to_resume(output.folder)}"
+            tell(f"the time limit of {deadline.seconds:g} s is up{advice}")
     return run, schedule.unsolved
 
 
@@ -80,15 +83,22 @@ def _tell_of(plan: Plan) -> None:
 
 
 def _opened(
-    folder: Path, about: dict[str, Any], works: Mapping[str, str], options: RunOptions
+    output: Output,
+    about: dict[str, Any],
+    works: Mapping[str, str],
+    options: RunOptions,
+    executor: Executor,
 ) -> Run:
     if not options.resume:
-        return Run.create(folder, about, overwrite=options.overwrite)
-    run, set_aside = resumed(folder, about, works, options.repeats, retry=options.retry)
+        output.start_apart()
+        return Run.create(output.current, about)
+    run, set_aside = resumed(
+        output, about, works, executor.still_current, options.repeats, retry=options.retry
+    )
     outcomes = [outcome for each in run.measurements.values() for outcome in each.planned]
     tell(f"{len(outcomes)} of {len(works) * options.repeats} measurements are done already")
     if set_aside:
-        tell(f"{set_aside} row(s) of other content, settings or versions moved to {folder}/stale")
+        tell(f"{set_aside} row(s) of other content, settings or code moved to {run.folder}/stale")
     if lost := sum(o.may_go_better for each in run.measurements.values() for o in each.outcomes):
         causes = "timed out, crashed, were unavailable or are unscored"
         tell(f"{lost} {causes}; --retry would measure them again")

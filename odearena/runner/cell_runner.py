@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +17,11 @@ from odearena.execution.turns import LiveWorkers
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.frameworks import runtime
 from odearena.hardware import here, own_cores
+from odearena.measure.bench import Bench
 from odearena.measure.cell import Task
 from odearena.measure.plugin import Benches, Finished, Provisional, Waiting
 from odearena.measure.references import references_for
 from odearena.measure.scoring import outcome_of
-from odearena.measure.trial import Bench
 from odearena.progress import tell
 from odearena.store.folder import safe_name
 from odearena.store.measurement import TIMED, Outcome
@@ -85,9 +86,14 @@ class CellRunner:
         bench.with_costs, bench.is_further = with_costs and not is_further, is_further
         benches = Benches(pending, bench, live.core_file, own_cores())
         log = own_log(self.logs / f"{safe_name(tasks[0].cell.process)}.log")
+        started = datetime.now().timestamp()
+        paths: dict[str, str] = {}  # of the packages that its workers have imported so far
         with closing(_Timing(benches, self.limits, live, log).events()) as events:
             for event in events:
                 if isinstance(event, Finished):
+                    details = event.outcome.details
+                    paths |= {name: x["path"] for name, x in details.get("imported", {}).items()}
+                    details["code"] = tasks[0].cell.backend.fingerprints(paths, started)
                     event = Finished(
                         event.number, self._explained(tasks[event.number], event.outcome)
                     )

@@ -32,7 +32,8 @@ from odearena.progress import reference_limit
 from odearena.reference.nearby import off_nominal
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
 from odearena.store.columns import DEFINITION, DEVICES, MEASURES
-from odearena.store.provenance import digest, provenance, speed_variables
+from odearena.store.provenance import digest, provenance
+from odearena.store.variables import speed_variables
 
 _RECORDED = (
     *("profile", "device", "max_steps", "stock", "timeout", "reference_timeout", "memory"),

@@ -22,7 +22,8 @@ from odearena.runner.further import next_set
 from odearena.runner.options import RunOptions
 from odearena.runner.process_set import SetHandler
 from odearena.store.folder import safe_name
-from odearena.store.measurement import TIMED, Outcome, RowKey
+from odearena.store.measurement import MEASURED, TIMED, Outcome, RowKey
+from odearena.store.output import Output
 from odearena.store.run import Run
 
 _NO_SCORE = ("failed", "unscored")
@@ -32,8 +33,14 @@ class Schedule:
     """`works` has the work of each task's key."""
 
     def __init__(
-        self, tasks: Sequence[Task], works: Mapping[str, str], options: RunOptions, run: Run
+        self,
+        tasks: Sequence[Task],
+        works: Mapping[str, str],
+        options: RunOptions,
+        run: Run,
+        output: Output,
     ) -> None:
+        self._output = output
         self._tasks, self._works, self._options, self._run = tasks, works, options, run
         self._keys = dict(zip(map(_label, tasks), works, strict=True))
         self._orders = {key: order for order, key in enumerate(works)}
@@ -143,7 +150,7 @@ class Schedule:
             own = [task for task in self._tasks if task.cell.problem is problem]
             limits = Limits(self._options.timeout, self._options.memory)
             with reference_limit(self._options.reference_timeout, problem.name):
-                runner = CellRunner(own, limits, self._run.folder / "logs")
+                runner = CellRunner(own, limits, self._output.logs)
             self._runners[problem.name] = runner
             self.unsolved += runner.unsolved
             for note in runner.notes:
@@ -161,6 +168,9 @@ class Schedule:
         outcome.values |= (reply.place or here())._asdict()
         key, identity = self._keys[_label(task)], task.cell.identity(task.measure)
         measurement = self._run.add(identity, outcome, self._orders[key], self._works[key])
+        if outcome.status in MEASURED:
+            self._output.take_over()
+            self._run.folder = self._output.current
         if not outcome.is_further:
             self.progress.show(measurement)
 

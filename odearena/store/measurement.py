@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from odearena.store.columns import ERROR_OF
+from odearena.store.imports import Fingerprint, stored_fingerprints
 from odearena.store.ratios import Timing
 
 Status = Literal["ok", "inaccurate", "unscored", "failed", "timeout", "unsupported", "unavailable"]
@@ -123,6 +124,11 @@ class Measurement:
     @property
     def planned(self) -> list[Outcome]:
         return [each for each in self.outcomes if not each.is_further]
+
+    @property
+    def code(self) -> set[Fingerprint]:
+        """The packages that its processes imported, as they were then."""
+        return set().union(*(stored_fingerprints(each.details) for each in self.outcomes))
 
     @property
     def cores(self) -> str:

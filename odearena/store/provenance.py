@@ -6,9 +6,8 @@ import importlib.util
 import json
 import os
 import platform
-import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
@@ -20,6 +19,7 @@ import numpy as np
 
 from odearena.hardware import cpu_name, host_name, usable_cores
 from odearena.requirements import NO_METADATA, project
+from odearena.store.variables import recorded_variables
 
 OURS = ("odearena", "numpy", "scipy")
 ALWAYS = (*OURS, "pytest", "pytest-benchmark")
@@ -27,13 +27,6 @@ _COMPANIONS = {"jax": ("jaxlib",), "diffrax": ("equinox",), "numba": ("llvmlite"
 # Those of odearena that only read what was measured.
 _NOT_MEASURING = {"cli", "gate", "report", "backends", "problems"}
 HARNESS = "odearena's code"
-_CHANGES_SPEED = re.compile(
-    r"(?!KMP_DUPLICATE_LIB_OK|KMP_INIT_AT_FORK)"  # which threadpoolctl sets when it is imported
-    r"(XLA|JAX|EQX|TORCH|PYTORCH|ATEN|CUDA|OMP|KMP|MKL|OPENBLAS|VECLIB|NPY|NUMBA|MALLOC)_"
-    r"(?!.*(TOKEN|SECRET|PASSWORD|KEY))|LD_PRELOAD|PYTHON(MALLOC|DEVMODE|TRACEMALLOC)"
-)
-# These say where a machine has its cards and its libraries, and differ between batch jobs.
-_OF_THE_MACHINE = ("CUDA_", "LD_PRELOAD")
 
 
 def versions(modules: Iterable[str]) -> dict[str, str]:
@@ -105,19 +98,6 @@ def as_installed(
     return about | {"versions": libraries, "cluster": cluster}
 
 
-def speed_variables() -> dict[str, str]:
-    return changing_speed(os.environ)
-
-
-def changing_speed(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: variables[name] for name in sorted(variables) if _CHANGES_SPEED.match(name)}
-
-
-def portable_variables() -> dict[str, str]:
-    """Those that go with the work to another machine."""
-    return {k: v for k, v in speed_variables().items() if not k.startswith(_OF_THE_MACHINE)}
-
-
 def digest(*content: Any) -> str:
     """Of what decides a piece of work."""
     text = json.dumps(content, default=_plain, sort_keys=True)
@@ -147,25 +127,5 @@ def provenance(modules: Iterable[str]) -> dict[str, Any]:
         | {"node": host_name(), "cpu_name": cpu_name(), "usable_cores": usable_cores()},
         "commit": utils.get_commit_info(),  # of the repository in the current folder, if any
         "versions": versions([*ALWAYS, *modules]),
-        "environment": speed_variables(),
+        "environment": recorded_variables(os.environ),
     }
-
-
-def imported(already: Collection[str]) -> dict[str, dict[str, str]]:
-    """The path and version of each package that this process has imported since `already`."""
-    tops = {name for name in list(sys.modules) if name.isidentifier() and name not in already}
-    tops = {name for name in tops if not name.startswith(("_", "odearena_", "test_", "conftest"))}
-    found = {name: _origin(name) for name in sorted((tops - sys.stdlib_module_names) | {*OURS})}
-    return {name: origin for name, origin in found.items() if origin}
-
-
-@cache
-def _origin(name: str) -> dict[str, str] | None:
-    # Through vars, since a lazy module would import more when asked for an attribute.
-    module = getattr(sys.modules.get(name), "__dict__", {})
-    path = next(iter(module.get("__path__") or ()), None) or module.get("__file__")
-    if not isinstance(path, str) or module.get("__name__") != name:
-        return None
-    version = module.get("__version__")
-    known = version if isinstance(version, str) else versions([name]).get(name, "")
-    return {"path": os.path.realpath(path), "version": str(known)}

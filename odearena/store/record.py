@@ -14,8 +14,9 @@ from typing import Any, Literal, get_args
 
 from odearena.errors import InputError, one_line
 from odearena.noise import Estimate
-from odearena.store.folder import read_json, write_json
+from odearena.store.formats import read_json, write_json
 from odearena.store.measurement import RowKey
+from odearena.store.variables import LOOP_FLAG
 
 FORMAT = 1
 # The base is the last commit that was recorded, the release, or one that the chain left in doubt.
@@ -69,6 +70,7 @@ class Record:
     commits: list[tuple[str, str]]  # the latest of those after the base, with their subjects
     count: int  # of all those
     rows: dict[RowKey, RecordedRow]
+    added: list[str] = field(default_factory=list)  # flags that odearena set for the backends
 
 
 def add_record(folder: Path, record: Record) -> Path:
@@ -120,9 +122,16 @@ def _read(path: Path) -> Record:
             [(str(id), str(subject)) for id, subject in found["commits"]],
             int(found["count"]),
             {_row_key(*each["row"]): _row(each) for each in found["rows"]},
+            [*map(str, found.get("added", _implied_flags(found["head"])))],
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
         raise InputError(f"{path}: is not a whole record ({one_line(error)})") from None
+
+
+def _implied_flags(commit: dict[str, Any]) -> list[str]:
+    """A record without `added` says only whether the loop flag was on."""
+    is_on = commit["facts"].get("flag", {}).get("XLA loop flag") == "on"
+    return [f"XLA_FLAGS={LOOP_FLAG}"] if is_on else []
 
 
 def _commit(found: dict[str, Any]) -> Commit:

@@ -1,10 +1,12 @@
 """The folder that holds a run. docs/results.md describes the format."""
 
+import re
 import time
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -15,25 +17,15 @@ import pandas as pd
 from odearena.errors import InputError, one_line
 from odearena.hardware import Place, hardware_name
 from odearena.store.columns import COLUMNS, columns_of
-from odearena.store.folder import claim, read_json, read_marker, safe_name, write_csv, write_json
+from odearena.store.contents import ARCHIVE, ROW_FILE
+from odearena.store.folder import read_marker, safe_name
+from odearena.store.formats import read_json, write_csv, write_json
 from odearena.store.measurement import TIMED, Measurement, Outcome, disagreements
 from odearena.store.ratios import Timing, introduce, over_the_fastest
+from odearena.store.variables import LOOP_FLAG, added_flags
 
 FORMAT = 1
-ARCHIVE = "measurements.zip"  # which a published run has in place of measurements/
 _OF_CURVES = {"problem", "time", "columns", "experiments"}
-CONTENTS = (
-    "results.csv",
-    "benchmark.json",
-    "report.md",
-    "report.html",
-    "measurements",
-    ARCHIVE,
-    "curves",
-    "figures",
-    "logs",
-    "stale",
-)
 _PARAMS = ("problem", "backend", "device", "dtype", "tol", "batch")
 _RATIO_OF = {"median_s": "ratio", "first_call_s": "first_call_ratio"}
 
@@ -48,9 +40,9 @@ class Run:
     _json_due: float = field(default=0.0, repr=False)
 
     @classmethod
-    def create(cls, folder: Path, about: dict[str, Any], *, overwrite: bool) -> "Run":
+    def create(cls, folder: Path, about: dict[str, Any]) -> "Run":
         run = cls(folder, {"format": FORMAT, **about})
-        claim(folder, "run", run.about, CONTENTS, overwrite=overwrite)
+        write_json(folder / "run.json", run.about)
         run.write_summaries()
         return run
 
@@ -60,6 +52,23 @@ class Run:
         for measurement in sorted(_measurements_in(folder), key=lambda each: each.order):
             run.measurements[measurement.identity["key"]] = measurement
         return run
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that hold its measurements."""
+        names = ("run.json", "results.csv", "benchmark.json", ARCHIVE)
+        return [*(self.folder / name for name in names), *row_files(self.folder)]
+
+    def added_flags(self, rows: Iterable[Measurement] | None = None) -> list[str]:
+        """What odearena set for the backends of those rows, or of all, that a program lacks."""
+        found: list[str] = []
+        for row in self.measurements.values() if rows is None else rows:
+            for outcome in row.outcomes:
+                # The first release stored only whether a row had the flag.
+                implied = {"XLA_FLAGS": LOOP_FLAG} if outcome.values.get("loop_flag") else {}
+                theirs = outcome.details.get("environment", implied)
+                found += added_flags(self.about.get("environment", {}), theirs)
+        return sorted(set(found), reverse=True)
 
     def note(self, **facts: Any) -> None:
         """Adds to run.json."""
@@ -175,9 +184,21 @@ def read_curves(path: Path) -> dict[str, Any]:
     return curves
 
 
+def row_files(folder: Path) -> list[Path]:
+    """The files of a run's rows, without any that a user has put among them."""
+
+    def is_row(path: Path) -> bool:
+        with suppress(InputError):  # a damaged row must still be noticed, so its name is enough
+            is_named_so = re.fullmatch(ROW_FILE, path.name)
+            return bool(is_named_so) or read_measurement(path).identity["key"] == path.stem
+        return False
+
+    return sorted(filter(is_row, folder.glob("measurements/*.json")))
+
+
 def _measurements_in(folder: Path) -> list[Measurement]:
     if not (file := folder / ARCHIVE).exists():
-        return [read_measurement(path) for path in folder.glob("measurements/*.json")]
+        return [read_measurement(path) for path in row_files(folder)]
     try:
         with zipfile.ZipFile(file) as archive:
             return [read_measurement(path) for path in zipfile.Path(archive).iterdir()]
@@ -196,6 +217,7 @@ def read_measurement(path: Traversable) -> Measurement:
             if outcome.status in TIMED and not min(outcome.samples, default=0) > 0:
                 raise ValueError("a measured row has no times")
         str(measurement.row_key), measurement.identity["key"], measurement.row()
+        set(measurement.code)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path}: is not a whole measurement ({one_line(error)})") from None
     return measurement

@@ -13,20 +13,19 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
-from odearena.files import remove_drafts, writing
-from odearena.store.folder import claim, holds_earlier, read_marker, remove, write_csv, write_json
-from odearena.store.measurement import Outcome
+from odearena.files import before_writing, remove_own, writing
+from odearena.store.contents import JOURNAL, STUDY_TABLES
+from odearena.store.folder import read_marker
+from odearena.store.formats import redacted_values, write_csv, write_json
+from odearena.store.imports import Fingerprint, StillCurrent, stored_fingerprints
+from odearena.store.measurement import MEASURED, Outcome
+from odearena.store.output import Output
+from odearena.store.provenance import digest
 
 Result = dict[str, Any]  # with a status, a reason, and "lost" if its process died
 
 _SYNC_EVERY_S = 1.0
 FORMAT = 1
-_TABLES = (
-    *("summary", "intervals", "trajectory", "members", "readings"),
-    *("coverage", "bias", "datasets", "factors", "fits"),
-)
-_JOURNAL = "tasks.jsonl"
-_CONTENTS = ("report.md", "report.html", "figures", _JOURNAL, *(f"{name}.csv" for name in _TABLES))
 
 
 class Journal:
@@ -35,16 +34,33 @@ class Journal:
     A line is the task's key, a tab, and its result in JSON. Lines are only ever added.
     """
 
-    def __init__(self, path: Path, *, resume: bool, retry: bool = False) -> None:
-        self._path, self._synced_at = path, 0.0
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._synced_at = 0.0
         self._offsets: dict[str, int] = {}
         self._end = 0  # of the last whole line
         self._file: BinaryIO | None = None
-        for offset, key, result in self._lines() if resume and path.exists() else ():
-            if retry and may_go_better(result):
-                self._offsets.pop(key, None)
-            else:
-                self._offsets[key] = offset
+        self._code: dict[str, set[Fingerprint]] = {}  # by the digest that the results name
+
+    def resume(self, still_current: StillCurrent, *, retry: bool = False) -> None:
+        """Takes in the stored tasks, except those whose code has changed since."""
+        done_with: dict[str, list[tuple[str, int]]] = {}
+        for offset, key, result in self._lines() if self._path.exists() else ():
+            version = result.get("code_digest", "")
+            if "code" in result or not version:
+                self._code[version] = stored_fingerprints(result)
+            if not (retry and may_go_better(result)):
+                done_with.setdefault(version, []).append((key, offset))
+        current = still_current(set().union(*self._code.values()))
+        for version, code in self._code.items():
+            if code <= current:
+                self._offsets.update(done_with.get(version, []))
+
+    def move_to(self, copy: Path) -> None:
+        """Goes on in a copy of its file."""
+        self.close()
+        self._path = copy
+        self._file = None
 
     def __contains__(self, key: str) -> bool:
         return key in self._offsets
@@ -55,9 +71,16 @@ class Journal:
             return _parsed(file.readline())[1]
 
     def add(self, key: str, result: Result) -> None:
-        line = f"{key}\t{json.dumps(result, default=_encoded)}\n".encode()
+        """The fingerprints of its code are stored only with the first result that has them."""
+        code = stored_fingerprints(result)
+        version = digest(sorted(code))
+        result = result | {"code_digest": version, "code": sorted(code)}
+        if version in self._code:
+            del result["code"]
+        line = f"{key}\t{json.dumps(redacted_values(result), default=_encoded)}\n".encode()
         with writing(self._path):
             if self._file is None:
+                before_writing(self._path)
                 self._file = self._path.open("ab", buffering=0)
                 self._file.truncate(self._end)  # a line that a kill or a full disk cut short
             rest = memoryview(line)
@@ -66,6 +89,7 @@ class Journal:
             if time.monotonic() > self._synced_at + _SYNC_EVERY_S:
                 os.fsync(self._file.fileno())
                 self._synced_at = time.monotonic()
+        self._code[version] = code
         self._offsets[key] = self._end
         self._end += len(line)
 
@@ -124,36 +148,41 @@ class Study:
 class OpenStudy:
     """One that is being made."""
 
-    def __init__(self, folder: Path, about: dict[str, Any], journal: Journal) -> None:
-        self.folder, self.about, self.journal = folder, {"format": FORMAT, **about}, journal
-        self._has_results = self._must_clear = False
+    def __init__(self, output: Output, about: dict[str, Any]) -> None:
+        self._output = output
+        self.about = {"format": FORMAT, **about}
+        self.journal = Journal(self.folder / JOURNAL)
+        self.logs = output.logs
+        self._has_results = False
+
+    @property
+    def folder(self) -> Path:
+        return self._output.current
 
     @classmethod
     @contextmanager
-    def begun(
-        cls, folder: Path, about: dict[str, Any], *, overwrite: bool, resume: bool, retry: bool
-    ) -> Iterator["OpenStudy"]:
+    def begun(cls, output: Output, about: dict[str, Any], *, resume: bool) -> Iterator["OpenStudy"]:
         """Until it has a result, an earlier study is still there, and a new folder is free."""
-        earlier = holds_earlier(folder, "study", _CONTENTS)
-        if resume := resume and earlier and not overwrite:
-            read_marker(folder, "study", FORMAT)
-            remove_drafts(folder)
-        study = cls(folder, about, Journal(folder / _JOURNAL, resume=resume, retry=retry))
-        study._must_clear = earlier and overwrite
-        if not resume and not study._must_clear:
-            claim(folder, "study", study.about, _CONTENTS, overwrite=False)
+        if resume and output.has_earlier:
+            read_marker(output.folder, "study", FORMAT)
+            study = cls(output, about)
+        else:
+            output.start_apart()
+            study = cls(output, about)
+            write_json(study.folder / "study.json", study.about)
         try:
             with closing(study.journal):
                 yield study
         finally:
-            if not earlier and not study._has_results:
-                remove(folder / _JOURNAL, folder / "study.json")
+            if not output.has_earlier and not study._has_results:
+                output.remove(JOURNAL, "study.json")
 
     def add(self, key: str, result: Result) -> None:
-        if self._must_clear:
-            claim(self.folder, "study", self.about, _CONTENTS, overwrite=True)
         self.journal.add(key, result)
-        self._has_results, self._must_clear = True, False
+        self._has_results = True
+        if self._output.is_apart and result["status"] in MEASURED:
+            self._output.take_over()
+            self.journal.move_to(self.folder / JOURNAL)
 
     def finish(self, tables: dict[str, pd.DataFrame], **facts: Any) -> Study:
         # CSV cannot tell the text "nan" from a gap, so the JSON is the record.
@@ -161,5 +190,5 @@ class OpenStudy:
         write_json(self.folder / "study.json", self.about | facts | {"tables": stored})
         for name, table in tables.items():
             write_csv(self.folder / f"{name}.csv", table)
-        remove(*(self.folder / f"{name}.csv" for name in _TABLES if name not in tables))
+        remove_own(self.folder / f"{name}.csv" for name in STUDY_TABLES if name not in tables)
         return Study.load(self.folder)

@@ -22,7 +22,8 @@ from odearena.execution.executor import Job, Reply
 from odearena.execution.log import add_to_log
 from odearena.execution.worker import WorkerFailure
 from odearena.model.codegen import Framework
-from odearena.store.provenance import portable_variables
+from odearena.store.imports import Fingerprint
+from odearena.store.variables import portable_variables
 
 _LOOK_EVERY_S = 1.0
 _LARGEST_BATCH = 128
@@ -64,6 +65,9 @@ class DaskExecutor:
 
     def installation(self, libraries: Collection[str]) -> dict[str, str]:
         return self._pool.settle(libraries)
+
+    def still_current(self, stored: Collection[Fingerprint]) -> set[Fingerprint]:
+        return self._pool.still_current(stored)
 
     def with_gpu(self, frameworks: Collection[Framework]) -> list[Framework]:
         return list(frameworks) if self._has_gpu() else []

@@ -11,6 +11,7 @@ from distributed import Client
 from odearena.errors import InputError, StoppedError, one_line
 from odearena.execution.cluster.slot import describe_machine
 from odearena.hardware import Place
+from odearena.store.imports import Fingerprint, still_current
 from odearena.store.provenance import HARNESS, installation
 
 _ANSWER_S = 120  # a new worker first imports odearena, maybe from a slow shared disk
@@ -54,6 +55,11 @@ class WorkerPool:
                 self._leave_out(address, cause)
         self.refresh()
         return dict(_release(self._standard))
+
+    def still_current(self, stored: Collection[Fingerprint]) -> set[Fingerprint]:
+        """One worker is enough, since those with a GPU may have another build of a library."""
+        whom = {"workers": list(self.workers), "on_error": "ignore"}
+        return set().union(*_asked(self._client.run, still_current, stored, **whom).values())
 
     def refresh(self) -> None:
         known = set(self._met)

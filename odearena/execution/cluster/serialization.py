@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from odearena.backend_ref import BackendRef
-from odearena.execution.connection import SCRATCH_VARIABLE
 from odearena.execution.executor import Handler
+from odearena.execution.processes import SCRATCH_VARIABLE
 from odearena.files import write_atomically
 
 

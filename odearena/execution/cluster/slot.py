@@ -15,7 +15,8 @@ from odearena.execution.executor import WorkerHandler
 from odearena.execution.limits import Limits
 from odearena.execution.log import LOGS_VARIABLE
 from odearena.hardware import Place, card_name, here
-from odearena.store.provenance import installation, portable_variables
+from odearena.store.provenance import installation
+from odearena.store.variables import portable_variables
 
 _BATCH_S = 0.5  # after which answers go home, so that little is lost with a worker
 

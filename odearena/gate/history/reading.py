@@ -8,6 +8,7 @@ from odearena.gate.history.runs import from_runs, read_runs
 from odearena.gate.history.timeline import History
 from odearena.gate.rules import Rules
 from odearena.store.record import read_records
+from odearena.store.variables import about_added
 
 _MOST_COMMITS = 2000  # since the work grows with the cube of their number
 
@@ -27,4 +28,6 @@ def read_history(folder: Path, rules: Rules) -> History:
         history.notes.append(f"Left out {dropped} commit(s) that are no longer on the branch.")
     if len(kept) < len(own):
         history.notes.append(f"Only the latest {_MOST_COMMITS:,} tracked commits are shown.")
+    added = [flag for run in runs for flag in run.added_flags()]
+    history.notes += about_added([*added, *(flag for each in kept for flag in each.added)])
     return history

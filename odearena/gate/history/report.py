@@ -11,7 +11,7 @@ from odearena.gate.rules import CHECKS
 from odearena.report.document import Table
 from odearena.report.formats.markdown import escape, markdown_table
 from odearena.report.formats.terminal import console, print_table, printable
-from odearena.store.folder import write_csv
+from odearena.store.formats import write_csv
 
 NO_STEPS = "No measure has stepped."
 

@@ -78,9 +78,13 @@ class UsersModule:
         weights = self._weights([values[each.name] for each in self._parameters])
         return self._module.with_weights(weights, copies)
 
-    def saved(self, values: Mapping[str, float]) -> tuple[str, bytes]:
+    @property
+    def suffix(self) -> str:
+        return self._module.suffix
+
+    def saved(self, values: Mapping[str, float]) -> bytes:
         weights = self._weights([values[each.name] for each in self._parameters])
-        return self._module.suffix, self._module.saved(weights)
+        return self._module.saved(weights)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Arrays and traced values are the module's inputs, and the rest is passed as it is."""

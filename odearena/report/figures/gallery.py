@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from odearena.files import is_users, numbered, remove_own
 from odearena.report.document import Answer, Document, Picture
 from odearena.report.evidence import Evidence, Row, distinct, grouped, having, measured
 from odearena.report.figures import run
@@ -15,7 +15,7 @@ from odearena.report.figures.canvas import save, theme
 from odearena.report.figures.study import study_figures
 from odearena.report.styles import Style, styles_for
 from odearena.report.tables.sweeps import scalings
-from odearena.store.folder import remove, safe_name
+from odearena.store.folder import safe_name
 from odearena.store.study import Study
 
 _MOST_BACKENDS = 30  # in one figure; with more, the legend dwarfs the plot and styles repeat
@@ -35,15 +35,15 @@ def draw_all(
     document: Document, evidence: Evidence, studies: Sequence[Study], folder: Path, most: int | None
 ) -> int:
     """Adds the pictures to the document's sections. Gives the number that were left out."""
-    styles, taken = styles_for(document.backends), set[str]()
+    styles, taken = styles_for(document.backends), set[Path]()
     of_runs = document.sections[: len(document.sections) - len(studies)]
     sections = {section.title: section for section in of_runs}
 
     def picture(stem: str, subject: str, caption: str, figure: Figure) -> Picture:
-        names = (f"{stem}{f'-{k}' * (k > 1)}.png" for k in count(1))
-        taken.add(free := next(name for name in map(str.lower, names) if name not in taken))
-        save(figure, f"{subject}: {caption[0].lower()}{caption[1:]}", folder / free)
-        return Picture(caption, folder / free)
+        files = numbered(folder / f"{stem.lower()}.png")
+        taken.add(file := next(x for x in files if x not in taken and not is_users(x)))
+        save(figure, f"{subject}: {caption[0].lower()}{caption[1:]}", file)
+        return Picture(caption, file)
 
     wanted = list(_wanted(evidence))
     chosen = sorted(sorted(range(len(wanted)), key=lambda k: wanted[k].urgency)[:most])
@@ -71,7 +71,7 @@ def draw_all(
                 section.pictures.append(
                     picture(name, study.about["problem"]["name"], caption, figure)
                 )
-    remove(*(file for file in folder.glob("*.png") if file.name not in taken))
+    remove_own(file for file in folder.glob("*.png") if file not in taken)
     return len(wanted) - len(chosen) + len(compared) - len(compared[:most])
 
 

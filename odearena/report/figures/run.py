@@ -89,6 +89,10 @@ def time_against_error(rows: list[Row], styles: dict[str, Style], target: float 
     return canvas.with_legend(figure, handles)
 
 
+def _has_memory(row: Row) -> bool:
+    return row["call_memory_mb"] is not None or row["device_memory_mb"] is not None
+
+
 def scaling_figure(asked: list[Row], styles: dict[str, Style], axis: str) -> Figure:
     def memory(row: Row) -> float:
         """Below a megabyte, the count is mostly noise."""
@@ -99,7 +103,7 @@ def scaling_figure(asked: list[Row], styles: dict[str, Style], axis: str) -> Fig
     drawn: dict[str, tuple[list[Row], _Value]] = {
         time: (rows, lambda row: row["median_s"] / (row["batch"] if axis == "batch" else 1))
     }
-    if known := [row for row in rows if row["call_memory_mb"] is not None]:
+    if known := [row for row in rows if _has_memory(row)]:
         drawn["memory of one call (MB; at least 1)"] = (known, memory)
     figure, plots = canvas.panels(len(drawn), size=(4.4, 4.2))
     handles = []

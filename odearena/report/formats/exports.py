@@ -10,7 +10,7 @@ from typing import NamedTuple
 from odearena.report.document import Number, Table
 from odearena.report.formats.markdown import markdown_table
 from odearena.report.formats.terminal import printable
-from odearena.store.folder import not_a_formula
+from odearena.store.formats import not_a_formula
 
 
 class Export(NamedTuple):

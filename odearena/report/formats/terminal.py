@@ -9,8 +9,9 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from odearena.privacy import redacted
 from odearena.report.document import Answer, Document, Table
-from odearena.store.folder import strict_json
+from odearena.store.formats import publishable
 
 STYLES = {
     "ok": "green",
@@ -31,9 +32,9 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that none reaches the terminal."""
+    """The text as it may be shown: redacted, and with its control characters spelt out."""
     hidden = r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(hidden, lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(hidden, lambda found: ascii(found[0])[1:-1], redacted(text))
 
 
 def print_table(out: Console, table: Table) -> None:
@@ -103,4 +104,4 @@ def _print_answer(out: Console, answer: Answer) -> None:
 
 
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps(strict_json(document), indent=2))
+    print(json.dumps(publishable(document), indent=2))

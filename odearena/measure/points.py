@@ -1,0 +1,57 @@
+"""A point of its own for each timed call, so that a backend gains nothing by remembering."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from odearena.model.arrays import Array
+
+# How far a parameter moves at most, as a share of itself. The first is too near to change the work.
+# The others are for a backend that cannot, or does not, tell such points apart.
+_WIDTHS = {"float64": (1e-9, 1e-4, 1e-2), "float32": (1e-4, 1e-2)}
+_DISTINCT = 200  # points within the width, at least, that a backend must tell apart
+
+
+class OwnPoints:
+    """`bounds` are the lower ones and the upper ones, and `sizes` the parameters' usual sizes."""
+
+    def __init__(self, dtype: str, bounds: Array | None = None, sizes: Array | float = 1.0) -> None:
+        self._widths = list(_WIDTHS[dtype])
+        self._bounds = np.array([-np.inf, np.inf]) if bounds is None else bounds
+        self._sizes = sizes
+        self._rng = np.random.default_rng()  # unseeded, since a cache may outlive its process
+        self.most_rounds: int | None = None
+
+    def near(self, p: Array) -> Array:
+        """A new array, at a point that no call has had."""
+        return self.shifted(p, self._widths[0] * self._rng.uniform(-1, 1, p.shape))
+
+    def shifted(self, p: Array, shares: Array | float) -> Array:
+        """A zero stays, since it may switch a term off, unless there is nothing else to move."""
+        shift = shares * (np.abs(p) if p.any() else self._sizes)
+        lower, upper = self._bounds
+        leaves_bounds = (p + shift < lower) | (p + shift > upper)
+        return np.asarray(p + np.where(leaves_bounds, -shift, shift))
+
+    def tell_apart(self, p: Array, answer: object, ask: Callable[[Array], object]) -> None:
+        """Widens the points until the backend's answer beside `p` is not its `answer` at `p`."""
+        while True:
+            beside = ask(self.shifted(p, self._widths[0] / _DISTINCT))
+            if len(self._widths) == 1 or not np.array_equal(numbers(beside), numbers(answer)):
+                return
+            del self._widths[0]
+            self.most_rounds = _DISTINCT // 2  # or most rounds would meet a point again
+
+
+def numbers(answer: object) -> Array:
+    """All the numbers in a call's result, in one vector."""
+    return np.concatenate([np.empty(0), *_arrays_in(answer)])
+
+
+def _arrays_in(answer: Any) -> Iterator[Array]:
+    if isinstance(answer, tuple | list):
+        for part in answer:
+            yield from _arrays_in(part)
+    elif isinstance(answer, np.ndarray | np.floating | float):
+        yield np.ravel(answer)
