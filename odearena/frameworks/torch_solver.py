@@ -1,5 +1,6 @@
 """From a PyTorch trajectory to a Solver: the loss, its gradient, placement and waiting."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,13 +17,36 @@ from odearena.model.stack import ONE_STATE, Stack, as_slice
 
 
 def torch_device(device: str) -> Any:
+    """Torch's own object for a device that is spelt as in Settings."""
     import torch
 
     found = torch.device(device.replace("gpu", "cuda"))
-    if found.type == "cuda" and (found.index or 0) >= torch.cuda.device_count():
-        advice = "it needs an NVIDIA card, its driver and a CUDA build of torch"
-        raise UnavailableError(f"PyTorch sees no {device.upper()}; {advice}")
+    if found.type == "cuda" and (cause := _why_no_card(found.index or 0)):
+        one_line = " ".join(cause.split()).removesuffix(".")
+        raise UnavailableError(f"PyTorch sees no {device.upper()}: {one_line}")
     return found
+
+
+def _why_no_card(index: int) -> str | None:
+    """The cause in torch's own words, or None if it can use that card."""
+    import torch
+
+    cuda: Any = torch.cuda
+    backend: Any = torch.backends.cuda
+    if not backend.is_built():
+        return f"torch {torch.__version__} was built without CUDA; a card needs a CUDA build"
+    # A count of the cards would not do, since it includes those whose driver is too old.
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        is_available = cuda.is_available()
+    if warned and not is_available:
+        return str(warned[0].message)
+    try:
+        cuda.init()  # Torch warns only once, but this raises the cause every time.
+    except (RuntimeError, AssertionError, cuda.DeferredCudaCallError) as error:
+        return str(error) or type(error).__name__
+    count = cuda.device_count()
+    return f"it has only {count}" if index >= count else None
 
 
 def torch_label(tensor: Any) -> str:
