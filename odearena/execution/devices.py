@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -33,10 +32,13 @@ def with_gpu(frameworks: Collection[Framework]) -> list[Framework]:
 
 
 def _asked(frameworks: Collection[Framework]) -> dict[Framework, Gpu]:
-    """Each takes seconds to answer, so none is asked on a machine that plainly has no card."""
-    with ThreadPoolExecutor() as pool:
-        asked = frameworks if frameworks and may_have_a_gpu() else ()
-        return dict(zip(asked, pool.map(find_gpu, asked), strict=True))
+    """Each takes seconds to answer, so none is asked on a machine that plainly has no card.
+
+    They are asked one after another, since a card in exclusive mode admits only one process.
+    """
+    if not frameworks or not may_have_a_gpu():
+        return {}
+    return {framework: find_gpu(framework) for framework in frameworks}
 
 
 def unused_gpus(frameworks: Collection[Framework]) -> list[str]:
@@ -46,15 +48,11 @@ def unused_gpus(frameworks: Collection[Framework]) -> list[str]:
     seen = (gpu.text for gpu in found.values() if gpu.present)
     if not lacking or not (card := next(seen, None) or card_name()):
         return []
-    hiding = [name for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS") if name in os.environ]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hint = "" if visible is None else f"; CUDA_VISIBLE_DEVICES is {visible!r}"
     return [
-        f"This machine has a GPU ({card}), but no {framework} backend is measured on it: {cause}"
-        + "".join(
-            f"; {name} is {os.environ[name]!r}"
-            for name in hiding
-            if framework == "jax" or name.startswith("CUDA")
-        )
-        + "."
+        f"This machine has a GPU ({card}), but no {framework} backend is measured on it: "
+        f"{cause}{hint}."
         for framework, cause in lacking.items()
     ]
 

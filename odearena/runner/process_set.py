@@ -1,7 +1,8 @@
 """Measures a set: a fresh process for each of a problem's backends, all alive and taking turns.
 
 If they do not fit in memory together, they go in groups. The later groups take along a backend of
-the first, so that the times of any two rows can still be compared.
+the first, so that the times of any two rows can still be compared. A process that fails for want of
+memory, or of a card that another holds, is measured again alone.
 """
 
 import re
@@ -24,6 +25,14 @@ _MOST_ALIVE = 32
 # A card's memory cannot be watched from outside, and the system may act before we do.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|MemoryError|signal 9 ", re.I
+)
+# A card in exclusive mode takes one context, and a paused worker keeps its own. These are the words
+# of CUDA's runtime, which torch passes on; of its driver; and of XLA, which only logs the driver's.
+_CARD_IS_BUSY = re.compile(
+    r"busy or unavailable|cudaErrorDevicesUnavailable"
+    r"|CUDA_ERROR_DEVICE_UNAVAILABLE|cuDevicePrimaryCtxRetain"
+    r"|no supported devices found for platform",
+    re.I,
 )
 
 Results = Generator[Finished, None, None]
@@ -127,7 +136,7 @@ class _Process:
 
 
 class _Group:
-    """Processes that are alive together. It adds to `alone` those that ran out of memory."""
+    """Processes that are alive together. It adds to `alone` those that may need to be."""
 
     def __init__(
         self, runner: CellRunner, tasks: Sequence[Task], stages: Sequence[int], alone: set[str]
@@ -182,17 +191,31 @@ class _Group:
     def _turn(self, process: _Process, *, only_start: bool = False) -> Iterator[Finished]:
         self._at_work = process
         for result in process.advance(only_start=only_start):
-            outcome, has_company = result.outcome, len(self._alive) > 1
-            if outcome.status == "failed" and has_company and _OUT_OF_MEMORY.search(outcome.reason):
+            if self._may_be_crowded_out(result):
                 self._alone.add(self._tasks[result.number].cell.process)
                 process.close()
                 return
-            outcome.details |= {
+            result.outcome.details |= {
                 "set": self._name,
                 "stage": self._stages[result.number],
                 "start_up_s": self._start_up_s,
             }
             yield result
+
+    def _may_be_crowded_out(self, result: Finished) -> bool:
+        """Whether the other processes may be the reason that this row has no answer."""
+        outcome = result.outcome
+        if outcome.status not in ("failed", "unavailable"):
+            return False
+        if outcome.status == "failed" and _OUT_OF_MEMORY.search(outcome.reason):
+            return len(self._alive) > 1
+        # XLA may abort when it gets no context, and the row of a crash does not say why.
+        is_on_gpu = self._tasks[result.number].cell.device == "gpu"
+        has_crashed_on_gpu = is_on_gpu and "lost" in outcome.details
+        if has_crashed_on_gpu or _CARD_IS_BUSY.search(outcome.reason):
+            # Those that have ended count too, since one may have held the card until a moment ago.
+            return len(self._processes) > 1
+        return False
 
     def _make_room(self) -> None:
         """The last to start is the first to go. The one at work has its own limit."""
