@@ -1,16 +1,18 @@
-"""Placement. Without a GPU: a second JAX host device, lowering for CUDA, torch's meta device."""
+"""Placement. Without a GPU: a second JAX host device, lowering for CUDA, a strict torch device."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import jax
 import many_experiments
 import numpy as np
+import on_strict_device
 import pytest
+import strict_device
 import torch
-import torchdiffeq
-from closed_forms import FOR_BACKENDS
-from support import case, gradient_error
-from torch.utils._python_dispatch import TorchDispatchMode
+from closed_forms import FOR_BACKENDS, FOR_REFERENCE
+from support import DECAY_DATA, case, gradient_error, one_state
 
 from odearena import Settings, SolverError
 from odearena.catalog import builtin_backends, load_problem
@@ -19,10 +21,14 @@ from odearena.fitting.minibatches import MinibatchTrainer
 from odearena.frameworks import runtime
 from odearena.hardware import card_name
 from odearena.measure import cost
-from odearena.objective import Objective
+from odearena.objective import LOOP, Objective
+from odearena.pinn.config import PinnConfig
+from odearena.pinn.network import Network
 
 SETTINGS = Settings(rtol=1e-8, atol=1e-8, max_steps=1000)
 JAX_BACKENDS = ["diffrax-tsit5", "jax-odeint"]
+TORCHDIFFEQ = ["torchdiffeq-adjoint", "torchdiffeq-seminorm", "torchdiffeq-backprop"]
+TORCH_BACKENDS = [*TORCHDIFFEQ, "torchode-tsit5"]
 
 
 def load(name):
@@ -80,37 +86,166 @@ def test_the_gradient_lowers_for_cuda(name, monkeypatch):
     assert "f64" in text
 
 
-class DevicesUsed(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.devices, self.operations, self.on_the_host = set(), set(), set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.__name__ not in ("lift_fresh.default", "_to_copy.default"):  # the way there
-            leaves = torch.utils._pytree.tree_leaves(args)
-            devices = {x.device.type for x in leaves if isinstance(x, torch.Tensor)}
-            self.devices |= devices
-            self.on_the_host |= {function.__name__} if "cpu" in devices else set()
-        self.operations.add(function.__name__)
-        return function(*args, **(kwargs or {}))
+@pytest.fixture(scope="module")
+def on_card():
+    """Calls a function in the one process that has the strict device."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, initializer=strict_device.install) as process:
+        yield lambda function, *args: process.submit(function, *args).result()
 
 
-def test_torch_keeps_every_tensor_on_the_device(make_problem, monkeypatch):
-    def one_euler_step(field, y0, ts, **options):  # step control needs values, and meta has none
-        return y0 + (ts - ts[0])[:, None] * field(ts[0], y0)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
-    monkeypatch.setattr(torchdiffeq, "odeint_adjoint", one_euler_step)
+
+@pytest.mark.parametrize(
+    ("expression", "device", "values"),
+    [
+        ("card * card", "card", [1, 4, 9]),
+        ("card * host[1]", "card", [2, 4, 6]),
+        ("host[1] * card", "card", [2, 4, 6]),
+        ("card[host > 1]", "card", [2, 3]),
+        ("card[torch.tensor([2, 0])]", "card", [3, 1]),
+        ("(card[1:].zero_(), card)[1]", "card", [1, 0, 0]),
+        ("torch.zeros_like(card).copy_(host)", "card", [1, 2, 3]),
+        ("host.copy_(2 * card)", "cpu", [2, 4, 6]),
+        ("torch.from_numpy(card.cpu().numpy())", "cpu", [1, 2, 3]),
+    ],
+)
+def test_the_strict_device_allows_what_cuda_allows(on_card, expression, device, values):
+    assert on_card(on_strict_device.evaluate, expression) == (device, values)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "card + host",
+        "card + host[:1]",
+        "card @ host",
+        "torch.cat([card, host])",
+        "torch.stack([card[0], host[0]])",
+        "torch.where(host > 1, card, card)",
+        "host[card > 1]",
+        "host[0].add_(card[0])",
+        "card.gather(0, torch.tensor([0]))",
+        "card.numpy()",
+        "np.asarray(card)",
+    ],
+)
+def test_the_strict_device_refuses_what_cuda_refuses(on_card, expression):
+    with pytest.raises((RuntimeError, TypeError), match=r"mixes the card|\.cpu\(\)|subclasses"):
+        on_card(on_strict_device.evaluate, expression)
+
+
+def test_the_strict_device_catches_a_misplacement_that_the_cpu_hides(on_card, make_problem):
+    problem = make_problem(one_state(k="{ guess = 0.5 }"), DECAY_DATA)
+    misplaced = on_strict_device.solve_with_times_left_on_the_host
+    assert on_card(misplaced, problem, "cpu") == pytest.approx([0], abs=1e-9)
+    with pytest.raises(RuntimeError, match=r"mixes the card with a CPU tensor of shape \(3,\)"):
+        on_card(misplaced, problem, "card")
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, "everything") for name in TORCH_BACKENDS),
+        ("torchdiffeq-adjoint", "fitted switching time"),
+        ("torchdiffeq-backprop", "fitted switching time"),
+        slow("torchdiffeq-seminorm", "fitted switching time"),
+        *(slow(name, "uneven steps") for name in TORCH_BACKENDS),
+        *(slow(name, "pulse on the clock") for name in TORCH_BACKENDS),
+        *(slow(name, "rate of time alone") for name in TORCH_BACKENDS),
+    ],
+)
+def test_a_gradient_in_torch_on_the_strict_device(on_card, make_problem, name, form):
+    exact = FOR_REFERENCE[form]
+    # Numbers as the branches of a choice are easily left on the host. The value stays the same.
+    toml = exact.toml.replace('"gain*b"', '"max(gain, 1)*b*where(b > 9, 2, 1)"')
+    problem = make_problem(toml, exact.data)
+    _, loss, gradient, _ = on_card(on_strict_device.solve, name, problem, problem.guess)
+    right_loss, right_gradient = exact.loss_and_gradient(problem.guess)
+    assert loss == pytest.approx(right_loss, rel=1e-5)
+    assert gradient_error(problem, gradient, right_gradient) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TORCH_BACKENDS)
+@pytest.mark.parametrize("problem_name", ["pendulum", "pvtol"])
+def test_a_core_problem_on_the_strict_device(on_card, name, problem_name):
+    problem, expected = case("core", problem_name)
+    _, loss, gradient, _ = on_card(on_strict_device.solve, name, problem, problem.guess)
+    assert loss == pytest.approx(expected["loss"], rel=1e-4)
+    assert gradient_error(problem, gradient, expected["gradient"]) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TORCH_BACKENDS)
+@pytest.mark.parametrize("problem_name", ["neural-ode", "hybrid:n=3:width=2", "fisher:n=5"])
+def test_a_model_with_arrays_on_the_strict_device(on_card, name, problem_name):
+    problem = load_problem(problem_name)
+    _, _, gradient, _ = on_card(on_strict_device.solve, name, problem, problem.guess)
+    in_jax = Objective(load("diffrax-tsit5"), problem, SETTINGS)
+    assert gradient_error(problem, gradient, in_jax.loss_and_gradient(problem.guess)[1]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["torchdiffeq-backprop", "torchode-tsit5", *map(slow, TORCHDIFFEQ[:2])]
+)
+def test_a_batch_in_torch_on_the_strict_device(on_card, make_problem, name):
     exact = FOR_BACKENDS["everything"]
-    problem = make_problem(
-        exact.toml.replace('"gain*b"', '"where(b > 1, 2, max(gain, 1))"'), exact.data
-    )
-    objective = Objective(load("torchdiffeq-adjoint"), problem, replace(SETTINGS, device="meta"))
-    # It gets as far as the copy to the host, which is what waits for a GPU.
-    with DevicesUsed() as used, pytest.raises(NotImplementedError, match="copy out of meta"):
-        objective.loss_and_gradient(problem.guess)
-    assert used.devices == {"meta"}
-    assert "index_put.default" in used.operations  # the backward pass ran too
-    objective.check_placement()
+    problem = make_problem(exact.toml, exact.data)
+    batch = np.array([problem.guess, 1.2 * problem.guess])
+    _, losses, gradients, _ = on_card(on_strict_device.solve, name, problem, batch)
+    for p, loss, gradient in zip(batch, losses, gradients, strict=True):
+        right_loss, right_gradient = exact.loss_and_gradient(p)
+        assert loss == pytest.approx(right_loss, rel=1e-5)
+        assert gradient_error(problem, gradient, right_gradient) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("torchdiffeq-adjoint", "shifted"),
+        ("torchdiffeq-backprop", "uneven"),
+        ("torchode-tsit5", "aligned"),
+        slow("torchdiffeq-adjoint", "uneven"),
+        slow("torchdiffeq-seminorm", "aligned"),
+        slow("torchdiffeq-backprop", "aligned"),
+        slow("torchode-tsit5", "uneven"),
+    ],
+)
+def test_a_stack_with_events_and_its_training_on_the_strict_device(on_card, name, kind):
+    problem = many_experiments.problem(kind, 3, "k")
+    _, right_loss, right_gradient = many_experiments.exact(problem)
+    _, _, gradient, batching = on_card(on_strict_device.solve, name, problem, problem.guess)
+    assert batching != LOOP
+    assert gradient_error(problem, gradient, right_gradient) < 1e-4
+
+    loss, p, mean, batching = on_card(on_strict_device.train_one_step, name, problem, 0.01)
+    assert batching != LOOP
+    assert loss == pytest.approx(right_loss, rel=1e-5)
+    # Adam's first step is the learning rate downhill, and its mean is a tenth of the gradient.
+    assert p == pytest.approx(problem.guess - 0.01 * np.sign(right_gradient))
+    assert gradient_error(problem, 10 * mean, right_gradient) < 1e-4
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_network_in_torch_on_the_strict_device(on_card, members):
+    problem = load_problem("pinn-pendulum")
+    config = PinnConfig(width=4, depth=2, collocation=8, passivity=True, learned_damping=True)
+    found = on_card(on_strict_device.train_network, problem, config, members, 0.01)
+    loss, gradient, training, ran_on = found
+    assert ran_on == "card:0"
+
+    network = Network(problem, config)
+    in_jax = jax.jit(jax.value_and_grad(network.loss("jax", np.asarray)))
+    weights = [network.initial_weights(member) for member in range(members)]
+    right = [in_jax(each, problem.experiments[0].weights) for each in weights]
+    assert loss == pytest.approx(float(right[0][0]))
+    np.testing.assert_allclose(gradient, right[0][1], rtol=1e-8, atol=1e-12)
+    for member, (_, slope) in enumerate(right):
+        moved = weights[member] - 0.01 * slope / (abs(slope) + 1e-8)
+        np.testing.assert_allclose(training.weights[member], moved, atol=1e-7)
 
 
 def trainer_on(device, name, problem):
@@ -123,20 +258,6 @@ def test_a_training_in_jax_stays_on_its_device():
     first = trainer.step(np.arange(2))
     with jax.transfer_guard_device_to_device("disallow"):
         assert trainer.step(np.arange(2)) < first
-    trainer.check_placement()
-
-
-def test_a_training_in_torch_keeps_every_tensor_on_the_device(monkeypatch):
-    def one_euler_step(field, y0, ts, **options):
-        return y0 + (ts - ts[0])[:, None, None] * field(ts[0], y0)
-
-    monkeypatch.setattr(torchdiffeq, "odeint", one_euler_step)
-    trainer = trainer_on("meta", "torchdiffeq-backprop", many_experiments.problem("uneven", 3, "k"))
-    with DevicesUsed() as used, pytest.raises(RuntimeError, match="meta"):  # as it reads the loss
-        trainer.step(np.arange(2))
-    assert "addcdiv_.default" in used.operations  # so Adam has moved the parameters
-    # Adam counts its steps on the host.
-    assert used.on_the_host <= {"add_.Tensor", "_local_scalar_dense.default"}
     trainer.check_placement()
 
 
