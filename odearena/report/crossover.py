@@ -1,4 +1,7 @@
-"""From what size a GPU pays: each backend on it, against the CPU of the same machine."""
+"""From what size a GPU pays: each backend on it, against the CPU of the same machine.
+
+Where the CPU was measured on several numbers of cores, the fastest of them is the GPU's rival.
+"""
 
 from collections.abc import Iterator
 from itertools import takewhile
@@ -27,10 +30,12 @@ class _Pair(NamedTuple):
         return not self.is_tied and self.gpu["median_s"] < self.cpu["median_s"]
 
     def __str__(self) -> str:
+        cores = self.cpu["cores"]  # The first runs did not record them.
         if self.is_tied:
-            return "tied"
+            return f"tied with {cores}" if cores else "tied"
         ratio = self.cpu["median_s"] / self.gpu["median_s"]
-        return f"{times(ratio)}× as fast" if self.pays else f"{times(1 / ratio)}× as slow"
+        speed = f"{times(ratio)}× as fast" if self.pays else f"{times(1 / ratio)}× as slow"
+        return f"{speed} as {cores}" if cores else speed
 
 
 def gpu_answers(rows: list[Row]) -> Iterator[Answer]:

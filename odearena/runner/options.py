@@ -58,6 +58,8 @@ _most = partial(_every, without=("torchode-tsit5-compiled",))
 _STIFF = tuple(n for n, ref in builtin_backends().items() if ref.stiff and "adjoint" not in n)
 # Of each framework, a backend that bears both large batches and many parameters.
 _SCALING = ("diffrax-tsit5", "torchdiffeq-backprop")
+# torchode waits for a card far less often than torchdiffeq does.
+_ON_GPU = (*_SCALING, "torchode-tsit5")
 # What people train with. The others' gradients cost a solve or more for each parameter.
 _TRAINING = (*_SCALING, "jax-odeint", "torchdiffeq-adjoint", "torchode-tsit5")
 _LARGE = ("fisher", "hybrid", "spirals")  # which have parts of their own
@@ -68,15 +70,13 @@ def _gpu_parts() -> Iterator[Part]:
     # A tolerance that float32 can keep, so that the two dtypes do the same work.
     part = partial(Part, measures=("gradient",), tols=(1e-5,), budget=60)
     for batch, width in ((16_384, 20_000), (64, 200), (1024, 2000), (1, 20)):
-        # A card is set against the CPU at its best, and there is no time to try both.
-        sized = partial(part, threads=("all",) if batch > 64 else ())
         for dtype in ("float32", "float64"):
-            both = partial(sized, backends=_SCALING, dtypes=(dtype,))
-            yield both(("pendulum",), batches=(batch,))
-            yield both((f"neural-ode:width={width}",))
-        yield sized(("pendulum",), backends=("numba-dopri5",), batches=(batch,))
+            sized = partial(part, backends=_ON_GPU, dtypes=(dtype,))
+            yield sized(("pendulum",), batches=(batch,))
+            yield sized((f"neural-ode:width={width}",))
+        yield part(("pendulum",), backends=("numba-dopri5",), batches=(batch,))
         if batch == 64:  # the first two sizes have told whether it pays at all
-            trained = partial(sized, backends=_SCALING, dtypes=("float32",), threads=("all",))
+            trained = partial(part, backends=_ON_GPU, dtypes=("float32",))
             yield trained(("spirals", "spirals:n=16"))
             yield trained(("hybrid",), measures=("train",))
     yield part(("fisher:n=100",), backends=("diffrax-kvaerno5", "casadi-cvodes"))

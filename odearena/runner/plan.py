@@ -140,13 +140,17 @@ class Plan:
             shared = (self._optimizer, o.max_steps, o.stock, self._config)
             cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
             cell = replace(cell, training=o.training(), definition=definition)
-            choices = part.threads or self._threads_for(cell) if definition > 1 else (None,)
+            threads_to_try = part.threads or self._threads_for(cell, on_gpu)
+            choices = threads_to_try if definition > 1 else (None,)
             for (k, threads), measure in product(enumerate(choices), cell.measures(part.measures)):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
                     yield Task(replace(cell, threads=threads, is_variant=k > 0), measure)
 
-    def _threads_for(self, cell: Cell) -> tuple[Threads, ...]:
-        """Small work is faster on one core, where no thread hands it to another."""
+    def _threads_for(self, cell: Cell, on_gpu: Collection[Framework]) -> tuple[Threads, ...]:
+        """Small work is faster on one core, where no thread hands it to another.
+
+        A GPU is set against the CPU at its best, so its rivals try both at any size.
+        """
         if cell.device != "cpu":
             return ("all",)
         problem, has_more = cell.problem, usable_cores() > 1 or bool(self.options.scheduler)
@@ -155,7 +159,23 @@ class Plan:
             or len(problem.parameters) >= _MANY_PARAMETERS
             or len(problem.model.states) >= _MANY_STATES
         )
-        return (1, "all") if is_large and has_more else (1,)
+        tries_both = is_large or self._is_rival_of_gpu(cell, on_gpu)
+        return (1, "all") if tries_both and has_more else (1,)
+
+    def _is_rival_of_gpu(self, cell: Cell, on_gpu: Collection[Framework]) -> bool:
+        """Whether the report will compare a GPU's row with this one, along a range of sizes."""
+        if self.options.profile == "gpu":  # Its rehearsal measures the same rows without a card.
+            return True
+        if not on_gpu or self.options.device != "all" or cell.backend.is_network:
+            return False
+        if cell.backend.framework not in on_gpu and not cell.backend.is_baseline:
+            return False
+        family = cell.problem.name.partition(":")[0]
+        for part, problem, _ in self._pairs:
+            has_sizes = ":" in problem.name or max(part.batches) > 1
+            if has_sizes and problem.name.partition(":")[0] == family:
+                return True
+        return False
 
     def about(self, command: list[str]) -> dict[str, Any]:
         """The content of run.json."""
