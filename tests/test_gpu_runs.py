@@ -1,18 +1,26 @@
-"""The gpu profile, its time limit, what the report concludes, and cards that go unused."""
+"""The gpu profile, its time limit, what the report concludes, and cards that are unused or busy."""
 
 import os
 import re
 import shutil
+import subprocess
+import sys
+import threading
+import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from planted_runs import planted, row
-from support import DECAY_DATA, FAULTY, one_state
+from support import DECAY_DATA, FAULTY, ROOT, command, one_state, rows_of
 
 from odearena import hardware
 from odearena.cli.main import main
+from odearena.errors import UnavailableError
 from odearena.execution import devices
 from odearena.execution.executor import LocalExecutor
+from odearena.frameworks.torch_solver import torch_device
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered
 from odearena.report.formats.html import as_html
@@ -147,20 +155,86 @@ def test_a_rehearsal_says_that_no_gpu_was_measured(tmp_path, gpu, said):
     assert any(note.startswith("No GPU was measured") for note in notes) == said
 
 
-def test_the_profile_takes_the_largest_sizes_first_and_each_on_both_devices(monkeypatch):
-    monkeypatch.setattr(LocalExecutor, "with_gpu", staticmethod(list))
-    cells = [cell for cell, _ in Plan([], [], RunOptions(profile="gpu")).tasks(LocalExecutor())]
-    cells = [cell for cell in cells if cell.backend.framework != "numpy" and not cell.is_variant]
-    assert {cell.threads for cell in cells if cell.device == "gpu" or cell.batch > 64} == {"all"}
-    cpu, gpu = (
-        [(c.batch, len(c.problem.parameters), c.dtype, c.backend.name) for c in cells[k::2]]
-        for k in (0, 1)
-    )
-    assert cpu == gpu
-    assert [cell.device for cell in cells] == ["cpu", "gpu"] * len(cpu)
-    assert len(cpu) == 8 * 2 * 2 + 3 * 2 + 1
-    assert {c.problem.name.partition(":")[0] for c in cells} > {"spirals", "hybrid", "fisher"}
-    assert {each[:2] for each in cpu[:8]} == {(16_384, 2), (1, 100_002)}
+def on_cores(threads, rows):
+    """Planted rows, with the cores that a run asks for. None stands for all."""
+    return [each | {"asked": threads} for each in rows]
+
+
+def report_with_cores(folder, rows):
+    asked = [each.pop("asked") for each in rows]
+    run = planted(folder / "run", *rows)
+    for number, threads in enumerate(asked):
+        run.measurements[str(number)].identity["threads"] = threads
+    return composed(gathered([run]))
+
+
+def test_the_gpu_is_set_against_the_better_of_one_core_and_all(tmp_path):
+    rows = on_cores(1, sweep((1, 10, 400, "timeout"), ()))
+    rows += on_cores(None, sweep((3, 90, 100, 1600), (10, 10, 20, 40)))
+    rows += on_cores(1, sweep((1, 1, 1, 200), (), "baseline"))
+    rows += on_cores(None, sweep((2, 2, 2, 10), (), "baseline"))
+    pays, *rankings = report_with_cores(tmp_path, rows).answers
+    assert [verdict.picks[0].detail for verdict in pays.verdicts] == [
+        "pays from a batch of 1,024: 5.0× as fast as all cores there, and 40× as fast as all cores "
+        "at 16,384; tied with 1 core at 64",
+        "does not pay up to a batch of 16,384, where it is 4.0× as slow as all cores",
+    ]
+    assert [each.setup for each in rankings] == [
+        "on 1 core of Z80 (1 core)",
+        "on all cores of Z80 (1 core)",
+        "on Card with Z80 (1 core)",
+    ]
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The cells of a run on a machine with four cores, where these frameworks have a GPU."""
+
+    def cells(on_gpu, problems=(), backends=(), **options):
+        monkeypatch.setattr("odearena.runner.plan.usable_cores", lambda: 4)
+        monkeypatch.setattr(LocalExecutor, "with_gpu", staticmethod(lambda _: on_gpu))
+        plan = Plan(problems, backends, RunOptions.of(**options))
+        return [cell for cell, _ in plan.tasks(LocalExecutor())]
+
+    return cells
+
+
+def test_the_profile_takes_the_largest_sizes_first_and_each_on_one_core_all_and_the_gpu(planned):
+    cells = planned(["jax", "torch"], profile="gpu")
+    places = {}
+    for cell in cells:
+        work = (cell.batch, len(cell.problem.parameters), cell.problem.name, cell.dtype)
+        places.setdefault((*work, cell.backend), []).append((cell.device, cell.threads))
+    for (*_, backend), found in places.items():
+        on_gpu = [] if backend.framework == "numpy" else [("gpu", "all")]
+        assert found == [("cpu", 1), *on_gpu, ("cpu", "all")]
+    rivals = [work for work in places if work[-1].framework != "numpy"]
+    assert len(rivals) == 8 * 2 * 3 + 3 * 3 + 1
+    assert sum(work[-1].name == "torchode-tsit5" for work in rivals) == 8 * 2 + 3
+    assert {work[2].partition(":")[0] for work in rivals} > {"spirals", "hybrid", "fisher"}
+    # All rows of the largest sizes come before any other, in case the time runs out.
+    first = {(cell.batch, len(cell.problem.parameters)) for cell in cells[: 2 * 2 * 3 * 3 + 2]}
+    assert first == {(16_384, 2), (1, 100_002)}
+    rehearsal = planned([], profile="gpu")
+    assert [c.label for c in rehearsal] == [c.label for c in cells if c.device == "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "problems", "options", "on_all_cores"),
+    [
+        (["jax"], ["pendulum"], {"batch": [1, 8]}, ["jax-odeint", "numba-dopri5"] * 2),
+        (["jax"], ["neural-ode:width=2", "pendulum"], {}, ["jax-odeint", "numba-dopri5"]),
+        (["jax"], ["pendulum"], {}, []),  # With no range of sizes, the report compares nothing.
+        ([], ["pendulum"], {"batch": [1, 8]}, []),
+    ],
+)
+def test_in_any_run_the_rivals_of_a_gpu_try_all_cores_too(
+    planned, on_gpu, problems, options, on_all_cores
+):
+    backends = ["jax-odeint", "numba-dopri5", "scipy-fd", "torchdiffeq-backprop"]
+    cells = planned(on_gpu, problems, backends, measure="gradient", **options)
+    on_cpu = [cell for cell in cells if cell.device == "cpu"]
+    assert [cell.backend.name for cell in on_cpu if cell.threads == "all"] == on_all_cores
 
 
 @pytest.fixture
@@ -281,3 +355,184 @@ def test_a_worker_that_does_not_declare_its_card_is_told(nvidia_smi):
             cluster.installation([])
             notes = cluster.unused_gpus(["jax"])
         assert ["(Card 9000)" in note for note in notes] == [True] * expected
+
+
+@pytest.fixture
+def jax_plugin(tmp_path, monkeypatch):
+    """Has JAX find a stand-in for its CUDA plug-in in each new process, or none at all."""
+    if sys.platform != "linux" or find_spec("jax_plugins"):
+        pytest.skip("it takes Linux, and a JAX that has no plug-in of its own")
+
+    def install(way):
+        paths = [str(ROOT / "tests" / "stand_in_card"), os.getenv("PYTHONPATH")]
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+        monkeypatch.setenv("STAND_IN", way)
+        monkeypatch.setenv("CARD_LOCK", str(tmp_path / "card"))
+
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    devices.find_gpu.cache_clear()
+    yield install
+    devices.find_gpu.cache_clear()
+
+
+OLD_DRIVER = "CUDA driver version is insufficient for CUDA runtime version"
+ASKING_TWICE = """
+import jax
+from odearena import jax_device
+
+{before}
+for _ in range(2):
+    try:
+        jax_device("gpu")
+    except Exception as error:
+        print(type(error).__name__, error)
+"""
+
+
+def why_jax_has_no_gpu(before=""):
+    """A process may measure several rows, and each must get the same cause."""
+    line = [sys.executable, "-c", ASKING_TWICE.format(before=before)]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    first, second = done.stdout.splitlines()
+    assert first == second
+    assert first.startswith("UnavailableError JAX sees no GPU")
+    return first
+
+
+@pytest.mark.parametrize(
+    ("way", "before"),
+    [
+        ("raises", ""),
+        ("logs", "jax.devices()"),  # as a user's file may start JAX, before anyone is listening
+        ("fails quietly", ""),
+        ("fails loudly", ""),
+    ],
+)
+def test_jaxs_own_cause_is_kept_wherever_jax_leaves_it(jax_plugin, way, before):
+    jax_plugin(way)
+    cause = why_jax_has_no_gpu(before)
+    assert cause.count(OLD_DRIVER) == 1
+    assert "extra" not in cause
+
+
+def test_the_cuda_extra_is_advised_only_where_it_is_missing(jax_plugin, monkeypatch):
+    assert re.search("Platforms present are: cpu; .* cuda extra$", why_jax_has_no_gpu())
+    jax_plugin("no card")
+    assert why_jax_has_no_gpu().endswith("Platforms present are: cpu")
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    assert why_jax_has_no_gpu().endswith("JAX_PLATFORMS is 'cuda'")
+
+
+def test_jaxs_cause_reaches_the_row_the_list_and_the_note(decay, jax_plugin, nvidia_smi):
+    jax_plugin("raises")
+    nvidia_smi("echo Card 9000")
+    in_jax = 'BACKENDS = [Backend(name="j", build=exact, framework="jax")]'
+    Path("mine.py").write_text(FAULTY.read_text() + in_jax)
+    main([*decay, "--device", "gpu"])
+    (found,) = rows_of("out").itertuples()
+    assert found.status == "unavailable"
+    assert OLD_DRIVER in found.reason
+    assert OLD_DRIVER in command("list", env={"COLUMNS": "1000"}).stdout
+    assert OLD_DRIVER in devices.unused_gpus(["jax"])[0]
+
+
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="this torch has CUDA")
+def test_a_torch_without_cuda_says_so():
+    with pytest.raises(UnavailableError, match=r"torch \S+ was built without CUDA"):
+        torch_device("gpu")
+
+
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="this torch has CUDA")
+def test_torchs_own_cause_is_kept_also_after_its_one_warning(monkeypatch):
+    """Only torch's compiled functions are replaced, by ones that act as with an old driver."""
+    too_old = "The NVIDIA driver on your system is too old (found version 12040)"
+    unsaid = [f"CUDA initialization: {too_old}"]
+
+    def count():
+        if unsaid:
+            warnings.warn(unsaid.pop(), stacklevel=1)
+        return 0
+
+    def start():
+        raise RuntimeError(too_old)
+
+    monkeypatch.setattr(torch._C, "_has_cuda", True)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", count, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_init", start, raising=False)
+    monkeypatch.setattr(torch.cuda, "_cudart", object())
+    monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: 1)  # The card itself is there.
+    for cause in (f"CUDA initialization: {too_old}", too_old):
+        with pytest.raises(UnavailableError) as raised:
+            torch_device("gpu")
+        assert str(raised.value) == f"PyTorch sees no GPU: {cause}"
+
+
+ON_THE_CARD = """
+def on_the_card(*args):
+    return replace(exact(*args), ran_on=lambda: "gpu:0")
+
+BACKENDS = [Backend(name=name, build=on_the_card, framework="jax") for name in "ab"]
+"""
+
+
+@pytest.mark.parametrize("way", ["exclusive", "aborts"])
+def test_jax_backends_take_an_exclusive_card_one_after_another(decay, jax_plugin, way):
+    jax_plugin(way)
+    Path("mine.py").write_text(FAULTY.read_text() + ON_THE_CARD)
+    main([*decay, "--device", "gpu"])
+    assert rows_of("out")["status"].tolist() == ["ok", "ok"]
+    stored = Run.load(Path("out")).measurements.values()
+    assert len({each.worst.details["set"] for each in stored}) == 2
+
+
+LOCKING = """
+import fcntl
+
+card = os.open("card", os.O_CREAT | os.O_RDWR)
+
+def locking(name, message):
+    def build(*args):
+        try:
+            fcntl.flock(card, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError(message) from None
+        return exact(*args)
+
+    return Backend(name=name, build=build)
+"""
+BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+
+
+@pytest.mark.parametrize("message", [BUSY, "CUDA_ERROR_DEVICE_UNAVAILABLE"])
+def test_a_row_that_finds_the_card_busy_in_company_is_measured_alone(decay, message):
+    backends = f"BACKENDS = [locking(name, {message!r}) for name in 'abc']"
+    Path("mine.py").write_text(FAULTY.read_text() + LOCKING + backends)
+    main([*decay, "--measure", "solve,gradient"])
+    assert rows_of("out")["status"].tolist() == ["ok"] * 6
+
+
+def test_a_card_that_another_program_holds_gives_rows_that_say_so(decay):
+    fcntl = pytest.importorskip("fcntl")
+    backends = f"BACKENDS = [locking(name, {BUSY!r}) for name in 'ab']"
+    Path("mine.py").write_text(FAULTY.read_text() + LOCKING + backends)
+    with Path("card").open("w") as card:
+        fcntl.flock(card, fcntl.LOCK_EX)
+        main(decay)
+    assert rows_of("out")["reason"].tolist() == [f"RuntimeError: {BUSY}"] * 2
+
+
+def test_both_frameworks_find_an_exclusive_card(nvidia_smi, monkeypatch):
+    card = threading.Lock()
+    refused = threading.Event()
+
+    def find_gpu(_):
+        if not card.acquire(blocking=False):
+            refused.set()
+            return devices.Gpu(False, BUSY)
+        refused.wait(0.5)  # It holds the card for long enough to meet one that asks meanwhile.
+        card.release()
+        return devices.Gpu(True, "Card")
+
+    nvidia_smi("echo Card")
+    monkeypatch.setattr(devices, "find_gpu", find_gpu)
+    assert devices.with_gpu(["jax", "torch"]) == ["jax", "torch"]
