@@ -1,6 +1,7 @@
 """Asks a framework for its GPU, in a worker so that this process never imports it."""
 
 import os
+import re
 from collections.abc import Collection
 from functools import cache, partial
 from typing import NamedTuple
@@ -11,6 +12,14 @@ from odearena.execution.worker import START_UP_S, WorkerFailure, call
 from odearena.frameworks import runtime
 from odearena.hardware import card_name, may_have_a_gpu
 from odearena.model.codegen import Framework
+
+# The words of CUDA's runtime, which torch passes on; of its driver; and of XLA.
+_CARD_IS_BUSY = re.compile(
+    r"busy or unavailable|cudaErrorDevicesUnavailable"
+    r"|CUDA_ERROR_DEVICE_UNAVAILABLE|cuDevicePrimaryCtxRetain"
+    r"|no supported devices found for platform",
+    re.I,
+)
 
 
 class Gpu(NamedTuple):
@@ -25,6 +34,11 @@ def find_gpu(framework: Framework) -> Gpu:
         return call(partial(_look, framework), Limits(START_UP_S), variables=variables)
     except WorkerFailure as failure:
         return Gpu(False, f"asked for a GPU, {failure.explained.removesuffix('; raise --timeout')}")
+
+
+def says_card_is_busy(reason: str) -> bool:
+    """Whether a process would give this error if another held a card in exclusive mode."""
+    return bool(_CARD_IS_BUSY.search(reason))
 
 
 def with_gpu(frameworks: Collection[Framework]) -> list[Framework]:

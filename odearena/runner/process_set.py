@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from odearena.execution.cores import idlest_core
+from odearena.execution.devices import says_card_is_busy
 from odearena.execution.limits import default_memory
 from odearena.execution.turns import LiveWorkers, in_turns
 from odearena.hardware import own_cores, usable_cores
@@ -25,14 +26,6 @@ _MOST_ALIVE = 32
 # A card's memory cannot be watched from outside, and the system may act before we do.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|MemoryError|signal 9 ", re.I
-)
-# A card in exclusive mode takes one context, and a paused worker keeps its own. These are the words
-# of CUDA's runtime, which torch passes on; of its driver; and of XLA, which only logs the driver's.
-_CARD_IS_BUSY = re.compile(
-    r"busy or unavailable|cudaErrorDevicesUnavailable"
-    r"|CUDA_ERROR_DEVICE_UNAVAILABLE|cuDevicePrimaryCtxRetain"
-    r"|no supported devices found for platform",
-    re.I,
 )
 
 Results = Generator[Finished, None, None]
@@ -209,10 +202,11 @@ class _Group:
             return False
         if outcome.status == "failed" and _OUT_OF_MEMORY.search(outcome.reason):
             return len(self._alive) > 1
+        # A card in exclusive mode takes one context, and a paused worker keeps its own.
         # XLA may abort when it gets no context, and the row of a crash does not say why.
         is_on_gpu = self._tasks[result.number].cell.device == "gpu"
         has_crashed_on_gpu = is_on_gpu and "lost" in outcome.details
-        if has_crashed_on_gpu or _CARD_IS_BUSY.search(outcome.reason):
+        if has_crashed_on_gpu or says_card_is_busy(outcome.reason):
             # Those that have ended count too, since one may have held the card until a moment ago.
             return len(self._processes) > 1
         return False
