@@ -1,8 +1,8 @@
 """Asks a framework for its GPU, in a worker so that this process never imports it."""
 
 import os
+import re
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -12,6 +12,14 @@ from odearena.execution.worker import START_UP_S, WorkerFailure, call
 from odearena.frameworks import runtime
 from odearena.hardware import card_name, may_have_a_gpu
 from odearena.model.codegen import Framework
+
+# The words of CUDA's runtime, which torch passes on; of its driver; and of XLA.
+_CARD_IS_BUSY = re.compile(
+    r"busy or unavailable|cudaErrorDevicesUnavailable"
+    r"|CUDA_ERROR_DEVICE_UNAVAILABLE|cuDevicePrimaryCtxRetain"
+    r"|no supported devices found for platform",
+    re.I,
+)
 
 
 class Gpu(NamedTuple):
@@ -28,15 +36,23 @@ def find_gpu(framework: Framework) -> Gpu:
         return Gpu(False, f"asked for a GPU, {failure.explained.removesuffix('; raise --timeout')}")
 
 
+def says_card_is_busy(reason: str) -> bool:
+    """Whether a process would give this error if another held a card in exclusive mode."""
+    return bool(_CARD_IS_BUSY.search(reason))
+
+
 def with_gpu(frameworks: Collection[Framework]) -> list[Framework]:
     return [each for each, gpu in _asked(frameworks).items() if gpu.present]
 
 
 def _asked(frameworks: Collection[Framework]) -> dict[Framework, Gpu]:
-    """Each takes seconds to answer, so none is asked on a machine that plainly has no card."""
-    with ThreadPoolExecutor() as pool:
-        asked = frameworks if frameworks and may_have_a_gpu() else ()
-        return dict(zip(asked, pool.map(find_gpu, asked), strict=True))
+    """Each takes seconds to answer, so none is asked on a machine that plainly has no card.
+
+    They are asked one after another, since a card in exclusive mode admits only one process.
+    """
+    if not frameworks or not may_have_a_gpu():
+        return {}
+    return {framework: find_gpu(framework) for framework in frameworks}
 
 
 def unused_gpus(frameworks: Collection[Framework]) -> list[str]:
@@ -46,15 +62,11 @@ def unused_gpus(frameworks: Collection[Framework]) -> list[str]:
     seen = (gpu.text for gpu in found.values() if gpu.present)
     if not lacking or not (card := next(seen, None) or card_name()):
         return []
-    hiding = [name for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS") if name in os.environ]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hint = "" if visible is None else f"; CUDA_VISIBLE_DEVICES is {visible!r}"
     return [
-        f"This machine has a GPU ({card}), but no {framework} backend is measured on it: {cause}"
-        + "".join(
-            f"; {name} is {os.environ[name]!r}"
-            for name in hiding
-            if framework == "jax" or name.startswith("CUDA")
-        )
-        + "."
+        f"This machine has a GPU ({card}), but no {framework} backend is measured on it: "
+        f"{cause}{hint}."
         for framework, cause in lacking.items()
     ]
 

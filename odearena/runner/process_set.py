@@ -1,7 +1,8 @@
 """Measures a set: a fresh process for each of a problem's backends, all alive and taking turns.
 
 If they do not fit in memory together, they go in groups. The later groups take along a backend of
-the first, so that the times of any two rows can still be compared.
+the first, so that the times of any two rows can still be compared. A process that fails for want of
+memory, or of a card that another holds, is measured again alone.
 """
 
 import re
@@ -13,6 +14,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from odearena.execution.cores import idlest_core
+from odearena.execution.devices import says_card_is_busy
 from odearena.execution.limits import default_memory
 from odearena.execution.turns import LiveWorkers, in_turns
 from odearena.hardware import own_cores, usable_cores
@@ -127,7 +129,7 @@ class _Process:
 
 
 class _Group:
-    """Processes that are alive together. It adds to `alone` those that ran out of memory."""
+    """Processes that are alive together. It adds to `alone` those that may need to be."""
 
     def __init__(
         self, runner: CellRunner, tasks: Sequence[Task], stages: Sequence[int], alone: set[str]
@@ -182,17 +184,32 @@ class _Group:
     def _turn(self, process: _Process, *, only_start: bool = False) -> Iterator[Finished]:
         self._at_work = process
         for result in process.advance(only_start=only_start):
-            outcome, has_company = result.outcome, len(self._alive) > 1
-            if outcome.status == "failed" and has_company and _OUT_OF_MEMORY.search(outcome.reason):
+            if self._may_be_crowded_out(result):
                 self._alone.add(self._tasks[result.number].cell.process)
                 process.close()
                 return
-            outcome.details |= {
+            result.outcome.details |= {
                 "set": self._name,
                 "stage": self._stages[result.number],
                 "start_up_s": self._start_up_s,
             }
             yield result
+
+    def _may_be_crowded_out(self, result: Finished) -> bool:
+        """Whether the other processes may be the reason that this row has no answer."""
+        outcome = result.outcome
+        if outcome.status not in ("failed", "unavailable"):
+            return False
+        if outcome.status == "failed" and _OUT_OF_MEMORY.search(outcome.reason):
+            return len(self._alive) > 1
+        # A card in exclusive mode takes one context, and a paused worker keeps its own.
+        # XLA may abort when it gets no context, and the row of a crash does not say why.
+        is_on_gpu = self._tasks[result.number].cell.device == "gpu"
+        has_crashed_on_gpu = is_on_gpu and "lost" in outcome.details
+        if has_crashed_on_gpu or says_card_is_busy(outcome.reason):
+            # Those that have ended count too, since one may have held the card until a moment ago.
+            return len(self._processes) > 1
+        return False
 
     def _make_room(self) -> None:
         """The last to start is the first to go. The one at work has its own limit."""
