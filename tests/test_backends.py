@@ -163,6 +163,14 @@ def test_the_harness_adds_up_experiments(make_problem):
     assert [loss, slope] == pytest.approx([np.mean(misfit**2), np.mean(-2 * misfit * t * y)])
 
 
+def test_diffrax_needs_only_what_it_uses(monkeypatch):
+    for name in ("ForwardMode", "ClipStepSizeController"):  # which diffrax 0.6.0 does not have
+        monkeypatch.delattr(f"diffrax.{name}")
+    problem, expected = case("core", "pvtol")
+    _, gradient = objective(problem, "diffrax-tsit5").loss_and_gradient(problem.guess)
+    assert gradient_error(problem, gradient, expected["gradient"]) < 1e-5
+
+
 def repeated(make_problem, outputs, loss_and_gradient):
     problem = make_problem(one_state(), DECAY_DATA)
     solver = Solver(outputs=outputs, loss_and_gradient=loss_and_gradient)

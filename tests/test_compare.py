@@ -82,6 +82,34 @@ def test_each_kind_of_regression_fails_and_its_undoing_passes(store, capsys, cha
     assert (status, verdicts(found)[check]) == (0, "inconclusive" if had_no_answer else "improved")
 
 
+def test_a_base_that_could_not_run_is_no_improvement(store, capsys):
+    store("base", a={"status": "failed", "reason": "it has no ForwardMode"}, b={})
+    store("head", a={}, b={})
+    assert main(["compare", "base", "head", "--markdown", "summary.md"]) == 0
+    for text in (capsys.readouterr().out, Path("summary.md").read_text()):
+        assert "no time was compared, since the base is failed: it has no ForwardMode" in text
+        assert "improved" not in text
+    assert main(["compare", "base", "head", "--fail-on", "inconclusive"]) == 1
+
+
+def test_the_memory_of_a_call_in_jax_is_not_gated(store, capsys):
+    in_jax = {"backends": {"a": {"framework": "jax"}}}
+    store("base", in_jax, a={"call_memory_mb": 0.0})
+    store("head", in_jax, a={"call_memory_mb": 30.0})
+    status, found = compared(capsys)
+    assert (status, "call_memory" in verdicts(found)) == (0, False)
+
+
+def test_times_with_the_loop_flag_cannot_clear_another_release_of_jax(store, capsys):
+    versions = Run.load(STORED).about["versions"]
+    for name, release in (("base", "0.4.31"), ("head", "0.10.2")):
+        store(name, {"versions": versions | {"jaxlib": release}}, a={"loop_flag": True})
+    assert main(["compare", "base", "head"]) == 0
+    printed = capsys.readouterr().out
+    assert "No warm time was gated" in printed
+    assert "odearena added XLA_FLAGS=--xla_backend_extra_options=xla_cpu_small_while" in printed
+
+
 def test_a_row_that_has_gone_fails_and_a_new_one_passes(store, capsys):
     store("base", a={}, b={})
     store("head", a={})

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, command, one_state, time_flies_in_a_hang
@@ -10,6 +11,7 @@ from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, command, one_state, tim
 from odearena.catalog import builtin_backends, builtin_problems
 from odearena.cli.arguments import given, parser
 from odearena.execution.executor import LocalExecutor
+from odearena.measure import cost
 from odearena.report.ranking import at_target, ranked
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
@@ -149,3 +151,11 @@ def test_flags_take_the_place_of_a_profiles_choices(planned):
         8: {"gradient", "solve"},
     }
     assert planned("pendulum", "--sweep", "--dtype", "float32")["tol"].min() == 1e-7
+
+
+def test_the_memory_of_a_call_in_jax_is_left_out():
+    """Its threads keep what they have freed, so a warm call would seem to take none."""
+    call = jax.jit(lambda x: jax.numpy.sort(x * jax.numpy.arange(1e6)).sum())
+    call(1.0).block_until_ready()
+    found = cost.memory_of(lambda: call(2.0).block_until_ready(), "jax", "cpu")
+    assert [*found] == ["peak_memory_mb"]

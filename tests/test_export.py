@@ -161,6 +161,58 @@ def test_the_command_writes_a_program_that_checks_and_fits_without_odearena(tmp_
     assert again.returncode == 2 and "add --overwrite" in again.stderr
 
 
+def test_a_program_with_a_wrong_gradient_is_not_written(tmp_path):
+    (file := tmp_path / "fit.py").write_text("# an earlier one")
+    done = command("export", "equilibrium", "-b", "diffrax-tsit5", "--out", file, "--overwrite")
+    assert (done.returncode, file.read_text()) == (1, "# an earlier one")
+    assert "since the program is wrong: the gradient is off by" in done.stderr
+
+
+def test_a_program_that_cannot_be_checked_is_written_only_on_demand(tmp_path, write_problem):
+    blows_up = write_problem(one_state("k*y^2"), "t,y\n0,2\n1,1\n")
+    words = ["export", blows_up, "-b", "scipy-fd"]
+    done = command(*words, cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "fit.py").exists()) == (1, False)
+    assert "cannot be checked: there is no reference" in done.stderr
+    assert command(*words, "--no-check", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "fit.py").exists()
+
+
+IMPORTER = """
+import os, sys, warnings
+import jax, numpy, scipy.integrate, scipy.optimize, torch, torchdiffeq
+from jax.experimental import ode
+
+def settings():
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    of_libraries = jax.config.jax_enable_x64, torch.get_default_dtype(), numpy.geterr()
+    return cores, dict(os.environ), list(warnings.filters), *of_libraries
+
+jax.devices()
+before = settings()
+for name in sys.argv[1:]:
+    program = __import__(name)
+    assert settings() == before, name
+    print(*program.loss_and_gradient(program.GUESS)[1])
+    assert settings() == before, name
+"""
+
+
+def test_importing_a_program_leaves_the_process_as_it_was(tmp_path, write_problem):
+    problem = load_problem(str(write_problem(one_state(), "t,y\n0,2\n1,1\n")))
+    names = []
+    for backend in ("jax-odeint", "torchdiffeq-backprop", "scipy-lsoda-fd"):
+        ref = builtin_backends()[backend]
+        settings = Cell(problem, ref, tol=1e-11).settings(1.0)
+        names.append(backend.replace("-", "_"))
+        text = program_text(problem, ref.load(), settings, {"EQX_ON_ERROR": "nan"}, 1)
+        (tmp_path / f"{names[-1]}.py").write_text(text)
+    line = [sys.executable, "-c", IMPORTER, *names]
+    found = subprocess.check_output(line, cwd=tmp_path, text=True).split()
+    y = 2 / np.e  # so closely, that each must have worked in float64
+    assert [*map(float, found)] == pytest.approx([-(y - 1) * y] * 3, rel=1e-8)
+
+
 HOSTILE = """
 description = "\\"\\"\\"; raise SystemExit(9) #"
 [parameters]

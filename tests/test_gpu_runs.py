@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from planted_runs import planted, row
+from repositories import ONCE, commit
 from support import DECAY_DATA, FAULTY, ROOT, command, one_state, rows_of
 
 from odearena import hardware
@@ -483,6 +484,14 @@ def test_jax_backends_take_an_exclusive_card_one_after_another(decay, jax_plugin
     assert rows_of("out")["status"].tolist() == ["ok", "ok"]
     stored = Run.load(Path("out")).measurements.values()
     assert len({each.worst.details["set"] for each in stored}) == 2
+
+
+def test_the_gate_gives_no_verdict_on_an_exclusive_card(repository, jax_plugin):
+    jax_plugin("exclusive")
+    commit(repository, {"mine.py": FAULTY.read_text() + ON_THE_CARD})
+    done = command("regress", "decay.toml", "-b", "mine.py", "--device", "gpu", *ONCE)
+    assert done.returncode == 2
+    assert "found the GPU busy" in done.stderr
 
 
 LOCKING = """

@@ -117,6 +117,68 @@ def test_only_what_has_changed_is_measured_again(home, monkeypatch, capsys):
         seen.append(samples())
 
 
+IN_PLACE = """
+import importlib
+
+def through_the_library(loss, gradient):
+    return loss, gradient * importlib.import_module("front").factor()
+
+BACKENDS = [faulty("mine", gradient=through_the_library)]
+"""
+
+
+@pytest.fixture
+def library(home, monkeypatch):
+    """A package on the path, which the backend reaches only through another, and its one number."""
+    site = home / "python"
+    (site / "mylib-1.0.dist-info").mkdir(parents=True)
+    (site / "mylib-1.0.dist-info" / "METADATA").write_text("Name: mylib\nVersion: 1.0\n")
+    (site / "front.py").write_text("from mylib.core import factor\n")
+    (site / "mylib").mkdir()
+    (site / "mylib" / "__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.syspath_prepend(site)
+    Path("mine.py").write_text(FAULTY.read_text() + IN_PLACE)
+    return lambda value: (site / "mylib" / "core.py").write_text(f"factor = lambda: {value}\n")
+
+
+def test_an_edit_to_a_library_in_place_makes_its_rows_stale(library):
+    def status():
+        assert resume(*SOLVE, "--measure=gradient") == 0
+        return load_whole(Path("out")).table()["status"].item()
+
+    library(1)
+    assert status() == "ok"
+    first = samples()
+    library(1)  # the same code, with a later date
+    assert (status(), samples()) == ("ok", first)
+    library(2)
+    assert status() == "inaccurate"
+    library(1)
+    assert (status(), samples()) == ("ok", first)
+
+
+def test_another_copy_of_a_library_makes_its_rows_stale(library, home, monkeypatch):
+    library(1)
+    assert resume(*SOLVE, "--measure=gradient") == 0
+    shutil.copytree("python/mylib", "other/mylib")
+    Path("other/mylib/core.py").write_text("factor = lambda: 2\n")
+    monkeypatch.setenv("PYTHONPATH", str(home / "other"), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(home / "other")
+    assert resume(*SOLVE, "--measure=gradient") == 0
+    assert load_whole(Path("out")).table()["status"].item() == "inaccurate"
+
+
+def test_an_edit_to_a_library_in_place_makes_a_studys_tasks_stale(library, capsys):
+    words = ["study", "robustness", "decay.toml", "-b", "mine.py", "--vary=noise=0"]
+    for factor, done in ((1, 0), (1, 1), ("1 / 0", 0)):
+        library(factor)
+        resume(*words)
+        assert f"{done} of 1 tasks are done already" in capsys.readouterr().err
+    assert Study.load(Path("out")).tables["fits"]["status"].tolist() == ["failed"]
+
+
 def test_a_damaged_row_is_measured_again_and_repeats_are_added(home):
     assert resume(*SOLVE) == 0
     next(home.glob("out/measurements/*.json")).write_text('{"order": 0, "ide')

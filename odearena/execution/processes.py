@@ -84,7 +84,7 @@ def guard(pid: int, scratch: Path) -> Iterator[None]:
     A thread in the worker could not do this job, since a backend that hangs in compiled code may
     never let another thread run. A shell starts far sooner than Python, so it does the waiting.
     """
-    waiting = ["/bin/sh", "-c", 'read _; exec "$@"', "sh"] if os.name == "posix" else []
+    waiting = ["/bin/sh", "-c", 'read _; exec "$@"', "sh"] if hasattr(os, "killpg") else []
     born = psutil.Process(pid).create_time()
     process = subprocess.Popen(
         [*waiting, sys.executable, "-P", __file__, str(pid), str(born), scratch],

@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from odearena.errors import InputError
+from odearena.execution.devices import says_card_is_busy
 from odearena.gate import checkout
 from odearena.gate.judge import Judge
 from odearena.gate.own_code import require_own_code, require_some_difference
@@ -19,7 +19,7 @@ from odearena.gate.rules import Rules
 from odearena.gate.side import Side, imported_lines, sameness_warnings, started
 from odearena.gate.verdict import Judgement
 from odearena.gate.version import Version, with_place
-from odearena.hardware import what_is_lacking
+from odearena.hardware import may_have_a_gpu, what_is_lacking
 from odearena.inputs import require_no_input
 from odearena.privacy import HIDDEN
 from odearena.progress import tell
@@ -35,6 +35,7 @@ _DEFINED_AS = {
     "tolerance",
     2: "it judges a problem's experiments together, and trains none",
 }
+_Pair = tuple[Version, Version]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +106,9 @@ class Workspace:
         self._id = id  # by which a judge knows that two runs took turns
         self.out, self._args, self._rules, self._scratch = out, args, rules, scratch
         self._ready: dict[tuple[object, ...], Version | InputError] = {}
-        self._is_single, self._made = args.command == "regress", 0
+        self._is_single = args.command == "regress"
+        self._made = 0
+        self._core_file = scratch / "core"
 
     def ready(self, version: Version) -> Version:
         """Raises InputError if it cannot be built."""
@@ -130,35 +133,22 @@ class Workspace:
         self, old: Version, new: Version, goal: Goal, loan: Loan | None = None
     ) -> Comparison:
         """By default the head lends."""
-        args, pair, loan = self._args, (self.ready(old), self.ready(new)), loan or Loan(new)
-        out = self._folder_for(old, new)
+        args = self._args
+        pair = self.ready(old), self.ready(new)
         notes = what_is_lacking()
-        core_file = self._scratch / "core"
-        # The flag speeds some releases of JAX up and not others, which would hide the difference.
-        is_stock = args.has_environments or any("jax" in each.provides for each in pair)
-        words = [*args.run_words, "--stock"] if is_stock else args.run_words
-        shared = {"core_file": str(core_file), "words": words}
-        requests = [shared | self._request(each, loan, notes) for each in pair]
+        requests = [self._request(each, pair, loan or Loan(new), notes) for each in pair]
         files = [Path(word).resolve() for request in requests for word in request["backends"]]
         with ExitStack() as stack:
-            pairing = self._id if self._is_single else f"{self._id}-{self._made}"
-            base, head = (
-                stack.enter_context(started(version, request, out))
-                for version, request in zip(pair, requests, strict=True)
-            )
-            known = base.await_plan(), head.await_plan()
-            for side in (base, head):
-                side.open(pairing, min(known))
-            for summary in filter(None, [args.markdown, args.junit]):
-                require_no_input(summary)
-            if min(known) < DEFINITION:
-                older = "base" if known[0] == min(known) else "head"
-                notes.append(_EARLIER_DEFINITION.format(older, _DEFINED_AS[min(known)]))
+            base, head = self._planned_sides(stack, pair, requests, notes)
             warnings = _obstacles(base, head)
             if goal.is_head_alone:
                 base.row_keys.clear()
-            rounds = Rounds(base, head, self._rules, core_file, tell, goal)
-            check = partial(require_own_code, base, head, files)
+            rounds = Rounds(base, head, self._rules, self._core_file, tell, goal)
+
+            def check() -> None:
+                require_own_code(base, head, files)
+                _require_shared_card(base, head)
+
             if undecided := rounds.measure(args.time_budget, check):
                 notes.append(f"The rounds ended with {undecided} row(s) still in doubt.")
         require_some_difference(base, head)
@@ -173,7 +163,29 @@ class Workspace:
         )
         return Comparison(base.run, head.run, judge, judgement)
 
-    def _request(self, version: Version, loan: Loan, notes: list[str]) -> dict[str, Any]:
+    def _planned_sides(
+        self, stack: ExitStack, pair: _Pair, requests: list[dict[str, Any]], notes: list[str]
+    ) -> list[Side]:
+        """Starts both sides, and has them agree on what a row means."""
+        out = self._folder_for(*pair)
+        sides = []
+        for version, request in zip(pair, requests, strict=True):
+            sides.append(stack.enter_context(started(version, request, out)))
+            if may_have_a_gpu():  # a card in exclusive mode would be found by only one at a time
+                sides[-1].await_plan()
+        known = [side.await_plan() for side in sides]
+        for side in sides:
+            side.open(self._id if self._is_single else f"{self._id}-{self._made}", min(known))
+        for summary in filter(None, [self._args.markdown, self._args.junit]):
+            require_no_input(summary)
+        if min(known) < DEFINITION:
+            older = "base" if known[0] == min(known) else "head"
+            notes.append(_EARLIER_DEFINITION.format(older, _DEFINED_AS[min(known)]))
+        return sides
+
+    def _request(
+        self, version: Version, pair: _Pair, loan: Loan, notes: list[str]
+    ) -> dict[str, Any]:
         def move(path: Path) -> Path:
             """Without a loan for both, a file that only the head lacks has gone."""
             own = version.place(path)
@@ -191,7 +203,11 @@ class Workspace:
             return own
 
         args = self._args
+        # The flag speeds some releases of JAX up and not others, which would hide the difference.
+        is_stock = args.has_environments or any("jax" in each.provides for each in pair)
         return {
+            "words": [*args.run_words, "--stock"] if is_stock else args.run_words,
+            "core_file": str(self._core_file),
             "problems": [with_place(word, move) for word in args.problems],
             "backends": [with_place(word, move) for word in args.backend],
             "network": args.network and str(move(Path(args.network))),
@@ -217,6 +233,17 @@ def workspace(args: GateOptions, rules: Rules) -> Iterator[Workspace]:
         yield Workspace(args, rules, opened.current, Path(scratch).resolve(), id)
         opened.take_over()
     tell(f"saved in {out}")
+
+
+def _require_shared_card(base: Side, head: Side) -> None:
+    """The sides are alive together, so one that finds the card busy says nothing of its code."""
+    for side in (base, head):
+        for row in side.run.measurements.values():
+            if row.row_key.device == "gpu" and says_card_is_busy(row.worst.reason):
+                raise InputError(
+                    f"the {side.version.side} found the GPU busy ({row.worst.reason}); both "
+                    "sides use it at once, so take it out of exclusive mode, or give --device cpu"
+                )
 
 
 def _obstacles(base: Side, head: Side) -> list[str]:

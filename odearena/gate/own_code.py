@@ -16,7 +16,7 @@ def require_own_code(base: Side, head: Side, backend_files: Collection[Path]) ->
         for name, path in side.imported.items():
             if name == "odearena" or side.version.owns(path):
                 continue
-            if _is_helper(path, backend_files, side, other):
+            if side.version.root and _is_helper(path, backend_files, side, other):
                 continue
             if cause := _foreign(name, path, side.version, other):
                 raise InputError(

@@ -25,12 +25,13 @@ class Side:
         self.row_keys: dict[RowKey, dict[str, Any]] = {}  # with each one's identity
         self.refused: dict[int, str] = {}  # by the place of the problem or backend in the request
         self.unsolved: list[str] = []
+        self._plan: dict[str, Any] = {}
         self._round: Sequence[RowKey] = ()
         self.waiting: tuple[int, float] | None = None  # a place in the round, and the progress
 
     def await_plan(self) -> int:
         """Gives the latest definition of a row that it knows."""
-        self._plan = self._next_event()
+        self._plan = self._plan or self._next_event()
         if "error" in self._plan:
             raise InputError(self._plan["error"])
         return int(self._plan.get("definition", 1))
@@ -38,6 +39,7 @@ class Side:
     def open(self, pairing: str, definition: int) -> None:
         if self._plan.get("definition", 1) > definition:
             self._worker.send({"definition": definition})
+            self._plan = {}
             self.await_plan()
         plan = self._plan
         for identity in plan["rows"]:
