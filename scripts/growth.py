@@ -100,6 +100,12 @@ def _repeat(function: Any, p: odearena.Array, count: int) -> None:
         function(p)
 
 
+def _memory_of_a_call(*rows: Any) -> str:
+    """JAX has none."""
+    known = [row["call_memory_mb"] for row in rows if pd.notna(row["call_memory_mb"])]
+    return "{:.0f} → {:.0f} MB".format(*known) if len(known) == len(rows) else ""
+
+
 def by_experiments(folder: Path) -> Iterator[dict[str, Any]]:
     problems = [odearena.load(f"spirals:n={count}") for count in (256, 2560)]
     how: dict[str, Any] = {"device": "cpu", "threads": 1, "time_budget": 0, "out": folder / "run"}
@@ -113,7 +119,7 @@ def by_experiments(folder: Path) -> Iterator[dict[str, Any]]:
             "warm, 256": seconds(few["median_s"]),
             "its growth": f"{warm_growth(problems, str(backend)):.1f}",
             "first call's": f"{many['first_call_s'] / few['first_call_s']:.1f}",
-            "memory of a call": f"{few['call_memory_mb']:.0f} → {many['call_memory_mb']:.0f} MB",
+            "memory of a call": _memory_of_a_call(few, many),
             "peak": f"{few['peak_memory_mb']:.0f} → {many['peak_memory_mb']:.0f} MB",
             "error, 2,560": f"{many['gradient_error']:.0e}",
         }

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from direct import BUILDERS, cases
 from direct.training import TRAINERS, workload
 from turns import in_turns, until_clear
 
-from odearena import Backend
+from odearena import Array, Backend
 from odearena.catalog import find_backends, load_problem
 from odearena.fitting.minibatches import MinibatchTrainer, minibatches
 from odearena.frameworks import runtime
 from odearena.measure.cell import Cell
+from odearena.measure.points import OwnPoints
 from odearena.objective import Objective
 
 LIMIT, LIMIT_IN_TRAINING = 1.1, 1.2
@@ -39,9 +41,17 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     np.testing.assert_allclose(ours.outputs(p), outputs(p), rtol=1e-4, atol=1e-4)
     found, wanted = ours.loss_and_gradient(p)[1], gradient(p)[1]
     np.testing.assert_allclose(found, wanted, atol=1e-3 * np.abs(wanted).max())
+    # As in a run, no call has the point of the call before it.
+    own = OwnPoints(cell.dtype, cell.problem.bounds, cell.problem.sizes)
+    points = [own.near(p) for _ in range(100)]
     pairs = {"solve": (ours.outputs, outputs), "gradient": (ours.loss_and_gradient, gradient)}
     for measure, pair in pairs.items():
-        yield timed(cell, measure, [partial(call, p) for call in pair], LIMIT, seconds)
+        yield timed(cell, measure, [at_each(call, points) for call in pair], LIMIT, seconds)
+
+
+def at_each(call: Any, points: list[Array]) -> Any:
+    following = cycle(points).__next__
+    return lambda: call(following())
 
 
 def compare_training(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:

@@ -143,3 +143,10 @@ def test_the_cache_is_private_and_a_changed_entry_is_not_served(tmp_path, write_
     assert [stat.S_IMODE(Path(x).stat().st_mode) for x in (cache, entry)] == [0o700, 0o600]
     entry.chmod(0o666)
     assert (loss(), stat.S_IMODE(entry.stat().st_mode)) == (right, 0o600)
+
+
+def test_the_manual_lists_the_variables_that_are_stored():
+    from odearena.store.variables import RECORDED
+
+    page = (ROOT / "docs" / "safety.md").read_text(encoding="utf-8")
+    assert set(re.findall("`([A-Z][A-Z0-9_]+)`", page)) == RECORDED

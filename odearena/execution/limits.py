@@ -2,6 +2,7 @@
 
 import _thread
 import math
+import os
 import signal
 import threading
 import time
@@ -14,6 +15,8 @@ import psutil
 
 from odearena.errors import InputError
 
+# In a worker of a cluster, the number of those that work on its machine at once.
+SHARERS_VARIABLE = "ODEARENA_SHARERS"
 _SEEK_EVERY_S = 0.5  # finding a process's children means reading all processes
 _ALARM: signal.Signals = getattr(signal, "SIGALRM", signal.SIGABRT)  # Windows has no SIGALRM
 _SHARE = 0.8  # of the free memory, that is a cell's by default
@@ -89,7 +92,8 @@ class Usage:
 
 def default_memory() -> float:
     """Most of what is free here, within the limit of a container or a batch job."""
-    return _SHARE * min([psutil.virtual_memory().available, *_group_limits()])
+    free = min([psutil.virtual_memory().available, *_group_limits()])
+    return _SHARE * free / int(os.environ.get(SHARERS_VARIABLE, 1))
 
 
 def _group_limits() -> Iterator[int]:

@@ -153,11 +153,16 @@ class DaskExecutor:
         others = (each for each in self._slots if each is not slot and each.is_busy)
         return [each for each in others if each.worker.place.host == slot.worker.place.host]
 
+    def _sharers(self, slot: _Slot, job: Job) -> int:
+        if job.timed and not self._share_hosts:
+            return 1
+        return sum(each.worker.place.host == slot.worker.place.host for each in self._slots)
+
     def _send(self, slot: _Slot, job: Job) -> None:
         setup = None
         if job is not slot.job:
             facts = ({**portable_variables(), **job.variables}, job.limits, job.log.name)
-            setup = pickle.dumps(JobSetup(dumps(job.handler), *facts))
+            setup = pickle.dumps(JobSetup(dumps(job.handler), *facts, self._sharers(slot, job)))
             slot.job, slot.batch = job, 1
         count = min(slot.batch, math.ceil(len(job.numbers) / len(self._slots)))
         slot.numbers = [job.numbers.popleft() for _ in range(count)]

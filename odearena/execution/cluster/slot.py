@@ -12,7 +12,7 @@ from distributed import get_worker
 
 from odearena.execution.cluster.serialization import loads_later
 from odearena.execution.executor import WorkerHandler
-from odearena.execution.limits import Limits
+from odearena.execution.limits import SHARERS_VARIABLE, Limits, default_memory
 from odearena.execution.log import LOGS_VARIABLE
 from odearena.hardware import Place, card_name, here
 from odearena.store.provenance import installation
@@ -26,6 +26,7 @@ class JobSetup(NamedTuple):
     variables: Mapping[str, str]
     limits: Limits
     log: str  # its name
+    sharers: int  # the slots of its machine that may work at once, and so divide the memory
 
 
 class Answers(NamedTuple):
@@ -57,8 +58,13 @@ class _RemoteSlot:
                 # A Dask nanny sets its own, which would hold every library to one thread.
                 variables: dict[str, str | None] = dict.fromkeys(portable_variables())
                 variables |= {**setup.variables, LOGS_VARIABLE: self._logs.name}
-                handler, log = loads_later(setup.handler), Path(self._logs.name, setup.log)
-                self._handler = WorkerHandler(handler, setup.limits, variables=variables, log=log)
+                variables[SHARERS_VARIABLE] = str(setup.sharers)
+                limits = setup.limits
+                if limits.memory is None:
+                    limits = limits._replace(memory=default_memory() / setup.sharers)
+                handler = loads_later(setup.handler)
+                log = Path(self._logs.name, setup.log)
+                self._handler = WorkerHandler(handler, limits, variables=variables, log=log)
             if self._handler is None:
                 raise SlotLostError
             answers, until = [], time.monotonic() + _BATCH_S
