@@ -1,14 +1,17 @@
 """Runs and studies on a real Dask scheduler with real worker processes, all on loopback."""
 
+import asyncio
+import http.client
 import json
 import os
 import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -208,6 +211,88 @@ def test_nothing_outlives_a_killed_command(cluster, tmp_path, monkeypatch, local
     assert set(map(int, pids.read_text().split())) < {each.pid for each in family}
     wait_for(lambda: all(is_gone(each.pid) for each in family))
     assert all(each.poll() is None for each in cluster.workers)
+
+
+@pytest.fixture
+def private():
+    """The client of a cluster as `--workers=1` starts it."""
+    from odearena.execution.cluster import connect
+
+    with connect.local(1, print, gpu=False, share_hosts=False) as executor:
+        yield executor._client
+
+
+def kind_of_server(address, **credentials):
+    from distributed import rpc
+
+    async def ask():
+        async with rpc(address, connection_args=credentials, timeout=0.5) as server:
+            return (await server.identity())["type"]
+
+    return asyncio.run(ask())
+
+
+def trusting(security=None):
+    """A TLS client that accepts any server, so that a refusal can only be the server's."""
+    if security:
+        context = security.get_connection_args("client")["ssl_context"]
+    else:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+@pytest.mark.parametrize("kind", ["Scheduler", "Worker"])
+def test_local_workers_and_their_scheduler_admit_only_their_own_client(private, kind):
+    from distributed import Security
+
+    (address,) = private.nthreads() if kind == "Worker" else [private.scheduler.address]
+    place = address.partition("://")[2]
+    with pytest.raises(OSError):
+        kind_of_server(f"tcp://{place}")
+    with pytest.raises(OSError):
+        kind_of_server(f"tls://{place}", ssl_context=trusting())
+    with pytest.raises(OSError):
+        kind_of_server(f"tls://{place}", ssl_context=trusting(Security.temporary()))
+    assert kind_of_server(f"tls://{place}", ssl_context=trusting(private.security)) == kind
+    assert private.submit(abs, -3).result() == 3
+
+
+def test_the_http_ports_of_a_local_cluster_serve_nothing(private):
+    def get(port, path):
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    scheduler = private.scheduler_info()
+    (worker,) = scheduler["workers"].values()
+    for server in (scheduler, worker):
+        port = server["services"]["dashboard"]
+        for path in ("/", "/health", "/metrics", "/json/identity.json", "/info/main/logs.html"):
+            assert get(port, path)[0] == 404
+        # Dask's list of all routes cannot be turned off.
+        assert json.loads(get(port, "/sitemap.json")[1]) == {"paths": ["/sitemap.json"]}
+
+
+def test_a_local_clusters_key_is_in_no_command_line_environment_or_file(private):
+    key = private.security.tls_worker_key.splitlines()[1]
+    (pid,) = private.run(os.getpid).values()
+    (variables,) = private.run(lambda: dict(os.environ)).values()
+    assert key not in str([psutil.Process(pid).cmdline(), variables, dict(os.environ)])
+    files = [each for each in Path(variables["ODEARENA_SCRATCH"]).rglob("*") if each.is_file()]
+    assert files
+    assert not any(key.encode() in each.read_bytes() for each in files)
+
+
+def test_local_workers_without_cryptography_are_one_message(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    words = ["run", "pendulum", "-b", "scipy-fd", "--measure=solve", "--workers=1"]
+    assert main([*words, f"--out={tmp_path / 'out'}"]) == 2
+    (said,) = capsys.readouterr().err.splitlines()
+    assert "--workers: cannot make the cluster's credentials: cryptography is not installed" in said
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_cell_has_the_commands_variables_and_not_a_nannys(cluster, monkeypatch):

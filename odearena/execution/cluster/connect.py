@@ -8,13 +8,14 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import dask
 import distributed
-from distributed import Client, LocalCluster, rpc
+from distributed import Client, LocalCluster, Security, rpc
 
 from odearena.errors import InputError, StoppedError
 from odearena.execution.cluster.executor import DaskExecutor
 from odearena.execution.cluster.pool import WorkerPool
 from odearena.execution.connection import Connection
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
+from odearena.requirements import require
 
 _CONNECT_S = 5
 _LOOPBACK = "127.0.0.1"
@@ -27,6 +28,11 @@ _QUIET = {
     "distributed.admin.low-level-log-length": 10,
     "distributed.scheduler.work-stealing": False,
     "distributed.scheduler.active-memory-manager.start": False,
+}
+# Dask always opens an HTTP port, where it asks for no credentials.
+_NO_HTTP_ROUTES: dict[str, list[str]] = {
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
 }
 
 
@@ -60,18 +66,23 @@ async def _greet(address: str) -> None:
 def local(
     count: int, tell: Callable[[str], None], *, gpu: bool, share_hosts: bool
 ) -> Iterator[DaskExecutor]:
-    """With `gpu`, the first worker declares this machine's."""
+    """Starts a cluster that admits only its own client and workers.
+
+    With `gpu`, the first worker declares this machine's GPU.
+    """
+    require(["cryptography"], "--workers: cannot make the cluster's credentials")
+    security = Security.temporary()
     with ExitStack() as stack:
         stack.enter_context(_without_dasks_log())
         workers = [stack.enter_context(Worker(_host_dask_worker)) for _ in range(count)]
-        stack.enter_context(
-            dask.config.set(_QUIET | {"temporary-directory": str(workers[0].scratch)})
-        )
+        folder = {"temporary-directory": str(workers[0].scratch)}
+        stack.enter_context(dask.config.set(_QUIET | _NO_HTTP_ROUTES | folder))
         scheduler = stack.enter_context(
             LocalCluster(
                 n_workers=0,
                 host=_LOOPBACK,
-                protocol="tcp://",
+                protocol="tls://",
+                security=security,
                 dashboard_address=f"{_LOOPBACK}:0",
                 scheduler_kwargs={"dashboard": False},
                 silence_logs=logging.CRITICAL,
@@ -79,13 +90,16 @@ def local(
         )
         for number, worker in enumerate(workers):
             stack.callback(worker.kill)  # before the scheduler closes, which would wait for it
-            worker.send((scheduler.scheduler_address, str(worker.scratch), gpu and not number))
+            has_gpu = gpu and number == 0
+            # The key goes through the worker's pipe, since a command line is open to all users,
+            # and the environment would pass it on to every backend.
+            worker.send((scheduler.scheduler_address, security, str(worker.scratch), has_gpu))
         for worker in workers:
             try:
                 worker.receive(START_UP_S)
             except WorkerFailure as failure:
                 raise StoppedError(f"a local worker failed: {failure.explained}") from None
-        client = stack.enter_context(Client(scheduler, set_as_default=False))
+        client = stack.enter_context(Client(scheduler, security=security, set_as_default=False))
         yield DaskExecutor(client, WorkerPool(client, 0, tell), share_hosts=share_hosts)
 
 
@@ -108,10 +122,14 @@ def _host_dask_worker(connection: Connection) -> None:
     asyncio.run(_work(connection, *connection.receive()))
 
 
-async def _work(connection: Connection, address: str, scratch: str, gpu: bool) -> None:
-    dask.config.set(_QUIET)
+async def _work(
+    connection: Connection, address: str, security: Security, scratch: str, gpu: bool
+) -> None:
+    dask.config.set(_QUIET | _NO_HTTP_ROUTES)
     async with distributed.Worker(
         address,
+        protocol="tls://",
+        security=security,
         host=_LOOPBACK,
         dashboard_address=f"{_LOOPBACK}:0",
         nthreads=1,
