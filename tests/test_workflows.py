@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -11,6 +12,16 @@ from repositories import commit, git
 from support import ROOT
 
 FILES = [*ROOT.glob(".github/workflows/*.yml"), *ROOT.glob("examples/workflows/*.yml")]
+# The first major release of each action that does not run on Node.js 20, which GitHub is retiring.
+OLDEST_MAJORS = {
+    "actions/checkout": 5,
+    "actions/deploy-pages": 5,
+    "actions/download-artifact": 7,
+    "actions/setup-python": 6,
+    "actions/upload-artifact": 6,
+    "actions/upload-pages-artifact": 5,
+    "mamba-org/setup-micromamba": 3,
+}
 # It answers from files, with the real jq, and notes what would have been sent.
 GH = """#!/bin/bash
 if [ "$2" = --paginate ]; then jq -r "$5" "$RUNNER_TEMP/${3##*/}.json"
@@ -24,7 +35,17 @@ def step(file, name):
     return ["bash", "-eo", "pipefail", "-c", found]
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parts[-3]}/{file.name}")
+each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parts[-3]}/{file.name}")
+
+
+@each_file
+def test_no_action_is_a_release_for_an_old_node(file):
+    used = re.findall(r"uses: (\S+)@v(\d+)", file.read_text())
+    assert used
+    assert [action for action, major in used if int(major) < OLDEST_MAJORS[action]] == []
+
+
+@each_file
 def test_a_token_that_can_write_never_meets_code_from_a_pull_request(file):
     workflow = yaml.safe_load(file.read_text())
     triggers = workflow[True]  # YAML's reading of "on"

@@ -21,7 +21,7 @@ jobs:
       pull-requests: write
     concurrency: comment-${{ github.event.workflow_run.head_sha }}
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         continue-on-error: true # the comment then says that there is no verdict
         with:
           name: gate

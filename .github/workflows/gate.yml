@@ -14,11 +14,11 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 2 # the merge commit, and the base as its first parent
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: pip install nox
@@ -28,7 +28,7 @@ jobs:
           --install "pip install --constraint constraints.txt ."
           --out "$RUNNER_TEMP/gate" --markdown "$GITHUB_STEP_SUMMARY"
           --junit "$RUNNER_TEMP/gate/junit.xml"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: gate

@@ -13,8 +13,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 75
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install nox && nox -s newest -- -m "slow or not slow"
@@ -23,8 +23,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 40
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the pinned releases, and beside them the newest
@@ -38,7 +38,7 @@ jobs:
           odearena regress --head-python "$RUNNER_TEMP/newest" --profile quick
           --out "$RUNNER_TEMP/gate" --markdown "$GITHUB_STEP_SUMMARY"
           --junit "$RUNNER_TEMP/gate/junit.xml"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: newest

@@ -15,11 +15,11 @@ jobs:
     permissions:
       contents: read
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install "odearena @ git+$ODEARENA"
@@ -39,7 +39,7 @@ jobs:
       - name: Leave only the new records
         if: ${{ !cancelled() }} # a commit at which every row fails is recorded too
         run: find "$RUNNER_TEMP/history" -type f ! -newer "$RUNNER_TEMP/unpacked" -delete
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: records
@@ -55,8 +55,8 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v7
+      - uses: actions/download-artifact@v8
         with:
           name: records
           path: ${{ runner.temp }}/records
@@ -87,15 +87,15 @@ jobs:
       contents: read
     concurrency: odearena-page
     steps:
-      - uses: actions/checkout@v4 # for odearena-gate.toml
+      - uses: actions/checkout@v7 # for odearena-gate.toml
         with:
           persist-credentials: false
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           ref: odearena-history
           path: odearena-history
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install "odearena @ git+$ODEARENA"
@@ -104,7 +104,7 @@ jobs:
       - run: |
           odearena history odearena-history --out "$RUNNER_TEMP/site"
           cp "$RUNNER_TEMP/site/history.html" "$RUNNER_TEMP/site/index.html"
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: ${{ runner.temp }}/site
 
@@ -121,5 +121,5 @@ jobs:
       name: github-pages
       url: ${{ steps.deployment.outputs.page_url }}
     steps:
-      - uses: actions/deploy-pages@v4
+      - uses: actions/deploy-pages@v5
         id: deployment
