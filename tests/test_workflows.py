@@ -60,6 +60,36 @@ def test_a_token_that_can_write_never_meets_code_from_a_pull_request(file):
             assert not (checks_out and "workflow_run" in triggers)
 
 
+@each_file
+def test_a_workflow_reads_nothing_that_a_forks_pull_request_lacks(file):
+    workflow = yaml.safe_load(file.read_text())
+    assert not re.findall(r"\b(?:vars|secrets)[.\[]", str(workflow))
+
+
+@pytest.mark.parametrize("name", ["gate.yml", "track.yml"])
+def test_a_pasted_workflow_installs_from_the_address_at_its_top_or_asks_for_it(name, tmp_path):
+    workflow = yaml.safe_load((ROOT / "examples" / "workflows" / name).read_text())
+    steps = [each for job in workflow["jobs"].values() for each in job["steps"]]
+    installs = [each for each in steps if "odearena @" in each.get("run", "")]
+    (tmp_path / "pip").write_text('#!/bin/sh\necho "pip $*"\n')
+    (tmp_path / "pip").chmod(0o755)
+
+    def run(install, **edited):
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        env |= workflow.get("env", {}) | edited | install.get("env", {})
+        script = ["bash", "-e", "-c", install["run"]]
+        return subprocess.run(script, env=env, capture_output=True, text=True)
+
+    assert installs
+    for install in installs:
+        unedited = run(install)
+        assert unedited.returncode == 1
+        assert unedited.stdout.startswith(f"::error::Set ODEARENA at the top of {name}")
+        edited = run(install, ODEARENA="file://localhost/odearena@abc")
+        assert edited.returncode == 0
+        assert edited.stdout == "pip install odearena @ git+file://localhost/odearena@abc\n"
+
+
 def test_jobs_that_finish_together_keep_all_their_records(tmp_path):
     commit(tmp_path / "project", {"README": "a project", ".gitignore": "*.json"})
     git(tmp_path, "clone", "--bare", "project", "remote")

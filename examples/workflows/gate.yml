@@ -2,6 +2,11 @@
 # This runs a fork's code, so its token can only read.
 name: gate
 
+env:
+  # Fill in odearena's public clone address and a commit, as in https://HOST/OWNER/odearena@COMMIT.
+  # It stands here because a fork's pull request gets no variables or secrets of the repository.
+  ODEARENA: ""
+
 on: pull_request
 
 permissions:
@@ -23,9 +28,13 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: pip install "odearena @ git+$ODEARENA"
-        env:
-          ODEARENA: ${{ vars.ODEARENA }}
+      - name: Install odearena
+        run: |
+          if [ -z "$ODEARENA" ]; then
+            echo "::error::Set ODEARENA at the top of gate.yml to odearena's clone address and a commit."
+            exit 1
+          fi
+          pip install "odearena @ git+$ODEARENA"
       - run: >-
           odearena regress -b bench/backend.py --base HEAD~1 --head HEAD
           --install "pip install ." --out "$RUNNER_TEMP/gate" --markdown "$GITHUB_STEP_SUMMARY"

@@ -2,6 +2,10 @@
 # The jobs that run the project's code can only read, and those that can write run none of it.
 name: track
 
+env:
+  # Fill in odearena's public clone address and a commit, as in https://HOST/OWNER/odearena@COMMIT.
+  ODEARENA: ""
+
 on:
   push:
     branches: [main]
@@ -22,9 +26,13 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: pip install "odearena @ git+$ODEARENA"
-        env:
-          ODEARENA: ${{ vars.ODEARENA }}
+      - name: Install odearena
+        run: |
+          if [ -z "$ODEARENA" ]; then
+            echo "::error::Set ODEARENA at the top of track.yml to odearena's clone address and a commit."
+            exit 1
+          fi
+          pip install "odearena @ git+$ODEARENA"
       - name: Unpack the history
         shell: bash
         run: |
@@ -98,9 +106,13 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: pip install "odearena @ git+$ODEARENA"
-        env:
-          ODEARENA: ${{ vars.ODEARENA }}
+      - name: Install odearena
+        run: |
+          if [ -z "$ODEARENA" ]; then
+            echo "::error::Set ODEARENA at the top of track.yml to odearena's clone address and a commit."
+            exit 1
+          fi
+          pip install "odearena @ git+$ODEARENA"
       - run: |
           odearena history odearena-history --out "$RUNNER_TEMP/site"
           cp "$RUNNER_TEMP/site/history.html" "$RUNNER_TEMP/site/index.html"
