@@ -188,6 +188,7 @@ def build(
             values, by_y, by_p = casadi.substitute(parts, [y], [ys])
             flat = casadi.vec(ys)
             if adjoint:
+                _require_right_adjoint(model, experiment)
                 slopes = casadi.jtimes(flat, p, by_y, True).T
             else:
                 slopes = by_y.T @ forwards(flat, model.dynamic or [0])
@@ -235,6 +236,18 @@ def build(
 def _require_aligned(experiment: Experiment) -> None:
     if isinstance(experiment, Stack) and not experiment.is_aligned:
         raise UnsupportedError("an integrator is made for one set of times")
+
+
+def _require_right_adjoint(model: Model, experiment: Experiment) -> None:
+    """An old release may be installed whatever the extra asks for, and it reports no error."""
+    import casadi
+
+    release = [int(number) for number in casadi.__version__.split(".")[:2]]
+    if release < [3, 8] and timed_switches(model, experiment):
+        raise UnsupportedError(
+            f"the adjoint of CasADi {casadi.__version__} is wrong at a switch whose time is "
+            "fitted; upgrade to 3.8 or newer, or use casadi-cvodes"
+        )
 
 
 def _size(experiment: Experiment) -> tuple[int, int]:

@@ -8,9 +8,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from odearena.errors import InputError
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
 
 # The libraries of the backends are not among these: without one, the others can be measured.
 BASIC = (
@@ -37,7 +40,7 @@ NO_METADATA = (importlib.metadata.PackageNotFoundError, FileNotFoundError, KeyEr
 
 class Project(NamedTuple):
     version: str
-    dependencies: list[str]
+    dependencies: list[str]  # those of the extras too
     checkout: Path | None = None
 
 
@@ -48,7 +51,10 @@ def project() -> Project:
     with suppress(OSError, ValueError, KeyError):
         about = tomllib.loads((root / "pyproject.toml").read_text(encoding="utf-8"))["project"]
         if about["name"] == "odearena":
-            return Project(about["version"], about["dependencies"], root)
+            dependencies = list(about["dependencies"])
+            for of_extra in about["optional-dependencies"].values():
+                dependencies += of_extra
+            return Project(about["version"], dependencies, root)
     with suppress(*NO_METADATA):
         installed = importlib.metadata.distribution("odearena")
         return Project(installed.version, installed.requires or [])
@@ -62,21 +68,26 @@ def require(packages: Iterable[str], needed_by: str) -> None:
 
 
 def shortfall(package: str) -> str:
-    """Empty, unless the package is missing or too old."""
+    """Says that the package is missing, or older than odearena or an extra allows, or is empty."""
     if not is_installed(_MODULES.get(package, package)):
         return f"{package} is not installed"
     if not is_installed("packaging"):  # which is then the shortfall to mend first
         return ""
-    from packaging.requirements import Requirement
     from packaging.version import InvalidVersion, Version
 
-    wanted = (each for each in map(Requirement, project().dependencies) if each.name == package)
+    wanted = _requirements_on(package)
     for least in (s.version for each in wanted for s in each.specifier if s.operator == ">="):
         with suppress(*NO_METADATA, InvalidVersion, TypeError):
             version = importlib.metadata.version(package)
             if Version(Version(version).base_version) < Version(least):
                 return f"{package} {version} is too old, since odearena needs {least} or newer"
     return ""
+
+
+def _requirements_on(package: str) -> list["Requirement"]:
+    from packaging.requirements import Requirement
+
+    return [each for each in map(Requirement, project().dependencies) if each.name == package]
 
 
 def is_installed(module: str) -> bool:
