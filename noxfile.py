@@ -1,5 +1,6 @@
 """Each session installs odearena with pip, at the versions in constraints.txt."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,8 @@ nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
 CONSTRAINTS = Path("constraints.txt")
+PLATFORMS = ("x86_64-manylinux_2_28", "x86_64-pc-windows-msvc", "aarch64-apple-darwin")
+PYTHONS = ("3.11.5", "3.12")  # the pinned soupsieve refuses an earlier 3.11
 
 
 def install(session: nox.Session, target: str, *flags: str) -> None:
@@ -109,6 +112,21 @@ def workflows(session: nox.Session) -> None:
     files = [*Path(".github/workflows").glob("*.yml"), *Path("examples/workflows").glob("*.yml")]
     shellcheck = shutil.which("shellcheck") or str(Path(actionlint).with_name("shellcheck"))
     session.run(actionlint, "-shellcheck", shellcheck, *files, external=True)
+
+
+@nox.session
+def resolve(session: nox.Session) -> None:
+    """Check that the extras resolve from wheels on Linux, Windows and macOS, in a dry run."""
+    session.install("uv>=0.14")
+    session.env["MACOSX_DEPLOYMENT_TARGET"] = "14.0"  # the oldest that PyTorch has a wheel for
+    # If all extras resolve together, so does each of them alone.
+    command = ["uv", "pip", "compile", "--quiet", "pyproject.toml", "--all-extras"]
+    # petab is published only as source, but it is pure Python and needs no compiler.
+    command += ["--only-binary=:all:", "--no-binary=petab"]
+    for platform, python in itertools.product(PLATFORMS, PYTHONS):
+        target = [f"--python-platform={platform}", f"--python-version={python}"]
+        session.run(*command, *target, silent=True)
+        session.run(*command, *target, f"--constraint={CONSTRAINTS}", silent=True)
 
 
 @nox.session

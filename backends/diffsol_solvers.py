@@ -1,5 +1,6 @@
 """diffsol, through pydiffsol: LLVM compiles the model and its forward sensitivities."""
 
+import platform
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,10 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
         options["matrix_type"] = pydiffsol.faer_sparse
 
     def prepare(model: Model, sensitivities: bool) -> Any:
+        if sensitivities and platform.system() == "Windows":
+            raise odearena.UnsupportedError(
+                "pydiffsol has no sensitivities on Windows, so it gives no gradient there"
+            )
         try:
             ode = pydiffsol.Ode(_diffsl(model), **options)
         except RuntimeError as error:  # it has no inverse trigonometric functions

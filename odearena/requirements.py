@@ -84,6 +84,12 @@ def shortfall(package: str) -> str:
     return ""
 
 
+def extra_installs(extra: str, package: str) -> bool:
+    """Whether the extra brings its package on this system, as far as odearena's metadata tell."""
+    markers = [each.marker for each in _requirements_on(package)]
+    return not markers or any(each is None or each.evaluate({"extra": extra}) for each in markers)
+
+
 def _requirements_on(package: str) -> list["Requirement"]:
     from packaging.requirements import Requirement
 

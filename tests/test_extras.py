@@ -1,16 +1,83 @@
 """What the extras install on each system, and libraries that cannot give a right gradient."""
 
+import sys
 import tomllib
 
 import pytest
+from packaging.markers import Marker
 from packaging.requirements import Requirement
-from support import ROOT, case, gradient_error, objective
+from support import ROOT, case, command, gradient_error, objective, rows_of
 
 from odearena import UnsupportedError
+from odearena.catalog import builtin_backends
+from odearena.errors import UnavailableError
+from odearena.frameworks.runtime import require_usable
 from odearena.requirements import shortfall
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
+SYSTEMS = {
+    "linux": {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"},
+    "windows": {"sys_platform": "win32", "platform_system": "Windows", "platform_machine": "AMD64"},
+    "macos": {"sys_platform": "darwin", "platform_system": "Darwin", "platform_machine": "arm64"},
+}
+AS_WINDOWS = """
+import platform
+from odearena.catalog import builtin_backends
+
+platform.system = lambda: "Windows"
+BACKENDS = [builtin_backends()["diffsol-tsit45"].load()]
+"""
+
+
+def installed_by(extra, system):
+    """The packages that it names on that system, each with its own extras, as in jax[cuda13]."""
+    found = set()
+    for each in map(Requirement, EXTRAS[extra]):
+        if each.marker and not each.marker.evaluate(SYSTEMS[system]):
+            continue
+        if each.name == "odearena":
+            found.update(*(installed_by(inner, system) for inner in each.extras))
+        else:
+            found.add(each.name)
+            found.update(f"{each.name}[{inner}]" for inner in each.extras)
+    return found
+
+
+@pytest.mark.parametrize("system", ["windows", "macos"])
+def test_no_extra_asks_for_what_only_linux_has_wheels_for(system):
+    only_on_linux = {"heyoka", "jax[cuda13]"}
+    assert only_on_linux <= installed_by("all", "linux") | installed_by("cuda", "linux")
+    assert [extra for extra in EXTRAS if installed_by(extra, system) & only_on_linux] == []
+    assert installed_by("all", system) == installed_by("all", "linux") - {"heyoka"}
+
+
+@pytest.mark.parametrize(
+    ("system", "advice"),
+    [
+        ("linux", "install odearena's heyoka extra"),
+        ("windows", "it has no wheel for this system"),
+        ("macos", "it has no wheel for this system"),
+    ],
+)
+def test_an_extra_is_advised_only_where_it_installs_the_library(monkeypatch, system, advice):
+    backend = builtin_backends()["heyoka-taylor"]
+    evaluate = Marker.evaluate
+    monkeypatch.setattr(
+        Marker, "evaluate", lambda self, given: evaluate(self, SYSTEMS[system] | given)
+    )
+    monkeypatch.setitem(sys.modules, "heyoka", None)
+    with pytest.raises(UnavailableError, match=f"heyoka is not installed; {advice}"):
+        require_usable(backend, "cpu", "float64")
+
+
+def test_on_windows_diffsol_solves_and_its_gradient_is_unsupported(tmp_path, no_figures):
+    (tmp_path / "windows.py").write_text(AS_WINDOWS)
+    words = ["run", "pendulum", "-b", "windows.py", "--measure=solve,gradient"]
+    command(*words, "--time-budget=0", "--out=out", cwd=tmp_path)
+    rows = rows_of(tmp_path / "out").droplevel("backend")
+    assert rows["status"].to_dict() == {"solve": "ok", "gradient": "unsupported"}
+    assert "pydiffsol has no sensitivities on Windows" in rows.loc["gradient", "reason"]
 
 
 def test_the_casadi_extra_begins_at_the_first_release_with_a_right_adjoint():

@@ -12,7 +12,7 @@ from repositories import commit, git
 from support import ROOT
 
 FILES = [*ROOT.glob(".github/workflows/*.yml"), *ROOT.glob("examples/workflows/*.yml")]
-# The first major release of each action that does not run on Node.js 20, which GitHub is retiring.
+# The first major release of each action that runs on Node.js 24.
 OLDEST_MAJORS = {
     "actions/checkout": 5,
     "actions/deploy-pages": 5,

@@ -19,6 +19,16 @@ jobs:
           python-version: "3.12"
       - run: pip install nox && nox -s newest -- -m "slow or not slow"
 
+  resolve:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.12"
+      - run: pip install nox && nox -s resolve
+
   regress:
     runs-on: ubuntu-latest
     timeout-minutes: 40

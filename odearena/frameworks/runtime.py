@@ -15,7 +15,7 @@ from odearena.frameworks.jax_solver import jax_device
 from odearena.frameworks.torch_solver import torch_device
 from odearena.hardware import cpu_name
 from odearena.model.codegen import Framework
-from odearena.requirements import is_installed
+from odearena.requirements import extra_installs, is_installed
 from odearena.store.provenance import versions
 
 _EXTRAS = {  # by the module that each brings
@@ -42,11 +42,15 @@ def require_usable(backend: Plugin, device: str, dtype: str) -> None:
     """All that can be told without importing anything."""
     require_supported(backend, device, dtype)
     for module in modules_of(backend):
-        if not is_installed(module):
-            what = f"odearena's {_EXTRAS[module]} extra" if module in _EXTRAS else "it"
-            raise UnavailableError(
-                f"{module} is not installed; install {what} to measure this backend"
-            )
+        if is_installed(module):
+            continue
+        if module not in _EXTRAS:
+            advice = "install it to measure this backend"
+        elif extra_installs(_EXTRAS[module], module):
+            advice = f"install odearena's {_EXTRAS[module]} extra to measure this backend"
+        else:
+            advice = "it has no wheel for this system, so measure this backend on Linux"
+        raise UnavailableError(f"{module} is not installed; {advice}")
 
 
 def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, str]:
