@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -11,6 +12,16 @@ from repositories import commit, git
 from support import ROOT
 
 FILES = [*ROOT.glob(".github/workflows/*.yml"), *ROOT.glob("examples/workflows/*.yml")]
+# The first major release of each action that runs on Node.js 24.
+OLDEST_MAJORS = {
+    "actions/checkout": 5,
+    "actions/deploy-pages": 5,
+    "actions/download-artifact": 7,
+    "actions/setup-python": 6,
+    "actions/upload-artifact": 6,
+    "actions/upload-pages-artifact": 5,
+    "mamba-org/setup-micromamba": 3,
+}
 # It answers from files, with the real jq, and notes what would have been sent.
 GH = """#!/bin/bash
 if [ "$2" = --paginate ]; then jq -r "$5" "$RUNNER_TEMP/${3##*/}.json"
@@ -24,7 +35,17 @@ def step(file, name):
     return ["bash", "-eo", "pipefail", "-c", found]
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parts[-3]}/{file.name}")
+each_file = pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parts[-3]}/{file.name}")
+
+
+@each_file
+def test_no_action_is_a_release_for_an_old_node(file):
+    used = re.findall(r"uses: (\S+)@v(\d+)", file.read_text())
+    assert used
+    assert [action for action, major in used if int(major) < OLDEST_MAJORS[action]] == []
+
+
+@each_file
 def test_a_token_that_can_write_never_meets_code_from_a_pull_request(file):
     workflow = yaml.safe_load(file.read_text())
     triggers = workflow[True]  # YAML's reading of "on"
@@ -37,6 +58,36 @@ def test_a_token_that_can_write_never_meets_code_from_a_pull_request(file):
             assert not {"pip", "nox", "python"} & set(scripts.split())
             checks_out = any("checkout" in each.get("uses", "") for each in job["steps"])
             assert not (checks_out and "workflow_run" in triggers)
+
+
+@each_file
+def test_a_workflow_reads_nothing_that_a_forks_pull_request_lacks(file):
+    workflow = yaml.safe_load(file.read_text())
+    assert not re.findall(r"\b(?:vars|secrets)[.\[]", str(workflow))
+
+
+@pytest.mark.parametrize("name", ["gate.yml", "track.yml"])
+def test_a_pasted_workflow_installs_from_the_address_at_its_top_or_asks_for_it(name, tmp_path):
+    workflow = yaml.safe_load((ROOT / "examples" / "workflows" / name).read_text())
+    steps = [each for job in workflow["jobs"].values() for each in job["steps"]]
+    installs = [each for each in steps if "odearena @" in each.get("run", "")]
+    (tmp_path / "pip").write_text('#!/bin/sh\necho "pip $*"\n')
+    (tmp_path / "pip").chmod(0o755)
+
+    def run(install, **edited):
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        env |= workflow.get("env", {}) | edited | install.get("env", {})
+        script = ["bash", "-e", "-c", install["run"]]
+        return subprocess.run(script, env=env, capture_output=True, text=True)
+
+    assert installs
+    for install in installs:
+        unedited = run(install)
+        assert unedited.returncode == 1
+        assert unedited.stdout.startswith(f"::error::Set ODEARENA at the top of {name}")
+        edited = run(install, ODEARENA="file://localhost/odearena@abc")
+        assert edited.returncode == 0
+        assert edited.stdout == "pip install odearena @ git+file://localhost/odearena@abc\n"
 
 
 def test_jobs_that_finish_together_keep_all_their_records(tmp_path):

@@ -2,6 +2,11 @@
 # This runs a fork's code, so its token can only read.
 name: gate
 
+env:
+  # Fill in odearena's public clone address and a commit, as in https://HOST/OWNER/odearena@COMMIT.
+  # It stands here because a fork's pull request gets no variables or secrets of the repository.
+  ODEARENA: ""
+
 on: pull_request
 
 permissions:
@@ -16,20 +21,24 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 2 # the merge commit, and the base as its first parent
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
-      - run: pip install "odearena @ git+$ODEARENA"
-        env:
-          ODEARENA: ${{ vars.ODEARENA }}
+      - name: Install odearena
+        run: |
+          if [ -z "$ODEARENA" ]; then
+            echo "::error::Set ODEARENA at the top of gate.yml to odearena's clone address and a commit."
+            exit 1
+          fi
+          pip install "odearena @ git+$ODEARENA"
       - run: >-
           odearena regress -b bench/backend.py --base HEAD~1 --head HEAD
           --install "pip install ." --out "$RUNNER_TEMP/gate" --markdown "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: gate
