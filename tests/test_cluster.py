@@ -363,3 +363,27 @@ def test_the_manuals_slurm_example_asks_for_whole_nodes_with_a_gpu(monkeypatch, 
     assert "#SBATCH --exclusive" in seen["script"]
     assert f"{seen['scheduler']} " in seen["script"]
     assert "--resources GPU=1" in seen["script"]
+
+
+NOTING_ITS_LIMIT = """
+import psutil
+from odearena.execution.limits import default_memory
+
+def note(loss, gradient):
+    with open(os.environ["JAX_SHARES"], "a") as shares:
+        print(default_memory() / psutil.virtual_memory().available, file=shares)
+    return loss, gradient
+
+BACKENDS = [faulty("notes", gradient=note)]
+"""
+
+
+def test_workers_on_one_machine_divide_its_memory_and_can_be_resumed(cluster, tmp_path, capsys):
+    os.environ["JAX_SHARES"] = str(tmp_path / "shares")  # a name that travels with the work
+    backends(NOTING_ITS_LIMIT)
+    words = ["study", "robustness", "decay.toml", "-b", "mine.py", "--vary=noise=0"]
+    words += [cluster("one", "one"), "--out=out", "--resume"]
+    assert main(words) == 0
+    assert max(map(float, Path("shares").read_text().split())) < 0.5
+    assert main(words) == 0
+    assert "1 of 1 tasks are done already" in capsys.readouterr().err
