@@ -80,6 +80,7 @@ class BackendRef(Plugin):
     stiff: bool
     is_baseline: bool
     has_program: bool = False
+    is_copy: bool = False  # its files have been sent to another machine
 
     @classmethod
     def of(cls, backend: Backend | Estimator, source: Path | str) -> Self:
@@ -124,20 +125,18 @@ class BackendRef(Plugin):
     def fingerprints(self, paths: Mapping[str, str], started: float) -> list[Fingerprint]:
         """Fingerprints the packages that a worker imported, which `paths` has by their names.
 
-        A worker that was lost names none, so the backend's own imports are looked up too. Those
-        that `digest` covers are left out, since they may lie elsewhere next time.
+        A worker that was lost names none, so the backend's own imports are looked up too. The files
+        that `digest` covers are left out, since they may lie elsewhere next time, and so is a
+        cluster's copy of the backend's folder.
         """
         tops = {name.partition(".")[0] for name in libraries([self])}
         known = {name: path for name in sorted(tops) if (path := located(name))}
-        beside = {self.file.parent / Path(name).parts[0] for name in self.sources().files}
-        return fingerprints(
-            {
-                name: path
-                for name, path in (known | dict(paths)).items()
-                if name != "odearena" and Path(path) not in beside
-            },
-            started,
-        )
+        covered = {self.file.parent / name for name in self.sources().files}
+        if self.is_copy:
+            covered |= {parent for file in covered for parent in file.parents}
+        own = (known | dict(paths)).items()
+        wanted = {name: x for name, x in own if name != "odearena" and Path(x) not in covered}
+        return fingerprints(wanted, started)
 
     def require_unchanged(self) -> None:
         """A process that starts after an edit would run other code than the work is keyed by."""

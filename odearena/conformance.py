@@ -152,9 +152,10 @@ class _Solver:
         runtime.start(self._backend, self._cell.device, "float64")
         self._objective = Objective(self._backend, self._problem, self._settings)
 
-    def _outputs(self) -> str:
-        found = self._objective.outputs(self._problem.guess)[self._problem.weights > 0]
-        return _compared("they are", found, cached_at_guess(self._problem).outputs.value)
+    def _outputs(self, p: Array | None = None) -> str:
+        problem = self._problem if p is None else self._problem.with_guess(p)
+        found = self._objective.outputs(problem.guess)[problem.weights > 0]
+        return _compared("its outputs are", found, cached_at_guess(problem).outputs.value)
 
     def _gradient(self, objective: Objective, problem: Problem, p: Array | None = None) -> str:
         right = cached_at_guess(problem if p is None else problem.with_guess(p))
@@ -201,6 +202,7 @@ class _Solver:
         for call in (Objective.outputs, Objective.loss_and_gradient):
             near = [call(self._objective, guess * factor) for factor in (1, 1 + 1e-9)]
             require_finished(self._objective, partial(call, p=guess * (1 + FAR)), near)
+        self._outputs(1.1 * guess)
 
     def _other_data(self) -> str:
         problem = self._problem

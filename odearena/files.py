@@ -43,10 +43,14 @@ def write_atomically(path: Path, content: str | bytes, *, mode: int = 0o666) -> 
 def before_writing(path: Path) -> None:
     """Refuses to replace an input or a user's file, and otherwise notes the file as odearena's."""
     require_no_input(path)
-    if is_users(path):
-        raise InputError(f"{path}: odearena did not write this file, and would replace it; move it")
+    require_not_users(path)
     if ledger := ledger_of(path):
         ledger.enter(path)
+
+
+def require_not_users(path: Path) -> None:
+    if is_users(path):
+        raise InputError(f"{path}: odearena did not write this file, and would replace it; move it")
 
 
 def is_users(path: Path) -> bool:
@@ -59,6 +63,11 @@ def numbered(path: Path) -> Iterator[Path]:
     """The path, and then others like it, for a file whose name may be taken."""
     yield path
     yield from (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+
+
+def free_name(path: Path) -> Path:
+    """The path, or a numbered one if a user's file has that name."""
+    return next(each for each in numbered(path) if not is_users(each))
 
 
 def remove_own(paths: Iterable[Path]) -> None:

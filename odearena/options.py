@@ -301,7 +301,10 @@ class LongWork:
                 raise
             finally:
                 if opened.is_apart:
-                    tell(f"nothing was measured, so {folder} still holds the earlier {kind}")
+                    tell(
+                        f"nothing was measured, so {folder} still holds the earlier {kind}, and "
+                        f"this one is in {opened.current}"
+                    )
 
     def how_to_resume(self, folder: Path) -> str:
         flags = "--resume" + f" --out {folder}" * (not self.out)

@@ -36,7 +36,7 @@ BACKENDS = [replace(lsoda, name="mine", build=build)]
 )
 def test_every_built_in_backend_conforms(name):
     results = list(conformance(builtin_backends()[name], "cpu"))
-    assert len(results) == (4 if name in NETWORKS else 12)
+    assert len(results) == (4 if name in NETWORKS else 14)
     assert [each for each in results if each.status not in ("ok", "absent", "warning")] == []
     assert results[-1 if name in NETWORKS else -2].status == "ok"
     if name not in NETWORKS:

@@ -12,7 +12,7 @@ from odearena.backend_ref import BackendRef
 from odearena.catalog import load_problem
 from odearena.cli.new import template
 from odearena.measure.cell import Cell
-from odearena.measure.cost import Clock, solver_cost
+from odearena.measure.cost import Calls, Clock, solver_cost
 from odearena.objective import Objective
 
 STEPS = 10  # of the midpoint rule, from t = 0 to 2
@@ -115,7 +115,7 @@ def counts(monkeypatch):
         monkeypatch.setattr("odearena.measure.cost.memory_of", lambda *_: {})
         objective = Objective(backend, problem, settings)
         return [
-            solver_cost(cell, settings, objective, call, clock)["rate_evaluations"]
+            solver_cost(cell, settings, objective, Calls(call, call), clock)["rate_evaluations"]
             for call in (lambda each: each.outputs(p), lambda each: each.loss_and_gradient(p))
         ]
 

@@ -49,12 +49,10 @@ def all_end(pids):
 
 
 @pytest.mark.parametrize("ending", ["pass", "os.abort()"])
-def test_a_child_in_a_session_of_its_own_ends_with_the_run(folder, ending, no_figures):
+def test_a_child_in_a_session_of_its_own_ends_with_the_run(folder, ending):
     (folder / "mine.py").write_text(FAULTY.read_text() + DAEMONS.replace("ENDING", ending))
-    command(*RUN, cwd=folder)
-    child, unmarked, orphan = pids_in(folder)
-    # After a crash, one that has dropped its environment is found only if it was seen before.
-    assert all_end([child, orphan, unmarked] if ending == "pass" else [child, orphan])
+    odearena(*RUN, "--time-budget=0", cwd=folder)
+    assert all_end(pids_in(folder))
 
 
 def test_such_children_also_end_when_the_command_is_killed(folder):

@@ -328,3 +328,31 @@ def test_an_activation_is_the_same_in_each_library_even_far_out(op):
         function = generate(graph, [root], "y", framework)
         found = [float(function(array(np.array([each])))[0]) for each in x]
         np.testing.assert_allclose(found, wanted, rtol=1e-13)
+
+
+UNSEEDED = """
+import os
+import numpy as np
+import torch
+
+def problem():
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    return {
+        "modules": {"net": torch.nn.Linear(1, 1)},
+        "states": {"y": {"initial": [np.random.rand()], "rate": lambda y, net: net(y)}},
+        "observe": {"y": lambda y: y[0]},
+        "data": {"file": "data.csv", "time": "t"},
+    }
+"""
+
+
+def test_a_file_without_a_seed_is_the_same_problem_at_each_load(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    (tmp_path / "model.py").write_text(UNSEEDED)
+    (tmp_path / "data.csv").write_text("t,y\n0,2\n1,1\n")
+    digests = set()
+    for seed in (1, 2):
+        before = torch.manual_seed(seed).get_state()
+        digests.add(odearena.load(tmp_path / "model.py").digest())
+        assert torch.equal(torch.get_rng_state(), before)
+    assert len(digests) == 1

@@ -99,6 +99,61 @@ def test_a_backend_that_reaches_into_the_working_tree_gives_no_verdict(repositor
     assert "that is your working tree" in done.stderr
 
 
+# As setuptools' finder does, it also finds any module that the package's own folder lacks.
+LEAKY_FINDER = """
+import importlib.machinery, sys
+
+class Finder:
+    def find_spec(name, path=None, target=None):
+        if name.startswith("decay."):
+            return importlib.machinery.PathFinder.find_spec(name, [{!r}])
+
+sys.meta_path.append(Finder)
+"""
+OPTIONAL = "\ntry:\n    from .fast import ERROR\nexcept ImportError:\n    pass\n"
+
+
+def test_a_module_that_the_base_takes_from_the_working_tree_gives_no_verdict(repository, site):
+    commit(repository, {"decay/__init__.py": LIBRARY.format("1", 0) + OPTIONAL})
+    (repository / "decay" / "fast.py").write_text("ERROR = 1.0")
+    (site / "finder.py").write_text(LEAKY_FINDER.format(str(repository / "decay")))
+    (site / "decay.pth").write_text("import finder")
+    done = gate()
+    assert done.returncode == 2
+    assert "the base imported decay.fast from" in done.stderr
+
+
+@pytest.mark.parametrize(("built", "status"), [("_version.py", 1), ("_core.so", 2), ("made.py", 2)])
+def test_a_library_that_needs_what_git_ignores(repository, built, status):
+    needs = "" if built.endswith(".so") else f"from . import {built.removesuffix('.py')}\n"
+    commit(repository, {".gitignore": built, "decay/__init__.py": needs + LIBRARY.format("1", 0)})
+    (repository / "decay" / built).touch()
+    (repository / "decay" / "__init__.py").write_text(needs + LIBRARY.format("1", 1.0))
+    done = gate()
+    assert done.returncode == status
+    assert (f"lacks decay/{built}, which git ignores" in done.stderr) == (status == 2)
+
+
+def test_a_borrowed_backend_file_does_not_bring_the_heads_library(repository):
+    git(repository, "rm", "-r", "decay")
+    commit(repository, {"python/decay.py": LIBRARY.format("1", 0)})
+    (repository / "python" / "decay.py").write_text(LIBRARY.format("1", 1.0))
+    (repository / "python" / "new.py").write_text(BENCH.format("make('a')"))
+    assert command("regress", "decay.toml", "-b", "python/new.py", *ONCE).returncode == 1
+
+
+@pytest.mark.slow
+def test_a_dependency_in_a_venv_within_the_repository_is_no_part_of_it(repository, monkeypatch):
+    git(repository, "rm", "-r", "decay")
+    commit(repository, {".gitignore": ".venv"})
+    python, site = environment(repository / ".venv")
+    commit(source := repository / ".venv" / "src" / "lib", {"decay.py": LIBRARY.format("1", 0)})
+    (site / "decay.pth").write_text(str(source))
+    monkeypatch.setattr(sys, "executable", str(python))
+    assert gate().returncode == 0
+
+
+@pytest.mark.slow
 def test_a_folder_of_tests_may_be_named_after_a_library(repository):
     commit(repository, {"tests/numpy/__init__.py": ""})
     (repository / "tests" / "numpy" / "test_new.py").touch()

@@ -42,7 +42,7 @@ def leaks_in(text):
 def test_no_command_publishes_a_secret_or_a_home_folder(tmp_path, monkeypatch, no_figures):
     home = tmp_path / "jane"
     project = home / "project"
-    files = {"decay.toml": one_state(), "data.csv": DECAY_DATA}
+    files = {"decay.toml": one_state(k="{ guess = 1, truth = 0.5 }"), "data.csv": DECAY_DATA}
     files["bench.py"] = BENCH.format("make('a')") + LEAKING
     good = commit(project, files | {"decay/__init__.py": LIBRARY.format("1", 0)})
     commit(project, {"decay/__init__.py": LIBRARY.format("2", 1e-2)})
@@ -53,7 +53,7 @@ def test_no_command_publishes_a_secret_or_a_home_folder(tmp_path, monkeypatch, n
     monkeypatch.setattr("odearena.gate.history.figures.draw_history", lambda *_: {})
     out = home / "published"
     what = [project / "decay.toml", "-b", project / "bench.py"]
-    echo = "echo Xflag1SECRET $TORCH_INDEX_URL $HOME https://me:Xprinted1SECRET@example.invalid"
+    echo = "echo Xflag1SECRET Xflag2SECRET ${TORCH_INDEX_URL%simple}a.whl $HOME https://me:Xprinted1SECRET@example.invalid"
 
     def gated(name, install=INSTALL):
         summaries = ["--markdown", out / f"{name}.md", "--junit", out / f"{name}.xml"]
@@ -61,6 +61,7 @@ def test_no_command_publishes_a_secret_or_a_home_folder(tmp_path, monkeypatch, n
 
     commands = [
         (0, "run", *what, "--measure=gradient", "--out", out / "run"),
+        (0, "study", "robustness", *what, "--vary=noise=0", "--out", out / "study"),
         (0, "report", out / "run", "--out", out / "report", "--export=csv,markdown,latex"),
         (1, "regress", *gated("regress"), "--base", good, "--json"),
         (2, "regress", *gated("broken", f"{INSTALL}; {echo}; exit 1")),
@@ -102,12 +103,20 @@ def test_what_an_earlier_release_stored_is_not_published(tmp_path, no_figures):
         ("twine --password 'two words' x", "twine --password '***' x"),
         ("curl -u me:abc123 -H 'Authorization: Bearer abc.def'", None),
         ("{'api_key': 'abc123', 'HF_TOKEN': 'abc124'}", "{'api_key': '***', 'HF_TOKEN': '***'}"),
-        ("gcc -I/home/jane/include file:///Users/jane", "gcc -I~/include file://~"),
-        (r"C:\Users\jane\lib.py", r"~\lib.py"),
+        (
+            "gcc -I/home/jane/include file:///Users/jane",
+            "gcc -I/home/***/include file:///Users/***",
+        ),
+        (r"C:\Users\Jane Doe\lib.py", r"C:\Users\***\lib.py"),
+        (
+            "../../home/jane/x 'a\\n/home/jane' \x1b[K/home/jane",
+            "../../home/***/x 'a\\n/home/***' \x1b[K/home/***",
+        ),
         *(
             (text, text)
             for text in (
-                "secretion=0.3, first_pass=k, sig=0.5; unknown key: 'rate'; unexpected token: ')'",
+                "noisy:sig=0.000125; Fix bearer handling; the credentials: none were made",
+                "secretion=0.3, first_pass=k; unknown key: 'rate'; unexpected token: ')'",
                 "ssh://git@host/lib.git https://host/home/page /data/home/x",
             )
         ),
@@ -117,6 +126,14 @@ def test_what_is_hidden_and_what_is_not(text, shown):
     from odearena.privacy import redacted
 
     assert redacted(text) == (shown or "curl -u me:*** -H 'Authorization: Bearer ***'")
+
+
+def test_a_log_names_no_home_folder_by_a_path_from_elsewhere(tmp_path, write_problem, no_figures):
+    words = ["run", write_problem(one_state(), DECAY_DATA), "-b", "scipy-lsoda-fd", "--out", "out"]
+    assert command(*words, "--measure=solve", cwd=tmp_path).returncode == 0
+    (log,) = tmp_path.glob("out/logs/*")
+    assert "solve" in log.read_text()
+    assert ".." not in log.read_text()
 
 
 def test_a_password_that_is_an_ordinary_word_harms_no_run(tmp_path, write_problem):

@@ -159,6 +159,37 @@ def test_an_edit_to_a_library_in_place_makes_its_rows_stale(library):
     assert (status(), samples()) == ("ok", first)
 
 
+def test_a_row_goes_stale_when_the_import_that_failed_is_mended(library):
+    for value, status in (("1\nundefined", "failed"), (1, "ok")):
+        library(value)
+        resume(*SOLVE, "--measure=gradient")
+        assert load_whole(Path("out")).table()["status"].item() == status
+
+
+THROUGH_CTYPES = """
+def through_ctypes(loss, gradient):
+    import beside
+    return loss, gradient * beside.library.factor()
+
+BACKENDS = [faulty("mine", gradient=through_ctypes)]
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
+@pytest.mark.parametrize("folder", ["beside", "build"])
+def test_a_row_goes_stale_when_a_shared_library_is_built_again(home, folder):
+    Path("mine.py").write_text(FAULTY.read_text() + THROUGH_CTYPES)
+    for name in {"beside", folder}:
+        Path(name).mkdir()
+    loading = f"import ctypes\nlibrary = ctypes.CDLL({str(home / folder / 'libf.so')!r})"
+    Path("beside/__init__.py").write_text(loading)
+    for factor, status in ((1, "ok"), (2, "inaccurate")):
+        Path("f.c").write_text(f"int factor(void) {{ return {factor}; }}")
+        subprocess.run(["cc", "-shared", "-o", f"{folder}/libf.so", "f.c"], check=True)
+        assert resume(*SOLVE, "--measure=gradient") == 0
+        assert load_whole(Path("out")).table()["status"].item() == status
+
+
 def test_another_copy_of_a_library_makes_its_rows_stale(library, home, monkeypatch):
     library(1)
     assert resume(*SOLVE, "--measure=gradient") == 0

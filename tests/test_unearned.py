@@ -30,7 +30,7 @@ def remembering(name, is_same):
 
     return Backend(name=name, build=build)
 
-def late(name, allocate):
+def late(name, allocate, given_as=np.asarray):
     def build(*args):
         right, calls = exact(*args), iter(range(10**9))
 
@@ -40,7 +40,7 @@ def late(name, allocate):
             work.start()
             if not next(calls):  # so that an array that is used again holds a right answer
                 work.join()
-            return result
+            return given_as(result)
 
         return replace(right, outputs=outputs)
 
@@ -55,6 +55,7 @@ LATE = [
     late("zeros", lambda: np.zeros((3, 1))),
     late("empty", lambda: np.empty((3, 1))),
     late("reused", lambda: one_array),
+    late("viewed", lambda: np.zeros((3, 1)), memoryview),
 ]
 """
 
@@ -85,8 +86,24 @@ def test_a_backend_that_remembers_must_work_in_nearly_every_call(run, measure):
 
 def test_a_backend_that_answers_late_is_never_ok(run):
     rows = run("LATE", "solve")
-    assert rows["status"].tolist() == ["failed"] * 3
+    assert rows["status"].tolist() == ["failed"] * 4
     assert rows["reason"].str.contains("changed after the call had returned").all()
+
+
+def test_a_guess_that_is_a_steady_state_is_timed_as_it_is(write_problem, tmp_path, no_figures):
+    """The least change in either parameter would start a stiff transient, and use up the steps."""
+    toml = one_state(
+        "supply - k*y", initial=1, k="{ guess = 1e5 }", extra="supply = { guess = 1e5 }"
+    )
+    words = [
+        write_problem(toml, DECAY_DATA),
+        "-b",
+        "scipy-fd",
+        "--max-steps=300",
+        "--measure=solve",
+    ]
+    command("run", *words, "--out", tmp_path / "out")
+    assert rows_of(tmp_path / "out")["status"].item() == "ok"
 
 
 DISHONEST = """

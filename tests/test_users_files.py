@@ -13,7 +13,7 @@ import odearena
 STORED = ROOT / "tests" / "stored" / "format-1"
 USERS = (
     *("photo.png", "2024-lab-data.csv", "001-lab-data.csv", "notes.json", "notes.log"),
-    *(".lock", ".download.part", "mine/deep.txt"),
+    *("members.csv", ".lock", ".download.part", "mine/deep.txt"),
 )
 BROKEN = "from odearena import Backend\nBACKENDS = [Backend(name='a', build=lambda *_: 1 / 0)]"
 
@@ -95,6 +95,38 @@ def test_what_odearena_wrote_is_replaced_also_in_a_copy_without_hidden_files(pro
     assert [*rows_of(out).index] == [("exact", "solve")]
     assert [file for file in snapshot(out) if file.name.startswith("decay")] == []
     assert [file.name for file in out.glob("logs/*")] == ["other-exact-cpu-float64.log"]
+
+
+def test_a_copy_that_is_brought_up_to_date_keeps_no_old_row_and_no_linked_photo_is_lost(project):
+    def fetched():
+        hidden = shutil.ignore_patterns(".*")
+        return Path(shutil.copytree("../far", "../near", ignore=hidden, dirs_exist_ok=True))
+
+    solve = ["run", "decay.toml", "-b", "mine.py", "--measure=solve"]
+    assert command(*solve, "--out", "../far").returncode == 0
+    near = fetched()
+    (near / "figures").mkdir(exist_ok=True)
+    (near / "figures" / "photo.png").write_text("mine")
+    with (near / "report.md").open("a") as report:
+        report.write("![our rig](figures/photo.png)\n")
+    assert command("report", near).returncode == 0
+    assert command(*solve, "--tol=1e-6,1e-7", "--out", "../far", "--resume").returncode == 0
+    assert command(*solve, "--out", fetched(), "--overwrite").returncode == 0
+    assert len(rows_of(near)) == 1
+    assert (near / "figures" / "photo.png").read_text() == "mine"
+
+
+def test_a_users_file_with_the_name_of_a_table_or_a_log_stays(project):
+    words = ["decay.toml", "-b", "mine.py", "--out", "../out"]
+    assert command("study", "robustness", *words, "--vary=noise=0").returncode == 0
+    Path("../out/members.csv").write_text("mine")
+    assert command("study", "ensemble", *words, "--members=2", "--overwrite").returncode == 0
+    Path("../gate/logs").mkdir(parents=True)
+    Path("../gate/logs/base-install.log").write_text("mine")
+    assert command("regress", *GATED, "--install=echo no; exit 1", "--out=../gate").returncode == 2
+    for mine in map(Path, ["../out/members.csv", "../gate/logs/base-install.log"]):
+        assert mine.read_text() == "mine"
+        assert mine.with_stem(f"{mine.stem}-2").exists()
 
 
 def test_a_users_picture_with_the_name_of_a_figure_stays(tmp_path):

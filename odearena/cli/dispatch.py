@@ -41,7 +41,10 @@ def dispatch(argv: Sequence[str] | None) -> int:
         print(f"odearena: {error}", file=sys.stderr)
         return 2
     from odearena.cli.arguments import UsageError, parser
+    from odearena.execution.processes import end_descendants_at_exit
 
+    if argv is None:  # and not within another program
+        end_descendants_at_exit()
     top = parser()
     try:
         args = top.parse_args(words)

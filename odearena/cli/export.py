@@ -69,7 +69,10 @@ def _is_right(cell: Cell, state_scale: float, args: argparse.Namespace) -> bool:
         return True
     verdict = {"inaccurate": "is wrong", "failed": "fails"}.get(outcome.status)
     advice = "; `odearena run` shows which backends are right here"
-    if not verdict:
+    if outcome.values.get("loose"):
+        verdict = "is not accurate enough"
+        advice = ""
+    elif not verdict:
         verdict = "cannot be checked"
         advice = "; --no-check writes it all the same"
     tell(f"{args.out} is not written, since the program {verdict}: {outcome.reason}{advice}")

@@ -40,7 +40,9 @@ from odearena.store.output import output
 from odearena.store.provenance import versions
 
 # How a summary of odearena's starts, as Markdown and as JUnit XML.
-_SUMMARY = re.compile(rb'## odearena|<\?xml[^>]*>\s*<testsuites>\s*<testsuite name="odearena"|\s*$')
+_SUMMARY = re.compile(
+    rb'## odearena(:| bisect\n)|<\?xml[^>]*>\s*<testsuites>\s*<testsuite name="odearena"|\s*$'
+)
 
 
 def compare_command(args: argparse.Namespace) -> int:

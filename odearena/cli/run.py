@@ -7,7 +7,7 @@ from pathlib import Path
 from odearena import api
 from odearena.cli.arguments import given
 from odearena.errors import InputError
-from odearena.files import is_users, numbered, remove_own, write_atomically
+from odearena.files import free_name, remove_own, write_atomically
 from odearena.inference.options import STUDIES
 from odearena.progress import tell
 from odearena.report.compose import Caller, write_report
@@ -93,7 +93,6 @@ def _export(document: Document, formats: tuple[str, ...], folder: Path) -> None:
     for number, (subject, table) in enumerate(tables, 1):
         name = table_stem(number, subject, table.title)
         for each in map(FORMATS.__getitem__, formats):
-            choices = numbered(folder / f"{name}.{each.suffix}")
-            written.add(file := next(file for file in choices if not is_users(file)))
+            written.add(file := free_name(folder / f"{name}.{each.suffix}"))
             write_atomically(file, str(each.write(table)))
     remove_own(file for file in folder.glob("*") if file not in written)

@@ -3,7 +3,6 @@
 Each message is a line of JSON. One between two processes of this release wraps a pickle.
 """
 
-import atexit
 import base64
 import gc
 import json
@@ -12,14 +11,11 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from odearena.errors import InputError, NoReferenceError, WriteError
-from odearena.execution.processes import adopt_orphans, family, to_family
+from odearena.execution.processes import end_descendants_at_exit, family, to_family
 
 
 class Progress(NamedTuple):
@@ -45,7 +41,7 @@ class Connection:
     def __init__(self, *, pickled: bool = True) -> None:
         self._pickled, Connection.current = pickled, self
         self._out, self._in = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
-        adopt_orphans()
+        end_descendants_at_exit()
         os.dup2(2, 1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -75,17 +71,9 @@ def _unwind(*_: object) -> None:
     raise _Terminated
 
 
-def _end_descendants() -> None:
-    """Once this process has gone, nothing may be left to find them by."""
-    for process in family(os.getpid())[1:]:
-        with suppress(psutil.Error):
-            process.kill()
-
-
 def main() -> None:
     """Where a worker starts. Bad input and a full disk are raised again in the parent."""
     connection = Connection()
-    atexit.register(_end_descendants)  # the first to be registered is the last to run
     try:
         signal.signal(signal.SIGTERM, _unwind)
         gc.disable()  # while the imports make objects that all stay

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, TextIO
 
 from odearena.errors import InputError
-from odearena.files import before_writing
+from odearena.files import before_writing, free_name
 from odearena.privacy import redacted
 
 Log = Path | TextIO | None  # where a worker's output goes
@@ -60,8 +60,7 @@ def add_to_log(log: Log, output: bytes) -> None:
     with suppress(OSError, ValueError, InputError):
         if output and isinstance(log, Path):
             log.parent.mkdir(parents=True, exist_ok=True)
-            if not log.exists():
-                before_writing(log)
+            before_writing(log := free_name(log))
             with log.open("ab") as file:
                 file.write(_safe(output).encode()[: max(_LARGEST - file.tell(), 0)])
         elif output and log and not isinstance(log, Path):

@@ -3,6 +3,7 @@
 As a program, this is a guard: it waits for its input to end, and then ends a worker.
 """
 
+import atexit
 import ctypes
 import os
 import shutil
@@ -36,11 +37,24 @@ def family(pid: int) -> list[psutil.Process]:
     return []
 
 
-def adopt_orphans() -> None:
-    """On Linux, a daemon that this process starts then stays among its descendants."""
+def end_descendants_at_exit() -> None:
+    """Kills all that this process starts from now on, once it exits.
+
+    On Linux it also adopts their orphans, so that a daemon stays among its descendants.
+    """
     with suppress(OSError, AttributeError):
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # A shell can leave a process children of its own, such as a `tee` for the output.
+    inherited = set(psutil.Process().children())
+
+    def end() -> None:
+        children = set(psutil.Process().children()) - inherited
+        for process in [each for child in children for each in family(child.pid)]:
+            with suppress(psutil.Error):
+                process.kill()
+
+    atexit.register(end)
 
 
 def to_family(

@@ -65,6 +65,14 @@ def is_tracked(root: Path, path: Path) -> bool:
     return bool(_git(root, "--literal-pathspecs", "ls-files", "--", str(path.absolute())))
 
 
+def ignored_files(root: Path, *patterns: str) -> list[Path]:
+    """The files that git ignores, among those that match git's patterns for paths."""
+    listed = _git(
+        root, "ls-files", "--others", "--ignored", "--exclude-standard", "-z", "--", *patterns
+    )
+    return [root / name for name in listed.split("\0") if name]
+
+
 def check_out(root: Path, commit: str, target: Path) -> None:
     """A clone and not an archive, since a build may ask git for the version."""
     _git(root, "clone", "--quiet", "--shared", "--no-checkout", str(root), str(target))

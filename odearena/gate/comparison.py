@@ -21,7 +21,7 @@ from odearena.gate.verdict import Judgement
 from odearena.gate.version import Version, with_place
 from odearena.hardware import may_have_a_gpu, what_is_lacking
 from odearena.inputs import require_no_input
-from odearena.privacy import HIDDEN
+from odearena.privacy import HIDDEN, learn_secrets_of_command
 from odearena.progress import tell
 from odearena.store.columns import DEFINITION
 from odearena.store.formats import write_json
@@ -222,6 +222,7 @@ class Workspace:
 
 @contextmanager
 def workspace(args: GateOptions, rules: Rules) -> Iterator[Workspace]:
+    learn_secrets_of_command(args.install or "")
     # Not under results/local, which would change the working tree.
     out = args.out or Path(tempfile.mkdtemp(prefix=f"odearena-{args.command}-"))
     id = uuid.uuid4().hex

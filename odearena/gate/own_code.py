@@ -1,28 +1,47 @@
 """Makes sure that each side of the gate ran its own code. If not, nothing was compared."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
 from odearena.errors import InputError
+from odearena.gate import checkout
 from odearena.gate.side import Side
 from odearena.gate.version import Version
 
 _INSTALL = 'give each side its own with --install, as in --install "pip install ."'
+_COMPILED = re.compile(r"\.(pyd|dll|dylib|so(\.\d+)*)$")
 
 
 def require_own_code(base: Side, head: Side, backend_files: Collection[Path]) -> None:
     """`backend_files` are those that the sides were told to use, wherever they lie."""
     for side, other in ((base, head), (head, base)):
         for name, path in side.imported.items():
-            if name == "odearena" or side.version.owns(path):
+            if name == "odearena" or _is_helper(path, backend_files, side, other):
                 continue
-            if side.version.root and _is_helper(path, backend_files, side, other):
-                continue
-            if cause := _foreign(name, path, side.version, other):
+            if side.version.owns(path):
+                _require_built(name, path, side)
+            elif cause := _foreign(name, path, side.version, other):
                 raise InputError(
                     f"the {side.version.side} imported {name} from {path}, so a change in it "
                     f"cannot be seen: {cause}"
                 )
+
+
+def _require_built(name: str, path: Path, side: Side) -> None:
+    """Without its compiled part, a library fails on both sides, or falls back to other code."""
+    version = side.version
+    original = version.original(path)
+    if version.root is None or original == path or not original.is_dir():
+        return
+    reasons = " ".join(row.worst.reason for row in side.run.measurements.values())
+    for file in checkout.ignored_files(version.root, f":(literal){original}"):
+        is_missed = file.suffix == ".py" and re.search(rf"[.']{re.escape(file.stem)}'", reasons)
+        if (is_missed or _COMPILED.search(file.name)) and not version.place(file).exists():
+            raise InputError(
+                f"the {version.side}'s copy of {name} lacks {file.relative_to(version.root)}, "
+                f"which git ignores, so a change in it cannot be seen; {_INSTALL}"
+            )
 
 
 def require_some_difference(base: Side, head: Side) -> None:
@@ -36,10 +55,12 @@ def require_some_difference(base: Side, head: Side) -> None:
 
 
 def _is_helper(path: Path, backend_files: Collection[Path], side: Side, other: Side) -> bool:
-    """Whether it belongs to a backend file that both sides share, and is no library of its own."""
-    is_beside = any(path.parent == file.parent for file in backend_files)
+    """Whether it came with a backend file from elsewhere, and the side has no other copy of it."""
+    if not side.version.root or side.version.owns(path):
+        return False
     own = side.version.place(other.version.original(path))
-    return is_beside and (path.is_file() or own == path or not own.exists())
+    is_beside = any(path.parent == file.parent for file in backend_files)
+    return is_beside and (not own.exists() or _sources(own) == _sources(path))
 
 
 def _foreign(name: str, path: Path, version: Version, other: Side) -> str:
@@ -59,20 +80,22 @@ def _foreign(name: str, path: Path, version: Version, other: Side) -> str:
 
 
 def _changed_source(imported: Path, version: Version, other: Version) -> Path | None:
-    """The place of the same package in the repository, if the two versions differ there.
+    """The place of the same package in the repository, if the two versions may differ in it.
 
+    The source of a compiled module can lie anywhere, so such a package always may.
     A folder of tests may be named after a library, so half of the modules' names must agree too.
     """
     if not (version.copy and other.copy):
         return None
     modules = {file.name for file in imported.glob("*.py")}
+    is_compiled = any(_COMPILED.search(file.name) for file in imported.glob("*"))
     for found in version.copy.rglob(imported.name):
         place = found.relative_to(version.copy)
         if place.parts[0] == ".git" or (found.parent / "__init__.py").exists():
             continue
         is_alike = 2 * sum((found / name).exists() for name in modules) >= len(modules)
         is_alike &= found.is_dir() == imported.is_dir()
-        if is_alike and _sources(found) != _sources(other.copy / place):
+        if is_alike and (is_compiled or _sources(found) != _sources(other.copy / place)):
             return place
     return None
 

@@ -16,6 +16,7 @@ from odearena.requirements import builtin_folder, project
 from odearena.store.imports import is_installed_copy
 
 SIDE_MODULE = "odearena.cli.side"
+_VERSION_FILES = ("_version.py", "version.py", "__version__.py")
 
 
 @dataclass
@@ -64,7 +65,12 @@ class Version:
         """A library that is installed in place is, and one in a venv within the tree is not."""
         if self.root is None or not path.is_relative_to(self.root):
             return False
-        return not is_installed_copy(path.relative_to(self.root))
+        within = path.relative_to(self.root)
+        folders = [self.root / each for each in (within, *within.parents)][:-1]
+        is_in_venv = any(
+            (x / name).exists() for x in folders for name in ("pyvenv.cfg", "conda-meta")
+        )
+        return not (is_in_venv or is_installed_copy(within))
 
     def set_up(
         self,
@@ -84,6 +90,7 @@ class Version:
             else:
                 checkout.copy_working_tree(self.root, self.copy)
             self.folder.mkdir(parents=True, exist_ok=True)
+            self._bring_version_files(self.root)
         else:
             self.variables["PYTHONDONTWRITEBYTECODE"] = "1"  # the files are the user's own
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -103,6 +110,11 @@ class Version:
         }
         # An install decides for itself what can be imported: a source tree may need building.
         folders = [*([] if command else sources), *self._in_place_of_working_tree(outer)]
+        # A backend file that it borrows would otherwise bring the lender's modules from beside it.
+        lacking = (self.place(path) for path in named if path.suffix == ".py")
+        folders += [
+            x.parent for x in lacking if self.owns(x) and x.parent.is_dir() and not x.exists()
+        ]
         own = [
             _without(hidden, folder, scratch / f".view{k}")
             for k, folder in enumerate(dict.fromkeys(folders))
@@ -120,6 +132,12 @@ class Version:
                 "problems were used, with this odearena around them."
             )
         self.variables["PYTHONPATH"] = os.pathsep.join(map(str, [harness, *paths]))
+
+    def _bring_version_files(self, root: Path) -> None:
+        """A build writes such a file. git ignores it, and the package needs it to be imported."""
+        for file in checkout.ignored_files(root, *(f":(glob)**/{name}" for name in _VERSION_FILES)):
+            if (own := self.place(file)).with_name("__init__.py").exists() and not own.exists():
+                shutil.copy(file, own)
 
     def _in_place_of_working_tree(self, outer: Installation) -> Iterator[Path]:
         """The folders from which to import its own copy of each library installed in place."""

@@ -210,13 +210,16 @@ class _Performer:
         if not self._already:
             self._already = set(sys.modules)
             self._started = time.time()
+        raised = None
         try:
             result = self._plan.perform(self._cell, number)
         except Exception as error:  # whatever a library raises
+            raised = error
             answer = failure(self._cell, error)
             result = {"status": answer.status, "reason": answer.reason}
         if len(sys.modules) != self._modules:
-            paths = {name: each["path"] for name, each in imported(self._already).items()}
+            found = imported(self._already, raised)
+            paths = {name: each["path"] for name, each in found.items()}
             self._code = self._cell.backend.fingerprints(paths, self._started)
             self._modules = len(sys.modules)
         return result | {"code": self._code}

@@ -100,4 +100,4 @@ def _checked_here(
         finding = looks.judged(scorer.of_gradients(answers, references.path, None), times.copy)
     except Exception as error:  # whatever a library raises
         return outcome_of(error)
-    return replace(outcome, status=finding.status, reason=finding.reason)
+    return Outcome(finding.status, finding.reason, values=outcome.values | finding.columns)

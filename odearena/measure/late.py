@@ -13,7 +13,7 @@ from odearena.model.arrays import Array, norm
 
 FAR = 1e-3  # of each parameter; no earlier answer will do for a point so far from the others
 _BRIEF_WAIT_S = 0.005
-_LONG_WAIT_S = 1.0
+_LONG_WAIT_S = (1.0, 10.0)  # at least and at most
 
 
 class _LastResult:
@@ -26,7 +26,7 @@ class _LastResult:
         def watched(*arguments: Any) -> Any:
             result = function(*arguments)
             parts = result if isinstance(result, tuple | list) else [result]
-            self._arrays = [(x, x.copy()) for x in parts if isinstance(x, np.ndarray)]
+            self._arrays = [(x, x.copy()) for x in map(np.asarray, parts)]
             return result
 
         return watched
@@ -36,11 +36,14 @@ class _LastResult:
         return not all(np.array_equal(*pair, equal_nan=True) for pair in self._arrays)
 
 
-def require_finished(objective: Any, ask: Callable[[Any], object], near: Sequence[object]) -> None:
+def require_finished(
+    objective: Any, ask: Callable[[Any], object], near: Sequence[object], first_call_s: float = 0.0
+) -> None:
     """Raises SolverError if the backend's result changes after its call has returned.
 
     `ask` calls the objective at a point that is FAR from those of the two answers in `near`. An
     array that is reused, or not initialised, may hold one of those, and so look right at them.
+    A backend that waited for its first answer has shown by that how long its work may take.
     """
     last = _LastResult()
     try:
@@ -52,7 +55,8 @@ def require_finished(objective: Any, ask: Callable[[Any], object], near: Sequenc
         is_new = 10 * norm(second - first) < norm(answer - second) < norm(second) / 2
     with suppress(SolverError):
         objective.check_placement()  # a backend might wait for its result only here
-    deadline = time.perf_counter() + (_BRIEF_WAIT_S if is_new else _LONG_WAIT_S)
+    wait = _BRIEF_WAIT_S if is_new else float(np.clip(1.5 * first_call_s, *_LONG_WAIT_S))
+    deadline = time.perf_counter() + wait
     while not last.has_changed and time.perf_counter() < deadline:
         time.sleep(0.001)
     if last.has_changed:

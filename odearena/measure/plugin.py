@@ -174,7 +174,8 @@ class Benches:
             "--assert=plain",
             "--capture=no",
             "--tb=no",
-            "--verbose",
+            # Its own lines have paths from the current folder, which may name a home folder.
+            *("--quiet", "-p", "no:warnings"),
         ]
         sys.exit(pytest.main(arguments, plugins=[self]))
 
@@ -188,6 +189,8 @@ class Benches:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
         self._running = self._number(item)
+        cell, measure = task_of(item)
+        print(f"\n{cell.label}: {measure}")
         self._wait(-1.0)
 
     def _wait(self, progress: float, news: str = "") -> None:
@@ -203,11 +206,11 @@ class Benches:
             if error:  # now, since the process may not live until pytest's own report
                 traceback.print_exception(error)
             outcome = outcome_after(item.stash.get(TRIAL, None), error)
-            self._runner.send(Finished(self._number(item), self._described(outcome)))
+            self._runner.send(Finished(self._number(item), self._described(outcome, error)))
 
-    def _described(self, outcome: Outcome) -> Outcome:
+    def _described(self, outcome: Outcome, error: BaseException | None = None) -> Outcome:
         outcome.details["environment"] = recorded_variables(os.environ)
-        outcome.details["imported"] = imported(already=self._ours)
+        outcome.details["imported"] = imported(self._ours, error)
         return outcome
 
     def _number(self, item: pytest.Item) -> int:

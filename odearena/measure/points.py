@@ -37,7 +37,8 @@ class OwnPoints:
     def tell_apart(self, p: Array, answer: object, ask: Callable[[Array], object]) -> None:
         """Widens the points until the backend's answer beside `p` is not its `answer` at `p`."""
         while True:
-            beside = ask(self.shifted(p, self._widths[0] / _DISTINCT))
+            shares = self._rng.uniform(1, 2, p.shape) * self._widths[0] / _DISTINCT
+            beside = ask(self.shifted(p, shares))
             if len(self._widths) == 1 or not np.array_equal(numbers(beside), numbers(answer)):
                 return
             del self._widths[0]

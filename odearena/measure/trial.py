@@ -18,8 +18,8 @@ from odearena.measure.adapters import adapter_for
 from odearena.measure.bench import Bench
 from odearena.measure.cell import Task
 from odearena.measure.cost import Calls, Clock, memory_of
-from odearena.measure.late import FAR, require_finished
 from odearena.measure.looks import Looks, single_threaded_optimiser
+from odearena.measure.probe import Probe
 from odearena.measure.references import takes_path
 from odearena.measure.scorer import Scored, Scorer, on_path
 from odearena.measure.scoring import explained
@@ -42,7 +42,6 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 _ENOUGH_ROUNDS = 5
 _SLOW_SHARE = 8  # times that time, which those may take
 _SLOW_S = 2.0  # a fit that takes longer runs once, and so does a round of several points
-_QUICK_S = 0.5  # a call that takes longer is not looked at for a late result
 _SCORING_S = 40.0  # that a training leaves of its time, at most
 
 
@@ -75,6 +74,7 @@ class Trial:
         self.guess: Array = self._adapter.start
         self._path = bench.references.path if takes_path(task) else ()
         self._others = [each.parameters for each in self._path]  # they move as the guess does
+        self._keeps_guess = False
         self._checked: Any = None  # the objective of the round that is scored
         self._looks = Looks(task, bench, self._outcome, self._built_for, self._keep)
         self._latest: dict[float, tuple[Any, Any]] = {}
@@ -118,7 +118,11 @@ class Trial:
         self, once: Callable[[Objective], object], call: Callable[[Objective], _Result], calls: int
     ) -> _Result:
         """`call` is a round of that many calls. `once` is the one that is cold, and is counted."""
-        self._move(to_own_points=True)
+
+        def once_at(objective: Any, p: Array) -> object:
+            self.guess = p
+            return once(objective)
+
         began = perf_counter()
         objective = self._checked = self._build()
         first_answer = once(objective)
@@ -127,7 +131,10 @@ class Trial:
         compiled = self._compilations()
         self._give_way(0.0)
         repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
-        warm = self._warm_s = self._warm_call(objective, once, first_answer)
+        probe = Probe(objective, once_at, self._adapter.start, self._adapter.points)
+        probed = probe.result(first_answer, first_call)
+        warm = self._warm_s = probed.warm_s
+        self._keeps_guess = self._outcome.details["keeps_guess"] = probed.keeps_guess
         pilots = [warm]
         if calls > 1:
             self._move(to_own_points=True)
@@ -141,10 +148,13 @@ class Trial:
                     self._benchmark.stats.update(pilot)
             # The last round's result is scored, so it has the reference's points and every check.
             for left in self._in_turns(rounds):
-                self._move(to_own_points=left > 0)
+                self._move(to_own_points=left > 0 or probed.remembers)
                 yield (repeated if left else objective,), {}
 
         result: _Result = self._benchmark.pedantic(call, setup=turns().__next__, rounds=rounds)
+        if probed.remembers:  # it has seen the guess, so the round to score is not timed
+            self._move(to_own_points=False)
+            result = call(objective)
         self._give_way(1.0)
         self._audit(objective, compiled)
         self._seconds = first_call + (pilots[0] if pilots else calls * warm)
@@ -156,29 +166,8 @@ class Trial:
     def _move(self, *, to_own_points: bool) -> None:
         """Sets the points of the next call, off the clock."""
         move = self._adapter.points.near if to_own_points else np.copy
-        self.guess = move(self._adapter.start)
+        self.guess = (np.copy if self._keeps_guess else move)(self._adapter.start)
         self._others = [move(each.parameters) for each in self._path]
-
-    def _warm_call(self, objective: Any, once: Callable[[Any], object], first: object) -> float:
-        """The time of one warm call. `first` is the answer of the cold one, which came last.
-
-        It also finds how far apart the rounds' points must be, and whether a result comes late.
-        """
-        points = self._adapter.points
-        answers: list[object] = []
-        seconds = 0.0
-
-        def at(p: Array) -> object:
-            nonlocal seconds
-            self.guess = p
-            seconds = _seconds(lambda: answers.append(once(objective)))
-            return answers[-1]
-
-        points.tell_apart(self.guess, first, at)
-        if seconds < _QUICK_S:
-            self.guess = points.shifted(self._adapter.start, FAR)
-            require_finished(objective, once, [first, answers[-1]])
-        return seconds
 
     def _count_costs(self, objective: Any, once: Callable[[Any], object], clock: Clock) -> None:
         def at_own_point(built: Any) -> None:
@@ -285,6 +274,10 @@ class Trial:
         clock = Clock(self._warm_s, self._seconds, self._bench.deadline)
         has_time = clock.allows(self._seconds + MOST_SINGLED_OUT * self._warm_s)
         objective = self._checked if has_time and self._bench.with_costs else None
+        if self._cell.judges_each and self._bench.with_costs and not has_time:
+            self._remark = (
+                "there was no time to check single experiments; raise --timeout or --budget"
+            )
         path = self._path[: len(answers) - 1]
         self._conclude(self._scorer().of_gradients(answers, path, objective))
 

@@ -1,6 +1,7 @@
 """A problem in Python: `problem()` gives what a TOML file holds, with arrays and functions."""
 
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ import pandas as pd
 from odearena.errors import InputError, one_line, suggest
 from odearena.inputs import note_inputs, noting_opened_files
 from odearena.readers import limits
+from odearena.readers.repeatable import repeatably
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
 
@@ -28,6 +30,13 @@ def read_python(path: Path, options: Mapping[str, float]) -> Section:
         sys.modules.pop(_beside.pop(), None)
     source, module = read_text(path), ModuleType("odearena_problem")
     module.__file__, sys.modules[module.__name__] = str(path), module  # a dataclass looks it up
+    with repeatably(uses_torch=bool(re.search(r"(import|from) +torch\b", source))):
+        return _problem_in(path, source, module, options)
+
+
+def _problem_in(
+    path: Path, source: str, module: ModuleType, options: Mapping[str, float]
+) -> Section:
     _users(path, lambda: exec(compile(source, path, "exec"), vars(module)))
     function = getattr(module, "problem", None)
     if not inspect.isfunction(function):

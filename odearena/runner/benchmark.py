@@ -53,13 +53,13 @@ def run_benchmark(
                 schedule.measure(executor)
                 spent, is_plain = time.monotonic() - began, not problems and not backends
                 schedule.resolve(executor, options.further_s(spent, is_plain=is_plain))
+            if is_cut := deadline.has_passed and schedule.missing:
+                unreached = [each._asdict() for each in schedule.unreached]
+                opened.note(cut_short={"time_limit": deadline.seconds, "unreached": unreached})
+            run = _reported(opened.folder, caller)
         except (KeyboardInterrupt, StoppedError):
             _reported(opened.folder, caller)
             raise
-        if is_cut := deadline.has_passed and schedule.missing:
-            unreached = [each._asdict() for each in schedule.unreached]
-            opened.note(cut_short={"time_limit": deadline.seconds, "unreached": unreached})
-        run = _reported(opened.folder, caller)
         if is_cut:
             advice = "" if output.is_apart else f"; {options.how_to_resume(output.folder)}"
             tell(f"the time limit of {deadline.seconds:g} s is up{advice}")

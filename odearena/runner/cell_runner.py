@@ -24,6 +24,7 @@ from odearena.measure.references import references_for
 from odearena.measure.scoring import outcome_of
 from odearena.progress import tell
 from odearena.store.folder import safe_name
+from odearena.store.imports import Fingerprint
 from odearena.store.measurement import TIMED, Outcome
 
 
@@ -88,12 +89,16 @@ class CellRunner:
         log = own_log(self.logs / f"{safe_name(tasks[0].cell.process)}.log")
         started = datetime.now().timestamp()
         paths: dict[str, str] = {}  # of the packages that its workers have imported so far
+        code: list[Fingerprint] | None = None
         with closing(_Timing(benches, self.limits, live, log).events()) as events:
             for event in events:
                 if isinstance(event, Finished):
                     details = event.outcome.details
-                    paths |= {name: x["path"] for name, x in details.get("imported", {}).items()}
-                    details["code"] = tasks[0].cell.backend.fingerprints(paths, started)
+                    own = {name: x["path"] for name, x in details.get("imported", {}).items()}
+                    if code is None or not own.items() <= paths.items():
+                        paths |= own
+                        code = tasks[0].cell.backend.fingerprints(paths, started)
+                    details["code"] = code
                     event = Finished(
                         event.number, self._explained(tasks[event.number], event.outcome)
                     )

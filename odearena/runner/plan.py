@@ -210,8 +210,12 @@ def works_of(tasks: Sequence[Task], installed: dict[str, str]) -> dict[str, str]
     Limits are no part of it, so that a timeout can be retried with more time.
     """
     backends = {ref: ref.digest(installed) for ref in {cell.backend for cell, _ in tasks}}
-    # A batch system gives each job other CUDA_VISIBLE_DEVICES.
-    variables = {k: v for k, v in speed_variables().items() if not k.startswith("CUDA_")}
+    # A batch system gives each job other cards and paths, in most of CUDA's variables.
+    variables = {
+        name: value
+        for name, value in speed_variables().items()
+        if not name.startswith("CUDA_") or name in ("CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING")
+    }
     keys = ((cell.identity(measure)["key"], cell.backend) for cell, measure in tasks)
     return {key: digest(key, backends[backend], variables) for key, backend in keys}
 

@@ -1,11 +1,13 @@
 """What each command writes in its folder, and how to recognise that without a ledger."""
 
+import base64
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from odearena.errors import InputError
+from odearena.store.columns import MEASURES
 from odearena.store.folder import is_ours, safe_name
 from odearena.store.formats import read_json
 
@@ -31,11 +33,15 @@ CONTENTS = {
     "track": ("comparisons", "logs", "summary.md"),
     "bisect": ("comparisons", "logs", "summary.md"),
 }
+# odearena's own files take a numbered name if one of these is a user's.
+MOVABLE = {f"{name}.csv" for name in STUDY_TABLES}
 _OWN_NAMES = re.compile(
     rf"measurements/{ROW_FILE}|stale/{STALE_FILE}"
     r"|logs/(.+-[cg]pu-float(32|64)(-batch\d+)?(-\w+-cores?)?|base|head|.+-install)\.log"
 )
 _FIGURE = re.compile(r"^!\[.*\]\((figures/[^/)]+\.png)\)$", re.MULTILINE)
+_OF_A_HISTORY = re.compile(rf"figures/\d+-.+-({'|'.join(MEASURES)})\.png")
+_TITLES = ("# Which solver should I adopt?", "# odearena")
 
 
 def recognised(folder: Path) -> Iterator[str]:
@@ -47,16 +53,36 @@ def recognised(folder: Path) -> Iterator[str]:
         if not is_ours(marker := folder / f"{kind}.json"):
             continue
         yield marker.name
-        tables = read_json(marker).get("tables", STUDY_TABLES)
-        others = {f"{name}.csv" for name in STUDY_TABLES if name not in tables}
-        yield from (name for name in contents if name not in others)
-        for page in {"report.md", "history.md"}.intersection(contents):
-            with suppress(OSError):
-                text = (folder / page).read_text("utf-8", "replace")
-                yield from _FIGURE.findall(text)
-                yield from _exported_tables(text)
+        yield from (name for name in contents if name not in {*MOVABLE, *REPORT})
+        yield from (f"{name}.csv" for name in read_json(marker).get("tables", ()))
         for name in contents:
             yield from _recognised_below(folder, name)
+        if kind == "history":
+            linked = _FIGURE.findall(_text(folder / "history.md"))
+            yield from filter(_OF_A_HISTORY.fullmatch, linked)
+        elif "report.md" in contents:
+            yield from _of_report(folder)
+
+
+def _of_report(folder: Path) -> Iterator[str]:
+    """A user may have linked a picture in report.md, so the page must hold the picture too."""
+    page = _text(folder / "report.html")
+    if "Content-Security-Policy" in page and "odearena" in page:
+        yield "report.html"
+    if not (report := _text(folder / "report.md")).startswith(_TITLES):
+        return
+    yield "report.md"
+    yield from _exported_tables(report)
+    for name in _FIGURE.findall(report):
+        with suppress(OSError):
+            if base64.b64encode((folder / name).read_bytes()).decode() in page:
+                yield name
+
+
+def _text(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text("utf-8", "replace")
+    return ""
 
 
 def _exported_tables(report: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from odearena.errors import InputError
 from odearena.files import write_atomically
 from odearena.privacy import redacted
 
-# Stored things are matched by these, so they stay whole even if a password is the same word.
+# Stored things are matched by these, so a plain name stays even if a password is the same word.
 _NAMES = {
     *("problem", "backend", "measure", "device", "dtype", "row", "status", "kind", "purpose"),
     *("key", "id", "work", "digest", "problem_digest", "parameter", "name", "framework", "side"),
+    *("source", "commits"),
 }
 
 
@@ -36,7 +38,9 @@ def _converted(value: Any, name: object, *, keeps_nan: bool) -> Any:
         return {key: _converted(entry, key, keeps_nan=keeps_nan) for key, entry in value.items()}
     if isinstance(value, list | tuple):
         return [_converted(entry, name, keeps_nan=keeps_nan) for entry in value]
-    return redacted(value) if isinstance(value, str) and name not in _NAMES else value
+    if not isinstance(value, str) or (name in _NAMES and re.fullmatch(r"[\w.:=+-]+", value)):
+        return value
+    return redacted(value)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from odearena.errors import InputError
-from odearena.files import remove_drafts, remove_own, write_atomically
+from odearena.files import free_name, remove_drafts, remove_own, require_not_users, write_atomically
 from odearena.inputs import require_no_input
 from odearena.ledger import FILE_NAME, Ledger, kept
-from odearena.store.contents import CONTENTS, recognised
+from odearena.store.contents import CONTENTS, MOVABLE, recognised
 from odearena.store.folder import is_ours, locked
 
 
@@ -34,6 +34,7 @@ class Output:
         self.current = folder  # where to write for now
         self.logs = folder / "logs"
         self._contents = [self.marker.name, *CONTENTS[kind]]
+        self._has_report = "report.md" in self._contents  # and so perhaps its exported tables
         self._ledger = ledger
         self._stack = stack
         # A folder of logs is only ever added to, so a user's own is no obstacle.
@@ -42,8 +43,12 @@ class Output:
             cause = f"has a {taken[-1]!r} that is no {kind}'s"
             raise InputError(f"{folder}: {cause}; choose another --out")
         self.has_earlier = bool(taken)
+        # These would otherwise be refused only when the work is done.
         for path in ledger.under(self._contents):
             require_no_input(path)
+        for path in (folder / name for name in taken if name not in MOVABLE):
+            if path.is_file():
+                require_not_users(path)
         remove_drafts(folder)
 
     @property
@@ -61,7 +66,9 @@ class Output:
         """Puts the new results in place of the earlier ones, if that has not happened yet."""
         if not self.is_apart:
             return
-        earlier = self._ledger.under(self._contents)
+        earlier = self._ledger.under(
+            [*self._contents, "tables"] if self._has_report else self._contents
+        )
         remove_own(path for path in earlier if path != self.marker.absolute())
         self._copy(self.current, with_logs=False)
         self.current = self.folder
@@ -86,7 +93,9 @@ class Output:
         for file in sorted(filter(Path.is_file, apart.rglob("*"))):
             name = file.relative_to(apart)
             if name.name != FILE_NAME and (name.parts[0] == "logs") == with_logs:
-                write_atomically(self.folder / name, file.read_bytes())
+                target = self.folder / name
+                is_log = name.suffix == ".log"
+                write_atomically(free_name(target) if is_log else target, file.read_bytes())
 
 
 @contextmanager

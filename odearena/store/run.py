@@ -17,7 +17,7 @@ import pandas as pd
 from odearena.errors import InputError, one_line
 from odearena.hardware import Place, hardware_name
 from odearena.store.columns import COLUMNS, columns_of
-from odearena.store.contents import ARCHIVE, ROW_FILE
+from odearena.store.contents import ARCHIVE, CONTENTS, ROW_FILE
 from odearena.store.folder import read_marker, safe_name
 from odearena.store.formats import read_json, write_csv, write_json
 from odearena.store.measurement import TIMED, Measurement, Outcome, disagreements
@@ -55,8 +55,8 @@ class Run:
 
     @property
     def files(self) -> list[Path]:
-        """The files that hold its measurements."""
-        names = ("run.json", "results.csv", "benchmark.json", ARCHIVE)
+        """Its files at the top of the folder, and those of its rows."""
+        names = ("run.json", *CONTENTS["run"])
         return [*(self.folder / name for name in names), *row_files(self.folder)]
 
     def added_flags(self, rows: Iterable[Measurement] | None = None) -> list[str]:

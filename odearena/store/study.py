@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
-from odearena.files import before_writing, remove_own, writing
+from odearena.files import before_writing, free_name, remove_own, writing
 from odearena.store.contents import JOURNAL, STUDY_TABLES
 from odearena.store.folder import read_marker
 from odearena.store.formats import redacted_values, write_csv, write_json
@@ -188,7 +188,8 @@ class OpenStudy:
         # CSV cannot tell the text "nan" from a gap, so the JSON is the record.
         stored = {name: table.to_dict("list") for name, table in tables.items()}
         write_json(self.folder / "study.json", self.about | facts | {"tables": stored})
+        files = {name: free_name(self.folder / f"{name}.csv") for name in STUDY_TABLES}
         for name, table in tables.items():
-            write_csv(self.folder / f"{name}.csv", table)
-        remove_own(self.folder / f"{name}.csv" for name in STUDY_TABLES if name not in tables)
+            write_csv(files[name], table)
+        remove_own(file for name, file in files.items() if name not in tables)
         return Study.load(self.folder)

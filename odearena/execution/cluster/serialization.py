@@ -44,4 +44,4 @@ def _with_files(fields: dict[str, Any], files: dict[str, bytes]) -> BackendRef:
     for path, content in files.items():
         write_atomically(folder / path, content)
     file = folder / next(iter(files))
-    return replace(BackendRef(**fields), source=file, file=file)
+    return replace(BackendRef(**fields), source=file, file=file, is_copy=True)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from odearena.files import is_users, numbered
+from odearena.files import free_name
 from odearena.gate.history.timeline import History, Step
 from odearena.gate.rules import CHECKS, Check
 from odearena.progress import Counters
@@ -40,8 +40,7 @@ def draw_history(history: History, folder: Path) -> dict[str, Path]:
             counters.show("figures", number - 1, len(groups), "drawing")
             if figure := _figure(history, rows, styles):
                 name = safe_name(f"{number}-{rows[0].problem}-{rows[0].measure}")
-                choices = numbered(folder / "figures" / f"{name}.png")
-                files[title] = next(file for file in choices if not is_users(file))
+                files[title] = free_name(folder / "figures" / f"{name}.png")
                 canvas.save(figure, title, files[title])
     return files
 
