@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from repositories import BENCH, LIBRARY, ONCE, commit
-from support import DECAY_DATA, ROOT, command, odearena, one_state
+from support import DECAY_DATA, FAULTY, ROOT, command, odearena, one_state
 
 ENVIRONMENT = {
     "TORCH_INDEX_URL": "https://wheels.example.invalid/t/Xenv1SECRET/simple",
@@ -129,8 +129,8 @@ def test_what_is_hidden_and_what_is_not(text, shown):
 
 
 def test_a_log_names_no_home_folder_by_a_path_from_elsewhere(tmp_path, write_problem, no_figures):
-    words = ["run", write_problem(one_state(), DECAY_DATA), "-b", "scipy-lsoda-fd", "--out", "out"]
-    assert command(*words, "--measure=solve", cwd=tmp_path).returncode == 0
+    words = ["run", write_problem(one_state(), DECAY_DATA), "-b", FAULTY, "--out", "out"]
+    command(*words, "--measure=solve", cwd=tmp_path, env={"ONLY": "misshapen"})
     (log,) = tmp_path.glob("out/logs/*")
     assert "solve" in log.read_text()
     assert ".." not in log.read_text()

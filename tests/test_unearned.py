@@ -90,6 +90,11 @@ def test_a_backend_that_answers_late_is_never_ok(run):
     assert rows["reason"].str.contains("changed after the call had returned").all()
 
 
+def test_a_backend_that_keeps_its_first_answer_for_good_is_never_ok(run):
+    (row,) = run("[remembering('always', lambda p, q: True)]", "solve").itertuples()
+    assert (row.status, row.reason[:28]) == ("failed", "it gave the very same answer")
+
+
 def test_a_guess_that_is_a_steady_state_is_timed_as_it_is(write_problem, tmp_path, no_figures):
     """The least change in either parameter would start a stiff transient, and use up the steps."""
     toml = one_state(

@@ -175,7 +175,7 @@ class Benches:
             "--capture=no",
             "--tb=no",
             # Its own lines have paths from the current folder, which may name a home folder.
-            *("--quiet", "-p", "no:warnings"),
+            *("--quiet", "-rN", "-p", "no:warnings"),
         ]
         sys.exit(pytest.main(arguments, plugins=[self]))
 

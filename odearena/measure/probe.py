@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from odearena.measure.late import FAR, require_finished
-from odearena.measure.points import OwnPoints
+from odearena.measure.points import OwnPoints, numbers
 from odearena.model.arrays import Array
+from odearena.reference.at_guess import AtGuess
 
 _CLEARLY = 2  # times as fast
 _TRIES = 3  # that must agree on it, since noise only ever adds time
-_QUICK_S = 0.5  # a call that takes longer is not looked at for a late result
+_CLEAR_CHANGE = 1e-4  # of a loss, which even float32 shows
+_QUICK_S = 0.1  # a call that takes longer is made as seldom as it can be
 
 
 class Probed(NamedTuple):
@@ -19,6 +24,13 @@ class Probed(NamedTuple):
     remembers: bool = False  # it is faster at any point that it has seen
     # The guess is a balance, such as a steady state, and the least move from it changes the work.
     keeps_guess: bool = False
+    constant_at: Array | None = None  # a point well away, if it gave the guess's answer there
+
+
+def should_have_changed(right: AtGuess, p: Array) -> bool:
+    """Whether the reference's loss at `p` is clearly not that at its own point."""
+    change = float(right.gradient.value @ (p - right.parameters))
+    return abs(change) > _CLEAR_CHANGE * abs(float(right.loss.value))
 
 
 class Probe:
@@ -40,40 +52,47 @@ class Probe:
         except Exception:  # the backend was only asked for the guess
             return Probed(self._timed(self._guess), keeps_guess=True)
         near = [first_answer, self._answer]
+        is_quick = self._seconds < _QUICK_S
         found = self._by_times(self._seconds)
-        if found.warm_s < _QUICK_S and not found.keeps_guess:
+        if is_quick:
             far = self._points.shifted(self._guess, FAR)
-            require_finished(self._objective, lambda own: self._ask(own, far), near, first_call_s)
+            require_finished(self._objective, partial(self._call_with, p=far), near, first_call_s)
+            is_constant = np.array_equal(numbers(self._answer), numbers(first_answer))
+            found = found._replace(constant_at=far if is_constant else None)
         return found
 
     def _by_times(self, at_new: float) -> Probed:
         """If a new point is slower than the guess, a second call there tells why."""
-        at_guess = self._timed(self._guess)
+        is_quick = at_new < _QUICK_S
+        at_guess = min(self._timed(self._guess) for _ in range(_TRIES if is_quick else 1))
         at_known = math.inf
-        for _ in range(_TRIES):
-            if at_new < _CLEARLY * at_guess:
-                return Probed(at_new)
-            p = self._points.near(self._guess)
-            try:
-                at_new = min(at_new, self._timed(p))
-                at_known = min(at_known, self._timed(p))
-            except Exception:
-                return Probed(at_guess, keeps_guess=True)
-            if at_new > _QUICK_S:  # where noise is no such factor
-                break
+        try:
+            if is_quick:  # that point was nearer than those of the rounds will be
+                at_new = self._timed(self._points.near(self._guess))
+            for _ in range(_TRIES if is_quick else 1):
+                if at_new > _CLEARLY * at_guess:
+                    p = self._points.near(self._guess)
+                    at_new = min(at_new, self._timed(p))
+                    at_known = min(at_known, self._timed(p))
+        except Exception:
+            return Probed(at_guess, keeps_guess=True)
         if at_new > _CLEARLY * at_known:
             return Probed(at_new, remembers=True)
-        return (
-            Probed(at_guess, keeps_guess=True) if at_new > _CLEARLY * at_guess else Probed(at_new)
-        )
+        if at_new > _CLEARLY * at_guess:
+            return Probed(at_guess, keeps_guess=True)
+        return Probed(at_new)
 
     def _timed(self, p: Array) -> float:
         self._call(p)
         return self._seconds
 
     def _call(self, p: Array) -> object:
+        return self._call_with(self._objective, p)
+
+    def _call_with(self, objective: Any, p: Array) -> object:
         p = p.copy()
+        self._answer = None
         began = perf_counter()
-        self._answer = self._ask(self._objective, p)
+        self._answer = self._ask(objective, p)
         self._seconds = perf_counter() - began
         return self._answer

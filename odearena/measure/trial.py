@@ -19,7 +19,7 @@ from odearena.measure.bench import Bench
 from odearena.measure.cell import Task
 from odearena.measure.cost import Calls, Clock, memory_of
 from odearena.measure.looks import Looks, single_threaded_optimiser
-from odearena.measure.probe import Probe
+from odearena.measure.probe import Probe, Probed, should_have_changed
 from odearena.measure.references import takes_path
 from odearena.measure.scorer import Scored, Scorer, on_path
 from odearena.measure.scoring import explained
@@ -74,7 +74,7 @@ class Trial:
         self.guess: Array = self._adapter.start
         self._path = bench.references.path if takes_path(task) else ()
         self._others = [each.parameters for each in self._path]  # they move as the guess does
-        self._keeps_guess = False
+        self._probed = Probed(0.0)
         self._checked: Any = None  # the objective of the round that is scored
         self._looks = Looks(task, bench, self._outcome, self._built_for, self._keep)
         self._latest: dict[float, tuple[Any, Any]] = {}
@@ -134,7 +134,8 @@ class Trial:
         probe = Probe(objective, once_at, self._adapter.start, self._adapter.points)
         probed = probe.result(first_answer, first_call)
         warm = self._warm_s = probed.warm_s
-        self._keeps_guess = self._outcome.details["keeps_guess"] = probed.keeps_guess
+        self._probed = probed
+        self._outcome.details["keeps_guess"] = probed.keeps_guess
         pilots = [warm]
         if calls > 1:
             self._move(to_own_points=True)
@@ -166,7 +167,7 @@ class Trial:
     def _move(self, *, to_own_points: bool) -> None:
         """Sets the points of the next call, off the clock."""
         move = self._adapter.points.near if to_own_points else np.copy
-        self.guess = (np.copy if self._keeps_guess else move)(self._adapter.start)
+        self.guess = (np.copy if self._probed.keeps_guess else move)(self._adapter.start)
         self._others = [move(each.parameters) for each in self._path]
 
     def _count_costs(self, objective: Any, once: Callable[[Any], object], clock: Clock) -> None:
@@ -352,12 +353,26 @@ class Trial:
         outcome = self._outcome
         outcome.details["judging"] = JUDGING
         finding = self._looks.judged(scored, self._times)
+        if finding.status == "ok":
+            self._require_response()
         outcome.values |= finding.columns
         if finding.status == "inaccurate" and not finding.columns.get("loose"):
             outcome.details["caveat"] = self._adapter.caveat
         self._record(finding.status, finding.reason)
         if finding.status != "ok":
             raise NotOkError(finding.reason)
+
+    def _require_response(self) -> None:
+        """A backend that always gives its first answer is right at the guess, with no work."""
+        cell = self._cell
+        # A likelihood can change while the outputs stay, and a network's loss is another.
+        is_plain = cell.batch == 1 and not (cell.problem.is_likelihood or cell.backend.is_network)
+        p = self._probed.constant_at
+        if p is not None and is_plain and should_have_changed(self._bench.references.members[0], p):
+            raise SolverError(
+                "it gave the very same answer at another point, where the model's differs, so its "
+                "time would be false; solve at every call"
+            )
 
     def _times(self) -> dict[str, float]:
         """What a try at another tolerance is expected to take, and when the tries must end."""
