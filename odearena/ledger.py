@@ -51,9 +51,10 @@ class Ledger:
         self.written.add(path.absolute())
         self._names.add(self._name(path))
         if self._name(path) not in self._stored:
+            new = sorted(self._names - self._stored)
             with self._file.open("a", encoding="utf-8") as stream:
-                stream.writelines(f"{name}\n" for name in sorted(self._names - self._stored))
-            self._stored |= self._names
+                stream.writelines(f"{name}\n" for name in new)
+            self._stored.update(new)
 
     def remove(self, paths: Iterable[Path]) -> None:
         """Removes those of the files that it lists, and the folders that this leaves empty.

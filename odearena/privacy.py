@@ -89,7 +89,12 @@ def _tokens_in_addresses(text: str) -> Iterator[str]:
     """An installer repeats the token of an index in each address that it makes from it."""
     for path in re.findall(r"https?://[^\s/]+/([^\s,\"']+)", text):
         parts = re.split("[/?&=]", path)
-        yield from (x for x in parts if "." not in x and _LIKE_A_TOKEN.fullmatch(x))
+        # A project's name may be as long as a token, and has dashes between its words.
+        yield from (
+            part
+            for part in parts
+            if _LIKE_A_TOKEN.fullmatch(part) and not re.fullmatch(r".*\..*|\D*[-_]\D*", part)
+        )
 
 
 def is_secret_variable(name: str, value: str) -> bool:

@@ -137,7 +137,8 @@ class Workspace:
         pair = self.ready(old), self.ready(new)
         notes = what_is_lacking()
         requests = [self._request(each, pair, loan or Loan(new), notes) for each in pair]
-        files = [Path(word).resolve() for request in requests for word in request["backends"]]
+        named = (word for request in requests for word in request["backends"])
+        files = [Path(word).resolve() for word in named if word.endswith(".py")]
         with ExitStack() as stack:
             base, head = self._planned_sides(stack, pair, requests, notes)
             warnings = _obstacles(base, head)

@@ -1,7 +1,9 @@
 """Makes sure that each side of the gate ran its own code. If not, nothing was compared."""
 
+import os
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from pathlib import Path
 
 from odearena.errors import InputError
@@ -89,15 +91,24 @@ def _changed_source(imported: Path, version: Version, other: Version) -> Path | 
         return None
     modules = {file.name for file in imported.glob("*.py")}
     is_compiled = any(_COMPILED.search(file.name) for file in imported.glob("*"))
-    for found in version.copy.rglob(imported.name):
+    for found in _outermost(version.copy).get(imported.name, []):
         place = found.relative_to(version.copy)
-        if place.parts[0] == ".git" or (found.parent / "__init__.py").exists():
-            continue
         is_alike = 2 * sum((found / name).exists() for name in modules) >= len(modules)
         is_alike &= found.is_dir() == imported.is_dir()
         if is_alike and (is_compiled or _sources(found) != _sources(other.copy / place)):
             return place
     return None
+
+
+@lru_cache(maxsize=2)
+def _outermost(copy: Path) -> dict[str, list[Path]]:
+    """The files and folders of a clone that lie in no package, by their names."""
+    found: dict[str, list[Path]] = {}
+    for folder, folders, files in os.walk(copy):
+        folders[:] = [name for name in folders if name != ".git"]
+        for name in [] if "__init__.py" in files else [*folders, *files]:
+            found.setdefault(name, []).append(Path(folder, name))
+    return found
 
 
 def _sources(package: Path) -> dict[Path, bytes]:

@@ -24,9 +24,7 @@ from odearena.measure.references import takes_path
 from odearena.measure.scorer import Scored, Scorer, on_path
 from odearena.measure.scoring import explained
 from odearena.measure.shares import MOST_SINGLED_OUT
-from odearena.measure.tightening import (
-    Finding,
-)
+from odearena.measure.tightening import Finding
 from odearena.measure.training import TimedTraining
 from odearena.model.arrays import Array
 from odearena.noise import TURNS
@@ -40,7 +38,7 @@ _LATER_SHARE = 0.3  # of the time for warm rounds, at a sweep's later tolerances
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
 # From five rounds on, one set of processes gives an interval whose ends are within a factor of 1.5.
 _ENOUGH_ROUNDS = 5
-_SLOW_SHARE = 8  # times that time, which those may take
+_SLOW_SHARE = 8  # times the time for warm rounds, that those five may take
 _SLOW_S = 2.0  # a fit that takes longer runs once, and so does a round of several points
 _SCORING_S = 40.0  # that a training leaves of its time, at most
 

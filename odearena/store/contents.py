@@ -107,9 +107,8 @@ def _recognised_below(folder: Path, top: str) -> Iterator[str]:
         name = path.relative_to(folder).as_posix()
         if path.name == "run.json" and top in ("base", "head", "comparisons"):
             yield from (f"{Path(name).parent.as_posix()}/{x}" for x in recognised(path.parent))
-        elif _OWN_NAMES.fullmatch("/".join(path.parts[-2:])) or (
-            top == "curves" and _holds_curves(path)
-        ):
+        has_own_name = _OWN_NAMES.fullmatch(f"{path.parent.name}/{path.name}")
+        if has_own_name or (top == "curves" and _holds_curves(path)):
             yield name
 
 

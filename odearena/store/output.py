@@ -34,10 +34,9 @@ class Output:
         self.current = folder  # where to write for now
         self.logs = folder / "logs"
         self._contents = [self.marker.name, *CONTENTS[kind]]
-        self._has_report = "report.md" in self._contents  # and so perhaps its exported tables
         self._ledger = ledger
         self._stack = stack
-        # A folder of logs is only ever added to, so a user's own is no obstacle.
+        # A log can take another name, so a user's own folder of logs is no obstacle.
         taken = [name for name in self._contents if (folder / name).exists() and name != "logs"]
         if taken and not is_ours(self.marker):
             cause = f"has a {taken[-1]!r} that is no {kind}'s"
@@ -66,9 +65,8 @@ class Output:
         """Puts the new results in place of the earlier ones, if that has not happened yet."""
         if not self.is_apart:
             return
-        earlier = self._ledger.under(
-            [*self._contents, "tables"] if self._has_report else self._contents
-        )
+        exported = ["tables"] if "report.md" in self._contents else []
+        earlier = self._ledger.under([*self._contents, *exported])
         remove_own(path for path in earlier if path != self.marker.absolute())
         self._copy(self.current, with_logs=False)
         self.current = self.folder
