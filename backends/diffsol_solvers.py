@@ -1,5 +1,6 @@
 """diffsol, through pydiffsol: LLVM compiles the model and its forward sensitivities."""
 
+import math
 import platform
 from functools import partial
 from typing import Any
@@ -8,6 +9,8 @@ import numpy as np
 
 import odearena
 from odearena import Array, Backend, Experiment, Model, Settings, Solver, SolverError
+
+_MODERATE = 1e15  # a product of 20 such numbers is still finite
 
 
 def _diffsl(model: Model) -> str:
@@ -34,6 +37,8 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
     options = {"ode_solver": getattr(pydiffsol, method)}
     if model.band and method == "bdf":  # it finds the pattern itself
         options["matrix_type"] = pydiffsol.faer_sparse
+    hangs = method == "tsit45"  # if its first rate is not finite
+    is_regular = hangs and model.is_regular
 
     def prepare(model: Model, sensitivities: bool) -> Any:
         if sensitivities and platform.system() == "Windows":
@@ -51,7 +56,12 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
         run = ode.solve_fwd_sens if sensitivities else ode.solve_dense
 
         def solve(times: Array, p: Array) -> tuple[Array, Any]:
-            ode.t0 = times[0]
+            ode.t0 = t0 = times[0]
+            # At a restart, p holds the state and the inputs too. A check would add a third.
+            if hangs and not (t0 and is_regular and math.hypot(*p.tolist()) < _MODERATE):
+                rate = ode.rhs(p, t0, ode.y0(p))
+                if not math.isfinite(sum(rate.tolist())):
+                    raise SolverError("the rate is not finite")
             try:
                 found = run(p, times)
             except RuntimeError as error:  # whose time is the scaled one

@@ -203,6 +203,24 @@ def test_diffsol_refuses_what_it_lacks_and_what_it_would_hang_on(make_problem):
         objective(undefined, "diffsol-tsit45").outputs(-undefined.guess)
 
 
+@pytest.mark.parametrize("backend", ["diffsol-bdf", "diffsol-tsit45"])
+@pytest.mark.parametrize(
+    ("rate", "k"),
+    [
+        ("-y/(u + k)", 0.0),
+        ("sqrt(u + k - 0.5)", 0.0),
+        ("where(u < 0.5, sqrt(k), 1)", -1.0),
+        ("u*sqrt(k)", -1.0),
+        ("u*(k - 1)*y*y", 1e3),
+    ],
+)
+def test_diffsol_ends_where_the_rate_is_not_finite_at_a_restart(make_problem, backend, rate, k):
+    text = one_state(rate) + '[inputs]\nu = { column = "u", hold = "step" }\n'
+    problem = make_problem(text, "t,y,u\n0,2,1\n1,1,0\n2,1,1\n3,1,1\n")
+    with pytest.raises(SolverError):
+        objective(problem, backend).outputs(np.array([k]))
+
+
 def test_lsoda_refuses_a_jacobian_that_would_not_fit():
     problem = odearena.load("neural-ode:width=2000")
     solver = adapter_for(Cell(problem, builtin_backends()["cyrk-lsoda"]), 1.0).build()

@@ -5,7 +5,6 @@ If A is a stretch's sensitivity to p and B that to its first state, the whole so
 where s is that at the restart.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -14,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from odearena.backend import Solver
-from odearena.errors import SolverError
 from odearena.frameworks.restarts import (
     Prepare,
     Solve,
@@ -193,32 +191,25 @@ def _quadratic(model: Model, picks: Any, readings: Array, weights: Array, times:
 
 
 def chained(prepare: PrepareAfresh, model: Model, sensitivities: bool) -> Solve:
-    count, n = len(model.parameters), len(model.states)
-    rate = model.in_numpy(model.rate_nodes, "t, y, u, p")
+    count = len(model.parameters)
+    n = len(model.states)
     restarts = "y" in Graph(model.nodes).depends_on(model.initial_nodes)
     solve = prepare(_with_start_as_parameters(model) if restarts else model, sensitivities)
-    solved = b""  # the latest p that had a solution, which need not be checked again
-
-    def check(times: Array, y: Array, u: Array, p: Array) -> None:
-        if not math.isfinite(rate(times[0], y, u, p).sum()):  # a first step of NaN never ends
-            raise SolverError("the rate is not finite")
 
     def once(stretches: list[Stretch], y: Array, s: Any, p: Array) -> tuple[Array, Any]:
-        nonlocal solved
-        ((times, u),) = stretches
-        if (key := p.tobytes()) != solved:
-            check(times, y, u, p)
-            solved = key
-        return solve(times, p)
+        return solve(stretches[0][0], p)
 
     def in_turn(stretches: list[Stretch], y: Array, s: Any, p: Array) -> tuple[Array, Any]:
-        nonlocal solved
-        key = p.tobytes() + y.tobytes() + stretches[0][0][:1].tobytes()
-        ys, ss, is_new = [y], [s], key != solved
+        ys = [y]
+        ss = [s]
+        extended = np.concatenate([p, y, stretches[0][1]])
+        # Filling these in place is quicker than joining them anew for each stretch.
+        start = extended[count : count + n]
+        inputs = extended[count + n :]
         for times, u in stretches:
-            if is_new:
-                check(times, ys[-1], u, p)
-            found, by = solve(times, np.concatenate([p, ys[-1], u]))
+            start[:] = ys[-1]
+            inputs[:] = u
+            found, by = solve(times, extended)
             if len(times) == 2:  # as after each row of a stepped input, where this is quicker
                 ys.append(found[1])
                 if sensitivities:
@@ -227,7 +218,6 @@ def chained(prepare: PrepareAfresh, model: Model, sensitivities: bool) -> Solve:
                 ys.extend(found[1:])
                 if sensitivities:
                     ss.extend(by[1:, :, :count] + by[1:, :, count : count + n] @ ss[-1])
-        solved = key
         return np.array(ys), np.array(ss) if sensitivities else None
 
     return in_turn if restarts else once

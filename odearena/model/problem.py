@@ -15,11 +15,12 @@ from odearena.model import array_ops, sparsity
 from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import Framework, Function, array_module, generate, generate_for_lists
 from odearena.model.experiment import OCCASION, Experiment, Simulation
-from odearena.model.graph import VARIABLES, Graph, Node
+from odearena.model.graph import STRUCTURAL, VARIABLES, Graph, Node
 from odearena.model.noise import Noise
 from odearena.model.priors import Prior
 
 MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
+_DEFINED_EVERYWHERE = ("add", "subtract", "multiply", "negative", "sin", "cos", "tanh", *STRUCTURAL)
 _FEWEST_BANDED = 16  # states; with fewer, a dense Jacobian costs next to nothing
 
 
@@ -116,6 +117,21 @@ class Model:
         used = graph.needed([*self.initial_nodes, *self.rate_nodes, *self.jump_nodes])
         leaves = (graph.nodes[node] for node in used if graph.nodes[node].op == "p")
         return sorted({k for leaf in leaves for k in leaf.positions.ravel().tolist()})
+
+    @cached_property
+    def is_regular(self) -> bool:
+        """Whether a rate that is finite once is so at every moderate time, state and input.
+
+        That is certain where these only enter polynomials, sines and the like.
+        """
+        graph = Graph(self.nodes)
+        nodes = (graph.nodes[node] for node in graph.needed(self.rate_nodes))
+        limited = (
+            node.args[1:] if node.op == "divide" else node.args
+            for node in nodes
+            if node.op not in _DEFINED_EVERYWHERE
+        )
+        return graph.depends_on(arg for args in limited for arg in args) <= {"p"}
 
     @cached_property
     def band(self) -> tuple[int, int] | None:
