@@ -202,6 +202,10 @@ class _Solver:
         for call in (Objective.outputs, Objective.loss_and_gradient):
             near = [call(self._objective, guess * factor) for factor in (1, 1 + 1e-9)]
             require_finished(self._objective, partial(call, p=guess * (1 + FAR)), near)
+        try:
+            self._outputs()
+        except SolverError:  # which is a fault of another kind, with a check of its own
+            return
         self._outputs(1.1 * guess)
 
     def _other_data(self) -> str:

@@ -75,7 +75,7 @@ def test_a_timeout_leaves_no_process_behind(run):
 def test_a_flood_leaves_a_small_log_with_its_start_and_its_end(run):
     log = next((run[0] / "out" / "logs").glob("*floods*")).read_text()
     assert len(log) < 300_000
-    assert "test session starts" in log
+    assert log.lstrip().startswith("decay-floods-cpu-float64-1e-06: gradient")
     assert "bytes are left out here" in log
     assert "RuntimeError: after the flood" in log
 

@@ -36,7 +36,7 @@ def signing(name, megabytes=0):
             held.append(np.ones(megabytes * 125_000))
         # Unlike `children`, this passes over a process that ends meanwhile.
         every = [p.info for p in psutil.process_iter(["ppid", "cmdline", "status"])]
-        others = [p for p in every if p["ppid"] == os.getppid() and "-P" in (p["cmdline"] or ())]
+        others = [p for p in every if p["ppid"] == os.getppid() and "-u" in (p["cmdline"] or ())]
         awake = sum(p["status"] != psutil.STATUS_STOPPED for p in others)
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
         with open("calls", "a") as calls:
@@ -134,7 +134,7 @@ def test_processes_that_do_not_fit_together_go_in_groups_around_a_common_one(run
 
 
 def test_one_that_runs_out_of_memory_in_company_is_measured_alone(run):
-    crowded = "len([p for p in psutil.Process().parent().children() if '-P' in p.cmdline()]) > 1"
+    crowded = "len([p for p in psutil.Process().parent().children() if '-u' in p.cmdline()]) > 1"
     card = f"faulty('card', outputs=lambda y: bytearray(10**18) if {crowded} else y)"
     rows, _ = run(f"[{card}, signing('a'), faulty('huge', outputs=lambda y: bytearray(10**18))]")
     assert rows["status"].tolist() == ["ok", "ok", "failed"]
