@@ -44,6 +44,9 @@ _LONGEST = {
     "test_resume",
     "test_faults",
     "test_tutorials",
+    "test_own_code",
+    "test_gpu_runs",
+    "test_users_files",
 }
 
 

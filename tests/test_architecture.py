@@ -154,7 +154,9 @@ def test_no_backend_has_the_method_of_the_references_first_solve():
     [
         ["list"],
         ["run", str(CASES / "traps" / "pulse.toml"), "-b", "jax-odeint", "--measure", "fit"],
-        ["fit", str(CASES / "traps" / "pulse.toml"), "-b", "jax-odeint"],
+        pytest.param(
+            ["fit", str(CASES / "traps" / "pulse.toml"), "-b", "jax-odeint"], marks=pytest.mark.slow
+        ),
         ["report", str(ROOT / "tests" / "stored" / "format-1"), "--out", "out"],
     ],
     ids=["list", "run", "fit", "report"],

@@ -102,6 +102,7 @@ def test_kvaerno5_restarts_at_each_switch():
     assert solver.work().steps <= 300
 
 
+@pytest.mark.slow
 def test_a_backward_solve_that_fails_is_reported(tmp_path):
     problem, backend = CASES / "hard" / "hidden-backsolve.toml", "diffrax-dopri5-backsolve"
     rows = odearena.run(problem, backend, measure="gradient", out=tmp_path / "run")

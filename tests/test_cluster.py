@@ -196,6 +196,7 @@ def test_a_worker_with_other_versions_is_left_out(cluster, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("local", [False, True], ids=["scheduler", "workers"])
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_command(cluster, tmp_path, monkeypatch, local):
     monkeypatch.setenv("ONLY", "hangs")
     monkeypatch.setenv("HANG_PIDS", str(pids := tmp_path / "pids"))

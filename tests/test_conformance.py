@@ -84,6 +84,7 @@ def test_the_backend_that_new_writes_conforms(tmp_path, capsys):
     assert [each["status"] for each in last] == ["ok", "absent"]  # events, and stacks
 
 
+@pytest.mark.slow
 def test_a_backend_is_found_through_an_entry_point(tmp_path):
     (tmp_path / "pack").mkdir()
     (tmp_path / "pack" / "inner.py").write_text(FAULTY.format("solver"))

@@ -48,7 +48,7 @@ def all_end(pids):
     return bool(pids) and all(map(is_gone, pids))
 
 
-@pytest.mark.parametrize("ending", ["pass", "os.abort()"])
+@pytest.mark.parametrize("ending", ["pass", pytest.param("os.abort()", marks=pytest.mark.slow)])
 def test_a_child_in_a_session_of_its_own_ends_with_the_run(folder, ending):
     (folder / "mine.py").write_text(FAULTY.read_text() + DAEMONS.replace("ENDING", ending))
     odearena(*RUN, "--time-budget=0", cwd=folder)

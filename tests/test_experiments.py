@@ -361,6 +361,7 @@ x = "x"
 """
 
 
+@pytest.mark.slow
 def test_a_stalled_fit_says_so_and_a_widening_horizon_cures_it(write_problem, capsys):
     t = np.linspace(0, 10, 301)
     file = write_problem(

@@ -416,6 +416,7 @@ def test_jaxs_own_cause_is_kept_wherever_jax_leaves_it(jax_plugin, way, before):
     assert "extra" not in cause
 
 
+@pytest.mark.slow
 def test_the_cuda_extra_is_advised_only_where_it_is_missing(jax_plugin, monkeypatch):
     assert re.search("Platforms present are: cpu; .* cuda extra$", why_jax_has_no_gpu())
     jax_plugin("no card")
@@ -476,7 +477,7 @@ BACKENDS = [Backend(name=name, build=on_the_card, framework="jax") for name in "
 """
 
 
-@pytest.mark.parametrize("way", ["exclusive", "aborts"])
+@pytest.mark.parametrize("way", ["exclusive", pytest.param("aborts", marks=pytest.mark.slow)])
 def test_jax_backends_take_an_exclusive_card_one_after_another(decay, jax_plugin, way):
     jax_plugin(way)
     Path("mine.py").write_text(FAULTY.read_text() + ON_THE_CARD)
@@ -486,6 +487,7 @@ def test_jax_backends_take_an_exclusive_card_one_after_another(decay, jax_plugin
     assert len({each.worst.details["set"] for each in stored}) == 2
 
 
+@pytest.mark.slow
 def test_the_gate_gives_no_verdict_on_an_exclusive_card(repository, jax_plugin):
     jax_plugin("exclusive")
     commit(repository, {"mine.py": FAULTY.read_text() + ON_THE_CARD})
@@ -512,7 +514,9 @@ def locking(name, message):
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 
 
-@pytest.mark.parametrize("message", [BUSY, "CUDA_ERROR_DEVICE_UNAVAILABLE"])
+@pytest.mark.parametrize(
+    "message", [BUSY, pytest.param("CUDA_ERROR_DEVICE_UNAVAILABLE", marks=pytest.mark.slow)]
+)
 def test_a_row_that_finds_the_card_busy_in_company_is_measured_alone(decay, message):
     backends = f"BACKENDS = [locking(name, {message!r}) for name in 'abc']"
     Path("mine.py").write_text(FAULTY.read_text() + LOCKING + backends)

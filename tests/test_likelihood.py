@@ -127,6 +127,7 @@ def test_least_squares_on_a_likelihood(write_problem, fits_here, backend):
     assert found.loss == pytest.approx(best.fun, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_run_scores_it_with_a_users_backend_and_finds_a_wrong_gradient(write_problem, no_figures):
     path = write_problem(MIXED, table(**ROWS))
     command("new", "--backend", "mine.py", cwd=path.parent)

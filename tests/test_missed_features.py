@@ -84,6 +84,7 @@ def test_what_a_solver_cannot_step_over_is_no_feature(make_problem, term):
 
 
 @pytest.mark.parametrize(("height", "tol"), [(2, 1e-3), (1e-3, 1e-2)])
+@pytest.mark.slow
 def test_lsoda_steps_over_the_lamp_at_every_tolerance(write_problem, tmp_path, height, tol):
     path = write_problem(belt(f"{height}*{WINDOW}"), data(height * AREAS[WINDOW]))
     rows = odearena.run(path, "scipy-lsoda-fd", tol=tol, out=tmp_path / "out")

@@ -295,6 +295,7 @@ def test_placement_without_a_gpu():
     assert "stablehlo.tanh" in lowered.as_text()
 
 
+@pytest.mark.slow
 def test_a_network_that_misses_the_data_is_inaccurate(tmp_path):
     """The published preset, cut short. The whole of it takes a minute."""
     (tmp_path / "net.toml").write_text('preset = "published"\nepochs = 9\ncollocation = 300')

@@ -61,7 +61,11 @@ def site(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("place", "flags"),
-    [("python/decay", []), ("python/source", []), ("python/decay", ["--install", "true"])],
+    [
+        ("python/decay", []),
+        pytest.param("python/source", [], marks=pytest.mark.slow),
+        pytest.param("python/decay", ["--install", "true"], marks=pytest.mark.slow),
+    ],
 )
 def test_each_side_gets_its_own_copy_of_a_library_in_place(repository, site, place, flags):
     with_library_in(repository, place)
@@ -77,7 +81,7 @@ def test_each_side_gets_its_own_copy_of_a_library_in_place(repository, site, pla
     assert (status["base"], status["head"]) == ("ok", "inaccurate")
 
 
-@pytest.mark.parametrize("names_its_origin", [True, False])
+@pytest.mark.parametrize("names_its_origin", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_one_installed_copy_for_both_sides_gives_no_verdict(repository, site, names_its_origin):
     with_library_in(repository, "python/decay")
     (site / "decay").mkdir()
@@ -123,7 +127,10 @@ def test_a_module_that_the_base_takes_from_the_working_tree_gives_no_verdict(rep
     assert "the base imported decay.fast from" in done.stderr
 
 
-@pytest.mark.parametrize(("built", "status"), [("_version.py", 1), ("_core.so", 2), ("made.py", 2)])
+@pytest.mark.parametrize(
+    ("built", "status"),
+    [("_version.py", 1), pytest.param("_core.so", 2, marks=pytest.mark.slow), ("made.py", 2)],
+)
 def test_a_library_that_needs_what_git_ignores(repository, built, status):
     needs = "" if built.endswith(".so") else f"from . import {built.removesuffix('.py')}\n"
     commit(repository, {".gitignore": built, "decay/__init__.py": needs + LIBRARY.format("1", 0)})
@@ -160,7 +167,7 @@ def test_a_folder_of_tests_may_be_named_after_a_library(repository):
     assert gate().returncode == 0
 
 
-@pytest.mark.parametrize("has_its_own", [True, False])
+@pytest.mark.parametrize("has_its_own", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_two_pythons_that_import_the_same_give_no_verdict(
     repository, tmp_path, monkeypatch, has_its_own
 ):

@@ -403,6 +403,7 @@ def test_a_benchmark_keeps_to_points_at_which_the_model_solves(tmp_path):
     assert off_nominal(problem).guess == [k]
 
 
+@pytest.mark.slow
 def test_a_folder_is_summed_up_whatever_is_wrong_with_one_problem(tmp_path):
     noisy(tmp_path / "all" / "a")
     petab(tmp_path / "all" / "b", name="problem")

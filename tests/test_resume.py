@@ -176,7 +176,7 @@ BACKENDS = [faulty("mine", gradient=through_ctypes)]
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
-@pytest.mark.parametrize("folder", ["beside", "build"])
+@pytest.mark.parametrize("folder", [pytest.param("beside", marks=pytest.mark.slow), "build"])
 def test_a_row_goes_stale_when_a_shared_library_is_built_again(home, folder):
     Path("mine.py").write_text(FAULTY.read_text() + THROUGH_CTYPES)
     for name in {"beside", folder}:
@@ -201,6 +201,7 @@ def test_another_copy_of_a_library_makes_its_rows_stale(library, home, monkeypat
     assert load_whole(Path("out")).table()["status"].item() == "inaccurate"
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_library_in_place_makes_a_studys_tasks_stale(library, capsys):
     words = ["study", "robustness", "decay.toml", "-b", "mine.py", "--vary=noise=0"]
     for factor, done in ((1, 0), (1, 1), ("1 / 0", 0)):
@@ -210,6 +211,7 @@ def test_an_edit_to_a_library_in_place_makes_a_studys_tasks_stale(library, capsy
     assert Study.load(Path("out")).tables["fits"]["status"].tolist() == ["failed"]
 
 
+@pytest.mark.slow
 def test_a_damaged_row_is_measured_again_and_repeats_are_added(home):
     assert resume(*SOLVE) == 0
     next(home.glob("out/measurements/*.json")).write_text('{"order": 0, "ide')
@@ -302,6 +304,7 @@ def test_a_full_disk_is_one_message_and_harms_nothing(home, words, first, second
     assert table.filter(["processes", "datasets"]).to_numpy().tolist() in ([[2]], [[4]])
 
 
+@pytest.mark.slow
 def test_a_killed_study_goes_on_to_the_same_tables(home, capsys):
     words = [*CALIBRATE, "--datasets=60"]
     assert main([*words, "--out", "whole"]) == 0

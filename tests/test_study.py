@@ -58,6 +58,7 @@ def test_an_unidentifiable_parameter_gets_no_interval(study, write_problem):
     assert intervals["lower"].isna().all()
 
 
+@pytest.mark.slow
 def test_a_solvers_intervals_are_calibrated(study, write_problem):
     found = study("calibration", write_problem(LINE, ""))
     coverage = found.tables["coverage"].set_index("quantity")

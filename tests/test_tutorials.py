@@ -47,7 +47,11 @@ def check_library(text):
 CHECKS = {"fit": check_fit, "network": check_network, "library": check_library}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, marks=pytest.mark.slow) if x.stem == "network" else x for x in PAGES],
+    ids=lambda page: page.stem,
+)
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_tutorial_works_as_it_is_written(page, whole, tmp_path):
     def shortened(line, folder):
