@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from odearena.errors import InputError
-from odearena.execution.log import LogReader, last_line
+from odearena.execution.log import LogReader, add_to_log, last_line
 from odearena.execution.processes import APART, SCRATCH_VARIABLE, end_family, guard
 from odearena.gate.checkout import outside_git
 
@@ -124,6 +124,7 @@ def install(
         finally:
             end_family(process.pid, scratch)
     reader.join(1)
+    add_to_log(log, f"\n[the command exited with status {status}]\n".encode())
     return status, last_line(reader.latest)
 
 
