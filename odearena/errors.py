@@ -64,6 +64,11 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return f"choose from {listed}{', ...' if len(names) > 12 else ''}"
 
 
+def as_clause(message: str) -> str:
+    """A library's whole message, fit to stand within a sentence of odearena's."""
+    return " ".join(message.split()).removesuffix(".")
+
+
 def one_line(error: BaseException) -> str:
     """An unexpected exception, short enough for a table."""
     learn_secrets()  # the code that raised it may have loaded some into the environment

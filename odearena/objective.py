@@ -109,10 +109,10 @@ class Objective:
         ]
 
     def for_repeats(self) -> "Objective":
-        """For timing calls of one shape, with no copying or checking on the clock.
+        """Gives a copy for timing calls of one shape, which copies and checks nothing in them.
 
-        Those would add a tenth to the fastest solves. They are left out only after a first call
-        has shown that the solver leaves p alone, and gives its results in their final form.
+        Copies and checks would add a tenth to the fastest solves. They are left out only after a
+        first call has shown that the solver leaves p alone, and gives its results in final form.
         """
         (solver, experiment, members, _, readings, weights), *others = self.parts
         if others or experiment.places is not None or len(members) > 1 or self.likelihood:

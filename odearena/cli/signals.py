@@ -32,7 +32,10 @@ def _handled_by(handler: Callable[..., None]) -> Iterator[None]:
 
 @contextmanager
 def ending_at_once() -> Iterator[None]:
-    """For the imports. They leave nothing to put in order, and may garble an exception."""
+    """Exits on a signal within the block, without raising an exception.
+
+    It is meant for the imports, which need no cleaning up and may turn an interrupt into an error.
+    """
     with _handled_by(_leave):
         yield
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from odearena.backend import Adam, Descent, Settings, Solver, Work
-from odearena.errors import SolverError, UnavailableError
+from odearena.errors import SolverError, UnavailableError, as_clause
 from odearena.frameworks.descents import jax_descent
 from odearena.frameworks.jax_loss import JaxLoss, Trajectory, packed
 from odearena.model.arrays import Array, remember_last
@@ -114,18 +114,14 @@ def _errors_of_plugins(plugins: list[str]) -> list[str]:
             errors.append(f"{name} failed to start: {_told(error)}")
         finally:
             logging.getLogger(name).removeHandler(log)
-        errors += [_on_one_line(record.getMessage()) for record in log.buffer]
+        errors += [as_clause(record.getMessage()) for record in log.buffer]
     return errors
 
 
 def _told(error: BaseException) -> str:
     """The whole message, with that of the error from which it was raised."""
-    message = _on_one_line(str(error)) or type(error).__name__
+    message = as_clause(str(error)) or type(error).__name__
     return f"{message} ({_told(error.__cause__)})" if error.__cause__ else message
-
-
-def _on_one_line(message: str) -> str:
-    return " ".join(message.split()).removesuffix(".")
 
 
 def jax_label(array: Any) -> str:

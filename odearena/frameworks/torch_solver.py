@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from odearena.backend import Settings, Solver
-from odearena.errors import UnavailableError
+from odearena.errors import UnavailableError, as_clause
 from odearena.frameworks.descents import torch_descent
 from odearena.model.arrays import Array, remember_last
 from odearena.model.experiment import Experiment
@@ -22,8 +22,7 @@ def torch_device(device: str) -> Any:
 
     found = torch.device(device.replace("gpu", "cuda"))
     if found.type == "cuda" and (cause := _why_no_card(found.index or 0)):
-        one_line = " ".join(cause.split()).removesuffix(".")
-        raise UnavailableError(f"PyTorch sees no {device.upper()}: {one_line}")
+        raise UnavailableError(f"PyTorch sees no {device.upper()}: {as_clause(cause)}")
     return found
 
 

@@ -49,14 +49,12 @@ class Judge:
             if not any(rule.matches(row.row_key) for row in rows)
         ]
         moved = not all(map(self._same_machine, self._base.keys() & self._head.keys()))
-        is_masked = any(x.note == _MASKED for row in rows for x in row.findings.values())
-        notes = [
-            *["The machines differ, so times are shown but not gated."] * moved,
-            *self._redefined(),
-            *[_ABOUT_MASKED] * is_masked,
-            *(f"{rule.place} accepted nothing; remove it if it has served." for rule in unused),
-            *(f"{rule.place} matches no row." for rule in idle),
-        ]
+        notes = ["The machines differ, so times are shown but not gated."] if moved else []
+        notes += self._redefined()
+        if any(each.note == _MASKED for row in rows for each in row.findings.values()):
+            notes.append(_ABOUT_MASKED)
+        notes += [f"{rule.place} accepted nothing; remove it if it has served." for rule in unused]
+        notes += [f"{rule.place} matches no row." for rule in idle]
         apart = comparable and not any(map(self._measured, self._base))
         warnings = ["No row has an answer on both sides, so no time was compared."] * apart
         added = [flag for run in self._runs for flag in run.added_flags()]

@@ -10,9 +10,9 @@ from odearena.errors import InputError
 from odearena.gate import checkout
 from odearena.gate.side import Side
 from odearena.gate.version import Version
+from odearena.store.imports import COMPILED
 
 _INSTALL = 'give each side its own with --install, as in --install "pip install ."'
-_COMPILED = re.compile(r"\.(pyd|dll|dylib|so(\.\d+)*)$")
 
 
 def require_own_code(base: Side, head: Side, backend_files: Collection[Path]) -> None:
@@ -39,7 +39,7 @@ def _require_built(name: str, path: Path, side: Side) -> None:
     reasons = " ".join(row.worst.reason for row in side.run.measurements.values())
     for file in checkout.ignored_files(version.root, f":(literal){original}"):
         is_missed = file.suffix == ".py" and re.search(rf"[.']{re.escape(file.stem)}'", reasons)
-        if (is_missed or _COMPILED.search(file.name)) and not version.place(file).exists():
+        if (is_missed or COMPILED.search(file.name)) and not version.place(file).exists():
             raise InputError(
                 f"the {version.side}'s copy of {name} lacks {file.relative_to(version.root)}, "
                 f"which git ignores, so a change in it cannot be seen; {_INSTALL}"
@@ -90,7 +90,7 @@ def _changed_source(imported: Path, version: Version, other: Version) -> Path | 
     if not (version.copy and other.copy):
         return None
     modules = {file.name for file in imported.glob("*.py")}
-    is_compiled = any(_COMPILED.search(file.name) for file in imported.glob("*"))
+    is_compiled = any(COMPILED.search(file.name) for file in imported.glob("*"))
     for found in _outermost(version.copy).get(imported.name, []):
         place = found.relative_to(version.copy)
         is_alike = 2 * sum((found / name).exists() for name in modules) >= len(modules)

@@ -97,7 +97,8 @@ def _checked_here(
         looks = Looks(task, Bench(references), outcome, built_for, lambda _: None)
         scorer = Scorer(task, adapter, references, outcome, looks.at)
         times = {"building": building, "solving": solving, "deadline": began + timeout / 2}
-        finding = looks.judged(scorer.of_gradients(answers, references.path, None), times.copy)
+        scored = scorer.of_gradients(answers, references.path, None)
+        finding = looks.judged(scored, lambda: times)
     except Exception as error:  # whatever a library raises
         return outcome_of(error)
     return Outcome(finding.status, finding.reason, values=outcome.values | finding.columns)

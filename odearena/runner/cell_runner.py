@@ -5,7 +5,6 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,7 +86,7 @@ class CellRunner:
         bench.with_costs, bench.is_further = with_costs and not is_further, is_further
         benches = Benches(pending, bench, live.core_file, own_cores())
         log = own_log(self.logs / f"{safe_name(tasks[0].cell.process)}.log")
-        started = datetime.now().timestamp()
+        started = time.time()
         paths: dict[str, str] = {}  # of the packages that its workers have imported so far
         code: list[Fingerprint] | None = None
         with closing(_Timing(benches, self.limits, live, log).events()) as events:

@@ -12,6 +12,7 @@ from odearena.store.folder import is_ours, safe_name
 from odearena.store.formats import read_json
 
 ARCHIVE = "measurements.zip"  # which a published run has in place of measurements/
+CURVE_KEYS = {"problem", "time", "columns", "experiments"}
 JOURNAL = "tasks.jsonl"
 ROW_FILE = r"[0-9a-f]{16}\.json"
 STALE_FILE = r"[0-9a-f]{16}-([0-9a-f]{16}|damaged|early)\.json"
@@ -114,5 +115,5 @@ def _recognised_below(folder: Path, top: str) -> Iterator[str]:
 
 def _holds_curves(path: Path) -> bool:
     with suppress(InputError, TypeError):
-        return {"problem", "time", "columns", "experiments"} <= set(read_json(path))
+        return CURVE_KEYS.issubset(read_json(path))
     return False

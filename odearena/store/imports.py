@@ -21,7 +21,8 @@ StillCurrent = Callable[[Collection["Fingerprint"]], set["Fingerprint"]]
 _Files = dict[str, os.stat_result]
 
 _NOT_LIBRARIES = ("__", "odearena_", "test_", "conftest")
-_CODE = re.compile(r"\.(py|pyd|dll|dylib|so(\.\d+)*)$")
+COMPILED = re.compile(r"\.(pyd|dll|dylib|so(\.\d+)*)$")
+_CODE = re.compile(rf"\.py$|{COMPILED.pattern}")
 _SYSTEM_FOLDERS = ("/lib", "/usr/lib", "C:\\Windows", "C:\\WINDOWS")
 # Of a large installed binary, only this many bytes at each end are read. A linker writes the
 # identity of each build there.
@@ -47,7 +48,7 @@ def imported(
     """
     modules = dict(_being_imported(error))
     for name in {*sys.modules} - {*already} | {*OURS}:
-        modules[name] = getattr(sys.modules.get(name), "__dict__", {})  # a lazy one imports no more
+        modules[name] = _namespace_of(name)
     files = {
         name: file
         for name, module in modules.items()
@@ -66,6 +67,11 @@ def imported(
     return found
 
 
+def _namespace_of(module: str) -> dict[str, Any]:
+    """A lazy module would import more if it were asked for an attribute."""
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
 def _is_library(name: str) -> bool:
     top = name.partition(".")[0]
     is_part_of_ours = top == "odearena" and name != top
@@ -76,9 +82,7 @@ def _lies_in_its_package(name: str, files: Mapping[str, str]) -> bool:
     """A namespace package has no folder of its own, so the packages within it count as the top."""
     parent = name
     while parent := parent.rpartition(".")[0]:
-        outer = files.get(parent) or getattr(sys.modules.get(parent), "__dict__", {}).get(
-            "__file__"
-        )
+        outer = files.get(parent) or _namespace_of(parent).get("__file__")
         if isinstance(outer, str) and files[name].startswith(outer.rpartition(os.sep)[0] + os.sep):
             return True
     return False

@@ -17,7 +17,7 @@ import pandas as pd
 from odearena.errors import InputError, one_line
 from odearena.hardware import Place, hardware_name
 from odearena.store.columns import COLUMNS, columns_of
-from odearena.store.contents import ARCHIVE, CONTENTS, ROW_FILE
+from odearena.store.contents import ARCHIVE, CONTENTS, CURVE_KEYS, ROW_FILE
 from odearena.store.folder import read_marker, safe_name
 from odearena.store.formats import read_json, write_csv, write_json
 from odearena.store.measurement import TIMED, Measurement, Outcome, disagreements
@@ -25,7 +25,6 @@ from odearena.store.ratios import Timing, introduce, over_the_fastest
 from odearena.store.variables import LOOP_FLAG, added_flags
 
 FORMAT = 1
-_OF_CURVES = {"problem", "time", "columns", "experiments"}
 _PARAMS = ("problem", "backend", "device", "dtype", "tol", "batch")
 _RATIO_OF = {"median_s": "ratio", "first_call_s": "first_call_ratio"}
 
@@ -179,7 +178,7 @@ def write_rows(path: Path, runs: Sequence[Run]) -> None:
 
 
 def read_curves(path: Path) -> dict[str, Any]:
-    if not isinstance(curves := read_json(path), dict) or not curves.keys() >= _OF_CURVES:
+    if not isinstance(curves := read_json(path), dict) or not curves.keys() >= CURVE_KEYS:
         raise InputError(f"{path}: is damaged: it does not hold a problem's curves")
     return curves
 

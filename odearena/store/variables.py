@@ -40,9 +40,9 @@ def recorded_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def added_flags(given: Mapping[str, str], used: Mapping[str, str]) -> list[str]:
     """The settings that make JAX faster in a worker's variables, and are not in the user's."""
     added = []
-    if LOOP_THRESHOLD in used.get("XLA_FLAGS", "") and LOOP_THRESHOLD not in given.get(
-        "XLA_FLAGS", ""
-    ):
+    has_flag = LOOP_THRESHOLD in used.get("XLA_FLAGS", "")
+    is_users_own = LOOP_THRESHOLD in given.get("XLA_FLAGS", "")
+    if has_flag and not is_users_own:
         added.append(f"XLA_FLAGS={LOOP_FLAG}")
     if (on_error := used.get("EQX_ON_ERROR")) and on_error != given.get("EQX_ON_ERROR"):
         added.append(f"EQX_ON_ERROR={on_error}")
