@@ -61,9 +61,11 @@ def portable(session: nox.Session) -> None:
     """Run the tests that need no shell, signal or optional solver, as on Windows and macOS."""
     install(session, ".[modelica]")
     session.install("--constraint", str(CONSTRAINTS), "hypothesis", "playwright")
-    readers = ("table", "layouts", "clocks", "dosing", "problem_file", "expression", "modelica")
-    names = ("platforms", *readers, "compare")
-    session.run("pytest", *(f"tests/test_{name}.py" for name in names), *session.posargs)
+    readers = ("table", "layouts", "clocks", "dosing", "problem_file", "modelica")
+    files = [f"tests/readers/test_{name}.py" for name in readers]
+    files += ["tests/model/test_expression.py", "tests/base/test_platforms.py"]
+    files += ["tests/gate/test_compare.py"]
+    session.run("pytest", *files, *session.posargs)
 
 
 @nox.session(python="3.12")

@@ -10,21 +10,26 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
 import pandas as pd
 from numpy.typing import NDArray
 
-from odearena.catalog import forget_backends, load_problem, with_readings
-from odearena.errors import InputError, NoReferenceError
-from odearena.files import numbered, write_atomically
+from odearena.base.errors import InputError, NoReferenceError
+from odearena.base.files import numbered, write_atomically
+from odearena.base.inputs import (
+    collected_inputs,
+    note_inputs,
+    noting_opened_files,
+    require_no_input,
+)
+from odearena.base.privacy import learn_secrets
+from odearena.base.requirements import BASIC, DRAWING, RECORDING, require
+from odearena.base.terminal import tell
+from odearena.catalog.finding import forget_backends, load_problem, tell_notes, with_readings
 from odearena.inference.fit import fit_in_worker
 from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
-from odearena.inputs import collected_inputs, note_inputs, noting_opened_files, require_no_input
 from odearena.model.problem import Problem
-from odearena.options import Options, as_text, flag_of, listed
-from odearena.privacy import learn_secrets
-from odearena.progress import reference_limit, tell, tell_notes
+from odearena.options.shared import Options, as_text, flag_of, listed
 from odearena.readers.problem_file import build_problem
-from odearena.reference.allowance import DEFAULT_SECONDS
+from odearena.reference.allowance import DEFAULT_SECONDS, reference_limit
 from odearena.report.compose import Caller
-from odearena.requirements import BASIC, DRAWING, RECORDING, require
 from odearena.runner.options import RunOptions
 
 if TYPE_CHECKING:

@@ -18,7 +18,7 @@ from odearena.report.rivals import ONCE, Rivals
 from odearena.report.summary import summary
 from odearena.report.tables.cells import listing, over_the_fastest, seconds, with_interval
 from odearena.report.tables.sweeps import sweeps
-from odearena.store.ratios import Ratio
+from odearena.stats.ratios import Ratio
 from odearena.store.study import Study
 
 MARKS = re.compile(r"(<!-- excerpt: (.*?) -->).*?(<!-- end -->)", re.S)

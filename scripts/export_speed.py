@@ -20,11 +20,11 @@ import pandas as pd
 from turns import until_clear
 
 from odearena import Backend, SolverError
-from odearena.catalog import builtin_backends, load_problem
+from odearena.catalog.finding import builtin_backends, load_problem
 from odearena.cli.main import main as command
-from odearena.frameworks import runtime
-from odearena.measure.cell import Cell
-from odearena.objective import Objective
+from odearena.measures.cell import Cell
+from odearena.programs import runtime
+from odearena.programs.objective import Objective
 from odearena.reference.cache import cached_at_guess
 
 LIMIT, AGREEMENT = 1.2, 1e-6

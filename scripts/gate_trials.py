@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from odearena.gate.judge import by_row_key
-from odearena.noise import log_ratio
+from odearena.stats.noise import log_ratio
 from odearena.store.run import Run
 
 BACKEND = """
@@ -175,7 +175,7 @@ def library_trial(folder: Path) -> None:
 
 
 def print_noise(folder: Path) -> None:
-    """The spreads of log(ratio) that odearena/noise.py takes for its priors."""
+    """The spreads of log(ratio) that odearena/stats/noise.py takes for its priors."""
     warm, cold = [], []
     levels: dict[object, list[tuple[float, float]]] = {}
     for out in folder.glob("same-*"):

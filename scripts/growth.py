@@ -17,12 +17,12 @@ from scipy import signal
 from turns import in_turns
 
 import odearena
-from odearena.catalog import builtin_backends
+from odearena.base.hardware import own_cores
+from odearena.catalog.finding import builtin_backends
 from odearena.execution.cores import hold
-from odearena.frameworks import runtime
-from odearena.hardware import own_cores
-from odearena.measure.adapters import adapter_for
-from odearena.measure.cell import Cell
+from odearena.measures.adapters import adapter_for
+from odearena.measures.cell import Cell
+from odearena.programs import runtime
 from odearena.report.tables.cells import seconds
 
 HEATER = """

@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 
 from odearena.gate.history.reading import read_history
 from odearena.gate.rules import Rules
-from odearena.noise import Estimate
+from odearena.stats.noise import Estimate
 from odearena.store.measurement import RowKey
 from odearena.store.record import Commit, Purpose, Reading, Record, RecordedRow, add_record
 

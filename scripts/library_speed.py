@@ -14,10 +14,10 @@ import pandas as pd
 from turns import in_turns
 
 from odearena import SolverError
-from odearena.catalog import builtin_backends, load_problem
-from odearena.frameworks import runtime
-from odearena.measure.adapters import adapter_for
-from odearena.measure.cell import Cell
+from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.measures.adapters import adapter_for
+from odearena.measures.cell import Cell
+from odearena.programs import runtime
 from odearena.reference.cache import cached_at_guess
 
 BASELINE = ("numba-dopri5", "cyrk-dop853", "cyrk-lsoda")

@@ -19,12 +19,12 @@ from direct.training import TRAINERS, workload
 from turns import in_turns, until_clear
 
 from odearena import Array, Backend
-from odearena.catalog import find_backends, load_problem
-from odearena.fitting.minibatches import MinibatchTrainer, minibatches
-from odearena.frameworks import runtime
-from odearena.measure.cell import Cell
-from odearena.measure.points import OwnPoints
-from odearena.objective import Objective
+from odearena.catalog.finding import find_backends, load_problem
+from odearena.measures.cell import Cell
+from odearena.measures.points import OwnPoints
+from odearena.programs import runtime
+from odearena.programs.minibatches import MinibatchTrainer, minibatches
+from odearena.programs.objective import Objective
 
 LIMIT, LIMIT_IN_TRAINING = 1.1, 1.2
 PROBLEMS = ("pendulum", "pvtol", "neural-ode")

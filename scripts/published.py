@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from odearena.measure.cell import DEFAULT_TOL
+from odearena.measures.cell import DEFAULT_TOL
 from odearena.report.evidence import Evidence, Row, gathered, grouped, having
 from odearena.report.ranking import fastest_first
 from odearena.store.run import Run

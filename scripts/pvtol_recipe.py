@@ -16,11 +16,11 @@ from threadpoolctl import threadpool_limits
 from turns import in_turns
 
 from odearena import Array, Backend
-from odearena.catalog import find_backends, load_problem
+from odearena.catalog.finding import find_backends, load_problem
 from odearena.fitting.optimizer import minimise
-from odearena.frameworks import runtime
-from odearena.measure.cell import Cell
-from odearena.objective import Objective
+from odearena.measures.cell import Cell
+from odearena.programs import runtime
+from odearena.programs.objective import Objective
 
 
 def recipe(case: cases.Case) -> Callable[[], Array]:

@@ -19,10 +19,10 @@ import pandas as pd
 from growth import command_cost, write_lag
 from turns import in_turns
 
-from odearena.catalog import builtin_backends, builtin_problems, load_problem
-from odearena.errors import SolverError
-from odearena.measure.adapters import adapter_for
-from odearena.measure.cell import Cell
+from odearena.base.errors import SolverError
+from odearena.catalog.finding import builtin_backends, builtin_problems, load_problem
+from odearena.measures.adapters import adapter_for
+from odearena.measures.cell import Cell
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import solve_at_guess
 from odearena.report.tables.cells import seconds

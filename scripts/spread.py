@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from odearena.base.hardware import own_cores
 from odearena.execution.cores import hold
-from odearena.hardware import own_cores
 
 LINE = """
 [parameters]

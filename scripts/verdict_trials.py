@@ -25,7 +25,7 @@ from odearena.report.evidence import Row, gathered, having
 from odearena.report.ranking import ratio
 from odearena.report.rivals import Rivals, rivals_in
 from odearena.report.tables.comparison import ranked_together
-from odearena.store.ratios import EQUAL_WITHIN, Ratio
+from odearena.stats.ratios import EQUAL_WITHIN, Ratio
 from odearena.store.run import Run
 
 SLOWDOWN = 1.25

@@ -15,9 +15,9 @@ from pytest_benchmark import plugin
 from repositories import BENCH, LIBRARY, commit
 from support import DECAY_DATA, one_state
 
-from odearena.catalog import load_problem
-from odearena.frameworks import runtime
-from odearena.measure import bench
+from odearena.catalog.finding import load_problem
+from odearena.measures import bench
+from odearena.programs import runtime
 from odearena.runner.options import TIME_BUDGETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -74,7 +74,7 @@ def fits_here(monkeypatch):
         return copy
 
     monkeypatch.setattr("odearena.inference.fit.call", lambda work, **_: work())
-    monkeypatch.setattr("odearena.execution.executor.WorkerHandler", handler)
+    monkeypatch.setattr("odearena.executors.executor.WorkerHandler", handler)
 
 
 @pytest.fixture

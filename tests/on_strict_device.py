@@ -10,11 +10,11 @@ import torch
 from strict_device import NAME
 
 from odearena import Settings, torch_placer, torch_solver
-from odearena.catalog import builtin_backends
-from odearena.fitting.minibatches import MinibatchTrainer
-from odearena.objective import Objective
+from odearena.catalog.finding import builtin_backends
 from odearena.pinn.network import Network
 from odearena.pinn.training import untrained
+from odearena.programs.minibatches import MinibatchTrainer
+from odearena.programs.objective import Objective
 
 SETTINGS = Settings(rtol=1e-7, atol=1e-7, max_steps=1000, device=NAME)
 

@@ -16,11 +16,11 @@ import pandas as pd
 import psutil
 import pytest
 
-from odearena.catalog import builtin_backends, builtin_problems, load_problem
+from odearena.catalog.finding import builtin_backends, builtin_problems, load_problem
 from odearena.cli.main import main
-from odearena.frameworks import runtime
-from odearena.measure.cell import Cell
-from odearena.objective import Objective
+from odearena.measures.cell import Cell
+from odearena.programs import runtime
+from odearena.programs.objective import Objective
 from odearena.reference.cache import cached_at_guess
 
 ROOT = Path(__file__).parents[1]

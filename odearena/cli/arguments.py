@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from odearena.catalog import PLAIN_SOLVER
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.base.requirements import project
+from odearena.catalog.finding import PLAIN_SOLVER
 from odearena.inference.options import STUDIES, FitOptions
-from odearena.measure.cell import DEFAULT_TOL
-from odearena.options import (
+from odearena.measures.cell import DEFAULT_TOL
+from odearena.options.shared import (
     COUNT,
     FILE,
     OUT,
@@ -24,7 +25,6 @@ from odearena.options import (
     flag_of,
     one_of,
 )
-from odearena.requirements import project
 from odearena.runner.options import THREADS, RunOptions, Selection
 from odearena.store.columns import DEVICES, DTYPES
 

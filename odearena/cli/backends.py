@@ -2,15 +2,21 @@
 
 import argparse
 
-from odearena.backend import Plugin
-from odearena.catalog import builtin_problems, find_backends, installed_backends, load_problems
-from odearena.conformance import Result, conform
-from odearena.errors import UnavailableError
-from odearena.execution.devices import find_gpu
-from odearena.frameworks import runtime
-from odearena.hardware import cpu_name, usable_cores
+from odearena.base.errors import UnavailableError
+from odearena.base.hardware import cpu_name, usable_cores
+from odearena.base.terminal import console, printable
+from odearena.catalog.finding import (
+    builtin_problems,
+    find_backends,
+    installed_backends,
+    load_problems,
+)
+from odearena.conformance.checks import Result, conform
+from odearena.executors.devices import find_gpu
+from odearena.programs import runtime
+from odearena.programs.contract import Plugin
 from odearena.report.document import Table
-from odearena.report.formats.terminal import console, print_json, print_table, printable
+from odearena.report.formats.terminal import print_json, print_table
 from odearena.store.provenance import versions
 
 

@@ -4,15 +4,16 @@ import argparse
 
 import numpy as np
 
-from odearena.catalog import load_problem
+from odearena.base.terminal import console, printable
+from odearena.catalog.finding import load_problem, tell_notes
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.model.steady import settling_segments
-from odearena.progress import reference_limit, tell_notes
+from odearena.reference.allowance import reference_limit
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
 from odearena.report.document import Table
-from odearena.report.formats.terminal import console, print_json, print_table, printable
+from odearena.report.formats.terminal import print_json, print_table
 
 
 def check_command(args: argparse.Namespace) -> int:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from odearena.base.errors import InputError, NoReferenceError
+from odearena.base.inputs import collected_inputs
+from odearena.base.privacy import learn_secrets, redacted
+from odearena.base.requirements import BASIC, DRAWING, RECORDING, require
 from odearena.cli.signals import INTERRUPTED, ending_in_good_order
-from odearena.errors import InputError, NoReferenceError
-from odearena.inputs import collected_inputs
-from odearena.privacy import learn_secrets, redacted
-from odearena.requirements import BASIC, DRAWING, RECORDING, require
 
 # The module that has each one's NAME_command.
 _MODULES = {
@@ -84,7 +84,7 @@ def _print_traceback(_: object, error: BaseException, __: object) -> None:
 
 
 def _complain(message: str, status: int) -> int:
-    from odearena.progress import tell
+    from odearena.base.terminal import tell
 
     tell(message)
     return status

@@ -4,19 +4,19 @@ import argparse
 import shlex
 from dataclasses import replace
 
-from odearena.catalog import builtin_backends, find_backends, load_problem
-from odearena.errors import InputError, UnsupportedError
+from odearena.base.errors import InputError, UnsupportedError
+from odearena.base.files import write_atomically
+from odearena.base.inputs import require_no_input
+from odearena.base.terminal import printable, tell
+from odearena.catalog.finding import builtin_backends, find_backends, load_problem, tell_notes
 from odearena.execution.cores import Threads
-from odearena.execution.devices import find_gpu
-from odearena.files import write_atomically
-from odearena.frameworks import runtime
-from odearena.inputs import require_no_input
-from odearena.measure.cell import Cell, Task
-from odearena.measure.exported import checked, text_of
-from odearena.measure.references import references_for
-from odearena.progress import reference_limit, tell, tell_notes
+from odearena.executors.devices import find_gpu
+from odearena.measures.cell import Cell, Task
+from odearena.measures.exported import checked, text_of
+from odearena.measures.references import references_for
+from odearena.programs import runtime
+from odearena.reference.allowance import reference_limit
 from odearena.reference.survey import surveyed
-from odearena.report.formats.terminal import printable
 from odearena.store.measurement import Outcome
 
 

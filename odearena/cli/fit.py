@@ -4,15 +4,15 @@ import argparse
 from dataclasses import fields
 
 from odearena import api
+from odearena.base.terminal import console, printable, tell
 from odearena.cli.arguments import given
 from odearena.cli.check import loss_name, unidentifiable_lines
 from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
 from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
-from odearena.progress import tell
 from odearena.report.document import Table
-from odearena.report.formats.terminal import console, print_json, print_table, printable
+from odearena.report.formats.terminal import print_json, print_table
 
 
 def fit_command(args: argparse.Namespace) -> int:

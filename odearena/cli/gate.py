@@ -9,9 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from odearena.base.errors import InputError
+from odearena.base.files import write_atomically
+from odearena.base.inputs import note_inputs, require_no_input
+from odearena.base.terminal import printable
 from odearena.cli.arguments import words_for_run
-from odearena.errors import InputError
-from odearena.files import write_atomically
 from odearena.gate import checkout
 from odearena.gate.bisection import Bisector
 from odearena.gate.comparison import GateOptions, workspace
@@ -30,9 +32,8 @@ from odearena.gate.summary import (
 )
 from odearena.gate.track import TrackOptions, track
 from odearena.gate.verdict import Judgement
-from odearena.inputs import note_inputs, require_no_input
 from odearena.report.formats.markdown import escape
-from odearena.report.formats.terminal import print_json, printable
+from odearena.report.formats.terminal import print_json
 from odearena.store.folder import new_folder
 from odearena.store.formats import write_json
 from odearena.store.opening import load_whole

@@ -11,13 +11,12 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from odearena.errors import InputError
-from odearena.files import write_atomically
-from odearena.progress import tell
+from odearena.base.errors import InputError
+from odearena.base.files import write_atomically
+from odearena.base.terminal import printable, tell
 from odearena.readers.table.dialect import COUNTED
 from odearena.readers.table.survey import Columns, survey
 from odearena.readers.table.table import read_table
-from odearena.report.formats.terminal import printable
 
 
 def new_command(args: argparse.Namespace) -> int:

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from odearena import api
+from odearena.base.errors import InputError
+from odearena.base.files import free_name, remove_own, write_atomically
+from odearena.base.terminal import printable, tell
 from odearena.cli.arguments import given
-from odearena.errors import InputError
-from odearena.files import free_name, remove_own, write_atomically
 from odearena.inference.options import STUDIES
-from odearena.progress import tell
 from odearena.report.compose import Caller, write_report
 from odearena.report.document import Document
 from odearena.report.formats.exports import FORMATS
-from odearena.report.formats.terminal import print_document, printable
+from odearena.report.formats.terminal import print_document
 from odearena.runner.options import RunOptions
 from odearena.store.contents import table_stem
 from odearena.store.folder import new_folder

@@ -26,22 +26,22 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from odearena.catalog import find_backends, load_problems
+from odearena.base.errors import InputError
+from odearena.base.inputs import Inputs, collected_inputs
+from odearena.catalog.finding import find_backends, load_problems
 from odearena.cli.arguments import given, parser
-from odearena.errors import InputError
 from odearena.execution.connection import Connection
-from odearena.execution.executor import LocalExecutor
 from odearena.execution.limits import Limits
 from odearena.execution.turns import LiveWorkers
-from odearena.inputs import Inputs, collected_inputs
-from odearena.measure.cell import Task
-from odearena.measure.plugin import Finished, Waiting
+from odearena.executors.executor import LocalExecutor
+from odearena.measures.cell import Task
 from odearena.reference.allowance import allowing
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
 from odearena.store.columns import DEFINITION
 from odearena.store.provenance import provenance
+from odearena.timing.plugin import Finished, Waiting
 
 
 class _Side:

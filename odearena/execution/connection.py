@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from odearena.errors import InputError, NoReferenceError, WriteError
+from odearena.base.errors import InputError, NoReferenceError, WriteError
 from odearena.execution.processes import end_descendants_at_exit, family, to_family
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 import psutil
 
-from odearena.hardware import own_cores
+from odearena.base.hardware import own_cores
 
 Threads = int | Literal["all"]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 
 # In a worker of a cluster, the number of those that work on its machine at once.
 SHARERS_VARIABLE = "ODEARENA_SHARERS"

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TextIO
 
-from odearena.errors import InputError
-from odearena.files import before_writing, free_name
-from odearena.privacy import redacted
+from odearena.base.errors import InputError
+from odearena.base.files import before_writing, free_name
+from odearena.base.privacy import redacted
 
 Log = Path | TextIO | None  # where a worker's output goes
 

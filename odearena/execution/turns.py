@@ -12,12 +12,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from odearena.base.files import writing
+from odearena.base.hardware import own_cores
 from odearena.execution.cores import Threads, cores_from, count_of, idlest_core, thread_variables
 from odearena.execution.limits import Limits, Spent
 from odearena.execution.worker import Worker
-from odearena.files import writing
-from odearena.hardware import own_cores
-from odearena.noise import TURNS
+from odearena.stats.noise import TURNS
 
 
 class Participant(Protocol):

@@ -17,13 +17,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
+from odearena.base.files import write_atomically
+from odearena.base.requirements import project
 from odearena.execution.connection import Connection, Progress, decoded, encoded
 from odearena.execution.cores import held_to
 from odearena.execution.limits import NO_LIMITS, Limits, Usage, default_memory
 from odearena.execution.log import Log, LogReader, last_line
 from odearena.execution.processes import APART, SCRATCH_VARIABLE, end_family, guard, to_family
-from odearena.files import write_atomically
-from odearena.requirements import project
 
 _Result = TypeVar("_Result")
 

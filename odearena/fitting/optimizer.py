@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 from scipy import optimize
 
-from odearena.errors import SolverError
+from odearena.base.errors import SolverError
+from odearena.fitting.adam import adam_move
 from odearena.fitting.search import Differentiable, Ending, Fit, Search
-from odearena.frameworks.descents import adam_move
 from odearena.model.arrays import Array
 from odearena.model.problem import Parameter
 

@@ -7,11 +7,10 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from odearena.errors import SolverError, one_line
-from odearena.model.arrays import Array
+from odearena.base.errors import SolverError, one_line
+from odearena.model.arrays import Array, require_finite
 from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Parameter
-from odearena.objective import require_finite
 
 _SMALLEST = 1e-150  # of its unit
 _Result = TypeVar("_Result")

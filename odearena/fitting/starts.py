@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from odearena.errors import SolverError
+from odearena.base.errors import SolverError
 from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.base.terminal import tell
 from odearena.gate import checkout
 from odearena.gate.checkout import Logged
 from odearena.gate.comparison import Comparison, GateOptions, Loan, Workspace
@@ -16,7 +17,6 @@ from odearena.gate.rounds import Goal, doubtful
 from odearena.gate.rules import CHECKS
 from odearena.gate.verdict import Finding, Judgement, RowVerdict, severity
 from odearena.gate.version import Version
-from odearena.progress import tell
 from odearena.store.measurement import MEASURED, RowKey
 
 # The risk of putting a commit on the wrong side, and the fewest rounds: at first, and in doubt.

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 
 
 def outside_git() -> dict[str, str]:

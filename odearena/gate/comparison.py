@@ -8,8 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from odearena.errors import InputError
-from odearena.execution.devices import says_card_is_busy
+from odearena.base.errors import InputError
+from odearena.base.hardware import may_have_a_gpu, what_is_lacking
+from odearena.base.inputs import require_no_input
+from odearena.base.privacy import HIDDEN, learn_secrets_of_command
+from odearena.base.terminal import tell
+from odearena.executors.devices import says_card_is_busy
 from odearena.gate import checkout
 from odearena.gate.judge import Judge
 from odearena.gate.own_code import require_own_code, require_some_difference
@@ -19,10 +23,6 @@ from odearena.gate.rules import Rules
 from odearena.gate.side import Side, imported_lines, sameness_warnings, started
 from odearena.gate.verdict import Judgement
 from odearena.gate.version import Version, with_place
-from odearena.hardware import may_have_a_gpu, what_is_lacking
-from odearena.inputs import require_no_input
-from odearena.privacy import HIDDEN, learn_secrets_of_command
-from odearena.progress import tell
 from odearena.store.columns import DEFINITION
 from odearena.store.formats import write_json
 from odearena.store.output import output

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from odearena.base.terminal import console, printable
 from odearena.gate.bisection import Bisection, Culprit
 from odearena.gate.summary import as_json, for_a_comment
 from odearena.report.formats.markdown import escape
-from odearena.report.formats.terminal import console, printable
 from odearena.store.variables import about_added
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from odearena import noise
 from odearena.gate import definitions
 from odearena.gate.differences import commit_of, differences, machine_of
 from odearena.gate.rules import CHECKS, Acceptance, Check, Rules, negligible_error
 from odearena.gate.verdict import Finding, Judgement, RowVerdict, Verdict
+from odearena.stats import noise
 from odearena.store.measurement import MEASURED, Measurement, Outcome, RowKey
 from odearena.store.run import Run
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.gate import checkout
 from odearena.gate.side import Side
 from odearena.gate.version import Version

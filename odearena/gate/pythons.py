@@ -9,7 +9,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.execution.log import LogReader, add_to_log, last_line
 from odearena.execution.processes import APART, SCRATCH_VARIABLE, end_family, guard
 from odearena.gate.checkout import outside_git

@@ -1,6 +1,6 @@
 """`odearena regress`: one comparison, of refs, the working tree or two Pythons."""
 
-from odearena.files import write_atomically
+from odearena.base.files import write_atomically
 from odearena.gate import checkout
 from odearena.gate.comparison import GateOptions, workspace
 from odearena.gate.rounds import Goal

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.readers.section import Section, read_toml
 from odearena.report.tables import cells
 from odearena.store.columns import COLUMNS, DEVICES, DTYPES, ERRORS, MEASURES

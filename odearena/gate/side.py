@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.base.inputs import note_inputs
 from odearena.execution.log import add_to_log
 from odearena.execution.worker import Program, Worker, WorkerFailure
 from odearena.gate.version import SIDE_MODULE, Version
-from odearena.inputs import note_inputs
 from odearena.store.columns import DEFINITION
 from odearena.store.measurement import Outcome, RowKey
 from odearena.store.run import Run

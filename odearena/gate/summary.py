@@ -6,11 +6,12 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
+from odearena.base.terminal import console, printable
 from odearena.gate.judge import LEVEL
 from odearena.gate.verdict import ORDER, Finding, Judgement, RowVerdict
 from odearena.report.document import Table
 from odearena.report.formats.markdown import escape, markdown_table
-from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.formats.terminal import print_table
 from odearena.store.columns import ERROR_OF
 from odearena.store.variables import about_added
 

@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from odearena.errors import InputError
-from odearena.files import write_atomically
+from odearena.base.errors import InputError
+from odearena.base.files import write_atomically
+from odearena.base.privacy import redacted
+from odearena.base.terminal import tell
 from odearena.gate import checkout, definitions
 from odearena.gate.comparison import Comparison, GateOptions, Loan, Workspace, workspace
 from odearena.gate.differences import facts_of
@@ -29,9 +31,7 @@ from odearena.gate.rules import CHECKS, Rules
 from odearena.gate.summary import as_markdown
 from odearena.gate.verdict import Judgement, RowVerdict
 from odearena.gate.version import Version
-from odearena.noise import FEWEST_PAIRS
-from odearena.privacy import redacted
-from odearena.progress import tell
+from odearena.stats.noise import FEWEST_PAIRS
 from odearena.store.measurement import MEASURED, Measurement, RowKey
 from odearena.store.record import (
     Commit,

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from odearena.catalog import is_bare_name, split_options
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.base.requirements import builtin_folder, project
+from odearena.catalog.finding import is_bare_name, split_options
 from odearena.gate import checkout
 from odearena.gate.pythons import Installation, activated, install, layered, look
-from odearena.requirements import builtin_folder, project
 from odearena.store.imports import is_installed_copy
 
 SIDE_MODULE = "odearena.cli.side"
@@ -209,7 +209,7 @@ def provide_odearena(python: Path, checkout: Path | None, target: Path) -> bool:
     That is the checkout's, if this is odearena's own repository. One that is too old to take
     turns gives its backends and problems to ours, and then the answer is False.
     """
-    in_checkout = checkout is not None and (checkout / "odearena" / "backend.py").exists()
+    in_checkout = checkout is not None and (checkout / "odearena" / "cli" / "main.py").exists()
     if checkout and in_checkout:
         own: Path | None = checkout / "odearena"
     else:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.fitting.search import Fit
 from odearena.inference import limits
 from odearena.inference.ensemble import Bootstrap, estimate_from, require_room
@@ -20,7 +20,7 @@ from odearena.inference.estimate import (
     outputs_on_grid,
 )
 from odearena.inference.study import Findings, Request, Results, once
-from odearena.measure.cell import Cell
+from odearena.measures.cell import Cell
 from odearena.model.problem import Problem
 from odearena.reference.simulate import generator, noiseless, with_noise
 from odearena.reference.solver import ROUGH, ReferenceSolver

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from odearena.errors import NoReferenceError, SolverError
+from odearena.base.errors import NoReferenceError, SolverError
 from odearena.execution.connection import report_progress
 from odearena.fitting.search import Fit
 from odearena.inference import limits
 from odearena.inference.estimate import Estimate, Spread, grid, outputs_on_grid
 from odearena.inference.fitter import Fitter
 from odearena.inference.study import Findings, Request, Results, once
-from odearena.measure.adapters import NetworkFit
-from odearena.measure.cell import Cell
+from odearena.measures.adapters import NetworkFit
+from odearena.measures.cell import Cell
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem

@@ -11,10 +11,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import stats
 
-from odearena.errors import SolverError
+from odearena.base.errors import SolverError
 from odearena.fitting.search import Fit
-from odearena.measure.adapters import NetworkFit
-from odearena.measure.scoring import outputs_of, solved
+from odearena.measures.adapters import NetworkFit
+from odearena.measures.scoring import outputs_of, solved
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment, resampled
 from odearena.model.problem import Problem

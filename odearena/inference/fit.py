@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from odearena.backend_ref import BackendRef
-from odearena.catalog import PLAIN_SOLVER, builtin_backends, find_backends
-from odearena.errors import (
+from odearena.base.errors import (
     InputError,
     NoReferenceError,
     ReferenceTimeoutError,
@@ -17,23 +15,26 @@ from odearena.errors import (
     UnavailableError,
     UnsupportedError,
 )
+from odearena.base.progress import Counters
+from odearena.catalog.backend_ref import BackendRef
+from odearena.catalog.finding import PLAIN_SOLVER, builtin_backends, find_backends
 from odearena.execution.connection import report_progress
 from odearena.execution.worker import WorkerFailure, call
 from odearena.fitting.optimizer import Optimizer
 from odearena.fitting.search import Fit
 from odearena.fitting.starts import spread_starts, widen_if_stalled
-from odearena.frameworks import runtime
 from odearena.inference import limits
 from odearena.inference.fitter import Answer, Attempt, Fitter, attempt
 from odearena.inference.options import FitOptions
-from odearena.measure.cell import DEFAULT_TOL, Cell
+from odearena.measures.cell import DEFAULT_TOL, Cell
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
 from odearena.model.steady import speed_of, with_speed
 from odearena.pinn.training import Callbacks
-from odearena.progress import Counters, reference_limit
+from odearena.programs import runtime
+from odearena.reference.allowance import reference_limit
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.misfit import misfit_of
 from odearena.reference.settling import settled

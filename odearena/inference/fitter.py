@@ -5,18 +5,18 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from odearena.errors import InputError, NoReferenceError, SolverError, WriteError
+from odearena.base.errors import InputError, NoReferenceError, SolverError, WriteError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Ending, Fit
-from odearena.frameworks import runtime
-from odearena.measure.adapters import adapter_for
-from odearena.measure.cell import Cell
-from odearena.measure.features import Solved, sighting
-from odearena.measure.scoring import explained, missed_signal, outcome_of
+from odearena.measures.adapters import adapter_for
+from odearena.measures.cell import Cell
+from odearena.measures.features import Solved, sighting
+from odearena.measures.scoring import explained, missed_signal, outcome_of
 from odearena.model.arrays import Array
 from odearena.model.likelihood import Likelihood
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.training import Callbacks
+from odearena.programs import runtime
 from odearena.reference.agreement import confirmed
 from odearena.reference.assertions import failed_assertion
 from odearena.reference.at_guess import takes_jacobian

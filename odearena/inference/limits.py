@@ -1,6 +1,6 @@
 """The most that a fit or a study may ask for. docs/studies.md lists them."""
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 
 STARTS = 10_000
 MEMBERS = 10_000

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from odearena.backend_ref import BackendRef
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.catalog.backend_ref import BackendRef
 from odearena.execution.connection import report_progress
 from odearena.fitting.optimizer import Optimizer
 from odearena.inference import limits
-from odearena.measure.cell import DEFAULT_TOL, Cell
+from odearena.measures.cell import DEFAULT_TOL, Cell
 from odearena.model.problem import Problem
-from odearena.options import (
+from odearena.options.shared import (
     FILE,
     FOLDER,
     MEMORY,

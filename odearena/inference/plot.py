@@ -13,12 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
-from odearena.errors import InputError, NoReferenceError
+from odearena.base.errors import InputError, NoReferenceError
+from odearena.base.terminal import tell
 from odearena.inference.fitter import Answer
 from odearena.model.arrays import Array
 from odearena.model.experiment import resampled
 from odearena.model.problem import Problem
-from odearena.progress import reference_limit, tell
+from odearena.reference.allowance import reference_limit
 from odearena.reference.misfit import fitted_sigmas
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.validation import validate

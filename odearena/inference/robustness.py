@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.inference import limits, small_angle
 from odearena.inference.fitter import Answer, attempt
 from odearena.inference.study import Findings, Request, Results
-from odearena.measure.cell import Cell
+from odearena.measures.cell import Cell
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Problem

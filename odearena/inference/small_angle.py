@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from scipy.linalg import expm
 
-from odearena.backend import Backend, Settings, Solver
-from odearena.backend_ref import BackendRef
+from odearena.catalog.backend_ref import BackendRef
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
 from odearena.model.problem import Model, Problem
+from odearena.programs.contract import Backend, Settings, Solver
 from odearena.reference.linearised import Linearised, Point
 
 _STEP = 1e-6  # the closed form is exact, so a difference has only rounding to fear

@@ -8,7 +8,7 @@ import pandas as pd
 
 from odearena.fitting.optimizer import Optimizer
 from odearena.inference.fitter import Fitter
-from odearena.measure.cell import Cell
+from odearena.measures.cell import Cell
 from odearena.model.problem import Problem
 from odearena.pinn.training import Callbacks
 from odearena.store.study import Result

@@ -9,14 +9,21 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from odearena.backend_ref import BackendRef, libraries
-from odearena.catalog import PLAIN_SOLVER, find_backends, forget_backends, load_problem
-from odearena.errors import InputError, StoppedError
-from odearena.execution.executor import Executor, Job
+from odearena.base.errors import InputError, StoppedError
+from odearena.base.progress import Counters
+from odearena.base.terminal import tell
+from odearena.catalog.backend_ref import BackendRef, libraries
+from odearena.catalog.finding import (
+    PLAIN_SOLVER,
+    find_backends,
+    forget_backends,
+    load_problem,
+    tell_notes,
+)
 from odearena.execution.limits import Limits
 from odearena.execution.log import where
 from odearena.execution.worker import WorkerFailure
-from odearena.frameworks import runtime
+from odearena.executors.executor import Executor, Job
 from odearena.inference.calibration import Calibration
 from odearena.inference.ensemble import EnsembleStudy
 from odearena.inference.fitter import failure
@@ -28,9 +35,9 @@ from odearena.inference.options import (
 )
 from odearena.inference.robustness import Robustness, grid_of
 from odearena.inference.study import Request, StudyPlan
-from odearena.measure.cell import Cell
+from odearena.measures.cell import Cell
 from odearena.model.problem import Problem
-from odearena.progress import Counters, tell, tell_notes
+from odearena.programs import runtime
 from odearena.reference.simulate import require_truth, with_nominal_truth
 from odearena.report.compose import Caller, write_report
 from odearena.store.folder import safe_name

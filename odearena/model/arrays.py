@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from odearena.base.errors import SolverError
+
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
@@ -34,3 +36,10 @@ def remember_last(place: Callable[[Array], Any]) -> Callable[[Array], Any]:
         return last[1]
 
     return cached
+
+
+def require_finite(what: str, *values: Array | float) -> None:
+    if not all(np.isfinite(value).all() for value in values):
+        raise SolverError(
+            f"the {what} is not finite; try a tighter --tol, more --max-steps or another backend"
+        )

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import InputError
-from odearena.files import write_atomically
+from odearena.base.errors import InputError
+from odearena.base.files import write_atomically
 from odearena.fitting.search import Iterate
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from odearena.backend import Plugin, Settings
 from odearena.model.arrays import Array
+from odearena.programs.contract import Plugin, Settings
 
 if TYPE_CHECKING:  # it imports SciPy, which a worker that only lists a file's backends can spare
     from odearena.pinn.network import Network

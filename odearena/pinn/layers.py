@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import UnsupportedError
+from odearena.base.errors import UnsupportedError
 from odearena.model.arrays import Array
 from odearena.model.problem import Parameter
 

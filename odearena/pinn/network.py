@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import UnsupportedError
+from odearena.base.errors import UnsupportedError
 from odearena.model.arrays import Array
 from odearena.model.codegen import Framework, array_module, generate
 from odearena.model.experiment import inputs_at

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from odearena.errors import InputError, SolverError
+from odearena.base.errors import InputError, SolverError
 from odearena.fitting.search import Iterate
 from odearena.model.arrays import Array
 from odearena.pinn import checkpoint

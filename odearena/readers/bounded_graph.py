@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.model.graph import Graph, Shape
 from odearena.readers import limits
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.experiment import OCCASION
 from odearena.readers import doses, limits

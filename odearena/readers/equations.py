@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from odearena.errors import suggest
+from odearena.base.errors import suggest
 from odearena.model.graph import Shape
 from odearena.model.noise import noise_fields
 from odearena.model.problem import Model, Parameter

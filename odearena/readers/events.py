@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from odearena.errors import suggest
+from odearena.base.errors import suggest
 from odearena.model.codegen import generate
 from odearena.model.derivative import push_forward
 from odearena.model.graph import Graph

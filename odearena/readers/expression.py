@@ -18,7 +18,7 @@ from functools import reduce
 from itertools import chain, pairwise, product, tee
 from typing import NamedTuple
 
-from odearena.errors import suggest
+from odearena.base.errors import suggest
 from odearena.model.graph import Graph, Shape
 from odearena.readers.limits import DEPTH
 

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.text import read_text
 
 # What a problem has at the start of a line, and other files of its kind do not.

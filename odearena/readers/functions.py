@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import suggest
+from odearena.base.errors import suggest
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.problem import Parameter

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.model.arrays import Array, Mask
 from odearena.readers.moments import moment
 from odearena.readers.recording import Recording

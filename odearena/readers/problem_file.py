@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.base.requirements import is_installed
 from odearena.model.arrays import Indices
 from odearena.model.experiment import Design, Simulation, lay_out
 from odearena.model.problem import Problem
@@ -20,7 +21,6 @@ from odearena.readers.section import Section, read_toml
 from odearena.readers.simulate_section import read_options
 from odearena.readers.steady_state import with_settling
 from odearena.readers.table.source import Source
-from odearena.requirements import is_installed
 
 _SETTINGS = ("description", "t0", "stiff", "score", "energy", "steady_state")
 _TABLES = (

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from odearena.errors import InputError, one_line, suggest
-from odearena.inputs import note_inputs, noting_opened_files
+from odearena.base.errors import InputError, one_line, suggest
+from odearena.base.inputs import note_inputs, noting_opened_files
 from odearena.readers import limits
 from odearena.readers.repeatable import repeatably
 from odearena.readers.section import Section

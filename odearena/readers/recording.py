@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from odearena.errors import InputError, nearest, suggest
+from odearena.base.errors import InputError, nearest, suggest
 from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.codegen import generate
 from odearena.model.graph import Graph

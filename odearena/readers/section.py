@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.model.arrays import Array
 from odearena.readers.text import read_text
 

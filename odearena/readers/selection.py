@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from odearena.errors import suggest
+from odearena.base.errors import suggest
 from odearena.model.arrays import Mask
 from odearena.readers.expression import NAME
 from odearena.readers.recording import Recording

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.model.arrays import Array, Indices
 from odearena.model.experiment import Impulses, Signal
 from odearena.model.graph import Graph

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from odearena.errors import InputError
-from odearena.inputs import note_inputs
+from odearena.base.errors import InputError
+from odearena.base.inputs import note_inputs
 from odearena.readers.limits import PROBLEM_BYTES
 
 # UTF-16 and UTF-32 are known by their byte-order marks. Any other result would be a guess.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, norm
 from odearena.reference.complex_step import ComplexModel
 from odearena.reference.second_solve import SecondSolve, StallError, method_for

@@ -1,12 +1,13 @@
 """The time that the reference may take, and word of how far it has got."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
 
-from odearena.errors import ReferenceTimeoutError
+from odearena.base.errors import ReferenceTimeoutError
+from odearena.base.terminal import tell
 
 DEFAULT_SECONDS = 300.0
 _FIRST_WORD_S, _TELL_EVERY_S = 2.0, 5.0
@@ -68,3 +69,8 @@ def ticker(doing: str) -> Callable[[float], None]:
     allowance = _current.get() or Allowance()
     allowance._since, allowance._doing = monotonic(), doing
     return allowance.tick
+
+
+def reference_limit(seconds: float, problem: object) -> AbstractContextManager[None]:
+    """Within it, the reference tells how far it has got, and is stopped after that long."""
+    return allowing(seconds, lambda progress: tell(f"{problem}: {progress}"))

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, Mask
 from odearena.model.derivative import push_forward
 from odearena.model.experiment import Experiment, inputs_at

@@ -17,7 +17,7 @@ from numpy.polynomial.polynomial import polyvander
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, Indices, norm
 from odearena.reference.equations import Equations
 from odearena.reference.integrate import Start

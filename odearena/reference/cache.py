@@ -17,7 +17,7 @@ import numpy as np
 import platformdirs
 import scipy
 
-from odearena.files import write_atomically
+from odearena.base.files import write_atomically
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess, Target, solve_at_guess, takes_jacobian
 from odearena.reference.fit_path import FitPath, fit_path

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.model.arrays import Array
 from odearena.model.likelihood import loss_scale

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.errors import NoReferenceError
+from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, Mask
 from odearena.model.experiment import Experiment
 from odearena.model.features import shortest

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from odearena.errors import NoReferenceError
+from odearena.base.errors import NoReferenceError
 from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines

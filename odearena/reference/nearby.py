@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.reference.allowance import aiming

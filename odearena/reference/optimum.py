@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
 from odearena.fitting.starts import widen_if_stalled

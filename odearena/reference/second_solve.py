@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 from scipy.integrate import ODEintWarning, odeint, solve_ivp
 
-from odearena.errors import NoReferenceError
+from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, Indices
 from odearena.reference.complex_step import STEP, ComplexModel
 from odearena.reference.equations import Equations

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from odearena.errors import NoReferenceError
+from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array
 from odearena.reference.equations import Equations
 from odearena.reference.linearised import Linearised, Point, rows_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, Mask
 from odearena.model.problem import Problem
 from odearena.model.steady import at_speed, settling_segments, speed_of, with_speed

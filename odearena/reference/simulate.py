@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.model.arrays import Array
 from odearena.model.experiment import lay_out
 from odearena.model.problem import Problem

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import NoReferenceError
+from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, norm
 from odearena.model.experiment import Experiment
 from odearena.model.likelihood import Likelihood, Local

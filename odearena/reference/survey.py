@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from odearena.errors import NoReferenceError
+from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, norm
 from odearena.model.problem import Parameter, Problem
 from odearena.reference.equations import Equations, equations_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from odearena.errors import NoReferenceError
+from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, Indices
 from odearena.model.features import ROUNDING, SAMPLES, overshoot, shortest, subdivide
 from odearena.reference.equations import Equations

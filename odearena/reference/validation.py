@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from odearena.errors import NoReferenceError, ReferenceTimeoutError, SolverError
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.model.arrays import Array, Indices, norm
 from odearena.model.likelihood import Likelihood

@@ -7,7 +7,7 @@ from odearena.report.evidence import Row, distinct, having, silently_wrong
 from odearena.report.ranking import ratio, unbeaten
 from odearena.report.rivals import Field, Rivals
 from odearena.report.tables.cells import EQUAL, listing, seconds, what_resolves, with_interval
-from odearena.store.ratios import Ratio
+from odearena.stats.ratios import Ratio
 
 _MOST_NAMED = 3
 _NO_COMPILING = 3  # warm calls, within which a first call has compiled nothing

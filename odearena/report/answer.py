@@ -18,8 +18,8 @@ from odearena.report.evidence import (
 from odearena.report.ranking import calls_to_overtake, fastest_first, ratio, shown_error, unbeaten
 from odearena.report.rivals import CALLS_IN_A_FIT, Field, Rivals, rivals_in
 from odearena.report.tables.cells import EQUAL, seconds, what_resolves, with_interval
+from odearena.stats.ratios import Ratio
 from odearena.store.columns import ERROR_OF
-from odearena.store.ratios import Ratio
 
 _CAMPS = {"jax": "Within JAX", "torch": "Within PyTorch", "numpy": "Outside JAX and PyTorch"}
 _ONCE, _MANY, _WRONG = "One fit, from cold", "Many fits, each", "Silently wrong"

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from odearena.files import write_atomically
-from odearena.hardware import hardware_name
+from odearena.base.files import write_atomically
+from odearena.base.hardware import hardware_name
 from odearena.report.answer import answers, overview
 from odearena.report.crossover import gpu_answers
 from odearena.report.document import Document, Section, Source, Table

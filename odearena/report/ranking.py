@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.report.evidence import Row, grouped, having
+from odearena.stats.ratios import STANDARD_ERRORS_APART, Ratio, Timing, over_the_fastest
 from odearena.store.columns import ERROR_OF
-from odearena.store.ratios import STANDARD_ERRORS_APART, Ratio, Timing, over_the_fastest
 
 _AS_ASKED = 100  # an error within this many times the tolerance is as good as was asked for
 _CLEARLY = 10  # beyond that, a row loses to any other that is this many times as accurate

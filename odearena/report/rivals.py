@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from odearena.report.evidence import DEFAULT_TARGET, Evidence, Row, distinct, grouped, having
 from odearena.report.ranking import accurate_enough, at_target, fastest_first
+from odearena.stats.ratios import Timing, introduce
 from odearena.store.columns import MEASURES
-from odearena.store.ratios import Timing, introduce
 
 CALLS_IN_A_FIT = 50  # assumed where no fit was measured
 ONCE = "once_s"  # the time of one fit from cold

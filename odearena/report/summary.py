@@ -8,7 +8,7 @@ from collections import Counter
 from odearena.report.document import Summary, Table
 from odearena.report.evidence import Evidence, Row, distinct, grouped, having
 from odearena.report.ranking import with_ratios
-from odearena.store.ratios import EQUAL_WITHIN
+from odearena.stats.ratios import EQUAL_WITHIN
 
 _USUAL_TOL = 1e-6
 _FACTORS = {"fastest": 1 + EQUAL_WITHIN, "within 2×": 2.0, "within 10×": 10.0}

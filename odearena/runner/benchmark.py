@@ -5,16 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from odearena.backend_ref import libraries
-from odearena.errors import StoppedError
-from odearena.execution.executor import Executor, LocalExecutor
+from odearena.base.errors import StoppedError
+from odearena.base.hardware import what_is_lacking
+from odearena.base.requirements import shortfall
+from odearena.base.terminal import tell
+from odearena.catalog.backend_ref import libraries
+from odearena.catalog.finding import tell_notes
 from odearena.execution.limits import Deadline
-from odearena.frameworks.runtime import modules_of
-from odearena.hardware import what_is_lacking
+from odearena.executors.executor import Executor, LocalExecutor
 from odearena.model.problem import Problem
-from odearena.progress import reference_limit, tell, tell_notes
+from odearena.programs.runtime import modules_of
+from odearena.reference.allowance import reference_limit
 from odearena.report.compose import Caller, write_report
-from odearena.requirements import shortfall
 from odearena.runner.options import TIME_LIMITS, RunOptions
 from odearena.runner.plan import Plan, works_of
 from odearena.runner.schedule import Schedule

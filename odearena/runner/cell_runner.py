@@ -8,23 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from odearena.errors import UnavailableError, UnsupportedError
+from odearena.base.errors import UnavailableError, UnsupportedError
+from odearena.base.hardware import here, own_cores
+from odearena.base.terminal import tell
 from odearena.execution.cores import count_of
 from odearena.execution.limits import Limits
 from odearena.execution.log import own_log, where
 from odearena.execution.turns import LiveWorkers
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
-from odearena.frameworks import runtime
-from odearena.hardware import here, own_cores
-from odearena.measure.bench import Bench
-from odearena.measure.cell import Task
-from odearena.measure.plugin import Benches, Finished, Provisional, Waiting
-from odearena.measure.references import references_for
-from odearena.measure.scoring import outcome_of
-from odearena.progress import tell
+from odearena.measures.bench import Bench
+from odearena.measures.cell import Task
+from odearena.measures.references import references_for
+from odearena.measures.scoring import outcome_of
+from odearena.programs import runtime
 from odearena.store.folder import safe_name
 from odearena.store.imports import Fingerprint
 from odearena.store.measurement import TIMED, Outcome
+from odearena.timing.plugin import Benches, Finished, Provisional, Waiting
 
 
 class Started(NamedTuple):

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from odearena.measure.cell import Task, stages_of
-from odearena.noise import FEWEST_PAIRS
+from odearena.measures.cell import Task, stages_of
 from odearena.report.evidence import Row, gathered, having
 from odearena.report.ranking import fastest_first, ratio, unresolved
 from odearena.report.rivals import ONCE, Rivals, rivals_in
 from odearena.report.tables.comparison import ranked_together
+from odearena.stats.noise import FEWEST_PAIRS
 from odearena.store.run import Run
 
 _MOST_SETS = 8

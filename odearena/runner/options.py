@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from odearena.catalog import CORE_PROBLEMS, builtin_backends, builtin_problems
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.catalog.finding import CORE_PROBLEMS, builtin_backends, builtin_problems
 from odearena.execution.cores import Threads
-from odearena.fitting.minibatches import TrainingConfig
-from odearena.measure.cell import DEFAULT_TOL
+from odearena.measures.cell import DEFAULT_TOL
 from odearena.model.problem import Problem
-from odearena.options import (
+from odearena.options.shared import (
     COUNT,
     MEMORY,
     REFERENCE_TIMEOUT,
@@ -30,6 +29,7 @@ from odearena.options import (
     option,
     up_to,
 )
+from odearena.programs.minibatches import TrainingConfig
 from odearena.store.columns import DEVICES, DTYPES, MEASURES
 
 SWEEP = tuple(float(f"1e-{digits}") for digits in range(3, 11))

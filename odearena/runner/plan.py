@@ -8,8 +8,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from odearena.backend_ref import BackendRef
-from odearena.catalog import (
+from odearena.base.errors import InputError
+from odearena.base.hardware import usable_cores
+from odearena.catalog.backend_ref import BackendRef
+from odearena.catalog.finding import (
     default_backends,
     find_backends,
     is_folder,
@@ -17,18 +19,16 @@ from odearena.catalog import (
     load_problems,
     suits,
 )
-from odearena.errors import InputError
 from odearena.execution.cores import Threads
-from odearena.execution.executor import Executor
-from odearena.export.program import obstacle
+from odearena.executors.executor import Executor
 from odearena.fitting.optimizer import DEFAULT_RATES
-from odearena.frameworks.runtime import modules_of
-from odearena.hardware import usable_cores
-from odearena.measure.cell import DEFAULT_TOL, Cell, Task
+from odearena.measures.cell import DEFAULT_TOL, Cell, Task
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
-from odearena.options import flag_of
-from odearena.progress import reference_limit
+from odearena.options.shared import flag_of
+from odearena.programs.export.program import obstacle
+from odearena.programs.runtime import modules_of
+from odearena.reference.allowance import reference_limit
 from odearena.reference.nearby import off_nominal
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
 from odearena.store.columns import DEFINITION, DEVICES, MEASURES

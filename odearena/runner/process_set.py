@@ -13,14 +13,14 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from odearena.base.hardware import own_cores, usable_cores
 from odearena.execution.cores import idlest_core
-from odearena.execution.devices import says_card_is_busy
 from odearena.execution.limits import default_memory
 from odearena.execution.turns import LiveWorkers, in_turns
-from odearena.hardware import own_cores, usable_cores
-from odearena.measure.cell import Task
-from odearena.measure.plugin import Finished, Waiting
+from odearena.executors.devices import says_card_is_busy
+from odearena.measures.cell import Task
 from odearena.runner.cell_runner import CellRunner, Events, Started
+from odearena.timing.plugin import Finished, Waiting
 
 _MOST_ALIVE = 32
 # A card's memory cannot be watched from outside, and the system may act before we do.

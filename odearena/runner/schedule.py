@@ -7,24 +7,25 @@ from contextlib import closing
 from itertools import groupby
 from typing import cast
 
-from odearena.execution.executor import Executor, Job, Reply
+from odearena.base.hardware import here
+from odearena.base.terminal import tell
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure
-from odearena.hardware import here
-from odearena.measure.cell import Task, stages_of
-from odearena.measure.plugin import Finished
+from odearena.executors.executor import Executor, Job, Reply
+from odearena.measures.cell import Task, stages_of
 from odearena.model.problem import Problem
-from odearena.progress import RowProgress, reference_limit, tell
-from odearena.reference.allowance import aiming
+from odearena.reference.allowance import aiming, reference_limit
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.curves import curves, fitted
 from odearena.runner.further import next_set
 from odearena.runner.options import RunOptions
 from odearena.runner.process_set import SetHandler
+from odearena.runner.row_progress import RowProgress
 from odearena.store.folder import safe_name
 from odearena.store.measurement import MEASURED, TIMED, Outcome, RowKey
 from odearena.store.output import Output
 from odearena.store.run import Run
+from odearena.timing.plugin import Finished
 
 _NO_SCORE = ("failed", "unscored")
 

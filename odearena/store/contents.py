@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.store.columns import MEASURES
 from odearena.store.folder import is_ours, safe_name
 from odearena.store.formats import read_json

@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.store.formats import read_json
 
 _LOCK = ".odearena.lock"

@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from odearena.errors import InputError
-from odearena.files import write_atomically
-from odearena.privacy import redacted
+from odearena.base.errors import InputError
+from odearena.base.files import write_atomically
+from odearena.base.privacy import redacted
 
 # Stored things are matched by these, so a plain name stays even if a password is the same word.
 _NAMES = {

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from odearena.stats.ratios import Timing
 from odearena.store.columns import ERROR_OF
 from odearena.store.imports import Fingerprint, stored_fingerprints
-from odearena.store.ratios import Timing
 
 Status = Literal["ok", "inaccurate", "unscored", "failed", "timeout", "unsupported", "unavailable"]
 

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import Any
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.store.formats import read_json
 from odearena.store.run import Run
 from odearena.store.study import Study

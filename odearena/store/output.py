@@ -6,10 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from odearena.errors import InputError
-from odearena.files import free_name, remove_drafts, remove_own, require_not_users, write_atomically
-from odearena.inputs import require_no_input
-from odearena.ledger import FILE_NAME, Ledger, kept
+from odearena.base.errors import InputError
+from odearena.base.files import (
+    free_name,
+    remove_drafts,
+    remove_own,
+    require_not_users,
+    write_atomically,
+)
+from odearena.base.inputs import require_no_input
+from odearena.base.ledger import FILE_NAME, Ledger, kept
 from odearena.store.contents import CONTENTS, MOVABLE, recognised
 from odearena.store.folder import is_ours, locked
 

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from odearena.hardware import cpu_name, host_name, usable_cores
-from odearena.requirements import NO_METADATA, project
+from odearena.base.hardware import cpu_name, host_name, usable_cores
+from odearena.base.requirements import NO_METADATA, project
 from odearena.store.variables import recorded_variables
 
 OURS = ("odearena", "numpy", "scipy")

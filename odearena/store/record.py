@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from odearena.errors import InputError, one_line
-from odearena.noise import Estimate
+from odearena.base.errors import InputError, one_line
+from odearena.stats.noise import Estimate
 from odearena.store.formats import read_json, write_json
 from odearena.store.measurement import RowKey
 from odearena.store.variables import LOOP_FLAG

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from odearena.errors import InputError
-from odearena.files import before_writing, remove_own, writing
+from odearena.base.errors import InputError
+from odearena.base.files import before_writing, remove_own, writing
 from odearena.store.contents import ARCHIVE, REPORT, STALE_FILE
 from odearena.store.folder import read_marker
 from odearena.store.imports import StillCurrent

@@ -14,14 +14,14 @@ from typing import Any
 
 import pandas as pd
 
-from odearena.errors import InputError, one_line
-from odearena.hardware import Place, hardware_name
+from odearena.base.errors import InputError, one_line
+from odearena.base.hardware import Place, hardware_name
+from odearena.stats.ratios import Timing, introduce, over_the_fastest
 from odearena.store.columns import COLUMNS, columns_of
 from odearena.store.contents import ARCHIVE, CONTENTS, CURVE_KEYS, ROW_FILE
 from odearena.store.folder import read_marker, safe_name
 from odearena.store.formats import read_json, write_csv, write_json
 from odearena.store.measurement import TIMED, Measurement, Outcome, disagreements
-from odearena.store.ratios import Timing, introduce, over_the_fastest
 from odearena.store.variables import LOOP_FLAG, added_flags
 
 FORMAT = 1

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
-from odearena.files import before_writing, free_name, remove_own, writing
+from odearena.base.files import before_writing, free_name, remove_own, writing
 from odearena.store.contents import JOURNAL, STUDY_TABLES
 from odearena.store.folder import read_marker
 from odearena.store.formats import redacted_values, write_csv, write_json

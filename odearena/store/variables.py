@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from odearena.privacy import is_secret_variable
+from odearena.base.privacy import is_secret_variable
 
 XLA_OPTIONS = "--xla_backend_extra_options="
 LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"

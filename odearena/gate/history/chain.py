@@ -16,7 +16,7 @@ from scipy.special import ndtri
 
 from odearena.gate.judge import time_verdict
 from odearena.model.arrays import Array, Indices
-from odearena.noise import Estimate
+from odearena.stats.noise import Estimate
 
 _CHANGED = ("regressed", "improved")
 _SUSPICIOUS = 1.5  # usual errors, from which a rise is worth a comparison of its own

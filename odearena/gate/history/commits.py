@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
+from odearena.base.progress import Counters
 from odearena.gate.differences import Difference, between
 from odearena.gate.history.chain import Chain, Link, connected
 from odearena.gate.history.timeline import History, Point, Ratio, Series, Step
 from odearena.gate.judge import LEVEL, MOST_ROUNDS, RISK, exact, status_verdict
 from odearena.gate.rules import CHECKS, Check, Rules, negligible_error
 from odearena.gate.verdict import Finding
-from odearena.progress import Counters
 from odearena.store.measurement import RowKey
 from odearena.store.record import Commit, Reading, Record, RecordedRow
 

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from odearena.files import free_name
+from odearena.base.files import free_name
+from odearena.base.progress import Counters
 from odearena.gate.history.timeline import History, Step
 from odearena.gate.rules import CHECKS, Check
-from odearena.progress import Counters
 from odearena.report.figures import canvas
 from odearena.report.styles import Style, styles_for
 from odearena.store.folder import safe_name

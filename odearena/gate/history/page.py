@@ -3,12 +3,12 @@
 from importlib.resources import files
 from typing import Any
 
+from odearena.base.terminal import printable
 from odearena.gate.history.report import NO_STEPS, change_of, extent
 from odearena.gate.history.timeline import History, Series
 from odearena.gate.judge import LEVEL
 from odearena.gate.rules import CHECKS
 from odearena.report.formats.html import rendered
-from odearena.report.formats.terminal import printable
 from odearena.store.columns import ERROR_OF
 
 

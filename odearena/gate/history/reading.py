@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.gate.history.commits import Tracked, latest, on_branch
 from odearena.gate.history.runs import from_runs, read_runs
 from odearena.gate.history.timeline import History

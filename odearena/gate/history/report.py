@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from odearena.files import write_atomically
+from odearena.base.files import write_atomically
+from odearena.base.terminal import console, printable
 from odearena.gate.history.timeline import History, Step
 from odearena.gate.rules import CHECKS
 from odearena.report.document import Table
 from odearena.report.formats.markdown import escape, markdown_table
-from odearena.report.formats.terminal import console, print_table, printable
+from odearena.report.formats.terminal import print_table
 from odearena.store.formats import write_csv
 
 NO_STEPS = "No measure has stepped."

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from odearena import noise
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.gate.definitions import timed_as
 from odearena.gate.differences import Difference, commit_of, differences, machine_of
 from odearena.gate.history.timeline import History, Point, Series, Step
@@ -24,6 +23,7 @@ from odearena.gate.judge import (
 )
 from odearena.gate.rules import CHECKS, Check, Rules
 from odearena.gate.verdict import Finding
+from odearena.stats import noise
 from odearena.store.measurement import MEASURED, Measurement, RowKey
 from odearena.store.opening import load_whole
 from odearena.store.run import Run

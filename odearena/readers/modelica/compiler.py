@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.execution.limits import Limits
 from odearena.execution.worker import Worker, WorkerFailure
 from odearena.readers.modelica import limits, service

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from odearena.errors import InputError, nearest, suggest
+from odearena.base.errors import InputError, nearest, suggest
+from odearena.base.requirements import is_installed
 from odearena.readers.modelica import deep_json
 from odearena.readers.modelica.compiler import Compiler
 from odearena.readers.modelica.sources import (
@@ -21,7 +22,6 @@ from odearena.readers.modelica.sources import (
 from odearena.readers.modelica.statements import with_checks_kept
 from odearena.readers.section import Section
 from odearena.readers.text import read_text
-from odearena.requirements import is_installed
 
 Tree = dict[str, Any]
 

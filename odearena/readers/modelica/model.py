@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.errors import InputError, one_line, suggest
+from odearena.base.errors import InputError, one_line, suggest
 from odearena.model.arrays import Indices
 from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph

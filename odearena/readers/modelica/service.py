@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from odearena.base.files import writing
 from odearena.execution.connection import Connection
-from odearena.files import writing
 
 
 def serve(connection: Connection) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from odearena.errors import one_line
+from odearena.base.errors import one_line
 from odearena.model.arrays import Array, Indices, norm
 from odearena.model.codegen import generate
 from odearena.model.derivative import pull_back

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.errors import one_line
+from odearena.base.errors import one_line
 from odearena.model.arrays import Indices
 from odearena.model.problem import Parameter
 from odearena.readers import limits

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.petab.limits import YAML_BYTES, YAML_ENTRIES
 from odearena.readers.text import read_text
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers import limits
 from odearena.readers.petab.conditions import Period
 from odearena.readers.petab.formula import TIME, Formula, Lookup

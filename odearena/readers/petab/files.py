@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.readers import limits
 from odearena.readers.petab.document import read_document, with_text_keys
 from odearena.readers.petab.spelling import CHOICES, is_label, meant_by

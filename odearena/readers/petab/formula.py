@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial, reduce
 from itertools import pairwise
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.model.graph import CONDITIONS, Graph
 
 TIME = " time"  # no identifier has a space, and a model may have its own `time`

@@ -7,7 +7,7 @@ from typing import Any
 
 import libsbml
 
-from odearena.errors import suggest
+from odearena.base.errors import suggest
 from odearena.readers.petab.formula import TIME, Formula
 from odearena.readers.petab.limits import EXPANDED_TERMS, TERMS_PER_CALL
 

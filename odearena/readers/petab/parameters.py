@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.model.graph import Graph
 from odearena.model.priors import DISTRIBUTIONS, Prior
 from odearena.model.problem import Parameter

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.model.experiment import Design, Simulation, lay_out
 from odearena.model.graph import Graph
 from odearena.model.noise import noise_fields

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.readers.petab.formula import Formula
 from odearena.readers.petab.mathml import MathML
 from odearena.readers.petab.sbml_document import read_sbml_document

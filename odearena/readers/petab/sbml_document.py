@@ -8,7 +8,7 @@ from xml.parsers import expat
 
 import libsbml
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers import limits
 from odearena.readers.petab.limits import OPERANDS, XML_DEPTH
 from odearena.readers.text import read_text

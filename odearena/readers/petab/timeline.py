@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.model.arrays import Array
 from odearena.model.codegen import generate
 from odearena.model.experiment import Impulses, Signal

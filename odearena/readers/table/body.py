@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.table.cells import GAPS, NUMBER_START, is_blank
 from odearena.readers.table.header import Header, fold, is_value
 from odearena.readers.table.rows import rows_below, without_a_cut_end

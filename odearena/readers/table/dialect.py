@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 from zoneinfo import available_timezones
 
-from odearena.errors import suggest
+from odearena.base.errors import suggest
 from odearena.readers.section import Section
 
 SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.model.arrays import Array, Mask
 from odearena.readers.table.body import Body
 from odearena.readers.table.cells import GAPS, NUMBER_START

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.table import cells
 from odearena.readers.table.cells import (
     LINES_SEARCHED,

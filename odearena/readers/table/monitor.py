@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.table.cells import COMMENT, GAPS, LINES_SEARCHED, NUMBER_START, is_blank
 from odearena.readers.table.header import fold, position_of
 from odearena.readers.table.sheet import Sheet, check_size

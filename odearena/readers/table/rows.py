@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Mapping
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.table import cells
 from odearena.readers.table.cells import NUMBER_START, Row, is_blank, is_comment
 from odearena.readers.table.header import Header, is_value

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers import limits
 from odearena.readers.table.cells import Line
 

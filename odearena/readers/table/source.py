@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
+from odearena.base.requirements import require
 from odearena.readers import limits
 from odearena.readers.table.dialect import Dialect
 from odearena.readers.table.monitor import from_monitor
 from odearena.readers.table.sheet import Sheet, check_size, of_values
 from odearena.readers.text import decoded, read_bytes
-from odearena.requirements import require
 
 Source = Path | pd.DataFrame
 

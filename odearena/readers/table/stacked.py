@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.table.cells import is_blank, is_comment, uncommented
 from odearena.readers.table.header import Header, fold, is_value
 from odearena.readers.table.sheet import Sheet

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers.table import clock
 from odearena.readers.table.cells import GAPS, NUMBER_START
 from odearena.readers.table.dialect import COUNTED, STAMPED, Dialect

@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from odearena.errors import InputError, suggest
+from odearena.base.errors import InputError, suggest
 from odearena.model.arrays import Array, Indices, Mask
 from odearena.readers.table import clock, dosing
 from odearena.readers.table.body import GROUP, Body, read_body

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import pairwise, zip_longest
 
-from odearena.errors import InputError
+from odearena.base.errors import InputError
 from odearena.readers import limits
 from odearena.readers.table import cells
 from odearena.readers.table.cells import LINES_SEARCHED, WORDS, Line, is_comment

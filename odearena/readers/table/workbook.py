@@ -15,7 +15,7 @@ from openpyxl.cell.rich_text import CellRichText, TextBlock
 # and does not tell a formula that has no saved value from an empty cell.
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 
-from odearena.errors import InputError, one_line, suggest
+from odearena.base.errors import InputError, one_line, suggest
 from odearena.readers import limits
 from odearena.readers.table.sheet import Sheet, Unreadable, check_size, of_values
 

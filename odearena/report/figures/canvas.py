@@ -18,8 +18,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
 from PIL import Image
 
-from odearena.files import write_atomically
-from odearena.report.formats.terminal import printable
+from odearena.base.files import write_atomically
+from odearena.base.terminal import printable
 from odearena.report.styles import Style
 
 GREY = "0.35"

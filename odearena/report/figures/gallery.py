@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from odearena.files import is_users, numbered, remove_own
+from odearena.base.files import is_users, numbered, remove_own
 from odearena.report.document import Answer, Document, Picture
 from odearena.report.evidence import Evidence, Row, distinct, grouped, having, measured
 from odearena.report.figures import run

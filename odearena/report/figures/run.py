@@ -15,7 +15,7 @@ from odearena.report.figures import canvas
 from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
 from odearena.report.tables.sweeps import AXES
-from odearena.store.ratios import EQUAL_WITHIN
+from odearena.stats.ratios import EQUAL_WITHIN
 from odearena.store.run import read_curves
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}

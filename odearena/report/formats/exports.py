@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from odearena.base.terminal import printable
 from odearena.report.document import Number, Table
 from odearena.report.formats.markdown import markdown_table
-from odearena.report.formats.terminal import printable
 from odearena.store.formats import not_a_formula
 
 

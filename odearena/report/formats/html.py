@@ -12,9 +12,9 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from odearena.base.terminal import printable
 from odearena.report.document import Document, Table
 from odearena.report.formats.exports import FORMATS
-from odearena.report.formats.terminal import printable
 from odearena.report.styles import styles_for
 from odearena.store.folder import safe_name
 

@@ -4,8 +4,8 @@ import re
 
 from tabulate import tabulate
 
+from odearena.base.terminal import printable
 from odearena.report.document import Document, Picture, Table
-from odearena.report.formats.terminal import printable
 
 
 def escape(text: str) -> str:

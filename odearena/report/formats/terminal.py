@@ -1,7 +1,6 @@
 """Tables and documents on the terminal."""
 
 import json
-import re
 from typing import Any
 
 from rich import box
@@ -9,7 +8,7 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from odearena.privacy import redacted
+from odearena.base.terminal import console, printable
 from odearena.report.document import Answer, Document, Table
 from odearena.store.formats import publishable
 
@@ -21,20 +20,6 @@ STYLES = {
     "timeout": "red",
 }
 STYLES |= {"improved": "green", "inconclusive": "yellow", "regressed": "bold red"}
-
-
-def console(*, stderr: bool = False) -> Console:
-    """One on which users' text stays text, and which wraps nothing that goes to a file."""
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not made.is_terminal:
-        made.width, made.soft_wrap = 400, True
-    return made
-
-
-def printable(text: str) -> str:
-    """The text as it may be shown: redacted, and with its control characters spelt out."""
-    hidden = r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(hidden, lambda found: ascii(found[0])[1:-1], redacted(text))
 
 
 def print_table(out: Console, table: Table) -> None:

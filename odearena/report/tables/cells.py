@@ -9,8 +9,8 @@ import pandas as pd
 from odearena.report.document import Number
 from odearena.report.evidence import Row, having
 from odearena.report.ranking import fastest_first, ratio, unresolved
+from odearena.stats.ratios import EQUAL_WITHIN, Ratio
 from odearena.store.columns import ERROR_OF
-from odearena.store.ratios import EQUAL_WITHIN, Ratio
 
 WORDS = ("rank", "backend", "device", "dtype", "status", "batched by")  # which are no numbers
 EQUAL = f"equal within {EQUAL_WITHIN:.0%}"

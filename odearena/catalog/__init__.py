@@ -1,0 +1,1 @@
+"""Finds problems and backends by their names or paths."""

@@ -1,0 +1,1 @@
+"""Runs a job on this machine or on a Dask cluster."""

@@ -1,0 +1,209 @@
+"""The reference on brief features, odd scales and large models, and where it must refuse."""
+
+import json
+import signal
+from contextlib import suppress
+
+import families
+import numpy as np
+import pytest
+from hard_models import HARD, model, weibull
+from support import (
+    CASES,
+    DECAY_DATA,
+    case,
+    gradient_error,
+    one_state,
+    started,
+    table,
+    wait_for,
+)
+
+import odearena
+from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
+from odearena.catalog.finding import load_problem
+from odearena.cli.main import main
+from odearena.model import derivative
+from odearena.reference import allowance
+from odearena.reference.at_guess import solve_at_guess
+from odearena.reference.cache import cached_at_guess
+from odearena.reference.solver import ReferenceSolver
+
+pytestmark = pytest.mark.usefixtures("fits_here")
+
+HARD_CASES = list(json.loads((CASES / "hard" / "expected.json").read_text()))
+
+
+@pytest.mark.parametrize("name", [name for name in HARD_CASES if name != "refit"])
+def test_each_hard_case(name):
+    problem, expected = case("hard", name)
+    found = cached_at_guess(problem)
+    assert found.loss.value == pytest.approx(expected["loss"], rel=1e-8)
+    assert problem.named(found.gradient.value) == pytest.approx(
+        expected["gradient"], rel=1e-6, abs=0
+    )
+    assert found.unidentifiable == []
+
+
+def test_a_gradient_whose_terms_cancel_is_right_to_their_size():
+    problem, expected = case("hard", "refit")
+    t, y = problem.experiments[0].times, problem.readings[:, 0]
+    modelled = np.exp(-problem.guess[0] * t)
+    terms = np.mean(np.abs(2 * (modelled - y) * t * modelled))
+    (gradient,) = cached_at_guess(problem).gradient.value
+    assert gradient == pytest.approx(expected["gradient"]["k"], abs=1e-8 * terms)
+
+
+@pytest.mark.parametrize("name", ["fisher.py:n=100", "spirals.py:n=4", "hybrid.py:n=4"])
+def test_the_large_cases_at_their_smallest(name):
+    expected = json.loads((CASES / "large" / "expected.json").read_text())[name]
+    problem = load_problem(name.replace(".py", ""))
+    found = solve_at_guess(problem, identify=False)
+    gradient = problem.named(found.gradient.value)
+    assert found.loss.value == pytest.approx(expected["loss"], rel=1e-6)
+    assert {k: gradient[k] for k in expected["gradient"]} == pytest.approx(
+        expected["gradient"], rel=1e-6
+    )
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_hard_closed_forms(make_problem, name):
+    exact = HARD[name]
+    problem = make_problem(exact.toml, exact.data)
+    loss, gradient = exact.loss_and_gradient(problem.guess)
+    found = solve_at_guess(problem)
+    assert found.loss.value == pytest.approx(loss, rel=1e-6, abs=0)
+    error, stated = found.gradient.error(gradient), found.gradient.own_error
+    if name == "dip to 1e-20 and back":  # its gradient is 1e-7 of what it was on the way
+        assert error < stated < 1e-3
+    elif name == "Weibull of shape 0.5, lag 1":  # both solves lose the same last bits of t − 1
+        assert error < 1e-6
+    else:
+        assert error < 1e-8
+        assert error / 3 - 1e-9 < stated < 1e-6
+
+
+@pytest.mark.parametrize("seed", range(len(families.SHAPES)))
+def test_random_features_of_any_width_and_scale(seed):
+    drawn = families.draw(seed)
+    assert drawn.error(solve_at_guess(drawn.problem)) < 1e-6, drawn.about
+
+
+@pytest.mark.slow
+def test_of_300_random_features_none_is_wrong_and_few_are_refused():
+    errors = {}
+    for drawn in map(families.draw, range(300)):
+        with suppress(NoReferenceError):
+            errors[drawn.about] = drawn.error(solve_at_guess(drawn.problem))
+    print(f"{300 - len(errors)} refused; the largest error is {max(errors.values()):.1e}")
+    assert [about for about, error in errors.items() if not error < 1e-6] == []
+    assert len(errors) >= 285
+
+
+@pytest.mark.parametrize(
+    "name", ["two equal lags", "window in a decaying state", "Gaussian with a reading on its flank"]
+)
+def test_the_adjoint_crosses_switches_and_pulses(make_problem, name):
+    exact = HARD[name]
+    problem = make_problem(exact.toml, exact.data)
+    found = ReferenceSolver(problem).solve(problem.guess, jacobian=False)
+    assert gradient_error(problem, found.gradient, exact.loss_and_gradient(problem.guess)[1]) < 1e-8
+
+
+def test_a_stiff_model_with_a_parameter_for_each_of_many_states():
+    """Its Jacobian by the parameters is never formed, and that by the states is sparse."""
+    rates, t = np.logspace(-1, 5, 600), np.array([0, 1e-4, 1e-2, 1.0])
+    definition = {
+        "parameters": {"k": {"guess": rates}},
+        "states": {"y": {"initial": np.ones(600), "rate": lambda y, k: -k * y}},
+        "data": {"time": "t"},
+        "observe": {"mean": lambda y: y.mean()},
+    }
+    problem = odearena.load(definition, {"t": t, "mean": 0 * t})
+    found, y = solve_at_guess(problem), np.exp(-np.outer(t, rates))
+    assert found.gradient.error(-2 * (y.mean(axis=1) * t) @ y / y.size) < 1e-8
+    assert found.method.endswith("BDF with a complex step")
+
+
+@pytest.mark.parametrize("parameters", [1, 20], ids=["sensitivities", "adjoint"])
+def test_a_wrong_rule_of_differentiation_never_gives_a_wrong_answer(
+    make_problem, monkeypatch, parameters
+):
+    right = derivative._slopes
+
+    def wrong(graph, node):
+        factor = graph.constant(1.0001 if graph.nodes[node].op == "tanh" else 1)
+        return [graph.apply("multiply", factor, each) for each in right(graph, node)]
+
+    others = [f"c{k}" for k in range(parameters - 1)]
+    extra = "\n".join(f"{name} = {{ guess = 0.01 }}" for name in others)
+    toml = one_state(f"-tanh({' + '.join(['k', *others])})*y", extra=extra)
+    monkeypatch.setattr(derivative, "_slopes", wrong)
+    with pytest.raises(NoReferenceError, match="derivatives of two independent solves differ"):
+        solve_at_guess(make_problem(toml, DECAY_DATA), identify=False)
+
+
+def test_chaos_is_named_with_its_evidence(make_problem):
+    lorenz = model(
+        None,
+        "x",
+        times=np.array([0.0, 36.0]),
+        guess={"r": 28},
+        x=(-6, "10*(y - x)"),
+        y=(-8, "x*(r - z) - y"),
+        z=(22, "x*y - 8/3*z"),
+    )
+    with pytest.raises(NoReferenceError, match=r"grows \de\+1\d-fold, so the model is chaotic"):
+        solve_at_guess(make_problem(lorenz.toml, lorenz.data))
+
+
+@pytest.mark.parametrize(
+    ("exact", "cause"),
+    [
+        (weibull(0.2, lag=1), "singular"),
+        (model(None, "y - 1e13", y=(1e13, "k*(1e13 + 1 - y)")), "difference of large"),
+        (model(None, x=(0, "k"), y=(0, "(x - 1)/sqrt((x - 1)^2)")), "write a jump with where"),
+    ],
+    ids=["singular after a lag", "lost in an offset", "jump without a switch"],
+)
+def test_what_floating_point_cannot_hold_is_refused_without_blaming_chaos(
+    make_problem, exact, cause
+):
+    with pytest.raises(NoReferenceError, match=cause) as refusal:
+        solve_at_guess(make_problem(exact.toml, exact.data))
+    assert "chao" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["band", "bolus"])
+def test_a_backend_that_steps_over_the_feature_is_not_ok(name, tmp_path, capsys):
+    file = str(CASES / "hard" / f"{name}.toml")
+    rows = odearena.run(file, "scipy-fd", measure="gradient", tol=[1e-3, 1e-6], out=tmp_path)
+    assert rows["status"].tolist() == ["inaccurate"] * 2
+    assert rows["reason"].str.contains("no gradient by a, where the reference has").all()
+    assert main(["fit", file, "-b", "scipy-fd", "--json"]) == 1
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["status"] == "inaccurate"
+    assert "a stayed at its guess, where the reference reaches 2;" in answer["reason"]
+
+
+def test_it_tells_its_progress_until_its_time_is_up(make_problem, monkeypatch):
+    seconds = iter(range(10**6))
+    monkeypatch.setattr(allowance, "monotonic", lambda: next(seconds))
+    problem, told = make_problem(one_state("-k*y*cos(500*t)"), DECAY_DATA), []
+    with (
+        allowance.allowing(10, told.append),
+        pytest.raises(ReferenceTimeoutError, match=r"after 10 s, \d+% .*--reference-timeout"),
+    ):
+        solve_at_guess(problem)
+    assert [line.partition("% ")[2] for line in told] == [
+        f"through the first solve ({spent} s of at most 10)" for spent in (2, 7)
+    ]
+
+
+def test_ctrl_c_stops_a_long_solve(write_problem, tmp_path):
+    file = write_problem(one_state("-k*y*cos(300*t)"), table(t=[0, 1e5], y=[2, 1]))
+    process, said = started("check", file, cwd=tmp_path), tmp_path / "said"
+    wait_for(lambda: "through the first solve" in said.read_text())
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    assert said.read_text().endswith("odearena: interrupted\n")

@@ -1,0 +1,200 @@
+"""Sets of live processes: their turns, cores and memory, and the further sets."""
+
+import sys
+from itertools import groupby
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from planted_runs import planted, row
+from support import DECAY_DATA, FAULTY, command, one_state
+
+import odearena
+from odearena.base.hardware import usable_cores
+from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.execution.turns import in_turns
+from odearena.executors.executor import LocalExecutor
+from odearena.measures.cell import Cell, Task
+from odearena.runner.further import next_set
+from odearena.runner.options import TIME_BUDGETS, RunOptions
+from odearena.runner.plan import Plan
+from odearena.store.opening import load_whole
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+several_cores = pytest.mark.skipif(
+    usable_cores() < 2 or sys.platform != "linux", reason="it takes Linux and two cores"
+)
+
+SIGNING = """
+import psutil
+
+def signing(name, megabytes=0):
+    held = []
+
+    def sign(outputs):
+        if not held:
+            held.append(np.ones(megabytes * 125_000))
+        # Unlike `children`, this passes over a process that ends meanwhile.
+        every = [p.info for p in psutil.process_iter(["ppid", "cmdline", "status"])]
+        others = [p for p in every if p["ppid"] == os.getppid() and "-u" in (p["cmdline"] or ())]
+        awake = sum(p["status"] != psutil.STATUS_STOPPED for p in others)
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        with open("calls", "a") as calls:
+            pool = os.getenv("OMP_NUM_THREADS")
+            print(name, len(others), awake, cores, AT_START, pool, file=calls)
+        return outputs
+
+    return faulty(name, outputs=sign)
+
+AT_START = len(os.sched_getaffinity(0))
+"""
+
+
+@pytest.fixture
+def run(write_problem, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    problem = write_problem(one_state(), DECAY_DATA, "decay")
+
+    def of(backends, **options):
+        Path("mine.py").write_text(f"{FAULTY.read_text()}{SIGNING}BACKENDS = {backends}")
+        rows = odearena.run(problem, "mine.py", measure="solve", out="out", **options)
+        calls = [line.split() for line in Path("calls").read_text().splitlines()]
+        return rows.set_index("backend"), calls
+
+    return of
+
+
+def test_whoever_is_furthest_behind_goes_next_and_equals_are_shuffled(tmp_path):
+    steps = {"a": 40, "b": 40, "slow": 2}
+    left = {
+        name: [(stage, x) for stage in (0, 1) for x in (-1, *(k / n for k in range(n)))]
+        for name, n in steps.items()
+    }
+    live = [SimpleNamespace(name=name, waiting=own.pop(0)) for name, own in left.items()]
+    order = []
+    for each in in_turns(live, tmp_path / "core"):
+        order.append((each.waiting, each.name))
+        each.waiting = left[each.name].pop(0) if left[each.name] else None
+    assert [place for place, _ in order] == sorted(place for place, _ in order)
+    firsts = [next(own)[1] for _, own in groupby(order, lambda each: each[0])]
+    assert min(firsts.count("a"), firsts.count("b")) > 10  # of about 80; by chance, 1 in 10¹¹
+
+
+@several_cores
+def test_the_backends_are_alive_together_and_take_turns_on_one_core(run, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    rows, calls = run("[*map(signing, 'abc')]")
+    timed = calls[: [alive for _, alive, *_ in calls].count("3")]
+    assert len(list(groupby(name for name, *_ in timed))) >= 7  # one after another, there are 3
+    assert len({cores for _, _, _, cores, *_ in calls}) == 1
+    assert {tuple(each[4:]) for each in calls} == {("1", "1")}
+    assert min(awake for _, _, awake, *_ in timed) == "1"  # a stop takes a moment to show
+    assert rows["threads"].tolist() == [1, 1, 1]
+    assert (rows["ratio"] == 1).any()
+    assert (rows["ratio_low"] <= rows["ratio"]).all()
+    assert (rows["ratio_high"] / rows["ratio"] < 1.6).all()  # without turns, 2.8
+
+
+@several_cores
+def test_rows_on_one_core_and_on_all_are_never_ranked_together(run):
+    rows, calls = run("[signing('a')]", threads=[1, "all"])
+    assert rows[["threads", "ratio"]].to_numpy().tolist() == [[1, 1], [usable_cores(), 1]]
+    assert {tuple(each[4:]) for each in calls} == {("1", "1"), (str(usable_cores()), "None")}
+    assert "decay, on all cores" in Path("out/report.md").read_text()
+    assert command("compare", "out", "out").returncode == 0
+
+
+@several_cores
+def test_only_large_work_is_measured_on_all_cores_too():
+    options = RunOptions.of(measure="gradient", batch=[1, 64], device="cpu")
+    plan = Plan(["pendulum", "neural-ode:width=200"], ["scipy-fd"], options)
+    found = [(cell.batch, cell.threads) for cell, _ in plan.tasks(LocalExecutor())]
+    assert found == [(1, 1), (64, 1), (64, "all"), (1, 1), (1, "all"), (64, 1), (64, "all")]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("0", "a number of cores or all"), ("some", "not 'some'"), ("4000", "there are only")],
+)
+def test_threads_that_cannot_be_had_are_bad_input(value, cause, tmp_path):
+    done = command("run", "pendulum", "--threads", value, cwd=tmp_path)
+    assert (done.returncode, cause in done.stderr, [*tmp_path.iterdir()]) == (2, True, [])
+
+
+def test_processes_that_do_not_fit_together_go_in_groups_around_a_common_one(run):
+    rows, _ = run("[signing('small'), signing('a', 500), signing('b', 500)]", memory="950MB")
+    assert rows["status"].tolist() == ["ok"] * 3
+    found = {
+        each.identity["backend"]: {outcome.details["set"] for outcome in each.outcomes}
+        for each in load_whole(Path("out")).measurements.values()
+    }
+    assert not found["a"] & found["b"]
+    assert found["small"] == found["a"] | found["b"]
+    assert (rows["ratio_high"] / rows["ratio"] < 2).all()
+
+
+def test_one_that_runs_out_of_memory_in_company_is_measured_alone(run):
+    crowded = "len([p for p in psutil.Process().parent().children() if '-u' in p.cmdline()]) > 1"
+    card = f"faulty('card', outputs=lambda y: bytearray(10**18) if {crowded} else y)"
+    rows, _ = run(f"[{card}, signing('a'), faulty('huge', outputs=lambda y: bytearray(10**18))]")
+    assert rows["status"].tolist() == ["ok", "ok", "failed"]
+    assert "MemoryError" in rows.loc["huge", "reason"]
+
+
+def test_further_sets_leave_a_whole_run_to_which_resume_adds_nothing(run, monkeypatch):
+    # Whatever the times were, the two count as not resolved until they have had three sets.
+    monkeypatch.setattr("odearena.stats.ratios.Ratio.is_resolved", property(lambda x: x.sets > 2))
+    rows, _ = run("[*map(signing, 'ab')]", time_budget=1e6)
+    assert rows["processes"].tolist() == [3, 3]
+    assert rows["peak_memory_mb"].notna().all()
+    assert load_whole(Path("out")).about["planned"] == 2
+    again, _ = run("[*map(signing, 'ab')]", time_budget=1e6, resume=True)
+    assert again["rounds"].equals(rows["rounds"])
+
+
+def chosen(folder, rows, sets, seconds=100):
+    run, problem = planted(folder, *rows, sets=sets), load_problem("pendulum")
+    refs = dict(zip("abcd", builtin_backends().values(), strict=False))
+    tasks = {
+        each["key"]: Task(Cell(problem, refs[each["backend"]], tol=each["tol"]), each["measure"])
+        for each in run.rows()
+    }
+    return {int(key): stage for key, stage in next_set(run, tasks, seconds).items()}
+
+
+def test_the_answers_doubts_come_first_and_a_clear_verdict_gets_no_set(tmp_path):
+    rows = [row("a", warm=1.0), row("b", warm=1.2), row("c", warm=9.0), row("d", warm=9.0)]
+    assert chosen(tmp_path / "1", rows, sets=1) == {0: 0, 1: 0}
+    assert chosen(tmp_path / "2", [rows[0], *rows[2:]], sets=1) == {1: 0, 2: 0}
+    assert chosen(tmp_path / "3", [rows[0], rows[2]], sets=1) == {}
+    assert chosen(tmp_path / "4", rows, sets=1, seconds=1.5) == {}  # each row takes a second
+
+
+def test_only_a_fit_from_cold_needs_the_gradients_first_call(tmp_path):
+    rows = [row("a", warm=1e-3), row("a", warm=1.0, measure="fit"), row("b", warm=9e-3, cold=9.0)]
+    assert chosen(tmp_path / "1", [*rows, row("b", warm=1.2, measure="fit")], 1) == {1: 0, 3: 0}
+    rows[2:] = [row("b", warm=9e-3, cold=1.0), row("b", warm=0.1, measure="fit")]
+    assert chosen(tmp_path / "2", rows, sets=1) == {0: 0, 1: 1, 2: 0, 3: 1}
+
+
+def test_a_sweeps_best_rows_take_turns_although_their_tolerances_differ(tmp_path):
+    rows = [row("a", 1.0, 900), row("b", warm=0.1, error=1e-5), row("b", warm=1.5, tol=1e-8)]
+    assert chosen(tmp_path, rows, sets=1) == {0: 1, 2: 1}
+
+
+@pytest.mark.parametrize(
+    ("given", "is_plain", "spent", "budget"),
+    [
+        ({}, True, 200, 120),
+        ({}, True, 255, 85),
+        ({}, True, 900, 60),
+        ({}, False, 900, 120),
+        ({"sweep": True}, True, 900, 120),
+        ({"time_budget": 500}, True, 900, 500),
+    ],
+)
+def test_only_the_plain_default_run_gives_up_sets_to_end_in_time(
+    monkeypatch, given, is_plain, spent, budget
+):
+    monkeypatch.setitem(TIME_BUDGETS, "default", 120)
+    assert RunOptions.of(**given).further_s(spent, is_plain=is_plain) == budget
