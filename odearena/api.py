@@ -21,7 +21,8 @@ from odearena.base.inputs import (
 from odearena.base.privacy import learn_secrets
 from odearena.base.requirements import BASIC, DRAWING, RECORDING, require
 from odearena.base.terminal import tell
-from odearena.catalog.finding import forget_backends, load_problem, tell_notes, with_readings
+from odearena.catalog.backends import forget_backends
+from odearena.catalog.problems import load_problem, tell_notes, with_readings
 from odearena.inference.fit import fit_in_worker
 from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions

@@ -20,7 +20,8 @@ import pandas as pd
 from turns import until_clear
 
 from odearena import Backend, SolverError
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.cli.main import main as command
 from odearena.measures.cell import Cell
 from odearena.programs import runtime

@@ -18,7 +18,7 @@ from turns import in_turns
 
 import odearena
 from odearena.base.hardware import own_cores
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 from odearena.execution.cores import hold
 from odearena.measures.adapters import adapter_for
 from odearena.measures.cell import Cell

@@ -14,7 +14,8 @@ import pandas as pd
 from turns import in_turns
 
 from odearena import SolverError
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures.adapters import adapter_for
 from odearena.measures.cell import Cell
 from odearena.programs import runtime

@@ -19,7 +19,8 @@ from direct.training import TRAINERS, workload
 from turns import in_turns, until_clear
 
 from odearena import Array, Backend
-from odearena.catalog.finding import find_backends, load_problem
+from odearena.catalog.backends import find_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
 from odearena.measures.points import OwnPoints
 from odearena.programs import runtime

@@ -16,7 +16,8 @@ from threadpoolctl import threadpool_limits
 from turns import in_turns
 
 from odearena import Array, Backend
-from odearena.catalog.finding import find_backends, load_problem
+from odearena.catalog.backends import find_backends
+from odearena.catalog.problems import load_problem
 from odearena.fitting.optimizer import minimise
 from odearena.measures.cell import Cell
 from odearena.programs import runtime

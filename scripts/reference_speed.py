@@ -20,7 +20,8 @@ from growth import command_cost, write_lag
 from turns import in_turns
 
 from odearena.base.errors import SolverError
-from odearena.catalog.finding import builtin_backends, builtin_problems, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import builtin_problems, load_problem
 from odearena.measures.adapters import adapter_for
 from odearena.measures.cell import Cell
 from odearena.model.problem import Problem

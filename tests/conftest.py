@@ -15,7 +15,7 @@ from pytest_benchmark import plugin
 from repositories import BENCH, LIBRARY, commit
 from support import DECAY_DATA, one_state
 
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.measures import bench
 from odearena.programs import runtime
 from odearena.runner.options import TIME_BUDGETS

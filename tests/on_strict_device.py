@@ -10,7 +10,7 @@ import torch
 from strict_device import NAME
 
 from odearena import Settings, torch_placer, torch_solver
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 from odearena.pinn.network import Network
 from odearena.pinn.training import untrained
 from odearena.programs.minibatches import MinibatchTrainer

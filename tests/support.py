@@ -16,7 +16,8 @@ import pandas as pd
 import psutil
 import pytest
 
-from odearena.catalog.finding import builtin_backends, builtin_problems, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import builtin_problems, load_problem
 from odearena.cli.main import main
 from odearena.measures.cell import Cell
 from odearena.programs import runtime

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from odearena.base.errors import InputError
 from odearena.base.requirements import project
-from odearena.catalog.finding import PLAIN_SOLVER
+from odearena.catalog.backends import PLAIN_SOLVER
 from odearena.inference.options import STUDIES, FitOptions
 from odearena.measures.cell import DEFAULT_TOL
 from odearena.options.shared import (

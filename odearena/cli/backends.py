@@ -5,12 +5,8 @@ import argparse
 from odearena.base.errors import UnavailableError
 from odearena.base.hardware import cpu_name, usable_cores
 from odearena.base.terminal import console, printable
-from odearena.catalog.finding import (
-    builtin_problems,
-    find_backends,
-    installed_backends,
-    load_problems,
-)
+from odearena.catalog.backends import find_backends, installed_backends
+from odearena.catalog.problems import builtin_problems, load_problems
 from odearena.conformance.checks import Result, conform
 from odearena.executors.devices import find_gpu
 from odearena.programs import runtime

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 
 from odearena.base.terminal import console, printable
-from odearena.catalog.finding import load_problem, tell_notes
+from odearena.catalog.problems import load_problem, tell_notes
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.model.steady import settling_segments

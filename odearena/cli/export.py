@@ -8,7 +8,8 @@ from odearena.base.errors import InputError, UnsupportedError
 from odearena.base.files import write_atomically
 from odearena.base.inputs import require_no_input
 from odearena.base.terminal import printable, tell
-from odearena.catalog.finding import builtin_backends, find_backends, load_problem, tell_notes
+from odearena.catalog.backends import builtin_backends, find_backends
+from odearena.catalog.problems import load_problem, tell_notes
 from odearena.execution.cores import Threads
 from odearena.executors.devices import find_gpu
 from odearena.measures.cell import Cell, Task

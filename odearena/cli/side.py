@@ -28,7 +28,8 @@ from typing import Any
 
 from odearena.base.errors import InputError
 from odearena.base.inputs import Inputs, collected_inputs
-from odearena.catalog.finding import find_backends, load_problems
+from odearena.catalog.backends import find_backends
+from odearena.catalog.problems import load_problems
 from odearena.cli.arguments import given, parser
 from odearena.execution.connection import Connection
 from odearena.execution.limits import Limits

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from odearena.base.errors import InputError
 from odearena.base.requirements import builtin_folder, project
-from odearena.catalog.finding import is_bare_name, split_options
+from odearena.catalog.problems import is_bare_name, split_options
 from odearena.gate import checkout
 from odearena.gate.pythons import Installation, activated, install, layered, look
 from odearena.store.imports import is_installed_copy

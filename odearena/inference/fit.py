@@ -17,7 +17,7 @@ from odearena.base.errors import (
 )
 from odearena.base.progress import Counters
 from odearena.catalog.backend_ref import BackendRef
-from odearena.catalog.finding import PLAIN_SOLVER, builtin_backends, find_backends
+from odearena.catalog.backends import PLAIN_SOLVER, builtin_backends, find_backends
 from odearena.execution.connection import report_progress
 from odearena.execution.worker import WorkerFailure, call
 from odearena.fitting.optimizer import Optimizer

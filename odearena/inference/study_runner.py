@@ -13,13 +13,8 @@ from odearena.base.errors import InputError, StoppedError
 from odearena.base.progress import Counters
 from odearena.base.terminal import tell
 from odearena.catalog.backend_ref import BackendRef, libraries
-from odearena.catalog.finding import (
-    PLAIN_SOLVER,
-    find_backends,
-    forget_backends,
-    load_problem,
-    tell_notes,
-)
+from odearena.catalog.backends import PLAIN_SOLVER, find_backends, forget_backends
+from odearena.catalog.problems import load_problem, tell_notes
 from odearena.execution.limits import Limits
 from odearena.execution.log import where
 from odearena.execution.worker import WorkerFailure

@@ -10,7 +10,7 @@ from odearena.base.hardware import what_is_lacking
 from odearena.base.requirements import shortfall
 from odearena.base.terminal import tell
 from odearena.catalog.backend_ref import libraries
-from odearena.catalog.finding import tell_notes
+from odearena.catalog.problems import tell_notes
 from odearena.execution.limits import Deadline
 from odearena.executors.executor import Executor, LocalExecutor
 from odearena.model.problem import Problem

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from odearena.base.errors import InputError
-from odearena.catalog.finding import CORE_PROBLEMS, builtin_backends, builtin_problems
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import CORE_PROBLEMS, builtin_problems
 from odearena.execution.cores import Threads
 from odearena.measures.cell import DEFAULT_TOL
 from odearena.model.problem import Problem

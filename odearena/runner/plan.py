@@ -11,14 +11,8 @@ from typing import Any
 from odearena.base.errors import InputError
 from odearena.base.hardware import usable_cores
 from odearena.catalog.backend_ref import BackendRef
-from odearena.catalog.finding import (
-    default_backends,
-    find_backends,
-    is_folder,
-    load_folder,
-    load_problems,
-    suits,
-)
+from odearena.catalog.backends import default_backends, find_backends, suits
+from odearena.catalog.problems import is_folder, load_folder, load_problems
 from odearena.execution.cores import Threads
 from odearena.executors.executor import Executor
 from odearena.fitting.optimizer import DEFAULT_RATES

@@ -69,12 +69,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 def _tasks_from_options(config: pytest.Config) -> tuple[Task, ...]:
     # A timed worker is given its tasks, and starts sooner without the readers.
-    from odearena.catalog.finding import (
-        CORE_PROBLEMS,
-        default_backends,
-        find_backends,
-        load_problems,
-    )
+    from odearena.catalog.backends import default_backends, find_backends
+    from odearena.catalog.problems import CORE_PROBLEMS, load_problems
     from odearena.reference.nearby import off_nominal
 
     options = {name: config.getoption(name) for name in ("device", "tol", "stock", "batch")}

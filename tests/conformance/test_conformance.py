@@ -5,7 +5,7 @@ import json
 import pytest
 from support import COMPILED, NETWORKS, NOTHING_TO_COMPILE, SOLVERS, odearena
 
-from odearena.catalog.finding import builtin_backends, find_backends
+from odearena.catalog.backends import builtin_backends, find_backends
 from odearena.cli.main import main
 from odearena.cli.new import template
 from odearena.conformance.checks import conformance

@@ -5,7 +5,7 @@ import pytest
 from support import case, objective
 
 from odearena import SolverError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.measures.scoring import score_fit
 from odearena.model.problem import Parameter

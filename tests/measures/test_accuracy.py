@@ -8,7 +8,8 @@ from support import CASES, DECAY_DATA, FAULTY, command, one_state, rows_of, time
 
 import odearena
 from odearena.base.errors import SolverError
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
 from odearena.measures.scoring import Score
 from odearena.measures.tightening import tightened

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import DECAY_DATA, one_state
 
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.fitting.search import Fit, Iterate
 from odearena.measures.scoring import fairest_optimum, score_fit, score_gradient
 from odearena.reference.cache import cached_at_guess, cached_optimum

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from support import command, rows_of
 
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
 from odearena.measures.training import TimedTraining
 from odearena.programs.minibatches import MinibatchTrainer, minibatches, with_held_out

@@ -7,7 +7,7 @@ from scipy.integrate import solve_ivp
 from support import DECAY_DATA, ROOT, gradient_error, objective
 
 from odearena.base.errors import InputError
-from odearena.catalog.finding import load_problem, load_problems
+from odearena.catalog.problems import load_problem, load_problems
 from odearena.cli.main import main
 from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph

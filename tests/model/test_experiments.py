@@ -21,7 +21,8 @@ from support import (
 
 import odearena
 from odearena.base.errors import InputError, UnsupportedError
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.cli.main import main
 from odearena.programs import runtime
 from odearena.programs.objective import Objective

@@ -132,7 +132,7 @@ def test_a_run_scores_it_with_a_users_backend_and_finds_a_wrong_gradient(write_p
     path = write_problem(MIXED, table(**ROWS))
     command("new", "--backend", "mine.py", cwd=path.parent)
     (path.parent / "wrong.py").write_text(
-        "from dataclasses import replace\nfrom odearena.catalog.finding import builtin_backends\n"
+        "from dataclasses import replace\nfrom odearena.catalog.backends import builtin_backends\n"
         "right = builtin_backends()['scipy-fd'].load()\n"
         "def build(*given):\n    solver = right.build(*given)\n"
         "    def wrong(*at):\n        loss, gradient = solver.loss_and_gradient(*at)\n"

@@ -12,7 +12,8 @@ from support import DECAY_DATA, NETWORKS, ROOT, command, one_state, table
 
 from odearena import Settings, Trainer, Training, UnsupportedError
 from odearena.base.errors import InputError
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures.references import GradientCheck
 from odearena.measures.scoring import trajectory_errors
 from odearena.model.structure import positions, velocities

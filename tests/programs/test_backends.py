@@ -20,7 +20,8 @@ from support import (
 )
 
 from odearena import Backend, Settings, Solver, SolverError, UnsupportedError
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.measures.scoring import score_gradient
 from odearena.programs import runtime

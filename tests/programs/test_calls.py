@@ -9,7 +9,7 @@ from support import CASES, DECAY_DATA, case, gradient_error, objective, one_stat
 
 import odearena
 from odearena import SolverError, UnsupportedError
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 from odearena.measures.adapters import adapter_for
 from odearena.measures.cell import Cell
 from odearena.measures.scoring import explained

@@ -17,7 +17,8 @@ from support import DECAY_DATA, case, gradient_error, one_state
 from odearena import Settings, SolverError
 from odearena.base.errors import UnavailableError
 from odearena.base.hardware import card_name
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures import cost
 from odearena.pinn.config import PinnConfig
 from odearena.pinn.network import Network

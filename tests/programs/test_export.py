@@ -14,7 +14,8 @@ import pytest
 import torch
 from support import CASES, FAULTY, ROOT, command, objective, one_state
 
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
 from odearena.programs.export.program import program_text
 from odearena.reference.cache import cached_at_guess

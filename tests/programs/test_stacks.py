@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support import CASES, command, objective, rows_of
 
 import odearena
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
 from odearena.model.experiment import Design, Impulses, Signal, inputs_at, lay_out
 from odearena.programs.objective import Objective

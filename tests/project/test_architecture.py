@@ -12,7 +12,8 @@ import support
 from support import CASES, DECAY_DATA, ROOT, one_state
 
 import odearena
-from odearena.catalog.finding import builtin_backends, builtin_problems
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import builtin_problems
 
 # Each part may import only those on the lines above its own.
 LAYERS = [

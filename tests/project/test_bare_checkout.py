@@ -11,7 +11,8 @@ import matplotlib
 import pytest
 from support import DECAY_DATA, ROOT, SOLVERS, one_state, rows_of
 
-from odearena.catalog.finding import default_backends, load_problem
+from odearena.catalog.backends import default_backends
+from odearena.catalog.problems import load_problem
 from odearena.cli.main import main
 from odearena.reference import cache
 from odearena.store.run import Run
@@ -95,6 +96,6 @@ def test_the_cache_is_in_the_systems_usual_folder(given, expected):
 
 
 def test_further_stiff_solvers_enter_a_default_run_only_where_installed(monkeypatch):
-    monkeypatch.setattr("odearena.catalog.finding.is_installed", lambda _: False)
+    monkeypatch.setattr("odearena.catalog.backends.is_installed", lambda _: False)
     names = {ref.name for ref in default_backends(load_problem("robertson"))}
     assert names == {*SOLVERS, "casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"}

@@ -11,7 +11,7 @@ from published import PAGES
 from scipy.integrate import odeint
 from support import DECAY_DATA, ROOT, one_state
 
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.cli.arguments import parser
 from odearena.cli.main import main
 from odearena.cli.new import template

@@ -11,7 +11,7 @@ from support import ROOT, case, command, gradient_error, objective, rows_of
 from odearena import UnsupportedError
 from odearena.base.errors import UnavailableError
 from odearena.base.requirements import shortfall
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 from odearena.programs.runtime import require_usable
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
@@ -23,7 +23,7 @@ SYSTEMS = {
 }
 AS_WINDOWS = """
 import platform
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 
 platform.system = lambda: "Windows"
 BACKENDS = [builtin_backends()["diffsol-tsit45"].load()]

@@ -9,7 +9,8 @@ import pytest
 from support import ROOT
 
 import odearena
-from odearena.catalog.finding import builtin_backends, builtin_problems
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import builtin_problems
 from odearena.cli.arguments import parser
 from odearena.gate.rules import NAMES
 from odearena.inference.fitter import Answer

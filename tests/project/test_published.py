@@ -10,7 +10,7 @@ from publish import publish
 from published import RESULTS
 from support import ROOT, command
 
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 from odearena.store.contents import ARCHIVE
 from odearena.store.opening import load_whole
 from odearena.store.run import Run

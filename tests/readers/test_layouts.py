@@ -15,7 +15,7 @@ from support import CASES, case, command, gradient_error, one_state
 
 import odearena
 from odearena.base.errors import InputError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.readers import limits
 from odearena.readers.table.dialect import COUNTED, Dialect
 from odearena.readers.table.table import read_table

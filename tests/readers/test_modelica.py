@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, SOLVERS, case, gradient_error, objective
 
 from odearena.base.errors import InputError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.reference.at_guess import solve_at_guess
 
 PVTOL = str(ROOT / "examples" / "pvtol-modelica.toml")

@@ -8,7 +8,7 @@ import pytest
 from support import DECAY_DATA, one_state
 
 from odearena.base.errors import InputError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 
 STEP = '[inputs]\nu = { column = "u", hold = "step" }'
 LINEAR = STEP.replace("step", "linear")

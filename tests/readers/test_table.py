@@ -17,7 +17,7 @@ from openpyxl.cell.text import InlineFont
 from support import CASES, case, gradient_error, objective, one_state
 
 from odearena.base.errors import InputError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.readers import limits
 from odearena.readers.table.dialect import Dialect
 from odearena.readers.table.table import read_table

@@ -8,7 +8,7 @@ from closed_forms import FOR_REFERENCE
 from support import CORE, DECAY_DATA, case, gradient_error, one_state, table
 
 from odearena.base.errors import NoReferenceError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.reference import cache
 from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.cache import cached_at_guess, cached_optimum

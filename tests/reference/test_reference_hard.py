@@ -21,7 +21,7 @@ from support import (
 
 import odearena
 from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.cli.main import main
 from odearena.model import derivative
 from odearena.reference import allowance

@@ -3,7 +3,7 @@
 import pytest
 from planted_runs import planted, row
 
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 from odearena.report.answer import overview
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered

@@ -11,7 +11,8 @@ from support import DECAY_DATA, FAULTY, command, one_state
 
 import odearena
 from odearena.base.hardware import usable_cores
-from odearena.catalog.finding import builtin_backends, load_problem
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import load_problem
 from odearena.execution.turns import in_turns
 from odearena.executors.executor import LocalExecutor
 from odearena.measures.cell import Cell, Task

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 from odearena.base.errors import InputError
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.cli.main import main
 from odearena.store.run import Run, read_curves
 from odearena.store.study import Study

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 from support import CORE, DECAY_DATA, NETWORKS, SOLVERS, command, one_state, time_flies_in_a_hang
 
-from odearena.catalog.finding import builtin_backends, builtin_problems
+from odearena.catalog.backends import builtin_backends
+from odearena.catalog.problems import builtin_problems
 from odearena.cli.arguments import given, parser
 from odearena.executors.executor import LocalExecutor
 from odearena.measures import cost

@@ -9,7 +9,7 @@ from support import DECAY_DATA, one_state
 
 from odearena import Backend, Solver, jax_solver, torch_solver
 from odearena.catalog.backend_ref import BackendRef
-from odearena.catalog.finding import load_problem
+from odearena.catalog.problems import load_problem
 from odearena.cli.new import template
 from odearena.measures.cell import Cell
 from odearena.measures.cost import Calls, Clock, solver_cost

@@ -116,7 +116,7 @@ import threading, time
 from dataclasses import replace
 import numpy as np
 from odearena import Backend
-from odearena.catalog.finding import builtin_backends
+from odearena.catalog.backends import builtin_backends
 
 honest = builtin_backends()["scipy-lsoda-fd"].load()
 
