@@ -29,7 +29,7 @@ from odearena.inference.options import FitOptions
 from odearena.model.problem import Problem
 from odearena.options.shared import Options, as_text, flag_of, listed
 from odearena.readers.problem_file import build_problem
-from odearena.reference.allowance import DEFAULT_SECONDS, reference_limit
+from odearena.reference.time_limit import DEFAULT_SECONDS, reference_limit
 from odearena.report.compose import Caller
 from odearena.runner.options import RunOptions
 

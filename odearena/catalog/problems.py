@@ -15,11 +15,11 @@ from odearena.model.problem import Problem
 from odearena.readers.folder import name_of, problems_in
 from odearena.readers.problem_file import read_problem
 from odearena.readers.table.source import Source
-from odearena.reference.allowance import reference_limit
 from odearena.reference.assertions import failed_assertion
 from odearena.reference.settling import settled_at_guess
 from odearena.reference.simulate import simulated
 from odearena.reference.survey import with_sizes
+from odearena.reference.time_limit import reference_limit
 
 CORE_PROBLEMS = ("pendulum", "pinn-pendulum", "pvtol")
 

@@ -9,9 +9,9 @@ from odearena.catalog.problems import load_problem, tell_notes
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.model.steady import settling_segments
-from odearena.reference.allowance import reference_limit
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
+from odearena.reference.time_limit import reference_limit
 from odearena.report.document import Table
 from odearena.report.formats.terminal import print_json, print_table
 

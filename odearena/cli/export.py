@@ -16,8 +16,8 @@ from odearena.measures.cell import Cell, Task
 from odearena.measures.exported import checked, text_of
 from odearena.measures.references import references_for
 from odearena.programs import runtime
-from odearena.reference.allowance import reference_limit
 from odearena.reference.survey import surveyed
+from odearena.reference.time_limit import reference_limit
 from odearena.store.measurement import Outcome
 
 

@@ -36,7 +36,7 @@ from odearena.execution.limits import Limits
 from odearena.execution.turns import LiveWorkers
 from odearena.executors.executor import LocalExecutor
 from odearena.measures.cell import Task
-from odearena.reference.allowance import allowing
+from odearena.reference.time_limit import limited_to
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
@@ -95,7 +95,7 @@ class _Side:
         limits = Limits(options.timeout, options.memory)
         for name in dict.fromkeys(task.cell.problem.name for task in self._tasks):
             own = [task for task in self._tasks if task.cell.problem.name == name]
-            with allowing(options.reference_timeout):
+            with limited_to(options.reference_timeout):
                 self._runners[name] = CellRunner(own, limits, Path(request["logs"]))
         rows = [cell.identity(measure) for cell, measure in self._tasks]
         unsolved = [line for runner in self._runners.values() for line in runner.unsolved]

@@ -34,12 +34,12 @@ from odearena.model.problem import Problem
 from odearena.model.steady import speed_of, with_speed
 from odearena.pinn.training import Callbacks
 from odearena.programs import runtime
-from odearena.reference.allowance import reference_limit
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.misfit import misfit_of
 from odearena.reference.settling import settled
 from odearena.reference.solver import ROUGH, ReferenceSolver
 from odearena.reference.survey import Survey, surveyed
+from odearena.reference.time_limit import reference_limit
 
 _TOL_FOR_AN_ANSWER = 1e-8
 _NEAR_NOMINAL = 2.0  # a factor; the bounds of a PEtab problem often span ten decades

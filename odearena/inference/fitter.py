@@ -22,7 +22,7 @@ from odearena.reference.assertions import failed_assertion
 from odearena.reference.at_guess import takes_jacobian
 from odearena.reference.brief import brief_features
 from odearena.reference.identifiability import Identifiability
-from odearena.reference.optimum import at_bounds, at_hand, refine
+from odearena.reference.optimum import at_bounds, minimum_beside, refine
 from odearena.reference.settling import require_settled_at
 from odearena.reference.solver import ReferenceSolver, Solution
 from odearena.reference.survey import Survey, surveyed
@@ -141,7 +141,7 @@ class Fitter:
         if network:  # one that missed the data says nothing of where the optimum is
             optimum = refine(problem, [p, problem.guess], solver)
         else:
-            near = at_hand(solver, p, solution) if settled else None
+            near = minimum_beside(solver, p, solution) if settled else None
             optimum = near or refine(problem, [p], solver)
         score = self.adapter.score_fit(optimum, fit)
         if missed:

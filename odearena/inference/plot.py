@@ -19,9 +19,9 @@ from odearena.inference.fitter import Answer
 from odearena.model.arrays import Array
 from odearena.model.experiment import resampled
 from odearena.model.problem import Problem
-from odearena.reference.allowance import reference_limit
 from odearena.reference.misfit import fitted_sigmas
 from odearena.reference.solver import ReferenceSolver
+from odearena.reference.time_limit import reference_limit
 from odearena.reference.validation import validate
 from odearena.report.figures import canvas
 from odearena.report.figures.canvas import write_figure

@@ -10,12 +10,12 @@ from odearena.base.errors import NoReferenceError, SolverError
 from odearena.measures.cell import Task
 from odearena.model.arrays import Array
 from odearena.pinn.network import Network
-from odearena.reference.allowance import aiming
 from odearena.reference.assertions import failed_assertion
 from odearena.reference.at_guess import AtGuess, Target, other_members
 from odearena.reference.cache import cached_at_guess, cached_fit_path, cached_optimum
 from odearena.reference.optimum import Optimum
 from odearena.reference.survey import Survey, surveyed
+from odearena.reference.time_limit import with_goal
 from odearena.store.columns import MEASURES
 
 _DIRECTIONS = 32
@@ -52,7 +52,7 @@ def references_for(tasks: Sequence[Task]) -> References:
         return References(surveyed(problem, problem.guess), failures={"guess": str(error)})
     found = References(at_guess.survey, (at_guess,))
     try:
-        with aiming("at the members of a batch"):
+        with with_goal("at the members of a batch"):
             others = other_members(problem, max((task.cell.batch for task in tasks), default=1))
             found.members += tuple(cached_at_guess(each, identify=False) for each in others)
     except NoReferenceError as error:
@@ -66,7 +66,7 @@ def references_for(tasks: Sequence[Task]) -> References:
         except (NoReferenceError, SolverError) as error:
             found.failures["optimum"] = str(error)
         else:
-            with suppress(NoReferenceError), aiming("at the optimum"):
+            with suppress(NoReferenceError), with_goal("at the optimum"):
                 there = problem.with_guess(found.optimum.parameters)
                 found.at_optimum = cached_at_guess(there, identify=False)
     if any(map(takes_path, tasks)):  # last, since it is the least loss if time runs out

@@ -23,7 +23,7 @@ from odearena.catalog.backend_ref import BackendRef
 from odearena.executors.executor import Executor, LocalExecutor
 from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
 from odearena.pinn.config import PRESETS, SETTINGS, PinnConfig, complaint, read_settings
-from odearena.reference.allowance import DEFAULT_SECONDS
+from odearena.reference.time_limit import DEFAULT_SECONDS
 from odearena.store.folder import new_folder
 from odearena.store.output import Output, output
 

@@ -22,8 +22,8 @@ from odearena.model.graph import COMPARISONS, Graph
 from odearena.model.problem import Model, Problem
 from odearena.model.steady import settling_segments
 from odearena.model.vectorised import vectorised
-from odearena.reference.allowance import aiming, ticker
 from odearena.reference.solver import ReferenceSolver
+from odearena.reference.time_limit import ticker, with_goal
 from odearena.reference.trajectory import Trajectory, epoch_of
 
 _TOL = 1e-10
@@ -38,7 +38,7 @@ _SIGNATURE = "t, y, u, p, dy, seed"
 _SHARED = ("p", "dy", "seed")
 
 
-@aiming("checking the model's assertions")
+@with_goal("checking the model's assertions")
 def failed_assertion(problem: Problem, p: Array) -> str:
     """The message for the first that fails at these parameters, which is empty if none does.
 

@@ -10,11 +10,11 @@ from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.model.arrays import Array
 from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
-from odearena.reference.allowance import aiming
 from odearena.reference.at_guess import AtGuess, members, solve_at_guess
 from odearena.reference.nearby import nearby_points
 from odearena.reference.optimum import ReferenceObjective
 from odearena.reference.solver import ReferenceSolver
+from odearena.reference.time_limit import with_goal
 
 _STEPS, _POINTS, _NEARBY = 12, 3, 2
 # Well short of the optimum, the loss is this far over the last step's, and this much of the first.
@@ -26,7 +26,7 @@ class FitPath:
     points: list[AtGuess]  # without the guess
 
 
-@aiming("at the points that a fit passes through")
+@with_goal("at the points that a fit passes through")
 def fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
     """From the first steps of the search for the optimum, as far as they are well short of it."""
     if problem.is_nominal:  # a fit would stay beside the guess

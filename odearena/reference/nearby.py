@@ -8,9 +8,9 @@ import numpy as np
 from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
-from odearena.reference.allowance import aiming
 from odearena.reference.settling import require_settled
 from odearena.reference.solver import ReferenceSolver
+from odearena.reference.time_limit import with_goal
 
 _REACH, _HALVINGS = 0.1, 8  # of each parameter's size, at first
 _TOL = 1e-5
@@ -21,7 +21,7 @@ def nearby_points(problem: Problem, count: int, seed: int) -> Iterator[Array]:
     """Each is drawn afresh and half as far away, until the model solves there."""
     rng, solver = np.random.default_rng(seed), ReferenceSolver(problem)
     lower, upper = problem.bounds
-    with aiming("seeking a point near the nominal one"):
+    with with_goal("seeking a point near the nominal one"):
         at_guess = solver.solve(problem.guess, _TOL, jacobian=False)
     solver, most = solver.limited_by(at_guess), _WILD * max(at_guess.mean_square, 1)
     for _ in range(count):
@@ -42,7 +42,7 @@ def off_nominal(problem: Problem) -> Problem:
     return problem
 
 
-@aiming("seeking a point near the nominal one")
+@with_goal("seeking a point near the nominal one")
 def _solves(solver: ReferenceSolver, p: Array, most: float) -> bool:
     try:
         solution = solver.solve(p, _TOL, jacobian=False)

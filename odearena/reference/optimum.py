@@ -15,10 +15,10 @@ from odearena.model.arrays import Array
 from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed
-from odearena.reference.allowance import aiming
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.misfit import misfit_of
 from odearena.reference.solver import FEW_PARAMETERS, ROUGH, TIGHT, ReferenceSolver, Solution
+from odearena.reference.time_limit import with_goal
 
 _GOAL = "seeking the optimum"
 _LEAST_SQUARES = Optimizer("least-squares", steps=200)
@@ -70,7 +70,7 @@ def distance(problem: Problem, p: Array, target: Array, counted: NDArray[np.bool
     return float(np.nan_to_num(errors[counted], nan=np.inf).max())
 
 
-@aiming(_GOAL)
+@with_goal(_GOAL)
 def find_optimum(problem: Problem) -> Optimum:
     """Searches from the guess with both optimisers, since they can end in different minima."""
     solver = ReferenceSolver(problem)
@@ -86,7 +86,7 @@ def find_optimum(problem: Problem) -> Optimum:
     return refine(problem, starts, solver)
 
 
-def at_hand(solver: ReferenceSolver, p: Array, solution: Solution) -> Optimum | None:
+def minimum_beside(solver: ReferenceSolver, p: Array, solution: Solution) -> Optimum | None:
     """The minimum beside p, if a Gauss-Newton step shows it too near to need a search."""
     problem = solver.problem
     identifiability = Identifiability(problem, p, solution)
@@ -115,7 +115,7 @@ def at_bounds(problem: Problem, p: Array, slack: float = 0.0) -> NDArray[np.bool
     return np.asarray(near.any(axis=0))
 
 
-@aiming(_GOAL)
+@with_goal(_GOAL)
 def refine(
     problem: Problem, starts: Sequence[Array], solver: ReferenceSolver | None = None
 ) -> Optimum:

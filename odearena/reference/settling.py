@@ -9,10 +9,10 @@ from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, Mask
 from odearena.model.problem import Problem
 from odearena.model.steady import at_speed, settling_segments, speed_of, with_speed
-from odearena.reference.allowance import aiming
 from odearena.reference.rest import Rest
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.survey import is_stiff
+from odearena.reference.time_limit import with_goal
 from odearena.reference.trajectory import Trajectory, epoch_of
 
 # A steady state is within this share of itself from where it ends. One that falls to zero never
@@ -48,7 +48,7 @@ class _Unrest(NamedTuple):
         )
 
 
-@aiming("seeking the steady state")
+@with_goal("seeking the steady state")
 def settled_at_guess(problem: Problem) -> Problem:
     """For one that has just been read."""
     if not speed_of(problem):
@@ -69,7 +69,7 @@ def settled_at_guess(problem: Problem) -> Problem:
     return _with_margin(problem, problem.guess, needed)
 
 
-@aiming("seeking the steady state")
+@with_goal("seeking the steady state")
 def settled(problem: Problem, p: Array) -> Problem:
     """With time enough to settle at p. It is the problem itself if that has enough."""
     old = speed_of(problem)

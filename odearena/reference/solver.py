@@ -12,11 +12,11 @@ from odearena.model.arrays import Array, norm
 from odearena.model.experiment import Experiment
 from odearena.model.likelihood import Likelihood, Local
 from odearena.model.problem import Problem
-from odearena.reference.allowance import ticker
 from odearena.reference.equations import equations_of
 from odearena.reference.integrate import Accuracy, Integration, Start
 from odearena.reference.linearised import Linearised, Point, rows_of
 from odearena.reference.sensitivity import Sensitivities
+from odearena.reference.time_limit import ticker
 from odearena.reference.trajectory import SMALLEST, Trajectory
 
 TIGHT, ROUGH = 1e-11, 1e-8

@@ -15,7 +15,7 @@ from odearena.execution.limits import Deadline
 from odearena.executors.executor import Executor, LocalExecutor
 from odearena.model.problem import Problem
 from odearena.programs.runtime import modules_of
-from odearena.reference.allowance import reference_limit
+from odearena.reference.time_limit import reference_limit
 from odearena.report.compose import Caller, write_report
 from odearena.runner.options import TIME_LIMITS, RunOptions
 from odearena.runner.plan import Plan, works_of

@@ -22,8 +22,8 @@ from odearena.model.problem import Problem
 from odearena.options.shared import flag_of
 from odearena.programs.export.program import obstacle
 from odearena.programs.runtime import modules_of
-from odearena.reference.allowance import reference_limit
 from odearena.reference.nearby import off_nominal
+from odearena.reference.time_limit import reference_limit
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
 from odearena.store.columns import DEFINITION, DEVICES, MEASURES
 from odearena.store.provenance import digest, provenance

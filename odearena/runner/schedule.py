@@ -14,7 +14,7 @@ from odearena.execution.worker import WorkerFailure
 from odearena.executors.executor import Executor, Job, Reply
 from odearena.measures.cell import Task, stages_of
 from odearena.model.problem import Problem
-from odearena.reference.allowance import aiming, reference_limit
+from odearena.reference.time_limit import reference_limit, with_goal
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.curves import curves, fitted
 from odearena.runner.further import next_set
@@ -183,7 +183,7 @@ class Schedule:
         if fits := fitted(problem, self._run.measurements.values()):
             with (
                 reference_limit(self._options.reference_timeout, problem.name),
-                aiming("drawing the fits"),
+                with_goal("drawing the fits"),
             ):
                 self._run.add_curves(curves(problem, fits))
 

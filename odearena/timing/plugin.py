@@ -26,7 +26,7 @@ from odearena.measures.cell import DEFAULT_TOL, Cell, Task
 from odearena.measures.references import References, references_for
 from odearena.measures.scoring import outcome_of
 from odearena.programs import runtime
-from odearena.reference.allowance import DEFAULT_SECONDS, allowing
+from odearena.reference.time_limit import DEFAULT_SECONDS, limited_to
 from odearena.store.columns import DEVICES
 from odearena.store.imports import imported
 from odearena.store.measurement import Outcome
@@ -109,7 +109,7 @@ def trial(request: pytest.FixtureRequest, cell: str, benchmark: Any) -> Trial:
         # A reference that fails is in no cache, and is not worth a try for each backend.
         solved, key = stash.setdefault(_REFERENCES, {}), (task.cell.problem.name, task.measure)
         if key not in solved:
-            with allowing(request.config.getoption("reference_timeout")):
+            with limited_to(request.config.getoption("reference_timeout")):
                 solved[key] = references_for([task])
         bench = Bench(solved[key])
     made = request.node.stash[TRIAL] = Trial(task, benchmark, bench)

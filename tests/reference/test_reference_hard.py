@@ -24,7 +24,7 @@ from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.catalog.problems import load_problem
 from odearena.cli.main import main
 from odearena.model import derivative
-from odearena.reference import allowance
+from odearena.reference import time_limit
 from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.cache import cached_at_guess
 from odearena.reference.solver import ReferenceSolver
@@ -188,10 +188,10 @@ def test_a_backend_that_steps_over_the_feature_is_not_ok(name, tmp_path, capsys)
 
 def test_it_tells_its_progress_until_its_time_is_up(make_problem, monkeypatch):
     seconds = iter(range(10**6))
-    monkeypatch.setattr(allowance, "monotonic", lambda: next(seconds))
+    monkeypatch.setattr(time_limit, "monotonic", lambda: next(seconds))
     problem, told = make_problem(one_state("-k*y*cos(500*t)"), DECAY_DATA), []
     with (
-        allowance.allowing(10, told.append),
+        time_limit.limited_to(10, told.append),
         pytest.raises(ReferenceTimeoutError, match=r"after 10 s, \d+% .*--reference-timeout"),
     ):
         solve_at_guess(problem)
