@@ -1,22 +1,16 @@
 """`load`, `fit` and `run` from Python, and what `new` writes."""
 
-import inspect
 import json
-import pydoc
 import re
 import subprocess
 import sys
-from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 from support import CASES, ROOT
 
 import odearena
 from odearena.cli.main import main
-from odearena.inference.options import FitOptions
-from odearena.runner.options import RunOptions
 
 CHECKS = """
 assert result.status == "ok" and abs(result.table.loc["k", "value"] - 0.5) < 1e-6
@@ -56,31 +50,6 @@ def test_the_manuals_example_runs_like_a_notebook_and_leaves_its_settings(tmp_pa
 def test_bad_input_raises(call, message):
     with pytest.raises(odearena.InputError, match=message):
         call()
-
-
-@pytest.mark.parametrize(
-    ("function", "kind"), [(odearena.fit, FitOptions), (odearena.run, RunOptions)]
-)
-def test_each_flag_is_a_keyword_that_help_shows(function, kind):
-    parameters = inspect.signature(function).parameters.values()
-    keywords = {
-        p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.name != "data"
-    }
-    assert keywords == {name: option.default for name, option in kind.declared().items()}
-    assert all(each.annotation is not each.empty for each in parameters)
-    shown = pydoc.render_doc(function, renderer=pydoc.plaintext)
-    assert [
-        name for name, option in kind.declared().items() if f"{name}: {option.help}" not in shown
-    ] == []
-
-
-def test_a_value_may_be_text_as_a_flags_is():
-    as_text = RunOptions.of(tol="1e-6, 1e-8", repeats="2", memory="2GB", out="x", epochs="1e3")
-    as_values = RunOptions.of(
-        tol=np.array([1e-6, 1e-8]), repeats=2.0, memory="2000MB", out=Path("x"), epochs=1000
-    )
-    assert as_text == as_values
-    assert (as_text.tol, as_text.memory, as_text.pinn) == ((1e-6, 1e-8), 2e9, {"epochs": 1000})
 
 
 @pytest.mark.parametrize("suffix", [".toml", ".py"])

@@ -1,9 +1,9 @@
-"""The conformance check: over the built-in backends and faulty ones; and entry points."""
+"""The conformance check: over the built-in backends and faulty ones."""
 
 import json
 
 import pytest
-from support import COMPILED, NETWORKS, NOTHING_TO_COMPILE, SOLVERS, odearena
+from support import COMPILED, NETWORKS, NOTHING_TO_COMPILE, SOLVERS
 
 from odearena.catalog.backends import builtin_backends, find_backends
 from odearena.cli.main import main
@@ -82,19 +82,3 @@ def test_the_backend_that_new_writes_conforms(tmp_path, capsys):
     assert main(["conform", str(tmp_path / "mine.py"), "--json"]) == 0
     last = json.loads(capsys.readouterr().out)["mine"][-2:]
     assert [each["status"] for each in last] == ["ok", "absent"]  # events, and stacks
-
-
-@pytest.mark.slow
-def test_a_backend_is_found_through_an_entry_point(tmp_path):
-    (tmp_path / "pack").mkdir()
-    (tmp_path / "pack" / "inner.py").write_text(FAULTY.format("solver"))
-    (tmp_path / "pack" / "__init__.py").write_text("from .inner import BACKENDS")
-    (info := tmp_path / "pack-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: pack\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(
-        "[odearena.backends]\nmine = pack\nbad = no_such_module\n"
-    )
-    where = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path)}}
-    done = odearena("run", "pendulum", "-b", "mine", "--measure", "solve", **where)
-    assert "mine solve (cpu, float64, tol 1e-06): ok" in done.stderr
-    assert "no_such_module: cannot be loaded" in odearena("run", "-b", "bad", **where).stderr

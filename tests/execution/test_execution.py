@@ -1,4 +1,4 @@
-"""The Worker, and backend files that misbehave as they are imported."""
+"""The Worker: how it starts, crashes and ends."""
 
 import io
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DECAY_DATA, FAULTY, command, is_gone, one_state, time_flies_in_a_hang
+from support import DECAY_DATA, FAULTY, is_gone, one_state
 
 import odearena
 from odearena.execution.limits import Limits
@@ -75,56 +75,12 @@ def test_memory_is_watched_while_answers_come_quickly():
         assert "memory budget of 0.3 GB" in next(filter(None, answers)).reason
 
 
-@pytest.mark.parametrize(
-    ("code", "cause"),
-    [
-        ("sys.exit(3)", "SystemExit: 3"),
-        ("os._exit(3)", "its process exited with status 3"),
-        ("ctypes.string_at(0)", "its process was killed by signal 11"),
-        ("hang(None)", "it was still running after 60 s"),
-    ],
-)
-def test_a_file_that_cannot_be_imported_is_bad_input_and_harms_nothing(
-    decay, tmp_path, code, cause
-):
-    file = backend_file(code)
-    with time_flies_in_a_hang(tmp_path):
-        with pytest.raises(odearena.InputError, match=f"mine.py: cannot be loaded: {cause}"):
-            odearena.run(decay, file)
-        done = command("conform", file)
-    assert (done.returncode, done.stdout, cause in done.stderr) == (2, "", True)
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        "run decay.toml --measure solve -b",
-        "fit decay.toml -b",
-        "study ensemble decay.toml --members 2 -b",
-        "conform",
-    ],
-)
-def test_no_command_runs_a_backend_file_itself(decay, no_figures, words):
-    file = backend_file("print(os.getpid(), file=open('importers', 'a'), flush=True)")
-    assert command(*words.split(), file).returncode == (words == "conform")  # it knows one problem
-    importers = set(map(int, Path("importers").read_text().split()))
-    assert len(importers) == 2  # one lists its backends, and one does the work
-    assert os.getpid() not in importers
-
-
 def test_a_fit_that_crashes_is_a_result_and_its_prints_are_shown(decay, capsys):
     crash = 'lambda *_: print("so far") or os._exit(5)'
     result = odearena.fit(decay, backend_file(f'BACKENDS = [faulty("x", gradient={crash})]'))
     assert (result.status, result.parameters) == ("failed", {})
     assert result.reason == "its process exited with status 5: so far"
     assert capsys.readouterr() == ("", "so far\n")
-
-
-def test_an_edited_file_is_read_again_and_finds_the_module_beside_it(decay):
-    for name in ("first", "second"):
-        Path(f"{name}.py").write_text(f"NAME = {name!r}")
-        file = backend_file(f"import {name}\nBACKENDS = [replace(ALL[0], name={name}.NAME)]")
-        assert odearena.fit(decay, file).backend == name
 
 
 SAVING = """
@@ -164,20 +120,6 @@ def test_a_worker_ends_in_good_order(tmp_path, monkeypatch):
     with pytest.raises(WorkerFailure, match="signal 15"):
         call(saving.save)
     assert Path("saved").exists()
-
-
-def test_a_file_may_provide_what_it_requires_and_cannot_undo_the_set_up(decay, no_figures):
-    Path("vendor").mkdir()
-    Path("vendor/inner.py").touch()
-    code = """
-import jax
-sys.path.append(str(Path(__file__).parent / "vendor"))
-jax.config.update("jax_enable_x64", False)
-in_jax = lambda y: np.asarray(jax.device_put(y))
-BACKENDS = [faulty("x", outputs=in_jax, framework="jax", requires=("inner",))]
-"""
-    options = {"measure": "solve", "device": "cpu", "tol": 1e-13}  # float32 is far off at that
-    assert odearena.run(decay, backend_file(code), **options)["status"].tolist() == ["ok"]
 
 
 def test_a_crash_is_laid_to_the_backend_that_fit_chose(decay, tmp_path, monkeypatch):

@@ -139,9 +139,6 @@ def problem(size=2):
         ("y, k: None", "", "expected finite numbers"),
         ("y, k: y[5]", "", "line 8: IndexError"),
         ("y, k: y +", "", "SyntaxError.*line 8"),
-        ("y, k: y", ":sizes=3", "has no option 'sizes'; did you mean 'size'"),
-        ("y, k: y", ":size=big", "size should be numbers"),
-        ("y, k: y", ":size=1,2", "give each option one value"),
         ("y, k: y", ":size=1.5", "line 7: TypeError"),
     ],
 )

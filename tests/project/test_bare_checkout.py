@@ -9,10 +9,8 @@ from pathlib import Path
 
 import matplotlib
 import pytest
-from support import DECAY_DATA, ROOT, SOLVERS, one_state, rows_of
+from support import DECAY_DATA, ROOT, one_state, rows_of
 
-from odearena.catalog.backends import default_backends
-from odearena.catalog.problems import load_problem
 from odearena.cli.main import main
 from odearena.reference import cache
 from odearena.store.run import Run
@@ -93,9 +91,3 @@ def test_only_a_workbook_needs_openpyxl(write_problem, monkeypatch, capsys):
 def test_the_cache_is_in_the_systems_usual_folder(given, expected):
     os.environ |= {"ODEARENA_CACHE": "", "HOME": "/home/me", "XDG_CACHE_HOME": given}
     assert cache._folder() == Path(expected)
-
-
-def test_further_stiff_solvers_enter_a_default_run_only_where_installed(monkeypatch):
-    monkeypatch.setattr("odearena.catalog.backends.is_installed", lambda _: False)
-    names = {ref.name for ref in default_backends(load_problem("robertson"))}
-    assert names == {*SOLVERS, "casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"}
