@@ -91,7 +91,7 @@ class _Side:
         if bool(args.problems) == bool(problems) and bool(args.backend) == bool(backends):
             plan = Plan(args.problems, args.backend, options)
             about = plan.about(["odearena", "run", *request["words"]])
-            self._tasks = plan.tasks(LocalExecutor(), definition)
+            self._tasks = plan.tasks(LocalExecutor())
         limits = Limits(options.timeout, options.memory)
         for name in dict.fromkeys(task.cell.problem.name for task in self._tasks):
             own = [task for task in self._tasks if task.cell.problem.name == name]

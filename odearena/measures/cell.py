@@ -36,7 +36,6 @@ class Cell:
     budget: float = math.inf  # seconds for all that its process measures
     threads: Threads | None = None  # None leaves the cores and the libraries' variables as they are
     is_variant: bool = False  # of a cell that the run measures on another number of cores first
-    definition: int = DEFINITION  # the gate asks for an earlier one if its other side is older
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     @property
@@ -58,11 +57,6 @@ class Cell:
     def stacks(self) -> bool:
         """A library has one axis for a batch, and the longer of the two gets it."""
         return len(self.problem.experiments) > self.batch
-
-    @property
-    def judges_each(self) -> bool:
-        """Of several experiments, rather than all of them together."""
-        return self.definition > 2 and len(self.problem.experiments) > 1
 
     @property
     def step_limit(self) -> int:
@@ -99,7 +93,6 @@ class Cell:
         """
         problem = self.problem
         trains = len(problem.experiments) >= _FEWEST_TO_TRAIN and not problem.has_optimum
-        trains &= self.judges_each
         asked = asked or tuple(
             name
             for name, kind in MEASURES.items()
@@ -138,8 +131,7 @@ class Cell:
             "max_steps": None if network else self.step_limit,
             "problem_digest": self.problem.digest()[:16],
         }
-        if self.definition > 1:
-            columns["definition"] = self.definition if self.judges_each else 2
+        columns["definition"] = DEFINITION if len(self.problem.experiments) > 1 else 2
         if self.threads:
             columns["threads"] = None if self.threads == "all" else self.threads
         if self.is_variant:

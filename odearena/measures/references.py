@@ -79,7 +79,7 @@ def references_for(tasks: Sequence[Task]) -> References:
 
 def takes_path(task: Task) -> bool:
     cell = task.cell
-    is_plain = cell.batch == 1 and not cell.backend.is_network and cell.definition > 1
+    is_plain = cell.batch == 1 and not cell.backend.is_network
     return task.measure == "gradient" and is_plain and cell.problem.has_optimum
 
 

@@ -70,8 +70,8 @@ class Scorer:
         self._references, self._outcome, self._at = references, outcome, at
         self._why_unscored = references.why_unscored(task)
         # A network has no tolerance to tighten, and its gradient is of another loss.
-        self._is_plain = task.cell.definition == 1 or task.cell.backend.is_network
-        self._by_experiment = task.cell.judges_each and not self._is_plain
+        self._is_plain = task.cell.backend.is_network
+        self._by_experiment = len(self._problem.experiments) > 1 and not self._is_plain
 
     def of_outputs(self, outputs: Array) -> Scored:
         if self._why_unscored:

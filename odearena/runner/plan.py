@@ -25,7 +25,7 @@ from odearena.programs.runtime import modules_of
 from odearena.reference.nearby import off_nominal
 from odearena.reference.time_limit import reference_limit
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
-from odearena.store.columns import DEFINITION, DEVICES, MEASURES
+from odearena.store.columns import DEVICES, MEASURES
 from odearena.store.provenance import digest, provenance
 from odearena.store.variables import speed_variables
 
@@ -86,12 +86,12 @@ class Plan:
                 found.append(off_nominal(problem))
         return found
 
-    def tasks(self, executor: Executor, definition: int = DEFINITION) -> list[Task]:
+    def tasks(self, executor: Executor) -> list[Task]:
         on_gpu = executor.with_gpu(self.seeking_gpu)
         asked = [
             (self.parts.index(pair[0]), task)
             for pair in self._pairs
-            for task in self._tasks_of(*pair, on_gpu, definition)
+            for task in self._tasks_of(*pair, on_gpu)
         ]
         found = {  # of a row that is in several parts, the one with the largest budget
             (task.cell.label, task.measure): task
@@ -119,7 +119,6 @@ class Plan:
         problem: Problem,
         ref: BackendRef,
         on_gpu: Collection[Framework],
-        definition: int,
     ) -> Iterator[Task]:
         # A network that was not asked for by name enters only where it has something to show.
         unasked = ref.is_network and (not part.backends or "all" in part.backends)
@@ -134,10 +133,10 @@ class Plan:
                 continue
             shared = (self._optimizer, o.max_steps, o.stock, self._config)
             cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
-            cell = replace(cell, training=o.training(), definition=definition)
+            cell = replace(cell, training=o.training())
             threads_to_try = part.threads or self._threads_for(cell, on_gpu)
-            choices = threads_to_try if definition > 1 else (None,)
-            for (k, threads), measure in product(enumerate(choices), cell.measures(part.measures)):
+            measures = cell.measures(part.measures)
+            for (k, threads), measure in product(enumerate(threads_to_try), measures):
                 if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
                     yield Task(replace(cell, threads=threads, is_variant=k > 0), measure)
 

@@ -273,7 +273,7 @@ class Trial:
         clock = Clock(self._warm_s, self._seconds, self._bench.deadline)
         has_time = clock.allows(self._seconds + MOST_SINGLED_OUT * self._warm_s)
         objective = self._checked if has_time and self._bench.with_costs else None
-        if self._cell.judges_each and self._bench.with_costs and not has_time:
+        if len(self._cell.problem.experiments) > 1 and self._bench.with_costs and not has_time:
             self._remark = (
                 "there was no time to check single experiments; raise --timeout or --budget"
             )

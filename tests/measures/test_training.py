@@ -243,12 +243,10 @@ def test_one_long_record_among_short_ones_is_not_the_length_of_every_step(make_p
     )
 
 
-def test_an_earlier_definition_of_a_row_trains_nothing_and_is_told_apart(make_problem):
-    many, ref = make_problem(DECAYS, DATA), builtin_backends()["scipy-fd"]
-    assert "train" not in Cell(many, ref, definition=2).measures(())
-    for problem, is_same in ((many, False), (load_problem("pendulum"), True)):
-        old, new = (Cell(problem, ref, definition=k).identity("gradient") for k in (2, 3))
-        assert (old == new) == (old["definition"] == new["definition"]) == is_same
+def test_a_row_of_several_experiments_has_a_definition_of_its_own(make_problem):
+    ref = builtin_backends()["scipy-fd"]
+    assert Cell(make_problem(DECAYS, DATA), ref).identity("gradient")["definition"] == 3
+    assert Cell(load_problem("pendulum"), ref).identity("gradient")["definition"] == 2
 
 
 def test_training_is_measured_unasked_only_where_there_is_no_fit(make_problem):
