@@ -15,7 +15,7 @@ from odearena.store.measurement import MEASURED, Measurement, Outcome, RowKey
 from odearena.store.run import Run
 
 RISK = 0.05  # at most, that noise alone makes any time of a whole comparison seem to have grown
-LEVEL = 0.99  # of an interval
+LEVEL = noise.WIDE_LEVEL
 MOST_ROUNDS = 20  # of `regress`, which looks at the verdicts after each
 MEMORY_ROUNDS = 3  # of `regress`, that must all show more memory
 THRESHOLD_OFF = "its threshold is off"
@@ -186,9 +186,12 @@ class Judge:
         """Of a time that both sides have."""
         sides = self._base[row_key], self._head[row_key]
         if not self._paired:
-            return noise.unpaired(*(values_of(check, each) for each in sides))
+            old, new = (values_of(check, each) for each in sides)
+            if old == new:  # one measurement, given twice
+                return noise.Estimate(0.0, 0.0, math.inf)
+            return noise.unpaired(noise.LogTimes.of(old), noise.LogTimes.of(new))
         pairs = zip(*(_samples(check, each.outcomes) for each in sides), strict=False)
-        return noise.paired(list(pairs), wary=wary)
+        return noise.paired([noise.Pair(*pair) for pair in pairs], wary=wary)
 
     def limit(self, check: Check, row_key: RowKey) -> float:
         """The same time's threshold, as a ratio."""

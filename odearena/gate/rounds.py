@@ -148,7 +148,7 @@ def _doubt(judge: Judge, row: RowVerdict, names: list[str]) -> _Doubt:
         further = replace(estimate, mean=over).p_value
         excess, chance = max(excess, over), max(chance, further if over < 0 else 1 - further)
         so_far = judge.estimate(check, row.row_key, wary=False)
-        is_clear = so_far.after(done, _OWED_ROUNDS).p_value < judge.risk
+        is_clear = so_far.projected(done, _OWED_ROUNDS).p_value < judge.risk
         # One round is too few to call a slowdown beyond the threshold unclear.
         is_owed |= over > 0 and done < _OWED_ROUNDS and (is_clear or done == 1)
     return _Doubt(row.row_key, is_owed, excess, chance, needs_costs)

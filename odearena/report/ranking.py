@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from odearena.report.evidence import Row, grouped, having
-from odearena.stats.ratios import STANDARD_ERRORS_APART, Ratio, Timing, over_the_fastest
+from odearena.stats.ratios import Ratio, Timing, over_the_fastest, which_are_slower
 from odearena.store.columns import ERROR_OF
 
 _AS_ASKED = 100  # an error within this many times the tolerance is as good as was asked for
@@ -98,16 +98,7 @@ def defeats(ok: Sequence[Row], *, by_time: bool = False) -> NDArray[np.bool_]:
 
 
 def _slower(ok: Sequence[Row], time: str) -> NDArray[np.bool_]:
-    timings = _timings(ok, time)
-    # All at once for rows that took no turns, as `Timing.over` would one by one.
-    log_time = np.log([each.seconds for each in timings])
-    variance = np.array([each.variance_apart for each in timings])
-    margin = STANDARD_ERRORS_APART * np.sqrt(variance[:, None] + variance)
-    slower = np.asarray(log_time[:, None] - log_time > margin)
-    for i, j in combinations([k for k, each in enumerate(timings) if each.partners], 2):
-        found = timings[i].over(timings[j])
-        slower[i, j], slower[j, i] = found.is_slower, found.inverse.is_slower
-    return slower
+    return which_are_slower(_timings(ok, time))
 
 
 def _less_accurate(ok: Sequence[Row]) -> NDArray[np.bool_]:

@@ -82,10 +82,16 @@ class Rivals:
             for each in row["outcomes"]
             if (name := each.details.get("set")) and (name in starts or not cold)
         }
-        warm = row["timings"]["median_s"]
-        seconds = cost(cold["first_call_s"] if cold else 0, row["first_call_s"], warm.seconds)
-        seconds = median(each for (each,) in samples.values()) if samples else seconds
-        timing = Timing(seconds, warm.spread, warm.processes, samples)
+        if samples:
+            by_process = [seconds for (seconds,) in samples.values()]
+        else:  # the row took no turns, so no process of it belongs with one of the gradient's
+            gradients_first = cold["first_call_s"] if cold else 0
+            by_process = [
+                cost(gradients_first, row["first_call_s"], warm)
+                for warm in row["timings"]["median_s"].by_process
+            ]
+        seconds = median(by_process)
+        timing = Timing(seconds, by_process, samples)
         return row | {ONCE: seconds, "timings": row["timings"] | {ONCE: timing}}
 
 

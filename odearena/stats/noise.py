@@ -1,94 +1,147 @@
-"""A ratio of times, and how sure it is. Each process, or each pair of them, is one observation.
+"""Estimates of a ratio of times, with their standard errors.
 
-A variance from two or three observations is often far too small by chance. So it is pooled with a
-measured prior, which counts as a few observations more (a moderated t test).
+Rounds within one process agree far better than processes do. So each process counts as one
+observation, and so does each pair of processes that took turns.
+
+A variance from two or three observations is often far too small by chance. It is therefore pooled
+with a measured prior, which counts as a few more observations (a moderated t test).
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtr, stdtrit
 
-TURNS = 40  # at most, in which a process takes its warm rounds
-# Standard deviations of a logarithm, from the measurements in docs/figures.md:
+# The most turns in which a process takes its warm rounds.
+TURNS = 40
+
+# These are standard deviations of a logarithm, from the measurements in docs/figures.md.
 PROCESS_NOISE = 0.24  # of the times of processes that ran one after another
 IN_TURNS = 0.05  # of the ratio in a pair of processes, when the warm rounds take many short turns
-IN_ONE_GO = 0.17  # the same for a first call or a slow call
-BETWEEN_RUNS = 0.12  # of a whole run against another, which no repeat within them shows
-# A process is now and then 30% off throughout, and with fewer pairs that cannot be told.
-FEWEST_PAIRS = 3
-_PRIOR_WEIGHT = 6
+IN_ONE_GO = 0.17  # of the same ratio for a first call or a slow call
+DRIFT = 0.12  # of the machine's speed between two runs, which no repeat within them shows
 
-Pair = tuple[Sequence[float], Sequence[float]]  # the samples of two processes that took turns
+# Now and then a process is 30% off from start to end, and fewer pairs than this cannot show that.
+FEWEST_PAIRS = 3
+# The number of observations that the prior counts as.
+PRIOR_WEIGHT = 6
+# The level of the gate's intervals, and of the report's for rows that took no turns. Both compare
+# dozens of pairs, of which some would differ by chance at 95%.
+WIDE_LEVEL = 0.99
+
+
+class Pair(NamedTuple):
+    """The timed rounds of two processes that took turns, in seconds."""
+
+    base: Sequence[float]
+    head: Sequence[float]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of log(head / base)."""
+    """An estimate of log(head / base), with Student's t distribution around it."""
 
     mean: float
     standard_error: float
-    freedom: float
+    freedom: float  # the degrees of freedom, which are infinite for a normal distribution
 
     @property
     def ratio(self) -> float:
         return math.exp(self.mean)
 
     def margin(self, level: float) -> float:
+        """Half the width of the logarithm's confidence interval at that level."""
         return float(stdtrit(self.freedom, (1 + level) / 2)) * self.standard_error
 
     def interval(self, level: float) -> tuple[float, float]:
-        return math.exp(self.mean - self.margin(level)), math.exp(self.mean + self.margin(level))
+        """The ends of the ratio's confidence interval at that level."""
+        margin = self.margin(level)
+        return math.exp(self.mean - margin), math.exp(self.mean + margin)
 
-    def after(self, pairs: int, later: int) -> "Estimate":
-        """What it would be with `later` pairs in place of its own, at the same mean and spread."""
-        error = self.standard_error * math.sqrt(pairs / later)
-        return Estimate(self.mean, error, self.freedom + later - pairs)
+    def projected(self, pairs_now: int, pairs_later: int) -> "Estimate":
+        """The estimate that more pairs would give if the mean and the spread stayed the same."""
+        error = self.standard_error * math.sqrt(pairs_now / pairs_later)
+        return Estimate(self.mean, error, self.freedom + pairs_later - pairs_now)
 
     @property
     def p_value(self) -> float:
-        """One-sided: the chance that noise alone goes as far in this direction."""
+        """The chance that noise alone would go as far from 0 in this direction (one-sided)."""
         if not self.standard_error:
-            return float(self.mean == 0)
+            return 1.0 if self.mean == 0 else 0.0
         return float(stdtr(self.freedom, -abs(self.mean) / self.standard_error))
 
 
 def log_ratio(base: Sequence[float], head: Sequence[float]) -> float:
-    """Of one pair's samples, turn against turn, so that a slow spell cancels."""
+    """The logarithm of head over base in one pair of processes.
+
+    It is the median over their turns. Each turn is compared with the other process's turn at about
+    the same moment, so that a slow spell of the machine cancels.
+    """
     turns = min(len(base), len(head), TURNS)
 
-    def in_turn(samples: Sequence[float], k: int) -> float:
-        return median(samples[k * len(samples) // turns : (k + 1) * len(samples) // turns])
+    def time_in(turn: int, samples: Sequence[float]) -> float:
+        start = turn * len(samples) // turns
+        stop = (turn + 1) * len(samples) // turns
+        return median(samples[start:stop])
 
-    return median(math.log(in_turn(head, k) / in_turn(base, k)) for k in range(turns))
+    return median(math.log(time_in(turn, head) / time_in(turn, base)) for turn in range(turns))
 
 
 def paired(pairs: Sequence[Pair], *, wary: bool = False) -> Estimate:
-    """`wary` trusts the first few pairs no more than single calls."""
-    logs = [log_ratio(*pair) for pair in pairs]
+    """Estimates the ratio from pairs of processes that took turns.
+
+    With `wary`, fewer than FEWEST_PAIRS pairs are trusted no more than single calls would be.
+    """
+    log_ratios = [log_ratio(base, head) for base, head in pairs]
+    count = len(log_ratios)
     turns = min(len(samples) for pair in pairs for samples in pair)
-    turns = 1 if wary and len(logs) < FEWEST_PAIRS else turns
-    variance, freedom = _moderated([logs], max(IN_TURNS, IN_ONE_GO / math.sqrt(turns)))
-    return Estimate(float(np.mean(logs)), math.sqrt(variance / len(logs)), freedom)
+    if wary and count < FEWEST_PAIRS:
+        turns = 1
+    prior = max(IN_TURNS, IN_ONE_GO / math.sqrt(turns))
+    squares = count * float(np.var(log_ratios))
+    freedom = PRIOR_WEIGHT + count - 1
+    variance = (PRIOR_WEIGHT * prior**2 + squares) / freedom
+    return Estimate(float(np.mean(log_ratios)), math.sqrt(variance / count), freedom)
 
 
-def unpaired(base: Sequence[float], head: Sequence[float]) -> Estimate:
-    """From each process's median, in runs made at different times."""
-    if list(base) == list(head):  # one measurement, given twice
-        return Estimate(0.0, 0.0, math.inf)
-    before, after = np.log(base).tolist(), np.log(head).tolist()
-    variance, _ = _moderated([before, after], PROCESS_NOISE)
-    spread = variance * (1 / len(base) + 1 / len(head))
-    # The least noise and the drift are measured and set high, so they are taken as known.
-    alone = len(base) == len(head) == 1  # the least noise has the drift in it
-    error = math.sqrt(spread + BETWEEN_RUNS**2 * (not alone))
-    return Estimate(float(np.mean(after) - np.mean(before)), error, math.inf)
+class LogTimes(NamedTuple):
+    """All that an unpaired estimate needs to know of the log times of one row's processes."""
+
+    mean: float
+    squares: float  # the sum of their squared distances from that mean
+    processes: int
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "LogTimes":
+        """Summarises one time for each process, such as the median of its rounds."""
+        logs = np.log(seconds)
+        return cls(float(np.mean(logs)), len(logs) * float(np.var(logs)), len(logs))
 
 
-def _moderated(groups: Sequence[Sequence[float]], prior: float) -> tuple[float, int]:
-    freedom = _PRIOR_WEIGHT + sum(len(group) - 1 for group in groups)
-    squares = sum(len(group) * float(np.var(group)) for group in groups)
-    return (_PRIOR_WEIGHT * prior**2 + squares) / freedom, freedom
+def unpaired(base: LogTimes, head: LogTimes) -> Estimate:
+    """Estimates the ratio of two rows that took no turns. The report and the gate both use it."""
+    error = unpaired_error(base.squares + head.squares, base.processes, head.processes)
+    # The prior and the drift were measured and set high, so the variance is taken as known.
+    return Estimate(head.mean - base.mean, float(error), math.inf)
+
+
+def unpaired_error(
+    squares: ArrayLike, base_processes: ArrayLike, head_processes: ArrayLike
+) -> NDArray[np.float64]:
+    """The standard error of an unpaired estimate, for one pair of rows or for arrays of them.
+
+    `squares` is the sum of both rows' LogTimes.squares. The noise between processes averages out
+    as they become more. The drift does not, since all processes of a row share it.
+    """
+    n = np.asarray(base_processes)
+    m = np.asarray(head_processes)
+    freedom = PRIOR_WEIGHT + (n - 1) + (m - 1)
+    variance = (PRIOR_WEIGHT * PROCESS_NOISE**2 + np.asarray(squares)) / freedom
+    # With one process each, the variance is the prior alone, which was measured with drift in it.
+    drift = np.where((n == 1) & (m == 1), 0.0, DRIFT)
+    return np.asarray(np.sqrt(variance * (1 / n + 1 / m) + drift**2))

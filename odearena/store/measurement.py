@@ -186,20 +186,33 @@ class Measurement:
         }
 
     def timings(self) -> dict[str, Timing]:
-        """By their columns. Only a timed row has any."""
-        if (row := self.row())["status"] not in TIMED:
+        """The row's warm time and first call, by their columns. Only a timed row has any."""
+        row = self.row()
+        if row["status"] not in TIMED:
             return {}
+        outcomes = self.alike
         in_turns = {
-            (o.details["set"], o.details["stage"]): o for o in self.alike if "set" in o.details
+            (outcome.details["set"], outcome.details["stage"]): outcome
+            for outcome in outcomes
+            if "set" in outcome.details
         }
-        noise = row["process_spread"] or 0.0, row["processes"]
-        found = {
-            "median_s": Timing(row["median_s"], *noise, {k: o.samples for k, o in in_turns.items()})
-        }
-        if row["first_call_s"] and row.get("cold") is not False:
-            firsts = {k: [o.first_call_s] for k, o in in_turns.items() if o.first_call_s}
-            found["first_call_s"] = Timing(row["first_call_s"], *noise, firsts)
-        return found
+        warm = Timing(
+            row["median_s"],
+            [median(outcome.samples) for outcome in outcomes],
+            {occasion: outcome.samples for occasion, outcome in in_turns.items()},
+        )
+        if not row["first_call_s"] or row.get("cold") is False:
+            return {"median_s": warm}
+        first_call = Timing(
+            row["first_call_s"],
+            [outcome.first_call_s for outcome in outcomes if outcome.first_call_s],
+            {
+                occasion: [outcome.first_call_s]
+                for occasion, outcome in in_turns.items()
+                if outcome.first_call_s
+            },
+        )
+        return {"median_s": warm, "first_call_s": first_call}
 
 
 def sketch(answer: ArrayLike) -> list[float]:

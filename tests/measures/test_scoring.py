@@ -64,7 +64,7 @@ def ranks(*rows, processes=1):
     rows = [
         same
         | {"backend": backend, "status": status, "median_s": time, "gradient_error": error}
-        | {"timings": {"median_s": Timing(time, 0, processes)}}
+        | {"timings": {"median_s": Timing(time, [time] * processes)}}
         for backend, status, time, error in rows
     ]
     return [[row["backend"], row["rank"]] for row in ranked(rows)]
@@ -84,7 +84,7 @@ def test_like_errors_are_ranked_by_time():
 
 
 def test_a_difference_within_the_noise_is_a_tie_until_there_are_more_processes():
-    rows = [("a", "ok", 1.3, 1e-7), ("b", "ok", 1.0, 1e-7)]
+    rows = [("a", "ok", 1.5, 1e-7), ("b", "ok", 1.0, 1e-7)]
     assert ranks(*rows) == [["b", "1="], ["a", "1="]]
     assert ranks(*rows, processes=20) == [["b", "1"], ["a", "2"]]
 

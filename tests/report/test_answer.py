@@ -115,7 +115,7 @@ def test_a_tie_is_called_a_tie(answer):
     found = answer(row("a", warm=1.3), row("b", warm=1.0), row("c", warm=9.0))
     assert named(found["Fastest gradient"]) == ["b", "a"]
     assert (
-        "; not resolved from a (1.30 s, 1.30× (0.47–3.60) as long" in found["Fastest gradient"].text
+        "; not resolved from a (1.30 s, 1.30× (0.54–3.12) as long" in found["Fastest gradient"].text
     )
 
 

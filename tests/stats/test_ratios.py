@@ -1,15 +1,19 @@
 """Ratios and their intervals, from sets of processes whose true times are known."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from planted_runs import planted, row
 from scipy import stats
 
+from odearena.gate.judge import Judge
+from odearena.gate.rules import Rules
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered
-from odearena.stats.ratios import Timing, introduce
+from odearena.report.ranking import ratio as ratio_of
+from odearena.stats.ratios import Timing, introduce, which_are_slower
 from odearena.store.run import Run
 
 
@@ -20,7 +24,7 @@ def in_turns(rng, times, sets, noise=0.03):
         spells = np.exp(rng.normal(0, 0.3) + rng.normal(0, 0.2, 40))
         for own, time in zip(samples, times, strict=True):
             own[name] = (time * math.exp(rng.normal(0, noise)) * spells).tolist()
-    return [Timing(time, 0, len(sets), own) for time, own in zip(times, samples, strict=True)]
+    return [Timing(time, [time] * len(sets), own) for time, own in zip(times, samples, strict=True)]
 
 
 def over(times, sets, noise=0.0, seed=0):
@@ -92,10 +96,60 @@ def test_the_columns_are_over_the_fastest_ok_row_of_the_same_question(tmp_path):
     assert table.equals(Run.load(tmp_path).table())
 
 
-def test_rows_that_took_no_turns_keep_the_first_releases_margin(tmp_path):
+def test_one_process_each_without_turns_has_the_noise_between_processes(tmp_path):
     planted(tmp_path, row("a", warm=1.0), row("b", warm=3.0))
     table = Run.load(tmp_path).table()
-    assert table.loc[1, ["ratio", "ratio_high"]].tolist() == pytest.approx([3, 3 * 2.77], abs=0.03)
+    factor = math.exp(stats.norm.ppf(0.995) * 0.24 * math.sqrt(2))
+    assert table.loc[1, ["ratio", "ratio_high"]].tolist() == pytest.approx([3, 3 * factor])
+
+
+def stored_without_turns(folder, times):
+    """A run of one row, with a process for each of the warm times."""
+    run = planted(folder, row("a", warm=times[0], cold=1 + times[0]))
+    (stored,) = run.measurements.values()
+    for time in times[1:]:
+        run.add(stored.identity, replace(stored.worst, samples=[time] * 3, first_call_s=1 + time))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [([1.0], [3.0]), ([1.0], [2.0, 2.9]), ([1.0, 1.1, 1.9], [0.4, 0.5, 0.45, 0.7, 0.41])],
+)
+def test_the_report_and_the_gate_give_two_rows_the_same_interval(tmp_path, before, after):
+    base = stored_without_turns(tmp_path / "base", before)
+    head = stored_without_turns(tmp_path / "head", after)
+    (base_row,) = gathered([base]).rows
+    (head_row,) = gathered([head]).rows
+    (judged,) = Judge(base, head, Rules()).judgement().rows
+    for column, check in (("median_s", "warm"), ("first_call_s", "cold")):
+        finding = judged.findings[check]
+        in_the_gate = (finding.ratio, *finding.interval)
+        assert ratio_of(head_row, base_row, column).values == pytest.approx(in_the_gate)
+
+
+@pytest.mark.parametrize("processes", [1, 3, 30])
+def test_without_turns_the_interval_holds_the_truth_while_the_machine_drifts(processes):
+    """No number of processes averages the drift out."""
+    rng = np.random.default_rng(0)
+    covered = []
+    for _ in range(2000):
+        drift = rng.normal(0, 0.12)
+        base = np.exp(rng.normal(0, 0.24, processes))
+        head = 1.25 * np.exp(drift + rng.normal(0, 0.24, processes))
+        _, low, high = Timing(1.25, head).over(Timing(1.0, base)).values
+        covered.append(low <= 1.25 <= high)
+    assert 0.975 <= np.mean(covered) <= 0.998
+
+
+def test_all_pairs_at_once_are_judged_as_they_are_one_by_one():
+    rng = np.random.default_rng(0)
+    timings = in_turns(rng, [1.0, 1.3, 2.0], range(3))
+    for time in np.geomspace(0.5, 4, 20):
+        timings.append(Timing(time, time * rng.lognormal(0, 0.2, rng.integers(1, 6))))
+    introduce(timings)
+    one_by_one = [[first.over(second).is_slower for second in timings] for first in timings]
+    assert which_are_slower(timings).tolist() == one_by_one
 
 
 def test_a_table_tells_equal_from_not_resolved(tmp_path):

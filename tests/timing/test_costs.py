@@ -40,7 +40,7 @@ def sweep(tmp_path_factory):
 def test_the_rank_goes_by_the_time_to_the_target(sweep):
     rows, printed = sweep
     records = [
-        row | {"timings": {"median_s": Timing(row["median_s"], 0, 1)}}
+        row | {"timings": {"median_s": Timing(row["median_s"], [row["median_s"]])}}
         for row in rows.astype(object).where(rows.notna(), None).to_dict("records")
     ]
     best = pd.DataFrame(ranked(at_target(records, 1e-7), by_time=True)).set_index("backend")

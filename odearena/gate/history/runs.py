@@ -139,7 +139,7 @@ def _splits(
     risk /= max(len(values) - 1, 1)  # the step could have been anywhere
 
     def weigh(k: int) -> tuple[bool, float, noise.Estimate]:
-        estimate = noise.unpaired(stretches[k][1], stretches[k + 1][1])
+        estimate = noise.unpaired(*(noise.LogTimes.of(stretches[n][1]) for n in (k, k + 1)))
         real = time_verdict(estimate, limit, risk) in ("regressed", "improved")
         return real, -estimate.p_value, estimate
 
