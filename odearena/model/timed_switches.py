@@ -37,19 +37,28 @@ class TimedSwitches(NamedTuple):
         return np.append(level, np.zeros(self.number))
 
     def pieces(self, segment: Segment, switch_times: Array) -> Iterator[Piece]:
-        times, level, slope = segment
-        start, inner = times[0], times[1:]
-        u, slope = np.append(level, switch_times < start), self.padded(slope)
-        due = np.flatnonzero((start <= switch_times) & (switch_times < times[-1]))
-        for k in due[np.argsort(switch_times[due])].tolist():
-            end = switch_times[k]
-            kept = int(np.searchsorted(inner, end, side="right"))
-            after = u + slope * (end - start)
-            after[len(level) + k] = 1
-            own = np.unique(np.concatenate([[start], inner[:kept], [end]]))
-            yield Piece(Segment(own, u, slope), kept, k, after)
-            start, inner, u = end, inner[kept:], after
-        yield Piece(Segment(np.append(start, inner), u, slope), len(inner), None, u)
+        return cut_at_switches(segment, switch_times)
+
+
+def cut_at_switches(segment: Segment, switch_times: Array) -> Iterator[Piece]:
+    """Cuts a segment at the switches within it. Each switch has an input, which is 1 after it."""
+    times, level, slope = segment
+    start = times[0]
+    later = times[1:]
+    u = np.append(level, switch_times < start)
+    slope = np.append(slope, np.zeros(len(switch_times)))
+    due = np.flatnonzero((start <= switch_times) & (switch_times < times[-1]))
+    for k in due[np.argsort(switch_times[due])].tolist():
+        end = switch_times[k]
+        kept = int(np.searchsorted(later, end, side="right"))
+        after = u + slope * (end - start)
+        after[len(level) + k] = 1
+        piece_times = np.unique(np.concatenate([[start], later[:kept], [end]]))
+        yield Piece(Segment(piece_times, u, slope), kept, k, after)
+        start = end
+        later = later[kept:]
+        u = after
+    yield Piece(Segment(np.append(start, later), u, slope), len(later), None, u)
 
 
 def zero_crossing(graph: Graph, g: int) -> tuple[int, int] | None:
