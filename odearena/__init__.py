@@ -19,15 +19,17 @@ if TYPE_CHECKING:
     from odearena.model import xp as xp
     from odearena.model.arrays import Array as Array
     from odearena.model.arrays import remember_last as remember_last
+    from odearena.model.casadi_model import casadi_functions as casadi_functions
     from odearena.model.experiment import Experiment as Experiment
+    from odearena.model.numba_model import numba_kernels as numba_kernels
     from odearena.model.problem import Model as Model
     from odearena.model.problem import Problem as Problem
+    from odearena.model.sympy_model import sympy_equations as sympy_equations
     from odearena.model.timed_switches import timed_switches as timed_switches
     from odearena.pinn.estimator import Estimator as Estimator
     from odearena.pinn.estimator import Trainer as Trainer
     from odearena.pinn.estimator import Training as Training
     from odearena.pinn.network import Network as Network
-    from odearena.programs.casadi_model import casadi_functions as casadi_functions
     from odearena.programs.contract import Backend as Backend
     from odearena.programs.contract import Settings as Settings
     from odearena.programs.contract import Solver as Solver
@@ -35,11 +37,9 @@ if TYPE_CHECKING:
     from odearena.programs.jax_solver import jax_device as jax_device
     from odearena.programs.jax_solver import jax_label as jax_label
     from odearena.programs.jax_solver import jax_solver as jax_solver
-    from odearena.programs.numba_model import numba_kernels as numba_kernels
     from odearena.programs.numba_solver import numba_solver as numba_solver
     from odearena.programs.sensitivity_solver import sensitivity_solver as sensitivity_solver
     from odearena.programs.stack import Stack as Stack
-    from odearena.programs.sympy_model import sympy_equations as sympy_equations
     from odearena.programs.torch_solver import torch_label as torch_label
     from odearena.programs.torch_solver import torch_placer as torch_placer
     from odearena.programs.torch_solver import torch_solver as torch_solver

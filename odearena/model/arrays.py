@@ -43,3 +43,11 @@ def require_finite(what: str, *values: Array | float) -> None:
         raise SolverError(
             f"the {what} is not finite; try a tighter --tol, more --max-steps or another backend"
         )
+
+
+def slice_of(positions: Indices) -> slice | None:
+    """The slice that picks these positions of a vector, if they rise evenly."""
+    step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
+    if step <= 0 or (np.diff(positions) != step).any():
+        return None
+    return slice(int(positions[0]), int(positions[-1]) + 1, step)

@@ -6,7 +6,8 @@ from functools import partial, reduce
 
 import numpy as np
 
-from odearena.model.graph import CONDITIONS, VARIABLES, Graph
+from odearena.model.graph import VARIABLES, Graph
+from odearena.model.operations import CONDITIONS
 
 _EXACT = ("take", "concatenate", "where", "negative", "abs", "minimum", "maximum")
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import special
 
 from odearena.model.arrays import Array, Indices, read_only
+from odearena.model.operations import CONDITIONS, meaning
 
 Shape = tuple[int, ...]
 
@@ -42,25 +42,9 @@ class Node(NamedTuple):
 # Time; the vectors of states, inputs, fitted parameters, readings and their weights; a cotangent;
 # and the tangents of the states and of the parameters.
 VARIABLES = ("t", "y", "u", "p", "readings", "weights", "seed", "dy", "dp")
-COMPARISONS = ("less", "less_equal", "equal", "not_equal")
-CONDITIONS = (*COMPARISONS, "logical_and", "logical_or", "logical_not")
 # Not elementwise. `sum` is over the last axis, and `concatenate` joins vectors.
 STRUCTURAL = ("take", "sum", "matmul", "concatenate")
-ACTIVATIONS = ("erf", "expit", "softplus")  # which NumPy lacks
 _NO_VARIABLES: frozenset[str] = frozenset()
-
-
-def _chain(outer: Any, inner: Any) -> Any:
-    """The chain rule's product, in which an exact zero beats an infinite slope (√y at y = 0)."""
-    product = outer * inner
-    if not np.isnan(product).any():
-        return product
-    return np.where((outer == 0) | (inner == 0), 0.0, product)
-
-
-def meaning(op: str) -> Callable[..., Any]:
-    """An operation is named after the NumPy or SciPy function that defines it."""
-    return _chain if op == "chain" else getattr(special if op in ACTIVATIONS else np, op)
 
 
 class Graph:

@@ -5,23 +5,32 @@ import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from odearena.model import array_ops, sparsity
+from odearena.model import sparsity
 from odearena.model.arrays import Array, Indices
-from odearena.model.codegen import Framework, Function, array_module, generate, generate_for_lists
+from odearena.model.codegen import Framework, Function, generate, generate_for_lists, generate_split
 from odearena.model.experiment import OCCASION, Experiment, Simulation
 from odearena.model.graph import STRUCTURAL, VARIABLES, Graph, Node
 from odearena.model.noise import Noise
+from odearena.model.printing.names import Labels
 from odearena.model.priors import Prior
 
 MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
 _DEFINED_EVERYWHERE = ("add", "subtract", "multiply", "negative", "sin", "cos", "tanh", *STRUCTURAL)
 _FEWEST_BANDED = 16  # states; with fewer, a dense Jacobian costs next to nothing
+
+# The arguments of each of a model's functions.
+SIGNATURES = {
+    "initial": "t, u, p",
+    "rate": "t, y, u, p",
+    "outputs": "t, y, u, p",
+    "residuals": "t, y, u, p, readings, weights",
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,14 @@ class Assertion(NamedTuple):
     node: int
     failure: str  # the start of the message, with the place
     at_start: bool = False  # and not at all times
+
+
+class Definition(NamedTuple):
+    """What a printer needs to print one of a model's functions."""
+
+    name: str
+    roots: tuple[int, ...]
+    signature: str
 
 
 class ModelFunctions(NamedTuple):
@@ -82,6 +99,24 @@ class Model:
     term_nodes: tuple[int, ...] = ()  # each column's own residual, and then each one's log(sigma)
     speed_input: int | None = None  # with which it settles to a steady state
     assertions: tuple[Assertion, ...] = ()
+    rate_name: str = "rate"  # of the printed function, since a derived model's may be no rate
+
+    @property
+    def definitions(self) -> tuple[Definition, Definition, Definition, Definition]:
+        """The definitions of its functions, in the order of `ModelFunctions`."""
+        return (
+            Definition("initial", self.initial_nodes, SIGNATURES["initial"]),
+            Definition(self.rate_name, self.rate_nodes, SIGNATURES["rate"]),
+            Definition("outputs", self.output_nodes, SIGNATURES["outputs"]),
+            Definition("residuals", self.residual_nodes, SIGNATURES["residuals"]),
+        )
+
+    @property
+    def labels(self) -> Labels:
+        """What the problem calls its nodes, states and parameters, for the printed functions."""
+        nodes = {node: name for name, node in reversed(self.names)}  # so that the first name wins
+        parameters = [parameter.name for parameter in self.parameters]
+        return Labels(nodes, {"y": self.states, "p": parameters})
 
     @property
     def fits_sigma(self) -> bool:
@@ -94,7 +129,9 @@ class Model:
         A solver applies it at the start of every segment, the first too, with u the segment's
         level. The state that it reports for that time is the one before.
         """
-        return with_rate(self, Graph(self.nodes), self.jump_nodes) if self.jump_nodes else None
+        if not self.jump_nodes:
+            return None
+        return with_rate(self, Graph(self.nodes), self.jump_nodes, name="jump")
 
     @cached_property
     def is_scalar(self) -> bool:
@@ -149,10 +186,19 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_generated": {}}  # which cannot be pickled
 
-    def in_numpy(self, roots: tuple[int, ...], signature: str, *, rows: bool = False) -> Function:
-        """For the harness, and generated once. A backend's `functions` are new each time."""
-        if (key := (roots, signature, rows)) not in self._generated:
-            self._generated[key] = generate(Graph(self.nodes), roots, signature, "numpy", rows=rows)
+    def in_numpy(
+        self, roots: tuple[int, ...], signature: str, *, rows: bool = False, name: str = "function"
+    ) -> Function:
+        """The function that `generate` makes of these nodes for NumPy. It is made only once.
+
+        This is for the harness. The `functions` that a backend gets are new each time.
+        """
+        key = (roots, signature, rows, name)
+        if key not in self._generated:
+            graph = Graph(self.nodes)
+            self._generated[key] = generate(
+                graph, roots, signature, "numpy", rows=rows, name=name, labels=self.labels
+            )
         return self._generated[key]
 
     def spreads(self, readings: Array) -> Array:
@@ -172,14 +218,22 @@ class Model:
 
     def functions(self, framework: Framework, *, batched: bool = False) -> ModelFunctions:
         """If `batched`, any argument may have further leading axes, which broadcast against y's."""
-        make = partial(generate, Graph(self.nodes), framework=framework)
-        make = partial(make, leading=VARIABLES if batched else ())
-        return ModelFunctions(
-            initial=make(self.initial_nodes, "t, u, p"),
-            rate=make(self.rate_nodes, "t, y, u, p"),
-            outputs=make(self.output_nodes, "t, y, u, p", rows=True),
-            residuals=make(self.residual_nodes, "t, y, u, p, readings, weights", rows=True),
-        )
+        graph = Graph(self.nodes)
+        labels = self.labels
+        functions = [
+            generate(
+                graph,
+                roots,
+                signature,
+                framework,
+                rows=name in ("outputs", "residuals"),
+                leading=VARIABLES if batched else (),
+                name=name,
+                labels=labels,
+            )
+            for name, roots, signature in self.definitions
+        ]
+        return ModelFunctions._make(functions)
 
     def split_rate(
         self, framework: Framework, leading: Collection[str] = ()
@@ -191,18 +245,27 @@ class Model:
         for the members of a batch. In NumPy, the rate may give a list, and may warn of a NaN.
         """
         graph = Graph(self.nodes)
-        roots, parts = self.rate_nodes, parameter_nodes(graph, self.rate_nodes)
+        labels = self.labels
         if framework == "numpy" and not leading and self.is_scalar:
-            return np.ndarray.tolist, generate_for_lists(graph, roots, "t, y, u, p")
-        if not any(map(graph.shape, parts)):  # single numbers are as fast, or faster, in one vector
-            whole = generate(graph, roots, "t, y, u, p", framework, leading=leading)
-            return lambda p: (p,), lambda t, y, u, parts: whole(t, y, u, *parts)
-        xp = array_module(framework)
-        cuts = [
-            array_ops.take(xp, (len(self.parameters),), graph.nodes[k].positions) for k in parts
-        ]
-        rate = generate(graph, roots, "t, y, u, p", framework, leading=leading, parts=parts)
-        return lambda p: tuple(cut(p) for cut in cuts), rate
+            return generate_for_lists(graph, self.rate_nodes, name=self.rate_name, labels=labels)
+        parts = self._parts(graph)
+        rate = generate(
+            graph,
+            self.rate_nodes,
+            SIGNATURES["rate"],
+            framework,
+            leading=leading,
+            parts=parts,
+            name=self.rate_name,
+            labels=labels,
+        )
+        return generate_split(graph, parts, framework, labels=labels), rate
+
+    def _parts(self, graph: Graph) -> list[int]:
+        """The nodes that `split` cuts p into. Without any, it leaves p whole."""
+        parts = parameter_nodes(graph, self.rate_nodes)
+        # Single numbers are as fast, or faster, in one vector.
+        return parts if any(graph.shape(part) for part in parts) else []
 
     def stacked_rate(
         self, framework: Framework, *, own_times: bool = False
@@ -212,11 +275,21 @@ class Model:
         `split` takes the stack's p. Where the rate uses only shared parameters, it keeps one
         copy of them, so that a layer is one product of matrices for all members.
         """
-        graph, own = Graph(self.nodes), np.array([each.each for each in self.parameters])
+        graph = Graph(self.nodes)
+        is_individual = np.array([parameter.each for parameter in self.parameters])
         used = (graph.nodes[node].positions for node in parameter_nodes(graph, self.rate_nodes))
-        varies = any(own[positions].any() for positions in used)
-        split, rate = self.split_rate(framework, ["y", "u", *"t" * own_times, *"p" * varies])
-        return (lambda p: split(p[0])) if own.any() and not varies else split, rate
+        rate_is_individual = any(is_individual[positions].any() for positions in used)
+        leading = ["y", "u"]
+        if own_times:
+            leading.append("t")
+        if rate_is_individual:
+            leading.append("p")
+        split, rate = self.split_rate(framework, leading)
+        if is_individual.any() and not rate_is_individual:
+            # The stack's p has a row for each member, and the rows agree in all that the rate uses.
+            parts = self._parts(graph)
+            split = generate_split(graph, parts, framework, of_first_row=True, labels=self.labels)
+        return split, rate
 
 
 def parameter_nodes(graph: Graph, roots: Sequence[int]) -> list[int]:
@@ -225,10 +298,12 @@ def parameter_nodes(graph: Graph, roots: Sequence[int]) -> list[int]:
     return [node for node in needed if graph.nodes[node].op == "p"]
 
 
-def with_rate(model: Model, graph: Graph, roots: Iterable[int]) -> Model:
+def with_rate(model: Model, graph: Graph, roots: Iterable[int], *, name: str = "rate") -> Model:
     """A model without events, whose rate is these nodes of a graph that extends its own."""
     plain = Model(**{each.name: getattr(model, each.name) for each in fields(Model)})
-    return replace(plain, nodes=tuple(graph.nodes), rate_nodes=tuple(roots), jump_nodes=())
+    return replace(
+        plain, nodes=tuple(graph.nodes), rate_nodes=tuple(roots), jump_nodes=(), rate_name=name
+    )
 
 
 class Module(Protocol):

@@ -23,7 +23,8 @@ from odearena.model.features import (
     subdivide,
     surface,
 )
-from odearena.model.graph import COMPARISONS, Graph
+from odearena.model.graph import Graph
+from odearena.model.operations import COMPARISONS
 from odearena.model.vectorised import vectorised
 
 _SEARCH_POINTS = 200_001

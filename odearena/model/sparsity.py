@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from odearena.model.arrays import Indices
-from odearena.model.graph import CONDITIONS, Graph
+from odearena.model.graph import Graph
+from odearena.model.operations import CONDITIONS
 
 WIDEST = 500  # states that one entry of a sum or a product may depend on
 

@@ -101,5 +101,7 @@ def timed_switches(model: Model, experiment: Experiment) -> TimedSwitches | None
         return None
     graph.variable("u", 0, (inputs + len(places),))
     return TimedSwitches(
-        with_rate(model, graph, rate), with_rate(model, graph, places), len(places)
+        with_rate(model, graph, rate),
+        with_rate(model, graph, places, name="switch_times"),
+        len(places),
     )

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from odearena.model.arrays import Indices
-from odearena.model.graph import Graph, Shape, meaning
+from odearena.model.graph import Graph, Shape
 from odearena.model.memory import Memory
+from odearena.model.operations import meaning
 
 __all__ = [
     *("abs", "acos", "asin", "atan", "atan2", "concatenate", "cos", "cosh", "exp", "log", "log10"),

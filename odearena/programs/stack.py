@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.model.array_ops import slice_of
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, slice_of
 from odearena.model.experiment import Experiment
 
 ONE_STATE = "one batched state"

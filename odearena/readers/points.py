@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from odearena.model.arrays import Array
-from odearena.model.graph import CONDITIONS, VARIABLES, Graph, meaning
+from odearena.model.graph import VARIABLES, Graph
+from odearena.model.operations import CONDITIONS, meaning
 
 _MOST_KEPT = 5_000_000  # entries for each point
 

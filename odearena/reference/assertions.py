@@ -18,7 +18,8 @@ from odearena.model.features import (
     subdivide,
     surface,
 )
-from odearena.model.graph import COMPARISONS, Graph
+from odearena.model.graph import Graph
+from odearena.model.operations import COMPARISONS
 from odearena.model.problem import Model, Problem
 from odearena.model.steady import settling_segments
 from odearena.model.vectorised import vectorised

@@ -108,6 +108,6 @@ def _from_json(entries: dict[str, Any]) -> Any:
 def _code_digest() -> str:
     digest = hashlib.sha256(scipy.__version__.encode())
     for package in ("model", "fitting", "reference"):
-        for file in sorted((Path(__file__).parents[1] / package).glob("*.py")):
+        for file in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:12]

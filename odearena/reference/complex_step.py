@@ -6,7 +6,7 @@ edge, and what overflows has no imaginary part.
 """
 
 import cmath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,12 @@ import numpy as np
 from scipy import special
 
 from odearena.model.arrays import Array
-from odearena.model.codegen import FloatsDialect, Function, NumPyDialect
-from odearena.model.graph import COMPARISONS, Graph, Node, meaning
+from odearena.model.codegen import Function
+from odearena.model.graph import Graph, Node
 from odearena.model.guard import guard_branches
+from odearena.model.operations import COMPARISONS, meaning
+from odearena.model.printing.array_dialects import NumPyPrinter
+from odearena.model.printing.floats import ListsPrinter
 from odearena.reference.linearised import Linearised, Point
 
 STEP = 1e-100
@@ -83,16 +86,16 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _ARITHMETIC = {op: partial(_bounded, meaning(op)) for op in ("add", "subtract", "multiply")}
 # On single numbers: the plain operation, and where it can be trusted.
 _PLAIN = {
-    **{op: (f"xp.{op}({{0}})", "{0}.real > 0") for op in ("sqrt", "log", "log10")},
-    **{op: (f"xp.{op}({{0}})", "-1 < {0}.real < 1") for op in ("asin", "acos")},
-    **{op: (f"xp.{op}({{0}})", "-660 < {0}.real < 660") for op in ("sinh", "cosh")},
-    "exp": ("xp.exp({0})", "{0}.real < 660"),
-    "divide": ("{0} / {1}", "1e-140 < abs({1}) < 1e290"),
-    "power": ("{0} ** {1}", "{0}.real > 0"),
-    "less": ("{0}.real < {1}.real", "True"),
-    "less_equal": ("{0}.real <= {1}.real", "True"),
-    "equal": ("{0}.real == {1}.real", "True"),
-    "not_equal": ("{0}.real != {1}.real", "True"),
+    **{op: (f"math.{op}(a)", "a.real > 0") for op in ("sqrt", "log", "log10")},
+    **{op: (f"math.{op}(a)", "-1 < a.real < 1") for op in ("asin", "acos")},
+    **{op: (f"math.{op}(a)", "-660 < a.real < 660") for op in ("sinh", "cosh")},
+    "exp": ("math.exp(a)", "a.real < 660"),
+    "divide": ("a / b", "1e-140 < abs(b) < 1e290"),
+    "power": ("a ** b", "a.real > 0"),
+    "less": ("a.real < b.real", "True"),
+    "less_equal": ("a.real <= b.real", "True"),
+    "equal": ("a.real == b.real", "True"),
+    "not_equal": ("a.real != b.real", "True"),
 }
 
 
@@ -100,14 +103,21 @@ def _is_product(graph: Graph, node: Node) -> bool:
     return node.op == "power" and graph.value(node.args[1]) in (2, 3, 4)
 
 
-class _Arrays(NumPyDialect):
+def _careful_call(node: Node) -> str:
+    """The spelling that calls this module's own function for the node's operation."""
+    arguments = ", ".join("abc"[: len(node.args)])
+    return f"careful_{node.op}({arguments})"
+
+
+class _Arrays(NumPyPrinter):
     operations = _OPERATIONS
 
-    def operation(self, node: Node) -> str:
-        if node.op not in self.operations:
-            return super().operation(node)
-        self.names[node.op] = self.operations[node.op]
-        return f"{node.op}({', '.join(self.operands(node))})"
+    def global_names(self) -> dict[str, object]:
+        careful = {f"careful_{op}": function for op, function in self.operations.items()}
+        return super().global_names() | careful
+
+    def spelling(self, node: Node) -> str:
+        return _careful_call(node) if node.op in self.operations else super().spelling(node)
 
 
 class _Careful(_Arrays):
@@ -116,31 +126,23 @@ class _Careful(_Arrays):
     operations = _OPERATIONS | _ARITHMETIC
 
 
-class _Numbers(FloatsDialect):
-    """y is an array, and u and p are lists. It gives a list."""
+class _Numbers(ListsPrinter):
+    """y is an array, and u and p are lists. It gives a list, and its `math` is `cmath`."""
 
-    module = cmath.__name__
+    def global_names(self) -> dict[str, object]:
+        careful = {f"careful_{op}": partial(_as_number, f) for op, f in _OPERATIONS.items()}
+        return {"math": cmath, **careful}
 
-    def enclose(self, lines: list[str]) -> list[str]:
-        *attempt, _ = super().enclose(lines)
-        return [*attempt, "    return [nan]"]
+    def fallback(self) -> str:
+        return "[math.nan]"
 
-    def unpack(self, vector: str) -> str | None:
-        return super().unpack(vector) if vector == "y" else f"{vector}_ = {vector}"
-
-    def operation(self, node: Node) -> str:
+    def spelling(self, node: Node) -> str:
         if node.op not in _OPERATIONS or _is_product(self.graph, node):
-            return super().operation(node)
-        operands = self.operands(node)
-        name = f"careful_{node.op}"  # so that Python's own `abs` stays
-        self.names[name] = partial(_as_number, _OPERATIONS[node.op])
-        careful = f"{name}({', '.join(operands)})"
+            return super().spelling(node)
         if node.op not in _PLAIN:
-            return careful
-        return " if ".join(_PLAIN[node.op]).format(*operands) + f" else {careful}"
-
-    def stack(self, roots: Sequence[int]) -> str:
-        return f"[{', '.join(map(self.operand, roots))}]"
+            return _careful_call(node)
+        plain, is_trusted = _PLAIN[node.op]
+        return f"{plain} if {is_trusted} else {_careful_call(node)}"
 
 
 def _as_number(function: Callable[..., Any], *args: Any) -> Any:
@@ -178,6 +180,6 @@ class ComplexModel:
     def values(self, part: Linearised, at: Point) -> Any:
         if part not in self._parts:
             leading = set(part.signature.split(", ")) - {"p"}
-            dialect = _Careful(part.graph, part.signature, leading)
+            dialect = _Careful(part.graph, part.signature, leading=leading)
             self._parts[part] = dialect.compile(guard_branches(part.graph, part.roots))
         return self._parts[part](*at).astype(complex)

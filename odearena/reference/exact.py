@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from odearena.model.arrays import Array
-from odearena.model.graph import Graph, Node, meaning
+from odearena.model.graph import Graph, Node
+from odearena.model.operations import meaning
 
 _CONTEXT = decimal.Context(prec=60, traps=[])
 _WRITTEN = decimal.Context(prec=12)  # a number with more digits is the result of a calculation

@@ -6,10 +6,15 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from odearena.model.arrays import Indices
-from odearena.model.codegen import SCALAR_SPELLINGS
 from odearena.model.graph import Node, Shape
-from odearena.programs.casadi_model import CASADI_NAMES
-from odearena.programs.export.source import LOOSEST, PRODUCT, Code, Writer
+from odearena.programs.export.source import (
+    CASADI_NAMES,
+    LOOSEST,
+    PRODUCT,
+    SCALAR_SPELLINGS,
+    Code,
+    Writer,
+)
 
 
 class FloatsWriter(Writer):

@@ -11,13 +11,13 @@ import jinja2
 import numpy as np
 
 from odearena.base.errors import InputError, UnsupportedError
+from odearena.model.casadi_model import symbol_kind
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
 from odearena.model.guard import guard_branches
 from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Problem, parameter_nodes
 from odearena.model.timed_switches import timed_switches
-from odearena.programs.casadi_model import symbol_kind
 from odearena.programs.contract import Backend, Settings
 from odearena.programs.export.dialects import CasadiWriter, FloatsWriter
 from odearena.programs.export.literals import literal, wrapped

@@ -6,13 +6,56 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.model.array_ops import repeated_axes, slice_of
-from odearena.model.arrays import Indices
-from odearena.model.codegen import ACTIVATION_NAMES, OPERATORS
-from odearena.model.graph import COMPARISONS, VARIABLES, Graph, Node, Shape
+from odearena.model.arrays import Indices, slice_of
+from odearena.model.graph import VARIABLES, Graph, Node, Shape
+from odearena.model.operations import COMPARISONS
 from odearena.programs.export.literals import literal
 from odearena.programs.export.names import Names
 
+OPERATORS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "logical_and": "{} & {}",
+    "logical_or": "{} | {}",
+}
+# On single numbers, where `xp` is `math`.
+SCALAR_SPELLINGS = {
+    "abs": "abs({0})",
+    "power": "xp.pow({0}, {1})",
+    "sign": "1.0 if {0} > 0 else -1.0 if {0} < 0 else {0}",
+    "minimum": "{0} if {0} < {1} or {0} != {0} else {1}",
+    "maximum": "{0} if {0} > {1} or {0} != {0} else {1}",
+    "where": "{1} if {0} else {2}",
+    "logical_not": "not {0}",
+    "chain": "{0} * {1} if {0} and {1} else 0.0",
+    "expit": "xp.exp(min({0}, 0.0)) / (1 + xp.exp(-abs({0})))",
+    "softplus": "max({0}, 0.0) + xp.log1p(xp.exp(-abs({0})))",
+}
+# Each from the package's top.
+ACTIVATION_NAMES = {
+    "jax": {"erf": "jax.lax.erf", "expit": "jax.nn.sigmoid", "softplus": "jax.nn.softplus"},
+    "torch": {
+        "erf": "torch.erf",
+        "expit": "torch.sigmoid",
+        "softplus": "torch.nn.functional.softplus",
+    },
+}
+CASADI_NAMES = {
+    "abs": "fabs",
+    "minimum": "fmin",
+    "maximum": "fmax",
+    "where": "if_else",
+    "logical_and": "logic_and",
+    "logical_or": "logic_or",
+    "logical_not": "logic_not",
+}
 LOOSEST, _COMPARISON, _OR, _AND, _SUM, PRODUCT, _SIGN, _POWER, ATOM = range(9)
 _BINDING = {
     **dict.fromkeys(COMPARISONS, _COMPARISON),
@@ -29,6 +72,10 @@ _ACTIVATIONS = {
     "np": {op: f"scipy.special.{op}" for op in ACTIVATION_NAMES["jax"]},
 }
 _LONGEST, _MOST_UNPACKED = 64, 12  # characters of an expression without a name; entries
+
+
+def repeated_axes(positions: Indices) -> list[bool]:
+    return [n > 1 and not np.diff(positions, axis=k).any() for k, n in enumerate(positions.shape)]
 
 
 class Code(NamedTuple):

@@ -9,7 +9,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import maximum_bipartite_matching, min_weight_full_bipartite_matching
 
 from odearena.model.derivative import derivatives
-from odearena.model.graph import CONDITIONS, Graph
+from odearena.model.graph import Graph
+from odearena.model.operations import CONDITIONS
 from odearena.readers.modelica.flat import Flat
 
 HIGHER_INDEX = "Such a DAE of higher index is not supported; write the model in independent states"

@@ -6,7 +6,8 @@ from functools import partial, reduce
 from itertools import pairwise
 
 from odearena.base.errors import InputError, suggest
-from odearena.model.graph import CONDITIONS, Graph
+from odearena.model.graph import Graph
+from odearena.model.operations import CONDITIONS
 
 TIME = " time"  # no identifier has a space, and a model may have its own `time`
 Lookup = Callable[[str], int]

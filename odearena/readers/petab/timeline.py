@@ -12,7 +12,8 @@ from odearena.model.arrays import Array
 from odearena.model.codegen import generate
 from odearena.model.experiment import Impulses, Signal
 from odearena.model.features import SWITCHES, depending, surface
-from odearena.model.graph import COMPARISONS, Graph
+from odearena.model.graph import Graph
+from odearena.model.operations import COMPARISONS
 from odearena.model.schedule import scheduled_signal, with_inputs
 from odearena.model.timed_switches import zero_crossing
 from odearena.readers.petab.conditions import Period
