@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from odearena.model.arrays import remember_last as remember_last
     from odearena.model.casadi_model import casadi_functions as casadi_functions
     from odearena.model.experiment import Experiment as Experiment
+    from odearena.model.model import Model as Model
     from odearena.model.numba_model import numba_kernels as numba_kernels
-    from odearena.model.problem import Model as Model
     from odearena.model.problem import Problem as Problem
     from odearena.model.sympy_model import sympy_equations as sympy_equations
     from odearena.model.timed_switches import timed_switches as timed_switches

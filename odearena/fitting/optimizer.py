@@ -12,7 +12,7 @@ from odearena.base.errors import SolverError
 from odearena.fitting.adam import adam_move
 from odearena.fitting.search import Differentiable, Ending, Fit, Search
 from odearena.model.arrays import Array
-from odearena.model.problem import Parameter
+from odearena.model.model import Parameter
 
 DEFAULT_STEPS = {"lbfgs": 500, "least-squares": 200, "gd": 1000, "adam": 1000}
 DEFAULT_RATES = {"gd": 0.01, "adam": 0.01}

@@ -10,7 +10,7 @@ import numpy as np
 from odearena.base.errors import SolverError, one_line
 from odearena.model.arrays import Array, require_finite
 from odearena.model.likelihood import Likelihood
-from odearena.model.problem import Parameter
+from odearena.model.model import Parameter
 
 _SMALLEST = 1e-150  # of its unit
 _Result = TypeVar("_Result")

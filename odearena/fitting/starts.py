@@ -16,7 +16,8 @@ from odearena.fitting.search import Fit
 from odearena.model.arrays import Array
 from odearena.model.baselines import Baselines
 from odearena.model.likelihood import loss_scale
-from odearena.model.problem import Parameter, Problem
+from odearena.model.model import Parameter
+from odearena.model.problem import Problem
 
 # Of the record, at first. Too short a start can send a parameter astray that it says little about.
 _FIRST_SHARES = (1 / 32, 1 / 256, 1 / 4)

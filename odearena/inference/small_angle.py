@@ -12,7 +12,8 @@ from odearena.catalog.backend_ref import BackendRef
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
-from odearena.model.problem import Model, Problem
+from odearena.model.model import Model
+from odearena.model.problem import Problem
 from odearena.programs.contract import Backend, Settings, Solver
 from odearena.reference.linearised import Linearised, Point
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from odearena.base.errors import SolverError
 from odearena.model.codegen import Framework, Function
-from odearena.model.problem import Model, ModelFunctions, Problem
+from odearena.model.model import Model, ModelFunctions
+from odearena.model.problem import Problem
 
 
 @dataclass

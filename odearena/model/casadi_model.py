@@ -6,8 +6,8 @@ from typing import Literal
 from odearena.model.codegen import Function
 from odearena.model.graph import VARIABLES, Graph
 from odearena.model.guard import guard_branches
+from odearena.model.model import SIGNATURES, Model, ModelFunctions
 from odearena.model.printing.casadi_dialect import CasadiPrinter
-from odearena.model.problem import SIGNATURES, Model, ModelFunctions
 
 _MOST_EXPANDED = 2000  # entries of all nodes; up to here, single numbers beat matrix operations
 

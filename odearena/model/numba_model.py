@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from odearena.model.codegen import Function
 from odearena.model.graph import Graph
+from odearena.model.model import Model
 from odearena.model.printing.kernels import KernelPrinter
-from odearena.model.problem import Model
 
 
 class Kernels(NamedTuple):

@@ -12,7 +12,8 @@ import numpy as np
 from odearena.model.arrays import Indices
 from odearena.model.experiment import Design, Experiment, Signal
 from odearena.model.graph import Graph
-from odearena.model.problem import Model, Problem
+from odearena.model.model import Model
+from odearena.model.problem import Problem
 
 
 def sped_up(graph: Graph, rate: Sequence[int], speed: int) -> list[int]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph
-from odearena.model.problem import Model
+from odearena.model.model import Model
 
 
 class Damping(NamedTuple):

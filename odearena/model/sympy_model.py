@@ -12,7 +12,7 @@ import numpy as np
 from odearena.base.errors import UnsupportedError
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.guard import guard_branches
-from odearena.model.problem import Model
+from odearena.model.model import Model
 
 
 class SympyEquations(NamedTuple):

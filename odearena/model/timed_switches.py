@@ -10,7 +10,7 @@ from odearena.model.derivative import push_forward
 from odearena.model.experiment import Experiment, Segment
 from odearena.model.features import SWITCHES, depending, surface
 from odearena.model.graph import Graph
-from odearena.model.problem import Model, with_rate
+from odearena.model.model import Model, with_rate
 
 
 class Piece(NamedTuple):

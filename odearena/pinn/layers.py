@@ -9,7 +9,7 @@ import numpy as np
 
 from odearena.base.errors import UnsupportedError
 from odearena.model.arrays import Array
-from odearena.model.problem import Parameter
+from odearena.model.model import Parameter
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import Framework
 from odearena.model.experiment import Experiment
-from odearena.model.problem import Model
+from odearena.model.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)

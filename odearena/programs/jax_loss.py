@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from odearena.model.experiment import Experiment
-from odearena.model.problem import Model, ModelFunctions
+from odearena.model.model import Model, ModelFunctions
 from odearena.programs.stack import Stack, as_slice
 
 Trajectory = Callable[..., tuple[Any, ...]]

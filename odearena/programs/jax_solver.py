@@ -20,7 +20,7 @@ import numpy as np
 from odearena.base.errors import SolverError, UnavailableError, as_clause
 from odearena.model.arrays import Array, remember_last
 from odearena.model.experiment import Experiment
-from odearena.model.problem import Model
+from odearena.model.model import Model
 from odearena.programs.contract import Adam, Descent, Settings, Solver, Work
 from odearena.programs.descents import jax_descent
 from odearena.programs.jax_loss import JaxLoss, Trajectory, packed

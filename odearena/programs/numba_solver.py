@@ -9,8 +9,8 @@ import numpy as np
 from odearena.base.errors import SolverError
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
+from odearena.model.model import Model
 from odearena.model.numba_model import numba_kernels
-from odearena.model.problem import Model
 from odearena.model.timed_switches import timed_switches
 from odearena.programs.contract import Settings, Solver, Work
 from odearena.programs.stack import Stack

@@ -12,7 +12,7 @@ from odearena.model.derivative import push_forward
 from odearena.model.experiment import Experiment, Segment
 from odearena.model.graph import Graph
 from odearena.model.guard import guard_branches
-from odearena.model.problem import Model, with_rate
+from odearena.model.model import Model, with_rate
 from odearena.model.timed_switches import TimedSwitches, timed_switches
 from odearena.model.vectorised import vectorised
 

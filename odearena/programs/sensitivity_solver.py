@@ -15,7 +15,7 @@ import numpy as np
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
-from odearena.model.problem import Model, Parameter
+from odearena.model.model import Model, Parameter
 from odearena.programs.contract import Solver
 from odearena.programs.restarts import (
     Prepare,

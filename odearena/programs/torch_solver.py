@@ -10,7 +10,7 @@ import numpy as np
 from odearena.base.errors import UnavailableError, as_clause
 from odearena.model.arrays import Array, remember_last
 from odearena.model.experiment import Experiment
-from odearena.model.problem import Model
+from odearena.model.model import Model
 from odearena.programs.contract import Settings, Solver
 from odearena.programs.descents import torch_descent
 from odearena.programs.stack import ONE_STATE, Stack, as_slice

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from odearena.base.errors import suggest
 from odearena.model.graph import Shape
+from odearena.model.model import Model, Parameter
 from odearena.model.noise import noise_fields
-from odearena.model.problem import Model, Parameter
 from odearena.model.schedule import extract_schedule
 from odearena.readers import limits
 from odearena.readers.bulk import in_bulk

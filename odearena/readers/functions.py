@@ -11,7 +11,7 @@ import numpy as np
 from odearena.base.errors import suggest
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
-from odearena.model.problem import Parameter
+from odearena.model.model import Parameter
 from odearena.model.xp import Traced, is_mask, node_of
 from odearena.readers.bounded_graph import TooLargeError
 from odearena.readers.expression import ExpressionError, UnknownNameError, require_finite_parts

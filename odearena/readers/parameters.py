@@ -8,8 +8,8 @@ import numpy as np
 
 from odearena.model.arrays import Array, Indices
 from odearena.model.graph import Shape
+from odearena.model.model import Parameter
 from odearena.model.priors import DISTRIBUTIONS, Prior
-from odearena.model.problem import Parameter
 from odearena.readers import limits
 from odearena.readers.bulk import in_bulk
 from odearena.readers.experiments import Column, Overrides

@@ -7,7 +7,7 @@ import numpy as np
 
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
-from odearena.model.problem import Model
+from odearena.model.model import Model
 from odearena.readers import limits
 from odearena.readers.expression import ExpressionError, names_in, parse
 from odearena.readers.section import Section

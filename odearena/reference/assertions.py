@@ -19,8 +19,9 @@ from odearena.model.features import (
     surface,
 )
 from odearena.model.graph import Graph
+from odearena.model.model import Model
 from odearena.model.operations import COMPARISONS
-from odearena.model.problem import Model, Problem
+from odearena.model.problem import Problem
 from odearena.model.steady import settling_segments
 from odearena.model.vectorised import vectorised
 from odearena.reference.solver import ReferenceSolver

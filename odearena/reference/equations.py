@@ -16,7 +16,8 @@ import numpy as np
 from odearena.model.arrays import Array
 from odearena.model.features import JUMPS, SWITCHES, Features, depending, surface
 from odearena.model.graph import Graph
-from odearena.model.problem import Model, Problem
+from odearena.model.model import Model
+from odearena.model.problem import Problem
 from odearena.reference.linearised import Linearised, Point
 from odearena.reference.removable import without_cancellation
 

@@ -13,7 +13,7 @@ import numpy as np
 from odearena.model.arrays import Array, Indices
 from odearena.model.derivative import derivatives, pull_back, push_forward
 from odearena.model.graph import Graph
-from odearena.model.problem import Model
+from odearena.model.model import Model
 from odearena.model.sparsity import colours, pattern
 from odearena.model.vectorised import Vectorised, vectorised
 

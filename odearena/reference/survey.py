@@ -8,7 +8,8 @@ import numpy as np
 
 from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, norm
-from odearena.model.problem import Parameter, Problem
+from odearena.model.model import Parameter
+from odearena.model.problem import Problem
 from odearena.reference.equations import Equations, equations_of
 from odearena.reference.solver import ROUGH, ReferenceSolver
 from odearena.reference.trajectory import Trajectory

@@ -8,7 +8,7 @@ from odearena import SolverError
 from odearena.catalog.problems import load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.measures.scoring import score_fit
-from odearena.model.problem import Parameter
+from odearena.model.model import Parameter
 from odearena.reference.cache import cached_optimum
 
 pytestmark = pytest.mark.usefixtures("fits_here")

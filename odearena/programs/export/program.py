@@ -16,7 +16,8 @@ from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
 from odearena.model.guard import guard_branches
 from odearena.model.likelihood import Likelihood
-from odearena.model.problem import Problem, parameter_nodes
+from odearena.model.model import parameter_nodes
+from odearena.model.problem import Problem
 from odearena.model.timed_switches import timed_switches
 from odearena.programs.contract import Backend, Settings
 from odearena.programs.export.dialects import CasadiWriter, FloatsWriter

@@ -12,7 +12,7 @@ from odearena.base.errors import InputError, one_line, suggest
 from odearena.model.arrays import Indices
 from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph
-from odearena.model.problem import Assertion
+from odearena.model.model import Assertion
 from odearena.readers.expression import entry_names
 from odearena.readers.limits import STATES
 from odearena.readers.modelica import limits

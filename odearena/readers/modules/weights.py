@@ -9,7 +9,7 @@ import numpy as np
 
 from odearena.base.errors import one_line
 from odearena.model.arrays import Indices
-from odearena.model.problem import Parameter
+from odearena.model.model import Parameter
 from odearena.readers import limits
 from odearena.readers.expression import entry_names
 from odearena.readers.modules.of_equinox import EquinoxModule

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from odearena.base.errors import InputError
 from odearena.model.graph import Graph
+from odearena.model.model import Parameter
 from odearena.model.priors import DISTRIBUTIONS, Prior
-from odearena.model.problem import Parameter
 from odearena.readers.petab.files import Files, Row, by_id
 
 _BOUNDS = ("lowerBound", "upperBound")

@@ -12,8 +12,9 @@ import numpy as np
 from odearena.base.errors import InputError, suggest
 from odearena.model.experiment import Design, Simulation, lay_out
 from odearena.model.graph import Graph
+from odearena.model.model import Assertion, Model
 from odearena.model.noise import noise_fields
-from odearena.model.problem import Assertion, Model, Problem
+from odearena.model.problem import Problem
 from odearena.model.schedule import extract_schedule
 from odearena.model.steady import sped_up
 from odearena.readers.petab.conditions import NAMING_COLUMNS, Conditions, Period
