@@ -1,8 +1,7 @@
-"""A whole fit from the guess: time, evaluations, recovery_error, optimum_gap and its history."""
+"""Times and scores a whole fit from the guess, as odearena/measures/fit.py defines it."""
 
 from odearena import Trial
 
 
 def test_fit(trial: Trial) -> None:
-    fit = trial.time_fit()
-    trial.score_fit(fit)
+    trial.measure()

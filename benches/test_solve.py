@@ -1,8 +1,7 @@
-"""The model's outputs at the guess: time, and solution_error."""
+"""Times and scores the model's outputs at the guess, as odearena/measures/solve.py defines it."""
 
 from odearena import Trial
 
 
 def test_solve(trial: Trial) -> None:
-    outputs = trial.time(lambda objective: objective.outputs(trial.guess))
-    trial.score_outputs(outputs)
+    trial.measure()

@@ -1,8 +1,7 @@
-"""Adam on minibatches of experiments: the time of a step, and the held-out loss that it reaches."""
+"""Times and scores steps of Adam on minibatches, as odearena/measures/train.py defines it."""
 
 from odearena import Trial
 
 
 def test_train(trial: Trial) -> None:
-    training = trial.time_training()
-    trial.score_training(training)
+    trial.measure()

@@ -20,7 +20,7 @@ import odearena
 from odearena.base.hardware import own_cores
 from odearena.catalog.backends import builtin_backends
 from odearena.execution.cores import hold
-from odearena.measures.adapters import adapter_for
+from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
 from odearena.programs import runtime
 from odearena.report.tables.cells import seconds
@@ -88,7 +88,7 @@ def warm_growth(problems: list[odearena.Problem], name: str) -> float:
     ref, calls = builtin_backends()[name], []
     runtime.start(ref.load(), "cpu", "float64")
     for problem, repeats in zip(problems, (10, 1), strict=True):
-        objective = adapter_for(Cell(problem, ref), 1.0).build()
+        objective = solver_builder(Cell(problem, ref), 1.0).build()
         objective.loss_and_gradient(problem.guess)
         calls.append(partial(_repeat, objective.loss_and_gradient, problem.guess, repeats))
     times = in_turns(calls, seconds=1.0, fewest=3)

@@ -16,7 +16,7 @@ from turns import in_turns
 from odearena import SolverError
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
-from odearena.measures.adapters import adapter_for
+from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
 from odearena.programs import runtime
 from odearena.reference.cache import cached_at_guess
@@ -37,7 +37,7 @@ def at_errors(name: str, backend: str, errors: Sequence[float]) -> list[Callable
     calls: list[Callable[[], Any] | None] = []
     for tol in TOLERANCES.tolist():
         cell = Cell(problem, ref, tol=tol, sweep=True)
-        objective = adapter_for(cell, right.survey.state_scale).build(objective)
+        objective = solver_builder(cell, right.survey.state_scale).build(objective)
         call = partial(objective.loss_and_gradient, problem.guess)
         try:
             error = right.gradient.error(call()[1])

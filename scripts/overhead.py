@@ -22,10 +22,10 @@ from odearena import Array, Backend
 from odearena.catalog.backends import find_backends
 from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
-from odearena.measures.points import OwnPoints
 from odearena.programs import runtime
 from odearena.programs.minibatches import MinibatchTrainer, minibatches
 from odearena.programs.objective import Objective
+from odearena.timing.points import OwnPoints
 
 LIMIT, LIMIT_IN_TRAINING = 1.1, 1.2
 PROBLEMS = ("pendulum", "pvtol", "neural-ode")

@@ -22,7 +22,7 @@ from turns import in_turns
 from odearena.base.errors import SolverError
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import builtin_problems, load_problem
-from odearena.measures.adapters import adapter_for
+from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import solve_at_guess
@@ -71,7 +71,7 @@ def beside_casadi(problem: Problem) -> dict[str, Any]:
     own = perf_counter() - began
     cell = Cell(problem, builtin_backends()["casadi-cvodes"])
     try:
-        objective = adapter_for(cell, survey.state_scale).build()
+        objective = solver_builder(cell, survey.state_scale).build()
         gradient = partial(objective.loss_and_gradient, problem.guess)
         theirs = float(np.median(in_turns([gradient], seconds=0.5, fewest=3)))
     except (SolverError, RuntimeError):

@@ -16,9 +16,9 @@ from repositories import BENCH, LIBRARY, commit
 from support import DECAY_DATA, one_state
 
 from odearena.catalog.problems import load_problem
-from odearena.measures import bench
 from odearena.programs import runtime
 from odearena.runner.options import TIME_BUDGETS
+from odearena.timing import bench
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -121,7 +121,7 @@ def time_flies_in_a_hang(folder):
         skipped += 1e4 * (bool(hung) and not is_gone(int(hung[0])))
         return time.monotonic() + skipped
 
-    clock = SimpleNamespace(monotonic=monotonic)
+    clock = SimpleNamespace(monotonic=monotonic, time=time.time)
     with (
         patch.dict(os.environ, HANG_PIDS=str(pids)),
         patch("odearena.execution.worker.time", clock),

@@ -7,7 +7,7 @@ from odearena.base.hardware import cpu_name, usable_cores
 from odearena.base.terminal import console, printable
 from odearena.catalog.backends import find_backends, installed_backends
 from odearena.catalog.problems import builtin_problems, load_problems
-from odearena.conformance.checks import Result, conform
+from odearena.conformance.checks import CheckResult, conform
 from odearena.executors.devices import find_gpu
 from odearena.programs import runtime
 from odearena.programs.contract import Plugin
@@ -54,7 +54,7 @@ def _describe(backend: Plugin) -> dict[str, str]:
 
 
 def conform_command(args: argparse.Namespace) -> int:
-    found: dict[str, list[Result]] = {}
+    found: dict[str, list[CheckResult]] = {}
     out = console()
     for backend in find_backends(args.backends):
         results = found[backend.name] = conform(backend, args.device, args.timeout)

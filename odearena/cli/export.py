@@ -12,9 +12,9 @@ from odearena.catalog.backends import builtin_backends, find_backends
 from odearena.catalog.problems import load_problem, tell_notes
 from odearena.execution.cores import Threads
 from odearena.executors.devices import find_gpu
-from odearena.measures.cell import Cell, Task
+from odearena.measures.cell import Cell
 from odearena.measures.exported import checked, text_of
-from odearena.measures.references import references_for
+from odearena.measures.task import Task, references_for
 from odearena.programs import runtime
 from odearena.reference.survey import surveyed
 from odearena.reference.time_limit import reference_limit
@@ -60,7 +60,7 @@ def _is_right(cell: Cell, state_scale: float, args: argparse.Namespace) -> bool:
     tell(f"checking the program against the reference (at most {args.timeout:g} s)")
     with reference_limit(args.reference_timeout, args.problem):
         references = references_for([task])
-    if cause := references.why_unscored(task):
+    if cause := task.why_unscored(references):
         outcome = Outcome("unscored", cause)
     else:
         outcome = checked(cell, references, state_scale, args.timeout)

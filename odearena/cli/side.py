@@ -35,14 +35,14 @@ from odearena.execution.connection import Connection
 from odearena.execution.limits import Limits
 from odearena.execution.turns import LiveWorkers
 from odearena.executors.executor import LocalExecutor
-from odearena.measures.cell import Task
+from odearena.measures.task import Task
 from odearena.reference.time_limit import limited_to
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
 from odearena.store.columns import DEFINITION
 from odearena.store.provenance import provenance
-from odearena.timing.plugin import Finished, Waiting
+from odearena.timing.process import Finished, Waiting
 
 
 class _Side:
@@ -97,7 +97,7 @@ class _Side:
             own = [task for task in self._tasks if task.cell.problem.name == name]
             with limited_to(options.reference_timeout):
                 self._runners[name] = CellRunner(own, limits, Path(request["logs"]))
-        rows = [cell.identity(measure) for cell, measure in self._tasks]
+        rows = [task.identity() for task in self._tasks]
         unsolved = [line for runner in self._runners.values() for line in runner.unsolved]
         found = {"about": about, "rows": rows, "refused": refused, "unsolved": unsolved}
         inputs = [str(file) for file in self._inputs.values()]

@@ -1,1 +1,1 @@
-"""The checks of `odearena conform`."""
+"""The checks of `odearena conform`, which tell whether a backend keeps the contract."""

@@ -20,8 +20,8 @@ from odearena.inference import limits
 from odearena.inference.estimate import Estimate, Spread, grid, outputs_on_grid
 from odearena.inference.fitter import Fitter
 from odearena.inference.study import Findings, Request, Results, once
-from odearena.measures.adapters import NetworkFit
 from odearena.measures.cell import Cell
+from odearena.measures.network import NetworkFit, NetworkObjective, data_loss
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
@@ -56,7 +56,7 @@ class Bootstrap:
 
         p = np.mean([fit.parameters for fit in fits], axis=0)
         return replace(
-            fits[0], parameters=p, states=states, loss=self.fitter.adapter.misfit(states, p)
+            fits[0], parameters=p, states=states, loss=data_loss(self._problem, states, p)
         )
 
     def about_centre(self) -> dict[str, Any]:
@@ -83,7 +83,8 @@ class Bootstrap:
     @cached_property
     def _networks(self) -> list[NetworkFit]:
         weights = self._draws[:, :, None] * self._problem.weights
-        return list(self.fitter.adapter.fit_together(self.fitter.objective, weights))
+        assert isinstance(self.fitter.objective, NetworkObjective)
+        return self.fitter.objective.fit_together(weights)
 
     def _described(self, fit: Fit) -> Result:
         return {

@@ -13,8 +13,8 @@ from scipy import stats
 
 from odearena.base.errors import SolverError
 from odearena.fitting.search import Fit
-from odearena.measures.adapters import NetworkFit
-from odearena.measures.scoring import outputs_of, solved
+from odearena.measures.network import NetworkFit
+from odearena.measures.trajectories import outputs_of, solved
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment, resampled
 from odearena.model.problem import Problem

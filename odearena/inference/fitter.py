@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 from odearena.base.errors import InputError, NoReferenceError, SolverError, WriteError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Ending, Fit
-from odearena.measures.adapters import adapter_for
+from odearena.measures.builders import builder_for
 from odearena.measures.cell import Cell
-from odearena.measures.features import Solved, sighting
-from odearena.measures.scoring import explained, missed_signal, outcome_of
+from odearena.measures.failures import explained, outcome_of
+from odearena.measures.features import SolvedPoint, sighting
+from odearena.measures.fit import fit_from_guess, missed_signal, score_with_trajectory, warm_up
 from odearena.model.arrays import Array
 from odearena.model.likelihood import Likelihood
 from odearena.model.problem import MOST_ANALYSED, Problem
 from odearena.pinn.training import Callbacks
 from odearena.programs import runtime
+from odearena.programs.objective import Objective
 from odearena.reference.agreement import confirmed
 from odearena.reference.assertions import failed_assertion
 from odearena.reference.at_guess import takes_jacobian
@@ -85,22 +87,28 @@ class Fitter:
         self._state_scale = state_scale
         os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
         runtime.start(backend.load(), cell.device, cell.dtype)
-        self.cell, self.adapter = cell, adapter_for(cell, state_scale, callbacks)
-        self.objective = self.adapter.build()
+        self.cell = cell
+        self._builder = builder_for(cell, state_scale, callbacks)
+        self.objective = self._builder.build()
         suits = len(cell.problem.parameters) <= MOST_ANALYSED and not cell.problem.is_likelihood
-        if not cell.backend.is_network and self.objective.has_jacobian and suits:
+        if isinstance(self.objective, Objective) and self.objective.has_jacobian and suits:
             self.cell = replace(cell, optimizer=with_jacobian)
-            self.adapter = adapter_for(self.cell, state_scale)
+
+    @property
+    def _solver(self) -> Objective:
+        """The objective, where the backend is known to be a solver."""
+        assert isinstance(self.objective, Objective)
+        return self.objective
 
     def take(self, problem: Problem) -> None:
         """A solver is built again for it."""
         self.cell = replace(self.cell, problem=problem)
-        self.adapter = adapter_for(self.cell, self._state_scale)
-        self.objective = self.adapter.build()
+        self._builder = builder_for(self.cell, self._state_scale)
+        self.objective = self._builder.build()
 
     def fit(self) -> Fit:
-        self.adapter.warm_up(self.objective)
-        fit: Fit = self.adapter.fit(self.objective)
+        warm_up(self.cell, self.objective, self._builder.start)
+        fit = fit_from_guess(self.cell, self.objective)
         self.objective.check_placement()
         return fit
 
@@ -116,7 +124,7 @@ class Fitter:
 
     def search(self, problem: Problem, start: Array | None, unseen: int = 0) -> Fit:
         """The same, however it ends."""
-        objective, cell = self.objective.with_data(problem), self.cell
+        objective, cell = self._solver.with_data(problem), self.cell
         return minimise(objective, problem.parameters, cell.optimizer, cell.tol, start, unseen)
 
     def judge(self, fit: Fit) -> Answer:
@@ -143,7 +151,7 @@ class Fitter:
         else:
             near = minimum_beside(solver, p, solution) if settled else None
             optimum = near or refine(problem, [p], solver)
-        score = self.adapter.score_fit(optimum, fit)
+        score = score_with_trajectory(self._builder, optimum, fit)
         if missed:
             complaint = "; ".join(filter(None, [missed, score.complaint]))
             score = replace(score, complaint=complaint, stopped_short=True)
@@ -159,15 +167,18 @@ class Fitter:
             scored=dict(zip(problem.scores, problem.scored(p).tolist(), strict=True)),
             stderr={} if score.complaint else identifiability.standard_errors(),
             unidentifiable=identifiability.groups(),
-            **{name: value for name, value in score.errors.items() if name != "error_floor"},
+            optimum_gap=score.errors.get("optimum_gap"),
+            recovery_error=score.errors.get("recovery_error"),
+            trajectory_rmse=score.errors.get("trajectory_rmse"),
+            energy_drift=score.errors.get("energy_drift"),
         )
         return Attempt(answer, score.stopped_short)
 
     def _missed_feature(self, fit: Fit, solver: ReferenceSolver, solution: Solution) -> str:
         """A complaint, if the backend's solve at the estimate steps over one."""
         features = brief_features(solver, solution.trajectories)
-        point = Solved(self.cell.problem, features, solution.outputs, fit.loss - solution.loss)
-        return sighting(point, lambda: self.objective.outputs(fit.parameters)).complaint
+        point = SolvedPoint(self.cell.problem, features, solution.outputs, fit.loss - solution.loss)
+        return sighting(point, lambda: self._solver.outputs(fit.parameters)).complaint
 
     def _facts(self, fit: Fit, solution: Solution) -> Answer:
         """All that needs no optimum."""

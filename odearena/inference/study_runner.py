@@ -31,6 +31,7 @@ from odearena.inference.options import (
 from odearena.inference.robustness import Robustness, grid_of
 from odearena.inference.study import Request, StudyPlan
 from odearena.measures.cell import Cell
+from odearena.measures.task import Task
 from odearena.model.problem import Problem
 from odearena.programs import runtime
 from odearena.reference.simulate import require_truth, with_nominal_truth
@@ -99,7 +100,8 @@ def run_study(options: StudyOptions, caller: Caller) -> Study:
 def _planned(problem: Problem, refs: list[BackendRef], options: StudyOptions) -> StudyPlan:
     cells, with_jacobian = options.cells(problem, refs, options.tol)
     if not problem.has_optimum:
-        raise InputError(f"{options.problem}: {cells[0].lacks('fit')} with `odearena run`")
+        obstacle = Task(cells[0], "fit").obstacle()
+        raise InputError(f"{options.problem}: {obstacle} with `odearena run`")
     if not isinstance(options, EnsembleOptions):
         require_truth(problem)
     if options.scheduler and (options.checkpoint or options.tensorboard):
@@ -185,7 +187,12 @@ class StudyRunner:
         request, problem = self._plan.request, self._plan.request.problem
         simulation = vars(problem.simulation) | {"grid": None}  # a task names its own point
         return digest(
-            [type(self._plan).__name__, cell.identity("fit")["key"], simulation, request.seed],
+            [
+                type(self._plan).__name__,
+                Task(cell, "fit").identity()["key"],
+                simulation,
+                request.seed,
+            ],
             [request.with_jacobian, cell.backend.digest(installed)],
         )
 

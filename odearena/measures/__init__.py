@@ -1,1 +1,1 @@
-"""What happens inside a timed process: timing and scoring."""
+"""What odearena measures. Each measure is one file, written to the contract in contract.py."""

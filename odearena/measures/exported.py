@@ -8,20 +8,21 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from odearena.execution.limits import Limits
 from odearena.execution.processes import SCRATCH_VARIABLE
 from odearena.execution.worker import WorkerFailure, call
-from odearena.measures.adapters import adapter_for
-from odearena.measures.bench import Bench
-from odearena.measures.cell import Cell, Task
+from odearena.measures.builders import solver_builder
+from odearena.measures.cell import Cell
+from odearena.measures.context import ScoringContext
+from odearena.measures.failures import outcome_of
+from odearena.measures.gradient import Gradient
 from odearena.measures.looks import Looks
 from odearena.measures.references import References
-from odearena.measures.scorer import Scorer
-from odearena.measures.scoring import outcome_of
+from odearena.measures.tightening import Pace
 from odearena.model.arrays import Array
 from odearena.programs import runtime
 from odearena.programs.contract import Backend
@@ -54,7 +55,7 @@ class _Program:
     """The program in place of a backend's objective."""
 
     def __init__(self, cell: Cell, state_scale: float) -> None:
-        self.adapter = adapter_for(cell, state_scale)
+        self.builder = solver_builder(cell, state_scale)
         folder = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]))
         name = f"exported_{folder.name}"
         (folder / f"{name}.py").write_text(text_of(cell, state_scale), encoding="utf-8")
@@ -71,34 +72,34 @@ class _Program:
 
     @cached_property
     def _objective(self) -> Objective:
-        objective: Objective = self.adapter.build()
-        return objective
+        return self.builder.build()
 
 
 def _checked_here(
     cell: Cell, references: References, state_scale: float, timeout: float
 ) -> Outcome:
     began = perf_counter()
-    task = Task(cell, "gradient")
+    measure = Gradient(cell)
     outcome = Outcome("failed")
 
     @cache
-    def built_for(tol: float) -> tuple[Any, _Program]:
-        program = _Program(replace(cell, tol=tol), state_scale)
-        return program.adapter, program
+    def program_at(tol: float) -> _Program:
+        return _Program(replace(cell, tol=tol), state_scale)
 
     try:
         runtime.start(cell.backend.load(), cell.device, cell.dtype)
-        adapter, program = built_for(cell.tol)
+        program = program_at(cell.tol)
         first = program.loss_and_gradient(cell.problem.guess)
         building = perf_counter() - began
-        answers = [first, *(program.loss_and_gradient(x.parameters) for x in references.path)]
+        path = measure.path(references)
+        answers = [first, *(program.loss_and_gradient(right.parameters) for right in path)]
         solving = perf_counter() - began - building
-        looks = Looks(task, Bench(references), outcome, built_for, lambda _: None)
-        scorer = Scorer(task, adapter, references, outcome, looks.at)
-        times = {"building": building, "solving": solving, "deadline": began + timeout / 2}
-        scored = scorer.of_gradients(answers, references.path, None)
-        finding = looks.judged(scored, lambda: times)
+        # A check that is not thorough asks only for the outputs and gradients of the whole problem.
+        context = ScoringContext(
+            program.builder, references, outcome, lambda tol, _: cast(Objective, program_at(tol))
+        )
+        pace = Pace(building, solving, deadline=began + timeout / 2)
+        finding = Looks(context, lambda: pace).judged(measure.score(answers, context))
     except Exception as error:  # whatever a library raises
         return outcome_of(error)
     return Outcome(finding.status, finding.reason, values=outcome.values | finding.columns)

@@ -1,4 +1,7 @@
-"""Whether a backend's solve has stepped over a brief feature, as told by the shape of its error."""
+"""Whether a backend's solve has stepped over a brief feature, as told by the shape of its error.
+
+The reference has worked out what missing each feature would do to the outputs and to the loss.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
@@ -11,105 +14,144 @@ from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.brief import BriefFeature
 
-_UNEXPLAINED = 0.5  # of an error, at most, once the features that were missed are taken off
-# A few readings could fit so loosely by chance.
+# Features count as missed if at most this share of the error is left without their effects.
+_UNEXPLAINED = 0.5
+# A few readings could fit so loosely by chance, and so must fit better.
 _FEW_READINGS = 3
 _UNEXPLAINED_OF_FEW = 0.1
-_LEAST_SPREAD = 1e-6  # of a column's size
-_WORTH_TRIES = 1e-6  # of the columns' spread; a smaller effect is not sought beneath other errors
-_SAME_LOSS = 0.05  # of what missing the features does to the loss
-_CLEAR = 0.2  # of a feature's effect; a solve with a smaller error has not missed it
+# A column's spread counts as at least this share of its size.
+_LEAST_SPREAD = 1e-6
+# An effect below this share of the columns' spread is not sought beneath other errors.
+_WORTH_TRIES = 1e-6
+# The loss's error shows missed features if it is within this share of their effect on the loss.
+_SAME_LOSS = 0.05
+# A solve whose error is below this share of a feature's effect has not missed that feature.
+_CLEAR = 0.2
 
 
 class Sighting(NamedTuple):
-    """What a solve shows of missed features. In `max`, a complaint outranks a mere doubt."""
+    """What a solve shows of missed features. In `max`, a complaint outranks a mere doubt.
 
-    complaint: str = ""  # if a feature was missed
-    may_hide_one: bool = False  # the error is too large to tell
+    Attributes:
+        complaint: Names the feature that was missed, if one was.
+        may_hide_one: The error is too large to tell.
+    """
+
+    complaint: str = ""
+    may_hide_one: bool = False
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the solve is known to have missed nothing."""
+        return not self.complaint and not self.may_hide_one
 
 
-class Solved(NamedTuple):
-    """A point at which a backend has given an answer."""
+class SolvedPoint(NamedTuple):
+    """A point at which a backend has given an answer.
+
+    Attributes:
+        features: The brief features that the reference found there.
+        right_outputs: The reference's outputs, one for each reading.
+        loss_error: The backend's loss minus the reference's, if the backend has given one.
+        where: Describes the point, unless it is the guess.
+    """
 
     problem: Problem
     features: list[BriefFeature]
-    right_outputs: Array  # one for each reading
-    loss_error: float | None  # the backend's loss less the reference's, if it has given one
-    where: str = ""  # if it is not the guess
+    right_outputs: Array
+    loss_error: float | None
+    where: str = ""
 
     @classmethod
     def at(
         cls, problem: Problem, right: AtGuess, loss: float | None = None, where: str = ""
-    ) -> "Solved":
-        error = None if loss is None else loss - float(right.loss.value)
-        return cls(problem, right.features, right.outputs.value, error, where)
+    ) -> "SolvedPoint":
+        """The point of the reference `right`, where the backend found that loss."""
+        loss_error = None if loss is None else loss - float(right.loss.value)
+        return cls(problem, right.features, right.outputs.value, loss_error, where)
 
 
-def sighting(point: Solved, outputs: Callable[[], Array]) -> Sighting:
-    """`outputs` gives the backend's at that point, and is not called if its loss tells enough."""
-    features = point.features
-    if not features:
+def sighting(point: SolvedPoint, outputs: Callable[[], Array]) -> Sighting:
+    """Looks for a missed feature at a point.
+
+    `outputs` gives the backend's outputs there. It is not called if the loss tells enough.
+    """
+    if not point.features:
         return Sighting()
     if point.loss_error is not None:
         # The solve for a gradient can take other steps than that for the outputs.
-        losses = np.array([each["loss"] for each in features])
-        if abs(point.loss_error - losses.sum()) < _SAME_LOSS * abs(losses.sum()):
-            return Sighting(_complaint(point, features))
-        if abs(point.loss_error) < _CLEAR * np.abs(losses).min():
+        effects = np.array([feature["loss"] for feature in point.features])
+        if abs(point.loss_error - effects.sum()) < _SAME_LOSS * abs(effects.sum()):
+            return Sighting(_complaint(point, point.features))
+        if abs(point.loss_error) < _CLEAR * np.abs(effects).min():
             return Sighting()
     errors = outputs()[point.problem.weights > 0] - point.right_outputs
     may_hide_one = False
-    for own, error, effects in _by_experiment(point, errors):
-        if missed := _explaining(error, effects):
-            return Sighting(_complaint(point, [own[k] for k in missed]))
+    for features, error, effects in _by_experiment(point, errors):
+        missed = _explaining(error, effects)
+        if missed:
+            return Sighting(_complaint(point, [features[number] for number in missed]))
         sizes = np.linalg.norm(effects, axis=1)
-        may_hide_one |= norm(error) > _CLEAR * sizes[sizes > _WORTH_TRIES].min(initial=np.inf)
+        smallest_effect = sizes[sizes > _WORTH_TRIES].min(initial=np.inf)
+        if norm(error) > _CLEAR * smallest_effect:
+            may_hide_one = True
     return Sighting(may_hide_one=may_hide_one)
 
 
 def _by_experiment(
-    point: Solved, errors: Array
+    point: SolvedPoint, errors: Array
 ) -> Iterator[tuple[list[BriefFeature], Array, Array]]:
-    """The features, the error and each one's effect, so that every column counts alike."""
+    """For each experiment with features: those features, its error, and a row for each effect.
+
+    The error and the effects are divided by their column's spread, so that all columns count alike.
+    """
     experiments = point.problem.experiments
-    bounds = np.cumsum([0, *(np.count_nonzero(each.weights) for each in experiments)])
-    for number, group in groupby(point.features, lambda each: each["experiment"]):
-        own = list(group)
-        readings = slice(bounds[number], bounds[number + 1])
-        values = point.right_outputs[readings]
-        effects = np.array([each["outputs"] for each in own])
+    reading_counts = [np.count_nonzero(experiment.weights) for experiment in experiments]
+    starts = np.cumsum([0, *reading_counts])
+    for number, group in groupby(point.features, lambda feature: feature["experiment"]):
+        features = list(group)
+        readings = slice(starts[number], starts[number + 1])
+        right_outputs = point.right_outputs[readings]
+        effects = np.array([feature["outputs"] for feature in features])
         _, columns = np.nonzero(experiments[number].weights)
-        units = np.ones(len(values))
+        units = np.ones(len(right_outputs))
         for column in np.unique(columns):
-            right = values[columns == column]
-            spread = max(norm(right - right.mean()), _LEAST_SPREAD * norm(right))
+            values = right_outputs[columns == column]
+            spread = max(norm(values - values.mean()), _LEAST_SPREAD * norm(values))
             units[columns == column] = spread or 1.0
-        yield own, errors[readings] / units, effects / units
+        yield features, errors[readings] / units, effects / units
 
 
 def _explaining(error: Array, effects: Array) -> list[int]:
-    """The features whose effects add up to most of the error, if there are such. It is greedy."""
+    """The features whose effects add up to most of the error, or none if there are no such.
+
+    The search is greedy. Taking an effect e off the remainder r lowers ‖r‖² by 2 e·r − ‖e‖².
+    """
     unexplained = _UNEXPLAINED if len(error) > _FEW_READINGS else _UNEXPLAINED_OF_FEW
-    left = error
+    remainder = error
     chosen: list[int] = []
     squares = (effects**2).sum(axis=1)
     while True:
-        gains = 2 * effects @ left - squares
+        gains = 2 * effects @ remainder - squares
         gains[chosen] = 0
         if not gains.max() > 0:
-            return chosen if norm(left) <= unexplained * norm(error) else []
-        chosen.append(int(gains.argmax()))
-        left = left - effects[chosen[-1]]
+            return chosen if norm(remainder) <= unexplained * norm(error) else []
+        best = int(gains.argmax())
+        chosen.append(best)
+        remainder = remainder - effects[best]
 
 
-def _complaint(point: Solved, missed: Sequence[BriefFeature]) -> str:
-    first = min(missed, key=lambda each: (each["experiment"], each["time"]))
-    name = point.problem.experiments[first["experiment"]].name
-    where = [point.where, f"in experiment {name}" if name else ""]
-    found = (
+def _complaint(point: SolvedPoint, missed: Sequence[BriefFeature]) -> str:
+    first = min(missed, key=lambda feature: (feature["experiment"], feature["time"]))
+    parts = []
+    if point.where:
+        parts.append(point.where)
+    if name := point.problem.experiments[first["experiment"]].name:
+        parts.append(f"in experiment {name}")
+    parts.append(
         f"it steps over a brief feature in the rate of {first['state']} "
         f"near t = {first['time']:.4g}"
     )
     if len(missed) > 1:
-        found += f", and over {len(missed) - 1} more"
-    return ", ".join(filter(None, [*where, found]))
+        parts.append(f"and over {len(missed) - 1} more")
+    return ", ".join(parts)

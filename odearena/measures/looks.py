@@ -1,108 +1,100 @@
-"""From a scored answer to its status, by the second look and the closer look."""
+"""From a measure's score to the row's status, by the second look and the closer look."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 from odearena.base.errors import SolverError
-from odearena.measures.bench import Bench
-from odearena.measures.cell import Task
+from odearena.measures.context import ScoringContext
 from odearena.measures.features import Sighting
-from odearena.measures.scorer import Ask, Further, Scored
+from odearena.measures.scoring import Score, Scored, Unscored, joined
 from odearena.measures.tightening import (
-    Finding,
+    Judgement,
+    Pace,
+    by_the_limit,
     is_suspect,
     lasting_error,
     missed_feature,
-    tightened,
+    second_look,
 )
-from odearena.store.measurement import Outcome
+from odearena.model.arrays import require_finite
+from odearena.store.measurement import sketch
 
-# The seconds that a try is expected to spend building and solving, and when the tries must end.
-Times = Callable[[], dict[str, float]]
+
+def first_look(result: Scored | Unscored, context: ScoringContext) -> Judgement:
+    """Writes the result into the row's outcome, and judges it by the limit alone."""
+    if isinstance(result, Unscored):
+        require_finite(result.what, result.answer)
+        context.outcome.details["answer"] = sketch(result.answer)
+        return Judgement("unscored", result.reason, {})
+    context.outcome.values |= result.score.errors
+    return by_the_limit(result.score)
 
 
 class Looks:
-    """`built_for` gives an adapter and its objective at any tolerance.
+    """Settles one row's status, by solving again at tighter tolerances where that is needed.
 
-    `keep` is given the finding as it stands, before a further solve that may hang or crash.
+    Args:
+        context: The row.
+        pace: Tells what a try is expected to take, and when the tries must end.
+        keep: Is given the judgement as it stands, before a further solve that may hang or crash.
+        least_error: The least error of the same measure at an earlier tolerance of a sweep. The
+            attribute of that name takes this row's error into account too.
     """
 
     def __init__(
         self,
-        task: Task,
-        bench: Bench,
-        outcome: Outcome,
-        built_for: Callable[[float], tuple[Any, Any]],
-        keep: Callable[[Finding], None],
+        context: ScoringContext,
+        pace: Callable[[], Pace],
+        keep: Callable[[Judgement], None] = lambda judgement: None,
+        least_error: float = math.inf,
     ) -> None:
-        self._cell = task.cell
-        self._measure = task.measure
-        self._bench = bench
-        self._outcome = outcome
-        self._built_for = built_for
+        self._context = context
+        self._cell = context.builder.cell
+        self._pace = pace
         self._keep = keep
-        self._standing: Finding | None = None
+        self.least_error = least_error
 
-    def at(self, tol: float, ask: Ask, about: Hashable = None) -> Any:
-        """The answer at that tolerance. `about` tells apart the questions of one measure."""
-        if (key := (self._measure, tol, about)) not in self._bench.tighter:
-            if self._standing:
-                self._keep(self._standing)
-                self._standing = None
-            adapter, objective = self._built_for(tol)
-            with single_threaded_optimiser():
-                self._bench.tighter[key] = ask(adapter, objective)
-        return self._bench.tighter[key]
+    def judged(self, result: Scored | Unscored) -> Judgement:
+        """Writes the result into the row's outcome, and takes all the looks that it calls for."""
+        judgement = first_look(result, self._context)
+        if isinstance(result, Unscored) or result.score_at is None:
+            return judgement
+        if is_suspect(self._cell, result.score):
+            self._stand_on(judgement)
+            judgement = second_look(self._cell, result.score, result.score_at, self._pace())
+        return self._closer_look(judgement, result.score, result.score_at, result.sighting_at)
 
-    def judged(self, scored: Scored, times: Times) -> Finding:
-        if not scored.further or self._bench.is_further:
-            return scored.finding
-        finding = self._second_look(scored.finding, scored.further, times)
-        return self._closer_look(finding, scored.further, times)
-
-    def _second_look(self, finding: Finding, further: Further, times: Times) -> Finding:
-        if not is_suspect(self._cell, further.score):
-            return finding
-        self._standing = finding
-        return tightened(self._cell, further.score, further.again, **times())
-
-    def _closer_look(self, finding: Finding, further: Further, times: Times) -> Finding:
+    def _closer_look(
+        self,
+        judgement: Judgement,
+        score: Score,
+        score_at: Callable[[float], Score],
+        sighting_at: Callable[[float], Sighting],
+    ) -> Judgement:
         """Looks for a missed feature or a lasting error, which a loose tolerance would excuse."""
         cell = self._cell
-        score = further.score
-        least = min(score.furthest[1], self._bench.least_errors.get(self._measure, math.inf))
-        self._bench.least_errors[self._measure] = least
-        self._standing = finding
+        self.least_error = min(score.furthest.error, self.least_error)
+        self._stand_on(judgement)
         seen = Sighting()
         with suppress(SolverError):  # of a solve that is no part of the row
-            seen = further.sighting(cell.tol)
-        if finding.status != "ok":
-            reasons = filter(None, [seen.complaint, finding.reason])
-            return finding._replace(reason="; ".join(reasons))
-        self._outcome.details["passed_second_look"] = True
+            seen = sighting_at(cell.tol)
+        if judgement.status != "ok":
+            return judgement._replace(reason=joined(seen.complaint, judgement.reason))
+        self._context.outcome.details["passed_second_look"] = True
 
-        def again(tol: float) -> Sighting:
-            overlooked = score.overlooked and further.again(tol).overlooked
-            return max(further.sighting(tol), Sighting(overlooked))
+        def anything_missed_at(tol: float) -> Sighting:
+            overlooked = score_at(tol).overlooked if score.overlooked else ""
+            return max(sighting_at(tol), Sighting(overlooked))
 
         seen = max(seen, Sighting(score.overlooked))
         if seen.complaint:
-            self._standing = Finding("inaccurate", seen.complaint, {})
-        found = missed_feature(cell, seen, again, **times())
-        if not (found or is_suspect(cell, score)):
-            found = lasting_error(cell, score, further.again, least, **times())
-        return found or finding
+            self._stand_on(Judgement("inaccurate", seen.complaint, {}))
+        fault = missed_feature(cell, seen, anything_missed_at, self._pace())
+        if fault is None and not is_suspect(cell, score):
+            fault = lasting_error(cell, score, score_at, self.least_error, self._pace())
+        return fault or judgement
 
-
-def single_threaded_optimiser() -> Any:
-    """Limits SciPy's own BLAS, whose threads can make L-BFGS-B 50× slower on a busy machine."""
-    from threadpoolctl import ThreadpoolController  # only now, since it sets a variable
-
-    pools = ThreadpoolController()
-    paths = [pool["filepath"] for pool in pools.info()]
-    return pools.select(filepath=[p for p in paths if "scipy" in Path(p).parent.name]).limit(
-        limits=1
-    )
+    def _stand_on(self, judgement: Judgement) -> None:
+        """Makes this the row's judgement in case the next new solve ends the process."""
+        self._context.before_asking = lambda: self._keep(judgement)

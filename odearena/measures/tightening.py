@@ -12,205 +12,208 @@ from typing import Generic, NamedTuple, TypeVar
 from odearena.base.errors import SolverError, one_line
 from odearena.measures.cell import Cell
 from odearena.measures.features import Sighting
-from odearena.measures.scoring import Score, error_limit
+from odearena.measures.scoring import Score, error_limit, joined
 from odearena.store.measurement import Status
 
 _TIGHTEST = {"float64": 1e-12, "float32": 1e-7}
-_ROUNDING = {"float64": 0.0, "float32": 1e-5}  # a tolerance below it asks for no more
-_STEP = 100
-_SHRINKS = 3  # times; the slowest to converge, a forward difference, gains 10 in a step
-_MAY_SHRINK = 1.5  # the same where the tries were cut short; across kinks, an error falls unevenly
-_COSTLIER = 4  # times, that a step may make a solve
-_CONVERGES = 10  # times, by which an error has shrunk if little of it was there to stay
-
+# A tolerance below this asks for no more accuracy, because of rounding.
+_ROUNDING = {"float64": 0.0, "float32": 1e-5}
+# The factor between one tolerance and the next.
+_TIGHTER_BY = 100
+# An error shrinks if one tightening divides it by this. A forward difference, which is the slowest
+# to converge, gains a factor of 10.
+_SHRINKS = 3
+# The same where the tries were cut short. Across kinks, an error falls unevenly.
+_MAY_SHRINK = 1.5
+# The factor by which one tightening may lengthen a solve.
+_COSTLIER = 4
+# Once an error has shrunk by this factor, little of it can have been there to stay.
+_CONVERGES = 10
 
 _Answer = TypeVar("_Answer")
 
 
-class Finding(NamedTuple):
+class Judgement(NamedTuple):
+    """A row's status and reason, with the columns `loose` and `needed_tol` if they are known."""
+
     status: Status
     reason: str
     columns: dict[str, bool | float | None]
 
 
-def as_scored(score: Score) -> Finding:
-    """By the limit alone."""
-    reason = score.complaint and "; ".join(filter(None, [score.complaint, score.cause]))
-    return Finding("inaccurate" if reason else "ok", reason, {})
+class Pace(NamedTuple):
+    """The seconds that one try would take at the row's own tolerance, and when the tries must end.
+
+    Only the solving grows as the tolerance falls. The deadline is by `perf_counter`.
+    """
+
+    building: float
+    solving: float
+    deadline: float
+
+
+def by_the_limit(score: Score) -> Judgement:
+    """The judgement that follows from one score, with no look at other tolerances."""
+    if not score.complaint:
+        return Judgement("ok", "", {})
+    return Judgement("inaccurate", joined(score.complaint, score.cause), {})
 
 
 def expected_error(cell: Cell) -> float:
-    """The most that passes without a second look."""
+    """The largest error that passes without a second look."""
     return min(error_limit(cell.tol), max(100 * cell.tol, _small_error(cell)))
 
 
 def _small_error(cell: Cell) -> float:
-    """The most that may stay at every tolerance."""
+    """The largest error that may stay at every tolerance."""
     return max(100 * _ROUNDING[cell.dtype], 1e-4)
 
 
 def is_suspect(cell: Cell, score: Score) -> bool:
-    what, error = score.furthest
-    return what == "fit" or error > expected_error(cell)
+    """Whether the score calls for a second look."""
+    return score.stopped_short or score.furthest.error > expected_error(cell)
 
 
 class _Tries(Generic[_Answer]):
-    """Ever tighter tolerances, each with its answer, for as long as those can be had.
+    """Iterates over ever tighter tolerances, each with its answer, while those can be had.
 
-    At the cell's own it would take these seconds, of which only the solving grows as tol falls.
+    Attributes:
+        obstacle: Why the tries ended before the tightest tolerance, if they did.
     """
 
-    def __init__(
-        self,
-        cell: Cell,
-        again: Callable[[float], _Answer],
-        building: float,
-        solving: float,
-        deadline: float,
-    ) -> None:
+    def __init__(self, cell: Cell, answer_at: Callable[[float], _Answer], pace: Pace) -> None:
         self._cell = cell
-        self._again = again
-        self._building = building
-        self._solving = solving
-        self._deadline = deadline
-        self.obstacle = ""  # why they ended before the tightest
+        self._answer_at = answer_at
+        self._pace = pace
+        self.obstacle = ""
 
     def __iter__(self) -> Iterator[tuple[float, _Answer]]:
-        solving = self._solving
-        for tol in _tighter(self._cell):
+        building, solving, deadline = self._pace
+        for tol in _tighter_tolerances(self._cell):
             solving *= _COSTLIER
-            if (began := perf_counter()) + self._building + solving > self._deadline:
+            began = perf_counter()
+            if began + building + solving > deadline:
                 self.obstacle = f"there was no time to try tol {tol:g}"
                 return
             try:
-                answer = self._again(tol)
+                answer = self._answer_at(tol)
             except Exception as error:  # the row's own answer stands, whatever this one does
                 cause = str(error) if isinstance(error, SolverError) else one_line(error)
                 self.obstacle = f"at tol {tol:g} it fails: {cause.partition(';')[0]}"
                 return
             took = perf_counter() - began
             # The try may have built sooner than the first did, so its solving lies between these.
-            solving = max(min(solving, took), took - self._building)
+            solving = max(min(solving, took), took - building)
             yield tol, answer
 
     def is_shrinking(self, errors: list[float]) -> bool:
-        return errors[-1] <= errors[-2] / (_MAY_SHRINK if self.obstacle else _SHRINKS)
+        """Whether the last tightening still made the error clearly smaller."""
+        factor = _MAY_SHRINK if self.obstacle else _SHRINKS
+        return errors[-1] <= errors[-2] / factor
 
 
-def tightened(
-    cell: Cell,
-    score: Score,
-    again: Callable[[float], Score],
-    *,
-    building: float,
-    solving: float,
-    deadline: float,
-) -> Finding:
-    """The second look. `again` scores the answer at another tolerance."""
-    (what, first), plain = score.furthest, as_scored(score)
-    found = score.complaint or f"the {what} is off by {first:.1e}"
-    errors = [first]
+def second_look(
+    cell: Cell, score: Score, score_at: Callable[[float], Score], pace: Pace
+) -> Judgement:
+    """Judges a suspect score by whether its error shrinks at tighter tolerances."""
+    what, first_error = score.furthest
+    plain = by_the_limit(score)
+    complaint = score.complaint or f"the {what} is off by {first_error:.1e}"
+    good_enough = min(expected_error(cell), first_error / _SHRINKS)
+    errors = [first_error]
     reached = cell.tol
-    tries = _Tries(cell, again, building, solving, deadline)
-    for tol, retried in tries:
-        error_now = retried.furthest[1]
-        if not retried.complaint and error_now <= min(expected_error(cell), first / _SHRINKS):
-            reason = f"{found}; the tolerance is too loose here, and it needs tol {tol:g}"
-            reason += f", where the error is {error_now:.1e}" * bool(error_now)
-            return Finding(plain.status, reason, {"loose": True, "needed_tol": tol})
-        errors, reached = [*errors, error_now or errors[-1]], tol
-    obstacle = tries.obstacle
-    if len(errors) == 1 and not obstacle and _grows(cell.tol * _STEP, again, first):
-        reason = f"{found}; it shrinks with the tolerance, and there is no tighter one to try"
-        return Finding(plain.status, reason, {"loose": True})
+    tries = _Tries(cell, score_at, pace)
+    for tol, tighter in tries:
+        error = tighter.furthest.error
+        if not tighter.complaint and error <= good_enough:
+            reason = f"{complaint}; the tolerance is too loose here, and it needs tol {tol:g}"
+            if error:
+                reason += f", where the error is {error:.1e}"
+            return Judgement(plain.status, reason, {"loose": True, "needed_tol": tol})
+        errors.append(error or errors[-1])
+        reached = tol
+
     if len(errors) == 1:
-        return plain._replace(reason="; ".join(filter(None, [plain.reason or found, obstacle])))
+        is_tightest = not tries.obstacle
+        if is_tightest and _grows_when_looser(cell, score_at, first_error):
+            remark = "it shrinks with the tolerance, and there is no tighter one to try"
+            return Judgement(plain.status, joined(complaint, remark), {"loose": True})
+        return plain._replace(reason=joined(plain.reason or complaint, tries.obstacle))
     if tries.is_shrinking(errors):
-        reason = (
-            f"{found}; it shrinks to {errors[-1]:.1e} at tol {reached:g}, so it needs a tighter one"
-        )
-        return Finding(plain.status, reason, {"loose": True})
-    reason = f"{found}; at tol {reached:g} it is still off by {errors[-1]:.1e}"
-    return Finding("inaccurate", "; ".join(filter(None, [reason, score.cause])), {"loose": False})
+        remark = f"it shrinks to {errors[-1]:.1e} at tol {reached:g}, so it needs a tighter one"
+        return Judgement(plain.status, joined(complaint, remark), {"loose": True})
+    remark = f"at tol {reached:g} it is still off by {errors[-1]:.1e}"
+    return Judgement("inaccurate", joined(complaint, remark, score.cause), {"loose": False})
 
 
 def lasting_error(
-    cell: Cell,
-    score: Score,
-    again: Callable[[float], Score],
-    least: float,
-    *,
-    building: float,
-    solving: float,
-    deadline: float,
-) -> Finding | None:
-    """The closer look at an error that only the tolerance excuses. None unless it stays.
+    cell: Cell, score: Score, score_at: Callable[[float], Score], least_error: float, pace: Pace
+) -> Judgement | None:
+    """The closer look at an error that only the tolerance excuses. Returns None unless it stays.
 
-    `least` is the least error at any tolerance so far, which spares a sweep the tries.
+    `least_error` is the least at any tolerance so far, which can spare a sweep the tries.
     """
-    what, first = score.furthest
-    enough = max(first / _CONVERGES, _small_error(cell))
-    if least <= enough:
+    what, first_error = score.furthest
+    good_enough = max(first_error / _CONVERGES, _small_error(cell))
+    if least_error <= good_enough:
         return None
-    errors = [first]
+    errors = [first_error]
     reached = cell.tol
-    tries = _Tries(cell, again, building, solving, deadline)
-    for tol, retried in tries:
-        errors.append(retried.furthest[1])
+    tries = _Tries(cell, score_at, pace)
+    for tol, tighter in tries:
+        errors.append(tighter.furthest.error)
         reached = tol
-        if errors[-1] <= enough:
+        if errors[-1] <= good_enough:
             return None
     if len(errors) == 1 or tries.is_shrinking(errors):
         return None
-    found = (
-        f"the {what} is off by {first:.1e}; at tol {reached:g} it is still off by {errors[-1]:.1e}"
-    )
-    return Finding("inaccurate", "; ".join(filter(None, [found, score.cause])), {"loose": False})
+    complaint = f"the {what} is off by {first_error:.1e}"
+    remark = f"at tol {reached:g} it is still off by {errors[-1]:.1e}"
+    return Judgement("inaccurate", joined(complaint, remark, score.cause), {"loose": False})
 
 
 def missed_feature(
-    cell: Cell,
-    own: Sighting,
-    again: Callable[[float], Sighting],
-    *,
-    building: float,
-    solving: float,
-    deadline: float,
-) -> Finding | None:
-    """The closer look for brief features. None if none is shown to be missed.
+    cell: Cell, seen: Sighting, sighting_at: Callable[[float], Sighting], pace: Pace
+) -> Judgement | None:
+    """The closer look for brief features. Returns None if none is shown to be missed.
 
-    Where the row's error hides one, a solve that misses it at a tighter tolerance speaks for it.
+    `seen` is the sighting at the row's own tolerance. If the row's error is large enough to hide a
+    missed feature, a solve that misses it at a tighter tolerance counts against the row.
     """
-    if not any(own):
+    if seen.is_clear:
         return None
-    complaint = own.complaint
+    complaint = seen.complaint
     reached = cell.tol
-    tries = _Tries(cell, again, building, solving, deadline)
-    for tol, seen in tries:
-        if not any(seen):
+    tries = _Tries(cell, sighting_at, pace)
+    for tol, tighter in tries:
+        if tighter.is_clear:
             if not complaint:
                 return None
             reason = f"{complaint}; the tolerance is too loose here, and it needs tol {tol:g}"
-            return Finding("inaccurate", reason, {"loose": True, "needed_tol": tol})
-        if seen.complaint:
-            complaint = complaint or f"at tol {tol:g} {seen.complaint}"
+            return Judgement("inaccurate", reason, {"loose": True, "needed_tol": tol})
+        if tighter.complaint:
+            complaint = complaint or f"at tol {tol:g} {tighter.complaint}"
             reached = tol
     if not complaint:
         return None
     if reached == cell.tol:
-        return Finding("inaccurate", "; ".join(filter(None, [complaint, tries.obstacle])), {})
+        return Judgement("inaccurate", joined(complaint, tries.obstacle), {})
     reason = f"{complaint}; at tol {reached:g} it still does"
-    return Finding("inaccurate", reason, {"loose": False})
+    return Judgement("inaccurate", reason, {"loose": False})
 
 
-def _grows(tol: float, again: Callable[[float], Score], error: float) -> bool:
-    """At the tightest tolerance, only a looser one can show what the error depends on."""
+def _grows_when_looser(cell: Cell, score_at: Callable[[float], Score], error: float) -> bool:
+    """Whether the error depends on the tolerance. At the tightest, only a looser one can tell."""
     with suppress(Exception):
-        return again(tol).furthest[1] >= _SHRINKS * error
+        return score_at(cell.tol * _TIGHTER_BY).furthest.error >= _SHRINKS * error
     return False
 
 
-def _tighter(cell: Cell) -> Iterator[float]:
-    tol, tightest = cell.tol, _TIGHTEST[cell.dtype]
+def _tighter_tolerances(cell: Cell) -> Iterator[float]:
+    """The tolerances to try, each of which is at least ten times tighter than the one before."""
+    tightest = _TIGHTEST[cell.dtype]
+    tol = cell.tol
     while tol >= 10 * tightest * (1 - 1e-9):
-        yield (tol := max(float(f"{tol / _STEP:.6g}"), tightest))
+        rounded = float(f"{tol / _TIGHTER_BY:.6g}")
+        tol = max(rounded, tightest)
+        yield tol

@@ -16,15 +16,14 @@ from odearena.execution.limits import Limits
 from odearena.execution.log import own_log, where
 from odearena.execution.turns import LiveWorkers
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
-from odearena.measures.bench import Bench
-from odearena.measures.cell import Task
-from odearena.measures.references import references_for
-from odearena.measures.scoring import outcome_of
+from odearena.measures.failures import outcome_of
+from odearena.measures.task import Task, references_for
 from odearena.programs import runtime
 from odearena.store.folder import safe_name
 from odearena.store.imports import Fingerprint
 from odearena.store.measurement import TIMED, Outcome
-from odearena.timing.plugin import Benches, Finished, Provisional, Waiting
+from odearena.timing.bench import Bench
+from odearena.timing.process import Benches, Finished, Provisional, Waiting
 
 
 class Started(NamedTuple):
@@ -56,9 +55,7 @@ class CellRunner:
 
     @property
     def notes(self) -> list[str]:
-        cause = self._references.why_no_path
-        note = f"{self._problem.name}: gradients are measured at the guess alone. The reference"
-        return [f"{note} could go no further: {cause}."] * bool(cause)
+        return [f"{self._problem.name}: {note}" for note in self._references.notes]
 
     def events(
         self,
@@ -108,7 +105,7 @@ class CellRunner:
         is_explicit = self._references.survey.stiff and not task.cell.backend.stiff
         if is_explicit and has_no_answer:
             reason += " (a stiff problem wants an implicit method)"
-        if has_no_answer and (why := self._references.why_unscored(task)):
+        if has_no_answer and (why := task.why_unscored(self._references)):
             reason += f"; and {why}"
         return _placed(task, replace(outcome, reason=reason))
 
@@ -220,7 +217,7 @@ def _obstacle(task: Task) -> Exception | None:
         runtime.require_usable(ref, cell.device, cell.dtype)
     except (UnavailableError, UnsupportedError) as error:
         return error
-    return UnsupportedError(cause) if (cause := cell.lacks(task.measure)) else None
+    return UnsupportedError(cause) if (cause := task.obstacle()) else None
 
 
 def _without_second_look(outcome: Outcome, failure: WorkerFailure) -> Outcome:

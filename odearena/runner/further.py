@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from odearena.measures.cell import Task, stages_of
+from odearena.measures.task import Task, stages_of
 from odearena.report.evidence import Row, gathered, having
 from odearena.report.ranking import fastest_first, ratio, unresolved
 from odearena.report.rivals import ONCE, Rivals, rivals_in

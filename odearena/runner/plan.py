@@ -16,7 +16,8 @@ from odearena.catalog.problems import is_folder, load_folder, load_problems
 from odearena.execution.cores import Threads
 from odearena.executors.executor import Executor
 from odearena.fitting.optimizer import DEFAULT_RATES
-from odearena.measures.cell import DEFAULT_TOL, Cell, Task
+from odearena.measures.cell import DEFAULT_TOL, Cell
+from odearena.measures.task import Task, tasks_of
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.options.shared import flag_of
@@ -25,7 +26,7 @@ from odearena.programs.runtime import modules_of
 from odearena.reference.nearby import off_nominal
 from odearena.reference.time_limit import reference_limit
 from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
-from odearena.store.columns import DEVICES, MEASURES
+from odearena.store.columns import DEVICES
 from odearena.store.provenance import digest, provenance
 from odearena.store.variables import speed_variables
 
@@ -58,17 +59,19 @@ class Plan:
                 problem = self.problems.setdefault(loaded.name, loaded)
                 self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
         self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
-        self._trains = any(
-            MEASURES[measure].trains
+        # The options that only some measures read, as far as this run has such a measure.
+        self._measure_options = {
+            name
             for part, problem, ref in self._pairs
-            for measure in Cell(problem, ref).measures(part.measures)
-        )
+            for task in tasks_of(Cell(problem, ref), part.measures)
+            for name in task.load_measure().options
+        }
         # Where something is trained, --lr need not mean that a fit has a learning rate too.
-        has_rate = options.optimizer in DEFAULT_RATES or not self._trains
+        has_rate = options.optimizer in DEFAULT_RATES or "lr" not in self._measure_options
         fitting = options if has_rate else replace(options, lr=None)
         self._optimizer, self._config = fitting.methods(self.backends, "lbfgs")
         for name in ("minibatch", "target_loss"):
-            if getattr(options, name) and not self._trains:
+            if getattr(options, name) and name not in self._measure_options:
                 raise InputError(f"{flag_of(name)}: only training has this; add --measure train")
         # A device that is asked for by name is not sought: its rows say why it is absent.
         seeking = (ref for ref in self.backends if ref.device_for(options.device) == "all")
@@ -135,10 +138,10 @@ class Plan:
             cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
             cell = replace(cell, training=o.training())
             threads_to_try = part.threads or self._threads_for(cell, on_gpu)
-            measures = cell.measures(part.measures)
-            for (k, threads), measure in product(enumerate(threads_to_try), measures):
-                if not unasked or (suits(ref, problem) and not cell.lacks(measure)):
-                    yield Task(replace(cell, threads=threads, is_variant=k > 0), measure)
+            tasks = tasks_of(cell, part.measures)
+            for (k, threads), task in product(enumerate(threads_to_try), tasks):
+                if not unasked or (suits(ref, problem) and not task.obstacle()):
+                    yield Task(replace(cell, threads=threads, is_variant=k > 0), task.measure)
 
     def _threads_for(self, cell: Cell, on_gpu: Collection[Framework]) -> tuple[Threads, ...]:
         """Small work is faster on one core, where no thread hands it to another.
@@ -178,7 +181,8 @@ class Plan:
             "network": asdict(self._config),
             "parts": [_describe_part(part) for part in self.parts],
         }
-        options |= {"training": asdict(self.options.training())} if self._trains else {}
+        if "minibatch" in self._measure_options:
+            options["training"] = asdict(self.options.training())
         is_collection = self._has_folder or sum(p.is_nominal for p in self.problems.values()) > 1
         return provenance(module for each in self.backends for module in modules_of(each)) | {
             **({"collection": {"unread": self._unread}} if is_collection else {}),
@@ -209,7 +213,7 @@ def works_of(tasks: Sequence[Task], installed: dict[str, str]) -> dict[str, str]
         for name, value in speed_variables().items()
         if not name.startswith("CUDA_") or name in ("CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING")
     }
-    keys = ((cell.identity(measure)["key"], cell.backend) for cell, measure in tasks)
+    keys = ((task.identity()["key"], task.cell.backend) for task in tasks)
     return {key: digest(key, backends[backend], variables) for key, backend in keys}
 
 

@@ -18,9 +18,9 @@ from odearena.execution.cores import idlest_core
 from odearena.execution.limits import default_memory
 from odearena.execution.turns import LiveWorkers, in_turns
 from odearena.executors.devices import says_card_is_busy
-from odearena.measures.cell import Task
+from odearena.measures.task import Task
 from odearena.runner.cell_runner import CellRunner, Events, Started
-from odearena.timing.plugin import Finished, Waiting
+from odearena.timing.process import Finished, Waiting
 
 _MOST_ALIVE = 32
 # A card's memory cannot be watched from outside, and the system may act before we do.

@@ -12,7 +12,7 @@ from odearena.base.terminal import tell
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure
 from odearena.executors.executor import Executor, Job, Reply
-from odearena.measures.cell import Task, stages_of
+from odearena.measures.task import Task, stages_of
 from odearena.model.problem import Problem
 from odearena.reference.time_limit import reference_limit, with_goal
 from odearena.runner.cell_runner import CellRunner
@@ -25,7 +25,7 @@ from odearena.store.folder import safe_name
 from odearena.store.measurement import MEASURED, TIMED, Outcome, RowKey
 from odearena.store.output import Output
 from odearena.store.run import Run
-from odearena.timing.plugin import Finished
+from odearena.timing.process import Finished
 
 _NO_SCORE = ("failed", "unscored")
 
@@ -60,7 +60,7 @@ class Schedule:
     @property
     def unreached(self) -> list[RowKey]:
         """The rows that nothing has been stored for."""
-        return [RowKey.of(t.cell.identity(t.measure)) for t in self._tasks if not self._outcomes(t)]
+        return [RowKey.of(t.identity()) for t in self._tasks if not self._outcomes(t)]
 
     def measure(self, executor: Executor) -> None:
         self._run.note(planned=len(self._tasks) * self._options.repeats)
@@ -167,7 +167,7 @@ class Schedule:
         if "cold" in outcome.values and _label(task) not in self._cold:
             outcome.values["cold"] = False
         outcome.values |= (reply.place or here())._asdict()
-        key, identity = self._keys[_label(task)], task.cell.identity(task.measure)
+        key, identity = self._keys[_label(task)], task.identity()
         measurement = self._run.add(identity, outcome, self._orders[key], self._works[key])
         if outcome.status in MEASURED:
             self._output.take_over()

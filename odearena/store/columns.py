@@ -1,6 +1,6 @@
 """What a run measures, and the columns of its rows. docs/results.md describes each."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 DEVICES = ("cpu", "gpu")
 DTYPES = ("float64", "float32")
@@ -15,24 +15,16 @@ COUNTING = 2
 # look was ok. In 2 it also gets a closer look, for a missed feature or an error that stays.
 JUDGING = 2
 
-
-class Measure(NamedTuple):
-    """benches/test_NAME.py times it."""
-
-    error: str  # the column by which its rows are judged
-    of_optimum: bool = False  # it is scored against the optimum, and not at the guess
-    of_networks: bool = True
-    trains: bool = False  # on minibatches of experiments
-
-
-# In the order in which a process takes them. The gradient's first call is ranked, so it goes first.
-MEASURES = {
-    "gradient": Measure("gradient_error"),
-    "solve": Measure("solution_error", of_networks=False),
-    "fit": Measure("optimum_gap", of_optimum=True),
-    "train": Measure("gradient_error", of_networks=False, trains=True),
+# Each measure, with the column by which its rows are judged. measures/NAME.py defines it, and
+# benches/test_NAME.py runs it. A process takes them in this order. The gradient's first call is
+# ranked, so it goes first.
+ERROR_OF = {
+    "gradient": "gradient_error",
+    "solve": "solution_error",
+    "fit": "optimum_gap",
+    "train": "gradient_error",
 }
-ERROR_OF = {name: measure.error for name, measure in MEASURES.items()}
+MEASURES = tuple(ERROR_OF)
 
 # A count stays whole beside a gap. The gate checks each error; a fit's depend on where it stops.
 Kind = Literal["", "count", "error", "fit error"]

@@ -1,1 +1,1 @@
-"""What happens inside a timed process: the pytest plug-in, rounds, counts and memory."""
+"""How a measure is timed: the pytest plug-in, the rounds and their points, counts and memory."""

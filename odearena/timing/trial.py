@@ -1,46 +1,38 @@
-"""What a bench file works with: one cell's backend, a clock, and the right answers."""
+"""The fixture of a bench: it has a measure timed and scored, and records the row."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
-import numpy as np
+from pytest_benchmark.fixture import BenchmarkFixture
 
 from odearena.base.errors import SolverError, UnsupportedError
 from odearena.fitting.search import Fit
-from odearena.measures import scoring
-from odearena.measures.adapters import adapter_for
-from odearena.measures.bench import Bench
-from odearena.measures.cell import Task
-from odearena.measures.cost import Calls, Clock, memory_of
-from odearena.measures.looks import Looks, single_threaded_optimiser
-from odearena.measures.probe import Probe, Probed, should_have_changed
-from odearena.measures.references import takes_path
-from odearena.measures.scorer import Scored, Scorer, on_path
-from odearena.measures.scoring import explained
-from odearena.measures.shares import MOST_SINGLED_OUT
-from odearena.measures.tightening import Finding
-from odearena.measures.training import TimedTraining
+from odearena.measures.builders import Built, builder_for, solver_builder
+from odearena.measures.context import ScoringContext
+from odearena.measures.contract import Measure
+from odearena.measures.failures import explained, on_path, outcome_of
+from odearena.measures.fit import WholeFit
+from odearena.measures.gradient import Gradient
+from odearena.measures.looks import Looks, first_look
+from odearena.measures.scoring import joined
+from odearena.measures.solve import Solve
+from odearena.measures.task import Task
+from odearena.measures.tightening import Judgement, Pace
+from odearena.measures.train import TimedTraining, Train
 from odearena.model.arrays import Array
+from odearena.model.problem import Problem
 from odearena.programs import runtime
-from odearena.programs.minibatches import MinibatchTrainer
 from odearena.programs.objective import Objective
-from odearena.stats.noise import TURNS
-from odearena.store.columns import COUNTING, JUDGING
-from odearena.store.measurement import Outcome, Status
+from odearena.store.columns import JUDGING
+from odearena.store.measurement import Outcome
+from odearena.timing.bench import Bench
+from odearena.timing.cost import CallTimes
+from odearena.timing.probe import should_have_changed
+from odearena.timing.timer import BenchmarkTimer
 
 _Result = TypeVar("_Result")
-
-_LATER_SHARE = 0.3  # of the time for warm rounds, at a sweep's later tolerances
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 1000
-# From five rounds on, one set of processes gives an interval whose ends are within a factor of 1.5.
-_ENOUGH_ROUNDS = 5
-_SLOW_SHARE = 8  # times the time for warm rounds, that those five may take
-_SLOW_S = 2.0  # a fit that takes longer runs once, and so does a round of several points
-_SCORING_S = 40.0  # that a training leaves of its time, at most
 
 
 class NotOkError(AssertionError):
@@ -48,376 +40,257 @@ class NotOkError(AssertionError):
 
 
 class Trial:
-    """The `trial` fixture. A bench times one thing with it, and then has the result scored."""
+    """The `trial` fixture: one backend on one problem, with a clock and the right answers.
 
-    def __init__(self, task: Task, benchmark: Any, bench: Bench) -> None:
-        cell, measure = task
-        self._cell, self._measure, self._benchmark, self._bench = cell, measure, benchmark, bench
-        if cause := cell.lacks(measure):
-            raise UnsupportedError(cause)
-        self._first_tolerance = measure not in bench.built
+    A built-in bench calls `measure`. A bench of your own calls one of the `time` methods, once, and
+    gives the result to the matching `score` method. That records the row, and fails the bench
+    unless the row is `ok`. A bench's file is named after a measure, as `test_solve.py` is, and that
+    measure decides which backends and problems it gets.
+
+    Shapes are written with P for the parameters, R for the rows of all experiments and K for the
+    observed columns. With `--batch B`, points and results have a further leading axis of length B.
+
+    Attributes:
+        guess: The point for the call in hand, (P,). For a physics-informed network it holds the
+            network's weights. It moves a little from round to round, so that a backend gains
+            nothing by remembering an answer. Read it inside the timed call.
+    """
+
+    def __init__(self, task: Task, benchmark: BenchmarkFixture, bench: Bench) -> None:
+        if obstacle := task.obstacle():
+            raise UnsupportedError(obstacle)
+        cell = task.cell
+        self._task = task
+        self._cell = cell
+        self._benchmark = benchmark
+        self._bench = bench
+        self._references = bench.references
+        self._earlier = bench.earlier[task.measure]
+        # The objective at the latest other tolerance, since several questions to it may follow.
+        self._tighter: dict[float, Objective] = {}
+
         backend = cell.backend.load()  # first, so that what its file sets cannot undo `start`
         self._outcome = Outcome("failed", "the bench scored nothing")
         self._outcome.values = {
             "device_name": runtime.start(backend, cell.device, cell.dtype),
             "loop_flag": runtime.uses_loop_flag(backend.framework),
         }
-        self._compilations = runtime.compilation_counter(backend.framework)
-        self._adapter = adapter_for(cell, bench.references.survey.state_scale)
-        self._task = task
-        self._outcome.values |= self._adapter.columns
-        self._outcome.details |= self._adapter.details(None)
-        # Of a batch, a row for each member; of a network, its weights. While a call is timed, it is
-        # that call's own point.
-        self.guess: Array = self._adapter.start
-        self._path = bench.references.path if takes_path(task) else ()
-        self._others = [each.parameters for each in self._path]  # they move as the guess does
-        self._probed = Probed(0.0)
-        self._checked: Any = None  # the objective of the round that is scored
-        self._looks = Looks(task, bench, self._outcome, self._built_for, self._keep)
-        self._latest: dict[float, tuple[Any, Any]] = {}
-        self._seconds = 0.0  # that building and one answer take
-        self._building_s = 0.0  # the part of those that is building and compiling
-        self._warm_s = 0.0  # of one call
-        self._news = self._remark = ""  # for the user meanwhile, and for the row
+        self._builder = builder_for(cell, self._references.survey.state_scale)
+        self._outcome.values |= self._builder.columns
+        self._outcome.details |= self._builder.details
+        # A plain attribute, because a property would add a call to each timed round.
+        self.guess: Array = self._builder.start
+        self._timer = BenchmarkTimer(
+            task.measure, self._builder, benchmark, bench, self._outcome, self._set_guess
+        )
+
+    def measure(self) -> None:
+        """Times and scores the measure that the bench's file is named after, by its own call."""
+        measure = self._task.load_measure()
+        answer = measure.time(self._timer, self._references)
+        self._score(measure, answer)
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
-        """Builds the backend and times `call` on it, cold and then warm. Gives the last result.
+        """Builds the backend, and times a call of it: once cold, and then in warm rounds.
 
-        `call` should read `guess` each time, since every round but the last has its own.
+        Args:
+            call: Takes the built backend, which has `outputs(p)` and `loss_and_gradient(p)`. It
+                should read `guess` each time. A network has only `loss_and_gradient`.
+
+        Returns:
+            The result of the last round, which is at the problem's own guess.
         """
-        return self._time(call, call, 1)
+        return self._timer.time(call)
 
     def time_at_points(self, call: Callable[[Objective, Array], _Result]) -> list[_Result]:
-        """The same at the guess and at a few points that a fit passes through, if there are any.
+        """Does as `time` does, at the guess and at a few points that a fit passes through.
 
-        A round calls each point once, and its time is their mean. The guess's result comes first.
+        A round calls each point once, and its time is the mean for one call. Only a bench of the
+        gradient has points besides the guess, and only where the reference has found some.
+
+        Args:
+            call: Takes the built backend and the point, (P,).
+
+        Returns:
+            The results of the last round, one for each point. The guess's comes first.
         """
-
-        def at_guess(objective: Objective) -> _Result:
-            return call(objective, self.guess)
-
-        def at_all(objective: Objective) -> list[_Result]:
-            found = []
-            for p in self._others:
-                try:
-                    found.append(call(objective, p))
-                except Exception:
-                    self._outcome.details["failed_at"] = self._cell.problem.named(p)
-                    raise
-            return [call(objective, self.guess), *found]  # the counts are of the latest call
-
-        calls = 1 + len(self._others)
-        self._outcome.values["points"] = calls
-        self._outcome.details["points"] = [p.tolist() for p in self._others]
-        return self._time(at_guess, at_all, calls) if self._others else [self.time(at_guess)]
-
-    def _time(
-        self, once: Callable[[Objective], object], call: Callable[[Objective], _Result], calls: int
-    ) -> _Result:
-        """`call` is a round of that many calls. `once` is the one that is cold, and is counted."""
-
-        def once_at(objective: Any, p: Array) -> object:
-            self.guess = p
-            return once(objective)
-
-        began = perf_counter()
-        objective = self._checked = self._build()
-        first_answer = once(objective)
-        self._note_first_call(first_call := perf_counter() - began)
-
-        compiled = self._compilations()
-        self._give_way(0.0)
-        repeated = objective.for_repeats() if isinstance(objective, Objective) else objective
-        probe = Probe(objective, once_at, self._adapter.start, self._adapter.points)
-        probed = probe.result(first_answer, first_call)
-        warm = self._warm_s = probed.warm_s
-        self._probed = probed
-        self._outcome.details["keeps_guess"] = probed.keeps_guess
-        pilots = [warm]
-        if calls > 1:
-            self._move(to_own_points=True)
-            pilots = [_seconds(lambda: call(repeated))] if calls * warm <= _SLOW_S else []
-        rounds = self._rounds_after(pilots[0], calls, began) if pilots else 1
-
-        def turns() -> Iterator[Any]:
-            if self._benchmark.stats is not None:  # None under --benchmark-disable
-                self._benchmark.stats.iterations = calls  # by which it divides each round's time
-                for pilot in pilots:
-                    self._benchmark.stats.update(pilot)
-            # The last round's result is scored, so it has the reference's points and every check.
-            for left in self._in_turns(rounds):
-                self._move(to_own_points=left > 0 or probed.remembers)
-                yield (repeated if left else objective,), {}
-
-        result: _Result = self._benchmark.pedantic(call, setup=turns().__next__, rounds=rounds)
-        if probed.remembers:  # it has seen the guess, so the round to score is not timed
-            self._move(to_own_points=False)
-            result = call(objective)
-        self._give_way(1.0)
-        self._audit(objective, compiled)
-        self._seconds = first_call + (pilots[0] if pilots else calls * warm)
-        self._building_s = max(first_call - warm, 0.0)
-        if self._bench.with_costs:
-            self._count_costs(objective, once, Clock(warm, first_call, self._bench.deadline))
-        return result
-
-    def _move(self, *, to_own_points: bool) -> None:
-        """Sets the points of the next call, off the clock."""
-        move = self._adapter.points.near if to_own_points else np.copy
-        self.guess = (np.copy if self._probed.keeps_guess else move)(self._adapter.start)
-        self._others = [move(each.parameters) for each in self._path]
-
-    def _count_costs(self, objective: Any, once: Callable[[Any], object], clock: Clock) -> None:
-        def at_own_point(built: Any) -> None:
-            self._move(to_own_points=True)
-            try:
-                once(built)
-            finally:
-                self._move(to_own_points=False)
-
-        self._outcome.values |= self._adapter.cost(objective, Calls(once, at_own_point), clock)
-        self._outcome.details["counting"] = COUNTING
+        path = Gradient(self._cell).path(self._references)
+        on_either = cast(Callable[[Built, Array], _Result], call)
+        return self._timer.time_at_points(on_either, [right.parameters for right in path])
 
     def time_fit(self) -> Fit:
-        """Builds the backend and times whole fits from the guess, with compiled functions."""
+        """Builds and compiles the backend, and then times whole fits from the guess.
 
-        def fit() -> Any:
-            return self._adapter.fit(repeatable)
-
-        # A further set spares compiling the same function twice, and so has no first call of a fit.
-        cell, bench = self._cell, self._bench
-        may_reuse = bench.is_further and not (
-            cell.optimizer.needs_jacobian or cell.backend.is_network
-        )
-        reused = bench.gradients.get(cell.tol) if may_reuse else None
-        with single_threaded_optimiser():
-            began = perf_counter()
-            objective = self._checked = reused or self._build()
-            self._adapter.warm_up(objective)
-            repeatable = self._adapter.repeatable(objective, _SLOW_S)
-            compiled = self._compilations()
-            self._building_s = perf_counter() - began
-            result: Fit = self._benchmark.pedantic(fit)
-            self._seconds = perf_counter() - began
-            if not reused:
-                self._note_first_call(self._seconds)
-            # The fixture serves once, and only now is it known whether there is time for more.
-            stats = self._benchmark.stats
-            if stats is not None and stats["max"] <= _SLOW_S:
-                for _ in self._in_turns(self._rounds(stats["max"]) - 1):
-                    repeatable.rewind()
-                    stats.update(_seconds(fit))
-        self._give_way(1.0)
-        self._audit(objective, compiled)
-        return result
+        Returns:
+            The first fit, with its `parameters`, (P,), its `loss` and its `history`.
+        """
+        return WholeFit(self._cell).time(self._timer, self._references)
 
     def time_training(self) -> TimedTraining:
-        """Builds the backend, and times each step. It stops early rather than run out of time."""
-        training: TimedTraining = self._adapter.training()
-        steps = self._cell.training.steps
-        self._bench.built.setdefault(self._measure, None)
-        training.step(lambda step: step(), checked=True)
-        self._seconds = sum(training.seconds)
-        self._note_first_call(self._seconds)
-        compiled = self._compilations()
-        self._give_way(0.0)
-        to_score = min(_SCORING_S, 0.3 * (self._bench.deadline - perf_counter()))
+        """Builds the backend, and times each step of Adam on minibatches of the experiments.
 
-        def as_a_round(step: Callable[[], float]) -> Any:
-            if len(training.losses) == 1:  # the fixture serves once
-                return self._benchmark.pedantic(step)
-            loss = step()
-            if self._benchmark.stats is not None:
-                self._benchmark.stats.update(training.seconds[-1])
-            return loss
-
-        for left in self._in_turns(max(steps - 1, 1)):
-            latest = training.seconds[-1] * (len(training.losses) > 1)
-            is_last = not left or perf_counter() + 4 * latest + to_score > self._bench.deadline
-            training.step(as_a_round, checked=is_last)
-            self._news = f"step {len(training.losses)} of {steps}, loss {training.losses[-1]:.3g}"
-            if is_last:
-                break
-        self._news = ""
-        self._building_s = max(self._seconds - training.seconds[-1], 0.0)
-        self._give_way(1.0)
-        self._audit(training.trainer, compiled)
-        self._outcome.values |= training.columns()
-        if self._bench.with_costs:
-            cell = self._cell
-            with suppress(SolverError):  # of a step that is no part of the training
-                memory = memory_of(training.once_more, cell.backend.framework, cell.device)
-                self._outcome.values |= memory
-        return training
-
-    def score_training(self, training: TimedTraining) -> None:
-        """The reference's held-out loss, and its gradients at the first step and the last."""
-        in_full = self._bench.with_costs
-        if in_full and not self._bench.references.why_unscored(self._task):
-            columns, curves = training.held_out((perf_counter() + self._bench.deadline) / 2)
-            self._outcome.values |= columns
-            self._outcome.details["training"] = curves
-        if (done := len(training.losses)) < (asked := self._cell.training.steps):
-            self._remark = f"it took {done} of its {asked} steps; raise --timeout or --budget"
-        self._conclude(self._scorer().of_training(training, training.checked[: 1 + in_full]))
+        Returns:
+            The training, with the `losses` of its steps. It stops early if time runs out.
+        """
+        return Train(self._cell).time(self._timer, self._references)
 
     def score_outputs(self, outputs: Array) -> None:
-        self._conclude(self._scorer().of_outputs(outputs))
+        """Scores the outputs at the guess, (R, K), and records the row."""
+        self._score(Solve(self._cell), outputs)
 
     def score_gradient(self, loss: float, gradient: Array) -> None:
+        """Scores the loss and its gradient at the guess, (P,), and records the row."""
         self.score_gradients([(loss, gradient)])
 
     def score_gradients(self, answers: Sequence[tuple[float, Array]]) -> None:
-        """The losses and gradients that `time_at_points` gave. The worst point speaks."""
-        clock = Clock(self._warm_s, self._seconds, self._bench.deadline)
-        has_time = clock.allows(self._seconds + MOST_SINGLED_OUT * self._warm_s)
-        objective = self._checked if has_time and self._bench.with_costs else None
-        if len(self._cell.problem.experiments) > 1 and self._bench.with_costs and not has_time:
-            self._remark = (
-                "there was no time to check single experiments; raise --timeout or --budget"
-            )
-        path = self._path[: len(answers) - 1]
-        self._conclude(self._scorer().of_gradients(answers, path, objective))
+        """Scores the losses and gradients that `time_at_points` gave, and records the row.
+
+        The row gets the error of its worst point.
+        """
+        self._score(Gradient(self._cell), answers)
 
     def score_fit(self, fit: Fit) -> None:
-        self._conclude(self._scorer().of_fit(fit))
+        """Scores the result of `time_fit` against the reference's optimum, and records the row."""
+        self._score(WholeFit(self._cell), fit)
 
-    def _scorer(self) -> Scorer:
-        references = self._bench.references
-        return Scorer(self._task, self._adapter, references, self._outcome, self._looks.at)
+    def score_training(self, training: TimedTraining) -> None:
+        """Scores the result of `time_training`, and records the row with its held-out loss.
 
-    def _keep(self, finding: Finding) -> None:
-        if self._bench.keep:
-            self._record(finding.status, finding.reason)
-            self._bench.keep(self._outcome)
+        The score is that of the gradients which the first step and the last one used.
+        """
+        self._score(Train(self._cell), training)
 
-    def _built_for(self, tol: float) -> tuple[Any, Any]:
-        """An adapter and its objective. The latest are kept, since several questions may follow."""
-        if tol == self._cell.tol and self._checked is not None:
-            return self._adapter, self._checked
-        if tol not in self._latest:
-            scale = self._bench.references.survey.state_scale
-            adapter = adapter_for(replace(self._cell, tol=tol), scale)
-            self._latest = {tol: (adapter, adapter.build(self._bench.built.get(self._measure)))}
-        return self._latest[tol]
+    def _set_guess(self, p: Array) -> None:
+        self.guess = p
 
-    def _build(self) -> Any:
-        objective = self._adapter.build(self._bench.built.get(self._measure))
-        self._bench.built.setdefault(self._measure, objective)
-        self._outcome.values |= self._adapter.facts(objective)
-        if self._bench.is_further and self._measure == "gradient":
-            self._bench.gradients[self._cell.tol] = objective
-        return objective
-
-    def _rounds(self, seconds_each: float) -> int:
-        budget = self._bench.warm_s * (1 if self._first_tolerance else _LATER_SHARE)
-        most = self._adapter.points.most_rounds or _MOST_ROUNDS
-        return min(max(math.ceil(budget / seconds_each), _FEWEST_ROUNDS), most)
-
-    def _rounds_after(self, pilot: float, calls: int, began: float) -> int:
-        """The pilot, a round of that many calls, counts as the first."""
-        rounds = 2 if calls > 1 and pilot > _SLOW_S / 2 else self._rounds(pilot)
-        affordable = min(_SLOW_SHARE * self._bench.warm_s, (self._bench.deadline - began) / 4)
-        if _ENOUGH_ROUNDS * pilot <= affordable:
-            rounds = max(rounds, _ENOUGH_ROUNDS)
-        return rounds - 1
-
-    def _in_turns(self, rounds: int) -> Iterator[int]:
-        """Before each round, gives the number of those that follow it."""
-        for done in range(rounds):
-            if done * TURNS // rounds != (done - 1) * TURNS // rounds:
-                self._give_way((done + 0.5) / rounds)
-            yield rounds - done - 1
-
-    def _give_way(self, progress: float) -> None:
-        if self._bench.give_way:
-            self._bench.give_way(progress, self._news)
-
-    def _note_first_call(self, seconds: float) -> None:
-        if self._bench.fresh_process:  # in one that has served other cells, nothing is cold
-            self._outcome.first_call_s = seconds
-            self._outcome.values["cold"] = self._first_tolerance
-
-    def _audit(self, objective: Objective | MinibatchTrainer, compiled_before: int) -> None:
-        objective.check_placement()
-        if self._compilations() != compiled_before:
-            raise SolverError(
-                "it traced or compiled inside a timed round, so its warm time would be false; "
-                "jit its functions once, in build"
-            )
-
-    def _conclude(self, scored: Scored) -> None:
+    def _score(self, measure: Measure[_Result], answer: _Result) -> None:
+        """Settles the row's status and records it. Raises NotOkError unless the row is `ok`."""
         outcome = self._outcome
+        context = ScoringContext(
+            self._builder,
+            self._references,
+            outcome,
+            self._objective_at,
+            answers=self._earlier.answers,
+            is_thorough=self._bench.with_costs,
+            deadline=self._bench.deadline,
+            has_time_for=self._has_time_for,
+        )
+
+        def keep(standing: Judgement) -> None:
+            if self._bench.keep:
+                self._record(standing, context.remark)
+                self._bench.keep(outcome)
+
+        result = measure.score(answer, context)
         outcome.details["judging"] = JUDGING
-        finding = self._looks.judged(scored, self._times)
-        if finding.status == "ok":
+        if self._bench.is_further:
+            judgement = first_look(result, context)
+        else:
+            looks = Looks(context, self._pace, keep, self._earlier.least_error)
+            judgement = looks.judged(result)
+            self._earlier.least_error = looks.least_error
+
+        if judgement.status == "ok":
             self._require_response()
-        outcome.values |= finding.columns
-        if finding.status == "inaccurate" and not finding.columns.get("loose"):
-            outcome.details["caveat"] = self._adapter.caveat
-        self._record(finding.status, finding.reason)
-        if finding.status != "ok":
-            raise NotOkError(finding.reason)
+        outcome.values |= judgement.columns
+        if judgement.status == "inaccurate" and not judgement.columns.get("loose"):
+            outcome.details["caveat"] = self._builder.caveat
+        self._record(judgement, context.remark)
+        if judgement.status != "ok":
+            raise NotOkError(judgement.reason)
+
+    def _objective_at(self, tol: float, problem: Problem) -> Objective:
+        """The solver at that tolerance, for the cell's problem or a part of it."""
+        timed = self._timer.objective
+        is_whole = problem is self._cell.problem
+        if is_whole and tol == self._cell.tol and isinstance(timed, Objective):
+            return timed
+        builder = solver_builder(replace(self._cell, tol=tol), self._references.survey.state_scale)
+        if not is_whole:
+            return builder.build_for(problem)
+        if tol not in self._tighter:
+            self._tighter = {tol: builder.build(self._earlier.first_objective)}
+        return self._tighter[tol]
+
+    def _has_time_for(self, calls: int) -> bool:
+        """Whether there is time for that many warm calls, even if they must be compiled first."""
+        timer = self._timer
+        times = CallTimes(timer.probed.warm_s, timer.total_s, self._bench.deadline)
+        return times.allows(timer.total_s + calls * timer.probed.warm_s)
+
+    def _pace(self) -> Pace:
+        """What a try at another tolerance is expected to take, and when the tries must end."""
+        first = self._earlier.first_objective
+        compiles_once = isinstance(first, Objective) and first.takes_any_tolerance
+        return Pace(
+            building=0.0 if compiles_once else self._timer.building_s,
+            solving=self._timer.total_s - self._timer.building_s,
+            # Half of what is left, since later rows may share a budget with this one.
+            deadline=(perf_counter() + self._bench.deadline) / 2,
+        )
 
     def _require_response(self) -> None:
-        """A backend that always gives its first answer is right at the guess, with no work."""
+        """Fails a backend that always gives its first answer, which is right at the guess alone."""
         cell = self._cell
-        # A likelihood can change while the outputs stay, and a network's loss is another.
-        is_plain = cell.batch == 1 and not (cell.problem.is_likelihood or cell.backend.is_network)
-        p = self._probed.constant_at
-        if p is not None and is_plain and should_have_changed(self._bench.references.members[0], p):
+        p = self._timer.probed.constant_at
+        if p is None or cell.batch > 1:
+            return
+        # A likelihood can change while the outputs stay, and a network's loss is another one.
+        if cell.problem.is_likelihood or cell.backend.is_network:
+            return
+        if should_have_changed(self._references.members[0], p):
             raise SolverError(
                 "it gave the very same answer at another point, where the model's differs, so its "
                 "time would be false; solve at every call"
             )
 
-    def _times(self) -> dict[str, float]:
-        """What a try at another tolerance is expected to take, and when the tries must end."""
-        built = self._bench.built.get(self._measure)
-        return {
-            "building": 0.0 if built and built.takes_any_tolerance else self._building_s,
-            "solving": self._seconds - self._building_s,
-            # Half of what is left, since later rows may share a budget with this one.
-            "deadline": (perf_counter() + self._bench.deadline) / 2,
-        }
+    def _record(self, judgement: Judgement, remark: str) -> None:
+        """Writes the status into the outcome and pytest-benchmark's entry, and takes its rounds."""
+        outcome = self._outcome
+        outcome.status = judgement.status
+        outcome.reason = joined(judgement.reason, remark)
+        self._benchmark.extra_info.update(
+            self._task.identity(), status=outcome.status, **outcome.values
+        )
+        stats = self._benchmark.stats
+        if stats is None:  # under --benchmark-disable
+            return
+        stats.group = self._group()
+        outcome.samples = list(stats["data"])
+        entry = stats.as_dict(stats=False)
+        kept = ("group", "name", "fullname", "param", "options")
+        outcome.details["benchmark"] = {key: entry[key] for key in kept}
 
-    def _record(self, status: Status, reason: str) -> None:
-        outcome, benchmark = self._outcome, self._benchmark
-        outcome.status, outcome.reason = status, "; ".join(filter(None, [reason, self._remark]))
-        identity = self._cell.identity(self._measure)
-        benchmark.extra_info.update(identity, status=outcome.status, **outcome.values)
-        if benchmark.stats is not None:
-            # pytest-benchmark ranks within a group, where a wrong answer must not compete.
-            group = "{problem}: {measure}, {dtype}, tol {tol:g}".format(**identity)
-            if self._cell.batch > 1:
-                group += f", batch {self._cell.batch}"
-            if identity["kind"] == "network":  # whose gradient is of another loss
-                group += ", networks"
-            benchmark.stats.group = group if status == "ok" else f"{group} ({status})"
-            outcome.samples = list(benchmark.stats["data"])
-            entry = benchmark.stats.as_dict(stats=False)
-            kept = ("group", "name", "fullname", "param", "options")
-            outcome.details["benchmark"] = {key: entry[key] for key in kept}
+    def _group(self) -> str:
+        """The group within which pytest-benchmark ranks the row. Wrong answers have their own."""
+        cell = self._cell
+        group = f"{cell.problem.name}: {self._task.measure}, {cell.dtype}, tol {cell.tol:g}"
+        if cell.batch > 1:
+            group += f", batch {cell.batch}"
+        if cell.backend.is_network:  # whose gradient is of another loss
+            group += ", networks"
+        if self._outcome.status != "ok":
+            group += f" ({self._outcome.status})"
+        return group
 
 
 def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
-    """What a bench found, given how it ended."""
-    if trial is not None and (error is None or isinstance(error, NotOkError)):
+    """The outcome of a bench that ended with this error, or with none.
+
+    `trial` is None if the error arose while the fixture was being made.
+    """
+    if error is None or isinstance(error, NotOkError):
+        assert trial is not None
         return trial._outcome
-    assert error is not None
-    outcome = scoring.outcome_of(error)
-    if trial is not None:
-        outcome.values = trial._outcome.values
-        if isinstance(error, SolverError) and not trial._cell.backend.is_network:
-            outcome.reason = explained(outcome.reason, trial._cell.problem)
-        if point := trial._outcome.details.get("failed_at"):
-            outcome.details["failed_at"] = point
-            outcome.reason = f"{on_path(trial._cell.problem)}, {outcome.reason}"
+    outcome = outcome_of(error)
+    if trial is None:
+        return outcome
+    cell = trial._cell
+    outcome.values = trial._outcome.values
+    if isinstance(error, SolverError) and not cell.backend.is_network:
+        outcome.reason = explained(outcome.reason, cell.problem)
+    if point := trial._outcome.details.get("failed_at"):
+        outcome.details["failed_at"] = point
+        outcome.reason = f"{on_path(cell.problem)}, {outcome.reason}"
     return outcome
-
-
-def _seconds(call: Callable[[], object]) -> float:
-    began = perf_counter()
-    call()
-    return perf_counter() - began

@@ -7,7 +7,7 @@ from support import case, objective
 from odearena import SolverError
 from odearena.catalog.problems import load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
-from odearena.measures.scoring import score_fit
+from odearena.measures.fit import score_fit
 from odearena.model.model import Parameter
 from odearena.reference.cache import cached_optimum
 

@@ -1,7 +1,5 @@
 """Where a gradient is measured, and whether a large error is wrong or only loose."""
 
-import json
-
 import numpy as np
 import pytest
 from support import CASES, DECAY_DATA, FAULTY, command, one_state, rows_of, time_flies_in_a_hang
@@ -11,10 +9,9 @@ from odearena.base.errors import SolverError
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
-from odearena.measures.scoring import Score
-from odearena.measures.tightening import tightened
+from odearena.measures.scoring import Deviation, Score
+from odearena.measures.tightening import Pace, second_look
 from odearena.reference.cache import cached_at_guess, cached_fit_path, cached_optimum
-from odearena.store.run import Run
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -135,42 +132,16 @@ def test_a_large_offset_makes_no_library_silently_wrong(tmp_path, backends, tol)
     assert "Silently wrong" not in (tmp_path / "report.md").read_text()
 
 
-def test_the_gate_compares_rows_of_two_definitions_at_the_guess(planted, tmp_path_factory):
-    run = Run.load(head := planted[2])
-
-    def verdicts(name, change):
-        """Against the run as the first release would have stored it, and far faster."""
-        base = Run.create(tmp_path_factory.mktemp(name), run.about)
-        right = next(iter(Run.load(head).measurements.values())).worst
-        for each in Run.load(head).measurements.values():
-            outcome = each.worst if each.worst.samples else right
-            outcome.values |= outcome.details.pop("at_guess", {}) | change
-            outcome.status = outcome.values.pop("status", "ok")
-            outcome.values.pop("points", None)
-            outcome.samples = [sample / 100 for sample in outcome.samples]
-            added = ("definition", "threads")
-            base.add({k: v for k, v in each.identity.items() if k not in added}, outcome)
-        found = json.loads(command("compare", base.folder, head, "--json").stdout)
-        assert "all cores → 1 core, 1 → " in " ".join(found["notes"])
-        return {row["backend"]: row["verdict"] for row in found["rows"]}
-
-    same = verdicts("same", {})
-    assert same.pop("fails-later") == "inconclusive"
-    assert set(same.values()) == {"unchanged"}
-    exact = verdicts("exact", {"gradient_error": 0.0})
-    assert (exact["always-off"], exact["off-later"]) == ("regressed", "unchanged")
-
-
 @pytest.mark.parametrize(("second", "is_loose"), [(9e-3, True), (1.9e-2, False)])
 def test_an_error_that_was_still_falling_when_the_tries_ended_is_not_called_wrong(second, is_loose):
     def again(tol):
         if tol < 1e-8:
             raise SolverError("it gave up")
-        return Score({}, "", furthest=("gradient", second))
+        return Score({}, "", furthest=Deviation("gradient", second))
 
     cell = Cell(load_problem("pendulum"), builtin_backends()["scipy-fd"])
-    first = Score({}, "it is off", furthest=("gradient", 2e-2))
-    found = tightened(cell, first, again, building=0.0, solving=0.0, deadline=np.inf)
+    first = Score({}, "it is off", furthest=Deviation("gradient", 2e-2))
+    found = second_look(cell, first, again, Pace(0.0, 0.0, deadline=np.inf))
     assert found.columns == {"loose": is_loose}
 
 
@@ -186,10 +157,10 @@ def test_only_the_solving_is_expected_to_cost_more_at_a_tighter_tolerance(
 
     def again(tol):
         now[0] += building + solving * (1e-6 / tol) ** 0.2  # as for a method of order five
-        return Score({}, "", furthest=("gradient", 1e5 * tol))
+        return Score({}, "", furthest=Deviation("gradient", 1e5 * tol))
 
     cell = Cell(load_problem("pendulum"), builtin_backends()["scipy-fd"])
-    first = Score({}, "it is off", furthest=("gradient", 0.1))
-    found = tightened(cell, first, again, building=building, solving=solving, deadline=50)
+    first = Score({}, "it is off", furthest=Deviation("gradient", 0.1))
+    found = second_look(cell, first, again, Pace(building, solving, deadline=50))
     assert found.columns.get("needed_tol") == needed
     assert ("no time to try tol 1e-08" in found.reason) == (needed is None)

@@ -10,8 +10,10 @@ from support import command, rows_of
 
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
+from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
-from odearena.measures.training import TimedTraining
+from odearena.measures.task import Task, tasks_of
+from odearena.measures.train import HeldOutCurve, TimedTraining
 from odearena.programs.minibatches import MinibatchTrainer, minibatches, with_held_out
 
 LR, STEPS = 0.05, 6
@@ -228,9 +230,9 @@ def test_the_target_is_met_at_the_first_step_within_it_and_the_gate_sees_the_los
 def test_a_held_out_experiment_without_a_solution_gives_no_target(make_problem):
     toml = DECAYS.replace("-k*y", "k*y^2/19.5")  # from 10, it has a pole before t = 2
     cell = Cell(make_problem(toml, DATA), builtin_backends()["scipy-lsoda-fd"])
-    training = TimedTraining(cell, cell.backend.load(), cell.settings(1.0))
+    training = TimedTraining(solver_builder(cell, 1.0))
     training.step(lambda step: step(), checked=True)
-    found, _ = training.held_out(np.inf)
+    found = HeldOutCurve(training, deadline=np.inf).columns()
     assert found["initial_held_out_loss"] == np.inf
     assert found["target_loss"] is None and found["time_to_target_s"] is None
 
@@ -245,16 +247,21 @@ def test_one_long_record_among_short_ones_is_not_the_length_of_every_step(make_p
 
 def test_a_row_of_several_experiments_has_a_definition_of_its_own(make_problem):
     ref = builtin_backends()["scipy-fd"]
-    assert Cell(make_problem(DECAYS, DATA), ref).identity("gradient")["definition"] == 3
-    assert Cell(load_problem("pendulum"), ref).identity("gradient")["definition"] == 2
+    for problem, definition in ((make_problem(DECAYS, DATA), 3), (load_problem("pendulum"), 2)):
+        assert Task(Cell(problem, ref), "gradient").identity()["definition"] == definition
 
 
 def test_training_is_measured_unasked_only_where_there_is_no_fit(make_problem):
     ref = builtin_backends()["scipy-fd"]
-    assert Cell(make_problem(DECAYS, DATA), ref).measures(()) == ("gradient", "solve", "train")
+
+    def by_default(problem):
+        return [task.measure for task in tasks_of(Cell(problem, ref))]
+
+    assert by_default(make_problem(DECAYS, DATA)) == ["gradient", "solve", "train"]
     scored = make_problem(DECAYS.replace("score = []", ""), DATA)
-    assert Cell(scored, ref).measures(()) == ("gradient", "solve", "fit")
-    assert "needs several experiments" in Cell(load_problem("pendulum"), ref).lacks("train")
+    assert by_default(scored) == ["gradient", "solve", "fit"]
+    single = Task(Cell(load_problem("pendulum"), ref), "train")
+    assert "needs several experiments" in single.obstacle()
     done = command("run", "pendulum", "--minibatch=4")
     assert (done.returncode, done.stderr.count("add --measure train")) == (2, 1)
 
@@ -264,12 +271,12 @@ def test_a_long_training_tells_how_far_it_is_and_stops_before_its_time_is_up(
 ):
     folder, *_ = trained
     # The worker's clock goes on by 100 s at each look.
-    clock = "import itertools, odearena.timing.trial as t\n"
+    clock = "import itertools, odearena.timing.timer as t\n"
     clock += "t.perf_counter = itertools.count(0, 100).__next__\n"
     (folder / "late.py").write_text(
         FAULTS
         + clock
-        + "import odearena.timing.plugin as p\np.perf_counter = lambda: 0\nBACKENDS = BACKENDS[:1]"
+        + "import odearena.timing.process as p\np.perf_counter = lambda: 0\nBACKENDS = BACKENDS[:1]"
     )
     monkeypatch.setattr("odearena.runner.cell_runner._TELL_EVERY_S", 0)
     words = ["-b", "late.py", "--measure=train", "--steps=40", "--timeout=1000", "--out=late"]

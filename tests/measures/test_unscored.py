@@ -9,7 +9,7 @@ from support import DECAY_DATA, FAULTY, command, one_state, rows_of
 
 from odearena.base.errors import NoReferenceError
 from odearena.cli.main import main
-from odearena.measures import references
+from odearena.measures import fit
 from odearena.store.measurement import Outcome, sketch
 from odearena.store.run import Run
 
@@ -73,7 +73,7 @@ def test_only_the_fit_needs_the_optimum(decay, monkeypatch):
     def refuse(problem):
         raise NoReferenceError("there is no optimum")
 
-    monkeypatch.setattr(references, "cached_optimum", refuse)
+    monkeypatch.setattr(fit, "cached_optimum", refuse)
     words = ["run", decay, "-b", "scipy-lsoda-fd", "--measure"]
     assert main([*words, "gradient", "--out", "gradient"]) == 0
     assert main([*words, "gradient,fit", "--out", "both"]) == 1

@@ -14,8 +14,8 @@ from odearena import Settings, Trainer, Training, UnsupportedError
 from odearena.base.errors import InputError
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
-from odearena.measures.references import GradientCheck
-from odearena.measures.scoring import trajectory_errors
+from odearena.measures.network import GradientCheck
+from odearena.measures.trajectories import trajectory_errors
 from odearena.model.structure import positions, velocities
 from odearena.pinn.config import PRESETS, PinnConfig
 from odearena.pinn.network import Network

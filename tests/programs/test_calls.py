@@ -10,9 +10,10 @@ from support import CASES, DECAY_DATA, case, gradient_error, objective, one_stat
 import odearena
 from odearena import SolverError, UnsupportedError
 from odearena.catalog.backends import builtin_backends
-from odearena.measures.adapters import adapter_for
+from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
-from odearena.measures.scoring import explained
+from odearena.measures.failures import explained, unfollowed_switch
+from odearena.measures.gradient import score_entries
 from odearena.reference.cache import cached_at_guess
 
 FITTED_SWITCHES = {
@@ -87,11 +88,11 @@ def test_heyoka_stops_at_a_switch_on_the_state(make_problem, exact):
 
 def test_a_backend_that_cannot_be_told_of_the_switch_is_said_to_be_so():
     problem, _ = case("hard", "fitted-switch")
-    adapter = adapter_for(Cell(problem, builtin_backends()["torchode-tsit5"]), 1.0)
-    found = adapter.build().loss_and_gradient(problem.guess)
-    score = adapter.score_gradient([cached_at_guess(problem)], *found)
+    builder = solver_builder(Cell(problem, builtin_backends()["torchode-tsit5"]), 1.0)
+    found = builder.build().loss_and_gradient(problem.guess)
+    score = score_entries(problem, cached_at_guess(problem), *found, builder.cell.tol)
     assert "finds no gradient by s" in score.complaint
-    assert "has no way to be told of that switch" in score.cause
+    assert "has no way to be told of that switch" in unfollowed_switch(problem, builder.backend)
 
 
 def test_kvaerno5_restarts_at_each_switch():
@@ -122,7 +123,7 @@ def test_a_forward_solve_that_fails_is_not_blamed_on_the_adjoint(make_problem):
     problem = make_problem(one_state("k*y^2"), DECAY_DATA)
     cell = Cell(problem, builtin_backends()["torchdiffeq-adjoint"])
     with pytest.raises(SolverError, match="may blow up") as failure:
-        adapter_for(cell, 1.0).build().loss_and_gradient(problem.guess)
+        solver_builder(cell, 1.0).build().loss_and_gradient(problem.guess)
     assert "backward" not in str(failure.value)
 
 
@@ -224,7 +225,7 @@ def test_diffsol_ends_where_the_rate_is_not_finite_at_a_restart(make_problem, ba
 
 def test_lsoda_refuses_a_jacobian_that_would_not_fit():
     problem = odearena.load("neural-ode:width=2000")
-    solver = adapter_for(Cell(problem, builtin_backends()["cyrk-lsoda"]), 1.0).build()
+    solver = solver_builder(Cell(problem, builtin_backends()["cyrk-lsoda"]), 1.0).build()
     with pytest.raises(UnsupportedError, match="dense Jacobian of 20,006"):
         solver.loss_and_gradient(problem.guess)
 

@@ -19,12 +19,12 @@ from odearena.base.errors import UnavailableError
 from odearena.base.hardware import card_name
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
-from odearena.measures import cost
 from odearena.pinn.config import PinnConfig
 from odearena.pinn.network import Network
 from odearena.programs import runtime
 from odearena.programs.minibatches import MinibatchTrainer
 from odearena.programs.objective import LOOP, Objective
+from odearena.timing import memory
 
 SETTINGS = Settings(rtol=1e-8, atol=1e-8, max_steps=1000)
 JAX_BACKENDS = ["diffrax-tsit5", "jax-odeint"]
@@ -320,7 +320,7 @@ def test_a_real_gpus_memory_is_that_of_the_call_alone(on_gpu):
 
     taking(800)
     kept = taking(200)
-    found = cost.memory_of(lambda: taking(100), framework, "gpu")
+    found = memory.memory_of(lambda: taking(100), framework, "gpu")
     assert found["device_memory_mb"] == pytest.approx(100, rel=0.5)  # allocators round up
     del kept
 
@@ -341,13 +341,13 @@ def test_jaxs_memory_is_counted_above_an_earlier_peak(monkeypatch):
         return array
 
     monkeypatch.setattr(type(cpu := jax.devices("cpu")[0]), "memory_stats", memory_stats)
-    monkeypatch.setattr(cost, "jax_device", lambda _: cpu)
+    monkeypatch.setattr(memory, "jax_device", lambda _: cpu)
     taking(80)
     kept = taking(20)
-    found = cost.memory_of(lambda: taking(5), "jax", "gpu")
+    found = memory.memory_of(lambda: taking(5), "jax", "gpu")
     assert found["device_memory_mb"] == pytest.approx(5, abs=0.5)
     limit = peak  # with no room for ballast, there is no figure
-    assert "device_memory_mb" not in cost.memory_of(lambda: taking(5), "jax", "gpu")
+    assert "device_memory_mb" not in memory.memory_of(lambda: taking(5), "jax", "gpu")
     del kept
 
 

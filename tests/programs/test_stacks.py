@@ -15,8 +15,10 @@ from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
 from odearena.model.experiment import Design, Impulses, Signal, inputs_at, lay_out
+from odearena.programs.contract import Settings
 from odearena.programs.objective import Objective
 from odearena.programs.stack import padded_groups, stacked
+from odearena.reference.cache import cached_at_guess
 
 ONE_STATE = "one batched state"
 slow = pytest.mark.slow
@@ -214,6 +216,9 @@ def test_one_bad_member_is_found_although_the_sum_hides_it(write_problem, tmp_pa
     assert found["reason"].str.startswith("in experiment 5, ").all()
     assert found.loc["solve", "solution_error"] == pytest.approx(0.02, rel=1e-3)
     assert found["batching"].tolist() == ["library"] * 2
-    for stored in (out / "measurements").glob("*.json"):
-        in_sum = json.loads(stored.read_text())["outcomes"][0]["details"]["at_guess"]
-        assert max(in_sum.get("gradient_error", 0), in_sum.get("solution_error", 0)) < 1e-4
+    problem = odearena.load(file)
+    exec(ONE_BAD_MEMBER, names := {})
+    whole = Objective(names["BACKENDS"][0], problem, Settings(rtol=1e-6, atol=1e-6, max_steps=100))
+    right = cached_at_guess(problem)
+    assert right.outputs.error(whole.outputs(problem.guess)[problem.weights > 0]) < 1e-4
+    assert right.gradient.error(whole.loss_and_gradient(problem.guess)[1]) < 1e-4

@@ -105,27 +105,54 @@ def test_the_architecture_page_names_files_that_exist():
 
 
 NEW_MEASURE = """
-def test_twice(trial):
-    trial.score_outputs(trial.time(lambda o: (o.outputs(trial.guess) + o.outputs(trial.guess)) / 2))
+from odearena.measures.contract import Measure
+from odearena.measures.references import Need
+from odearena.measures.scoring import Scored, held_to_limit
+
+LAST = Need("last reading", lambda problem, at_guess: float(at_guess.outputs.value[-1]))
+
+
+class Last(Measure):
+    def obstacle(self):
+        return "it takes no batch" if self.cell.batch > 1 else ""
+
+    def needs(self):
+        return [LAST]
+
+    def time(self, timer, references):
+        return timer.time(lambda objective: float(objective.outputs(timer.guess)[-1, 0]))
+
+    def score(self, answer, context):
+        error = abs(answer / context.references.get(LAST) - 1)
+        columns = {"last_error": error, "error_floor": 1e-12}
+        return Scored(held_to_limit(columns, self.cell.tol, {"last reading": (error, 1e-12)}))
+
+
+MEASURE = Last
 """
 
 
-def test_a_measure_is_added_by_one_line_and_one_bench(tmp_path, write_problem):
-    for name in ("odearena", "backends", "problems", "benches"):
-        shutil.copytree(
-            ROOT / name,
-            tmp_path / "copy" / ("odearena" if name == "odearena" else f"odearena/{name}"),
-        )
+def test_a_measure_is_added_by_its_file_a_bench_and_its_column(tmp_path, write_problem):
     package = tmp_path / "copy" / "odearena"
-    (package / "benches" / "test_twice.py").write_text(NEW_MEASURE)
+    shutil.copytree(ROOT / "odearena", package)
+    for name in ("backends", "problems", "benches"):
+        shutil.copytree(ROOT / name, package / name)
+    (package / "measures" / "last.py").write_text(NEW_MEASURE)
+    (package / "benches" / "test_last.py").write_text("def test_last(trial): trial.measure()")
     columns = (package / "store" / "columns.py").read_text(encoding="utf-8")
-    added = columns.replace("MEASURES = {", 'MEASURES = {"twice": Measure("solution_error"),')
-    (package / "store" / "columns.py").write_text(added, encoding="utf-8")
-    words = ["run", write_problem(one_state(), DECAY_DATA), "-b", "scipy-fd", "--measure", "twice"]
+    columns = columns.replace("ERROR_OF = {", 'ERROR_OF = {"last": "last_error",')
+    columns = columns.replace("COLUMNS = {", 'COLUMNS = {"last_error": "error",')
+    (package / "store" / "columns.py").write_text(columns, encoding="utf-8")
+
+    problem = write_problem(one_state(), DECAY_DATA)
+    words = ["run", problem, "-b", "scipy-fd", "--measure=last", "--batch=1,2", "--out=out"]
     done = support.odearena(*words, cwd=tmp_path, env={"PYTHONPATH": str(package.parent)})
-    assert re.search(r"model: twice.*\n.*solution error.*\n.*\n1 +scipy-fd +ok", done.stdout), (
+    assert re.search(r"model: last.*\n.*last error.*\n.*\n1 +scipy-fd +ok", done.stdout), (
         done.stderr
     )
+    single, batch = support.rows_of(tmp_path / "out").sort_values("batch").to_dict("records")
+    assert 0 < single["last_error"] < 1e-4
+    assert (batch["status"], batch["reason"]) == ("unsupported", "it takes no batch")
 
 
 def test_backends_and_benches_use_only_what_is_exported():

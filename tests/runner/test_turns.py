@@ -15,7 +15,8 @@ from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
 from odearena.execution.turns import in_turns
 from odearena.executors.executor import LocalExecutor
-from odearena.measures.cell import Cell, Task
+from odearena.measures.cell import Cell
+from odearena.measures.task import Task
 from odearena.runner.further import next_set
 from odearena.runner.options import TIME_BUDGETS, RunOptions
 from odearena.runner.plan import Plan

@@ -12,12 +12,12 @@ from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import builtin_problems
 from odearena.cli.arguments import given, parser
 from odearena.executors.executor import LocalExecutor
-from odearena.measures import cost
 from odearena.report.ranking import at_target, ranked
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
 from odearena.stats.ratios import Timing
 from odearena.store.run import Run
+from odearena.timing.memory import memory_of
 
 PLANTED = Path(__file__).parents[1] / "planted_costs.py"
 
@@ -116,7 +116,7 @@ def planned():
         args = parser().parse_args(["run", *words, "--device", "cpu"])
         options = RunOptions.of(**given(args, RunOptions))
         found = Plan(args.problems, args.backend, options).tasks(LocalExecutor())
-        return pd.DataFrame(cell.identity(measure) for cell, measure in found)
+        return pd.DataFrame(task.identity() for task in found)
 
     return plan
 
@@ -158,5 +158,5 @@ def test_the_memory_of_a_call_in_jax_is_left_out():
     """Its threads keep what they have freed, so a warm call would seem to take none."""
     call = jax.jit(lambda x: jax.numpy.sort(x * jax.numpy.arange(1e6)).sum())
     call(1.0).block_until_ready()
-    found = cost.memory_of(lambda: call(2.0).block_until_ready(), "jax", "cpu")
+    found = memory_of(lambda: call(2.0).block_until_ready(), "jax", "cpu")
     assert [*found] == ["peak_memory_mb"]

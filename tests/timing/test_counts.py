@@ -11,9 +11,9 @@ from odearena import Backend, Solver, jax_solver, torch_solver
 from odearena.catalog.backend_ref import BackendRef
 from odearena.catalog.problems import load_problem
 from odearena.cli.new import template
+from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
-from odearena.measures.cost import Calls, Clock, solver_cost
-from odearena.programs.objective import Objective
+from odearena.timing.cost import CallTimes, TimedCall, cost_of
 
 STEPS = 10  # of the midpoint rule, from t = 0 to 2
 SOLVE = 2 * STEPS
@@ -110,12 +110,13 @@ def counts(monkeypatch):
     def count(problem, backend, p):
         monkeypatch.setattr(BackendRef, "load", lambda _: backend)
         cell = Cell(problem, object.__new__(BackendRef))
-        settings, clock = cell.settings(1), Clock(0.0, 0.0, perf_counter() + 1e6)
-        monkeypatch.setattr("odearena.measures.cost._LONGEST_COUNT_S", 1e6)
-        monkeypatch.setattr("odearena.measures.cost.memory_of", lambda *_: {})
-        objective = Objective(backend, problem, settings)
+        builder = solver_builder(cell, 1.0)
+        times = CallTimes(0.0, 0.0, perf_counter() + 1e6)
+        monkeypatch.setattr("odearena.timing.cost._LONGEST_COUNT_S", 1e6)
+        monkeypatch.setattr("odearena.timing.cost.memory_of", lambda *_: {})
+        objective = builder.build()
         return [
-            solver_cost(cell, settings, objective, Calls(call, call), clock)["rate_evaluations"]
+            cost_of(builder, objective, TimedCall(call, call), times)["rate_evaluations"]
             for call in (lambda each: each.outputs(p), lambda each: each.loss_and_gradient(p))
         ]
 

@@ -15,18 +15,30 @@ from odearena.model.problem import Problem
 
 
 @dataclass
-class Counter:
-    """It gives up at the deadline, since a call back from JAX costs far more than a small rate."""
+class RateCounter:
+    """Counts the calls of the rates that it has been put around.
+
+    Attributes:
+        deadline: When it gives up, by `perf_counter`. A call back from JAX costs far more than a
+            small rate does, so counting can take very long.
+        count: The calls so far.
+        was_traced: torch has traced the rate into a program, whose evaluations cannot be seen.
+    """
 
     deadline: float
     count: int = 0
-    was_traced: bool = False  # into a program of torch's, whose evaluations cannot be seen
+    was_traced: bool = False
 
     @property
     def total(self) -> int | None:
-        return None if self.was_traced else self.count or None
+        """The count, or None if the evaluations could not be seen."""
+        if self.was_traced or self.count == 0:
+            return None
+        return self.count
 
     def around(self, rate: Function, framework: Framework) -> Function:
+        """The same rate, with each of its evaluations counted."""
+
         def counted(*args: Any) -> Any:
             if framework == "torch":
                 torch = sys.modules["torch"]
@@ -46,8 +58,9 @@ class Counter:
             raise SolverError("counting takes too long")
 
     def _counted_zero(self, args: tuple[Any, ...]) -> Any:
-        """It depends on the rate's arguments, and the rate on it, so JAX treats the two alike.
+        """A zero that JAX can compute only by calling back, which counts one evaluation.
 
+        It depends on the rate's arguments, and the rate on it, so JAX treats the two alike.
         `grad` would lift a callback without arguments out of its loop, and `vmap` would repeat a
         debugging one for each member.
         """
@@ -58,14 +71,17 @@ class Counter:
             self._tick()
             return np.zeros(x.shape, x.dtype)
 
-        firsts = (jnp.ravel(each)[:1].sum() for each in jax.tree.leaves(args))
-        x = jax.lax.stop_gradient(jnp.asarray(sum(firsts), jnp.result_type(args[1])))
+        first_entries = (jnp.ravel(leaf)[:1].sum() for leaf in jax.tree.leaves(args))
+        state_dtype = jnp.result_type(args[1])
+        x = jax.lax.stop_gradient(jnp.asarray(sum(first_entries), state_dtype))
         return jax.pure_callback(tick, x, x, vmap_method="expand_dims")
 
 
 @dataclass(frozen=True, kw_only=True)
 class _CountingModel(Model):
-    counter: Counter
+    """A model whose rates are counted, in whichever form a backend asks for them."""
+
+    counter: RateCounter
 
     def functions(self, framework: Framework, *, batched: bool = False) -> ModelFunctions:
         plain = super().functions(framework, batched=batched)
@@ -78,7 +94,10 @@ class _CountingModel(Model):
         return split, self.counter.around(rate, framework)
 
 
-def counting(problem: Problem, counter: Counter) -> Problem:
-    """For a second build of a solver that does not count, so that the timed one pays nothing."""
+def counting(problem: Problem, counter: RateCounter) -> Problem:
+    """The same problem, with a rate that is counted.
+
+    It is for a second build of the backend, so that the timed one pays nothing for counting.
+    """
     content = {field.name: getattr(problem.model, field.name) for field in fields(Model)}
     return replace(problem, model=_CountingModel(**content, counter=counter))
