@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from scipy import optimize
@@ -23,6 +22,8 @@ _SCORING_STEPS = 25
 
 @dataclass(frozen=True)
 class Optimizer:
+    """An optimiser by its name, with its most steps and any learning rate."""
+
     name: str
     steps: int
     lr: float | None = None
@@ -40,23 +41,29 @@ def minimise(
     start: Array | None = None,
     unseen: int = 0,
 ) -> Fit:
-    """From the guess, unless `start` is given. `tol` is that to which the objective is solved.
+    """Minimises the objective within the bounds, from `start` or else from the guess.
 
-    `unseen` is the number of directions that the data are known not to see.
+    `tol` is the tolerance to which the objective is solved, which tells the optimiser when to
+    stop. `unseen` is the number of directions that the data are known not to see.
     """
     if start is None:
         start = np.array([parameter.guess for parameter in parameters])
+    steps = optimizer.steps
     with np.errstate(over="ignore"):  # a wild trial step is found out by its result
         if optimizer.lr is not None:
             # A published learning rate refers to the plain parameters, or to their logarithms.
             search = Search(objective, parameters, np.ones(len(parameters)), start)
             descend = adam if optimizer.name == "adam" else gradient_descent
-            return search.finish(descend(search, optimizer.steps, optimizer.lr), optimizer.steps)
+            return search.finish(descend(search, steps, optimizer.lr), steps)
         sizes = np.array([parameter.size for parameter in parameters])
         search = Search(objective, parameters, sizes, start)
-        with_jacobian = partial(scoring if search.likelihood else least_squares, unseen=unseen)
-        method = with_jacobian if optimizer.needs_jacobian else lbfgs
-        return search.finish(method(search, optimizer.steps, tol), optimizer.steps)
+        if not optimizer.needs_jacobian:
+            ending = lbfgs(search, steps, tol)
+        elif search.likelihood:
+            ending = scoring(search, steps, tol, unseen)
+        else:
+            ending = least_squares(search, steps, tol, unseen)
+        return search.finish(ending, steps)
 
 
 def gradient_descent(search: Search, steps: int, lr: float) -> Ending:
@@ -68,12 +75,13 @@ def adam(search: Search, steps: int, lr: float) -> Ending:
     return _descend(search, steps, lambda gradient, step: lr * adam_move(moments, gradient, step))
 
 
-def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) -> Ending:
+def _descend(search: Search, steps: int, move_for: Callable[[Array, int], Array]) -> Ending:
+    """Takes all the steps. `move_for` gives what to subtract, from the gradient and the step."""
     x = search.start
     loss, gradient = search.loss_and_gradient(x)
     search.record(x, loss)
     for step in range(1, steps + 1):
-        move = update(gradient, step)
+        move = move_for(gradient, step)
         for halvings in range(_MOST_HALVINGS + 1):  # from where the solver fails, it steps back
             trial = np.clip(x - move / 2**halvings, search.lower, search.upper)
             try:
@@ -84,7 +92,8 @@ def _descend(search: Search, steps: int, update: Callable[[Array, int], Array]) 
                     raise SolverError(
                         f"step {step} failed, so --lr may be too high: {error}"
                     ) from None
-        search.record(x := trial, loss)
+        x = trial
+        search.record(x, loss)
     return Ending.OUT_OF_STEPS
 
 
@@ -93,7 +102,7 @@ class _SettledError(Exception):
 
 
 def lbfgs(search: Search, steps: int, tol: float) -> Ending:
-    """Stops once three trial points in a row lie within 10 × tol of the best one before them.
+    """Runs L-BFGS-B until three trial points in a row lie within 10 × tol of the best so far.
 
     Closer in, a line search sees only the solver's noise, and would spend dozens of solves on it.
     """
@@ -103,14 +112,16 @@ def lbfgs(search: Search, steps: int, tol: float) -> Ending:
     unit = math.hypot(*first_gradient) or 1.0
     # A likelihood's zero is arbitrary, so its rise is set against its number of readings too.
     size = abs(first_loss) + (search.likelihood.count if search.likelihood else 0)
-    quiet = 0
+    quiet_move = min(10 * tol, 1e-4)
+    quiet_trials = 0
 
     def evaluate(x: Array) -> tuple[float, Array]:
-        nonlocal quiet
+        nonlocal quiet_trials
         if (x == search.start).all():
             return first_loss / unit, first_gradient / unit
-        quiet = quiet + 1 if search.relative_move(search.best_x, x) <= min(10 * tol, 1e-4) else 0
-        if quiet == _QUIET_TRIALS:
+        is_quiet = search.relative_move(search.best_x, x) <= quiet_move
+        quiet_trials = quiet_trials + 1 if is_quiet else 0
+        if quiet_trials == _QUIET_TRIALS:
             raise _SettledError
         try:
             loss, gradient = search.loss_and_gradient(x)
@@ -142,29 +153,33 @@ def lbfgs(search: Search, steps: int, tol: float) -> Ending:
 
 
 def least_squares(search: Search, steps: int, tol: float, unseen: int) -> Ending:
-    """Stops once a step is smaller than tol, relative to the scaled parameters."""
-    latest = search.residuals_and_jacobian(search.start)
+    """Runs SciPy's trust region until a step is below tol, relative to the scaled parameters.
+
+    A zero residual is added for each parameter, to go with the rows that `_anchors` adds.
+    """
     latest_x = search.start
-    unit = float(np.linalg.norm(latest[0])) or 1.0
+    latest_residuals, latest_jacobian = search.residuals_and_jacobian(latest_x)
+    unit = float(np.linalg.norm(latest_residuals)) or 1.0
     # SciPy sizes its first trust region by |x0|, which says nothing when x0 is near 0.
     origin = search.start - 1
 
     def residuals(shifted: Array) -> Array:
-        nonlocal latest, latest_x
+        nonlocal latest_x, latest_residuals, latest_jacobian
         x = shifted + origin
         if not np.allclose(x, latest_x, rtol=1e-15, atol=1e-16):
             try:
-                latest, latest_x = search.residuals_and_jacobian(x), x
-            except SolverError:
-                return np.full(len(latest[0]) + len(x), np.inf)  # which shrinks the trust region
-        return np.append(latest[0] / unit, np.zeros_like(x))
+                latest_residuals, latest_jacobian = search.residuals_and_jacobian(x)
+            except SolverError:  # infinite residuals shrink the trust region
+                return np.full(len(latest_residuals) + len(x), np.inf)
+            latest_x = x
+        return np.append(latest_residuals / unit, np.zeros_like(x))
 
     def jacobian(_: Array) -> Array:
-        # Asked for at the start and at each accepted point, straight after its residuals.
-        search.record(latest_x, search.loss_of(latest[0]))
-        slopes = latest[1] / unit
+        # SciPy asks for it at the start and at each accepted point, straight after the residuals.
+        search.record(latest_x, search.loss_of(latest_residuals))
+        slopes = latest_jacobian / unit
         anchors = _anchors(slopes, np.clip(10 * tol, 1e-7, 1e-4), unseen)
-        search.anchored.append(int(anchors.any(axis=1).sum()))
+        search.anchored_counts.append(int(anchors.any(axis=1).sum()))
         return np.vstack([slopes, anchors])
 
     with np.errstate(divide="ignore", invalid="ignore"):  # SciPy's, where the Jacobian is zero
@@ -182,7 +197,7 @@ def least_squares(search: Search, steps: int, tol: float, unseen: int) -> Ending
 
 
 def scoring(search: Search, steps: int, tol: float, unseen: int) -> Ending:
-    """Fisher's scoring, and then L-BFGS if that has not settled soon.
+    """Runs Fisher's scoring, and then L-BFGS if that has not settled soon.
 
     Fisher's information leaves out the residuals' own curvature. Where that is most of it, along a
     parameter that the data hardly determine, scoring crawls and L-BFGS does not.
@@ -194,9 +209,10 @@ def scoring(search: Search, steps: int, tol: float, unseen: int) -> Ending:
     return lbfgs(search, steps - _SCORING_STEPS, tol)
 
 
-def _anchors(jacobian: Array, blur: float, unseen: int) -> Array:
-    """Rows that, with zero residuals, keep a step out of the directions that the data cannot see.
+def _anchors(jacobian: Array, least_seen: float, unseen: int) -> Array:
+    """Returns rows that keep a step out of the directions that the data cannot see.
 
+    Those are the last `unseen` singular directions, and any whose value is below `least_seen`.
     Without them a trust region walks along g/L = constant, say, until the parameters overflow.
     """
     lengths = np.linalg.norm(jacobian, axis=0)
@@ -204,4 +220,5 @@ def _anchors(jacobian: Array, blur: float, unseen: int) -> Array:
     padded = np.vstack([jacobian / lengths, np.zeros((len(lengths), len(lengths)))])
     _, singular, directions = np.linalg.svd(padded, full_matrices=False)
     singular[len(singular) - unseen :] = 0
-    return np.asarray((singular < blur)[:, None] * directions * lengths)
+    is_unseen = singular < least_seen
+    return np.asarray(is_unseen[:, None] * directions * lengths)
