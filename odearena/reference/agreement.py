@@ -8,19 +8,19 @@ import numpy as np
 from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, norm
 from odearena.reference.complex_step import ComplexModel
+from odearena.reference.diagnosis import SENSITIVE, likely_cause, magnification
 from odearena.reference.second_solve import SecondSolve, StallError, method_for
-from odearena.reference.sensitivity import Sensitivities
 from odearena.reference.settling import require_settled
-from odearena.reference.solver import TIGHT, ReferenceSolver, Solution, of_readings
-from odearena.reference.trajectory import Switch, Trajectory, epoch_of
+from odearena.reference.solver import TIGHT, ReferenceSolver, Solution, scaled_by_reading
 
-# Closer than the first, one comparison will do. Up to the second it takes two in a row, since a
-# single one can come out small by chance.
-_CLOSE, _LARGEST = 1e-8, 1e-6
-_ROUNDS = ((TIGHT, 1.0), (1e-12, 1e-6), (1e-13, 1e-30))  # the tolerance, and the thresholds' depth
-_DIFFERENCE = {-2: 1 / 12, -1: -8 / 12, 1: 8 / 12, 2: -1 / 12}
-SENSITIVE = 1e6  # a magnification that turns the finest tolerance into a disagreement
-_NARROW = 1e-3  # of the record
+# One comparison with a relative gap this small will do.
+_CLOSE = 1e-8
+# Up to this gap it takes two in a row, since a single one can come out small by chance.
+_ACCEPTABLE = 1e-6
+# For each refinement level, these are the first solve's tolerance and its thresholds' factor.
+_REFINEMENTS = ((TIGHT, 1.0), (1e-12, 1e-6), (1e-13, 1e-30))
+# These are the weights of the central difference of fourth order, by multiples of its step.
+_STENCIL = {-2: 1 / 12, -1: -8 / 12, 1: 8 / 12, 2: -1 / 12}
 
 
 class Gaps(NamedTuple):
@@ -33,34 +33,42 @@ class Gaps(NamedTuple):
 
 
 class Confirmed(NamedTuple):
+    """The first solve, and what the second says about it."""
+
     solution: Solution
     gaps: Gaps
-    by: str
+    method: str  # of the second solve
     slopes: Array  # of the residuals along the solver's direction, by the second solve
 
 
-class _Second(NamedTuple):
-    """An entry for each reading."""
+class _SecondSolution(NamedTuple):
+    """What the second solve gives. Each array has an entry for each reading."""
 
     outputs: Array
     residuals: Array
     slopes: Array  # of the residuals, along the first solve's direction
-    by: str
+    method: str
     log_sigmas: Array | float = 0.0
     sigma_slopes: Array | float = 0.0
 
 
 @np.errstate(all="ignore")  # what is not finite is found out
 def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Confirmed:
-    """Where the two disagree, both are tightened and compared again."""
-    solver, model = copy(solver), ComplexModel(solver.equations.rate)
-    before, symptom = None, ""
-    for care, (tol, depth) in enumerate(_ROUNDS):
-        solver.depth = depth
+    """Solves the problem at p in both ways, and returns the result once the two agree.
+
+    Where they disagree, both are refined and compared again. If that does not help, it raises
+    NoReferenceError with the likely cause.
+    """
+    solver = copy(solver)
+    model = ComplexModel(solver.equations.rate)
+    previous_gaps = None
+    symptom = ""
+    for refinement, (tol, threshold_factor) in enumerate(_REFINEMENTS):
+        solver.threshold_factor = threshold_factor
         try:
             first = solver.solve(p, tol, jacobian=jacobian)
         except NoReferenceError as error:
-            if not care or isinstance(error, ReferenceTimeoutError):
+            if refinement == 0 or isinstance(error, ReferenceTimeoutError):
                 raise
             break  # the last comparison says more than this does
         if not np.isfinite([first.loss, *first.gradient]).all():
@@ -69,62 +77,72 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
                 "unstable, shorten the record with [data] window"
             )
         require_settled(solver, first.trajectories)
+
         try:
-            second = _second(solver, first, model, care)
+            second = _second_solution(solver, first, model, refinement)
         except ReferenceTimeoutError:
             raise
         except NoReferenceError as error:
-            before, symptom = None, f"the first solve cannot be confirmed, since {error}"
+            previous_gaps = None
+            symptom = f"the first solve cannot be confirmed, since {error}"
             continue
-        gaps, worst = _compared(first, second, solver)
-        if care and gaps.relative > _CLOSE and worst == "derivatives":
-            second = _closer(first, second, solver, p, tol)
-            gaps, worst = _compared(first, second, solver)
+
+        gaps, worst = _compare(first, second, solver)
+        if refinement and gaps.relative > _CLOSE and worst == "derivatives":
+            second = _with_closer_slopes(first, second, solver, p, tol)
+            gaps, worst = _compare(first, second, solver)
         if gaps.relative <= _CLOSE:
-            return Confirmed(first, gaps, second.by, second.slopes)
-        larger = Gaps(*map(max, gaps, before or gaps))
-        if before and larger.relative <= _LARGEST:
-            return Confirmed(first, larger, second.by, second.slopes)
-        apart = gaps.relative if gaps.relative > _LARGEST else larger.relative
-        before, symptom = gaps, f"the {worst} of two independent solves differ by {apart:.0e}"
+            return Confirmed(first, gaps, second.method, second.slopes)
+        larger_gaps = Gaps(*map(max, gaps, previous_gaps or gaps))
+        if previous_gaps and larger_gaps.relative <= _ACCEPTABLE:
+            return Confirmed(first, larger_gaps, second.method, second.slopes)
+
+        shown_gap = gaps.relative if gaps.relative > _ACCEPTABLE else larger_gaps.relative
+        symptom = f"the {worst} of two independent solves differ by {shown_gap:.0e}"
+        previous_gaps = gaps
         if gaps.relative > 1e-3 and magnification(solver, first) > SENSITIVE**2:
             break  # no tolerance would do
     raise NoReferenceError(f"{symptom}; {likely_cause(solver, first)}")
 
 
-def _second(solver: ReferenceSolver, first: Solution, model: ComplexModel, care: int) -> _Second:
-    method = method_for(first.trajectories, care)
+def _second_solution(
+    solver: ReferenceSolver, first: Solution, model: ComplexModel, refinement: int
+) -> _SecondSolution:
+    method = method_for(first.trajectories, refinement)
     try:
-        return _second_by(method, solver, first, model, care)
+        return _solve_by(method, solver, first, model, refinement)
     except StallError:
         if method != "LSODA":
             raise
     # From a state at rest, LSODA may never notice that the model is stiff.
-    return _second_by("BDF", solver, first, model, care)
+    return _solve_by("BDF", solver, first, model, refinement)
 
 
-def _second_by(
-    method: str, solver: ReferenceSolver, first: Solution, model: ComplexModel, care: int
-) -> _Second:
-    parts = []
+def _solve_by(
+    method: str, solver: ReferenceSolver, first: Solution, model: ComplexModel, refinement: int
+) -> _SecondSolution:
+    by_experiment = []
     for trajectory in first.trajectories:
         weights = trajectory.experiment.weights
-        solve = SecondSolve(solver.equations, model, trajectory, method, care)
+        solve = SecondSolve(solver.equations, model, trajectory, method, refinement)
         tick = solver.ticker("the second solve", trajectory.experiment)
-        outputs, *others = solve.at_readings(tick)
-        root = np.sqrt(weights / solver.problem.reading_count)
-        values, slopes = (of_readings(each, root) for each in others)
-        parts.append([outputs[weights > 0], values[0], slopes[0], *values[1:], *slopes[1:]])
-    outputs, residuals, slopes, *of_sigmas = found = np.concatenate(parts, axis=1)
-    if not np.isfinite(found).all():
+        outputs, terms, term_slopes = solve.at_readings(tick)
+        scales = np.sqrt(weights / solver.problem.reading_count)
+        # The two starred lists are empty unless a sigma is fitted.
+        residuals, *log_sigmas = scaled_by_reading(terms, scales)
+        slopes, *sigma_slopes = scaled_by_reading(term_slopes, scales)
+        by_experiment.append([outputs[weights > 0], residuals, slopes, *log_sigmas, *sigma_slopes])
+    joined = np.concatenate(by_experiment, axis=1)
+    if not np.isfinite(joined).all():
         raise NoReferenceError(f"{method} gives a value that is not finite")
-    return _Second(outputs, residuals, slopes, f"{method} with a complex step", *of_sigmas)
+    outputs, residuals, slopes, *of_sigmas = joined
+    return _SecondSolution(outputs, residuals, slopes, f"{method} with a complex step", *of_sigmas)
 
 
-def _closer(
-    first: Solution, second: _Second, solver: ReferenceSolver, p: Array, tol: float
-) -> _Second:
-    """With the slopes from differences, if those are closer.
+def _with_closer_slopes(
+    first: Solution, second: _SecondSolution, solver: ReferenceSolver, p: Array, tol: float
+) -> _SecondSolution:
+    """Replaces the second solve's slopes by finite differences, if those agree better.
 
     A sensitivity may swell a millionfold in a fast transient and shrink again. A complex step then
     loses those digits, and a difference does not.
@@ -132,109 +150,75 @@ def _closer(
     step = 1e-3 * min(1.0, first.variation / (norm(second.slopes) or 1.0))
     if not step:  # the outputs are constant, as at a steady state
         return second
-    points = ((p + k * step * solver.direction, w) for k, w in _DIFFERENCE.items())
-    solver = solver.limited_by(first)
+    limited = solver.limited_by(first)
     try:
-        slopes = sum(weight * solver.residuals(point, tol) for point, weight in points) / step
+        difference = sum(
+            weight * limited.residuals(p + k * step * solver.direction, tol)
+            for k, weight in _STENCIL.items()
+        )
     except ReferenceTimeoutError:
         raise
     except NoReferenceError:
         return second
-    by = second.by.replace("with a complex step", "and by differences")
-    other = second._replace(slopes=np.asarray(slopes), by=by)
-    return min(second, other, key=lambda each: _compared(first, each, solver)[0].relative)
+    method = second.method.replace("with a complex step", "and by differences")
+    by_differences = second._replace(slopes=np.asarray(difference / step), method=method)
+
+    def relative_gap(candidate: _SecondSolution) -> float:
+        gaps, _ = _compare(first, candidate, solver)
+        return gaps.relative
+
+    return min(second, by_differences, key=relative_gap)
 
 
-def _compared(first: Solution, second: _Second, solver: ReferenceSolver) -> tuple[Gaps, str]:
-    """It also names what differs most."""
-    direction, likelihood = solver.direction, solver.likelihood
-    twice = 2 * likelihood.roots if likelihood else 0.0  # times log_sigmas, their share of the mean
-    # Residuals or derivatives that are next to nothing are set against the outputs instead.
-    misfit = max(norm(first.residuals), 0.1 * first.variation, 1e-5 * first.signal)
-    effect = max(norm(second.slopes), 1e-4 * first.variation, 1e-7 * first.signal)
-    own = first.slopes @ direction
-    terms = 2 * second.residuals * second.slopes + twice * second.sigma_slopes
+def _compare(first: Solution, second: _SecondSolution, solver: ReferenceSolver) -> tuple[Gaps, str]:
+    """Returns the gaps between the two solves, and the name of what differs most."""
+    likelihood = solver.likelihood
+    # The mean is Σ r² + Σ sigma_factors · log_sigmas, and the loss is `loss_per_mean` times that.
+    sigma_factors = 2 * likelihood.roots if likelihood else 0.0
+    loss_per_mean = likelihood.count / 2 if likelihood else 1.0
+
+    # These are the terms of the mean's derivative along the direction, and their gaps.
+    second_terms = 2 * second.residuals * second.slopes + sigma_factors * second.sigma_slopes
+    first_slopes = first.slopes @ solver.direction
     if first.has_jacobian:
-        apart, slopes = terms - 2 * first.residuals * own, norm(second.slopes - own)
-        apart -= 0 if first.sigma_slopes is None else twice * (first.sigma_slopes @ direction)
-    else:  # the adjoint gives one number for each experiment
-        counts = [np.count_nonzero(each.experiment.weights) for each in first.trajectories]
-        apart = np.bincount(np.repeat(np.arange(len(own)), counts), terms, len(own)) - own
-        slopes = 0.0
-    outputs, gradient = norm(second.outputs - first.outputs), max(abs(apart.sum()), norm(apart))
-    shares = {
-        "outputs": _share(outputs, norm(first.outputs)),
-        "residuals": _share(norm(second.residuals - first.residuals), misfit),
-        "derivatives": _share(max(slopes, _share(gradient, 2 * misfit)), effect),
+        slope_gap = norm(second.slopes - first_slopes)
+        term_gaps = second_terms - 2 * first.residuals * first_slopes
+        if first.sigma_slopes is not None:
+            term_gaps -= sigma_factors * (first.sigma_slopes @ solver.direction)
+    else:  # the adjoint gives only the sum of those terms over each experiment
+        slope_gap = 0.0
+        counts = [np.count_nonzero(solved.experiment.weights) for solved in first.trajectories]
+        experiment_of_reading = np.repeat(np.arange(len(counts)), counts)
+        term_gaps = np.bincount(experiment_of_reading, second_terms, len(counts)) - first_slopes
+    gradient_gap = max(abs(term_gaps.sum()), norm(term_gaps))
+    output_gap = norm(second.outputs - first.outputs)
+    mean_gap = float(second.residuals @ second.residuals) - first.mean_square
+    mean_gap += float(np.sum(sigma_factors * (second.log_sigmas - first.log_sigmas)))
+
+    # Residuals or derivatives that are next to nothing are set against the outputs instead.
+    residual_size = max(norm(first.residuals), 0.1 * first.variation, 1e-5 * first.signal)
+    slope_size = max(norm(second.slopes), 1e-4 * first.variation, 1e-7 * first.signal)
+    derivative_gap = max(slope_gap, _relative(gradient_gap, 2 * residual_size))
+    relative_gaps = {
+        "outputs": _relative(output_gap, norm(first.outputs)),
+        "residuals": _relative(norm(second.residuals - first.residuals), residual_size),
+        "derivatives": _relative(derivative_gap, slope_size),
     }
-    loss = float(second.residuals @ second.residuals) - first.mean_square
-    loss += float(np.sum(twice * (second.log_sigmas - first.log_sigmas)))
-    unit = likelihood.count / 2 if likelihood else 1.0
-    # One direction shows about half of an error that lies in several.
-    gaps = Gaps(outputs, unit * abs(loss), unit * 2 * float(gradient), max(shares.values()))
-    return gaps, max(shares, key=shares.__getitem__)
+    worst = max(relative_gaps, key=lambda name: relative_gaps[name])
+    gaps = Gaps(
+        outputs=output_gap,
+        loss=loss_per_mean * abs(mean_gap),
+        # One direction shows about half of an error that lies in several.
+        gradient=loss_per_mean * 2 * float(gradient_gap),
+        relative=relative_gaps[worst],
+    )
+    return gaps, worst
 
 
-def _share(difference: float, size: float) -> float:
+def _relative(difference: float, size: float) -> float:
+    """Divides a difference by a size. Against a size of 0, any difference counts as 1."""
     if not np.isfinite([difference, size]).all():  # a NaN would lose in every maximum
         return np.inf
-    return float(difference / size if size else difference != 0)
-
-
-def magnification(solver: ReferenceSolver, solution: Solution) -> float:
-    """The most that a small change of the state grows by the end, in units of its peak."""
-    found = 0.0
-    for each in solution.trajectories:
-        peaks, times = each.peaks[: solver.equations.states], each.experiment.times
-        seeds = np.cos(np.arange(len(peaks))) / np.where(peaks > 0, peaks, np.inf)
-        sensitivities = Sensitivities(solver.equations, each, times[-1:])
-        tick = solver.ticker("the adjoint", each.experiment)
-        _, (back,) = sensitivities.backward(seeds[None, None], tick)
-        # A state that starts small is changed by that little, so that plain growth does not count.
-        (start,) = each.states(times[:1])
-        found = max(found, norm(back * np.where(start != 0, start, each.thresholds[: len(peaks)])))
-    return found
-
-
-def likely_cause(solver: ReferenceSolver, solution: Solution) -> str:
-    if (growth := magnification(solver, solution)) > SENSITIVE:
-        return (
-            f"a small change of the initial state grows {growth:.0e}-fold, so the model is "
-            "chaotic or unstable; shorten the record with [data] window"
-        )
-    names = solver.problem.model.states
-    for each in solution.trajectories:
-        if cause := _narrow_feature(solver, each) or _rounding(each, names):
-            return f"the likely cause is {cause}"
-    jumps = (jump for each in solution.trajectories for at in each.jumps.values() for jump in at)
-    if any(isinstance(jump, Switch) for jump in jumps):
-        return "the likely cause is a switch that the state only grazes; smooth it with tanh"
-    return (
-        "the likely cause is a point where the model or its derivative is singular, or an output "
-        "that is a small difference of large states"
-    )
-
-
-def _narrow_feature(solver: ReferenceSolver, trajectory: Trajectory) -> str:
-    """The sensitivities to its place swell and shrink again, and rounding is what they leave."""
-    states, tangents = trajectory.peaks.reshape(2, -1)
-    modes, lengths = trajectory.u[:, solver.equations.modes], trajectory.ends - trajectory.starts
-    is_near = (trajectory.travel > 0.1) | np.append(False, (modes[1:] != modes[:-1]).any(axis=1))
-    lengths = np.where(is_near, lengths / lengths.sum(), np.inf)
-    if not (lengths.min(initial=np.inf) < _NARROW and (tangents > states / _NARROW).any()):
-        return ""
-    t = epoch_of(trajectory.experiment) + trajectory.starts[lengths.argmin()]
-    return (
-        f"rounding in a very narrow feature near t = {t:.6g}, whose place depends on a fitted "
-        "parameter; widen it, or write it as an event"
-    )
-
-
-def _rounding(trajectory: Trajectory, names: tuple[str, ...]) -> str:
-    shares = trajectory.noise.sum(axis=0) / np.where(trajectory.peaks > 0, trajectory.peaks, np.inf)
-    if not shares.max() > 1e-9:
-        return ""
-    return (
-        f"rounding in the rate of {names[shares.argmax() % len(names)]}, which is a small "
-        "difference of large terms; measure the states from a nearer zero"
-    )
+    if size:
+        return float(difference / size)
+    return 1.0 if difference else 0.0

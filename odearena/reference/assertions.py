@@ -1,5 +1,6 @@
 """Checks what a model asserts along the reference's solution, between the readings too."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -42,7 +43,7 @@ _SHARED = ("p", "dy", "seed")
 
 @with_goal("checking the model's assertions")
 def failed_assertion(problem: Problem, p: Array) -> str:
-    """The message for the first that fails at these parameters, which is empty if none does.
+    """Returns the message for the first assertion that fails at p, or "" if they all hold.
 
     A held-out experiment is checked too, unless it has parameters of its own.
     """
@@ -55,36 +56,39 @@ def failed_assertion(problem: Problem, p: Array) -> str:
             cause = checker.along(solver.trajectory(experiment, p, _TOL))
         except ReferenceTimeoutError:
             raise
-        except NoReferenceError:  # which whatever needs the solution will report
+        except NoReferenceError:  # whatever needs the solution will report that
             cause = checker.before_solving(experiment, experiment.own(p))
         if cause:
             return f"{cause} in experiment {experiment.name!r}" if experiment.name else cause
     known = problem.named(p)
-    held = problem.held_out
-    if held and all(each.name in known for each in held.parameters):
-        return failed_assertion(held, np.array([known[each.name] for each in held.parameters]))
+    held_out = problem.held_out
+    if held_out and all(parameter.name in known for parameter in held_out.parameters):
+        values = np.array([known[parameter.name] for parameter in held_out.parameters])
+        return failed_assertion(held_out, values)
     return ""
 
 
 class _Checker:
+    """Checks a model's assertions. Its methods return the message of a failure, or else ""."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         graph = Graph(model.nodes)
-        roots = [each.node for each in model.assertions]
-        self._is_lasting = np.array([not each.at_start for each in model.assertions])
-        lenient = _given_the_benefit(graph, roots)
+        roots = [assertion.node for assertion in model.assertions]
+        self._holds_throughout = np.array([not claim.at_start for claim in model.assertions])
+        lenient = _lenient_conditions(graph, roots)
         self._holds = vectorised(graph, lenient, _SIGNATURE, _SHARED)
 
+        # A condition can change only where a surface is crossed, or within a brief feature.
         varying = depending(graph, roots, {"t", "y", "u"})
-        switches = [n for n in varying if graph.nodes[n].op in (*SWITCHES, *COMPARISONS)]
-        surfaces = [surface(graph, each) for each in switches]
-        watched = [graph.constant(0)] * 2
-        if surfaces:
-            watched = [*surfaces, *_uncertainties(graph, surfaces)]
+        switches = [node for node in varying if graph.nodes[node].op in (*SWITCHES, *COMPARISONS)]
+        surfaces = [surface(graph, switch) for switch in switches]
+        zero = graph.constant(0)
+        watched = [*surfaces, *_uncertainties(graph, surfaces)] if surfaces else [zero, zero]
         self._surfaces = vectorised(graph, watched, _SIGNATURE, _SHARED)
         self._features = Features(graph, varying, "t, y, u, p")
-        width = len(graph.needed([*lenient, *watched])) + len(model.states)
-        self._cells_at_once = max(_NUMBERS_AT_ONCE // (len(SAMPLES) * width), 1)
+        numbers_per_point = len(graph.needed([*lenient, *watched])) + len(model.states)
+        self._cells_at_once = max(_NUMBERS_AT_ONCE // (len(SAMPLES) * numbers_per_point), 1)
 
     def before_solving(self, experiment: Experiment, p: Array) -> str:
         """Checks the initial state alone, unless the experiment starts at a steady state."""
@@ -112,14 +116,14 @@ class _Checker:
             part = edges[first : first + self._cells_at_once + 1]
             fine = subdivide(part, is_rough, 1e-13 * (end - start), self._cells_at_once)
             times = _samples(fine[:-1], fine[1:]).T.ravel()
-            for some in np.array_split(times, -(-len(fine) // self._cells_at_once)):
+            for some in np.array_split(times, math.ceil(len(fine) / self._cells_at_once)):
                 if cause := self._failure_at(trajectory, some):
                     return cause
         return self._failure_at(trajectory, edges[-1:])
 
     def _is_rough(self, trajectory: Trajectory, left: Array, right: Array) -> Mask:
-        """Whether a comparison may change within each cell, however briefly."""
-        at = _point(trajectory, _samples(left, right))
+        """Tells for each cell whether a comparison may change within it, however briefly."""
+        at = _arguments(trajectory, _samples(left, right))
         with np.errstate(all="ignore"):
             values, uncertainties = np.split(self._surfaces(*at), 2, axis=-1)
             lowest, highest = extent(values)
@@ -127,11 +131,12 @@ class _Checker:
             is_crossed = ((lowest < -margin) & (highest > margin)).any(axis=-1)
         if not self._features.count:
             return np.asarray(is_crossed)
-        return np.asarray(is_crossed | (self._features.travel(*at[:4]).max(axis=-1) > 1))
+        argument_ranges = self._features.travel(*at[:4]).max(axis=-1)
+        return np.asarray(is_crossed | (argument_ranges > 1))
 
     def _failure_at(self, trajectory: Trajectory, times: Array) -> str:
-        is_due = self._is_lasting | (times == trajectory.experiment.start)[:, None]
-        fails = is_due & (self._holds(*_point(trajectory, times)) == 0)
+        is_due = self._holds_throughout | (times == trajectory.experiment.start)[:, None]
+        fails = is_due & (self._holds(*_arguments(trajectory, times)) == 0)
         return self._first_failure(trajectory.experiment, times, fails)
 
     def _first_failure(self, experiment: Experiment, times: Array, fails: Mask) -> str:
@@ -147,11 +152,12 @@ class _Checker:
 
 
 def _samples(left: Array, right: Array) -> Array:
+    """Returns times within the cells, by sample and cell."""
     return np.asarray(left + (right - left) * _INSIDE[:, None])
 
 
-def _point(trajectory: Trajectory, t: Array) -> tuple[Array, ...]:
-    """The arguments in the order of the signature."""
+def _arguments(trajectory: Trajectory, t: Array) -> tuple[Array, ...]:
+    """Returns the arguments of the checks at those times, in the order of the signature."""
     experiment = trajectory.experiment
     y = trajectory.states(t.ravel())
     u = inputs_at(experiment, t.ravel()) if len(experiment.levels) else experiment.inputs[:1]
@@ -166,39 +172,48 @@ def _point(trajectory: Trajectory, t: Array) -> tuple[Array, ...]:
 
 
 def _uncertainties(graph: Graph, roots: Sequence[int]) -> list[int]:
-    """How far the solution's own error may move each root."""
+    """Builds nodes that say how far the solution's own error may move each root."""
     f = graph.apply
 
     def size(node: int) -> int | None:
-        each = graph.nodes[node]
-        if each.op != "y":
+        leaf = graph.nodes[node]
+        if leaf.op != "y":
             return None
-        peak = graph.variable("dy", int(each.value), each.shape)
+        peak = graph.variable("dy", int(leaf.value), leaf.shape)
         return f("add", f("abs", node), f("multiply", graph.constant(_OF_ITS_PEAK), peak))
 
     bounds = push_forward(graph, roots, size, rounding=True)
-    return [f("multiply", graph.constant(_TRUSTED), each) for each in bounds]
+    return [f("multiply", graph.constant(_TRUSTED), bound) for bound in bounds]
 
 
-def _given_the_benefit(graph: Graph, roots: Sequence[int]) -> list[int]:
-    """Conditions that are false only where no error of the solution could make the roots true."""
+def _lenient_conditions(graph: Graph, roots: Sequence[int]) -> list[int]:
+    """Builds conditions that are false only where no error of the solution could make a root true.
+
+    Each condition gets two versions: whether it may hold within that error, and whether it must.
+    """
     f = graph.apply
-    compared = [n for n in depending(graph, roots, {"y"}) if graph.nodes[n].op in COMPARISONS]
-    gaps = [surface(graph, each) for each in compared]
+    on_state = depending(graph, roots, {"y"})
+    comparisons = [node for node in on_state if graph.nodes[node].op in COMPARISONS]
+    gaps = [surface(graph, comparison) for comparison in comparisons]
     has_begun = f("less", graph.variable("seed"), graph.variable("t"))
-    may: dict[int, int] = {}  # hold, for each condition that is in doubt
-    must: dict[int, int] = {}
-    for node, gap, doubt in zip(compared, gaps, _uncertainties(graph, gaps), strict=True):
+    may_hold: dict[int, int] = {}
+    must_hold: dict[int, int] = {}
+    for node, gap, uncertainty in zip(comparisons, gaps, _uncertainties(graph, gaps), strict=True):
         # A tie at the start is the model's own. Later, it may be what is left after rounding.
         is_computed = f("logical_or", has_begun, f("not_equal", gap, graph.constant(0)))
-        is_close = f("logical_and", is_computed, f("less", f("abs", gap), doubt))
-        may[node] = f("logical_or", node, is_close)
-        must[node] = f("logical_and", node, f("logical_not", is_close))
+        is_close = f("logical_and", is_computed, f("less", f("abs", gap), uncertainty))
+        may_hold[node] = f("logical_or", node, is_close)
+        must_hold[node] = f("logical_and", node, f("logical_not", is_close))
     for node in graph.needed(roots):
         op, args, *_ = graph.nodes[node]
-        if op.startswith("logical"):
-            mays = [may.get(arg, arg) for arg in args]
-            musts = [must.get(arg, arg) for arg in args]
-            may[node] = f(op, *(musts if op == "logical_not" else mays))
-            must[node] = f(op, *(mays if op == "logical_not" else musts))
-    return [may.get(root, root) for root in roots]
+        if not op.startswith("logical"):
+            continue
+        possible = [may_hold.get(arg, arg) for arg in args]
+        certain = [must_hold.get(arg, arg) for arg in args]
+        if op == "logical_not":  # "not a" may hold unless a must
+            may_hold[node] = f(op, *certain)
+            must_hold[node] = f(op, *possible)
+        else:
+            may_hold[node] = f(op, *possible)
+            must_hold[node] = f(op, *certain)
+    return [may_hold.get(root, root) for root in roots]

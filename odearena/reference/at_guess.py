@@ -25,32 +25,40 @@ _LEAST_MISFIT = 1e-3  # of the outputs' variation, likewise
 
 @dataclass(frozen=True)
 class Target:
-    """A right answer. `own_error` is the reference's, relative like any other."""
+    """A right answer, with the rule by which the error of another answer is measured."""
 
     value: Array
     units: Array | float  # each component is multiplied by these first
     norm: float  # what a difference is divided by: 1 where the answer is zero
-    own_error: float
+    own_error: float  # the reference's, relative like any other
     gap: float  # the same, before it is divided
 
     @classmethod
     def within(
         cls, value: Array | float, gap: float, zero: float = 0.0, units: Array | float = 1.0
     ) -> "Target":
-        """`gap` is the norm of its own error. An answer near that, or below `zero`, counts as 0."""
-        size = size if (size := norm(value * units)) > max(zero, 10 * gap) else 1.0
+        """Makes the target for a value whose own error has the norm `gap`.
+
+        A value that is near that error, or below `zero`, counts as 0, and its errors are absolute.
+        """
+        size = norm(value * units)
+        if not size > max(zero, 10 * gap):
+            size = 1.0
         return cls(np.asarray(value), units, size, max(gap / size, _ROUNDING), gap)
 
     def error(self, value: Array | float) -> float:
+        """Returns the relative error of another answer."""
         return norm((value - self.value) * self.units) / self.norm
 
     def against(self, size: float) -> "Target":
-        """With errors relative to that size."""
+        """Returns the same target with errors that are relative to that size."""
         return replace(self, norm=size, own_error=max(self.gap / size, _ROUNDING))
 
 
 @dataclass(frozen=True)
 class AtGuess:
+    """All that the reference knows at one set of parameters, which is usually the guess."""
+
     outputs: Target  # one for each reading
     loss: Target
     gradient: Target
@@ -66,51 +74,73 @@ class AtGuess:
 
     @property
     def is_stationary(self) -> bool:
+        """Tells whether the gradient is small beside its terms, as it is near an optimum."""
         return norm(self.gradient.value * self.gradient.units) < VANISHING * self.terms
 
     def against_terms(self) -> "AtGuess":
-        """Near an optimum, any solver's error is large beside what is left of the gradient."""
-        gradient, loss = self.gradient, self.loss
-        return replace(
-            self,
-            gradient=gradient.against(self.terms) if self.is_stationary else gradient,
-            loss=loss.against(self.least_loss) if 0 <= loss.value < self.least_loss else loss,
-        )
+        """Returns a copy that judges a vanishing gradient or loss by a size that does not vanish.
+
+        Near an optimum, any solver's error is large beside what is left of them.
+        """
+        gradient = self.gradient
+        if self.is_stationary:
+            gradient = gradient.against(self.terms)
+        loss = self.loss
+        if 0 <= loss.value < self.least_loss:
+            loss = loss.against(self.least_loss)
+        return replace(self, gradient=gradient, loss=loss)
 
 
 def takes_jacobian(problem: Problem, *, identify: bool) -> bool:
+    """Tells whether the reference computes the whole Jacobian, or else only the gradient."""
     return len(problem.model.parameters) <= FEW_PARAMETERS or (identify and problem.has_optimum)
 
 
 def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool = True) -> AtGuess:
-    """Or at `p`. To `identify` takes the whole Jacobian, which costs states × parameters."""
-    jacobian, p = takes_jacobian(problem, identify=identify), problem.guess if p is None else p
+    """Returns the reference's outputs, loss and gradient at `p`, or at the guess if `p` is None.
+
+    With `identify`, it also finds the parameters that the data cannot tell apart. That takes the
+    whole Jacobian, whose cost is in proportion to states × parameters.
+    """
+    if p is None:
+        p = problem.guess
+    jacobian = takes_jacobian(problem, identify=identify)
     solver = ReferenceSolver(problem)
-    found = confirmed(solver, p, jacobian=jacobian)
-    solution, gaps, likelihood = found.solution, found.gaps, Likelihood(problem)
+    solution, gaps, second_method, second_slopes = confirmed(solver, p, jacobian=jacobian)
     survey = Survey.of(problem, solution.trajectories)
 
     # Residuals this small are below what a backend can resolve: the guess fits the data exactly.
-    exact = (1e-6 if survey.stiff else 1e-9) * solution.signal
-    is_exact = solution.mean_square**0.5 <= exact
-    steepness = 2 * norm(solution.slopes * problem.sizes)
-    flat = exact * steepness if jacobian else math.inf if is_exact else 0.0
-    loss = Target.within(solution.loss, gaps.loss, exact**2)
-    terms = _size_of_terms(solution, solution.slopes * problem.sizes if jacobian else found.slopes)
+    # The gradient 2 Jᵀr that they would give counts as zero.
+    zero_residual = (1e-6 if survey.stiff else 1e-9) * solution.signal
+    if jacobian:
+        scaled_slopes = solution.slopes * problem.sizes
+        zero_gradient = zero_residual * (2 * norm(scaled_slopes))
+        terms = _size_of_terms(solution, scaled_slopes)
+    else:
+        fits_exactly = solution.mean_square**0.5 <= zero_residual
+        zero_gradient = math.inf if fits_exactly else 0.0
+        terms = _size_of_terms(solution, second_slopes)
+    loss = Target.within(solution.loss, gaps.loss, zero_residual**2)
     least_loss = (_LEAST_MISFIT * solution.variation) ** 2
+
     if problem.is_likelihood:  # its zero is arbitrary, so an error is set against its terms
-        half = problem.reading_count / 2
-        loss, least_loss = loss.against(half * (1 + solution.mean_square)), 0.0
-        flat, terms = 0.0 if problem.model.fits_sigma else half * flat, half * terms
+        loss_per_mean = problem.reading_count / 2
+        loss = loss.against(loss_per_mean * (1 + solution.mean_square))
+        least_loss = 0.0
+        zero_gradient = 0.0 if problem.model.fits_sigma else loss_per_mean * zero_gradient
+        terms = loss_per_mean * terms
+
+    unidentifiable = None
+    if jacobian and problem.has_optimum:
+        unidentifiable = Identifiability(problem, p, solution).groups()
+    likelihood = Likelihood(problem)
     return AtGuess(
         outputs=Target.within(solution.outputs, gaps.outputs),
         loss=loss,
-        gradient=Target.within(solution.gradient, gaps.gradient, flat, problem.sizes),
-        method=f"Radau collocation, confirmed by {found.by}",
+        gradient=Target.within(solution.gradient, gaps.gradient, zero_gradient, problem.sizes),
+        method=f"Radau collocation, confirmed by {second_method}",
         survey=survey,
-        unidentifiable=Identifiability(problem, p, solution).groups()
-        if jacobian and problem.has_optimum
-        else None,
+        unidentifiable=unidentifiable,
         parameters=p,
         terms=terms,
         least_loss=least_loss,
@@ -121,13 +151,16 @@ def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool =
 
 
 def _size_of_terms(solution: Solution, slopes: Array) -> float:
-    """‖Σ 2 |r| |∂r/∂p|‖. The adjoint has no Jacobian, and the slopes in one direction stand in."""
+    """Returns ‖Σ 2 |r| |∂r/∂p|‖, which the gradient's norm would be if nothing cancelled.
+
+    The adjoint has no Jacobian, and then the slopes in one direction stand in for it.
+    """
     residuals = np.maximum(np.abs(solution.residuals), _LEAST_RESIDUAL * solution.spreads)
     return norm(np.atleast_1d(2 * residuals @ np.abs(slopes)))
 
 
 def members(problem: Problem, count: int) -> Array:
-    """The guess, and then points within 10% of it and within the bounds."""
+    """Returns a batch of parameters: the guess, and then points within 10% of it and the bounds."""
     shifts = np.random.default_rng(0).uniform(-0.1, 0.1, (_DISTINCT, len(problem.parameters)))
     shifts[0] = 0
     distinct: Array = np.clip(problem.guess + shifts * problem.sizes, *problem.bounds)
@@ -135,5 +168,9 @@ def members(problem: Problem, count: int) -> Array:
 
 
 def other_members(problem: Problem, count: int) -> list[Problem]:
-    """The distinct ones after the guess. Member k is scored as the one at k modulo their number."""
-    return [*map(problem.with_guess, members(problem, min(count, _DISTINCT))[1:])]
+    """Returns the problem with each distinct member after the first as its guess.
+
+    The members of a larger batch repeat the guess and these, in order.
+    """
+    distinct = members(problem, min(count, _DISTINCT))
+    return [problem.with_guess(member) for member in distinct[1:]]

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ import platformdirs
 import scipy
 
 from odearena.base.files import write_atomically
+from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess, Target, solve_at_guess, takes_jacobian
 from odearena.reference.fit_path import FitPath, fit_path
@@ -28,27 +29,35 @@ _Result = TypeVar("_Result", AtGuess, FitPath, Optimum)
 
 
 def cached_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
+    """Returns `solve_at_guess` for the problem, from the cache if it is there."""
     name = "jacobian" if takes_jacobian(problem, identify=identify) else "gradient"
-    return _cached(name, problem, lambda: solve_at_guess(problem, identify=identify), _at_guess)
+    compute = partial(solve_at_guess, problem, identify=identify)
+    return _cached(name, problem, compute, _decode_at_guess)
 
 
 def cached_fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
-    def decode(stored: dict[str, Any]) -> FitPath:
-        return FitPath([*map(_at_guess, stored["points"])])
-
-    return _cached("path", problem, lambda: fit_path(problem, at_guess), decode)
+    """Returns `fit_path` for the problem, from the cache if it is there."""
+    return _cached("path", problem, partial(fit_path, problem, at_guess), _decode_fit_path)
 
 
-def _at_guess(stored: dict[str, Any]) -> AtGuess:
-    stored |= {name: Target(**stored[name]) for name in ("outputs", "loss", "gradient")}
+def cached_optimum(problem: Problem) -> Optimum:
+    """Returns `find_optimum` for the problem, from the cache if it is there."""
+    return _cached("optimum", problem, partial(find_optimum, problem), _decode_optimum)
+
+
+def _decode_at_guess(stored: dict[str, Any]) -> AtGuess:
+    for name in ("outputs", "loss", "gradient"):
+        stored[name] = Target(**stored[name])
     stored["survey"] = Survey(**stored["survey"])
     return AtGuess(**stored)
 
 
-def cached_optimum(problem: Problem) -> Optimum:
-    return _cached(
-        "optimum", problem, lambda: find_optimum(problem), lambda stored: Optimum(**stored)
-    )
+def _decode_fit_path(stored: dict[str, Any]) -> FitPath:
+    return FitPath([_decode_at_guess(point) for point in stored["points"]])
+
+
+def _decode_optimum(stored: dict[str, Any]) -> Optimum:
+    return Optimum(**stored)
 
 
 def _cached(
@@ -57,12 +66,13 @@ def _cached(
     compute: Callable[[], _Result],
     decode: Callable[[dict[str, Any]], _Result],
 ) -> _Result:
+    """Reads the problem's entry of that name, or else computes the result and stores it."""
     path = _folder() / f"{name}-{problem.digest()[:32]}-{_code_digest()}.json"
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent or changed: solve again
-        return decode(json.loads(_read(path), object_hook=_from_json))
+        return decode(json.loads(_read(path), object_hook=_array_from_json))
     result = compute()
     with suppress(OSError):  # a cache that cannot be written costs only time
-        _write(path, json.dumps(asdict(result), default=lambda a: {"array": a.tolist()}))
+        _write(path, json.dumps(asdict(result), default=_array_to_json))
     return result
 
 
@@ -75,17 +85,23 @@ def _usual_folder() -> Path:
 
 
 def _entry(path: Path, result: str) -> str:
-    """The checksum covers the file's name too, so an entry cannot stand in for another."""
+    """Returns the text of an entry: the result's JSON, with a checksum.
+
+    The checksum covers the file's name too, so an entry cannot stand in for another.
+    """
     checksum = hashlib.sha256(f"{path.name}{result}".encode()).hexdigest()
     return f'{{"sha256": "{checksum}", "result": {result}}}'
 
 
 def _read(path: Path) -> str:
-    """Raises ValueError if the entry has changed, or if another user could have changed it."""
+    """Returns the JSON of an entry's result.
+
+    It raises ValueError if the entry has changed, or if another user could have changed it.
+    """
     with path.open(encoding="utf-8") as stream:
-        facts = os.fstat(stream.fileno())
+        status = os.fstat(stream.fileno())
         entry = stream.read()
-    if hasattr(os, "getuid") and (facts.st_uid != os.getuid() or facts.st_mode & 0o077):
+    if hasattr(os, "getuid") and (status.st_uid != os.getuid() or status.st_mode & 0o077):
         raise ValueError("it is not private")
     result = entry.partition('"result": ')[2].removesuffix("}")
     if entry != _entry(path, result):
@@ -100,12 +116,17 @@ def _write(path: Path, result: str) -> None:
     write_atomically(path, _entry(path, result), mode=0o600)
 
 
-def _from_json(entries: dict[str, Any]) -> Any:
+def _array_to_json(array: Array) -> dict[str, Any]:
+    return {"array": array.tolist()}
+
+
+def _array_from_json(entries: dict[str, Any]) -> Array | dict[str, Any]:
     return np.array(entries["array"]) if set(entries) == {"array"} else entries
 
 
 @cache
 def _code_digest() -> str:
+    """Returns a digest of all the code that a result depends on."""
     digest = hashlib.sha256(scipy.__version__.encode())
     for package in ("model", "fitting", "reference"):
         for file in sorted((Path(__file__).parents[1] / package).rglob("*.py")):

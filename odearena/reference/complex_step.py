@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
 from odearena.model.arrays import Array
@@ -24,42 +25,53 @@ from odearena.reference.linearised import Linearised, Point
 
 STEP = 1e-100
 
+ComplexArray = NDArray[np.complex128]
+
 
 def _bounded(function: Callable[..., Any], *args: Any) -> Any:
-    """Complex arithmetic makes NaN of an infinity, from which real arithmetic would recover."""
+    """Applies the function, to the real parts alone where its value is not finite.
+
+    Complex arithmetic makes NaN of an infinity, from which real arithmetic would recover.
+    """
     value = function(*args)
-    if (is_finite := np.isfinite(value)).all():
+    is_finite = np.isfinite(value)
+    if is_finite.all():
         return value
     return np.where(is_finite, value, function(*map(np.real, args)))
 
 
 def _within(function: Callable[[Any], Any], lowest: float, highest: float, a: Any) -> Any:
+    """Applies the function inside its domain, and holds it at the value of the edge outside."""
     real = np.real(a)
-    edge = function(np.clip(real, lowest, highest))
-    return np.where((lowest < real) & (real < highest), function(a), edge)
+    at_edge = function(np.clip(real, lowest, highest))
+    return np.where((lowest < real) & (real < highest), function(a), at_edge)
 
 
 def _power(a: Any, b: Any) -> Any:
+    """Returns a ** b. A negative base counts as 0, unless the exponent is a whole number."""
     is_whole = (np.imag(b) == 0) & (np.real(b) % 1 == 0)
     is_negative = (np.real(a) < 0) & is_whole  # its angle of π would swamp the imaginary part
     base = np.where(is_negative, -a, np.where((np.real(a) > 0) | is_whole, a, 0))
-    sign = np.where(is_negative & (np.real(b) % 2 == 1), -1, 1)
+    is_odd = np.real(b) % 2 == 1
     value = _bounded(np.power, base, b)
-    return np.where(sign < 0, -value, value)
+    return np.where(is_negative & is_odd, -value, value)
 
 
 def _extreme(sign: float, a: Any, b: Any) -> Any:
+    """Returns the maximum for a sign of 1 and the minimum for −1. A tie is shared evenly."""
     lead = sign * np.real(a - b)
     return np.where(lead > 0, a, np.where(lead < 0, b, (a + b) / 2))
 
 
 def _atan2(a: Any, b: Any) -> Any:
-    """The angle of the real parts, and the small one from there."""
-    y, x = np.real(a), np.real(b)
+    """Returns the angle of the real parts, plus the small complex angle from there to (b, a)."""
+    y = np.real(a)
+    x = np.real(b)
     return np.atan2(y, x) + np.atan(_bounded(np.divide, x * a - y * b, x * b + y * a))
 
 
 def _softplus(a: Any) -> Any:
+    """Returns log(1 + exp(a)), in a form that does not overflow."""
     is_high = np.real(a) > 0
     return np.where(is_high, a, 0) + np.log1p(np.exp(np.where(is_high, -a, a)))
 
@@ -68,6 +80,8 @@ def _on_real_parts(op: str, *args: Any) -> Any:
     return meaning(op)(*map(np.real, args))
 
 
+# This table is apart from the model's, so that a mistake in either shows as a disagreement. An
+# operation that it lacks is analytic as NumPy has it.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{op: partial(_on_real_parts, op) for op in (*COMPARISONS, "sign")},
     **{op: partial(_bounded, meaning(op)) for op in ("divide", "exp", "sinh", "cosh")},
@@ -84,7 +98,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
 }
 _ARITHMETIC = {op: partial(_bounded, meaning(op)) for op in ("add", "subtract", "multiply")}
-# On single numbers: the plain operation, and where it can be trusted.
+# For single numbers, these are the code of the plain operation and of when it can be trusted.
 _PLAIN = {
     **{op: (f"math.{op}(a)", "a.real > 0") for op in ("sqrt", "log", "log10")},
     **{op: (f"math.{op}(a)", "-1 < a.real < 1") for op in ("asin", "acos")},
@@ -100,16 +114,19 @@ _PLAIN = {
 
 
 def _is_product(graph: Graph, node: Node) -> bool:
+    """Tells whether the node is a small whole power, which is written as a product."""
     return node.op == "power" and graph.value(node.args[1]) in (2, 3, 4)
 
 
 def _careful_call(node: Node) -> str:
-    """The spelling that calls this module's own function for the node's operation."""
+    """Returns the spelling that calls this module's own function for the node's operation."""
     arguments = ", ".join("abc"[: len(node.args)])
     return f"careful_{node.op}({arguments})"
 
 
 class _Arrays(NumPyPrinter):
+    """Writes code for complex arrays."""
+
     operations = _OPERATIONS
 
     def global_names(self) -> dict[str, object]:
@@ -121,13 +138,16 @@ class _Arrays(NumPyPrinter):
 
 
 class _Careful(_Arrays):
-    """Slower, and right where an infinity comes and goes."""
+    """Writes code that is slower, but stays right where an infinity comes and goes."""
 
     operations = _OPERATIONS | _ARITHMETIC
 
 
 class _Numbers(ListsPrinter):
-    """y is an array, and u and p are lists. It gives a list, and its `math` is `cmath`."""
+    """Writes code for single complex numbers, in which `math` is `cmath`.
+
+    The code takes y as an array and u and p as lists, and returns a list.
+    """
 
     def global_names(self) -> dict[str, object]:
         careful = {f"careful_{op}": partial(_as_number, f) for op, f in _OPERATIONS.items()}
@@ -151,35 +171,39 @@ def _as_number(function: Callable[..., Any], *args: Any) -> Any:
 
 
 class ComplexModel:
+    """Evaluates the rate, and any other part of the model, at complex states and parameters."""
+
     def __init__(self, rate: Linearised) -> None:
-        graph, roots = rate.graph, guard_branches(rate.graph, rate.roots)
-        self._careful, self._has_arrays = (
-            _Careful(graph, rate.signature).compile(roots),
-            rate.has_arrays,
-        )
-        fast = (
-            _Arrays(graph, rate.signature)
-            if rate.has_arrays
-            else _Numbers(graph, rate.signature, self._careful)
-        )
-        self._fast = fast.compile(roots)
+        graph = rate.graph
+        roots = guard_branches(graph, rate.roots)
+        self._has_arrays = rate.has_arrays
+        self._careful = _Careful(graph, rate.signature).compile(roots)
+        if rate.has_arrays:
+            self._fast = _Arrays(graph, rate.signature).compile(roots)
+        else:
+            self._fast = _Numbers(graph, rate.signature, self._careful).compile(roots)
         self._parts: dict[Linearised, Function] = {}
 
-    def rate(self, u: Array, p: Any) -> Function:
-        """A function of t and y, at one point. Where it is singular, it gives 0."""
-        fast, total = self._fast, np.sum if self._has_arrays else sum
-        own_u, own_p = (u, p) if self._has_arrays else (u.tolist(), p.tolist())
+    def rate(self, u: Array, p: ComplexArray) -> Callable[[float, ComplexArray], ComplexArray]:
+        """Returns the rate as a function of t and y at one point. It is 0 where it is singular."""
+        fast = self._fast
+        total = np.sum if self._has_arrays else sum
+        fast_u = u if self._has_arrays else u.tolist()
+        fast_p = p if self._has_arrays else p.tolist()
 
-        def rate(t: float, y: Any) -> Any:
-            if not cmath.isfinite(total(found := fast(t, y, own_u, own_p))):
-                found = np.nan_to_num(self._careful(t, y, u, p), posinf=0, neginf=0)
-            return np.array(found, complex)
+        def rate(t: float, y: ComplexArray) -> ComplexArray:
+            values = fast(t, y, fast_u, fast_p)
+            if not cmath.isfinite(total(values)):
+                values = np.nan_to_num(self._careful(t, y, u, p), posinf=0, neginf=0)
+            return np.array(values, complex)
 
         return rate
 
-    def values(self, part: Linearised, at: Point) -> Any:
+    def values(self, part: Linearised, at: Point) -> ComplexArray:
+        """Evaluates a part of the model at many points."""
         if part not in self._parts:
             leading = set(part.signature.split(", ")) - {"p"}
-            dialect = _Careful(part.graph, part.signature, leading=leading)
-            self._parts[part] = dialect.compile(guard_branches(part.graph, part.roots))
-        return self._parts[part](*at).astype(complex)
+            printer = _Careful(part.graph, part.signature, leading=leading)
+            self._parts[part] = printer.compile(guard_branches(part.graph, part.roots))
+        values: ComplexArray = self._parts[part](*at).astype(complex)
+        return values

@@ -9,11 +9,11 @@ rate is smooth across a step, and the crossing is found afterwards. What holds f
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.features import JUMPS, SWITCHES, Features, depending, surface
 from odearena.model.graph import Graph
 from odearena.model.model import Model
@@ -21,150 +21,212 @@ from odearena.model.problem import Problem
 from odearena.reference.linearised import Linearised, Point
 from odearena.reference.removable import without_cancellation
 
-AT_READINGS = "t, y, u, p, readings, weights"
+
+class ReadingPoints(NamedTuple):
+    """The arguments of the residuals. All but p have a row for each row of the data."""
+
+    t: Array
+    y: Array
+    u: Array
+    p: Array
+    readings: Array
+    weights: Array
+
+    @property
+    def without_data(self) -> Point:
+        """These are the arguments of the outputs."""
+        return self.t, self.y, self.u, self.p
 
 
-class Equations:
-    """Only `rate`, the surfaces and the features take u as above; the rest take the inputs."""
+_AT_READINGS = ", ".join(ReadingPoints._fields)
 
-    def __init__(self, model: Model, ramped: tuple[bool, ...]) -> None:
-        self.model, self.states, self._inputs = model, len(model.states), len(ramped)
+
+class _WithModes(NamedTuple):
+    """The nodes of a rate whose switches follow modes. The last three have one for each mode."""
+
+    rate: list[int]
+    written_surfaces: list[int]
+    surfaces: list[int]  # in which the switches inside them follow their modes too
+    is_jump: list[bool]  # the rate may jump there, and not only bend
+
+
+class StepEquations:
+    """The parts of the model, each with its derivatives.
+
+    `rate`, `surfaces`, `features` and `poles` take u as the module describes it. The other parts
+    take the plain inputs. `is_ramped` tells for each input whether it has a slope anywhere.
+    """
+
+    def __init__(self, model: Model, is_ramped: tuple[bool, ...]) -> None:
+        self.model = model
+        self.states = len(model.states)
+        self._inputs = len(is_ramped)
+
         graph = Graph(model.nodes)
         self.initial = Linearised(model, model.initial_nodes, graph=graph)
         self.events = Linearised(model, model.jump_nodes, graph=graph) if model.jump_nodes else None
         self.outputs = Linearised(model, model.output_nodes, graph=graph)
-        own = model.term_nodes[: len(model.columns)] if model.fits_sigma else model.residual_nodes
-        self.residuals = self.terms = Linearised(model, own, AT_READINGS, graph)
-        if model.fits_sigma:  # then the logs of the sigmas follow the residuals
-            self.terms = Linearised(model, model.term_nodes, AT_READINGS, graph)
+        # The terms of the loss are the residuals, followed by the logs of any fitted sigmas.
+        if model.fits_sigma:
+            residual_nodes = model.term_nodes[: len(model.columns)]
+            self.residuals = Linearised(model, residual_nodes, _AT_READINGS, graph)
+            self.terms = Linearised(model, model.term_nodes, _AT_READINGS, graph)
+        else:
+            self.residuals = Linearised(model, model.residual_nodes, _AT_READINGS, graph)
+            self.terms = self.residuals
 
-        self.origin = 2 * self._inputs + 1
+        # These are places in u.
+        self._epoch = 2 * self._inputs
+        self.origin = self._epoch + 1
         self.modes = slice(self.origin + 1, None)
+
         graph = Graph(model.nodes)
         roots = Linearised(model, model.rate_nodes, graph=graph).roots
-        roots = self._in_local_time(graph, without_cancellation(graph, roots), np.array(ramped))
-        roots, natural, frozen, jumps = self._with_modes(graph, roots)
-        graph.variable("u", 0, (self.origin + 1 + sum(graph.nodes[g].size for g in frozen),))
+        roots = without_cancellation(graph, roots)
+        roots = self._in_local_time(graph, roots, np.array(is_ramped))
+        roots, written_surfaces, surfaces, is_jump = self._with_modes(graph, roots)
+        surface_sizes = [graph.nodes[node].size for node in surfaces]
+        graph.variable("u", 0, (self.modes.start + sum(surface_sizes),))  # declares its length
         self.rate = Linearised(model, roots, graph=graph)
-        self.surfaces = Linearised(model, frozen, graph=graph)
-        self._natural = Linearised(model, natural, graph=graph)
-        self.is_jump = np.repeat(np.array(jumps, bool), [graph.nodes[g].size for g in frozen])
-        self.switches_move = bool(
-            graph.depends_on(np.compress(jumps, natural).tolist()) & {"y", "p"}
-        )
-        varying = depending(graph, [*roots, *frozen], {"t", "y"})
+        self.surfaces = Linearised(model, surfaces, graph=graph)
+        self._written_surfaces = Linearised(model, written_surfaces, graph=graph)
+        self.is_jump = np.repeat(np.array(is_jump, bool), surface_sizes)
+        jump_surfaces = np.compress(is_jump, written_surfaces).tolist()
+        self.switches_move = bool(graph.depends_on(jump_surfaces) & {"y", "p"})
+
+        varying = depending(graph, [*roots, *surfaces], {"t", "y"})
         self.features = Features(graph, varying, "t, y, u, p")
         self.poles = Linearised(model, self.features.nodes["pole"], graph=graph)
         self.poles_move = bool(graph.depends_on(self.poles.roots) & {"y", "p"})
 
-    def sigmas(self, at: Point) -> Array:
-        """Of each reading, as far as it is not in the weights."""
-        spreads = self.model.spreads(at[4])
+    def sigmas(self, at: ReadingPoints) -> Array:
+        """Returns the sigma of each reading, apart from any factor that is in its weight."""
+        spreads = self.model.spreads(at.readings)
         if not self.model.fits_sigma:
             return spreads
-        return np.asarray(spreads * np.exp(self.terms.values(*at)[:, self.residuals.size :]))
+        log_sigmas = self.terms.values(*at)[:, self.residuals.size :]
+        return np.asarray(spreads * np.exp(log_sigmas))
 
-    def _in_local_time(self, graph: Graph, roots: list[int], ramped: Array) -> list[int]:
-        f, t = graph.apply, graph.variable("t")
-        epoch, origin = (graph.variable("u", self.origin + k) for k in (-1, 0))
+    def _in_local_time(self, graph: Graph, roots: list[int], is_ramped: Mask) -> list[int]:
+        """Rewrites the roots so that t counts from the origin of the step."""
+        f = graph.apply
+        t = graph.variable("t")
+        epoch = graph.variable("u", self._epoch)
+        origin = graph.variable("u", self.origin)
         clock = f("add", epoch, f("add", origin, t))
 
         def local(node: int, args: list[int]) -> int | None:
-            each = graph.nodes[node]
-            match each.op, [arg == clock for arg in args]:
+            written = graph.nodes[node]
+            op = written.op
+            match op, [arg == clock for arg in args]:
                 case "t", _:
                     return clock
-                case "u", _ if ramped[each.positions].any():
-                    slope = graph.variable("u", self._inputs + int(each.value), each.shape)
+                case "u", _ if is_ramped[written.positions].any():
+                    slope = graph.variable("u", self._inputs + int(written.value), written.shape)
                     return f("add", node, f("multiply", slope, t))
-                case "add" | "subtract", [True, False]:
-                    return f("add", f("add", f(each.op, epoch, args[1]), origin), t)
-                case "add" | "subtract", [False, True]:
-                    return f(each.op, f(each.op, f(each.op, args[0], epoch), origin), t)
+                # In these two sums the large numbers cancel first, so that t keeps its digits.
+                case "add" | "subtract", [True, False]:  # ((epoch ± c) + origin) + t
+                    return f("add", f("add", f(op, epoch, args[1]), origin), t)
+                case "add" | "subtract", [False, True]:  # ((c ± epoch) ± origin) ± t
+                    return f(op, f(op, f(op, args[0], epoch), origin), t)
             return None
 
         return graph.rewrite(roots, local)
 
-    def _with_modes(
-        self, graph: Graph, roots: list[int]
-    ) -> tuple[list[int], list[int], list[int], list[bool]]:
-        """The rate; each surface as written, and with the modes; and whether the rate may jump."""
+    def _with_modes(self, graph: Graph, roots: list[int]) -> _WithModes:
+        """Makes each switch that varies along a step follow a mode in u."""
         varying = set(depending(graph, roots, {"t", "y"}))
-        modes: dict[int, int] = {}  # by the surface as written
-        frozen: dict[int, int] = {}
+        # These three go by the surface as it was written.
+        modes: dict[int, int] = {}
+        surfaces: dict[int, int] = {}
         jumps: set[int] = set()
 
-        def freeze(node: int, args: list[int]) -> int | None:
+        def follow_mode(node: int, args: list[int]) -> int | None:
             op = graph.nodes[node].op
             if op not in SWITCHES or node not in varying:
                 return None
-            if (g := surface(graph, node)) not in modes:
-                start = self.origin + 1 + sum(graph.nodes[other].size for other in modes)
-                modes[g] = graph.variable("u", start, graph.shape(g))
-                frozen[g] = surface(graph, node, args)
+            written = surface(graph, node)
+            if written not in modes:
+                place = self.modes.start + sum(graph.nodes[other].size for other in modes)
+                modes[written] = graph.variable("u", place, graph.shape(written))
+                surfaces[written] = surface(graph, node, args)
             if op in JUMPS:
-                jumps.add(g)
-            return _by_mode(graph, op, args, modes[g])
+                jumps.add(written)
+            return _by_mode(graph, op, args, modes[written])
 
-        rate = graph.rewrite(roots, freeze)
-        return rate, list(modes), list(frozen.values()), [g in jumps for g in modes]
+        rate = graph.rewrite(roots, follow_mode)
+        is_jump = [written in jumps for written in modes]
+        return _WithModes(rate, list(modes), list(surfaces.values()), is_jump)
 
-    def context(
-        self, levels: Array, slopes: Array, epoch: float, origin: Array, modes: Array
+    def u_of_steps(
+        self, levels: Array, slopes: Array, epoch: float, origins: Array, modes: Array
     ) -> Array:
-        """u for each of several steps."""
-        u = np.empty((len(origin), self.origin + 1 + len(modes)))
-        u[:, : self._inputs], u[:, self._inputs : self.origin - 1] = levels, slopes
-        u[:, self.origin - 1], u[:, self.origin], u[:, self.modes] = epoch, origin, modes
+        """Returns a row of u for each of several steps, which begin at these origins."""
+        u = np.empty((len(origins), self.modes.start + len(modes)))
+        u[:, : self._inputs] = levels
+        u[:, self._inputs : self._epoch] = slopes
+        u[:, self._epoch] = epoch
+        u[:, self.origin] = origins
+        u[:, self.modes] = modes
         return u
 
-    def moved(self, u: Array, origin: float) -> Array:
-        """The same u, from another origin."""
-        other, inputs = u.copy(), self._inputs
-        other[:inputs] += u[inputs : 2 * inputs] * (origin - u[self.origin])
-        other[self.origin] = origin
-        return other
+    def with_origin(self, u: Array, origin: float) -> Array:
+        """Returns the u that describes the same inputs and modes from another origin."""
+        slopes = u[self._inputs : self._epoch]
+        moved = u.copy()
+        moved[: self._inputs] += slopes * (origin - u[self.origin])
+        moved[self.origin] = origin
+        return moved
 
-    def sides(self, at: Point) -> Array:
-        """The modes that the model as written has there."""
-        return np.asarray(np.nan_to_num(np.sign(self._natural.values(*at))))
+    def modes_at(self, at: Point) -> Array:
+        """Returns the side of each surface that the model as written is on, at each point."""
+        return np.asarray(np.nan_to_num(np.sign(self._written_surfaces.values(*at))))
 
-    def defined(self, at: Point, undefined: Any, negligible: Array) -> Point:
-        """Points at which the rate has a value, in place of those at which it has none.
+    def within_domain(self, at: Point, is_undefined: Mask, negligible: Array) -> Point:
+        """Replaces the points at which the rate has no value by ones at which it should have.
 
         A branch need not exist past its switch, and a root need not exist for a state that is
         below zero by less than the tolerance.
         """
         t, y, u, p = at
-        y = np.where(undefined[:, None] & (y < 0) & (y > -negligible), 0.0, y)
+        y = np.where(is_undefined[:, None] & (y < 0) & (y > -negligible), 0.0, y)
         u = u.copy()
-        u[undefined, self.modes] = self.sides((t, y, u, p))[undefined]
+        u[is_undefined, self.modes] = self.modes_at((t, y, u, p))[is_undefined]
         return t, y, u, p
 
 
 def _by_mode(graph: Graph, op: str, args: list[int], mode: int) -> int:
-    f, zero, (a, b) = graph.apply, graph.constant(0), (args[0], args[-1])
+    """Builds the branch of a switch that the mode selects, continued smoothly past the surface."""
+    f = graph.apply
+    zero = graph.constant(0)
+    a = args[0]
+    b = args[-1]
     match op:
         case "sign":
             return mode
         case "abs":
             return f("multiply", mode, a)
         case "maximum" | "minimum":  # a tie is shared evenly, as a central difference has it
-            above, below = (a, b) if op == "maximum" else (b, a)
+            if_above = a if op == "maximum" else b
+            if_below = b if op == "maximum" else a
             tie = f("multiply", graph.constant(0.5), f("add", a, b))
-            otherwise = f("where", f("less", mode, zero), below, tie)
-            return f("where", f("less", zero, mode), above, otherwise)
-        case "atan2":  # it goes on past ±π
+            otherwise = f("where", f("less", mode, zero), if_below, tie)
+            return f("where", f("less", zero, mode), if_above, otherwise)
+        case "atan2":  # the angle goes on past ±π
             angle = f(op, a, b)
-            past = f("logical_and", f("less", b, zero), f("less", f("multiply", mode, angle), zero))
+            points_left = f("less", b, zero)
+            has_flipped = f("less", f("multiply", mode, angle), zero)
+            has_wrapped = f("logical_and", points_left, has_flipped)
             turn = f("multiply", graph.constant(math.tau), mode)
-            return f("add", angle, f("where", past, turn, zero))
-    return f(op, mode, zero)
+            return f("add", angle, f("where", has_wrapped, turn, zero))
+    return f(op, mode, zero)  # a < b has become mode < 0
 
 
-def equations_of(problem: Problem) -> Equations:
-    ramped = np.any([each.slopes.any(axis=0) for each in problem.experiments], axis=0)
-    return _equations(problem.model, tuple(ramped.tolist()))
+def equations_of(problem: Problem) -> StepEquations:
+    """Returns the problem's equations. Those of the last few models are kept, with their code."""
+    by_experiment = [experiment.slopes.any(axis=0) for experiment in problem.experiments]
+    is_ramped = np.any(by_experiment, axis=0)
+    return _cached_equations(problem.model, tuple(is_ramped.tolist()))
 
 
-_equations = lru_cache(maxsize=4)(Equations)
+_cached_equations = lru_cache(maxsize=4)(StepEquations)

@@ -31,34 +31,36 @@ def exact_values(
     sums: Mapping[str, tuple[Array, Array]],
     rng: np.random.Generator | None = None,
 ) -> Array:
-    """The roots' entries. Each variable is `given`, or is the unrounded sum of two vectors.
+    """Evaluates the roots in decimals, and returns all their entries as one vector of floats.
 
+    Each variable is `given`, or is the unrounded sum of the two vectors that `sums` has for it.
     With `rng`, each number that has been rounded is changed at random in its last place.
     """
 
-    def read(values: Any) -> Any:
-        found = _shortest(values)
+    def to_decimals(values: Any) -> Any:
+        decimals = _shortest(values)
         if rng is None:
-            return found
-        errors = _LAST_PLACE * rng.normal(size=found.shape) * _is_rounded(found)
-        return found * (1 + _exactly(errors))
+            return decimals
+        errors = _LAST_PLACE * rng.normal(size=decimals.shape) * _is_rounded(decimals)
+        return decimals * (1 + _exactly(errors))
 
     with decimal.localcontext(_CONTEXT):
-        vectors = {name: np.ravel(read(values)) for name, values in given.items()}
+        vectors = {name: np.ravel(to_decimals(values)) for name, values in given.items()}
         vectors |= {name: _exactly(a) + _exactly(b) for name, (a, b) in sums.items()}
-        found: dict[int, Any] = {}
-        for node in graph.needed(roots):
-            each = graph.nodes[node]
-            if each.op in vectors:
-                found[node] = vectors[each.op][each.positions]
-            elif not each.args:
-                found[node] = read(graph.values(node))
+        values: dict[int, Any] = {}
+        for number in graph.needed(roots):
+            node = graph.nodes[number]
+            if node.op in vectors:
+                values[number] = vectors[node.op][node.positions]
+            elif not node.args:
+                values[number] = to_decimals(graph.values(number))
             else:
-                found[node] = _applied(each, [found[arg] for arg in each.args], read)
-    return np.concatenate([np.ravel(found[root]) for root in roots]).astype(float)
+                values[number] = _applied(node, [values[arg] for arg in node.args], to_decimals)
+    return np.concatenate([np.ravel(values[root]) for root in roots]).astype(float)
 
 
-def _applied(node: Node, args: list[Any], read: Callable[[Any], Any]) -> Any:
+def _applied(node: Node, args: list[Any], to_decimals: Callable[[Any], Any]) -> Any:
+    """Applies the node's operation to decimals. A function that they lack goes through floats."""
     match node.op:
         case op if op in _ARITHMETIC:
             return meaning(op)(*args)
@@ -73,4 +75,4 @@ def _applied(node: Node, args: list[Any], read: Callable[[Any], Any]) -> Any:
             return args[0].sum(axis=-1)
         case "concatenate":
             return np.concatenate(args)
-    return read(meaning(node.op)(*(np.asarray(arg, dtype=float) for arg in args)))
+    return to_decimals(meaning(node.op)(*(np.asarray(arg, dtype=float) for arg in args)))

@@ -1,6 +1,5 @@
 """The reference at a few points that a fit passes through, where a gradient is also measured."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +15,12 @@ from odearena.reference.optimum import ReferenceObjective
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.time_limit import with_goal
 
-_STEPS, _POINTS, _NEARBY = 12, 3, 2
-# Well short of the optimum, the loss is this far over the last step's, and this much of the first.
-_OVER_THE_LAST, _OF_THE_FIRST = 0.1, 1e-3
+_STEPS = 12  # of L-BFGS
+_POINTS = 3
+_NEARBY_POINTS = 2  # for a problem whose guess is its nominal values
+# A point is well short of the optimum if its loss passes both of these.
+_OVER_THE_LAST = 0.1  # the share by which it exceeds the last step's
+_OF_THE_FIRST = 1e-3  # its share of the loss at the guess
 
 
 @dataclass(frozen=True)
@@ -28,27 +30,36 @@ class FitPath:
 
 @with_goal("at the points that a fit passes through")
 def fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
-    """From the first steps of the search for the optimum, as far as they are well short of it."""
+    """Solves the reference at a few of a fit's first steps that are well short of the optimum."""
     if problem.is_nominal:  # a fit would stay beside the guess
-        found = [_first_usable(problem, [p]) for p in nearby_points(problem, _NEARBY, seed=1)]
-        return FitPath([each for each in found if each])
-    iterates: list[Array] = []
-    with suppress(SolverError):
-        objective = ReferenceObjective(ReferenceSolver(problem))
+        nearby = nearby_points(problem, _NEARBY_POINTS, seed=1)
+        points = [_first_usable(problem, [p]) for p in nearby]
+    else:
+        iterates = _early_iterates(problem)
+        # From each third of the path it takes the last step, or else the one before.
+        thirds = np.array_split(np.arange(len(iterates)), _POINTS)
+        candidates = [[iterates[k] for k in third[::-1][:2]] for third in thirds]
+        points = [_first_usable(problem, of_third) for of_third in candidates]
+        if not any(points) and at_guess.is_stationary:  # where a gradient of zero would pass
+            points = [_first_usable(problem, list(members(problem, 1 + _POINTS)[1:]))]
+    return FitPath([point for point in points if point])
+
+
+def _early_iterates(problem: Problem) -> list[Array]:
+    """Returns the steps of a short fit that are well short of the optimum, or none if it fails."""
+    objective = ReferenceObjective(ReferenceSolver(problem))
+    try:
         fit = minimise(objective, problem.parameters, Optimizer("lbfgs", _STEPS), 1e-5)
-        least = fit.loss + _OVER_THE_LAST * loss_scale(problem, fit.loss)
-        if not problem.is_likelihood:
-            least = max(least, _OF_THE_FIRST * fit.history[0].loss)
-        iterates = [each.parameters for each in fit.history[1:] if each.loss > least]
-    # From each third of the path, its last step, or else the one before.
-    thirds = np.array_split(np.arange(len(iterates)), _POINTS)
-    found = [_first_usable(problem, [iterates[k] for k in each[::-1][:2]]) for each in thirds]
-    if not any(found) and at_guess.is_stationary:  # where a gradient of zero would pass
-        found = [_first_usable(problem, list(members(problem, 1 + _POINTS)[1:]))]
-    return FitPath([each for each in found if each])
+    except SolverError:
+        return []
+    least_loss = fit.loss + _OVER_THE_LAST * loss_scale(problem, fit.loss)
+    if not problem.is_likelihood:
+        least_loss = max(least_loss, _OF_THE_FIRST * fit.history[0].loss)
+    return [iterate.parameters for iterate in fit.history[1:] if iterate.loss > least_loss]
 
 
 def _first_usable(problem: Problem, candidates: list[Array]) -> AtGuess | None:
+    """Returns the reference at the first candidate where it exists and is not stationary."""
     for p in candidates:
         try:
             point = solve_at_guess(problem, p, identify=False)

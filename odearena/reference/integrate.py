@@ -1,11 +1,11 @@
 """The first solve: steps the state and one tangent through an experiment, a window at a time.
 
 The tangent is the state's derivative along one direction among the parameters. It is there for
-error control, since a state can be at rest while its sensitivities move.
+error control, since a state can be at rest while its sensitivities move. The unknown z is the state
+followed by the tangent.
 """
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,15 +15,22 @@ from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, Mask
 from odearena.model.experiment import Experiment
 from odearena.model.features import shortest
-from odearena.reference.equations import Equations
+from odearena.reference.equations import StepEquations
 from odearena.reference.linearised import Point
-from odearena.reference.newton import DENSE_UP_TO, Collocation, Window, leading
+from odearena.reference.newton import DENSE_UP_TO, Collocation, Window, count_leading
 from odearena.reference.pulses import MOST_CELLS, Pulses
 from odearena.reference.radau import NODES, SLOPES, STAGES, basis, tail
-from odearena.reference.switches import STICKS, Switches, point, saltation
-from odearena.reference.trajectory import Event, Record, Switch, Trajectory, epoch_of
+from odearena.reference.switches import STICKS, Switches, at_origin, saltation
+from odearena.reference.time_limit import Tick
+from odearena.reference.trajectory import (
+    EventJump,
+    SwitchJump,
+    Trajectory,
+    TrajectoryBuilder,
+    epoch_of,
+)
 
-_IN_A_WINDOW = 400_000  # numbers, in the rate's nodes and the Newton matrices
+_NUMBERS_IN_A_WINDOW = 400_000  # in the rate's nodes and the Newton matrices
 _PATIENCE = 3000  # windows, which must add a thousandth to the time that has been covered
 _HOPELESS = 1e60  # a tangent's size over the state's
 _TOO_FAST = (
@@ -33,48 +40,65 @@ _TOO_FAST = (
 
 @dataclass(frozen=True)
 class Accuracy:
+    """What a solve must keep to."""
+
     tol: float
     thresholds: Array  # for the state and the tangent: below these, the error counts absolutely
     max_steps: float
 
 
 class Start(NamedTuple):
+    """A point inside an experiment, from which the rest of it is solved."""
+
     t: float  # from the epoch
     y: Array
 
 
 class Integration:
+    """One solve of one experiment. It holds the time and the unknowns that it has reached."""
+
     def __init__(
         self,
-        equations: Equations,
+        equations: StepEquations,
         experiment: Experiment,
         p: Array,
         direction: Array,
         accuracy: Accuracy,
     ) -> None:
-        self._equations, self._experiment, self._accuracy = equations, experiment, accuracy
-        self._p, self._direction, self._n = p, direction, equations.states
-        self._epoch = epoch_of(experiment)
-        self._edges = experiment.times[experiment.edges] - self._epoch
-        self._span = float(self._edges[-1] - self._edges[0])
-        # The shortest steps: at a singular start, and beside a pole or a switch.
-        self._least, self._finest = 1e-60 * self._span, 1e-14 * self._span
-        self._negligible = accuracy.tol * accuracy.thresholds[: self._n]
-        self._collocation = Collocation(equations, p, direction)
-        self._switches = Switches(equations, p, self._negligible, self._finest)
-        self._pulses = Pulses(equations, p, self._negligible)
-        self._record = Record(self._n)
-        self._event_times = self._edges[:-1][_has_event(experiment)]
-        work = STAGES * (equations.rate.width + equations.features.count + self._n**2)
-        self._widest = max(_IN_A_WINDOW // work, 1) if self._n <= DENSE_UP_TO else 1
+        self._equations = equations
+        self._experiment = experiment
+        self._accuracy = accuracy
+        self._p = p
+        self._direction = direction
+        self._n = equations.states
 
-        self._t = self._fresh_start = float(self._edges[0])
-        self._h, self._width = self._span / 8, min(4, self._widest)
+        self._epoch = epoch_of(experiment)
+        self._edges = experiment.times[experiment.edges] - self._epoch  # of the segments
+        self._event_times = self._edges[:-1][_has_event(experiment)]
+        self._span = float(self._edges[-1] - self._edges[0])
+        self._least_step = 1e-60 * self._span  # at a singular start
+        self._least_near_feature = 1e-14 * self._span  # beside a pole or a switch
+        self._negligible = accuracy.tol * accuracy.thresholds[: self._n]
+
+        self._collocation = Collocation(equations, p, direction)
+        self._switches = Switches(equations, p, self._negligible, self._least_near_feature)
+        self._pulses = Pulses(equations, p, self._negligible)
+        self._builder = TrajectoryBuilder(self._n)
+
+        # A window's width is its number of steps.
+        self._widest = 1
+        if self._n <= DENSE_UP_TO:
+            per_stage = equations.rate.numbers_per_point + equations.features.count + self._n**2
+            self._widest = max(_NUMBERS_IN_A_WINDOW // (STAGES * per_stage), 1)
+        self._width = min(4, self._widest)
+        self._h = self._span / 8
+        self._t = float(self._edges[0])
+        self._last_restart = self._t  # the start, or the latest edge or switch
         self._stops = np.empty(0)  # that the next steps must end at, to see a feature
         self._flow = np.zeros(self._n)  # dy/dt at the end of the last step
-        self._flips = 0  # since the last step
+        self._flips = 0  # of the modes, since the last step
 
-    def trajectory(self, tick: Callable[[float], None], start: Start | None = None) -> Trajectory:
+    def trajectory(self, tick: Tick, start: Start | None = None) -> Trajectory:
         """Solves the experiment from its beginning, or else only from `start` on."""
         with np.errstate(all="ignore"):
             initial = self._begin()
@@ -85,38 +109,45 @@ class Integration:
                 tick((self._t - self._edges[0]) / self._span)
                 self._advance()
                 reached.append(self._t)
-                lately, in_all = self._t - reached[0], self._t - self._edges[0]
-                if len(reached) == _PATIENCE and lately < 1e-3 * in_all:
+                covered_lately = self._t - reached[0]
+                covered = self._t - self._edges[0]
+                if len(reached) == _PATIENCE and covered_lately < 1e-3 * covered:
                     raise self._failure(
                         "the steps have become too short to get on; does it chatter on a switch "
                         "or at a point where the rate is not smooth?"
                     )
-            return self._record.trajectory(
+            return self._builder.trajectory(
                 self._experiment, self._p, self._direction, initial, self._negligible
             )
 
-    def _begin(self) -> Event:
-        equations, t, zero = self._equations, self._experiment.times[:1], np.zeros((1, self._n))
-        initial = Event(equations.initial, (t, zero, self._experiment.inputs[:1], self._p))
-        self._z = self._through(initial, zero)
-        self._record.begin(self._z)
+    def _begin(self) -> EventJump:
+        """Sets z and the modes at the start, and returns the initial state as a jump from zero."""
+        equations = self._equations
+        experiment = self._experiment
+        zero = np.zeros((1, self._n))
+        at = (experiment.times[:1], zero, experiment.inputs[:1], self._p)
+        initial = EventJump(equations.initial, at)
+        self._z = self._z_after(initial, zero)
+        self._builder.begin(self._z)
         self._modes = np.zeros(equations.surfaces.size)
         if self._span:
             self._apply_events(0)
-            # As it was just before, so that a delay guessed to be 0 is crossed like any other.
-            earlier = -4 * np.spacing(np.abs(self._experiment.times).max(keepdims=True))
-            (self._modes,) = equations.sides((earlier, *self._here()[1:]))
-            self._record.set_out(self._z)
+            # The modes are those of just before, so that a delay of 0 is crossed like any other.
+            just_before = -4 * np.spacing(np.abs(experiment.times).max(keepdims=True))
+            _, y, u, p = self._here()
+            (self._modes,) = equations.modes_at((just_before, y, u, p))
+            self._builder.begin_after_events(self._z)
         return initial
 
     def _go_to(self, start: Start) -> None:
-        self._t = self._fresh_start = start.t
+        self._t = start.t
+        self._last_restart = start.t
         self._z = np.append(start.y, np.zeros(self._n))
-        (self._modes,) = self._equations.sides(self._here())
+        (self._modes,) = self._equations.modes_at(self._here())
 
     def _advance(self) -> None:
         """Solves a window of steps, and keeps those up to the first that will not do."""
-        starts, ends = self._planned()
+        starts, ends = self._planned_steps()
         accuracy = self._accuracy
         solved = self._collocation.solve(
             starts, ends, self._u(starts), self._z, accuracy.tol, accuracy.thresholds
@@ -124,228 +155,303 @@ class Integration:
         if not len(solved):
             self._shorten(ends[0] - starts[0], 0.25)
             return
-        window = self._accurate(solved, len(starts))
-        window, travel = self._without_features(window) if len(window) else (window, np.empty(0))
+        window = self._within_tolerance(solved, len(starts))
+        if len(window):
+            window, argument_ranges = self._before_hidden_features(window)
         if len(window) and len(self._modes):
-            self._keep_until_a_switch(window, travel)
+            self._keep_until_a_switch(window, argument_ranges)
         elif len(window):
-            self._keep(window, travel)
-        states, tangents = self._record.peaks.reshape(2, -1).max(axis=1)
-        if tangents > _HOPELESS * states > 0:
+            self._keep(window, argument_ranges)
+        self._require_hope()
+
+    def _require_hope(self) -> None:
+        """Gives up on a solve whose tangent has exploded, or that has taken too many steps."""
+        largest_state, largest_tangent = self._builder.peaks.reshape(2, -1).max(axis=1)
+        if largest_tangent > _HOPELESS * largest_state > 0:
             raise self._failure(
                 f"a small change of the parameters has grown {_HOPELESS:.0e}-fold, so the model is "
                 "chaotic or unstable; shorten the record with [data] window"
             )
-        if self._record.steps > accuracy.max_steps:
+        steps = self._builder.step_count
+        if steps > self._accuracy.max_steps:
             raise self._failure(
-                f"{self._record.steps:,} steps did not reach t = {self._experiment.times[-1]:.6g}; "
+                f"{steps:,} steps did not reach t = {self._experiment.times[-1]:.6g}; "
                 "is the model very fast, or does it chatter?"
             )
 
-    def _planned(self) -> tuple[Array, Array]:
-        """Even steps of at most h between the inputs' switches and the stops, up to an event."""
-        t, count = self._t, self._width
-        edges, stops, events = (
-            each[np.searchsorted(each, t, side="right") :][:count]
-            for each in (self._edges, self._stops, self._event_times)
-        )
-        marks = np.union1d(edges, stops)[:count]
-        marks = np.append(t, marks[marks <= events[0]] if len(events) else marks)
+    def _planned_steps(self) -> tuple[Array, Array]:
+        """Returns the starts and ends of the next window, which goes no further than an event.
+
+        Each interval between the edges and the stops is divided into even steps of at most h.
+        """
+        t = self._t
+        width = self._width
+
+        def upcoming(times: Array) -> Array:
+            return times[np.searchsorted(times, t, side="right") :][:width]
+
+        marks = np.union1d(upcoming(self._edges), upcoming(self._stops))[:width]
+        events = upcoming(self._event_times)
+        if len(events):
+            marks = marks[marks <= events[0]]
+        marks = np.append(t, marks)
+
         lengths = np.diff(marks)
-        parts = np.ceil(
-            lengths / np.maximum(self._h, shortest(marks[:-1], self._least)) * (1 - 1e-9)
-        )
-        taken = np.minimum(parts, count).astype(int)
-        stretch = np.repeat(np.arange(len(lengths)), taken)[:count]
-        number = np.arange(1, len(stretch) + 1) - (np.cumsum(taken) - taken)[stretch]
-        within = marks[stretch] + lengths[stretch] * (number / parts[stretch])
-        ends = np.where(number == parts[stretch], marks[stretch + 1], within)
+        longest_steps = np.maximum(self._h, shortest(marks[:-1], self._least_step))
+        parts = np.ceil(lengths / longest_steps * (1 - 1e-9))  # rounding must not add a step
+        taken = np.minimum(parts, width).astype(int)
+        # For each step, these are its interval and its number within that, counted from 1.
+        interval = np.repeat(np.arange(len(lengths)), taken)[:width]
+        number = np.arange(1, len(interval) + 1) - (np.cumsum(taken) - taken)[interval]
+        within = marks[interval] + lengths[interval] * (number / parts[interval])
+        ends = np.where(number == parts[interval], marks[interval + 1], within)
         return np.append(t, ends[:-1]), ends
 
     def _u(self, origins: Array) -> Array:
+        """Returns u for steps that begin at these times, with the present modes."""
         experiment = self._experiment
         segment = np.searchsorted(self._edges[:-1], origins, side="right") - 1
         slopes = experiment.slopes[segment]
         levels = experiment.levels[segment] + slopes * (origins - self._edges[segment])[:, None]
-        return self._equations.context(levels, slopes, self._epoch, origins, self._modes)
+        return self._equations.u_of_steps(levels, slopes, self._epoch, origins, self._modes)
 
     def _here(self) -> Point:
-        return point(self._z[: self._n], self._u(np.array([self._t]))[0], self._p)
+        return at_origin(self._z[: self._n], self._u(np.array([self._t]))[0], self._p)
 
-    def _accurate(self, window: Window, planned: int) -> Window:
-        """Those within the tolerance. It also chooses the next window's steps."""
-        h, tails, allowed = window.ends - window.starts, tail(window.stages), self._allowed(window)
+    def _within_tolerance(self, window: Window, planned: int) -> Window:
+        """Returns the leading steps that are accurate, and sizes the next window to suit."""
+        h = window.lengths
+        tails = tail(window.stages)
+        allowed = self._allowed_errors(window)
         errors = (tails / allowed).max(axis=1)
-        # The last that floating point can resolve of an integrable singularity or a fast transient.
-        is_last = h <= 2 * shortest(window.starts, self._least)
-        is_fresh = window.starts - self._fresh_start <= 100 * h
-        is_slight = (tails <= allowed + 1e-7 * self._record.peaks).all(axis=1)
-        count = leading((errors <= 1) | (is_last & (is_fresh | is_slight)))
+        # A step that cannot be shortened is the last that floating point resolves of a singularity
+        # or a fast transient. It is excused just after a restart, or if its error is slight.
+        is_shortest = h <= 2 * shortest(window.starts, self._least_step)
+        follows_restart = window.starts - self._last_restart <= 100 * h
+        is_slight = (tails <= allowed + 1e-7 * self._builder.peaks).all(axis=1)
+        is_excused = is_shortest & (follows_restart | is_slight)
+        accepted = count_leading((errors <= 1) | is_excused)
+        # The tail is proportional to h ** STAGES.
         growth = np.clip(0.85 * errors ** (-1 / STAGES), 0.1, 8)
-        if not count:
+        if accepted:
+            self._size_next_window(h, growth, accepted, planned)
+        else:
             self._shorten(h[0], growth[0])
-            return window[:0]
-        # A step that something else cut short says little about a longer one.
-        wanted = np.where(
-            (growth > 1.5) & (h < 0.7 * self._h), np.maximum(h * growth, self._h), h * growth
-        )
-        new = min(wanted[count // 2 : count + 1].min(), self._span / 4)
-        is_steady = new < 1.5 * self._h or h[count - 1] < 0.7 * self._h or new == self._span / 4
-        if count < planned:
-            self._width = (
-                max(count, (self._width + 1) // 2) if count > 1 else max(self._width // 4, 1)
-            )
-        elif count == self._width:
-            self._width = min(2 * count, self._widest) if is_steady else max(count // 2, 1)
-        self._h = new
-        return window[:count]
+        return window[:accepted]
 
-    def _allowed(self, window: Window) -> Array:
+    def _size_next_window(self, h: Array, growth: Array, accepted: int, planned: int) -> None:
+        """Chooses the step and the width. `growth` is the factor that each step's error allows."""
+        # A step that something else cut short says little about a longer one.
+        was_cut_short = h < 0.7 * self._h
+        wanted = h * growth
+        wanted = np.where((growth > 1.5) & was_cut_short, np.maximum(wanted, self._h), wanted)
+        longest = self._span / 4
+        next_h = min(wanted[accepted // 2 : accepted + 1].min(), longest)
+        # While the step still grows fast, a wide window would take many steps that are too short.
+        is_steady = next_h < 1.5 * self._h or was_cut_short[accepted - 1] or next_h == longest
+        if accepted < planned and accepted > 1:
+            self._width = max(accepted, (self._width + 1) // 2)
+        elif accepted < planned:
+            self._width = max(self._width // 4, 1)
+        elif accepted == self._width:
+            self._width = min(2 * accepted, self._widest) if is_steady else max(accepted // 2, 1)
+        self._h = next_h
+
+    def _allowed_errors(self, window: Window) -> Array:
         return self._accuracy.tol * (window.sizes + self._accuracy.thresholds) + window.noise
 
     def _shorten(self, h: float, factor: float) -> None:
-        if h > 2 * shortest(self._t, self._least):
-            self._h, self._width = h * factor, max(self._width // 2, 1)
-        elif not self._run_dry():
+        """Prepares another try after a first step of length h has failed, or else gives up."""
+        if h > 2 * shortest(self._t, self._least_step):
+            self._h = h * factor
+            self._width = max(self._width // 2, 1)
+        elif not self._snap_to_zero():
             raise self._failure(self._diagnosis())
 
-    def _run_dry(self) -> bool:
-        """A state can reach zero in finite time, as a tank does, and no step gets there."""
-        is_spent = (self._z != 0) & (np.abs(self._z) < 1e-12 * self._record.peaks)
-        if not is_spent[: self._n].any():
+    def _snap_to_zero(self) -> bool:
+        """Sets the unknowns that have all but vanished to 0, and tells whether a state had.
+
+        A state can reach zero in finite time, as a tank does, and no step gets there.
+        """
+        has_vanished = (self._z != 0) & (np.abs(self._z) < 1e-12 * self._builder.peaks)
+        if not has_vanished[: self._n].any():
             return False
-        self._z = np.where(is_spent, 0.0, self._z)
-        self._modes = self._modes * (self._equations.surfaces.values(*self._here())[0] != 0)
+        self._z = np.where(has_vanished, 0.0, self._z)
+        is_off_surface = self._equations.surfaces.values(*self._here())[0] != 0
+        self._modes = self._modes * is_off_surface
         return True
 
-    def _without_features(self, window: Window) -> tuple[Window, Array]:
-        """The steps before the first that may hide one, for which stops are set."""
+    def _before_hidden_features(self, window: Window) -> tuple[Window, Array]:
+        """Returns the steps before the first that may hide a pulse, and their argument ranges.
+
+        It sets stops, so that the next window looks at the rest more closely.
+        """
         if not self._equations.features.count:
             return window, np.zeros(len(window))
-        pulses, h = self._pulses, window.ends - window.starts
-        travel = pulses.travel(window, window.starts, window.ends)
-        usual = self._record.peaks[: self._n] / self._span
-        if (travel[:, 0] > 1).any() and pulses.pass_removable_zeros(window, usual):
-            travel = pulses.travel(window, window.starts, window.ends)
-        is_last = (travel > 1).any(axis=1) & (h <= shortest(window.starts, self._finest))
-        for step in np.flatnonzero(is_last):
-            is_last[step] = travel[step, 0] > 1 or pulses.is_at_a_pole(window[step : step + 1])
-        count = leading((travel <= 1).all(axis=1) | is_last)
-        is_late = window.starts - self._fresh_start > 100 * self._finest
-        for step in np.flatnonzero((is_last & is_late)[:count]):
+        pulses = self._pulses
+        h = window.lengths
+        usual_rates = self._builder.peaks[: self._n] / self._span
+        ranges = pulses.argument_ranges(window, window.starts, window.ends)
+        is_near_a_pole = (ranges[:, 0] > 1).any()
+        if is_near_a_pole and pulses.pass_removable_zeros(window, usual_rates):
+            ranges = pulses.argument_ranges(window, window.starts, window.ends)
+
+        # No step is short enough for a pole, so one that cannot be shortened may pass over it.
+        is_shortest = h <= shortest(window.starts, self._least_near_feature)
+        passes_pole = (ranges > 1).any(axis=1) & is_shortest
+        for step in np.flatnonzero(passes_pole):
+            passes_pole[step] = ranges[step, 0] > 1 or pulses.is_at_a_pole(window[step : step + 1])
+        count = count_leading((ranges <= 1).all(axis=1) | passes_pole)
+
+        is_past_restart = window.starts - self._last_restart > 100 * self._least_near_feature
+        for step in np.flatnonzero((passes_pole & is_past_restart)[:count]):
             # Nothing would carry the sensitivities across a jump that is written without a switch.
-            if pulses.rate_jumps(window[step : step + 1], usual):
+            if pulses.rate_jumps(window[step : step + 1], usual_rates):
                 self._t = window.starts[step]
                 raise self._failure(_TOO_FAST)
-        if not count and h[0] <= shortest(self._t, self._least):
+        if not count and h[0] <= shortest(self._t, self._least_step):
             raise self._failure(_TOO_FAST)
+
         if count < len(window):
-            self._stops = pulses.stops(window[count:], self._least, self._finest)
+            self._stops = pulses.stops(window[count:], self._least_step, self._least_near_feature)
             self._width = min(max(len(self._stops), self._width), 4 * MOST_CELLS, self._widest)
         is_noisy = pulses.may_be_noisy(window)
         window.noise[is_noisy, self._n :] += 1e-6 * window.sizes[is_noisy, self._n :]
-        return window[:count], travel[:count].max(axis=1)
+        return window[:count], ranges[:count].max(axis=1)
 
-    def _keep_until_a_switch(self, window: Window, travel: Array) -> None:
-        # A surface may jump with an input, and then it is not crossed.
-        at = (0 * window.starts, window.z[:, : self._n], window.u, self._p)
-        is_alike = (np.sign(self._equations.surfaces.values(*at)) == self._modes).all(axis=1)
-        count = 1 + leading((is_alike | ~np.isin(window.starts, self._edges))[1:])
-        if count < len(window):
-            window, self._width = window[:count], min(self._width, 2 * count + 2)
-        if (found := self._switches.first(window, self._modes)) is None:
-            self._keep(window, travel[:count])
+    def _keep_until_a_switch(self, window: Window, argument_ranges: Array) -> None:
+        """Keeps the window as far as its modes hold, and crosses the switch that ends them."""
+        window = self._before_surfaces_jump(window)
+        change = self._switches.first_change(window, self._modes)
+        if change is None:
+            self._keep(window, argument_ranges[: len(window)])
             return
-        step = int(np.searchsorted(window.starts, found.time, side="right")) - 1
-        start, h = window.starts[step], window.ends[step] - window.starts[step]
-        kept = _until(window[: np.searchsorted(window.starts, found.time)], found.time)
+        step = int(np.searchsorted(window.starts, change.time, side="right")) - 1
+        start = window.starts[step]
+        h = window.ends[step] - start
+        kept = _cut_at(window[: np.searchsorted(window.starts, change.time)], change.time)
         self._width = min(self._width, 2 * len(kept) + 2)
+
         # The part of the step beyond the switch may dwarf the rest, and so may its error.
-        is_coarse = len(kept) > step and bool(
-            (tail(window.stages[step]) + window.noise[step] > 10 * self._allowed(kept)[-1]).any()
-        )
-        if (found.is_blurred or is_coarse) and h > shortest(found.time, self._finest):
-            kept, self._h = window[:step], min(max(2 * (found.time - start), h / 1000), h / 4)
+        is_coarse = False
+        if len(kept) > step:
+            errors = tail(window.stages[step]) + window.noise[step]
+            is_coarse = bool((errors > 10 * self._allowed_errors(kept)[-1]).any())
+        can_be_shortened = h > shortest(change.time, self._least_near_feature)
+        if (change.is_uncertain or is_coarse) and can_be_shortened:
+            self._h = min(max(2 * (change.time - start), h / 1000), h / 4)
             if step:
-                self._keep(kept, travel[:step])
+                self._keep(window[:step], argument_ranges[:step])
             return
+
         if len(kept):
-            self._keep(kept, travel[: len(kept)])
-        if not (len(kept) and found.time in self._edges):  # or else it is found with the new inputs
-            self._cross(found.modes)
+            self._keep(kept, argument_ranges[: len(kept)])
+            if change.time in self._edges:
+                return  # the switch will be found again with the next segment's inputs
+        self._cross(change.modes)
+
+    def _before_surfaces_jump(self, window: Window) -> Window:
+        """Ends the window at an edge where a surface jumps with an input, which is no crossing."""
+        at_starts = (0 * window.starts, window.z[:, : self._n], window.u, self._p)
+        sides = np.sign(self._equations.surfaces.values(*at_starts))
+        has_same_sides = (sides == self._modes).all(axis=1)
+        starts_at_edge = np.isin(window.starts, self._edges)
+        count = 1 + count_leading((has_same_sides | ~starts_at_edge)[1:])
+        if count == len(window):
+            return window
+        self._width = min(self._width, 2 * count + 2)
+        return window[:count]
 
     def _cross(self, modes: Array) -> None:
-        equations, self._flips = self._equations, self._flips + 1
+        """Changes to these modes at the present time, and carries the tangent across."""
+        equations = self._equations
+        self._flips += 1
         if self._flips > 10 + 2 * len(modes):
-            if not self._run_dry():
+            if not self._snap_to_zero():
                 raise self._failure(STICKS)
             return
-        _, (y,), (u,), _ = at = self._here()
-        crossing, after = self._switches.crossing(y, u, self._flow, modes)
-        self._modes, self._fresh_start = after[equations.modes], self._t
+        at = self._here()
+        _, (y,), (u,), _ = at
+        crossing, u_after = self._switches.crossing(y, u, self._flow, modes)
+        self._modes = u_after[equations.modes]
+        self._last_restart = self._t
         self._pulses.forget_zeros()
         try:
             gains = saltation(equations, crossing, y, self._p)
         except NoReferenceError as error:
             raise self._failure(str(error)) from None
         if gains.any():
-            self._record.add_jump(Switch(equations.surfaces, at, crossing, gains))
+            self._builder.add_jump(SwitchJump(equations.surfaces, at, crossing, gains))
             y, tangent = self._z.reshape(2, 1, -1)
-            moved = equations.surfaces.with_tangent(*at, tangent, self._direction).reshape(2, -1)
-            self._z = np.append(y, tangent + moved[1, crossing.surfaces] @ gains)
+            surfaces = equations.surfaces.with_tangent(*at, tangent, self._direction)
+            _, surface_tangents = surfaces.reshape(2, -1)
+            self._z = np.append(y, tangent + surface_tangents[crossing.surfaces] @ gains)
 
-    def _keep(self, window: Window, travel: Array) -> None:
-        self._record.add(window, travel)
-        self._t, self._z = float(window.ends[-1]), window.z[-1] + window.stages[-1, -1]
-        h, self._flips = window.ends[-1] - window.starts[-1], 0
+    def _keep(self, window: Window, argument_ranges: Array) -> None:
+        """Adds the steps to the trajectory, and moves to their end."""
+        self._builder.add_steps(window, argument_ranges)
+        self._t = float(window.ends[-1])
+        self._z = window.z[-1] + window.stages[-1, -1]
+        self._flips = 0
+        h = window.ends[-1] - window.starts[-1]
         self._flow = SLOPES[-1] @ window.stages[-1, :, : self._n] / h
+
         segment = int(np.searchsorted(self._edges, self._t, side="right")) - 1
-        if self._edges[segment] >= window.starts[0]:
-            self._fresh_start = max(self._fresh_start, self._edges[segment])
-        if self._edges[segment] == self._t < self._edges[-1]:
-            u = self._equations.moved(window.u[-1], self._t)
-            before = point(self._z[: self._n], u, self._p)
+        edge = self._edges[segment]
+        if edge >= window.starts[0]:
+            self._last_restart = max(self._last_restart, edge)
+        if edge == self._t and self._t < self._edges[-1]:  # a new segment begins here
+            u = self._equations.with_origin(window.u[-1], self._t)
+            before = at_origin(self._z[: self._n], u, self._p)
             self._apply_events(segment)
             self._pulses.forget_zeros()
             if len(self._modes):
-                self._modes = self._switches.settled(before, self._here())[self._equations.modes]
+                self._modes = self._switches.u_after(before, self._here())[self._equations.modes]
 
     def _apply_events(self, segment: int) -> None:
-        if (events := self._equations.events) and self._t in self._event_times:
+        """Applies any events at the present time, which is the start of that segment."""
+        events = self._equations.events
+        if events and self._t in self._event_times:
             y, tangent = self._z.reshape(2, 1, -1)
             at = (np.array([self._epoch + self._t]), y, self._experiment.levels[[segment]], self._p)
-            self._record.add_jump(event := Event(events, at))
-            self._z = self._through(event, tangent)
+            event = EventJump(events, at)
+            self._builder.add_jump(event)
+            self._z = self._z_after(event, tangent)
 
-    def _through(self, event: Event, tangent: Array) -> Array:
+    def _z_after(self, event: EventJump, tangent: Array) -> Array:
         z: Array = event.function.with_tangent(*event.at, tangent, self._direction)[0]
         if not np.isfinite(z).all():
-            raise self._failure(f"the value of {self._name(z)} is not finite there")
+            raise self._failure(f"the value of {self._first_not_finite(z)} is not finite there")
         return z
 
     def _diagnosis(self) -> str:
-        n, z, names = self._n, self._z, self._equations.model.states
-        t, *rest = self._here()
-        at = (t + shortest(self._t, self._least), *rest)
-        rate = self._equations.rate.with_tangent(*at, z[None, n:], self._direction)[0]
+        """Says why not even the shortest step can be taken from here."""
+        n = self._n
+        z = self._z
+        names = self._equations.model.states
+        t, y, u, p = self._here()
+        just_after = (t + shortest(self._t, self._least_step), y, u, p)
+        rate = self._equations.rate.with_tangent(*just_after, z[None, n:], self._direction)[0]
+        if self._t == self._last_restart and not np.isfinite(rate).all():
+            return f"the rate of {self._first_not_finite(rate)} is not finite there"
+
         end = f"before the last reading at t = {self._experiment.times[-1]:.6g}"
-        if self._t == self._fresh_start and not np.isfinite(rate).all():
-            return f"the rate of {self._name(rate)} is not finite there"
-        k = int(np.argmax(np.nan_to_num(np.abs(rate[:n]), nan=np.inf)))
-        is_at_peak = (
-            not abs(z[k]) < self._record.peaks[k] and abs(z[k]) > 1e3 * self._record.first[k]
-        )
-        if is_at_peak and not (abs(rate[k]) * self._span < 1e6 * abs(z[k]) < 1e250):
-            return f"{names[k]} grows without bound (it has reached {z[k]:.3g}), {end}"
-        state = ", ".join(
-            f"{name} = {value:.3g}" for name, value in zip(names[:6], z, strict=False)
-        )
+        fastest = int(np.argmax(np.nan_to_num(np.abs(rate[:n]), nan=np.inf)))
+        size = abs(z[fastest])
+        is_below_peak = size < self._builder.peaks[fastest]
+        has_grown = size > 1e3 * self._builder.first_sizes[fastest]
+        is_moderate = abs(rate[fastest]) * self._span < 1e6 * size < 1e250
+        if has_grown and not is_below_peak and not is_moderate:
+            return f"{names[fastest]} grows without bound (it has reached {z[fastest]:.3g}), {end}"
+        shown = zip(names[:6], z, strict=False)
+        state = ", ".join(f"{name} = {value:.3g}" for name, value in shown)
         return f"the rate is singular or undefined just past {state}, {end}"
 
-    def _name(self, values: Array) -> str:
-        """Of the first unknown that is not finite."""
-        is_tangent, state = divmod(int(np.argmin(np.isfinite(values))), self._n)
-        return "the sensitivity of " * is_tangent + self._equations.model.states[state]
+    def _first_not_finite(self, values: Array) -> str:
+        """Names the first unknown whose value is not finite."""
+        unknown = int(np.argmin(np.isfinite(values)))
+        name = self._equations.model.states[unknown % self._n]
+        return name if unknown < self._n else f"the sensitivity of {name}"
 
     def _failure(self, cause: str) -> NoReferenceError:
         return NoReferenceError(f"the solution fails at t = {self._epoch + self._t:.6g}: {cause}")
@@ -356,12 +462,13 @@ def _has_event(experiment: Experiment) -> Mask:
     return np.asarray(experiment.levels[:, list(experiment.impulses)].any(axis=1))
 
 
-def _until(window: Window, end: float) -> Window:
-    """With the last step cut short there, on its own polynomial."""
+def _cut_at(window: Window, end: float) -> Window:
+    """Returns a copy whose last step ends at that time, with stages from its own polynomial."""
     if not len(window):
         return window
     share = (end - window.starts[-1]) / (window.ends[-1] - window.starts[-1])
-    cut = Window(*(each.copy() for each in vars(window).values()))
-    cut.stages[-1], cut.ends[-1] = basis(share * NODES) @ window.stages[-1], end
+    cut = window.copy()
+    cut.stages[-1] = basis(share * NODES) @ window.stages[-1]
+    cut.ends[-1] = end
     cut.noise[-1] *= share
     return cut

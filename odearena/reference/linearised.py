@@ -1,12 +1,12 @@
-"""A part of the model with its first derivatives, at many points at once.
+"""A part of the model with its first derivatives, evaluated at many points at once.
 
-A point is (t, y, u, p, …), where all but p have one leading axis. A further axis for several
-tangents or cotangents comes before that one.
+A `Point` is the arguments (t, y, u, p, …), where all but p have one leading axis for the points.
+If there are several tangents or cotangents, their axis comes before that one.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,23 @@ from odearena.model.vectorised import Vectorised, vectorised
 
 Point = Sequence[Any]
 
-_AT_ONCE = 2_000_000  # numbers, in all the nodes of one evaluation
+_NUMBERS_AT_ONCE = 2_000_000  # in all the nodes of one evaluation
+_PLACE_OF_P = 3  # in a point
+
+
+class SparseJacobian(NamedTuple):
+    """The entries of a Jacobian that are not always zero."""
+
+    rows: Indices
+    columns: Indices
+    entries: Vectorised  # takes a point, and returns their values by point and entry
 
 
 class Linearised:
-    """Each function is generated when it is first asked for."""
+    """Functions that evaluate some nodes of the graph, and their derivatives by y and p.
+
+    Each function is generated when it is first asked for.
+    """
 
     def __init__(
         self,
@@ -32,7 +44,8 @@ class Linearised:
         signature: str = "t, y, u, p",
         graph: Graph | None = None,  # one that extends the model's
     ) -> None:
-        self.graph, self.signature = graph or Graph(model.nodes), signature
+        self.graph = graph or Graph(model.nodes)
+        self.signature = signature
         self._lengths = {"y": len(model.states), "p": len(model.parameters)}
         for name, length in self._lengths.items():  # generated code goes by the declared lengths
             self.graph.variable(f"d{name}", 0, (length,))
@@ -40,12 +53,16 @@ class Linearised:
         self.roots = [self.graph.concatenate(roots)] if self.has_arrays else list(roots)
         self.size = sum(self.graph.nodes[root].size for root in self.roots)
         nodes = [self.graph.nodes[node] for node in self.graph.needed(self.roots)]
-        # The numbers that one point takes. Constant arrays and p are there once for all.
-        self.width = 1 + sum(node.size for node in nodes if node.op not in ("array", "p"))
-        self._generated: dict[str, Any] = {}
+        # Constant arrays and p are there once for all points.
+        self.numbers_per_point = 1 + sum(
+            node.size for node in nodes if node.op not in ("array", "p")
+        )
+        self._pushes: dict[str, Vectorised] = {}
+        self._pulls: dict[str, tuple[Vectorised, Indices]] = {}
 
     @cached_property
     def values(self) -> Vectorised:
+        """Takes a point, and returns the values."""
         return vectorised(self.graph, self.roots, self.signature)
 
     @cached_property
@@ -54,12 +71,12 @@ class Linearised:
 
     @cached_property
     def with_tangent(self) -> Vectorised:
-        """Of a point, dy and dp: the values, and then their change."""
+        """Takes a point, dy and dp, and returns the values followed by their change."""
         return self._with_dy_and_dp(self.roots_with_tangent)
 
     @cached_property
     def rounding(self) -> Vectorised:
-        """A running error bound on `with_tangent`, in units of the machine's epsilon."""
+        """Returns a running error bound on `with_tangent`, in units of the machine's epsilon."""
         graph = self.graph
 
         def error(leaf: int) -> int | None:
@@ -70,7 +87,7 @@ class Linearised:
 
     @cached_property
     def uncertainty(self) -> Vectorised:
-        """Of a point and the error of y: that of the values. Both are in units of epsilon."""
+        """Takes a point and the error of y, and returns that of the values, in units of epsilon."""
         graph = self.graph
 
         def error(leaf: int) -> int | None:
@@ -82,7 +99,7 @@ class Linearised:
 
     @cached_property
     def along_time(self) -> Vectorised:
-        """Of a point and dy/dt: the total derivative by t."""
+        """Takes a point and dy/dt, and returns the total derivative of the values by t."""
         graph = self.graph
 
         def tangent(leaf: int) -> int | None:
@@ -91,90 +108,100 @@ class Linearised:
         return vectorised(graph, push_forward(graph, self.roots, tangent), f"{self.signature}, dy")
 
     def push(self, variable: str, at: Point, tangents: Array) -> Array:
-        """The change of the values with "y" or "p". The tangents of p are alike at all points."""
-        if (key := f"d{variable}") not in self._generated:
-            signature = f"{self.signature}, {key}"
-            self._generated[key] = vectorised(self.graph, self._tangents(variable), signature)
-        function = self._generated[key]
+        """Returns the Jacobian by "y" or "p" times each tangent, by tangent, point and value.
+
+        A tangent of p is the same at all points, and so has no axis for them.
+        """
+        if variable not in self._pushes:
+            signature = f"{self.signature}, d{variable}"
+            self._pushes[variable] = vectorised(self.graph, self._tangents(variable), signature)
         if variable == "p":
-            return np.concatenate(self._in_parts(function, at, tangents[:, None]), axis=1)
-        return np.concatenate(self._in_parts(function, at, tangents), axis=1)
+            tangents = tangents[:, None]
+        return np.concatenate(self._in_parts(self._pushes[variable], at, tangents), axis=1)
 
     def pull(self, variable: str, at: Point, cotangents: Array) -> Array:
-        """The transpose of `push`. For p, it is summed over the points."""
-        if variable not in self._generated:
-            self._generated[variable] = self._pulling(variable)
-        function, positions = self._generated[variable]
+        """Applies the transpose of `push`. For "p", the result is summed over the points."""
+        if variable not in self._pulls:
+            self._pulls[variable] = self._generate_pull(variable)
+        function, positions = self._pulls[variable]
+
+        def summed(*arguments: Any) -> Array:
+            return np.asarray(function(*arguments).sum(1))
+
         if variable == "p":
-            parts = self._in_parts(lambda *a: function(*a).sum(1), at, cotangents, len(positions))
-            found = sum(parts)
+            entries = sum(self._in_parts(summed, at, cotangents, len(positions)))
         else:
-            found = np.concatenate(self._in_parts(function, at, cotangents), axis=1)
-        whole = np.zeros((*np.shape(found)[:-1], self._lengths[variable]))
-        np.add.at(whole.T, positions, np.transpose(found))
+            entries = np.concatenate(self._in_parts(function, at, cotangents), axis=1)
+        whole = np.zeros((*np.shape(entries)[:-1], self._lengths[variable]))
+        np.add.at(whole.T, positions, np.transpose(entries))
         return whole
 
     def total(self, at: Point, sensitivity: Array) -> Array:
-        """The derivatives by each parameter, given those of y."""
+        """Returns the total derivatives by each parameter, given the sensitivity ∂y/∂p."""
         return self.push("y", at, sensitivity) + self.by_parameter(at)
 
     def by_parameter(self, at: Point) -> Array:
-        """With y held fixed."""
+        """Returns the derivatives by p with y held fixed, by parameter, point and value."""
         count = self._lengths["p"]
         if self.has_arrays:
             return self.push("p", at, np.eye(count))
-        rows, columns, function = self._by_parameter
+        rows, columns, entries = self._by_parameter
         slopes = np.zeros((count, len(at[0]), self.size))
-        slopes[columns, :, rows] = function(*at).T
+        slopes[columns, :, rows] = entries(*at).T
         return slopes
 
     @cached_property
-    def by_state(self) -> tuple[Indices, Indices, Vectorised]:
-        """The rows and columns of the Jacobian's entries, and a function that gives them.
+    def by_state(self) -> SparseJacobian:
+        """This is the Jacobian by y.
 
         In a large model it lacks the couplings that `sparsity.pattern` leaves out.
         """
         if not self.has_arrays:
-            return self._entries("y")
-        graph, states = self.graph, self._lengths["y"]
-        filled, dense = pattern(graph, self.roots[0], states)
+            return self._entry_by_entry("y")
+        graph = self.graph
+        filled, dense = pattern(graph, self.roots[0], self._lengths["y"])
         tangents = push_forward(graph, self.roots, self._tangent, fixed=dense)
         function = vectorised(graph, tangents, f"{self.signature}, dy")
-        rows, columns = (each.astype(np.intp) for each in filled.nonzero())
+        rows, columns = (indices.astype(np.intp) for indices in filled.nonzero())
+        # Columns of one colour share no row, so one tangent gives the entries of them all.
         colour = colours(filled)
         seeds = (np.arange(colour.max() + 1)[:, None, None] == colour).astype(float)
 
         def entries(*at: Any) -> Array:
-            found = np.concatenate(self._in_parts(function, at, seeds), axis=1)
-            return np.asarray(found[colour[columns], :, rows].T)
+            by_colour = np.concatenate(self._in_parts(function, at, seeds), axis=1)
+            return np.asarray(by_colour[colour[columns], :, rows].T)
 
-        return rows, columns, entries
+        return SparseJacobian(rows, columns, entries)
 
     def dense_by_state(self, at: Point) -> Array:
-        rows, columns, function = self.by_state
+        """Returns the Jacobian by y as a full matrix for each point."""
+        rows, columns, entries = self.by_state
         slopes = np.zeros((len(at[0]), self.size, self._lengths["y"]))
-        slopes[:, rows, columns] = function(*at)
+        slopes[:, rows, columns] = entries(*at)
         return slopes
 
     @cached_property
-    def _by_parameter(self) -> tuple[Indices, Indices, Vectorised]:
-        return self._entries("p")
+    def _by_parameter(self) -> SparseJacobian:
+        return self._entry_by_entry("p")
 
-    def _entries(self, variable: str) -> tuple[Indices, Indices, Vectorised]:
-        """One expression for each derivative that is not always zero."""
+    def _entry_by_entry(self, variable: str) -> SparseJacobian:
+        """Builds one expression for each derivative that is not always zero."""
         graph = self.graph
         leaves = [node for node in graph.needed(self.roots) if graph.nodes[node].op == variable]
-        found = [
+        entries = [
             (row, graph.nodes[leaves[k]].value, node)
             for row, slopes in enumerate(derivatives(graph, self.roots, leaves))
             for k, node in slopes.items()
         ]
-        rows, columns, nodes = np.array(found, dtype=np.intp).reshape(-1, 3).T
-        return rows, columns, vectorised(graph, nodes.tolist(), self.signature)
+        rows, columns, nodes = np.array(entries, dtype=np.intp).reshape(-1, 3).T
+        return SparseJacobian(rows, columns, vectorised(graph, nodes.tolist(), self.signature))
 
     def _tangent(self, leaf: int, variables: Collection[str] = ("y",)) -> int | None:
-        op, _, start, shape, _ = self.graph.nodes[leaf]
-        return self.graph.variable(f"d{op}", int(start), shape) if op in variables else None
+        """Returns the part of dy or dp that belongs to a leaf, or None if the leaf is fixed."""
+        node = self.graph.nodes[leaf]
+        if node.op not in variables:
+            return None
+        return self.graph.variable(f"d{node.op}", int(node.value), node.shape)
 
     def _tangents(self, *variables: str) -> list[int]:
         return push_forward(self.graph, self.roots, partial(self._tangent, variables=variables))
@@ -182,33 +209,40 @@ class Linearised:
     def _with_dy_and_dp(self, roots: list[int]) -> Vectorised:
         return vectorised(self.graph, roots, f"{self.signature}, dy, dp", shared=("p", "dp"))
 
-    def _pulling(self, variable: str) -> tuple[Vectorised, Indices]:
+    def _generate_pull(self, variable: str) -> tuple[Vectorised, Indices]:
+        """Returns a function for the cotangents of the variable's leaves, and where those lie."""
         graph = self.graph
         if self.has_arrays:
-            root, seed = self.roots[0], graph.variable("seed", 0, (self.size,))
-        else:
+            root = self.roots[0]
+            seed = graph.variable("seed", 0, (self.size,))
+        else:  # the gradient of the one number Σ seed · root
             seeds = (graph.variable("seed", k) for k in range(self.size))
             terms = map(partial(graph.apply, "multiply"), seeds, self.roots)
-            root, seed = reduce(partial(graph.apply, "add"), terms), graph.constant(1)
-        found = pull_back(graph, root, seed)
-        blocks = [leaf for leaf in found if graph.nodes[leaf].op == variable]
-        positions = [np.empty(0, np.intp), *(graph.nodes[b].positions.ravel() for b in blocks)]
-        function = vectorised(graph, [found[b] for b in blocks], f"{self.signature}, seed")
-        return function, np.concatenate(positions)
+            root = reduce(partial(graph.apply, "add"), terms)
+            seed = graph.constant(1)
+        cotangents = pull_back(graph, root, seed)
+        leaves = [leaf for leaf in cotangents if graph.nodes[leaf].op == variable]
+        positions = [graph.nodes[leaf].positions.ravel() for leaf in leaves]
+        roots = [cotangents[leaf] for leaf in leaves]
+        function = vectorised(graph, roots, f"{self.signature}, seed")
+        return function, np.concatenate([np.empty(0, np.intp), *positions])
 
     def _in_parts(
-        self, function: Callable[..., Array], at: Point, seeds: Array, extra: int = 0
+        self, function: Callable[..., Array], at: Point, seeds: Array, extra_per_point: int = 0
     ) -> list[Array]:
-        """A few points at a time, so that many tangents need little memory."""
-        count = max(_AT_ONCE // (len(seeds) * (self.width + extra)), 1)
-        if count >= len(at[0]):
+        """Calls the function on a few points at a time, so that many seeds need little memory."""
+        per_point = len(seeds) * (self.numbers_per_point + extra_per_point)
+        at_once = max(_NUMBERS_AT_ONCE // per_point, 1)
+        points = len(at[0])
+        if at_once >= points:
             return [function(*at, seeds)]
-        parts = (slice(start, start + count) for start in range(0, len(at[0]), count))
+        are_shared = seeds.shape[1] == 1
+        parts = (slice(start, start + at_once) for start in range(0, points, at_once))
         return [
-            function(*rows_of(at, part), seeds if seeds.shape[1] == 1 else seeds[:, part])
-            for part in parts
+            function(*rows_of(at, part), seeds if are_shared else seeds[:, part]) for part in parts
         ]
 
 
-def rows_of(at: Point, rows: Any) -> Point:
-    return [each if k == 3 else each[rows] for k, each in enumerate(at)]
+def rows_of(at: Point, rows: slice | Indices | list[int]) -> Point:
+    """Selects some of the points. They all share p."""
+    return [argument if k == _PLACE_OF_P else argument[rows] for k, argument in enumerate(at)]

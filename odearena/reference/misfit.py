@@ -13,30 +13,35 @@ from odearena.reference.solver import ROUGH, ReferenceSolver
 
 
 def fitted_sigmas(problem: Problem, p: Array) -> Array:
-    """For each row and column, and 1 where sigma is known."""
+    """Returns the fitted sigma at p for each row and column, and 1 where sigma is known."""
     if not problem.model.fits_sigma:
         return np.ones(problem.weights.shape)
-    return _at_readings(problem, p)[1]
+    _, sigmas = _outputs_and_sigmas(problem, p)
+    return sigmas
 
 
 def misfit_of(problem: Problem, fit: Fit) -> tuple[Baselines, float]:
-    """The mean square comes second. It is 0 where the reference cannot tell."""
+    """Returns the losses that need no model, and the fit's mean square in the same units.
+
+    The mean square is 0 where the reference cannot tell.
+    """
     if not problem.is_likelihood:
         return Baselines.of(problem), fit.loss
     with suppress(NoReferenceError):
-        outputs, sigmas = _at_readings(problem, fit.parameters)
-        known = problem.with_data(weights=problem.weights / sigmas**2)
-        squares = known.weights * problem.model.misfits(outputs, problem.readings) ** 2
-        return Baselines.of(known), float(squares[known.weights > 0].mean())
+        outputs, sigmas = _outputs_and_sigmas(problem, fit.parameters)
+        weighted = problem.with_data(weights=problem.weights / sigmas**2)
+        squares = weighted.weights * problem.model.misfits(outputs, problem.readings) ** 2
+        return Baselines.of(weighted), float(squares[weighted.weights > 0].mean())
     return Baselines.of(problem), 0.0
 
 
 @np.errstate(all="ignore")  # in a gap
-def _at_readings(problem: Problem, p: Array) -> tuple[Array, Array]:
+def _outputs_and_sigmas(problem: Problem, p: Array) -> tuple[Array, Array]:
     solver = ReferenceSolver(problem)
-    points = [solver.trajectory(each, p, ROUGH).at_readings() for each in problem.experiments]
-    outputs = np.vstack([solver.equations.outputs.values(*at[:4]) for at in points])
+    points = [
+        solver.trajectory(experiment, p, ROUGH).at_readings() for experiment in problem.experiments
+    ]
+    outputs = np.vstack([solver.equations.outputs.values(*at.without_data) for at in points])
     sigmas = np.vstack([solver.equations.sigmas(at) for at in points])
-    return outputs, np.where(
-        problem.weights > 0, sigmas / problem.model.spreads(problem.readings), 1
-    )
+    fitted_part = sigmas / problem.model.spreads(problem.readings)
+    return outputs, np.where(problem.weights > 0, fitted_part, 1)

@@ -12,38 +12,51 @@ from odearena.reference.settling import require_settled
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.time_limit import with_goal
 
-_REACH, _HALVINGS = 0.1, 8  # of each parameter's size, at first
+_GOAL = "seeking a point near the nominal one"
+_FIRST_REACH = 0.1  # of each parameter's size
+_HALVINGS = 8
 _TOL = 1e-5
 _WILD = 100  # times the mean square at the guess, or times 1; no fit would be there
 
 
 def nearby_points(problem: Problem, count: int, seed: int) -> Iterator[Array]:
-    """Each is drawn afresh and half as far away, until the model solves there."""
-    rng, solver = np.random.default_rng(seed), ReferenceSolver(problem)
+    """Yields up to `count` random points near the guess.
+
+    A point at which the model does not solve is drawn afresh, half as far away.
+    """
+    rng = np.random.default_rng(seed)
+    solver = ReferenceSolver(problem)
+    guess = problem.guess
     lower, upper = problem.bounds
-    with with_goal("seeking a point near the nominal one"):
-        at_guess = solver.solve(problem.guess, _TOL, jacobian=False)
-    solver, most = solver.limited_by(at_guess), _WILD * max(at_guess.mean_square, 1)
+    with with_goal(_GOAL):
+        at_guess = solver.solve(guess, _TOL, jacobian=False)
+    solver = solver.limited_by(at_guess)
+    largest_mean_square = _WILD * max(at_guess.mean_square, 1)
     for _ in range(count):
         for halvings in range(_HALVINGS):
-            shift = rng.uniform(-1, 1, len(lower)) * problem.sizes * _REACH / 2**halvings
-            is_inside = (lower < problem.guess + shift) & (problem.guess + shift < upper)
-            p = np.clip(problem.guess + np.where(is_inside, shift, -shift), lower, upper)
-            if _solves(solver, p, most):
+            shift = rng.uniform(-1, 1, len(guess)) * problem.sizes * _FIRST_REACH / 2**halvings
+            is_inside = (lower < guess + shift) & (guess + shift < upper)
+            p = np.clip(guess + np.where(is_inside, shift, -shift), lower, upper)
+            if _solves(solver, p, largest_mean_square):
                 yield p
                 break
 
 
 def off_nominal(problem: Problem) -> Problem:
-    """As a benchmark measures it. Where no point can be found, the reference will say why."""
-    with suppress(NoReferenceError):
-        if problem.is_nominal and (found := list(nearby_points(problem, 1, seed=0))):
-            return problem.with_guess(found[0])
+    """Moves a guess that is the nominal values to a point nearby, where a benchmark measures it.
+
+    Where no such point can be found, the guess stays, and the reference will say why later.
+    """
+    if problem.is_nominal:
+        with suppress(NoReferenceError):
+            for p in nearby_points(problem, 1, seed=0):
+                return problem.with_guess(p)
     return problem
 
 
-@with_goal("seeking a point near the nominal one")
-def _solves(solver: ReferenceSolver, p: Array, most: float) -> bool:
+@with_goal(_GOAL)
+def _solves(solver: ReferenceSolver, p: Array, largest_mean_square: float) -> bool:
+    """Tells whether the model solves and settles at p, with a loss that a fit could meet."""
     try:
         solution = solver.solve(p, _TOL, jacobian=False)
         require_settled(solver, solution.trajectories, slack=1e3)
@@ -51,4 +64,4 @@ def _solves(solver: ReferenceSolver, p: Array, most: float) -> bool:
         raise
     except NoReferenceError:
         return False
-    return bool(solution.mean_square <= most and np.isfinite(solution.loss))
+    return bool(solution.mean_square <= largest_mean_square and np.isfinite(solution.loss))

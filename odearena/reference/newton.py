@@ -13,92 +13,116 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from odearena.model.arrays import Array
-from odearena.reference.equations import Equations
+from odearena.model.arrays import Array, Mask
+from odearena.reference.equations import StepEquations
 from odearena.reference.linearised import Linearised, Point, rows_of
-from odearena.reference.radau import FROM_MODES, MIDDLE, NODES, SHIFTS, SLOPES, STAGES, TO_MODES
+from odearena.reference.radau import (
+    EIGENVALUES,
+    FROM_EIGENBASIS,
+    MIDDLE,
+    NODES,
+    SLOPES,
+    STAGES,
+    TO_EIGENBASIS,
+)
 
 DENSE_UP_TO = 64  # states
 _EPSILON = np.finfo(float).eps
-_MOST_ITERATIONS, _MOST_MATRICES = 30, 4
+_MOST_ITERATIONS = 30
+_MOST_MATRICES = 4
 _DIVERGED = 1e3  # an iteration's change of the state, over the first one's and the state itself
 
 
 class DenseMatrix:
-    """The Newton matrix of each step, with the Jacobian held at one point of it.
+    """The Newton matrix of each step, with the Jacobian J held at one point of that step.
 
-    In the eigenvectors of SLOPES, it falls apart into the systems SHIFTS / h − J.
+    In the eigenvectors of SLOPES, it falls apart into a system λ / h − J for each eigenvalue λ.
+    The unknowns are row vectors here, so every matrix is stored transposed.
     """
 
     def __init__(self, rate: Linearised, at: Point, h: Array) -> None:
         jacobians = np.nan_to_num(rate.dense_by_state(at), posinf=0, neginf=0)
-        transposed, identity = jacobians.mT[:, None], np.eye(rate.size)
+        transposed = jacobians.mT[:, None]
+        identity = np.eye(rate.size)
         self.damping = np.diagonal(jacobians, axis1=1, axis2=2) * -h[:, None]
-        self._inverses = np.linalg.inv(
-            (SHIFTS / h[:, None])[..., None, None] * identity - transposed
-        )
+        shifts = EIGENVALUES / h[:, None]
+        self._inverses = np.linalg.inv(shifts[..., None, None] * identity - transposed)
         # Pivoting leaves rounding where one state cannot reach another, which would stir a zero.
+        # Squaring the pattern again and again finds all the states that each one reaches.
         reaches = (transposed != 0).any(axis=(0, 1)) + identity
         for _ in range((rate.size - 1).bit_length()):
             reaches = np.sign(reaches @ reaches)
         self._inverses *= reaches > 0
-        if len(h) > 1:  # how a step's stages, and its end, follow its start
-            self._follow = transposed @ self._inverses * TO_MODES.sum(axis=1)[:, None, None]
-            self._ends = identity + np.einsum("i,kiab->kab", FROM_MODES[-1], self._follow).real
+        if len(h) > 1:
+            # The derivatives by a step's start: of its stages in the eigenbasis, and of its end.
+            row_sums = TO_EIGENBASIS.sum(axis=1)[:, None, None]
+            self._stages_by_start = transposed @ self._inverses * row_sums
+            last_stage = np.einsum("i,kiab->kab", FROM_EIGENBASIS[-1], self._stages_by_start)
+            self._end_by_start = identity + last_stage.real
 
     def solve(self, residuals: Array) -> Array:
-        """The change of each step's stages, with its start held."""
+        """Returns Newton's change of each step's stages, with the step's start held fixed."""
         steps = len(residuals)
-        modes = (TO_MODES @ residuals).reshape(steps, len(SHIFTS), -1, self._inverses.shape[-1])
-        solved = (modes @ self._inverses[:steps]).reshape(steps, len(SHIFTS), -1)
-        return np.asarray((FROM_MODES @ solved).real)
+        states = self._inverses.shape[-1]
+        sides = (TO_EIGENBASIS @ residuals).reshape(steps, len(EIGENVALUES), -1, states)
+        solved = (sides @ self._inverses[:steps]).reshape(steps, len(EIGENVALUES), -1)
+        return np.asarray((FROM_EIGENBASIS @ solved).real)
 
     def linked(self, change: Array) -> Array:
-        """The same, as each step's start moves with the end of the one before."""
-        if (steps := len(change)) == 1:
+        """Adds to that change the effect of each step's start moving with the end before it."""
+        steps = len(change)
+        if steps == 1:
             return change
-        own, ends = change[:-1, -1].reshape(steps - 1, 2, -1).copy(), self._ends[: steps - 1].copy()
-        for reach in 2 ** np.arange(int(steps - 2).bit_length()):  # a prefix scan
-            own[reach:] += own[:-reach] @ ends[reach:]
-            ends[reach:] = ends[:-reach] @ ends[reach:]
-        modes = (own[:, None] @ self._follow[1:steps]).reshape(steps - 1, len(SHIFTS), -1)
-        return np.concatenate([change[:1], change[1:] + (FROM_MODES @ modes).real])
+        # The end of step k moves by d[k] = change[k] + d[k − 1] @ end_by_start[k]. A prefix scan
+        # solves this recurrence in log₂(steps) rounds.
+        moves = change[:-1, -1].reshape(steps - 1, 2, -1).copy()
+        products = self._end_by_start[: steps - 1].copy()
+        for stride in 2 ** np.arange(int(steps - 2).bit_length()):
+            moves[stride:] += moves[:-stride] @ products[stride:]
+            products[stride:] = products[:-stride] @ products[stride:]
+        effects = moves[:, None] @ self._stages_by_start[1:steps]
+        effects = effects.reshape(steps - 1, len(EIGENVALUES), -1)
+        return np.concatenate([change[:1], change[1:] + (FROM_EIGENBASIS @ effects).real])
 
 
 class SparseMatrix:
-    """The same for one step of a large model."""
+    """The Newton matrix of one step of a large model, as sparse LU factors for each eigenvalue."""
 
     def __init__(self, rate: Linearised, at: Point, h: Array) -> None:
         rows, columns, entries = rate.by_state
-        values, self._states = np.nan_to_num(entries(*at)[0], posinf=0, neginf=0), rate.size
+        values = np.nan_to_num(entries(*at)[0], posinf=0, neginf=0)
         jacobian = sparse.csc_array((values, (rows, columns)), shape=(rate.size, rate.size))
         self.damping = jacobian.diagonal()[None] * -h
+        self._states = rate.size
         self._h = h[0]
-        self._factors: list[Any] = []
+        self._factors: list[Any] = []  # the stubs of SuperLU.solve lack its second argument
         if h[0] * abs(jacobian).sum(axis=1).max() > 2:  # or else the iteration does without J
             identity = sparse.eye_array(rate.size, format="csc")
             try:  # pivots on the diagonal keep zeros exact, and the iteration makes up for the rest
-                matrices = (shift / h[0] * identity - jacobian for shift in SHIFTS)
-                self._factors = [splu(each, "MMD_AT_PLUS_A", 0.0) for each in matrices]
+                matrices = (value / h[0] * identity - jacobian for value in EIGENVALUES)
+                self._factors = [splu(matrix, "MMD_AT_PLUS_A", 0.0) for matrix in matrices]
             except RuntimeError as error:
                 raise np.linalg.LinAlgError(str(error)) from None
 
     def solve(self, residuals: Array, *, transposed: bool = False) -> Array:
-        there, back = (FROM_MODES.T, TO_MODES.T) if transposed else (TO_MODES, FROM_MODES)
-        modes = (there @ residuals[0]).reshape(len(SHIFTS), -1, self._states)
+        """Returns Newton's change of the stages. The adjoint asks for the `transposed` system."""
+        into_basis = FROM_EIGENBASIS.T if transposed else TO_EIGENBASIS
+        out_of_basis = TO_EIGENBASIS.T if transposed else FROM_EIGENBASIS
+        parts = (into_basis @ residuals[0]).reshape(len(EIGENVALUES), -1, self._states)
         if not self._factors:
-            modes *= (self._h / SHIFTS)[:, None, None]
-        for mode, factors in zip(modes, self._factors, strict=False):
-            mode[:] = factors.solve(mode.T, "T" if transposed else "N").T
-        return np.asarray((back @ modes.reshape(len(SHIFTS), -1)).real[None])
+            parts *= (self._h / EIGENVALUES)[:, None, None]
+        for part, factors in zip(parts, self._factors, strict=False):
+            part[:] = factors.solve(part.T, "T" if transposed else "N").T
+        return np.asarray((out_of_basis @ parts.reshape(len(EIGENVALUES), -1)).real[None])
 
     def linked(self, change: Array) -> Array:
+        """Returns the change as it is, since a single step has no other to move its start."""
         return change
 
 
 @dataclass
 class Window:
-    """Consecutive steps. Each array has an entry for each."""
+    """Consecutive steps. Each array has an entry for each step."""
 
     starts: Array
     ends: Array
@@ -112,97 +136,134 @@ class Window:
         return len(self.starts)
 
     def __getitem__(self, steps: slice) -> "Window":
-        return Window(*(each[steps] for each in vars(self).values()))
+        return Window(*(array[steps] for array in vars(self).values()))
+
+    def copy(self) -> "Window":
+        return Window(*(array.copy() for array in vars(self).values()))
+
+    @property
+    def lengths(self) -> Array:
+        return self.ends - self.starts
 
     @property
     def sizes(self) -> Array:
-        """The largest |z| on each step."""
-        return np.asarray(np.maximum(np.abs(self.z[:, None] + self.stages).max(1), np.abs(self.z)))
+        """This is the largest |z| on each step."""
+        at_nodes = np.abs(self.z[:, None] + self.stages).max(1)
+        return np.asarray(np.maximum(at_nodes, np.abs(self.z)))
 
 
 class Collocation:
-    """For one set of parameters, and the direction of the tangent among them."""
+    """Newton's iteration for one set of parameters, and one direction of the tangent among them."""
 
-    def __init__(self, equations: Equations, p: Array, direction: Array) -> None:
-        self._equations, self._p, self._direction = equations, p, direction
+    def __init__(self, equations: StepEquations, p: Array, direction: Array) -> None:
+        self._equations = equations
+        self._p = p
+        self._direction = direction
         self._n = equations.states
-        self._matrix: Any = DenseMatrix if self._n <= DENSE_UP_TO else SparseMatrix
+        self._is_dense = self._n <= DENSE_UP_TO
+        # Rounding errors are given these signs.
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], (STAGES, 2 * self._n))
 
     def solve(
         self, starts: Array, ends: Array, u: Array, z: Array, tol: float, thresholds: Array
     ) -> Window:
-        """As many of the steps as converge, which may be none."""
+        """Solves these steps from z, and returns the leading ones that converge, if any do."""
         count = len(starts)
-        blank = np.zeros((count, len(z)))
+        zeros = np.zeros((count, len(z)))
         stages = np.zeros((count, STAGES, len(z)))
-        window = Window(starts, ends, u, blank + z, stages, blank, blank)
+        window = Window(starts, ends, u, z=zeros + z, stages=stages, noise=zeros, damping=zeros)
         with suppress(np.linalg.LinAlgError):
             return self._iterate(window, tol, thresholds)
         return window[:0]
 
     def _iterate(self, window: Window, tol: float, thresholds: Array) -> Window:
-        negligible, strictness = tol * thresholds[: self._n], max(0.03 * tol, 50 * _EPSILON)
-        before = older = np.full(len(window), np.inf)
-        matrices, is_stale = 0, True
+        n = self._n
+        negligible = tol * thresholds[:n]
+        newton_tol = max(0.03 * tol, 50 * _EPSILON)
+        matrix_kind = DenseMatrix if self._is_dense else SparseMatrix
+        last_errors = errors_before_last = np.full(len(window), np.inf)
+        matrix_count = 0
+        needs_matrix = True
         for iteration in range(_MOST_ITERATIONS):
-            h = window.ends - window.starts
+            h = window.lengths
             at, tangents, rates = self._rates(window, negligible)
-            if (count := leading(np.isfinite(rates).all(axis=(1, 2)))) < len(window):
-                window, rates, h = window[:count], rates[:count], h[:count]
+            count = count_leading(np.asarray(np.isfinite(rates).all(axis=(1, 2))))
+            if count < len(window):
+                window = window[:count]
+                rates = rates[:count]
+                h = h[:count]
                 if not count:
                     return window
-            middles = slice(MIDDLE, count * STAGES, STAGES)
-            middle = (*rows_of(at, middles), tangents[middles], self._direction)
-            if is_stale:
-                matrix, matrices = self._matrix(self._equations.rate, middle[:4], h), matrices + 1
-                window.damping, window.noise = matrix.damping, self._noise(matrix.solve, middle)
+
+            middle_stages = slice(MIDDLE, count * STAGES, STAGES)
+            middles = rows_of(at, middle_stages)
+            middle_tangents = tangents[middle_stages]
+            if needs_matrix:
+                matrix = matrix_kind(self._equations.rate, middles, h)
+                matrix_count += 1
+                window.damping = matrix.damping
+                window.noise = self._noise(matrix.solve, middles, middle_tangents)
             change = matrix.solve(rates - SLOPES @ window.stages / h[:, None, None])
             window.stages += matrix.linked(change)
             window.z[1:] = window.z[0] + np.cumsum(window.stages[:-1, -1], axis=0)
 
-            moved, allowed = np.abs(change).max(axis=1), strictness * (window.sizes + thresholds)
+            moved = np.abs(change).max(axis=1)
+            allowed = newton_tol * (window.sizes + thresholds)
             errors = (moved / (allowed + window.noise)).max(axis=1)
-            if not iteration:
-                reach = _DIVERGED * (moved + np.abs(window.z))[:, : self._n].max(axis=1)
-            first = min(leading(errors <= 1), count - 1)
-            # The tangent trails the state by one iteration, so progress is judged over two.
-            pace = errors[first] / older[first] if iteration > 2 else 0.0
-            is_stuck = not pace < 0.5 and matrices == _MOST_MATRICES
-            if is_stuck or not errors[first] > 1 or not pace < 1e4:
+            if iteration == 0:
+                divergence_limit = _DIVERGED * (moved + np.abs(window.z))[:, :n].max(axis=1)
+
+            # The first step that has not converged decides. The tangent trails the state by one
+            # iteration, so progress is judged over two. The negations let a NaN end the iteration.
+            first = min(count_leading(errors <= 1), count - 1)
+            contraction = errors[first] / errors_before_last[first] if iteration > 2 else 0.0
+            is_finished = not errors[first] > 1
+            is_stuck = not contraction < 0.5 and matrix_count == _MOST_MATRICES
+            is_diverging = not contraction < 1e4
+            if is_finished or is_stuck or is_diverging:
                 break
-            is_dense = self._matrix is DenseMatrix
-            is_slow = pace > 0.05 and not is_stale
-            is_stale = matrices < _MOST_MATRICES and (is_slow or (is_dense and iteration == 0))
-            before, older = errors, before
-        window.noise = self._noise(matrix.solve, middle)
+            is_slow = contraction > 0.05 and not needs_matrix
+            # The first matrix is from stages that were all zero, and a dense one costs little.
+            is_cheap_to_improve = self._is_dense and iteration == 0
+            needs_matrix = matrix_count < _MOST_MATRICES and (is_slow or is_cheap_to_improve)
+            errors_before_last = last_errors
+            last_errors = errors
+
+        window.noise = self._noise(matrix.solve, middles, middle_tangents)
         # Where the iteration has diverged, the rate is so large that its rounding excuses anything.
-        is_near = moved[:, : self._n].max(axis=1) <= reach[: len(moved)]
+        is_near = moved[:, :n].max(axis=1) <= divergence_limit[: len(moved)]
         allowed += np.where(is_near[:, None], window.noise, 0.0)
-        return window[: leading((moved <= allowed).all(axis=1))]
+        return window[: count_leading((moved <= allowed).all(axis=1))]
 
     def _rates(self, window: Window, negligible: Array) -> tuple[Point, Array, Array]:
-        """The stages' points and tangents, and the rate of z at them."""
+        """Returns the points and the tangents of all the stages, and the rate of z at them."""
         z = (window.z[:, None] + window.stages).reshape(-1, 2 * self._n)
-        t = np.outer(window.ends - window.starts, NODES).ravel()
+        t = np.outer(window.lengths, NODES).ravel()
         at: Point = (t, z[:, : self._n], np.repeat(window.u, STAGES, axis=0), self._p)
-        function, tangents = self._equations.rate.with_tangent, z[:, self._n :]
-        rates = function(*at, tangents, self._direction)
-        if not np.isfinite(rates).all():
-            at = self._equations.defined(at, ~np.isfinite(rates).all(axis=1), negligible)
-            rates = np.where(np.isfinite(rates), rates, function(*at, tangents, self._direction))
+        tangents = z[:, self._n :]
+        rate = self._equations.rate.with_tangent
+        rates = rate(*at, tangents, self._direction)
+        is_finite = np.isfinite(rates)
+        if not is_finite.all():
+            is_undefined = np.asarray(~is_finite.all(axis=1))
+            at = self._equations.within_domain(at, is_undefined, negligible)
+            rates = np.where(is_finite, rates, rate(*at, tangents, self._direction))
         return at, tangents, rates.reshape(len(window), STAGES, -1)
 
-    def _noise(self, solve: Callable[[Array], Array], middle: Point) -> Array:
-        """No step size can resolve less, as in a state whose rate is terms that cancel."""
-        bound = self._equations.rate.rounding(*middle)
+    def _noise(self, solve: Callable[[Array], Array], middles: Point, tangents: Array) -> Array:
+        """Estimates what rounding in the rate adds to each step, from the middle of the step.
+
+        No step size can resolve less than that, as in a state whose rate is terms that cancel.
+        """
+        bound = self._equations.rate.rounding(*middles, tangents, self._direction)
         errors = _EPSILON * np.where(np.isfinite(bound), bound, 0.0)
         noise: Array = 4 * np.abs(solve(errors[:, None] * self._signs)).max(axis=1)
         # The tangent is a change of the state, and one within the state's last bits is no change.
-        noise[:, self._n :] += 20 * _EPSILON * np.abs(middle[1])
+        _, y, _, _ = middles
+        noise[:, self._n :] += 20 * _EPSILON * np.abs(y)
         return noise
 
 
-def leading(good: Any) -> int:
-    """How many are true before the first that is not."""
-    return len(good) if good.all() else int(np.argmin(good))
+def count_leading(is_good: Mask) -> int:
+    """Counts the entries that are true before the first that is not."""
+    return len(is_good) if is_good.all() else int(np.argmin(is_good))

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from odearena.base.errors import NoReferenceError, ReferenceTimeoutError, SolverError
 from odearena.fitting.optimizer import Optimizer, minimise
 from odearena.fitting.search import Fit
 from odearena.fitting.starts import widen_if_stalled
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.likelihood import loss_scale
 from odearena.model.problem import Problem
 from odearena.reference.agreement import confirmed
@@ -28,15 +27,21 @@ _LEAST_SQUARES = Optimizer("least-squares", steps=200)
 class Optimum:
     parameters: Array
     loss: float
-    identifiable: NDArray[np.bool_]  # for each scored quantity
+    identifiable: Mask  # for each scored quantity
     own_error: float  # how far the last Gauss-Newton step would still move them
 
 
 class ReferenceObjective:
-    """By the first solve alone. Where a search ends, the second confirms it."""
+    """An objective for the optimisers that uses the first solve alone.
+
+    Where a search ends, the second solve confirms it. The first point that is solved limits the
+    steps at all the later ones.
+    """
 
     def __init__(self, solver: ReferenceSolver, tol: float = ROUGH) -> None:
-        self._solver, self._tol, self._is_limited = solver, tol, False
+        self._solver = solver
+        self._tol = tol
+        self._is_limited = False
         self.likelihood = solver.likelihood
 
     def _solve(self, p: Array, *, jacobian: bool = True) -> Solution:
@@ -47,7 +52,8 @@ class ReferenceObjective:
         except NoReferenceError as error:  # at a trial point: the optimiser steps back
             raise SolverError(str(error)) from None
         if not self._is_limited:
-            self._solver, self._is_limited = self._solver.limited_by(solution), True
+            self._solver = self._solver.limited_by(solution)
+            self._is_limited = True
         return solution
 
     def loss_and_gradient(self, p: Array) -> tuple[float, Array]:
@@ -58,12 +64,16 @@ class ReferenceObjective:
         return self._solver.least_squares(self._solve(p))
 
 
-def distance(problem: Problem, p: Array, target: Array, counted: NDArray[np.bool_]) -> float | None:
-    """The largest relative error of the counted scored quantities, of those with a target."""
+def distance(problem: Problem, p: Array, target: Array, counted: Mask) -> float | None:
+    """Returns the largest relative error of a scored quantity at p, against its value at `target`.
+
+    It looks at those that are `counted` and have a value there, and is None if there are none.
+    """
     wanted = problem.scored(target)
     counted = counted & ~np.isnan(wanted)
     if not counted.any():
         return None
+    # An error from 0 is relative to the value at the guess, or else absolute.
     at_guess = np.abs(problem.scored(problem.guess))
     sizes = np.where(wanted != 0, np.abs(wanted), np.where(at_guess > 0, at_guess, 1.0))
     errors = np.abs(problem.scored(p) - wanted) / sizes
@@ -75,57 +85,64 @@ def find_optimum(problem: Problem) -> Optimum:
     """Searches from the guess with both optimisers, since they can end in different minima."""
     solver = ReferenceSolver(problem)
     rough = ReferenceObjective(solver)
-    lbfgs = minimise(rough, problem.parameters, Optimizer("lbfgs", steps=60), 1e-5)
+    by_lbfgs = minimise(rough, problem.parameters, Optimizer("lbfgs", steps=60), 1e-5)
 
     def fit(part: Problem, start: Array) -> Fit:
         objective = ReferenceObjective(solver.with_data(part))
         return minimise(objective, problem.parameters, _LEAST_SQUARES, 1e-4, start)
 
-    wider = widen_if_stalled(problem, problem.guess, lbfgs, fit, partial(misfit_of, problem))
-    starts = [lbfgs.parameters, problem.guess, *[wider.parameters] * wider.widened]
+    wider = widen_if_stalled(problem, problem.guess, by_lbfgs, fit, partial(misfit_of, problem))
+    starts = [by_lbfgs.parameters, problem.guess]
+    if wider.widened:
+        starts.append(wider.parameters)
     return refine(problem, starts, solver)
 
 
 def minimum_beside(solver: ReferenceSolver, p: Array, solution: Solution) -> Optimum | None:
-    """The minimum beside p, if a Gauss-Newton step shows it too near to need a search."""
+    """Returns the minimum beside p, if a Gauss-Newton step shows it too near to need a search."""
     problem = solver.problem
     identifiability = Identifiability(problem, p, solution)
     if identifiability.groups() or _truth_as_start(problem) or at_bounds(problem, p).any():
         return None
-    settled, further = _settle(solver, p, solution)
+    with_zeros, stepped = _last_step(solver, p, solution)
     identifiable = identifiability.identifiable_scores()
-    gap = distance(problem, p, further, identifiable)
-    if gap is None or not gap < 1e-2 or (settled != p).any():
+    gap = distance(problem, p, stepped, identifiable)
+    if gap is None or not gap < 1e-2 or (with_zeros != p).any():
         return None
     if gap > 1e-5:  # with large residuals the step is far too long or short, so a secant sizes it
-        step = further - p
+        step = stepped - p
+        slope_here = solution.gradient @ step
         try:
-            here, there = solution.gradient @ step, solver.solve(further).gradient @ step
+            slope_there = solver.solve(stepped).gradient @ step
         except NoReferenceError:
             return None
-        if not there > here or gap * here / (here - there) > 1e-3:
+        is_convex = slope_there > slope_here
+        if not is_convex or gap * slope_here / (slope_here - slope_there) > 1e-3:
             return None
-        further = p + step * here / (here - there)
-    return Optimum(further, solution.loss, identifiable, 0.0)
+        stepped = p + step * slope_here / (slope_here - slope_there)
+    return Optimum(stepped, solution.loss, identifiable, 0.0)
 
 
-def at_bounds(problem: Problem, p: Array, slack: float = 0.0) -> NDArray[np.bool_]:
-    """`slack` is a share of each one's size. Without it, only 0 itself is at a bound of 0."""
-    near = np.isclose(problem.bounds, p, rtol=1e-6, atol=slack * problem.sizes)
-    return np.asarray(near.any(axis=0))
+def at_bounds(problem: Problem, p: Array, slack: float = 0.0) -> Mask:
+    """Tells for each parameter whether it is at one of its bounds.
+
+    `slack` is a share of each one's size. Without it, only 0 itself is at a bound of 0.
+    """
+    is_near = np.isclose(problem.bounds, p, rtol=1e-6, atol=slack * problem.sizes)
+    return np.asarray(is_near.any(axis=0))
 
 
 @with_goal(_GOAL)
 def refine(
     problem: Problem, starts: Sequence[Array], solver: ReferenceSolver | None = None
 ) -> Optimum:
-    """The lowest of the minima that are reached from `starts` and from the truth."""
+    """Returns the lowest of the minima that are reached from `starts` and from the truth."""
     solver = solver or ReferenceSolver(problem)
-    best = _lowest(solver, [*starts, *_truth_as_start(problem)])
+    best = _lowest_minimum(solver, [*starts, *_truth_as_start(problem)])
     if Identifiability(problem, best, solver.solve(best, ROUGH)).groups():
         # Two rates with equal guesses stay equal, on a saddle, unless they are pushed apart.
         apart = np.clip(best * np.linspace(0.9, 1.1, len(best)), *problem.bounds)
-        best = _lowest(solver, [best, apart])
+        best = _lowest_minimum(solver, [best, apart])
 
     try:
         tight = ReferenceObjective(solver, TIGHT)
@@ -134,18 +151,22 @@ def refine(
         raise NoReferenceError(str(error)) from None
     solution, gaps, *_ = confirmed(solver, p)
     identifiable = Identifiability(problem, p, solution).identifiable_scores()
-    p, further = _settle(solver, p, solution)
-    own_error = distance(problem, further, p, identifiable) or 0.0
-    return Optimum(p, solution.loss, identifiable, max(own_error, gaps.relative, 1e-12))
+    p, stepped = _last_step(solver, p, solution)
+    remaining = distance(problem, stepped, p, identifiable) or 0.0
+    return Optimum(p, solution.loss, identifiable, max(remaining, gaps.relative, 1e-12))
 
 
-def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
-    """Of minima that are equally low (k and −k, say), the one that the first start leads to."""
-    rough, parameters = ReferenceObjective(solver), solver.problem.parameters
-    fits, failure = [], None
+def _lowest_minimum(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
+    """Fits from each start, and returns the lowest minimum.
+
+    Of minima that are equally low, such as k and −k, it takes that of the earliest start.
+    """
+    rough = ReferenceObjective(solver)
+    fits = []
+    failure = None
     for start in starts:
         try:
-            fits.append(minimise(rough, parameters, _LEAST_SQUARES, 1e-6, start))
+            fits.append(minimise(rough, solver.problem.parameters, _LEAST_SQUARES, 1e-6, start))
         except SolverError as error:
             failure = error
     if not fits:
@@ -157,27 +178,31 @@ def _lowest(solver: ReferenceSolver, starts: Sequence[Array]) -> Array:
 
 
 def _truth_as_start(problem: Problem) -> list[Array]:
+    """Returns the true parameters as a list of one start, if they are allowed and not the guess."""
     start = np.where(np.isnan(problem.truth), problem.guess, problem.truth)
-    allowed = all(
-        each.lower <= value <= each.upper and (value > 0 or not each.log)
-        for each, value in zip(problem.parameters, start, strict=True)
+    is_allowed = all(
+        parameter.lower <= value <= parameter.upper and (value > 0 or not parameter.log)
+        for parameter, value in zip(problem.parameters, start, strict=True)
     )
-    return [start] if allowed and (start != problem.guess).any() else []
+    return [start] if is_allowed and (start != problem.guess).any() else []
 
 
-def _settle(solver: ReferenceSolver, p: Array, solution: Solution) -> tuple[Array, Array]:
-    """p with its zeros made exact, and where one more Gauss-Newton step would lead.
+def _last_step(solver: ReferenceSolver, p: Array, solution: Solution) -> tuple[Array, Array]:
+    """Returns p with its zeros made exact, and where one more Gauss-Newton step would lead.
 
     A trust region stays off its bounds, and data are rounded. An error relative to what these
     leave of a zero means nothing: a solver's own 1e-6 would be over 1% of it.
     """
-    problem, lengths = solver.problem, np.linalg.norm(solution.information, axis=0)
-    zero = (np.abs(p) < 1e-4 * problem.sizes) & (np.abs(p) * lengths < 1e-4 * solution.signal)
-    zero &= [not each.log for each in problem.parameters]
-    free = ~zero & ~at_bounds(problem, p) & (lengths > 0)
-    further = p.copy()  # with the remains, so that its own error covers them
-    p = np.where(zero, 0.0, p)
+    problem = solver.problem
+    lengths = np.linalg.norm(solution.information, axis=0)
+    is_tiny = np.abs(p) < 1e-4 * problem.sizes
+    has_no_effect = np.abs(p) * lengths < 1e-4 * solution.signal
+    is_log = np.array([parameter.log for parameter in problem.parameters], bool)
+    is_zero = is_tiny & has_no_effect & ~is_log
+    is_free = ~is_zero & ~at_bounds(problem, p) & (lengths > 0)
+
     residuals, jacobian = solver.least_squares(solution)
-    scaled = jacobian[:, free] / lengths[free]
-    further[free] -= np.linalg.lstsq(scaled, residuals, rcond=1e-7)[0] / lengths[free]
-    return p, further
+    scaled = jacobian[:, is_free] / lengths[is_free]
+    stepped = p.copy()  # it keeps the remains of the zeros, so that its own error covers them
+    stepped[is_free] -= np.linalg.lstsq(scaled, residuals, rcond=1e-7)[0] / lengths[is_free]
+    return np.where(is_zero, 0.0, p), stepped

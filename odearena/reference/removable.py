@@ -1,7 +1,9 @@
 """Takes the 0/0 out of x / (exp(x) − 1), the form of Hodgkin and Huxley's rates and of ion fluxes.
 
 As written, its derivative has a rounding error of ε / x², which grows without bound as a solver
-shortens its steps towards x = 0. With exp(x) − 1 = tanh(x/2) (exp(x) + 1), nothing cancels.
+shortens its steps towards x = 0. With exp(x) − 1 = tanh(x/2) (exp(x) + 1), nothing cancels:
+
+    c x / (exp(x) − 1) = c [(x/2) / tanh(x/2)] / [(exp(x) + 1) / 2].
 """
 
 from collections.abc import Collection, Sequence
@@ -17,72 +19,96 @@ _ARITHMETIC = ("add", "subtract", "negative", "multiply", "divide", "take", "con
 
 
 def without_cancellation(graph: Graph, roots: Sequence[int]) -> list[int]:
-    f, number = graph.apply, graph.constant
+    """Returns the roots with every quotient of that form, or of its inverse, rewritten."""
 
     def mend(node: int, args: list[int]) -> int | None:
         if graph.nodes[node].op != "divide":
             return None
-        above, below = _factors(graph, f("divide", *args))
-        for own, other in ((below, above), (above, below)):
-            for difference, factor in product(own, other):
-                if not (found := _exponential_less_one(graph, difference)):
-                    continue
-                sign, x = found
-                if (slope := _constant_ratio(graph, factor, x)) is None:
-                    continue
-                half = f("multiply", number(0.5), x)
-                ratio = f("divide", half, f("tanh", half))
-                ratio = f("where", f("equal", half, number(0)), number(1), ratio)
-                mean = f("multiply", number(sign / 2), f("add", f("exp", x), number(1)))
-                own[own.index(difference)] = mean
-                other[other.index(factor)] = f("multiply", slope, ratio)
-                return f("divide", *(reduce(partial(f, "multiply"), e) for e in (above, below)))
+        numerator, denominator = _factors(graph, graph.apply("divide", *args))
+        if _cancel(graph, denominator, numerator) or _cancel(graph, numerator, denominator):
+            multiply = partial(graph.apply, "multiply")
+            return graph.apply("divide", reduce(multiply, numerator), reduce(multiply, denominator))
         return None
 
     is_needed = any(_exponential_less_one(graph, node) for node in graph.needed(roots))
     return graph.rewrite(roots, mend) if is_needed else list(roots)
 
 
+def _cancel(graph: Graph, factors: list[int], opposite: list[int]) -> bool:
+    """Looks for ±(exp(x) − 1) in `factors` and c x in `opposite`, and tells whether it found them.
+
+    If so, it replaces the two in their lists by factors with the same ratio that do not vanish.
+    """
+    f = graph.apply
+    number = graph.constant
+    for difference, multiple in product(factors, opposite):
+        form = _exponential_less_one(graph, difference)
+        if form is None:
+            continue
+        sign, x = form
+        c = _constant_ratio(graph, multiple, x)
+        if c is None:
+            continue
+        half = f("multiply", number(0.5), x)
+        ratio = f("divide", half, f("tanh", half))
+        ratio = f("where", f("equal", half, number(0)), number(1), ratio)
+        mean = f("multiply", number(sign / 2), f("add", f("exp", x), number(1)))
+        factors[factors.index(difference)] = mean
+        opposite[opposite.index(multiple)] = f("multiply", c, ratio)
+        return True
+    return False
+
+
 def _factors(graph: Graph, node: int) -> tuple[list[int], list[int]]:
-    """Of the numerator and of the denominator."""
+    """Returns the factors of the node's numerator and those of its denominator."""
     op, args, *_ = graph.nodes[node]
     if op not in ("negative", "multiply", "divide"):
         return [node], []
-    above, below = _factors(graph, args[0])
-    up, down = ([graph.constant(-1)], []) if op == "negative" else _factors(graph, args[1])
-    return (above + down, below + up) if op == "divide" else (above + up, below + down)
+    numerator, denominator = _factors(graph, args[0])
+    if op == "negative":
+        return [*numerator, graph.constant(-1)], denominator
+    other_numerator, other_denominator = _factors(graph, args[1])
+    if op == "divide":
+        return numerator + other_denominator, denominator + other_numerator
+    return numerator + other_numerator, denominator + other_denominator
 
 
 def _exponential_less_one(graph: Graph, node: int) -> tuple[int, int] | None:
-    """The sign and x, if the node is ±(exp(x) − 1)."""
+    """Returns the sign and x if the node is ±(exp(x) − 1), and otherwise None."""
     op, args, *_ = graph.nodes[node]
     if op not in ("add", "subtract"):
         return None
-    for sign, (power, other) in ((1, args), (1 if op == "add" else -1, args[::-1])):
-        if graph.nodes[power].op == "exp" and graph.value(other) == (-1 if op == "add" else 1):
-            return sign, graph.nodes[power].args[0]
+    first, second = args
+    constant = -1 if op == "add" else 1
+    if graph.nodes[first].op == "exp" and graph.value(second) == constant:
+        return 1, graph.nodes[first].args[0]
+    if graph.nodes[second].op == "exp" and graph.value(first) == constant:
+        sign = 1 if op == "add" else -1
+        return sign, graph.nodes[second].args[0]
     return None
 
 
 def _constant_ratio(graph: Graph, a: int, b: int) -> int | None:
-    """a / b, if both vary with time and that does not, as in (0.1 − 0.01 V) / (1 − 0.1 V).
+    """Returns a / b if both vary with time and it does not, as in (0.1 − 0.01 V) / (1 − 0.1 V).
 
-    With all but arithmetic taken as unknowns, it is rational, so random points decide that.
+    With all but arithmetic taken as unknowns, the ratio is rational, so random points decide that.
     """
     varying = set(depending(graph, [a, b], {"t", "y", "u"}))
-    if not varying >= {a, b}:
+    if a not in varying or b not in varying:
         return None
-    ratio, random = graph.apply("divide", a, b), np.random.default_rng(0)
+    ratio = graph.apply("divide", a, b)
+    rng = np.random.default_rng(0)
     unknowns = {node for node in graph.needed([a, b]) if graph.nodes[node].op not in _ARITHMETIC}
 
-    def drawn(nodes: Collection[int], size: float = 1.0) -> dict[int, int]:
-        return {n: graph.array(size * random.uniform(0.1, 0.9, graph.shape(n))) for n in nodes}
+    def random_values(nodes: Collection[int], size: float = 1.0) -> dict[int, int]:
+        return {n: graph.array(size * rng.uniform(0.1, 0.9, graph.shape(n))) for n in nodes}
 
-    def at(values: dict[int, int]) -> int:
+    def ratio_at(values: dict[int, int]) -> int:
         return graph.rewrite([ratio], lambda node, _: values.get(node))[0]
 
-    steady = drawn(unknowns - varying)
-    points = (steady | drawn(unknowns & varying, size) for size in np.logspace(-30, 30, 13))
-    found = np.array([graph.values(at(point)) for point in points], float)
-    is_constant = np.allclose(found, found[0], rtol=1e-12, atol=0)
-    return at(drawn(unknowns & varying)) if is_constant else None
+    steady = random_values(unknowns - varying)
+    points = (steady | random_values(unknowns & varying, size) for size in np.logspace(-30, 30, 13))
+    ratios = np.array([graph.values(ratio_at(point)) for point in points], float)
+    if not np.allclose(ratios, ratios[0], rtol=1e-12, atol=0):
+        return None
+    return ratio_at(random_values(unknowns & varying))

@@ -12,7 +12,6 @@ values, so that a slow mode shows at one where it is not yet drowned.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -60,36 +59,44 @@ class Rest:
 
     @np.errstate(all="ignore")  # what is not finite says nothing
     def distances(self, allowed: Array) -> Array:
-        """How far each unknown has yet to go beyond rounding, in units of `allowed`."""
-        found = np.zeros_like(allowed)
+        """Returns how far each unknown has yet to go beyond rounding, in units of `allowed`."""
+        largest = np.zeros_like(allowed)
+        no_change = 0 * allowed
         for h in self._elapsed * _STEPS:
             # The rate is that at the step's end, so that a slow function of time shows too.
             t = self._t + h
             rate = partial(self._in_floats, self._rate.with_tangent, t)
-            bounds = _EPSILON * _finite(self._in_floats(self._rate.rounding, t, 0 * allowed))
+            bounds = _EPSILON * _finite(self._in_floats(self._rate.rounding, t, no_change))
             distances, drifts = self._step(h, rate, bounds[..., None] * self._signs, allowed)
             # Where the drift drowns a state, its own rate must vanish within the allowed change.
-            slack = allowed @ self._magnitudes.T + allowed / h + 2 * bounds
-            found = np.fmax.reduce([found, distances, np.abs(rate(0 * allowed)) / slack])
-        if found.max() <= 1 and (drifts > allowed).any():
-            found = np.fmax(found, self._without_rounding(h, allowed))
-        return found
+            allowed_rate = allowed @ self._magnitudes.T + allowed / h + 2 * bounds
+            largest = np.fmax.reduce([largest, distances, np.abs(rate(no_change)) / allowed_rate])
+        if largest.max() <= 1 and (drifts > allowed).any():
+            largest = np.fmax(largest, self._distances_in_decimals(h, allowed))
+        return largest
 
-    def _without_rounding(self, h: float, allowed: Array) -> Array:
-        """A total that seems to be conserved may have a leak that rounding hides altogether."""
+    def _distances_in_decimals(self, h: float, allowed: Array) -> Array:
+        """Returns the distances of one step, with the rate evaluated in 60 digits.
+
+        A total that seems to be conserved may have a leak that rounding hides altogether.
+        """
         rate = partial(self._in_decimals, self._t + h)
         rng = np.random.default_rng(0)
-        at_rest = rate(0 * allowed)
-        errors = [4 * (rate(0 * allowed, rng) - at_rest) for _ in range(_EXACT_PATTERNS)]
-        return self._step(h, rate, _finite(np.stack(errors, axis=-1)), allowed)[0]
+        no_change = 0 * allowed
+        at_rest = rate(no_change)
+        errors = [4 * (rate(no_change, rng) - at_rest) for _ in range(_EXACT_PATTERNS)]
+        distances, _ = self._step(h, rate, _finite(np.stack(errors, axis=-1)), allowed)
+        return distances
 
     def _in_floats(self, function: Vectorised, t: float, change: Array) -> Array:
+        """Evaluates a function of the rate's arguments, after this change of the unknowns."""
         y, tangent = self._unknowns + change
         return function(t, y, self._u, self._p, tangent, self._direction).reshape(2, -1)
 
     def _in_decimals(
         self, t: float, change: Array, rng: np.random.Generator | None = None
     ) -> Array:
+        """Evaluates the rate after this change of the unknowns, which is added without rounding."""
         given = {"t": t, "u": self._u, "p": self._p, "dp": self._direction}
         sums = {"y": (self._unknowns[0], change[0]), "dy": (self._unknowns[1], change[1])}
         roots = self._rate.roots_with_tangent
@@ -98,9 +105,10 @@ class Rest:
     def _step(
         self, h: float, rate: Callable[[Array], Array], errors: Array, allowed: Array
     ) -> tuple[Array, Array]:
-        """Each unknown's distance, and its drift: the part of its step that may be an error.
+        """Takes one implicit Euler step, and returns each unknown's distance and its drift.
 
-        `rate` takes a change of the unknowns. The last axis of `errors` has samples of its error.
+        The drift is the part of the step that may be an error. `rate` takes a change of the
+        unknowns. The last axis of `errors` has samples of its error.
         """
         distances, drifts, change = np.zeros((3, *allowed.shape))
         diagonal = 1 / h + _SHIFT * np.abs(self._jacobian.diagonal())
@@ -123,16 +131,20 @@ class Rest:
             distances[row] = np.abs(step) / (allowed[row] + drifts[row])
         return distances, drifts
 
-    def unstable(self, has_moved: Mask) -> int | None:
-        """A state that would leave this point. One that sits exactly on it stays in any solver."""
+    def unstable_state(self, has_moved: Mask) -> int | None:
+        """Returns a state that would leave this point, or None if the point is stable.
+
+        Only states that have moved count, since one that sits exactly on the point stays there in
+        any solver. States that drive each other are looked at as a group.
+        """
         _, groups = connected_components(self._jacobian, connection="strong")
         entries = self._jacobian.tocoo()
         is_inside = (groups[entries.row] == groups[entries.col]) & (entries.row != entries.col)
-        pulls = np.abs(entries.data) * is_inside
+        couplings = np.abs(entries.data) * is_inside
         damping = -self._jacobian.diagonal() * (1 + _GROWS)
         # By Gershgorin's theorem, a group is stable if its rows or its columns are all damped.
-        by_rows = np.bincount(entries.row, pulls, len(groups)) > damping
-        by_columns = np.bincount(entries.col, pulls, len(groups)) > damping
+        by_rows = np.bincount(entries.row, couplings, len(groups)) > damping
+        by_columns = np.bincount(entries.col, couplings, len(groups)) > damping
         doubtful = set(groups[by_rows]) & set(groups[by_columns]) & set(groups[has_moved])
         for group in sorted(doubtful):
             members = np.flatnonzero(groups == group)
@@ -141,18 +153,22 @@ class Rest:
         return None
 
 
-def _solver_for(matrix: Any) -> Callable[[Array], Array]:
-    """Pivots on the diagonal keep one state's rounding from another that it cannot reach.
+def _solver_for(matrix: sparse.csc_array) -> Callable[[Array], Array]:
+    """Factorises the matrix, and returns a function that solves systems with it.
 
-    So another is taken only where the diagonal is tiny within its row, as a position's is.
+    Pivots on the diagonal keep one state's rounding from another that it cannot reach. So another
+    pivot is taken only where the diagonal is tiny within its row, as a position's is.
     """
     scaling = sparse.diags_array(1 / abs(matrix).max(axis=1).toarray().ravel())
     factors = splu((scaling @ matrix).tocsc(), "MMD_AT_PLUS_A", _LEAST_PIVOT)
     return lambda sides: np.asarray(factors.solve(scaling @ sides))
 
 
-def _grows(jacobian: Any) -> bool:
-    """Whether a mode grows. A fast one of a large model would show in the solves themselves."""
+def _grows(jacobian: sparse.csc_array) -> bool:
+    """Tells whether an eigenvalue has a positive real part.
+
+    Of a large model it finds only the slowest, since a fast one would show in the solves.
+    """
     if jacobian.shape[0] <= _ALL_MODES_UP_TO:
         values = np.linalg.eigvals(jacobian.toarray())
         return bool(values.real.max() > _GROWS * np.abs(values).max())
@@ -166,4 +182,5 @@ def _grows(jacobian: Any) -> bool:
 
 
 def _finite(values: Array) -> Array:
+    """Replaces what is not finite by 0."""
     return np.nan_to_num(values, posinf=0, neginf=0)

@@ -1,4 +1,7 @@
-"""How long a model needs to reach its steady state, and the check that it has."""
+"""How long a model needs to reach its steady state, and the check that it has.
+
+While a model settles, it runs faster than the clock. So its speed says how much time it is given.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,12 +27,14 @@ _FALLING = 0.95  # a state's size over that half way, below which it may be on i
 _FELT = 1e-7  # a threshold over the peak, below which the readings may feel what is left of a state
 _OF_A_RESIDUAL = 1e-6  # by which twice the time may then change it
 _TOL = 1e-9
-_FASTEST = 1e30
-_GROWTH = 100.0
+_HIGHEST_SPEED = 1e30
+_SPEED_UP = 100.0  # from one try to the next
 _MOST_STEPS = 5000  # a model that settles takes ever longer ones
+# These are the shares of the settling time at which the state is looked at: 1/2, 1/4 and so on.
 _SHARES = np.logspace(-1, -39, 39, base=2, dtype=np.float64)
 # The time that is given over the time that is needed. Only a stiff solver gets it for nothing.
-_MARGIN, _STIFF_MARGIN = 4.0, 30.0
+_MARGIN = 4.0
+_STIFF_MARGIN = 30.0
 
 
 class _Unrest(NamedTuple):
@@ -37,7 +42,7 @@ class _Unrest(NamedTuple):
 
     cause: str
     is_final: bool = False  # more time would not help
-    is_in_readings: bool = False  # and not in the states, which therefore cannot tell the time
+    is_in_readings: bool = False  # it shows there alone, so the states cannot tell the time needed
 
     def refusal(self) -> NoReferenceError:
         if self.is_final:
@@ -50,7 +55,7 @@ class _Unrest(NamedTuple):
 
 @with_goal("seeking the steady state")
 def settled_at_guess(problem: Problem) -> Problem:
-    """For one that has just been read."""
+    """Gives a problem that has just been read enough time to settle, at and around its guess."""
     if not speed_of(problem):
         return problem
     needed = _speed_needed(problem, problem.guess, 1.0)
@@ -60,29 +65,36 @@ def settled_at_guess(problem: Problem) -> Problem:
     if problem.held_out:
         others.append((problem.held_out, problem.held_out.guess))
     for part, p in others:
+        if not np.isfinite(p).all():
+            continue
         try:
-            needed = max(needed, _speed_needed(part, p, 4 * needed) if np.isfinite(p).all() else 0)
+            needed = max(needed, _speed_needed(part, p, 4 * needed))
         except ReferenceTimeoutError:
             raise
-        except NoReferenceError:  # whatever goes there is told so then
+        except NoReferenceError:  # whatever solves at that point will report it
             continue
     return _with_margin(problem, problem.guess, needed)
 
 
 @with_goal("seeking the steady state")
 def settled(problem: Problem, p: Array) -> Problem:
-    """With time enough to settle at p. It is the problem itself if that has enough."""
-    old = speed_of(problem)
-    needed = old and _speed_needed(problem, p, old)
-    return problem if needed <= (1 + old) / 2 else _with_margin(problem, p, needed)
+    """Returns the problem with enough time to settle at p, and unchanged if it has enough."""
+    speed = speed_of(problem)
+    if not speed:
+        return problem
+    needed = _speed_needed(problem, p, speed)
+    return problem if needed <= (1 + speed) / 2 else _with_margin(problem, p, needed)
 
 
 def require_settled(
     solver: ReferenceSolver, trajectories: Sequence[Trajectory], slack: float = 1
 ) -> None:
-    """`slack` multiplies all that is allowed, for trajectories that are solved roughly."""
-    for each in trajectories:
-        if unrest := _unrest(solver, each, slack):
+    """Raises NoReferenceError unless each trajectory has reached its steady states.
+
+    `slack` multiplies all that is allowed, for trajectories that are solved roughly.
+    """
+    for trajectory in trajectories:
+        if unrest := _unrest(solver, trajectory, slack):
             if unrest.is_final:
                 raise unrest.refusal()
             raise NoReferenceError(
@@ -95,35 +107,49 @@ def require_settled_at(problem: Problem, p: Array) -> None:
     """Solves the problem at p, and requires that every experiment has settled."""
     if speed_of(problem):
         solver = ReferenceSolver(problem)
-        require_settled(solver, [solver.trajectory(each, p, _TOL) for each in problem.experiments])
+        trajectories = [
+            solver.trajectory(experiment, p, _TOL) for experiment in problem.experiments
+        ]
+        require_settled(solver, trajectories)
 
 
 def _with_margin(problem: Problem, p: Array, needed: float) -> Problem:
-    """The long margin is for a model that explicit methods could not solve anyway."""
-    short, long = (
-        with_speed(problem, float(f"{max(margin * needed, 1):.0e}"))
-        for margin in (_MARGIN, _STIFF_MARGIN)
-    )
+    """Returns the problem with a speed well above the one needed, rounded to one digit.
+
+    The long margin is for a model that explicit methods could not solve anyway.
+    """
+
+    def with_factor(margin: float) -> Problem:
+        return with_speed(problem, float(f"{max(margin * needed, 1):.0e}"))
+
+    short = with_factor(_MARGIN)
     solver = ReferenceSolver(short)
-    trajectories = (solver.trajectory(each, p, _TOL) for each in short.experiments)
-    return long if problem.stiff and any(map(is_stiff, trajectories)) else short
+    trajectories = (solver.trajectory(experiment, p, _TOL) for experiment in short.experiments)
+    if problem.stiff and any(map(is_stiff, trajectories)):
+        return with_factor(_STIFF_MARGIN)
+    return short
 
 
 def _speed_needed(problem: Problem, p: Array, speed: float) -> float:
+    """Returns the least speed at which every experiment settles. The search begins at `speed`."""
     solver = ReferenceSolver(problem)
     needed = 0.0
     speed = max(speed, 1.0)
     for experiment in problem.experiments:
-        if not len(segments := settling_segments(problem.model, experiment)):
+        segments = settling_segments(problem.model, experiment)
+        if not len(segments):
             continue
         trajectory = solver.trajectory(at_speed(problem.model, experiment, speed), p, _TOL)
         least_share = 0.0
         while unrest := _unrest(solver, trajectory):
-            steps = len(trajectory.starts)
-            if unrest.is_final or speed >= _FASTEST or steps > _MOST_STEPS:
+            steps = trajectory.step_count
+            if unrest.is_final or speed >= _HIGHEST_SPEED or steps > _MOST_STEPS:
                 raise unrest.refusal()
-            least_share = _SHARES[0] if unrest.is_in_readings else least_share
-            speed *= _GROWTH if steps < _MOST_STEPS / _GROWTH * 5 else 4
+            if unrest.is_in_readings:
+                least_share = _SHARES[0]
+            # A model that never settles takes steps in proportion to its speed.
+            is_cheap = steps < _MOST_STEPS / _SPEED_UP * 5
+            speed *= _SPEED_UP if is_cheap else 4
             try:
                 trajectory = solver.trajectory(at_speed(problem.model, experiment, speed), p, _TOL)
             except ReferenceTimeoutError:
@@ -131,12 +157,13 @@ def _speed_needed(problem: Problem, p: Array, speed: float) -> float:
             except NoReferenceError as error:
                 cause = f"{unrest.cause}, and with more time to settle {error}"
                 raise _Unrest(cause, is_final=True).refusal() from None
-        shares = [_Settling(solver, trajectory, k).share_needed() for k in segments]
+        shares = [_Settling(solver, trajectory, segment).share_needed() for segment in segments]
         needed = max(needed, (1 + speed) * float(max(least_share, *shares)))
     return needed
 
 
 def _unrest(solver: ReferenceSolver, trajectory: Trajectory, slack: float = 1) -> _Unrest | None:
+    """Says why the trajectory has not settled where it should, or returns None if it has."""
     experiment = trajectory.experiment
     for segment in settling_segments(solver.problem.model, experiment):
         if unrest := _Settling(solver, trajectory, segment, slack).unrest():
@@ -162,17 +189,17 @@ class _Settling:
         start, end = experiment.times[experiment.edges[segment : segment + 2]]
         self._length = end - start
         times = np.append(end, start + _SHARES * self._length)
-        steps, _ = trajectory.place(times)
+        steps, _ = trajectory.locate(times)
         self._last = int(steps[0])
         self._second_half = slice(steps[1], self._last + 1)
         # The tangent is kept only where a step ends, and a straight line between those will do.
-        lengths = (trajectory.ends - trajectory.starts)[steps]
-        left = (trajectory.ends[steps] - (times - epoch_of(experiment))) / lengths
+        until_ends = trajectory.ends[steps] - (times - epoch_of(experiment))
+        shares_left = until_ends / trajectory.lengths[steps]
         rises = np.diff(trajectory.tangents, axis=0, prepend=0)[steps]
-        tangents = trajectory.tangents[steps] - left[:, None] * rises
+        tangents = trajectory.tangents[steps] - shares_left[:, None] * rises
         unknowns = np.stack([trajectory.states(times), tangents], axis=1)
         self._end = unknowns[0]
-        self._earlier = unknowns[1:]
+        self._earlier = unknowns[1:]  # at each of the shares, so half way comes first
         self._peaks = trajectory.peaks.reshape(2, -1)
         self._thresholds = trajectory.thresholds.reshape(2, -1)
         self._is_falling = np.abs(self._end[0]) < _FALLING * np.abs(self._earlier[0, 0])
@@ -180,6 +207,7 @@ class _Settling:
         self._is_vanishing = self._is_falling | (np.abs(self._end[0]) <= _TOL * self._thresholds[0])
 
     def unrest(self) -> _Unrest | None:
+        """Says why the segment's end is no steady state, or returns None if it is one."""
         allowed = self._allowed(self._is_vanishing)
         changes = np.abs(self._earlier[0] - self._end)
         if (changes > allowed).any():
@@ -196,7 +224,8 @@ class _Settling:
         distances = rest.distances(self._allowed(self._is_falling))
         if distances.max() > 1:
             return _Unrest(f"{self._name(distances)} keeps changing")
-        if (state := rest.unstable(self._has_moved())) is not None:
+        state = rest.unstable_state(self._has_moved())
+        if state is not None:
             cause = (
                 f"{self._names[state]} rests only at an unstable point; change its initial value"
             )
@@ -221,6 +250,7 @@ class _Settling:
         return f"the sensitivity of {self._names[excess[1].argmax()]}"
 
     def _allowed(self, is_vanishing: Mask) -> Array:
+        """Returns how far each unknown may be from its steady value."""
         allowed = _OF_ITSELF * (np.abs(self._end) + self._thresholds)
         allowed += _OF_ITS_PEAK * self._peaks * is_vanishing
         # The tangent is a change of the state, when the parameters change by their own size.
@@ -235,7 +265,7 @@ class _Settling:
         return Rest(self._solver.equations.rate, at, tangent, trajectory.direction, self._length)
 
     def _has_moved(self) -> Mask:
-        """For each state, whether it or its tangent has come to a value other than zero."""
+        """Tells for each state whether it or its tangent has moved to a value other than zero."""
         trajectory = self._trajectory
         so_far = np.stack([trajectory.y, trajectory.tangents], axis=1)[: self._last + 1]
         return np.asarray(((so_far != self._end).any(axis=0) & (self._end != 0)).any(axis=0))
@@ -248,11 +278,15 @@ class _Settling:
         model = solver.problem.model
         experiment = trajectory.experiment
         longer = at_speed(model, experiment, 2 * experiment.levels[:, model.speed_input].max())
-        other = solver.again(trajectory, longer, _TOL)
-        t, y, *others = trajectory.at_readings()
-        candidates = (y, other.states(t), np.broadcast_to(self._peaks[0], y.shape))
-        own, later, at_peaks = (
-            solver.equations.residuals.values(t, each, *others) for each in candidates
-        )
-        sizes = np.abs(own) + np.nan_to_num(np.abs(at_peaks), posinf=0)
-        return not (np.abs(later - own) <= self._slack * _OF_A_RESIDUAL * sizes.max(axis=0)).all()
+        other = solver.solve_like(trajectory, longer, _TOL)
+        at = trajectory.at_readings()
+
+        def residuals_with(states: Array) -> Array:
+            return solver.equations.residuals.values(*at._replace(y=states))
+
+        residuals = residuals_with(at.y)
+        after_longer = residuals_with(other.states(at.t))
+        at_peaks = residuals_with(np.broadcast_to(self._peaks[0], at.y.shape))
+        sizes = np.abs(residuals) + np.nan_to_num(np.abs(at_peaks), posinf=0)
+        allowed = self._slack * _OF_A_RESIDUAL * sizes.max(axis=0)
+        return not (np.abs(after_longer - residuals) <= allowed).all()

@@ -1,33 +1,33 @@
 """The reference's first solve: outputs, residuals and their derivatives at any parameters."""
 
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from odearena.base.errors import NoReferenceError
-from odearena.model.arrays import Array, norm
+from odearena.model.arrays import Array, Mask, norm
 from odearena.model.experiment import Experiment
 from odearena.model.likelihood import Likelihood, Local
 from odearena.model.problem import Problem
-from odearena.reference.equations import equations_of
+from odearena.reference.equations import ReadingPoints, equations_of
 from odearena.reference.integrate import Accuracy, Integration, Start
 from odearena.reference.linearised import Linearised, Point, rows_of
 from odearena.reference.sensitivity import Sensitivities
-from odearena.reference.time_limit import ticker
-from odearena.reference.trajectory import SMALLEST, Trajectory
+from odearena.reference.time_limit import Tick, ticker
+from odearena.reference.trajectory import SMALLEST_THRESHOLD, Trajectory
 
-TIGHT, ROUGH = 1e-11, 1e-8
+# These are the two usual tolerances.
+TIGHT = 1e-11
+ROUGH = 1e-8
 FEW_PARAMETERS = 12  # whose Jacobian costs no more than the adjoint
-_STORED = 2e8  # numbers in one trajectory, which is 1.6 GB
-_SIZINGS = 8  # solves at most, until the thresholds suit the solution
+_MOST_STORED = 2e8  # numbers in one trajectory, which is 1.6 GB
+_MOST_SOLVES = 8  # of one experiment, until the thresholds suit the solution
 
 
 @dataclass(frozen=True)
 class Solution:
-    """One entry, or one row, for each reading.
+    """The first solve of all experiments. Its arrays have an entry or a row for each reading.
 
     The residuals are scaled so that their squares add up to a mean. Where a sigma is fitted, the
     mean of 2 log σ is added to that. The loss is this mean, or the likelihood that follows from it.
@@ -58,148 +58,209 @@ class Solution:
 
 
 class ReferenceSolver:
-    """Each solve learns the scale of every unknown from the one before."""
+    """Solves one problem at any parameters.
+
+    Each solve learns the scale of every unknown from the one before.
+    """
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.likelihood = problem, Likelihood.of(problem)
+        self.problem = problem
+        self.likelihood = Likelihood.of(problem)
         self.equations = equations_of(problem)
         # Every parameter takes part, in units of its guess, and no two cancel but by chance.
-        rng, count = np.random.default_rng(0), len(problem.parameters)
+        rng = np.random.default_rng(0)
+        count = len(problem.parameters)
         self.direction = problem.sizes * rng.choice([-1, 1], count) * rng.uniform(0.6, 1.4, count)
-        self.depth = 1.0  # what the thresholds are multiplied by
+        self.threshold_factor = 1.0
+        # They go by the experiment's name, and "" has the latest, for one that is not solved yet.
         self._thresholds: dict[str, Array] = {}
-        self._numbers = {each.name: k for k, each in enumerate(problem.experiments, 1)}
-        self._max_steps = _STORED / (14 * self.equations.states + 20)
+        self._experiment_numbers = {
+            experiment.name: number for number, experiment in enumerate(problem.experiments, 1)
+        }
+        numbers_per_step = 14 * self.equations.states + 20
+        self._max_steps = _MOST_STORED / numbers_per_step
 
     def with_data(self, problem: Problem) -> "ReferenceSolver":
-        """For a problem that differs only in its readings and weights."""
+        """Returns a solver for a problem that differs only in its readings and weights."""
         other = copy(self)
-        other.problem, other.likelihood = problem, Likelihood.of(problem)
+        other.problem = problem
+        other.likelihood = Likelihood.of(problem)
         return other
 
     def limited_by(self, solution: Solution) -> "ReferenceSolver":
-        """For a search, in which a wild trial point is not worth far more steps than this took."""
-        other, most = copy(self), max(len(each.starts) for each in solution.trajectories)
-        other._max_steps = min(self._max_steps, 2000 + 30 * most)
+        """Returns a solver that gives up after far more steps than this solution took.
+
+        In a search, a wild trial point is not worth more than that.
+        """
+        most_steps = max(trajectory.step_count for trajectory in solution.trajectories)
+        other = copy(self)
+        other._max_steps = min(self._max_steps, 2000 + 30 * most_steps)
         return other
 
     def solve(self, p: Array, tol: float = TIGHT, *, jacobian: bool = True) -> Solution:
-        """Without the Jacobian, the gradient's cost does not grow with the parameters."""
-        problem, terms = self.problem, self.equations.terms
-        outputs, residuals, slopes, signals, trajectories = [], [], [], [], []
+        """Solves every experiment at p, with the loss and its gradient.
+
+        Without the Jacobian, the adjoint gives the gradient, at a cost that does not grow with the
+        number of parameters.
+        """
+        problem = self.problem
+        trajectories = []
+        outputs = []
+        terms = []
+        slopes = []
+        signals = []
         for experiment in problem.experiments:
-            trajectories.append(trajectory := self.trajectory(experiment, p, tol))
-            at, present = trajectory.at_readings(), experiment.weights > 0
-            root = np.sqrt(experiment.weights / problem.reading_count)
-            values = terms.values(*at)
-            self._require_finite(at[0], np.isfinite(values))
-            with np.errstate(all="ignore"):
-                if jacobian:
-                    found = self._jacobian(terms, trajectory, at)
-                    self._require_finite(at[0], np.isfinite(found).all(axis=-1))
-                    found = of_readings(found, root)
-                else:
-                    pulls = values.copy()
-                    pulls[:, root.shape[1] :] = 1
-                    seeds = 2 * np.tile(root**2, terms.size // root.shape[1]) * pulls
-                    found = self._pulled(terms, trajectory, at, seeds[None])[None]
-            slopes.append(experiment.among(found, len(p)))
-            modelled = self.equations.outputs.values(*at[:4])
-            outputs.append(modelled[present])
-            residuals.append(of_readings(values, root))
-            signals.append(root * np.where(present, self._against_zero(at, modelled), 0))
-        signal, present = np.concatenate(signals), problem.weights > 0
-        counts = present.sum(axis=0)
-        means = signal.sum(axis=0) / np.maximum(counts, 1)
-        means[(counts < 3) | [each.log for each in problem.model.noise]] = 0
-        deviations = np.where(present, signal - means, 0)
-        spreads = np.hypot.reduce(deviations, initial=0.0) / np.sqrt(np.maximum(counts, 1))
-        values, found = _with_sigmas(np.hstack(residuals)), np.hstack(slopes)
-        loss, gradient, information = self._objective(p, values, found, jacobian=jacobian)
+            trajectory = self.trajectory(experiment, p, tol)
+            at = trajectory.at_readings()
+            is_present = experiment.weights > 0
+            scales = np.sqrt(experiment.weights / problem.reading_count)
+            values = self.equations.terms.values(*at)
+            self._require_finite(at.t, np.isfinite(values))
+            if jacobian:
+                by_own_parameters = self._slopes_of_terms(trajectory, at, scales)
+            else:
+                by_own_parameters = self._gradient_of_mean(trajectory, at, scales, values)
+            modelled = self.equations.outputs.values(*at.without_data)
+
+            trajectories.append(trajectory)
+            outputs.append(modelled[is_present])
+            terms.append(scaled_by_reading(values, scales))
+            slopes.append(experiment.among(by_own_parameters, len(p)))
+            signals.append(scales * np.where(is_present, self._signals(at, modelled), 0))
+
+        signal, variation, spreads = self._sizes_of_signal(np.concatenate(signals))
+        all_terms = _with_log_sigmas(np.hstack(terms))
+        all_slopes = np.hstack(slopes)
+        loss, gradient, information = self._objective(p, all_terms, all_slopes, jacobian=jacobian)
         return Solution(
             loss=loss,
             gradient=gradient,
             outputs=np.concatenate(outputs),
-            residuals=values[0],
-            slopes=found[0],
-            log_sigmas=values[1],
-            sigma_slopes=found[1] if len(found) > 1 else None,
+            residuals=all_terms[0],
+            slopes=all_slopes[0],
+            log_sigmas=all_terms[1],
+            sigma_slopes=all_slopes[1] if len(all_slopes) > 1 else None,
             information=information,
             has_jacobian=jacobian,
-            signal=norm(signal[present]),
-            variation=norm(deviations[present]),
-            spreads=np.broadcast_to(spreads, present.shape)[present],
+            signal=signal,
+            variation=variation,
+            spreads=spreads,
             trajectories=trajectories,
         )
 
     @np.errstate(all="ignore")  # what is not finite is found out
+    def _slopes_of_terms(self, trajectory: Trajectory, at: ReadingPoints, scales: Array) -> Array:
+        """Returns the Jacobian of one experiment's terms, laid out as `scaled_by_reading` does."""
+        slopes = self._jacobian(self.equations.terms, trajectory, at)
+        self._require_finite(at.t, np.asarray(np.isfinite(slopes).all(axis=-1)))
+        return scaled_by_reading(slopes, scales)
+
+    @np.errstate(all="ignore")
+    def _gradient_of_mean(
+        self, trajectory: Trajectory, at: ReadingPoints, scales: Array, values: Array
+    ) -> Array:
+        """Returns the gradient of one experiment's share of the mean, as a Jacobian of one row.
+
+        That share is Σ scale² (r² + 2 log σ). So the seed on a residual r is 2 scale² r, and that
+        on a log σ is 2 scale².
+        """
+        terms = self.equations.terms
+        columns = scales.shape[1]
+        factors = values.copy()
+        factors[:, columns:] = 1
+        seeds = 2 * np.tile(scales**2, terms.size // columns) * factors
+        return self._by_adjoint(terms, trajectory, at, seeds[None])[None]
+
+    def _sizes_of_signal(self, signals: Array) -> tuple[float, float, Array]:
+        """Returns the `signal`, the `variation` and the `spreads` of a solution."""
+        is_present = self.problem.weights > 0
+        counts = is_present.sum(axis=0)
+        means = signals.sum(axis=0) / np.maximum(counts, 1)
+        is_log = [noise.log for noise in self.problem.model.noise]
+        means[(counts < 3) | is_log] = 0
+        deviations = np.where(is_present, signals - means, 0)
+        by_column = np.hypot.reduce(deviations, initial=0.0) / np.sqrt(np.maximum(counts, 1))
+        spreads = np.broadcast_to(by_column, is_present.shape)[is_present]
+        return norm(signals[is_present]), norm(deviations[is_present]), spreads
+
+    @np.errstate(all="ignore")  # what is not finite is found out
     def _objective(
-        self, p: Array, values: Array, slopes: Array, *, jacobian: bool
+        self, p: Array, terms: Array, slopes: Array, *, jacobian: bool
     ) -> tuple[float, Array, Array]:
-        likelihood, residuals = self.likelihood, values[0]
+        """Returns the `loss`, the `gradient` and the `information` of a solution."""
+        likelihood = self.likelihood
         if likelihood and jacobian:
-            return likelihood.local(p, values, _with_sigmas(slopes))
-        gradient = 2 * residuals @ slopes[0] if jacobian else slopes[0].sum(axis=0)
+            return likelihood.local(p, terms, _with_log_sigmas(slopes))
+        residuals, log_sigmas = terms
+        gradient_of_mean = 2 * residuals @ slopes[0] if jacobian else slopes[0].sum(axis=0)
         if not likelihood:
-            return float(residuals @ residuals), gradient, slopes[0]
-        prior, by_prior, _ = likelihood.priors(p)
-        loss = likelihood.of_residuals(*values) + float(prior)
-        return loss, gradient * likelihood.count / 2 + by_prior, slopes[0]
+            return float(residuals @ residuals), gradient_of_mean, slopes[0]
+        prior, prior_gradient, _ = likelihood.priors(p)
+        loss = likelihood.of_residuals(residuals, log_sigmas) + float(prior)
+        return loss, gradient_of_mean * likelihood.count / 2 + prior_gradient, slopes[0]
 
     def least_squares(self, solution: Solution) -> tuple[Array, Array]:
-        """The residuals and the Jacobian for a Gauss-Newton step on the loss."""
+        """Returns the residuals and the Jacobian for a Gauss-Newton step on the loss."""
         if not self.likelihood:
             return solution.residuals, solution.jacobian
         local = Local(solution.loss, solution.gradient, solution.information)
         return self.likelihood.as_least_squares(local)
 
     def residuals(self, p: Array, tol: float) -> Array:
-        """The same, with no derivatives."""
+        """Returns the residuals that `solve` would, without the cost of their derivatives."""
         parts = []
-        for each in self.problem.experiments:
-            values = self.equations.residuals.values(*self.trajectory(each, p, tol).at_readings())
-            parts.append(
-                (np.sqrt(each.weights / self.problem.reading_count) * values)[each.weights > 0]
-            )
+        for experiment in self.problem.experiments:
+            at = self.trajectory(experiment, p, tol).at_readings()
+            values = self.equations.residuals.values(*at)
+            scales = np.sqrt(experiment.weights / self.problem.reading_count)
+            parts.append((scales * values)[experiment.weights > 0])
         return np.concatenate(parts)
 
     def curve(self, experiment: Experiment, p: Array, tol: float = ROUGH) -> Array:
-        """The outputs at every row, far more accurately than any estimate is."""
+        """Returns the outputs at every row, far more accurately than any estimate is known."""
         at = self.trajectory(experiment, p, tol).at_readings()
-        return self.equations.outputs.values(*at[:4])
+        return self.equations.outputs.values(*at.without_data)
 
     def states(self, experiment: Experiment, p: Array) -> Array:
-        """The same for the states."""
+        """Returns the states at every row, as accurately as `curve` does the outputs."""
         return self.trajectory(experiment, p, ROUGH).states(experiment.times[experiment.rows])
 
     def outputs_and_slopes(self, experiment: Experiment, p: Array) -> tuple[Array, Array]:
-        """The same for the outputs with their derivatives by p."""
-        trajectory, outputs = self.trajectory(experiment, p, ROUGH), self.equations.outputs
-        at = trajectory.at_readings()[:4]
+        """Returns the outputs at every row, and their derivatives by row, column and parameter."""
+        outputs = self.equations.outputs
+        trajectory = self.trajectory(experiment, p, ROUGH)
+        at = trajectory.at_readings().without_data
         with np.errstate(all="ignore"):
             slopes = self._jacobian(outputs, trajectory, at)
         return outputs.values(*at), experiment.among(slopes, len(p))
 
     def trajectory(self, experiment: Experiment, p: Array, tol: float) -> Trajectory:
-        """It is solved again until no unknown's threshold was far above what its size asks for."""
-        own, direction = experiment.own(p), experiment.own(self.direction)
-        known = self._thresholds.get(experiment.name, self._thresholds.get(""))
-        thresholds = np.full(2 * self.equations.states, 1e-7) if known is None else known
-        for _ in range(_SIZINGS):
-            accuracy = Accuracy(tol, np.maximum(self.depth * thresholds, SMALLEST), self._max_steps)
-            integration = Integration(self.equations, experiment, own, direction, accuracy)
+        """Solves one experiment at the problem's parameters p.
+
+        It is solved again until no unknown's threshold was far above what its size asks for.
+        """
+        experiment_p = experiment.own(p)
+        direction = experiment.own(self.direction)
+        thresholds = self._thresholds.get(experiment.name, self._thresholds.get(""))
+        if thresholds is None:
+            thresholds = np.full(2 * self.equations.states, 1e-7)
+        for _ in range(_MOST_SOLVES):
+            accuracy = Accuracy(tol, self._tightened(thresholds), self._max_steps)
+            integration = Integration(self.equations, experiment, experiment_p, direction, accuracy)
             trajectory = integration.trajectory(self.ticker("the first solve", experiment))
-            wanted = np.minimum(
-                trajectory.thresholds, np.tile(self._for_the_readings(trajectory), 2)
-            )
-            is_fine = (thresholds <= 100 * wanted).all()
+            for_readings = np.tile(self._thresholds_for_readings(trajectory), 2)
+            wanted = np.minimum(trajectory.thresholds, for_readings)
+            were_low_enough = (thresholds <= 100 * wanted).all()
             thresholds = np.where(np.isfinite(wanted), wanted / 10, thresholds)
-            if is_fine:
+            if were_low_enough:
                 break
         self._thresholds |= {experiment.name: thresholds, "": thresholds}
-        return replace(trajectory, thresholds=np.maximum(self.depth * thresholds, SMALLEST))
+        return replace(trajectory, thresholds=self._tightened(thresholds))
 
-    def again(
+    def _tightened(self, thresholds: Array) -> Array:
+        return np.maximum(self.threshold_factor * thresholds, SMALLEST_THRESHOLD)
+
+    def solve_like(
         self, trajectory: Trajectory, experiment: Experiment, tol: float, start: Start | None = None
     ) -> Trajectory:
         """Solves a similar experiment with the trajectory's parameters and thresholds."""
@@ -209,69 +270,88 @@ class ReferenceSolver:
         )
         return integration.trajectory(self.ticker("the first solve", experiment), start)
 
-    def _for_the_readings(self, trajectory: Trajectory) -> Array:
-        """The size of each state that a residual feels: the log of a tiny one needs its digits."""
-        at, residuals = trajectory.at_readings(), self.equations.residuals
-        _, states, entries = residuals.by_state
-        thresholds = np.full(self.equations.states, np.inf)
-        with np.errstate(all="ignore"):
-            signals = self._against_zero(at, self.equations.outputs.values(*at[:4]))
-            signal = np.fmax.reduce(np.where(at[5] > 0, np.abs(signals), np.nan), initial=0)
-            felt = signal[residuals.by_state[0]] / np.abs(entries(*at))
-        felt = np.maximum(felt, np.abs(at[1][:, states]))
-        np.fmin.at(
-            thresholds, states, np.fmin.reduce(np.where(felt > 0, felt, np.inf), initial=np.inf)
-        )
-        return thresholds.clip(SMALLEST)
+    def _thresholds_for_readings(self, trajectory: Trajectory) -> Array:
+        """Returns the least size of each state that a residual feels.
 
-    def _against_zero(self, at: Point, outputs: Array) -> Array:
+        The log of a tiny state needs its digits, for example. A residual r feels a change of
+        signal / |∂r/∂y|, or of the state's own size if that is larger.
+        """
+        at = trajectory.at_readings()
+        columns, states, entries = self.equations.residuals.by_state
+        with np.errstate(all="ignore"):
+            signals = self._signals(at, self.equations.outputs.values(*at.without_data))
+            largest = np.fmax.reduce(np.where(at.weights > 0, np.abs(signals), np.nan), initial=0)
+            felt = largest[columns] / np.abs(entries(*at))
+        felt = np.maximum(felt, np.abs(at.y[:, states]))
+        least_felt = np.fmin.reduce(np.where(felt > 0, felt, np.inf), initial=np.inf)
+        thresholds = np.full(self.equations.states, np.inf)
+        np.fmin.at(thresholds, states, least_felt)
+        return thresholds.clip(SMALLEST_THRESHOLD)
+
+    def _signals(self, at: ReadingPoints, outputs: Array) -> Array:
+        """Returns the outputs in units of sigma. On a log scale, an output counts as 1."""
+        is_log = [noise.log for noise in self.problem.model.noise]
         with np.errstate(all="ignore"):  # in a gap
-            logs = [each.log for each in self.problem.model.noise]
-            return np.asarray(np.where(logs, 1, outputs) / self.equations.sigmas(at))
+            return np.asarray(np.where(is_log, 1, outputs) / self.equations.sigmas(at))
 
     def _jacobian(self, function: Linearised, trajectory: Trajectory, at: Point) -> Array:
-        """By row, column and parameter."""
-        shape = (len(at[0]), function.size, len(trajectory.p))
-        if shape[0] * shape[1] < shape[2] and self.equations.states > 200:
-            seeds = np.eye(shape[0] * shape[1]).reshape(-1, *shape[:2])
-            return self._pulled(function, trajectory, at, seeds).reshape(shape)
-        tick, found = self.ticker("the sensitivities", trajectory.experiment), np.empty(shape)
-        for rows, sensitivity in Sensitivities(self.equations, trajectory, at[0]).forward(tick):
-            found[rows] = np.moveaxis(function.total(rows_of(at, rows), sensitivity), 0, -1)
-        return found
+        """Returns the function's total derivatives at the points, by row, column and parameter."""
+        times = at[0]
+        shape = (len(times), function.size, len(trajectory.p))
+        value_count = len(times) * function.size
+        if value_count < len(trajectory.p) and self.equations.states > 200:
+            seeds = np.eye(value_count).reshape(-1, len(times), function.size)
+            return self._by_adjoint(function, trajectory, at, seeds).reshape(shape)
+        tick = self.ticker("the sensitivities", trajectory.experiment)
+        slopes = np.empty(shape)
+        for rows, sensitivity in Sensitivities(self.equations, trajectory, times).forward(tick):
+            slopes[rows] = np.moveaxis(function.total(rows_of(at, rows), sensitivity), 0, -1)
+        return slopes
 
-    def _pulled(
+    def _by_adjoint(
         self, function: Linearised, trajectory: Trajectory, at: Point, seeds: Array
     ) -> Array:
-        """The derivatives by p of each Σ seeds · function."""
+        """Returns the derivatives by p of Σ seeds · function, for each set of seeds."""
         tick = self.ticker("the adjoint", trajectory.experiment)
         sensitivities = Sensitivities(self.equations, trajectory, at[0])
         through_y, _ = sensitivities.backward(function.pull("y", at, seeds), tick)
         return through_y + function.pull("p", at, seeds)
 
-    def ticker(self, what: str, experiment: Experiment) -> Callable[[float], None]:
-        if len(numbers := self._numbers) > 1 and experiment.name in numbers:
-            what += f" of experiment {numbers[experiment.name]} of {len(numbers)}"
-        return ticker(what)
+    def ticker(self, solve: str, experiment: Experiment) -> Tick:
+        """Starts the clock for a solve, whose name gains the number of the experiment."""
+        numbers = self._experiment_numbers
+        if len(numbers) > 1 and experiment.name in numbers:
+            solve += f" of experiment {numbers[experiment.name]} of {len(numbers)}"
+        return ticker(solve)
 
-    def _require_finite(self, times: Array, finite: Any) -> None:
-        if not finite.all():
-            (row, k), columns = np.argwhere(~finite)[0], self.problem.model.columns
-            is_sigma, column = divmod(k, len(columns))
-            cause = (
-                f"the sigma of column {columns[column]!r} is not above 0"
-                if is_sigma
-                else f"the model of column {columns[column]!r}, or its derivative, is not finite"
-            )
-            raise NoReferenceError(f"the solution fails at t = {times[row]:.6g}: {cause} there")
-
-
-def of_readings(terms: Array, roots: Array) -> Array:
-    """Scaled, and without the gaps. A first axis has the residuals, and any logs of sigmas."""
-    apart = terms.reshape(len(roots), -1, *roots.shape[1:], *terms.shape[2:]).swapaxes(0, 1)
-    present = roots > 0
-    return np.asarray(apart[:, present] * roots[present].reshape(-1, *[1] * (terms.ndim - 2)))
+    def _require_finite(self, times: Array, is_finite: Mask) -> None:
+        """Names the first term that is not finite. `is_finite` is by row and term."""
+        if is_finite.all():
+            return
+        row, term = np.argwhere(~is_finite)[0]
+        columns = self.problem.model.columns
+        column = columns[term % len(columns)]
+        if term < len(columns):
+            cause = f"the model of column {column!r}, or its derivative, is not finite"
+        else:
+            cause = f"the sigma of column {column!r} is not above 0"
+        raise NoReferenceError(f"the solution fails at t = {times[row]:.6g}: {cause} there")
 
 
-def _with_sigmas(terms: Array) -> Array:
+def scaled_by_reading(terms: Array, scales: Array) -> Array:
+    """Multiplies terms by their readings' scales, and leaves the gaps out.
+
+    `terms` is by row and term, and may have further axes. The result is by kind and reading, where
+    the first kind is the residuals and any second is the logs of the sigmas.
+    """
+    rows, columns = scales.shape
+    further_axes = terms.shape[2:]
+    by_kind = terms.reshape(rows, -1, columns, *further_axes).swapaxes(0, 1)
+    is_present = scales > 0
+    factors = scales[is_present].reshape(-1, *(1 for _ in further_axes))
+    return np.asarray(by_kind[:, is_present] * factors)
+
+
+def _with_log_sigmas(terms: Array) -> Array:
+    """Adds zeros for the logs of the sigmas, where none is fitted."""
     return terms if len(terms) == 2 else np.concatenate([terms, np.zeros_like(terms)])

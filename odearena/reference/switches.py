@@ -1,22 +1,26 @@
-"""Finds the switches on a window of solved steps, and takes the solution across them."""
+"""Finds the switches on a window of solved steps, and takes the solution across them.
+
+A switch has a surface g(t, y) and a mode, which is the side of the surface that the solution is
+taken to be on. The depth is how far the solution lies within that side, so it has crossed where
+the depth turns negative. The surfaces are sampled in cells, which are parts of steps.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from odearena.base.errors import NoReferenceError
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.features import ROUNDING, SAMPLES, overshoot, shortest, subdivide
-from odearena.reference.equations import Equations
+from odearena.reference.equations import StepEquations
 from odearena.reference.linearised import Point
 from odearena.reference.newton import Window
 from odearena.reference.radau import basis, tail
 
 _MOST_CELLS = 2000
 _UNDERFLOW = 1e-290  # what has decayed this far has not changed its sign
-_NUDGES = np.array([0, -1, 1, -30, 30, -1000, 1000])
-_SECTIONS = np.linspace(0, 1, 129)
+_NUDGES = np.array([0, -1, 1, -30, 30, -1000, 1000])  # in instants from a crossing, nearest first
+_SECTIONS = np.linspace(0, 1, 129)  # of a bracket, in each round of the search for a root
 
 STICKS = (
     "it sticks on a switch (a sign or a where) with the rate pointing back from both sides; "
@@ -33,95 +37,122 @@ class Crossing(NamedTuple):
     instant: float  # a time that is just long enough to tell
 
 
-class Found(NamedTuple):
+class ModeChange(NamedTuple):
+    """The first time in a window at which the modes no longer hold."""
+
     time: float
     modes: Array  # from then on
-    is_blurred: bool  # the step is too coarse to be sure of it
+    is_uncertain: bool  # the step is too coarse to be sure of it
 
 
 def sampled(window: Window, p: Array, left: Array, right: Array, shares: Array = SAMPLES) -> Point:
-    """Points of the solution in cells, each of which lies within a step."""
+    """Returns points of the solution, by share and cell. Each cell must lie within one step."""
     step = np.searchsorted(window.starts, left, side="right") - 1
     t = (left - window.starts[step]) + (right - left) * shares[:, None]
-    return _at(window, p, step, t)
+    return _on_steps(window, p, step, t)
 
 
-def _at(window: Window, p: Array, step: Indices, t: Array) -> Point:
+def _on_steps(window: Window, p: Array, step: Indices, t: Array) -> Point:
+    """Returns points of the solution at times t from the starts of those steps."""
     states = window.z.shape[1] // 2
-    weights = basis((t / (window.ends - window.starts)[step]).T)
+    weights = basis((t / window.lengths[step]).T)
     y = window.z[step, :states] + (weights @ window.stages[step, :, :states]).swapaxes(0, 1)
     return t, y, window.u[step], p
 
 
 class Switches:
-    def __init__(self, equations: Equations, p: Array, negligible: Array, least: float) -> None:
-        self._equations, self._surfaces, self._p = equations, equations.surfaces, p
-        self._negligible, self._least = negligible, least
+    """Watches the surfaces for one set of parameters. No cell is shorter than `shortest_cell`."""
 
-    def first(self, window: Window, modes: Array) -> Found | None:
-        """Where a surface first leaves its mode's side, however briefly."""
+    def __init__(
+        self, equations: StepEquations, p: Array, negligible: Array, shortest_cell: float
+    ) -> None:
+        self._equations = equations
+        self._surfaces = equations.surfaces
+        self._p = p
+        self._negligible = negligible
+        self._shortest_cell = shortest_cell
 
-        def may_hide_one(left: Array, right: Array) -> NDArray[np.bool_]:
-            depth, margin = self._depths(window, modes, left, right)
-            lowest = np.minimum(depth[:-1], depth[1:]) - (beyond := overshoot(depth))
-            so_far = np.logical_and.accumulate(depth >= -margin)[:-1]
-            doubt = so_far & (beyond > 0) & (lowest < -np.maximum(margin[:-1], margin[1:]))
-            return np.asarray((doubt & (modes != 0)).any(axis=(0, 2)))
-
-        edges = np.append(window.starts, window.ends[-1])
-        edges = subdivide(edges, may_hide_one, self._least, _MOST_CELLS)
-        left, right = edges[:-1], edges[1:]
-        depth, margin = map(_in_a_row, self._depths(window, modes, left, right))
-        if not (wrong := depth < -margin).any():
+    def first_change(self, window: Window, modes: Array) -> ModeChange | None:
+        """Finds where the solution first leaves the side of a mode, however briefly."""
+        left, right = self._cells(window, modes)
+        depth, margin = map(_in_time_order, self._depths_and_margins(window, modes, left, right))
+        is_beyond = depth < -margin  # by sample and surface
+        if not is_beyond.any():
             return None
         times = (left[:, None] + (right - left)[:, None] * SAMPLES).ravel()
-        times[len(SAMPLES) - 1 :: len(SAMPLES)] = right
-        sample = int(wrong.any(axis=1).argmax())
-        leaving = wrong[sample]
-        right_side = np.flatnonzero((depth[:sample, leaving] >= 0).all(axis=1))
-        time = times[0]
-        if len(right_side):
-            time = self._root(window, modes, leaving, *times[right_side[-1] :][:2])
+        times[len(SAMPLES) - 1 :: len(SAMPLES)] = right  # exactly
 
-        # Others go with it, if they are on their surface by then and will be beyond it.
+        sample = int(is_beyond.any(axis=1).argmax())
+        is_leaving = is_beyond[sample]
+        samples_inside = np.flatnonzero((depth[:sample, is_leaving] >= 0).all(axis=1))
+        time = times[0]
+        if len(samples_inside):
+            bracket = times[samples_inside[-1] :][:2]
+            time = self._root(window, modes, is_leaving, *bracket)
+
+        # Other modes flip with it, if the solution is on their surface by then and goes on beyond
+        # it without first coming clearly back inside.
         step = np.searchsorted(window.starts, [time], side="right") - 1
-        at = _at(window, self._p, step, time - window.starts[step][None])
-        later, first_wrong = int(np.searchsorted(times, time)), wrong.argmax(axis=0)
-        is_there = self._depth(at, modes)[0, 0] <= margin[min(later, len(times) - 1)]
-        was_clear = np.logical_or.accumulate(depth[later:] > margin[later:])
-        columns = np.arange(len(modes))
-        stays = ~was_clear[np.maximum(first_wrong - later, 0), columns]
-        flips = wrong.any(axis=0) & is_there & stays
+        at = _on_steps(window, self._p, step, time - window.starts[step][None])
+        next_sample = int(np.searchsorted(times, time))
+        first_beyond = is_beyond.argmax(axis=0)
+        surfaces = np.arange(len(modes))
+        is_on_surface = self._depth(at, modes)[0, 0] <= margin[min(next_sample, len(times) - 1)]
+        has_been_inside = np.logical_or.accumulate(depth[next_sample:] > margin[next_sample:])
+        comes_back = has_been_inside[np.maximum(first_beyond - next_sample, 0), surfaces]
+        flips = is_beyond.any(axis=0) & is_on_surface & ~comes_back
         if not flips.any():
-            flips = leaving
-        values, blur = map(_in_a_row, self._values_and_blur(window, left, right))
-        signs = np.sign(values[first_wrong, columns])
+            flips = is_leaving
+
         # A state below its tolerance may seem to cross, by the polynomial's own ripple.
-        beyond = (signs * values)[sample:]
-        is_sure = (np.logical_and.accumulate(beyond > 0) & (beyond > 10 * blur[sample:])).any(
-            axis=0
-        )
-        is_blurred = (leaving & self._equations.is_jump & ~is_sure).any()
-        return Found(float(time), np.where(flips, signs, modes), bool(is_blurred))
+        values, ripple = map(_in_time_order, self._values_and_ripple(window, left, right))
+        new_sides = np.sign(values[first_beyond, surfaces])
+        new_depth = (new_sides * values)[sample:]
+        has_stayed = np.logical_and.accumulate(new_depth > 0)
+        is_sure = (has_stayed & (new_depth > 10 * ripple[sample:])).any(axis=0)
+        is_uncertain = (is_leaving & self._equations.is_jump & ~is_sure).any()
+        return ModeChange(float(time), np.where(flips, new_sides, modes), bool(is_uncertain))
+
+    def _cells(self, window: Window, modes: Array) -> tuple[Array, Array]:
+        """Returns the starts and ends of cells so short that no crossing hides between samples."""
+
+        def may_hide_a_crossing(left: Array, right: Array) -> Mask:
+            depth, margin = self._depths_and_margins(window, modes, left, right)
+            dip = overshoot(depth)
+            lowest = np.minimum(depth[:-1], depth[1:]) - dip
+            is_inside_so_far = np.logical_and.accumulate(depth >= -margin)[:-1]
+            may_cross = (dip > 0) & (lowest < -np.maximum(margin[:-1], margin[1:]))
+            return np.asarray((is_inside_so_far & may_cross & (modes != 0)).any(axis=(0, 2)))
+
+        edges = np.append(window.starts, window.ends[-1])
+        edges = subdivide(edges, may_hide_a_crossing, self._shortest_cell, _MOST_CELLS)
+        return edges[:-1], edges[1:]
 
     def _depth(self, at: Point, modes: Array) -> Array:
-        """How far within its mode's side each surface is. The side of mode 0 is the surface."""
+        """Returns the depth for each surface. The side of mode 0 is the surface itself."""
         values = np.nan_to_num(self._surfaces.values(*at), posinf=1e300, neginf=-1e300)
         return np.where(modes == 0, -np.abs(values), modes * values)
 
-    def _depths(
+    def _depths_and_margins(
         self, window: Window, modes: Array, left: Array, right: Array
     ) -> tuple[Array, Array]:
-        """At the cells' samples, and how much of it may be error."""
-        depth = self._depth(at := sampled(window, self._p, left, right), modes)
-        # The time of a crossing is rounded too.
-        ulps = (16 * np.spacing(np.abs(left)) / (right - left))[:, None]
+        """Returns the depths at the cells' samples, and how much of each may be error."""
+        at = sampled(window, self._p, left, right)
+        depth = self._depth(at, modes)
+        # The time of a crossing is rounded too, by this share of its cell.
+        time_error = (16 * np.spacing(np.abs(left)) / (right - left))[:, None]
         slopes = np.abs(depth[1:] - depth[:-1])
-        return depth, self._margin(at) + ulps * np.concatenate([slopes, slopes[-1:]])
+        return depth, self._margin(at) + time_error * np.concatenate([slopes, slopes[-1:]])
 
     def _margin(self, at: Point) -> Array:
-        """The rate is continuous at a kink, so one within the tolerance may be let pass."""
-        size, is_jump = np.abs(at[1]), self._equations.is_jump
+        """Returns how far the solution may be beyond each surface without having crossed it.
+
+        For a jump, that is rounding alone. The rate is continuous at a kink, so one that is crossed
+        by less than the tolerance may be let pass.
+        """
+        _, y, _, _ = at
+        size = np.abs(y)
+        is_jump = self._equations.is_jump
         margin = self._surfaces.uncertainty(*at, size)
         if not is_jump.all():
             wider = self._surfaces.uncertainty(*at, 50 * size + self._negligible / ROUNDING)
@@ -129,87 +160,99 @@ class Switches:
         return np.asarray(ROUNDING * np.nan_to_num(margin, posinf=0) + _UNDERFLOW)
 
     def _root(
-        self, window: Window, modes: Array, leaving: NDArray[np.bool_], left: float, right: float
+        self, window: Window, modes: Array, is_leaving: Mask, left: float, right: float
     ) -> float:
-        """The last time at which they are all still on their side."""
+        """Returns the last time in the bracket at which the leaving modes all still hold."""
         step = np.searchsorted(window.starts, [left], side="right") - 1
         for _ in range(10):
             if right <= np.nextafter(left, np.inf):
                 break
             times = np.append(left + (right - left) * _SECTIONS[:-1], right)
-            at = _at(window, self._p, step, times[:, None] - window.starts[step])
-            wrong = (self._depth(at, modes)[:, 0, leaving] < 0).any(axis=1)
-            if not wrong.any():
+            at = _on_steps(window, self._p, step, times[:, None] - window.starts[step])
+            is_beyond = (self._depth(at, modes)[:, 0, is_leaving] < 0).any(axis=1)
+            if not is_beyond.any():
                 return right
-            first = max(int(wrong.argmax()), 1)
-            left, right = times[first - 1], times[first]
+            first = max(int(is_beyond.argmax()), 1)
+            left = times[first - 1]
+            right = times[first]
         return left
 
-    def _values_and_blur(self, window: Window, left: Array, right: Array) -> tuple[Array, Array]:
-        """At the cells' samples, and how much of each may be the polynomial's error."""
+    def _values_and_ripple(self, window: Window, left: Array, right: Array) -> tuple[Array, Array]:
+        """Returns the surfaces at the cells' samples, and what the polynomial's error may add."""
         at = sampled(window, self._p, left, right)
         step = np.searchsorted(window.starts, left, side="right") - 1
-        ripple = np.maximum(tail(window.stages) - window.noise, 0)[step, : self._equations.states]
-        errors = (self._surfaces.uncertainty(*at, each / ROUNDING) for each in (ripple, 0 * ripple))
-        return np.nan_to_num(self._surfaces.values(*at)), ROUNDING * np.subtract(*errors)
+        of_states = np.maximum(tail(window.stages) - window.noise, 0)
+        of_states = of_states[step, : self._equations.states]
+        with_ripple = self._surfaces.uncertainty(*at, of_states / ROUNDING)
+        rounding_alone = self._surfaces.uncertainty(*at, 0 * of_states)
+        values = np.nan_to_num(self._surfaces.values(*at))
+        return values, ROUNDING * (with_ripple - rounding_alone)
 
-    def settled(self, before: Point, after: Point) -> Array:
-        """u after a sudden change. A surface whose value has jumped takes the side it is on."""
-        old, margin = self._surfaces.values(*before)[0], self._margin(before)[0]
+    def u_after(self, before: Point, after: Point) -> Array:
+        """Returns u after a sudden change. A surface that has jumped takes the side it is on."""
+        old_values = self._surfaces.values(*before)[0]
+        margin = self._margin(before)[0]
         t, y, (u,), p = after
-        for _ in old:  # one may lie within another
-            new = self._surfaces.values(t, y, u[None], p)[0]
+        for _ in old_values:  # one switch may lie within another's surface
+            new_values = self._surfaces.values(t, y, u[None], p)[0]
             modes = u[self._equations.modes]
-            wanted = np.where(np.abs(new - old) <= margin, modes, np.nan_to_num(np.sign(new)))
+            is_unchanged = np.abs(new_values - old_values) <= margin
+            wanted = np.where(is_unchanged, modes, np.nan_to_num(np.sign(new_values)))
             if (wanted == modes).all():
                 break
             u = np.concatenate([u[: self._equations.modes.start], wanted])
         return np.asarray(u)
 
     def crossing(self, y: Array, u: Array, flow: Array, modes: Array) -> tuple[Crossing, Array]:
-        """To these modes from those in u, whose origin is the switch. It gives the new u too."""
-        equations, old = self._equations, u[self._equations.modes]
-        # Leaving a surface that it had rested on is no crossing.
-        crossed = np.flatnonzero((modes != old) & (old != 0))
-        steps = [u]
-        for flips in [*crossed[:, None], np.flatnonzero((modes != old) & (old == 0))]:
-            after = steps[-1].copy()
-            after[equations.modes][flips] = modes[flips]
-            before = point(y, steps[-1], self._p)
-            steps.append(self.settled(before, point(y, after, self._p)))
-        instant = float(shortest(u[equations.origin], self._least / 100)) / 8
-        return Crossing(crossed, np.array(steps[:-1]), flow, instant), steps[-1]
+        """Returns the crossing from the modes in u to these, and the u that holds after it.
+
+        The origin of u must be the time of the switch.
+        """
+        equations = self._equations
+        old_modes = u[equations.modes]
+        crossed = np.flatnonzero((modes != old_modes) & (old_modes != 0))
+        # Leaving a surface that the solution had rested on is no crossing. Those modes flip last.
+        released = np.flatnonzero((modes != old_modes) & (old_modes == 0))
+        sequence = [u]
+        for flips in [*crossed[:, None], released]:
+            flipped = sequence[-1].copy()
+            flipped[equations.modes][flips] = modes[flips]
+            before = at_origin(y, sequence[-1], self._p)
+            sequence.append(self.u_after(before, at_origin(y, flipped, self._p)))
+        instant = float(shortest(u[equations.origin], self._shortest_cell / 100)) / 8
+        return Crossing(crossed, np.array(sequence[:-1]), flow, instant), sequence[-1]
 
 
-def _in_a_row(values: Array) -> Array:
-    """The cells' samples, in the order of time."""
+def _in_time_order(values: Array) -> Array:
+    """Joins the axes of the samples and the cells into one."""
     return values.swapaxes(0, 1).reshape(-1, values.shape[-1])
 
 
-def point(y: Array, u: Array, p: Array) -> Point:
-    """At the origin of u."""
+def at_origin(y: Array, u: Array, p: Array) -> Point:
+    """Returns the single point with this state at the origin of u."""
     return np.zeros(1), y[None], u[None], p
 
 
-def rates_around(equations: Equations, crossing: Crossing, y: Array, p: Array) -> Array:
-    """The rate before the crossing, and after each of its surfaces.
+def rates_around(equations: StepEquations, crossing: Crossing, y: Array, p: Array) -> Array:
+    """Returns the rate before the crossing, and after each of its surfaces.
 
     Each is from the nearest point along the way at which it exists: a branch may end at the
     surface, as asin(x) does at 1, or be 0 / 0 on it, as x / abs(x) is.
     """
     t = crossing.instant * _NUDGES
-    rates = equations.rate.values(t, y + np.outer(t, crossing.flow), crossing.u[:, None], p)
-    is_finite = np.isfinite(rates).all(axis=-1)
-    found: Array = rates[np.arange(len(rates)), is_finite.argmax(axis=1)]
-    for k in np.flatnonzero(~np.isfinite(found[1:-1]).all(axis=1)):
-        found[k + 1] = found[k]  # between surfaces that coincide, there need be no rate
-    return found
+    nudged = equations.rate.values(t, y + np.outer(t, crossing.flow), crossing.u[:, None], p)
+    nearest = np.isfinite(nudged).all(axis=-1).argmax(axis=1)
+    rates: Array = nudged[np.arange(len(nudged)), nearest]
+    for k in np.flatnonzero(~np.isfinite(rates[1:-1]).all(axis=1)):
+        rates[k + 1] = rates[k]  # between surfaces that coincide, there need be no rate
+    return rates
 
 
-def saltation(equations: Equations, crossing: Crossing, y: Array, p: Array) -> Array:
-    """What the state gains for each unit by which each surface is moved.
+def saltation(equations: StepEquations, crossing: Crossing, y: Array, p: Array) -> Array:
+    """Returns what the state gains for each unit by which each surface is moved.
 
-    A crossing that comes δg / ġ sooner has the new rate for that much longer.
+    A crossing that comes δg / ġ sooner has the new rate for that much longer, so the gain is
+    (f₊ − f₋) / ġ.
     """
     rates = rates_around(equations, crossing, y, p)
     if not np.isfinite(rates).all():
@@ -217,10 +260,10 @@ def saltation(equations: Equations, crossing: Crossing, y: Array, p: Array) -> A
         return np.zeros_like(rates[1:])
     jumps = np.diff(rates, axis=0)
     jumps[np.abs(jumps) <= 1e-12 * np.abs(rates).max(axis=0)] = 0
-    approach, departure = (
-        equations.surfaces.along_time(*point(y, crossing.u[0], p), rate[None])[0, crossing.surfaces]
-        for rate in rates[[0, -1]]
-    )
-    if ((approach * departure < 0) & equations.is_jump[crossing.surfaces]).any():
+    at = at_origin(y, crossing.u[0], p)
+    approach = equations.surfaces.along_time(*at, rates[0][None])[0, crossing.surfaces]
+    departure = equations.surfaces.along_time(*at, rates[-1][None])[0, crossing.surfaces]
+    turns_back = approach * departure < 0
+    if (turns_back & equations.is_jump[crossing.surfaces]).any():
         raise NoReferenceError(STICKS)
     return np.asarray(np.nan_to_num(jumps / approach[:, None], posinf=0, neginf=0))

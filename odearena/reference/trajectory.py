@@ -5,48 +5,53 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.experiment import Experiment
+from odearena.reference.equations import ReadingPoints
 from odearena.reference.linearised import Linearised, Point
 from odearena.reference.newton import Window
 from odearena.reference.radau import STAGES, basis
 from odearena.reference.switches import Crossing
 
-SMALLEST = 1e-180  # of a threshold; it leaves room for a complex step beneath it
-_DEPTH = 1e-4  # of its peak, down to which an unknown's error is relative
+SMALLEST_THRESHOLD = 1e-180  # it leaves room for a complex step beneath it
+_RELATIVE_DOWN_TO = 1e-4  # of its peak, down to which an unknown's error is relative
 _NO_EFFECT = 1e-9  # of a state, when the parameters change by their own size
 _STABLE = 6.0  # h|λ|, up to which DOP853 is stable
 
 
 def epoch_of(experiment: Experiment) -> float:
-    """What a solve's times count from. Far from zero, a step could not be short."""
+    """Returns the time that a solve counts from. Far from zero, a step could not be short."""
     first, last = experiment.times[[0, -1]]
-    return float(first) if last - first <= abs(first) / 2 else 0.0  # then subtracting it is exact
+    is_subtraction_exact = last - first <= abs(first) / 2
+    return float(first) if is_subtraction_exact else 0.0
 
 
-class Event(NamedTuple):
+class EventJump(NamedTuple):
     """The state is replaced by a function of itself, at a known time."""
 
     function: Linearised
     at: Point
 
     def push(self, sensitivity: Array) -> Array:
+        """Takes ∂y/∂p from before the jump to after it."""
         return self.function.total(self.at, sensitivity[:, None])[:, 0]
 
     def carry(self, changes: Array) -> Array:
-        """Carries changes of the state across it, with the parameters held fixed."""
+        """Carries changes of the state across the jump, with the parameters held fixed."""
         return self.function.push("y", self.at, changes[:, None])[:, 0]
 
     def pull(self, adjoint: Array) -> tuple[Array, Array]:
-        """The adjoint before it, and its share of the gradient."""
+        """Returns the adjoint before the jump, and the jump's share of the gradient."""
         seeds = adjoint[:, None]
-        return self.function.pull("y", self.at, seeds)[:, 0], self.function.pull(
-            "p", self.at, seeds
-        )
+        by_state = self.function.pull("y", self.at, seeds)[:, 0]
+        return by_state, self.function.pull("p", self.at, seeds)
 
 
-class Switch(NamedTuple):
-    """The rate jumps, at a time that may move with the state and the parameters."""
+class SwitchJump(NamedTuple):
+    """The rate jumps, at a time that may move with the state and the parameters.
+
+    The state is continuous there, but its derivatives gain δg times the saltation.
+    """
 
     surfaces: Linearised
     at: Point
@@ -54,33 +59,40 @@ class Switch(NamedTuple):
     saltation: Array  # a row for each surface that is crossed
 
     def push(self, sensitivity: Array) -> Array:
+        """Takes ∂y/∂p from before the jump to after it."""
         moved = self.surfaces.total(self.at, sensitivity[:, None])[:, 0, self.crossing.surfaces]
         return np.asarray(sensitivity + moved @ self.saltation)
 
     def carry(self, changes: Array) -> Array:
-        """Carries changes of the state across it, with the parameters held fixed."""
+        """Carries changes of the state across the jump, with the parameters held fixed."""
         moved = self.surfaces.push("y", self.at, changes[:, None])[:, 0, self.crossing.surfaces]
         return np.asarray(changes + moved @ self.saltation)
 
     def pull(self, adjoint: Array) -> tuple[Array, Array]:
+        """Returns the adjoint before the jump, and the jump's share of the gradient."""
         seeds = np.zeros((len(adjoint), 1, self.surfaces.size))
         seeds[:, 0, self.crossing.surfaces] = adjoint @ self.saltation.T
         by_state = self.surfaces.pull("y", self.at, seeds)[:, 0]
         return adjoint + by_state, self.surfaces.pull("p", self.at, seeds)
 
 
+Jump = EventJump | SwitchJump
+
+
 @dataclass(frozen=True)
 class Trajectory:
-    """The arrays from `starts` to `travel` have an entry for each step, and times from the epoch.
+    """The steps that the first solve took through one experiment.
 
-    `peaks`, `thresholds` and each row of `noise` have the state's entries and then the tangent's.
+    The arrays from `starts` to `argument_ranges` have an entry for each step, and their times count
+    from the epoch. `peaks`, `thresholds` and each row of `noise` have the state's entries and then
+    the tangent's.
     """
 
     experiment: Experiment
     p: Array  # the experiment's own
     direction: Array  # of the tangent
-    initial: Event
-    jumps: dict[int, list[Event | Switch]]  # by the step that follows them
+    initial: EventJump
+    jumps: dict[int, list[Jump]]  # by the step that follows them
     starts: Array
     ends: Array
     u: Array
@@ -88,101 +100,154 @@ class Trajectory:
     stages: Array
     tangents: Array  # at the end
     noise: Array  # where rounding exceeds the finest tolerance
-    travel: Array  # of the nonlinear functions' arguments
+    argument_ranges: Array  # the largest of those that `pulses.py` describes
     peaks: Array
     thresholds: Array  # the sizes down to which the error should be relative
     negligible: Array  # what the states' tolerance was near zero
     explicit_steps: float  # that stability alone would ask of an explicit method
 
-    def place(self, times: Array) -> tuple[Indices, Array]:
-        """The step that each time ends or lies in, and the weights of its stages there.
+    @property
+    def step_count(self) -> int:
+        return len(self.starts)
+
+    @property
+    def lengths(self) -> Array:
+        return self.ends - self.starts
+
+    def mode_changes(self, modes: slice) -> Mask:
+        """Tells for each step but the first whether it follows a switch. `modes` are those of u."""
+        by_step = self.u[:, modes]
+        return np.asarray((by_step[1:] != by_step[:-1]).any(axis=1))
+
+    def locate(self, times: Array) -> tuple[Indices, Array]:
+        """Returns the step that each time ends or lies in, and the weights of its stages there.
 
         The start is in step −1, so a state is always the one before any jump at its time.
         """
         times = times - epoch_of(self.experiment)
         step = np.searchsorted(self.starts, times, side="left") - 1
-        if not len(self.starts):
+        if not self.step_count:
             return step, np.zeros((len(times), STAGES))
-        shares = (times - self.starts[step]) / (self.ends - self.starts)[step]
+        shares = (times - self.starts[step]) / self.lengths[step]
         return step, basis(np.where(step < 0, 0.0, shares))
 
-    def at_readings(self) -> Point:
-        """The residuals' arguments at every row. The outputs take the first four."""
+    def at_readings(self) -> ReadingPoints:
+        """Returns the arguments of the residuals at every row of the experiment."""
         experiment = self.experiment
-        t, u = experiment.times[experiment.rows], experiment.inputs[experiment.rows]
-        return t, self.states(t), u, self.p, experiment.readings, experiment.weights
+        t = experiment.times[experiment.rows]
+        u = experiment.inputs[experiment.rows]
+        return ReadingPoints(t, self.states(t), u, self.p, experiment.readings, experiment.weights)
 
     def states(self, times: Array) -> Array:
-        step, weights = self.place(times)
-        found = np.tile(self.initial.function.values(*self.initial.at), (len(times), 1))
-        later = step >= 0
-        found[later] = interpolated(self.y, self.stages, step[later], weights[later])
-        return found
+        """Returns the state at each of these times, which are on the experiment's own clock."""
+        step, weights = self.locate(times)
+        states = np.tile(self.initial.function.values(*self.initial.at), (len(times), 1))
+        is_later = step >= 0
+        states[is_later] = interpolated(self.y, self.stages, step[is_later], weights[is_later])
+        return states
 
 
 def interpolated(starts: Array, stages: Array, step: Indices, weights: Array) -> Array:
-    weights = weights.reshape(*weights.shape, *[1] * (starts.ndim - 1))
+    """Evaluates the polynomials of those steps, from their values at the start and their stages."""
+    trailing_axes = (1,) * (starts.ndim - 1)
+    weights = weights.reshape(*weights.shape, *trailing_axes)
     return np.asarray(starts[step] + sum(weights[:, k] * stages[step, k] for k in range(STAGES)))
 
 
-class Record:
+class _Steps(NamedTuple):
+    """What a trajectory keeps of some consecutive steps."""
+
+    starts: Array
+    ends: Array
+    u: Array
+    y: Array
+    stages: Array
+    tangents: Array
+    noise: Array
+    argument_ranges: Array
+
+    @classmethod
+    def none(cls, states: int) -> "_Steps":
+        return cls(
+            starts=np.empty(0),
+            ends=np.empty(0),
+            u=np.empty((0, 0)),
+            y=np.empty((0, states)),
+            stages=np.empty((0, STAGES, states)),
+            tangents=np.empty((0, states)),
+            noise=np.empty((0, 2 * states)),
+            argument_ranges=np.empty(0),
+        )
+
+
+class TrajectoryBuilder:
     """Gathers the steps of a solve, and from them the scale of each unknown."""
 
     def __init__(self, states: int) -> None:
-        self._n, self.steps = states, 0
-        self._parts: list[tuple[Array, ...]] = []
-        self._jumps: dict[int, list[Event | Switch]] = {}
+        self._n = states
+        self.step_count = 0
+        self._parts: list[_Steps] = []
+        self._jumps: dict[int, list[Jump]] = {}
         self._troughs = np.full(2 * states, np.inf)
-        self._gain, self._most_gain = np.zeros((2, states))  # logs, by a state's own growth rate
+        # The log of the factor by which a state's own growth rate has raised it since its lowest.
+        self._growth = np.zeros(states)
+        self._most_growth = np.zeros(states)
         self._explicit_steps = 0.0
 
     def begin(self, z: Array) -> None:
-        self.peaks = self.first = np.abs(z)
+        """Takes the initial values."""
+        self.first_sizes = np.abs(z)
+        self.peaks = self.first_sizes
 
-    def set_out(self, z: Array) -> None:
-        """After the events at the start: a first dose counts."""
-        self.first = np.abs(z)
-        self.peaks = np.maximum(self.peaks, self.first)
+    def begin_after_events(self, z: Array) -> None:
+        """Takes the values after the events at the start, so that a first dose counts."""
+        self.first_sizes = np.abs(z)
+        self.peaks = np.maximum(self.peaks, self.first_sizes)
 
-    def add_jump(self, jump: Event | Switch) -> None:
-        self._jumps.setdefault(self.steps, []).append(jump)
+    def add_jump(self, jump: Jump) -> None:
+        self._jumps.setdefault(self.step_count, []).append(jump)
 
-    def add(self, window: Window, travel: Array) -> None:
-        n, sizes = self._n, window.sizes
-        noise = np.where(window.noise > 1e-13 * sizes, window.noise, 0.0)
-        states = window.z[:, :n].copy(), window.stages[..., :n].copy()
-        tangents = window.z[:, n:] + window.stages[:, -1, n:]
-        self._parts.append((window.starts, window.ends, window.u, *states, tangents, noise, travel))
-        self.steps += len(window)
+    def add_steps(self, window: Window, argument_ranges: Array) -> None:
+        n = self._n
+        sizes = window.sizes
+        steps = _Steps(
+            starts=window.starts,
+            ends=window.ends,
+            u=window.u,
+            y=window.z[:, :n].copy(),
+            stages=window.stages[..., :n].copy(),
+            tangents=window.z[:, n:] + window.stages[:, -1, n:],
+            noise=np.where(window.noise > 1e-13 * sizes, window.noise, 0.0),
+            argument_ranges=argument_ranges,
+        )
+        self._parts.append(steps)
+        self.step_count += len(window)
         self.peaks = np.maximum(self.peaks, sizes.max(axis=0))
         self._troughs = np.minimum(self._troughs, np.where(sizes > 0, sizes, np.inf).min(axis=0))
         self._explicit_steps += window.damping.max(axis=1).clip(0).sum() / _STABLE
-        total = self._gain - np.cumsum(window.damping, axis=0)
-        gains = total - np.minimum.accumulate(total).clip(max=0)
-        self._gain, self._most_gain = gains[-1], np.maximum(self._most_gain, gains.max(axis=0))
+        # This is ∫ ∂f/∂y dt for each state, counted from where that integral was lowest.
+        integral = self._growth - np.cumsum(window.damping, axis=0)
+        growth = integral - np.minimum.accumulate(integral).clip(max=0)
+        self._growth = growth[-1]
+        self._most_growth = np.maximum(self._most_growth, growth.max(axis=0))
 
     def trajectory(
-        self, experiment: Experiment, p: Array, direction: Array, initial: Event, negligible: Array
+        self,
+        experiment: Experiment,
+        p: Array,
+        direction: Array,
+        initial: EventJump,
+        negligible: Array,
     ) -> Trajectory:
-        n = self._n
-        shapes = [(), (), (0,), (n,), (STAGES, n), (n,), (2 * n,), ()]
-        parts = self._parts or [tuple(np.empty((0, *shape)) for shape in shapes)]
-        joined = map(np.concatenate, zip(*parts, strict=True))
-        starts, ends, u, y, stages, tangents, noise, travel = joined
+        parts = self._parts or [_Steps.none(self._n)]
+        steps = _Steps(*map(np.concatenate, zip(*parts, strict=True)))
         return Trajectory(
             experiment=experiment,
             p=p,
             direction=direction,
             initial=initial,
             jumps=self._jumps,
-            starts=starts,
-            ends=ends,
-            u=u,
-            y=y,
-            stages=stages,
-            tangents=tangents,
-            noise=noise,
-            travel=travel,
+            **steps._asdict(),
             peaks=self.peaks,
             thresholds=self._thresholds(),
             negligible=negligible,
@@ -190,14 +255,16 @@ class Record:
         )
 
     def _thresholds(self) -> Array:
-        """What grows from a small seed, or back from a trough, needs control while it is small.
+        """Returns the size of each unknown down to which its error should be relative.
 
-        An unknown that stays at zero asks for nothing, and has an infinite threshold.
+        What grows from a small seed, or back from a trough, needs control while it is small. An
+        unknown that stays at zero asks for nothing, and has an infinite threshold.
         """
-        regrown = np.maximum(self.peaks * np.tile(np.exp(-self._most_gain), 2), self._troughs)
-        seeds = np.where(self.first > 0, self.first, np.inf)
-        thresholds = np.minimum(np.minimum(_DEPTH * self.peaks, regrown), seeds)
-        thresholds = np.where(self.peaks > 0, np.maximum(thresholds, SMALLEST), np.inf)
-        states, tangents = thresholds.reshape(2, -1)
-        least = np.where(np.isfinite(states), _NO_EFFECT * states, 0)
-        return np.append(states, np.maximum(tangents, least))
+        before_growing = self.peaks * np.tile(np.exp(-self._most_growth), 2)
+        regrown_from = np.maximum(before_growing, self._troughs)
+        seeds = np.where(self.first_sizes > 0, self.first_sizes, np.inf)
+        thresholds = np.minimum(np.minimum(_RELATIVE_DOWN_TO * self.peaks, regrown_from), seeds)
+        thresholds = np.where(self.peaks > 0, np.maximum(thresholds, SMALLEST_THRESHOLD), np.inf)
+        of_states, of_tangents = thresholds.reshape(2, -1)
+        no_effect = np.where(np.isfinite(of_states), _NO_EFFECT * of_states, 0)
+        return np.append(of_states, np.maximum(of_tangents, no_effect))
