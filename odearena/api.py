@@ -215,9 +215,7 @@ def fit(
     `backend` is a name or a file; without one, the fastest that suits is chosen. A fit that fails
     is a result, with its `status` and `reason`. Bad input raises InputError.
     """
-    given = _options_among(locals(), FitOptions)
-    given.pop("json", None)  # a flag of the command, which has always been accepted here
-    options = FitOptions.of(**given)
+    options = FitOptions.of(**_options_among(locals(), FitOptions))
     forget_backends()
     learn_secrets()
     with reference_limit(options.reference_timeout, "simulating"):
@@ -293,10 +291,7 @@ def run(
     require([*BASIC, *RECORDING, *DRAWING], "cannot start")
     from odearena.runner.benchmark import run_benchmark  # which `load` and `fit` can do without
 
-    # `backend` is the command's flag, which has always been accepted here.
-    names = [
-        as_text(each) for each in (*listed(backends), *listed(given.pop("backend", None) or ()))
-    ]
+    names = [as_text(backend) for backend in listed(backends)]
     options = RunOptions.of(**given)
     forget_backends()
     learn_secrets()

@@ -133,11 +133,6 @@ def _address(text: str) -> str:
     return text
 
 
-def _optimizer(text: str) -> str:
-    scipy_names = {"l-bfgs-b": "lbfgs", "trf": "least-squares"}
-    return scipy_names.get(text.lower()) or str(one_of(DEFAULT_STEPS).parse(text.lower()))
-
-
 def _pinn_setting(name: str, text: str) -> float:
     whole = SETTINGS[name].type is int
     wanted = "a whole number" if whole else "a number"
@@ -185,7 +180,7 @@ class Options:
     """How to solve and to fit, which every command that builds a backend is told."""
 
     optimizer: str | None = of_search(
-        one_of(DEFAULT_STEPS)._replace(parse=_optimizer),
+        one_of(DEFAULT_STEPS),
         "the optimiser of a fit (default: lbfgs; in `fit` and `study`, least-squares if possible)",
     )
     lr: float | None = of_search(
@@ -236,8 +231,10 @@ class Options:
         if all(networks):
             if self.optimizer not in (None, "adam"):
                 raise InputError("--optimizer: a network is always trained by adam")
-            aliases = {"learning_rate": self.lr, "epochs": self.steps}
-            flags = {key: value for key, value in aliases.items() if value is not None} | flags
+            if self.lr is not None:
+                flags.setdefault("learning_rate", self.lr)
+            if self.steps is not None:
+                flags.setdefault("epochs", self.steps)
         elif self.lr is not None and name not in DEFAULT_RATES:
             advice = "add --optimizer gd or adam"
             raise InputError(f"--lr: only gd and adam have a learning rate; {advice}")

@@ -65,7 +65,11 @@ def test_fit_takes_other_data(command, write_problem, tmp_path):
         (["pendulum", "--max-steps", "2"], "failed", "limit of 2 steps"),
         ([CASES / "traps" / "stiff-tracking.toml", "-b", "jax-odeint"], "inaccurate", "optimum"),
         ([CASES / "traps" / "blow-up.toml"], "failed", "fails at t = 1"),
-        (["pendulum", "-b", "jax-odeint", "--optimizer", "trf"], "unsupported", "no Jacobian"),
+        (
+            ["pendulum", "-b", "jax-odeint", "--optimizer", "least-squares"],
+            "unsupported",
+            "no Jacobian",
+        ),
     ],
 )
 def test_a_fit_that_does_not_converge_exits_with_1(command, words, expected, reason):

@@ -1,4 +1,4 @@
-"""What the first release (c2afb7b) offered, as listed from its code, is still there."""
+"""What the first release (c2afb7b) offered is still there, or has its upgrade step."""
 
 import inspect
 import json
@@ -13,6 +13,7 @@ from odearena.inference.options import FitOptions
 from odearena.runner.options import RunOptions
 
 FIRST = json.loads((ROOT / "tests" / "stored" / "first-release.json").read_text())
+REMOVED_KEYWORDS = {"fit": "json", "run": "backend"}
 
 
 @pytest.mark.parametrize(("name", "members"), FIRST["exports"].items())
@@ -43,5 +44,13 @@ def test_the_keywords_and_their_defaults_stay(name, kind):
     assert {key: getattr(kind(), key) for key in defaults} == defaults
     # It gets past all its keywords, to the problem.
     keywords = dict.fromkeys(FIRST["keywords"][name].split())
+    del keywords[REMOVED_KEYWORDS[name]]
     with pytest.raises(odearena.InputError, match="unknown problem 'nothing'"):
         getattr(odearena, name)("nothing", **keywords)
+
+
+@pytest.mark.parametrize(("name", "keyword"), REMOVED_KEYWORDS.items())
+def test_a_removed_keyword_is_refused_and_has_its_upgrade_step(name, keyword):
+    with pytest.raises(odearena.InputError, match=f"unknown option '{keyword}'"):
+        getattr(odearena, name)("pendulum", **{keyword: None})
+    assert f"`{keyword}=`" in (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
