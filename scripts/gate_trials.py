@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.gate.judge import by_row_key
+from odearena.gate.values import by_row_key
 from odearena.stats.noise import log_ratio
 from odearena.store.run import Run
 

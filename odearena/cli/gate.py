@@ -16,18 +16,19 @@ from odearena.base.terminal import printable
 from odearena.cli.arguments import words_for_run
 from odearena.gate import checkout
 from odearena.gate.bisection import Bisector
-from odearena.gate.comparison import GateOptions, workspace
+from odearena.gate.comparison import workspace
 from odearena.gate.culprits import bisection_json, bisection_markdown, print_bisection
 from odearena.gate.history.reading import read_history
 from odearena.gate.judge import Judge
+from odearena.gate.junit import as_junit, junit_error
+from odearena.gate.options import GateOptions
 from odearena.gate.regress import regress
-from odearena.gate.rules import Rules, find_gate_file, read_rules
+from odearena.gate.rules import Rules
+from odearena.gate.rules_file import find_gate_file, read_rules
 from odearena.gate.summary import (
     as_json,
-    as_junit,
     as_markdown,
     for_a_comment,
-    junit_error,
     print_judgement,
 )
 from odearena.gate.track import TrackOptions, track
@@ -61,28 +62,30 @@ def regress_command(args: argparse.Namespace) -> int:
 
 
 def track_command(args: argparse.Namespace) -> int:
-    own = TrackOptions(args.folder, args.head, args.release, args.release_every)
-    return _conclude(args, partial(track, _options(args), own))
+    tracking = TrackOptions(args.folder, args.head, args.release, args.release_every)
+    return _conclude(args, partial(track, _options(args), tracking))
 
 
 def bisect_command(args: argparse.Namespace) -> int:
     options = _options(args)
     with _without_verdict(args):
         rules = Rules(_rules(args).thresholds)  # a change that was accepted can still be sought
-        checkout.require_whole_past(root := checkout.repository())
+        root = checkout.repository()
+        checkout.require_whole_past(root)
         good = options.version("base", root, args.good, "GOOD")
-        bisector = Bisector(options, root, good, options.version("head", root, args.bad, "BAD"))
+        bad = options.version("head", root, args.bad, "BAD")
+        bisector = Bisector(options, root, good, bad)
         with workspace(options, rules) as work:
-            found = bisector.search(work)
-            write_atomically(work.out / "summary.md", bisection_markdown(found))
-    _write(args.markdown, bisection_markdown(found))
-    _write(args.junit, as_junit(found.overall, args.fail_on))
+            bisection = bisector.search(work)
+            write_atomically(work.out / "summary.md", bisection_markdown(bisection))
+    _write(args.markdown, bisection_markdown(bisection))
+    _write(args.junit, as_junit(bisection.overall, args.fail_on))
     if args.json:
-        print_json(bisection_json(found))
+        print_json(bisection_json(bisection))
     else:
-        print_bisection(found)
-    is_open = args.fail_on == "inconclusive" and found.overall.unresolved
-    return 0 if args.fail_on == "never" or (found.is_exact and not is_open) else 1
+        print_bisection(bisection)
+    is_open = args.fail_on == "inconclusive" and bisection.overall.unresolved
+    return 0 if args.fail_on == "never" or (bisection.is_exact and not is_open) else 1
 
 
 def history_command(args: argparse.Namespace) -> int:
@@ -90,7 +93,8 @@ def history_command(args: argparse.Namespace) -> int:
     from odearena.gate.history.page import as_page
     from odearena.gate.history.report import report_history
 
-    history, out = read_history(args.folder, _rules(args)), args.out or new_folder()
+    history = read_history(args.folder, _rules(args))
+    out = args.out or new_folder()
     about = {"command": args.words, "versions": versions(["odearena"])}
     with output(out, "history", may_replace=args.overwrite) as opened:
         write_json(opened.marker, about)
@@ -105,7 +109,7 @@ def history_command(args: argparse.Namespace) -> int:
 def _options(args: argparse.Namespace) -> GateOptions:
     run_words = ["--profile", args.profile, *words_for_run(args.command, args.words[2:])]
     flags: dict[str, Any] = vars(args) | {"run_words": run_words}
-    return GateOptions(**{each.name: flags[each.name] for each in fields(GateOptions)})
+    return GateOptions(**{field.name: flags[field.name] for field in fields(GateOptions)})
 
 
 def _rules(args: argparse.Namespace) -> Rules:

@@ -1,1 +1,1 @@
-"""Verdicts on two runs, stored or measured now in turns, and on a history of runs."""
+"""Judges two versions, from stored runs or by measuring them in turns, and follows a history."""

@@ -1,4 +1,4 @@
-"""Copies of the user's repository. Nothing is written to the repository or its working tree."""
+"""Reads and clones the user's repository. Nothing is written to it or to its working tree."""
 
 import os
 import shutil
@@ -8,29 +8,37 @@ from typing import NamedTuple
 
 from odearena.base.errors import InputError
 
+# A git hook sets these, and they would aim git at the user's own index.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
+_SUBMODULE_MODE = "160000"
+
 
 def outside_git() -> dict[str, str]:
-    """The environment without what a git hook sets, which would aim git at the user's own index."""
-    aimed = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX", "GIT_COMMON_DIR")
-    return {name: value for name, value in os.environ.items() if name not in aimed}
+    """This process's environment, without the variables that tie git to one repository."""
+    return {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
 
 
 def repository() -> Path:
+    """The top folder of the repository that the current folder is in."""
     try:
-        return Path(_git(Path.cwd(), "rev-parse", "--show-toplevel").rstrip("\n")).resolve()
+        top = _git(Path.cwd(), "rev-parse", "--show-toplevel")
     except InputError as error:
         advice = "run it in a git repository, or give --base-python and --head-python"
         raise InputError(
             f"{Path.cwd()}: there are no refs to compare ({error}); {advice}"
         ) from None
+    return Path(top.rstrip("\n")).resolve()
 
 
 def commit_of(root: Path, ref: str, flag: str) -> str:
+    """The hash of the commit that `ref` names. `flag` says in an error where the ref came from."""
     try:
         return _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
     except InputError:
-        advice = "; the clone is shallow, so fetch it first" * _is_shallow(root)
-        raise InputError(f"{flag} {ref}: {root} has no such commit{advice}") from None
+        message = f"{flag} {ref}: {root} has no such commit"
+        if _is_shallow(root):
+            message += "; the clone is shallow, so fetch it first"
+        raise InputError(message) from None
 
 
 def _is_shallow(root: Path) -> bool:
@@ -38,27 +46,34 @@ def _is_shallow(root: Path) -> bool:
 
 
 def require_whole_past(root: Path) -> None:
+    """Raises InputError for a shallow clone."""
     if _is_shallow(root):
         advice = "run `git fetch --unshallow`, or give a workflow's checkout `fetch-depth: 0`"
         raise InputError(f"{root}: is a shallow clone, which lacks the earlier commits; {advice}")
 
 
-class Logged(NamedTuple):
+class LogEntry(NamedTuple):
+    """One commit, as git lists it."""
+
     id: str
     parents: list[str]
-    time: int  # of the commit, in seconds since 1970
+    time: int  # at which it was committed, in seconds since 1970
     subject: str
 
     def __str__(self) -> str:
         return f"{self.id[:10]} {self.subject}"
 
 
-def log(root: Path, *selection: str) -> list[Logged]:
-    """The newest first, and no parent before its child."""
+def log(root: Path, *selection: str) -> list[LogEntry]:
+    """The commits that `git rev-list` selects: the newest first, and no parent before its child."""
     fields = "--format=%H%x00%P%x00%ct%x00%s"
     text = _git(root, "rev-list", "--date-order", "--encoding=UTF-8", fields, *selection, "--")
-    entries = (line.split("\0", 3) for line in text.split("\n") if "\0" in line)
-    return [Logged(id, above.split(), int(time or 0), title) for id, above, time, title in entries]
+    entries = []
+    for line in text.split("\n"):
+        if "\0" in line:  # git puts a heading of its own before each entry
+            commit, parents, time, subject = line.split("\0", 3)
+            entries.append(LogEntry(commit, parents.split(), int(time or 0), subject))
+    return entries
 
 
 def is_tracked(root: Path, path: Path) -> bool:
@@ -74,7 +89,10 @@ def ignored_files(root: Path, *patterns: str) -> list[Path]:
 
 
 def check_out(root: Path, commit: str, target: Path) -> None:
-    """A clone and not an archive, since a build may ask git for the version."""
+    """Puts a commit and its submodules into `target`.
+
+    That is a clone and not an archive, since a build may ask git for the version.
+    """
     _git(root, "clone", "--quiet", "--shared", "--no-checkout", str(root), str(target))
     try:
         _git(target, "cat-file", "-e", commit)
@@ -83,17 +101,19 @@ def check_out(root: Path, commit: str, target: Path) -> None:
     _git(target, "checkout", "--quiet", "--detach", commit)
     for entry in _git(target, "ls-files", "--stage", "-z").split("\0"):
         facts, _, path = entry.partition("\t")
-        if facts.startswith("160000") and (root / path / ".git").exists():  # a submodule
-            check_out(root / path, facts.split()[1], target / path)
+        if facts.startswith(_SUBMODULE_MODE) and (root / path / ".git").exists():
+            _, submodule_commit, _ = facts.split()
+            check_out(root / path, submodule_commit, target / path)
 
 
 def copy_working_tree(root: Path, target: Path) -> None:
-    """With uncommitted changes and new files, and without what git ignores."""
+    """Clones HEAD, and adds the uncommitted changes and the new files that git does not ignore."""
     check_out(root, commit_of(root, "HEAD", "--head"), target)
     changed = _git(root, "diff-index", "--name-only", "-z", "HEAD")
-    new = _git(root, "ls-files", "--others", "--exclude-standard", "-z")
-    for name in filter(None, (changed + new).split("\0")):
-        source, copy = root / name, target / name
+    untracked = _git(root, "ls-files", "--others", "--exclude-standard", "-z")
+    for name in filter(None, (changed + untracked).split("\0")):
+        source = root / name
+        copy = target / name
         if copy.is_dir() and not copy.is_symlink():
             shutil.rmtree(copy)
         elif os.path.lexists(copy):
@@ -101,11 +121,12 @@ def copy_working_tree(root: Path, target: Path) -> None:
         if source.is_symlink() or source.is_file():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(source, copy, follow_symlinks=False)
-        elif (source / ".git").exists():
+        elif (source / ".git").exists():  # a submodule
             copy_working_tree(source, copy)
 
 
 def _git(folder: Path, *words: str) -> str:
+    """Runs git without hooks, and gives its output. It raises InputError if git fails."""
     command = ["git", "--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", *words]
     try:
         done = subprocess.run(

@@ -1,238 +1,227 @@
-"""Two versions, set up apart and measured now, in turns: what regress, track and bisect share."""
+"""Sets two versions up and measures them in turns, for `regress`, `track` and `bisect` alike."""
 
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from odearena.base.errors import InputError
 from odearena.base.hardware import may_have_a_gpu, what_is_lacking
 from odearena.base.inputs import require_no_input
-from odearena.base.privacy import HIDDEN, learn_secrets_of_command
+from odearena.base.privacy import learn_secrets_of_command
 from odearena.base.terminal import tell
 from odearena.executors.devices import says_card_is_busy
 from odearena.gate import checkout
 from odearena.gate.judge import Judge
-from odearena.gate.own_code import require_own_code, require_some_difference
-from odearena.gate.pythons import find_python
+from odearena.gate.options import GateOptions
+from odearena.gate.own_code import (
+    notes_on_imports,
+    require_own_code,
+    require_some_difference,
+    sameness_warnings,
+)
+from odearena.gate.protocol import Job
 from odearena.gate.rounds import Goal, Rounds
 from odearena.gate.rules import Rules
-from odearena.gate.side import Side, imported_lines, sameness_warnings, started
+from odearena.gate.side import Side, started
 from odearena.gate.verdict import Judgement
 from odearena.gate.version import Version, with_place
-from odearena.store.columns import DEFINITION
 from odearena.store.formats import write_json
 from odearena.store.output import output
 from odearena.store.provenance import versions
 from odearena.store.run import Run
 
-_EARLIER_DEFINITION = "The {} defines a row differently: {}. Both sides were measured in that way."
-_DEFINED_AS = {
-    1: "on all cores, with the gradient at the guess alone, and with no second look at a tighter "
-    "tolerance",
-    2: "it judges a problem's experiments together, and trains none",
-}
-_Pair = tuple[Version, Version]
-
-
-@dataclass(frozen=True, kw_only=True)
-class GateOptions:
-    """The flags that the three commands share, by their names."""
-
-    command: str
-    words: list[str]  # the whole command
-    run_words: list[str]  # those that each side reads as the flags of a run
-    problems: list[str]
-    backend: list[str]
-    network: str | None
-    base_python: str | None
-    head_python: str | None
-    install: str | None
-    time_budget: float
-    out: Path | None
-    overwrite: bool
-    fail_on: str
-    markdown: Path | None
-    junit: Path | None
-
-    @property
-    def has_environments(self) -> bool:
-        """Whether the two sides may differ in what is installed."""
-        return bool(self.install or self.base_python or self.head_python)
-
-    @property
-    def recorded_words(self) -> list[str]:
-        """The command without the text of --install, which may hold a password in any form."""
-        words = list(self.words)
-        for k, word in enumerate(self.words):
-            if word.startswith("--install="):
-                words[k] = f"--install={HIDDEN}"
-            elif k and self.words[k - 1] == "--install":
-                words[k] = HIDDEN
-        return words
-
-    def version(self, side: str, root: Path | None, ref: str | None, flag: str) -> Version:
-        """Of the working tree, if there is no ref."""
-        version = Version(side, root=root)
-        if python := getattr(self, f"{side}_python"):
-            version.python = find_python(python, f"--{side}-python")
-        if root and ref:
-            version.ref, version.commit = ref, checkout.commit_of(root, ref, flag)
-        return version
-
 
 class Comparison(NamedTuple):
+    """The two runs of one comparison, and what was concluded from them."""
+
     base: Run
     head: Run
     judge: Judge
     judgement: Judgement
 
 
-class Loan(NamedTuple):
-    """Where the base gets a problem or backend file that it lacks."""
+class Fallback(NamedTuple):
+    """Says where a side gets a problem or backend file that it lacks."""
 
-    lender: Version
-    # With it, the head borrows too, and a file that this one lacks is the lender's on both sides.
+    version: Version  # whose file is used
+    # Without this, only the base falls back, and a file that the head lacks has gone. With it, the
+    # head falls back too, and both sides do for any file that this oldest version lacks.
     oldest: Version | None = None
 
 
 class Workspace:
-    """A command's folder, and the versions that it has set up, each of them once."""
+    """A command's output folder, and the versions that it has set up, each of them once."""
 
-    def __init__(self, args: GateOptions, rules: Rules, out: Path, scratch: Path, id: str) -> None:
-        self._id = id  # by which a judge knows that two runs took turns
-        self.out, self._args, self._rules, self._scratch = out, args, rules, scratch
-        self._ready: dict[tuple[object, ...], Version | InputError] = {}
-        self._is_single = args.command == "regress"
-        self._made = 0
+    def __init__(
+        self, options: GateOptions, rules: Rules, out: Path, scratch: Path, command_id: str
+    ) -> None:
+        self.out = out
+        self._options = options
+        self._rules = rules
+        self._scratch = scratch
+        self._command_id = command_id
         self._core_file = scratch / "core"
+        self._is_regress = options.command == "regress"  # which makes only one comparison
+        self._comparisons = 0
+        self._set_up: dict[tuple[object, ...], Version | InputError] = {}
 
     def ready(self, version: Version) -> Version:
-        """Raises InputError if it cannot be built."""
+        """The version after its set-up. It raises InputError each time if that has failed."""
         # `regress` sets a commit up for each side, since its --install may look at the side.
-        name = version.side if self._is_single else f"{len(self._ready) + 1}-{version.commit:.10}"
-        key = (version.commit, version.python, version.side * self._is_single)
-        if key not in self._ready:
-            tell(f"{version.side}: {version}")
-            log = self.out / "logs" / f"{name}-install.log"
-            named = [Path(word) for word in (*self._args.problems, *self._args.backend)]
+        key = (version.commit, version.python, version.side if self._is_regress else None)
+        if key not in self._set_up:
             try:
-                own = replace(version, variables={}, warnings=[])
-                own.set_up(self._scratch / name, self._args.install, named, log, tell)
-                self._ready[key] = own
+                self._set_up[key] = self._newly_set_up(version)
             except InputError as error:
-                self._ready[key] = error
-        if isinstance(found := self._ready[key], InputError):
-            raise found
-        return replace(found, side=version.side, ref=version.ref)
+                self._set_up[key] = error
+        result = self._set_up[key]
+        if isinstance(result, InputError):
+            raise result
+        return replace(result, side=version.side, ref=version.ref)
 
     def compare(
-        self, old: Version, new: Version, goal: Goal, loan: Loan | None = None
+        self, old: Version, new: Version, goal: Goal, fallback: Fallback | None = None
     ) -> Comparison:
-        """By default the head lends."""
-        args = self._args
-        pair = self.ready(old), self.ready(new)
+        """Measures the two versions in turns, until the goal is met or the budget is spent.
+
+        By default, a file that `old` lacks is taken from `new`. It raises InputError if a side
+        cannot be measured, or did not run its own code.
+        """
+        fallback = fallback or Fallback(new)
+        old = self.ready(old)
+        new = self.ready(new)
         notes = what_is_lacking()
-        requests = [self._request(each, pair, loan or Loan(new), notes) for each in pair]
-        named = (word for request in requests for word in request["backends"])
-        files = [Path(word).resolve() for word in named if word.endswith(".py")]
-        with ExitStack() as stack:
-            base, head = self._planned_sides(stack, pair, requests, notes)
-            warnings = _obstacles(base, head)
+        # The loop flag speeds only some releases of JAX up, which would hide their difference.
+        is_stock = self._options.has_environments or "jax" in old.provides | new.provides
+        base_job = self._job(old, fallback, notes, is_stock=is_stock)
+        head_job = self._job(new, fallback, notes, is_stock=is_stock)
+        backends = [*base_job["backends"], *head_job["backends"]]
+        backend_files = [Path(word).resolve() for word in backends if word.endswith(".py")]
+
+        with self._sides(old, base_job, new, head_job) as (base, head):
+            warnings = _loading_warnings(base, head)
             if goal.is_head_alone:
                 base.row_keys.clear()
-            rounds = Rounds(base, head, self._rules, self._core_file, tell, goal)
 
-            def check() -> None:
-                require_own_code(base, head, files)
+            def check_sides() -> None:
+                require_own_code(base, head, backend_files)
                 _require_shared_card(base, head)
 
-            if undecided := rounds.measure(args.time_budget, check):
-                notes.append(f"The rounds ended with {undecided} row(s) still in doubt.")
+            rounds = Rounds(base, head, self._rules, self._core_file, tell, goal)
+            still_open = rounds.measure(self._options.time_budget, check_sides)
+        if still_open:
+            notes.append(f"The rounds ended with {still_open} row(s) still in doubt.")
         require_some_difference(base, head)
-        for side in (base, head):
-            side.finish()
+        base.finish()
+        head.finish()
+
         judge = Judge(base.run, head.run, self._rules)
         judgement = judge.judgement()
-        judgement.notes.extend([f"Base: {pair[0]}. Head: {pair[1]}.", *dict.fromkeys(notes)])
-        judgement.notes.extend(imported_lines(base, head))
+        judgement.notes.append(f"Base: {old}. Head: {new}.")
+        judgement.notes.extend(dict.fromkeys(notes))
+        judgement.notes.extend(notes_on_imports(base, head))
+        judgement.warnings.extend(warnings)
         judgement.warnings.extend(
-            [*warnings, *sameness_warnings(base, head, installs=args.has_environments)]
+            sameness_warnings(base, head, has_environments=self._options.has_environments)
         )
         return Comparison(base.run, head.run, judge, judgement)
 
-    def _planned_sides(
-        self, stack: ExitStack, pair: _Pair, requests: list[dict[str, Any]], notes: list[str]
-    ) -> list[Side]:
-        """Starts both sides, and has them agree on what a row means."""
-        out = self._folder_for(*pair)
-        sides = []
-        for version, request in zip(pair, requests, strict=True):
-            sides.append(stack.enter_context(started(version, request, out)))
+    def _newly_set_up(self, version: Version) -> Version:
+        tell(f"{version.side}: {version}")
+        name = version.side if self._is_regress else f"{len(self._set_up) + 1}-{version.commit:.10}"
+        log = self.out / "logs" / f"{name}-install.log"
+        named_files = [Path(word) for word in (*self._options.problems, *self._options.backend)]
+        fresh = replace(version, variables={})
+        fresh.set_up(self._scratch / name, self._options.install, named_files, log, tell)
+        return fresh
+
+    @contextmanager
+    def _sides(
+        self, old: Version, base_job: Job, new: Version, head_job: Job
+    ) -> Iterator[tuple[Side, Side]]:
+        """Starts both sides, and creates their runs once both have sent their plans."""
+        self._comparisons += 1
+        folder = self.out
+        comparison_id = self._command_id
+        if not self._is_regress:
+            folder /= f"comparisons/{self._comparisons}-{old.commit:.10}-{new.commit:.10}"
+            comparison_id += f"-{self._comparisons}"
+        with ExitStack() as stack:
+            base = stack.enter_context(started(old, base_job, folder))
             if may_have_a_gpu():  # a card in exclusive mode would be found by only one at a time
-                sides[-1].await_plan()
-        known = [side.await_plan() for side in sides]
-        for side in sides:
-            side.open(self._id if self._is_single else f"{self._id}-{self._made}", min(known))
-        for summary in filter(None, [self._args.markdown, self._args.junit]):
-            require_no_input(summary)
-        if min(known) < DEFINITION:
-            older = "base" if known[0] == min(known) else "head"
-            notes.append(_EARLIER_DEFINITION.format(older, _DEFINED_AS[min(known)]))
-        return sides
+                base.await_plan()
+            head = stack.enter_context(started(new, head_job, folder))
+            base.await_plan()
+            head.await_plan()
+            base.open(comparison_id)
+            head.open(comparison_id)
+            # The plans have named the files that the sides read, which no summary may replace.
+            for summary in (self._options.markdown, self._options.junit):
+                if summary:
+                    require_no_input(summary)
+            yield base, head
 
-    def _request(
-        self, version: Version, pair: _Pair, loan: Loan, notes: list[str]
-    ) -> dict[str, Any]:
-        def move(path: Path) -> Path:
-            """Without a loan for both, a file that only the head lacks has gone."""
-            own = version.place(path)
-            is_pinned = loan.oldest and not self.ready(loan.oldest).place(path).exists()
-            borrows = is_pinned or (not own.exists() and (loan.oldest or version.side == "base"))
-            if borrows and (lent := self.ready(loan.lender).place(path)).exists():
-                notes.extend(
-                    [f"The {version.side} uses the {path} of {loan.lender}."] * (lent != own)
-                )
-                return lent
-            is_outside = not own.exists() and path.exists()
-            if version.root and is_outside and not checkout.is_tracked(version.root, path):
-                notes.append(f"git does not track {path}, so both sides use it as it is.")
-                return path.absolute()
-            return own
+    def _job(
+        self, version: Version, fallback: Fallback, notes: list[str], *, is_stock: bool
+    ) -> Job:
+        """What the version is to measure. Any file that is not its own is added to `notes`."""
 
-        args = self._args
-        # The flag speeds some releases of JAX up and not others, which would hide the difference.
-        is_stock = args.has_environments or any("jax" in each.provides for each in pair)
-        return {
-            "words": [*args.run_words, "--stock"] if is_stock else args.run_words,
-            "core_file": str(self._core_file),
-            "problems": [with_place(word, move) for word in args.problems],
-            "backends": [with_place(word, move) for word in args.backend],
-            "network": args.network and str(move(Path(args.network))),
-        }
+        def file_for(path: Path) -> Path:
+            return self._file_for(version, path, fallback, notes)
 
-    def _folder_for(self, old: Version, new: Version) -> Path:
-        if self._is_single:
-            return self.out
-        self._made += 1
-        return self.out / "comparisons" / f"{self._made}-{old.commit:.10}-{new.commit:.10}"
+        options = self._options
+        return Job(
+            words=[*options.run_words, "--stock"] if is_stock else options.run_words,
+            core_file=str(self._core_file),
+            problems=[with_place(word, file_for) for word in options.problems],
+            backends=[with_place(word, file_for) for word in options.backend],
+            network=str(file_for(Path(options.network))) if options.network else None,
+        )
+
+    def _file_for(self, version: Version, path: Path, fallback: Fallback, notes: list[str]) -> Path:
+        """The file that the version uses for a path on the command line."""
+        own_file = version.place(path)
+        if fallback.oldest:
+            oldest_has_it = self.ready(fallback.oldest).place(path).exists()
+            falls_back = not (oldest_has_it and own_file.exists())
+        else:
+            falls_back = version.side == "base" and not own_file.exists()
+        if falls_back:
+            fallback_file = self.ready(fallback.version).place(path)
+            if fallback_file.exists():
+                if fallback_file != own_file:
+                    notes.append(f"The {version.side} uses the {path} of {fallback.version}.")
+                return fallback_file
+        is_only_in_working_tree = path.exists() and not own_file.exists()
+        if version.root and is_only_in_working_tree and not checkout.is_tracked(version.root, path):
+            notes.append(f"git does not track {path}, so both sides use it as it is.")
+            return path.absolute()
+        return own_file
 
 
 @contextmanager
-def workspace(args: GateOptions, rules: Rules) -> Iterator[Workspace]:
-    learn_secrets_of_command(args.install or "")
-    # Not under results/local, which would change the working tree.
-    out = args.out or Path(tempfile.mkdtemp(prefix=f"odearena-{args.command}-"))
-    id = uuid.uuid4().hex
-    about = {"id": id, "command": args.recorded_words, "versions": versions(["odearena"])}
-    temporary = tempfile.TemporaryDirectory(prefix="odearena-", ignore_cleanup_errors=True)
-    with temporary as scratch, output(out, args.command, may_replace=args.overwrite) as opened:
+def workspace(options: GateOptions, rules: Rules) -> Iterator[Workspace]:
+    """Opens the command's output folder, and a scratch folder that is removed afterwards."""
+    learn_secrets_of_command(options.install or "")
+    # The default is not under results/local, since that would change the working tree.
+    out = options.out or Path(tempfile.mkdtemp(prefix=f"odearena-{options.command}-"))
+    command_id = uuid.uuid4().hex
+    about = {
+        "id": command_id,
+        "command": options.recorded_words,
+        "versions": versions(["odearena"]),
+    }
+    with (
+        tempfile.TemporaryDirectory(prefix="odearena-", ignore_cleanup_errors=True) as scratch,
+        output(out, options.command, may_replace=options.overwrite) as opened,
+    ):
         opened.start_apart()
         write_json(opened.current / opened.marker.name, about)
-        yield Workspace(args, rules, opened.current, Path(scratch).resolve(), id)
+        yield Workspace(options, rules, opened.current, Path(scratch).resolve(), command_id)
         opened.take_over()
     tell(f"saved in {out}")
 
@@ -248,22 +237,25 @@ def _require_shared_card(base: Side, head: Side) -> None:
                 )
 
 
-def _obstacles(base: Side, head: Side) -> list[str]:
-    """What only one side cannot load is a difference between them. Otherwise it is bad input."""
+def _loading_warnings(base: Side, head: Side) -> list[str]:
+    """A warning for each file that only one side cannot load, and each unsolved reference.
 
-    def as_typed(side: Side, message: str) -> str:
-        copy = side.version.copy
-        return message.replace(f"{copy}/", "") if copy else message
-
-    for place in sorted(base.refused.keys() & head.refused.keys()):
-        message = as_typed(head, head.refused[place])
-        absent = head.version.copy and "No such file" in message
-        raise InputError(message + "; a side has only what git does not ignore" * bool(absent))
+    A file that neither side can load is no difference between them, so it raises InputError.
+    """
+    refused_by_both = base.refused.keys() & head.refused.keys()
+    if refused_by_both:
+        message = _as_typed(head, head.refused[min(refused_by_both)])
+        if head.version.copy and "No such file" in message:
+            message += "; a side has only what git does not ignore"
+        raise InputError(message)
     return [
-        *(line for side in (base, head) for line in side.version.warnings),
-        *(
-            f"On the {side.version.side}: {as_typed(side, message)}"
-            for side in (base, head)
-            for message in [*side.refused.values(), *side.unsolved]
-        ),
+        f"On the {side.version.side}: {_as_typed(side, message)}"
+        for side in (base, head)
+        for message in [*side.refused.values(), *side.unsolved]
     ]
+
+
+def _as_typed(side: Side, message: str) -> str:
+    """The side's message, with paths as the user knows them and not as those of its clone."""
+    clone = side.version.copy
+    return message.replace(f"{clone}/", "") if clone else message

@@ -1,96 +1,99 @@
-"""Rows of two runs that have one name and were not measured in the same way."""
-
-from dataclasses import replace
-from typing import Any
+"""Tells whether two rows of one name were measured and scored in the same way."""
 
 import numpy as np
 
-from odearena.store.measurement import MEASURED, Measurement, Outcome
+from odearena.store.measurement import MEASURED, Measurement
 
 
 def timed_as(row: Measurement) -> tuple[str, int]:
-    """Its cores and its number of points. Times that differ in either are not of the same thing."""
-    return row.cores or "all cores", row.worst.values.get("points") or 1
+    """The row's cores and its number of points. Times that differ in either are not comparable."""
+    return _cores(row), _point_count(row)
 
 
-def difference(base: Measurement, head: Measurement) -> str:
-    """In words. Empty if they mean the same."""
-    old, new = (timed_as(each)[0] for each in (base, head))
-    sizes = [each.worst.values.get("minibatch") for each in (base, head)]
-    minibatch = "minibatches of {} → {}".format(*sizes) * (all(sizes) and sizes[0] != sizes[1])
-    found = [f"{old} → {new}" * (old != new), _other_points(base, head), minibatch]
-    return ", ".join(filter(None, found))
+def scoring_difference(base: Measurement, head: Measurement) -> str:
+    """Says why nothing in the two rows can be gated. It is empty if they are scored alike."""
+    if _definition(base) != _definition(head):
+        return f"definition {_definition(base)} → {_definition(head)}"
+    if base.worst.status not in MEASURED or head.worst.status not in MEASURED:
+        return ""
+    if _point_count(base) != _point_count(head):
+        return f"{_point_count(base)} → {_point_count(head)} points"
+    if _points_have_moved(base, head):
+        return "other points"
+    both_had_closer_look = all("judging" in row.worst.details for row in (base, head))
+    if not both_had_closer_look and (_fails_closer_look(base) or _fails_closer_look(head)):
+        return "a closer look on one side only"
+    return ""
 
 
-def other_training(base: Measurement, head: Measurement) -> str:
-    """Why their held-out losses cannot be compared, if they cannot."""
+def timing_difference(base: Measurement, head: Measurement) -> str:
+    """Says why the two rows' times and memory cannot be gated. It is empty if they can."""
+    reasons = []
+    if _cores(base) != _cores(head):
+        reasons.append(f"{_cores(base)} → {_cores(head)}")
+    old_size = base.worst.values.get("minibatch")
+    new_size = head.worst.values.get("minibatch")
+    if old_size and new_size and old_size != new_size:
+        reasons.append(f"minibatches of {old_size} → {new_size}")
+    return ", ".join(reasons)
+
+
+def training_difference(base: Measurement, head: Measurement) -> str:
+    """Says why the two rows' held-out losses cannot be gated. It is empty if they can."""
     if base.worst.values.get("iterations") != head.worst.values.get("iterations"):
         return "after different numbers of steps"
-    old, new = ((e.identity.get("training"), e.worst.values.get("minibatch")) for e in (base, head))
-    return "with another --lr or --minibatch" * (old != new)
+    is_same_training = base.identity.get("training") == head.identity.get("training")
+    is_same_size = base.worst.values.get("minibatch") == head.worst.values.get("minibatch")
+    if not (is_same_training and is_same_size):
+        return "with another --lr or --minibatch"
+    return ""
 
 
 def signature(row: Measurement) -> str:
-    """Errors and counts that differ in it are not of the same thing."""
+    """A text that two rows share only if their errors and counts can be compared.
+
+    Tracked records store it, so the text of a row must stay as it is.
+    """
     values = row.worst.values
-    steps = values.get("iterations") if "training" in row.identity else None
-    parts = [row.identity.get("definition", 1), timed_as(row)[1], counting(row)]
-    parts += [values.get("minibatch"), row.identity.get("training"), steps]
-    if fails_closer_look(row):  # an earlier release would have called it ok
+    counting = max(int(outcome.details.get("counting", 1)) for outcome in row.outcomes)
+    parts = [
+        row.identity.get("definition", 1),
+        _point_count(row),
+        counting,
+        values.get("minibatch"),
+    ]
+    if "training" in row.identity:
+        parts += [row.identity["training"], values.get("iterations")]
+    if _fails_closer_look(row):
         parts.append("closer look")
-    return " ".join(str(each) for each in parts if each is not None)
+    return " ".join(str(part) for part in parts if part is not None)
 
 
-def counting(row: Measurement) -> int:
-    return max(int(each.details.get("counting", 1)) for each in row.outcomes)
+def _definition(row: Measurement) -> int:
+    stored = int(row.identity.get("definition", 1))
+    # A row of a problem with one experiment is stored as 2, and for it 3 means the same.
+    return 3 if stored == 2 else stored
 
 
-def fails_closer_look(row: Measurement) -> bool:
+def _cores(row: Measurement) -> str:
+    return row.cores or "all cores"
+
+
+def _point_count(row: Measurement) -> int:
+    return int(row.worst.values.get("points") or 1)
+
+
+def _fails_closer_look(row: Measurement) -> bool:
     return row.worst.status == "inaccurate" and "passed_second_look" in row.worst.details
 
 
-def is_judged_alike(base: Measurement, head: Measurement) -> bool:
-    """They are not if a closer look has failed one, and the other's release takes none."""
-    both = (base, head)
-    is_earlier = any(
-        each.worst.status in MEASURED and "judging" not in each.worst.details for each in both
-    )
-    return not (is_earlier and any(map(fails_closer_look, both)))
+def _points_have_moved(base: Measurement, head: Measurement) -> bool:
+    """Whether the reference chose other points for the same problem.
 
-
-def without_closer_look(row: Measurement) -> Measurement:
-    outcomes = [
-        replace(each, status="ok") if "passed_second_look" in each.details else each
-        for each in row.outcomes
-    ]
-    return replace(row, outcomes=outcomes)
-
-
-def _other_points(base: Measurement, head: Measurement) -> str:
-    if not all(each.worst.status in MEASURED for each in (base, head)):
-        return ""
-    old, new = (timed_as(each)[1] for each in (base, head))
-    return f"{old} → {new} points" if old != new else "other points" * _have_moved(base, head)
-
-
-def is_scored_alike(base: Measurement, head: Measurement) -> bool:
-    definitions = {each.identity.get("definition", 1) for each in (base, head)}
-    return len(definitions) == 1 and not _other_points(base, head)
-
-
-def at_guess(row: Measurement) -> Measurement:
-    """With the statuses and errors of the first definition, which every release has."""
-
-    def plain(outcome: Outcome) -> Outcome:
-        found: dict[str, Any] = dict(outcome.details.get("at_guess", {}))
-        status = found.pop("status", outcome.status)
-        return replace(outcome, status=status, values=outcome.values | found)
-
-    return replace(row, outcomes=[*map(plain, row.outcomes)])
-
-
-def _have_moved(base: Measurement, head: Measurement) -> bool:
-    """With the reference's search. If the problem has changed, that is what is being compared."""
-    old, new = (each.worst.details.get("points", []) for each in (base, head))
-    is_same_problem = base.identity.get("problem_digest") == head.identity.get("problem_digest")
-    return is_same_problem and not np.allclose(old, new, rtol=0.01, atol=0)
+    If the problem itself has changed, its points move with it, and that change is what is judged.
+    """
+    if base.identity.get("problem_digest") != head.identity.get("problem_digest"):
+        return False
+    old_points = base.worst.details.get("points", [])
+    new_points = head.worst.details.get("points", [])
+    return not np.allclose(old_points, new_points, rtol=0.01, atol=0)

@@ -1,64 +1,79 @@
-"""The driver's end of a side, whose other end is cli/side.py; and what each side imported."""
+"""The gate's end of one side. cli/side.py is the other end, and protocol.py has their messages."""
 
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from odearena.base.errors import InputError
 from odearena.base.inputs import note_inputs
 from odearena.execution.log import add_to_log
 from odearena.execution.worker import Program, Worker, WorkerFailure
-from odearena.gate.version import SIDE_MODULE, Version
-from odearena.store.columns import DEFINITION
+from odearena.gate.protocol import PROTOCOL, SIDE_MODULE, Job, Request, SidePlan, refusal
+from odearena.gate.version import Version
 from odearena.store.measurement import Outcome, RowKey
 from odearena.store.run import Run
 
 
+class NextTurn(NamedTuple):
+    """Where a side is while it waits for its turn."""
+
+    place: int  # of its row among those of the round
+    progress: float  # through that row, from 0 to 1
+
+
 class Side:
-    run: Run
+    """A running process that measures one version, and the run in which its outcomes are stored."""
+
+    run: Run  # which `open` creates
 
     def __init__(self, version: Version, worker: Worker, folder: Path, log: Path) -> None:
-        self.version, self._worker, self._folder, self._log = version, worker, folder, log
+        self.version = version
+        self._worker = worker
+        self._folder = folder
+        self._log = log
         self.row_keys: dict[RowKey, dict[str, Any]] = {}  # with each one's identity
-        self.refused: dict[int, str] = {}  # by the place of the problem or backend in the request
+        self.refused: dict[int, str] = {}  # as in its plan
         self.unsolved: list[str] = []
-        self._plan: dict[str, Any] = {}
+        self.waiting: NextTurn | None = None
         self._round: Sequence[RowKey] = ()
-        self.waiting: tuple[int, float] | None = None  # a place in the round, and the progress
 
-    def await_plan(self) -> int:
-        """Gives the latest definition of a row that it knows."""
-        self._plan = self._plan or self._next_event()
-        if "error" in self._plan:
-            raise InputError(self._plan["error"])
-        return int(self._plan.get("definition", 1))
+    def await_plan(self) -> SidePlan:
+        """Waits for the side's plan. It raises InputError if the side cannot be measured."""
+        return self._plan
 
-    def open(self, pairing: str, definition: int) -> None:
-        if self._plan.get("definition", 1) > definition:
-            self._worker.send({"definition": definition})
-            self._plan = {}
-            self.await_plan()
+    @cached_property
+    def _plan(self) -> SidePlan:
+        message = self._next_message()
+        if "error" in message:
+            raise InputError(message["error"])
+        if message.get("definition") != PROTOCOL:
+            raise refusal(self.version.name, message.get("definition"), PROTOCOL)
+        return cast(SidePlan, message)
+
+    def open(self, comparison_id: str) -> None:
+        """Creates the side's run. A judge knows from their one id that two runs took turns."""
         plan = self._plan
-        for identity in plan["rows"]:
-            self.row_keys[RowKey.of(identity)] = identity
-        self.refused, self.unsolved = dict(plan["refused"]), plan["unsolved"]
-        facts = {"id": pairing, "side": self.version.side, "version": str(self.version)}
-        # None stands until the rounds are over, so that an interrupted gate cannot be compared.
-        about = plan["about"] | {"regress": facts, "planned": None}
-        self.run = Run.create(self._folder, about)
+        self.row_keys = {RowKey.of(identity): identity for identity in plan["rows"]}
+        self.refused = dict(plan["refused"])
+        self.unsolved = plan["unsolved"]
+        facts = {"id": comparison_id, "side": self.version.side, "version": str(self.version)}
+        # `planned` is None until the rounds are over, so an interrupted gate cannot be compared.
+        self.run = Run.create(self._folder, plan["about"] | {"regress": facts, "planned": None})
         note_inputs(self.version.original(Path(file)) for file in plan.get("inputs", []))
 
     @property
     def imported(self) -> dict[str, Path]:
-        """Where its backends have imported each package from, so far."""
-        return {name: Path(x["path"]) for name, x in self.run.about.get("imported", {}).items()}
+        """The place from which its backends have imported each package so far."""
+        origins = self.run.about.get("imported", {})
+        return {name: Path(origin["path"]) for name, origin in origins.items()}
 
     def begin(self, row_keys: Sequence[RowKey], *, with_costs: bool) -> None:
         """Starts a fresh process for those of the rows that this side has."""
-        rows = [k for k, row_key in enumerate(self.row_keys) if row_key in row_keys]
+        rows = [place for place, row_key in enumerate(self.row_keys) if row_key in row_keys]
         self._round = row_keys
         self._worker.send({"rows": rows, "with_costs": with_costs})
 
@@ -67,71 +82,54 @@ class Side:
         self.settle()
 
     def settle(self) -> None:
-        """Returns when the side is at rest."""
-        while "outcome" in (event := self._next_event()):
-            identity = list(self.row_keys.values())[event["row"]]
-            self.run.add(identity, Outcome.received(event["outcome"]))
+        """Stores the outcomes that arrive, until the side waits for a turn or has finished."""
+        row_keys = list(self.row_keys)
+        message = self._next_message()
+        while "outcome" in message:
+            identity = self.row_keys[row_keys[message["row"]]]
+            self.run.add(identity, Outcome(**message["outcome"]))
+            message = self._next_message()
         self.waiting = None
-        if "progress" in event:
-            self.waiting = self._round.index(list(self.row_keys)[event["row"]]), event["progress"]
+        if "progress" in message:
+            place = self._round.index(row_keys[message["row"]])
+            self.waiting = NextTurn(place, message["progress"])
 
     def finish(self) -> None:
+        """Marks its run as whole."""
         self.run.note(planned=self.run.planned_found)
         self.run.write_summaries()
 
-    def _next_event(self) -> dict[str, Any]:
+    def _next_message(self) -> dict[str, Any]:
         try:
-            event: dict[str, Any] = self._worker.receive()  # the side keeps the time limits
+            message: dict[str, Any] = self._worker.receive()  # the side keeps the time limits
         except WorkerFailure as failure:
             cause = failure.explained
-            advice = "; install odearena's dependencies there" * ("ModuleNotFound" in cause)
+            if "ModuleNotFound" in cause:
+                cause += "; install odearena's dependencies there"
             raise InputError(
-                f"the {self.version.side}, {self.version}, cannot be measured: {cause}{advice} "
-                f"(see {self._log})"
+                f"{self.version.name} cannot be measured: {cause} (see {self._log})"
             ) from None
-        return event
+        return message
 
 
 @contextmanager
-def started(version: Version, request: dict[str, Any], out: Path) -> Iterator[Side]:
-    folder, log = out / version.side, out / "logs" / f"{version.side}.log"
-    # The side may be of a release that leaves secrets in its logs, so they are written apart.
-    drafts = Path(tempfile.mkdtemp(prefix=".logs-", dir=version.scratch))
-    own = {"logs": str(drafts), "first_core": int(version.side == "head")}
-    argument = json.dumps(request | own | {"definition": DEFINITION})
-    program = Program(version.python, SIDE_MODULE, argument, version.folder)
+def started(version: Version, job: Job, out: Path) -> Iterator[Side]:
+    """Starts a side, whose run and logs go under `out`, and ends it afterwards."""
+    folder = out / version.side
+    log = out / "logs" / f"{version.side}.log"
+    # The side's odearena is not this one, so its logs reach `out` only through our own filter.
+    unfiltered = Path(tempfile.mkdtemp(prefix=".logs-", dir=version.scratch))
+    request = Request(
+        **job,
+        definition=PROTOCOL,
+        name=version.name,
+        logs=str(unfiltered),
+        first_core=0 if version.side == "base" else 1,
+    )
+    program = Program(version.python, SIDE_MODULE, json.dumps(request), version.folder)
     try:
         with Worker(program, variables=version.variables, log=log) as worker:
             yield Side(version, worker, folder, log)
     finally:
-        for draft in drafts.glob("*.log"):
-            add_to_log(folder / "logs" / draft.name, draft.read_bytes())
-
-
-def imported_lines(base: Side, head: Side) -> Iterator[str]:
-    """For the packages that came from different places. run.json has all of them."""
-    before, after = (side.run.about.get("imported", {}) for side in (base, head))
-    brought = (base.version.provides | head.version.provides) - {"odearena"}  # the refs say that
-    for name in sorted(before.keys() & after.keys()):
-        old, new = before[name], after[name]
-        if old["version"] != new["version"] or (name in brought and old != new):
-            yield f"Imported {name}: base {_shown(old)}; head {_shown(new)}"
-
-
-def sameness_warnings(base: Side, head: Side, *, installs: bool) -> Iterator[str]:
-    """`installs`: the user meant the sides to differ in what is installed."""
-    before, after = (side.run.about.get("imported", {}) for side in (base, head))
-    same = {name for name in before.keys() & after.keys() if before[name] == after[name]}
-    if installs and before and (before.keys() | after.keys()) - {"odearena"} <= same:
-        yield "No backend imported anything that differs between the sides' environments."
-    commits = [side.run.about["commit"] for side in (base, head)]
-    unchanged = commits[0].get("id") == commits[1].get("id")
-    alike = all(
-        before[name]["version"] == after[name]["version"] for name in before.keys() & after.keys()
-    )
-    if base.version.root and unchanged and alike and not any(each.get("dirty") for each in commits):
-        yield "Both sides are the same commit; name another with --base."
-
-
-def _shown(origin: dict[str, str]) -> str:
-    return f"{origin['version'] or 'no version'} from {origin['path']}"
+        for file in unfiltered.glob("*.log"):
+            add_to_log(folder / "logs" / file.name, file.read_bytes())

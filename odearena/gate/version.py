@@ -1,6 +1,5 @@
-"""One of the gate's two versions: its files, the Python that it runs in, and its odearena."""
+"""One of the gate's two versions: its files, its Python, and the path that it imports from."""
 
-import compileall
 import os
 import shutil
 import sys
@@ -9,161 +8,189 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from odearena.base.errors import InputError
-from odearena.base.requirements import builtin_folder, project
 from odearena.catalog.problems import is_bare_name, split_options
 from odearena.gate import checkout
-from odearena.gate.pythons import Installation, activated, install, layered, look
+from odearena.gate.harness import provide_odearena
+from odearena.gate.pythons import Installation, activated, inspect_python, install, layered
 from odearena.store.imports import is_installed_copy
 
-SIDE_MODULE = "odearena.cli.side"
 _VERSION_FILES = ("_version.py", "version.py", "__version__.py")
 
 
 @dataclass
 class Version:
+    """A commit, the working tree or a Python. `set_up` fills in the fields from `copy` on."""
+
     side: str  # "base" or "head"
     python: Path = field(default_factory=lambda: Path(sys.executable))
     root: Path | None = None  # the user's repository; None if both sides use the files in place
     ref: str | None = None  # None for the working tree
     commit: str | None = None
-    copy: Path | None = None  # of the repository
-    scratch: Path | None = None  # which holds that copy, and all else that was made for it
-    site: Path = Path()  # where its Python's own packages are
-    variables: dict[str, str] = field(default_factory=dict)
-    provides: set[str] = field(default_factory=set)  # the packages that its copy or install brings
+    copy: Path | None = None  # its own clone of the repository
+    scratch: Path | None = None  # the folder that holds that clone, and all else made for it
+    site: Path = Path()  # the folder of its Python's own packages
+    variables: dict[str, str] = field(default_factory=dict)  # that its process gets
+    provides: set[str] = field(default_factory=set)  # the packages that its clone or install brings
     installed: set[str] = field(default_factory=set)  # the packages in `site`
-    built_from_repository: set[str] = field(default_factory=set)  # before the gate began
-    warnings: list[str] = field(default_factory=list)
+    # The packages that had been installed from the working tree before the gate began.
+    built_from_repository: set[str] = field(default_factory=set)
 
     def __str__(self) -> str:
-        code = f"{self.ref} ({self.commit[:10]})" if self.commit else "the working tree"
-        if self.commit and self.ref == self.commit:
-            code = self.commit[:10]
-        return code if self.root else str(self.python)
+        if not self.root:
+            return str(self.python)
+        if not self.commit:
+            return "the working tree"
+        if self.ref == self.commit:
+            return self.commit[:10]
+        return f"{self.ref} ({self.commit[:10]})"
+
+    @property
+    def name(self) -> str:
+        """Its side and its code, as the subject of a message."""
+        return f"the {self.side}, {self},"
 
     @property
     def folder(self) -> Path:
+        """Its own copy of the current folder."""
         return self.place(Path.cwd())
 
     def place(self, path: Path) -> Path:
-        """This version's own copy of a path of the user's."""
-        whole = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
-        if self.root and self.copy and whole.is_relative_to(self.root):
-            return self.copy / whole.relative_to(self.root)
-        return whole
+        """This version's own copy of one of the user's paths. A path outside the repository stays.
+
+        The last part is not resolved, since it may be a link that differs between the versions.
+        """
+        absolute = path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+        if self.root and self.copy and absolute.is_relative_to(self.root):
+            return self.copy / absolute.relative_to(self.root)
+        return absolute
 
     def original(self, path: Path) -> Path:
-        """The user's own file, for a path in this version's copy."""
+        """The user's own file, for a path in this version's clone."""
         if self.root and self.copy and path.is_relative_to(self.copy):
             return self.root / path.relative_to(self.copy)
         return path
 
     def owns(self, path: Path) -> bool:
+        """Whether the path lies in what was made for this version."""
         return self.scratch is not None and path.is_relative_to(self.scratch)
 
     def is_in_working_tree(self, path: Path) -> bool:
-        """A library that is installed in place is, and one in a venv within the tree is not."""
+        """True for a library that is installed in place, and not for one in a venv in the tree."""
         if self.root is None or not path.is_relative_to(self.root):
             return False
-        within = path.relative_to(self.root)
-        folders = [self.root / each for each in (within, *within.parents)][:-1]
-        is_in_venv = any(
-            (x / name).exists() for x in folders for name in ("pyvenv.cfg", "conda-meta")
-        )
-        return not (is_in_venv or is_installed_copy(within))
+        relative = path.relative_to(self.root)
+        below_root = [self.root / folder for folder in (relative, *relative.parents)][:-1]
+        return not (any(map(_is_environment, below_root)) or is_installed_copy(relative))
 
     def set_up(
         self,
         scratch: Path,
-        command: str | None,
-        named: Collection[Path],
+        install_command: str | None,
+        named_files: Collection[Path],
         log: Path,
         tell: Callable[[str], None],
     ) -> None:
-        """`named` are the problem and backend files, which are not for importing."""
+        """Clones and installs the version in the new folder `scratch`, and sets its variables.
+
+        `named_files` are the problems and backends on the command line. It raises InputError if the
+        version cannot be built, and the output of `install_command` is then in `log`.
+        """
         scratch.mkdir()
         self.scratch = scratch
         if self.root:
-            self.copy = scratch / (self.root.name or "repository")
-            if self.commit:
-                checkout.check_out(self.root, self.commit, self.copy)
-            else:
-                checkout.copy_working_tree(self.root, self.copy)
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._bring_version_files(self.root)
+            self._clone(self.root, scratch)
         else:
             self.variables["PYTHONDONTWRITEBYTECODE"] = "1"  # the files are the user's own
-        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-        paths = [self.place(Path(entry)) for entry in inherited]
-        hidden = {
-            path.name.partition(":")[0].removesuffix(".py") for path in named if ".py" in path.name
-        }
-        hidden |= sys.stdlib_module_names
-        sources = [self.copy, self.copy / "src"] if self.copy else []
-        self.provides = {name for folder in sources for name in _packages(folder)} - hidden
-        outer = look(self.python, _names_in(self.copy) - hidden if self.copy else ())
+
+        # A problem or backend file must not be imported in place of a library of the same name.
+        hidden = _module_names(named_files) | sys.stdlib_module_names
+        source_folders = [self.copy, self.copy / "src"] if self.copy else []
+        self.provides = {name for folder in source_folders for name in _packages(folder)} - hidden
+        outer = inspect_python(self.python, _names_in(self.copy) - hidden if self.copy else ())
         self.site = Path(outer.own_site).resolve()
         self.built_from_repository = {
             name
             for name, folder in outer.built_from.items()
             if self.is_in_working_tree(Path(folder).resolve())
         }
-        # An install decides for itself what can be imported: a source tree may need building.
-        folders = [*([] if command else sources), *self._in_place_of_working_tree(outer)]
-        # A backend file that it borrows would otherwise bring the lender's modules from beside it.
-        lacking = (self.place(path) for path in named if path.suffix == ".py")
-        folders += [
-            x.parent for x in lacking if self.owns(x) and x.parent.is_dir() and not x.exists()
+
+        # An install decides for itself what can be imported, since a source tree may need building.
+        folders = [] if install_command else list(source_folders)
+        folders += self._in_place_of_working_tree(outer)
+        folders += self._folders_of_missing(named_files)
+        import_folders = [
+            _without(hidden, folder, scratch / f".view{number}")
+            for number, folder in enumerate(dict.fromkeys(folders))
         ]
-        own = [
-            _without(hidden, folder, scratch / f".view{k}")
-            for k, folder in enumerate(dict.fromkeys(folders))
-        ]
-        if command:
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        python_path = [self.place(Path(entry)) for entry in inherited]
+        if install_command:
             tell(f"{self.side}: installing")  # the command itself may hold a password
-            self._install(command, scratch, own, log)
+            self._install(install_command, scratch, import_folders, log)
         else:
-            paths += own
+            python_path += import_folders
         self.installed = set(_packages(self.site))
+
         harness = scratch / ".harness"
-        if not provide_odearena(self.python, self.copy, harness):
-            self.warnings.append(
-                f"The {self.side}'s odearena is older than the gate, so only its backends and "
-                "problems were used, with this odearena around them."
-            )
-        self.variables["PYTHONPATH"] = os.pathsep.join(map(str, [harness, *paths]))
+        provide_odearena(self.name, self.python, self.copy, harness)
+        self.variables["PYTHONPATH"] = os.pathsep.join(map(str, [harness, *python_path]))
+
+    def _clone(self, root: Path, scratch: Path) -> None:
+        self.copy = scratch / (root.name or "repository")
+        if self.commit:
+            checkout.check_out(root, self.commit, self.copy)
+        else:
+            checkout.copy_working_tree(root, self.copy)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._bring_version_files(root)
 
     def _bring_version_files(self, root: Path) -> None:
-        """A build writes such a file. git ignores it, and the package needs it to be imported."""
-        for file in checkout.ignored_files(root, *(f":(glob)**/{name}" for name in _VERSION_FILES)):
-            if (own := self.place(file)).with_name("__init__.py").exists() and not own.exists():
-                shutil.copy(file, own)
+        """Copies the version files that a build writes, git ignores, and a package needs."""
+        patterns = [f":(glob)**/{name}" for name in _VERSION_FILES]
+        for file in checkout.ignored_files(root, *patterns):
+            copy = self.place(file)
+            if copy.with_name("__init__.py").exists() and not copy.exists():
+                shutil.copy(file, copy)
 
     def _in_place_of_working_tree(self, outer: Installation) -> Iterator[Path]:
         """The folders from which to import its own copy of each library installed in place."""
         assert self.scratch is not None
         for name, places in outer.places.items():
-            for place in (Path(each).resolve() for each in places if Path(each).is_absolute()):
-                own = self.place(place)
-                if name == "odearena" or not self.is_in_working_tree(place) or not own.exists():
+            absolute_places = [Path(place) for place in places if Path(place).is_absolute()]
+            for place in map(Path.resolve, absolute_places):
+                copy = self.place(place)
+                if name == "odearena" or not self.is_in_working_tree(place) or not copy.exists():
                     continue
                 self.provides.add(name)
-                if own.stem == name:
-                    yield own.parent
-                else:  # a build can give a folder another name
-                    (view := self.scratch / f".as-{name}").mkdir(exist_ok=True)
-                    _link(own, view / f"{name}{own.suffix}")
+                if copy.stem == name:
+                    yield copy.parent
+                else:  # a build can import a folder under another name
+                    view = self.scratch / f".as-{name}"
+                    view.mkdir(exist_ok=True)
+                    _link(copy, view / f"{name}{copy.suffix}")
                     yield view
 
-    def _install(self, command: str, scratch: Path, behind: list[Path], log: Path) -> None:
-        self.python, self.site = layered(self.python, scratch / ".venv", behind)
+    def _folders_of_missing(self, named_files: Collection[Path]) -> Iterator[Path]:
+        """Its own folders for the Python files that it lacks, and will take from another version.
+
+        Such a file would otherwise import that other version's modules from beside it.
+        """
+        for file in named_files:
+            copy = self.place(file)
+            is_missing = self.owns(copy) and copy.parent.is_dir() and not copy.exists()
+            if file.suffix == ".py" and is_missing:
+                yield copy.parent
+
+    def _install(self, command: str, scratch: Path, import_folders: list[Path], log: Path) -> None:
+        """Runs the user's command in a new venv, which becomes this version's Python."""
+        self.python, self.site = layered(self.python, scratch / ".venv", import_folders)
         self.variables |= activated(self.python)
-        named = self.variables | {"ODEARENA_SIDE": self.side}
-        status, said = install(command, self.folder, named, scratch, log)
+        variables = self.variables | {"ODEARENA_SIDE": self.side}
+        status, last_line = install(command, self.folder, variables, scratch, log)
         if status:
             raise InputError(
                 f"--install: the command exited with status {status} on the {self.side}: "
-                f"{said} (its output is in {log})"
+                f"{last_line} (its output is in {log})"
             )
         self.provides |= set(_packages(self.site))
 
@@ -171,64 +198,52 @@ class Version:
 def with_place(word: str, move: Callable[[Path], Path]) -> str:
     """A problem or a backend as it was typed, with its path moved. A built-in name stays."""
     name, options = split_options(word)
-    return word if is_bare_name(name) else ":".join([str(move(Path(name))), *options])
+    if is_bare_name(name):
+        return word
+    return ":".join([str(move(Path(name))), *options])
+
+
+def _is_environment(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+
+
+def _module_names(files: Collection[Path]) -> set[str]:
+    """The names by which those that are Python files would be imported. Options are cut off."""
+    return {file.name.partition(":")[0].removesuffix(".py") for file in files if ".py" in file.name}
 
 
 def _without(modules: set[str], folder: Path, view: Path) -> Path:
-    """The folder, or links to the rest of it: a file named casadi.py must not hide CasADi."""
-    if not any(path.stem in modules for path in folder.glob("*.py")):
-        return folder
+    """A folder to import from that lacks those modules, so that casadi.py does not hide CasADi.
 
+    If the folder has any of them, this makes `view`, which holds links to all the rest.
+    """
+    unwanted = [path for path in folder.glob("*.py") if path.stem in modules]
+    if not unwanted:
+        return folder
     view.mkdir()
-    for path in (x for x in folder.iterdir() if not (x.suffix == ".py" and x.stem in modules)):
-        _link(path, view / path.name)
+    for path in folder.iterdir():
+        if path not in unwanted:
+            _link(path, view / path.name)
     return view
 
 
 def _link(path: Path, link: Path) -> None:
     try:
         link.symlink_to(path, target_is_directory=path.is_dir())
-    except (OSError, NotImplementedError, AttributeError):  # Windows wants a privilege for it
-        (shutil.copytree if path.is_dir() else shutil.copy2)(path, link)
+    except (OSError, NotImplementedError, AttributeError):  # Windows wants a privilege for links
+        if path.is_dir():
+            shutil.copytree(path, link)
+        else:
+            shutil.copy2(path, link)
 
 
 def _packages(folder: Path) -> Iterator[str]:
+    """The names of the modules and packages at the top of the folder."""
     yield from (path.stem for path in folder.glob("*.py"))
     yield from (path.parent.name for path in folder.glob("*/__init__.py"))
 
 
-def _names_in(copy: Path) -> set[str]:
+def _names_in(clone: Path) -> set[str]:
     """All names that a package or a module in the repository could be imported by."""
-    files = (file.relative_to(copy).with_suffix("") for file in copy.rglob("*.py"))
-    return {name for file in files for name in file.parts if not name.startswith("__")}
-
-
-def provide_odearena(python: Path, checkout: Path | None, target: Path) -> bool:
-    """Puts an odearena into `target`, unless the side's Python has the one that it should use.
-
-    That is the checkout's, if this is odearena's own repository. One that is too old to take
-    turns gives its backends and problems to ours, and then the answer is False.
-    """
-    in_checkout = checkout is not None and (checkout / "odearena" / "cli" / "main.py").exists()
-    if checkout and in_checkout:
-        own: Path | None = checkout / "odearena"
-    else:
-        own = next(map(Path, look(python).places.get("odearena", [])), None)
-    able = own is not None and (own.parent / f"{SIDE_MODULE.replace('.', '/')}.py").exists()
-    if able and not in_checkout:
-        return True
-    package = target / "odearena"
-    shutil.copytree(own if own and able else Path(__file__).parents[1], package)
-    for name in ("backends", "problems", "benches"):
-        source = builtin_folder(name)
-        if own and (able or name != "benches"):
-            source = own / name if (own / name).is_dir() else own.parent / name
-        shutil.rmtree(package / name, ignore_errors=True)
-        shutil.copytree(source, package / name)
-    compileall.compile_dir(package, quiet=2)
-    version = project().version
-    (metadata := target / f"odearena-{version}.dist-info").mkdir()
-    (metadata / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: odearena\nVersion: {version}\n"
-    )
-    return own is None or able
+    modules = (file.relative_to(clone).with_suffix("") for file in clone.rglob("*.py"))
+    return {name for module in modules for name in module.parts if not name.startswith("__")}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from odearena.report.advice import Lead, advice, soonest_at_target
-from odearena.report.document import Answer, Interval, Pick, Table, Verdict
+from odearena.report.document import Answer, AnswerLine, Interval, Pick, Table
 from odearena.report.evidence import (
     Evidence,
     Row,
@@ -47,7 +47,7 @@ def _interval(backend: str, found: Ratio) -> Interval:
 def overview(found: Sequence[Answer]) -> Table:
     """A line for each answer, with the leading library. The answers have the times and errors."""
 
-    def leader(verdict: Verdict) -> str:
+    def leader(verdict: AnswerLine) -> str:
         libraries = [pick for pick in verdict.picks if not pick.is_baseline] or verdict.picks
         roles = {pick.role for pick in verdict.picks}
         tie = " (not resolved)" if _OPEN in roles else " (with an equal)" * (_EQUAL in roles)
@@ -71,7 +71,7 @@ def overview(found: Sequence[Answer]) -> Table:
     return Table(rows, optional=[*fits, _WRONG.lower()], title=title)
 
 
-def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
+def _verdicts(rivals: Rivals) -> Iterator[AnswerLine]:
     field, batches = rivals.main, rivals.batches
     setting = ", float32" * (rivals.dtype == "float32") + f", batch {batches[0]:,}" * (
         batches[0] > 1
@@ -86,20 +86,20 @@ def _verdicts(rivals: Rivals) -> Iterator[Verdict]:
         if own and not any(row["key"] == field.entrants[0]["key"] for row in own):
             yield _best(label, field._replace(rows=own), against=field.entrants[0])
         elif not own and having(entered, framework=framework):
-            yield Verdict(label, "None was accurate enough.")
+            yield AnswerLine(label, "None was accurate enough.")
     if rivals.wide.rows:
         yield _best(f"A batch of {batches[-1]:,}", rivals.wide)
     yield from _faults(rivals.rows)
     yield from _to_take_away(rivals)
 
 
-def _fitting(rivals: Rivals) -> Iterator[Verdict]:
+def _fitting(rivals: Rivals) -> Iterator[AnswerLine]:
     """One fit from cold, many fits, and the number of gradients between the two."""
     rows, fits = rivals.plain, having(rivals.plain, measure="fit")
     if not rivals.many.rows:
         if fits and having(rows, measure="gradient") and not having(fits, status="unscored"):
             which = " with a right gradient" * bool(having(fits, status="ok"))
-            yield Verdict("Fits", f"No backend{which} reached the optimum.")
+            yield AnswerLine("Fits", f"No backend{which} reached the optimum.")
         return
     fitted, entered = len(distinct(fits, "backend")), len(distinct(rows, "backend"))
     if fits:
@@ -115,10 +115,10 @@ def _fitting(rivals: Rivals) -> Iterator[Verdict]:
     colds = {name: row["first_call_s"] for name, row in rivals.colds.items()}
     sentences = [_break_even(once.picks[0].backend, name, colds, warm) for name in _leaders(many)]
     if text := " ".join(filter(None, sentences)):
-        yield Verdict("Compiling pays", text)
+        yield AnswerLine("Compiling pays", text)
 
 
-def _training(rivals: Rivals) -> Iterator[Verdict]:
+def _training(rivals: Rivals) -> Iterator[AnswerLine]:
     if not (field := rivals.training).rows:
         return
     if rivals.measure != "train":
@@ -132,10 +132,10 @@ def _training(rivals: Rivals) -> Iterator[Verdict]:
             for row in soonest_at_target(field.entrants)[:_MOST_NAMED]
         ]
         remark = "Compiling is included." if picks else "None reached it; try more --steps."
-        yield Verdict(f"To a held-out loss of {targets[0]:.2g}", remark, picks)
+        yield AnswerLine(f"To a held-out loss of {targets[0]:.2g}", remark, picks)
 
 
-def _to_take_away(rivals: Rivals) -> Iterator[Verdict]:
+def _to_take_away(rivals: Rivals) -> Iterator[AnswerLine]:
     """The command for the fastest backend that has a program."""
     wanted = {"exports": True, "batch": 1, "status": "ok", "measure": rivals.measure}
     for row in fastest_first(having(rivals.main.rows, **wanted) or having(rivals.plain, **wanted))[
@@ -150,10 +150,10 @@ def _to_take_away(rivals: Rivals) -> Iterator[Verdict]:
                 words += ["--max-steps", str(limit)]
             if row["device"] == "cpu" and (row["threads"] or 1) > 1:
                 words += ["--threads", str(row["threads"])]
-            yield Verdict("Code to take away", shlex.join([*words, "--out", "fit.py"]))
+            yield AnswerLine("Code to take away", shlex.join([*words, "--out", "fit.py"]))
 
 
-def _leaders(verdict: Verdict) -> list[str]:
+def _leaders(verdict: AnswerLine) -> list[str]:
     """The fastest, and if that is the baseline, the fastest of the other libraries too."""
     libraries = [pick for pick in verdict.picks if not pick.is_baseline]
     return list(dict.fromkeys(pick.backend for pick in [verdict.picks[0], *libraries[:1]]))
@@ -170,7 +170,7 @@ def _break_even(starter: str, stayer: str, colds: dict[str, float], warm: dict[s
     return f"{stayer} overtakes {starter} after {calls} gradient calls."
 
 
-def _best(label: str, field: Field, remark: str = "", against: Row | None = None) -> Verdict:
+def _best(label: str, field: Field, remark: str = "", against: Row | None = None) -> AnswerLine:
     """Ratios are over the field's fastest, or `against` another row."""
     lead, time = Lead.of(field), field.time
 
@@ -193,12 +193,14 @@ def _best(label: str, field: Field, remark: str = "", against: Row | None = None
     more = f"Tied with {len(chosen) - _MOST_NAMED} more." * (len(chosen) > _MOST_NAMED)
     cure = what_resolves(lead.ahead_of(lead.open[0])) if lead.open else ""
     remarks = [more, cure and f"{cure[0].upper()}{cure[1:]}.", remark]
-    return Verdict(label, " ".join(filter(None, remarks)), chosen[:_MOST_NAMED])
+    return AnswerLine(label, " ".join(filter(None, remarks)), chosen[:_MOST_NAMED])
 
 
-def _faults(rows: list[Row]) -> Iterator[Verdict]:
+def _faults(rows: list[Row]) -> Iterator[AnswerLine]:
     if wrong := grouped(silently_wrong(rows), "backend"):
-        yield Verdict(_WRONG, "", [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in wrong])
+        yield AnswerLine(
+            _WRONG, "", [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in wrong]
+        )
     # In a sweep, a backend has its tighter rows already.
     loose = [
         own
@@ -207,7 +209,7 @@ def _faults(rows: list[Row]) -> Iterator[Verdict]:
         == min(distinct(having(rows, backend=own[0]["backend"]), "tol"))
     ]
     if loose:
-        yield Verdict(
+        yield AnswerLine(
             "Needs a tighter tolerance", "", [Pick(own[0]["backend"], _needs(own)) for own in loose]
         )
     answered = measured(rows)
@@ -220,9 +222,9 @@ def _faults(rows: list[Row]) -> Iterator[Verdict]:
         if not measured(own) and not having(own, status="unscored")
     ]
     if silent:
-        yield Verdict("No answer", "", silent)
+        yield AnswerLine("No answer", "", silent)
     if shared := len(having(rows, alone=False)):
-        yield Verdict("Caution", f"{shared} of {len(rows)} rows were timed beside other work.")
+        yield AnswerLine("Caution", f"{shared} of {len(rows)} rows were timed beside other work.")
 
 
 def _needs(loose: list[Row]) -> str:
@@ -230,7 +232,7 @@ def _needs(loose: list[Row]) -> str:
     return f"tol {min(needed):g}" if all(needed) else "tighter than was tried"
 
 
-def _unscored(rows: list[Row]) -> Verdict:
+def _unscored(rows: list[Row]) -> AnswerLine:
     """Why, and for each measure how far the backends are apart at their tightest tolerance."""
     why = rows[0]["own_reason"]
     sentences = [f"{why[0].upper()}{why[1:]}."]
@@ -241,7 +243,7 @@ def _unscored(rows: list[Row]) -> Verdict:
         sentences.append(
             f"On the {first['measure']}, the backends typically differ by {apart:.0e}."
         )
-    return Verdict("Unscored", " ".join(sentences))
+    return AnswerLine("Unscored", " ".join(sentences))
 
 
 def _how_wrong(wrong: Sequence[Row], rows: list[Row]) -> str:

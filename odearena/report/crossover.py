@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from odearena.report.document import Answer, Pick, Verdict
+from odearena.report.document import Answer, AnswerLine, Pick
 from odearena.report.evidence import Row, distinct, grouped, having
 from odearena.report.ranking import unbeaten
 from odearena.report.tables.cells import times
@@ -51,7 +51,7 @@ def gpu_answers(rows: list[Row]) -> Iterator[Answer]:
                     yield Answer(own[0][subject], where, verdicts)
 
 
-def _verdicts(on_card: list[Row], on_cpu: list[Row], axis: str) -> Iterator[Verdict]:
+def _verdicts(on_card: list[Row], on_cpu: list[Row], axis: str) -> Iterator[AnswerLine]:
     shared = ["measure", "dtype", "tol", *["batch"] * (axis != "batch")]
     for gpu in grouped(on_card, *shared):
         first = gpu[0]
@@ -65,14 +65,14 @@ def _verdicts(on_card: list[Row], on_cpu: list[Row], axis: str) -> Iterator[Verd
             Pick(name, _finding(own, having(cpu, backend=name), axis))
             for name, own in backends.items()
         ]
-        yield Verdict(
+        yield AnswerLine(
             f"By {AXES[axis]}, {first['dtype']}",
             f"Each against itself on the CPU ({setting}).",
             picks,
         )
         if baseline := having(cpu, is_baseline=True, status="ok"):
             picks = [Pick(name, _finding(own, baseline, axis)) for name, own in backends.items()]
-            yield Verdict("Against the baseline", f"That runs on the CPU ({setting}).", picks)
+            yield AnswerLine("Against the baseline", f"That runs on the CPU ({setting}).", picks)
 
 
 def _is_sweep(rows: list[Row], axis: str) -> bool:

@@ -53,7 +53,7 @@ class Pick(NamedTuple):
         return f"{self.role} {self.backend} ({self.detail})".lstrip()
 
 
-class Verdict(NamedTuple):
+class AnswerLine(NamedTuple):
     label: str
     remark: str
     picks: Sequence[Pick] = ()
@@ -83,7 +83,7 @@ class Interval(NamedTuple):
 class Answer:
     problem: str
     setup: str  # if the report has several
-    verdicts: list[Verdict]
+    verdicts: list[AnswerLine]
     advice: str = ""  # a few sentences, to be read aloud
     subject: str = ""  # of the intervals, as "gradient"
     intervals: Sequence[Interval] = ()

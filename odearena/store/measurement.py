@@ -1,7 +1,7 @@
 """What is known of one row: what was asked, and what each process found."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Literal, NamedTuple
 
@@ -86,19 +86,6 @@ class Outcome:
     def is_further(self) -> bool:
         """It is beyond the plan: of a further set, or of the backend that groups have in common."""
         return "further" in self.details
-
-    def sent(self) -> dict[str, Any]:
-        """For the gate's driver, which may be of a release that raises on `unscored`."""
-        if self.status != "unscored":
-            return asdict(self)
-        return asdict(replace(self, status="failed", details=self.details | {"unscored": True}))
-
-    @classmethod
-    def received(cls, message: dict[str, Any]) -> "Outcome":
-        outcome = cls(**message)
-        if outcome.details.pop("unscored", False):
-            outcome.status = "unscored"
-        return outcome
 
 
 @dataclass

@@ -55,7 +55,7 @@ def search(tmp_path, monkeypatch):
     """
     folder, numbers, flukes = tmp_path / "repository", count(), {}
 
-    def compare(self, old, new, goal, loan=None):
+    def compare(self, old, new, goal, fallback=None):
         sides = []
         for version in (old, new):
             if not (times := json.loads(git(folder, "show", f"{version.commit}:times"))):

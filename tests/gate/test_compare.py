@@ -12,9 +12,8 @@ from scipy import stats
 from support import ROOT
 
 from odearena.cli.main import main
-from odearena.gate.judge import time_verdict
+from odearena.gate.verdict import time_verdict
 from odearena.stats import noise
-from odearena.store.columns import COUNTING
 from odearena.store.measurement import Outcome
 from odearena.store.run import Run
 
@@ -36,12 +35,12 @@ def store(tmp_path, monkeypatch):
         run.note(planned=processes * len(rows))
         for backend, changes in list(rows.items()) * processes:
             own = {"status": "ok", "reason": "", "warm": 1e-3, "cold": 1.0} | changes
+            row = identity | own.pop("identity", {})
+            details = benchmark | own.pop("details", {})
             samples = (own.pop("warm") * rng.lognormal(0, 0.01, 5)).tolist()
             outcome = Outcome(own.pop("status"), own.pop("reason"), samples, own.pop("cold"))
-            outcome.values, outcome.details = VALUES | own, dict(benchmark)
-            run.add(
-                identity | {"backend": backend, "key": f"{list(rows).index(backend):016}"}, outcome
-            )
+            outcome.values, outcome.details = VALUES | own, details
+            run.add(row | {"backend": backend, "key": f"{list(rows).index(backend):016}"}, outcome)
         run.write_summaries()
 
     return write
@@ -158,14 +157,52 @@ def test_on_another_machine_only_accuracy_and_counts_are_gated(store, capsys):
     assert compared(capsys, runs=("base", "worse"))[0] == 1
 
 
-@pytest.mark.parametrize(("backend", "status"), [("pinn-jax", 0), ("scipy-fd", 1)])
-def test_a_count_in_jax_is_not_held_against_the_first_releases(store, capsys, backend, status):
-    store("base", **{backend: {"rate_evaluations": 2}})
-    store("head", **{backend: {"rate_evaluations": 20_000}})
-    (row,) = (head := Run.load(Path("head"))).measurements.values()
-    row.outcomes[0].details["counting"] = COUNTING
-    head.write(row)
-    assert compared(capsys)[0] == status
+WORSE = {"status": "inaccurate", "warm": 1.0, "gradient_error": 0.1, "rate_evaluations": 20_000}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"identity": {"definition": 3}}, "definition 1 → 3"),
+        ({"points": 4}, "1 → 4 points"),
+        ({"details": {"points": [[2.0]]}}, "other points"),
+        ({"details": {"judging": 2, "passed_second_look": True}}, "a closer look on one side only"),
+    ],
+)
+def test_a_row_that_is_defined_differently_is_shown_and_not_gated(store, capsys, change, reason):
+    usual = {"rate_evaluations": 2, "details": {"points": [[1.0]]}}
+    store("base", a=usual)
+    store(
+        "head", a=usual | WORSE | change | {"details": usual["details"] | change.get("details", {})}
+    )
+    status, found = compared(capsys)
+    assert (status, found["counts"]) == (0, {"inconclusive": 1})
+    assert f"define 1 row(s) differently ({reason})" in found["notes"][0]
+    checks = found["rows"][0]["checks"]
+    assert [name for name, check in checks.items() if check["gated"]] == ["status"]
+    assert (checks["status"]["head"], checks["rate_evaluations"]["head"]) == (
+        "inaccurate",
+        "20,000",
+    )
+    assert compared(capsys, "--fail-on", "inconclusive")[0] == 1
+
+
+def test_a_problem_that_gains_an_experiment_is_still_gated(store, capsys):
+    store("base", a={"identity": {"definition": 2}})
+    store("head", a={"identity": {"definition": 3}, "steps": 200})
+    assert compared(capsys)[0] == 1
+
+
+def test_on_other_cores_the_errors_are_gated_and_the_times_are_not(store, capsys):
+    store("base", a={"identity": {"threads": None}})
+    store("head", a={"identity": {"threads": 1}, "warm": 1.0})
+    store("late", a={"identity": {"threads": 1}, "status": "timeout"})
+    store("wrong", a={"identity": {"threads": 1}, "gradient_error": 0.1})
+    status, found = compared(capsys)
+    assert (status, found["rows"][0]["checks"]["warm"]["gated"]) == (0, False)
+    assert "(all cores → 1 core), so their times are shown" in found["notes"][0]
+    assert compared(capsys, runs=("base", "late"))[1]["counts"] == {"inconclusive": 1}
+    assert compared(capsys, runs=("base", "wrong"))[0] == 1
 
 
 def test_an_acceptance_does_not_swallow_a_time_that_has_not_grown(store, capsys, tmp_path):

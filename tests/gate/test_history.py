@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 from support import ROOT, command
 
-from odearena.gate.history.commits import Tracked, on_branch
+from odearena.gate.history.branch import on_branch
+from odearena.gate.history.commits import TrackedCommits
 from odearena.gate.history.reading import read_history
 from odearena.gate.history.timeline import History
 from odearena.gate.rules import Rules
@@ -60,7 +61,7 @@ def chained(ratios):
 
 
 def followed(records):
-    return (history := History()), Tracked(records, Rules(), history).doubts
+    return (history := History()), TrackedCommits(records, Rules(), history).unresolved
 
 
 def marks(history):

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 from repositories import BENCH, LIBRARY, ONCE, Scripted, commit, git, snapshot
-from support import ROOT, command
+from support import command
 
 from odearena.cli.main import main
 from odearena.gate import checkout
+from odearena.gate.harness import provide_odearena
 from odearena.gate.judge import Judge
+from odearena.gate.protocol import PROTOCOL
 from odearena.gate.rounds import Goal, Rounds
 from odearena.gate.rules import Rules
-from odearena.gate.version import provide_odearena
 from odearena.store.run import Run
 
 
@@ -80,17 +81,48 @@ def test_what_cannot_be_set_up_is_bad_input(repository, capsys, flags, message):
 
 
 def test_a_checkout_of_odearena_is_measured_by_itself(tmp_path):
-    copy = tmp_path / "copy"
-    for name in ("odearena", "backends", "benches", "problems"):
-        for file in (ROOT / name).rglob("*.py"):
-            (target := copy / file.relative_to(ROOT)).parent.mkdir(parents=True, exist_ok=True)
-            target.write_text("" if file.name in ("errors.py", "scipy_fd.py") else "pass")
-    assert provide_odearena(Path(sys.executable), copy, tmp_path / "own")
-    assert not (tmp_path / "own" / "odearena" / "errors.py").read_text()
-    (copy / "odearena" / "cli" / "side.py").unlink()  # as in the first release
-    assert not provide_odearena(Path(sys.executable), copy, tmp_path / "lent")
-    assert (tmp_path / "lent" / "odearena" / "errors.py").read_text()
-    assert not (tmp_path / "lent" / "odearena" / "backends" / "scipy_fd.py").read_text()
+    files = ["odearena/cli/main.py", "odearena/cli/side.py", "benches/test_solve.py"]
+    files += ["backends/scipy_fd.py", "problems/pendulum.toml"]
+    commit(tmp_path / "clone", dict.fromkeys(files, "# of the clone"))
+    provide_odearena("the base", Path(sys.executable), tmp_path / "clone", tmp_path / "harness")
+    for name in files:
+        provided = tmp_path / "harness" / "odearena" / name.removeprefix("odearena/")
+        assert provided.read_text() == "# of the clone"
+
+
+def odearena_that_sends(message):
+    """The files of an odearena whose side sends that as its plan. None stands for no side."""
+    names = ["odearena/__init__.py", "odearena/cli/__init__.py", "odearena/cli/main.py"]
+    names += [f"{folder}/README" for folder in ("backends", "problems", "benches")]
+    files = dict.fromkeys(names, "")
+    if message is not None:
+        files["odearena/cli/side.py"] = f"print({json.dumps(message)!r}, flush=True); input()"
+    return files
+
+
+@pytest.mark.parametrize(
+    ("plan", "cause", "advice"),
+    [
+        (None, "is too old", "name a later commit"),
+        ({"rows": []}, "is too old", "name a later commit"),
+        ({"definition": 2}, "speaks protocol 2", "name a later commit"),
+        ({"definition": 99}, "speaks protocol 99", "run the command with that side's odearena"),
+    ],
+)
+def test_a_side_of_another_protocol_is_refused(repository, capsys, plan, cause, advice):
+    base = commit(repository, odearena_that_sends(plan))
+    assert main(["regress", "--base", base, "--out", "../out"]) == 2
+    assert (
+        f"the base, {base[:10]}, cannot be measured: its odearena {cause}, and the gate speaks "
+        f"protocol {PROTOCOL}; {advice}"
+    ) in capsys.readouterr().err
+
+
+def test_a_side_refuses_a_gate_of_another_protocol(repository, capsys, monkeypatch):
+    monkeypatch.setattr("odearena.gate.side.PROTOCOL", 99)
+    assert main(["regress", "decay.toml", "-b", "bench.py", "--out", "../out"]) == 2
+    message = capsys.readouterr().err
+    assert f"its odearena speaks protocol {PROTOCOL}, and the gate speaks protocol 99" in message
 
 
 def test_a_shallow_clone_with_a_submodule_is_copied_whole(repository, tmp_path):

@@ -7,7 +7,8 @@ from repositories import BENCH, LIBRARY, ONCE, commit, git, snapshot
 from support import command
 
 from odearena.gate.history.reading import read_history
-from odearena.gate.rules import Rules, read_rules
+from odearena.gate.rules import Rules
+from odearena.gate.rules_file import read_rules
 from odearena.store.record import read_records
 
 

@@ -150,7 +150,7 @@ def test_a_loose_tolerance_excuses_only_an_honest_error(planted, backend, status
     assert row["needed_tol"] == pytest.approx(needed or np.nan, nan_ok=True)
 
 
-@pytest.mark.parametrize(("is_earlier", "verdict"), [(True, "unchanged"), (False, "regressed")])
+@pytest.mark.parametrize(("is_earlier", "verdict"), [(True, "inconclusive"), (False, "regressed")])
 def test_the_gate_blames_no_change_for_a_closer_look_that_the_base_never_had(
     planted, tmp_path, is_earlier, verdict
 ):

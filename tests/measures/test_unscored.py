@@ -10,8 +10,7 @@ from support import DECAY_DATA, FAULTY, command, one_state, rows_of
 from odearena.base.errors import NoReferenceError
 from odearena.cli.main import main
 from odearena.measures import fit
-from odearena.store.measurement import Outcome, sketch
-from odearena.store.run import Run
+from odearena.store.measurement import sketch
 
 NO_TIME = ["--reference-timeout", "1e-9"]
 RUN = ["run", "decay.toml", "-b", str(FAULTY), "--measure", "gradient", "--out", "out"]
@@ -91,15 +90,6 @@ def test_a_fit_gives_its_parameters_and_says_that_they_are_unchecked(decay, caps
     assert answer["parameters"] == pytest.approx({"k": 0.5})
     assert "no reference to check the fit against" in err
     assert "fit.png: cannot be drawn" in err
-
-
-def test_the_gates_driver_gets_only_what_the_first_release_reads(run):
-    stored = Run.load(run[0] / "out").measurements.values()
-    outcome = next(each.worst for each in stored if each.worst.status == "unscored")
-    sent = json.loads(json.dumps(outcome.sent()))
-    assert list(sent) == ["status", "reason", "samples", "first_call_s", "values", "details"]
-    assert sent["status"] == "failed"
-    assert Outcome.received(sent) == outcome
 
 
 def test_long_answers_keep_their_distances():

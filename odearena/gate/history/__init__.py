@@ -1,1 +1,1 @@
-"""Each measure over many commits or runs, and where it changed."""
+"""Follows each row over many commits or runs, and marks where it changed."""

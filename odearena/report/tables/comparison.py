@@ -32,8 +32,8 @@ _IN_TURNS = (
     "the warm times, and can differ from the quotient of those."
 )
 _APART = (
-    "Some rows were not timed in turns with the others, so their intervals are wide. With one "
-    "process each, they reach a factor of 2.8 on either side."
+    "Some rows were not timed in turns with the others, so they have wide 99% intervals. With "
+    "one process each, those reach a factor of 2.4 on either side."
 )
 _POINTS = (
     "A gradient's time is the mean over the guess and a few points that a fit passes through, and "
