@@ -1,4 +1,4 @@
-"""The array types used throughout, and what is done with read-only arrays."""
+"""The array types that are used throughout, and a few small functions of arrays."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,9 +13,11 @@ Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 
 _AnyArray = TypeVar("_AnyArray", bound=NDArray[Any])
+_Placed = TypeVar("_Placed")
 
 
 def read_only(array: _AnyArray) -> _AnyArray:
+    """Forbids writing to the array, and gives it back."""
     array.flags.writeable = False
     return array
 
@@ -25,20 +27,33 @@ def norm(values: ArrayLike) -> float:
     return float(np.hypot.reduce(np.ravel(values), initial=0.0))
 
 
-def remember_last(place: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    """`place`, skipped when it is given the same read-only array again."""
-    last: tuple[Array, Any] | None = None
+def remember_last(place: Callable[[Array], _Placed]) -> Callable[[Array], _Placed]:
+    """Spares a solver from moving the same data to its device in every call.
 
-    def cached(array: Array) -> Any:
-        nonlocal last
-        if last is None or last[0] is not array or array.flags.writeable:
-            last = (array, place(array))
-        return last[1]
+    The harness passes the same read-only readings and weights to a solver again and again.
 
-    return cached
+    Args:
+        place: A function of one NumPy array, such as one that copies it to a GPU.
+
+    Returns:
+        A function that gives what `place` gives. It calls `place` only if its argument is not the
+        very array of the last call, or if that array is writeable and so may have changed.
+    """
+    last_array: Array | None = None
+    last_result: _Placed
+
+    def remembering(array: Array) -> _Placed:
+        nonlocal last_array, last_result
+        if array is not last_array or array.flags.writeable:
+            last_result = place(array)
+            last_array = array
+        return last_result
+
+    return remembering
 
 
 def require_finite(what: str, *values: Array | float) -> None:
+    """Raises SolverError unless all the values are finite. `what` names them in its message."""
     if not all(np.isfinite(value).all() for value in values):
         raise SolverError(
             f"the {what} is not finite; try a tighter --tol, more --max-steps or another backend"

@@ -1,52 +1,73 @@
-"""Symbolic first derivatives, so that the reference owes nothing to any library's autodiff."""
+"""Our own derivatives, so that the reference owes nothing to any library's autodiff."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial, reduce
 
 import numpy as np
 
 from odearena.model.graph import VARIABLES, Graph
-from odearena.model.operations import CONDITIONS
+from odearena.model.operations import OPERATIONS, PIECEWISE_CONSTANT, names_where
+from odearena.model.terms import Term, node_in
 
-_EXACT = ("take", "concatenate", "where", "negative", "abs", "minimum", "maximum")
+# The operations that add no rounding error.
+_EXACT = ("take", "concatenate", *names_where(lambda operation: operation.is_exact))
+# The variables that `pull_back` differentiates by.
+_INDEPENDENT = ("t", "y", "u", "p")
 
 
 def derivatives(graph: Graph, roots: Sequence[int], leaves: Sequence[int]) -> list[dict[int, int]]:
-    """For each root, {k: ∂root/∂leaves[k]}. Derivatives that are always zero are left out."""
+    """The sparse Jacobian of some numbers by some single variables.
+
+    Returns:
+        For each root, {k: the node of ∂root/∂leaves[k]}. A derivative that is always zero is left
+        out.
+    """
     if graph.has_arrays(roots):
-        return [_in_reverse(graph, root, leaves) for root in roots]
+        return [_gradient_in_reverse(graph, root, leaves) for root in roots]
     zero = graph.constant(0)
-    found = {leaf: {column: graph.constant(1)} for column, leaf in enumerate(leaves)}
+    gradients = {leaf: {column: graph.constant(1)} for column, leaf in enumerate(leaves)}
     for node in graph.needed(roots):
         op, args, *_ = graph.nodes[node]
-        inner = [found.get(arg, {}) for arg in args]
-        if not any(inner):
+        of_args = [gradients.get(arg, {}) for arg in args]
+        if not any(of_args):
             continue
-        total: dict[int, int] = {}
+        gradient: dict[int, int] = {}
         if op == "where":
-            for column in sorted(inner[1] | inner[2]):
-                branches = (inner[1].get(column, zero), inner[2].get(column, zero))
-                total[column] = graph.apply("where", args[0], *branches)
+            _, if_true, if_false = of_args
+            for column in sorted(if_true | if_false):
+                branches = (if_true.get(column, zero), if_false.get(column, zero))
+                gradient[column] = graph.apply("where", args[0], *branches)
         else:
-            for slope, tangents in zip(_slopes(graph, node), inner, strict=True):
-                for column, tangent in tangents.items():
+            for slope, of_arg in zip(slopes(graph, node), of_args, strict=True):
+                for column, tangent in of_arg.items():
                     term = graph.apply("chain", slope, tangent)
-                    total[column] = graph.apply("add", total.get(column, zero), term)
-        found[node] = {column: entry for column, entry in total.items() if entry != zero}
-    return [found.get(root, {}) for root in roots]
+                    gradient[column] = graph.apply("add", gradient.get(column, zero), term)
+        gradients[node] = {column: entry for column, entry in gradient.items() if entry != zero}
+    return [gradients.get(root, {}) for root in roots]
 
 
-def _in_reverse(graph: Graph, root: int, leaves: Sequence[int]) -> dict[int, int]:
+def _gradient_in_reverse(graph: Graph, root: int, leaves: Sequence[int]) -> dict[int, int]:
+    """One row of `derivatives`, for a graph whose variables may be arrays."""
     columns = {(graph.nodes[leaf].op, graph.nodes[leaf].value): k for k, leaf in enumerate(leaves)}
-    found: dict[int, int] = {}
+    gradient: dict[int, int] = {}
     for variable, cotangent in pull_back(graph, root, graph.constant(1)).items():
         block = graph.nodes[variable]
         for k in range(block.size):
-            if (column := columns.get((block.op, block.value + k))) is not None:
-                earlier = found.get(column, graph.constant(0))
-                found[column] = graph.apply("add", earlier, graph.take(cotangent, k))
-    return found
+            column = columns.get((block.op, block.value + k))
+            if column is not None:
+                earlier = gradient.get(column, graph.constant(0))
+                gradient[column] = graph.apply("add", earlier, graph.take(cotangent, k))
+    return gradient
+
+
+def slopes(graph: Graph, node: int) -> list[int]:
+    """The derivative of an elementwise node by each of its arguments."""
+    op, args, *_ = graph.nodes[node]
+    rule = OPERATIONS[op].slopes
+    if rule is None:
+        return [graph.constant(0) for _ in args]
+    terms = [Term(graph, arg) for arg in args]
+    return [node_in(graph, slope) for slope in rule(Term(graph, node), *terms)]
 
 
 def push_forward(
@@ -55,68 +76,91 @@ def push_forward(
     tangent: Callable[[int], int | None],
     *,
     rounding: bool = False,
-    fixed: Collection[int] = (),  # nodes that count as constants
+    fixed: Collection[int] = (),
 ) -> list[int]:
-    """Forward mode: each root's tangent, given each variable's, which is None for a fixed one.
+    """Differentiates in forward mode, and gives the node of each root's tangent.
 
-    With `rounding` it is a running error bound, in units of the machine's epsilon: no terms
-    cancel, and each operation adds the size of its result.
+    Args:
+        graph: The graph that has the roots, and that gains the tangents.
+        roots: The nodes to differentiate.
+        tangent: Gives the tangent of a variable's node, or None if that variable is held fixed.
+        rounding: Whether to give a running error bound instead, in units of the machine's epsilon.
+            Then no terms cancel, and each operation adds the size of its result.
+        fixed: Further nodes that count as constants.
     """
-    found: dict[int, int] = {}
+    tangents: dict[int, int] = {}
 
-    def size(node: int) -> int:
+    def magnitude(node: int) -> int:
         return graph.apply("abs", node) if rounding else node
 
-    def of(node: int) -> int:
-        return found[node] if node in found else graph.array(np.zeros(graph.shape(node)))
+    def tangent_of(node: int) -> int:
+        return tangents[node] if node in tangents else graph.array(np.zeros(graph.shape(node)))
+
+    def terms_of(node: int) -> list[int]:
+        op, args, *_ = graph.nodes[node]
+        match op:
+            case "take":
+                return [graph.take(tangent_of(args[0]), graph.nodes[node].positions)]
+            case "sum":
+                return [graph.sum(tangent_of(args[0]))]
+            case "concatenate":
+                return [graph.concatenate(map(tangent_of, args))]
+            case "where":
+                return [graph.apply(op, args[0], tangent_of(args[1]), tangent_of(args[2]))]
+        terms = []
+        if op == "matmul":
+            a, b = args
+            if a in tangents:
+                terms.append(graph.matmul(tangents[a], magnitude(b)))
+            if b in tangents:
+                terms.append(graph.matmul(magnitude(a), tangents[b]))
+            return terms
+        for arg, slope in zip(args, slopes(graph, node), strict=True):
+            if arg in tangents:
+                # A constant slope that is not 0 needs none of the chain rule's care for 0 × ∞.
+                product = "multiply" if graph.value(slope) else "chain"
+                terms.append(graph.apply(product, magnitude(slope), tangents[arg]))
+        return terms
 
     for node in graph.needed(roots):
         op, args, *_ = graph.nodes[node]
-        if op in VARIABLES and (given := tangent(node)) is not None:
-            found[node] = given
-        if op in (*CONDITIONS, "sign") or found.keys().isdisjoint(args) or node in fixed:
+        if op in VARIABLES:
+            given = tangent(node)
+            if given is not None:
+                tangents[node] = given
+        if op in PIECEWISE_CONSTANT or tangents.keys().isdisjoint(args) or node in fixed:
             continue
-        match op:
-            case "take":
-                terms = [graph.take(of(args[0]), graph.nodes[node].positions)]
-            case "sum":
-                terms = [graph.sum(of(args[0]))]
-            case "concatenate":
-                terms = [graph.concatenate(map(of, args))]
-            case "where":
-                terms = [graph.apply(op, args[0], *map(of, args[1:]))]
-            case "matmul":
-                a, b = args
-                terms = [graph.matmul(found[a], size(b))] if a in found else []
-                terms += [graph.matmul(size(a), found[b])] if b in found else []
-            case _:
-                terms = [
-                    graph.apply(
-                        "multiply" if graph.value(slope) else "chain", size(slope), found[arg]
-                    )
-                    for arg, slope in zip(args, _slopes(graph, node), strict=True)
-                    if arg in found
-                ]
-        terms += [size(node)] if rounding and op not in _EXACT else []
-        found[node] = graph.broadcast(reduce(partial(graph.apply, "add"), terms), graph.shape(node))
-    return [*map(of, roots)]
+        terms = terms_of(node)
+        if rounding and op not in _EXACT:
+            terms.append(magnitude(node))
+        total = reduce(partial(graph.apply, "add"), terms)
+        tangents[node] = graph.broadcast(total, graph.shape(node))
+    return [tangent_of(root) for root in roots]
 
 
 def pull_back(graph: Graph, root: int, seed: int) -> dict[int, int]:
-    """Reverse mode: {variable: ∂(seed · root)/∂variable}, at about the cost of the root itself."""
+    """Differentiates in reverse mode, which costs about as much as the root itself.
+
+    Returns:
+        For each node of t, y, u or p that the root uses, the node of ∂(seed · root)/∂variable.
+    """
     needed = graph.needed([root])
-    moving: set[int] = set()
+    varying: set[int] = set()
     for node in needed:
         op, args, *_ = graph.nodes[node]
-        if op in VARIABLES[:4] or (moving.intersection(args) and op not in (*CONDITIONS, "sign")):
-            moving.add(node)
-    found = {root: seed} if root in moving else {}
+        if op in _INDEPENDENT or (varying.intersection(args) and op not in PIECEWISE_CONSTANT):
+            varying.add(node)
+    cotangents = {root: seed} if root in varying else {}
     for node in reversed(needed):
-        if node in found and (args := graph.nodes[node].args):
-            for arg, share in zip(args, _shares(graph, node, found[node]), strict=True):
-                if arg in moving:
-                    found[arg] = graph.apply("add", found.get(arg, graph.constant(0)), share)
-    return {node: found[node] for node in sorted(found) if graph.nodes[node].op in VARIABLES}
+        args = graph.nodes[node].args
+        if node not in cotangents or not args:
+            continue
+        for arg, share in zip(args, _shares(graph, node, cotangents[node]), strict=True):
+            if arg in varying:
+                earlier = cotangents.get(arg, graph.constant(0))
+                cotangents[arg] = graph.apply("add", earlier, share)
+    variables = [node for node in sorted(cotangents) if graph.nodes[node].op in VARIABLES]
+    return {variable: cotangents[variable] for variable in variables}
 
 
 def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
@@ -131,109 +175,53 @@ def _shares(graph: Graph, node: int, cotangent: int) -> list[int]:
         case "concatenate":
             return cut_apart(graph, node, cotangent)
         case "matmul":
-            inner = graph.shape(args[1])[0]
-            a, b = (
-                graph.places(args[0]).reshape(-1, inner),
-                graph.places(args[1]).reshape(inner, -1),
-            )
-            g = graph.reshape(cotangent, (len(a), b.shape[1]))
-            products = (
-                graph.matmul(g, graph.take(args[1], b.T)),
-                graph.matmul(graph.take(args[0], a.T), g),
-            )
-            return [graph.reshape(x, graph.shape(y)) for x, y in zip(products, args, strict=True)]
+            return _shares_of_factors(graph, args[0], args[1], cotangent)
         case "where":
             zero = graph.constant(0)
-            taken = ((cotangent, zero), (zero, cotangent))
-            shares = [zero, *(graph.apply("where", args[0], *sides) for sides in taken)]
+            if_true = graph.apply("where", args[0], cotangent, zero)
+            if_false = graph.apply("where", args[0], zero, cotangent)
+            shares = [zero, if_true, if_false]
         case _:
-            shares = [graph.apply("chain", slope, cotangent) for slope in _slopes(graph, node)]
+            shares = [graph.apply("chain", slope, cotangent) for slope in slopes(graph, node)]
+    # A single number that was broadcast gets the sum over all entries.
     return [
         share if graph.shape(arg) else graph.sum(graph.reshape(share, (-1,)))
         for arg, share in zip(args, shares, strict=True)
     ]
 
 
+def _shares_of_factors(graph: Graph, a: int, b: int, cotangent: int) -> list[int]:
+    """If AB has the cotangent G, then A gets GBᵀ and B gets AᵀG. A vector counts as a matrix."""
+    inner = graph.shape(b)[0]
+    places_of_a = graph.places(a).reshape(-1, inner)
+    places_of_b = graph.places(b).reshape(inner, -1)
+    matrix = graph.reshape(cotangent, (len(places_of_a), places_of_b.shape[1]))
+    share_of_a = graph.matmul(matrix, graph.take(b, places_of_b.T))
+    share_of_b = graph.matmul(graph.take(a, places_of_a.T), matrix)
+    return [graph.reshape(share_of_a, graph.shape(a)), graph.reshape(share_of_b, graph.shape(b))]
+
+
 def cut_apart(graph: Graph, concatenation: int, cotangent: int) -> list[int]:
-    """Each of the concatenation's arguments gets its own stretch."""
+    """Gives each argument of a concatenation its own stretch of the cotangent."""
     ends = np.cumsum([graph.nodes[arg].size for arg in graph.nodes[concatenation].args])
-    return [graph.take(cotangent, at) for at in np.split(np.arange(ends[-1]), ends[:-1])]
+    stretches = np.split(np.arange(ends[-1]), ends[:-1])
+    return [graph.take(cotangent, stretch) for stretch in stretches]
 
 
 def put_back(graph: Graph, take: int, cotangent: int) -> int:
-    """Each entry of the take's argument gets the sum over the places that it went to."""
-    source, went = graph.nodes[graph.nodes[take].args[0]], graph.nodes[take].positions.ravel()
-    order, counts = np.argsort(went, kind="stable"), np.bincount(went, minlength=source.size)
-    table = np.full((source.size, counts.max()), len(went))  # past the end, where a zero is added
-    table[went[order], np.arange(len(went)) - (counts.cumsum() - counts)[went[order]]] = order
+    """Gives each entry of a take's argument the sum of the cotangent over the places it went to.
+
+    The graph has no scatter. So a table lists those places for each entry, and its rows are
+    gathered and summed.
+    """
+    source = graph.nodes[graph.nodes[take].args[0]]
+    origins = graph.nodes[take].positions.ravel()  # for each place, the entry that went there
+    order = np.argsort(origins, kind="stable")
+    counts = np.bincount(origins, minlength=source.size)
+    rows = origins[order]
+    row_starts = counts.cumsum() - counts
+    # A row that is not full points past the end of the cotangent, where a zero is added.
+    table = np.full((source.size, counts.max()), len(origins))
+    table[rows, np.arange(len(origins)) - row_starts[rows]] = order
     padded = graph.concatenate([cotangent, graph.constant(0)])
     return graph.sum(graph.take(padded, table.reshape(*source.shape, -1)))
-
-
-def _slopes(graph: Graph, node: int) -> list[int]:
-    """∂node/∂argument, for each of its arguments."""
-    op, args, *_ = graph.nodes[node]
-    a, b = args[0], args[-1]
-    f, number = graph.apply, graph.constant
-    one, half = number(1), number(0.5)
-
-    def square(x: int) -> int:
-        return f("multiply", x, x)
-
-    match op:
-        case "add":
-            return [one, one]
-        case "subtract":
-            return [one, number(-1)]
-        case "negative":
-            return [number(-1)]
-        case "multiply" | "chain":
-            return [b, a]
-        case "divide":
-            return [f("divide", one, b), f("negative", f("divide", node, b))]
-        case "power":
-            lower = f("power", a, f("subtract", b, one))
-            return [f("chain", b, lower), f("chain", node, f("log", a))]
-        case "sin":
-            return [f("cos", a)]
-        case "cos":
-            return [f("negative", f("sin", a))]
-        case "tan":
-            return [f("add", one, square(node))]
-        case "asin" | "acos":
-            root = f("sqrt", f("subtract", one, square(a)))
-            return [f("divide", number(1 if op == "asin" else -1), root)]
-        case "atan":
-            return [f("divide", one, f("add", one, square(a)))]
-        case "atan2":
-            radius2 = f("add", square(a), square(b))
-            return [f("divide", b, radius2), f("negative", f("divide", a, radius2))]
-        case "sinh":
-            return [f("cosh", a)]
-        case "cosh":
-            return [f("sinh", a)]
-        case "tanh":
-            return [f("subtract", one, square(node))]
-        case "erf":
-            return [
-                f("multiply", number(2 / math.sqrt(math.pi)), f("exp", f("negative", square(a))))
-            ]
-        case "expit":
-            return [f("multiply", node, f("expit", f("negative", a)))]
-        case "softplus":
-            return [f("expit", a)]
-        case "exp":
-            return [node]
-        case "log":
-            return [f("divide", one, a)]
-        case "log10":
-            return [f("divide", number(1 / math.log(10)), a)]
-        case "sqrt":
-            return [f("divide", half, node)]
-        case "abs":
-            return [f("sign", a)]
-        case "maximum" | "minimum":  # a tie is shared evenly, as a central difference has it
-            lead = f("multiply", half, f("sign", f("subtract", a, b)))
-            shares = [f("add", half, lead), f("subtract", half, lead)]
-            return shares if op == "maximum" else shares[::-1]
-    return [number(0)] * len(args)  # sign, comparisons and logic are piecewise constant

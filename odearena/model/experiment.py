@@ -14,14 +14,17 @@ OCCASION = ", occasion "  # in the name of an experiment's part between two rese
 
 @dataclass(frozen=True, eq=False)
 class Signal:
-    """An input's samples, sorted by time. Of several at one time, the last holds from then on."""
+    """An input's samples, sorted by time. Of several at one time, the last holds from then on.
+
+    Between two samples it is interpolated if it is `linear`, and otherwise keeps its value.
+    """
 
     times: Array
     values: Array
     linear: bool
 
     def at(self, t: Array) -> tuple[Array, Array]:
-        """Value and slope just after each t."""
+        """The value and the slope just after each t."""
         sample = np.maximum(np.searchsorted(self.times, t, side="right") - 1, 0)
         slopes = np.zeros_like(self.values)
         if self.linear:
@@ -42,46 +45,74 @@ class Signal:
 
 
 class Impulses(NamedTuple):
-    """An input for events: it has a value on the segment that starts at one, and is else 0."""
+    """An input for events. It has an event's value on the segment that starts there, or else 0."""
 
     times: Array
     values: Array
 
     def switches(self) -> Array:
+        """The times of the events, at each of which a segment starts."""
         return self.times
 
 
 class Segment(NamedTuple):
-    """A stretch on which the inputs are smooth: u(t) = level + slope × (t − times[0])."""
+    """A stretch of time on which the inputs are smooth: u(t) = level + slope × (t − times[0]).
 
-    times: Array  # its start, the readings inside it, and its end
+    Attributes:
+        times: Its start, the times of the readings inside it, and its end.
+        level: The U inputs at its start.
+        slope: Their slopes, which are 0 unless an input is interpolated.
+    """
+
+    times: Array
     level: Array
     slope: Array
 
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    """A solver gives the state at `times`; row r of the data is compared at `times[rows[r]]`.
+    """One run of the system: its times, its inputs and its readings, in read-only arrays.
 
-    With T times, R rows, K observed columns, U inputs and S segments:
+    A solver starts at `times[0]` and gives the state at all `times`. Row r of the data is compared
+    with the model at `times[rows[r]]`. The inputs may jump or bend between two `segments`, so a
+    solver should not step across such a time.
+
+    Below there are T times, R rows of data, K observed columns, U inputs and S segments.
+
+    Attributes:
+        times: (T,) The start, each reading's time and each switch, strictly increasing.
+        rows: (R,) The place in `times` of each row. Replicates point to the same time.
+        readings: (R, K) What was measured, with 0 where a reading is missing.
+        weights: (R, K) 0 where a reading is missing. Otherwise 1, or 1 / sigma² if a column of the
+            data gives sigma.
+        inputs: (T, U) The inputs at each time.
+        edges: (S + 1,) The places in `times` where the segments start, and where the last ends.
+        levels: (S, U) The inputs at the start of each segment.
+        slopes: (S, U) Their slopes on each segment.
+        name: Its name, if it is one among several.
+        places: The places of the model's parameters among the problem's, if those differ.
+        impulses: The places of the inputs that carry events. Such an input has its value on the
+            segment that its event starts.
+        begins: The time at which it begins, if the earlier times only bring it to a steady state.
     """
 
-    times: Array  # (T,) strictly increasing: the start, each reading's time and each switch
-    rows: Indices  # (R,) replicates point to the same time
-    readings: Array  # (R, K) 0 in a gap
-    weights: Array  # (R, K) 0 in a gap; else 1, or 1 / sigma² where a column gives sigma
-    inputs: Array  # (T, U) at each time
-    edges: Indices  # (S + 1,) where in `times` the segments start, and where the last ends
-    levels: Array  # (S, U)
-    slopes: Array  # (S, U)
-    name: str = ""  # of one among several
-    places: Indices | None = None  # of the model's parameters among the problem's, if they differ
-    impulses: tuple[int, ...] = ()  # the inputs that carry events, on the segment that one starts
-    begins: float | None = None  # if its first times only bring it to a steady state
+    times: Array
+    rows: Indices
+    readings: Array
+    weights: Array
+    inputs: Array
+    edges: Indices
+    levels: Array
+    slopes: Array
+    name: str = ""
+    places: Indices | None = None
+    impulses: tuple[int, ...] = ()
+    begins: float | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if isinstance(value := getattr(self, field.name), np.ndarray):
+            value = getattr(self, field.name)
+            if isinstance(value, np.ndarray):
                 read_only(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,19 +121,20 @@ class Experiment:
 
     @property
     def start(self) -> float:
+        """The time at which the experiment proper begins, after any settling."""
         return float(self.times[0]) if self.begins is None else self.begins
 
     @property
-    def layout(self) -> tuple[Any, ...]:
-        """Experiments that agree in this differ only in numbers, and can share compiled code."""
+    def layout(self) -> tuple[bytes, bytes, bool]:
+        """A key for its structure. Experiments with equal keys can share compiled code."""
         return self.rows.tobytes(), self.edges.tobytes(), bool(self.slopes.any())
 
     def own(self, p: NDArray[Any]) -> NDArray[Any]:
-        """The model's parameters for this experiment, out of the problem's."""
+        """Picks the model's parameters for this experiment from the last axis of the problem's."""
         return p if self.places is None else p[..., self.places]
 
     def among(self, slopes: Array, count: int) -> Array:
-        """Derivatives by its own parameters, as derivatives by all `count` of the problem's."""
+        """Turns derivatives by its own parameters into those by all `count` of the problem's."""
         if self.places is None:
             return slopes
         whole = np.zeros((*slopes.shape[:-1], count))
@@ -111,6 +143,7 @@ class Experiment:
 
     @property
     def segments(self) -> list[Segment]:
+        """The S stretches between the switches of the inputs. Each starts where the last ends."""
         return [
             Segment(self.times[start : end + 1], level, slope)
             for (start, end), level, slope in zip(
@@ -121,32 +154,49 @@ class Experiment:
 
 @dataclass(frozen=True, eq=False)
 class Design:
-    """All of an experiment but the values of its readings."""
+    """All of an experiment but the values of its readings.
+
+    Attributes:
+        t0: The start time.
+        signals: The course of each input.
+        times: The time of each row. They are at or after t0, and in any order.
+        weights: The weight of each reading, with a row for each time.
+        name, places, begins: As in `Experiment`.
+    """
 
     t0: float
     signals: tuple[Signal | Impulses, ...]
-    times: Array  # of the rows: at or after t0, and in any order
+    times: Array
     weights: Array
     name: str = ""
     places: Indices | None = None
     begins: float | None = None
 
     def with_rows(self, rows: Indices) -> "Design":
+        """The same design with only those rows."""
         return replace(self, times=self.times[rows], weights=self.weights[rows])
 
     def at_times(self, times: Array) -> "Design":
-        """With a reading in each column that has any, weighted as those around it are."""
+        """The same design with rows at other times.
+
+        Each has a reading in every column that has any, weighted as those around it are.
+        """
         known = self.with_rows(np.argsort(self.times))
-        columns = [
-            np.interp(times, known.times[each > 0], each[each > 0]) if each.any() else 0 * times
-            for each in known.weights.T
-        ]
-        return replace(self, times=times, weights=np.column_stack(columns))
+        weights = np.zeros((len(times), known.weights.shape[1]))
+        for k, column in enumerate(known.weights.T):
+            present = column > 0
+            if present.any():
+                weights[:, k] = np.interp(times, known.times[present], column[present])
+        return replace(self, times=times, weights=weights)
 
 
 def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
-    t0, signals, order = design.t0, design.signals, np.argsort(design.times, kind="stable")
-    times, weights = design.times[order], design.weights[order]
+    """Sorts the design's rows with their readings, and cuts its time into segments."""
+    t0 = design.t0
+    signals = design.signals
+    order = np.argsort(design.times, kind="stable")
+    times = design.times[order]
+    weights = design.weights[order]
     readings = np.where(design.weights > 0, readings, 0.0)[order]
     switches = np.concatenate([np.empty(0), *(signal.switches() for signal in signals)])
     switches = switches[(switches > t0) & (switches < times[-1])]
@@ -159,14 +209,17 @@ def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
         return np.searchsorted(grid, t, side="right") - 1
 
     edges = np.unique(np.concatenate([[0, len(grid) - 1], place(switches)]))
-    starts, middles = grid[edges[:-1]], (grid[edges[:-1]] + grid[edges[1:]]) / 2
-    levels, slopes = np.zeros((2, len(starts), len(signals)))
+    starts = grid[edges[:-1]]
+    middles = (starts + grid[edges[1:]]) / 2
+    levels = np.zeros((len(starts), len(signals)))
+    slopes = np.zeros_like(levels)
     inputs = np.zeros((len(grid), len(signals)))
     for k, signal in enumerate(signals):
         if isinstance(signal, Impulses):
             due = (signal.times >= t0) & (place(signal.times) < len(grid) - 1)
             levels[np.searchsorted(edges, place(signal.times[due])), k] = signal.values[due]
             continue
+        # At a segment's start, rounding could put a time on the wrong side of the switch.
         values, slopes[:, k] = signal.at(middles)
         levels[:, k] = values - slopes[:, k] * (middles - starts)
         inputs[:, k], _ = signal.at(grid)
@@ -182,13 +235,13 @@ def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
         slopes=slopes,
         name=design.name,
         places=design.places,
-        impulses=tuple(k for k, each in enumerate(signals) if isinstance(each, Impulses)),
+        impulses=tuple(k for k, signal in enumerate(signals) if isinstance(signal, Impulses)),
         begins=design.begins,
     )
 
 
 def inputs_at(experiment: Experiment, times: Array) -> Array:
-    """As in `Experiment.inputs`, those that carry events are 0 at every time."""
+    """The inputs at any times, with a row for each. Those that carry events are always 0."""
     starts = experiment.times[experiment.edges[:-1]]
     segment = np.searchsorted(starts, times, side="right") - 1
     elapsed = (times - starts[segment])[:, None]
@@ -200,13 +253,13 @@ def inputs_at(experiment: Experiment, times: Array) -> Array:
 def resampled(experiment: Experiment, count: int, *, times_too: bool = False) -> Experiment:
     """The same start and inputs, with empty rows at `count` even times and at each switch.
 
-    With `times_too`, also at all of its own times. No row is before the experiment has begun.
+    With `times_too`, it has rows at all of its own times as well. No row is before its `start`.
     """
-    old, start = experiment.times, experiment.start
-    times = np.union1d(
-        np.linspace(start, old[-1], count), old if times_too else old[experiment.edges]
-    )
-    rows, inputs = np.flatnonzero(times >= start), inputs_at(experiment, times)
+    old = experiment.times
+    kept = old if times_too else old[experiment.edges]
+    times = np.union1d(np.linspace(experiment.start, old[-1], count), kept)
+    rows = np.flatnonzero(times >= experiment.start)
+    inputs = inputs_at(experiment, times)
     if times_too:
         inputs[np.searchsorted(times, old)] = experiment.inputs
     empty = np.zeros((len(rows), experiment.readings.shape[1]))
@@ -223,11 +276,24 @@ def resampled(experiment: Experiment, count: int, *, times_too: bool = False) ->
 
 @dataclass(frozen=True, eq=False)
 class Simulation:
+    """How to make data like a problem's own.
+
+    Attributes:
+        designs: The design of each experiment.
+        count: How many of the times to draw at random, or None for all of them.
+        noise: Each column's standard deviation, or None for that of the real data.
+        relative_noise: For each column, the share of its value that is added in quadrature.
+        seed: The seed of the random numbers.
+        grid: The settings that the robustness study varies, each with its values.
+        replaces_data: Whether the problem has no data file, so that its data are simulated.
+        refusal: The reason, if these times cannot be simulated with the data that were read.
+    """
+
     designs: tuple[Design, ...]
-    count: int | None  # how many of the times to draw at random; None for all
-    noise: Array | None  # each column's standard deviation; None for that of the real data
-    relative_noise: Array  # and the share of its value that is added in quadrature
+    count: int | None
+    noise: Array | None
+    relative_noise: Array
     seed: int
-    grid: tuple[tuple[str, tuple[float, ...]], ...]  # of the robustness study
-    replaces_data: bool  # the problem has no data file
-    refusal: str = ""  # the reason, if these times cannot be simulated with the data that are read
+    grid: tuple[tuple[str, tuple[float, ...]], ...]
+    replaces_data: bool
+    refusal: str = ""

@@ -7,65 +7,88 @@ samples bound it. A cell of time in which no argument travels further than that 
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.graph import Graph
+from odearena.model.operations import OPERATIONS, Scale, names_where
+from odearena.model.terms import Term, call
 from odearena.model.vectorised import vectorised
 
-JUMPS = ("less", "less_equal", "sign", "atan2")
-SWITCHES = (*JUMPS, "abs", "minimum", "maximum")
-SAMPLES = np.linspace(0, 1, 9)  # of a cell. Values at them are along the first axis
-ROUNDING = 8 * np.finfo(float).eps  # times a running error bound, what may be rounding alone
+# The operations whose value can jump, and those whose value or slope can.
+JUMPS = names_where(lambda operation: operation.switch == "jump")
+SWITCHES = names_where(lambda operation: operation.switch)
+# Where a cell is sampled, as fractions of it. Values at these points lie along the first axis.
+SAMPLES = np.linspace(0, 1, 9)
+# A value that is smaller than this times its running error bound may be rounding alone.
+ROUNDING = 8 * np.finfo(float).eps
 
-_KINDS = ("exp", "tanh", "atan", "sin", "pole")
+_KINDS: tuple[str, ...] = get_args(Scale)
 _SATURATION = {"exp": 745.0, "tanh": 20.0, "atan": 1e17}  # beyond it, float64 shows no change
 _STEEP = 8  # a higher power is an exponential in all but name
 _BEND = 0.15  # in the log of a denominator; passing near zero always bends it by over 0.4
-_PARTS = np.linspace(0, 1, 5)
+_PARTS = np.linspace(0, 1, 5)  # where a rough cell is cut, as fractions of it
 
 
 def depending(graph: Graph, roots: Sequence[int], variables: Collection[str]) -> list[int]:
-    """The nodes beneath the roots that use one of the variables, in order."""
-    found: dict[int, None] = {}
+    """The roots and the nodes beneath them that use one of the variables, in the graph's order."""
+    dependents: set[int] = set()
     for node in graph.needed(roots):
         op, args, *_ = graph.nodes[node]
-        if op in variables or not found.keys().isdisjoint(args):
-            found[node] = None
-    return list(found)
+        if op in variables or not dependents.isdisjoint(args):
+            dependents.add(node)
+    return sorted(dependents)
 
 
 def surface(graph: Graph, switch: int, args: Sequence[int] = ()) -> int:
-    """The function whose sign decides the switch, or would with other arguments."""
-    op, args = graph.nodes[switch].op, args or graph.nodes[switch].args
-    g = args[0] if op in ("sign", "abs", "atan2") else graph.apply("subtract", *args)
-    return graph.broadcast(g, graph.shape(switch))
+    """The node whose sign decides the switch, or would if the switch had these other arguments."""
+    op = graph.nodes[switch].op
+    args = args or graph.nodes[switch].args
+    decided_by_first = len(args) == 1 or op == "atan2"
+    deciding = args[0] if decided_by_first else graph.apply("subtract", *args)
+    return graph.broadcast(deciding, graph.shape(switch))
 
 
 class Features:
-    """The arguments of the nonlinear functions among the nodes that vary with time."""
+    """The arguments of the nonlinear functions among the nodes that vary with time.
+
+    Attributes:
+        nodes: Those arguments, by the kind of their scale.
+        count: The number of all their entries.
+    """
 
     def __init__(self, graph: Graph, varying: Sequence[int], signature: str) -> None:
-        moving = set(varying)
-        found = dict.fromkeys(each for node in varying for each in _watched(graph, node, moving))
-        self.nodes = {kind: [node for its, node in found if its == kind] for kind in _KINDS}
+        varying_set = set(varying)
+        watched = dict.fromkeys(
+            (kind, term.node)
+            for node in varying
+            for kind, term in _scales(graph, node, varying_set)
+        )
+        self.nodes: dict[str, list[int]] = {kind: [] for kind in _KINDS}
+        for kind, node in watched:
+            self.nodes[kind].append(node)
         self._sizes = [sum(graph.nodes[n].size for n in nodes) for nodes in self.nodes.values()]
         self.count = sum(self._sizes)
         roots = [node for nodes in self.nodes.values() for node in nodes]
         self._arguments = vectorised(graph, roots, signature)
 
-    def travel(self, *samples: Any, blur: Array | float = 0.0) -> Array:
-        """For each cell, how far the arguments go, in units of what is safe in one step.
+    def travel(self, *samples: ArrayLike, blur: Array | float = 0.0) -> Array:
+        """How far the arguments go in each cell, in units of what is safe in one step.
 
-        The last axis has that of the poles, and then that of all the others. A denominator that
-        is within `blur` of zero counts as that far from it.
+        Args:
+            samples: The variables of the signature, with leading axes for SAMPLES and the cells.
+            blur: A denominator that is nearer than this to zero counts as that far from it.
+
+        Returns:
+            A row for each cell, with the furthest that a denominator goes, and then the furthest
+            that any other argument does.
         """
         values = self._arguments(*samples)
         values = np.where(np.abs(values) < 1e300, values, np.nan)  # or their bends would overflow
-        found = np.zeros((values.shape[1], 2))
+        distances = np.zeros((values.shape[1], 2))
         parts = np.split(values, np.cumsum(self._sizes)[:-1], axis=-1)
         with np.errstate(all="ignore"):
             for kind, part in zip(_KINDS, parts, strict=True):
@@ -73,86 +96,105 @@ class Features:
                     continue
                 if kind == "pole":
                     bend = _bends(np.log(np.abs(part) + blur + 1e-300))
-                    found[:, 0] = np.fmax.reduce(np.sqrt(bend / _BEND), axis=(0, 2), initial=0)
+                    distances[:, 0] = np.fmax.reduce(np.sqrt(bend / _BEND), axis=(0, 2), initial=0)
                     continue
                 ends = np.array(extent(part))
-                if limit := _SATURATION.get(kind):
+                if kind in _SATURATION:
+                    # Such a function changes only near 0, so far from there a long way counts less.
+                    limit = _SATURATION[kind]
                     ends = 2 * np.arcsinh(ends.clip(-limit, limit))
-                far = np.fmax.reduce(ends[1] - ends[0], axis=-1) / 4
-                found[:, 1] = np.fmax(found[:, 1], far)
-        return found
+                furthest = np.fmax.reduce(ends[1] - ends[0], axis=-1) / 4
+                distances[:, 1] = np.fmax(distances[:, 1], furthest)
+        return distances
 
 
-def _watched(graph: Graph, node: int, varying: Collection[int]) -> Iterator[tuple[str, int]]:
+def _scales(graph: Graph, node: int, varying: Collection[int]) -> Iterator[tuple[Scale, Term]]:
+    """The quantities that decide how fast the node can change, each with its kind."""
     op, args, *_ = graph.nodes[node]
-    f, number = graph.apply, graph.constant
-    match op, args:
-        case "exp" | "sinh" | "cosh", [a]:
-            yield "exp", a
-        case "tanh" | "atan", [a]:
-            yield op, a
-        case "erf" | "expit" | "softplus", [a]:
-            yield "tanh", a
-        case "sin" | "cos", [a]:
-            yield "sin", a
-        case "tan", [a]:
-            yield from [("sin", a), ("pole", f("cos", a))]
-        case "sqrt" | "log" | "log10", [a]:
-            yield "pole", a
-        case "asin" | "acos", [a]:
-            yield "pole", f("subtract", number(1), f("abs", a))
-        case "atan2", [a, b]:
-            yield "pole", f("add", f("multiply", a, a), f("multiply", b, b))
-        case "divide", [a, b] if b in varying and graph.nodes[b][:2] != ("tanh", (a,)):
-            yield "pole", b
-        case "power", [a, b] if b in varying:
-            yield from [("pole", a), ("exp", f("multiply", b, f("log", f("abs", a))))]
-        case "power", [a, b]:
-            exponent = graph.value(b)
-            if exponent is None or exponent < 0 or not exponent.is_integer():
-                yield "pole", a
-            if exponent is None or abs(exponent) > _STEEP:
-                # Near |a| = 1, where a^b changes most, this is b log|a|.
-                steep = f("where", f("less", number(_STEEP), f("abs", b)), b, number(0))
-                half = f("multiply", number(0.5), f("subtract", f("multiply", a, a), number(1)))
-                yield "exp", f("multiply", steep, half)
+    if op not in OPERATIONS:
+        return
+    terms = [Term(graph, arg) for arg in args]
+    rule = OPERATIONS[op].scales
+    if rule is not None:
+        yield from rule(*terms)
+    elif op == "divide":
+        numerator, denominator = args
+        divisor = graph.nodes[denominator]
+        is_removable = divisor.op == "tanh" and divisor.args == (numerator,)  # x / tanh(x)
+        if denominator in varying and not is_removable:
+            yield "pole", terms[1]
+    elif op == "power" and args[1] in varying:
+        base, exponent = terms
+        yield "pole", base
+        yield "exp", exponent * call("log", call("abs", base))
+    elif op == "power":
+        yield from _scales_of_a_fixed_power(*terms, known=graph.value(args[1]))
+
+
+def _scales_of_a_fixed_power(
+    base: Term, exponent: Term, known: float | None
+) -> Iterator[tuple[Scale, Term]]:
+    """The exponent does not vary with time. `known` is its value, unless it is fitted."""
+    if known is None or known < 0 or not known.is_integer():
+        yield "pole", base
+    if known is None or abs(known) > _STEEP:
+        # Near |a| = 1, where a^b changes most, b (a² − 1) / 2 is b log|a|.
+        steep = call("where", call("less", _STEEP, call("abs", exponent)), exponent, 0)
+        yield "exp", steep * (0.5 * (base * base - 1))
 
 
 def _bends(values: Array) -> Array:
+    """The sizes of the second differences along the first axis."""
     return np.asarray(np.abs(values[2:] - 2 * values[1:-1] + values[:-2]))
 
 
 def overshoot(values: Array) -> Array:
-    """For each gap between samples, how far a smooth function may go beyond the two.
+    """For each gap between two samples, how far a smooth function may go beyond both.
 
     It is 0 where the function is monotone. A parabola would go a quarter as far.
     """
     bends = _bends(values)
-    near = np.fmax(np.concatenate([bends[:1], bends]), np.concatenate([bends, bends[-1:]]))
-    return np.where(np.abs(values[1:] - values[:-1]) < near, near / 2, 0.0)
+    at_left = np.concatenate([bends[:1], bends])
+    at_right = np.concatenate([bends, bends[-1:]])
+    nearby = np.fmax(at_left, at_right)
+    return np.where(np.abs(values[1:] - values[:-1]) < nearby, nearby / 2, 0.0)
 
 
 def extent(values: Array) -> tuple[Array, Array]:
-    """Bounds on the function over each cell."""
-    beyond, pairs = overshoot(values), (values[:-1], values[1:])
-    return np.fmin.reduce(np.fmin(*pairs) - beyond), np.fmax.reduce(np.fmax(*pairs) + beyond)
+    """A lower and an upper bound on a smooth function over each cell, from its samples."""
+    beyond = overshoot(values)
+    lowest = np.fmin(values[:-1], values[1:]) - beyond
+    highest = np.fmax(values[:-1], values[1:]) + beyond
+    return np.fmin.reduce(lowest), np.fmax.reduce(highest)
 
 
-def shortest(t: Any, least: float) -> Any:
-    """The shortest cell or step at t: `least`, or what floating point can still divide."""
+def shortest(t: ArrayLike, least: float) -> Any:
+    """The shortest cell or step at each t: `least`, or what floating point can still divide."""
     return np.maximum(8 * np.spacing(np.abs(t)), least)
 
 
 def subdivide(
-    edges: Array, is_rough: Callable[[Array, Array], NDArray[np.bool_]], least: float, most: int
+    edges: Array, is_rough: Callable[[Array, Array], Mask], least: float, most: int
 ) -> Array:
-    """More edges, until no cell is rough. Of the rough ones, the first `most` are followed up."""
-    found, left, right = [edges], edges[:-1], edges[1:]
+    """Cuts the cells between the edges until none is rough, and gives all the edges.
+
+    Args:
+        edges: The ends of the cells to start from.
+        is_rough: Given the left and the right ends of some cells, says which must be cut.
+        least: The length of a cell that is not cut any further.
+        most: How many of the rough cells are followed up in each round, from the left.
+    """
+    all_edges = [edges]
+    left = edges[:-1]
+    right = edges[1:]
     while len(left):
-        rough = np.flatnonzero(is_rough(left, right) & (right - left > shortest(left, least)))
-        left, right = left[rough[:most]], right[rough[:most]]
+        can_be_cut = right - left > shortest(left, least)
+        rough = np.flatnonzero(is_rough(left, right) & can_be_cut)[:most]
+        left = left[rough]
+        right = right[rough]
         cuts = left[:, None] + (right - left)[:, None] * _PARTS
         cuts[:, -1] = right
-        found.append(cuts[:, 1:-1].ravel())
-        left, right = cuts[:, :-1].ravel(), cuts[:, 1:].ravel()
-    return np.unique(np.concatenate(found))
+        all_edges.append(cuts[:, 1:-1].ravel())
+        left = cuts[:, :-1].ravel()
+        right = cuts[:, 1:].ravel()
+    return np.unique(np.concatenate(all_edges))

@@ -22,14 +22,25 @@ Shape = tuple[int, ...]
 
 
 class Node(NamedTuple):
+    """One number or array in a graph.
+
+    Attributes:
+        op: "constant", "array", or one of VARIABLES, STRUCTURAL or the table of operations.
+        args: The positions of its arguments in the graph.
+        value: A constant's value, or the place in its vector at which a variable starts.
+        shape: Its shape, which is () for a number.
+        entries: A constant array's flat entries, or the flat positions that a take picks.
+    """
+
     op: str
     args: tuple[int, ...] = ()
-    value: float = 0  # of a constant; for a variable, where in its vector it starts
+    value: float = 0
     shape: Shape = ()
-    entries: tuple[float, ...] = ()  # of a constant array; for a take, the flat positions
+    entries: tuple[float, ...] = ()
 
     @property
     def size(self) -> int:
+        """The number of its entries."""
         return math.prod(self.shape)
 
     @property
@@ -42,13 +53,18 @@ class Node(NamedTuple):
 # Time; the vectors of states, inputs, fitted parameters, readings and their weights; a cotangent;
 # and the tangents of the states and of the parameters.
 VARIABLES = ("t", "y", "u", "p", "readings", "weights", "seed", "dy", "dp")
-# Not elementwise. `sum` is over the last axis, and `concatenate` joins vectors.
+_VECTORS = VARIABLES[1:]
+# The operations that are not elementwise. `sum` is over the last axis, and `concatenate` joins
+# vectors.
 STRUCTURAL = ("take", "sum", "matmul", "concatenate")
 _NO_VARIABLES: frozenset[str] = frozenset()
 
 
 class Graph:
-    """Builds nodes. Equal expressions share one node, and constants are folded."""
+    """Builds nodes, and knows each by its position in `nodes`.
+
+    Equal expressions share one node, and constants are folded.
+    """
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self.nodes = list(nodes)
@@ -67,22 +83,26 @@ class Graph:
         return {node: position for position, node in enumerate(self.nodes)}
 
     def constant(self, value: float) -> int:
+        """The node of a constant number."""
         return self._intern(Node("constant", value=float(value)))
 
     def array(self, values: ArrayLike) -> int:
+        """The node of a constant of any shape."""
         numbers = np.asarray(values, dtype=float)
         if not numbers.shape:
             return self.constant(float(numbers))
         return self._with_entries("array", (), numbers)
 
     def variable(self, vector: str, position: int = 0, shape: Shape = ()) -> int:
+        """The node of the entries of one of VARIABLES from that position on, in that shape."""
         return self._intern(Node(vector, (), position, shape))
 
     def shape(self, node: int) -> Shape:
+        """The node's shape, which is () for a number."""
         return self.nodes[node].shape
 
     def length(self, vector: str) -> int:
-        """Of one of VARIABLES, as far as it has been declared."""
+        """The length of one of VARIABLES, as far as the graph has nodes for its entries."""
         for node in self.nodes[self._measured :]:
             if node.op in VARIABLES:
                 end = int(node.value) + node.size
@@ -109,25 +129,27 @@ class Graph:
 
     def _entries_of(self, node: int, dtype: type) -> Any:
         if node not in self._arrays:
-            each = self.nodes[node]
-            self._arrays[node] = read_only(np.array(each.entries, dtype).reshape(each.shape))
+            entries = np.array(self.nodes[node].entries, dtype)
+            self._arrays[node] = read_only(entries.reshape(self.shape(node)))
         return self._arrays[node]
 
     def apply(self, op: str, *args: int) -> int:
-        """An elementwise operation, broadcast as in NumPy."""
+        """The node of an elementwise operation, whose arguments broadcast as in NumPy."""
         shapes = {self.shape(arg) for arg in args} - {()}
         shape = np.broadcast_shapes(*shapes) if shapes else ()
-        if all(self.nodes[arg].op in ("constant", "array") for arg in args) and not (
-            shape and op in CONDITIONS  # as numbers, they would be no conditions to PyTorch
-        ):
+        is_constant = all(self.nodes[arg].op in ("constant", "array") for arg in args)
+        # A constant array holds numbers, which PyTorch would refuse as a condition.
+        if is_constant and not (shape and op in CONDITIONS):
             with np.errstate(all="ignore"):
                 return self.array(meaning(op)(*map(self.values, args)))
-        if (simpler := self._simplified(op, args)) is not None:
+        simpler = self._simplified(op, args)
+        if simpler is not None:
             return simpler if op in CONDITIONS else self.broadcast(simpler, shape)
         alike = tuple(self.broadcast(arg, shape) if self.shape(arg) else arg for arg in args)
         return self._intern(Node(op, alike, shape=shape))
 
     def _simplified(self, op: str, args: Sequence[int]) -> int | None:
+        """A node that the operation comes to without any work, as in x + 0, if there is one."""
         match op, [self.value(arg) for arg in args]:
             case ("add" | "logical_or", [0, _]) | ("multiply" | "chain" | "logical_and", [1, _]):
                 return args[1]
@@ -146,19 +168,22 @@ class Graph:
         return None
 
     def as_number(self, node: int) -> int:
-        """A condition becomes 1 where it holds, and else 0."""
+        """The node as a number. A condition becomes 1 where it holds, and else 0."""
         if not self._is_condition(node):
             return node
         zero = self.constant(0)
-        return self.apply("where", node, self.constant(1), zero)
+        one = self.constant(1)
+        return self.apply("where", node, one, zero)
 
     def as_condition(self, node: int) -> int:
-        """A number holds where it is not 0."""
+        """The node as a condition. A number holds where it is not 0."""
         return node if self._is_condition(node) else self.apply("not_equal", node, self.constant(0))
 
     def _is_condition(self, node: int) -> bool:
-        each = self.nodes[node]
-        return (self.nodes[each.args[0]] if each.op == "take" else each).op in CONDITIONS
+        op, args, *_ = self.nodes[node]
+        if op == "take":
+            op = self.nodes[args[0]].op
+        return op in CONDITIONS
 
     def places(self, node: int) -> Indices:
         """The flat positions of the node's entries, in its shape. Rearrange them for `take`."""
@@ -168,66 +193,79 @@ class Graph:
         return self._counting[:size].reshape(self.shape(node))
 
     def take(self, node: int, positions: ArrayLike) -> int:
-        """Entries of the flattened node, in the shape of `positions`."""
-        source, picked = self.nodes[node], np.asarray(positions, dtype=np.intp)
-        first = int(picked.flat[0])
+        """The entries of the flattened node at those positions, in the shape of `positions`."""
+        source = self.nodes[node]
+        picked = np.asarray(positions, dtype=np.intp)
         in_a_row = picked.size == 1 or bool((np.diff(picked.ravel()) == 1).all())
         if in_a_row and picked.shape == source.shape:
             return node
-        if (values := self.values(node)) is not None:
+        values = self.values(node)
+        if values is not None:
             return self.array(values.ravel()[picked])
         if source.op == "take":
             return self.take(source.args[0], self.positions(node).ravel()[picked])
-        if source.op in VARIABLES[1:] and in_a_row:
-            return self.variable(source.op, int(source.value) + first, picked.shape)
+        if source.op in _VECTORS and in_a_row:
+            return self.variable(source.op, int(source.value) + int(picked.flat[0]), picked.shape)
         if source.op == "concatenate":
-            if node not in self._starts:
-                self._starts[node] = [0, *accumulate(self.nodes[k].size for k in source.args)]
-            starts = self._starts[node]
+            # If all positions lie in one of its parts, the others need not be computed.
+            starts = self._starts_of_parts(node)
             part = bisect_right(starts, int(picked.min())) - 1
             if part >= 0 and picked.max() < starts[part + 1]:
                 return self.take(source.args[part], picked - starts[part])
         return self._with_entries("take", (node,), picked)
 
+    def _starts_of_parts(self, concatenation: int) -> list[int]:
+        """Where in a concatenation each part starts, and then where the last one ends."""
+        if concatenation not in self._starts:
+            sizes = (self.nodes[part].size for part in self.nodes[concatenation].args)
+            self._starts[concatenation] = [0, *accumulate(sizes)]
+        return self._starts[concatenation]
+
     def reshape(self, node: int, shape: Shape) -> int:
+        """The same entries in another shape, in which one length may be −1."""
         return self.take(node, self.places(node).reshape(shape))
 
     def broadcast(self, node: int, shape: Shape) -> int:
+        """The node repeated to that shape, as NumPy would broadcast it."""
         if self.shape(node) == shape:
             return node
         return self.take(node, np.broadcast_to(self.places(node), shape))
 
     def entries(self, node: int) -> list[int]:
-        """One node for each number in it."""
+        """A node for each number in the node, in NumPy's order."""
         return [self.take(node, k) for k in range(self.nodes[node].size)]
 
     def sum(self, node: int) -> int:
-        """Over the last axis."""
+        """The sum over the node's last axis."""
         *shape, terms = self.shape(node)
-        if (values := self.values(node)) is not None:
+        values = self.values(node)
+        if values is not None:
             return self.array(values.sum(axis=-1))
         if terms == 1:
             return self.reshape(node, tuple(shape))
         return self._intern(Node("sum", (node,), shape=tuple(shape)))
 
     def matmul(self, a: int, b: int) -> int:
-        """Of vectors and matrices whose inner sizes agree."""
-        left, right = self.values(a), self.values(b)
+        """The product a @ b of vectors or matrices whose inner sizes agree."""
+        left = self.values(a)
+        right = self.values(b)
         if left is not None and right is not None:
             return self.array(left @ right)
         return self._intern(Node("matmul", (a, b), shape=self.shape(a)[:-1] + self.shape(b)[1:]))
 
     def concatenate(self, nodes: Iterable[int]) -> int:
-        """One vector of all their entries. Neighbours from one array are taken at once."""
-        runs: list[tuple[int, list[int]]] = []
-        wholes = {name: self.length(name) for name in VARIABLES[1:]}
-        for node in nodes:
-            each, source = self.nodes[node], node
-            if each.op == "take":
-                source = each.args[0]
-            elif each.op in wholes:
-                source = self.variable(each.op, 0, (wholes[each.op],))
-            picked = (self.places(node) if source == node else each.positions).ravel().tolist()
+        """One vector of all the nodes' entries. Neighbours from one array are taken at once."""
+        runs: list[tuple[int, list[int]]] = []  # each with its source, and the positions in that
+        lengths = {vector: self.length(vector) for vector in _VECTORS}
+        for position in nodes:
+            node = self.nodes[position]
+            source = position
+            if node.op == "take":
+                source = node.args[0]
+            elif node.op in lengths:
+                source = self.variable(node.op, 0, (lengths[node.op],))
+            places = self.places(position) if source == position else node.positions
+            picked = places.ravel().tolist()
             if runs and runs[-1][0] == source:
                 runs[-1][1].extend(picked)
             else:
@@ -239,6 +277,7 @@ class Graph:
         return parts[0] if len(parts) == 1 else self._intern(Node("concatenate", parts, 0, (size,)))
 
     def has_arrays(self, roots: Iterable[int]) -> bool:
+        """Whether any root is an array, or is computed from one."""
         return any(self.shape(node) for node in self.needed(roots))
 
     def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
@@ -262,8 +301,8 @@ class Graph:
             op, args, *_ = self.nodes[node]
             used = frozenset([op]) if op in VARIABLES else _NO_VARIABLES
             for arg in args:
-                theirs = self._variables[arg]
-                used = theirs if used <= theirs else used | theirs
+                of_arg = self._variables[arg]
+                used = of_arg if used <= of_arg else used | of_arg  # sharing a set saves memory
             self._variables[node] = used
         return {name for root in roots for name in self._variables[root]}
 
@@ -274,26 +313,30 @@ class Graph:
                 return self.nodes[node].value
             if self.nodes[node].op == "array":
                 values = self._entries_of(node, float)
-                if (bad := values[~np.isfinite(values)]).size:
-                    return float(bad[0])
+                offending = values[~np.isfinite(values)]
+                if offending.size:
+                    return float(offending[0])
             self._finite.add(node)
         return None
 
     def fingerprints(self, roots: Sequence[int]) -> list[str]:
         """Hashes of the roots' expressions, which do not depend on how the nodes are numbered."""
-        found: dict[int, str] = {}
+        hashes: dict[int, str] = {}
         for node in self.needed(roots):
             op, args, value, shape, entries = self.nodes[node]
-            text = f"{op} {float(value)!r} {' '.join(found[arg] for arg in args)}"
+            text = f"{op} {float(value)!r} {' '.join(hashes[arg] for arg in args)}"
             if shape or entries:
                 text += f" {shape} {entries}"
-            found[node] = hashlib.sha256(text.encode()).hexdigest()
-        return [found[root] for root in roots]
+            hashes[node] = hashlib.sha256(text.encode()).hexdigest()
+        return [hashes[root] for root in roots]
 
     def rewrite(
         self, roots: Sequence[int], rule: Callable[[int, list[int]], int | None]
     ) -> list[int]:
-        """Rebuild from the leaves up. `rule(node, rebuilt arguments)` may give a replacement."""
+        """Rebuilds the roots from the leaves up, and gives their new nodes.
+
+        `rule(node, rebuilt arguments)` gives a node's replacement, or None to keep its operation.
+        """
         rebuilt: dict[int, int] = {}
         for node in self.needed(roots):
             new_args = [rebuilt[arg] for arg in self.nodes[node].args]
@@ -304,13 +347,18 @@ class Graph:
     def copied(
         self, other: "Graph", roots: Sequence[int], leaf: Callable[[int], int | None]
     ) -> list[int]:
-        """Another graph's roots in this one. `leaf(node)` may give a leaf's replacement."""
+        """Copies another graph's roots into this one, and gives their nodes here.
+
+        `leaf(node)` gives the replacement of a node without arguments, or None to copy it too.
+        """
         rebuilt: dict[int, int] = {}
         for node in other.needed(roots):
-            if (old := other.nodes[node]).args:
+            old = other.nodes[node]
+            if old.args:
                 rebuilt[node] = self._like(old, [rebuilt[arg] for arg in old.args])
             else:
-                rebuilt[node] = self._intern(old) if (new := leaf(node)) is None else new
+                replacement = leaf(node)
+                rebuilt[node] = self._intern(old) if replacement is None else replacement
         return [rebuilt[root] for root in roots]
 
     def _with_args(self, node: int, args: Sequence[int]) -> int:
@@ -318,6 +366,7 @@ class Graph:
         return node if tuple(args) == old.args else self._like(old, args)
 
     def _like(self, old: Node, args: Sequence[int]) -> int:
+        """The old node's operation on other arguments."""
         match old.op:
             case "take":
                 return self.take(args[0], old.positions)
@@ -333,6 +382,7 @@ class Graph:
         return self._intern(Node(op, args, 0, entries.shape, tuple(entries.ravel().tolist())))
 
     def _intern(self, node: Node) -> int:
+        """The node's position. It is added unless the graph has it already."""
         position = self._positions.setdefault(node, len(self.nodes))
         if position == len(self.nodes):
             self.nodes.append(node)

@@ -7,15 +7,19 @@ from odearena.model.graph import Graph
 
 
 class Memory:
-    """It starts as one node. Each entry then remembers the node that was last written to it.
+    """The entries of a traced array, which start as those of one node.
 
-    So an assignment costs as much as it writes, and a loop over the entries stays linear.
+    Each entry then remembers the node that was last written to it. So an assignment costs only as
+    much as it writes, and a loop over the entries stays linear.
+
+    Attributes:
+        writes: The number of assignments so far, by which a view can tell that it is out of date.
     """
 
     def __init__(self, graph: Graph, node: int) -> None:
         self._graph = graph
         self._first = node
-        self._sources: Indices | None = None
+        self._sources: Indices | None = None  # the node of each entry, once any is written
         self._positions: Indices | None = None  # of each entry in its source
         self.writes = 0
 
@@ -25,7 +29,7 @@ class Memory:
         return self._graph.places(self._first)
 
     def write(self, places: Indices, node: int) -> None:
-        """The node is broadcast to those places, as in NumPy's assignment."""
+        """Assigns the node to those places, to which it is broadcast as in NumPy."""
         if self._sources is None or self._positions is None:
             self._sources = np.full(self.places.size, self._first)
             self._positions = self.places.flatten()
@@ -43,6 +47,7 @@ class Memory:
         sources = np.ravel(self._sources[places])
         if (sources == sources[0]).all():
             return graph.take(int(sources[0]), self._positions[places])
+        # The entries are gathered source by source, and are then put back into their order.
         order = np.argsort(sources, kind="stable")
         distinct, starts = np.unique(sources[order], return_index=True)
         groups = np.split(np.ravel(self._positions[places])[order], starts[1:])

@@ -2,44 +2,62 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
+from odearena.model.terms import Term, call
 
 # A backend sums squares. Where sigma is fitted, it is given √(r² + 2 log σ + LIFT) to square, which
 # is real for any σ over 1e-43.
 LIFT = 200.0
-_CORNER = 1e-12  # of a sigma, within which |r| is rounded
+_CORNER = 1e-12  # in sigmas; nearer to 0 than this, the corner of |r| is rounded off
 
 
 class Noise(NamedTuple):
-    sigma_node: int  # a constant, or an expression of the reading; 1 if there is `fitted`
+    """The law of one column's errors.
+
+    Attributes:
+        sigma_node: The standard deviation, as a constant or an expression of the reading. It is 1
+            if there is `fitted`.
+        log: Whether the errors are those of the logarithm.
+        period: The period of an angle, whose errors are taken the short way round.
+        fitted: The node of a sigma that depends on the parameters or the state.
+        laplace: Whether the errors follow Laplace's law. That needs its sigma in `fitted`.
+    """
+
+    sigma_node: int
     log: bool = False
     period: float | None = None
-    fitted: int | None = None  # the node of a sigma that depends on the parameters or the state
-    laplace: bool = False  # which needs its sigma in `fitted`
+    fitted: int | None = None
+    laplace: bool = False
 
     def residual(self, graph: Graph, output: int, reading: int) -> int:
-        """Its square is twice the reading's negative log-likelihood, but for sigma's own share."""
-        f = graph.apply
+        """The node of the residual.
+
+        Its square is twice the reading's negative log-likelihood, but for sigma's own share.
+        """
+        predicted = Term(graph, output)
+        observed = Term(graph, reading)
         if self.log:
-            output, reading = f("log", output), f("log", reading)
-        misfit = f("subtract", output, reading)
+            predicted = call("log", predicted)
+            observed = call("log", observed)
+        misfit = predicted - observed
         if self.period:
-            turn = graph.constant(self.period / math.tau)
-            angle = f("divide", misfit, turn)
-            misfit = f("multiply", turn, f("atan2", f("sin", angle), f("cos", angle)))
-        r = f("divide", misfit, self.sigma_node if self.fitted is None else self.fitted)
+            per_radian = self.period / math.tau
+            angle = misfit / per_radian
+            misfit = per_radian * call("atan2", call("sin", angle), call("cos", angle))
+        r = misfit / Term(graph, self.sigma_node if self.fitted is None else self.fitted)
         if not self.laplace:
-            return r
-        size = f("sqrt", f("add", f("multiply", r, r), graph.constant(_CORNER**2)))
-        return f("multiply", r, f("sqrt", f("divide", graph.constant(2), size)))
+            return r.node
+        # The square of r √(2 / |r|) is 2 |r|.
+        magnitude = call("sqrt", r * r + _CORNER**2)
+        return (r * call("sqrt", 2 / magnitude)).node
 
     def difference(self, outputs: Array, readings: Array) -> Array:
-        """The same for numbers, before it is divided by sigma."""
+        """The misfit of these numbers, before it is divided by sigma."""
         gap = np.log(outputs) - np.log(readings) if self.log else outputs - readings
         return gap - self.period * np.round(gap / self.period) if self.period else gap
 
@@ -53,26 +71,40 @@ class Noise(NamedTuple):
         return float(np.average(readings, weights=weights))
 
 
-def noise_fields(graph: Graph, outputs: Sequence[int], noise: Sequence[Noise]) -> dict[str, Any]:
-    """Those of a Model that follow from its columns' outputs and noise."""
-    f, zero = graph.apply, graph.constant(0)
-    squared: list[int] = []
+class NoiseFields(TypedDict):
+    """The fields of a Model that follow from its columns' outputs and noise."""
+
+    output_nodes: tuple[int, ...]
+    residual_nodes: tuple[int, ...]
+    term_nodes: tuple[int, ...]
+    sigmas: tuple[float, ...]
+    noise: tuple[Noise, ...]
+
+
+def noise_fields(graph: Graph, outputs: Sequence[int], noise: Sequence[Noise]) -> NoiseFields:
+    """Adds the residuals of these outputs to the graph, and gives what a Model keeps of them."""
+    zero = Term(graph, graph.constant(0))
+    to_square: list[int] = []
     residuals: list[int] = []
-    logs: list[int] = []
-    for k, (output, each) in enumerate(zip(outputs, noise, strict=True)):
-        r = whole = each.residual(graph, output, graph.variable("readings", k))
-        log = zero if each.fitted is None else f("log", each.fitted)
-        if each.fitted is not None:
-            rest = f("add", f("multiply", graph.constant(2), log), graph.constant(LIFT))
-            whole = f("sqrt", f("add", f("multiply", r, r), rest))
+    log_sigmas: list[int] = []
+    for k, (output, law) in enumerate(zip(outputs, noise, strict=True)):
+        r = Term(graph, law.residual(graph, output, graph.variable("readings", k)))
+        if law.fitted is None:
+            log_sigma = zero
+            whole = r
+        else:
+            log_sigma = call("log", Term(graph, law.fitted))
+            share_of_sigma = 2 * log_sigma + LIFT
+            whole = call("sqrt", r * r + share_of_sigma)
         # In a gap the output need not be finite (the log of a concentration at t = 0).
-        present = f("less", zero, graph.variable("weights", k))
-        for nodes, node in ((squared, whole), (residuals, r), (logs, log)):
-            nodes.append(f("where", present, node, zero))
-    return {
-        "output_nodes": tuple(outputs),
-        "residual_nodes": tuple(squared),
-        "term_nodes": (*residuals, *logs),
-        "sigmas": tuple(graph.value(each.sigma_node) or 1.0 for each in noise),
-        "noise": tuple(noise),
-    }
+        is_present = call("less", zero, Term(graph, graph.variable("weights", k)))
+        to_square.append(call("where", is_present, whole, zero).node)
+        residuals.append(call("where", is_present, r, zero).node)
+        log_sigmas.append(call("where", is_present, log_sigma, zero).node)
+    return NoiseFields(
+        output_nodes=tuple(outputs),
+        residual_nodes=tuple(to_square),
+        term_nodes=(*residuals, *log_sigmas),
+        sigmas=tuple(graph.value(law.sigma_node) or 1.0 for law in noise),
+        noise=tuple(noise),
+    )

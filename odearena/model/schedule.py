@@ -7,9 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.codegen import generate
 from odearena.model.derivative import push_forward
 from odearena.model.experiment import Signal
@@ -34,16 +33,20 @@ _MOST_CELLS = 20_000
 def extract_schedule(
     graph: Graph, rate: Sequence[int], steady: Collection[int], feed: Callable[[int], int]
 ) -> list[int]:
-    """The rate with a new input in place of each such switch.
+    """Gives the rate with a new input in place of each switch that depends on the clock alone.
 
-    `steady` are the inputs that are constant in an experiment. `feed` makes one from a node.
+    Args:
+        graph: The graph that has the rate.
+        rate: The nodes of the rate.
+        steady: The places of the inputs that are constant in an experiment. A switch may use them.
+        feed: Makes a new input that follows the given node, and gives that input's node.
     """
 
     def on_the_clock(node: int) -> bool:
         if graph.depends_on([node]) - {"u"} != {"t"}:
             return False
         inputs = (graph.nodes[n] for n in graph.needed([node]) if graph.nodes[n].op == "u")
-        return all(k in steady for each in inputs for k in each.positions.flat)
+        return all(k in steady for leaf in inputs for k in leaf.positions.flat)
 
     def replace(node: int, args: list[int]) -> int | None:
         op = graph.nodes[node].op
@@ -58,7 +61,7 @@ def extract_schedule(
 
 
 def one_of(graph: Graph, which: int, nodes: Sequence[int]) -> int:
-    """The node whose place is the value of `which`."""
+    """A node that equals nodes[k] where the node `which` has the value k."""
     chosen, *others = nodes
     for k, node in enumerate(others, 1):
         chosen = graph.apply("where", graph.apply("equal", which, graph.constant(k)), node, chosen)
@@ -68,11 +71,11 @@ def one_of(graph: Graph, which: int, nodes: Sequence[int]) -> int:
 def with_inputs(graph: Graph, node: int, values: Mapping[int, float]) -> int:
     """The node with these values in place of the inputs at their positions."""
 
-    def known(at: int, _: list[int]) -> int | None:
-        each = graph.nodes[at]
-        if each.op != "u" or not all(k in values for k in each.positions.flat):
+    def known(position: int, _: list[int]) -> int | None:
+        leaf = graph.nodes[position]
+        if leaf.op != "u" or not all(k in values for k in leaf.positions.flat):
             return None
-        return graph.array(np.reshape([values[int(k)] for k in each.positions.flat], each.shape))
+        return graph.array(np.reshape([values[int(k)] for k in leaf.positions.flat], leaf.shape))
 
     return graph.rewrite([node], known)[0]
 
@@ -80,16 +83,17 @@ def with_inputs(graph: Graph, node: int, values: Mapping[int, float]) -> int:
 def _around_switches(graph: Graph, node: int, t0: float, t1: float) -> Array:
     """Times so close around each switch that no window, however brief, lies between two."""
     varying = depending(graph, [node], {"t"})
-    switches = [each for each in varying if graph.nodes[each].op in SWITCHES]
-    surfaces = [surface(graph, each) for each in switches]
+    switches = [position for position in varying if graph.nodes[position].op in SWITCHES]
+    surfaces = [surface(graph, switch) for switch in switches]
     errors = push_forward(graph, surfaces, partial(graph.apply, "abs"), rounding=True)
     function = vectorised(graph, [*surfaces, *errors], "t")
     features = Features(graph, varying, "t")
 
-    def is_rough(left: Array, right: Array) -> NDArray[np.bool_]:
+    def is_rough(left: Array, right: Array) -> Mask:
         t = left + (right - left) * SAMPLES[:, None]
         values, error = np.split(function(t), 2, axis=-1)
-        (lowest, highest), margin = extent(values), ROUNDING * np.fmax.reduce(error)
+        lowest, highest = extent(values)
+        margin = ROUNDING * np.fmax.reduce(error)
         crossed = ((lowest < -margin) & (highest > margin)).any(axis=-1)
         return np.asarray(crossed | (features.travel(t).max(axis=-1) > 1))
 
@@ -98,7 +102,7 @@ def _around_switches(graph: Graph, node: int, t0: float, t1: float) -> Array:
 
 
 def scheduled_signal(graph: Graph, node: int, t0: float, t1: float) -> Signal:
-    """A piecewise constant function of t on [t0, t1], with each switch found to the last bit."""
+    """The signal of a piecewise constant node on [t0, t1]. Each switch is found to the last bit."""
     function = generate(graph, [node], "t", "numpy", rows=True)
 
     def value(t: Array) -> Array:
@@ -107,11 +111,13 @@ def scheduled_signal(graph: Graph, node: int, t0: float, t1: float) -> Signal:
     grid = np.union1d(np.linspace(t0, t1, _SEARCH_POINTS), _around_switches(graph, node, t0, t1))
     on_grid = value(grid)
     changes = np.flatnonzero(np.diff(on_grid))
-    before, after = grid[changes], grid[changes + 1]
-    for _ in range(64):
+    before = grid[changes]
+    after = grid[changes + 1]
+    for _ in range(64):  # bisects all changes at once
         middle = (before + after) / 2
         unchanged = value(middle) == on_grid[changes]
-        before, after = np.where(unchanged, middle, before), np.where(unchanged, after, middle)
+        before = np.where(unchanged, middle, before)
+        after = np.where(unchanged, after, middle)
     # A switch at the very start, as in where(t > 0, …), is no segment of its own.
     after = np.where(after - t0 < 1e-15 * (t1 - t0), t0, after)
     values = np.append(on_grid[0], on_grid[changes + 1])

@@ -8,18 +8,21 @@ from odearena.model.model import Model
 
 
 class Damping(NamedTuple):
+    """A parameter that damps a motion, as places in p and y."""
+
     parameter: int
     position: int
     velocity: int
 
 
 def velocities(model: Model) -> dict[int, int]:
-    """{i: j} where the rate of state i is state j. No state is in two pairs."""
+    """Maps each state i to the state j that is its rate, if any. No state is in two pairs."""
     rates = [model.nodes[node] for node in model.rate_nodes]
     links = {i: int(rate.value) for i, rate in enumerate(rates) if rate.op == "y"}
     pairs: dict[int, int] = {}
     for i in sorted(links, key=lambda i: i in links.values()):  # the heads of chains first
-        if i != links[i] and not {i, links[i]} & {*pairs, *pairs.values()}:
+        paired = {*pairs, *pairs.values()}
+        if i != links[i] and paired.isdisjoint([i, links[i]]):
             pairs[i] = links[i]
     return pairs
 
@@ -37,20 +40,21 @@ def dampings(model: Model) -> list[Damping]:
         return []
     leaves = [graph.variable("p", k) for k in range(len(model.parameters))]
     slopes = derivatives(graph, roots, leaves)
-    found = []
+    damped = []
     for position, velocity in velocities(model).items():
         for k, slope in slopes[velocity].items():
             used = [graph.nodes[node] for node in graph.needed([slope])]
             states = {node.value for node in used if node.op == "y"}
-            linear = graph.nodes[leaves[k]] not in used
-            if states == {velocity} and linear and sum(k in other for other in slopes) == 1:
-                found.append(Damping(k, position, velocity))
-    return found
+            is_linear = graph.nodes[leaves[k]] not in used
+            is_only_use = sum(k in gradient for gradient in slopes) == 1
+            if states == {velocity} and is_linear and is_only_use:
+                damped.append(Damping(k, position, velocity))
+    return damped
 
 
 def energy_slopes(model: Model, graph: Graph) -> list[int]:
-    """∂E/∂y for each state, and then ∂E/∂t."""
+    """The nodes of the energy's derivative by each state, and then of that by the time."""
     assert model.energy_node is not None
     leaves = [*(graph.variable("y", k) for k in range(len(model.states))), graph.variable("t")]
-    (found,) = derivatives(graph, [model.energy_node], leaves)
-    return [found.get(k, graph.constant(0)) for k in range(len(leaves))]
+    (gradient,) = derivatives(graph, [model.energy_node], leaves)
+    return [gradient.get(k, graph.constant(0)) for k in range(len(leaves))]

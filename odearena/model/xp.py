@@ -1,61 +1,107 @@
-"""Array code for a model written in Python. On traced values, each call adds to the graph.
+"""Array code for a model that is written in Python, as a subset of NumPy.
 
-It is a subset of NumPy. A model cannot branch on a value with `if`; it uses `where`.
+odearena calls a model's functions with traced values, on which each call of a function here adds
+to the graph. On plain numbers and NumPy arrays these functions are NumPy's own, so the same model
+can be called by hand. A result is traced if any argument is, and has the shape that NumPy gives.
+
+A model cannot branch on a value with `if`. It uses `where`.
 """
 
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from odearena.model.arrays import Indices
 from odearena.model.graph import Graph, Shape
 from odearena.model.memory import Memory
-from odearena.model.operations import meaning
+from odearena.model.operations import OPERATIONS, meaning
 
 __all__ = [
-    *("abs", "acos", "asin", "atan", "atan2", "concatenate", "cos", "cosh", "exp", "log", "log10"),
-    *("matmul", "maximum", "mean", "minimum", "pi", "reshape", "roll", "sign", "sin", "sinh"),
-    *("sqrt", "stack", "sum", "tan", "tanh", "where"),
+    "abs",
+    "acos",
+    "asin",
+    "atan",
+    "atan2",
+    "concatenate",
+    "cos",
+    "cosh",
+    "exp",
+    "log",
+    "log10",
+    "matmul",
+    "maximum",
+    "mean",
+    "minimum",
+    "pi",
+    "reshape",
+    "roll",
+    "sign",
+    "sin",
+    "sinh",
+    "sqrt",
+    "stack",
+    "sum",
+    "tan",
+    "tanh",
+    "where",
 ]
+
+# A traced value, a number, an array, or a list of any of these.
+Value: TypeAlias = "Traced | ArrayLike | Sequence[Value]"
 
 pi = math.pi
 
 
 def _elementwise(op: str, *, swap: bool = False) -> Callable[..., Any]:
-    def function(*args: Any) -> Any:
-        args = args[::-1] if swap else args
-        if (graph := _graph_in(args)) is None:
-            return _on_numbers(op, args)
-        if len(args) != (expected := getattr(meaning(op), "nin", 3)):
-            raise TypeError(f"{op} takes {expected} argument(s), not {len(args)}")
-        operands = [*map(_operand, args)]
-        own = op
-        if op in ("add", "subtract", "negative", "sign") and all(map(is_mask, operands)):
-            if op != "add":
-                raise TypeError(f"NumPy has no {op} for masks; make a number of one, as 1.0 * mask")
-            own = "logical_or"
-        conditions = len(args) if own.startswith("logical") else own == "where"
-        nodes = [node_of(graph, x, condition=k < conditions) for k, x in enumerate(operands)]
-        node = graph.apply(own, *nodes)
-        with np.errstate(all="ignore"):
-            return _result(graph, node, _on_numbers(op, [*map(_stand_in, operands)]))
+    """The function of one operation in the table. With `swap`, it reverses its arguments."""
+    arity = OPERATIONS[op].arity
 
+    def function(*args: Value) -> Any:
+        if swap:
+            args = args[::-1]
+        graph = _graph_in(args)
+        if graph is None:
+            return _on_numbers(op, args)
+        if len(args) != arity:
+            raise TypeError(f"{op} takes {arity} argument(s), not {len(args)}")
+        operands = [_operand(arg) for arg in args]
+        node = _applied(graph, op, operands)
+        with np.errstate(all="ignore"):
+            stand_in = _on_numbers(op, [_stand_in(operand) for operand in operands])
+            return _result(graph, node, stand_in)
+
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = f"NumPy's `{op}`, entry by entry, for traced values and plain numbers."
     return function
 
 
+def _applied(graph: Graph, op: str, operands: Sequence[Any]) -> int:
+    """The node of the operation, with each operand as the number or condition that it must be."""
+    if op in ("add", "subtract", "negative", "sign") and all(map(is_mask, operands)):
+        if op != "add":
+            raise TypeError(f"NumPy has no {op} for masks; make a number of one, as 1.0 * mask")
+        op = "logical_or"
+    nodes = []
+    for k, operand in enumerate(operands):
+        is_condition = op.startswith("logical") or (op == "where" and k == 0)
+        nodes.append(node_of(graph, operand, condition=is_condition))
+    return graph.apply(op, *nodes)
+
+
 def _on_numbers(op: str, args: Sequence[Any]) -> Any:
-    found = meaning(op)(*args)
-    if getattr(found, "dtype", None) == np.float16 and op != "where":  # as for the sine of a mask
+    """NumPy's result, but never in the half precision that it takes for the sine of a mask."""
+    result = meaning(op)(*args)
+    if getattr(result, "dtype", None) == np.float16 and op != "where":
         return meaning(op)(*args, dtype=float)
-    return found
+    return result
 
 
 def _bitwise(op: str, on_constants: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """NumPy refuses `&` and `|` for real numbers. Here such a number holds unless it is 0."""
+    """The method for `&` or `|`. NumPy refuses a real number there, but here any but 0 holds."""
     logical = _elementwise(op)
 
     def method(self: "Traced", other: Any) -> Any:
@@ -70,16 +116,18 @@ def _bitwise(op: str, on_constants: Callable[[Any, Any], Any]) -> Callable[..., 
 
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """The method for an assignment such as `+=`, which changes an array and all its views."""
+
     def method(self: "Traced", other: Any) -> Any:
-        found = function(self, other)
+        result = function(self, other)
         if not isinstance(self.stand_in, np.ndarray):  # a single number is replaced, not changed
-            return found
-        if found.shape != self.shape:
-            raise ValueError(f"NumPy cannot put the shape {found.shape} in place of {self.shape}")
-        if not np.can_cast(found.dtype, self.dtype, "same_kind"):
-            cause = f"NumPy cannot put {found.dtype} in place of {self.dtype}"
+            return result
+        if result.shape != self.shape:
+            raise ValueError(f"NumPy cannot put the shape {result.shape} in place of {self.shape}")
+        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            cause = f"NumPy cannot put {result.dtype} in place of {self.dtype}"
             raise TypeError(f"{cause}; make the array real first, as 1.0 * x does")
-        self[...] = found
+        self[...] = result
         return self
 
     return method
@@ -102,17 +150,26 @@ class Traced:
         self._view: Indices | None = None  # its places in the memory, unless it owns that
         self._writes = 0  # to the memory, when `_node` was read from it
 
-    __add__, __radd__ = _elementwise("add"), _elementwise("add", swap=True)
-    __sub__, __rsub__ = _elementwise("subtract"), _elementwise("subtract", swap=True)
-    __mul__, __rmul__ = _elementwise("multiply"), _elementwise("multiply", swap=True)
-    __truediv__, __rtruediv__ = _elementwise("divide"), _elementwise("divide", swap=True)
-    __pow__, __rpow__ = _elementwise("power"), _elementwise("power", swap=True)
-    __lt__, __gt__ = _elementwise("less"), _elementwise("less", swap=True)
-    __le__, __ge__ = _elementwise("less_equal"), _elementwise("less_equal", swap=True)
-    __eq__, __ne__ = _elementwise("equal"), _elementwise("not_equal")
+    __add__ = _elementwise("add")
+    __radd__ = _elementwise("add", swap=True)
+    __sub__ = _elementwise("subtract")
+    __rsub__ = _elementwise("subtract", swap=True)
+    __mul__ = _elementwise("multiply")
+    __rmul__ = _elementwise("multiply", swap=True)
+    __truediv__ = _elementwise("divide")
+    __rtruediv__ = _elementwise("divide", swap=True)
+    __pow__ = _elementwise("power")
+    __rpow__ = _elementwise("power", swap=True)
+    __lt__ = _elementwise("less")
+    __gt__ = _elementwise("less", swap=True)
+    __le__ = _elementwise("less_equal")
+    __ge__ = _elementwise("less_equal", swap=True)
+    __eq__ = _elementwise("equal")
+    __ne__ = _elementwise("not_equal")
     __and__ = __rand__ = _bitwise("logical_and", operator.and_)
     __or__ = __ror__ = _bitwise("logical_or", operator.or_)
-    __neg__, __abs__ = _elementwise("negative"), _elementwise("abs")
+    __neg__ = _elementwise("negative")
+    __abs__ = _elementwise("abs")
 
     __iadd__ = _in_place(operator.add)
     __isub__ = _in_place(operator.sub)
@@ -178,7 +235,7 @@ class Traced:
 
     @property
     def node(self) -> int:
-        """This node holds the array's value after all assignments so far."""
+        """The node that has the array's value after all assignments so far."""
         if self._writes != self._memory.writes:
             self._node = self._memory.read(self._places)
             self._writes = self._memory.writes
@@ -214,23 +271,25 @@ class Traced:
         return mean(self, axis)
 
     def rearranged(self, how: Callable[[Any], Any]) -> "Traced":
-        """`how` picks entries out of a NumPy array. Where it gives a view, so does this."""
+        """The entries that `how` would pick from a NumPy array. If that is a view, so is this."""
         graph = self.graph
-        if not np.size(places := how(self._places)):
+        places = how(self._places)
+        if not np.size(places):
             raise ValueError("the result would have no entries")
         if self._memory.writes or self._view is None:
             node = self._memory.read(places)
         else:
             node = graph.take(self._node, how(graph.places(self._node)))
-        found = Traced(graph, node, how(self.stand_in))
-        if np.may_share_memory(found.stand_in, self.stand_in):
-            found._memory = self._memory
-            found._view = places
-            found._writes = self._memory.writes
-        return found
+        picked = Traced(graph, node, how(self.stand_in))
+        if np.may_share_memory(picked.stand_in, self.stand_in):
+            picked._memory = self._memory
+            picked._view = places
+            picked._writes = self._memory.writes
+        return picked
 
 
-def _graph_in(value: Any) -> Graph | None:
+def _graph_in(value: object) -> Graph | None:
+    """The graph of a traced value, or of the first one in a list. A constant has none."""
     if isinstance(value, list | tuple):
         return next(filter(None, map(_graph_in, value)), None)
     return value.graph if isinstance(value, Traced) else None
@@ -249,6 +308,7 @@ def _stand_in(operand: Any) -> Any:
 
 
 def _result(graph: Graph, node: int, stand_in: Any) -> Traced:
+    """The traced value of a node, in the shape and the type that NumPy gave its stand-in."""
     if stand_in.dtype.kind == "i":  # NumPy refuses a whole number's power if that is negative
         stand_in *= 0
     return Traced(graph, graph.broadcast(node, stand_in.shape), stand_in)
@@ -265,7 +325,7 @@ def is_mask(value: Any) -> bool:
 
 
 def converted(value: Any, dtype: DTypeLike) -> Any:
-    """A traced value or a constant in that type, which is a copy unless it has the type already."""
+    """The traced value or constant in that type. It is a copy unless it has the type already."""
     if not isinstance(value, Traced):
         return np.asarray(value, dtype)
     kind = np.dtype(dtype).kind
@@ -278,7 +338,11 @@ def converted(value: Any, dtype: DTypeLike) -> Any:
 
 
 def node_of(graph: Graph, value: Any, *, condition: bool = False) -> int:
-    """For a traced value, a constant, or a list of those. As a number, a condition is 1 or 0."""
+    """The node of a traced value, a constant, or a list of those.
+
+    With `condition` it is a condition, which holds unless the value is 0. Otherwise it is a number,
+    and a mask becomes 1 or 0.
+    """
     value = _operand(value)
     if isinstance(value, Traced) and value.graph is not graph:
         raise TypeError("this value is left over from another problem; compute it afresh")
@@ -300,67 +364,124 @@ def _rearranged(x: Any, how: Callable[[Any], Any]) -> Any:
     return x.rearranged(how) if isinstance(x, Traced) else how(np.asarray(x))
 
 
-def _joined(arrays: Sequence[Any], how: Callable[..., Any], axis: int) -> Any:
-    if (graph := _graph_in(arrays)) is None:
+def _joined(arrays: Sequence[Value], how: Callable[..., Any], axis: int) -> Any:
+    """Joins the arrays as the NumPy function `how` does, which is shown the entries' places."""
+    graph = _graph_in(arrays)
+    if graph is None:
         return how(arrays, axis)
-    operands = [*map(_operand, arrays)]
-    nodes = [node_of(graph, each) for each in operands]
+    operands = [_operand(array) for array in arrays]
+    nodes = [node_of(graph, operand) for operand in operands]
     whole = graph.concatenate(nodes)
-    starts = np.cumsum([0, *(graph.nodes[node].size for node in nodes)])
-    places = [graph.places(node) + start for node, start in zip(nodes, starts, strict=False)]
-    node = graph.take(whole, how(places, axis))
-    return _result(graph, node, how([*map(_stand_in, operands)], axis))
+    places = []
+    start = 0
+    for node in nodes:
+        places.append(graph.places(node) + start)
+        start += graph.nodes[node].size
+    joined = graph.take(whole, how(places, axis))
+    return _result(graph, joined, how([_stand_in(operand) for operand in operands], axis))
 
 
-def stack(arrays: Sequence[Any], axis: int = 0) -> Any:
+def stack(arrays: Sequence[Value], axis: int = 0) -> Any:
+    """Joins numbers or arrays of one shape along a new axis, as `numpy.stack` does.
+
+    Args:
+        arrays: The n values, each of the same shape.
+        axis: The place of the new axis, whose length is n, in the result's shape.
+    """
     return _joined(arrays, np.stack, axis)
 
 
-def concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
+def concatenate(arrays: Sequence[Value], axis: int = 0) -> Any:
+    """Joins arrays along an axis that they have, as `numpy.concatenate` does.
+
+    Args:
+        arrays: The arrays, whose shapes agree in all other axes.
+        axis: The axis whose lengths add up.
+    """
     return _joined(arrays, np.concatenate, axis)
 
 
-def reshape(x: Any, shape: Shape) -> Any:
+def reshape(x: Value, shape: Shape) -> Any:
+    """Gives the entries of x another shape, in which one length may be −1 for all the rest."""
     return _rearranged(x, lambda entries: entries.reshape(shape))
 
 
-def roll(x: Any, shift: int, axis: int | None = None) -> Any:
+def roll(x: Value, shift: int, axis: int | None = None) -> Any:
+    """Moves the entries of x onwards, and those that pass the end round to the start.
+
+    Args:
+        x: The array, whose shape the result has.
+        shift: By how many places the entries move. It must be a constant.
+        axis: The axis along which they move. With None, they move through the flattened array.
+    """
     return _rearranged(x, lambda entries: np.roll(entries, shift, axis))
 
 
-def sum(x: Any, axis: int | None = None) -> Any:
-    if not isinstance(x := _operand(x), Traced):
-        return np.sum(x, axis)
-    along = axis if x.shape else None
-    last = x.rearranged(np.ravel if along is None else lambda a: np.moveaxis(a, along, -1))
+def sum(x: Value, axis: int | None = None) -> Any:
+    """The sum of x along one axis, which the result lacks, or of all entries if `axis` is None."""
+    operand = _operand(x)
+    if not isinstance(operand, Traced):
+        return np.sum(operand, axis)
+    # The graph sums only over the last axis.
+    if axis is None or not operand.shape:
+        terms = operand.rearranged(np.ravel)
+    else:
+        terms = operand.rearranged(lambda entries: np.moveaxis(entries, axis, -1))
+    graph = operand.graph
     with np.errstate(all="ignore"):
-        return _result(x.graph, x.graph.sum(node_of(x.graph, last)), x.stand_in.sum(axis))
+        return _result(graph, graph.sum(node_of(graph, terms)), operand.stand_in.sum(axis))
 
 
-def mean(x: Any, axis: int | None = None) -> Any:
-    shape = np.shape(x := _operand(x))
-    return sum(x, axis) / (math.prod(shape) if axis is None else shape[axis])
+def mean(x: Value, axis: int | None = None) -> Any:
+    """The mean of x along one axis, which the result lacks, or of all entries if `axis` is None."""
+    operand = _operand(x)
+    shape = np.shape(operand)
+    return sum(operand, axis) / (math.prod(shape) if axis is None else shape[axis])
 
 
-def matmul(a: Any, b: Any) -> Any:
-    if (graph := _graph_in([a, b])) is None:
-        return np.matmul(a, b)
+def matmul(a: Value, b: Value) -> Any:
+    """The product a @ b of vectors or matrices. A traced one has no further axes.
+
+    Args:
+        a: A vector of shape (n,), or a matrix of shape (m, n).
+        b: A vector of shape (n,), or a matrix of shape (n, k).
+
+    Returns:
+        A number, or an array of shape (m,), (k,) or (m, k).
+    """
+    graph = _graph_in([a, b])
     operands = [_operand(a), _operand(b)]
-    nodes = [node_of(graph, each) for each in operands]
+    if graph is None:
+        return np.matmul(*operands)
+    nodes = [node_of(graph, operand) for operand in operands]
     left, right = map(graph.shape, nodes)
     if not {len(left), len(right)} <= {1, 2} or left[-1] != right[0]:
         raise ValueError(f"@ takes vectors and matrices that fit, not shapes {left} and {right}")
     node = graph.matmul(*nodes)
-    dtype = np.result_type(*(np.asarray(_stand_in(each)) for each in operands))
+    dtype = np.result_type(*(np.asarray(_stand_in(operand)) for operand in operands))
     if dtype.kind == "b":  # a sum of masks holds if any of them does
         node = graph.apply("less", graph.constant(0.5), node)
     return Traced(graph, node, np.zeros(graph.shape(node), dtype)[()])
 
 
 _logical_not = _elementwise("logical_not")
-sin, cos, tan = map(_elementwise, ("sin", "cos", "tan"))
-asin, acos, atan, atan2 = map(_elementwise, ("asin", "acos", "atan", "atan2"))
-sinh, cosh, tanh = map(_elementwise, ("sinh", "cosh", "tanh"))
-exp, log, log10, sqrt = map(_elementwise, ("exp", "log", "log10", "sqrt"))
-abs, sign, where = map(_elementwise, ("abs", "sign", "where"))
-minimum, maximum = map(_elementwise, ("minimum", "maximum"))
+
+sin = _elementwise("sin")
+cos = _elementwise("cos")
+tan = _elementwise("tan")
+asin = _elementwise("asin")
+acos = _elementwise("acos")
+atan = _elementwise("atan")
+atan2 = _elementwise("atan2")
+sinh = _elementwise("sinh")
+cosh = _elementwise("cosh")
+tanh = _elementwise("tanh")
+exp = _elementwise("exp")
+log = _elementwise("log")
+log10 = _elementwise("log10")
+sqrt = _elementwise("sqrt")
+abs = _elementwise("abs")
+sign = _elementwise("sign")
+minimum = _elementwise("minimum")
+maximum = _elementwise("maximum")
+where = _elementwise("where")

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from odearena.base.errors import suggest
 from odearena.model.graph import Graph, Shape
+from odearena.model.operations import FUNCTIONS, OPERATIONS
 from odearena.readers.limits import DEPTH
 
 NAME = re.compile(r"[^\W\d]\w*")
@@ -32,9 +33,9 @@ _TOKEN = re.compile(
 )
 _AS_TYPED = str.maketrans("−–×·", "--**")  # by a word processor
 _ARITIES = {
-    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"), 1),
-    **dict.fromkeys(("exp", "log", "log10", "sqrt", "abs", "sign"), 1),
-    **dict.fromkeys(("atan2", "min", "max"), 2),
+    **{name: OPERATIONS[name].arity for name in FUNCTIONS},
+    "min": 2,
+    "max": 2,
     "where": 3,
 }
 _CONNECTIVES = ("and", "or")

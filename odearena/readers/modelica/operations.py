@@ -13,13 +13,10 @@ import numpy as np
 
 from odearena.model.arrays import Indices
 from odearena.model.graph import Graph
+from odearena.model.operations import FUNCTIONS
 from odearena.model.xp import Traced, node_of
 from odearena.readers.modelica.limits import ARRAY_ENTRIES
 
-ELEMENTWISE = (
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
-    *("exp", "log", "log10", "sqrt", "abs", "sign"),
-)
 REDUCTIONS = {"sum": "add", "product": "multiply", "min": "minimum", "max": "maximum"}
 _ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide", "Exp": "power"}
 _REFUSED = {
@@ -186,7 +183,7 @@ class Operations:
                 return self.each("subtract", *terms)
             case "linspace" | "transpose" | "diagonal" | "outerproduct" | "cross":
                 raise ValueError(f"{name}() is not defined for these sizes")
-        if name in ELEMENTWISE:
+        if name in FUNCTIONS:
             return self.each(name, *args)
         if name in _OF_CONSTANTS:
             nodes = [int(node) for each in args for node in each.flat]

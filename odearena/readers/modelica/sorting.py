@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import maximum_bipartite_matching, min_weight_full_bip
 
 from odearena.model.derivative import derivatives
 from odearena.model.graph import Graph
-from odearena.model.operations import CONDITIONS
+from odearena.model.operations import PIECEWISE_CONSTANT
 from odearena.readers.modelica.flat import Flat
 
 HIGHER_INDEX = "Such a DAE of higher index is not supported; write the model in independent states"
@@ -116,7 +116,7 @@ def _isolated(graph: Graph, residual: int, unknown: int) -> int | None:
         if side == unknown and unknown not in graph.needed([other]):
             return other
     slope = derivatives(graph, [residual], [unknown])[0].get(0)
-    switches = [n for n in graph.needed([residual]) if graph.nodes[n].op in (*CONDITIONS, "sign")]
+    switches = [n for n in graph.needed([residual]) if graph.nodes[n].op in PIECEWISE_CONSTANT]
     if slope is None or unknown in graph.needed([slope, *switches]):
         return None
     (rest,) = substituted(graph, [residual], {unknown: graph.constant(0)})

@@ -9,9 +9,9 @@ import numpy as np
 
 from odearena.model.arrays import Indices
 from odearena.model.graph import Graph
+from odearena.model.operations import FUNCTIONS
 from odearena.readers.modelica.flat import Flat, Tree
 from odearena.readers.modelica.operations import (
-    ELEMENTWISE,
     REDUCTIONS,
     Operations,
     checked_shape,
@@ -343,7 +343,7 @@ class Translator:
     def _call(self, part: Tree, names: Names) -> Indices:
         name, args = part["name"]["name"], [self.value(each, names) for each in part["args"]]
         package, _, last = name.rpartition(".")
-        if package == "Modelica.Math" and last in ELEMENTWISE:
+        if package == "Modelica.Math" and last in FUNCTIONS:
             return self.each(last, *args)
         function: Mapping[str, Any] = self._flat.tree["functions"].get(name, {})
         has_value = function.get("body") or any(

@@ -107,7 +107,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "addmm": lambda c, a, b, beta=1, alpha=1: beta * c + alpha * ops.matmul(a, b),
     "reciprocal": lambda x: 1 / x,
-    "log10": xp.log10,
     "sigmoid": ops.expit,
     "relu": lambda x: xp.maximum(x, 0),
     "clamp": ops.clipped,

@@ -9,6 +9,7 @@ import numpy as np
 
 from odearena.model import xp
 from odearena.model.arrays import Array
+from odearena.model.operations import FUNCTIONS
 from odearena.model.xp import Traced
 
 
@@ -66,9 +67,7 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {  # by the names that both frameworks have for them
-    **{name: getattr(xp, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
-    **{name: getattr(xp, name) for name in ("sinh", "cosh", "tanh", "exp", "log", "sqrt", "abs")},
-    "sign": xp.sign,
+    **{name: getattr(xp, name) for name in FUNCTIONS},
     "neg": lambda x: -x,
     "mul": lambda a, b: a * b,
     "div": lambda a, b: a / b,

@@ -7,12 +7,13 @@ from itertools import pairwise
 
 from odearena.base.errors import InputError, suggest
 from odearena.model.graph import Graph
-from odearena.model.operations import CONDITIONS
+from odearena.model.operations import CONDITIONS, FUNCTIONS, OPERATIONS
 
 TIME = " time"  # no identifier has a space, and a model may have its own `time`
 Lookup = Callable[[str], int]
 
-_PLAIN = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "exp", "log10", "sqrt", "abs", "sign")
+# In MathML, `log` has a base, and the natural logarithm is `ln`.
+_PLAIN = tuple(name for name in FUNCTIONS if OPERATIONS[name].arity == 1 and name != "log")
 _RENAMED = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "ln": "log"}
 _RECIPROCALS = {"sec": "cos", "csc": "sin", "cot": "tan", "sech": "cosh", "csch": "sinh"}
 _RECIPROCALS |= {"coth": "tanh"}
