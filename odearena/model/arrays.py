@@ -39,15 +39,13 @@ def remember_last(place: Callable[[Array], _Placed]) -> Callable[[Array], _Place
         A function that gives what `place` gives. It calls `place` only if its argument is not the
         very array of the last call, or if that array is writeable and so may have changed.
     """
-    last_array: Array | None = None
-    last_result: _Placed
+    last: tuple[Array, _Placed] | None = None  # the last argument, and its result
 
     def remembering(array: Array) -> _Placed:
-        nonlocal last_array, last_result
-        if array is not last_array or array.flags.writeable:
-            last_result = place(array)
-            last_array = array
-        return last_result
+        nonlocal last
+        if last is None or last[0] is not array or array.flags.writeable:
+            last = (array, place(array))
+        return last[1]
 
     return remembering
 

@@ -128,7 +128,7 @@ def _scales(graph: Graph, node: int, varying: Collection[int]) -> Iterator[tuple
         yield "pole", base
         yield "exp", exponent * call("log", call("abs", base))
     elif op == "power":
-        yield from _scales_of_a_fixed_power(*terms, known=graph.value(args[1]))
+        yield from _scales_of_a_fixed_power(terms[0], terms[1], graph.value(args[1]))
 
 
 def _scales_of_a_fixed_power(

@@ -129,7 +129,7 @@ class Graph:
 
     def _entries_of(self, node: int, dtype: type) -> Any:
         if node not in self._arrays:
-            entries = np.array(self.nodes[node].entries, dtype)
+            entries: NDArray[Any] = np.array(self.nodes[node].entries, dtype)
             self._arrays[node] = read_only(entries.reshape(self.shape(node)))
         return self._arrays[node]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from odearena.model.arrays import Array
+from odearena.model.arrays import Array, Mask
 from odearena.model.graph import Graph
 from odearena.model.noise import LIFT
 from odearena.model.priors import Prior
@@ -29,45 +29,65 @@ class Local(NamedTuple):
 
 
 class Likelihood:
+    """Turns the mean square that a backend computes into a problem's negative log-posterior.
+
+    Attributes:
+        count: The number of readings.
+        roots: For each reading, √(weight / count).
+        constant: The part of the loss that no parameter changes, without the priors'.
+    """
+
     def __init__(self, problem: Problem) -> None:
-        model, weights, readings = problem.model, problem.weights, problem.readings
-        present, self.count = weights > 0, problem.reading_count
-        flags = np.array([(n.fitted is not None, n.log, n.laplace) for n in model.noise]).T
-        fitted, log, self._laplace = (np.broadcast_to(x, present.shape)[present] for x in flags)
-        w, known = weights[present], model.spreads(readings)[present]
-        self.roots = np.sqrt(w / self.count)
-        self._lift = LIFT * float(w[fitted].sum()) / 2
+        model = problem.model
+        readings = problem.readings
+        present = problem.weights > 0
+
+        def by_reading(by_column: list[bool]) -> Mask:
+            return np.broadcast_to(by_column, present.shape)[present]
+
+        is_fitted = by_reading([noise.fitted is not None for noise in model.noise])
+        is_log = by_reading([noise.log for noise in model.noise])
+        self._laplace = by_reading([noise.laplace for noise in model.noise])
+        weights = problem.weights[present]
+        spreads = model.spreads(readings)[present]
+        known_sigmas = spreads[~is_fitted] / np.sqrt(weights[~is_fitted])
+
+        self.count = problem.reading_count
+        self.roots = np.sqrt(weights / self.count)
+        self._lift = LIFT * float(weights[is_fitted].sum()) / 2
         self.constant = float(
             np.where(self._laplace, math.log(2), math.log(math.tau) / 2).sum()
-            + np.log(known[~fitted] / np.sqrt(w[~fitted])).sum()
-            + np.log(readings[present][log]).sum()  # the Jacobian of the transformation
+            + np.log(known_sigmas).sum()
+            + np.log(readings[present][is_log]).sum()  # the Jacobian of the transformation
         )
-        places: dict[Prior, list[int]] = defaultdict(list)
-        for k, each in enumerate(problem.parameters):
-            if prior := problem.priors.get(each.name):
-                places[prior].append(k)
-        self._priors = [(prior, np.array(ks)) for prior, ks in places.items()]
+
+        places_by_prior: dict[Prior, list[int]] = defaultdict(list)
+        for place, parameter in enumerate(problem.parameters):
+            if parameter.name in problem.priors:
+                places_by_prior[problem.priors[parameter.name]].append(place)
+        self._priors = [(prior, np.array(places)) for prior, places in places_by_prior.items()]
 
     @staticmethod
     def of(problem: Problem) -> "Likelihood | None":
-        """None if the loss is a mean square."""
+        """The problem's likelihood, or None if its loss is a mean square."""
         return Likelihood(problem) if problem.is_likelihood else None
 
     @property
     def offset(self) -> float:
-        """By which the sum of squares in `as_least_squares` exceeds the loss."""
+        """The amount by which the sum of squares in `as_least_squares` exceeds the loss."""
         return float(_OFFSET * self.count)
 
     def of_backend(self, mean: float) -> float:
-        """Without the priors, from a backend's mean of weights × residuals²."""
+        """The loss without the priors, from a backend's mean of weights × residuals²."""
         return mean * self.count / 2 - self._lift + self.constant
 
     def of_residuals(self, residuals: Array, log_sigmas: Array) -> float:
-        """Without the priors."""
+        """The loss without the priors, from each reading's residual and log(sigma)."""
         mean = residuals @ residuals / 2 + self.roots @ log_sigmas
         return float(self.count * mean + self.constant)
 
     def chi2(self, residuals: Array) -> float:
+        """The sum of the squared misfits, each in units of its sigma."""
         return float(self.count * np.sum((residuals * self._stretch(residuals) ** 0.5) ** 2))
 
     def _stretch(self, residuals: Array) -> Array:
@@ -75,11 +95,17 @@ class Likelihood:
         return np.where(self._laplace, (residuals / self.roots) ** 2 / 4, 1.0)
 
     def priors(self, p: Array) -> tuple[Any, Array, Array]:
-        """Minus their log, its gradient, and the root of their information. p may have rows."""
-        found = np.zeros((3, *p.shape))
+        """Evaluates the priors at p, which may have rows.
+
+        Returns:
+            Minus the log of their joint density, the gradient of that, and the square root of
+            their information about each parameter.
+        """
+        terms = np.zeros((3, *p.shape))
         for prior, places in self._priors:
-            found[..., places] = prior.at(p[..., places])
-        return found[0].sum(axis=-1), found[1], found[2]
+            terms[..., places] = prior.at(p[..., places])
+        values, gradient, information_roots = terms
+        return values.sum(axis=-1), gradient, information_roots
 
     def with_priors(self, p: Array, mean: Any, gradient: Array) -> tuple[Any, Array]:
         """The loss and its gradient, from a backend's."""
@@ -90,17 +116,25 @@ class Likelihood:
         return loss + value, gradient + slopes
 
     def local(self, p: Array, values: Array, slopes: Array) -> Local:
-        """The first axis of both has the residuals, and then the logs of the sigmas."""
-        (residuals, log_sigmas), (by_residuals, by_logs) = values, slopes
-        prior, by_prior, sureness = self.priors(p)
+        """The loss, its gradient and the information at p.
+
+        Args:
+            p: The parameters.
+            values: The residuals and the logs of the sigmas, of shape (2, count).
+            slopes: Their derivatives by p, of shape (2, count, P).
+        """
+        residuals, log_sigmas = values
+        by_residuals, by_logs = slopes
+        prior, by_prior, prior_roots = self.priors(p)
         gradient = self.count * (residuals @ by_residuals + self.roots @ by_logs) + by_prior
         # The change of the model's value in sigmas, and that of the sigma, inform independently.
-        r, laplace = (residuals / self.roots)[:, None], self._laplace[:, None]
+        r = (residuals / self.roots)[:, None]
+        laplace = self._laplace[:, None]
         of_value = np.where(
             laplace, np.abs(r) * (by_residuals + r / 2 * by_logs), by_residuals + r * by_logs
         )
         of_sigma = (np.where(laplace, 1, 2**0.5) * by_logs)[by_logs.any(axis=1)]
-        of_priors = np.diag(sureness / self.count**0.5)[sureness > 0]
+        of_priors = np.diag(prior_roots / self.count**0.5)[prior_roots > 0]
         loss = self.of_residuals(residuals, log_sigmas) + float(prior)
         return Local(loss, gradient, np.vstack([of_value, of_sigma, of_priors]))
 
@@ -115,20 +149,31 @@ class Likelihood:
 
 
 def loss_scale(problem: Problem, loss: float) -> float:
-    """What a change of the loss is relative to: 1% of it is 1% of the mean square."""
+    """The scale of a change in the loss. 1% of it corresponds to 1% of the mean square."""
     return problem.reading_count / 2 if problem.is_likelihood else loss
 
 
 def with_terms_apart(problem: Problem) -> Problem:
-    """Least squares with twice the columns: the residuals, and then the logs of the sigmas."""
-    model, graph = problem.model, Graph(problem.model.nodes)
+    """A least-squares problem with twice the columns: the residuals, and then each log(sigma)."""
+    model = problem.model
+    graph = Graph(model.nodes)
     for name in ("readings", "weights"):  # generated code goes by the declared lengths
         graph.variable(name, len(model.term_nodes) - 1)
-    doubled = ("columns", "sigmas", "output_nodes", "noise")
-    twice = {name: getattr(model, name) * 2 for name in doubled}
     experiments = tuple(
-        replace(each, readings=np.tile(each.readings, 2), weights=np.tile(each.weights, 2))
-        for each in problem.experiments
+        replace(
+            experiment,
+            readings=np.tile(experiment.readings, 2),
+            weights=np.tile(experiment.weights, 2),
+        )
+        for experiment in problem.experiments
     )
-    model = replace(model, nodes=tuple(graph.nodes), residual_nodes=model.term_nodes, **twice)
+    model = replace(
+        model,
+        nodes=tuple(graph.nodes),
+        residual_nodes=model.term_nodes,
+        columns=model.columns * 2,
+        sigmas=model.sigmas * 2,
+        output_nodes=model.output_nodes * 2,
+        noise=model.noise * 2,
+    )
     return replace(problem, model=model, experiments=experiments, is_likelihood=False)

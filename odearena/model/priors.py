@@ -1,13 +1,13 @@
 """Prior distributions of parameters, as terms of a negative log-posterior."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from odearena.model.arrays import Array
 
-# Each with the names of its parameters.
+# The distributions that a problem can ask for, each with the names of its parameters.
 DISTRIBUTIONS = {
     "normal": ("mean", "sd"),
     "log-normal": ("mean", "sd"),
@@ -24,18 +24,27 @@ DISTRIBUTIONS = {
 
 
 class Prior(NamedTuple):
-    """z has the distribution, where z is the parameter x, or log(x) / `log_unit`."""
+    """The prior of a parameter x, as a distribution of z, which is x or log(x) / `log_unit`.
+
+    Attributes:
+        family: "normal", "laplace", "cauchy", "uniform", "gamma" or "rayleigh".
+        a: The family's first parameter, as DISTRIBUTIONS names it.
+        b: Its last parameter.
+        log_unit: 0 if z is x itself, and otherwise the natural logarithm of the logarithm's base.
+        is_of_x: Whether the density is that of x, and not that of z.
+        log_mass: The log of the probability within the bounds, if it is truncated to them.
+    """
 
     family: str
     a: float
     b: float
     log_unit: float = 0.0
-    is_of_x: bool = True  # the density is that of x, and not that of z
-    log_mass: float = 0.0  # within the bounds, if it is truncated to them
+    is_of_x: bool = True
+    log_mass: float = 0.0
 
     @classmethod
     def named(cls, distribution: str, *values: float) -> "Prior":
-        """Raises ValueError with the cause."""
+        """Makes one of DISTRIBUTIONS from its parameters, or raises ValueError with the cause."""
         names = DISTRIBUTIONS[distribution]
         if len(values) != len(names) or not np.isfinite(values).all():
             raise ValueError(f"a {distribution} prior takes finite numbers: {' and '.join(names)}")
@@ -43,20 +52,23 @@ class Prior(NamedTuple):
             is_signed = name in ("mean", "location") or distribution == "uniform"
             if value <= 0 and not is_signed:
                 raise ValueError(f"the prior's {name} should be above 0, not {value:g}")
-        family, a, b = distribution.removeprefix("log-"), values[0], values[-1]
+        family = distribution.removeprefix("log-")
+        a = values[0]
+        b = values[-1]
         if family == "uniform" and a >= b:
             raise ValueError(f"the prior's min ({a:g}) should be below its max ({b:g})")
         match distribution:
             case "log-uniform":
-                a, b = math.log(a), math.log(b)
+                return cls("uniform", math.log(a), math.log(b), log_unit=1.0)
             case "chisquare":
-                family, a, b = "gamma", a / 2, 2.0
+                return cls("gamma", a / 2, 2.0)
             case "exponential":
-                family, a = "gamma", 1.0
-        return cls(family, a, b, float(distribution.startswith("log-")))
+                return cls("gamma", 1.0, b)
+        return cls(family, a, b, log_unit=1.0 if distribution.startswith("log-") else 0.0)
 
     @property
     def support(self) -> tuple[float, float]:
+        """The lowest and the highest x at which the density can be above 0."""
         ends = {"uniform": (self.a, self.b), "gamma": (0, math.inf), "rayleigh": (0, math.inf)}
         z = np.array(ends.get(self.family, (-math.inf, math.inf)), dtype=float)
         lower, upper = (np.exp(z * self.log_unit) if self.log_unit else z).tolist()
@@ -65,11 +77,13 @@ class Prior(NamedTuple):
     @property
     def in_scipy(self) -> tuple[str, tuple[float, ...]]:
         """The name of z's distribution in scipy.stats, and its arguments."""
-        a, b = self.a, self.b
+        a = self.a
+        b = self.b
         arguments = {"uniform": (a, b - a), "gamma": (a, 0, b), "rayleigh": (0, b)}
         return self.family.replace("normal", "norm"), arguments.get(self.family, (a, b))
 
     def truncated(self, lower: float, upper: float) -> "Prior":
+        """The same prior, normalised to the values of x between these bounds."""
         from scipy import stats  # slow to import
 
         name, arguments = self.in_scipy
@@ -84,18 +98,24 @@ class Prior(NamedTuple):
     def at(self, x: Array) -> tuple[Array, Array, Array]:
         """Minus the log of the density, its slope, and the root of the information about x."""
         unit = self.log_unit
-        z, stretch = (np.log(x) / unit, 1 / (unit * x)) if unit else (x, np.ones_like(x))
+        z = np.log(x) / unit if unit else x
+        stretch = 1 / (unit * x) if unit else np.ones_like(x)  # dz/dx
         value, slope, root = self._of(z)
-        value, slope = value + self.log_mass + 0 * x, slope * stretch
+        value = value + self.log_mass + 0 * x  # which gives a constant value the shape of x
+        slope = slope * stretch
         if unit and self.is_of_x:
-            value, slope = value - np.log(stretch), slope + 1 / x
+            value = value - np.log(stretch)
+            slope = slope + 1 / x
         return value, slope, root * stretch
 
-    def _of(self, z: Array) -> tuple[Any, Any, Any]:
-        a, b = self.a, self.b
+    def _of(self, z: Array) -> tuple[Array | float, Array | float, Array | float]:
+        """The same three for the distribution of z, without any truncation."""
+        a = self.a
+        b = self.b
         match self.family:
             case "normal":
-                return ((z - a) / b) ** 2 / 2 + math.log(b * math.tau**0.5), (z - a) / b**2, 1 / b
+                value = ((z - a) / b) ** 2 / 2 + math.log(b * math.tau**0.5)
+                return value, (z - a) / b**2, 1 / b
             case "laplace":
                 return np.abs(z - a) / b + math.log(2 * b), np.sign(z - a) / b, 1 / b
             case "cauchy":
@@ -107,5 +127,6 @@ class Prior(NamedTuple):
                 value = z / b - (a - 1) * np.log(z) + math.lgamma(a) + a * math.log(b)
                 return value, 1 / b - (a - 1) / z, max(a - 1, 0) ** 0.5 / z
             case "rayleigh":
-                return (z / b) ** 2 / 2 - np.log(z / b**2), z / b**2 - 1 / z, np.hypot(1 / b, 1 / z)
-        return math.log(b - a), 0.0, 0.0
+                value = (z / b) ** 2 / 2 - np.log(z / b**2)
+                return value, z / b**2 - 1 / z, np.hypot(1 / b, 1 / z)
+        return math.log(b - a), 0.0, 0.0  # uniform

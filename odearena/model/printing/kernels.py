@@ -256,7 +256,14 @@ class KernelPrinter:
         target = self._at(position, index).text
         if node.op not in ("sum", "matmul"):
             operands = [self._at(arg, index) for arg in node.args]
-            self._write(f"{target} = {parse_spelling(self._spelling(node)).of(operands).text}")
+            spelling = parse_spelling(self._spelling(node))
+            for k in spelling.repeated:
+                is_literal = self._graph.value(node.args[k]) is not None
+                if not is_literal and not operands[k].text.isidentifier():
+                    name = self._names.numbered("v")
+                    self._write(f"{name} = {operands[k].text}")
+                    operands[k] = Code(name)
+            self._write(f"{target} = {spelling.of(operands).text}")
             return
         terms = self._graph.shape(node.args[0])[-1]
         columns = math.prod(self._graph.shape(node.args[1])[1:]) if node.op == "matmul" else 1
