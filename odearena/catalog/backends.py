@@ -18,15 +18,23 @@ from odearena.programs.runtime import modules_of
 
 # They run by default, a stiff one on stiff problems only. Without its library, its rows say so.
 CORE_SOLVERS = (
-    *("diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"),
-    *("casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"),
+    "diffrax-tsit5",
+    "jax-odeint",
+    "scipy-fd",
+    "torchdiffeq-adjoint",
+    "casadi-cvodes",
+    "diffrax-kvaerno5",
+    "scipy-lsoda-fd",
 )
-# For a study, by whether the problem is stiff. They have nothing to compile.
+# A study uses one of these, by whether the problem is stiff. They have nothing to compile.
 PLAIN_SOLVER = {False: "scipy-fd", True: "scipy-lsoda-fd"}
-_FIRST_WORD_S, _LOADING_S = 10.0, 60.0
+# A slow import of a user's file gets a note after the first time, and is stopped at the second.
+_TELL_AFTER_S = 10.0
+_LOADING_S = 60.0
 
 
 def builtin_backends() -> dict[str, BackendRef]:
+    """Returns the built-in backends by name, the solvers before the networks."""
     files = sorted(builtin_folder("backends").glob("[!_]*.py"))
     refs = [ref for file in files for ref in declared_in(file)]
     return {ref.name: ref for ref in sorted(refs, key=lambda ref: ref.is_network)}
@@ -34,29 +42,36 @@ def builtin_backends() -> dict[str, BackendRef]:
 
 @cache
 def installed_backends() -> tuple[dict[str, BackendRef], dict[str, str]]:
-    """Those of other packages' entry points, and what is wrong with each that cannot be used."""
-    found: dict[str, BackendRef] = {}
-    broken, builtins = {}, builtin_backends()
+    """Returns the backends of other packages' entry points, and the entry points' faults.
+
+    The first dictionary goes by the backend's name. The second has what is wrong with each entry
+    point that cannot be used, by that entry point's name.
+    """
+    builtins = builtin_backends()
+    installed: dict[str, BackendRef] = {}
+    broken = {}
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:
             refs = {ref.name: ref for ref in _declared_in_worker(entry.value)}
-            if taken := [n for n, ref in refs.items() if n in builtins or found.get(n, ref) != ref]:
-                raise InputError(
-                    f"{entry.value}: another backend is named {taken[0]!r} too; rename it"
-                )
-            found |= refs
+            for name, ref in refs.items():
+                if name in builtins or installed.get(name, ref) != ref:
+                    raise InputError(
+                        f"{entry.value}: another backend is named {name!r} too; rename it"
+                    )
+            installed |= refs
         except InputError as error:
             broken[entry.name] = str(error)
-    return found, broken
+    return installed, broken
 
 
 def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
-    """A path gives all the backends in its file, and "all" every built-in and installed one.
+    """Returns the backends that these names and paths stand for, each once.
 
-    "stiff" gives those of them that are made for stiff problems.
+    A path gives all the backends in its file, and "all" gives every built-in and installed one.
+    "stiff" gives those of the latter that are made for stiff problems.
     """
     builtins = builtin_backends()
-    found: dict[str, BackendRef] = {}
+    backends: dict[str, BackendRef] = {}
     for asked in names_or_paths:
         if asked in builtins:
             refs = [builtins[asked]]
@@ -66,56 +81,67 @@ def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
         else:
             refs = _by_name(asked, builtins)
         for ref in refs:
-            if found.setdefault(ref.name, ref) != ref:
+            if backends.setdefault(ref.name, ref) != ref:
                 raise InputError(f"{asked}: another backend is named {ref.name!r} too; rename one")
-    return list(found.values())
+    return list(backends.values())
 
 
 def _by_name(asked: str, builtins: dict[str, BackendRef]) -> list[BackendRef]:
     installed, broken = installed_backends()
-    if asked == "all" or asked in installed:
-        return [ref for ref in (builtins | installed).values() if asked in ("all", ref.name)]
+    known = builtins | installed
+    if asked == "all":
+        return list(known.values())
+    if asked in installed:
+        return [installed[asked]]
     if asked == "stiff":
-        return [ref for ref in (builtins | installed).values() if ref.stiff]
-    advice = suggest(asked, builtins | installed)
-    raise InputError(broken.get(asked) or f"unknown backend {asked!r}; {advice}")
+        return [ref for ref in known.values() if ref.stiff]
+    raise InputError(broken.get(asked) or f"unknown backend {asked!r}; {suggest(asked, known)}")
 
 
 @cache
 def _declared_in_worker(source: Path | str) -> list[BackendRef]:
-    """A user's code may hang, exit or set a framework up when it is imported."""
+    """Reads what a backend file or an entry point declares, in a process of its own.
+
+    A user's code may hang, exit or set a framework up when it is imported.
+    """
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{source}: there is no such backend file")
-    word = threading.Timer(
-        _FIRST_WORD_S, tell, [f"{source}: is still loading (at most {_LOADING_S:g} s)"]
+    note = threading.Timer(
+        _TELL_AFTER_S, tell, [f"{source}: is still loading (at most {_LOADING_S:g} s)"]
     )
-    word.start()
+    note.start()
     try:
         return call(partial(declared_in, source), Limits(_LOADING_S, None))
     except WorkerFailure as failure:
-        late = f"it was still running after {_LOADING_S:g} s; do slow work inside build"
-        cause = late if failure.status == "timeout" else failure.explained.partition("; raise")[0]
+        if failure.status == "timeout":
+            cause = f"it was still running after {_LOADING_S:g} s; do slow work inside build"
+        else:
+            cause = failure.explained.partition("; raise")[0]  # no flag raises these limits
         raise InputError(f"{source}: cannot be loaded: {cause}") from None
     finally:
-        word.cancel()
+        note.cancel()
 
 
 def forget_backends() -> None:
-    """For a process that outlives an edit of a backend file, as a notebook's does."""
+    """Forgets what has been read, for a process that outlives an edit, as a notebook's does."""
     _declared_in_worker.cache_clear()
     installed_backends.cache_clear()
     forget_files()
 
 
 def suits(backend: BackendRef, problem: Problem) -> bool:
-    """Unasked, the networks enter only where a problem has an `energy` to judge them by."""
+    """Tells whether the backend may enter a run on this problem without being asked for by name.
+
+    A network may only where the problem has an `energy` to judge it by.
+    """
     return not backend.is_network or problem.model.energy_node is not None
 
 
 def default_backends(problem: Problem) -> list[BackendRef]:
-    """The core solvers, the networks, and on a stiff problem each installed stiff solver.
+    """Returns the backends that run on a problem when none are named.
 
-    A PEtab problem gets the stiff ones alone.
+    Those are the core solvers, the networks, and on a stiff problem each installed stiff solver. A
+    PEtab problem gets the stiff ones alone.
     """
 
     def enters(ref: BackendRef) -> bool:

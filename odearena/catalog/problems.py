@@ -25,30 +25,40 @@ CORE_PROBLEMS = ("pendulum", "pinn-pendulum", "pvtol")
 
 
 def builtin_problems() -> dict[str, Path]:
+    """Returns the file of each built-in problem, by its name."""
     files = sorted(builtin_folder("problems").glob("[!_]*"))
     return {path.stem: path for path in files if path.suffix in (".toml", ".py")}
 
 
 def load_problem(asked: str, data: Source | None = None, *, as_given: bool = False) -> Problem:
-    """A name or a path, and for a problem in Python any options: `neural-ode:width=64`.
+    """Loads one problem by its name or path, with `data` in place of its own if that is given.
+
+    A problem in Python may be followed by options, as in `neural-ode:width=64`.
 
     PEtab lets a nominal value lie outside its bounds. Unless it is wanted `as_given`, the guess
     is then the nearer bound.
     """
-    if is_folder(asked) and len(found := problems_in(Path(asked))) > 1:
-        raise InputError(f"{asked}: has {len(found)} problems; name one, or give it to `run`")
-    if len(problems := _load_family(asked, data, as_given=as_given)) > 1:
+    if is_folder(asked):
+        count = len(problems_in(Path(asked)))
+        if count > 1:
+            raise InputError(f"{asked}: has {count} problems; name one, or give it to `run`")
+    problems = _load_family(asked, data, as_given=as_given)
+    if len(problems) > 1:
         raise InputError(f"{asked}: is {len(problems)} problems; give each option one value")
     return problems[0]
 
 
-def load_problems(asked: Iterable[str | Problem]) -> list[Problem]:
-    """An option with several values, as in `neural-ode:width=2,20`, gives a problem for each."""
+def load_problems(names_or_problems: Iterable[str | Problem]) -> list[Problem]:
+    """Loads several problems, each once, and refuses two different ones of the same name.
+
+    An option with several values, as in `neural-ode:width=2,20`, gives a problem for each.
+    """
     problems: dict[str, Problem] = {}
-    for text in asked:
-        for problem in _load_family(text, None) if isinstance(text, str) else [text]:
+    for asked in names_or_problems:
+        family = _load_family(asked, None) if isinstance(asked, str) else [asked]
+        for problem in family:
             if problems.setdefault(problem.name, problem).digest() != problem.digest():
-                where = f"{text}: " * isinstance(text, str)
+                where = f"{asked}: " if isinstance(asked, str) else ""
                 raise InputError(
                     f"{where}another problem is named {problem.name!r} too; rename one"
                 )
@@ -61,11 +71,15 @@ def tell_notes(problem: Problem) -> None:
 
 
 def is_folder(asked: str | Problem) -> bool:
+    """Tells whether a folder is asked for. A built-in problem goes before a folder of its name."""
     return isinstance(asked, str) and asked not in builtin_problems() and os.path.isdir(asked)  # noqa: PTH112
 
 
 def load_folder(folder: Path, unread: dict[str, str], seconds: float) -> Iterator[Problem]:
-    """One that cannot be read is entered in `unread` with the cause. Each has those seconds."""
+    """Yields the problems in a folder. The reference may take `seconds` to prepare each.
+
+    One that cannot be read is left out, and entered in `unread` with the cause.
+    """
     files = problems_in(folder)
     for number, (name, path) in enumerate(files.items(), 1):
         tell(f"reading {name} ({number} of {len(files)})")
@@ -82,6 +96,7 @@ def load_folder(folder: Path, unread: dict[str, str], seconds: float) -> Iterato
 
 
 def _load_family(asked: str, data: Source | None, *, as_given: bool = False) -> list[Problem]:
+    """Loads the problems in a folder, or one for each combination of a file's options."""
     if is_folder(asked):
         return [
             replace(load_problem(str(path), data, as_given=as_given), name=name)
@@ -99,17 +114,15 @@ def _load_family(asked: str, data: Source | None, *, as_given: bool = False) -> 
             read_problem(path, data, dict(zip(options, values, strict=True)))
             for values in product(*options.values())
         ]
-    family = [replace(each, files=tuple(inputs.values())) for each in family]
-    if not as_given:
-        family = [*map(_within_bounds, family)]
-    # Its name is the file's stem, and then its options.
-    sources = [
-        name + each.name.removeprefix(name_of(path)) if data is None else "" for each in family
-    ]
-    return [
-        with_readings(replace(each, source=source), str(path))
-        for each, source in zip(family, sources, strict=True)
-    ]
+    loaded = []
+    for problem in family:
+        # The source is what loads the problem again. Its name is the file's stem and its options.
+        source = name + problem.name.removeprefix(name_of(path)) if data is None else ""
+        problem = replace(problem, files=tuple(inputs.values()), source=source)
+        if not as_given:
+            problem = _within_bounds(problem)
+        loaded.append(with_readings(problem, str(path)))
+    return loaded
 
 
 def _within_bounds(problem: Problem) -> Problem:
@@ -119,7 +132,11 @@ def _within_bounds(problem: Problem) -> Problem:
 
 
 def with_readings(problem: Problem, place: str) -> Problem:
-    """One that has no data gets simulated ones, and a parameter guessed to be 0 gets a size."""
+    """Completes a problem that has just been read with what only the reference can tell.
+
+    It gets time to settle, simulated data if it has none, and a size for each parameter whose guess
+    is 0. Its assertions are checked. A message about it begins with `place`.
+    """
     try:
         problem = settled_at_guess(problem)
     except NoReferenceError as error:
@@ -145,20 +162,24 @@ def _require_assertions(problem: Problem, place: str) -> None:
 
 
 def split_options(asked: str) -> tuple[str, list[str]]:
-    """The name or path, and each `key=values` after it."""
-    name, *settings = [asked] if os.path.isfile(asked) else re.split(r":(?=\w+=)", asked)  # noqa: PTH113
+    """Returns the name or path, and each `key=values` that follows it after a colon."""
+    if os.path.isfile(asked):  # noqa: PTH113
+        return asked, []
+    name, *settings = re.split(r":(?=\w+=)", asked)
     return name, settings
 
 
 def is_bare_name(name: str) -> bool:
-    """It neither looks like a path nor is a file, or a folder of problems."""
+    """Tells whether a name neither looks like a path nor is that of a file or a folder."""
     path = Path(name)
     return not (path.suffix or path.name != name or path.is_file() or is_folder(name))
 
 
 def _read_options(asked: str, settings: list[str]) -> dict[str, list[float]]:
+    """Returns the values of each option. A whole number becomes an int."""
     options = {}
-    for key, _, listed in (setting.partition("=") for setting in settings):
+    for setting in settings:
+        key, _, listed = setting.partition("=")
         try:
             values = [float(text) for text in listed.split(",")]
         except ValueError:
