@@ -9,7 +9,7 @@ from odearena.base.errors import StoppedError
 from odearena.base.hardware import what_is_lacking
 from odearena.base.requirements import shortfall
 from odearena.base.terminal import tell
-from odearena.catalog.backend_ref import libraries
+from odearena.catalog.backend_ref import BackendRef, libraries
 from odearena.catalog.problems import tell_notes
 from odearena.execution.limits import Deadline
 from odearena.executors.executor import Executor, LocalExecutor
@@ -19,7 +19,7 @@ from odearena.reference.time_limit import reference_limit
 from odearena.report.compose import Caller, write_report
 from odearena.runner.options import TIME_LIMITS, RunOptions
 from odearena.runner.plan import Plan, works_of
-from odearena.runner.schedule import Schedule
+from odearena.runner.schedule import RunSchedule
 from odearena.store.output import Output
 from odearena.store.provenance import as_installed
 from odearena.store.resuming import resumed
@@ -29,86 +29,107 @@ from odearena.store.run import Run
 def run_benchmark(
     problems: Sequence[str | Problem], backends: Sequence[str], options: RunOptions, caller: Caller
 ) -> tuple[Run, list[str]]:
-    """The run, and a message for each reference that could not be solved."""
+    """Measures the backends on the problems, stores the rows and writes the report.
+
+    It returns the run, and a message for each reference that could not be solved.
+    """
     began = time.monotonic()
     deadline = Deadline(options.time_limit or TIME_LIMITS.get(options.profile))
     options.check_long_work()
     with reference_limit(options.reference_timeout, "simulating"):
         plan = Plan(problems, backends, options)
-    _tell_of(plan)
+    _tell_notes_of(plan)
     chosen = options.executor(plan.backends, options.device, share_hosts=options.share_hosts)
     with chosen as executor, options.output("run") as output:
         installed = executor.installation(libraries(plan.backends))
         about = as_installed(plan.about(caller.command), installed, cluster=not executor.is_local)
         tasks = plan.tasks(executor)
-        # Local workers declare a card only if a framework can use it, so the cause lies here.
-        notes = (executor if options.scheduler else LocalExecutor()).unused_gpus(plan.seeking_gpu)
-        notes = [*notes, *what_is_lacking() * (not options.scheduler)]
+        notes = _notes_on_machine(plan, executor)
         for note in notes:
             tell(f"note: {note}")
         works = works_of(tasks, installed)
         about |= {"notes": notes, "cut_short": None}
-        opened = _opened(output, about, works, options, executor)
-        schedule = Schedule(tasks, works, options, opened, output)
+        opened = _open_run(output, about, works, options, executor)
+        schedule = RunSchedule(tasks, works, options, opened, output)
         try:
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
-                spent, is_plain = time.monotonic() - began, not problems and not backends
-                schedule.resolve(executor, options.further_s(spent, is_plain=is_plain))
-            if is_cut := deadline.has_passed and schedule.missing:
-                unreached = [each._asdict() for each in schedule.unreached]
+                is_plain = not problems and not backends
+                budget = options.further_s(time.monotonic() - began, is_plain=is_plain)
+                schedule.resolve(executor, budget)
+            is_cut_short = deadline.has_passed and schedule.missing > 0
+            if is_cut_short:
+                unreached = [row_key._asdict() for row_key in schedule.unreached]
                 opened.note(cut_short={"time_limit": deadline.seconds, "unreached": unreached})
-            run = _reported(opened.folder, caller)
+            run = _report(opened.folder, caller)
         except (KeyboardInterrupt, StoppedError):
-            _reported(opened.folder, caller)
+            _report(opened.folder, caller)
             raise
-        if is_cut:
+        if is_cut_short:
             advice = "" if output.is_apart else f"; {options.how_to_resume(output.folder)}"
             tell(f"the time limit of {deadline.seconds:g} s is up{advice}")
     return run, schedule.unsolved
 
 
-def _tell_of(plan: Plan) -> None:
-    """An old library is measured all the same, since comparing it may be the point."""
+def _tell_notes_of(plan: Plan) -> None:
+    """Prints what the user should know about the problems, the libraries and the options."""
     options = plan.options
     for problem in plan.problems.values():
         tell_notes(problem)
+    if not options.scheduler:  # on a cluster, it is the workers' libraries that count
+        _tell_of_old_libraries(plan.backends)
+    if (options.workers or 1) > 1 and not options.share_hosts:
+        tell("note: one machine measures one set at a time; --share-hosts lets them overlap")
+
+
+def _tell_of_old_libraries(backends: Sequence[BackendRef]) -> None:
+    """Names each library that is too old. It is still measured, since that may be the point."""
     users: dict[str, list[str]] = {}
-    for ref in [] if options.scheduler else plan.backends:  # else the workers' libraries count
+    for ref in backends:
         for package in dict.fromkeys(name.partition(".")[0] for name in modules_of(ref)):
             users.setdefault(package, []).append(ref.name)
     for package, names in users.items():
         if cause := shortfall(package):
             tell(f"note: {cause}; that concerns {', '.join(names)}")
-    if (options.workers or 1) > 1 and not options.share_hosts:
-        tell("note: one machine measures one set at a time; --share-hosts lets them overlap")
 
 
-def _opened(
+def _notes_on_machine(plan: Plan, executor: Executor) -> list[str]:
+    """Returns a note for each GPU that goes unused, and for what this system cannot measure."""
+    if plan.options.scheduler:
+        return list(executor.unused_gpus(plan.seeking_gpu))
+    # Local workers declare a card only if a framework can use it, so the cause lies here.
+    return [*LocalExecutor().unused_gpus(plan.seeking_gpu), *what_is_lacking()]
+
+
+def _open_run(
     output: Output,
     about: dict[str, Any],
     works: Mapping[str, str],
     options: RunOptions,
     executor: Executor,
 ) -> Run:
+    """Creates the run in its folder, or with --resume opens it and says what is done already."""
     if not options.resume:
         output.start_apart()
         return Run.create(output.current, about)
     run, set_aside = resumed(
         output, about, works, executor.still_current, options.repeats, retry=options.retry
     )
-    outcomes = [outcome for each in run.measurements.values() for outcome in each.planned]
-    tell(f"{len(outcomes)} of {len(works) * options.repeats} measurements are done already")
+    measurements = run.measurements.values()
+    done = sum(len(measurement.planned) for measurement in measurements)
+    tell(f"{done} of {len(works) * options.repeats} measurements are done already")
     if set_aside:
         tell(f"{set_aside} row(s) of other content, settings or code moved to {run.folder}/stale")
-    if lost := sum(o.may_go_better for each in run.measurements.values() for o in each.outcomes):
+    outcomes = (outcome for measurement in measurements for outcome in measurement.outcomes)
+    lost = sum(outcome.may_go_better for outcome in outcomes)
+    if lost:
         causes = "timed out, crashed, were unavailable or are unscored"
         tell(f"{lost} {causes}; --retry would measure them again")
     return run
 
 
-def _reported(folder: Path, caller: Caller) -> Run:
-    """From what is on disk, so that a stored run is known to hold all that its report needs."""
+def _report(folder: Path, caller: Caller) -> Run:
+    """Writes the report from the disk alone, so that a stored run is known to be complete."""
     run = Run.load(folder)
     run.write_summaries()
     caller.show(write_report(folder, [run]), folder)

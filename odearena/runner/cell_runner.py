@@ -11,6 +11,7 @@ from typing import NamedTuple
 from odearena.base.errors import UnavailableError, UnsupportedError
 from odearena.base.hardware import here, own_cores
 from odearena.base.terminal import tell
+from odearena.catalog.backend_ref import BackendRef
 from odearena.execution.cores import count_of
 from odearena.execution.limits import Limits
 from odearena.execution.log import own_log, where
@@ -37,20 +38,28 @@ _TELL_EVERY_S = 5  # of a worker's own time
 
 
 class CellRunner:
-    """It solves the references that the tasks need. `limits` are for each task."""
+    """Measures the tasks of one problem, each within `limits`.
+
+    Making a runner solves the references that those tasks need.
+    """
 
     def __init__(self, tasks: Sequence[Task], limits: Limits, logs: Path) -> None:
-        self._problem, self.limits, self.logs = tasks[0].cell.problem, limits, logs
+        self._problem = tasks[0].cell.problem
+        self.limits = limits
+        self.logs = logs
         self._references = references_for(tasks)
 
     def with_memory(self, memory: float) -> "CellRunner":
+        """Returns a copy with this memory limit, which shares the references."""
         other = copy(self)
         other.limits = self.limits._replace(memory=memory)
         return other
 
     @property
     def unsolved(self) -> list[str]:
-        name, failures = self._problem.name, self._references.failures
+        """This has a message for each reference that could not be solved."""
+        name = self._problem.name
+        failures = self._references.failures
         return [f"{name}: the reference cannot be solved: {why}" for why in failures.values()]
 
     @property
@@ -73,163 +82,217 @@ class CellRunner:
         pending = {}
         for number, task in enumerate(tasks):
             if obstacle := _obstacle(task):
-                yield Finished(number, _placed(task, outcome_of(obstacle)))
+                yield Finished(number, _with_machine(task, outcome_of(obstacle)))
             else:
                 pending[number] = task
         if not pending:
             return
         members = self._references.members[: tasks[0].cell.batch]
         bench = Bench(replace(self._references, members=members), fresh_process=True)
-        bench.with_costs, bench.is_further = with_costs and not is_further, is_further
+        bench.with_costs = with_costs and not is_further
+        bench.is_further = is_further
         benches = Benches(pending, bench, live.core_file, own_cores())
         log = own_log(self.logs / f"{safe_name(tasks[0].cell.process)}.log")
-        started = time.time()
-        paths: dict[str, str] = {}  # of the packages that its workers have imported so far
-        code: list[Fingerprint] | None = None
-        with closing(_Timing(benches, self.limits, live, log).events()) as events:
+        code = _ImportedCode(tasks[0].cell.backend)
+        with closing(_Supervisor(benches, self.limits, live, log).events()) as events:
             for event in events:
                 if isinstance(event, Finished):
-                    details = event.outcome.details
-                    own = {name: x["path"] for name, x in details.get("imported", {}).items()}
-                    if code is None or not own.items() <= paths.items():
-                        paths |= own
-                        code = tasks[0].cell.backend.fingerprints(paths, started)
-                    details["code"] = code
-                    event = Finished(
-                        event.number, self._explained(tasks[event.number], event.outcome)
-                    )
-                yield event
+                    number, outcome = event
+                    outcome.details["code"] = code.fingerprints_after(outcome)
+                    yield Finished(number, self._explained(tasks[number], outcome))
+                else:
+                    yield event
 
     def _explained(self, task: Task, outcome: Outcome) -> Outcome:
-        reason, has_no_answer = outcome.reason, outcome.status in ("failed", "timeout")
-        is_explicit = self._references.survey.stiff and not task.cell.backend.stiff
-        if is_explicit and has_no_answer:
-            reason += " (a stiff problem wants an implicit method)"
-        if has_no_answer and (why := task.why_unscored(self._references)):
-            reason += f"; and {why}"
-        return _placed(task, replace(outcome, reason=reason))
+        """Adds to the reason of a row without an answer what the reference knows about it."""
+        reason = outcome.reason
+        if outcome.status in ("failed", "timeout"):
+            if self._references.survey.stiff and not task.cell.backend.stiff:
+                reason += " (a stiff problem wants an implicit method)"
+            if why := task.why_unscored(self._references):
+                reason += f"; and {why}"
+        return _with_machine(task, replace(outcome, reason=reason))
 
 
-class _Timing:
+class _ImportedCode:
+    """Keeps the fingerprints of the packages that one process's workers have imported so far."""
+
+    def __init__(self, backend: BackendRef) -> None:
+        self._backend = backend
+        self._started = time.time()
+        self._paths: dict[str, str] = {}
+        self._fingerprints: list[Fingerprint] | None = None
+
+    def fingerprints_after(self, outcome: Outcome) -> list[Fingerprint]:
+        """Returns the fingerprints, which are taken anew if the outcome names other packages."""
+        imported = outcome.details.get("imported", {})
+        paths = {name: package["path"] for name, package in imported.items()}
+        are_known = paths.items() <= self._paths.items()
+        if self._fingerprints is None or not are_known:
+            self._paths |= paths
+            self._fingerprints = self._backend.fingerprints(self._paths, self._started)
+        return self._fingerprints
+
+
+class _WorkerLost(NamedTuple):
+    """A worker has crashed or run out of time, and these tasks end with it."""
+
+    finished: list[Finished]
+
+
+class _Supervisor:
     """Starts workers until each task has an outcome. Only their own turns count against limits."""
 
     def __init__(self, benches: Benches, limits: Limits, live: LiveWorkers, log: Path) -> None:
-        self._benches, self._limits, self._live, self._log = benches, limits, live, log
+        self._benches = benches
+        self._limits = limits
+        self._live = live
+        self._log = log
         self._pending = benches.tasks  # so that the next worker is given only those that are left
-        self._budget, self._spent = max(task.cell.budget for task in self._pending.values()), 0.0
+        self._budget = max(task.cell.budget for task in self._pending.values())
+        self._spent = 0.0  # of that budget
 
     def events(self) -> Events:
         cell = next(iter(self._pending.values())).cell
         variables = runtime.environment(cell.backend.framework, cell.device, stock=cell.stock)
         while self._pending:
-            how = (self._limits, cell.threads, variables, self._log)
-            with self._live.started(self._benches, *how) as worker:
+            with self._live.started(
+                self._benches, self._limits, cell.threads, variables, self._log
+            ) as worker:
                 yield Started()
-                lost = yield from self._of_one(worker)
+                lost = yield from self._events_of_worker(worker)
             for event in lost:
                 del self._pending[event.number]
                 yield event
 
-    def _of_one(self, worker: Worker) -> Generator[Waiting | Finished, None, list[Finished]]:
-        """Yields what the worker does, and returns what is lost with it."""
-        count = len(self._pending)
+    def _events_of_worker(
+        self, worker: Worker
+    ) -> Generator[Waiting | Finished, None, list[Finished]]:
+        """Yields what the worker does, and returns the tasks that are lost with it."""
+        count_at_start = len(self._pending)
+        limit = max(self._limits.timeout, START_UP_S)
         while self._pending:
-            limit = max(self._limits.timeout, START_UP_S)
             try:
                 event = worker.receive(limit)
             except WorkerFailure as failure:
                 # One that cannot even import its library will fare no better with the next task.
-                numbers = [*self._pending][: None if len(self._pending) == count else 1]
-                return [Finished(number, self._outcome_of(failure, limit)) for number in numbers]
+                numbers = list(self._pending)
+                has_finished_any = len(numbers) < count_at_start
+                lost = numbers[:1] if has_finished_any else numbers
+                return [Finished(number, self._outcome_of(failure, limit)) for number in lost]
             if isinstance(event, Waiting):
-                event = yield from self._of_task(worker, event)
-            if isinstance(event, list):
-                return event
+                event = yield from self._turns_of_task(worker, event)
+            if isinstance(event, _WorkerLost):
+                return event.finished
             del self._pending[event.number]
             yield event
         worker.wait(2)  # lets pytest finish the log
         return []
 
-    def _of_task(
-        self, worker: Worker, event: Waiting
-    ) -> Generator[Waiting, None, Finished | list[Finished]]:
-        """Gives the task its turns. It returns a list if the worker was lost."""
-        timeout, used, number = self._limits.timeout, 0.0, event.number
-        before, load, kept, is_lost, told_at = None, 0.0, None, False, 0.0
-        news: Waiting | Provisional | Finished = event
-        while not isinstance(news, Finished):
-            if isinstance(news, Waiting):
-                if before and news.progress == 1:
-                    load = self._live.spent().other_load(before)
-                if news.news and used >= told_at + _TELL_EVERY_S:
+    def _turns_of_task(
+        self, worker: Worker, first: Waiting
+    ) -> Generator[Waiting, None, Finished | _WorkerLost]:
+        """Gives one task its turns, and returns how it ended."""
+        number = first.number
+        timeout = self._limits.timeout
+        used = 0.0  # of that timeout
+        used_when_told = 0.0
+        at_first_turn = None  # the CPU time of the machine and of our workers
+        other_load = 0.0  # the cores that other processes kept busy until the rounds were done
+        provisional = None
+        is_lost = False
+        message: Waiting | Provisional | Finished = first
+        while not isinstance(message, Finished):
+            if isinstance(message, Waiting):
+                if at_first_turn and message.progress == 1:
+                    other_load = self._live.spent().other_load(at_first_turn)
+                if message.news and used >= used_when_told + _TELL_EVERY_S:
                     cell, measure = self._pending[number]
-                    tell(f"{cell.problem.name} {cell.backend.name} {measure}: {news.news}")
-                    told_at = used
+                    tell(f"{cell.problem.name} {cell.backend.name} {measure}: {message.news}")
+                    used_when_told = used
                 with worker.paused():
-                    yield news
-                before = before or self._live.spent()
-            limit = min(timeout - used, left := self._budget - self._spent)
-            if isinstance(news, Provisional):
-                kept = news.outcome
+                    yield message
+                at_first_turn = at_first_turn or self._live.spent()
+
+            left_of_timeout = timeout - used
+            left_of_budget = self._budget - self._spent
+            limit = min(left_of_timeout, left_of_budget)
+            if isinstance(message, Provisional):
+                provisional = message.outcome
             else:
-                worker.send(limit)
+                worker.send(limit)  # which begins its turn
             began = time.monotonic()
             try:
-                news = worker.receive(limit)
+                message = worker.receive(limit)
             except WorkerFailure as failure:
-                if not kept:
+                if not provisional:
                     self._spent += time.monotonic() - began
                     if failure.status == "timeout":
-                        return self._out_of_time(by_budget=left <= timeout - used)
-                    return [Finished(number, self._outcome_of(failure, limit))]
-                news, is_lost = Finished(number, _without_second_look(kept, failure)), True
-            took = time.monotonic() - began
-            self._spent, used = self._spent + took, used + took
+                        by_budget = left_of_budget <= left_of_timeout
+                        return _WorkerLost(self._out_of_time(by_budget=by_budget))
+                    return _WorkerLost([Finished(number, self._outcome_of(failure, limit))])
+                message = Finished(number, _without_second_look(provisional, failure))
+                is_lost = True
+            seconds = time.monotonic() - began
+            self._spent += seconds
+            used += seconds
+
+        outcome = message.outcome
         share = max(used / timeout, self._spent / self._budget)
-        news.outcome.details |= {"share_of_time_limit": share, "seconds": used}
-        if news.outcome.status in TIMED:
-            news.outcome.values |= {"alone": load < _QUIET, "other_load": load}
-        return [news] if is_lost else news
+        outcome.details |= {"share_of_time_limit": share, "seconds": used}
+        if outcome.status in TIMED:
+            outcome.values |= {"alone": other_load < _QUIET, "other_load": other_load}
+        return _WorkerLost([message]) if is_lost else message
 
     def _outcome_of(self, failure: WorkerFailure, limit: float) -> Outcome:
+        """Returns the outcome for a worker that has failed, or has not begun a task in time."""
         if failure.status == "timeout":
             return Outcome("timeout", f"it had not started after {limit:g} s")
-        return Outcome.lost("failed", failure.reason + f"; {where(self._log)}" * failure.is_crash)
+        reason = failure.reason
+        if failure.is_crash:
+            reason += f"; {where(self._log)}"
+        return Outcome.lost("failed", reason)
 
     def _out_of_time(self, *, by_budget: bool) -> list[Finished]:
-        (first, stopped), *rest = self._pending.items()
+        """Returns the tasks that end when the one in hand runs out of time.
+
+        The budget ends them all. The timeout ends that one, and its measure at tighter tolerances.
+        """
         if by_budget:
-            cut = f"the cell's budget of {self._budget:g} s ran out; raise --budget"
-            return [Finished(number, Outcome("timeout", cut)) for number in self._pending]
+            reason = f"the cell's budget of {self._budget:g} s ran out; raise --budget"
+            return [Finished(number, Outcome("timeout", reason)) for number in self._pending]
+        (first, stopped), *rest = self._pending.items()
         late = f"it was stopped after {self._limits.timeout:g} s; raise --timeout or loosen --tol"
         untried = f"not tried, since it ran past --timeout at tol {stopped.cell.tol:g}"
-        return [Finished(first, Outcome("timeout", late))] + [
-            Finished(number, Outcome("timeout", untried))
-            for number, task in rest
-            if task.measure == stopped.measure and task.cell.tol < stopped.cell.tol
-        ]
+        ended = [Finished(first, Outcome("timeout", late))]
+        for number, task in rest:
+            if task.measure == stopped.measure and task.cell.tol < stopped.cell.tol:
+                ended.append(Finished(number, Outcome("timeout", untried)))
+        return ended
 
 
 def _obstacle(task: Task) -> Exception | None:
-    cell, ref = task.cell, task.cell.backend
-    try:  # a user's file may itself make what it requires importable
-        ref = ref if ref.is_builtin else replace(ref, requires=())
+    """Returns the error that keeps the task from being measured here, if there is one."""
+    cell = task.cell
+    ref = cell.backend
+    if not ref.is_builtin:  # a user's file may itself make what it requires importable
+        ref = replace(ref, requires=())
+    try:
         runtime.require_usable(ref, cell.device, cell.dtype)
     except (UnavailableError, UnsupportedError) as error:
         return error
-    return UnsupportedError(cause) if (cause := task.obstacle()) else None
+    cause = task.obstacle()
+    return UnsupportedError(cause) if cause else None
 
 
 def _without_second_look(outcome: Outcome, failure: WorkerFailure) -> Outcome:
+    """Completes a provisional outcome whose worker was lost while it tried a tighter tolerance."""
+    reason = outcome.reason or "its error is large for its tolerance"
     ending = "it ran out of time" if failure.status == "timeout" else failure.reason
-    parts = [
-        outcome.reason or "its error is large for its tolerance",
-        f"at a tighter one, {ending}",
-    ]
-    return replace(outcome, reason="; ".join(parts))
+    return replace(outcome, reason=f"{reason}; at a tighter one, {ending}")
 
 
-def _placed(task: Task, outcome: Outcome) -> Outcome:
-    """A copy, since one outcome can stand for several tasks."""
+def _with_machine(task: Task, outcome: Outcome) -> Outcome:
+    """Adds where the task ran to a copy, since one outcome can stand for several tasks."""
     values = outcome.values | here()._asdict() | {"threads": count_of(task.cell.threads)}
     return replace(outcome, values=values, details={**outcome.details})

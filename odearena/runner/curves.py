@@ -14,18 +14,19 @@ from odearena.store.measurement import CURVE_POINTS, MEASURED, Measurement, roun
 
 
 def fitted(problem: Problem, measurements: Iterable[Measurement]) -> dict[str, Any]:
-    """The details of each of the problem's fits, by key."""
-    return {
-        each.identity["key"]: each.worst.details
-        for each in sorted(measurements, key=lambda each: each.order)
-        if each.identity["problem"] == problem.name
-        and "fit" in each.worst.details
-        and each.worst.status in MEASURED
-    }
+    """Returns the details of each of the problem's measured fits, by key and in the run's order."""
+    fits = {}
+    for measurement in sorted(measurements, key=lambda measurement: measurement.order):
+        if measurement.identity["problem"] != problem.name:
+            continue
+        outcome = measurement.worst
+        if "fit" in outcome.details and outcome.status in MEASURED:
+            fits[measurement.identity["key"]] = outcome.details
+    return fits
 
 
 def curves(problem: Problem, fits: dict[str, Any]) -> dict[str, Any]:
-    """The content of the problem's file in curves/."""
+    """Returns the content of the problem's file in curves/."""
     solver = ReferenceSolver(problem)
     return {
         "problem": problem.name,
@@ -36,6 +37,7 @@ def curves(problem: Problem, fits: dict[str, Any]) -> dict[str, Any]:
 
 
 def _draw(solver: ReferenceSolver, experiment: Experiment, fits: dict[str, Any]) -> dict[str, Any]:
+    """Returns one experiment's readings, and its outputs at the guess and at each fit."""
     dense = resampled(experiment, CURVE_POINTS)
 
     def outputs(p: Array) -> list[list[float]] | None:
@@ -44,13 +46,13 @@ def _draw(solver: ReferenceSolver, experiment: Experiment, fits: dict[str, Any])
         except NoReferenceError:  # a wrong fit can end where there is no solution
             return None
 
+    def curve_of(details: dict[str, Any]) -> list[list[float]] | None:
+        return details.get("curve") or outputs(np.array([*details["fit"]["parameters"].values()]))
+
     return {
         "reading_times": experiment.times[experiment.rows].tolist(),
         "readings": np.where(experiment.weights > 0, experiment.readings, np.nan).T.tolist(),
         "times": dense.times[dense.rows].tolist(),
         "guess": outputs(solver.problem.guess),
-        "fits": {
-            key: each.get("curve") or outputs(np.array([*each["fit"]["parameters"].values()]))
-            for key, each in fits.items()
-        },
+        "fits": {key: curve_of(details) for key, details in fits.items()},
     }

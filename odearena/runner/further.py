@@ -1,6 +1,7 @@
 """Chooses a further set of processes, for the verdicts that are still open."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from odearena.measures.task import Task, stages_of
@@ -12,111 +13,144 @@ from odearena.stats.noise import FEWEST_PAIRS
 from odearena.store.run import Run
 
 _MOST_SETS = 8
-# What a doubt is about, the most urgent first. A long shot is an answer that needs many sets.
-_ANSWER, _LONG_SHOT, _TABLE, _UNPAIRED = range(4)
 
 
-class _Doubt(NamedTuple):
-    urgency: int
-    sets: int  # so far
+class _Urgency(IntEnum):
+    """What an unresolved pair is about, the most urgent first."""
+
+    ANSWER = 0
+    LONG_SHOT = 1  # an answer that needs many sets
+    TABLE = 2
+    UNPAIRED = 3  # rows that have not yet taken turns
+
+
+class _OpenPair(NamedTuple):
+    """Two rows of which the report cannot yet say which is faster, or by how much."""
+
+    urgency: _Urgency
+    sets: int  # in which they have taken turns so far
     rows: tuple[Row, Row]
-    time: str
+    time: str  # the column that they are compared by
 
     @property
     def sets_left(self) -> int:
-        """That should resolve it."""
+        """This is the number of further sets that should resolve the pair."""
         needed = ratio(*self.rows, self.time).sets_needed() if self.sets else FEWEST_PAIRS
         return (needed or 2 * _MOST_SETS) - self.sets
 
     @property
-    def setting(self) -> tuple[object, ...]:
-        """Doubts that share it can share a set. Rows of two tolerances need their own stage."""
+    def has_one_tolerance(self) -> bool:
         first, second = self.rows
-        names = ("problem", "setup", "device", "dtype", "batch")
-        return *(first[name] for name in names), first["tol"] == second["tol"]
+        return bool(first["tol"] == second["tol"])
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Pairs of one kind can share a set.
+
+        Rows of two tolerances need their own stage. What is less urgent must not use up the time
+        that an answer may need.
+        """
+        first, _ = self.rows
+        setting = [first[name] for name in ("problem", "setup", "device", "dtype", "batch")]
+        return *setting, self.has_one_tolerance, self.urgency
 
 
 def next_set(run: Run, tasks: dict[str, Task], seconds: float) -> dict[str, int]:
-    """The keys of its rows, each with its stage. Empty if nothing is open that fits in time."""
+    """Returns the keys of the rows for a further set, each with its stage.
+
+    The result is empty if no open verdict can be measured again within those seconds.
+    """
     if seconds <= 0:
         return {}
     evidence = gathered([run])
     rows = {row["key"]: row for row in evidence.rows}
-    firsts = {task.cell.process: key for key, task in reversed(tasks.items())}
-    doubts = [
-        each for rivals in rivals_in(evidence) for each in _doubts(rivals) if _is_hopeful(each)
-    ]
-    chosen: list[_Doubt] = []
+    first_keys: dict[str, str] = {}  # by the process
+    for key, task in tasks.items():
+        first_keys.setdefault(task.cell.process, key)
+    pairs = [pair for rivals in rivals_in(evidence) for pair in _open_pairs(rivals)]
+    pairs = [pair for pair in pairs if _is_hopeful(pair)]
     # The nearest to a verdict goes first. A short budget that is shared evenly resolves nothing.
-    for doubt in sorted(doubts, key=lambda each: (each.urgency, each.sets_left)):
-        # What is less urgent must not use up the time that an answer may need.
-        is_alike = not chosen or (doubt.setting, doubt.urgency) == (
-            chosen[0].setting,
-            chosen[0].urgency,
-        )
-        if (
-            is_alike
-            and _cost([rows[key] for key in _keys([*chosen, doubt], tasks, firsts, rows)])
-            <= seconds
-        ):
-            chosen.append(doubt)
-    keys = _keys(chosen, tasks, firsts, rows)
-    if chosen and not chosen[0].setting[-1]:
-        compared = {row["key"] for doubt in chosen for row in doubt.rows}
-        return {key: int(key in compared) for key in keys}
+    pairs.sort(key=lambda pair: (pair.urgency, pair.sets_left))
+
+    chosen: list[_OpenPair] = []
+    for pair in pairs:
+        if chosen and pair.kind != chosen[0].kind:
+            continue
+        keys = _keys([*chosen, pair], tasks, first_keys, rows)
+        if _seconds_for([rows[key] for key in keys]) <= seconds:
+            chosen.append(pair)
+
+    keys = _keys(chosen, tasks, first_keys, rows)
+    if chosen and not chosen[0].has_one_tolerance:
+        # The compared rows share a stage, which follows the rows that only open their processes.
+        compared = {row["key"] for pair in chosen for row in pair.rows}
+        return {key: 1 if key in compared else 0 for key in keys}
     return dict(zip(keys, stages_of([tasks[key] for key in keys]), strict=True))
 
 
-def _doubts(rivals: Rivals) -> Iterator[_Doubt]:
-    fields = [
-        (field.entrants, field.time, _ANSWER)
-        for field in (rivals.main, rivals.many, rivals.once, rivals.wide, rivals.training)
-    ]
-    fields += [
-        (having(rows, status="ok"), "median_s", _TABLE) for rows in ranked_together(rivals.rows)
-    ]
-    for rows, time, urgency in fields:
-        if len(rows := fastest_first(rows, time)) < 2:
-            continue
-        for pair in unresolved(rows, time):
-            own = urgency if pair[0] is rows[0] else _TABLE
-            if own == _ANSWER or time != ONCE:
-                doubt = _Doubt(own, ratio(*pair, time).sets, pair, time)
-                is_far = own == _ANSWER and doubt.sets + doubt.sets_left > _MOST_SETS
-                yield doubt._replace(urgency=_LONG_SHOT) if is_far else doubt
-        # As after an interruption. The verdict may be clear, but its interval is far too wide.
-        for row in rows[1 : 2 if urgency == _ANSWER else None]:
-            if not ratio(row, rows[0], time).sets:
-                yield _Doubt(_UNPAIRED, 0, (rows[0], row), time)
+def _open_pairs(rivals: Rivals) -> Iterator[_OpenPair]:
+    """Yields the open pairs of the report's answers, and then those of its tables."""
+    for field in (rivals.main, rivals.many, rivals.once, rivals.wide, rivals.training):
+        yield from _open_among(field.entrants, field.time, is_answer=True)
+    for rows in ranked_together(rivals.rows):
+        yield from _open_among(having(rows, status="ok"), "median_s", is_answer=False)
 
 
-def _is_hopeful(doubt: _Doubt) -> bool:
-    if not doubt.sets:  # rows that further sets have not brought together may not fit together
-        tried = (sum(each.is_further for each in row["outcomes"]) for row in doubt.rows)
+def _open_among(rows: Sequence[Row], time: str, *, is_answer: bool) -> Iterator[_OpenPair]:
+    """Yields the open pairs among rows that are ranked together by that time."""
+    rows = fastest_first(rows, time)
+    if len(rows) < 2:
+        return
+    fastest = rows[0]
+    for two_rows in unresolved(rows, time):
+        pair = _OpenPair(_Urgency.TABLE, ratio(*two_rows, time).sets, two_rows, time)
+        if is_answer and two_rows[0] is fastest:
+            is_long_shot = pair.sets + pair.sets_left > _MOST_SETS
+            yield pair._replace(urgency=_Urgency.LONG_SHOT if is_long_shot else _Urgency.ANSWER)
+        elif time != ONCE:
+            yield pair
+    # Rows may have taken no turns, as after an interruption. The verdict may then be clear, but its
+    # interval is far too wide. An answer shows only the runner-up.
+    for row in rows[1:2] if is_answer else rows[1:]:
+        if not ratio(row, fastest, time).sets:
+            yield _OpenPair(_Urgency.UNPAIRED, 0, (fastest, row), time)
+
+
+def _is_hopeful(pair: _OpenPair) -> bool:
+    """Tells whether further sets can be expected to resolve the pair."""
+    if not pair.sets:  # rows that further sets have not brought together may not fit together
+        tried = (sum(outcome.is_further for outcome in row["outcomes"]) for row in pair.rows)
         return min(tried) < FEWEST_PAIRS
     # Rows that are compared through a third gain processes, and may gain no sets.
-    if min(row["processes"] for row in doubt.rows) >= 2 * _MOST_SETS:
+    if min(row["processes"] for row in pair.rows) >= 2 * _MOST_SETS:
         return False
-    needed = ratio(*doubt.rows, doubt.time).sets_needed()
-    return doubt.sets < FEWEST_PAIRS or (needed is not None and needed <= _MOST_SETS)
+    needed = ratio(*pair.rows, pair.time).sets_needed()
+    return pair.sets < FEWEST_PAIRS or (needed is not None and needed <= _MOST_SETS)
 
 
 def _keys(
-    doubts: list[_Doubt],
+    pairs: list[_OpenPair],
     tasks: Mapping[str, Task],
-    firsts: Mapping[str, str],
+    first_keys: Mapping[str, str],
     rows: Mapping[str, Row],
 ) -> list[str]:
-    """A fit from cold begins with its process's first row, which is the cold gradient."""
-    keys = {row["key"] for doubt in doubts for row in doubt.rows}
-    from_cold = (row["key"] for doubt in doubts if doubt.time == ONCE for row in doubt.rows)
-    opening = {firsts[tasks[key].cell.process] for key in from_cold}
+    """Returns the keys of the rows that these pairs need, in the plan's order.
+
+    A fit from cold also needs its process's first row, which is the cold gradient.
+    """
+    keys = {row["key"] for pair in pairs for row in pair.rows}
+    from_cold = (row["key"] for pair in pairs if pair.time == ONCE for row in pair.rows)
+    opening = {first_keys[tasks[key].cell.process] for key in from_cold}
     keys |= {key for key in opening if key in rows and rows[key]["median_s"]}
     return [key for key in tasks if key in keys]
 
 
-def _cost(rows: list[Row]) -> float:
-    """In seconds, as the rows' latest processes took. A first one did more than the others will."""
+def _seconds_for(rows: list[Row]) -> float:
+    """Estimates the time for a set of these rows.
+
+    It goes by their latest processes, since a first one did more than the others will.
+    """
     latest = [(row["backend"], row["outcomes"][-1].details) for row in rows]
-    starting = {backend: details.get("start_up_s", 0) for backend, details in latest}
-    return float(sum(starting.values()) + sum(details.get("seconds", 0) for _, details in latest))
+    start_ups = {backend: details.get("start_up_s", 0) for backend, details in latest}
+    measuring = sum(details.get("seconds", 0) for _, details in latest)
+    return float(sum(start_ups.values()) + measuring)

@@ -38,38 +38,46 @@ FINEST_FLOAT32 = 1e-7  # about its rounding; a sweep stops there
 
 
 @dataclass(frozen=True)
-class Part:
-    """Every combination of these. A flag that is given takes the place of its field."""
+class ProfilePart:
+    """A part of a profile, which asks for every combination of these values.
+
+    A flag that is given takes the place of its field.
+    """
 
     problems: tuple[str | Problem, ...]
-    backends: tuple[str, ...] = ()  # none: each problem's default ones
-    measures: tuple[str, ...] = ()  # none: those that suit each problem
+    backends: tuple[str, ...] = ()  # if empty, each problem's default ones
+    measures: tuple[str, ...] = ()  # if empty, those that suit each problem
     tols: tuple[float, ...] = (DEFAULT_TOL,)
     dtypes: tuple[str, ...] = ("float64",)
     batches: tuple[int, ...] = (1,)
     budget: float = math.inf  # seconds for each process; of several parts', the largest
     without: tuple[str, ...] = ()  # backends that "all" leaves out
-    threads: tuple[Threads, ...] = ()  # none: by the device and the size of the work
+    threads: tuple[Threads, ...] = ()  # if empty, chosen by the device and the size of the work
 
 
-_every = partial(Part, backends=("all",), measures=("gradient",), budget=150)
+_with_every_backend = partial(ProfilePart, backends=("all",), measures=("gradient",), budget=150)
 # Compiling takes torch longer than another backend's whole cell, so it enters two sweeps only.
-_most = partial(_every, without=("torchode-tsit5-compiled",))
+_with_most_backends = partial(_with_every_backend, without=("torchode-tsit5-compiled",))
 # An adjoint is for many parameters, and robertson has three.
-_STIFF = tuple(n for n, ref in builtin_backends().items() if ref.stiff and "adjoint" not in n)
-# Of each framework, a backend that bears both large batches and many parameters.
+_STIFF = tuple(
+    name for name, ref in builtin_backends().items() if ref.stiff and "adjoint" not in name
+)
+# This has a backend of each framework that bears both large batches and many parameters.
 _SCALING = ("diffrax-tsit5", "torchdiffeq-backprop")
 # torchode waits for a card far less often than torchdiffeq does.
 _ON_GPU = (*_SCALING, "torchode-tsit5")
-# What people train with. The others' gradients cost a solve or more for each parameter.
+# These are what people train with. The others need a solve or more for each parameter.
 _TRAINING = (*_SCALING, "jax-odeint", "torchdiffeq-adjoint", "torchode-tsit5")
 _LARGE = ("fisher", "hybrid", "spirals")  # which have parts of their own
 
 
-def _gpu_parts() -> Iterator[Part]:
-    """The most telling come first: whether a GPU pays at all, and then by bisection from where."""
-    # A tolerance that float32 can keep, so that the two dtypes do the same work.
-    part = partial(Part, measures=("gradient",), tols=(1e-5,), budget=60)
+def _gpu_parts() -> Iterator[ProfilePart]:
+    """Yields the parts of the profile `gpu`, the most telling first.
+
+    Those say whether a GPU pays at all. The later ones find by bisection from which size it does.
+    """
+    # float32 can keep this tolerance, so that the two dtypes do the same work.
+    part = partial(ProfilePart, measures=("gradient",), tols=(1e-5,), budget=60)
     for batch, width in ((16_384, 20_000), (64, 200), (1024, 2000), (1, 20)):
         for dtype in ("float32", "float64"):
             sized = partial(part, backends=_ON_GPU, dtypes=(dtype,))
@@ -84,28 +92,37 @@ def _gpu_parts() -> Iterator[Part]:
 
 
 PROFILES = {
-    "default": (Part(CORE_PROBLEMS),),
-    "quick": (Part(("pendulum",), measures=("gradient",), budget=60), Part(("pvtol",), budget=60)),
+    "default": (ProfilePart(CORE_PROBLEMS),),
+    "quick": (
+        ProfilePart(("pendulum",), measures=("gradient",), budget=60),
+        ProfilePart(("pvtol",), budget=60),
+    ),
     "full": (
-        _most(tuple(name for name in builtin_problems() if name not in _LARGE), budget=30),
-        _most(("pendulum", "pvtol"), measures=()),
-        _most(("lotka-volterra",), measures=("fit",)),
-        Part(("pinn-pendulum",), budget=100),
-        _every(("pendulum", "neural-ode"), tols=SWEEP),
-        _most(("pvtol",), tols=SWEEP),
-        _most(("robertson",), backends=_STIFF, tols=SWEEP),
-        _most(("robertson",), backends=_STIFF, measures=()),
-        _most(("pendulum",), tols=(1e-5,), dtypes=("float32",)),
-        _most(("neural-ode:width=2,200,2000",), budget=30),
-        _most(("pendulum",), batches=(64, 4096), budget=30),
-        _most(("hybrid",), budget=30),
-        _most(("hybrid",), backends=_TRAINING, measures=("gradient", "train"), budget=150),
-        _most(("spirals", "spirals:n=16,1024", "spirals:width=16,256"), backends=_TRAINING),
-        _most(("fisher", "fisher:n=100,10000"), backends=_STIFF, budget=60),
+        _with_most_backends(
+            tuple(name for name in builtin_problems() if name not in _LARGE), budget=30
+        ),
+        _with_most_backends(("pendulum", "pvtol"), measures=()),
+        _with_most_backends(("lotka-volterra",), measures=("fit",)),
+        ProfilePart(("pinn-pendulum",), budget=100),
+        _with_every_backend(("pendulum", "neural-ode"), tols=SWEEP),
+        _with_most_backends(("pvtol",), tols=SWEEP),
+        _with_most_backends(("robertson",), backends=_STIFF, tols=SWEEP),
+        _with_most_backends(("robertson",), backends=_STIFF, measures=()),
+        _with_most_backends(("pendulum",), tols=(1e-5,), dtypes=("float32",)),
+        _with_most_backends(("neural-ode:width=2,200,2000",), budget=30),
+        _with_most_backends(("pendulum",), batches=(64, 4096), budget=30),
+        _with_most_backends(("hybrid",), budget=30),
+        _with_most_backends(
+            ("hybrid",), backends=_TRAINING, measures=("gradient", "train"), budget=150
+        ),
+        _with_most_backends(
+            ("spirals", "spirals:n=16,1024", "spirals:width=16,256"), backends=_TRAINING
+        ),
+        _with_most_backends(("fisher", "fisher:n=100,10000"), backends=_STIFF, budget=60),
     ),
     "gpu": tuple(_gpu_parts()),
 }
-# In seconds. Since such a profile may be cut short, its parts are measured in their own order.
+# These are in seconds. A profile with a limit may be cut short, so its parts keep their order.
 TIME_LIMITS = {"gpu": 480.0}
 TIME_BUDGETS = {"default": 120.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # for further sets
 # The plain default run should end within six minutes, with its report. So its budget shrinks on a
@@ -165,12 +182,15 @@ class Selection(Options):
     )
 
     def training(self) -> TrainingConfig:
-        names = ("steps", "lr", "minibatch", "target_loss")
-        return TrainingConfig(**{name: x for name in names if (x := getattr(self, name))})
+        """Returns the settings of a training, with its defaults for those that were not given."""
+        values = {name: getattr(self, name) for name in ("steps", "lr", "minibatch", "target_loss")}
+        return TrainingConfig(**{name: value for name, value in values.items() if value})
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(LongWork, Selection):
+    """All the options of `run`."""
+
     target_error: float | None = _of_rows(
         TOLERANCE, "rank a sweep by the time to reach this gradient error (default: 1e-06)"
     )
@@ -189,22 +209,27 @@ class RunOptions(LongWork, Selection):
             raise InputError("--share-hosts: add --workers or --scheduler")
 
     def further_s(self, spent: float, *, is_plain: bool) -> float:
-        """The budget for further sets. `is_plain`: no problem and no backend was named."""
+        """Returns the seconds for further sets, once the planned ones have taken `spent`.
+
+        `is_plain` says that no problem and no backend was named.
+        """
         if self.time_budget is not None:
             return self.time_budget
         budget = TIME_BUDGETS[self.profile]
-        if is_plain and self.profile == "default" and not self.of_parts() and self.repeats == 1:
+        is_default_run = is_plain and self.profile == "default" and self.repeats == 1
+        if is_default_run and not self.overrides():
             return min(budget, max(_DEFAULT_RUN_S - spent, budget / 2))
         return budget
 
-    def of_parts(self) -> dict[str, Any]:
-        """Those that were given, as fields of a Part."""
+    def overrides(self) -> dict[str, Any]:
+        """Returns the fields of a ProfilePart that the given flags replace."""
         if self.sweep and self.tol:
             raise InputError("--sweep: it chooses the tolerances itself; leave it or --tol out")
-        sweep = self.sweep or (self.target_error and not self.tol and self.profile == "default")
+        implies_sweep = self.target_error and not self.tol and self.profile == "default"
+        is_sweep = self.sweep or implies_sweep
         given = {
-            "measures": self.measure or (("gradient",) if sweep else None),
-            "tols": SWEEP if sweep else self.tol,
+            "measures": self.measure or (("gradient",) if is_sweep else None),
+            "tols": SWEEP if is_sweep else self.tol,
             "dtypes": self.dtype,
             "batches": self.batch,
             "budget": self.budget,

@@ -1,12 +1,12 @@
 """What a run is asked to do, and the cells that follow from it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from odearena.base.errors import InputError
 from odearena.base.hardware import usable_cores
@@ -25,44 +25,67 @@ from odearena.programs.export.program import obstacle
 from odearena.programs.runtime import modules_of
 from odearena.reference.nearby import off_nominal
 from odearena.reference.time_limit import reference_limit
-from odearena.runner.options import FINEST_FLOAT32, PROFILES, SWEEP, TIME_LIMITS, Part, RunOptions
+from odearena.runner.options import (
+    FINEST_FLOAT32,
+    PROFILES,
+    SWEEP,
+    TIME_LIMITS,
+    ProfilePart,
+    RunOptions,
+)
 from odearena.store.columns import DEVICES
 from odearena.store.provenance import digest, provenance
 from odearena.store.variables import speed_variables
 
+# These options are stored in run.json as they were given.
 _RECORDED = (
-    *("profile", "device", "max_steps", "stock", "timeout", "reference_timeout", "memory"),
-    *("repeats", "target_error", "threads", "time_budget"),
+    "profile",
+    "device",
+    "max_steps",
+    "stock",
+    "timeout",
+    "reference_timeout",
+    "memory",
+    "repeats",
+    "target_error",
+    "threads",
+    "time_budget",
 )
 # From these sizes on, more cores may pay.
-_LARGE_BATCH, _MANY_PARAMETERS, _MANY_STATES = 64, 1000, 100
+_LARGE_BATCH = 64
+_MANY_PARAMETERS = 1000
+_MANY_STATES = 100
+
+
+class _Pairing(NamedTuple):
+    """A problem and a backend that a part of the profile asks for."""
+
+    part: ProfilePart
+    problem: Problem
+    backend: BackendRef
 
 
 class Plan:
-    """Without problems or backends, it takes the profile's."""
+    """The problems and backends of a run, loaded and checked against its options.
+
+    Where no problems or no backends are given, it takes the profile's.
+    """
 
     def __init__(
         self, problems: Sequence[str | Problem], backends: Sequence[str], options: RunOptions
     ) -> None:
-        given = options.of_parts()
-        given |= {"problems": tuple(problems)} if problems else {}
-        given |= {"backends": tuple(backends), "without": ()} if backends else {}
-        parts = (replace(part, **given) for part in PROFILES[options.profile])
-        self.options, self.parts = options, tuple(dict.fromkeys(parts))
+        self.options = options
+        self.parts = _parts_for(problems, backends, options)
         self.problems: dict[str, Problem] = {}
-        self._pairs: list[tuple[Part, Problem, BackendRef]] = []
-        self._unread: dict[str, str] = {}
-        self._has_folder, load = any(map(is_folder, problems)), cache(self._loaded)
-        for part in self.parts:
-            asked = [ref for ref in find_backends(part.backends) if ref.name not in part.without]
-            for loaded in load_problems(each for one in part.problems for each in load(one)):
-                problem = self.problems.setdefault(loaded.name, loaded)
-                self._pairs += [(part, problem, ref) for ref in asked or default_backends(problem)]
-        self.backends = list(dict.fromkeys(ref for *_, ref in self._pairs))
+        self._unread: dict[str, str] = {}  # the cause for each of a folder's that cannot be read
+        self._has_folder = any(map(is_folder, problems))
+        self._pairings = list(self._load_pairings())
+        self.backends = list(dict.fromkeys(pairing.backend for pairing in self._pairings))
+
         # The options that only some measures read, as far as this run has such a measure.
         self._measure_options = {
             name
-            for part, problem, ref in self._pairs
+            for part, problem, ref in self._pairings
             for task in tasks_of(Cell(problem, ref), part.measures)
             for name in task.load_measure().options
         }
@@ -70,97 +93,149 @@ class Plan:
         has_rate = options.optimizer in DEFAULT_RATES or "lr" not in self._measure_options
         fitting = options if has_rate else replace(options, lr=None)
         self._optimizer, self._config = fitting.methods(self.backends, "lbfgs")
-        for name in ("minibatch", "target_loss"):
-            if getattr(options, name) and name not in self._measure_options:
-                raise InputError(f"{flag_of(name)}: only training has this; add --measure train")
+        self._check_options()
+
         # A device that is asked for by name is not sought: its rows say why it is absent.
         seeking = (ref for ref in self.backends if ref.device_for(options.device) == "all")
         self.seeking_gpu = list(dict.fromkeys(ref.framework for ref in seeking))
+
+    def _load_pairings(self) -> Iterator[_Pairing]:
+        """Loads each part's problems into `problems`, and pairs them with that part's backends."""
+        load = cache(self._load)
+        for part in self.parts:
+            backends = [ref for ref in find_backends(part.backends) if ref.name not in part.without]
+            problems = (problem for asked in part.problems for problem in load(asked))
+            for loaded in load_problems(problems):
+                problem = self.problems.setdefault(loaded.name, loaded)
+                for ref in backends or default_backends(problem):
+                    yield _Pairing(part, problem, ref)
+
+    def _load(self, asked: str | Problem) -> list[Problem]:
+        """Returns the problems that one name, file or folder stands for, ready to be measured."""
+        seconds = self.options.reference_timeout
+        problems: Iterable[Problem]
+        if is_folder(asked):
+            problems = load_folder(Path(str(asked)), self._unread, seconds)
+        else:
+            problems = load_problems([asked])
+        ready = []
+        for problem in problems:
+            with reference_limit(seconds, problem.name):
+                ready.append(off_nominal(problem))
+        return ready
+
+    def _check_options(self) -> None:
+        """Refuses an option that none of the measures reads, and more cores than there are."""
+        options = self.options
+        for name in ("minibatch", "target_loss"):
+            if getattr(options, name) and name not in self._measure_options:
+                raise InputError(f"{flag_of(name)}: only training has this; add --measure train")
         if not options.scheduler:
-            for asked_for in options.threads or ():
-                if asked_for != "all" and asked_for > usable_cores():
+            for threads in options.threads or ():
+                if threads != "all" and threads > usable_cores():
                     raise InputError(f"--threads: there are only {usable_cores()} cores here")
 
-    def _loaded(self, asked: str | Problem) -> list[Problem]:
-        seconds, found = self.options.reference_timeout, []
-        in_folder = is_folder(asked) and load_folder(Path(str(asked)), self._unread, seconds)
-        for problem in in_folder or load_problems([asked]):
-            with reference_limit(seconds, problem.name):
-                found.append(off_nominal(problem))
-        return found
-
     def tasks(self, executor: Executor) -> list[Task]:
+        """Returns a task for each row of the run, in the order in which they are measured."""
         on_gpu = executor.with_gpu(self.seeking_gpu)
-        asked = [
-            (self.parts.index(pair[0]), task)
-            for pair in self._pairs
-            for task in self._tasks_of(*pair, on_gpu)
-        ]
-        found = {  # of a row that is in several parts, the one with the largest budget
-            (task.cell.label, task.measure): task
-            for _, task in sorted(asked, key=lambda each: each[1].cell.budget)
-        }
-        in_order = self.options.profile in TIME_LIMITS
-        turns = {task.cell.process: number * in_order for number, task in reversed(asked)}
+        asked = []
+        first_part: dict[str, int] = {}  # the number of the first that asks for each process
+        for pairing in self._pairings:
+            part_number = self.parts.index(pairing.part)
+            for task in self._tasks_of(pairing, on_gpu):
+                asked.append(task)
+                first_part.setdefault(task.cell.process, part_number)
+        # Of a row that is in several parts, the task with the largest budget is kept.
+        asked.sort(key=lambda task: task.cell.budget)
+        distinct = {(task.cell.label, task.measure): task for task in asked}.values()
+
+        keeps_parts_in_order = self.options.profile in TIME_LIMITS
         problems = list(self.problems.values())
 
-        def place(task: Task) -> tuple[Any, ...]:
+        def order(task: Task) -> tuple[Any, ...]:
             cell = task.cell
-            setting = (cell.batch, cell.dtype != "float64", cell.variant)
-            process = (*setting, self.backends.index(cell.backend), cell.device)
-            return turns[cell.process], problems.index(cell.problem), *process, *task.place
+            return (
+                first_part[cell.process] if keeps_parts_in_order else 0,
+                problems.index(cell.problem),
+                cell.batch,
+                cell.dtype != "float64",
+                cell.variant,
+                self.backends.index(cell.backend),
+                cell.device,
+                *task.place,
+            )
 
-        tolerances = Counter((cell.process, measure) for cell, measure in found.values())
+        tolerance_counts = Counter((cell.process, measure) for cell, measure in distinct)
         return [
-            Task(replace(cell, sweep=tolerances[cell.process, measure] > 1), measure)
-            for cell, measure in sorted(found.values(), key=place)
+            Task(replace(cell, sweep=tolerance_counts[cell.process, measure] > 1), measure)
+            for cell, measure in sorted(distinct, key=order)
         ]
 
-    def _tasks_of(
-        self,
-        part: Part,
-        problem: Problem,
-        ref: BackendRef,
-        on_gpu: Collection[Framework],
-    ) -> Iterator[Task]:
+    def _tasks_of(self, pairing: _Pairing, on_gpu: Collection[Framework]) -> Iterator[Task]:
+        part, problem, ref = pairing
         # A network that was not asked for by name enters only where it has something to show.
-        unasked = ref.is_network and (not part.backends or "all" in part.backends)
-        unasked &= ref.name not in part.backends and ref.is_builtin
+        is_one_of_many = not part.backends or "all" in part.backends
+        is_unasked_network = (
+            ref.is_network and ref.is_builtin and is_one_of_many and ref.name not in part.backends
+        )
+        if is_unasked_network and not suits(ref, problem):
+            return
+        for cell in self._cells_of(pairing, on_gpu):
+            tasks = tasks_of(cell, part.measures)
+            if is_unasked_network:
+                tasks = [task for task in tasks if not task.obstacle()]
+            for number, threads in enumerate(part.threads or self._threads_for(cell, on_gpu)):
+                on_threads = replace(cell, threads=threads, is_variant=number > 0)
+                for task in tasks:
+                    yield Task(on_threads, task.measure)
+
+    def _cells_of(self, pairing: _Pairing, on_gpu: Collection[Framework]) -> Iterator[Cell]:
+        """Yields a cell for each batch size, dtype, device and tolerance, without its threads."""
+        part, problem, ref = pairing
+        options = self.options
         tols = part.tols
         if ref.is_network:  # it has no tolerance to sweep
             tols = (DEFAULT_TOL,) if DEFAULT_TOL in tols else tols[:1]
-        o, present = self.options, DEVICES if ref.framework in on_gpu else ("cpu",)
-        devices = present if o.device == "all" else (o.device,)
+        present = DEVICES if ref.framework in on_gpu else ("cpu",)
+        devices = present if options.device == "all" else (options.device,)
         for batch, dtype, device, tol in product(part.batches, part.dtypes, devices, tols):
             if part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
                 continue
-            shared = (self._optimizer, o.max_steps, o.stock, self._config)
-            cell = Cell(problem, ref, device, dtype, tol, *shared, batch, budget=part.budget)
-            cell = replace(cell, training=o.training())
-            threads_to_try = part.threads or self._threads_for(cell, on_gpu)
-            tasks = tasks_of(cell, part.measures)
-            for (k, threads), task in product(enumerate(threads_to_try), tasks):
-                if not unasked or (suits(ref, problem) and not task.obstacle()):
-                    yield Task(replace(cell, threads=threads, is_variant=k > 0), task.measure)
+            yield Cell(
+                problem=problem,
+                backend=ref,
+                device=device,
+                dtype=dtype,
+                tol=tol,
+                optimizer=self._optimizer,
+                max_steps=options.max_steps,
+                stock=options.stock,
+                config=self._config,
+                batch=batch,
+                budget=part.budget,
+                training=options.training(),
+            )
 
     def _threads_for(self, cell: Cell, on_gpu: Collection[Framework]) -> tuple[Threads, ...]:
-        """Small work is faster on one core, where no thread hands it to another.
+        """Returns the numbers of cores to measure the cell on.
 
-        A GPU is set against the CPU at its best, so its rivals try both at any size.
+        Small work is faster on one core, where no thread hands it to another. A GPU is set against
+        the CPU at its best, so its rivals try both at any size.
         """
         if cell.device != "cpu":
             return ("all",)
-        problem, has_more = cell.problem, usable_cores() > 1 or bool(self.options.scheduler)
+        problem = cell.problem
+        has_more_cores = usable_cores() > 1 or bool(self.options.scheduler)
         is_large = (
             max(cell.batch, len(problem.experiments)) >= _LARGE_BATCH
             or len(problem.parameters) >= _MANY_PARAMETERS
             or len(problem.model.states) >= _MANY_STATES
         )
         tries_both = is_large or self._is_rival_of_gpu(cell, on_gpu)
-        return (1, "all") if tries_both and has_more else (1,)
+        return (1, "all") if tries_both and has_more_cores else (1,)
 
     def _is_rival_of_gpu(self, cell: Cell, on_gpu: Collection[Framework]) -> bool:
-        """Whether the report will compare a GPU's row with this one, along a range of sizes."""
+        """Tells whether the report will compare a GPU's row with this one, over several sizes."""
         if self.options.profile == "gpu":  # Its rehearsal measures the same rows without a card.
             return True
         if not on_gpu or self.options.device != "all" or cell.backend.is_network:
@@ -168,14 +243,14 @@ class Plan:
         if cell.backend.framework not in on_gpu and not cell.backend.is_baseline:
             return False
         family = cell.problem.name.partition(":")[0]
-        for part, problem, _ in self._pairs:
+        for part, problem, _ in self._pairings:
             has_sizes = ":" in problem.name or max(part.batches) > 1
             if has_sizes and problem.name.partition(":")[0] == family:
                 return True
         return False
 
     def about(self, command: list[str]) -> dict[str, Any]:
-        """The content of run.json."""
+        """Returns the content of run.json."""
         options = {name: getattr(self.options, name) for name in _RECORDED} | {
             "optimizer": asdict(self._optimizer),
             "network": asdict(self._config),
@@ -183,46 +258,69 @@ class Plan:
         }
         if "minibatch" in self._measure_options:
             options["training"] = asdict(self.options.training())
-        is_collection = self._has_folder or sum(p.is_nominal for p in self.problems.values()) > 1
-        return provenance(module for each in self.backends for module in modules_of(each)) | {
-            **({"collection": {"unread": self._unread}} if is_collection else {}),
+
+        about = provenance(module for ref in self.backends for module in modules_of(ref))
+        petab_count = sum(problem.is_nominal for problem in self.problems.values())
+        if self._has_folder or petab_count > 1:
+            about["collection"] = {"unread": self._unread}
+        return about | {
             "command": command,
             "options": options,
-            "problems": {name: _describe(problem) for name, problem in self.problems.items()},
-            "backends": {
-                each.name: {
-                    "description": each.description,
-                    "framework": each.framework,
-                    "floor": each.is_baseline,
-                    "exports": each.has_program,
-                }
-                for each in self.backends
+            "problems": {
+                name: _describe_problem(problem) for name, problem in self.problems.items()
             },
+            "backends": {ref.name: _describe_backend(ref) for ref in self.backends},
         }
 
 
+def _parts_for(
+    problems: Sequence[str | Problem], backends: Sequence[str], options: RunOptions
+) -> tuple[ProfilePart, ...]:
+    """Returns the profile's distinct parts, with what the user gave in place of their own."""
+    given = options.overrides()
+    if problems:
+        given["problems"] = tuple(problems)
+    if backends:
+        given["backends"] = tuple(backends)
+        given["without"] = ()
+    return tuple(dict.fromkeys(replace(part, **given) for part in PROFILES[options.profile]))
+
+
 def works_of(tasks: Sequence[Task], installed: dict[str, str]) -> dict[str, str]:
-    """Each task's key, and the digest under which a stored row may stand for it.
+    """Returns each task's key with its work, a digest that a stored row must have to stand for it.
 
     Limits are no part of it, so that a timeout can be retried with more time.
     """
-    backends = {ref: ref.digest(installed) for ref in {cell.backend for cell, _ in tasks}}
+    backends = {task.cell.backend for task in tasks}
+    code_digests = {ref: ref.digest(installed) for ref in backends}
     # A batch system gives each job other cards and paths, in most of CUDA's variables.
     variables = {
         name: value
         for name, value in speed_variables().items()
         if not name.startswith("CUDA_") or name in ("CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING")
     }
-    keys = ((task.identity()["key"], task.cell.backend) for task in tasks)
-    return {key: digest(key, backends[backend], variables) for key, backend in keys}
+    works = {}
+    for task in tasks:
+        key = task.identity()["key"]
+        works[key] = digest(key, code_digests[task.cell.backend], variables)
+    return works
 
 
-def _describe_part(part: Part) -> dict[str, Any]:
-    names = tuple(each if isinstance(each, str) else each.name for each in part.problems)
+def _describe_backend(ref: BackendRef) -> dict[str, Any]:
+    return {
+        "description": ref.description,
+        "framework": ref.framework,
+        "floor": ref.is_baseline,
+        "exports": ref.has_program,
+    }
+
+
+def _describe_part(part: ProfilePart) -> dict[str, Any]:
+    names = tuple(asked if isinstance(asked, str) else asked.name for asked in part.problems)
     return asdict(replace(part, problems=names))
 
 
-def _describe(problem: Problem) -> dict[str, Any]:
+def _describe_problem(problem: Problem) -> dict[str, Any]:
     fitted = problem.parameters if problem.has_optimum else ()  # others may be thousands
     return {
         "description": problem.description,

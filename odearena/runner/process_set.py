@@ -1,8 +1,10 @@
 """Measures a set: a fresh process for each of a problem's backends, all alive and taking turns.
 
 If they do not fit in memory together, they go in groups. The later groups take along a backend of
-the first, so that the times of any two rows can still be compared. A process that fails for want of
-memory, or of a card that another holds, is measured again alone.
+the first, the common backend, so that the times of any two rows can still be compared. A process
+that fails for want of memory, or of a card that another holds, is measured again alone.
+
+A task is known by its number in the set, and a process by the list of its tasks' numbers.
 """
 
 import re
@@ -41,151 +43,231 @@ class SetHandler:
     def __init__(
         self, runner: CellRunner, tasks: Sequence[Task], stages: Sequence[int], *, further: bool
     ) -> None:
-        self.tasks, self.further, self.pending = tasks, further, set(range(len(tasks)))
-        self._runner, self._stages = runner, stages
+        self.tasks = tasks
+        self.further = further
+        self.pending = set(range(len(tasks)))
+        self._runner = runner
+        self._stages = stages
         self._results: Results | None = None
 
     def __call__(self, _: int) -> list[Finished]:
         if self._results is None:
-            self._left, self._results = set(self.pending), self._in_groups()
-        found = [next(self._results)]
-        return found + ([] if self._left else [*self._results])  # the processes end in good order
+            self._unmeasured = set(self.pending)
+            self._results = self._in_groups()
+        results = [next(self._results)]
+        if not self._unmeasured:
+            results.extend(self._results)  # which lets the processes end in good order
+        return results
 
     def close(self) -> None:
         if self._results:
             self._results.close()
 
     def _in_groups(self) -> Results:
-        # Taken once, since less is free with each process that lives.
+        """Measures one group after another, until every task has an outcome."""
+        # The limit is taken once, since less is free with each process that lives.
         runner = self._runner.with_memory(self._runner.limits.memory or default_memory())
-        left, alone, right = self._left, set[str](), list[Finished]()
-        may_share = True
-        while left:
-            processes = self._by_process(left)
-            own = {name: numbers for name, numbers in processes.items() if name not in alone}
-            own = own or dict([processes.popitem()])
-            common = self._common(right, own) if may_share and not alone >= own.keys() else []
-            group, before = _Group(runner, self.tasks, self._stages, alone), len(left)
-            with closing(group.results([*own.values()], common, further=self.further)) as results:
+        unmeasured = self._unmeasured
+        needs_to_be_alone: set[str] = set()
+        ok_results: list[Finished] = []
+        has_room_for_common = True
+        while unmeasured:
+            processes = self._by_process(unmeasured)
+            members = {
+                name: numbers
+                for name, numbers in processes.items()
+                if name not in needs_to_be_alone
+            }
+            common: list[int] = []
+            if not members:
+                members = dict([processes.popitem()])
+            elif has_room_for_common:
+                common = self._common_process(ok_results, members)
+
+            count_before = len(unmeasured)
+            group = _Group(runner, self.tasks, self._stages, needs_to_be_alone)
+            results = group.results(list(members.values()), common, further=self.further)
+            with closing(results):
                 for result in results:
                     if result.outcome.status == "ok":
-                        right.append(result)
-                    left.discard(result.number)
+                        ok_results.append(result)
+                    unmeasured.discard(result.number)
                     yield result
-            may_share = len(left) < before  # or else the common backend leaves room for no other
+            # If nothing new was measured, the common backend has left room for no other.
+            has_room_for_common = len(unmeasured) < count_before
 
     def _by_process(self, numbers: set[int]) -> dict[str, list[int]]:
+        """Sorts tasks into their processes, each in the order of its stages."""
         processes: dict[str, list[int]] = {}
         for number in sorted(numbers):
             processes.setdefault(self.tasks[number].cell.process, []).append(number)
-        return {name: sorted(own, key=self._stages.__getitem__) for name, own in processes.items()}
+        for of_process in processes.values():
+            of_process.sort(key=lambda number: self._stages[number])
+        return processes
 
-    def _common(self, right: list[Finished], others: Mapping[str, list[int]]) -> list[int]:
-        """Tasks of the backend that was right in most of the others' stages; then the quickest."""
-        wanted = {self._stages[number] for own in others.values() for number in own}
-        first = right[0].outcome.details["set"] if right else None
-        found = {each.number: each for each in right if each.outcome.details["set"] == first}
-        candidates = [
-            [own[0], *later]  # with its first task, so that the first calls are as they were
-            for name, own in self._by_process(set(found)).items()
-            if name not in others
-            and (
-                (later := [n for n in own[1:] if self._stages[n] in wanted])
-                or self._stages[own[0]] in wanted
-            )
-        ]
+    def _common_process(
+        self, ok_results: list[Finished], members: Mapping[str, list[int]]
+    ) -> list[int]:
+        """Chooses the tasks of the common backend for a group with these members, if there is one.
 
-        def merit(own: list[int]) -> tuple[int, float]:
-            return len(own), -sum(found[number].outcome.details["seconds"] for number in own)
+        It is the backend of the first group that was right in most of the members' stages, and
+        among those the quickest.
+        """
+        if not ok_results:
+            return []
+        wanted_stages = {self._stages[number] for numbers in members.values() for number in numbers}
+        first_group = ok_results[0].outcome.details["set"]
+        seconds = {
+            number: outcome.details["seconds"]
+            for number, outcome in ok_results
+            if outcome.details["set"] == first_group
+        }
+        candidates = []
+        for name, (first, *rest) in self._by_process(set(seconds)).items():
+            later = [number for number in rest if self._stages[number] in wanted_stages]
+            if name not in members and (later or self._stages[first] in wanted_stages):
+                # Its first task always comes along, so that the first calls are as they were.
+                candidates.append([first, *later])
+
+        def merit(numbers: list[int]) -> tuple[int, float]:
+            return len(numbers), -sum(seconds[number] for number in numbers)
 
         return max(candidates, key=merit, default=[])
 
 
-class _Process:
+class _CellProcess:
+    """One of a group's processes, as `in_turns` sees it. `numbers` are those of its tasks."""
+
     def __init__(self, events: Events, numbers: list[int], stages: Sequence[int]) -> None:
-        self.events, self.numbers, self._stages = events, numbers, stages
-        self.waiting: tuple[int, float] | None = None
-        self.is_alive, self._spent = True, 0.0
+        self._events = events
+        self._numbers = numbers
+        self._stages = stages
+        self.waiting: tuple[int, float] | None = None  # its stage, and its progress in that
+        self.is_alive = True
+        self._seconds_on_task = 0.0
 
     def advance(self, *, only_start: bool = False) -> Iterator[Finished]:
-        """Until it waits again. The numbers are those of the set."""
-        self.waiting, began = None, time.monotonic()
-        for event in self.events:
+        """Lets the process work until it waits again, and yields the tasks that it finishes.
+
+        With `only_start`, it returns as soon as a worker has been started.
+        """
+        self.waiting = None
+        began = time.monotonic()
+        for event in self._events:
             if isinstance(event, Finished):
-                yield Finished(self.numbers[event.number], event.outcome)
+                yield Finished(self._numbers[event.number], event.outcome)
             elif isinstance(event, Waiting):
-                self._spent = (self._spent + time.monotonic() - began) * (event.progress >= 0)
-                # What follows the rounds is not timed. The quickest go first, to show a row sooner.
-                progress = event.progress + self._spent * (event.progress == 1)
-                self.waiting = self._stages[self.numbers[event.number]], progress
+                self._wait(event, time.monotonic() - began)
                 return
             elif only_start and isinstance(event, Started):
                 return
         self.is_alive = False
 
+    def _wait(self, event: Waiting, seconds_of_turn: float) -> None:
+        progress = event.progress
+        if progress < 0:  # a new task begins
+            self._seconds_on_task = 0.0
+        else:
+            self._seconds_on_task += seconds_of_turn
+        # What follows the rounds is not timed. The quickest go first, to show a row sooner.
+        if progress == 1:
+            progress += self._seconds_on_task
+        self.waiting = (self._stages[self._numbers[event.number]], progress)
+
     def close(self) -> None:
-        self.waiting, self.is_alive = None, False
-        self.events.close()
+        self.waiting = None
+        self.is_alive = False
+        self._events.close()
 
 
 class _Group:
-    """Processes that are alive together. It adds to `alone` those that may need to be."""
+    """Processes that are alive together.
+
+    It adds to `needs_to_be_alone` the name of each that the others may have crowded out.
+    """
 
     def __init__(
-        self, runner: CellRunner, tasks: Sequence[Task], stages: Sequence[int], alone: set[str]
+        self,
+        runner: CellRunner,
+        tasks: Sequence[Task],
+        stages: Sequence[int],
+        needs_to_be_alone: set[str],
     ) -> None:
-        self._runner, self._tasks, self._stages, self._alone = runner, tasks, stages, alone
-        self._name, self._room = uuid.uuid4().hex[:12], runner.limits.memory or 0
-        self._processes: list[_Process] = []
-        self._at_work: _Process | None = None
+        self._runner = runner
+        self._tasks = tasks
+        self._stages = stages
+        self._needs_to_be_alone = needs_to_be_alone
+        self._name = uuid.uuid4().hex[:12]
+        self._memory_limit = runner.limits.memory or 0
+        self._processes: list[_CellProcess] = []
+        self._at_work: _CellProcess | None = None
         self._start_up_s = 0.0  # for each process
 
-    def results(self, own: list[list[int]], common: list[int], *, further: bool) -> Results:
-        """It leaves out what there is no room for."""
+    def results(self, members: list[list[int]], common: list[int], *, further: bool) -> Results:
+        """Measures the members and any common backend, as far as there is room for them."""
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="odearena-")))
             core = own_cores().index(idlest_core())
             self._live = LiveWorkers(scratch / "core", core, self._make_room)
-            waiting, began = [common] * bool(common) + own, time.monotonic()
-            while count := self._room_for(len(waiting), at_least=1 + bool(common)):
-                wave = [self._process(each, further or each is common) for each in waiting[:count]]
-                self._processes += [stack.enter_context(closing(each)) for each in wave]
-                del waiting[:count]
-                for only_start in (True, False):
-                    for process in wave:
-                        yield from self._turn(process, only_start=only_start)
-            self._start_up_s = (time.monotonic() - began) / len(self._processes)
-            first = self._processes[0] if common else None
-            last_stage = -1
+            yield from self._start(stack, members, common, further=further)
+
+            common_process = self._processes[0] if common else None
+            last_stage = -1  # that a member has reached
             for process in in_turns(self._processes, self._live.core_file):
                 assert process.waiting
-                if process is not first:
-                    last_stage = max(last_stage, process.waiting[0])
-                elif process.waiting[0] > last_stage and len(self._alive) == 1:
+                stage, _ = process.waiting
+                if process is not common_process:
+                    last_stage = max(last_stage, stage)
+                elif stage > last_stage and len(self._alive) == 1:
                     break  # no one is left to compare it with
                 yield from self._turn(process)
 
-    def _process(self, numbers: list[int], is_further: bool) -> _Process:
+    def _start(
+        self, stack: ExitStack, members: list[list[int]], common: list[int], *, further: bool
+    ) -> Iterator[Finished]:
+        """Starts the processes in waves, while there is room. `stack` will close them."""
+        began = time.monotonic()
+        unstarted = [common, *members] if common else list(members)
+        at_least = 2 if common else 1
+        while count := self._size_of_next_wave(len(unstarted), at_least):
+            wave = []
+            for numbers in unstarted[:count]:
+                process = self._process(numbers, is_further=further or numbers is common)
+                wave.append(stack.enter_context(closing(process)))
+            self._processes += wave
+            del unstarted[:count]
+            # All of a wave import their libraries at once, before any of them is waited for.
+            for process in wave:
+                yield from self._turn(process, only_start=True)
+            for process in wave:
+                yield from self._turn(process)
+        self._start_up_s = (time.monotonic() - began) / len(self._processes)
+
+    def _process(self, numbers: list[int], *, is_further: bool) -> _CellProcess:
         tasks = [self._tasks[number] for number in numbers]
         events = self._runner.events(tasks, self._live, is_further=is_further)
-        return _Process(events, numbers, self._stages)
+        return _CellProcess(events, numbers, self._stages)
 
     @property
-    def _alive(self) -> list[_Process]:
-        return [each for each in self._processes if each.is_alive]
+    def _alive(self) -> list[_CellProcess]:
+        return [process for process in self._processes if process.is_alive]
 
-    def _room_for(self, waiting: int, at_least: int) -> int:
-        """How many to start next: one for each core, if they can be as large as the largest."""
-        largest = max((each.memory for each in self._live.workers), default=0)
-        fitting = int((self._room - self._live.memory) // largest) if largest else 2
+    def _size_of_next_wave(self, unstarted: int, at_least: int) -> int:
+        """Returns how many to start next: one for each core, if each can be as large as any so far.
+
+        The group gets `at_least` processes in all, whether or not they seem to fit.
+        """
+        largest = max((worker.memory for worker in self._live.workers), default=0)
+        fitting = int((self._memory_limit - self._live.memory) // largest) if largest else 2
         count = min(usable_cores(), fitting, _MOST_ALIVE - len(self._alive))
-        return min(max(count, at_least - len(self._processes), 0), waiting)
+        return min(max(count, at_least - len(self._processes), 0), unstarted)
 
-    def _turn(self, process: _Process, *, only_start: bool = False) -> Iterator[Finished]:
+    def _turn(self, process: _CellProcess, *, only_start: bool = False) -> Iterator[Finished]:
+        """Gives the process one turn, and yields what it finishes in that."""
         self._at_work = process
         for result in process.advance(only_start=only_start):
             if self._may_be_crowded_out(result):
-                self._alone.add(self._tasks[result.number].cell.process)
+                self._needs_to_be_alone.add(self._tasks[result.number].cell.process)
                 process.close()
                 return
             result.outcome.details |= {
@@ -196,7 +278,7 @@ class _Group:
             yield result
 
     def _may_be_crowded_out(self, result: Finished) -> bool:
-        """Whether the other processes may be the reason that this row has no answer."""
+        """Tells whether the other processes may be the reason that this row has no answer."""
         outcome = result.outcome
         if outcome.status not in ("failed", "unavailable"):
             return False
@@ -212,7 +294,10 @@ class _Group:
         return False
 
     def _make_room(self) -> None:
-        """The last to start is the first to go. The one at work has its own limit."""
-        others = [each for each in self._alive if each is not self._at_work]
-        while others and self._live.memory > self._room:
+        """Closes processes until the rest fit in memory, the last to start first.
+
+        The one at work stays, since it has its own limit.
+        """
+        others = [process for process in self._alive if process is not self._at_work]
+        while others and self._live.memory > self._memory_limit:
             others.pop().close()

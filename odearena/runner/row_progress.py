@@ -11,9 +11,13 @@ from odearena.store.measurement import MEASURED, Measurement
 
 
 class RowProgress(Bars):
+    """A progress bar for `total` measurements, with a line above it for each that is done."""
+
     def __init__(self, total: int) -> None:
         super().__init__()
-        self._task, self._done, self._total = self.add_task("", total=total), 0, total
+        self._task = self.add_task("", total=total)
+        self._done = 0
+        self._total = total
 
     def working_on(self, what: str) -> None:
         self.update(self._task, description=printable(what))
@@ -27,8 +31,8 @@ class RowProgress(Bars):
         row = measurement.row()
         detail = row["reason"]
         if row["status"] in MEASURED:
-            error = f"{ERROR_OF[row['measure']].replace('_', ' ')} {main_error(row) or 'undefined'}"
-            detail = f"{seconds(row['median_s'])}, {error}"
+            error_name = ERROR_OF[row["measure"]].replace("_", " ")
+            detail = f"{seconds(row['median_s'])}, {error_name} {main_error(row) or 'undefined'}"
         elif row["status"] == "unscored":
             detail = seconds(row["median_s"])
         status = (row["status"], STYLES.get(row["status"], ""))

@@ -30,8 +30,8 @@ from odearena.timing.process import Finished
 _NO_SCORE = ("failed", "unscored")
 
 
-class Schedule:
-    """`works` has the work of each task's key."""
+class RunSchedule:
+    """Measures the tasks that the run still lacks. `works` is what `works_of` returns for them."""
 
     def __init__(
         self,
@@ -41,93 +41,127 @@ class Schedule:
         run: Run,
         output: Output,
     ) -> None:
+        self._tasks = tasks
+        self._works = works
+        self._options = options
+        self._run = run
         self._output = output
-        self._tasks, self._works, self._options, self._run = tasks, works, options, run
         self._keys = dict(zip(map(_label, tasks), works, strict=True))
         self._orders = {key: order for order, key in enumerate(works)}
+
+        self._first_of_process: dict[str, Task] = {}
+        first_of_measure: dict[tuple[str, str], Task] = {}
+        for task in tasks:
+            self._first_of_process.setdefault(task.cell.process, task)
+            first_of_measure.setdefault((task.cell.process, task.measure), task)
         # Only a measure's first tolerance is cold, also if a later one begins a resumed process.
-        firsts = {(task.cell.process, task.measure): _label(task) for task in reversed(tasks)}
-        self._cold = set(firsts.values())
-        self._openers = {task.cell.process: task for task in reversed(tasks)}
+        self._cold_labels = {_label(task) for task in first_of_measure.values()}
+
         self._runners: dict[str, CellRunner] = {}
         self.unsolved: list[str] = []  # a message for each reference that could not be solved
         self.progress = RowProgress(self.missing)
 
     @property
     def missing(self) -> int:
+        """This is the number of planned measurements that are not stored yet."""
         return sum(self._options.repeats - len(self._outcomes(task)) for task in self._tasks)
 
     @property
     def unreached(self) -> list[RowKey]:
-        """The rows that nothing has been stored for."""
-        return [RowKey.of(t.identity()) for t in self._tasks if not self._outcomes(t)]
+        """These are the rows that nothing has been stored for."""
+        return [RowKey.of(task.identity()) for task in self._tasks if not self._outcomes(task)]
 
     def measure(self, executor: Executor) -> None:
+        """Measures the planned sets, and draws each problem's fits."""
         self._run.note(planned=len(self._tasks) * self._options.repeats)
         if self.missing:  # new rows bring new verdicts, and so a new budget for them
             self._run.note(further_s=0)
-        stretches = [list(own) for _, own in groupby(self._tasks, lambda t: t.cell.problem.name)]
-        # A cluster is given all at once, and this process then stays quiet until it is done.
-        for given in [[each] for each in stretches] if executor.is_local else [stretches]:
-            self._carry_out((job for each in given for job in self._jobs(each)), executor)
-            for tasks in given:
-                self._draw(tasks[0].cell.problem)
+        grouped = groupby(self._tasks, lambda task: task.cell.problem.name)
+        by_problem = [list(tasks) for _, tasks in grouped]
+        if executor.is_local:
+            for tasks in by_problem:
+                self._measure_problems([tasks], executor)
+        else:  # a cluster is given all at once, and this process then stays quiet until it is done
+            self._measure_problems(by_problem, executor)
+
+    def _measure_problems(self, by_problem: Sequence[Sequence[Task]], executor: Executor) -> None:
+        self._carry_out((job for tasks in by_problem for job in self._jobs(tasks)), executor)
+        for tasks in by_problem:
+            self._draw(tasks[0].cell.problem)
 
     def resolve(self, executor: Executor, budget: float) -> None:
-        """Further sets for the verdicts that are open. The budget is the run's, also if resumed."""
-        tasks = dict(zip(self._works, self._tasks, strict=True))
-        while chosen := next_set(self._run, tasks, budget - self._run.about.get("further_s", 0)):
-            own, began = [tasks[key] for key in chosen], time.monotonic()
-            backends = ", ".join(dict.fromkeys(task.cell.backend.name for task in own))
+        """Measures further sets for the verdicts that are open.
+
+        The budget is in seconds for the whole run, so a resumed run has only what is left of it.
+        """
+        tasks_by_key = dict(zip(self._works, self._tasks, strict=True))
+        while True:
             spent = self._run.about.get("further_s", 0)
+            stages = next_set(self._run, tasks_by_key, budget - spent)
+            if not stages:
+                return
+            began = time.monotonic()
+            tasks = [tasks_by_key[key] for key in stages]
+            backends = ", ".join(dict.fromkeys(task.cell.backend.name for task in tasks))
             self.progress.tell(
-                f"{own[0].cell.problem.name}: a further set for {backends} "
+                f"{tasks[0].cell.problem.name}: a further set for {backends} "
                 f"({spent:.0f} s of at most {budget:.0f} are spent)"
             )
-            self._carry_out([self._job(own, [*chosen.values()], further=True)], executor)
+            self._carry_out([self._job(tasks, list(stages.values()), further=True)], executor)
             self._run.note(further_s=spent + time.monotonic() - began)
 
     def _carry_out(self, jobs: Iterable[Job], executor: Executor) -> None:
+        """Stores each outcome as it comes, and asks its job for more while tasks are pending."""
         with closing(executor.run(jobs)) as replies:
             for reply in replies:
-                handler, answer = cast("SetHandler", reply.job.handler), reply.answer
-                if isinstance(answer, WorkerFailure) and handler.further:
-                    continue  # the rows stand as they were
+                handler = cast("SetHandler", reply.job.handler)
+                answer = reply.answer
                 if isinstance(answer, WorkerFailure):
+                    if handler.further:
+                        continue  # the rows stand as they were
                     answer = [Finished(reply.number, Outcome.lost(answer.status, answer.reason))]
                 for number, outcome in answer:
+                    task = handler.tasks[number]
                     if handler.further or number not in handler.pending:
                         outcome.details["further"] = True
-                        if handler.tasks[number].cell.process not in self._opened_by(handler):
+                        if not self._begins_as_planned(task.cell.process, handler):
                             outcome.first_call_s = None  # nothing had paid for a part of it
-                    self._store(handler.tasks[number], outcome, reply, is_local=executor.is_local)
+                    self._store(task, outcome, reply, is_local=executor.is_local)
                     handler.pending.discard(number)
-                reply.job.numbers.extend(sorted(handler.pending)[:1])
+                if handler.pending:
+                    reply.job.numbers.append(min(handler.pending))
 
-    def _opened_by(self, handler: SetHandler) -> set[str]:
-        """The processes that begin with the task with which they begin in the plan."""
-        return {t.cell.process for t in handler.tasks if t is self._openers[t.cell.process]}
+    def _begins_as_planned(self, process: str, handler: SetHandler) -> bool:
+        """Tells whether the set has the task with which that process begins in the plan."""
+        return any(task is self._first_of_process[process] for task in handler.tasks)
 
     def _jobs(self, tasks: Sequence[Task]) -> Iterator[Job]:
-        """Of one problem."""
-        repeats, known = self._options.repeats, {_label(t): self._outcomes(t) for t in tasks}
+        """Yields a job for each set that is missing among one problem's tasks."""
+        repeats = self._options.repeats
+        stored = {_label(task): self._outcomes(task) for task in tasks}
+        is_incomplete = any(len(outcomes) < repeats for outcomes in stored.values())
+        statuses = {outcome.status for outcomes in stored.values() for outcome in outcomes}
         # A reference that failed is tried again, so that the command still says so.
-        if any(len(o) < repeats or any(x.status in _NO_SCORE for x in o) for o in known.values()):
+        if is_incomplete or statuses.intersection(_NO_SCORE):
             self._runner(tasks[0].cell.problem)
         for repeat in range(repeats):
             sets: dict[object, list[Task]] = {}
-            for task in (each for each in tasks if len(known[_label(each)]) <= repeat):
-                cell = task.cell
-                sets.setdefault((cell.device, cell.dtype, cell.batch, cell.threads), []).append(
-                    task
-                )
-            yield from (self._job(own, stages_of(own), further=False) for own in sets.values())
+            for task in tasks:
+                if len(stored[_label(task)]) <= repeat:
+                    cell = task.cell
+                    setting = (cell.device, cell.dtype, cell.batch, cell.threads)
+                    sets.setdefault(setting, []).append(task)
+            for of_set in sets.values():
+                yield self._job(of_set, stages_of(of_set), further=False)
 
     def _job(self, tasks: Sequence[Task], stages: Sequence[int], *, further: bool) -> Job:
-        problem, device = tasks[0].cell.problem, tasks[0].cell.device
+        """Returns the job that measures these tasks as one set."""
+        problem = tasks[0].cell.problem
+        device = tasks[0].cell.device
         runner = self._runner(problem)
         self.progress.working_on(f"{problem.name}: the backends take turns")
-        settled = (
+        # The set must be timed on the same hardware as the rows that it will be compared with.
+        hardware_so_far = (
             outcome.values.get("hardware")
             for task in self._tasks
             if task.cell.problem is problem and task.cell.device == device
@@ -142,16 +176,17 @@ class Schedule:
             "gpu" if on_gpu else "cpu",
             timed=True,
             rivals=(problem.name.partition(":")[0], device),
-            hardware=next(settled, None),
+            hardware=next(hardware_so_far, None),
         )
 
     def _runner(self, problem: Problem) -> CellRunner:
+        """Returns the problem's runner. The first call solves the references."""
         if problem.name not in self._runners:
             self.progress.working_on(f"{problem.name}: reference")
-            own = [task for task in self._tasks if task.cell.problem is problem]
+            tasks = [task for task in self._tasks if task.cell.problem is problem]
             limits = Limits(self._options.timeout, self._options.memory)
             with reference_limit(self._options.reference_timeout, problem.name):
-                runner = CellRunner(own, limits, self._output.logs)
+                runner = CellRunner(tasks, limits, self._output.logs)
             self._runners[problem.name] = runner
             self.unsolved += runner.unsolved
             for note in runner.notes:
@@ -160,15 +195,16 @@ class Schedule:
         return self._runners[problem.name]
 
     def _store(self, task: Task, outcome: Outcome, reply: Reply, *, is_local: bool) -> None:
+        """Completes the outcome with what only the runner knows, and writes it to the run."""
         if is_local:  # a cluster is sent the files as they were
             task.cell.backend.require_unchanged()
         if reply.shared and "alone" in outcome.values:
             outcome.values["alone"] = False
-        if "cold" in outcome.values and _label(task) not in self._cold:
+        if "cold" in outcome.values and _label(task) not in self._cold_labels:
             outcome.values["cold"] = False
         outcome.values |= (reply.place or here())._asdict()
-        key, identity = self._keys[_label(task)], task.identity()
-        measurement = self._run.add(identity, outcome, self._orders[key], self._works[key])
+        key = self._keys[_label(task)]
+        measurement = self._run.add(task.identity(), outcome, self._orders[key], self._works[key])
         if outcome.status in MEASURED:
             self._output.take_over()
             self._run.folder = self._output.current
@@ -176,6 +212,7 @@ class Schedule:
             self.progress.show(measurement)
 
     def _outcomes(self, task: Task) -> list[Outcome]:
+        """Returns the task's stored outcomes, without those of further sets."""
         stored = self._run.measurements.get(self._keys[_label(task)])
         return stored.planned if stored else []
 
@@ -189,4 +226,5 @@ class Schedule:
 
 
 def _label(task: Task) -> tuple[str, str]:
+    """Names a task within its run, at less cost than its key does."""
     return task.cell.label, task.measure
