@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import odearena
 from odearena.model.codegen import generate
-from odearena.model.graph import ACTIVATIONS, Graph
+from odearena.model.graph import Graph
 from odearena.reference.cache import cached_at_guess
 
 TIMES, START, K = np.array([0.0, 0.3, 0.6]), np.array([0.8, -0.5]), 0.9
@@ -314,7 +314,7 @@ def test_a_worker_gets_the_graph_and_no_framework():
     assert done.stdout.strip() == b"net.0.weight[0,0]"
 
 
-@pytest.mark.parametrize("op", ACTIVATIONS)
+@pytest.mark.parametrize("op", ["erf", "expit", "softplus"])
 def test_an_activation_is_the_same_in_each_library_even_far_out(op):
     graph, x = Graph(), np.array([-800.0, -3.0, 0.0, 0.4, 800.0])
     root = graph.apply(op, graph.variable("y"))
