@@ -75,7 +75,7 @@ class Features:
         roots = [node for nodes in self.nodes.values() for node in nodes]
         self._arguments = vectorised(graph, roots, signature)
 
-    def travel(self, *samples: ArrayLike, blur: Array | float = 0.0) -> Array:
+    def argument_ranges(self, *samples: ArrayLike, blur: Array | float = 0.0) -> Array:
         """How far the arguments go in each cell, in units of what is safe in one step.
 
         Args:

@@ -95,7 +95,7 @@ def _around_switches(graph: Graph, node: int, t0: float, t1: float) -> Array:
         lowest, highest = extent(values)
         margin = ROUNDING * np.fmax.reduce(error)
         crossed = ((lowest < -margin) & (highest > margin)).any(axis=-1)
-        return np.asarray(crossed | (features.travel(t).max(axis=-1) > 1))
+        return np.asarray(crossed | (features.argument_ranges(t).max(axis=-1) > 1))
 
     edges = subdivide(np.array([t0, t1]), is_rough, 1e-15 * (t1 - t0), _MOST_CELLS)
     return np.append(edges, (edges[:-1] + edges[1:]) / 2)

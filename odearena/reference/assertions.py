@@ -131,7 +131,7 @@ class _Checker:
             is_crossed = ((lowest < -margin) & (highest > margin)).any(axis=-1)
         if not self._features.count:
             return np.asarray(is_crossed)
-        argument_ranges = self._features.travel(*at[:4]).max(axis=-1)
+        argument_ranges = self._features.argument_ranges(*at[:4]).max(axis=-1)
         return np.asarray(is_crossed | (argument_ranges > 1))
 
     def _failure_at(self, trajectory: Trajectory, times: Array) -> str:

@@ -35,7 +35,7 @@ class Pulses:
         at = sampled(window, self._p, left, right)
         is_harmless = left[:, None] < self._harmless_until
         blur = np.where(is_harmless, np.inf, self._blur(at))
-        return self._equations.features.travel(*at, blur=blur)
+        return self._equations.features.argument_ranges(*at, blur=blur)
 
     def pass_removable_zeros(self, window: Window, usual_rates: Array) -> bool:
         """Marks the zeros of denominators that are no poles, and tells whether there were any.
