@@ -20,7 +20,7 @@ from odearena.execution.connection import Connection
 from odearena.execution.limits import Limits
 from odearena.execution.turns import LiveWorkers
 from odearena.executors.executor import LocalExecutor
-from odearena.gate.protocol import PROTOCOL, Request, SidePlan, refusal
+from odearena.gate.protocol import PROTOCOL, SidePlan, SideRequest, refusal
 from odearena.measures.task import Task
 from odearena.reference.time_limit import limited_to
 from odearena.runner.cell_runner import CellRunner
@@ -39,7 +39,7 @@ class SideServer:
         self._tasks: list[Task] = []
         self._runners: dict[str, CellRunner] = {}  # by the name of their problem
 
-    def serve(self, request: Request) -> None:
+    def serve(self, request: SideRequest) -> None:
         """Answers the gate's orders until the gate ends this process."""
         try:
             self._gate.send(self._plan(request))
@@ -64,7 +64,7 @@ class SideServer:
                 elif isinstance(event, Finished):
                     self._gate.send({"row": rows[event.number], "outcome": asdict(event.outcome)})
 
-    def _plan(self, request: Request) -> SidePlan:
+    def _plan(self, request: SideRequest) -> SidePlan:
         if request.get("definition") != PROTOCOL:
             raise refusal(request.get("name", "a side"), PROTOCOL, request.get("definition"))
         args, _ = parser().parse_known_args(["run", *request["words"]])

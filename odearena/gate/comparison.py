@@ -23,7 +23,7 @@ from odearena.gate.own_code import (
     require_some_difference,
     sameness_warnings,
 )
-from odearena.gate.protocol import Job
+from odearena.gate.protocol import SideJob
 from odearena.gate.rounds import Goal, Rounds
 from odearena.gate.rules import Rules
 from odearena.gate.side import Side, started
@@ -141,7 +141,7 @@ class Workspace:
 
     @contextmanager
     def _sides(
-        self, old: Version, base_job: Job, new: Version, head_job: Job
+        self, old: Version, base_job: SideJob, new: Version, head_job: SideJob
     ) -> Iterator[tuple[Side, Side]]:
         """Starts both sides, and creates their runs once both have sent their plans."""
         self._comparisons += 1
@@ -167,14 +167,14 @@ class Workspace:
 
     def _job(
         self, version: Version, fallback: Fallback, notes: list[str], *, is_stock: bool
-    ) -> Job:
+    ) -> SideJob:
         """What the version is to measure. Any file that is not its own is added to `notes`."""
 
         def file_for(path: Path) -> Path:
             return self._file_for(version, path, fallback, notes)
 
         options = self._options
-        return Job(
+        return SideJob(
             words=[*options.run_words, "--stock"] if is_stock else options.run_words,
             core_file=str(self._core_file),
             problems=[with_place(word, file_for) for word in options.problems],

@@ -4,7 +4,7 @@ A side runs in its own Python with its own odearena, which may be of another com
 It is started as `python -m odearena.cli.side REQUEST`, and each later message is a line of JSON.
 
     to the side                     from the side
-    the Request                     the SidePlan, or {error}
+    the SideRequest                 the SidePlan, or {error}
     {rows, with_costs}              any number of the next two, and then {} when those rows are done
     {}, which gives it its turn     {row, progress}, after which it waits for its turn
                                     {row, outcome}
@@ -22,7 +22,7 @@ SIDE_MODULE = "odearena.cli.side"
 PROTOCOL = 3
 
 
-class Job(TypedDict):
+class SideJob(TypedDict):
     """What a side is to measure."""
 
     words: list[str]  # the flags of an `odearena run`
@@ -33,7 +33,7 @@ class Job(TypedDict):
     core_file: str  # through which the two sides' workers agree on the core that they share
 
 
-class Request(Job):
+class SideRequest(SideJob):
     """The argument with which a side is started."""
 
     definition: int  # the gate's PROTOCOL

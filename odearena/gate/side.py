@@ -12,7 +12,7 @@ from odearena.base.errors import InputError
 from odearena.base.inputs import note_inputs
 from odearena.execution.log import add_to_log
 from odearena.execution.worker import Program, Worker, WorkerFailure
-from odearena.gate.protocol import PROTOCOL, SIDE_MODULE, Job, Request, SidePlan, refusal
+from odearena.gate.protocol import PROTOCOL, SIDE_MODULE, SideJob, SidePlan, SideRequest, refusal
 from odearena.gate.version import Version
 from odearena.store.measurement import Outcome, RowKey
 from odearena.store.run import Run
@@ -113,13 +113,13 @@ class Side:
 
 
 @contextmanager
-def started(version: Version, job: Job, out: Path) -> Iterator[Side]:
+def started(version: Version, job: SideJob, out: Path) -> Iterator[Side]:
     """Starts a side, whose run and logs go under `out`, and ends it afterwards."""
     folder = out / version.side
     log = out / "logs" / f"{version.side}.log"
     # The side's odearena is not this one, so its logs reach `out` only through our own filter.
     unfiltered = Path(tempfile.mkdtemp(prefix=".logs-", dir=version.scratch))
-    request = Request(
+    request = SideRequest(
         **job,
         definition=PROTOCOL,
         name=version.name,
