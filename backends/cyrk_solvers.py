@@ -20,17 +20,17 @@ _FAILED = -2
 _MOST_MB = 2000  # CyRK's default
 
 
-def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -> tuple[Any, int]:
+def cyrk(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -> tuple[Any, int]:
+    """Compiles the call of CyRK's method of that name, for a model with `count` parameters."""
     import CyRK
     import numba
 
-    # What its nbsolve2_ivp calls. That would look the method's name up again in every solve.
-    api, method = CyRK.nb.numba_solver, CyRK.find_ode_method_int(name)
-    rate, size, exhausted = (
-        kernels.rate,
-        len(units),
-        int(CyRK.CyrkErrorCodes.MAX_STEPS_USER_EXCEEDED),
-    )
+    # This is what its nbsolve2_ivp calls, which would look the method's name up in every solve.
+    api = CyRK.nb.numba_solver
+    method = CyRK.find_ode_method_int(name)
+    exhausted = int(CyRK.CyrkErrorCodes.MAX_STEPS_USER_EXCEEDED)
+    rate = kernels.rate
+    size = len(units)
     if name == "LSODA" and 8e-6 * size**2 > _MOST_MB:
         raise UnsupportedError(
             f"LSODA's dense Jacobian of {size:,} states and sensitivities would take over "
@@ -64,12 +64,16 @@ def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -
         z: Array,
         zs: Array,
     ) -> int:
-        args, atols, grid = work[1 : 2 + length], work[2 + length :], np.empty(len(times) + 1)
-        args[at_start], args[length] = start, rtol
+        args = work[1 : 2 + length]
+        atols = work[2 + length :]
+        grid = np.empty(len(times) + 1)
+        args[at_start] = start
+        args[length] = rtol
         for i in range(count):
             args[i] = p[i]
         for i in range(inputs):
-            args[at_level + i], args[at_slope + i] = level[i], slope[i]
+            args[at_level + i] = level[i]
+            args[at_slope + i] = slope[i]
         for i in range(size):
             atols[i] = atol * units[i]
         for i in range(len(times)):
@@ -82,18 +86,18 @@ def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -
         result = api.c_numba_cysolve_ivp(
             address, 0.0, span, z.ctypes.data, size, method, len(grid) + 2, 0,
             args.ctypes.data, 8 * length, most_steps + 1, _MOST_MB, False,
-            grid.ctypes.data, len(grid) * inside, 0, 0, 0,
+            grid.ctypes.data, len(grid) if inside else 0, 0, 0, 0,
             args[length:].ctypes.data, 1, atols.ctypes.data, size, np.inf, first_step, False,
         )  # fmt: skip
         steps = int(api.c_get_steps(result))
         if api.c_get_success(result):
-            found = numba.carray(api.c_get_y_ptr(result), (int(api.c_get_size(result)), size))
+            states = numba.carray(api.c_get_y_ptr(result), (int(api.c_get_size(result)), size))
             for i in range(size):
-                z[i] = found[-1, i]
+                z[i] = states[-1, i]
                 for k in range(len(times)):
                     # Numba frees an array after its last use, so this keeps `grid` alive too.
-                    zs[k, i] = found[k if len(grid) > 1 else -1, i]
-            work[0] = 1.01 * span * (steps <= 2)
+                    zs[k, i] = states[k if len(grid) > 1 else -1, i]
+            work[0] = 1.01 * span if steps <= 2 else 0.0
         else:
             steps = most_steps + 1 if api.c_get_status(result) == exhausted else _FAILED
         api.c_free(result)
@@ -105,7 +109,7 @@ def _method(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -
 
 
 def build(model: Model, experiment: Experiment, settings: Settings, *, name: str) -> Solver:
-    method = partial(_method, name=name, count=len(model.parameters))
+    method = partial(cyrk, name=name, count=len(model.parameters))
     return numba_solver(method, model, experiment, settings)
 
 

@@ -1,9 +1,14 @@
-"""diffrax: adaptive Runge-Kutta methods. The method and the gradient are separate choices."""
+"""diffrax: adaptive Runge-Kutta methods. The method and the gradient are separate choices.
+
+`Diffrax` is the one call of the library. `build` hands it to `jax_solver`, either as it is, to be
+restarted at each switch of an input, or inside `AcrossJumps`, which tells diffrax of the switches.
+"""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -18,167 +23,117 @@ from odearena import (
     timed_switches,
 )
 
-# Those that diffrax advises for stiff problems.
-_IMPLICIT_GAINS = {"pcoeff": 0.3, "icoeff": 0.4}
+Gradient = Literal["checkpoints", "backsolve", "forward"]
+
+_STATE_ONLY = "its steps control the state's error, not the sensitivity's"
+_BACKWARD_FAILURE = (
+    "diffrax gave up in its backward solve; solving the state backwards is unstable under "
+    "strong damping, so try diffrax-tsit5"
+)
 
 
-class _Call:
-    """How diffrax is called on an experiment or a stack. The exported program is told the same."""
+@dataclass(frozen=True)
+class Diffrax:
+    """Calls diffrax on one initial value problem."""
 
-    def __init__(
-        self, model: Model, experiment: Experiment, settings: Settings, method: str, gradient: str
-    ) -> None:
-        self.timed, self.is_implicit = timed_switches(model, experiment), method == "Kvaerno5"
-        self.smooth = self.timed.smooth if self.timed else model
-        self.is_tridiagonal = self.is_implicit and max(self.smooth.band or [2]) < 2
-        # Under vmap, each member has its own copy of the parameters' cotangent. But an implicit
-        # method would make one large system of a batched state.
-        is_aligned = isinstance(experiment, Stack) and experiment.is_aligned
-        self.one_state = is_aligned and not (self.is_implicit or self.timed)
-        # A jump of the state needs a new solve. Kvaerno5 has a stage past the end of its step,
-        # which would see across `jump_ts`. And a backsolve takes a traced table of inputs into its
-        # adjoint system. So each of these is given one row of inputs at a time.
-        row_by_row = self.is_implicit or self.timed or (gradient == "backsolve" and settings.shared)
-        switches = len(experiment.levels) - 1
-        self.restarts = bool(model.events or (switches and row_by_row))
-        self.places, self.segments, self.kept = _pieces(experiment)
-        # Then there is nothing to interpolate.
-        self.only_ends = self.restarts and self.places.shape[1] == 2 and not self.timed
-        # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096,
-        # and that must not cost it time: on a short solve, the larger buffers have cost 15%.
-        self.checkpoints = math.isqrt(2 * (4096 + 10 * switches))
+    method: Callable[[], Any]  # makes its solver
+    adjoint: Callable[[], Any]  # makes its way to differentiate
+    gains: dict[str, float]  # of the step size controller
 
-    def tables(self, each: Experiment) -> tuple[Any, ...]:
-        inputs = (each.levels, each.slopes, each.times[each.edges[:-1]])
-        if self.restarts:
-            return each.times[self.places], tuple(table[self.segments, None] for table in inputs)
-        return each.times, inputs
+    def __call__(
+        self,
+        rate: Callable[..., Any],
+        y0: Any,
+        times: Any,
+        u: Any,
+        p: Any,
+        settings: Settings,
+        **jumps: Any,
+    ) -> tuple[Any, Any, Any]:
+        import diffrax
+        import jax.numpy as jnp
 
-
-def build(
-    model: Model, experiment: Experiment, settings: Settings, *, method: str, gradient: str
-) -> Solver:
-    import diffrax
-    import jax
-    import jax.numpy as jnp
-
-    call = _Call(model, experiment, settings, method, gradient)
-    timed, has_inputs, ramps = call.timed, call.smooth.has_inputs, bool(experiment.slopes.any())
-    split, rate = (call.smooth.stacked_rate if call.one_state else call.smooth.split_rate)("jax")
-    when = timed and timed.times.functions("jax").rate
-    jump = model.events and model.events.functions("jax", batched=call.one_state).rate
-    solver, gains = getattr(diffrax, method)(), dict[str, Any]()
-    if call.is_implicit:
-        import optimistix
-
-        # Its default iteration keeps one Jacobian for a step, and fails so often that it takes
-        # many times the steps.
-        newton = _tridiagonal_newton() if call.is_tridiagonal else optimistix.Newton
-        solver = type(solver)(root_finder=diffrax.with_stepsize_controller_tols(newton)())
-        gains = _IMPLICIT_GAINS
-
-    def solve(y0: Any, table: Any, *, parts: Any, tolerances: Any, adjoint: Any) -> Any:
-        ts, inputs = table
-        # What is traced must reach the field as an argument. A constant is faster if it does not.
-        is_traced, jump_ts = has_inputs and not isinstance(inputs[0], np.ndarray), inputs[2][1:]
-
-        def field(t: Any, y: Any, args: Any) -> Any:
-            if not has_inputs:
-                return rate(t, y, None, args[0])
-            levels, slopes, starts = args[1] or inputs
-            # Looked up in the very times that the controller stops at, so the two cannot disagree.
-            k = jnp.searchsorted(starts[1:], t, side="right") if len(starts) > 1 else 0
-            u = jnp.asarray(levels)[k]
-            if ramps:
-                u = u + jnp.asarray(slopes)[k] * (t - jnp.asarray(starts)[k])
-            return rate(t, y, u, args[0])
-
-        # Every release takes the jumps in this way, and one from 0.7 on wraps the controller.
-        jumps: dict[str, Any] = {"jump_ts": jnp.asarray(jump_ts)} if len(jump_ts) else {}
-        controller = cast("Any", diffrax).PIDController(*tolerances, **gains, **jumps)
+        controller: Any = diffrax.PIDController
+        only_ends = len(times) == 2  # then there is nothing to interpolate
         solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(field),
-            solver,
-            t0=ts[0],
-            t1=ts[-1],
+            diffrax.ODETerm(lambda t, y, args: rate(t, y, *args)),
+            self.method(),
+            t0=times[0],
+            t1=times[-1],
             dt0=None,
             y0=y0,
-            args=(parts, inputs if is_traced else None),
-            saveat=diffrax.SaveAt(t1=True)
-            if call.only_ends
-            else diffrax.SaveAt(ts=jnp.asarray(ts)),
-            stepsize_controller=controller,
-            adjoint=adjoint,
+            args=(u, p),
+            saveat=diffrax.SaveAt(t1=True) if only_ends else diffrax.SaveAt(ts=jnp.asarray(times)),
+            stepsize_controller=controller(settings.rtol, settings.atol, **self.gains, **jumps),
+            adjoint=self.adjoint(),
             max_steps=settings.max_steps,
             throw=False,  # raising needs a call back to the host; any other failure gives inf
         )
+        ys = jnp.concatenate([y0[None], cast("Any", solution.ys)]) if only_ends else solution.ys
         exhausted = solution.result == diffrax.RESULTS.max_steps_reached
-        return solution.ys, exhausted, solution.stats["num_steps"]
-
-    def trajectory(y0: Any, p: Any, *tolerances: Any, tables: Any, adjoint: Any) -> Any:
-        parts = split(p)
-        smooth = partial(solve, parts=parts, tolerances=tolerances, adjoint=adjoint)
-
-        def through(y: Any, table: Any) -> Any:
-            if not (timed and when):
-                return smooth(y, table)
-            ts, inputs = jax.tree.map(jnp.asarray, table)
-            moving = when(ts[0], y, jnp.pad(inputs[0][0], (0, timed.number)), p)
-            return _restarted(smooth, lambda *at: rate(*at, parts), moving, y, ts, inputs)
-
-        if not call.restarts:
-            return through(y0, tables)
-
-        def piece(y: Any, table: Any) -> tuple[Any, Any]:
-            ts, (levels, _, starts) = table
-            if jump:
-                y = jnp.where(ts[0] == starts[0], jump(ts[0], y, levels[0], p), y)
-            found = through(y, table)
-            return found[0][-1], found
-
-        ys, exhausted, steps = jax.lax.scan(piece, y0, tables)[1]
-        later = ys[:, 0] if call.only_ends else ys[:, 1:][call.kept]
-        return jnp.concatenate([y0[None], later]), exhausted.any(), steps.sum()
-
-    adjoint: Any
-    if gradient == "checkpoints":
-        adjoint = diffrax.RecursiveCheckpointAdjoint(call.checkpoints)
-    elif gradient == "backsolve":
-        adjoint = cast("Any", diffrax).BacksolveAdjoint(throw=True)
-    else:
-        adjoint = diffrax.ForwardMode()
-    chosen = partial(trajectory, adjoint=adjoint)
-    twin = chosen if gradient == "forward" else None
-    # Only the Jacobian needs forward mode, which diffrax 0.6.0 does not have.
-    if gradient == "checkpoints" and hasattr(diffrax, "ForwardMode"):
-        twin = partial(trajectory, adjoint=diffrax.ForwardMode())
-    options: dict[str, Any] = {"forward_mode": twin, "takes_tolerances": True}
-    options |= {"tables": call.tables, "vmap": not call.one_state}
-    if gradient == "backsolve":  # with EQX_ON_ERROR=nan, as diffrax advises for timing
-        options["backward_failure"] = (
-            "diffrax gave up in its backward solve; solving the state backwards is unstable under "
-            "strong damping, so try diffrax-tsit5"
-        )
-    return jax_solver(chosen, model, experiment, settings, **options)
+        return ys, exhausted, solution.stats["num_steps"]
 
 
-def program(
-    model: Model, experiment: Experiment, settings: Settings, *, method: str, gradient: str
-) -> dict[str, Any]:
-    call = _Call(model, experiment, settings, method, gradient)
-    return {
-        "template": "diffrax",
-        "tables": call.tables,
-        "vmap": not call.one_state,
-        "constants": {"kept": call.kept} if call.restarts and not call.only_ends else {},
-        "call": call,
-        "method": method,
-        "gradient": gradient,
-        "gains": _IMPLICIT_GAINS if call.is_implicit else {},
-    }
+@dataclass(frozen=True)
+class AcrossJumps:
+    """Solves a whole record in one call, with the switches of its inputs as diffrax's `jump_ts`."""
+
+    solve: Diffrax
+    rate: Callable[..., Any]
+    split: Callable[[Any], Any]
+    settings: Settings
+    has_inputs: bool
+    has_ramps: bool
+
+    def __call__(self, y0: Any, p: Any, rtol: float, atol: float, *, tables: Any) -> Any:
+        import jax.numpy as jnp
+
+        times, inputs = tables
+
+        def field(t: Any, y: Any, traced_inputs: Any, parts: Any) -> Any:
+            if not self.has_inputs:
+                return self.rate(t, y, None, parts)
+            levels, slopes, starts = map(jnp.asarray, traced_inputs or inputs)
+            # These are the very times that the controller stops at, so the two cannot disagree.
+            k = jnp.searchsorted(starts[1:], t, side="right") if len(starts) > 1 else 0
+            u = levels[k] + slopes[k] * (t - starts[k]) if self.has_ramps else levels[k]
+            return self.rate(t, y, u, parts)
+
+        # The inputs are traced if several experiments share the compiled code, and must then reach
+        # the field as an argument. As constants, they are faster if they do not.
+        levels, _, starts = inputs
+        is_traced = self.has_inputs and not isinstance(levels, np.ndarray)
+        jumps = {"jump_ts": jnp.asarray(starts[1:])} if len(starts) > 1 else {}
+        settings = replace(self.settings, rtol=rtol, atol=atol)
+        traced_inputs = inputs if is_traced else None
+        return self.solve(field, y0, times, traced_inputs, self.split(p), settings, **jumps)
 
 
-def _tridiagonal_newton() -> Any:
+def times_and_inputs(experiment: Experiment) -> tuple[Any, ...]:
+    starts = experiment.times[experiment.edges[:-1]]
+    return experiment.times, (experiment.levels, experiment.slopes, starts)
+
+
+def explicit(name: str) -> Any:
+    import diffrax
+
+    return getattr(diffrax, name)()
+
+
+def kvaerno5(newton: Callable[[], Any]) -> Any:
+    """Its default iteration keeps one Jacobian for a step, and fails so often that it is slower."""
+    import diffrax
+
+    return diffrax.Kvaerno5(root_finder=diffrax.with_stepsize_controller_tols(newton())())
+
+
+def dense_newton() -> Any:
+    import optimistix
+
+    return optimistix.Newton
+
+
+def tridiagonal_newton() -> Any:
     """diffrax passes no tags on. The derivative of the root is still by a dense matrix."""
     import lineax
     import optimistix
@@ -190,85 +145,129 @@ def _tridiagonal_newton() -> Any:
     return TridiagonalNewton
 
 
-def _restarted(solve: Any, rate: Any, switches: Any, y0: Any, ts: Any, inputs: Any) -> Any:
-    """One solve up to each switch s, across which ∂y/∂p gains (f before − f after) ∂s/∂p.
+def checkpointed(checkpoints: int) -> Any:
+    import diffrax
 
-    With s in `jump_ts`, the gradient would be wrong if s is at or near the start or another switch.
-    """
-    import jax
-    import jax.numpy as jnp
-
-    (level,), (slope,), (start,) = inputs
-    held = jax.lax.stop_gradient(switches)
-    order, count = jnp.argsort(held), len(held)
-    moves = jnp.where((ts[0] <= held) & (held < ts[-1]), switches - held, 0)[order]
-    edges = jnp.concatenate([ts[:1], held[order].clip(ts[0], ts[-1]), ts[-1:]])
-    past = (jnp.argsort(order) < jnp.arange(count + 2)[:, None]).astype(ts.dtype)
-
-    def piece(ys: Any, each: Any) -> tuple[Any, Any]:
-        begin, end, before, after, move = each
-        table = (jnp.append(level, before)[None], jnp.pad(slope, (0, count))[None], start[None])
-        found, *status = solve(ys[-1], (ts.clip(begin, end), table))
-        u, y = level + slope * (end - start), found[-1]
-        kick = rate(end, y, jnp.append(u, before)) - rate(end, y, jnp.append(u, after))
-        found = found + (ts > end)[:, None] * jax.lax.stop_gradient(jnp.nan_to_num(kick)) * move
-        return jnp.where((ts > begin)[:, None], found, ys), status
-
-    table = (edges[:-1], edges[1:], past[:-1], past[1:], jnp.append(moves, 0))
-    ys, (exhausted, steps) = jax.lax.scan(piece, jnp.tile(y0, (len(ts), 1)), table)
-    return ys, exhausted.any(), steps.sum()
+    return diffrax.RecursiveCheckpointAdjoint(checkpoints)
 
 
-def _pieces(experiment: Experiment) -> tuple[Any, Any, Any]:
-    """For lax.scan: equally many places in `times` each, their segments, and which are no padding.
+def backsolve() -> Any:
+    """Without `throw`, a backward solve that fails would give a wrong gradient in silence."""
+    import diffrax
 
-    A segment far longer than the rest is cut up, so that padding at most triples the outputs.
-    """
-    lengths = np.diff(experiment.edges)
-    most = min(lengths.max(), math.ceil(2 * lengths.mean()))
-    spans = [
-        (start, min(start + most, end), k)
-        for k, (first, end) in enumerate(pairwise(experiment.edges))
-        for start in range(first, end, most)
-    ]
-    starts, ends, segments = np.array(spans).T
-    places = starts[:, None] + np.arange(most + 1)
-    return np.minimum(places, ends[:, None]), segments, places[:, 1:] <= ends[:, None]
+    return diffrax.BacksolveAdjoint(throw=True)  # type: ignore[no-untyped-call]
 
 
-def _variant(name: str, description: str, method: str, gradient: str, **facts: Any) -> Backend:
-    facts.setdefault("caveat", "its steps control the state's error, not the sensitivity's")
-    return Backend(
-        name=name,
-        description=f"diffrax: {description}",
-        framework="jax",
-        requires=("diffrax",),
-        build=partial(build, method=method, gradient=gradient),
-        program=partial(program, method=method, gradient=gradient),
-        events=True,
-        fitted_switches=True,
-        stacks=True,
-        **facts,
+def forward_mode() -> Any:
+    import diffrax
+
+    return diffrax.ForwardMode()
+
+
+def build(
+    model: Model, experiment: Experiment, settings: Settings, *, method: str, gradient: Gradient
+) -> Solver:
+    switches = timed_switches(model, experiment)
+    is_implicit = method == "Kvaerno5"
+    solve = _call(switches.smooth if switches else model, experiment, method, gradient)
+    solve_forwards = replace(solve, adjoint=forward_mode)  # for the Jacobian
+
+    # Under vmap, each member has its own copy of the parameters' cotangent, which is slow. But an
+    # implicit method would make one large system of a batched state.
+    is_aligned = isinstance(experiment, Stack) and experiment.is_aligned
+    one_state = is_aligned and not is_implicit
+
+    # `jump_ts` is faster than a restart, but it will not always do. A jump of the state needs a new
+    # solve. At a fitted switch, its gradient is wrong near the start or another switch. Kvaerno5
+    # has a stage past the end of its step, which would see across the jump. And a backsolve would
+    # take a traced table of inputs into its adjoint system.
+    has_steps = len(experiment.levels) > 1
+    needs_one_row = is_implicit or (gradient == "backsolve" and settings.shared)
+    must_restart = bool(model.events or switches or (has_steps and needs_one_row))
+    across_jumps = (has_steps or model.has_inputs) and not must_restart
+
+    trajectory: Callable[..., Any] = solve
+    forwards: Callable[..., Any] | None = solve_forwards
+    if across_jumps:
+        split, rate = model.stacked_rate("jax") if one_state else model.split_rate("jax")
+        has_ramps = bool(experiment.slopes.any())
+        whole = AcrossJumps(solve, rate, split, settings, model.has_inputs, has_ramps)
+        trajectory = whole
+        forwards = replace(whole, solve=solve_forwards)
+    if gradient == "forward":
+        forwards = trajectory
+    elif gradient == "backsolve" or not _has_forward_mode():
+        forwards = None
+    return jax_solver(
+        trajectory,
+        model,
+        experiment,
+        settings,
+        smooth=not across_jumps,
+        repeats_times=True,
+        tables=times_and_inputs if across_jumps else None,
+        forward_mode=forwards,
+        takes_tolerances=True,
+        vmap=not one_state,
+        backward_failure=_BACKWARD_FAILURE if gradient == "backsolve" else "",
     )
 
 
+def _call(model: Model, experiment: Experiment, method: str, gradient: Gradient) -> Diffrax:
+    # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096, and
+    # that must not cost it time: on a short solve, the larger buffers have cost 15%.
+    checkpoints = math.isqrt(2 * (4096 + 10 * (len(experiment.levels) - 1)))
+    adjoints: dict[Gradient, Callable[[], Any]] = {
+        "checkpoints": partial(checkpointed, checkpoints),
+        "backsolve": backsolve,
+        "forward": forward_mode,
+    }
+    if method != "Kvaerno5":
+        return Diffrax(partial(explicit, method), adjoints[gradient], gains={})
+    is_tridiagonal = model.band is not None and max(model.band) < 2
+    newton = tridiagonal_newton if is_tridiagonal else dense_newton
+    gains = {"pcoeff": 0.3, "icoeff": 0.4}  # which diffrax advises for stiff problems
+    return Diffrax(partial(kvaerno5, newton), adjoints[gradient], gains)
+
+
+def _has_forward_mode() -> bool:
+    """The gate may be comparing with diffrax 0.6.0, which has none. Only the Jacobian needs it."""
+    import diffrax
+
+    return hasattr(diffrax, "ForwardMode")
+
+
+_variant = partial(
+    Backend,
+    framework="jax",
+    requires=("diffrax",),
+    events=True,
+    fitted_switches=True,
+    stacks=True,
+    caveat=_STATE_ONLY,
+)
+
 BACKENDS = [
     _variant(
-        "diffrax-tsit5",
-        "Tsitouras 5(4), checkpointed reverse mode (its default adjoint)",
-        *("Tsit5", "checkpoints"),
+        name="diffrax-tsit5",
+        description="diffrax: Tsitouras 5(4), checkpointed reverse mode (its default adjoint)",
+        build=partial(build, method="Tsit5", gradient="checkpoints"),
     ),
-    _variant("diffrax-tsit5-forward", "Tsitouras 5(4), forward mode", "Tsit5", "forward"),
     _variant(
-        "diffrax-dopri5-backsolve",
-        "Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
-        *("Dopri5", "backsolve"),
+        name="diffrax-tsit5-forward",
+        description="diffrax: Tsitouras 5(4), forward mode",
+        build=partial(build, method="Tsit5", gradient="forward"),
+    ),
+    _variant(
+        name="diffrax-dopri5-backsolve",
+        description="diffrax: Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
+        build=partial(build, method="Dopri5", gradient="backsolve"),
         caveat="its adjoint solves the state backwards, which is unstable under strong damping",
     ),
     _variant(
-        "diffrax-kvaerno5",
-        "Kværnø's implicit 5(4), checkpointed reverse mode",
-        *("Kvaerno5", "checkpoints"),
+        name="diffrax-kvaerno5",
+        description="diffrax: Kværnø's implicit 5(4), checkpointed reverse mode",
+        build=partial(build, method="Kvaerno5", gradient="checkpoints"),
         stiff=True,
     ),
 ]

@@ -11,22 +11,30 @@ from odearena import Array, Backend, Experiment, Model, Settings, Solver, numba_
 _STUCK = -2
 
 
-def _dopri5(kernels: Any, units: Array, inputs: int, *, n: int, ramps: bool) -> tuple[Any, int]:
+def dopri5(kernels: Any, units: Array, inputs: int, *, n: int, ramps: bool) -> tuple[Any, int]:
+    """Compiles the integrator for z, whose first n entries are the state."""
     import numba
     from scipy.integrate import RK45  # for its tableau
 
     # Without reference counts, which would cost more than a small model does.
     jit = numba.njit(error_model="numpy", fastmath={"contract"}, forceinline=True, _nrt=False)
-    a, c = np.vstack([np.pad(RK45.A, ((0, 0), (0, 1))), RK45.B]), np.append(RK45.C, 1.0)
-    e, dense, rate, size = RK45.E, np.ascontiguousarray(RK45.P.T), kernels.rate, len(units)
-    spare = 1 + 12 * size  # in `work`, after the step size and twelve rows
+    a = np.vstack([np.pad(RK45.A, ((0, 0), (0, 1))), RK45.B])
+    c = np.append(RK45.C, 1.0)
+    e = RK45.E
+    dense = np.ascontiguousarray(RK45.P.T)
+    rate = kernels.rate
+    size = len(units)
+    spare = 1 + 12 * size  # `work` has the step size, twelve rows, and then u and the scratch
 
     def squared_norm(values: Array, z: Array, other: Array, rtol: float, atol: float) -> float:
-        """The larger of the state's and the sensitivities', so that neither dilutes the other."""
+        """Gives the state's or the sensitivities', whichever is larger, so neither is diluted."""
         state = rest = 0.0
         for i in range(size):
             ratio = values[i] / (atol * units[i] + rtol * max(abs(z[i]), abs(other[i])))
-            state, rest = (state + ratio**2, rest) if i < n else (state, rest + ratio**2)
+            if i < n:
+                state += ratio**2
+            else:
+                rest += ratio**2
         return max(state / n, rest / max(size - n, 1)) + 0 * (state + rest)  # keeps NaN
 
     norm2 = jit(squared_norm)
@@ -45,14 +53,21 @@ def _dopri5(kernels: Any, units: Array, inputs: int, *, n: int, ramps: bool) -> 
         z: Array,
         zs: Array,
     ) -> int:
-        rows, u, scratch = work[1:spare], work[spare : spare + inputs], work[spare + inputs :]
-        k = rows.reshape((12, size))
-        trial, error, t, h, steps, due = k[7], k[8], start, work[0], 0, 0
+        k = work[1:spare].reshape((12, size))  # seven stages, and then rows for other uses
+        u = work[spare : spare + inputs]
+        scratch = work[spare + inputs :]
+        trial = k[7]
+        error = k[8]
+        t = start
+        h = work[0]
+        steps = 0
+        due = 0  # the next of the times
         for i in range(inputs):
             u[i] = level[i]
         rate(t, z, u, p, scratch, k[0])
         if not h:  # a step that would make an error of 1% if y⁽⁵⁾ were as large as y′
-            speed, extent = (math.sqrt(norm2(k[0], z, z, rtol, atol)), norm2(z, z, z, rtol, atol))
+            speed = math.sqrt(norm2(k[0], z, z, rtol, atol))
+            extent = norm2(z, z, z, rtol, atol)
             h = min((0.01 / speed) ** 0.2, max(math.sqrt(extent), 1 / rtol) / speed)
             h = h if h < end - t else (end - t) / 100
         while t < end:
@@ -95,14 +110,16 @@ def _dopri5(kernels: Any, units: Array, inputs: int, *, n: int, ramps: bool) -> 
                     zs[due, i] = z[i] + x * (k[8, i] + x * cubic)
                 due += 1
             for i in range(size):
-                z[i], k[0, i] = trial[i], k[6, i]
+                z[i] = trial[i]
+                k[0, i] = k[6, i]
             if due < len(times) and times[due] == reached:
                 for i in range(size):
                     zs[due, i] = z[i]
                 due += 1
             # A step that a switch cut short says nothing against the longer one.
             proposed = step * (10.0 if square < 4e-11 else 0.9 * square**-0.1)
-            t, h = reached, max(proposed, h) if step < h else proposed
+            h = max(proposed, h) if step < h else proposed
+            t = reached
         work[0] = h
         return steps
 
@@ -110,7 +127,7 @@ def _dopri5(kernels: Any, units: Array, inputs: int, *, n: int, ramps: bool) -> 
 
 
 def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
-    method = partial(_dopri5, n=len(model.states), ramps=bool(experiment.slopes.any()))
+    method = partial(dopri5, n=len(model.states), ramps=bool(experiment.slopes.any()))
     return numba_solver(method, model, experiment, settings, rates_per_step=6)
 
 

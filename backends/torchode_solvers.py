@@ -1,137 +1,91 @@
 """torchode: Tsitouras 5(4), with a step size for each member, and backpropagation."""
 
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from odearena import Backend, Experiment, Model, Settings, Solver, SolverError, torch_solver
 
-from odearena import (
-    Backend,
-    Experiment,
-    Model,
-    Settings,
-    Solver,
-    SolverError,
-    Stack,
-    Work,
-    torch_placer,
-    torch_solver,
-)
+if TYPE_CHECKING:
+    from torch import Tensor
 
-_MANY = 10  # segments; the first of so many is short, and is tried in one step
+
+@dataclass
+class Torchode:
+    """Calls torchode. It keeps the solvers that it makes, since one may have been compiled."""
+
+    compiled: bool
+    methods: dict[Any, Any] = field(default_factory=dict, init=False)
+    solvers: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def solver(self, rate: Callable[..., Tensor], settings: Settings, device: Any) -> Any:
+        import torch
+        import torchode
+
+        if rate not in self.methods:
+            term = torchode.ODETerm(
+                lambda t, y, args: rate(t, y, *args), with_stats=False, with_args=True
+            )
+            method = self.methods[rate] = torchode.Tsit5(term=term)
+            if self.compiled:  # torch.compile(solver) would leave its `solve` as it is
+                method.step = torch.compile(method.step)
+        method = self.methods[rate]
+        return torchode.AutoDiffAdjoint(
+            method,
+            torchode.IntegralController(atol=settings.atol, rtol=settings.rtol, term=method.term),
+            max_steps=settings.max_steps + 1,  # reaching it counts as a failure
+            backprop_through_step_size_control=False,
+        ).to(device)
+
+    def __call__(
+        self,
+        rate: Callable[..., Tensor],
+        y0: Tensor,
+        times: Tensor,
+        u: Any,
+        p: Any,
+        settings: Settings,
+        first_step: float | None,
+    ) -> tuple[Tensor, int]:
+        import torch
+        import torchode
+
+        if (rate, settings) not in self.solvers:
+            self.solvers[rate, settings] = self.solver(rate, settings, y0.device)
+        # It always takes a batch, with a row of times for each member.
+        batch = y0 if y0.ndim > 1 else y0[None]
+        times = times.T.contiguous() if times.ndim > 1 else times.expand(len(batch), -1)
+        start = times[:, 0]
+        end = times[:, -1]
+        inside = times[:, 1:] if times.shape[1] > 2 else None
+        solution = self.solvers[rate, settings].solve(
+            torchode.InitialValueProblem(batch, start, end, inside),
+            dt0=end - start if first_step else None,
+            args=(u, p),
+        )
+        # It raises nothing, and what it did not reach is uninitialised memory.
+        status = torchode.Status(int(solution.status.max()))
+        if status == torchode.Status.REACHED_MAX_STEPS:
+            raise SolverError.step_limit(settings.max_steps)
+        if status != torchode.Status.SUCCESS:
+            raise SolverError(f"torchode gave up ({status.name}); the solution may blow up")
+        steps = int(solution.stats["n_steps"].max())
+        if y0.ndim > 1:
+            return torch.cat([batch[None], solution.ys.transpose(0, 1)]), steps
+        return torch.cat([batch, solution.ys[0]]), steps
 
 
 def build(model: Model, experiment: Experiment, settings: Settings, *, compiled: bool) -> Solver:
-    import torch
-    import torchode
+    if compiled:
+        import torch._dynamo
 
-    place = torch_placer(settings)
-    jump = model.events and model.events.functions("torch", batched=True).rate
-
-    def stepper(split: Any, rate: Any) -> tuple[Any, Any]:
-        def field(t: Any, y: Any, args: Any) -> Any:
-            parts, start, level, slope = args
-            return rate(
-                t, y, level if slope is None else level + slope * (t - start)[:, None], parts
-            )
-
-        method = torchode.Tsit5(term=torchode.ODETerm(field, with_stats=False, with_args=True))
-        if compiled:  # torch.compile(solver) would leave its `solve` as it is
-            # Each build adds variants of one function, and past its limit torch stops compiling.
-            torch._dynamo.config.cache_size_limit = 128
-            method.step = torch.compile(method.step)
-        return split, method
-
-    def trajectory(
-        solver: Any, split: Any, segments: Any, work: list[int], y0: Any, p: Any, members: Any = ...
-    ) -> Any:
-        parts = (split(p)[0].unbind(-1),) if model.is_scalar else split(p)
-        states, work[0], easy_span = [y0[:, None]], 0, np.inf if len(segments) > _MANY else 0.0
-        for span, *own in segments:  # it cannot be told of a switch
-            if torch.is_tensor(members):
-                own = [None if each is None else each[members] for each in own]
-            ts, level, slope = own
-            times = ts.expand(len(y0), -1)
-            start, end = times[:, 0], times[:, -1]
-            inside = times[:, 1:] if times.shape[1] > 2 else None
-            y = jump(start, states[-1][:, -1], level, p) if jump else states[-1][:, -1]
-            held = level.unbind(-1) if model.is_scalar and slope is None else level
-            solution = solver.solve(
-                torchode.InitialValueProblem(y, start, end, inside),
-                dt0=end - start if span < easy_span else None,
-                args=(parts, None if slope is None else start, held, slope),
-            )
-            # It raises nothing, and what it did not reach is uninitialised memory.
-            status = torchode.Status(int(solution.status.max()))
-            if status == torchode.Status.REACHED_MAX_STEPS:
-                raise SolverError.step_limit(settings.max_steps)
-            if status != torchode.Status.SUCCESS:
-                raise SolverError(f"torchode gave up ({status.name}); the solution may blow up")
-            states.append(solution.ys)
-            work[0] += (taken := int(solution.stats["n_steps"].max()))
-            # After a segment of two steps at most, one as long is tried in one.
-            easy_span = 1.01 * span * (taken <= 2)
-        return torch.cat(states, dim=1).transpose(0, 1)
-
-    if is_stack := isinstance(experiment, Stack):
-        steppers = [stepper(*model.stacked_rate("torch", own_times=True))]
-    else:
-        leading = ["t", "y", *"u" * bool(experiment.slopes.any())]
-        steppers = [stepper(*model.split_rate("torch", leading + more)) for more in ([], ["p"])]
-
-    def solver_for(experiment: Experiment, rtol: float, atol: float) -> Solver:
-        steps = [0]
-        segments = [
-            (span, place(times), place(level), None if slope is None else place(slope))
-            for span, times, level, slope in _segments(experiment)
-        ]
-
-        def controlled(split: Any, method: Any) -> Any:
-            solver = torchode.AutoDiffAdjoint(
-                method,
-                torchode.IntegralController(atol=atol, rtol=rtol, term=method.term),
-                max_steps=settings.max_steps + 1,  # reaching it counts as a failure
-                backprop_through_step_size_control=False,
-            )
-            return partial(trajectory, solver.to(segments[0][1].device), split, segments, steps)
-
-        alone, *together = (controlled(*each) for each in steppers)
-        if is_stack:
-            made = torch_solver(alone, model, experiment, settings)
-            made = replace(made, batching="per-member steps")
-        else:
-            made = torch_solver(
-                lambda y0, p: alone(y0[None], p)[:, 0],
-                *(model, experiment, settings),
-                batch_trajectory=together[0],
-            )
-        return replace(
-            made,
-            work=lambda: Work(steps[0]),
-            with_tolerance=partial(solver_for, experiment),
-            with_experiment=partial(solver_for, rtol=rtol, atol=atol),
-        )
-
-    return solver_for(experiment, settings.rtol, settings.atol)
-
-
-def _segments(experiment: Experiment) -> list[tuple[Any, ...]]:
-    """The longest span, the times, the level and any slope. A stack's members are rows."""
-    return [
-        (
-            float(np.max(times[-1] - times[0])),
-            np.broadcast_to(times.T, (*level.shape[:-1], len(times))).copy(),
-            level,
-            slope if slope.any() else None,
-        )
-        for times, level, slope in experiment.segments
-    ]
-
-
-def program(*_: Any, compiled: bool) -> dict[str, Any]:
-    facts = {"own_times": True, "compiled": compiled, "many": _MANY}
-    return {"template": "torchode", "tables": _segments, **facts}
+        # Each build adds variants of one function, and past this limit torch stops compiling.
+        torch._dynamo.config.cache_size_limit = 128
+    solve = Torchode(compiled)
+    return torch_solver(solve, model, experiment, settings, smooth=True, own_steps=True)
 
 
 _variant = partial(
@@ -139,6 +93,7 @@ _variant = partial(
     framework="torch",
     requires=("torchode",),
     events=True,
+    fitted_switches=True,
     stacks=True,
     caveat="its steps control the state's error, not the sensitivity's",
 )
@@ -148,13 +103,11 @@ BACKENDS = [
         name="torchode-tsit5",
         description="torchode: Tsitouras 5(4), backpropagation through the steps",
         build=partial(build, compiled=False),
-        program=partial(program, compiled=False),
     ),
     _variant(
         name="torchode-tsit5-compiled",
         description="torchode, with each step under torch.compile, which needs a C++ compiler",
         requires=("torchode", "torch._dynamo"),
         build=partial(build, compiled=True),
-        program=partial(program, compiled=True),
     ),
 ]

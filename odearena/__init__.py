@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from odearena.model.model import Model as Model
     from odearena.model.numba_model import numba_kernels as numba_kernels
     from odearena.model.problem import Problem as Problem
+    from odearena.model.source import function_of as function_of
     from odearena.model.sympy_model import sympy_equations as sympy_equations
     from odearena.model.timed_switches import timed_switches as timed_switches
     from odearena.pinn.estimator import Estimator as Estimator
@@ -34,15 +35,20 @@ if TYPE_CHECKING:
     from odearena.programs.contract import Settings as Settings
     from odearena.programs.contract import Solver as Solver
     from odearena.programs.contract import Work as Work
-    from odearena.programs.jax_solver import jax_device as jax_device
-    from odearena.programs.jax_solver import jax_label as jax_label
-    from odearena.programs.jax_solver import jax_solver as jax_solver
-    from odearena.programs.numba_solver import numba_solver as numba_solver
-    from odearena.programs.sensitivity_solver import sensitivity_solver as sensitivity_solver
+    from odearena.programs.in_casadi.solver import casadi_solver as casadi_solver
+    from odearena.programs.in_jax.devices import jax_device as jax_device
+    from odearena.programs.in_jax.devices import jax_label as jax_label
+    from odearena.programs.in_jax.solver import jax_solver as jax_solver
+    from odearena.programs.in_numba.solver import numba_solver as numba_solver
+    from odearena.programs.in_numpy.difference_solver import difference_solver as difference_solver
+    from odearena.programs.in_numpy.sensitivity_solver import (
+        sensitivity_solver as sensitivity_solver,
+    )
+    from odearena.programs.in_torch.devices import torch_label as torch_label
+    from odearena.programs.in_torch.devices import torch_placer as torch_placer
+    from odearena.programs.in_torch.solver import torch_solver as torch_solver
+    from odearena.programs.lazy import Lazy as Lazy
     from odearena.programs.stack import Stack as Stack
-    from odearena.programs.torch_solver import torch_label as torch_label
-    from odearena.programs.torch_solver import torch_placer as torch_placer
-    from odearena.programs.torch_solver import torch_solver as torch_solver
     from odearena.timing.trial import Trial as Trial
 
 

@@ -9,16 +9,15 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from direct import BUILDERS, cases
 from direct.training import TRAINERS, workload
-from turns import in_turns, until_clear
+from turns import at_each, in_turns, until_clear
 
-from odearena import Array, Backend
+from odearena import Backend
 from odearena.catalog.backends import find_backends
 from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
@@ -48,11 +47,6 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     pairs = {"solve": (ours.outputs, outputs), "gradient": (ours.loss_and_gradient, gradient)}
     for measure, pair in pairs.items():
         yield timed(cell, measure, [at_each(call, points) for call in pair], LIMIT, seconds)
-
-
-def at_each(call: Any, points: list[Array]) -> Any:
-    following = cycle(points).__next__
-    return lambda: call(following())
 
 
 def compare_training(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:

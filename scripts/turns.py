@@ -1,6 +1,7 @@
 """Timing calls against each other, so that a slow spell of the machine falls on all alike."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from time import perf_counter
 
 import numpy as np
@@ -9,6 +10,12 @@ from scipy.stats import median_abs_deviation
 from odearena import Array
 
 _LONGEST = 30  # times the seconds that were asked for, for a ratio that is near its limit
+
+
+def at_each(call: Callable[[Array], object], points: list[Array]) -> Callable[[], object]:
+    """Gives a function that makes the call at the next of the points each time."""
+    following = cycle(points).__next__
+    return lambda: call(following())
 
 
 def in_turns(calls: Sequence[Callable[[], object]], seconds: float, fewest: int) -> Array:

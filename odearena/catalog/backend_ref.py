@@ -97,7 +97,7 @@ class BackendRef(Plugin):
     is_network: bool
     stiff: bool
     is_baseline: bool
-    has_program: bool = False
+    has_program: bool = False  # for certain; that of a user's backend is known only once built
     is_copy: bool = False  # its files have been sent to another machine
 
     @classmethod
@@ -114,9 +114,7 @@ class BackendRef(Plugin):
             is_network=not isinstance(backend, Backend),
             stiff=isinstance(backend, Backend) and bool(backend.stiff),
             is_baseline=isinstance(backend, Backend) and bool(backend.floor),
-            has_program=isinstance(backend, Backend)
-            and bool(backend.program)
-            and _is_builtin(file),
+            has_program=isinstance(backend, Backend) and _is_builtin(file),
         )
 
     def load(self) -> Plugin:

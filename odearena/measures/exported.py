@@ -12,6 +12,7 @@ from typing import cast
 
 import numpy as np
 
+from odearena.base.errors import InputError, SolverError
 from odearena.execution.limits import Limits
 from odearena.execution.processes import SCRATCH_VARIABLE
 from odearena.execution.worker import WorkerFailure, call
@@ -26,48 +27,94 @@ from odearena.measures.tightening import Pace
 from odearena.model.arrays import Array
 from odearena.programs import runtime
 from odearena.programs.contract import Backend
-from odearena.programs.export.program import program_text
+from odearena.programs.export.program import ExportedProgram, ProcessSetUp, exported_program
 from odearena.programs.objective import Objective
 from odearena.store.measurement import Outcome
 
+# Of the largest entry of a gradient. Threads may add up in another order.
+_ROUNDING = {"float64": 1e-11, "float32": 1e-4}
 
-def text_of(cell: Cell, state_scale: float) -> str:
-    """The program for that cell. It runs only a built-in backend's file, so it needs no worker."""
+
+def program_of(cell: Cell, state_scale: float, data_file: str, timeout: float) -> ExportedProgram:
+    """Gives the program for a cell. It is made in a worker, since that runs the backend's file."""
+    variables = runtime.environment(cell.backend.framework, "cpu", stock=cell.stock)
+    make = partial(_program_or_refusal, cell, state_scale, data_file)
+    try:
+        result = call(make, Limits(timeout, None), variables=variables)
+    except WorkerFailure as failure:
+        result = failure.explained
+    if isinstance(result, str):
+        raise InputError(f"{cell.backend.name}: cannot be exported: {result}")
+    return result
+
+
+def _program_or_refusal(cell: Cell, state_scale: float, data_file: str) -> ExportedProgram | str:
+    try:
+        return program_here(cell, state_scale, data_file)
+    except Exception as error:  # whatever a backend raises
+        return outcome_of(error).reason
+
+
+def program_here(cell: Cell, state_scale: float, data_file: str) -> ExportedProgram:
     backend = cell.backend.load()
     assert isinstance(backend, Backend)
     cores = cell.threads if isinstance(cell.threads, int) else None
-    flags = {"OMP_NUM_THREADS": str(cores)} if cores else {}
-    flags |= runtime.for_speed(backend.framework, cell.device, stock=cell.stock)
-    return program_text(cell.problem, backend, cell.settings(state_scale), flags, cores)
+    variables = {"OMP_NUM_THREADS": str(cores)} if cores else {}
+    if cores and "numba" in backend.requires:
+        variables["NUMBA_NUM_THREADS"] = str(cores)
+    variables |= runtime.for_program(backend.framework, cell.device, cell.dtype, stock=cell.stock)
+    set_up = ProcessSetUp(variables, cores)
+    return exported_program(cell.problem, backend, cell.settings(state_scale), set_up, data_file)
 
 
-def checked(cell: Cell, references: References, state_scale: float, timeout: float) -> Outcome:
-    """Runs the program in a worker, at the guess and at the points of a fit."""
+def checked(
+    program: ExportedProgram | None,
+    cell: Cell,
+    references: References,
+    state_scale: float,
+    timeout: float,
+) -> Outcome:
+    """Runs the program, or else the cell's own, in a worker at a row's points."""
     variables = runtime.environment(cell.backend.framework, cell.device, stock=cell.stock)
-    check = partial(_checked_here, cell, references, state_scale, timeout)
+    check = partial(_checked_here, program, cell, references, state_scale, timeout)
     try:
         return call(check, Limits(timeout, None), variables=variables)
     except WorkerFailure as failure:
         return Outcome(failure.status, failure.explained)
 
 
-class _Program:
+class _ImportedProgram:
     """The program in place of a backend's objective."""
 
-    def __init__(self, cell: Cell, state_scale: float) -> None:
+    def __init__(self, program: ExportedProgram, cell: Cell, state_scale: float) -> None:
         self.builder = solver_builder(cell, state_scale)
         folder = Path(tempfile.mkdtemp(dir=os.environ[SCRATCH_VARIABLE]))
         name = f"exported_{folder.name}"
-        (folder / f"{name}.py").write_text(text_of(cell, state_scale), encoding="utf-8")
+        program.write(folder / f"{name}.py")
         sys.path.append(str(folder))
         self._module = importlib.import_module(name)
 
     def loss_and_gradient(self, p: Array) -> tuple[float, Array]:
-        loss, gradient = self._module.loss_and_gradient(p.copy())
+        try:
+            loss, gradient = self._module.loss_and_gradient(p.copy())
+        except Exception as error:
+            if type(error).__name__ == "SolverError":  # the program has its own copy of the class
+                raise SolverError(str(error)) from None
+            raise
         return float(loss), np.array(gradient, float)
 
+    def require_same_as_backend(self, p: Array, gradient: Array) -> None:
+        """A user's file may do more than its definitions show, and then they are another call."""
+        _, wanted = self._objective.loss_and_gradient(p)
+        rounding = _ROUNDING[self.builder.cell.dtype] * np.abs(wanted).max()
+        if np.abs(gradient - wanted).max() > rounding:
+            raise SolverError(
+                "its gradient is not the backend's own; the backend changes a value after defining "
+                "it, or wraps its solver, and neither can be written out"
+            )
+
     def outputs(self, p: Array) -> Array:
-        """A program has none, so the backend's own same call shows whether it misses a feature."""
+        """Gives those of the backend, which show whether the same call misses a brief feature."""
         return self._objective.outputs(p)
 
     @cached_property
@@ -76,15 +123,21 @@ class _Program:
 
 
 def _checked_here(
-    cell: Cell, references: References, state_scale: float, timeout: float
+    given: ExportedProgram | None,
+    cell: Cell,
+    references: References,
+    state_scale: float,
+    timeout: float,
 ) -> Outcome:
     began = perf_counter()
     measure = Gradient(cell)
     outcome = Outcome("failed")
 
     @cache
-    def program_at(tol: float) -> _Program:
-        return _Program(replace(cell, tol=tol), state_scale)
+    def program_at(tol: float) -> _ImportedProgram:
+        at_tol = replace(cell, tol=tol)
+        text = given if given and tol == cell.tol else program_here(at_tol, state_scale, "data.npz")
+        return _ImportedProgram(text, at_tol, state_scale)
 
     try:
         runtime.start(cell.backend.load(), cell.device, cell.dtype)
@@ -94,6 +147,8 @@ def _checked_here(
         path = measure.path(references)
         answers = [first, *(program.loss_and_gradient(right.parameters) for right in path)]
         solving = perf_counter() - began - building
+        if not cell.backend.has_program:  # the tests show this for the built-in backends
+            program.require_same_as_backend(cell.problem.guess, first[1])
         # A check that is not thorough asks only for the outputs and gradients of the whole problem.
         context = ScoringContext(
             program.builder, references, outcome, lambda tol, _: cast(Objective, program_at(tol))

@@ -1,4 +1,8 @@
-"""The measure `gradient`: the loss and its gradient, at the guess and at a few points of a fit."""
+"""The measure `gradient`: the loss and its gradient, at the guess and at a few points of a fit.
+
+The timer times the build with the first call once. Each warm round then makes the call near each of
+the points, and counts the mean time. The last round is at the exact points, and is the one scored.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,7 +39,7 @@ from odearena.reference.cache import cached_at_guess, cached_fit_path
 # The loss and its gradient, (P,). For a batch, both have a leading axis.
 LossAndGradient = tuple[float, Array]
 
-# The most experiments whose gradients are checked singly. Each takes a further call.
+# An error in one experiment can hide in the sum, so up to this many are also scored on their own.
 _MOST_SINGLED_OUT = 4
 # At any looser tolerance, an entry of the gradient matters if it would at this one.
 _TOL_FOR_ENTRIES = 1e-6
@@ -97,7 +101,12 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
     def score(
         self, answer: Sequence[LossAndGradient], context: ScoringContext
     ) -> Scored | Unscored:
-        """A row gets the errors of its worst point or experiment, and the loss at the guess."""
+        """Gives a row the errors of its worst point or experiment, and the loss at the guess.
+
+        The result also carries functions that solve again at another tolerance. `looks.py` calls
+        them only for a doubtful answer, to tell a wrong one from a loose one, and to see whether
+        the solver has stepped over a brief feature of the model.
+        """
         loss, gradient = answer[0]
         if isinstance(context.builder, NetworkBuilder):
             return Scored(score_network_gradient(context.builder, loss, gradient))

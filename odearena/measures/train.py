@@ -25,8 +25,8 @@ from odearena.measures.scoring import Score, Scored, Unscored, worst_of
 from odearena.measures.solve import NOT_FOR_NETWORKS
 from odearena.model.arrays import Array, Indices
 from odearena.model.problem import Problem
-from odearena.programs.descents import import_optimiser
 from odearena.programs.minibatches import MinibatchTrainer, minibatches, with_held_out
+from odearena.programs.training_steps import import_optimiser
 from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.cache import cached_at_guess
 from odearena.reference.validation import validate

@@ -107,14 +107,6 @@ class Likelihood:
         values, gradient, information_roots = terms
         return values.sum(axis=-1), gradient, information_roots
 
-    def with_priors(self, p: Array, mean: Any, gradient: Array) -> tuple[Any, Array]:
-        """The loss and its gradient, from a backend's."""
-        loss, gradient = self.of_backend(mean), gradient * (self.count / 2)
-        if not self._priors:
-            return loss, gradient
-        value, slopes, _ = self.priors(p)
-        return loss + value, gradient + slopes
-
     def local(self, p: Array, values: Array, slopes: Array) -> Local:
         """The loss, its gradient and the information at p.
 

@@ -1,1 +1,1 @@
-"""What the backends of one framework share. Nothing here imports a framework until it is used."""
+"""What a worker times and `export` writes: the contract, and a driver for each framework."""

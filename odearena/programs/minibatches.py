@@ -1,7 +1,6 @@
 """Training by Adam on minibatches of experiments. Every backend gets the same start and batches."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,12 +8,14 @@ import numpy as np
 from odearena.base.errors import UnsupportedError
 from odearena.model.arrays import Array, Indices
 from odearena.model.problem import Problem
-from odearena.programs.contract import Adam, Backend, Descent, Settings, Solver
-from odearena.programs.descents import numpy_descent, parameters_of
-from odearena.programs.objective import LOOP, Objective, has_distinct_times, require_on, shaped
-from odearena.programs.stack import MOST_PADDING, Stack, stacked
+from odearena.programs.contract import Adam, Backend, Settings, Solver, TrainingSteps
+from odearena.programs.grouping import Group, group_for_minibatches
+from odearena.programs.objective import LOOP, Objective, require_on, shaped
+from odearena.programs.stack import Stack
+from odearena.programs.training_steps import numpy_training, parameters_of
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 5, 16  # one in five
+_HELD_OUT_SHARE = 5  # one experiment in so many
+_MOST_HELD_OUT = 16
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class TrainingConfig:
 
 
 def with_held_out(problem: Problem) -> Problem:
-    """Where the problem holds none out itself, evenly spaced ones are."""
+    """Gives the problem with experiments held out: its own choice, or else evenly spaced ones."""
     if problem.held_out:
         return problem
     count = len(problem.experiments)
@@ -40,8 +41,9 @@ def with_held_out(problem: Problem) -> Problem:
 
 
 def minibatches(count: int, size: int) -> Iterator[Indices]:
-    """Each epoch is a new shuffle. Its remainder is dropped, so that all have one shape."""
-    rng, size = np.random.default_rng(0), min(size, count)
+    """Shuffles anew for each epoch, and drops its remainder so that all batches have one shape."""
+    rng = np.random.default_rng(0)
+    size = min(size, count)
     while True:
         yield from rng.permutation(count)[: count - count % size].reshape(-1, size)
 
@@ -52,72 +54,70 @@ class MinibatchTrainer:
     def __init__(
         self, backend: Backend, problem: Problem, settings: Settings, lr: float, first: Indices
     ) -> None:
-        self._problem, self._device = problem, settings.device
-        self._log = np.array([each.log for each in problem.parameters])
+        self._problem = problem
+        self._device = settings.device
+        self._log = np.array([parameter.log for parameter in problem.parameters])
+        self._solvers: list[Solver] = []
+        self.batching = LOOP
         with np.errstate(all="ignore"):
             points = np.array([problem.guess, *problem.bounds])
             start, lower, upper = np.where(self._log, np.log(points.clip(0)), points)
         adam = Adam(start, lr, lower, upper, self._log)
-        self._solvers: list[Solver] = []
-        self.batching, descent = LOOP, None
-        # Padded to the longest, a stack may have more times than a whole minibatch has in a loop.
-        lengths = [len(each.times) for each in problem.experiments]
-        is_even = max(lengths) <= max(len(first), MOST_PADDING) * np.mean(lengths)
-        if backend.stacks and len(lengths) > 1 and is_even:
-            with suppress(UnsupportedError):
-                descent = self._on_a_stack(backend, replace(settings, shared=True), adam, first)
-        self._descent = descent or self._in_a_loop(backend, settings, adam)
-        self.step = self._descent.step
+        group = group_for_minibatches(backend, problem, settings, len(first))
+        on_a_stack = self._on_a_stack(group, adam, first) if group else None
+        self._steps = on_a_stack or self._in_a_loop(backend, settings, adam)
+        self.step = self._steps.step
 
     def state(self) -> tuple[Array, Array]:
-        """The parameters, and Adam's running mean of the gradient by its own coordinates."""
-        x, mean = self._descent.state()
+        """Gives the parameters, and Adam's running mean of the gradient by its own coordinates."""
+        x, mean = self._steps.state()
         return parameters_of(np, x, self._log), mean
 
     def by_parameters(self, gradient: Array, p: Array) -> Array:
+        """Turns a gradient by Adam's coordinates into one by the parameters."""
         return np.asarray(gradient / np.where(self._log, p, 1))
 
     def check_placement(self) -> None:
         for solver in self._solvers:
             require_on(self._device, solver.ran_on())
 
-    def _on_a_stack(
-        self, backend: Backend, settings: Settings, adam: Adam, first: Indices
-    ) -> Descent | None:
-        problem = self._problem
-        stack = stacked(problem.experiments)
-        if not (
-            has_distinct_times(stack, settings) and (backend.events or not problem.model.events)
-        ):
-            return None
-        solver = backend.build(problem.model, stack, settings)
+    def _on_a_stack(self, group: Group, adam: Adam, first: Indices) -> TrainingSteps | None:
+        """Gives None if the backend cannot draw minibatches from its stack."""
+        solver, stack, _ = group
+        assert isinstance(stack, Stack)
         if solver.descent:
-            self._solvers, self.batching = [solver], solver.batching
+            self._solvers = [solver]
+            self.batching = solver.batching
             return solver.descent(adam)
-        if (with_experiment := solver.with_experiment) is None:
+        with_experiment = solver.with_experiment
+        if with_experiment is None:
             return None
-        with_experiment(stack.take(first))  # which may be too small for it
+        try:
+            with_experiment(stack.take(first))
+        except UnsupportedError:  # a minibatch may be too small to be worth a stack
+            return None
 
         def loss_and_gradient(p: Array, members: Indices) -> tuple[float, Array]:
-            part: Stack = stack.take(members)
-            self._solvers, own = [with_experiment(part)], part.own(p)
-            weights = part.weights / np.count_nonzero(part.weights)
-            loss, gradient = self._solvers[0].loss_and_gradient(own.copy(), part.readings, weights)
-            return loss, part.among(shaped("gradient", gradient, own.shape), len(p))
+            minibatch = stack.take(members)
+            self._solvers = [with_experiment(minibatch)]
+            own_p = minibatch.own(p).copy()
+            weights = minibatch.weights / np.count_nonzero(minibatch.weights)
+            loss, gradient = self._solvers[0].loss_and_gradient(own_p, minibatch.readings, weights)
+            return loss, minibatch.among(shaped("gradient", gradient, own_p.shape), len(p))
 
         self.batching = solver.batching
-        return numpy_descent(adam, loss_and_gradient)
+        return numpy_training(adam, loss_and_gradient)
 
-    def _in_a_loop(self, backend: Backend, settings: Settings, adam: Adam) -> Descent:
-        problem = self._problem
-        objective = Objective(backend, problem, settings, stacks=False)
-        objective.loss_and_gradient(problem.guess)  # each may have something of its own to compile
+    def _in_a_loop(self, backend: Backend, settings: Settings, adam: Adam) -> TrainingSteps:
+        objective = Objective(backend, self._problem, settings, stacks=False)
+        objective.loss_and_gradient(self._problem.guess)  # each may have its own code to compile
         self._solvers = [part.solver for part in objective.parts]
-        shares = np.array([np.count_nonzero(part.weights) for part in objective.parts])
-        shares = shares / shares.sum()
+        counts = np.array([np.count_nonzero(part.weights) for part in objective.parts])
+        shares = counts / counts.sum()
 
         def loss_and_gradient(p: Array, members: Indices) -> tuple[float, Array]:
             loss, gradient = objective.of_experiments(members.tolist()).loss_and_gradient(p)
-            return loss / shares[members].sum(), gradient / shares[members].sum()
+            share = shares[members].sum()
+            return loss / share, gradient / share
 
-        return numpy_descent(adam, loss_and_gradient)
+        return numpy_training(adam, loss_and_gradient)

@@ -14,8 +14,8 @@ from odearena.base.hardware import cpu_name
 from odearena.base.requirements import extra_installs, is_installed
 from odearena.model.codegen import Framework
 from odearena.programs.contract import Plugin
-from odearena.programs.jax_solver import jax_device
-from odearena.programs.torch_solver import torch_device
+from odearena.programs.in_jax.devices import jax_device
+from odearena.programs.in_torch.devices import torch_device
 from odearena.store.provenance import versions
 from odearena.store.variables import LOOP_FLAG, LOOP_THRESHOLD, XLA_OPTIONS
 
@@ -38,7 +38,7 @@ def require_supported(backend: Plugin, device: str, dtype: str) -> None:
 
 
 def require_usable(backend: Plugin, device: str, dtype: str) -> None:
-    """All that can be told without importing anything."""
+    """Raises for every obstacle that can be told without importing anything."""
     require_supported(backend, device, dtype)
     for module in modules_of(backend):
         if is_installed(module):
@@ -53,18 +53,22 @@ def require_usable(backend: Plugin, device: str, dtype: str) -> None:
 
 
 def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, str]:
-    """Variables that must be set before the framework starts."""
-    if framework != "jax":  # torch.compile has a cache too
-        return {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"} if framework == "torch" else {}
-    variables = for_speed(framework, device, stock=stock, flags=os.environ.get("XLA_FLAGS", ""))
+    """Gives the variables that must be set before a worker starts the framework."""
+    if framework == "torch":  # with the cache of torch.compile, a first call would not be cold
+        return {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
+    if framework != "jax":
+        return {}
+    variables = _for_speed(framework, device, stock=stock, flags=os.environ.get("XLA_FLAGS", ""))
     return variables | {
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # or a first call is not cold
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
 
 
-def for_speed(framework: Framework, device: str, *, stock: bool, flags: str = "") -> dict[str, str]:
-    """Those of them that a user's own program should set too. `flags` are XLA's, so far."""
+def _for_speed(
+    framework: Framework, device: str, *, stock: bool, flags: str = ""
+) -> dict[str, str]:
+    """Gives the variables that make JAX faster. `flags` are those that XLA already has."""
     if framework != "jax":
         return {}
     # As diffrax asks for timings, since raising needs a call back to the host.
@@ -76,8 +80,18 @@ def for_speed(framework: Framework, device: str, *, stock: bool, flags: str = ""
     return variables
 
 
+def for_program(framework: Framework, device: str, dtype: str, *, stock: bool) -> dict[str, str]:
+    """Gives the variables with which an exported program runs as a worker does."""
+    variables = _for_speed(framework, device, stock=stock)
+    if framework == "jax":
+        variables["JAX_ENABLE_X64"] = "1" if dtype == "float64" else "0"
+        if device != "cpu":
+            variables["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    return variables
+
+
 def uses_loop_flag(framework: Framework) -> bool:
-    """In this process."""
+    """Tells whether JAX has the loop flag in this process."""
     return framework == "jax" and LOOP_THRESHOLD in os.environ.get("XLA_FLAGS", "")
 
 
@@ -108,7 +122,7 @@ def start(backend: Plugin, device: str, dtype: str) -> str:
 
 
 def _set_precision(framework: Framework, dtype: str) -> None:
-    """No TF32, which has three digits, and which only JAX would use by default on a recent card."""
+    """Sets the dtype, and turns off TF32, which has three digits and is JAX's default on a card."""
     if framework == "jax":
         import jax
 
@@ -124,7 +138,7 @@ def _set_precision(framework: Framework, dtype: str) -> None:
 
 
 def wake(framework: Framework, device: str) -> str:
-    """The device's name, once a first array has been to it and back."""
+    """Sends a first array to the device and back, and gives the device's name."""
     name = None
     if framework == "jax":
         import jax
@@ -143,7 +157,7 @@ def wake(framework: Framework, device: str) -> str:
 
 @cache
 def compilation_counter(framework: Framework) -> Callable[[], int]:
-    """Counts what JAX and torch.compile trace or compile."""
+    """Gives a function that counts what JAX and torch.compile have traced or compiled."""
     events: list[str] = []
 
     def listen(event: str, duration_secs: float, **_: str | int) -> None:

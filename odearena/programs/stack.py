@@ -4,10 +4,10 @@ Padding never makes an empty step. An experiment with too few segments has one c
 one with too few times gets more in its longest gap. Its solution stays the same.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,115 +16,100 @@ from odearena.model.experiment import Experiment
 
 ONE_STATE = "one batched state"
 
-MOST_PADDING = 4  # times an experiment's own times, or its own segments
 _MOST_SHARED = 2  # times the longest experiment's times, for all of theirs together
-_LARGE, _MOST_LARGE = 16, 6  # members of a group, and such groups, since each is compiled
 
 
 @dataclass(frozen=True, eq=False)
 class Stack(Experiment):
-    """B experiments that share their `rows` and `edges`. A row that one of them lacks is a gap.
+    """B experiments that share their `rows` and `edges`. The members are the arrays' second axis.
 
-    `readings`, `weights`, `inputs`, `levels` and `slopes` have a second axis, for the members.
-    So has `times`, unless the stack `is_aligned`. If some parameters are each member's own,
-    `places` is (B, P), and so are a solver's p and its gradient.
+    `readings`, `weights`, `inputs`, `levels` and `slopes` have that axis. So has `times`, unless
+    the stack `is_aligned`. A row that a member lacks is a gap. If some parameters are each member's
+    own, `places` is (B, P), and so are a solver's p and its gradient.
+
+    Attributes:
+        origins: For each row and member, (R, B), the row in the member's own data, or −1.
     """
 
-    origins: Any = None  # (R, B) the row in the member's own data, or −1
+    origins: Any = None
 
     @property
     def size(self) -> int:
+        """The number of members."""
         return int(self.readings.shape[1])
 
     @property
     def is_aligned(self) -> bool:
-        """The members have the same times, so one batched state can take them all."""
+        """Whether the members have the same times, so that one batched state can take them all."""
         return self.times.ndim == 1
 
     @property
     def by_member(self) -> dict[str, Any]:
-        """The arrays that have the members on their second axis."""
+        """The arrays that have the members on their second axis, by their names."""
         names = ["readings", "weights", "inputs", "levels", "slopes", "origins"]
-        return {name: getattr(self, name) for name in names + ["times"] * (not self.is_aligned)}
+        if not self.is_aligned:
+            names.append("times")
+        return {name: getattr(self, name) for name in names}
 
     def among(self, slopes: Array, count: int) -> Array:
-        """A gradient by the stack's p, as one by all `count` of the problem's parameters."""
+        """Turns a gradient by the stack's p into one by all `count` of the problem's parameters."""
         if self.places is None:
             return slopes
         whole = np.zeros((*slopes.shape[:-2], count))
         np.add.at(whole.T, self.places.T, slopes.T)
         return whole
 
-    def take(self, members: Any) -> "Stack":
-        """A stack of those members. Its arrays may be of any library that indexes as NumPy does."""
+    def take(self, members: Any) -> Self:
+        """Gives a stack of those members. Its arrays may be of any library, or traced."""
         chosen = {name: array[:, members] for name, array in self.by_member.items()}
         return replace(self, **chosen, places=None if self.places is None else self.places[members])
 
     def member(self, number: int) -> Experiment:
-        own = vars(self.take(number)).copy()
-        del own["origins"]
-        return Experiment(**own)
+        """Gives one member as an experiment, in the stack's layout."""
+        fields = vars(self.take(number)).copy()
+        del fields["origins"]
+        return Experiment(**fields)
 
     def at_rows(self, states: Any) -> tuple[Any, Any, Any]:
-        """From the states, (T, B, N), to t, y and u at each row."""
+        """Gives t, y and u at each row, from the states at all times, (T, B, N)."""
         picked = as_slice(self.rows)
         times = self.times[picked]
         return times[:, None] if self.is_aligned else times, states[picked], self.inputs[picked]
 
 
 def as_slice(rows: Indices) -> Any:
-    """If one will do, since it spares a gather, and a scatter on the way back."""
+    """Gives a slice for rows that rise evenly, since it spares a gather and a scatter."""
     return slice_of(rows) or rows
 
 
-def aligned_groups(experiments: Sequence[Experiment]) -> Iterator[list[int]]:
-    """Those that start, switch and end together, and are read at much the same times."""
-    for group in _grouped([each.times[each.edges].tobytes() for each in experiments]):
-        if _common_times([experiments[k] for k in group]) is not None:
-            yield group
-        else:
-            alike = _grouped([experiments[k].times.tobytes() for k in group])
-            yield from ([group[k] for k in each] for each in alike)
-
-
-def large_groups(experiments: Sequence[Experiment]) -> Iterator[list[int]]:
-    """The aligned ones that are worth a solve of their own, beside a stack of the rest."""
-    least = max(_LARGE, len(experiments) / _MOST_LARGE)
-    return (group for group in aligned_groups(experiments) if len(group) >= least)
-
-
-def padded_groups(experiments: Sequence[Experiment]) -> Iterator[list[int]]:
-    """Those whose numbers of times and of segments are near enough to be padded to one."""
-    left = np.arange(len(experiments))
-    sizes = np.array([(len(each.times), len(each.levels)) for each in experiments])
-    while len(left):
-        shares = sizes[left] / sizes[left[sizes[left].sum(axis=1).argmax()]]
-        is_near = (np.maximum(shares, 1 / shares) <= MOST_PADDING).all(axis=1)
-        yield left[is_near].tolist()
-        left = left[~is_near]
-
-
 def stacked(experiments: Sequence[Experiment]) -> Stack:
-    if (times := _common_times(experiments)) is not None:
-        edges = np.searchsorted(times, experiments[0].times[experiments[0].edges])
-        grids = [times] * len(experiments)
-    else:
+    """Lays the experiments out on the same times if they nearly have them, and else pads them."""
+    first = experiments[0]
+    times = common_times(experiments)
+    if times is None:
         grids, edges = _padded_times(experiments)
-    own_rows = [
-        np.searchsorted(grid, each.times)[each.rows]
-        for each, grid in zip(experiments, grids, strict=True)
-    ]
-    # As many rows at each time as the member with the most replicates there has.
-    counts = np.max([np.bincount(rows, minlength=edges[-1] + 1) for rows in own_rows], axis=0)
+    else:
+        grids = [times] * len(experiments)
+        edges = np.searchsorted(times, first.times[first.edges])
+    pairs = list(zip(experiments, grids, strict=True))
+    rows_on_grid = [np.searchsorted(grid, each.times)[each.rows] for each, grid in pairs]
+
+    # Each time gets as many rows as the member with the most replicates there has.
+    counts = np.max([np.bincount(rows, minlength=edges[-1] + 1) for rows in rows_on_grid], axis=0)
+    first_rows = counts.cumsum() - counts
     shape = (counts.sum(), len(experiments))
     origins = np.full(shape, -1)
-    readings, weights = np.zeros((2, *shape, experiments[0].readings.shape[1]))
-    for b, (each, rows) in enumerate(zip(experiments, own_rows, strict=True)):
+    readings, weights = np.zeros((2, *shape, first.readings.shape[1]))
+    for member, (experiment, rows) in enumerate(zip(experiments, rows_on_grid, strict=True)):
         numbers = np.arange(len(rows))
-        at = (counts.cumsum() - counts)[rows] + numbers - np.searchsorted(rows, rows)
-        origins[at, b], readings[at, b], weights[at, b] = numbers, each.readings, each.weights
-    tables = [_inputs(each, grid, edges) for each, grid in zip(experiments, grids, strict=True)]
-    inputs, levels, slopes = (np.stack(each, axis=1) for each in zip(*tables, strict=True))
+        replicate = numbers - np.searchsorted(rows, rows)
+        at = first_rows[rows] + replicate
+        origins[at, member] = numbers
+        readings[at, member] = experiment.readings
+        weights[at, member] = experiment.weights
+
+    tables = [_inputs(experiment, grid, edges) for experiment, grid in pairs]
+    inputs, levels, slopes = (np.stack(table, axis=1) for table in zip(*tables, strict=True))
     places = [each.places for each in experiments if each.places is not None]
     return Stack(
         times=np.column_stack(grids) if times is None else times,
@@ -136,19 +121,13 @@ def stacked(experiments: Sequence[Experiment]) -> Stack:
         levels=levels,
         slopes=slopes,
         places=np.array(places) if places else None,
-        impulses=experiments[0].impulses,
+        impulses=first.impulses,
         origins=origins,
     )
 
 
-def _grouped(keys: Sequence[bytes]) -> list[list[int]]:
-    groups: dict[bytes, list[int]] = {}
-    for number, key in enumerate(keys):
-        groups.setdefault(key, []).append(number)
-    return list(groups.values())
-
-
-def _common_times(experiments: Sequence[Experiment]) -> Array | None:
+def common_times(experiments: Sequence[Experiment]) -> Array | None:
+    """Gives all their times, if they switch together and that adds few times to any of them."""
     if len({each.times[each.edges].tobytes() for each in experiments}) > 1:
         return None
     times = np.unique(np.concatenate([each.times for each in experiments]))
@@ -158,22 +137,21 @@ def _common_times(experiments: Sequence[Experiment]) -> Array | None:
 
 
 def _padded_times(experiments: Sequence[Experiment]) -> tuple[list[Array], Indices]:
-    """Each experiment's times, and the edges that they all have."""
+    """Gives each experiment's times after padding, and the edges that they then all have."""
     count = max(len(each.levels) for each in experiments)
     cut = [_cut([segment.times for segment in each.segments], count) for each in experiments]
-    lengths = np.max([[len(times) for times in own] for own in cut], axis=0)
-    grids = [
-        np.concatenate(
-            [own[0][:1], *(_filled(*each)[1:] for each in zip(own, lengths, strict=True))]
-        )
-        for own in cut
-    ]
+    lengths = np.max([[len(times) for times in segments] for segments in cut], axis=0)
+    grids = []
+    for segments in cut:
+        later = [_filled(times, n)[1:] for times, n in zip(segments, lengths, strict=True)]
+        grids.append(np.concatenate([segments[0][:1], *later]))
     return grids, np.append(0, np.cumsum(lengths - 1))
 
 
 def _cut(segments: list[Array], count: int) -> list[Array]:
-    """The one with the most times is cut evenly, into as many as are missing."""
-    if not (missing := count - len(segments)):
+    """Gives `count` segments, by cutting the one with the most times evenly."""
+    missing = count - len(segments)
+    if not missing:
         return segments
     k = max(range(len(segments)), key=lambda k: (len(segments[k]), np.ptp(segments[k])))
     times = _filled(segments[k], missing + 2)
@@ -182,6 +160,7 @@ def _cut(segments: list[Array], count: int) -> list[Array]:
 
 
 def _filled(times: Array, count: int) -> Array:
+    """Gives at least `count` times, by adding some in the longest gap."""
     if len(times) >= count:
         return times
     k = int(np.diff(times).argmax())
@@ -190,10 +169,11 @@ def _filled(times: Array, count: int) -> Array:
 
 
 def _inputs(experiment: Experiment, times: Array, edges: Indices) -> tuple[Array, Array, Array]:
-    """Its inputs, levels and slopes in the new layout. Where a segment is cut, no event happens."""
+    """Gives its inputs, levels and slopes in the new layout. A cut in a segment is no event."""
     starts = experiment.times[experiment.edges[:-1]]
     segment = np.searchsorted(starts, times, side="right") - 1
-    elapsed, slopes = times - starts[segment], experiment.slopes[segment]
+    elapsed = times - starts[segment]
+    slopes = experiment.slopes[segment]
     values = experiment.levels[segment] + slopes * elapsed[:, None]
     values[np.ix_(elapsed > 0, np.array(experiment.impulses, dtype=np.intp))] = 0
     levels = values[edges[:-1]]

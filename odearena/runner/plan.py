@@ -21,7 +21,6 @@ from odearena.measures.task import Task, tasks_of
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.options.shared import flag_of
-from odearena.programs.export.program import obstacle
 from odearena.programs.runtime import modules_of
 from odearena.reference.nearby import off_nominal
 from odearena.reference.time_limit import reference_limit
@@ -330,5 +329,5 @@ def _describe_problem(problem: Problem) -> dict[str, Any]:
         "readings": problem.reading_count,
         "stiff": problem.stiff,
         "notes": problem.notes,
-        "source": "" if obstacle(problem) else problem.source,  # for `odearena export`
+        "source": problem.source,  # for `odearena export`
     }

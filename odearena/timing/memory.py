@@ -9,8 +9,8 @@ from pathlib import Path
 
 from odearena.base.hardware import can_reset_peak_memory
 from odearena.model.codegen import Framework
-from odearena.programs.jax_solver import jax_device
-from odearena.programs.torch_solver import torch_device
+from odearena.programs.in_jax.devices import jax_device
+from odearena.programs.in_torch.devices import torch_device
 
 _MB = 1e6
 

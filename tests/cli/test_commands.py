@@ -6,7 +6,7 @@ import pytest
 import support
 from support import CASES, CORE, DECAY_DATA, SOLVERS, one_state
 
-from odearena.cli.new import survey
+from odearena.readers.table.survey import survey
 
 pytestmark = pytest.mark.usefixtures("fits_here")
 

@@ -8,12 +8,13 @@ from hard_models import HARD, T, after, model
 from support import CASES, DECAY_DATA, case, gradient_error, objective, one_state
 
 import odearena
-from odearena import SolverError, UnsupportedError
+from odearena import Backend, Settings, SolverError, UnsupportedError, torch_solver
 from odearena.catalog.backends import builtin_backends
 from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
 from odearena.measures.failures import explained, unfollowed_switch
 from odearena.measures.gradient import score_entries
+from odearena.programs.objective import Objective
 from odearena.reference.cache import cached_at_guess
 
 FITTED_SWITCHES = {
@@ -45,11 +46,11 @@ def assert_right(problem, exact, backend):
     "backend",
     [
         *("casadi-cvodes", "casadi-cvodes-adjoint", "diffsol-bdf", "heyoka-taylor"),
-        *("diffrax-tsit5-forward", "torchdiffeq-adjoint", "torchdiffeq-backprop"),
+        *("diffrax-tsit5-forward", "torchdiffeq-adjoint", "torchode-tsit5"),
         *(
             pytest.param(each, marks=pytest.mark.slow)
             for each in (
-                *("cyrk-dop853", "numba-dopri5"),
+                *("cyrk-dop853", "numba-dopri5", "jax-odeint", "torchdiffeq-backprop"),
                 *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-tsit5"),
             )
         ),
@@ -60,7 +61,7 @@ def test_the_gradient_follows_a_fitted_switch(make_problem, backend, name):
     assert_right(make_problem(exact.toml, exact.data), exact, backend)
 
 
-@pytest.mark.parametrize("backend", ["numba-dopri5", "scipy-fd"])
+@pytest.mark.parametrize("backend", ["jax-odeint", "numba-dopri5", "scipy-fd"])
 def test_the_fitted_window_in_the_other_ways_of_restarting(make_problem, backend):
     exact = FITTED_SWITCHES["a window whose end is a quotient"]
     assert_right(make_problem(exact.toml, exact.data), exact, backend)
@@ -86,13 +87,36 @@ def test_heyoka_stops_at_a_switch_on_the_state(make_problem, exact):
     assert_right(make_problem(exact.toml, exact.data), exact, "heyoka-taylor")
 
 
+def test_a_switch_at_the_time_of_a_reading_in_float32(make_problem):
+    """In float64, the reading's 0.3 is another time than the switch's 0.3 in float32."""
+    toml = one_state("where(t < k, 0, 1)", initial=0, k="{ guess = 0.3 }")
+    problem = make_problem(toml, "t,y\n0,0\n0.3,0\n1,0\n")
+    solver = objective(problem, "torchdiffeq-backprop", tol=1e-5, dtype="float32")
+    _, gradient = solver.loss_and_gradient(problem.guess)
+    assert gradient == pytest.approx([-2 * 0.7 / 3], rel=1e-4)
+
+
 def test_a_backend_that_cannot_be_told_of_the_switch_is_said_to_be_so():
     problem, _ = case("hard", "fitted-switch")
-    builder = solver_builder(Cell(problem, builtin_backends()["torchode-tsit5"]), 1.0)
-    found = builder.build().loss_and_gradient(problem.guess)
-    score = score_entries(problem, cached_at_guess(problem), *found, builder.cell.tol)
+
+    def build(model, experiment, settings):
+        import torch
+        import torchdiffeq
+
+        rate = model.functions("torch").rate
+
+        def trajectory(y0, p):
+            times = torch.tensor(experiment.times)
+            return torchdiffeq.odeint(lambda t, y: rate(t, y, None, p), y0, times, atol=1e-7)
+
+        return torch_solver(trajectory, model, experiment, settings)
+
+    backend = Backend(name="straight through", framework="torch", build=build)
+    settings = Settings(rtol=1e-7, atol=1e-7, max_steps=1000)
+    found = Objective(backend, problem, settings).loss_and_gradient(problem.guess)
+    score = score_entries(problem, cached_at_guess(problem), *found, settings.rtol)
     assert "finds no gradient by s" in score.complaint
-    assert "has no way to be told of that switch" in unfollowed_switch(problem, builder.backend)
+    assert "has no way to be told of that switch" in unfollowed_switch(problem, backend)
 
 
 def test_kvaerno5_restarts_at_each_switch():

@@ -67,21 +67,12 @@ def test_the_gradient_lowers_for_cuda(name, monkeypatch):
     # diffrax's checks of its arguments would raise through a callback, which needs the real device.
     monkeypatch.setattr("equinox._errors.EQX_ON_ERROR", "nan")
     jax.clear_caches()
-    jitted, jit = {}, jax.jit
-
-    def remember(function, **options):
-        jitted.setdefault(getattr(function, "__name__", ""), function)
-        return jit(function, **options)
-
     problem = load_problem("pvtol")
     (experiment,) = problem.experiments
     runtime.start(load(name), "cpu", "float64")
-    with monkeypatch.context() as patch:
-        patch.setattr(jax, "jit", remember)
-        load(name).build(problem.model, experiment, SETTINGS)
-    traced = jit(jitted["packed_gradient"]).trace(
-        problem.guess, None, experiment.readings, experiment.weights
-    )
+    driver = load(name).build(problem.model, experiment, SETTINGS).driver()
+    arguments = (problem.guess, {}, experiment.readings, experiment.weights)
+    traced = jax.jit(driver.packed_gradient).trace(*arguments)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "stablehlo.while" in text
     assert "f64" in text

@@ -16,8 +16,9 @@ from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
 from odearena.model.experiment import Design, Impulses, Signal, inputs_at, lay_out
 from odearena.programs.contract import Settings
+from odearena.programs.grouping import padded_groups
 from odearena.programs.objective import Objective
-from odearena.programs.stack import padded_groups, stacked
+from odearena.programs.stack import stacked
 from odearena.reference.cache import cached_at_guess
 
 ONE_STATE = "one batched state"

@@ -21,7 +21,7 @@ from odearena.base.errors import UnavailableError
 from odearena.cli.main import main
 from odearena.executors import devices
 from odearena.executors.executor import LocalExecutor
-from odearena.programs.torch_solver import torch_device
+from odearena.programs.in_torch.devices import torch_device
 from odearena.report.compose import composed
 from odearena.report.evidence import gathered
 from odearena.report.formats.html import as_html

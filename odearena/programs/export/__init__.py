@@ -1,1 +1,1 @@
-"""`odearena export`: a program for one library alone, with the model, the data and a fit."""
+"""`odearena export`: writes out the very code and data that a row times, as one program."""

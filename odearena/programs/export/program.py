@@ -1,227 +1,310 @@
-"""Puts the program together: a backend's template, the model's functions, and the data."""
+"""Assembles a program from the drivers that a row would time, and from the frame around them."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from importlib import resources
-from typing import Any
+import inspect
+import io
+import re
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 
-from odearena.base.errors import InputError, UnsupportedError
-from odearena.model.casadi_model import symbol_kind
-from odearena.model.experiment import Experiment
-from odearena.model.graph import Graph
-from odearena.model.guard import guard_branches
-from odearena.model.likelihood import Likelihood
-from odearena.model.model import parameter_nodes
+from odearena.base.errors import UnsupportedError
+from odearena.base.files import write_atomically
+from odearena.model.arrays import Array
 from odearena.model.problem import Problem
-from odearena.model.timed_switches import timed_switches
-from odearena.programs.contract import Backend, Settings
-from odearena.programs.export.dialects import CasadiWriter, FloatsWriter
-from odearena.programs.export.literals import literal, wrapped
-from odearena.programs.export.names import Names
-from odearena.programs.export.source import Writer
-from odearena.programs.objective import has_distinct_times
-from odearena.programs.stack import Stack, as_slice, stacked
+from odearena.programs.contract import Backend, Driver, Settings
+from odearena.programs.export import frame
+from odearena.programs.export.bundle import Bundle, Section, import_lines
+from odearena.programs.export.definitions import Import
+from odearena.programs.export.expressions import literal
+from odearena.programs.export.values import Values
+from odearena.programs.in_casadi.driver import CasadiDriver
+from odearena.programs.objective import Objective
+from odearena.programs.total import printed_prior
 
-_LIBRARIES = {"jax": "jnp", "torch": "torch", "numpy": "np"}
+_MOST_LISTED = 256  # numbers in the text; with more, the arrays go into a file beside it
+_ENTRIES = ("objective", "loss_and_gradient", "simulate", "fit", "main")
+_HEADINGS = {
+    Section.MODEL: "The model: t is the time, y the state, u the inputs and p the parameters.",
+    Section.LIBRARY: "The call of the library.",
+    Section.DRIVER: "From that call to the loss and its gradient.",
+    Section.USE: "The functions to use.",
+    Section.DATA: "The settings and the data. The weights make the loss a mean over all readings.",
+}
+_INTRODUCTION = """\
+Run it plainly for a fit. With --check it prints the loss and its gradient at the guess, and with
+--time how long those take. Or import it, and use these, where p is in the order of NAMES:
 
-
-def obstacle(problem: Problem) -> str:
-    """Why no backend has a program for it, if that is so."""
-    is_timed = timed_switches(problem.model, problem.experiments[0]) is not None
-    return "its rate jumps at a fitted time, which no exported program follows" * is_timed
-
-
-def program_text(
-    problem: Problem,
-    backend: Backend,
-    settings: Settings,
-    flags: dict[str, str],
-    threads: int | None,
-) -> str:
-    """`flags` are the variables to set before the library starts. None is for all cores."""
-    if cause := obstacle(problem):
-        raise InputError(f"{problem.name}: {cause}")
-    program = _Program(problem, backend, settings)
-    folder = resources.files("odearena.programs.export") / "templates"
-    templates = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8")),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    return templates.get_template(f"{program.call['template']}.py.jinja").render(
-        program.facts(), backend=backend, settings=settings, flags=flags, threads=threads
-    )
+    objective(p)             the loss, {kind}
+    loss_and_gradient(p)     the loss and its gradient, from and to NumPy, as they were timed
+    simulate(p, times=None)  the states and the outputs
+    fit()                    the fitted p, and its loss
+"""
+_KINDS = {
+    "jax": "for jax.grad, jax.jit and any optimiser or sampler in JAX",
+    "torch": "as a tensor, for any optimiser or sampler in PyTorch",
+    "casadi": "of an MX symbol or of numbers, for any of CasADi's solvers",
+    "numpy": "as a float, for any optimiser or sampler",
+}
 
 
-class _Program:
-    def __init__(self, problem: Problem, backend: Backend, settings: Settings) -> None:
-        self._problem, self._model = problem, problem.model
-        self._parts, self.call = _parts(problem, backend, settings)
-        if not all(has_distinct_times(each, settings) for each in self._parts):
-            raise InputError(f"{problem.name}: {settings.dtype} cannot tell the times apart")
-        self._is_casadi, self._xp = self.call["template"] == "casadi", _LIBRARIES[backend.framework]
-        if self._is_casadi:  # it maps over the members, however few
-            self._parts = [e if isinstance(e, Stack) else stacked([e]) for e in self._parts]
-        self._graph = Graph(self._model.nodes)
-        self._names = Names(self._model.names)
-        self._is_stacked = isinstance(self._parts[0], Stack)
-        self._is_mapped = self._is_stacked and self.call.get("vmap", self._is_casadi)
-        self._has_places = self._parts[0].places is not None
+class ExportedProgram(NamedTuple):
+    text: str
+    modules: set[str]  # that it imports, and whose names it must not have itself
+    data_file: str  # the name of the file that it reads from its own folder, or "" if it needs none
+    data: bytes
 
-    def facts(self) -> dict[str, Any]:
-        functions, split = self._functions()
-        return self.call | {
-            "model": "\n\n\n".join(functions),
-            "split": split,
-            "data": "\n".join(self._data()),
-            "likelihood": self._problem.is_likelihood,
-            "priors": bool(self._problem.priors),
-            "stacked": self._is_stacked,
-            "mapped": self._is_mapped,
-            "has_places": self._has_places,
-            "has_inputs": self._model.has_inputs,
-            "has_events": self._model.events is not None,
-            "ramps": any(each.slopes.any() for each in self._parts),
-            "segments": max(len(each.levels) for each in self._parts),
-            "is_scalar": self._model.is_scalar,
-            "states": len(self._model.states),
-            "parameters": len(self._model.parameters),
-            "symbols": symbol_kind(self._model),
-        }
-
-    def _functions(self) -> tuple[list[str], str]:
-        """And what the rate takes for p."""
-        model, graph, own_p = self._model, self._graph, ["p"] * self._has_places * self._is_stacked
-        is_batch = (self._is_stacked and not self._is_mapped) or self.call["template"] == "torchode"
-        in_solve = ["y", "u", *own_p, *["t"] * self.call.get("own_times", False)] * is_batch
-        rate = self._guarded(model.rate_nodes)
-        parts, split, found = parameter_nodes(graph, rate), "p", []
-        if self._is_casadi or "p" in in_solve:
-            parts = []
-        elif any(map(graph.shape, parts)):
-            writer = Writer(graph, self._names, self._xp)
-            found, split = [writer.function("split(p)", parts, as_tuple=True)], "split(p)"
-        else:
-            parts = []
-        if self._xp == "np" and model.is_scalar and not (is_batch or self._is_casadi):
-            writer, split = FloatsWriter(graph, self._names, "math"), "p.tolist()"
-            found.append(self._writer([]).function("rate_in_numpy(t, y, u, p)", rate))
-        else:
-            writer = self._writer(in_solve, parts)
-        found.append(writer.function("rate(t, y, u, p)", rate))
-        others = {
-            "initial(t, u, p)": (model.initial_nodes, ["u", "t", *own_p] * self._is_stacked),
-            "jump(t, y, u, p)": (model.jump_nodes, [*in_solve, "t"] * is_batch),
-            "residuals(t, y, u, p, readings, weights)": (
-                self._residuals(),
-                ["y", "t", "u", "readings", "weights", *own_p],
-            ),
-        }
-        for head, (roots, leading) in others.items():
-            if roots:
-                found.append(self._writer(leading).function(head, self._guarded(roots)))
-        return found, split
-
-    def _writer(self, leading: Sequence[str], parts: Sequence[int] = ()) -> Writer:
-        if self._is_casadi:
-            return CasadiWriter(self._graph, self._names, "ca")
-        return Writer(self._graph, self._names, self._xp, leading, parts)
-
-    def _guarded(self, roots: Sequence[int]) -> list[int]:
-        graph = self._graph
-        return guard_branches(
-            graph, [graph.concatenate(roots)] if graph.has_arrays(roots) else roots
-        )
-
-    def _residuals(self) -> list[int]:
-        """Data without gaps need no test for one."""
-        graph, is_whole = self._graph, all(each.weights.all() for each in self._parts)
-        return graph.rewrite(
-            self._model.residual_nodes,
-            lambda node, _: (
-                graph.constant(1) if is_whole and graph.nodes[node].op == "weights" else None
-            ),
-        )
-
-    def _data(self) -> Iterator[str]:
-        problem, library = self._problem, "torch" if self._xp == "torch" else "np"
-        each = problem.parameters
-        about = {
-            "PROBLEM": problem.name,
-            "NAMES": [parameter.name for parameter in each],
-            "GUESS": problem.guess,
-            "LOWER": problem.bounds[0],
-            "UPPER": problem.bounds[1],
-            "LOG": np.array([parameter.log for parameter in each]),
-            "SIZES": problem.sizes,
-        }
-        about |= self.call.get("constants", {}) | _of_likelihood(problem)
-        yield from (wrapped(f"{name.upper()} = {literal(value)}") for name, value in about.items())
-        for name, value in self._names.constants.items():
-            yield wrapped(f"{name} = {literal(value, library)}")
-        yield "EXPERIMENTS = ["
-        for part in self._parts:
-            yield "    SimpleNamespace("
-            for name, value in self._fields(part).items():
-                yield wrapped(f"{name}={literal(value, library)},", indent=8)
-            yield "    ),"
-        yield "]"
-
-    def _fields(self, part: Experiment) -> dict[str, Any]:
-        used = self._graph.depends_on(self._model.residual_nodes) | {*"tu" * self._is_casadi}
-        times, tables = part.times[part.rows], self.call["tables"]
-        if isinstance(part, Stack) and self.call.get("vmap"):
-            found = _stacked_trees([tables(part.member(b)) for b in range(part.size)])
-        else:
-            found = tables(part)
-        fields = {
-            "t0": np.asarray(part.times[0]),
-            "u0": part.inputs[0],
-            "tables": found,
-            "rows": part.rows.tolist() if self._is_casadi else as_slice(part.rows),
-            "t": times.reshape(len(times), *[-1] * self._is_stacked) if "t" in used else None,
-            "u": part.inputs[part.rows] if "u" in used else None,
-            "readings": part.readings,
-            "weights": part.weights / self._problem.reading_count,
-        }
-        return fields | {"places": part.places} if self._has_places else fields
+    def write(self, path: Path) -> None:
+        if self.data_file:
+            write_atomically(path.with_name(self.data_file), self.data)
+        write_atomically(path, self.text)
 
 
-def _of_likelihood(problem: Problem) -> dict[str, Any]:
-    if not (likelihood := Likelihood.of(problem)):
+@dataclass(frozen=True)
+class ProcessSetUp:
+    """What a program does to its process when it is run, so as to be timed as a row is."""
+
+    variables: Mapping[str, str]  # to set before the library is imported
+    cores: int | None  # to hold it to, or None for all
+
+
+def exported_program(
+    problem: Problem, backend: Backend, settings: Settings, set_up: ProcessSetUp, data_file: str
+) -> ExportedProgram:
+    """Builds the backend as a row does, and writes out what was built.
+
+    Nothing is compiled or solved, and the device need not be there. If the backend's code cannot
+    be written out, this raises UnsupportedError with the cause.
+    """
+    objective = Objective(backend, problem, replace(settings, device="cpu"))
+    drivers = []
+    for part in objective.parts:
+        if part.solver.driver is None:
+            raise UnsupportedError(
+                "its solver has no driver; let it solve one smooth problem, as the backend of "
+                "`odearena new --backend` does"
+            )
+        drivers.append(part.solver.driver())
+    dialect = "casadi" if isinstance(drivers[0], CasadiDriver) else backend.framework
+    given = _functions(problem, objective, dialect) | _constants(problem, objective, settings)
+    decorators = _decorators(dialect, settings)
+    with_weights = {
+        id(part.experiment): replace(part.experiment, weights=part.weights)
+        for part in objective.parts
+    }
+
+    def substitute(value: Any) -> Any:
+        if isinstance(value, Settings):
+            return replace(value, device=settings.device)
+        return with_weights.get(id(value), value)
+
+    def gather(members: Collection[str], file: str) -> tuple[Bundle, Values]:
+        bundle = Bundle(members)
+        values = Values(bundle, substitute, file)
+        _Frame(bundle, values, drivers, given, decorators).add_entries()
+        return bundle, values
+
+    # Each member that is copied may use further ones, so this goes on until none is added.
+    members: set[str] = set()
+    bundle, values = gather(members, data_file)
+    while not bundle.used_members <= members:
+        members |= bundle.used_members
+        bundle, values = gather(members, data_file)
+    if sum(array.size for array in values.arrays.values()) <= _MOST_LISTED:
+        listed_bundle, listed_values = gather(members, "")
+        if not listed_values.arrays:
+            bundle, values = listed_bundle, listed_values
+    text = _text(bundle, _docstring(backend, dialect), set_up)
+    modules = {entry.module.partition(".")[0] for entry in bundle.imports}
+    if not values.arrays:
+        return ExportedProgram(text, modules, "", b"")
+    return ExportedProgram(text, modules, data_file, _archive(values.arrays))
+
+
+def _functions(problem: Problem, objective: Objective, dialect: Any) -> dict[str, Any]:
+    """Chooses the frame's function for each name, and prints those of the model that it calls."""
+    in_numpy = problem.model.functions("numpy", batched=True)
+    (first, *others) = objective.parts
+    is_one = not others and first.experiment.places is None
+    has_stacks = len(objective.parts) < len(problem.experiments)
+    square = frame.mean_square_in_numpy if dialect == "numpy" else frame.mean_square_in_framework
+    gradient = frame.gradient_of_one if is_one else frame.gradient_of_all
+    functions: dict[str, Any] = {
+        "objective": square,
+        "loss_and_gradient": gradient,
+        "simulate": frame.simulate,
+        "fit": frame.fit,
+        "main": frame.main,
+        "parts": frame.parts,
+        "driver_at": frame.driver_at,
+        "driver_of": frame.driver_of_member if has_stacks else frame.driver_of_single,
+        "in_precision": frame.in_precision,
+        "only_in_float64": frame.only_in_float64,
+        "outputs": in_numpy.outputs,
+        "residuals": in_numpy.residuals,
+    }
+    if problem.is_likelihood:
+        functions["mean_square"] = square
+        functions["mean_square_and_gradient"] = gradient
+        functions["objective"] = frame.negative_log_likelihood
+        functions["loss_and_gradient"] = frame.gradient_of_likelihood
+    if problem.priors:
+        functions["loss_and_gradient"] = frame.gradient_of_posterior
+        functions["objective"] = frame.negative_log_posterior
+        functions["prior"] = printed_prior(problem, dialect)
+    return functions
+
+
+def _constants(problem: Problem, objective: Objective, settings: Settings) -> dict[str, Any]:
+    solved_by = np.zeros((len(problem.experiments), 2), dtype=int)
+    for number, part in enumerate(objective.parts):
+        solved_by[part.members, 0] = number
+        solved_by[part.members, 1] = range(len(part.members)) if len(part.members) > 1 else -1
+    lower, upper = problem.bounds
+    return {
+        "PROBLEM": problem.name,
+        "NAMES": [parameter.name for parameter in problem.parameters],
+        "STATES": list(problem.model.states),
+        "COLUMNS": list(problem.model.columns),
+        "GUESS": problem.guess,
+        "LOWER": lower,
+        "UPPER": upper,
+        "SIZES": problem.sizes,
+        "IS_LOG": np.array([parameter.log for parameter in problem.parameters]),
+        "SPANS": _known_spans(problem),
+        "SOLVED_BY": solved_by,
+        "LEAST_LOSS_SIZE": problem.reading_count if problem.is_likelihood else 0,
+        "IS_FLOAT64": settings.dtype == "float64",
+        "IS_ON_CPU": settings.device == "cpu",
+        "POSTERIOR": objective.posterior,
+    }
+
+
+def _known_spans(problem: Problem) -> Array:
+    """Gives the first and last time at which each experiment can be simulated.
+
+    A record keeps no switch or event from its last reading on. So a simulation may go past that
+    only where the inputs have never switched, and only until they do.
+    """
+    spans = []
+    for experiment, design in zip(problem.experiments, problem.simulation.designs, strict=True):
+        last = experiment.times[-1]
+        if len(experiment.levels) == 1 and not problem.model.events:
+            switches = np.concatenate([[np.inf], *(each.switches() for each in design.signals)])
+            last = max(last, switches[switches > experiment.start].min())
+        spans.append((experiment.start, last))
+    return np.array(spans)
+
+
+def _decorators(dialect: str, settings: Settings) -> dict[str, str]:
+    if dialect != "jax":
         return {}
-    names, constant = [each.name for each in problem.parameters], likelihood.of_backend(0.0)
-    priors = []
-    for name, prior in problem.priors.items():
-        constant += prior.log_mass + (
-            math.log(prior.b - prior.a) if prior.family == "uniform" else 0
-        )
-        priors.append((names.index(name), *prior.in_scipy, prior.log_unit, prior.is_of_x))
-    return {"READINGS": likelihood.count, "CONSTANT": constant} | (
-        {"PRIORS": priors} if priors else {}
-    )
+    decorators = {"loss_and_gradient": "in_precision", "simulate": "in_precision"}
+    if settings.dtype == "float64":
+        decorators["objective"] = "only_in_float64"
+    return decorators
 
 
-def _parts(
-    problem: Problem, backend: Backend, settings: Settings
-) -> tuple[list[Experiment], dict[str, Any]]:
-    """One stack of all experiments if the backend takes that, and how it is called."""
-    assert backend.program
-    if len(problem.experiments) > 1:
-        with suppress(UnsupportedError):
-            stack = stacked(problem.experiments)
-            return [stack], backend.program(problem.model, stack, replace(settings, shared=True))
-    return [*problem.experiments], backend.program(problem.model, problem.experiments[0], settings)
+class _Frame:
+    """Copies the frame's functions into a bundle, and gives each name that they use its value."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        values: Values,
+        drivers: list[Driver],
+        given: dict[str, Any],
+        decorators: dict[str, str],
+    ) -> None:
+        self._bundle = bundle
+        self._values = values
+        self._drivers = drivers
+        self._given = given
+        self._decorators = decorators
+
+    def add_entries(self) -> None:
+        for name in ("DRIVERS", *self._given):
+            if not hasattr(self._given.get(name), "source"):
+                self._bundle.claim(name, (frame.__name__, name))
+        self._bundle.imported(Import("numpy", "", "np"))
+        # The drivers go first, so that the functions which they call keep their plain names.
+        self._values.assign("DRIVERS", self._values.folded(self._drivers, "driver"))
+        for name in (*_ENTRIES, "PROBLEM"):
+            self._resolve(name)
+
+    def _resolve(self, name: str) -> str | None:
+        if name not in self._given:
+            return name if name == "DRIVERS" else None
+        value = self._given[name]
+        if hasattr(value, "source"):
+            return self._values.variable(name, self._values.expression(value, name))
+        if name in self._bundle.definitions:
+            return name
+        if inspect.isroutine(value) or hasattr(value, "__wrapped__"):
+            self._bundle.copy(frame.__name__, value.__name__, name, Section.USE, self._resolve)
+            if decorator := self._decorators.get(name):
+                definition = self._bundle.definitions[name]
+                definition.text = f"@{self._resolve(decorator)}\n{definition.text}"
+                definition.needs += (decorator,)
+        else:
+            self._values.assign(name, self._values.expression(value, name))
+        return name
 
 
-def _stacked_trees(trees: list[Any]) -> Any:
-    if isinstance(trees[0], np.ndarray):
-        return np.stack(trees)
-    return type(trees[0])(_stacked_trees([*each]) for each in zip(*trees, strict=True))
+def _docstring(backend: Backend, dialect: str) -> str:
+    about = f"Fits a model with the very code that odearena times as {backend.name}.\n\n"
+    if backend.description:
+        about += f"{' '.join(backend.description.split())}.\n\n"
+    safe = "".join(x if x.isprintable() or x == "\n" else " " for x in re.sub(r'["\\]', " ", about))
+    return f'"""{safe}{_INTRODUCTION.format(kind=_KINDS[dialect])}"""'
+
+
+def _text(bundle: Bundle, docstring: str, set_up: ProcessSetUp) -> str:
+    set_up_lines = _set_up_lines(set_up)
+    imports = bundle.imports | ({Import("os")} if set_up_lines else set())
+    standard = {x for x in imports if x.module.partition(".")[0] in sys.stdlib_module_names}
+    head = [
+        [docstring],
+        ["from __future__ import annotations"] if bundle.refers_to_itself else [],
+        import_lines(standard),
+        set_up_lines,
+        import_lines(imports - standard),
+    ]
+    text = "\n\n".join("\n".join(lines) for lines in head if lines)
+    for section, definitions in bundle.in_order().items():
+        if definitions:
+            text += f"\n\n\n# {_HEADINGS[section]}\n"
+        was_block = True
+        for definition in definitions:
+            is_block = bool(re.search("^(def|class) ", definition, re.MULTILINE))
+            gap = "\n\n\n" if is_block or was_block else "\n"
+            text = text.removesuffix("\n") + gap + definition
+            was_block = is_block
+    return f'{text}\n\nif __name__ == "__main__":\n    main()\n'
+
+
+def _set_up_lines(set_up: ProcessSetUp) -> list[str]:
+    lines = [
+        f"    os.environ.setdefault({literal(name)}, {literal(value)})"
+        for name, value in set_up.variables.items()
+    ]
+    if set_up.cores:
+        chosen = f"cores[(os.getpid() + k) % len(cores)] for k in range({set_up.cores})"
+        lines += [
+            '    if hasattr(os, "sched_setaffinity"):  # as it was timed; try large work without',
+            "        cores = sorted(os.sched_getaffinity(0))",
+            f"        os.sched_setaffinity(0, {{{chosen}}})",
+        ]
+    if not lines:
+        return []
+    comment = "# These must come before the library. A program that imports this one keeps its own."
+    return [comment, 'if __name__ == "__main__":', *lines]
+
+
+def _archive(arrays: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.savez_compressed(buffer, **arrays)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""The driver for integrators that Numba compiles together with the model."""

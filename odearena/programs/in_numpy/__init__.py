@@ -1,0 +1,1 @@
+"""The drivers for libraries that take NumPy arrays, with or without sensitivities."""

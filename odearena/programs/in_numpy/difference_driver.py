@@ -1,0 +1,161 @@
+"""Gradients by differences, for a library that has none. Exported programs hold this code."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from odearena.base.errors import SolverError
+from odearena.model.arrays import Array, Mask
+from odearena.model.codegen import Function
+from odearena.model.experiment import Experiment, Segment
+from odearena.model.timed_switches import cut_at_switches
+from odearena.programs.contract import Settings
+from odearena.programs.smooth import MANY_PIECES, ramped
+
+_AT_ONCE = 64  # parameters whose residuals are computed together
+
+
+def on_one_vector(function: Function, states: int, t: float, y: Array, u: Any, p: Any) -> Any:
+    """Calls a function of a stack's states, which the library sees as one long vector."""
+    return function(t, y.reshape(-1, states), u, p).ravel()
+
+
+def stacked_initial(initial: Function, t: float, u: Array, p: Array) -> Any:
+    """Gives the initial states of a stack as one long vector."""
+    return initial(t, u, np.broadcast_to(p, (len(u), len(p)))).ravel()
+
+
+@dataclass(eq=False, kw_only=True)
+class DifferenceDriver:
+    """Solves an experiment with a restart at each switch, and differentiates by differences."""
+
+    solve: Function
+    failure: type[Warning] | None = None  # by which the library tells that it failed
+    initial: Function
+    split: Function
+    rate: Function
+    residuals: Function
+    jump: Function | None = None
+    takes_lists: bool  # the rate is faster on a list of inputs than on an array
+    step: float  # of a difference, relative to the parameter
+    least: Array  # the least size that each parameter counts as for that
+    lower: Array
+    upper: Array
+    is_dynamic: Mask  # which parameters move the state
+    experiment: Experiment
+    settings: Settings
+    steps: int = field(default=0, init=False)
+
+    def piece(self, segment: Segment, kept: int, event: Array | None) -> tuple[Any, ...]:
+        """Gives what a solve needs. Before it, an event is applied with the inputs `event`."""
+        times, level, slope = segment
+        span = times.item(-1) - times.item(0)
+        if slope.any():
+            return partial(ramped, self.rate), (level, slope, times[0]), times, span, kept, event
+        return self.rate, level.tolist() if self.takes_lists else level, times, span, kept, event
+
+    @cached_property
+    def whole_segments(self) -> list[tuple[Any, ...]]:
+        segments = self.experiment.segments
+        return [self.piece(each, len(each.times), each.level) for each in segments]
+
+    def pieces(self, p: Array, y: Array) -> Iterable[tuple[Any, ...]]:
+        return self.whole_segments
+
+    def trajectory(self, p: Array) -> Array:
+        """Gives the states at all the times."""
+        parts = self.split(p)
+        y = self.initial(self.experiment.times[0], self.experiment.inputs[0], p)
+        states = [y[None]]
+        total = 0
+        easy_span = math.inf if len(self.experiment.levels) > MANY_PIECES else 0.0
+        for rate, u, times, span, kept, event in self.pieces(p, y):
+            if self.jump and event is not None:
+                y = self.jump(times[0], y, event, p)
+            if span:
+                first_step = span if span < easy_span else None
+                ys, steps = self.solve(rate, y, times, u, parts, self.settings, first_step)
+                states.append(ys[1 : 1 + kept])
+                y = ys[-1]
+                total += steps
+                if total > self.settings.max_steps:
+                    raise SolverError.step_limit(self.settings.max_steps)
+                # After a piece of two steps at most, one as long is tried in one step.
+                easy_span = 1.01 * span if steps <= 2 else 0.0
+        return np.concatenate(states).reshape(*self.experiment.inputs.shape[:-1], -1)
+
+    def states(self, p: Array) -> Array:
+        with np.errstate(all="ignore"):  # a solver steps back from a NaN
+            if self.failure is None:
+                return self.trajectory(p)
+            with warnings.catch_warnings(action="error", category=self.failure):
+                return self.trajectory(p)
+
+    def shifts(self, k: int, x: float) -> list[tuple[float, float]]:
+        """Gives two shifts of a parameter within its bounds, and the factor of f's change at each.
+
+        Their sum is ∂f/∂p to second order: central, or one-sided at a bound.
+        """
+        lower = self.lower.item(k)
+        upper = self.upper.item(k)
+        h = min(self.step * max(abs(x), self.least.item(k)), (upper - lower) / 4)
+        if lower <= x - h and x + h <= upper:
+            return [(h, 0.5 / h), (-h, -0.5 / h)]
+        h = h if x - h < lower else -h
+        return [(h, 2 / h), (2 * h, -0.5 / h)]
+
+    def place(self, readings: Array, weights: Array) -> Any:
+        rows = self.experiment.rows
+        times = self.experiment.times[rows]
+        times = times[:, None] if readings.ndim > 2 else times
+        return rows, times, self.experiment.inputs[rows], readings, weights
+
+    def residuals_and_jacobian(self, p: Array, data: Any) -> tuple[Array, Array]:
+        rows, times, inputs, readings, weights = data
+        jacobian = np.empty((len(p), readings.size))
+        centre = self.states(p)
+        for first in range(0, len(p), _AT_ONCE):
+            chosen = range(first, min(first + _AT_ONCE, len(p)))
+            points = [p]
+            ys = [centre]
+            factors = np.zeros((len(chosen), 2 * len(chosen)))
+            for k in chosen:
+                for shift, factor in self.shifts(k, p.item(k)):
+                    moved = p.copy()
+                    moved[k] += shift
+                    factors[k - first, len(points) - 1] = factor
+                    points.append(moved)
+                    ys.append(self.states(moved) if self.is_dynamic[k] else centre)
+            at = np.array(points).reshape(len(points), *[1] * (readings.ndim - 1), -1)
+            residuals = self.residuals(times, np.array(ys)[:, rows], inputs, at, readings, weights)
+            changes = (residuals[1:] - residuals[0]).reshape(2 * len(chosen), -1)
+            jacobian[first : chosen.stop] = factors @ changes
+        return residuals[0], jacobian.T.reshape(*readings.shape, -1)
+
+    def loss_and_gradient(self, p: Array, data: Any) -> tuple[float, Array]:
+        # Differences of the residuals, unlike those of the loss, vanish with them at an exact fit.
+        residuals, jacobian = self.residuals_and_jacobian(p, data)
+        weighted = (data[-1] * residuals).ravel()
+        return weighted @ residuals.ravel(), 2 * weighted @ jacobian.reshape(-1, len(p))
+
+
+@dataclass(eq=False, kw_only=True)
+class SwitchingDifferenceDriver(DifferenceDriver):
+    """Also restarts at each fitted switch, since steps across one would make differences noisy."""
+
+    switch_times: Function
+    switch_count: int
+
+    def pieces(self, p: Array, y: Array) -> Iterator[tuple[Any, ...]]:
+        for segment in self.experiment.segments:
+            level = np.append(segment.level, np.zeros(self.switch_count))
+            switch_times = self.switch_times(segment.times[0], y, level, p)
+            event = segment.level
+            for piece, kept, _, _ in cut_at_switches(segment, switch_times):
+                yield self.piece(piece, kept, event)
+                event = None  # type: ignore[assignment]

@@ -1,0 +1,129 @@
+"""From a library that has no gradients to a Solver."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from odearena.base.errors import UnsupportedError
+from odearena.model.arrays import Array
+from odearena.model.codegen import Function
+from odearena.model.experiment import Experiment
+from odearena.model.model import Model, Parameter
+from odearena.model.timed_switches import timed_switches
+from odearena.programs.contract import Settings, Solver
+from odearena.programs.in_numpy.difference_driver import (
+    DifferenceDriver,
+    SwitchingDifferenceDriver,
+    on_one_vector,
+    stacked_initial,
+)
+from odearena.programs.smooth import on_placed_data
+from odearena.programs.stack import ONE_STATE, Stack, as_slice
+
+_FEWEST_STACKED = 8  # members of a model in single numbers, for NumPy to beat a loop over floats
+
+
+def difference_solver(
+    solve: Function,
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    step: float,
+    failure: type[Warning] | None = None,
+) -> Solver:
+    """Makes a Solver from a solve in NumPy, with gradients by central differences.
+
+    The library solves one smooth problem, and switches, events and stacks are seen to here.
+
+    Args:
+        solve: `solve(rate, y0, times, u, p, settings, first_step)` solves dy/dt =
+            `rate(t, y, u, p)`, and passes u and p on as they are. The rate may give a list.
+            It gives the states at all the times, (T, N), and its number of steps, or 0 if it does
+            not know that. `first_step` is None, or the whole span if that is likely to take one
+            step. For a Stack, y0 is the members' states one after another.
+        model: The model that `build` was given.
+        experiment: The experiment or the Stack that `build` was given.
+        settings: The settings that `build` was given.
+        step: A difference is taken over `step` × rtol^(1/3), relative to the parameter.
+        failure: A kind of warning by which the library tells that it failed. Within `solve`, it is
+            raised as an error.
+
+    Returns:
+        A Solver, which can be exported.
+    """
+    switches = timed_switches(model, experiment)
+    is_stack = isinstance(experiment, Stack)
+    batched = model.functions("numpy", batched=True)
+    jump = model.events.functions("numpy", batched=is_stack).rate if model.events else None
+    if is_stack:
+        _require_worth_stacking(model, experiment)
+        split, rate = model.stacked_rate("numpy")
+        initial: Function = partial(stacked_initial, batched.initial)
+        rate = partial(on_one_vector, rate, len(model.states))
+        jump = partial(on_one_vector, jump, len(model.states)) if jump else None
+    else:
+        split, rate = (switches.smooth if switches else model).split_rate("numpy")
+        initial = model.functions("numpy").initial
+    kind: Any = DifferenceDriver
+    if switches:
+        switch_times = switches.times.functions("numpy").rate
+        kind = partial(
+            SwitchingDifferenceDriver, switch_times=switch_times, switch_count=switches.number
+        )
+    driver = kind(
+        solve=solve,
+        failure=failure,
+        initial=initial,
+        split=split,
+        rate=rate,
+        residuals=batched.residuals,
+        jump=jump,
+        takes_lists=model.is_scalar and not is_stack,
+        step=step * settings.rtol ** (1 / 3),
+        least=np.array([_least_size(parameter) for parameter in model.parameters]),
+        lower=np.array([parameter.lower for parameter in model.parameters]),
+        upper=np.array([parameter.upper for parameter in model.parameters]),
+        is_dynamic=np.isin(range(len(model.parameters)), model.dynamic),
+        experiment=experiment,
+        settings=settings,
+    )
+    return _solver(driver, model, batched.outputs)
+
+
+def _require_worth_stacking(model: Model, stack: Any) -> None:
+    is_few = model.is_scalar and stack.size < _FEWEST_STACKED
+    differ = stack.places is not None or not stack.is_aligned or timed_switches(model, stack)
+    if is_few or differ:
+        raise UnsupportedError("a loop over these experiments is the better call")
+
+
+def _least_size(parameter: Parameter) -> float:
+    if parameter.log:
+        return 1e-300
+    return parameter.size / 100 if parameter.guess else parameter.size
+
+
+def _solver(driver: DifferenceDriver, model: Model, observe: Function) -> Solver:
+    experiment = driver.experiment
+    _, times, inputs, _, _ = driver.place(experiment.readings, experiment.weights)
+    rows = as_slice(experiment.rows)
+
+    def outputs(p: Array) -> Any:
+        return observe(times, driver.states(p)[rows], inputs, p)
+
+    def with_experiment(other: Experiment) -> Solver:
+        if isinstance(other, Stack):
+            _require_worth_stacking(model, other)
+        return _solver(replace(driver, experiment=other), model, observe)
+
+    return Solver(
+        outputs=outputs,
+        loss_and_gradient=on_placed_data(driver.loss_and_gradient, driver.place),
+        residuals_and_jacobian=on_placed_data(driver.residuals_and_jacobian, driver.place),
+        with_experiment=with_experiment,
+        batching=ONE_STATE,
+        driver=lambda: driver,
+    )

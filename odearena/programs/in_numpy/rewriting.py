@@ -1,0 +1,151 @@
+"""The forms of a model that a library with sensitivities is given."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from odearena.model.arrays import Array
+from odearena.model.codegen import generate
+from odearena.model.derivative import push_forward
+from odearena.model.graph import Graph
+from odearena.model.guard import guard_branches
+from odearena.model.model import Model, Parameter, with_rate
+from odearena.model.vectorised import vectorised
+from odearena.programs.in_numpy.restarts import Scaling, WithSlopes
+
+# Up to so many nodes, a NumPy call for each is no slower than a table of them, and can be read.
+_MOST_PRINTED = 80
+
+
+def scaled(model: Model, scaling: Scaling, u: Array | None, y0: Array | None) -> Model:
+    """Gives the model in the library's time and units, with inputs that are constant on a segment.
+
+    A ramp becomes two inputs, its value at the time 0 and its slope. Given their values `u`, the
+    model has no inputs. Without a `y0` that always holds, its initial state is the y it is given.
+    """
+    old = Graph(model.nodes)
+    graph = Graph()
+    t = graph.variable("t")
+    y = graph.variable("y", 0, (len(model.states),))
+    graph.variable("p", 0, scaling.units.shape)
+    input_count = old.length("u")
+    if u is None and input_count:
+        graph.variable("u", 0, (2 * input_count if scaling.has_ramps else input_count,))
+
+    def level(node: int, offset: int) -> int:
+        variable = old.nodes[node]
+        if u is None:
+            return graph.variable("u", offset + int(variable.value), variable.shape)
+        return graph.array(u[offset + variable.positions])
+
+    def leaf(node: int) -> int | None:
+        variable = old.nodes[node]
+        match variable.op:
+            case "t":
+                start = graph.constant(scaling.t0)
+                elapsed = graph.apply("multiply", graph.constant(scaling.span), t)
+                return graph.apply("add", start, elapsed)
+            case "p":
+                in_units = graph.variable("p", int(variable.value), variable.shape)
+                units = graph.array(scaling.units[variable.positions])
+                return graph.apply("multiply", units, in_units)
+            case "u" if scaling.has_ramps:
+                at_zero = level(node, 0)
+                rise = graph.apply("multiply", level(node, input_count), t)
+                return graph.apply("add", at_zero, rise)
+            case "u":
+                return level(node, 0)
+        return None
+
+    rate = [
+        graph.apply("multiply", graph.constant(scaling.span), entry)
+        for entry in graph.copied(old, model.rate_nodes, leaf)
+    ]
+    initial = graph.entries(y if y0 is None else graph.array(y0))
+    return _only_equations(model, graph, initial, rate)
+
+
+def with_dynamic_only(model: Model) -> Model:
+    """Gives the model's equations and events with only the parameters in `model.dynamic`."""
+    old = Graph(model.nodes)
+    graph = Graph()
+    lengths = {"y": len(model.states), "u": old.length("u"), "p": len(model.dynamic)}
+    for name, length in lengths.items():
+        if length:
+            graph.variable(name, 0, (length,))
+
+    def leaf(node: int) -> int | None:
+        variable = old.nodes[node]
+        if variable.op != "p":
+            return None
+        return graph.variable("p", model.dynamic.index(int(variable.value)), variable.shape)
+
+    initial = graph.copied(old, model.initial_nodes, leaf)
+    rate = graph.copied(old, model.rate_nodes, leaf)
+    jumps = graph.copied(old, model.jump_nodes, leaf)
+    return replace(
+        _only_equations(model, graph, initial, rate),
+        jump_nodes=tuple(jumps),
+        parameters=tuple(model.parameters[k] for k in model.dynamic),
+    )
+
+
+def with_start_as_parameters(model: Model) -> Model:
+    """Gives a model without inputs, whose parameters are p, the initial state and u."""
+    old = Graph(model.nodes)
+    graph = Graph()
+    count = len(model.parameters)
+    states = len(model.states)
+    names = [f"{state} at the restart" for state in model.states]
+    names += [f"input {k}" for k in range(old.length("u"))]
+    further = [Parameter(name, 1.0) for name in names]
+    graph.variable("y", 0, (states,))
+    graph.variable("p", 0, (count + len(further),))
+
+    def leaf(node: int) -> int | None:
+        variable = old.nodes[node]
+        if variable.op != "u":
+            return None
+        return graph.variable("p", count + states + int(variable.value), variable.shape)
+
+    initial = [graph.variable("p", count + k) for k in range(states)]
+    rate = graph.copied(old, model.rate_nodes, leaf)
+    equations = _only_equations(model, graph, initial, rate)
+    return replace(equations, parameters=(*model.parameters, *further))
+
+
+def _only_equations(model: Model, graph: Graph, initial: list[int], rate: list[int]) -> Model:
+    """Gives a model on a new graph, which has none of the other parts."""
+    return replace(
+        with_rate(model, graph, rate),
+        initial_nodes=tuple(initial),
+        output_nodes=tuple(rate),
+        residual_nodes=tuple(rate),
+        names=(),
+    )
+
+
+def with_slopes(model: Model, name: str, roots: Sequence[int], signature: str) -> WithSlopes:
+    """Gives the roots and their slopes, as a function of s and the variables in the signature."""
+    graph = Graph(model.nodes)
+    sizes = np.array([parameter.size for parameter in model.parameters])
+    graph.variable("dy", 0, (len(model.states),))
+    graph.variable("dp", 0, sizes.shape)
+    roots = guard_branches(graph, [graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
+
+    def tangent(leaf: int) -> int | None:
+        variable = graph.nodes[leaf]
+        if variable.op not in ("y", "p"):
+            return None
+        return graph.variable(f"d{variable.op}", int(variable.value), variable.shape)
+
+    both = [*roots, *push_forward(graph, roots, tangent)]
+    name = f"{name}_and_tangents"
+    signature = f"{signature}, dy, dp"
+    if len(graph.needed(both)) > _MOST_PRINTED:
+        return WithSlopes(vectorised(graph, both, signature, name=name), sizes)
+    leading = [variable for variable in signature.split(", ") if variable != "p"]
+    labels = model.labels
+    function = generate(graph, both, signature, "numpy", leading=leading, name=name, labels=labels)
+    return WithSlopes(function, sizes)

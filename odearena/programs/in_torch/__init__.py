@@ -1,0 +1,1 @@
+"""The driver for libraries that are written in PyTorch."""
