@@ -61,11 +61,14 @@ class JaxDriver:
     def numbers(self) -> Any:
         return self.experiment.times, self.experiment.inputs, self.tables(self.experiment)
 
+    @cached_property
+    def dtype(self) -> Any:
+        return np.dtype(self.settings.dtype)
+
     def in_dtype(self, tree: Any) -> Any:
         import jax
 
-        dtype = self.settings.dtype
-        return jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, tree)
+        return jax.tree.map(lambda x: x.astype(self.dtype) if x.dtype.kind == "f" else x, tree)
 
     def solve(self, p: Any, tolerances: Any, numbers: Any) -> tuple[Any, ...]:
         """Gives the times, the states and the inputs, whether the steps ran out, and the steps."""
@@ -119,14 +122,14 @@ class JaxDriver:
         return jax.device_put(self.in_dtype((traced, *arrays)), self.device)
 
     def loss_and_gradient(self, p: Array, data: Any) -> tuple[float, Array]:
-        self.latest = self.compiled(p.astype(self.settings.dtype, copy=False), *data)
+        self.latest = self.compiled(p if p.dtype is self.dtype else p.astype(self.dtype), *data)
         result = np.asarray(self.latest)  # this waits for the device
         if result.item(-1):
             raise SolverError.step_limit(self.settings.max_steps)
-        if self.backward_failure and math.isfinite(result[0]) and not math.isfinite(result.sum()):
+        if self.backward_failure and not math.isfinite(result.sum()) and math.isfinite(result[0]):
             raise SolverError(self.backward_failure)
         self.steps = int(result.item(-2))
-        return result[0], result[1:-2].reshape(p.shape)
+        return result.item(0), result[1:-2] if p.ndim == 1 else result[1:-2].reshape(p.shape)
 
     def objective(self, p: Any) -> Any:
         def loss(p: Any) -> Any:
@@ -136,7 +139,7 @@ class JaxDriver:
         return self.reversible(loss)(p) if self.reversible else loss(p)
 
     def states(self, p: Array) -> Array:
-        _, ys, _, exhausted, _ = self.compiled_solve(p.astype(self.settings.dtype))
+        _, ys, _, exhausted, _ = self.compiled_solve(p.astype(self.dtype))
         if exhausted:
             raise SolverError.step_limit(self.settings.max_steps)
         return np.asarray(ys)

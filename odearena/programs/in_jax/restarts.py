@@ -133,7 +133,9 @@ class JaxRestarts:
                 jumped = self.jump(piece.times[0], y, piece.level, p)
                 y = jnp.where(piece.starts_a_segment, jumped, y)
             ys, exhausted, steps = self.through(piece, y, p, parts, settings)
-            return ys[-1], (ys[1:], exhausted, steps)
+            # A status that says nothing would still be stored at each pass, which costs a fifth.
+            is_silent = exhausted is False and isinstance(steps, int) and not steps
+            return ys[-1], (ys[1:], None if is_silent else (exhausted, steps))
 
         y = y0
         states = []
@@ -141,12 +143,13 @@ class JaxRestarts:
         total: Any = 0
         for run in runs:
             if len(run.times) == 1:
-                y, (ys, exhausted, steps) = advance(y, JaxPiece(*(table[0] for table in run)))
+                y, (ys, status) = advance(y, JaxPiece(*(table[0] for table in run)))
             else:
-                y, (ys, exhausted, steps) = jax.lax.scan(advance, y, run)
+                y, (ys, status) = jax.lax.scan(advance, y, run)
             states.append(ys.reshape(-1, *y0.shape))
-            any_exhausted |= jnp.any(exhausted)
-            total += jnp.sum(steps)
+            if status:
+                any_exhausted |= jnp.any(status[0])
+                total += jnp.sum(status[1])
         later = jnp.concatenate(states)
         if kept is not None:
             later = later[kept]

@@ -201,7 +201,7 @@ def _compiled(driver: JaxDriver, twin: JaxDriver | None, outputs: Function) -> _
 
 def _solver(driver: JaxDriver, compiled: _Compiled) -> Solver:
     settings = driver.settings
-    dtype = np.dtype(settings.dtype)
+    dtype = driver.dtype
     shape = driver.experiment.readings.shape
     (traced,) = driver.place()
     compiled_outputs = compiled.outputs

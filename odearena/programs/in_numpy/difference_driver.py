@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -16,6 +17,7 @@ from odearena.model.experiment import Experiment, Segment
 from odearena.model.timed_switches import cut_at_switches
 from odearena.programs.contract import Settings
 from odearena.programs.smooth import MANY_PIECES, ramped
+from odearena.programs.stack import as_slice
 
 _AT_ONCE = 64  # parameters whose residuals are computed together
 
@@ -32,7 +34,7 @@ def stacked_initial(initial: Function, t: float, u: Array, p: Array) -> Any:
 
 @dataclass(eq=False, kw_only=True)
 class DifferenceDriver:
-    """Solves an experiment with a restart at each switch, and differentiates by differences."""
+    """Solves an experiment in one call of the library, and differentiates it by differences."""
 
     solve: Function
     failure: type[Warning] | None = None  # by which the library tells that it failed
@@ -40,8 +42,6 @@ class DifferenceDriver:
     split: Function
     rate: Function
     residuals: Function
-    jump: Function | None = None
-    takes_lists: bool  # the rate is faster on a list of inputs than on an array
     step: float  # of a difference, relative to the parameter
     least: Array  # the least size that each parameter counts as for that
     lower: Array
@@ -50,6 +50,82 @@ class DifferenceDriver:
     experiment: Experiment
     settings: Settings
     steps: int = field(default=0, init=False)
+
+    def trajectory(self, p: Array) -> Array:
+        """Gives the states at all the times. Those of a stack are in one row for each time."""
+        times = self.experiment.times
+        y0 = self.initial(times[0], self.experiment.inputs[0], p)
+        ys, _ = self.solve(self.rate, y0, times, None, self.split(p), self.settings, None)
+        return ys  # type: ignore[no-any-return]
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Raises the library's warning of a failure. NumPy is silent about a trial step's NaN."""
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            if self.failure:
+                warnings.simplefilter("error", self.failure)
+            yield
+
+    def states(self, p: Array) -> Array:
+        with self.watching():
+            return self.trajectory(p).reshape(*self.experiment.inputs.shape[:-1], -1)
+
+    def shifts(self, k: int, x: float) -> list[tuple[float, float]]:
+        """Gives two shifts of a parameter within its bounds, and the factor of f's change at each.
+
+        Their sum is ∂f/∂p to second order: central, or one-sided at a bound.
+        """
+        lower = self.lower.item(k)
+        upper = self.upper.item(k)
+        h = min(self.step * max(abs(x), self.least.item(k)), (upper - lower) / 4)
+        if lower <= x - h and x + h <= upper:
+            return [(h, 0.5 / h), (-h, -0.5 / h)]
+        h = h if x - h < lower else -h
+        return [(h, 2 / h), (2 * h, -0.5 / h)]
+
+    def place(self, readings: Array, weights: Array) -> Any:
+        rows = as_slice(self.experiment.rows)
+        times = self.experiment.times[rows]
+        times = times[:, None] if readings.ndim > 2 else times
+        return rows, times, self.experiment.inputs[rows], readings, weights
+
+    def residuals_and_jacobian(self, p: Array, data: Any) -> tuple[Array, Array]:
+        rows, times, inputs, readings, weights = data
+        jacobian = np.empty((len(p), readings.size))
+        centre = self.trajectory(p)
+        for first in range(0, len(p), _AT_ONCE):
+            chosen = range(first, min(first + _AT_ONCE, len(p)))
+            points = [p]
+            ys = [centre]
+            factors = np.zeros((len(chosen), 2 * len(chosen)))
+            for k in chosen:
+                for shift, factor in self.shifts(k, p.item(k)):
+                    moved = p.copy()
+                    moved[k] += shift
+                    factors[k - first, len(points) - 1] = factor
+                    points.append(moved)
+                    ys.append(self.trajectory(moved) if self.is_dynamic[k] else centre)
+            at = np.array(points).reshape(len(points), *[1] * (readings.ndim - 1), -1)
+            states = np.array(ys)[:, rows].reshape(len(points), *inputs.shape[:-1], -1)
+            residuals = self.residuals(times, states, inputs, at, readings, weights)
+            changes = (residuals[1:] - residuals[0]).reshape(2 * len(chosen), -1)
+            jacobian[first : chosen.stop] = factors @ changes
+        return residuals[0], jacobian.T.reshape(*readings.shape, -1)
+
+    def loss_and_gradient(self, p: Array, data: Any) -> tuple[float, Array]:
+        # Differences of the residuals, unlike those of the loss, vanish with them at an exact fit.
+        with self.watching():
+            residuals, jacobian = self.residuals_and_jacobian(p, data)
+        weighted = (data[-1] * residuals).ravel()
+        return weighted @ residuals.ravel(), 2 * weighted @ jacobian.reshape(-1, len(p))
+
+
+@dataclass(eq=False, kw_only=True)
+class RestartingDifferenceDriver(DifferenceDriver):
+    """Starts a new solve at each switch of an input, and applies any event there."""
+
+    jump: Function | None = None
+    takes_lists: bool  # the rate is faster on a list of inputs than on an array
 
     def piece(self, segment: Segment, kept: int, event: Array | None) -> tuple[Any, ...]:
         """Gives what a solve needs. Before it, an event is applied with the inputs `event`."""
@@ -68,7 +144,6 @@ class DifferenceDriver:
         return self.whole_segments
 
     def trajectory(self, p: Array) -> Array:
-        """Gives the states at all the times."""
         parts = self.split(p)
         y = self.initial(self.experiment.times[0], self.experiment.inputs[0], p)
         states = [y[None]]
@@ -87,65 +162,11 @@ class DifferenceDriver:
                     raise SolverError.step_limit(self.settings.max_steps)
                 # After a piece of two steps at most, one as long is tried in one step.
                 easy_span = 1.01 * span if steps <= 2 else 0.0
-        return np.concatenate(states).reshape(*self.experiment.inputs.shape[:-1], -1)
-
-    def states(self, p: Array) -> Array:
-        with np.errstate(all="ignore"):  # a solver steps back from a NaN
-            if self.failure is None:
-                return self.trajectory(p)
-            with warnings.catch_warnings(action="error", category=self.failure):
-                return self.trajectory(p)
-
-    def shifts(self, k: int, x: float) -> list[tuple[float, float]]:
-        """Gives two shifts of a parameter within its bounds, and the factor of f's change at each.
-
-        Their sum is ∂f/∂p to second order: central, or one-sided at a bound.
-        """
-        lower = self.lower.item(k)
-        upper = self.upper.item(k)
-        h = min(self.step * max(abs(x), self.least.item(k)), (upper - lower) / 4)
-        if lower <= x - h and x + h <= upper:
-            return [(h, 0.5 / h), (-h, -0.5 / h)]
-        h = h if x - h < lower else -h
-        return [(h, 2 / h), (2 * h, -0.5 / h)]
-
-    def place(self, readings: Array, weights: Array) -> Any:
-        rows = self.experiment.rows
-        times = self.experiment.times[rows]
-        times = times[:, None] if readings.ndim > 2 else times
-        return rows, times, self.experiment.inputs[rows], readings, weights
-
-    def residuals_and_jacobian(self, p: Array, data: Any) -> tuple[Array, Array]:
-        rows, times, inputs, readings, weights = data
-        jacobian = np.empty((len(p), readings.size))
-        centre = self.states(p)
-        for first in range(0, len(p), _AT_ONCE):
-            chosen = range(first, min(first + _AT_ONCE, len(p)))
-            points = [p]
-            ys = [centre]
-            factors = np.zeros((len(chosen), 2 * len(chosen)))
-            for k in chosen:
-                for shift, factor in self.shifts(k, p.item(k)):
-                    moved = p.copy()
-                    moved[k] += shift
-                    factors[k - first, len(points) - 1] = factor
-                    points.append(moved)
-                    ys.append(self.states(moved) if self.is_dynamic[k] else centre)
-            at = np.array(points).reshape(len(points), *[1] * (readings.ndim - 1), -1)
-            residuals = self.residuals(times, np.array(ys)[:, rows], inputs, at, readings, weights)
-            changes = (residuals[1:] - residuals[0]).reshape(2 * len(chosen), -1)
-            jacobian[first : chosen.stop] = factors @ changes
-        return residuals[0], jacobian.T.reshape(*readings.shape, -1)
-
-    def loss_and_gradient(self, p: Array, data: Any) -> tuple[float, Array]:
-        # Differences of the residuals, unlike those of the loss, vanish with them at an exact fit.
-        residuals, jacobian = self.residuals_and_jacobian(p, data)
-        weighted = (data[-1] * residuals).ravel()
-        return weighted @ residuals.ravel(), 2 * weighted @ jacobian.reshape(-1, len(p))
+        return np.concatenate(states)
 
 
 @dataclass(eq=False, kw_only=True)
-class SwitchingDifferenceDriver(DifferenceDriver):
+class SwitchingDifferenceDriver(RestartingDifferenceDriver):
     """Also restarts at each fitted switch, since steps across one would make differences noisy."""
 
     switch_times: Function

@@ -1,5 +1,6 @@
 """From a library that has no gradients to a Solver."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,12 +16,13 @@ from odearena.model.timed_switches import timed_switches
 from odearena.programs.contract import Settings, Solver
 from odearena.programs.in_numpy.difference_driver import (
     DifferenceDriver,
+    RestartingDifferenceDriver,
     SwitchingDifferenceDriver,
     on_one_vector,
     stacked_initial,
 )
-from odearena.programs.smooth import on_placed_data
-from odearena.programs.stack import ONE_STATE, Stack, as_slice
+from odearena.programs.smooth import is_unbroken, on_placed_data
+from odearena.programs.stack import ONE_STATE, Stack
 
 _FEWEST_STACKED = 8  # members of a model in single numbers, for NumPy to beat a loop over floats
 
@@ -67,12 +69,13 @@ def difference_solver(
     else:
         split, rate = (switches.smooth if switches else model).split_rate("numpy")
         initial = model.functions("numpy").initial
-    kind: Any = DifferenceDriver
+    restarts: dict[str, Any] = {"jump": jump, "takes_lists": model.is_scalar and not is_stack}
+    kind: Any = partial(RestartingDifferenceDriver, **restarts)
     if switches:
-        switch_times = switches.times.functions("numpy").rate
-        kind = partial(
-            SwitchingDifferenceDriver, switch_times=switch_times, switch_count=switches.number
-        )
+        restarts |= {"switch_times": switches.times.functions("numpy").rate}
+        kind = partial(SwitchingDifferenceDriver, **restarts, switch_count=switches.number)
+    elif is_unbroken(model, experiment):
+        kind = DifferenceDriver
     driver = kind(
         solve=solve,
         failure=failure,
@@ -80,8 +83,6 @@ def difference_solver(
         split=split,
         rate=rate,
         residuals=batched.residuals,
-        jump=jump,
-        takes_lists=model.is_scalar and not is_stack,
         step=step * settings.rtol ** (1 / 3),
         least=np.array([_least_size(parameter) for parameter in model.parameters]),
         lower=np.array([parameter.lower for parameter in model.parameters]),
@@ -108,11 +109,20 @@ def _least_size(parameter: Parameter) -> float:
 
 def _solver(driver: DifferenceDriver, model: Model, observe: Function) -> Solver:
     experiment = driver.experiment
-    _, times, inputs, _, _ = driver.place(experiment.readings, experiment.weights)
-    rows = as_slice(experiment.rows)
+    rows, times, inputs, _, _ = driver.place(experiment.readings, experiment.weights)
+    shape = (*inputs.shape[:-1], len(model.states))
+    raising = ("error", None, driver.failure, None, 0)
 
     def outputs(p: Array) -> Any:
-        return observe(times, driver.states(p)[rows], inputs, p)
+        # The driver's `watching` would add a tenth to a small solve, so a worker keeps the filter.
+        if driver.failure and raising not in warnings.filters[:1]:
+            warnings.simplefilter("error", driver.failure)
+        with np.errstate(all="ignore"):
+            return observe(times, driver.trajectory(p)[rows].reshape(shape), inputs, p)
+
+    def jacobian(p: Array, data: Any) -> tuple[Array, Array]:
+        with driver.watching():
+            return driver.residuals_and_jacobian(p, data)
 
     def with_experiment(other: Experiment) -> Solver:
         if isinstance(other, Stack):
@@ -122,7 +132,7 @@ def _solver(driver: DifferenceDriver, model: Model, observe: Function) -> Solver
     return Solver(
         outputs=outputs,
         loss_and_gradient=on_placed_data(driver.loss_and_gradient, driver.place),
-        residuals_and_jacobian=on_placed_data(driver.residuals_and_jacobian, driver.place),
+        residuals_and_jacobian=on_placed_data(jacobian, driver.place),
         with_experiment=with_experiment,
         batching=ONE_STATE,
         driver=lambda: driver,
