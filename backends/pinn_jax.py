@@ -18,7 +18,9 @@ def build(network: Network, settings: Settings) -> Trainer:
         return array.astype(settings.dtype)
 
     loss = network.loss("jax", cast)
-    adam, lower, upper = optax.scale_by_adam(), cast(network.lower), cast(network.upper)
+    adam = optax.scale_by_adam()
+    lower = cast(network.lower)
+    upper = cast(network.upper)
 
     def train(w: Any, mean: Any, square: Any, data: Any, epoch: Any, rates: Any, n: Any) -> Any:
         def step(k: Any, carry: Any) -> Any:

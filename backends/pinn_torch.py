@@ -21,7 +21,8 @@ def build(network: Network, settings: Settings) -> Trainer:
 
     place = torch_placer(settings)
     loss = network.loss("torch", place)
-    lower, upper = place(network.lower), place(network.upper)
+    lower = place(network.lower)
+    upper = place(network.upper)
     latest: Any = None
 
     def to_host(tensor: Any) -> Array:

@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 
 from odearena.gate.history.reading import read_history
 from odearena.gate.rules import Rules
-from odearena.stats.noise import Estimate
+from odearena.stats.noise import RatioEstimate
 from odearena.store.measurement import RowKey
 from odearena.store.record import Commit, Purpose, Reading, Record, RecordedRow, add_record
 
@@ -85,8 +85,8 @@ def simulate(store: Path, commits: int, rows: int) -> None:
     def record(purpose: Purpose, base: int, head: int) -> Record:
         def row(number: int) -> RecordedRow:
             rise = np.log(1.2) * (number % 10 == 0 and base < commits // 2 <= head)
-            warm = Estimate(rng.normal(rise, 0.015), 0.025, 8)
-            cold = Estimate(rng.normal(0, 0.06), 0.09, 8)
+            warm = RatioEstimate(rng.normal(rise, 0.015), 0.025, 8)
+            cold = RatioEstimate(rng.normal(0, 0.06), 0.09, 8)
             return RecordedRow(reading, reading, {"warm": warm, "cold": cold}, {}, [])
 
         old, new = (

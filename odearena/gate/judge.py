@@ -95,7 +95,7 @@ class Judge:
         head_processes = len(head.outcomes) if head else 0
         return RowVerdict(row_key, by_check, (base_processes, head_processes))
 
-    def estimate(self, check: Check, row_key: RowKey, *, wary: bool = True) -> noise.Estimate:
+    def estimate(self, check: Check, row_key: RowKey, *, wary: bool = True) -> noise.RatioEstimate:
         """Estimates the ratio of a time that both sides have. `noise.paired` explains `wary`."""
         base = self._base[row_key]
         head = self._head[row_key]
@@ -106,7 +106,7 @@ class Judge:
         old = process_values(check, base)
         new = process_values(check, head)
         if old == new:  # one measurement was given twice
-            return noise.Estimate(0.0, 0.0, math.inf)
+            return noise.RatioEstimate(0.0, 0.0, math.inf)
         return noise.unpaired(noise.LogTimes.of(old), noise.LogTimes.of(new))
 
     def time_limit(self, check: Check, row_key: RowKey) -> float:

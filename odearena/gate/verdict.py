@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from odearena.gate.differences import Difference
 from odearena.gate.rules import CHECKS, Check
-from odearena.stats.noise import WIDE_LEVEL, Estimate
+from odearena.stats.noise import WIDE_LEVEL, RatioEstimate
 from odearena.store.measurement import RowKey
 
 Verdict = Literal["regressed", "accepted", "improved", "inconclusive", "new", "unchanged"]
@@ -146,7 +146,7 @@ class Judgement:
         return f"{rows} unresolved, and a slowdown of up to {slowdown} could have been missed."
 
 
-def time_verdict(estimate: Estimate, limit: float, risk: float) -> Verdict:
+def time_verdict(estimate: RatioEstimate, limit: float, risk: float) -> Verdict:
     """A time has changed if it is beyond both its threshold `limit` and the noise at `risk`."""
     is_beyond_limit = not 1 / limit <= estimate.ratio <= limit
     if is_beyond_limit and estimate.p_value < risk:

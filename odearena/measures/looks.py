@@ -9,7 +9,7 @@ from odearena.measures.context import ScoringContext
 from odearena.measures.features import Sighting
 from odearena.measures.scoring import Score, Scored, Unscored, joined
 from odearena.measures.tightening import (
-    Judgement,
+    JudgedScore,
     Pace,
     by_the_limit,
     is_suspect,
@@ -21,12 +21,12 @@ from odearena.model.arrays import require_finite
 from odearena.store.measurement import sketch
 
 
-def first_look(result: Scored | Unscored, context: ScoringContext) -> Judgement:
+def first_look(result: Scored | Unscored, context: ScoringContext) -> JudgedScore:
     """Writes the result into the row's outcome, and judges it by the limit alone."""
     if isinstance(result, Unscored):
         require_finite(result.what, result.answer)
         context.outcome.details["answer"] = sketch(result.answer)
-        return Judgement("unscored", result.reason, {})
+        return JudgedScore("unscored", result.reason, {})
     context.outcome.values |= result.score.errors
     return by_the_limit(result.score)
 
@@ -46,7 +46,7 @@ class Looks:
         self,
         context: ScoringContext,
         pace: Callable[[], Pace],
-        keep: Callable[[Judgement], None] = lambda judgement: None,
+        keep: Callable[[JudgedScore], None] = lambda judgement: None,
         least_error: float = math.inf,
     ) -> None:
         self._context = context
@@ -55,7 +55,7 @@ class Looks:
         self._keep = keep
         self.least_error = least_error
 
-    def judged(self, result: Scored | Unscored) -> Judgement:
+    def judged(self, result: Scored | Unscored) -> JudgedScore:
         """Writes the result into the row's outcome, and takes all the looks that it calls for."""
         judgement = first_look(result, self._context)
         if isinstance(result, Unscored) or result.score_at is None:
@@ -67,11 +67,11 @@ class Looks:
 
     def _closer_look(
         self,
-        judgement: Judgement,
+        judgement: JudgedScore,
         score: Score,
         score_at: Callable[[float], Score],
         sighting_at: Callable[[float], Sighting],
-    ) -> Judgement:
+    ) -> JudgedScore:
         """Looks for a missed feature or a lasting error, which a loose tolerance would excuse."""
         cell = self._cell
         self.least_error = min(score.furthest.error, self.least_error)
@@ -89,12 +89,12 @@ class Looks:
 
         seen = max(seen, Sighting(score.overlooked))
         if seen.complaint:
-            self._stand_on(Judgement("inaccurate", seen.complaint, {}))
+            self._stand_on(JudgedScore("inaccurate", seen.complaint, {}))
         fault = missed_feature(cell, seen, anything_missed_at, self._pace())
         if fault is None and not is_suspect(cell, score):
             fault = lasting_error(cell, score, score_at, self.least_error, self._pace())
         return fault or judgement
 
-    def _stand_on(self, judgement: Judgement) -> None:
+    def _stand_on(self, judgement: JudgedScore) -> None:
         """Makes this the row's judgement in case the next new solve ends the process."""
         self._context.before_asking = lambda: self._keep(judgement)

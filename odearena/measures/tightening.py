@@ -33,7 +33,7 @@ _CONVERGES = 10
 _Answer = TypeVar("_Answer")
 
 
-class Judgement(NamedTuple):
+class JudgedScore(NamedTuple):
     """A row's status and reason, with the columns `loose` and `needed_tol` if they are known."""
 
     status: Status
@@ -52,11 +52,11 @@ class Pace(NamedTuple):
     deadline: float
 
 
-def by_the_limit(score: Score) -> Judgement:
+def by_the_limit(score: Score) -> JudgedScore:
     """The judgement that follows from one score, with no look at other tolerances."""
     if not score.complaint:
-        return Judgement("ok", "", {})
-    return Judgement("inaccurate", joined(score.complaint, score.cause), {})
+        return JudgedScore("ok", "", {})
+    return JudgedScore("inaccurate", joined(score.complaint, score.cause), {})
 
 
 def expected_error(cell: Cell) -> float:
@@ -114,7 +114,7 @@ class _Tries(Generic[_Answer]):
 
 def second_look(
     cell: Cell, score: Score, score_at: Callable[[float], Score], pace: Pace
-) -> Judgement:
+) -> JudgedScore:
     """Judges a suspect score by whether its error shrinks at tighter tolerances."""
     what, first_error = score.furthest
     plain = by_the_limit(score)
@@ -129,7 +129,7 @@ def second_look(
             reason = f"{complaint}; the tolerance is too loose here, and it needs tol {tol:g}"
             if error:
                 reason += f", where the error is {error:.1e}"
-            return Judgement(plain.status, reason, {"loose": True, "needed_tol": tol})
+            return JudgedScore(plain.status, reason, {"loose": True, "needed_tol": tol})
         errors.append(error or errors[-1])
         reached = tol
 
@@ -137,18 +137,18 @@ def second_look(
         is_tightest = not tries.obstacle
         if is_tightest and _grows_when_looser(cell, score_at, first_error):
             remark = "it shrinks with the tolerance, and there is no tighter one to try"
-            return Judgement(plain.status, joined(complaint, remark), {"loose": True})
+            return JudgedScore(plain.status, joined(complaint, remark), {"loose": True})
         return plain._replace(reason=joined(plain.reason or complaint, tries.obstacle))
     if tries.is_shrinking(errors):
         remark = f"it shrinks to {errors[-1]:.1e} at tol {reached:g}, so it needs a tighter one"
-        return Judgement(plain.status, joined(complaint, remark), {"loose": True})
+        return JudgedScore(plain.status, joined(complaint, remark), {"loose": True})
     remark = f"at tol {reached:g} it is still off by {errors[-1]:.1e}"
-    return Judgement("inaccurate", joined(complaint, remark, score.cause), {"loose": False})
+    return JudgedScore("inaccurate", joined(complaint, remark, score.cause), {"loose": False})
 
 
 def lasting_error(
     cell: Cell, score: Score, score_at: Callable[[float], Score], least_error: float, pace: Pace
-) -> Judgement | None:
+) -> JudgedScore | None:
     """The closer look at an error that only the tolerance excuses. Returns None unless it stays.
 
     `least_error` is the least at any tolerance so far, which can spare a sweep the tries.
@@ -169,12 +169,12 @@ def lasting_error(
         return None
     complaint = f"the {what} is off by {first_error:.1e}"
     remark = f"at tol {reached:g} it is still off by {errors[-1]:.1e}"
-    return Judgement("inaccurate", joined(complaint, remark, score.cause), {"loose": False})
+    return JudgedScore("inaccurate", joined(complaint, remark, score.cause), {"loose": False})
 
 
 def missed_feature(
     cell: Cell, seen: Sighting, sighting_at: Callable[[float], Sighting], pace: Pace
-) -> Judgement | None:
+) -> JudgedScore | None:
     """The closer look for brief features. Returns None if none is shown to be missed.
 
     `seen` is the sighting at the row's own tolerance. If the row's error is large enough to hide a
@@ -190,16 +190,16 @@ def missed_feature(
             if not complaint:
                 return None
             reason = f"{complaint}; the tolerance is too loose here, and it needs tol {tol:g}"
-            return Judgement("inaccurate", reason, {"loose": True, "needed_tol": tol})
+            return JudgedScore("inaccurate", reason, {"loose": True, "needed_tol": tol})
         if tighter.complaint:
             complaint = complaint or f"at tol {tol:g} {tighter.complaint}"
             reached = tol
     if not complaint:
         return None
     if reached == cell.tol:
-        return Judgement("inaccurate", joined(complaint, tries.obstacle), {})
+        return JudgedScore("inaccurate", joined(complaint, tries.obstacle), {})
     reason = f"{complaint}; at tol {reached:g} it still does"
-    return Judgement("inaccurate", reason, {"loose": False})
+    return JudgedScore("inaccurate", reason, {"loose": False})
 
 
 def _grows_when_looser(cell: Cell, score_at: Callable[[float], Score], error: float) -> bool:

@@ -12,25 +12,35 @@ if TYPE_CHECKING:  # it imports SciPy, which a worker that only lists a file's b
 
 
 class Training(NamedTuple):
-    """Where Adam stands. Each array has one row for each member of an ensemble."""
+    """Where Adam stands in the training of an ensemble of M networks with W weights each.
+
+    Attributes:
+        weights: The weights, (M, W).
+        mean: Adam's running mean of the gradient, (M, W).
+        square: Its running mean of the gradient's square, (M, W).
+        epoch: The number of steps so far, which is the count for Adam's bias correction.
+    """
 
     weights: Array
-    mean: Array  # of the gradient
-    square: Array  # the mean of its square
+    mean: Array
+    square: Array
     epoch: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """One network's loss in one framework, NumPy in and NumPy out.
+    """One network's loss in one framework, with NumPy arrays in and out.
 
-    loss_and_gradient(weights, reading_weights): of one member.
-    fit(training, reading_weights, rates): one Adam step at each of these learning rates, for all
-        members, with the weights clipped to the network's `lower` and `upper`. `reading_weights`
-        is (members, R, K). It is called with no rates to compile, and may be given 100 at most.
-        Between calls the harness may change those weights, and set back the moments and `epoch`,
-        which is the count for Adam's bias correction. So keep none of them from call to call.
-    ran_on(): the device that held the latest result, spelt as in Settings.
+    Attributes:
+        loss_and_gradient: `loss_and_gradient(weights, reading_weights)` gives the loss of one
+            member, and its gradient by the weights, (W,).
+        fit: `fit(training, reading_weights, rates)` takes one step of Adam at each of these
+            learning rates, for all members, and gives the new Training. After each step it clips
+            the weights to the network's `lower` and `upper`. `reading_weights` is (M, R, K). It is
+            called with no rates to compile, and is given 100 at most. Between calls the harness may
+            change the reading weights, and set back the moments and `epoch`, so it must keep none
+            of them from call to call.
+        ran_on: Gives the device that held the latest result, spelt as in Settings.
     """
 
     loss_and_gradient: Callable[[Array, Array], tuple[float, Array]]
@@ -40,6 +50,13 @@ class Trainer:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimator(Plugin):
-    """A backend that fits by training a network. Of the Settings, device and dtype concern it."""
+    """A backend that fits by training a physics-informed network, and solves no ODE.
+
+    Like a Backend, it has a `name`, a `description`, a `framework`, and the modules it `requires`.
+
+    Attributes:
+        build: `build(network, settings)` gives the Trainer. Of the settings, only the device and
+            the dtype concern it.
+    """
 
     build: Callable[["Network", Settings], Trainer]

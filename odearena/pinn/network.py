@@ -22,13 +22,18 @@ Place = Callable[[Array], Any]
 
 
 class Network:
-    """What an Estimator is built from. A backend uses `loss`, `lower` and `upper`.
+    """A physics-informed network on one problem, from which an Estimator is built.
 
-    The weights are the parameters' raw values, the trajectory's layers, and then the damping's.
+    A backend uses `loss`, `lower` and `upper`. The network has one vector of W weights: the
+    parameters' raw values, the layers of the trajectory, and then those of any learned damping.
+
+    Attributes:
+        lower: The lower bounds of the weights, (W,).
+        upper: Their upper bounds, (W,).
     """
 
-    def __init__(self, problem: Problem, recipe: PinnConfig) -> None:
-        config = self.config = self.recipe = recipe  # which is its name in the public interface
+    def __init__(self, problem: Problem, config: PinnConfig) -> None:
+        self.config = config
         _require_suitable(problem, config)
         self.problem = problem
         model, (self._experiment,) = problem.model, problem.experiments
@@ -60,7 +65,7 @@ class Network:
         self.upper = np.append(self._transform.upper, free)
 
     def initial_weights(self, member: int = 0) -> Array:
-        """Drawn in NumPy, so that every framework starts from the same."""
+        """Draws a member's first weights, (W,), in NumPy, so that every framework gets the same."""
         rng = np.random.default_rng([self.config.seed, member])
         parts = [self._transform.start, self._trajectory.xavier(rng)]
         if self._damping:
@@ -69,9 +74,14 @@ class Network:
         return np.concatenate(parts)
 
     def loss(self, framework: Framework, place: Place) -> Callable[[Any, Any], Any]:
-        """The loss as a function of the weights and of the readings' weights, (R, K).
+        """Gives the loss of one member in a framework.
 
-        `place` makes one of the framework's arrays, with the right dtype and on the right device.
+        Args:
+            framework: "jax", "torch" or "numpy".
+            place: Makes one of that framework's arrays, in the right dtype and on the right device.
+
+        Returns:
+            A function of the weights, (W,), and of the readings' weights, (R, K).
         """
         terms = self.terms(framework, place)
 
@@ -125,10 +135,11 @@ class Network:
         return terms
 
     def states(self, weights: Array, times: Array) -> Array:
+        """Gives the network's states at those times, (T, N)."""
         return np.asarray(self._states(np, np.asarray, times)(weights)[0])
 
     def parameters(self, weights: Array) -> Array:
-        """A learned damping is given as the constant that would dissipate as much."""
+        """Gives p. A learned damping is given as the constant that would dissipate as much."""
         p = np.asarray(self._transform.function(np, np.asarray)(weights[: len(self.problem.guess)]))
         if self._damping:
             y = self.states(weights, self._collocation)

@@ -25,7 +25,7 @@ _MOST_LARGE = 6  # such groups, since each is compiled
 _Proposal = Callable[[Sequence[Experiment]], Iterable[list[int]]]
 
 
-class Group(NamedTuple):
+class BuiltGroup(NamedTuple):
     """One experiment or a Stack of them, with the solver that the backend has built for it."""
 
     solver: Solver
@@ -35,7 +35,7 @@ class Group(NamedTuple):
 
 def groups_of(
     backend: Backend, problem: Problem, settings: Settings, *, stacks: bool
-) -> list[Group]:
+) -> list[BuiltGroup]:
     """Builds the backend on all of a problem's experiments.
 
     With `stacks`, a backend that takes them is first offered large groups with the same times, then
@@ -57,13 +57,13 @@ def groups_of(
             own_settings = replace(settings, shared=counts[experiment.layout] > 1)
             solver = backend.build(problem.model, experiment, own_settings)
             first_solvers[experiment.layout] = solver
-        groups.append(Group(solver, experiment, [number]))
+        groups.append(BuiltGroup(solver, experiment, [number]))
     return groups
 
 
 def group_for_minibatches(
     backend: Backend, problem: Problem, settings: Settings, size: int
-) -> Group | None:
+) -> BuiltGroup | None:
     """Builds the backend on one stack of all experiments, from which minibatches are drawn.
 
     It gives None if the backend takes no such stack, or if a loop over a minibatch is less work.
@@ -85,7 +85,7 @@ def _has_distinct_times(experiment: Experiment, settings: Settings) -> bool:
 
 def _stacks(
     backend: Backend, problem: Problem, settings: Settings, proposals: Iterable[_Proposal]
-) -> Iterator[Group]:
+) -> Iterator[BuiltGroup]:
     """Gives the stacks that the backend accepts. Each proposal is made for those that are left."""
     left = dict(enumerate(problem.experiments)) if backend.stacks else {}
     for propose in proposals:
@@ -96,7 +96,7 @@ def _stacks(
                 continue
             stack = stacked([left[number] for number in members])
             if solver := _solver_if_accepted(backend, problem, stack, settings):
-                yield Group(solver, stack, members)
+                yield BuiltGroup(solver, stack, members)
                 for number in members:
                     del left[number]
 

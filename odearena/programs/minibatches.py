@@ -9,7 +9,7 @@ from odearena.base.errors import UnsupportedError
 from odearena.model.arrays import Array, Indices
 from odearena.model.problem import Problem
 from odearena.programs.contract import Adam, Backend, Settings, Solver, TrainingSteps
-from odearena.programs.grouping import Group, group_for_minibatches
+from odearena.programs.grouping import BuiltGroup, group_for_minibatches
 from odearena.programs.objective import LOOP, Objective, require_on, shaped
 from odearena.programs.stack import Stack
 from odearena.programs.training_steps import numpy_training, parameters_of
@@ -81,7 +81,7 @@ class MinibatchTrainer:
         for solver in self._solvers:
             require_on(self._device, solver.ran_on())
 
-    def _on_a_stack(self, group: Group, adam: Adam, first: Indices) -> TrainingSteps | None:
+    def _on_a_stack(self, group: BuiltGroup, adam: Adam, first: Indices) -> TrainingSteps | None:
         """Gives None if the backend cannot draw minibatches from its stack."""
         solver, stack, _ = group
         assert isinstance(stack, Stack)

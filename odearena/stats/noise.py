@@ -43,7 +43,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Estimate:
+class RatioEstimate:
     """An estimate of log(head / base), with Student's t distribution around it."""
 
     mean: float
@@ -63,10 +63,10 @@ class Estimate:
         margin = self.margin(level)
         return math.exp(self.mean - margin), math.exp(self.mean + margin)
 
-    def projected(self, pairs_now: int, pairs_later: int) -> "Estimate":
+    def projected(self, pairs_now: int, pairs_later: int) -> "RatioEstimate":
         """The estimate that more pairs would give if the mean and the spread stayed the same."""
         error = self.standard_error * math.sqrt(pairs_now / pairs_later)
-        return Estimate(self.mean, error, self.freedom + pairs_later - pairs_now)
+        return RatioEstimate(self.mean, error, self.freedom + pairs_later - pairs_now)
 
     @property
     def p_value(self) -> float:
@@ -92,7 +92,7 @@ def log_ratio(base: Sequence[float], head: Sequence[float]) -> float:
     return median(math.log(time_in(turn, head) / time_in(turn, base)) for turn in range(turns))
 
 
-def paired(pairs: Sequence[Pair], *, wary: bool = False) -> Estimate:
+def paired(pairs: Sequence[Pair], *, wary: bool = False) -> RatioEstimate:
     """Estimates the ratio from pairs of processes that took turns.
 
     With `wary`, fewer than FEWEST_PAIRS pairs are trusted no more than single calls would be.
@@ -106,7 +106,7 @@ def paired(pairs: Sequence[Pair], *, wary: bool = False) -> Estimate:
     squares = count * float(np.var(log_ratios))
     freedom = PRIOR_WEIGHT + count - 1
     variance = (PRIOR_WEIGHT * prior**2 + squares) / freedom
-    return Estimate(float(np.mean(log_ratios)), math.sqrt(variance / count), freedom)
+    return RatioEstimate(float(np.mean(log_ratios)), math.sqrt(variance / count), freedom)
 
 
 class LogTimes(NamedTuple):
@@ -123,11 +123,11 @@ class LogTimes(NamedTuple):
         return cls(float(np.mean(logs)), len(logs) * float(np.var(logs)), len(logs))
 
 
-def unpaired(base: LogTimes, head: LogTimes) -> Estimate:
+def unpaired(base: LogTimes, head: LogTimes) -> RatioEstimate:
     """Estimates the ratio of two rows that took no turns. The report and the gate both use it."""
     error = unpaired_error(base.squares + head.squares, base.processes, head.processes)
     # The prior and the drift were measured and set high, so the variance is taken as known.
-    return Estimate(head.mean - base.mean, float(error), math.inf)
+    return RatioEstimate(head.mean - base.mean, float(error), math.inf)
 
 
 def unpaired_error(

@@ -16,9 +16,9 @@ from odearena.stats.noise import (
     IN_TURNS,
     PRIOR_WEIGHT,
     WIDE_LEVEL,
-    Estimate,
     LogTimes,
     Pair,
+    RatioEstimate,
     paired,
     unpaired,
     unpaired_error,
@@ -73,7 +73,7 @@ class Ratio(NamedTuple):
         """
         for sets in range(self.sets + 1, _MOST_FORESEEN + 1):
             error = self.deviation / math.sqrt(sets)
-            estimate = Estimate(self.log, error, PRIOR_WEIGHT + sets - 1)
+            estimate = RatioEstimate(self.log, error, PRIOR_WEIGHT + sets - 1)
             if Ratio(self.log, estimate.margin(LEVEL), sets).is_resolved:
                 return sets
         return None
@@ -94,7 +94,7 @@ class Timing:
     by_process: Sequence[float]
     samples: Mapping[Hashable, Sequence[float]] = field(default_factory=dict)
     partners: dict["Timing", None] = field(default_factory=dict, repr=False)
-    _estimates: dict["Timing", Estimate] = field(default_factory=dict, repr=False)
+    _estimates: dict["Timing", RatioEstimate] = field(default_factory=dict, repr=False)
 
     @cached_property
     def log_times(self) -> LogTimes:
@@ -125,7 +125,7 @@ class Timing:
         third = max(common_partners, key=sets_with_both)
         numerator = self._paired_with(third)
         denominator = other._paired_with(third)
-        estimate = Estimate(
+        estimate = RatioEstimate(
             numerator.mean - denominator.mean,
             math.hypot(numerator.standard_error, denominator.standard_error),
             min(numerator.freedom, denominator.freedom),
@@ -135,7 +135,7 @@ class Timing:
     def _sets_with(self, other: "Timing") -> int:
         return len(self.samples.keys() & other.samples.keys())
 
-    def _paired_with(self, other: "Timing") -> Estimate:
+    def _paired_with(self, other: "Timing") -> RatioEstimate:
         if other not in self._estimates:
             pairs = [
                 Pair(base=other.samples[occasion], head=samples)
@@ -146,7 +146,7 @@ class Timing:
         return self._estimates[other]
 
 
-def _ratio_in_turns(estimate: Estimate, sets: int) -> Ratio:
+def _ratio_in_turns(estimate: RatioEstimate, sets: int) -> Ratio:
     deviation = estimate.standard_error * math.sqrt(sets)
     return Ratio(estimate.mean, estimate.margin(LEVEL), sets, deviation)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from odearena.base.errors import InputError, one_line
-from odearena.stats.noise import Estimate
+from odearena.stats.noise import RatioEstimate
 from odearena.store.formats import read_json, write_json
 from odearena.store.measurement import RowKey
 from odearena.store.variables import LOOP_FLAG
@@ -52,7 +52,7 @@ class Reading:
 class RecordedRow:
     base: Reading | None
     head: Reading
-    ratios: dict[str, Estimate]  # of the times that took turns
+    ratios: dict[str, RatioEstimate]  # of the times that took turns
     verdicts: dict[str, str]  # of the other checks that were gated, unless they are `unchanged`
     ungated: list[str]
     # Of the same ratios, without the allowance for an odd process that few rounds need.
@@ -150,7 +150,7 @@ def _row_key(*parts: Any) -> RowKey:
 
 def _row(found: dict[str, Any]) -> RecordedRow:
     ratios = {
-        check: Estimate(
+        check: RatioEstimate(
             _number(each["mean"], least=-50),
             _number(each["standard_error"], least=1e-6),
             _number(each["freedom"], least=1),

@@ -19,7 +19,7 @@ from odearena.measures.looks import Looks, first_look
 from odearena.measures.scoring import joined
 from odearena.measures.solve import Solve
 from odearena.measures.task import Task
-from odearena.measures.tightening import Judgement, Pace
+from odearena.measures.tightening import JudgedScore, Pace
 from odearena.measures.train import TimedTraining, Train
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
@@ -177,7 +177,7 @@ class Trial:
             has_time_for=self._has_time_for,
         )
 
-        def keep(standing: Judgement) -> None:
+        def keep(standing: JudgedScore) -> None:
             if self._bench.keep:
                 self._record(standing, context.remark)
                 self._bench.keep(outcome)
@@ -245,7 +245,7 @@ class Trial:
                 "time would be false; solve at every call"
             )
 
-    def _record(self, judgement: Judgement, remark: str) -> None:
+    def _record(self, judgement: JudgedScore, remark: str) -> None:
         """Writes the status into the outcome and pytest-benchmark's entry, and takes its rounds."""
         outcome = self._outcome
         outcome.status = judgement.status

@@ -16,7 +16,7 @@ from odearena.gate.history.commits import TrackedCommits
 from odearena.gate.history.reading import read_history
 from odearena.gate.history.timeline import History
 from odearena.gate.rules import Rules
-from odearena.stats.noise import Estimate
+from odearena.stats.noise import RatioEstimate
 from odearena.store.measurement import RowKey
 from odearena.store.record import Commit, Reading, Record, RecordedRow, add_record
 
@@ -40,7 +40,9 @@ def reading(status="ok", **values):
 
 def row(ratio=1.0, base=None, head=None, error=ERROR):
     base, head = base or reading(), head or reading()
-    ratios = {"warm": Estimate(math.log(ratio), error, 8)} if base.values and head.values else {}
+    ratios = (
+        {"warm": RatioEstimate(math.log(ratio), error, 8)} if base.values and head.values else {}
+    )
     return RecordedRow(base, head, ratios, {}, [])
 
 

@@ -20,7 +20,7 @@ from scipy.special import ndtri
 
 from odearena.gate.verdict import time_verdict
 from odearena.model.arrays import Array, Indices
-from odearena.stats.noise import Estimate
+from odearena.stats.noise import RatioEstimate
 
 # An unproven rise is worth a comparison of its own if it is this many usual errors large, and it
 # ends at one of the RECENT latest commits.
@@ -36,7 +36,7 @@ class Link(NamedTuple):
 
     base: int
     head: int
-    estimate: Estimate
+    estimate: RatioEstimate
     risk: float  # at which the comparison called a time slower or faster
     usual_error: float  # the standard error without the allowance that few rounds get
 
@@ -46,7 +46,7 @@ class Shift(NamedTuple):
 
     since: int
     at: int
-    estimate: Estimate
+    estimate: RatioEstimate
     is_creep: bool
 
 
@@ -100,14 +100,16 @@ class Chain:
         self.suspect: tuple[int, int] | None = None
         self.shifts = [*self._steps(), *self._creep()]
 
-    def between(self, since: int, at: int) -> Estimate:
+    def between(self, since: int, at: int) -> RatioEstimate:
         """The time at one commit over that at another, according to the curve."""
         return self._contrast(self._place_of[since], self._place_of[at])
 
-    def _contrast(self, i: int, j: int) -> Estimate:
+    def _contrast(self, i: int, j: int) -> RatioEstimate:
         covariance = self._covariance
         variance = max(covariance[i, i] + covariance[j, j] - 2 * covariance[i, j], 0)
-        return Estimate(float(self._levels[j] - self._levels[i]), math.sqrt(variance), math.inf)
+        return RatioEstimate(
+            float(self._levels[j] - self._levels[i]), math.sqrt(variance), math.inf
+        )
 
     def _steps(self) -> Iterator[Shift]:
         """Marks the increments that are beyond the threshold by themselves.
@@ -143,7 +145,7 @@ class Chain:
             start = stretches.starts[best]
             end = stretches.ends[best]
             self._is_unmarked[start:end] = False
-            estimate = Estimate(
+            estimate = RatioEstimate(
                 float(stretches.rises[best]), float(stretches.errors[best]), math.inf
             )
             yield Shift(self.commits[start], self.commits[end], estimate, bool(end - start > 1))

@@ -18,7 +18,7 @@ from odearena.gate.judge import RISK, Judge
 from odearena.gate.rules import CHECKS, Check, Rules
 from odearena.gate.values import by_row_key, predecessors, process_values
 from odearena.gate.verdict import LEVEL, Finding, time_verdict
-from odearena.stats.noise import Estimate, LogTimes, unpaired
+from odearena.stats.noise import LogTimes, RatioEstimate, unpaired
 from odearena.store.measurement import MEASURED, Measurement, RowKey
 from odearena.store.opening import load_whole
 from odearena.store.run import Run
@@ -36,7 +36,7 @@ class _Plateau(NamedTuple):
 class _Gap(NamedTuple):
     """The difference between two neighbouring plateaus."""
 
-    estimate: Estimate
+    estimate: RatioEstimate
     is_step: bool
 
 

@@ -23,7 +23,7 @@ _MODULES_OF_UFUNCS = ("numpy", "scipy.special")
 _IMPORT_OF_ODEARENA = re.compile(r"^\s*(from|import) odearena\b", re.MULTILINE)
 
 
-class Section(IntEnum):
+class ProgramSection(IntEnum):
     """The parts of a program, in their order."""
 
     MODEL = 1
@@ -34,8 +34,8 @@ class Section(IntEnum):
 
 
 @dataclass
-class Definition:
-    section: Section
+class TopLevel:
+    section: ProgramSection
     text: str = ""
     needs: tuple[str, ...] = ()  # the names that must be defined before it is run
 
@@ -50,7 +50,7 @@ class Bundle:
     def __init__(self, members: Collection[str]) -> None:
         """Of odearena's dataclasses, only the fields and methods in `members` are copied."""
         self.imports: set[Import] = set()
-        self.definitions: dict[str, Definition] = {}
+        self.definitions: dict[str, TopLevel] = {}
         self.used_members = {"__call__"}
         self._members = members
         self._names: dict[Hashable, str] = {}
@@ -126,7 +126,9 @@ class Bundle:
                 raise UnsupportedError(
                     f"it uses {name}, which its file does not define in one plain statement"
                 )
-            section = Section.DRIVER if module.startswith("odearena.") else Section.LIBRARY
+            section = (
+                ProgramSection.DRIVER if module.startswith("odearena.") else ProgramSection.LIBRARY
+            )
             self.copy(module, name, self.claim(name, key), section)
         return self._names[key]
 
@@ -135,7 +137,7 @@ class Bundle:
         module: str,
         name: str,
         new_name: str,
-        section: Section,
+        section: ProgramSection,
         resolve: Callable[[str], str | None] = lambda name: None,
     ) -> None:
         """Copies a definition under a new name. `resolve` may give the names that it uses."""
@@ -159,14 +161,14 @@ class Bundle:
         self,
         name: str,
         text: str,
-        section: Section,
+        section: ProgramSection,
         resolve: Callable[[str], str],
         module: str = "",
         *,
         uses_members: bool = True,
     ) -> None:
         """Adds a definition, whose global names `resolve` turns into those of the program."""
-        definition = self.definitions[name] = Definition(section)
+        definition = self.definitions[name] = TopLevel(section)
         source = definitions.parsed(text, module)
         if uses_members and _IMPORT_OF_ODEARENA.search(source.text):
             raise UnsupportedError(f"{name} imports odearena; do that at the top of its file")
@@ -185,19 +187,19 @@ class Bundle:
         eager = (use for use in source.uses if use.is_eager and isinstance(use.node.ctx, ast.Load))
         definition.needs = tuple(names[use.node.id] for use in eager)
 
-    def in_order(self) -> dict[Section, list[str]]:
+    def in_order(self) -> dict[ProgramSection, list[str]]:
         """Gives the definitions of each section, where each follows all that it needs to be run."""
-        texts: dict[Section, list[str]] = {section: [] for section in Section}
+        texts: dict[ProgramSection, list[str]] = {section: [] for section in ProgramSection}
         begun: set[str] = set()
 
-        def add(name: str, section: Section) -> None:
+        def add(name: str, section: ProgramSection) -> None:
             if name in self.definitions and name not in begun:
                 begun.add(name)
                 for needed in self.definitions[name].needs:
                     add(needed, section)
                 texts[section].append(self.definitions[name].text)
 
-        for section in Section:
+        for section in ProgramSection:
             for name, definition in self.definitions.items():
                 if definition.section == section:
                     add(name, section)

@@ -125,15 +125,17 @@ def in_precision(function: Function) -> Function:
     return call
 
 
-def only_in_float64(function: Function) -> Function:
-    """Refuses to let JAX compute in float32 what was checked in float64."""
-    import jax.numpy as jnp
+def compiled_once(function: Function) -> Function:
+    """Compiles it, and refuses to let JAX compute in float32 what was checked in float64."""
+    import jax
+
+    compiled = jax.jit(function)
 
     @wraps(function)
     def call(p: Any) -> Any:
-        if jnp.result_type(float) != jnp.float64:
+        if IS_FLOAT64 and jax.numpy.result_type(float) != np.float64:
             raise TypeError('call jax.config.update("jax_enable_x64", True) first')
-        return function(jnp.asarray(p, float))
+        return compiled(jax.numpy.asarray(p, np.float64 if IS_FLOAT64 else np.float32))
 
     return call
 

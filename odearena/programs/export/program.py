@@ -17,7 +17,7 @@ from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.programs.contract import Backend, Driver, Settings
 from odearena.programs.export import frame
-from odearena.programs.export.bundle import Bundle, Section, import_lines
+from odearena.programs.export.bundle import Bundle, ProgramSection, import_lines
 from odearena.programs.export.definitions import Import
 from odearena.programs.export.expressions import literal
 from odearena.programs.export.values import Values
@@ -27,12 +27,17 @@ from odearena.programs.total import printed_prior
 
 _MOST_LISTED = 256  # numbers in the text; with more, the arrays go into a file beside it
 _ENTRIES = ("objective", "loss_and_gradient", "simulate", "fit", "main")
+_DECORATORS_IN_JAX = {
+    "objective": "compiled_once",
+    "loss_and_gradient": "in_precision",
+    "simulate": "in_precision",
+}
 _HEADINGS = {
-    Section.MODEL: "The model: t is the time, y the state, u the inputs and p the parameters.",
-    Section.LIBRARY: "The call of the library.",
-    Section.DRIVER: "From that call to the loss and its gradient.",
-    Section.USE: "The functions to use.",
-    Section.DATA: "The settings and the data. The weights make the loss a mean over all readings.",
+    ProgramSection.MODEL: "The model, of the time t, state y, inputs u and parameters p.",
+    ProgramSection.LIBRARY: "The call of the library.",
+    ProgramSection.DRIVER: "From that call to the loss and its gradient.",
+    ProgramSection.USE: "The functions to use.",
+    ProgramSection.DATA: "The settings and the data. The weights make the loss a mean.",
 }
 _INTRODUCTION = """\
 Run it plainly for a fit. With --check it prints the loss and its gradient at the guess, and with
@@ -90,7 +95,7 @@ def exported_program(
         drivers.append(part.solver.driver())
     dialect = "casadi" if isinstance(drivers[0], CasadiDriver) else backend.framework
     given = _functions(problem, objective, dialect) | _constants(problem, objective, settings)
-    decorators = _decorators(dialect, settings)
+    decorators = _DECORATORS_IN_JAX if dialect == "jax" else {}
     with_weights = {
         id(part.experiment): replace(part.experiment, weights=part.weights)
         for part in objective.parts
@@ -116,7 +121,8 @@ def exported_program(
     if sum(array.size for array in values.arrays.values()) <= _MOST_LISTED:
         listed_bundle, listed_values = gather(members, "")
         if not listed_values.arrays:
-            bundle, values = listed_bundle, listed_values
+            bundle = listed_bundle
+            values = listed_values
     text = _text(bundle, _docstring(backend, dialect), set_up)
     modules = {entry.module.partition(".")[0] for entry in bundle.imports}
     if not values.arrays:
@@ -142,7 +148,7 @@ def _functions(problem: Problem, objective: Objective, dialect: Any) -> dict[str
         "driver_at": frame.driver_at,
         "driver_of": frame.driver_of_member if has_stacks else frame.driver_of_single,
         "in_precision": frame.in_precision,
-        "only_in_float64": frame.only_in_float64,
+        "compiled_once": frame.compiled_once,
         "outputs": in_numpy.outputs,
         "residuals": in_numpy.residuals,
     }
@@ -199,15 +205,6 @@ def _known_spans(problem: Problem) -> Array:
     return np.array(spans)
 
 
-def _decorators(dialect: str, settings: Settings) -> dict[str, str]:
-    if dialect != "jax":
-        return {}
-    decorators = {"loss_and_gradient": "in_precision", "simulate": "in_precision"}
-    if settings.dtype == "float64":
-        decorators["objective"] = "only_in_float64"
-    return decorators
-
-
 class _Frame:
     """Copies the frame's functions into a bundle, and gives each name that they use its value."""
 
@@ -244,7 +241,9 @@ class _Frame:
         if name in self._bundle.definitions:
             return name
         if inspect.isroutine(value) or hasattr(value, "__wrapped__"):
-            self._bundle.copy(frame.__name__, value.__name__, name, Section.USE, self._resolve)
+            self._bundle.copy(
+                frame.__name__, value.__name__, name, ProgramSection.USE, self._resolve
+            )
             if decorator := self._decorators.get(name):
                 definition = self._bundle.definitions[name]
                 definition.text = f"@{self._resolve(decorator)}\n{definition.text}"

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.programs.export.bundle import Bundle, Section
+from odearena.programs.export.bundle import Bundle, ProgramSection
 from odearena.programs.export.definitions import Import
 from odearena.programs.export.expressions import (
     LONGEST_LISTED,
@@ -117,7 +117,9 @@ class Values:
                 used[name] = self.variable(name, self.expression(value, name))
         name = self._bundle.claim(function.__name__, (function.source, *used.items()))
         if name not in self._bundle.definitions:
-            self._bundle.define(name, function.source, Section.MODEL, lambda x: used.get(x, x))
+            self._bundle.define(
+                name, function.source, ProgramSection.MODEL, lambda x: used.get(x, x)
+            )
         return name
 
     def folded(self, values: Sequence[Any], label: str) -> Expression:
@@ -147,9 +149,9 @@ class Values:
     def assign(self, name: str, expression: Expression) -> None:
         if isinstance(expression, Call):
             expression = dataclasses.replace(expression, variable="")
-        self._define(name, laid_out(self._written(expression), f"{name} = "), Section.DATA)
+        self._define(name, laid_out(self._written(expression), f"{name} = "), ProgramSection.DATA)
 
-    def _define(self, name: str, text: str, section: Section) -> None:
+    def _define(self, name: str, text: str, section: ProgramSection) -> None:
         if "np." in text:
             self._bundle.imported(Import("numpy", "", "np"))
         self._bundle.define(name, text, section, lambda used: used, uses_members=False)
@@ -173,7 +175,7 @@ class Values:
         if isinstance(value, str) and "\n" in value and re.fullmatch(r"[\n !#-\[\]-~]*", value):
             # Such a text is the model in a library's own language, and has no quote or backslash.
             name = self._bundle.claim(datum.label.upper(), datum)
-            self._define(name, f'{name} = """\\\n{value}"""', Section.MODEL)
+            self._define(name, f'{name} = """\\\n{value}"""', ProgramSection.MODEL)
             return name
         if not isinstance(value, np.ndarray):
             return literal(value)
@@ -221,5 +223,5 @@ class Values:
         name = self._bundle.claim("DATA", "the data file")
         path = self._bundle.imported(Import("pathlib", "Path"))
         text = f"{name} = dict(np.load({path}(__file__).with_name({literal(self._data_file)})))"
-        self._define(name, text, Section.DATA)
+        self._define(name, text, ProgramSection.DATA)
         return name

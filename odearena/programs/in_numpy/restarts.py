@@ -22,7 +22,7 @@ Trajectory = Callable[[Array], tuple[Array, Any]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Scaling:
+class Rescaling:
     """The library solves in the time (t − t0) / span, and gets p / units for p."""
 
     t0: float
@@ -62,7 +62,7 @@ def without_slopes(function: Function, s: None, *arguments: Any) -> tuple[Array,
 
 
 def from_fixed_state(
-    experiment: Experiment, *, solve: Lazy, y0: Array, scaling: Scaling
+    experiment: Experiment, *, solve: Lazy, y0: Array, scaling: Rescaling
 ) -> Trajectory:
     """Solves in one call of the library, from a state that does not depend on p."""
     stretches = [scaling.stretch(segment) for segment in experiment.segments]
@@ -72,7 +72,7 @@ def from_fixed_state(
 
 
 def unbroken(
-    experiment: Experiment, *, solve: Lazy, initial: Function, states: int, scaling: Scaling
+    experiment: Experiment, *, solve: Lazy, initial: Function, states: int, scaling: Rescaling
 ) -> Trajectory:
     """Solves in one call of the library."""
     stretches = [scaling.stretch(segment) for segment in experiment.segments]
@@ -87,7 +87,7 @@ def restarting(
     solve: Lazy,
     initial: Function,
     states: int,
-    scaling: Scaling,
+    scaling: Rescaling,
     jump: Function | None = None,
     switches: Function | None = None,
 ) -> Trajectory:
@@ -127,7 +127,7 @@ class AcrossSwitches:
     rate: Function  # has a further input for each switch, which is 1 after it
 
     def __call__(
-        self, solve: Function, scaling: Scaling, segment: Segment, y: Array, s: Any, p: Array
+        self, solve: Function, scaling: Rescaling, segment: Segment, y: Array, s: Any, p: Array
     ) -> tuple[Array, Any]:
         level = np.append(segment.level, np.zeros(self.count))
         times, moves = self.switch_times(s, segment.times[0], y, level, p)

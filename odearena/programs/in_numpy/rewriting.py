@@ -12,13 +12,13 @@ from odearena.model.graph import Graph
 from odearena.model.guard import guard_branches
 from odearena.model.model import Model, Parameter, with_rate
 from odearena.model.vectorised import vectorised
-from odearena.programs.in_numpy.restarts import Scaling, WithSlopes
+from odearena.programs.in_numpy.restarts import Rescaling, WithSlopes
 
 # Up to so many nodes, a NumPy call for each is no slower than a table of them, and can be read.
 _MOST_PRINTED = 80
 
 
-def scaled(model: Model, scaling: Scaling, u: Array | None, y0: Array | None) -> Model:
+def scaled(model: Model, scaling: Rescaling, u: Array | None, y0: Array | None) -> Model:
     """Gives the model in the library's time and units, with inputs that are constant on a segment.
 
     A ramp becomes two inputs, its value at the time 0 and its slope. Given their values `u`, the

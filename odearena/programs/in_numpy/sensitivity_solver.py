@@ -15,7 +15,7 @@ from odearena.model.model import Model
 from odearena.model.timed_switches import timed_switches
 from odearena.programs.contract import Solver
 from odearena.programs.in_numpy import restarts, rewriting
-from odearena.programs.in_numpy.restarts import Scaling, Trajectory
+from odearena.programs.in_numpy.restarts import Rescaling, Trajectory
 from odearena.programs.in_numpy.sensitivity_driver import ChainRuleDriver, QuadraticDriver
 from odearena.programs.lazy import Lazy
 from odearena.programs.smooth import on_placed_data
@@ -124,7 +124,7 @@ def _trajectory(
     # Only the error control of the sensitivities needs parameters near 1.
     units = np.array([each.size if sensitivities else 1.0 for each in model.parameters])
     t0 = float(experiment.times[0])
-    scaling = Scaling(t0=t0, span=span, units=units, has_ramps=bool(experiment.slopes.any()))
+    scaling = Rescaling(t0=t0, span=span, units=units, has_ramps=bool(experiment.slopes.any()))
     switches = timed_switches(model, experiment)
     has_breaks = bool(switches or model.events)
     has_fixed_start = "p" not in Graph(model.nodes).depends_on(model.initial_nodes)
