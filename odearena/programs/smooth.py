@@ -1,17 +1,48 @@
 """What the drivers share in handing a library one smooth problem at a time."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from odearena.model.arrays import Array
 from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment
 from odearena.model.model import Model
+from odearena.programs.contract import Settings
 
+if TYPE_CHECKING:
+    import jax
+
+_Array = TypeVar("_Array")
 _Result = TypeVar("_Result")
 
 # The first of so many pieces is short, and is tried in one step.
 MANY_PIECES = 10
+
+
+class SmoothSolve(Protocol[_Array]):
+    """A library's solve of dy/dt = rate(t, y, u, p), in NumPy or in PyTorch."""
+
+    def __call__(
+        self,
+        rate: Function,
+        y0: _Array,
+        times: _Array,
+        u: Any,
+        p: Any,
+        settings: Settings,
+        first_step: float | None,
+        /,
+    ) -> tuple[_Array, int]:
+        """Gives the states at all the times, and its number of steps or 0."""
+
+
+class SmoothJaxSolve(Protocol):
+    """A library's solve of dy/dt = rate(t, y, u, p), in JAX."""
+
+    def __call__(
+        self, rate: Function, y0: "jax.Array", times: Any, u: Any, p: Any, settings: Settings, /
+    ) -> "tuple[jax.Array, jax.Array | bool, jax.Array | int]":
+        """Gives the states at all the times, whether the steps ran out, and their number or 0."""
 
 
 def ramped(rate: Function, t: Any, y: Any, ramp: tuple[Any, Any, Any], p: Any) -> Any:

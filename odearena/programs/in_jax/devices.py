@@ -9,9 +9,12 @@ import sys
 from contextlib import suppress
 from importlib.metadata import entry_points
 from logging.handlers import BufferingHandler
-from typing import Any
+from typing import TYPE_CHECKING
 
 from odearena.base.errors import UnavailableError, as_clause
+
+if TYPE_CHECKING:
+    import jax
 
 _GPU_PLATFORMS = ("cuda", "rocm", "oneapi")
 _NO_SUCH_PLATFORM = "Unknown backend"  # JAX's error begins so, whatever the cause was.
@@ -19,7 +22,7 @@ _NO_SUCH_PLATFORM = "Unknown backend"  # JAX's error begins so, whatever the cau
 _causes: dict[str, str] = {}
 
 
-def jax_device(device: str) -> Any:
+def jax_device(device: str) -> "jax.Device":
     """Gives JAX's own object for a device that is spelt as in Settings, such as "gpu:1".
 
     If JAX has no such device, this raises an error that makes the row `unavailable`.
@@ -114,7 +117,7 @@ def _told(error: BaseException) -> str:
     return f"{message} ({_told(error.__cause__)})" if error.__cause__ else message
 
 
-def jax_label(array: Any) -> str:
+def jax_label(array: "jax.Array") -> str:
     """Gives the device that holds a JAX array, spelt as in Settings."""
     import jax
 

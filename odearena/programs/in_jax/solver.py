@@ -23,18 +23,21 @@ from odearena.programs.contract import Adam, Settings, Solver, TrainingSteps, Wo
 from odearena.programs.in_jax import restarts
 from odearena.programs.in_jax.devices import jax_device, jax_label
 from odearena.programs.in_jax.driver import JaxDriver, JaxStackDriver, in_reverse_too, packed
-from odearena.programs.smooth import is_unbroken, on_placed_data
+from odearena.programs.smooth import SmoothJaxSolve, is_unbroken, on_placed_data
 from odearena.programs.stack import ONE_STATE, Stack
 from odearena.programs.training_steps import jax_training
 
+# From y0 and p to the states, whether the steps ran out, and perhaps their number.
+WholeTrajectory = Callable[..., tuple[Any, ...]]
+
 
 def jax_solver(
-    trajectory: Function,
+    trajectory: SmoothJaxSolve | WholeTrajectory,
     model: Model,
     experiment: Experiment,
     settings: Settings,
     *,
-    forward_mode: Function | None = None,
+    forward_mode: SmoothJaxSolve | WholeTrajectory | None = None,
     takes_tolerances: bool = False,
     tables: Callable[[Experiment], Any] | None = None,
     backward_failure: str = "",

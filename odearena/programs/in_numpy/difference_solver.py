@@ -21,14 +21,14 @@ from odearena.programs.in_numpy.difference_driver import (
     on_one_vector,
     stacked_initial,
 )
-from odearena.programs.smooth import is_unbroken, on_placed_data
+from odearena.programs.smooth import SmoothSolve, is_unbroken, on_placed_data
 from odearena.programs.stack import ONE_STATE, Stack
 
 _FEWEST_STACKED = 8  # members of a model in single numbers, for NumPy to beat a loop over floats
 
 
 def difference_solver(
-    solve: Function,
+    solve: SmoothSolve[Array],
     model: Model,
     experiment: Experiment,
     settings: Settings,

@@ -25,7 +25,7 @@ from odearena.programs.in_torch.restarts import (
     TorchPiece,
     Unbroken,
 )
-from odearena.programs.smooth import is_unbroken, on_placed_data
+from odearena.programs.smooth import SmoothSolve, is_unbroken, on_placed_data
 from odearena.programs.stack import ONE_STATE, Stack
 from odearena.programs.training_steps import torch_training
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def torch_solver(
-    trajectory: Callable[..., Any],
+    trajectory: SmoothSolve[Tensor] | Callable[..., Tensor],
     model: Model,
     experiment: Experiment,
     settings: Settings,
