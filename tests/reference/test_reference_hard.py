@@ -129,7 +129,7 @@ def test_a_stiff_model_with_a_parameter_for_each_of_many_states():
 def test_a_wrong_rule_of_differentiation_never_gives_a_wrong_answer(
     make_problem, monkeypatch, parameters
 ):
-    right = derivative._slopes
+    right = derivative.slopes
 
     def wrong(graph, node):
         factor = graph.constant(1.0001 if graph.nodes[node].op == "tanh" else 1)
@@ -138,7 +138,7 @@ def test_a_wrong_rule_of_differentiation_never_gives_a_wrong_answer(
     others = [f"c{k}" for k in range(parameters - 1)]
     extra = "\n".join(f"{name} = {{ guess = 0.01 }}" for name in others)
     toml = one_state(f"-tanh({' + '.join(['k', *others])})*y", extra=extra)
-    monkeypatch.setattr(derivative, "_slopes", wrong)
+    monkeypatch.setattr(derivative, "slopes", wrong)
     with pytest.raises(NoReferenceError, match="derivatives of two independent solves differ"):
         solve_at_guess(make_problem(toml, DECAY_DATA), identify=False)
 

@@ -87,7 +87,10 @@ def parts() -> list[Any]:
 def gradient_of_one(p: Array) -> tuple[float, Array]:
     """Gives the mean square of the residuals and its gradient, from and to NumPy."""
     _, function, data = parts()[0]
-    return function(np.asarray(p, float).reshape(GUESS.shape), data)  # type: ignore[no-any-return]
+    p = np.asarray(p, float)
+    if p.ndim != 1 or len(p) != len(NAMES):
+        raise ValueError(f"p should be a vector of {len(NAMES)} parameters")
+    return function(p, data)  # type: ignore[no-any-return]
 
 
 def gradient_of_all(p: Array) -> tuple[float, Array]:
