@@ -45,7 +45,7 @@ def ratios(intervals: Sequence[Interval], styles: dict[str, Style]) -> Figure:
     steps = (1,) if high > 100 else (1, 2, 5) if high / low > 4 else (1, 1.2, 1.5, 2, 3, 5, 7, 9)
     axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=8))
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}×" if x >= 10 else f"{x:g}×")
-    axes.set(yticks=[], xlabel="time over the fastest's, with its 95% interval")
+    axes.set(yticks=[], xlabel="time over the fastest's, with its interval")
     return figure
 
 

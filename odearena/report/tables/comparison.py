@@ -16,7 +16,8 @@ from odearena.store.study import Study
 
 _LEGEND = (
     "The warm time is the median of n rounds, and ± is half of their interquartile range. The "
-    "ratio is that time over the fastest ok row's, with its 95% interval. The first call includes "
+    "ratio is that time over the fastest ok row's, with its 95% interval, or its 99% one if the "
+    "two took no turns. The first call includes "
     "building and compiling. Work counts the steps of the forward solve at the guess, or else all "
     "evaluations of the rate. Memory is what one warm call adds.",
     "Errors are relative, and are measured against an independent reference. An error of < floor "
