@@ -44,6 +44,21 @@ NETWORKS = ["pinn-jax", "pinn-torch"]
 CORE = ["pendulum", "pinn-pendulum", "pvtol"]
 
 DECAY_DATA = "t,y\n0,2\n1,1.2130613194\n2,0.7357588823\n"  # 2 exp(−t/2)
+TEN_DECAYS = """
+    [parameters]
+    k = { guess = 1.0 }
+    [states]
+    y = { initial = { column = "y" }, rate = "-k*y" }
+    [observe]
+    y = "y"
+    [data]
+    file = "data.csv"
+    time = "t"
+    group = "id"
+"""
+TEN_DECAYS_DATA = "id,t,y\n" + "".join(
+    f"{k},{t},{(1 + k) * np.exp(-t / 2):.12g}\n" for k in range(10) for t in range(3)
+)
 
 
 def one_state(rate="-k*y", *, initial=2, observe='"y"', k="{ guess = 1 }", top="", extra=""):

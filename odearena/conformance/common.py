@@ -57,7 +57,7 @@ def awkward_problem(*, experiments: int = 1, **changes: object) -> Problem:
 
 
 def aligned_problem() -> Problem:
-    """The same model with eight experiments at the same times, of which one lacks two rows."""
+    """Gives a problem of eight experiments at the same times, of which one lacks two rows."""
     first = pd.DataFrame(_ROWS, dtype=float)
     tables = [(first * (1 + number / 20)).assign(t=first["t"], run=number) for number in range(8)]
     tables[1] = tables[1].drop(index=[2, 4])

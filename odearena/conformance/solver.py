@@ -162,7 +162,7 @@ class SolverChecks:
         return _check_gradient(tight, self._problem)
 
     def _blow_up(self) -> str:
-        """With c = 2, the term c x² sends x to infinity before the last reading."""
+        """Solves at c = 2, where the term c x² sends x to infinity before the last reading."""
         try:
             with np.errstate(all="ignore"):
                 outputs = self._objective.outputs(np.array([0.8, 1.5, 2.0]))

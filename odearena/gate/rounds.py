@@ -28,7 +28,7 @@ def inconclusive_checks(_: Judge, row: RowVerdict) -> list[str]:
 
 
 def until_regressed(judge: Judge, row: RowVerdict) -> list[str]:
-    """The same checks as `inconclusive_checks`, but none once the row has regressed."""
+    """Gives the row's inconclusive checks, or none once the row has regressed."""
     return [] if row.verdict == "regressed" else inconclusive_checks(judge, row)
 
 

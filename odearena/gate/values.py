@@ -30,7 +30,7 @@ def row_value(check: Check, values: list[float]) -> float:
 
 
 def time_samples(check: Check, outcomes: list[Outcome]) -> list[list[float]]:
-    """For each process, its warm rounds, or its first call if that was made from cold."""
+    """Gives each process's warm rounds, or its first call if that was made from cold."""
     if check.name == "warm":
         return [outcome.samples for outcome in outcomes]
     return [
@@ -45,7 +45,7 @@ def reference_error(row: Measurement) -> float:
 
 
 def predecessors(rows: dict[RowKey, Measurement]) -> dict[RowKey, tuple[RowKey, ...]]:
-    """For each row, the rows that its process measured before it.
+    """Maps each row to the rows that its process measured before it.
 
     What a process has already done decides a row's first call and its peak memory.
     """

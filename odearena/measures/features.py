@@ -101,7 +101,7 @@ def sighting(point: SolvedPoint, outputs: Callable[[], Array]) -> Sighting:
 def _by_experiment(
     point: SolvedPoint, errors: Array
 ) -> Iterator[tuple[list[BriefFeature], Array, Array]]:
-    """For each experiment with features: those features, its error, and a row for each effect.
+    """Gives the features, the error and a row for each effect, of each experiment that has any.
 
     The error and the effects are divided by their column's spread, so that all columns count alike.
     """

@@ -36,7 +36,7 @@ class Score:
     overlooked: str = ""
 
     def located(self, where: str) -> "Score":
-        """The same score, with a complaint that begins by saying where it arose."""
+        """Gives the score with a complaint that begins by saying where it arose."""
         if not self.complaint:
             return self
         return replace(self, complaint=f"{where}, {self.complaint}")

@@ -218,7 +218,7 @@ def _with_reference(problem: Problem, step: CheckedStep) -> PartialGradient:
 
 
 def _asked_again(step: PartialGradient, tol: float, context: ScoringContext) -> PartialGradient:
-    """The same step, with the loss and gradient that the backend gives at another tolerance."""
+    """Gives the step with the backend's loss and gradient at another tolerance."""
     p = step.right.parameters
     about = (step.where, p.tobytes())
     loss, gradient = context.ask(

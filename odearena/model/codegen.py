@@ -93,7 +93,7 @@ def generate_split(
 def generate_for_lists(
     graph: Graph, roots: Sequence[int], *, name: str, labels: Labels
 ) -> tuple[Function, Function]:
-    """For a rate without arrays: `split(p)`, which makes a list, and the rate that takes it.
+    """Prints `split(p)`, which makes a list, and a rate without arrays that takes that list.
 
     The rate's arguments are t, y, u and that list. It also takes u as a list, and it gives a list.
     """

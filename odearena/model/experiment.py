@@ -173,11 +173,11 @@ class Design:
     begins: float | None = None
 
     def with_rows(self, rows: Indices) -> "Design":
-        """The same design with only those rows."""
+        """Gives the design with only those rows."""
         return replace(self, times=self.times[rows], weights=self.weights[rows])
 
     def at_times(self, times: Array) -> "Design":
-        """The same design with rows at other times.
+        """Gives the design with rows at other times.
 
         Each has a reading in every column that has any, weighted as those around it are.
         """

@@ -6,7 +6,7 @@ from itertools import islice
 import many_experiments
 import numpy as np
 import pytest
-from support import command, rows_of
+from support import TEN_DECAYS, TEN_DECAYS_DATA, command, rows_of
 
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
@@ -112,22 +112,7 @@ def test_jax_and_torch_follow_the_same_losses_on_the_hybrid_model():
     assert in_jax[-1] < in_jax[0] / 2
 
 
-DECAYS = """
-    score = []
-    [parameters]
-    k = { guess = 1.0 }
-    [states]
-    y = { initial = { column = "y" }, rate = "-k*y" }
-    [observe]
-    y = "y"
-    [data]
-    file = "data.csv"
-    time = "t"
-    group = "id"
-"""
-DATA = "id,t,y\n" + "".join(
-    f"{k},{t},{(1 + k) * np.exp(-t / 2):.12g}\n" for k in range(10) for t in range(3)
-)
+DECAYS = f"score = []{TEN_DECAYS}"
 FAULTS = """
 import numpy as np
 from odearena import Backend, Solver
@@ -158,7 +143,11 @@ BACKENDS = [
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    for name, text in (("decays.toml", DECAYS), ("data.csv", DATA), ("faults.py", FAULTS)):
+    for name, text in (
+        ("decays.toml", DECAYS),
+        ("data.csv", TEN_DECAYS_DATA),
+        ("faults.py", FAULTS),
+    ):
         (folder / name).write_text(text)
     words = ["-b", "faults.py", "-b", "torchdiffeq-backprop", "--measure=train", "--out=out"]
     words += ["--steps=24", "--lr=0.02", "--minibatch=4", "--max-steps=500"]
@@ -229,7 +218,7 @@ def test_the_target_is_met_at_the_first_step_within_it_and_the_gate_sees_the_los
 
 def test_a_held_out_experiment_without_a_solution_gives_no_target(make_problem):
     toml = DECAYS.replace("-k*y", "k*y^2/19.5")  # from 10, it has a pole before t = 2
-    cell = Cell(make_problem(toml, DATA), builtin_backends()["scipy-lsoda-fd"])
+    cell = Cell(make_problem(toml, TEN_DECAYS_DATA), builtin_backends()["scipy-lsoda-fd"])
     training = TimedTraining(solver_builder(cell, 1.0))
     training.step(lambda step: step(), checked=True)
     found = HeldOutCurve(training, deadline=np.inf).columns()
@@ -239,15 +228,16 @@ def test_a_held_out_experiment_without_a_solution_gives_no_target(make_problem):
 
 def test_one_long_record_among_short_ones_is_not_the_length_of_every_step(make_problem):
     long = "".join(f"long,{t},{np.exp(-t / 2)}\n" for t in np.linspace(0, 2, 400))
-    assert (
-        losses_of(make_problem(DECAYS, DATA + long), "torchode-tsit5", steps=1)[1].batching
-        == "loop"
-    )
+    problem = make_problem(DECAYS, TEN_DECAYS_DATA + long)
+    assert losses_of(problem, "torchode-tsit5", steps=1)[1].batching == "loop"
 
 
 def test_a_row_of_several_experiments_has_a_definition_of_its_own(make_problem):
     ref = builtin_backends()["scipy-fd"]
-    for problem, definition in ((make_problem(DECAYS, DATA), 3), (load_problem("pendulum"), 2)):
+    for problem, definition in (
+        (make_problem(DECAYS, TEN_DECAYS_DATA), 3),
+        (load_problem("pendulum"), 2),
+    ):
         assert Task(Cell(problem, ref), "gradient").identity()["definition"] == definition
 
 
@@ -257,8 +247,8 @@ def test_training_is_measured_unasked_only_where_there_is_no_fit(make_problem):
     def by_default(problem):
         return [task.measure for task in tasks_of(Cell(problem, ref))]
 
-    assert by_default(make_problem(DECAYS, DATA)) == ["gradient", "solve", "train"]
-    scored = make_problem(DECAYS.replace("score = []", ""), DATA)
+    assert by_default(make_problem(DECAYS, TEN_DECAYS_DATA)) == ["gradient", "solve", "train"]
+    scored = make_problem(DECAYS.replace("score = []", ""), TEN_DECAYS_DATA)
     assert by_default(scored) == ["gradient", "solve", "fit"]
     single = Task(Cell(load_problem("pendulum"), ref), "train")
     assert "needs several experiments" in single.obstacle()

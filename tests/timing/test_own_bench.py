@@ -7,23 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, TEN_DECAYS, TEN_DECAYS_DATA
 
-DECAYS = """
-    [parameters]
-    k = { guess = 1.0 }
-    [states]
-    y = { initial = { column = "y" }, rate = "-k*y" }
-    [observe]
-    y = "y"
-    [data]
-    file = "data.csv"
-    time = "t"
-    group = "id"
-"""
-DATA = "id,t,y\n" + "".join(
-    f"{k},{t},{(1 + k) * np.exp(-t / 2):.12g}\n" for k in range(10) for t in range(3)
-)
 CLOSED_FORM = """
 import numpy as np
 from odearena import Backend, Solver
@@ -72,8 +57,8 @@ def test_at_points(trial):
 
 
 def test_each_way_to_time_and_score_records_its_row(tmp_path, write_problem):
-    fitted = write_problem(DECAYS, DATA, "fitted")
-    trained = write_problem("    score = []" + DECAYS, DATA, "trained")
+    fitted = write_problem(TEN_DECAYS, TEN_DECAYS_DATA, "fitted")
+    trained = write_problem("    score = []" + TEN_DECAYS, TEN_DECAYS_DATA, "trained")
     (tmp_path / "closed.py").write_text(CLOSED_FORM)
     (benches := tmp_path / "benches").mkdir()
     conftest = (ROOT / "benches" / "conftest.py").read_text()
