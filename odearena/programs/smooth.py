@@ -51,6 +51,11 @@ def ramped(rate: Function, t: Any, y: Any, ramp: tuple[Any, Any, Any], p: Any) -
     return rate(t, y, level + slope * (t - start), p)
 
 
+def easy_span_after(span: float, steps: int) -> float:
+    """After a piece of two steps at most, any piece up to this long is tried in one step."""
+    return 1.01 * span if steps <= 2 else 0.0
+
+
 def is_unbroken(model: Model, experiment: Experiment) -> bool:
     """Tells whether the whole record is one solve, of a rate that uses no inputs."""
     return len(experiment.levels) == 1 and not model.has_inputs and not model.events

@@ -18,7 +18,7 @@ from odearena.model.arrays import Array
 from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment
 from odearena.model.model import Model
-from odearena.model.timed_switches import timed_switches
+from odearena.model.timed_switches import TimedSwitches, timed_switches
 from odearena.programs.contract import Adam, Settings, Solver, TrainingSteps, Work
 from odearena.programs.in_jax import restarts
 from odearena.programs.in_jax.devices import jax_device, jax_label
@@ -85,9 +85,10 @@ def jax_solver(
     forwards = forward_mode is trajectory
     if smooth:
         has_own_times = experiment.times.ndim > 1
-        vmap = vmap or has_own_times or timed_switches(model, experiment) is not None
+        switches = timed_switches(model, experiment)
+        vmap = vmap or has_own_times or switches is not None
         one_state = is_stack and not vmap
-        whole, tables = _restarts(model, experiment, settings, one_state, repeats_times)
+        whole, tables = _restarts(model, switches, experiment, settings, one_state, repeats_times)
     else:
         whole = partial(_whole, takes_tolerances=takes_tolerances, takes_tables=tables is not None)
     functions = model.functions("jax", batched=is_stack)
@@ -111,10 +112,14 @@ def jax_solver(
 
 
 def _restarts(
-    model: Model, experiment: Experiment, settings: Settings, one_state: bool, repeats_times: bool
+    model: Model,
+    switches: TimedSwitches | None,
+    experiment: Experiment,
+    settings: Settings,
+    one_state: bool,
+    repeats_times: bool,
 ) -> tuple[Callable[[Function], Function], Callable[[Experiment], Any]]:
     """Gives what makes the simplest possible trajectory of a smooth solve, and its tables."""
-    switches = timed_switches(model, experiment)
     smooth_model = switches.smooth if switches else model
     split, rate = smooth_model.stacked_rate("jax") if one_state else smooth_model.split_rate("jax")
     shared: dict[str, Any] = {"rate": rate, "split": split, "settings": settings}

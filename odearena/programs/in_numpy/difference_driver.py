@@ -16,7 +16,7 @@ from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment, Segment
 from odearena.model.timed_switches import cut_at_switches
 from odearena.programs.contract import Settings
-from odearena.programs.smooth import MANY_PIECES, ramped
+from odearena.programs.smooth import MANY_PIECES, easy_span_after, ramped
 from odearena.programs.stack import as_slice
 
 _AT_ONCE = 64  # parameters whose residuals are computed together
@@ -160,8 +160,7 @@ class RestartingDifferenceDriver(DifferenceDriver):
                 total += steps
                 if total > self.settings.max_steps:
                     raise SolverError.step_limit(self.settings.max_steps)
-                # After a piece of two steps at most, one as long is tried in one step.
-                easy_span = 1.01 * span if steps <= 2 else 0.0
+                easy_span = easy_span_after(span, steps)
         return np.concatenate(states)
 
 

@@ -18,7 +18,7 @@ from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment, Segment
 from odearena.model.timed_switches import cut_at_switches
 from odearena.programs.contract import Settings
-from odearena.programs.smooth import MANY_PIECES
+from odearena.programs.smooth import MANY_PIECES, easy_span_after
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -127,8 +127,7 @@ class Restarts(Unbroken):
             ys, steps = self.through(piece, y, p, parts, settings, first_step)
             states.append(ys)
             total += steps
-            # After a piece of two steps at most, one as long is tried in one step.
-            easy_length = 1.01 * piece.length if steps <= 2 else 0.0
+            easy_length = easy_span_after(piece.length, steps)
         return torch.cat(states), total
 
 
