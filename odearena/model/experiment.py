@@ -190,6 +190,12 @@ class Design:
         return replace(self, times=times, weights=weights)
 
 
+def distinct_times(times: Array) -> Array:
+    """Sorts times, and drops those that leave no room for a step, as 0.1 + 0.2 does after 0.3."""
+    times = np.unique(times)
+    return times[np.diff(times, prepend=-np.inf) > 4 * np.spacing(np.abs(times))]
+
+
 def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
     """Sorts the design's rows with their readings, and cuts its time into segments."""
     t0 = design.t0
@@ -200,10 +206,7 @@ def lay_out(design: Design, readings: Array | float = 0.0) -> Experiment:
     readings = np.where(design.weights > 0, readings, 0.0)[order]
     switches = np.concatenate([np.empty(0), *(signal.switches() for signal in signals)])
     switches = switches[(switches > t0) & (switches < times[-1])]
-
-    # Times that differ by rounding alone (0.3 and 0.1 + 0.2) leave no room for a step.
-    grid = np.unique(np.concatenate([[t0], times, switches]))
-    grid = grid[np.diff(grid, prepend=-np.inf) > 4 * np.spacing(np.abs(grid))]
+    grid = distinct_times(np.concatenate([[t0], times, switches]))
 
     def place(t: Array) -> Indices:
         return np.searchsorted(grid, t, side="right") - 1

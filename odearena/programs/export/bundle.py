@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cache
 from itertools import count
@@ -26,11 +26,12 @@ _IMPORT_OF_ODEARENA = re.compile(r"^\s*(from|import) odearena\b", re.MULTILINE)
 class ProgramSection(IntEnum):
     """The parts of a program, in their order."""
 
-    MODEL = 1
-    LIBRARY = 2
-    DRIVER = 3
-    USE = 4
-    DATA = 5
+    PROBLEM = 1
+    MODEL = 2
+    LIBRARY = 3
+    DRIVER = 4
+    USE = 5
+    DATA = 6
 
 
 @dataclass
@@ -186,6 +187,10 @@ class Bundle:
         definition.text = definitions.renamed(source, names)
         eager = (use for use in source.uses if use.is_eager and isinstance(use.node.ctx, ast.Load))
         definition.needs = tuple(names[use.node.id] for use in eager)
+
+    def move(self, name: str, section: ProgramSection) -> None:
+        """Puts a definition at the end of that section."""
+        self.definitions[name] = replace(self.definitions.pop(name), section=section)
 
     def in_order(self) -> dict[ProgramSection, list[str]]:
         """Gives the definitions of each section, where each follows all that it needs to be run."""

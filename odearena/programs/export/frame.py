@@ -12,10 +12,12 @@ from functools import cache, lru_cache, wraps
 from typing import Any
 
 import numpy as np
+from numpy import asarray  # `np.asarray` takes a hundredth of the shortest call to look up
 
 from odearena.base.errors import SolverError
 from odearena.model.arrays import Array
 from odearena.model.codegen import Function
+from odearena.model.experiment import distinct_times
 from odearena.programs.total import Posterior, summed
 
 _GIVEN: Any = None
@@ -35,6 +37,7 @@ LEAST_LOSS_SIZE: float = _GIVEN
 IS_FLOAT64: bool = _GIVEN
 IS_ON_CPU: bool = _GIVEN
 DRIVERS: list[Any] = _GIVEN
+DRIVER: Any = _GIVEN  # if there is only one
 POSTERIOR: Posterior = _GIVEN
 outputs: Function = _GIVEN
 residuals: Function = _GIVEN
@@ -84,13 +87,18 @@ def parts() -> list[Any]:
     ]
 
 
+@cache
+def placed() -> Any:
+    """Gives the data as the driver takes them, which is worked out only once."""
+    return DRIVER.place(DRIVER.experiment.readings, DRIVER.experiment.weights)
+
+
 def gradient_of_one(p: Array) -> tuple[float, Array]:
     """Gives the mean square of the residuals and its gradient, from and to NumPy."""
-    _, function, data = parts()[0]
-    p = np.asarray(p, float)
+    p = asarray(p, float)
     if p.ndim != 1 or len(p) != len(NAMES):
         raise ValueError(f"p should be a vector of {len(NAMES)} parameters")
-    return function(p, data)  # type: ignore[no-any-return]
+    return DRIVER.loss_and_gradient(p, placed())  # type: ignore[no-any-return]
 
 
 def gradient_of_all(p: Array) -> tuple[float, Array]:
@@ -160,8 +168,7 @@ def driver_at(experiment: int, wanted: tuple[float, ...]) -> tuple[Any, Any]:
     driver = driver_of(experiment)
     old = driver.experiment
     switches = old.times.ravel()[old.edges]
-    times = np.union1d(switches, wanted)
-    times = times[np.diff(times, prepend=-np.inf) > 4 * np.spacing(abs(times))]  # room for a step
+    times = distinct_times(np.append(switches, wanted))
     edges = np.searchsorted(times, switches, side="right") - 1
     segment = np.searchsorted(edges[:-1], range(len(times)), side="right") - 1
     inputs = old.levels[segment] + (old.slopes[segment].T * (times - switches[segment])).T

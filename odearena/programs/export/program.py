@@ -32,7 +32,10 @@ _DECORATORS_IN_JAX = {
     "loss_and_gradient": "in_precision",
     "simulate": "in_precision",
 }
+# These come first, since a reader wants them. The other constants follow the data.
+_FACTS = ("PROBLEM", "NAMES", "GUESS", "LOWER", "UPPER", "STATES", "COLUMNS")
 _HEADINGS = {
+    ProgramSection.PROBLEM: "The parameters with their bounds, the states and the data's columns.",
     ProgramSection.MODEL: "The model, of the time t, state y, inputs u and parameters p.",
     ProgramSection.LIBRARY: "The call of the library.",
     ProgramSection.DRIVER: "From that call to the loss and its gradient.",
@@ -145,6 +148,7 @@ def _functions(problem: Problem, objective: Objective, dialect: Any) -> dict[str
         "fit": frame.fit,
         "main": frame.main,
         "parts": frame.parts,
+        "placed": frame.placed,
         "driver_at": frame.driver_at,
         "driver_of": frame.driver_of_member if has_stacks else frame.driver_of_single,
         "in_precision": frame.in_precision,
@@ -229,12 +233,18 @@ class _Frame:
         self._bundle.imported(Import("numpy", "", "np"))
         # The drivers go first, so that the functions which they call keep their plain names.
         self._values.assign("DRIVERS", self._values.folded(self._drivers, "driver"))
-        for name in (*_ENTRIES, "PROBLEM"):
+        for name in _ENTRIES:
             self._resolve(name)
+        for name in _FACTS:
+            self._bundle.move(name, ProgramSection.PROBLEM)
 
     def _resolve(self, name: str) -> str | None:
+        if name == "DRIVERS":
+            return name
+        if name == "DRIVER":
+            return self._values.variable(name, self._values.expression(self._drivers[0], "driver"))
         if name not in self._given:
-            return name if name == "DRIVERS" else None
+            return None
         value = self._given[name]
         if hasattr(value, "source"):
             return self._values.variable(name, self._values.expression(value, name))
