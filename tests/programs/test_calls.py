@@ -61,6 +61,17 @@ def test_the_gradient_follows_a_fitted_switch(make_problem, backend, name):
     assert_right(make_problem(exact.toml, exact.data), exact, backend)
 
 
+@pytest.mark.parametrize("backend", ["casadi-cvodes", "casadi-cvodes-adjoint", "diffsol-bdf"])
+def test_a_fitted_switch_at_the_very_time_of_a_reading(make_problem, backend):
+    """A guess is often a round number. The last of these leaves no room for a step after it."""
+    toml = one_state("where(t < k, 0, 1)", initial=0, k="{ guess = 1 }")
+    solver = objective(make_problem(toml, "t,y\n0,0\n1,0\n2,0\n4,0\n"), backend, tol=1e-9)
+    for k in (1.0, 2.0, np.nextafter(4, 0)):
+        y = np.maximum(np.array([0, 1, 2, 4]) - k, 0)
+        loss, gradient = solver.loss_and_gradient(np.array([k]))
+        assert [loss, *gradient] == pytest.approx([np.mean(y**2), -2 * np.mean(y)], abs=1e-6)
+
+
 @pytest.mark.parametrize("backend", ["jax-odeint", "numba-dopri5", "scipy-fd"])
 def test_the_fitted_window_in_the_other_ways_of_restarting(make_problem, backend):
     exact = FITTED_SWITCHES["a window whose end is a quotient"]

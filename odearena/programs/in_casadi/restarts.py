@@ -15,6 +15,7 @@ from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment
 
 _APART = 1e-8  # of a segment
+_NOT_ZERO = 1e-30
 
 
 def as_function(printed: Function, kind: str, *sizes: int) -> Any:
@@ -98,12 +99,14 @@ class CasadiSwitchingRestarts(CasadiRestarts):
         for k in range(self.switch_count):
             for other in [0, *due[:k]]:
                 due[k] += 2 * _APART * (ca.fabs(due[k] - other) < _APART)
+        # It also misses one whose function is exactly 0 at an output's time, so that never is.
+        time_left = (ca.vertcat(*due) - x) + _NOT_ZERO
         equations = {
             "t": x,
             "x": ca.vertcat(y, is_past),
             "p": ca.vertcat(*given),
             "ode": ca.vertcat(unit * self.rate(*arguments), 0 * is_past),
-            "zero": (1 - 2 * is_past) * (ca.vertcat(*due) - x),
+            "zero": (1 - 2 * is_past) * time_left,
         }
         index = kind.sym("index")
         after = ca.vertcat(y, is_past + (index == ca.DM(range(self.switch_count))))

@@ -134,13 +134,16 @@ class AcrossSwitches:
         all_ys = [y]
         all_ss = [s]
         for piece, kept, switch, after in cut_at_switches(segment, times):
-            if len(piece.times) > 1:
+            if piece.times[-1] - piece.times[0] > 1e-13 * scaling.span:
                 ys, ss = solve([scaling.stretch(piece)], y, s, p / scaling.units)
                 y = ys[-1]
                 all_ys.extend(ys[1 : 1 + kept])
                 if s is not None:
                     s = ss[-1]
                     all_ss.extend(ss[1 : 1 + kept])
+            else:  # it leaves no room for a step
+                all_ys.extend([y] * kept)
+                all_ss.extend([s] * kept)
             if s is not None and switch is not None:
                 before = after.copy()
                 before[len(segment.level) + switch] = 0
