@@ -111,6 +111,9 @@ class AcrossJumps:
 
 def times_and_inputs(experiment: Experiment) -> tuple[Any, ...]:
     starts = experiment.times[experiment.edges[:-1]]
+    # diffrax never gets past a jump at exactly 0, since XLA takes the floats beside it for 0.
+    is_jump_at_zero = (starts == 0) & (starts[0] < 0)
+    starts = starts + 1e-30 * is_jump_at_zero.astype(starts.dtype)
     return experiment.times, (experiment.levels, experiment.slopes, starts)
 
 

@@ -130,6 +130,14 @@ def test_a_backend_that_cannot_be_told_of_the_switch_is_said_to_be_so():
     assert "has no way to be told of that switch" in unfollowed_switch(problem, backend)
 
 
+def test_diffrax_gets_past_a_step_at_the_time_zero(make_problem):
+    """Such a record has its baseline at negative times, and then a stimulus."""
+    toml = one_state("u - k*y", extra='[inputs]\nu = { column = "u", hold = "step" }')
+    problem = make_problem(toml, "t,u,y\n-3,0,1\n0,1,1\n2,1,1\n")
+    outputs = objective(problem, "diffrax-tsit5", tol=1e-9).outputs(np.array([1.0]))
+    assert outputs.ravel() == pytest.approx([2, 2 * np.exp(-3), 1 + 2 * np.exp(-5) - np.exp(-2)])
+
+
 def test_kvaerno5_restarts_at_each_switch():
     problem, _ = case("core", "pvtol")
     solver = objective(problem, "diffrax-kvaerno5", tol=1e-6)
