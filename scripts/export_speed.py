@@ -19,6 +19,7 @@ from turns import at_each, until_clear
 from odearena import Backend, SolverError
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
+from odearena.execution.cores import hold, idlest_core
 from odearena.measures.cell import Cell
 from odearena.measures.exported import program_here
 from odearena.programs import runtime
@@ -79,6 +80,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=0.5, help="for each pair, at least")
     args = parser.parse_args()
     os.environ.update(runtime.environment("jax", "cpu", stock=False))
+    hold({idlest_core()})  # as a row and a program both are
     with tempfile.TemporaryDirectory() as folder:
         sys.path.append(folder)
         table = pd.DataFrame(
