@@ -86,7 +86,7 @@ class Values:
             field.name: getattr(instance, field.name)
             for field in dataclasses.fields(instance)
             if field.init and self._bundle.keeps(kind, field.name)
-            if not _is_left_off(field, getattr(instance, field.name))
+            if field.default is not None or getattr(instance, field.name) is not None
         }
         call = self._call(f"{self._bundle.name_of(kind)}(", (), keywords, label)
         return dataclasses.replace(call, variable=label.upper())
@@ -225,8 +225,3 @@ class Values:
         text = f"{name} = dict(np.load({path}(__file__).with_name({literal(self._data_file)})))"
         self._define(name, text, ProgramSection.DATA)
         return name
-
-
-def _is_left_off(field: dataclasses.Field[Any], value: Any) -> bool:
-    """Tells whether the field is an option that is off by default, and has been left so."""
-    return field.default in (None, False, "") and value is field.default
