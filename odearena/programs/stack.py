@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from odearena.model.arrays import Array, Indices, slice_of
-from odearena.model.experiment import Experiment
+from odearena.model.experiment import Experiment, distinct_times
 
 ONE_STATE = "one batched state"
 
@@ -132,8 +132,8 @@ def common_times(experiments: Sequence[Experiment]) -> Array | None:
         return None
     times = np.unique(np.concatenate([each.times for each in experiments]))
     most = _MOST_SHARED * max(len(each.times) for each in experiments)
-    has_room = np.diff(times) > 4 * np.spacing(np.abs(times[1:]))  # for a step between two
-    return times if len(times) <= most and has_room.all() else None
+    has_room = len(distinct_times(times)) == len(times)  # for a step between any two
+    return times if len(times) <= most and has_room else None
 
 
 def _padded_times(experiments: Sequence[Experiment]) -> tuple[list[Array], Indices]:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import CASES, command, objective, rows_of
+from support import CASES, TEN_DECAYS, command, objective, rows_of
 
 import odearena
 from odearena.catalog.backends import builtin_backends
@@ -196,18 +196,7 @@ BACKENDS = [Backend(name="one-bad", build=build, stacks=True)]
 def test_one_bad_member_is_found_although_the_sum_hides_it(write_problem, tmp_path, no_figures):
     starts = [100.0] * 5 + [1.0]
     rows = [(k, t, y0 * 0.5**t) for k, y0 in enumerate(starts) for t in range(3)]
-    toml = """
-        [parameters]
-        k = { guess = 0.3 }
-        [states]
-        y = { initial = { column = "y" }, rate = "-k*y" }
-        [observe]
-        y = "y"
-        [data]
-        file = "data.csv"
-        time = "t"
-        group = "id"
-    """
+    toml = TEN_DECAYS.replace("guess = 1.0", "guess = 0.3")
     file = write_problem(toml, pd.DataFrame(rows, columns=["id", "t", "y"]).to_csv(index=False))
     (tmp_path / "bad.py").write_text(ONE_BAD_MEMBER)
     out = tmp_path / "out"
