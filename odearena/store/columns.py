@@ -62,7 +62,7 @@ COLUMNS = {
     **_of("count", "experiments states minibatch"),
     **_of("fit error", "held_out_loss"),
     **_of("", "initial_held_out_loss target_loss time_to_target_s"),
-    **_of("count", "steps_to_target"),
+    **_of("count", "steps_to_target scored_members"),
 }
 
 

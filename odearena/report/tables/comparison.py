@@ -40,6 +40,10 @@ _POINTS = (
     "A gradient's time is the mean over the guess and a few points that a fit passes through, and "
     "its error is that of the worst point."
 )
+_SAMPLED = (
+    "Where there are many experiments, a row's time is that of all of them, and its error is that "
+    "of a sample of them, solved among the others."
+)
 _TRAIN = (
     "In a training, the warm time is that of one step, and the error is that of the gradients in "
     "the first and the last step. The reference computes the held-out loss. The time to the target "
@@ -75,6 +79,7 @@ def legend_for(rows: list[Row]) -> list[str]:
         _IN_TURNS: any(each.partners for each in warm),
         _APART: any(not each.samples for each in warm),
         _POINTS: any((row["points"] or 0) > 1 for row in rows),
+        _SAMPLED: any(row["scored_members"] for row in rows),
         _TRAIN: bool(having(rows, measure="train")),
         _ONE_CORE: bool(having(rows, cores=on_cores(1))),
         _UNSCORED: bool(having(rows, status="unscored")),
