@@ -271,12 +271,12 @@ def test_a_module_takes_several_inputs_and_may_give_several_results():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Applied(lambda x: x.sort().values[:2]), "'net' uses the operation sort, which"),
+        (lambda: Applied(lambda x: x.sort().values[:2]), "'net' uses sort.*, which"),
         (lambda: Applied(lambda x: functional.dropout(x[:2])), "put the module in evaluation mode"),
         (lambda: Applied(lambda x: x[:2] * x[2:].detach()), "differ in their gradient.*detached"),
         (lambda: Applied(lambda x: x[:2] if x[0] > 0 else x[2:]), "cannot be traced.*data-depend"),
         (lambda: nn.Linear(3, 2), r"cannot be traced on inputs of the shapes \(2,\)"),
-        (lambda: EquinoxApplied(lambda x: jnp.cumsum(x)[2:]), "uses the operation cumsum, which"),
+        (lambda: EquinoxApplied(lambda x: jnp.cumsum(x)[2:]), "uses cumsum.*, which"),
         (lambda: EquinoxApplied(lambda x: x[:2] * jax.lax.stop_gradient(x[2:])), "their gradient"),
         (lambda: np.tanh, r"\[modules\] net: should be a torch.nn.Module or an equinox.Module"),
     ],

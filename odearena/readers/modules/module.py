@@ -15,9 +15,9 @@ from odearena.model.xp import Traced, converted, is_mask, node_of
 from odearena.readers.bounded_graph import BoundedGraph, TooLargeError
 from odearena.readers.expression import ExpressionError
 from odearena.readers.modules.of_torch import Call
-from odearena.readers.modules.operations import UntraceableError
 from odearena.readers.modules.weights import Weights
 from odearena.readers.points import Point, evaluate
+from odearena.readers.tracing.errors import UntraceableError
 
 _AGREEMENT = 2000  # times the module's own rounding
 _LOWEST_INPUTS = (0.2, -1.2)  # at the two points of the check; a root needs the first

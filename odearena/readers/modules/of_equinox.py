@@ -14,7 +14,7 @@ from odearena.model.arrays import Array
 from odearena.model.xp import Traced
 from odearena.readers.modules import operations as ops
 from odearena.readers.modules.of_torch import Call
-from odearena.readers.modules.operations import UntraceableError
+from odearena.readers.tracing.errors import UntraceableError
 
 
 def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:

@@ -15,7 +15,7 @@ from odearena.model import xp
 from odearena.model.arrays import Array, Indices
 from odearena.model.xp import Traced
 from odearena.readers.modules import operations as ops
-from odearena.readers.modules.operations import UntraceableError
+from odearena.readers.tracing.errors import UntraceableError
 
 Call = Callable[[Any, Sequence[Any]], Sequence[Any]]  # from a module and its arrays to its results
 

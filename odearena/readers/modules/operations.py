@@ -11,17 +11,7 @@ from odearena.model import xp
 from odearena.model.arrays import Array
 from odearena.model.operations import FUNCTIONS
 from odearena.model.xp import Traced
-
-
-class UntraceableError(Exception):
-    """Its message continues "the module 'net' …"."""
-
-    @classmethod
-    def of(cls, operation: str) -> "UntraceableError":
-        is_random = any(word in operation for word in ("dropout", "rand", "bernoulli"))
-        cause = "which is random; put the module in evaluation mode" * is_random
-        cause = cause or "which odearena cannot trace; docs/training.md lists what it can"
-        return cls(f"uses the operation {operation}, {cause}")
+from odearena.readers.tracing.errors import UntraceableError
 
 
 def _activation(op: str) -> Callable[[Traced], Traced]:

@@ -1,0 +1,53 @@
+"""The error for code that the graph cannot hold, and the line of the user's that it names."""
+
+import inspect
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_LIBRARIES = (Path(__file__).parents[2], Path(sysconfig.get_path("stdlib")))
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_RANDOM = ("dropout", "rand", "bernoulli", "normal", "uniform", "threefry")
+
+
+class UntraceableError(Exception):
+    """Its message is a clause that starts with a verb, and continues "the module 'net' …"."""
+
+    @classmethod
+    def of(cls, operation: str, place: str | None = None) -> "UntraceableError":
+        """The refusal of an operation, at a place that `users_place` gave, or else right here."""
+        if place is None:
+            place = users_place()
+        if any(word in operation for word in _RANDOM):
+            cause = "which is random; draw numbers beforehand, or put the module in evaluation mode"
+        else:
+            cause = "which odearena cannot trace"
+        return cls(f"uses {operation}{place}, {cause}")
+
+
+def is_users_file(file: str) -> bool:
+    """Whether it is neither Python's, nor odearena's, nor that of an installed package."""
+    path = Path(file)
+    if file.startswith(("<frozen", "<model>")) or _PACKAGE_FOLDERS.intersection(path.parts):
+        return False
+    return not any(map(path.is_relative_to, _LIBRARIES))
+
+
+def users_place(lines: Iterable[tuple[str, int]] | None = None) -> str:
+    """The words " on line 21 of train.py", or nothing if no line is the user's.
+
+    Args:
+        lines: The file and line of each call, from the innermost on. By default they are those of
+            the calls that are now running.
+    """
+    for file, line in _running_lines() if lines is None else lines:
+        if is_users_file(file):
+            return f" on line {line} of {Path(file).name}"
+    return ""
+
+
+def _running_lines() -> Iterator[tuple[str, int]]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
