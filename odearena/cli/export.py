@@ -15,6 +15,7 @@ from odearena.execution.cores import Threads
 from odearena.executors.devices import find_gpu
 from odearena.measures.cell import Cell
 from odearena.measures.exported import checked, program_of
+from odearena.measures.sample import scored_part
 from odearena.measures.task import Task, references_for
 from odearena.programs import runtime
 from odearena.programs.export.program import ExportedProgram
@@ -39,7 +40,7 @@ def export_command(args: argparse.Namespace) -> int:
     with reference_limit(args.reference_timeout, args.problem):
         problem = load_problem(args.problem, args.data)
         tell_notes(problem)
-        scale = surveyed(problem, problem.guess).state_scale
+        scale = surveyed(scored_part(problem), problem.guess).state_scale
     require_no_input(file)
     threads: Threads = args.threads or (1 if args.device == "cpu" else "all")
     cell = Cell(problem, ref, args.device, args.dtype, args.tol, max_steps=args.max_steps)

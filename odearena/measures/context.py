@@ -1,8 +1,9 @@
 """What a measure scores an answer with: the references, and the backend at other tolerances."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from odearena.measures.blas import single_threaded_optimiser
 from odearena.measures.builders import Builder, SolverBuilder
 from odearena.measures.features import Sighting, SolvedPoint, sighting
 from odearena.measures.references import References
+from odearena.measures.sample import Subset
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.programs.objective import Objective
@@ -95,18 +97,30 @@ class ScoringContext:
         return sighting(point, lambda: self.outputs_at(tol, problem, right.parameters))
 
     def sighting_at_guess(
-        self, outputs: Callable[[], Array], loss: float | Array | None = None
+        self,
+        outputs: Callable[[], Array],
+        loss: float | Array | None = None,
+        singles: Sequence[tuple[Subset, AtGuess]] = (),
     ) -> Sighting:
         """Looks for a missed feature at the guess, or at each distinct member of a batch.
 
-        `outputs` gives the solver's there. For a batch, they and `loss` have a leading axis.
+        `outputs` gives the solver's there, for all experiments. For a batch, they and `loss` have a
+        leading axis. If there is a sample, `loss` is that of the sample, and `singles` has further
+        experiments with their references at the guess.
         """
         cell = self.builder.cell
+        sample = self.references.sample
 
-        def at_member(number: int, right: AtGuess) -> Sighting:
-            member_loss = None if loss is None else np.ravel(loss)[number]
-            point = SolvedPoint.at(cell.problem, right, member_loss)
-            return sighting(point, lambda: outputs()[number] if cell.batch > 1 else outputs())
+        def outputs_of(member: int, subset: Subset | None) -> Array:
+            of_member = outputs()[member] if cell.batch > 1 else outputs()
+            return of_member[subset.rows] if subset else of_member
 
-        members = self.references.members[: cell.batch]
-        return max(at_member(number, right) for number, right in enumerate(members))
+        sightings = []
+        for member, right in enumerate(self.references.members[: cell.batch]):
+            member_loss = None if loss is None else np.ravel(loss)[member]
+            point = SolvedPoint.at(sample.problem if sample else cell.problem, right, member_loss)
+            sightings.append(sighting(point, partial(outputs_of, member, sample)))
+        for single, right in singles:
+            point = SolvedPoint.at(single.problem, right)
+            sightings.append(sighting(point, partial(outputs_of, 0, single)))
+        return max(sightings)

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import tempfile
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -117,6 +118,10 @@ class _ImportedProgram:
         """Gives those of the backend, which show whether the same call misses a brief feature."""
         return self._objective.outputs(p)
 
+    def of_experiments(self, numbers: Collection[int]) -> Objective:
+        """Gives the backend's part for them. The program's answer must be the sum of such parts."""
+        return self._objective.of_experiments(numbers)
+
     @cached_property
     def _objective(self) -> Objective:
         return self.builder.build()
@@ -149,7 +154,7 @@ def _checked_here(
         solving = perf_counter() - began - building
         if not cell.backend.has_program:  # the tests show this for the built-in backends
             program.require_same_as_backend(cell.problem.guess, first[1])
-        # A check that is not thorough asks only for the outputs and gradients of the whole problem.
+        # A check that is not thorough asks for no other problem than the cell's.
         context = ScoringContext(
             program.builder, references, outcome, lambda tol, _: cast(Objective, program_at(tol))
         )

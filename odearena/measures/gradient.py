@@ -5,44 +5,49 @@ the points, and counts the mean time. The last round is at the exact points, and
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from odearena.base.errors import NoReferenceError, SolverError
+from odearena.base.errors import SolverError
 from odearena.measures.builders import NetworkBuilder
 from odearena.measures.context import ScoringContext
-from odearena.measures.contract import Measure, Timer
+from odearena.measures.contract import Measure, OwnSettings, Timer
 from odearena.measures.failures import on_path, unfollowed_switch
 from odearena.measures.features import Sighting
+from odearena.measures.gradient_scores import (
+    NO_TIME_FOR_SINGLES,
+    LossAndGradient,
+    PartialGradient,
+    by_member,
+    gradients_of_singles,
+    score_entries,
+    score_gradient,
+)
 from odearena.measures.network import GradientCheck
 from odearena.measures.references import Need, References
+from odearena.measures.sample import is_sampled
+from odearena.measures.sampled_gradient import SampledGradient
 from odearena.measures.scoring import (
-    Deviation,
     Score,
     Scored,
     Unscored,
-    held_to_limit,
-    joined,
     worst_of,
 )
-from odearena.measures.solve import errors_by_experiment
+from odearena.measures.screening import SCREENING
+from odearena.measures.solve import (
+    MOST_SINGLED_OUT,
+    settings_of_sample,
+    solved_alone,
+    worst_experiments,
+)
 from odearena.model.arrays import Array, require_finite
 from odearena.model.problem import Problem
 from odearena.programs.objective import Objective
 from odearena.reference.at_guess import AtGuess
-from odearena.reference.cache import cached_at_guess, cached_fit_path
-
-# The loss and its gradient, (P,). For a batch, both have a leading axis.
-LossAndGradient = tuple[float, Array]
-
-# An error in one experiment can hide in the sum, so up to this many are also scored on their own.
-_MOST_SINGLED_OUT = 4
-# At any looser tolerance, an entry of the gradient matters if it would at this one.
-_TOL_FOR_ENTRIES = 1e-6
+from odearena.reference.cache import cached_fit_path
 
 
 def _solve_path(problem: Problem, at_guess: AtGuess) -> list[AtGuess]:
@@ -53,35 +58,21 @@ def _solve_path(problem: Problem, at_guess: AtGuess) -> list[AtGuess]:
 PATH = Need("path", _solve_path, fallback="gradients are measured at the guess alone")
 
 
-class PartialGradient(NamedTuple):
-    """A backend's loss and gradient for some of the experiments, with the reference for them.
-
-    Attributes:
-        where: Says which experiments they are, for a complaint.
-        problem: The problem of those experiments alone.
-    """
-
-    where: str
-    problem: Problem
-    right: AtGuess
-    loss: float
-    gradient: Array
-
-    def score(self, tol: float) -> Score:
-        """Scores them as those of a whole problem would be."""
-        score = score_entries(self.problem, self.right, self.loss, self.gradient, tol)
-        return score.located(self.where)
-
-
 class Gradient(Measure[Sequence[LossAndGradient]]):
     """Its answer is the loss and the gradient at each point, beginning with the guess."""
 
     def obstacle(self) -> str:
         return ""
 
+    def own_settings(self) -> OwnSettings:
+        return settings_of_sample(self.cell)
+
     def needs(self) -> Sequence[Need[Any]]:
-        is_single_solve = self.cell.batch == 1 and not self.cell.backend.is_network
-        return [PATH] if is_single_solve and self.problem.has_optimum else []
+        if self.cell.batch > 1 or self.cell.backend.is_network:
+            return []
+        if is_sampled(self.problem):
+            return [SCREENING]
+        return [PATH] if self.problem.has_optimum else []
 
     def why_unscored(self, references: References) -> str:
         if self.cell.backend.is_network:  # whose gradient is checked against its own loss
@@ -116,6 +107,8 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
             context.outcome.values["loss"] = float(np.ravel(loss)[0])
             return Unscored(reason, "loss or its gradient", gradient * self.problem.sizes)
         require_finite("loss or its gradient", loss, gradient)
+        if sample := context.references.sample:
+            return SampledGradient(context, sample, singles_out=singles_out).scored(answer[0])
 
         problem = self.problem
         start = context.builder.start
@@ -155,10 +148,8 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
         """Whether single experiments are checked too. The row says so if only time prevents it."""
         if len(self.problem.experiments) == 1 or not context.is_thorough:
             return False
-        if not context.has_time_for(_MOST_SINGLED_OUT):
-            context.remark = (
-                "there was no time to check single experiments; raise --timeout or --budget"
-            )
+        if not context.has_time_for(MOST_SINGLED_OUT):
+            context.remark = NO_TIME_FOR_SINGLES
             return False
         return self.cell.batch == 1
 
@@ -189,56 +180,12 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
 
     def _score_members(self, at_guess: LossAndGradient, references: References) -> Score:
         """A batch gets the score of its worst member."""
-        by_member = [at_guess]
-        if self.cell.batch > 1:
-            losses, gradients = at_guess
-            by_member = list(zip(np.ravel(losses), gradients, strict=True))
+        answers = by_member(at_guess, self.cell.batch)
         scores = [
             score_entries(self.problem, right, loss, gradient, self.cell.tol)
-            for right, (loss, gradient) in zip(cycle(references.members), by_member)
+            for right, (loss, gradient) in zip(cycle(references.members), answers)
         ]
         return worst_of(scores, "gradient_error")
-
-
-def score_gradient(
-    right: AtGuess | GradientCheck, loss: float, gradient: Array, tol: float
-) -> Score:
-    """Scores a loss and a gradient at one point, each by its relative error."""
-    require_finite("loss or its gradient", loss, gradient)
-    gradient_error = right.gradient.error(gradient)
-    loss_error = right.loss.error(loss)
-    errors: dict[str, float | None] = {
-        "gradient_error": gradient_error,
-        "loss_error": loss_error,
-        "error_floor": right.gradient.own_error,
-        "loss": float(loss),
-    }
-    parts = {
-        "gradient": (gradient_error, right.gradient.own_error),
-        "loss": (loss_error, right.loss.own_error),
-    }
-    return held_to_limit(errors, tol, parts)
-
-
-def score_entries(
-    problem: Problem, right: AtGuess, loss: float, gradient: Array, tol: float
-) -> Score:
-    """Scores a solver's loss and gradient at one point, and checks that no entry is missing.
-
-    A gradient that nearly vanishes is set against its terms. A missing entry is off by all of
-    itself, and so counts as an error of 1.
-    """
-    right = right.against_terms()
-    score = score_gradient(right, loss, gradient, tol)
-    missing = _missing_entry(problem, right, gradient, tol)
-    if not missing:
-        return replace(score, overlooked=_missing_entry(problem, right, gradient, _TOL_FOR_ENTRIES))
-    return replace(
-        score,
-        complaint=joined(score.complaint, missing),
-        furthest=Deviation("gradient", max(score.furthest.error, 1.0)),
-        overlooked=missing,
-    )
 
 
 def score_network_gradient(builder: NetworkBuilder, loss: float, gradient: Array) -> Score:
@@ -246,22 +193,6 @@ def score_network_gradient(builder: NetworkBuilder, loss: float, gradient: Array
     check = GradientCheck(builder.network, builder.start)
     score = score_gradient(check, loss, check.project(gradient), builder.cell.tol)
     return replace(score, cause="the check is by differences of the same loss in NumPy")
-
-
-def _missing_entry(problem: Problem, right: AtGuess, gradient: Array, tol: float) -> str:
-    """A complaint if a parameter that matters has no gradient, however small the whole error is."""
-    target = right.gradient
-    shares = np.abs(target.value * target.units) / target.norm
-    matters = shares > 10 * max(tol, target.own_error)
-    vanishes = np.abs(gradient) < 1e-6 * np.abs(target.value)
-    missing = np.flatnonzero(matters & vanishes)
-    if len(missing) == 0:
-        return ""
-    first = missing[0]
-    return (
-        f"it finds no gradient by {problem.parameters[first].name}, where the reference has "
-        f"{target.value[first]:.2g}"
-    )
 
 
 def _of_worst_experiments(
@@ -273,26 +204,9 @@ def _of_worst_experiments(
     So each experiment is solved in its usual stack, with the others' weights set to zero.
     """
     numbers = list(range(len(problem.experiments)))
-    if len(numbers) > _MOST_SINGLED_OUT:
-        at_readings = objective.outputs(problem.guess)[problem.weights > 0]
-        errors, _ = errors_by_experiment(problem, right, at_readings)
-        numbers = np.argsort(-errors)[:_MOST_SINGLED_OUT].tolist()
-    singles = []
-    for number in numbers:
-        with suppress(NoReferenceError):  # the whole problem has one, and is scored in any case
-            singles.append(_of_experiment(problem, number, objective))
-    return singles
-
-
-def _of_experiment(problem: Problem, number: int, objective: Objective) -> PartialGradient:
-    alone = problem.of_experiments([number])
-    right = cached_at_guess(alone, identify=False)
-    loss, gradient = objective.of_experiments([number]).loss_and_gradient(problem.guess)
-    gradient = gradient[problem.places_of([number])]
-    # A likelihood is a sum. A mean square has been divided by the number of all readings.
-    scale = 1 if problem.is_likelihood else problem.reading_count / alone.reading_count
-    where = f"in experiment {alone.experiments[0].name}"
-    return PartialGradient(where, alone, right, scale * loss, scale * gradient)
+    if len(numbers) > MOST_SINGLED_OUT:
+        numbers = worst_experiments(problem, right.outputs.value, objective.outputs(problem.guess))
+    return gradients_of_singles(solved_alone(problem, numbers), objective, problem.guess)
 
 
 MEASURE = Gradient

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 from odearena.base.errors import NoReferenceError
+from odearena.measures.sample import Subset, sample_of
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import AtGuess, other_members
 from odearena.reference.cache import cached_at_guess
@@ -20,8 +21,9 @@ class Need(Generic[_Right]):
 
     Attributes:
         name: Tells it apart from the other needs.
-        solve: Takes the problem and the reference at its guess. It raises NoReferenceError if it
-            fails. Its result is sent to the workers, and so must be picklable.
+        solve: Takes the whole problem and the first of the references' `members`. It raises
+            NoReferenceError if it fails. Its result is sent to the workers, and so must be
+            picklable.
         fallback: What the measure does without it, for a note to the user. If this is empty, the
             measure cannot do without it, and its rows are then `unscored`.
     """
@@ -41,6 +43,7 @@ class References:
         solved: The result of each need that could be solved, by the need's name.
         failures: Why "guess", "batch" or a need without a fallback could not be solved.
         notes: A sentence for each need whose fallback is used.
+        sample: The experiments that `survey` and `members` are of, unless they are of all.
     """
 
     survey: Survey
@@ -48,6 +51,7 @@ class References:
     solved: dict[str, object] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    sample: Subset | None = None
 
     def get(self, need: Need[_Right]) -> _Right | None:
         """The result for that need, or None if it failed or no task asked for it."""
@@ -67,14 +71,17 @@ class References:
 
 def solve_references(problem: Problem, batch: int, needs: Sequence[Need[Any]]) -> References:
     """Solves the guess, the members of a batch of that size, and the needs. It notes failures."""
+    sample = sample_of(problem)
+    scored = sample.problem if sample else problem
     try:
-        at_guess = cached_at_guess(problem, identify=False)
+        with with_goal(f"on a sample of {len(sample.numbers)} experiments" if sample else ""):
+            at_guess = cached_at_guess(scored, identify=False)
     except NoReferenceError as error:
-        return References(surveyed(problem, problem.guess), failures={"guess": str(error)})
-    references = References(at_guess.survey, (at_guess,))
+        return References(surveyed(scored, scored.guess), failures={"guess": str(error)})
+    references = References(at_guess.survey, (at_guess,), sample=sample)
     try:
         with with_goal("at the members of a batch"):
-            others = other_members(problem, batch)
+            others = other_members(scored, batch)
             references.members += tuple(cached_at_guess(other, identify=False) for other in others)
     except NoReferenceError as error:
         cause = f"for a member of the batch, within 10% of the guess, {error}"

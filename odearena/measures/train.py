@@ -19,7 +19,7 @@ from odearena.measures.context import ScoringContext
 from odearena.measures.contract import Measure, OwnSettings, TimedRound, Timer
 from odearena.measures.features import Sighting
 from odearena.measures.fit import NOT_FOR_BATCHES
-from odearena.measures.gradient import PartialGradient
+from odearena.measures.gradient_scores import PartialGradient
 from odearena.measures.references import References
 from odearena.measures.scoring import Score, Scored, Unscored, worst_of
 from odearena.measures.solve import NOT_FOR_NETWORKS

@@ -67,8 +67,8 @@ def _state_scale(
     problem: Problem, equations: StepEquations, trajectories: Sequence[Trajectory], *, stiff: bool
 ) -> float:
     """Returns the smallest size of a state that matters to the solution or to the residuals."""
-    initial_states = [trajectory.y[0] for trajectory in trajectories if trajectory.step_count]
-    starts = np.abs(initial_states or _initial_states(problem))
+    first_states = [trajectory.y[0] for trajectory in trajectories if trajectory.step_count]
+    starts = np.abs(first_states or initial_states(problem))
     by_experiment = [trajectory.peaks[: equations.states] for trajectory in trajectories]
     peaks = np.max([*starts, *by_experiment], axis=0)
     highest = float(peaks.max()) or 1.0
@@ -97,12 +97,13 @@ def _least_felt(equations: StepEquations, trajectory: Trajectory) -> float:
     return float(felt[felt > 0].min(initial=np.inf))
 
 
-def _initial_states(problem: Problem) -> list[Array]:
+def initial_states(problem: Problem) -> list[Array]:
     """Returns each experiment's initial state at the guess, with 0 for what is not finite."""
     initial = problem.model.in_numpy(problem.model.initial_nodes, "t, u, p")
+    guess = problem.guess
     states = []
     for experiment in problem.experiments:
-        y = initial(experiment.times[0], experiment.inputs[0], experiment.own(problem.guess))
+        y = initial(experiment.times[0], experiment.inputs[0], experiment.own(guess))
         states.append(np.nan_to_num(y, posinf=0, neginf=0))
     return states
 

@@ -8,6 +8,8 @@ DTYPES = ("float64", "float32")
 # status follows from one limit. A row whose identity names none is of that one. In 2, a problem's
 # experiments are judged together, and nothing is trained. With one experiment, 3 is the same as 2.
 DEFINITION = 3
+# That of a solve or a gradient which is scored on a sample of its problem's experiments.
+DEFINITION_OF_SAMPLED = 4
 # Of `rate_evaluations`. In 1, which an outcome has if its details name none, JAX's count missed the
 # passes of a loop under `grad`, and every count included the calls made while building.
 COUNTING = 2
