@@ -244,6 +244,16 @@ def test_a_value_outside_the_sample_must_be_finite(measure, problem, backends):
         judged(Cell(problem, backends["not-finite"]), measure)
 
 
+def test_a_missed_feature_is_seen_in_the_sample(make_problem, backends):
+    with_pulse = DECAYS.replace("c - k*y", "c - k*y + 0.01*exp(-((t - 1.5)/0.005)^2)")
+    problem = make_problem(with_pulse, decay_table().to_csv(index=False))
+    for measure in ("gradient", "solve"):
+        # The closed form has no pulse, and at this tolerance the limit would excuse that.
+        judgement, _ = judged(Cell(problem, backends["right"], tol=1e-3), measure)
+        assert judgement.status == "inaccurate"
+        assert "it steps over a brief feature in the rate of y near t = 1.5" in judgement.reason
+
+
 def test_a_row_says_if_there_was_no_time_to_search_the_others(problem, backends):
     _, context = judged(Cell(problem, backends["right"]), "gradient", has_time_for=lambda _: False)
     assert context.remark.startswith("there was no time to check single experiments")

@@ -7,7 +7,7 @@ from support import DECAY_DATA, one_state
 from odearena.catalog.problems import load_problem
 from odearena.fitting.search import Fit, Iterate
 from odearena.measures.fit import fairest_optimum, score_fit
-from odearena.measures.gradient import score_gradient
+from odearena.measures.gradient_scores import score_gradient
 from odearena.reference.cache import cached_at_guess, cached_optimum
 from odearena.report.ranking import ranked
 from odearena.report.tables.cells import seconds

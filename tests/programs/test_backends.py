@@ -23,7 +23,7 @@ from odearena import Backend, Settings, Solver, SolverError, UnsupportedError
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import load_problem
 from odearena.fitting.optimizer import Optimizer, minimise
-from odearena.measures.gradient import score_gradient
+from odearena.measures.gradient_scores import score_gradient
 from odearena.programs import runtime
 from odearena.programs.objective import Objective
 from odearena.reference.cache import cached_at_guess

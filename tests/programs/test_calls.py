@@ -13,7 +13,7 @@ from odearena.catalog.backends import builtin_backends
 from odearena.measures.builders import solver_builder
 from odearena.measures.cell import Cell
 from odearena.measures.failures import explained, unfollowed_switch
-from odearena.measures.gradient import score_entries
+from odearena.measures.gradient_scores import score_entries
 from odearena.programs.objective import Objective
 from odearena.reference.cache import cached_at_guess
 
