@@ -6,6 +6,7 @@ sin, or the distance to a pole. Such an argument is itself smooth once those ins
 samples bound it. A cell of time in which no argument travels further than that hides nothing.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, get_args
 
@@ -47,9 +48,18 @@ def surface(graph: Graph, switch: int, args: Sequence[int] = ()) -> int:
     """The node whose sign decides the switch, or would if the switch had these other arguments."""
     op = graph.nodes[switch].op
     args = args or graph.nodes[switch].args
+    if op == "floor":
+        return _at_whole_numbers(Term(graph, args[0])).node
     decided_by_first = len(args) == 1 or op == "atan2"
     deciding = args[0] if decided_by_first else graph.apply("subtract", *args)
     return graph.broadcast(deciding, graph.shape(switch))
+
+
+def _at_whole_numbers(a: Term) -> Term:
+    """It is sin(πa), which is positive where floor(a) is even, and exactly 0 at a whole number."""
+    past_even = a - 2 * call("floor", (a + 0.5) / 2)  # from −0.5 to 1.5
+    is_nearer_even = call("less", past_even, 0.5)
+    return call("sin", math.pi * call("where", is_nearer_even, past_even, 1 - past_even))
 
 
 class Features:

@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from scipy import special
 
+from odearena.base.errors import UnsupportedError
 from odearena.model.array_ops import chain
 from odearena.model.terms import Term, call
 
@@ -129,6 +130,11 @@ def _maximum_slopes(result: Term, a: Term, b: Term) -> list[Term]:
 def _blend(lead: Symbolic, a: Symbolic, b: Symbolic) -> Symbolic:
     """It is a where `lead` is 1, b where it is −1, and their mean where it is 0."""
     return (1 + lead) / 2 * a + (1 - lead) / 2 * b
+
+
+def _no_floor(symbols: Symbols, a: Symbolic) -> Symbolic:
+    """A switch in SymPy's equations has one surface, and this has one at each whole number."""
+    raise UnsupportedError("the model rounds a value or takes a remainder")
 
 
 def _comparison(
@@ -392,6 +398,16 @@ _PIECEWISE = [
         sympy=lambda symbols, a: symbols.side(a),
         is_function=True,
         switch="jump",
+    ),
+    # The reference continues it for half a unit past a jump, so a step must go less far than that.
+    Operation(
+        "floor",
+        np.floor,
+        slopes=None,
+        floats="a // 1.0",  # since math.floor passes on no NaN
+        sympy=_no_floor,
+        switch="jump",
+        scales=lambda a: [("sin", 8 * math.pi * a)],
     ),
     Operation(
         "atan2",

@@ -28,6 +28,7 @@ from odearena.model.vectorised import vectorised
 
 _SEARCH_POINTS = 200_001
 _MOST_CELLS = 20_000
+_MOST_AT_ONCE = 1_000_000  # entries of an array, over all the times at which it is evaluated
 
 
 def extract_schedule(
@@ -48,11 +49,25 @@ def extract_schedule(
         inputs = (graph.nodes[n] for n in graph.needed([node]) if graph.nodes[n].op == "u")
         return all(k in steady for leaf in inputs for k in leaf.positions.flat)
 
+    # One input holds all the jumps of a floor. The switches beneath it then need none, and neither
+    # do those above it that know the time only through it.
+    floors = {node for node in graph.needed(rate) if graph.nodes[node].op == "floor"}
+    floors = set(filter(on_the_clock, floors))
+    above_floors = graph.needed(rate, floors)
+    used = {*rate, *(arg for node in above_floors for arg in graph.nodes[node].args)}
+    timed = set(floors)
+    for node in above_floors:
+        op, args, *_ = graph.nodes[node]
+        if op == "t" or any(arg in timed and arg not in floors for arg in args):
+            timed.add(node)
+
     def replace(node: int, args: list[int]) -> int | None:
         op = graph.nodes[node].op
-        if op not in (*COMPARISONS, "sign") or not on_the_clock(node):
+        if op not in (*COMPARISONS, "sign", "floor") or node not in used or node not in timed:
             return None
-        if op == "sign":
+        if not on_the_clock(node):
+            return None
+        if op in ("sign", "floor"):
             return feed(node)
         as_number = graph.apply("where", node, graph.constant(1), graph.constant(0))
         return graph.apply("less", graph.constant(0), feed(as_number))
@@ -109,7 +124,9 @@ def scheduled_signal(graph: Graph, node: int, t0: float, t1: float) -> Signal:
         return np.asarray(np.nan_to_num(function(t)[:, 0]))
 
     grid = np.union1d(np.linspace(t0, t1, _SEARCH_POINTS), _around_switches(graph, node, t0, t1))
-    on_grid = value(grid)
+    widest = max(graph.nodes[part].size for part in graph.needed([node]))
+    parts = np.array_split(grid, 1 + len(grid) * widest // _MOST_AT_ONCE)
+    on_grid = np.concatenate([value(part) for part in parts])
     changes = np.flatnonzero(np.diff(on_grid))
     before = grid[changes]
     after = grid[changes + 1]

@@ -56,7 +56,8 @@ def sympy_equations(model: Model) -> SympyEquations:
         whose sign it stands for. A branch is `Function("where")(c, a, b)`, with c either 1 or 0.
 
     Raises:
-        UnsupportedError: If a constant in the model is not a finite real number.
+        UnsupportedError: If a constant in the model is not a finite real number, or if the model
+            rounds a value that is not the time.
     """
     import sympy
 

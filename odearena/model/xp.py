@@ -1,24 +1,27 @@
-"""Array code for a model that is written in Python, as a subset of NumPy.
+"""Traced values, and the few array functions on which all others are built.
 
 odearena calls a model's functions with traced values, on which each call of a function here adds
 to the graph. On plain numbers and NumPy arrays these functions are NumPy's own, so the same model
 can be called by hand. A result is traced if any argument is, and has the shape that NumPy gives.
 
-A model cannot branch on a value with `if`. It uses `where`.
+NumPy's own functions work on traced values too, by the rules in the package `numpy_rules`.
 """
 
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from odearena.model.arrays import Indices
+from odearena.model.arrays import Indices, read_only
 from odearena.model.graph import Graph, Shape
+from odearena.model.masked import Masked, NoRuleError, under_mask
 from odearena.model.memory import Memory
-from odearena.model.operations import OPERATIONS, meaning
+from odearena.model.operations import COMPARISONS, OPERATIONS, meaning
 
 __all__ = [
     "abs",
@@ -55,28 +58,55 @@ Value: TypeAlias = "Traced | ArrayLike | Sequence[Value]"
 
 pi = math.pi
 
+# What each function of NumPy, SciPy or `math` does on traced values. numpy_rules/table.py fills it.
+RULES: dict[Any, Callable[..., Any]] = {}
+# While the branches of a function are visited, this says whether a traced condition holds.
+DECIDER: ContextVar[Callable[["Traced"], bool]] = ContextVar("decider")
 
-def _elementwise(op: str, *, swap: bool = False) -> Callable[..., Any]:
+# The methods of an array that mean the same as NumPy's function of that name.
+_METHODS = {
+    *("all", "any", "argmax", "argmin", "clip", "conj", "conjugate", "cumprod", "cumsum"),
+    *("diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round"),
+    *("squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
+}
+
+
+def elementwise(op: str, *, swap: bool = False) -> Callable[..., Any]:
     """The function of one operation in the table. With `swap`, it reverses its arguments."""
     arity = OPERATIONS[op].arity
 
     def function(*args: Value) -> Any:
+        for arg in args:
+            if isinstance(arg, Masked):
+                return arg.applied(function, args)
         if swap:
             args = args[::-1]
-        graph = _graph_in(args)
+        graph = graph_in(args)
         if graph is None:
             return _on_numbers(op, args)
         if len(args) != arity:
             raise TypeError(f"{op} takes {arity} argument(s), not {len(args)}")
-        operands = [_operand(arg) for arg in args]
+        operands = [_finite_bound(op, as_operand(arg)) for arg in args]
+        stand_ins = [stand_in_of(operand) for operand in operands]
+        if not all(map(np.size, stand_ins)):
+            return _on_numbers(op, stand_ins)
         node = _applied(graph, op, operands)
         with np.errstate(all="ignore"):
-            stand_in = _on_numbers(op, [_stand_in(operand) for operand in operands])
-            return _result(graph, node, stand_in)
+            return _result(graph, node, _on_numbers(op, stand_ins))
 
     function.__name__ = function.__qualname__ = op
     function.__doc__ = f"NumPy's `{op}`, entry by entry, for traced values and plain numbers."
     return function
+
+
+def _finite_bound(op: str, operand: Any) -> Any:
+    """The graph has no infinity, so a huge number takes its place as a bound."""
+    if op not in ("minimum", "maximum", *COMPARISONS) or not is_constant(operand):
+        return operand
+    values = np.asarray(as_plain(operand))
+    if values.dtype.kind != "f" or not np.isinf(values).any():
+        return operand
+    return np.clip(values, -1e150, 1e150, dtype=float)
 
 
 def _applied(graph: Graph, op: str, operands: Sequence[Any]) -> int:
@@ -102,11 +132,11 @@ def _on_numbers(op: str, args: Sequence[Any]) -> Any:
 
 def _bitwise(op: str, on_constants: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """The method for `&` or `|`. NumPy refuses a real number there, but here any but 0 holds."""
-    logical = _elementwise(op)
+    logical = elementwise(op)
 
     def method(self: "Traced", other: Any) -> Any:
-        other = _operand(other)
-        if np.result_type(self.dtype, np.asarray(_stand_in(other))).kind not in "iu":
+        other = as_operand(other)
+        if np.result_type(self.dtype, np.asarray(stand_in_of(other))).kind not in "iu":
             return logical(self, other)
         if isinstance(other, Traced) or not is_mask(self):
             raise TypeError("in NumPy, & and | of whole numbers go bit by bit; use them on masks")
@@ -140,8 +170,6 @@ class Traced:
     nothing. So NumPy itself decides a result's type, and whether it is a view or a copy.
     """
 
-    __array_ufunc__ = None  # so that a NumPy array on the left defers to the methods below
-
     def __init__(self, graph: Graph, node: int, stand_in: Any = None) -> None:
         self.graph = graph
         self.stand_in = np.zeros(graph.shape(node))[()] if stand_in is None else stand_in
@@ -150,27 +178,29 @@ class Traced:
         self._view: Indices | None = None  # its places in the memory, unless it owns that
         self._writes = 0  # to the memory, when `_node` was read from it
 
-    __add__ = _elementwise("add")
-    __radd__ = _elementwise("add", swap=True)
-    __sub__ = _elementwise("subtract")
-    __rsub__ = _elementwise("subtract", swap=True)
-    __mul__ = _elementwise("multiply")
-    __rmul__ = _elementwise("multiply", swap=True)
-    __truediv__ = _elementwise("divide")
-    __rtruediv__ = _elementwise("divide", swap=True)
-    __pow__ = _elementwise("power")
-    __rpow__ = _elementwise("power", swap=True)
-    __lt__ = _elementwise("less")
-    __gt__ = _elementwise("less", swap=True)
-    __le__ = _elementwise("less_equal")
-    __ge__ = _elementwise("less_equal", swap=True)
-    __eq__ = _elementwise("equal")
-    __ne__ = _elementwise("not_equal")
+    __add__ = elementwise("add")
+    __radd__ = elementwise("add", swap=True)
+    __sub__ = elementwise("subtract")
+    __rsub__ = elementwise("subtract", swap=True)
+    __mul__ = elementwise("multiply")
+    __rmul__ = elementwise("multiply", swap=True)
+    __truediv__ = elementwise("divide")
+    __rtruediv__ = elementwise("divide", swap=True)
+    __pow__ = elementwise("power")
+    __rpow__ = elementwise("power", swap=True)
+    __lt__ = elementwise("less")
+    __gt__ = elementwise("less", swap=True)
+    __le__ = elementwise("less_equal")
+    __ge__ = elementwise("less_equal", swap=True)
+    __eq__ = elementwise("equal")
+    __ne__ = elementwise("not_equal")
     __and__ = __rand__ = _bitwise("logical_and", operator.and_)
     __or__ = __ror__ = _bitwise("logical_or", operator.or_)
-    __neg__ = _elementwise("negative")
-    __abs__ = _elementwise("abs")
+    __neg__ = elementwise("negative")
+    __abs__ = elementwise("abs")
 
+    __imod__ = _in_place(operator.mod)
+    __ifloordiv__ = _in_place(operator.floordiv)
     __iadd__ = _in_place(operator.add)
     __isub__ = _in_place(operator.sub)
     __imul__ = _in_place(operator.mul)
@@ -185,31 +215,72 @@ class Traced:
             return ~self.dtype.type(0) - self
         return _logical_not(self)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(arg, Masked) for arg in args):
+            return NotImplemented
+        return by_rule(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return by_rule(function, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return partial(by_rule, getattr(np, name), self)
+        raise AttributeError(f"a traced value has no attribute {name!r}", name=name, obj=self)
+
+    def __mod__(self, other: Any) -> Any:
+        return by_rule(np.remainder, self, other)
+
+    def __rmod__(self, other: Any) -> Any:
+        return by_rule(np.remainder, other, self)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return by_rule(np.floor_divide, self, other)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return by_rule(np.floor_divide, other, self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return by_rule(np.divmod, self, other)
+
+    def __xor__(self, other: Any) -> Any:
+        return by_rule(np.bitwise_xor, self, other)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        rounded = by_rule(np.round, self, digits or 0)
+        return rounded.astype(int) if digits is None else rounded
+
     def __pos__(self) -> "Traced":
         return Traced(self.graph, self.node, +self.stand_in)
 
     def __matmul__(self, other: Any) -> Any:
-        return matmul(self, other)
+        return matmul(self, other) if not hasattr(other, "tocsr") else NotImplemented
 
     def __rmatmul__(self, other: Any) -> Any:
         return matmul(other, self)
 
-    def __getitem__(self, key: Any) -> "Traced":
-        _require_constant(key)
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, Traced) and not is_constant(key):
+            if key.dtype.kind == "i":
+                return by_rule(np.take, self, key, axis=0)
+            if is_mask(key) and key.shape == self.shape:
+                return Masked(self.copy(), key.copy())
+        key = _constant_key(key)
         return self.rearranged(lambda entries: entries[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if not isinstance(self.stand_in, np.ndarray):
             raise TypeError("a single number has no entries to assign to")
-        value = converted(_operand(value), self.dtype)
-        if isinstance(key, Traced) and is_mask(key) and key.shape == self.shape:
-            if np.shape(value):
-                raise TypeError("through a mask, only one number can be assigned; use xp.where")
-            value = where(key, value, self)
+        is_varying_mask = isinstance(key, Traced) and is_mask(key) and not is_constant(key)
+        if is_varying_mask and key.shape == self.shape:
+            value = where(key, converted(under_mask(as_operand(value), key), self.dtype), self)
             key = ...
-        _require_constant(key)
+        value = converted(as_operand(value), self.dtype)
+        key = _constant_key(key)
+        self.stand_in[key] = stand_in_of(value)  # so that NumPy refuses what does not fit
+        if not np.size(self._places[key]):
+            return
         node = value.node if isinstance(value, Traced) else node_of(self.graph, value)
-        self.stand_in[key] = _stand_in(value)  # so that NumPy refuses what does not fit
         self._memory.write(self._places[key], node)
 
     def __len__(self) -> int:
@@ -219,13 +290,28 @@ class Traced:
         return (self[k] for k in range(len(self)))
 
     def __bool__(self) -> bool:
-        raise TypeError("a model cannot branch on a value; use xp.where(condition, x, y)")
+        bool(self.stand_in)  # so that NumPy refuses an array of several entries
+        decide = DECIDER.get(None)
+        return bool(as_plain(self)) if decide is None or is_constant(self) else decide(self)
 
+    # Only a constant has a plain value.
     def __float__(self) -> float:
-        raise TypeError("this is no plain number; use the functions of odearena.xp on it")
+        return float(as_plain(self))
 
-    def __array__(self, *_: Any, **__: Any) -> Any:
-        raise TypeError("this is no NumPy array; use the functions of odearena.xp on it")
+    def __int__(self) -> int:
+        return int(as_plain(self))
+
+    def __index__(self) -> int:
+        return operator.index(as_plain(self))
+
+    def __complex__(self) -> complex:
+        return complex(as_plain(self))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+        return np.asarray(as_plain(self), dtype)
+
+    def __format__(self, spec: str) -> str:
+        return format(as_plain(self), spec) if is_constant(self) else "(a traced value)"
 
     def __copy__(self) -> "Traced":
         return Traced(self.graph, self.node, self.stand_in.copy("K"))
@@ -255,27 +341,62 @@ class Traced:
         return dtype
 
     @property
-    def T(self) -> "Traced":
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def real(self) -> "Traced":
+        return self
+
+    @property
+    def T(self) -> Any:
         return self.rearranged(np.transpose)
 
-    def copy(self) -> "Traced":
-        return Traced(self.graph, self.node, self.stand_in.copy())
+    @property
+    def mT(self) -> Any:
+        return self.rearranged(np.matrix_transpose)
 
-    def reshape(self, *shape: Any) -> "Traced":
-        return self.rearranged(lambda entries: entries.reshape(*shape))
+    def copy(self, order: Any = "C") -> "Traced":
+        return Traced(self.graph, self.node, self.stand_in.copy(order))
 
-    def sum(self, axis: int | None = None) -> Any:
-        return sum(self, axis)
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
+        is_cut = np.dtype(dtype).kind in "iu" and self.dtype.kind == "f"
+        if is_cut:
+            whole = by_rule(np.trunc, self)
+            return Traced(self.graph, whole.node, np.zeros_like(self.stand_in, dtype)[()])
+        return converted(self.copy("K") if copy else self, dtype)
 
-    def mean(self, axis: int | None = None) -> Any:
-        return mean(self, axis)
+    def reshape(self, *shape: Any, order: Any = "C") -> Any:
+        return self.rearranged(lambda entries: entries.reshape(*shape, order=order))
 
-    def rearranged(self, how: Callable[[Any], Any]) -> "Traced":
-        """The entries that `how` would pick from a NumPy array. If that is a view, so is this."""
+    def transpose(self, *axes: Any) -> Any:
+        return self.rearranged(lambda entries: entries.transpose(*axes))
+
+    def flatten(self, order: Any = "C") -> Any:
+        return self.ravel(order).copy()
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def item(self, *index: int) -> Any:
+        return self.rearranged(lambda entries: np.array(entries.item(*index), entries.dtype)[()])
+
+    def tolist(self) -> Any:
+        return [row.tolist() for row in self] if self.shape else self
+
+    def rearranged(self, how: Callable[[Any], Any]) -> Any:
+        """The entries that `how` would pick from a NumPy array. If that is a view, so is this.
+
+        The graph has no empty arrays, so a result without entries is NumPy's own.
+        """
         graph = self.graph
         places = how(self._places)
         if not np.size(places):
-            raise ValueError("the result would have no entries")
+            return np.empty(np.shape(places), self.dtype)
         if self._memory.writes or self._view is None:
             node = self._memory.read(places)
         else:
@@ -288,19 +409,91 @@ class Traced:
         return picked
 
 
-def _graph_in(value: object) -> Graph | None:
-    """The graph of a traced value, or of the first one in a list. A constant has none."""
+def by_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a library's function on traced values. Without a rule, they must all be constants."""
+    out = kwargs.pop("out", None)
+    mask = kwargs.pop("where", True) if isinstance(function, np.ufunc) else True
+    result = _result_of(function, args, kwargs)
+    if out is None:
+        return result if mask is True else where(mask, result, 0)
+    (target,) = out if isinstance(out, tuple) else [out]
+    target[...] = result if mask is True else where(mask, result, target)
+    return target
+
+
+def _result_of(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    given = [*args, *kwargs.values()]
+    if function in RULES:
+        try:
+            return RULES[function](*args, **kwargs)
+        except TypeError:  # such as a keyword that the rule lacks
+            if not is_constant(given):
+                raise
+    elif not is_constant(given):
+        raise NoRuleError
+
+    def plain(value: Any) -> Any:
+        """It is a copy, so a function that writes to it must fail."""
+        is_array = isinstance(value, Traced) and value.shape
+        return read_only(as_plain(value)) if is_array else as_plain(value)
+
+    result = function(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+    graph = graph_in(given)
+    return held(graph, result) if graph else result
+
+
+def held(graph: Graph, value: Any) -> Any:
+    """A NumPy array as a traced constant, to which traced values can be assigned.
+
+    Any other value is given as it is.
+    """
+    if type(value) is not np.ndarray or value.dtype.kind not in "bif" or not value.size:
+        return value
+    return Traced(graph, graph.array(value), np.zeros_like(value))
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the value, or each one in a list, is the same for all states and parameters."""
     if isinstance(value, list | tuple):
-        return next(filter(None, map(_graph_in, value)), None)
+        return all(map(is_constant, value))
+    return not isinstance(value, Traced) or not value.graph.depends_on([value.node])
+
+
+def as_plain(value: Any) -> Any:
+    """The value with NumPy's own in place of each traced one, which must be a constant."""
+    if type(value) in (list, tuple):
+        return type(value)(map(as_plain, value))
+    if not isinstance(value, Traced):
+        return value
+    if not is_constant(value):
+        raise NoRuleError("that needs a plain number where the model has one that varies")
+    graph = value.graph
+
+    def folded(node: int, args: list[int]) -> int | None:
+        op = graph.nodes[node].op
+        return graph.array(meaning(op)(*map(graph.values, args))) if op in OPERATIONS else None
+
+    (node,) = graph.rewrite([value.node], folded)
+    return np.array(graph.values(node), value.dtype)[()]
+
+
+def graph_in(value: object) -> Graph | None:
+    """The graph of a traced value, or of the first one in a list. A constant has none."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return next(filter(None, map(graph_in, value)), None)
     return value.graph if isinstance(value, Traced) else None
 
 
-def _operand(value: Any) -> Any:
+def as_operand(value: Any) -> Any:
     """A list with traced values in it is stacked, as NumPy makes an array of a list."""
-    return stack(value) if isinstance(value, list | tuple) and _graph_in(value) else value
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    return stack(value) if isinstance(value, list | tuple) and graph_in(value) else value
 
 
-def _stand_in(operand: Any) -> Any:
+def stand_in_of(operand: Any) -> Any:
     """A Python number is left as it is, since NumPy gives it the other operand's type."""
     if isinstance(operand, Traced):
         return operand.stand_in
@@ -314,14 +507,15 @@ def _result(graph: Graph, node: int, stand_in: Any) -> Traced:
     return Traced(graph, graph.broadcast(node, stand_in.shape), stand_in)
 
 
-def _require_constant(key: Any) -> None:
-    if _graph_in(key):
-        raise TypeError("an index should be a constant; to choose by a mask, use xp.where")
+def _constant_key(key: Any) -> Any:
+    if not is_constant(key):
+        raise NoRuleError("an index should be a constant; to choose by a mask, use np.where")
+    return as_plain(key)
 
 
 def is_mask(value: Any) -> bool:
     """Whether a traced value or a constant holds truth values."""
-    return np.asarray(_stand_in(_operand(value))).dtype.kind == "b"
+    return np.asarray(stand_in_of(as_operand(value))).dtype.kind == "b"
 
 
 def converted(value: Any, dtype: DTypeLike) -> Any:
@@ -343,7 +537,7 @@ def node_of(graph: Graph, value: Any, *, condition: bool = False) -> int:
     With `condition` it is a condition, which holds unless the value is 0. Otherwise it is a number,
     and a mask becomes 1 or 0.
     """
-    value = _operand(value)
+    value = as_operand(value)
     if isinstance(value, Traced) and value.graph is not graph:
         raise TypeError("this value is left over from another problem; compute it afresh")
     node = value.node if isinstance(value, Traced) else _constant(graph, value)
@@ -359,26 +553,27 @@ def _constant(graph: Graph, value: Any) -> int:
     raise TypeError(f"expected finite numbers, not {value!r:.60}")
 
 
-def _rearranged(x: Any, how: Callable[[Any], Any]) -> Any:
-    x = _operand(x)
+def rearranged(x: Any, how: Callable[[Any], Any]) -> Any:
+    """The entries of a traced or plain value that `how` picks from a NumPy array."""
+    x = as_operand(x)
     return x.rearranged(how) if isinstance(x, Traced) else how(np.asarray(x))
 
 
-def _joined(arrays: Sequence[Value], how: Callable[..., Any], axis: int) -> Any:
-    """Joins the arrays as the NumPy function `how` does, which is shown the entries' places."""
-    graph = _graph_in(arrays)
+def joined(arrays: Sequence[Value], how: Callable[[list[Any]], Any]) -> Any:
+    """Joins the arrays as `how` joins a list of NumPy's. It is shown the entries' places."""
+    graph = graph_in(arrays)
+    operands = [as_operand(array) for array in arrays]
     if graph is None:
-        return how(arrays, axis)
-    operands = [_operand(array) for array in arrays]
-    nodes = [node_of(graph, operand) for operand in operands]
+        return how(operands)
+    stand_ins = [stand_in_of(operand) for operand in operands]
+    nodes = [node_of(graph, operand) for operand in operands if np.size(stand_in_of(operand))]
     whole = graph.concatenate(nodes)
     places = []
     start = 0
-    for node in nodes:
-        places.append(graph.places(node) + start)
-        start += graph.nodes[node].size
-    joined = graph.take(whole, how(places, axis))
-    return _result(graph, joined, how([_stand_in(operand) for operand in operands], axis))
+    for stand_in in stand_ins:
+        places.append(np.arange(start, start + np.size(stand_in)).reshape(np.shape(stand_in)))
+        start += np.size(stand_in)
+    return _result(graph, graph.take(whole, how(places)), how(stand_ins))
 
 
 def stack(arrays: Sequence[Value], axis: int = 0) -> Any:
@@ -388,7 +583,7 @@ def stack(arrays: Sequence[Value], axis: int = 0) -> Any:
         arrays: The n values, each of the same shape.
         axis: The place of the new axis, whose length is n, in the result's shape.
     """
-    return _joined(arrays, np.stack, axis)
+    return joined(arrays, lambda parts: np.stack(parts, axis))
 
 
 def concatenate(arrays: Sequence[Value], axis: int = 0) -> Any:
@@ -398,12 +593,12 @@ def concatenate(arrays: Sequence[Value], axis: int = 0) -> Any:
         arrays: The arrays, whose shapes agree in all other axes.
         axis: The axis whose lengths add up.
     """
-    return _joined(arrays, np.concatenate, axis)
+    return joined(arrays, lambda parts: np.concatenate(parts, axis))
 
 
 def reshape(x: Value, shape: Shape) -> Any:
     """Gives the entries of x another shape, in which one length may be −1 for all the rest."""
-    return _rearranged(x, lambda entries: entries.reshape(shape))
+    return rearranged(x, lambda entries: entries.reshape(shape))
 
 
 def roll(x: Value, shift: int, axis: int | None = None) -> Any:
@@ -414,12 +609,12 @@ def roll(x: Value, shift: int, axis: int | None = None) -> Any:
         shift: By how many places the entries move. It must be a constant.
         axis: The axis along which they move. With None, they move through the flattened array.
     """
-    return _rearranged(x, lambda entries: np.roll(entries, shift, axis))
+    return rearranged(x, lambda entries: np.roll(entries, shift, axis))
 
 
 def sum(x: Value, axis: int | None = None) -> Any:
     """The sum of x along one axis, which the result lacks, or of all entries if `axis` is None."""
-    operand = _operand(x)
+    operand = as_operand(x)
     if not isinstance(operand, Traced):
         return np.sum(operand, axis)
     # The graph sums only over the last axis.
@@ -434,13 +629,13 @@ def sum(x: Value, axis: int | None = None) -> Any:
 
 def mean(x: Value, axis: int | None = None) -> Any:
     """The mean of x along one axis, which the result lacks, or of all entries if `axis` is None."""
-    operand = _operand(x)
+    operand = as_operand(x)
     shape = np.shape(operand)
     return sum(operand, axis) / (math.prod(shape) if axis is None else shape[axis])
 
 
 def matmul(a: Value, b: Value) -> Any:
-    """The product a @ b of vectors or matrices. A traced one has no further axes.
+    """The product a @ b of vectors or matrices, or of stacks of matrices.
 
     Args:
         a: A vector of shape (n,), or a matrix of shape (m, n).
@@ -449,39 +644,44 @@ def matmul(a: Value, b: Value) -> Any:
     Returns:
         A number, or an array of shape (m,), (k,) or (m, k).
     """
-    graph = _graph_in([a, b])
-    operands = [_operand(a), _operand(b)]
+    graph = graph_in([a, b])
+    operands = [as_operand(a), as_operand(b)]
     if graph is None:
         return np.matmul(*operands)
     nodes = [node_of(graph, operand) for operand in operands]
     left, right = map(graph.shape, nodes)
-    if not {len(left), len(right)} <= {1, 2} or left[-1] != right[0]:
+    if left and right and max(len(left), len(right)) > 2:
+        np.matmul(*map(stand_in_of, operands))  # so that NumPy refuses what does not fit
+        rows = "i" if len(left) > 1 else ""
+        columns = "k" if len(right) > 1 else ""
+        return by_rule(np.einsum, f"...{rows}j,...j{columns}->...{rows}{columns}", *operands)
+    if not left or not right or left[-1] != right[0]:
         raise ValueError(f"@ takes vectors and matrices that fit, not shapes {left} and {right}")
     node = graph.matmul(*nodes)
-    dtype = np.result_type(*(np.asarray(_stand_in(operand)) for operand in operands))
+    dtype = np.result_type(*(np.asarray(stand_in_of(operand)) for operand in operands))
     if dtype.kind == "b":  # a sum of masks holds if any of them does
         node = graph.apply("less", graph.constant(0.5), node)
     return Traced(graph, node, np.zeros(graph.shape(node), dtype)[()])
 
 
-_logical_not = _elementwise("logical_not")
+_logical_not = elementwise("logical_not")
 
-sin = _elementwise("sin")
-cos = _elementwise("cos")
-tan = _elementwise("tan")
-asin = _elementwise("asin")
-acos = _elementwise("acos")
-atan = _elementwise("atan")
-atan2 = _elementwise("atan2")
-sinh = _elementwise("sinh")
-cosh = _elementwise("cosh")
-tanh = _elementwise("tanh")
-exp = _elementwise("exp")
-log = _elementwise("log")
-log10 = _elementwise("log10")
-sqrt = _elementwise("sqrt")
-abs = _elementwise("abs")
-sign = _elementwise("sign")
-minimum = _elementwise("minimum")
-maximum = _elementwise("maximum")
-where = _elementwise("where")
+sin = elementwise("sin")
+cos = elementwise("cos")
+tan = elementwise("tan")
+asin = elementwise("asin")
+acos = elementwise("acos")
+atan = elementwise("atan")
+atan2 = elementwise("atan2")
+sinh = elementwise("sinh")
+cosh = elementwise("cosh")
+tanh = elementwise("tanh")
+exp = elementwise("exp")
+log = elementwise("log")
+log10 = elementwise("log10")
+sqrt = elementwise("sqrt")
+abs = elementwise("abs")
+sign = elementwise("sign")
+minimum = elementwise("minimum")
+maximum = elementwise("maximum")
+where = elementwise("where")

@@ -83,7 +83,7 @@ def _on_real_parts(op: str, *args: Any) -> Any:
 # This table is apart from the model's, so that a mistake in either shows as a disagreement. An
 # operation that it lacks is analytic as NumPy has it.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{op: partial(_on_real_parts, op) for op in (*COMPARISONS, "sign")},
+    **{op: partial(_on_real_parts, op) for op in (*COMPARISONS, "sign", "floor")},
     **{op: partial(_bounded, meaning(op)) for op in ("divide", "exp", "sinh", "cosh")},
     **{op: partial(_within, meaning(op), 5e-324, np.inf) for op in ("log", "log10")},
     **{op: partial(_within, meaning(op), -1, 1) for op in ("asin", "acos")},

@@ -18,6 +18,7 @@ from odearena.model.features import JUMPS, SWITCHES, Features, depending, surfac
 from odearena.model.graph import Graph
 from odearena.model.model import Model
 from odearena.model.problem import Problem
+from odearena.model.terms import Term, call
 from odearena.reference.linearised import Linearised, Point
 from odearena.reference.removable import without_cancellation
 
@@ -212,6 +213,14 @@ def _by_mode(graph: Graph, op: str, args: list[int], mode: int) -> int:
             tie = f("multiply", graph.constant(0.5), f("add", a, b))
             otherwise = f("where", f("less", mode, zero), if_below, tie)
             return f("where", f("less", zero, mode), if_above, otherwise)
+        case "floor":  # the mode is 1 where it is even, −1 where it is odd, and 0 on a jump
+            value = Term(graph, a)
+            side = Term(graph, mode)
+            even = 2 * call("floor", (value + 0.5) / 2)
+            odd = 2 * call("floor", (value - 0.5) / 2) + 1
+            nearest = call("floor", value + 0.5)
+            unless_even = call("where", call("less", side, 0), odd, nearest)
+            return call("where", call("less", 0, side), even, unless_even).node
         case "atan2":  # the angle goes on past ±π
             angle = f(op, a, b)
             points_left = f("less", b, zero)

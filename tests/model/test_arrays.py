@@ -130,8 +130,6 @@ def problem(size=2):
 @pytest.mark.parametrize(
     ("rate", "options", "message"),
     [
-        ("y, k: -k * y if y[0] > 0 else y", "", "y.rate: line 8: .* use xp.where"),
-        ("y, k: np.sin(y)", "", "y.rate: line 8: TypeError"),
         ("y, kk: y", "", "unknown name 'kk'; did you mean 'k'"),
         ("y, k: -k * y", ":size=3", "line 8: ValueError: shape mismatch"),
         ("y, k: k @ y", ":size=3", "not shapes"),

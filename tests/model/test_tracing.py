@@ -52,7 +52,7 @@ STATEMENTS = [
 ]
 VARIABLES = {"v": (0, (3,)), "M": (3, (2, 3)), "S": (9, (3, 3)), "k": (18, ())}
 MASKS = "m = v > 0; n = M < 0.2; b = k > 0"
-REFUSED_ON_PURPOSE = ("bit by bit", "to a whole number", "no entries", "@ takes vectors and")
+REFUSED_ON_PURPOSE = ("bit by bit", "to a whole number", "@ takes vectors and")
 
 
 def failure(statement, library, variables):
@@ -93,7 +93,7 @@ def test_random_programs_mean_what_they_mean_in_numpy(seed):
             theirs = failure(program[-1], np, plain)
             assert (ours is None) == (theirs is None), (program, ours, theirs)
             outcomes["refused" if ours else "ran"] += 1
-        roots = [xp.node_of(graph, each) for each in traced.values()]
+        roots = [xp.node_of(graph, each) for each in traced.values() if each.size]
         found = generate(graph, roots, "y", "numpy")(y)
         wanted = np.concatenate([np.ravel(plain[name]) for name in traced], dtype=float)
         np.testing.assert_allclose(found, wanted, 1e-11, 1e-11, err_msg="\n".join(program))
@@ -188,7 +188,7 @@ def grown(y):
         (lambda y: (y > 0) - (y < 0), r"NumPy has no subtract for masks; .* 1.0 \* mask"),
         (lambda y: -(y > 0), "NumPy has no negative for masks"),
         (lambda y: (y > 0) * 2 & (y > 1), "go bit by bit"),
-        (lambda y: y[y > 0], "an index should be a constant"),
+        (lambda y: y[y > 0] * y, "the number of entries that a mask picks varies"),
         (scaled_mask, "NumPy cannot put float64 in place of bool"),
         (grown, r"NumPy cannot put the shape \(3,\) in place of \(1,\)"),
     ],
@@ -248,8 +248,8 @@ def remembering():
         (running_out, "fails when it is called again .*IndexError"),
         (remembering, "gives no numbers when it is called on plain NumPy numbers"),
         (lambda: lambda y: y * (1 + 1e-9 * isinstance(y, np.ndarray)), "where its trace gives"),
-        (lambda: lambda y: np.maximum(y, 0) if hasattr(y, "clip") else y, "where its trace"),
-        (lambda: lambda y: np.minimum(y, 15) if hasattr(y, "clip") else y, "gives 15 on plain"),
+        (lambda: lambda y: np.maximum(y, 0) if hasattr(y, "data") else y, "where its trace"),
+        (lambda: lambda y: np.minimum(y, 15) if hasattr(y, "data") else y, "gives 15 on plain"),
         (lambda: lambda y: y[:2] if isinstance(y, np.ndarray) else y, r"the shape \(2,\) on"),
         (lambda: lambda y: xp.sqrt(-abs(y[0])) ** 0 * y * isinstance(y, np.ndarray), "its trace"),
     ],

@@ -25,6 +25,7 @@ _PRECEDENCE: dict[type[ast.AST], int] = {
     ast.Sub: SUM,
     ast.Mult: PRODUCT,
     ast.Div: PRODUCT,
+    ast.FloorDiv: PRODUCT,
     ast.MatMult: PRODUCT,
     ast.USub: SIGN,
     ast.Pow: POWER,

@@ -1,0 +1,1 @@
+"""What the functions of NumPy, SciPy and `math` do on traced values."""
