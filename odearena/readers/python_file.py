@@ -96,6 +96,8 @@ def plain(file: Path, document: Mapping[str, Any]) -> Section:
         nonlocal entries
         if isinstance(value, int | float | str):
             return value.item() if isinstance(value, np.generic) else value
+        if len(path) == 2 and path[0] == "modules":  # which may come with a tree of arrays
+            return value
         if len(path) > limits.DEPTH:
             cause = f"is nested more than {limits.DEPTH} levels deep, which is the limit"
             raise Section(file, {}, path[:2]).error(None, cause)

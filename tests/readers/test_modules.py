@@ -271,14 +271,17 @@ def test_a_module_takes_several_inputs_and_may_give_several_results():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Applied(lambda x: x.sort().values[:2]), "'net' uses sort.*, which"),
+        (
+            lambda: Applied(lambda x: x.topk(2).values),
+            "'net' uses topk on line \\d+ of test_modules",
+        ),
         (lambda: Applied(lambda x: functional.dropout(x[:2])), "put the module in evaluation mode"),
         (lambda: Applied(lambda x: x[:2] * x[2:].detach()), "differ in their gradient.*detached"),
-        (lambda: Applied(lambda x: x[:2] if x[0] > 0 else x[2:]), "cannot be traced.*data-depend"),
+        (lambda: Applied(lambda x: x[:2] * float(x[0])), "takes a plain number from a tensor"),
         (lambda: nn.Linear(3, 2), r"cannot be traced on inputs of the shapes \(2,\)"),
-        (lambda: EquinoxApplied(lambda x: jnp.cumsum(x)[2:]), "uses cumsum.*, which"),
+        (lambda: EquinoxApplied(lambda x: jax.lax.top_k(x, 2)[0]), "uses top_k on line"),
         (lambda: EquinoxApplied(lambda x: x[:2] * jax.lax.stop_gradient(x[2:])), "their gradient"),
-        (lambda: np.tanh, r"\[modules\] net: should be a torch.nn.Module or an equinox.Module"),
+        (lambda: np.tanh, r"\[modules\] net: should be a module of torch, Equinox or Flax"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_by_name(make, message):

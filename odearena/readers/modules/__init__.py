@@ -1,1 +1,1 @@
-"""[modules]: a user's networks in PyTorch or Equinox, traced into the graph."""
+"""[modules]: a user's networks in PyTorch, Equinox or Flax, traced into the graph."""

@@ -1,60 +1,23 @@
-"""A user's module as a function on traced values, checked against the module itself."""
+"""A user's module as a function on traced values, on plain numbers and on a framework's arrays."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
 from odearena.base.errors import one_line
-from odearena.model.arrays import Array, Indices, norm
-from odearena.model.codegen import generate
-from odearena.model.derivative import pull_back
+from odearena.model.arrays import Array, Indices
+from odearena.model.codegen import Framework, array_module
 from odearena.model.graph import Graph, Shape
-from odearena.model.xp import Traced, converted, is_mask, node_of
-from odearena.readers.bounded_graph import BoundedGraph, TooLargeError
+from odearena.model.xp import Traced, converted, node_of
+from odearena.readers.bounded_graph import TooLargeError
 from odearena.readers.expression import ExpressionError
-from odearena.readers.modules.of_torch import Call
+from odearena.readers.modules.arguments import Arguments, arguments_of, is_number
+from odearena.readers.modules.trace import ModuleTrace, cut, named_weights
 from odearena.readers.modules.weights import Weights
 from odearena.readers.points import Point, evaluate
 from odearena.readers.tracing.errors import UntraceableError
-
-_AGREEMENT = 2000  # times the module's own rounding
-_LOWEST_INPUTS = (0.2, -1.2)  # at the two points of the check; a root needs the first
-_Arguments = dict[int | str, Any]  # by position, or by keyword
-
-
-class _Trace(NamedTuple):
-    """One way to call a module, traced into a graph whose y are its inputs and p its weights."""
-
-    shapes: dict[int | str, Shape]  # of the inputs
-    others: _Arguments
-    graph: Graph
-    roots: list[int]  # the results, and then the inputs that it changes in place
-    dtypes: list[type]
-    changed: list[int | str]
-    is_several: bool
-
-    def serves(self, given: _Arguments) -> bool:
-        """Another kind of argument than these may have changed since, so it is traced afresh."""
-        if given.keys() != self.shapes.keys() | self.others.keys():
-            return False
-        for key, value in self.others.items():
-            is_simple = isinstance(value, int | float | str | np.number | None)
-            if not is_simple or type(given[key]) is not type(value) or given[key] != value:
-                return False
-        return all(
-            isinstance(given[key], Traced | np.ndarray | np.generic) and given[key].shape == shape
-            for key, shape in self.shapes.items()
-        )
-
-    def delivered(self, given: _Arguments, values: list[Any]) -> Any:
-        """What the call gives for these values of the roots, after it has changed its inputs."""
-        count = len(values) - len(self.changed)
-        for key, value in zip(self.changed, values[count:], strict=True):
-            if type(given[key]) is type(value) and value.shape:
-                given[key][...] = value
-        return tuple(values[:count]) if self.is_several else values[0]
 
 
 class UsersModule:
@@ -66,53 +29,48 @@ class UsersModule:
         self._module = weights.adapters[name]
         self._parameters = [weights.parameters[k] for k in weights.places[name].tolist()]
         self._places = first + weights.places[name]
-        self._shapes = {key: each.shape for key, each in self._module.weights.items()}
-        self._traces: list[_Trace] = []
+        self._traces: list[ModuleTrace] = []
+        self._copiers: dict[ModuleTrace, Callable[[Arguments], list[int]]] = {}
+        self._needs_values: set[frozenset[int | str]] = set()  # of the numbers in these places
         self.nodes = {
             f"{name}.{key}": self._in_p(places)
-            for key, places in self._weights(self._places).items()
+            for key, places in named_weights(self._module, self._places).items()
             if places.size
         }
 
     def fitted(self, values: Mapping[str, float], copies: dict[Any, Any]) -> Any:
-        weights = self._weights([values[each.name] for each in self._parameters])
-        return self._module.with_weights(weights, copies)
+        return self._module.with_weights(self._weights(values), copies)
 
     @property
     def suffix(self) -> str:
         return self._module.suffix
 
     def saved(self, values: Mapping[str, float]) -> bytes:
-        weights = self._weights([values[each.name] for each in self._parameters])
-        return self._module.saved(weights)
+        return self._module.saved(self._weights(values))
+
+    def _weights(self, values: Mapping[str, float]) -> dict[str, Array]:
+        return named_weights(self._module, [values[x.name] for x in self._parameters])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Arrays and traced values are the module's inputs, and the rest is passed as it is."""
         graph = self._graph
-        given = _arguments(args, kwargs)
+        given = arguments_of(args, kwargs)
         for key, value in given.items():
             if isinstance(value, list):
                 given[key] = Traced(graph, node_of(graph, value))
         trace = self._trace_for(given)
-        inputs = graph.concatenate(node_of(graph, given[key]) for key in trace.shapes)
-
-        def leaf(node: int) -> int | None:
-            each = trace.graph.nodes[node]
-            if each.op == "p":
-                return self._in_p(self._places[each.positions])
-            return graph.take(inputs, each.positions) if each.op == "y" else None
-
-        roots = graph.copied(trace.graph, trace.roots, leaf)
-        pairs = zip(roots, trace.dtypes, strict=True)
+        if trace not in self._copiers:
+            self._copiers[trace] = trace.copier(graph, lambda at: self._in_p(self._places[at]))
+        pairs = zip(self._copiers[trace](given), trace.dtypes, strict=True)
         return trace.delivered(given, [converted(Traced(graph, k), dtype) for k, dtype in pairs])
 
     def at(self, point: Point, /, *args: Any, **kwargs: Any) -> Any:
         """Evaluates the module's checked trace on plain numbers, with that point's weights."""
-        given = _arguments(args, kwargs)
+        given = arguments_of(args, kwargs)
         for key, value in given.items():
             if isinstance(value, list):
                 given[key] = np.array(value)
-        trace = self._trace_for(given)
+        trace = self._trace_for(given, takes_numbers=True)
         vectors = {
             "y": np.concatenate([np.ravel(given[key]) for key in trace.shapes], dtype=float),
             "p": point.vector("p", self._graph.length("p"))[self._places],
@@ -124,19 +82,52 @@ class UsersModule:
             given, [np.array(known[k], dtype, order="C")[()] for k, dtype in pairs]
         )
 
+    def traced_weights(self) -> Traced:
+        """All its fitted entries as one vector, which `in_framework` takes."""
+        node = self._in_p(self._places) if len(self._places) else self._graph.array([0.0])
+        return Traced(self._graph, node)
+
+    def in_framework(self, framework: Framework, weights: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Evaluates its checked trace on the arrays of JAX or torch, whichever it came from."""
+        library = array_module(framework)
+        array_type = library.ndarray if framework == "jax" else library.Tensor
+
+        def as_array(value: Any) -> Any:
+            if isinstance(value, list):
+                return library.stack([as_array(entry) for entry in value])
+            is_array = isinstance(value, array_type)
+            return value if is_array else library.asarray(value, dtype=library.float64)
+
+        given = arguments_of(args, kwargs)
+        stand_ins = dict(given)
+        for key, value in given.items():
+            if isinstance(value, list | np.ndarray | array_type):
+                given[key] = as_array(value)
+                stand_ins[key] = np.zeros(given[key].shape)
+        # The caller is being traced, which the frameworks keep apart from other threads.
+        with ThreadPoolExecutor(1) as thread:
+            trace = thread.submit(self._trace_for, stand_ins, takes_numbers=True).result()
+        inputs = library.concatenate([1.0 * as_array(given[x]).reshape(-1) for x in trace.shapes])
+        flat = trace.function(framework)(inputs, weights)
+        values = cut(flat, [trace.graph.shape(root) for root in trace.roots])
+        pairs = zip(values, trace.dtypes, strict=True)
+        results = [x != 0 if dtype is bool else x + 0 for x, dtype in pairs]
+        # JAX's arrays cannot be changed in place.
+        return trace.delivered(given if framework == "torch" else dict.fromkeys(given), results)
+
     def _in_p(self, places: Indices) -> int:
         low = int(places.min())
         stretch = self._graph.variable("p", low, (int(places.max()) - low + 1,))
         return self._graph.take(stretch, places - low)
 
-    def _trace_for(self, given: _Arguments) -> _Trace:
-        for trace in self._traces:
-            if trace.serves(given):
-                return trace
+    def _trace_for(self, given: Arguments, *, takes_numbers: bool = False) -> ModuleTrace:
+        for is_lenient in (False, True) if takes_numbers else (False,):
+            for trace in self._traces:
+                if not trace.differences(given, takes_numbers=is_lenient):
+                    return trace
         shapes = {key: x.shape for key, x in given.items() if isinstance(x, Traced | np.ndarray)}
-        others = {key: value for key, value in given.items() if key not in shapes}
         try:
-            self._traces.append(self._traced(shapes, others))
+            self._traces.append(self._traced(given, shapes))
         except UntraceableError as error:
             raise ExpressionError(f"the module {self._name!r} {error}") from None
         except TooLargeError as error:
@@ -147,79 +138,60 @@ class UsersModule:
             raise ExpressionError(f"{cause}: {one_line(error)}") from None
         return self._traces[-1]
 
-    def _traced(self, shapes: dict[int | str, Shape], others: _Arguments) -> _Trace:
-        if not shapes:
-            raise UntraceableError("is given no array; call it on a state, as in net(y)")
-        reported = [*shapes]
-        is_several = False
+    def _traced(self, given: Arguments, shapes: dict[int | str, Shape]) -> ModuleTrace:
+        for earlier in self._traces:
+            keys = frozenset(earlier.differences(given))
+            are_numbers = all(is_number(x.get(k)) for k in keys for x in (given, earlier.others))
+            if are_numbers and keys not in self._needs_values:
+                if trace := self._for_any_numbers(earlier, keys):
+                    return trace
+                self._needs_values.add(keys)
+        others = {key: value for key, value in given.items() if key not in shapes}
+        trace = ModuleTrace(self._name, self._module, shapes, others)
+        trace.check(self._guess())
+        return trace
 
-        def call(module: Any, arrays: Sequence[Any]) -> Sequence[Any]:
-            """The results, and then the reported inputs as the module leaves them."""
-            nonlocal is_several
-            own = others | {key: x + 0 for key, x in zip(shapes, arrays, strict=True)}
-            args = [own[k] for k in range(len(own)) if k in own]
-            found = module(*args, **{key: x for key, x in own.items() if isinstance(key, str)})
-            is_several = isinstance(found, tuple | list)
-            return [*(found if is_several else [found]), *(own[key] for key in reported)]
+    def _guess(self) -> Array:
+        return np.array([parameter.guess for parameter in self._parameters])
 
-        graph = BoundedGraph(self._name)
-        weights = _variables(graph, "p", [*self._shapes.values()])
-        inputs = _variables(graph, "y", [*shapes.values()])
-        found = self._module.traced(call, inputs, dict(zip(self._shapes, weights, strict=True)))
-        results = found[: -len(shapes)]
-        reported.clear()
-        for key, before, after in zip(shapes, inputs, found[-len(shapes) :], strict=True):
-            if node_of(graph, after) != before.node:
-                reported.append(key)
-                results.append(after)
-        roots = [node_of(graph, each) for each in results]
-        checked = Graph(graph.nodes)  # the derivatives do not count against the limits
-        self._check(call, checked, checked.concatenate(roots), [*shapes.values()])
-        dtypes: list[type] = [bool if is_mask(each) else float for each in results]
-        return _Trace(shapes, others, graph, roots, dtypes, reported, is_several)
+    def _for_any_numbers(
+        self, earlier: ModuleTrace, keys: frozenset[int | str]
+    ) -> ModuleTrace | None:
+        """The earlier trace with these Python numbers as inputs, if that can be had.
 
-    def _check(self, call: Call, graph: Graph, root: int, shapes: list[Shape]) -> None:
-        """Off the guess, since a last layer of zeros would hide all before it."""
-        rng = np.random.default_rng(0)
-        guess = np.array([each.guess for each in self._parameters])
-        seed = rng.normal(size=graph.nodes[root].size)
-        blocks = pull_back(graph, root, graph.array(seed))
-        function = generate(graph, [root, *blocks.values()], "y, p", "numpy")
-        count = sum(map(math.prod, shapes))
-        offsets = {"y": 0, "p": count}
-        places = [offsets[graph.nodes[k].op] + graph.nodes[k].positions.ravel() for k in blocks]
-        for lowest in _LOWEST_INPUTS:
-            drawn = rng.uniform(lowest, 1.2, count), guess + rng.normal(0, 0.05, len(guess))
-            y, p = (each.astype(np.float32).astype(float) for each in drawn)
-            right = self._module.pulled_back(call, _cut(y, shapes), self._weights(p), seed)
-            values, shares = np.split(function(y, p), [len(seed)])
-            slopes = np.bincount(np.concatenate([[], *places]).astype(int), shares, count + len(p))
-            for what, found, wanted in zip(
-                ("values", "gradient"), (values, slopes), right, strict=True
-            ):
-                is_finite = np.isfinite(wanted) & np.isfinite(right[0]).all()
-                error = norm((found - wanted)[is_finite]) / (norm(wanted[is_finite]) or 1)
-                if not error <= max(_AGREEMENT * self._module.rounding, 1e-8):
-                    cause = ", as with a detached value or a custom gradient" * (what == "gradient")
-                    raise UntraceableError(
-                        f"and its trace differ in their {what}, by {error:.0e}{cause}"
-                    )
-
-    def _weights(self, flat: Any) -> dict[str, Any]:
-        return dict(
-            zip(self._shapes, _cut(np.asarray(flat), [*self._shapes.values()]), strict=True)
-        )
+        It must give the very graph that the numbers themselves give: for the earlier ones, and for
+        some that, unlike 0 and 1, simplify nothing.
+        """
+        name = self._name
+        shapes = earlier.shapes | dict.fromkeys(sorted(keys, key=str), ())
+        others = {key: value for key, value in earlier.others.items() if key not in keys}
+        ordinary = {
+            key: type(earlier.others[key])(7.3 + 4 * k)
+            for k, key in enumerate(sorted(keys, key=str))
+        }
+        try:
+            general = ModuleTrace(name, self._module, shapes, others, {*earlier.numbers, *keys})
+            trial = ModuleTrace(
+                name, self._module, earlier.shapes, others | ordinary, earlier.numbers
+            )
+            if not (_agree(general, earlier) and _agree(general, trial)):
+                return None
+            general.check(self._guess())
+        except Exception:  # whatever the module raises, as when it counts or indexes with them
+            return None
+        return general
 
 
-def _arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Arguments:
-    return dict([*enumerate(args), *kwargs.items()])
-
-
-def _variables(graph: Graph, vector: str, shapes: list[Shape]) -> list[Traced]:
-    starts = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-    return [Traced(graph, graph.variable(vector, *at)) for at in zip(starts, shapes, strict=False)]
-
-
-def _cut(flat: Array, shapes: list[Shape]) -> list[Array]:
-    parts = np.split(flat, np.cumsum([*map(math.prod, shapes)], dtype=int))
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
+def _agree(general: ModuleTrace, particular: ModuleTrace) -> bool:
+    """Whether the first gives the graph of the second, for the numbers that this was given."""
+    graph = Graph()
+    length = general.graph.length("p")
+    weights = graph.variable("p", 0, (length,))
+    given = dict(particular.others)
+    for key, shape in particular.shapes.items():
+        given[key] = Traced(graph, graph.variable("y", graph.length("y"), shape))
+    first, second = (
+        trace.copier(graph, lambda positions: graph.take(weights, positions))(given)
+        for trace in (general, particular)
+    )
+    return first == second

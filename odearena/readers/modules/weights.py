@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -13,24 +12,26 @@ from odearena.model.model import Parameter
 from odearena.readers import limits
 from odearena.readers.expression import entry_names
 from odearena.readers.modules.of_equinox import EquinoxModule
+from odearena.readers.modules.of_flax import LinenModule, NnxModule
+from odearena.readers.modules.of_jax import JaxModule
 from odearena.readers.modules.of_torch import TorchModule
 from odearena.readers.section import Section
 
-Adapter = TorchModule | EquinoxModule
+Adapter = TorchModule | JaxModule
 
 
 class Weights:
     """Two entries are one parameter if they have one address. It is named where it first stands.
 
-    In torch, that is the entry's address in memory. An Equinox module's arrays cannot be changed,
-    so there each array object is given addresses of its own, below 0.
+    In torch, that is the entry's address in memory. JAX's arrays cannot be changed, so there
+    each array object, or each variable of Flax NNX, is given addresses of its own, below 0.
     """
 
     def __init__(self, section: Section, others: int) -> None:
         """`others` is the number of fitted parameters that come before the weights."""
         self._section = section
         self._others = others
-        self._starts: dict[tuple[int, int], int] = {}  # the addresses given to Equinox's arrays
+        self._starts: dict[tuple[int, int], int] = {}  # the addresses given to JAX's arrays
         self._lowest = 0
         self._entries = 0
         self.adapters = self._adapted()
@@ -65,17 +66,18 @@ class Weights:
         """Whoever made a module has imported its framework."""
         section = self._section
         torch = sys.modules.get("torch")
-        equinox = sys.modules.get("equinox")
         try:
             if torch and isinstance(given, torch.nn.Module):
                 self._require_room(name, *TorchModule.sizes(given))
                 return TorchModule(given, copies, self.are_fitted)
-            if equinox and isinstance(given, equinox.Module):
-                self._require_room(name, *EquinoxModule.sizes(given))
-                return EquinoxModule(given)
+            for kind in (EquinoxModule, NnxModule, LinenModule):
+                if kind.takes(given):
+                    adapter = kind(given)
+                    self._require_room(name, *adapter.sizes())
+                    return adapter
         except (RuntimeError, TypeError, ValueError) as error:  # as of weights not yet made
             raise section.error(name, f"its weights cannot be read: {one_line(error)}") from None
-        wanted = "a torch.nn.Module or an equinox.Module, in a problem in Python"
+        wanted = "a module of torch, Equinox or Flax, in a problem in Python"
         raise section.error(name, f"should be {wanted}, not {given!r:.60}")
 
     def _require_room(self, name: str, fitted: int, constant: int) -> None:
@@ -118,15 +120,15 @@ class Weights:
                 if any(map(self.are_fitted, adapter.constants())):
                     raise self._section.error(name, f"it {TorchModule.HOLDS_A_WEIGHT}")
                 continue
-            counts = Counter(map(id, adapter.arrays.values()))
+            repeated = {identity for identity, earlier in adapter.identities.values() if earlier}
             for other, theirs in self.adapters.items():
                 if theirs is adapter or isinstance(theirs, TorchModule):
                     continue
-                for key, array in theirs.arrays.items():
-                    if counts[id(array)] > 1:
+                for key, (identity, _) in theirs.identities.items():
+                    if identity in repeated:
                         raise self._section.error(
                             name,
                             f"it holds the array {other}.{key} more than once, so it is unclear "
-                            "which of those are one weight; tie them with equinox.nn.Shared, or "
-                            "give each a copy",
+                            f"which of those are one weight; {adapter.HOW_TO_TIE}, or give each "
+                            "a copy",
                         )

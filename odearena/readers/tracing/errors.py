@@ -1,28 +1,64 @@
 """The error for code that the graph cannot hold, and the line of the user's that it names."""
 
 import inspect
+import re
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
+
+from odearena.base.errors import InputError, one_line
 
 _LIBRARIES = (Path(__file__).parents[2], Path(sysconfig.get_path("stdlib")))
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_RANDOM = ("dropout", "rand", "bernoulli", "normal", "uniform", "threefry")
+_RANDOM = re.compile(r"dropout|rand|bernoulli|\bnormal\b|uniform|threefry")
 
 
 class UntraceableError(Exception):
     """Its message is a clause that starts with a verb, and continues "the module 'net' …"."""
 
     @classmethod
-    def of(cls, operation: str, place: str | None = None) -> "UntraceableError":
-        """The refusal of an operation, at a place that `users_place` gave, or else right here."""
+    def of(
+        cls, operation: str, place: str | None = None, *, reason: Exception | None = None
+    ) -> "UntraceableError":
+        """The refusal of an operation, at a place that `users_place` gave, or else right here.
+
+        `reason` is the error that stopped an operation which can be traced in other uses.
+        """
         if place is None:
             place = users_place()
-        if any(word in operation for word in _RANDOM):
+        if reason is not None:
+            return cls(
+                f"uses {operation}{place} in a way that cannot be traced: {one_line(reason)}"
+            )
+        if _RANDOM.search(operation):
             cause = "which is random; draw numbers beforehand, or put the module in evaluation mode"
         else:
             cause = "which odearena cannot trace"
         return cls(f"uses {operation}{place}, {cause}")
+
+    @classmethod
+    def at(cls, error: BaseException, deed: str) -> "UntraceableError":
+        """The refusal of what the user's code did where it ran into that error."""
+        return cls(f"{deed}{_place_of(error)}, which odearena cannot trace")
+
+
+@contextmanager
+def as_untraceable() -> Iterator[None]:
+    """Turns whatever the user's code raises into a refusal that names its line."""
+    try:
+        yield
+    except (UntraceableError, InputError):
+        raise
+    except Exception as error:
+        cause = f"fails{_place_of(error)} when it is traced: {one_line(error)}"
+        raise UntraceableError(cause) from error
+
+
+def _place_of(error: BaseException) -> str:
+    lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    return users_place(reversed(lines))
 
 
 def is_users_file(file: str) -> bool:
