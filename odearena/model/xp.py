@@ -79,6 +79,8 @@ def elementwise(op: str, *, swap: bool = False) -> Callable[..., Any]:
         for arg in args:
             if isinstance(arg, Masked):
                 return arg.applied(function, args)
+            if _takes_over(arg):
+                return NotImplemented
         if swap:
             args = args[::-1]
         graph = graph_in(args)
@@ -97,6 +99,11 @@ def elementwise(op: str, *, swap: bool = False) -> Callable[..., Any]:
     function.__name__ = function.__qualname__ = op
     function.__doc__ = f"NumPy's `{op}`, entry by entry, for traced values and plain numbers."
     return function
+
+
+def _takes_over(operand: Any) -> bool:
+    """Whether it asks, in NumPy's way, that an array leaves the operators to it."""
+    return getattr(type(operand), "__array_ufunc__", True) is None
 
 
 def _finite_bound(op: str, operand: Any) -> Any:
@@ -130,7 +137,7 @@ def _on_numbers(op: str, args: Sequence[Any]) -> Any:
     return result
 
 
-def _bitwise(op: str, on_constants: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _bitwise(op: str, on_numbers: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """The method for `&` or `|`. NumPy refuses a real number there, but here any but 0 holds."""
     logical = elementwise(op)
 
@@ -140,7 +147,7 @@ def _bitwise(op: str, on_constants: Callable[[Any, Any], Any]) -> Callable[..., 
             return logical(self, other)
         if isinstance(other, Traced) or not is_mask(self):
             raise TypeError("in NumPy, & and | of whole numbers go bit by bit; use them on masks")
-        return where(self, on_constants(np.True_, other), on_constants(np.False_, other))[()]
+        return where(self, on_numbers(np.True_, other), on_numbers(np.False_, other))[()]
 
     return method
 
@@ -254,7 +261,7 @@ class Traced:
         return Traced(self.graph, self.node, +self.stand_in)
 
     def __matmul__(self, other: Any) -> Any:
-        return matmul(self, other) if not hasattr(other, "tocsr") else NotImplemented
+        return NotImplemented if _takes_over(other) else matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
         return matmul(other, self)
@@ -326,6 +333,11 @@ class Traced:
             self._node = self._memory.read(self._places)
             self._writes = self._memory.writes
         return self._node
+
+    @property
+    def is_written(self) -> bool:
+        """Whether anything was assigned to it or to one of its views."""
+        return bool(self._memory.writes)
 
     @property
     def _places(self) -> Indices:
@@ -431,6 +443,11 @@ def _result_of(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
                 raise
     elif not is_constant(given):
         raise NoRuleError
+    return on_constants(function, args, kwargs)
+
+
+def on_constants(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The library's own result for traced values that are all constants."""
 
     def plain(value: Any) -> Any:
         """It is a copy, so a function that writes to it must fail."""
@@ -438,7 +455,7 @@ def _result_of(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
         return read_only(as_plain(value)) if is_array else as_plain(value)
 
     result = function(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
-    graph = graph_in(given)
+    graph = graph_in([*args, *kwargs.values()])
     return held(graph, result) if graph else result
 
 

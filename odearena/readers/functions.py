@@ -3,7 +3,10 @@
 import inspect
 import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
+from itertools import product
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -12,19 +15,23 @@ from odearena.base.errors import suggest
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.model import Parameter
-from odearena.model.xp import Traced, is_mask, node_of
-from odearena.readers.bounded_graph import TooLargeError
+from odearena.model.xp import Traced, is_mask
 from odearena.readers.expression import ExpressionError, UnknownNameError, require_finite_parts
 from odearena.readers.modules.module import UsersModule
 from odearena.readers.points import Point
 from odearena.readers.python_file import located
+from odearena.readers.tracing.errors import UntraceableError
+from odearena.readers.tracing.plain import FunctionFailedError, PlainTrace, trace_call
 
 # The range of the variables at each point, and whether the parameters are near their guesses.
 _POINTS = ((0.1, 0.9, True), (-2.0, 2.0, False), (1.0, 12.0, False), (20.0, 2000.0, True))
+# A function with branches is checked at these too, so that more of its paths are taken.
+_FURTHER_POINTS = 3 * ((-1.0, 1.0, True), (0.0, 3.0, True), (-9.0, 9.0, True), (0.0, 99.0, True))
 _AGREEMENT = 1000  # times the rounding of one operation
 _STATE = (
     "so it keeps or draws something, such as a counter, a changed array or a random number; "
-    "make it depend on its arguments alone"
+    "make it depend on its arguments alone, and if it uses a value that another function has "
+    "stored, make that a definition"
 )
 
 
@@ -43,37 +50,47 @@ class Tracer:
         self._modules = modules
         self._definitions = definitions
         self._masks: set[str] = set()  # the definitions whose functions gave one
+        # For each function that stores something, this calls it on plain numbers at a point.
+        self._storing: list[Callable[[Point], object]] = []
         self.parameters: Sequence[Parameter] = ()  # the fitted ones, once they are all known
 
     def trace(self, function: Callable[..., Any], defines: str | None = None) -> int:
         """The node for what the function returns. Its arguments are looked up by their names."""
         nodes, modules = self._arguments(function, defines)
-        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+        code = _code_of(function)
 
-        def traced() -> tuple[int, bool]:
+        def traced(points: Sequence[Point]) -> PlainTrace:
+            # If it reads what an earlier function stores, its trace depends on these points.
+            for call, point in product(self._storing, points):
+                with suppress(Exception, SystemExit):
+                    call(point)
             arguments = {name: self._traced(name, node) for name, node in nodes.items()}
             try:
-                found = function(**arguments, **modules)
-                return node_of(self._graph, found), is_mask(found)
-            except (ExpressionError, TooLargeError):  # which say all there is
-                raise
-            except (Exception, SystemExit) as error:  # whatever the user's code raises
-                raise ExpressionError(located(error, code.co_filename)) from None
+                return trace_call(self._graph, function, (), arguments | modules)
+            except FunctionFailedError as failure:
+                if isinstance(failure.error, ExpressionError):  # which says all there is
+                    raise failure.error from None
+                raise ExpressionError(located(failure.error, code.co_filename)) from None
+            except UntraceableError as error:
+                raise ExpressionError(f"the function {error}") from None
 
-        root, gives_mask = traced()
+        first = traced(self._points[:1])
+        root = first.result.node
         require_finite_parts(self._graph, root)
-        cause = self._difference(function, nodes, modules, root)
-        # This comes last, so that whatever the function stores for another is no plain number.
+        points = self._points if first.has_branches else self._points[: len(_POINTS)]
+        cause = self._difference(function, nodes, modules, root, points)
         try:
-            if traced()[0] != root:
+            if traced(self._points[1 : len(_POINTS)]).result.node != root:
                 cause = f"gives another result when it is called again, {_STATE}"
         except ExpressionError as error:
             cause = f"fails when it is called again ({error}), {_STATE}"
         if cause:
             place = f"line {code.co_firstlineno} of {code.co_filename}"
             raise ExpressionError(f"the function on {place} {cause}")
-        if defines and gives_mask:
+        if defines and is_mask(first.result):
             self._masks.add(defines)
+        if first.stores:
+            self._storing.append(partial(self._called_at, function, nodes, modules))
         return root
 
     def _arguments(
@@ -105,7 +122,7 @@ class Tracer:
         guess = np.array([each.guess for each in self.parameters])
         return [
             Point(self._graph, seed, low, high, guess if is_near else None)
-            for seed, (low, high, is_near) in enumerate(_POINTS)
+            for seed, (low, high, is_near) in enumerate(_POINTS + _FURTHER_POINTS)
         ]
 
     def _difference(
@@ -114,6 +131,7 @@ class Tracer:
         nodes: Mapping[str, int],
         modules: Mapping[str, UsersModule],
         root: int,
+        points: Sequence[Point],
     ) -> str | None:
         """How the function differs from its trace, if it does.
 
@@ -121,17 +139,12 @@ class Tracer:
         may have simplified that away, as in 0 * log(y) < 1, so any sound point overrules this one.
         """
         doubts: list[str | None] = []
-        for point in self._points:
+        for point in points:
             *values, found = point.values([*nodes.values(), root])
-            arguments: dict[str, Any] = {
-                name: np.array(value, self._dtype(name), order="C")[()]
-                for name, value in zip(nodes, values, strict=True)
-            }
-            is_sound = all(np.isfinite(each).all() for each in arguments.values())
-            arguments |= {name: partial(each.at, point) for name, each in modules.items()}
+            is_sound = all(np.isfinite(value).all() for value in values)
             try:
-                result, is_defined = _called(function, arguments)
-            except Exception:  # it is undefined there, or works only on traced values
+                result, is_defined = self._called_at(function, nodes, modules, point)
+            except (Exception, SystemExit):  # it is undefined there, or works only on traced values
                 continue
             cause = self._compared(result, found, point, root, [*nodes.values()])
             if cause and is_sound and is_defined:
@@ -140,16 +153,27 @@ class Tracer:
                 doubts.append(cause)
         return doubts[0] if doubts and all(doubts) else None
 
+    def _called_at(
+        self,
+        function: Callable[..., Any],
+        nodes: Mapping[str, int],
+        modules: Mapping[str, UsersModule],
+        point: Point,
+    ) -> tuple[Any, bool]:
+        arguments: dict[str, Any] = {
+            name: np.array(value, self._dtype(name), order="C")[()]
+            for name, value in zip(nodes, point.values([*nodes.values()]), strict=True)
+        }
+        arguments |= {name: partial(module.at, point) for name, module in modules.items()}
+        return _called(function, arguments)
+
     def _compared(
         self, result: Any, found: Array, point: Point, root: int, inputs: Sequence[int]
     ) -> str | None:
         try:
             wanted = np.asarray(result, dtype=float)
         except (TypeError, ValueError):
-            return (
-                "gives no numbers when it is called on plain NumPy numbers; if it uses a value "
-                "that another call has stored, make that a definition"
-            )
+            return "gives no numbers when it is called on plain NumPy numbers"
         if wanted.shape != found.shape:
             ours, theirs = (f"the shape {each.shape}" for each in (found, wanted))
         else:
@@ -174,6 +198,17 @@ class Tracer:
         rounding = np.finfo(np.float32).eps if has_masks else 10 * np.finfo(float).eps
         error = point.rounding_error(root, inputs, float(rounding))
         return np.isinf(error) | (gap <= 100 * error)
+
+
+def _code_of(function: Any) -> CodeType:
+    """The code behind a function, a method, a `partial` or an object that can be called."""
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _code_of(function.func)
+    for holder in (function, type(function).__call__):
+        if isinstance(code := getattr(holder, "__code__", None), CodeType):
+            return code
+    raise ExpressionError(f"{function!r:.60} is not written in Python; call it from a function")
 
 
 def _called(function: Callable[..., Any], arguments: Mapping[str, Any]) -> tuple[Any, bool]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from types import FunctionType
+from typing import Any
 
 import numpy as np
 
@@ -105,12 +105,13 @@ class Scope:
         return self.graph.broadcast(node, shape)
 
     def _node(self, section: Section, key: str) -> int:
-        kinds = (str, int, float, list, FunctionType)
-        given = section.get(key, kinds, "a number or an expression in quotes")
+        given: Any = section.entries.get(key)
+        if not callable(given):
+            given = section.get(key, (str, int, float, list), "a number or an expression in quotes")
         try:
             if isinstance(given, str):
                 return parse(given, self.graph, self.nodes)
-            if isinstance(given, FunctionType):
+            if callable(given):
                 defines = key if section.path == self.definitions.path else None
                 return self.tracer.trace(given, defines)
             return self.graph.array(section.numbers(key))

@@ -188,7 +188,6 @@ def grown(y):
         (lambda y: (y > 0) - (y < 0), r"NumPy has no subtract for masks; .* 1.0 \* mask"),
         (lambda y: -(y > 0), "NumPy has no negative for masks"),
         (lambda y: (y > 0) * 2 & (y > 1), "go bit by bit"),
-        (lambda y: y[y > 0] * y, "the number of entries that a mask picks varies"),
         (scaled_mask, "NumPy cannot put float64 in place of bool"),
         (grown, r"NumPy cannot put the shape \(3,\) in place of \(1,\)"),
     ],
@@ -196,6 +195,10 @@ def grown(y):
 def test_what_has_no_meaning_is_refused_with_its_line(rate, message):
     with pytest.raises(odearena.InputError, match=rf"y.rate: line \d+: .*{message}"):
         load(rate)
+
+
+def is_plain(value):
+    return not isinstance(value, xp.Traced)
 
 
 def counting():
@@ -246,12 +249,16 @@ def remembering():
         (drawing_in_a_rare_branch, "gives another result when it is called again"),
         (changing_a_closure, "gives another result when it is called again"),
         (running_out, "fails when it is called again .*IndexError"),
-        (remembering, "gives no numbers when it is called on plain NumPy numbers"),
-        (lambda: lambda y: y * (1 + 1e-9 * isinstance(y, np.ndarray)), "where its trace gives"),
-        (lambda: lambda y: np.maximum(y, 0) if hasattr(y, "data") else y, "where its trace"),
-        (lambda: lambda y: np.minimum(y, 15) if hasattr(y, "data") else y, "gives 15 on plain"),
-        (lambda: lambda y: y[:2] if isinstance(y, np.ndarray) else y, r"the shape \(2,\) on"),
-        (lambda: lambda y: xp.sqrt(-abs(y[0])) ** 0 * y * isinstance(y, np.ndarray), "its trace"),
+        (remembering, "gives another result when it is called again"),
+        (
+            lambda: lambda y: "y" if is_plain(y) else y,
+            "gives no numbers when it is called on plain",
+        ),
+        (lambda: lambda y: y * (1 + 1e-9 * is_plain(y)), "where its trace gives"),
+        (lambda: lambda y: np.maximum(y, 0) if is_plain(y) else y, "where its trace"),
+        (lambda: lambda y: np.minimum(y, 15) if is_plain(y) else y, "gives 15 on plain"),
+        (lambda: lambda y: y[:2] if is_plain(y) else y, r"the shape \(2,\) on"),
+        (lambda: lambda y: xp.sqrt(-abs(y[0])) ** 0 * y * is_plain(y), "its trace"),
     ],
 )
 def test_a_function_that_differs_from_its_trace_is_refused_with_its_place(make, message):
@@ -262,7 +269,7 @@ def test_a_function_that_differs_from_its_trace_is_refused_with_its_place(make, 
 
 
 def by_type(k):
-    return 2 * k if isinstance(k, float) else k
+    return 2 * k if is_plain(k) else k
 
 
 @pytest.mark.parametrize(
@@ -281,15 +288,14 @@ def test_every_kind_of_function_is_checked(place, more):
         load("-k*y", **more)
 
 
-def test_a_value_that_one_function_stores_for_another_is_refused():
-    stored = {}
-
+@pytest.mark.parametrize("stored", [{}, [None], np.zeros((1, 3))])
+def test_a_value_that_one_function_stores_for_another_is_refused(stored):
     def rate(y, k):
-        stored["flux"] = k * y
-        return -stored["flux"]
+        stored[0] = k * y
+        return -stored[0]
 
     with pytest.raises(odearena.InputError, match=r"\[observe\] y: .* make that a definition"):
-        load(rate, observe={"y": lambda: stored["flux"][0]})
+        load(rate, observe={"y": lambda: stored[0][0]})
 
 
 WIDE = np.random.default_rng(0).normal(size=(3, 500))

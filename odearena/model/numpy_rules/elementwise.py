@@ -179,17 +179,6 @@ def _math_log(x: Any, base: Any = None) -> Any:
     return xp.log(x) if base is None else xp.log(x) / xp.log(base)
 
 
-def _square_wave(t: Any, duty: Any = 0.5) -> Any:
-    return xp.where(_remainder(t, math.tau) < duty * math.tau, 1.0, -1.0)
-
-
-def _sawtooth(t: Any, width: float = 1) -> Any:
-    phase = _remainder(t, math.tau) / math.tau
-    if width in (0, 1):
-        return (2 * phase - 1) * (2 * width - 1)
-    return 2 * xp.minimum(phase / width, (1 - phase) / (1 - width)) - 1
-
-
 # The ufuncs that are operations of the graph.
 _OPERATIONS = {
     operation.meaning: elementwise(name)
@@ -286,7 +275,4 @@ RULES: dict[Any, Callable[..., Any]] = {
     np.piecewise: _piecewise,
     np.polyval: _polyval,
     np.polynomial.polynomial.polyval: lambda x, c: _polyval(c[::-1], x),
-    # scipy.signal takes long to import, so its functions go by name.
-    "scipy.signal.square": _square_wave,
-    "scipy.signal.sawtooth": _sawtooth,
 }

@@ -1,13 +1,12 @@
 """Visits each path through a function's branches, and merges the results with `where`.
 
 The function is called once for each path. When it asks whether a traced condition holds, it is
-told what the path has planned, or else that it does, and the other answer is left for a later call.
+told what the path has planned. Beyond the plan, the other answer is left for a later call.
 
 A path that ends in the user's own `raise`, `assert` or `sys.exit` is a guard. It is left out, so
 the model goes on there as it does on the other side of the condition.
 """
 
-import dis
 import linecache
 import math
 import sys
@@ -25,12 +24,13 @@ from odearena.readers.tracing.errors import UntraceableError
 from odearena.readers.tracing.user_code import (
     Place,
     entries_of,
+    instruction_of,
     is_users,
     place_of,
     users_frames,
 )
 
-MOST_PATHS = 1024
+MOST_PATHS = 512
 
 Result = TypeVar("Result")
 
@@ -75,11 +75,11 @@ def every_path(call: Callable[[], Result], limit: int = MOST_PATHS) -> list[Path
         if decider.refusal:  # which the function has caught
             raise decider.refusal
         for depth in range(len(plan), len(decider.answers)):
-            plans.append([*decider.answers[:depth], False])
+            plans.append([*decider.answers[:depth], not decider.answers[depth]])
             count += 1
     if first_guard and not paths:
         raise first_guard
-    return paths
+    return sorted(paths, key=lambda path: path.answers, reverse=True)
 
 
 def merged(
@@ -116,7 +116,7 @@ def _parting(path: Path[Any], following: Path[Any]) -> int:
 
 def _is_guard(error: BaseException) -> bool:
     last = entries_of(error)[-1]
-    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    instruction = instruction_of(last.tb_frame, last.tb_lasti)
     is_deliberate = instruction == "RAISE_VARARGS" or isinstance(error, SystemExit)
     return is_deliberate and is_users(last.tb_frame.f_globals)
 
@@ -183,7 +183,10 @@ class _Decider:
         if is_new:
             self._require_an_end(depth - len(self.plan) + 1)
         self.conditions.append(Traced(graph, node, np.False_))
-        self.answers.append(is_new or self.plan[depth])
+        if is_new:  # the last answer is repeated, which soon shows a loop that has no end
+            self.answers.append(self.answers[-1] if self.answers else True)
+        else:
+            self.answers.append(self.plan[depth])
         return self.answers[-1]
 
     def _require_an_end(self, new_paths: int) -> None:

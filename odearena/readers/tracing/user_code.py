@@ -1,11 +1,13 @@
 """Tells a user's code from that of the libraries, and finds the user's line in an error."""
 
+import dis
 import linecache
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -33,7 +35,7 @@ class Place(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"line {self.line} of {self.file}"
+        return f"line {self.line} of {Path(self.file).name}"
 
 
 def place_of(frame: FrameType, instruction: int) -> Place:
@@ -46,6 +48,11 @@ def place_of(frame: FrameType, instruction: int) -> Place:
     if text and last != first:
         text += " …"
     return Place(code.co_filename, line, text)
+
+
+def instruction_of(frame: FrameType, offset: int) -> str:
+    """The name of the instruction at that offset in the frame's code."""
+    return dis.opname[frame.f_code.co_code[offset]]
 
 
 def users_frames() -> Iterator[FrameType]:
