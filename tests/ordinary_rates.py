@@ -13,7 +13,7 @@ import numpy as np
 import scipy.linalg
 from numpy import array, zeros
 from numpy.linalg import inv
-from scipy import interpolate, signal, sparse
+from scipy import fftpack, integrate, interpolate, ndimage, signal, sparse
 from scipy.special import erf, expit
 
 RATES = {}
@@ -145,7 +145,7 @@ def _with_a_buffer():
     out = np.empty(4)
 
     def closure_buffer(t, y, p):
-        np.multiply(y, -p[0], out=out)
+        np.multiply(y, -p[0], out)
         if t > 1:
             out[0] += 1
         return out
@@ -212,6 +212,34 @@ def large_mass_matrix(t, y, p):
     for i in range(4):
         mass[i, 3 - i] = 3 + math.sin(y[i])
     return np.linalg.solve(mass + np.diag([0, 0, 0, p[0]]), y)
+
+
+@rate
+def factorised_matrix(t, y, p):
+    factors = scipy.linalg.lu_factor(A + np.eye(4))
+    return scipy.linalg.lu_solve(factors, p[0] * y) + sparse.linalg.spsolve(LAPLACIAN, y)
+
+
+@rate
+def filters_on_a_grid(t, y, p):
+    u = y.reshape(2, 2)
+    stencil = np.array([[0, 1, 0], [2, -4, 1], [0, 3, 0]])
+    spread = signal.convolve2d(u, stencil, mode="same", boundary="wrap")
+    return np.ravel(p[0] * ndimage.laplace(u, mode="constant", cval=1) + spread)
+
+
+@rate
+def spectral_derivative(t, y, p):
+    return -y * fftpack.diff(y, period=3) + integrate.simpson(y**2, dx=0.1)
+
+
+@rate
+def loop_over_arange(t, y, p):
+    gains = {0: 1.0, 1: p[0], 2: p[1], 3: 0.5}
+    change = np.zeros(4)
+    for i in np.arange(4):
+        change[i] = gains[i] * (y[(i + 1) % 4] - sum(y[i : i + 2])) + DOSES[i]
+    return change[change.size - 1 - A[0].argsort()]
 
 
 @rate

@@ -233,6 +233,8 @@ class Traced:
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
             return partial(by_rule, getattr(np, name), self)
+        if not name.startswith("_") and hasattr(np.ndarray, name) and is_constant(self):
+            return getattr(read_only(np.asarray(self)), name)
         raise AttributeError(f"a traced value has no attribute {name!r}", name=name, obj=self)
 
     def __mod__(self, other: Any) -> Any:
@@ -310,6 +312,9 @@ class Traced:
 
     def __index__(self) -> int:
         return operator.index(as_plain(self))
+
+    def __hash__(self) -> int:
+        return hash(as_plain(self))
 
     def __complex__(self) -> complex:
         return complex(as_plain(self))
@@ -424,6 +429,9 @@ class Traced:
 def by_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a library's function on traced values. Without a rule, they must all be constants."""
     out = kwargs.pop("out", None)
+    if isinstance(function, np.ufunc) and len(args) == function.nin + 1:
+        out = args[-1]
+        args = args[:-1]
     mask = kwargs.pop("where", True) if isinstance(function, np.ufunc) else True
     result = _result_of(function, args, kwargs)
     if out is None:

@@ -45,9 +45,17 @@ def one_reading(rate, end, start=0.0, guess=1.0):
     return odearena.load(definition, {"t": [0, end], "y": [math.nan, 0]})
 
 
-KNOTS = np.linspace(0, 3, 301)
+KNOTS = np.linspace(0, 3, 101)
 TABLE = 1 + np.sin(40 * KNOTS)
 HELD = interp1d(KNOTS, TABLE, "previous", fill_value="extrapolate")
+
+
+def through_remainders(k):
+    """y(2) for dy/dt = k (y % 0.7) + 1 from 0. Within each period it is an exponential."""
+    period = math.log(1 + 0.7 * k) / k
+    return 0.7 * (2 // period) + math.expm1(k * (2 % period)) / k
+
+
 # Each has the rate, the end and the start, and then y(end) and its slope at k = 1.
 CLOSED_FORMS = {
     "floor of the time": (lambda t, k: k * math.floor(t), 3.5, 0, 4.5, 4.5),
@@ -56,6 +64,13 @@ CLOSED_FORMS = {
     "floor of the state": (lambda y, k: k * np.floor(y), 1.6, 1, 3.3, 4.8),
     "falling from a jump": (lambda y, k: -k * (np.floor(y) + 1), 0.5, 3, 5 / 3, -1),
     "resting on a jump": (lambda y, t, k: k * np.floor(3 + 0 * y + (y - y)), 2, 0, 6, 6),
+    "remainder of the state": (
+        lambda y, k: k * (y % 0.7) + 1,
+        2,
+        0,
+        through_remainders(1),
+        (through_remainders(1 + 1e-5) - through_remainders(1 - 1e-5)) / 2e-5,
+    ),
     "long table": (
         lambda t, k: np.interp(t - k + 1, KNOTS, TABLE),
         3,
@@ -63,7 +78,7 @@ CLOSED_FORMS = {
         np.trapezoid(TABLE, KNOTS),
         TABLE[0] - TABLE[-1],
     ),
-    "long table of steps": (lambda t, k: k * HELD(t), 3, 0, *[TABLE[:-1].sum() / 100] * 2),
+    "long table of steps": (lambda t, k: k * HELD(t), 3, 0, *[TABLE[:-1].sum() * 0.03] * 2),
 }
 
 
@@ -77,7 +92,7 @@ def test_the_reference_finds_the_jumps_of_a_floor_and_the_knots_of_a_table(name)
 
 def test_a_table_of_steps_on_the_clock_is_one_input_that_solvers_are_told_of():
     held = interp1d(KNOTS[:30], TABLE[:30], "previous")
-    (experiment,) = one_reading(lambda t, k: k * held(t), 0.285).experiments
+    (experiment,) = one_reading(lambda t, k: k * held(t), 0.86).experiments
     assert experiment.levels.shape == (29, 1)
 
 

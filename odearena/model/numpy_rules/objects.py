@@ -17,6 +17,7 @@ from odearena.model.arrays import Array
 from odearena.model.masked import NoRuleError
 from odearena.model.numpy_rules.interpolation import linear, piecewise_polynomial
 from odearena.model.numpy_rules.linear_algebra import sparse_product
+from odearena.model.numpy_rules.linear_maps import LINEAR_IN, linear_map
 from odearena.model.numpy_rules.shapes import as_array
 
 Rule = Callable[..., Any]
@@ -27,7 +28,10 @@ def rule_of_call(callee: Any) -> Rule | None:
     for cls in type(callee).__mro__:
         if _name_of(cls) in _CLASSES:
             return partial(_CLASSES[_name_of(cls)], callee)
-    return _FUNCTIONS.get(_name_of(callee))
+    name = _name_of(callee)
+    return (
+        partial(linear_map, callee, LINEAR_IN[name]) if name in LINEAR_IN else _FUNCTIONS.get(name)
+    )
 
 
 def rule_of_product(function: Any, operands: Sequence[Any]) -> Rule | None:
@@ -43,7 +47,7 @@ def rule_of_product(function: Any, operands: Sequence[Any]) -> Rule | None:
         return None
     if matrix is operands[0]:
         return sparse_product
-    return lambda *_: sparse_product(matrix.T, as_array(other).T).T
+    return lambda row, matrix: sparse_product(matrix.T, as_array(row).T).T
 
 
 class _Scaled:

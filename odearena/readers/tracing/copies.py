@@ -263,7 +263,7 @@ class Copier:
             for name, member in vars(cls).items()
             if name not in _GENERATED and not isinstance(member, MemberDescriptorType)
         }
-        copy: type = type(cls)(cls.__name__, bases, members)  # type: ignore[misc]
+        copy: type = type(cls)(cls.__name__, bases, members)
         self._keep(cls, copy)
         for name, member in members.items():
             if self.copy(member) is not member and name not in ("__slots__", "__annotations__"):
