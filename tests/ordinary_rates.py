@@ -5,7 +5,7 @@ import functools
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections import namedtuple
+from collections import OrderedDict, deque, namedtuple
 from math import cos, exp, pi
 from types import SimpleNamespace
 
@@ -25,9 +25,9 @@ VALUES = np.array([0.0, 1.0, 0.5, 2.0, -1.0, 0.3])
 BUFFER = np.zeros(4)
 PADDED = np.zeros(6)
 INTERIOR = PADDED[1:-1]
-SETTINGS = {"gain": 2.0, "shape": math.tanh, "offsets": [0.1, 0.2, 0.3, 0.4]}
+SETTINGS = OrderedDict(gain=2.0, shape=math.tanh, offsets=[0.1, 0.2, 0.3, 0.4])
 DOSES = [1.0, 0.0, 3.0, 2.0]
-HISTORY = []
+HISTORY = deque()
 CALLS = 0
 
 
@@ -328,6 +328,8 @@ def masks(t, y, p):
     change[is_high] = -p[0] * np.sqrt(y[is_high] - 0.5)
     change[~is_high] += 1
     change[y < -1] = 0
+    middle = np.where(abs(y) < 0.2)[0]
+    change[middle] = np.power(np.array(y, order="C"), 2, dtype=float)[middle]
     return change
 
 
@@ -463,7 +465,7 @@ def decorated(t, y, p):
     return [math.sin(x) * p[0] for x in y]
 
 
-# Each of these has 2⁴⁰ paths or more.
+# These have a branch for each of many entries.
 def _many(y):
     return np.outer(np.linspace(-1, 1.1, 10), y).ravel()
 
@@ -519,6 +521,16 @@ def many_entries_skipped(t, y, p):
             continue
         change[i] = p[0] * math.log(x)
     return _folded(change)
+
+
+@rate
+def branches_that_set_the_length_of_a_loop(t, y, p):
+    change = -y
+    for x in _many(y)[:6]:
+        count = 2 if x > 0.1 else 1
+        for k in range(count):
+            change[k] += x
+    return change
 
 
 def _gate(x, slope):

@@ -61,6 +61,24 @@ class Masked(NDArrayOperatorsMixin):
         return Masked(function(*(under_mask(arg, self.mask) for arg in args)), self.mask)
 
 
+class Positions:
+    """What np.where(mask) gives. As an index it means the mask, and it has no other use."""
+
+    def __init__(self, mask: Any) -> None:
+        self.mask = mask
+
+    def __getitem__(self, axis: int) -> "Positions":
+        if axis != 0 or self.mask.ndim != 1:
+            raise NoRuleError(_VARYING_LENGTH)
+        return self
+
+    def __iter__(self) -> Any:
+        raise NoRuleError(_VARYING_LENGTH)
+
+    def __len__(self) -> int:
+        raise NoRuleError(_VARYING_LENGTH)
+
+
 def under_mask(value: Any, mask: Any) -> Any:
     """All entries of a value that goes with those that the mask picks."""
     if isinstance(value, Masked) and value.mask.node == mask.node:

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from odearena.model.arrays import Indices, read_only
 from odearena.model.graph import Graph, Shape
-from odearena.model.masked import Masked, NoRuleError, under_mask
+from odearena.model.masked import Masked, NoRuleError, Positions, under_mask
 from odearena.model.memory import Memory
 from odearena.model.operations import COMPARISONS, OPERATIONS, meaning
 
@@ -269,6 +269,7 @@ class Traced:
         return matmul(other, self)
 
     def __getitem__(self, key: Any) -> Any:
+        key = key.mask if isinstance(key, Positions) else key
         if isinstance(key, Traced) and not is_constant(key):
             if key.dtype.kind == "i":
                 return by_rule(np.take, self, key, axis=0)
@@ -280,6 +281,7 @@ class Traced:
     def __setitem__(self, key: Any, value: Any) -> None:
         if not isinstance(self.stand_in, np.ndarray):
             raise TypeError("a single number has no entries to assign to")
+        key = key.mask if isinstance(key, Positions) else key
         is_varying_mask = isinstance(key, Traced) and is_mask(key) and not is_constant(key)
         if is_varying_mask and key.shape == self.shape:
             value = where(key, converted(under_mask(as_operand(value), key), self.dtype), self)
@@ -433,6 +435,9 @@ def by_rule(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         out = args[-1]
         args = args[:-1]
     mask = kwargs.pop("where", True) if isinstance(function, np.ufunc) else True
+    dtype = kwargs.pop("dtype", None) if isinstance(function, np.ufunc) else None
+    if dtype is not None:
+        args = tuple(converted(as_operand(arg), dtype) for arg in args)
     result = _result_of(function, args, kwargs)
     if out is None:
         return result if mask is True else where(mask, result, 0)

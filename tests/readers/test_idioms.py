@@ -28,7 +28,7 @@ def test_an_idiom_has_the_references_gradient_in_jax_torch_and_scipy(number):
     problem = idiom(number)
     point = problem.guess * [1.1, 0.9]  # since the gradient vanishes at the guess
     reference = solve_at_guess(problem, point, identify=False)
-    for backend in ("diffrax-tsit5", "torchdiffeq-backprop", "scipy-fd"):
+    for backend in ("diffrax-tsit5", "torchdiffeq-backprop", "scipy-lsoda-fd"):
         loss, gradient = objective(problem, backend, tol=1e-9).loss_and_gradient(point)
         assert loss == pytest.approx(reference.loss.value, rel=1e-5), backend
         assert gradient_error(problem, gradient, reference.gradient.value) < 1e-3, backend

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from odearena.model import xp
-from odearena.model.masked import NoRuleError
+from odearena.model.masked import NoRuleError, Positions
 from odearena.model.numpy_rules.shapes import as_array
 from odearena.model.operations import OPERATIONS
 from odearena.model.xp import Traced, elementwise
@@ -140,9 +140,11 @@ def _math_isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0
 
 
 def _where(condition: Any, *choices: Any) -> Any:
-    if not choices:
-        raise NoRuleError("the number of its results varies; give it the two values to choose from")
-    return xp.where(condition, *choices)
+    if choices:
+        return xp.where(condition, *choices)
+    if xp.is_constant(condition):
+        raise NoRuleError  # so that NumPy itself looks at the constant
+    return Positions(xp.converted(as_array(condition), bool).copy())
 
 
 def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
@@ -271,6 +273,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     np.isclose: _isclose,
     np.allclose: lambda *args, **kwargs: np.all(_isclose(*args, **kwargs)),
     np.where: _where,
+    np.nonzero: _where,
     np.select: _select,
     np.piecewise: _piecewise,
     np.polyval: _polyval,

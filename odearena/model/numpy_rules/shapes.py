@@ -23,11 +23,15 @@ def as_array(value: Any) -> Any:
 
 def _asarray(value: Any, dtype: Any = None, order: Any = None, copy: bool | None = None) -> Any:
     array = as_array(value)
-    return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+    array = array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+    is_in_order = order not in ("C", "F") or stand_in_of(array).flags[order]
+    return array if is_in_order else array.copy(order)
 
 
-def _array(value: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: int = 0) -> Any:
-    array = _asarray(value, None if dtype is object else dtype, copy=copy)
+def _array(
+    value: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = None, ndmin: int = 0
+) -> Any:
+    array = _asarray(value, None if dtype is object else dtype, order, copy)
     missing = ndmin - array.ndim
     return array.reshape((1,) * missing + array.shape) if missing > 0 else array
 
@@ -218,7 +222,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     np.array: _array,
     np.asarray: _asarray,
     np.asanyarray: _asarray,
-    np.ascontiguousarray: _asarray,
+    np.ascontiguousarray: partial(_asarray, order="C"),
     np.copy: _array,
     np.astype: _array,
     np.fromiter: lambda entries, dtype, count=-1: _array(list(entries), dtype),

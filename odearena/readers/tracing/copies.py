@@ -9,6 +9,7 @@ import abc
 import builtins
 import operator
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -119,8 +120,14 @@ class Copier:
             return tuple(map(self.copy, value))
         if kind is list:
             return self._list(value)
-        if kind is dict:
-            return self._filled(value, {})
+        if kind is deque:
+            queue = deque(map(self.copy, value), value.maxlen)
+            self._watch(queue.__iter__)
+            return queue
+        if kind in (dict, OrderedDict):
+            return self._filled(value, kind())
+        if kind is defaultdict:
+            return self._filled(value, defaultdict(self.copy(value.default_factory)))
         if kind is SimpleNamespace:
             namespace = SimpleNamespace()
             self._keep(value, namespace)
