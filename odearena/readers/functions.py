@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from odearena.base.errors import suggest
+from odearena.base.errors import one_line, suggest
 from odearena.model.arrays import Array
 from odearena.model.graph import Graph
 from odearena.model.model import Parameter
@@ -21,6 +21,7 @@ from odearena.readers.modules.module import UsersModule
 from odearena.readers.points import Point
 from odearena.readers.python_file import located
 from odearena.readers.tracing.errors import UntraceableError
+from odearena.readers.tracing.in_framework import FrameworkFunction
 from odearena.readers.tracing.plain import FunctionFailedError, PlainTrace, trace_call
 
 # The range of the variables at each point, and whether the parameters are near their guesses.
@@ -58,15 +59,22 @@ class Tracer:
         """The node for what the function returns. Its arguments are looked up by their names."""
         nodes, modules = self._arguments(function, defines)
         code = _code_of(function)
+        in_framework: FrameworkFunction | None = None  # if it fails on plain traced values
 
         def traced(points: Sequence[Point]) -> PlainTrace:
+            nonlocal in_framework
             # If it reads what an earlier function stores, its trace depends on these points.
             for call, point in product(self._storing, points):
                 with suppress(Exception, SystemExit):
                     call(point)
             arguments = {name: self._traced(name, node) for name, node in nodes.items()}
             try:
-                return trace_call(self._graph, function, (), arguments | modules)
+                if in_framework is None:
+                    try:
+                        return trace_call(self._graph, function, (), arguments | modules)
+                    except UntraceableError as error:
+                        in_framework = FrameworkFunction.after(error, function, modules)
+                return in_framework.traced(self._graph, arguments)
             except FunctionFailedError as failure:
                 if isinstance(failure.error, ExpressionError):  # which says all there is
                     raise failure.error from None
@@ -78,7 +86,8 @@ class Tracer:
         root = first.result.node
         require_finite_parts(self._graph, root)
         points = self._points if first.has_branches else self._points[: len(_POINTS)]
-        cause = self._difference(function, nodes, modules, root, points)
+        called_at = partial(self._called_at, in_framework or function, nodes, modules)
+        cause = self._difference(called_at, nodes, root, points, must_run=bool(in_framework))
         try:
             if traced(self._points[1 : len(_POINTS)]).result.node != root:
                 cause = f"gives another result when it is called again, {_STATE}"
@@ -90,7 +99,7 @@ class Tracer:
         if defines and is_mask(first.result):
             self._masks.add(defines)
         if first.stores:
-            self._storing.append(partial(self._called_at, function, nodes, modules))
+            self._storing.append(called_at)
         return root
 
     def _arguments(
@@ -127,35 +136,41 @@ class Tracer:
 
     def _difference(
         self,
-        function: Callable[..., Any],
+        called_at: Callable[[Point], tuple[Any, bool]],
         nodes: Mapping[str, int],
-        modules: Mapping[str, UsersModule],
         root: int,
         points: Sequence[Point],
+        *,
+        must_run: bool,
     ) -> str | None:
         """How the function differs from its trace, if it does.
 
         Where it is undefined, there is nothing to compare. If only a part of it is, the graph
         may have simplified that away, as in 0 * log(y) < 1, so any sound point overrules this one.
+        With `must_run`, it may not fail at every point.
         """
         doubts: list[str | None] = []
+        failures: list[BaseException] = []
         for point in points:
             *values, found = point.values([*nodes.values(), root])
             is_sound = all(np.isfinite(value).all() for value in values)
             try:
-                result, is_defined = self._called_at(function, nodes, modules, point)
-            except (Exception, SystemExit):  # it is undefined there, or works only on traced values
+                result, is_defined = called_at(point)
+            except (Exception, SystemExit) as error:  # as where it is undefined
+                failures.append(error)
                 continue
             cause = self._compared(result, found, point, root, [*nodes.values()])
             if cause and is_sound and is_defined:
                 return cause
             if cause or (is_sound and is_defined):
                 doubts.append(cause)
+        if must_run and len(failures) == len(points):
+            return f"cannot be checked, since it fails on plain arrays: {one_line(failures[0])}"
         return doubts[0] if doubts and all(doubts) else None
 
     def _called_at(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Any] | FrameworkFunction,
         nodes: Mapping[str, int],
         modules: Mapping[str, UsersModule],
         point: Point,
@@ -164,6 +179,9 @@ class Tracer:
             name: np.array(value, self._dtype(name), order="C")[()]
             for name, value in zip(nodes, point.values([*nodes.values()]), strict=True)
         }
+        if isinstance(function, FrameworkFunction):
+            weights = point.values([module.traced_weights().node for module in modules.values()])
+            return _called(partial(function.at, arguments, weights), {})
         arguments |= {name: partial(module.at, point) for name, module in modules.items()}
         return _called(function, arguments)
 

@@ -1,4 +1,4 @@
-"""Whole problems whose rates are written in NumPy, `math` and plain Python."""
+"""Whole problems whose rates are written in NumPy, `math`, plain Python, JAX and torch."""
 
 import math
 
@@ -10,7 +10,7 @@ from support import CASES, gradient_error, objective
 import odearena
 from odearena.reference.at_guess import solve_at_guess
 
-IDIOMS = range(20)
+IDIOMS = range(22)
 
 
 def idiom(number):

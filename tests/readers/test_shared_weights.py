@@ -214,7 +214,7 @@ def test_masks_in_a_module_mean_what_they_mean_in_its_framework():
 def test_a_function_that_calls_a_module_is_checked_too():
     def rate(y, t, net):
         change = net(y, t)
-        return 2 * change if isinstance(change, np.ndarray) else change
+        return 2 * change if type(change) is np.ndarray else change
 
     class Timed(eqx.Module):
         def __call__(self, y, t):

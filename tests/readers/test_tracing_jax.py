@@ -93,7 +93,7 @@ def differentiated(t, x, m):
 def checked(t, x, m):
     jax.debug.callback(lambda _: None, x)
     x = eqx.error_if(x, t > 100, "too late")
-    return jnp.nan_to_num(x), jax.checkpoint(jnp.sin)(x)
+    return jnp.nan_to_num(x), jnp.median(x), jax.checkpoint(jnp.sin)(x)
 
 
 def positive(m):
@@ -126,6 +126,7 @@ CASES = {
         *(jnp.linalg.solve(m, x[:3]), jnp.linalg.solve(m, m.T), jnp.linalg.inv(m)),
         *(jnp.linalg.det(m), jnp.linalg.det(jnp.outer(x, x) + jnp.eye(4)), jnp.cross(m, x[1:])),
         *(jnp.einsum("ij,j,k->ki", m, x[1:], x), jnp.linalg.cholesky(positive(m))),
+        jnp.linalg.pinv(m[:2]),
         jax.scipy.linalg.solve_triangular(positive(m), m, trans=1),
     ),
     "differentiated solve": lambda t, x, m: jax.grad(
@@ -140,13 +141,20 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+# These take long to compile.
+SLOW = ("arithmetic", "reductions", "linear algebra", "differentiated solve", "paths", "checked")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in CASES]
+)
 def test_a_trace_has_jaxs_values_and_gradient(name):
     assert_traced_rightly("jax", CASES[name])
 
 
 def test_an_if_takes_each_way():
     def function(t, x, m):
+        assert t < 100
         if t > 1:
             return x * t
         if x[0] > 0 and x[1] < 1:
@@ -219,6 +227,7 @@ def test_a_random_program_is_traced_rightly(seed):
         (lambda t, x, m: jnp.linalg.eigvalsh(m), r"uses eigh \(in eigvalsh\)"),
         (lambda t, x, m: 2 * jnp.linalg.eigvalsh(m), r"uses eigh"),  # which JAX has seen before
         (lambda t, x, m: lax.while_loop(lambda s: s < 5, jnp.exp, t), "uses a while_loop"),
+        (lambda t, x, m: jnp.linalg.slogdet(m)[1], r"uses lu"),
         (lambda t, x, m: x * float(t), "takes a plain number"),
         (lambda t, x, m: np.sin(x), "takes a plain number or a NumPy array"),
         (lambda t, x, m: jax.jit(lambda s: s if s > 0 else -s)(t), "branches on a value under"),

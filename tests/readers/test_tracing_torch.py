@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -34,14 +35,26 @@ def filled(t, x, m):
     rate[[0, 2], [0, 1]] = x[:2]
     rate.diagonal().sub_(t)
     rate[1, 0] = 7
-    torch.mul(x[:3], t, out=m[1]) if not x.requires_grad else m[1].copy_(x[:3] * t)
+    if x.requires_grad:  # with which torch refuses `out`
+        m[1] = x[:3] * t
+    else:
+        torch.mul(x[:3], t, out=m[1])
     return rate, row, m
 
 
 def through_masks(t, x, m):
     x[x < 0] = 0.5
     m[m > 1] = t
-    return x, m, m.masked_fill(m < 0, 2.0), (x > 1).any(), (x > 0.3).all(), (x > 1) ^ (x < 1.5)
+    weights = m.masked_fill(EYE > 0, -math.inf).softmax(0)
+    return (
+        weights,
+        x,
+        m,
+        m.masked_fill(m < 0, 2.0),
+        (x > 1).any(),
+        (x > 0.3).all(),
+        (x > 1) ^ (x < 1.5),
+    )
 
 
 def branching(t, x, m):
@@ -139,6 +152,8 @@ CASES = {
         *(torch.linalg.solve(m, x[:3]), torch.linalg.solve(m, m.T, left=False), m.inverse()),
         *(torch.linalg.solve(torch.stack([m, m.T]), m[:2]), m.det()),
         torch.linalg.cholesky(positive(m)),
+        *(m.pinverse(), torch.linalg.pinv(m[:2]), positive(m).logdet(), torch.cdist(m, m[:2] + 1)),
+        torch.cholesky_solve(m, positive(m).tril()),
         torch.linalg.solve_triangular(positive(m), m, upper=True),
     ),
     "filled": filled,
@@ -150,6 +165,7 @@ CASES = {
     "differentiated": differentiated,
     "transformed": lambda t, x, m: (
         torch.func.vmap(torch.func.grad(lambda v: (m @ v).tanh().sum()))(m),
+        torch.func.hessian(lambda v: fn.softplus(m @ v).sum())(x[1:]),
         torch.func.jacrev(lambda v: fn.linear(v, m).sin())(x[1:]),
     ),
     "layers": layers,
@@ -161,13 +177,16 @@ def test_a_trace_has_torchs_values_and_gradient(name):
     assert_traced_rightly("torch", CASES[name])
 
 
+@pytest.mark.filterwarnings("ignore:Converting a tensor", "ignore:__array_wrap__")
 def test_numbers_that_are_taken_out_of_tensors_still_vary():
     def function(t, x, m):
         first, second, *_ = x.tolist()
         matrix = torch.tensor([[t, 1], [first * second, x[2].item()]], dtype=torch.float64)
+        matrix = matrix * math.sin(t) + math.atan2(x[0], 2) + np.cos(t.detach())
         return matrix, x.new_tensor([t, 2.0]), x * (t.item() if (t > 0).item() else 3)
 
     assert_traced_rightly("torch", function, gradient=False)
+    assert math is sys.modules["math"]
 
 
 STEPS = (
@@ -209,7 +228,7 @@ def test_a_random_program_is_traced_rightly(seed):
         (lambda t, x, m: x * float(t), "takes a plain number from a tensor that varies, by float"),
         (lambda t, x, m: torch.full((2,), t), "takes a plain number .* by full"),
         (lambda t, x, m: torch.Tensor([t, t]), "takes a plain number"),
-        (lambda t, x, m: torch.tensor(np.sin(x)), "takes a plain number"),
+        (lambda t, x, m: torch.tensor(np.sort(x)), "takes a plain number"),
         (lambda t, x, m: x[: int(t)], "takes a plain number .* by int"),
         (lambda t, x, m: m[:, [x.argmin(), 0]], "takes a plain number"),
         (lambda t, x, m: x[x > 0], "uses indexing by a mask that varies"),

@@ -2,7 +2,7 @@
 
 import enum
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
 
 
-def snapshot(value: Any) -> Hashable:
+def snapshot(value: Any) -> object:
     """Equal snapshots mean that a module does the same with both values.
 
     An object that may have changed in ways that do not show gets one that equals no other.

@@ -23,7 +23,7 @@ class TorchNumber(torch.Tensor):
     Torch then orders the operands as it does for the float, so both give the same graph.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     __add__ = _arithmetic("__add__", "__radd__")
     __radd__ = _arithmetic("__radd__", "__add__")

@@ -171,7 +171,7 @@ class ModuleTrace:
             self._require_close("values", values, right[0], is_defined)
             self._require_close("gradient", slopes, right[1], is_defined)
 
-    def _require_close(self, what: str, traced: Array, right: Array, is_defined: Any) -> None:
+    def _require_close(self, what: str, traced: Any, right: Array, is_defined: Any) -> None:
         is_finite = np.isfinite(right) & is_defined
         error = norm((traced - right)[is_finite]) / (norm(right[is_finite]) or 1)
         if not error <= max(_AGREEMENT * self._module.rounding, 1e-8):

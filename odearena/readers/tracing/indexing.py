@@ -97,7 +97,7 @@ def looked_up(
         return shifted.astype(np.intp) - start
 
     places = start
-    weights = []
+    weights: list[Any] = []
     for k in varying:
         index = indices[k]
         # Which of its entries serves each entry of the result is found bit by bit.

@@ -130,11 +130,10 @@ def _call(equation: Any, operands: list[Any], origin: _Origin) -> list[Any]:
     if _vary(operands) and (rule := whole(equation)):
         _require_known(operands)
         return [rule(*operands)]
-    if equation.primitive.name == "jit":
-        source = program.jaxpr.debug_info.func_src_info.partition(" at ")[2]
-        is_users = is_users_file(source.rpartition(":")[0])
-        call = None if is_users else origin.call or equation
-        origin = _Origin(call, origin.is_check or "error_if" in params["name"])
+    source = getattr(program, "jaxpr", program).debug_info.func_src_info.partition(" at ")[2]
+    is_users = bool(source) and is_users_file(source.rpartition(":")[0])
+    call = None if is_users else origin.call or equation
+    origin = _Origin(call, origin.is_check or "error_if" in str(params.get("name")))
     return evaluated(program, operands, origin)
 
 

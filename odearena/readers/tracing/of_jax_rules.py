@@ -280,6 +280,7 @@ _WHOLE: dict[str, tuple[Rule, ...]] = {
     "_interp": (np.interp,),
     "searchsorted": (partial(ops.searched, right=False), partial(ops.searched, right=True)),
     "solve": (np.linalg.solve,),
+    "_pinv": (ops.pseudo_inverse,),
     "inv": (np.linalg.inv,),
     **dict.fromkeys(("det", "_det"), (np.linalg.det,)),
 }

@@ -7,6 +7,7 @@ from odearena.model.xp import Traced
 from odearena.readers.tracing.branches import every_branch
 from odearena.readers.tracing.errors import as_untraceable
 from odearena.readers.tracing.lean import lean
+from odearena.readers.tracing.user_code import entries_of, is_users
 
 Function = Callable[[], Sequence[Any]]
 
@@ -37,16 +38,28 @@ def trace_torch_as_written(
     `check_constant` is shown each tensor from outside that is taken for a constant.
     """
     # These import torch.
+    from odearena.readers.tracing.of_torch_calls import recording
+    from odearena.readers.tracing.of_torch_math import math_on_tensors
     from odearena.readers.tracing.of_torch_memory import TensorValues
-    from odearena.readers.tracing.of_torch_recorder import recording
+    from odearena.readers.tracing.of_torch_operations import PlainNumberError
+
+    namespaces: list[dict[str, Any]] = []  # of the user's modules that may call math on a tensor
 
     def one_path() -> list[Any]:
         values = TensorValues(examples, arguments, check_constant)
         try:
-            with recording(values):
+            with math_on_tensors(namespaces, values), recording(values):
                 results = function()
             return [values.read(result) for result in results]
         finally:
             values.restore()
 
-    return every_branch(one_path)
+    while True:
+        try:
+            return every_branch(one_path)
+        except PlainNumberError as error:
+            callers = [entry.tb_frame.f_globals for entry in entries_of(error)]
+            users = [namespace for namespace in callers if is_users(namespace)]
+            if not users or any(users[-1] is namespace for namespace in namespaces):
+                raise
+            namespaces.append(users[-1])

@@ -165,7 +165,9 @@ class TensorValues:
                 value = _replaced(content.at(offsets), offsets, layout.offsets(), value)
             else:
                 spread = ops.broadcast(np.expand_dims(value, axis), whole.shape)
-                value = ops.where(np.isin(offsets, layout.offsets()), spread, content.at(offsets))
+                others = tuple(k for k in range(offsets.ndim) if k != axis % offsets.ndim)
+                is_written = np.isin(offsets, layout.offsets()).any(others, keepdims=True)
+                value = ops.where(is_written, spread, content.at(offsets))
             layout = whole
         offsets = np.argsort(content.places).reshape(content.value.shape)
         return content._replace(value=_replaced(content.value, offsets, layout.offsets(), value))

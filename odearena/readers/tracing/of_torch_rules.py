@@ -139,6 +139,17 @@ def _cholesky(matrix: Any, upper: bool = False, check_errors: bool = False) -> A
     return ops.cholesky(matrix)
 
 
+def _cholesky_solve(sides: Any, factor: Any, upper: bool = False) -> Any:
+    lower = factor.mT if upper else factor
+    halfway = _solve_triangular(lower, sides, upper=False)
+    return _solve_triangular(lower.mT, halfway, upper=True)
+
+
+def _slogdet(matrix: Any) -> tuple[Any, Any]:
+    determinant = np.linalg.det(matrix)
+    return xp.sign(determinant), xp.log(abs(determinant))
+
+
 def _solve_triangular(
     matrix: Any, sides: Any, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Any:
@@ -242,6 +253,13 @@ _RULES: dict[str, Rule] = {
     "bucketize": lambda x, table, **options: _searchsorted(table, x, **options),
     "_linalg_solve_ex": _solve,
     "linalg_inv_ex": lambda matrix, check_errors=False: np.linalg.inv(matrix),
+    "linalg_pinv": lambda matrix, *_, **__: ops.pseudo_inverse(matrix),
+    "_linalg_slogdet": _slogdet,
+    "cholesky_solve": _cholesky_solve,
+    "_cdist_forward": lambda a, b, order, _: _norm(
+        a[..., None, :] - b[..., None, :, :], order, [-1]
+    ),
+    "signbit": lambda x: x < 0,
     "_linalg_det": np.linalg.det,
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,

@@ -70,11 +70,27 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    """A branch that is never taken may be NaN, as in a variance's guard against no entries."""
-    if isinstance(condition, Traced) or np.ptp(np.asarray(condition, int)):
-        return xp.where(condition, x, y)
+    """A branch that is NaN is a guard, as that of a variance against no entries, and is left out.
+
+    A huge number takes the place of an infinite one, as under the mask of a softmax.
+    """
     shape = np.broadcast_shapes(*map(np.shape, (condition, x, y)))
-    return (x if np.all(condition) else y) + np.zeros(shape, bool)
+    if not isinstance(condition, Traced) and not np.ptp(np.asarray(condition, int)):
+        return (x if np.all(condition) else y) + np.zeros(shape, bool)
+    for guard, other in ((x, y), (y, x)):
+        if (
+            isinstance(condition, Traced)
+            and not isinstance(guard, Traced)
+            and np.isnan(guard).all()
+        ):
+            return broadcast(other, shape)
+    return xp.where(condition, _finite(x), _finite(y))
+
+
+def _finite(x: Any) -> Any:
+    if isinstance(x, Traced) or not np.isinf(x).any():
+        return x
+    return np.clip(np.asarray(x, float), -1e150, 1e150)
 
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = {  # by the names that both frameworks have for them
@@ -101,7 +117,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {  # by the names that both framewo
 }
 
 
-def typed(x: Traced, dtype: type) -> Any:
+def typed(x: Any, dtype: type) -> Any:
     """As a mask, as whole numbers or as real ones, which decides what +, & and ~ do to it."""
     if dtype is int and x.dtype.kind == "f":  # whose entries the caller knows to be whole
         return Traced(x.graph, x.node, np.zeros(x.shape, int)[()])
@@ -166,6 +182,16 @@ def searched(table: Any, x: Any, *, right: bool) -> Any:
     if len(table.shape) == 1:
         return np.searchsorted(table, x, side)
     return xp.stack([searched(*rows, right=right) for rows in zip(table, x, strict=True)])
+
+
+def pseudo_inverse(matrix: Any) -> Any:
+    """It holds for a matrix of full rank, and is undefined for any other."""
+    rows, columns = matrix.shape[-2:]
+    if rows == columns:
+        return np.linalg.inv(matrix)
+    if rows < columns:
+        return pseudo_inverse(matrix.mT).mT
+    return np.linalg.solve(matrix.mT @ matrix, matrix.mT)
 
 
 def cholesky(matrix: Any) -> Any:

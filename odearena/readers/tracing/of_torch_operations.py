@@ -1,20 +1,13 @@
-"""Follows running code in PyTorch, at two depths.
-
-The dispatcher shows every ATen operation, also those of `torch.autograd.grad`. The calls in Python
-show the ways by which a number can leave torch, and the products that torch would break up.
-"""
+"""Follows each ATen operation of running code in torch, also those of `torch.autograd.grad`."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from odearena.model.xp import Traced
 from odearena.readers.tracing import of_torch_rules as rules
@@ -25,23 +18,15 @@ from odearena.readers.tracing.of_torch_memory import TensorValues, storage_of
 _OF_THE_SHAPE = (
     *("empty_like", "zeros_like", "ones_like", "full_like"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
+    "_new_zeros_with_same_feature_meta",
 )
 _PARTS = ("select", "slice", "split", "split_with_sizes")
 _CHECKS = ("_is_all_true", "_is_any_true")  # by which torch's own code validates arguments
-_TO_PLAIN_NUMBERS = {"__float__": float, "__int__": int, "__index__": int, "__complex__": complex}
-_TO_PLAIN_ARRAYS = ("__array__", "__dlpack__", "sparse_coo_tensor", "apply_", "map_")
-_TAKE_LISTS = ("__getitem__", "__setitem__", "new")  # and copy them as plain numbers
 _DEEPEST = 4  # times that a decomposition may lead back to its operation, as for each axis
-_TO_TEXT = ("__repr__", "__str__", "__format__")
-_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
-@contextmanager
-def recording(values: TensorValues) -> Iterator[None]:
-    """Inside it, each tensor that is computed from those in `values` is entered there too."""
-    operations = _Operations(values)
-    with warnings.catch_warnings(action="ignore"), operations, _Calls(values, operations):
-        yield
+class PlainNumberError(UntraceableError):
+    """The code has asked for the entries of a tensor that varies."""
 
 
 @functools.cache
@@ -52,7 +37,7 @@ def _decompositions() -> tuple[dict[Any, Any], dict[Any, Any]]:
     return _core_aten_decompositions_post_autograd(), decomposition_table
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
+def tensors_in(values: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(values) if torch.is_tensor(leaf)]
 
 
@@ -67,10 +52,10 @@ def _changed(operation: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     declared = operation._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
     names = [x.name for x in declared if x.alias_info is not None and x.alias_info.is_write]
-    return _tensors([given.get(name) for name in names])
+    return tensors_in([given.get(name) for name in names])
 
 
-class _Operations(TorchDispatchMode):
+class Operations(TorchDispatchMode):
     """Runs each operation, and notes what its results stand for.
 
     Attributes:
@@ -94,7 +79,7 @@ class _Operations(TorchDispatchMode):
     def _followed(self, operation: Any, args: Any, kwargs: Any) -> Any:
         values = self._values
         name = operation.overloadpacket.__name__
-        operands = _tensors((args, kwargs))
+        operands = tensors_in((args, kwargs))
         if name != "lift_fresh":
             for operand in operands:
                 values.note_used(operand)
@@ -114,7 +99,7 @@ class _Operations(TorchDispatchMode):
             return self._in_place(operation, args, kwargs, changed, is_needed=varies or is_random)
 
         result = operation(*args, **kwargs)
-        results = _tensors(result)
+        results = tensors_in(result)
         storages = set(map(storage_of, operands))
         if results and all(storage_of(tensor) in storages for tensor in results):
             for view in results if name in _PARTS else ():
@@ -145,9 +130,9 @@ class _Operations(TorchDispatchMode):
             raise self.lost_number()
         return bool(value)
 
-    def lost_number(self) -> UntraceableError:
+    def lost_number(self) -> PlainNumberError:
         """The refusal of a call that would freeze a tensor's present entries into the trace."""
-        return UntraceableError(
+        return PlainNumberError(
             f"takes a plain number from a tensor that varies, by {self.call.strip('_') or 'item'}"
             f"{users_place()}, which odearena cannot trace; keep it a tensor"
         )
@@ -160,13 +145,19 @@ class _Operations(TorchDispatchMode):
         outcomes = self._new_entries(operation, args, kwargs, changed) if is_needed else []
         for tensor in changed:
             values.note_changed(tensor)
-        result = operation(*args, **kwargs)
-        for tensor, outcome in zip(changed, outcomes, strict=False):
+        if not operation.overloadpacket.__name__.endswith("_"):  # it may resize its `out`
+            result = operation(*args, **kwargs)
+            self._assign(changed, outcomes)
+            return result
+        self._assign(changed, outcomes)  # while the entries of a constant are still as they were
+        return operation(*args, **kwargs)
+
+    def _assign(self, tensors: list[torch.Tensor], outcomes: list[Any]) -> None:
+        for tensor, outcome in zip(tensors, outcomes, strict=False):
             try:
-                values.write(tensor, outcome)
+                self._values.write(tensor, outcome)
             except (TypeError, ValueError) as error:
-                values.write(tensor, self._refusal("an assignment", error))
-        return result
+                self._values.write(tensor, self._refusal("an assignment", error))
 
     def _new_entries(self, operation: Any, args: Any, kwargs: Any, changed: list[Any]) -> list[Any]:
         name = operation.overloadpacket.__name__
@@ -177,7 +168,7 @@ class _Operations(TorchDispatchMode):
         if not name.endswith("_") and len(inputs) == len(kwargs):
             return [self._refusal(name)] * len(changed)
         with self:
-            results = _tensors(pure(*args, **inputs))
+            results = tensors_in(pure(*args, **inputs))
         return [self._outcome_of(tensor) for tensor in results]
 
     def _outcome_of(self, tensor: torch.Tensor) -> Any:
@@ -189,7 +180,7 @@ class _Operations(TorchDispatchMode):
     def _outcomes(self, operation: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
         """For each tensor in the result, its value or why that is not known."""
         name = operation.overloadpacket.__name__
-        results = _tensors(result)
+        results = tensors_in(result)
         try:
             if any(tensor.is_complex() for tensor in results):
                 raise NotImplementedError("complex numbers")
@@ -257,99 +248,3 @@ class _Operations(TorchDispatchMode):
         if call and call not in operation:
             operation = f"{operation} (in {call})"
         return UntraceableError.of(operation, reason=reason)
-
-
-class _Calls(TorchFunctionMode):
-    """Sees the outermost call of each of torch's functions and methods."""
-
-    def __init__(self, values: TensorValues, operations: _Operations) -> None:
-        super().__init__()
-        self._values = values
-        self._operations = operations
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._operations.call = name = getattr(func, "__name__", "")
-        try:
-            return self._followed(func, name, args, kwargs or {})
-        finally:
-            self._operations.call = ""
-
-    def _followed(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        values = self._values
-        if not any(map(values.varies, _tensors((args, kwargs)))):
-            return function(*args, **kwargs)
-        if name in _TO_PLAIN_NUMBERS:  # which the dispatcher may not get to see
-            with _disable_current_modes():  # type: ignore[no-untyped-call]
-                return _TO_PLAIN_NUMBERS[name](self._operations.plain_number(args[0]))
-        if name in _TO_PLAIN_ARRAYS or (name in _TAKE_LISTS and self._has_varying_list(args[1:2])):
-            raise self._operations.lost_number()
-        if name == "numpy":
-            with _disable_current_modes():  # type: ignore[no-untyped-call]
-                return values.read(args[0])
-        if name == "tolist":
-            return _as_list(args[0].detach())
-        if name == "item" and args[0].dtype != torch.bool:
-            return args[0].detach().reshape(()).clone()  # which serves as a number does
-        if name in _TO_TEXT:
-            with _disable_current_modes():  # type: ignore[no-untyped-call]
-                return function(*args, **kwargs)
-        if name == "__bool__":
-            return function(args[0] != 0 if args[0].dtype != torch.bool else args[0])
-        if name in _FROM_LISTS:
-            return _from_list(function, args, kwargs)
-        if name == "__getitem__":
-            return self._indexed(*args)
-        result = function(*args, **kwargs)
-        if name in rules.PRODUCTS and "out" not in kwargs and values.varies(result):
-            self._keep_whole(rules.PRODUCTS[name], args, kwargs, result)
-        return result
-
-    def _has_varying_list(self, value: Any) -> bool:
-        if isinstance(value, list):
-            return any(map(self._values.varies, _tensors(value)))
-        return isinstance(value, tuple) and any(map(self._has_varying_list, value))
-
-    def _keep_whole(self, rule: Any, args: Any, kwargs: Any, result: torch.Tensor) -> None:
-        values = self._values
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
-            try:
-                args, kwargs = tree_map_only(torch.Tensor, values.read, (args, kwargs))
-                values.write(result, rule(*args, **kwargs))
-            except (UntraceableError, TypeError, ValueError):
-                return  # what its parts came to stands
-
-    def _indexed(self, tensor: torch.Tensor, key: Any) -> Any:
-        """Torch would make a plain number of a single index, unless that has an axis."""
-        parts = key if isinstance(key, tuple) else (key,)
-        singles = [x for x in parts if self._values.varies(x) and not x.dim()]
-        singles = [x for x in singles if x.dtype != torch.bool]
-        if not singles:
-            return tensor[key]
-
-        def replaced(by: Callable[[torch.Tensor], Any]) -> tuple[Any, ...]:
-            return tuple(by(x) if any(x is single for single in singles) else x for x in parts)
-
-        if any(isinstance(x, list | np.ndarray | torch.Tensor) for x in replaced(lambda _: 0)):
-            return tensor[key]
-        return tensor[replaced(lambda x: x[None])].reshape(tensor[replaced(lambda _: 0)].shape)
-
-
-def _as_list(tensor: torch.Tensor) -> Any:
-    return [_as_list(row) for row in tensor] if tensor.dim() else tensor.clone()
-
-
-def _from_list(function: Any, args: Any, kwargs: Any) -> Any:
-    """Stacks the tensors in a list, which torch would copy as plain numbers, without a gradient."""
-    is_method = function.__name__ == "new_tensor"
-    data = args[is_method] if len(args) > is_method else kwargs.get("data", kwargs.get("obj"))
-    if not isinstance(data, list | tuple):
-        return function(*args, **kwargs)
-
-    def stacked(entries: Any, dtype: torch.dtype) -> torch.Tensor:
-        if isinstance(entries, list | tuple):
-            return torch.stack([stacked(entry, dtype) for entry in entries])
-        return torch.as_tensor(entries, dtype=dtype).detach().reshape(())
-
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
-        like = function(*args, **kwargs)
-    return stacked(data, like.dtype).requires_grad_(like.requires_grad)
