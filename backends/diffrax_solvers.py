@@ -15,6 +15,7 @@ import numpy as np
 from odearena import (
     Backend,
     Experiment,
+    FunctionSolver,
     Model,
     Settings,
     Solver,
@@ -172,7 +173,7 @@ def build(
 ) -> Solver:
     switches = timed_switches(model, experiment)
     is_implicit = method == "Kvaerno5"
-    solve = _call(switches.smooth if switches else model, experiment, method, gradient)
+    solve = _call(method, gradient, len(experiment.levels), switches.smooth if switches else model)
     solve_forwards = replace(solve, adjoint=forward_mode)  # for the Jacobian
 
     # Under vmap, each member has its own copy of the parameters' cotangent, which is slow. But an
@@ -216,10 +217,12 @@ def build(
     )
 
 
-def _call(model: Model, experiment: Experiment, method: str, gradient: Gradient) -> Diffrax:
+def _call(
+    method: str, gradient: Gradient, segments: int = 1, model: Model | None = None
+) -> Diffrax:
     # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096, and
     # that must not cost it time: on a short solve, the larger buffers have cost 15%.
-    checkpoints = math.isqrt(2 * (4096 + 10 * (len(experiment.levels) - 1)))
+    checkpoints = math.isqrt(2 * (4096 + 10 * (segments - 1)))
     adjoints: dict[Gradient, Callable[[], Any]] = {
         "checkpoints": partial(checkpointed, checkpoints),
         "backsolve": backsolve,
@@ -227,7 +230,7 @@ def _call(model: Model, experiment: Experiment, method: str, gradient: Gradient)
     }
     if method != "Kvaerno5":
         return Diffrax(partial(explicit, method), adjoints[gradient], gains={})
-    is_tridiagonal = model.band is not None and max(model.band) < 2
+    is_tridiagonal = model is not None and model.band is not None and max(model.band) < 2
     newton = tridiagonal_newton if is_tridiagonal else dense_newton
     gains = {"pcoeff": 0.3, "icoeff": 0.4}  # which diffrax advises for stiff problems
     return Diffrax(partial(kvaerno5, newton), adjoints[gradient], gains)
@@ -240,37 +243,68 @@ def _has_forward_mode() -> bool:
     return hasattr(diffrax, "ForwardMode")
 
 
-_variant = partial(
-    Backend,
-    framework="jax",
-    requires=("diffrax",),
-    events=True,
-    fitted_switches=True,
-    stacks=True,
-    caveat=_STATE_ONLY,
-)
+def _variant(
+    name: str,
+    description: str,
+    method: str,
+    gradient: Gradient,
+    caveat: str = _STATE_ONLY,
+) -> Backend:
+    is_implicit = method == "Kvaerno5"
+    solver = f"{method}()"
+    controller = "PIDController({rtol}, {atol})"
+    if is_implicit:
+        solver = "Kvaerno5(root_finder=with_stepsize_controller_tols(optimistix.Newton)())"
+        controller = "PIDController({rtol}, {atol}, pcoeff=0.3, icoeff=0.4)"
+    adjoint = {"backsolve": ", adjoint=BacksolveAdjoint()", "forward": ", adjoint=ForwardMode()"}
+    spelling = (
+        f"diffeqsolve(…, {solver}, dt0=None, stepsize_controller={controller}"
+        f"{adjoint.get(gradient, '')}, throw=False)"
+    )
+    return Backend(
+        name=name,
+        description=description,
+        framework="jax",
+        requires=("diffrax",),
+        build=partial(build, method=method, gradient=gradient),
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+        stiff=is_implicit,
+        caveat=caveat,
+        on_functions=FunctionSolver(
+            make=partial(_call, method, gradient),
+            spelling=spelling,
+            is_forward=gradient == "forward",
+            own_steps=is_implicit,
+        ),
+    )
+
 
 BACKENDS = [
     _variant(
-        name="diffrax-tsit5",
-        description="diffrax: Tsitouras 5(4), checkpointed reverse mode (its default adjoint)",
-        build=partial(build, method="Tsit5", gradient="checkpoints"),
+        "diffrax-tsit5",
+        "diffrax: Tsitouras 5(4), checkpointed reverse mode (its default adjoint)",
+        method="Tsit5",
+        gradient="checkpoints",
     ),
     _variant(
-        name="diffrax-tsit5-forward",
-        description="diffrax: Tsitouras 5(4), forward mode",
-        build=partial(build, method="Tsit5", gradient="forward"),
+        "diffrax-tsit5-forward",
+        "diffrax: Tsitouras 5(4), forward mode",
+        method="Tsit5",
+        gradient="forward",
     ),
     _variant(
-        name="diffrax-dopri5-backsolve",
-        description="diffrax: Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
-        build=partial(build, method="Dopri5", gradient="backsolve"),
+        "diffrax-dopri5-backsolve",
+        "diffrax: Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
+        method="Dopri5",
+        gradient="backsolve",
         caveat="its adjoint solves the state backwards, which is unstable under strong damping",
     ),
     _variant(
-        name="diffrax-kvaerno5",
-        description="diffrax: Kværnø's implicit 5(4), checkpointed reverse mode",
-        build=partial(build, method="Kvaerno5", gradient="checkpoints"),
-        stiff=True,
+        "diffrax-kvaerno5",
+        "diffrax: Kværnø's implicit 5(4), checkpointed reverse mode",
+        method="Kvaerno5",
+        gradient="checkpoints",
     ),
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from odearena import Backend, Experiment, Model, Settings, Solver, jax_solver
+from odearena import Backend, Experiment, FunctionSolver, Model, Settings, Solver, jax_solver
 
 _BACKWARD_FAILURE = (
     "odeint's backward solve is not finite; solving the state backwards is unstable under "
@@ -48,5 +48,8 @@ BACKENDS = [
         fitted_switches=True,
         stacks=True,
         caveat="odeint extrapolates silently past --max-steps, and its adjoint solves backwards",
+        on_functions=FunctionSolver(
+            make=lambda: solve, spelling="jax.experimental.ode.odeint(…, rtol={rtol}, atol={atol})"
+        ),
     )
 ]

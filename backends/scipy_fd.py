@@ -1,6 +1,7 @@
 """SciPy's solvers, differentiated by central differences."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from odearena import (
     Array,
     Backend,
     Experiment,
+    FunctionSolver,
     Model,
     Settings,
     Solver,
@@ -116,6 +118,13 @@ def build_lsoda(model: Model, experiment: Experiment, settings: Settings) -> Sol
     return difference_solver(solve, model, experiment, settings, step=0.3, failure=ODEintWarning)
 
 
+def _lsoda_for_functions() -> Lsoda:
+    from scipy.integrate import ODEintWarning, odeint
+
+    warnings.simplefilter("error", ODEintWarning)
+    return Lsoda(odeint, None, None)
+
+
 _variant = partial(
     Backend,
     requires=("scipy.integrate",),
@@ -130,11 +139,18 @@ BACKENDS = [
         name="scipy-fd",
         description="scipy.integrate.solve_ivp: Dormand-Prince 5(4), central differences",
         build=build_rk45,
+        on_functions=FunctionSolver(
+            make=lambda: rk45, spelling='solve_ivp(…, method="RK45", rtol={rtol}, atol={atol})'
+        ),
     ),
     _variant(
         name="scipy-lsoda-fd",
         description="scipy.integrate.odeint: LSODA (Adams or BDF), central differences",
         build=build_lsoda,
         stiff=True,
+        on_functions=FunctionSolver(
+            make=_lsoda_for_functions,
+            spelling="scipy.integrate.odeint(…, tfirst=True, rtol={rtol}, atol={atol})",
+        ),
     ),
 ]

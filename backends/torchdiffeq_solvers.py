@@ -8,7 +8,16 @@ from functools import partial
 from traceback import extract_tb
 from typing import TYPE_CHECKING, Any
 
-from odearena import Backend, Experiment, Model, Settings, Solver, SolverError, torch_solver
+from odearena import (
+    Backend,
+    Experiment,
+    FunctionSolver,
+    Model,
+    Settings,
+    Solver,
+    SolverError,
+    torch_solver,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -116,32 +125,43 @@ def _failure(error: AssertionError, max_steps: int) -> SolverError:
     )
 
 
-_variant = partial(
-    Backend,
-    framework="torch",
-    requires=("torchdiffeq",),
-    events=True,
-    fitted_switches=True,
-    stacks=True,
-)
+def _variant(name: str, description: str, adjoint: dict[str, str] | None, caveat: str) -> Backend:
+    function = "odeint" if adjoint is None else "odeint_adjoint"
+    options = ', adjoint_options=dict(norm="seminorm")' if adjoint else ""
+    return Backend(
+        name=name,
+        description=description,
+        framework="torch",
+        requires=("torchdiffeq",),
+        build=partial(build, adjoint=adjoint),
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+        caveat=caveat,
+        on_functions=FunctionSolver(
+            make=lambda: partial(solve, adjoint=adjoint),
+            spelling=f'{function}(…, method="dopri5", rtol={{rtol}}, atol={{atol}}{options})',
+        ),
+    )
+
 
 BACKENDS = [
     _variant(
-        name="torchdiffeq-adjoint",
-        description="torchdiffeq.odeint_adjoint: Dormand-Prince 5(4), continuous adjoint",
-        build=partial(build, adjoint={}),
+        "torchdiffeq-adjoint",
+        "torchdiffeq.odeint_adjoint: Dormand-Prince 5(4), continuous adjoint",
+        adjoint={},
         caveat=_BACKWARDS,
     ),
     _variant(
-        name="torchdiffeq-seminorm",
-        description="torchdiffeq.odeint_adjoint, with the gradient left out of the error's norm",
-        build=partial(build, adjoint={"norm": "seminorm"}),
+        "torchdiffeq-seminorm",
+        "torchdiffeq.odeint_adjoint, with the gradient left out of the error's norm",
+        adjoint={"norm": "seminorm"},
         caveat=_BACKWARDS,
     ),
     _variant(
-        name="torchdiffeq-backprop",
-        description="torchdiffeq.odeint: Dormand-Prince 5(4), backpropagation through the steps",
-        build=partial(build, adjoint=None),
+        "torchdiffeq-backprop",
+        "torchdiffeq.odeint: Dormand-Prince 5(4), backpropagation through the steps",
+        adjoint=None,
         caveat="its steps control the state's error, not the sensitivity's",
     ),
 ]

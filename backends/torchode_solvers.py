@@ -7,10 +7,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from odearena import Backend, Experiment, Model, Settings, Solver, SolverError, torch_solver
+from odearena import (
+    Backend,
+    Experiment,
+    FunctionSolver,
+    Model,
+    Settings,
+    Solver,
+    SolverError,
+    torch_solver,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_SPELLING = (
+    "torchode.AutoDiffAdjoint(Tsit5(term), IntegralController({atol}, {rtol}, term=term), "
+    "backprop_through_step_size_control=False)"
+)
 
 
 @dataclass
@@ -103,11 +117,19 @@ BACKENDS = [
         name="torchode-tsit5",
         description="torchode: Tsitouras 5(4), backpropagation through the steps",
         build=partial(build, compiled=False),
+        on_functions=FunctionSolver(
+            make=partial(Torchode, compiled=False), spelling=_SPELLING, own_steps=True
+        ),
     ),
     _variant(
         name="torchode-tsit5-compiled",
         description="torchode, with each step under torch.compile, which needs a C++ compiler",
         requires=("torchode", "torch._dynamo"),
         build=partial(build, compiled=True),
+        on_functions=FunctionSolver(
+            make=partial(Torchode, compiled=True),
+            spelling=f"{_SPELLING}, with torch.compile on the method's step",
+            own_steps=True,
+        ),
     ),
 ]

@@ -1,7 +1,7 @@
 """odearena compares differentiable ODE solvers on recovering parameters from measurements.
 
-`load`, `fit` and `run` are for programs and notebooks. The other names are what problem, backend
-and bench files use. Every submodule is internal.
+`load`, `capture`, `fit` and `run` are for programs and notebooks. The other names are what problem,
+backend and bench files use. Every submodule is internal.
 """
 
 import importlib
@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from odearena.api import FitResult as FitResult
+    from odearena.api import capture as capture
     from odearena.api import fit as fit
     from odearena.api import load as load
     from odearena.api import run as run
     from odearena.base.errors import InputError as InputError
     from odearena.base.errors import SolverError as SolverError
     from odearena.base.errors import UnsupportedError as UnsupportedError
+    from odearena.calls.script import Script as Script
     from odearena.model import xp as xp
     from odearena.model.arrays import Array as Array
     from odearena.model.arrays import remember_last as remember_last
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from odearena.pinn.estimator import Training as Training
     from odearena.pinn.network import Network as Network
     from odearena.programs.contract import Backend as Backend
+    from odearena.programs.contract import FunctionSolver as FunctionSolver
     from odearena.programs.contract import Settings as Settings
     from odearena.programs.contract import Solver as Solver
     from odearena.programs.contract import Work as Work

@@ -98,12 +98,17 @@ class BackendRef(Plugin):
     stiff: bool
     is_baseline: bool
     has_program: bool = False  # for certain; that of a user's backend is known only once built
+    # These three are from its `on_functions`. The first is empty if it has none.
+    spelling: str = ""
+    is_forward: bool = False
+    own_steps: bool = False
     is_copy: bool = False  # its files have been sent to another machine
 
     @classmethod
     def of(cls, backend: Plugin, source: Path | str) -> Self:
         """Describes a backend that has been loaded from this source."""
         file = source if isinstance(source, Path) else sys.modules[_entry(source).module].__file__
+        on_functions = backend.on_functions if isinstance(backend, Backend) else None
         return cls(
             name=str(backend.name),
             description=str(backend.description),
@@ -115,6 +120,9 @@ class BackendRef(Plugin):
             stiff=isinstance(backend, Backend) and bool(backend.stiff),
             is_baseline=isinstance(backend, Backend) and bool(backend.floor),
             has_program=isinstance(backend, Backend) and _is_builtin(file),
+            spelling=str(on_functions.spelling) if on_functions else "",
+            is_forward=bool(on_functions and on_functions.is_forward),
+            own_steps=bool(on_functions and on_functions.own_steps),
         )
 
     def load(self) -> Plugin:

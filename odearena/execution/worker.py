@@ -148,6 +148,11 @@ class Worker:
             self.wait(self._grace)
 
     @property
+    def last_line(self) -> str:
+        """The last that it has printed."""
+        return last_line(self._log.latest)
+
+    @property
     def was_killed(self) -> bool:
         """Unlike a fault of its own, that says nothing of what it was doing."""
         return self._process.returncode in (-9, -15)  # SIGKILL and SIGTERM
@@ -170,7 +175,7 @@ class Worker:
             if (content := self._content(line)) is not None:
                 self._has_started = True
                 return decoded(content, pickled=self._pickled)
-        raise WorkerFailure("failed", f"its process {self._ending()}", last_line(self._log.latest))
+        raise WorkerFailure("failed", f"its process {self._ending()}", self.last_line)
 
     def _content(self, line: bytes) -> dict[str, Any] | None:
         """None for what was printed while Python was starting."""

@@ -158,6 +158,30 @@ class Solver:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FunctionSolver:
+    """How a backend solves the field of a script in its own framework, as the script wrote it.
+
+    A backend without one solves the field's graph, as one of another framework does.
+
+    Attributes:
+        make: Gives the library's solve of one smooth problem, as `jax_solver`, `torch_solver` or
+            `difference_solver` takes it. Its `p` holds the arrays to differentiate by.
+        spelling: The same call as a user would write it. It may have {rtol} and {atol} in it.
+        is_forward: It is differentiated in forward mode.
+        own_steps: Each member of a batch takes steps of its own, under `vmap` in JAX. Otherwise
+            members with the same times are one large state.
+    """
+
+    make: Callable[[], Any]
+    spelling: str
+    is_forward: bool = False
+    own_steps: bool = False
+
+    def takes_one_state(self, is_aligned: bool) -> bool:
+        return is_aligned and not self.own_steps
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plugin:
     """What a file lists in `BACKENDS`: a Backend or an Estimator.
 
@@ -193,6 +217,7 @@ class Backend(Plugin):
         floor: It is a baseline. Tables give times as multiples of the fastest baseline's.
         stacks: `build` also takes a Stack. If it raises UnsupportedError for one, the harness tries
             stacks that are aligned, and then single experiments.
+        on_functions: How it solves a script's own function, if it can.
     """
 
     build: Callable[[Model, Experiment, Settings], Solver]
@@ -202,3 +227,4 @@ class Backend(Plugin):
     fitted_switches: bool = False
     floor: bool = False
     stacks: bool = False
+    on_functions: FunctionSolver | None = None

@@ -1,0 +1,1 @@
+"""Capturing a call in JAX, and making it again."""

@@ -1,0 +1,1 @@
+"""Capturing a call in PyTorch, and making it again."""
