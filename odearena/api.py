@@ -1,4 +1,4 @@
-"""`load`, `fit` and `run`. Backends run in workers, so the caller's settings stay as they are."""
+"""`load`, `capture`, `fit` and `run`. Workers do the work, so the caller's settings stay."""
 
 import inspect
 import os
@@ -21,6 +21,8 @@ from odearena.base.inputs import (
 from odearena.base.privacy import learn_secrets
 from odearena.base.requirements import BASIC, DRAWING, RECORDING, require
 from odearena.base.terminal import tell
+from odearena.calls.capture import SCRIPT_SECONDS
+from odearena.calls.script import Script, load_script
 from odearena.catalog.backends import forget_backends
 from odearena.catalog.problems import load_problem, tell_notes, with_readings
 from odearena.inference.fit import fit_in_worker
@@ -158,6 +160,34 @@ def load(problem: _Given, data: _Data | None = None, *, name: str = "problem") -
     return load_problem(os.fspath(given), source)
 
 
+def capture(
+    function: Callable[[], object] | _Path,
+    *,
+    call: int = 1,
+    script_timeout: float = SCRIPT_SECONDS,
+    reference_timeout: float = DEFAULT_SECONDS,
+) -> Script:
+    """Takes a solver call from a program as it stands, as `--script` does. Pass it to `run`.
+
+    A copy of the program runs in a worker, up to the first solver call that it differentiates. If
+    it differentiates none, its first call is taken.
+
+    Args:
+        function: A function without arguments, or a script's command such as "train.py --fast".
+        call: Which of those calls to take, from 1 on.
+        script_timeout: The seconds that the program may run to reach each such call.
+        reference_timeout: The seconds that the call's reference may take.
+    """
+    options = RunOptions.of(
+        call=call, script_timeout=script_timeout, reference_timeout=reference_timeout
+    )
+    if not isinstance(function, str | os.PathLike) and not callable(function):
+        raise InputError(f"capture takes a function or a script's command, not {function!r:.60}")
+    learn_secrets()
+    program = function if callable(function) else os.fspath(function)
+    return load_script(program, options.call, options.script_timeout, options.reference_timeout)
+
+
 def _shown_by_help(kind: type[Options]) -> Callable[[_Function], _Function]:
     """Adds the networks' settings to the signature, and each option's meaning to the docstring."""
 
@@ -243,10 +273,13 @@ def fit(
 @_shown_by_help(RunOptions)
 @collected_inputs()
 def run(
-    problems: _Given | Sequence[_Given] = (),
+    problems: _Given | Script | Sequence[_Given | Script] = (),
     backends: _Path | Sequence[_Path] = (),
     *,
     profile: str = "default",
+    script: _Path | None = None,
+    call: int = 1,
+    script_timeout: float = SCRIPT_SECONDS,
     measure: str | Sequence[str] | None = None,
     tol: float | _Many[float] | None = None,
     sweep: bool = False,
@@ -297,8 +330,10 @@ def run(
     learn_secrets()
     asked = listed(problems)
     loaded = [
-        each if isinstance(each, str) else load(each, name="problem" + f"-{k}" * (len(asked) > 1))
-        for k, each in enumerate(asked, 1)
+        subject
+        if isinstance(subject, str | Script)
+        else load(subject, name=f"problem-{number}" if len(asked) > 1 else "problem")
+        for number, subject in enumerate(asked, 1)
     ]
     note_inputs(file for each in loaded if isinstance(each, Problem) for file in each.files)
     words = [*(f"--backend={name}" for name in names), *_flags(given, RunOptions)]

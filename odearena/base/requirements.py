@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # The libraries of the backends are not among these: without one, the others can be measured.
 BASIC = (
     "beautifulsoup4",
+    "cloudpickle",
     "filelock",
     "numpy",
     "packaging",

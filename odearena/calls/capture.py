@@ -22,7 +22,7 @@ from odearena.calls.snapshot import snapshot_of
 from odearena.execution.limits import Limits
 from odearena.execution.worker import Worker, WorkerFailure
 
-DEFAULT_SECONDS = 120.0
+SCRIPT_SECONDS = 120.0
 _TELL_EVERY_S = 10.0
 _WITHOUT_WINDOWS = {
     "MPLBACKEND": "Agg",
@@ -78,7 +78,9 @@ def call_in_script(command: str, number: int, seconds: float) -> Call:
     return _Capture(name_of(command), text, number, seconds).call_of(program)
 
 
-def call_in_function(function: Callable[[], object], name: str, number: int, seconds: float) -> Call:
+def call_in_function(
+    function: Callable[[], object], name: str, number: int, seconds: float
+) -> Call:
     """Runs a copy of the function up to the differentiated call of that number."""
     text = ""
     folder = Path.cwd()
@@ -146,7 +148,9 @@ class _Capture:
             return
         self._next_word += _TELL_EVERY_S
         if self._differentiated:
-            tell(f"{self._name}: it has differentiated {self._differentiated} of {self._number} calls")
+            tell(
+                f"{self._name}: it has differentiated {self._differentiated} of {self._number} calls"
+            )
         else:
             tell(f"{self._name}: waiting for a differentiated call (at most {self._seconds:g} s)")
 

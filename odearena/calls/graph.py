@@ -226,7 +226,9 @@ def _all_parameters(call: Call) -> tuple[Parameter, ...]:
     return tuple(
         Parameter(name, guess, each=leaf.is_batched)
         for leaf in call.arguments
-        for name, guess in zip(entry_names(leaf.name, leaf.value.shape), _entries(leaf), strict=True)
+        for name, guess in zip(
+            entry_names(leaf.name, leaf.value.shape), _entries(leaf), strict=True
+        )
     )
 
 

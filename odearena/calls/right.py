@@ -222,7 +222,9 @@ class _Ladder:
         method = f"{first} on the script's own field in float64, confirmed by {second}"
         if call.mode:
             method = method.replace(",", " with the adjoint equation,") + " with differences"
-        return _answer(call, self._members, states, gradient, [norm(others - states), *gaps], method)
+        return _answer(
+            call, self._members, states, gradient, [norm(others - states), *gaps], method
+        )
 
 
 def _groups(call: Call, *, is_implicit: bool) -> list[Indices]:

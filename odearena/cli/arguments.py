@@ -12,11 +12,14 @@ from odearena.catalog.backends import PLAIN_SOLVER
 from odearena.inference.options import STUDIES, FitOptions
 from odearena.measures.cell import DEFAULT_TOL
 from odearena.options.shared import (
+    CALL,
     COUNT,
     FILE,
     OUT,
     OVERWRITE,
     REFERENCE_TIMEOUT,
+    SCRIPT,
+    SCRIPT_TIMEOUT,
     SECONDS,
     TOLERANCE,
     Group,
@@ -46,7 +49,9 @@ _COMMANDS = {
         "mine.toml -b diffrax-tsit5 -b scipy-lsoda-fd --sweep",
     ),
     "fit": _Command("estimate a problem's parameters", "PROBLEM", "mine.toml --plot fit.png"),
-    "check": _Command("read a problem and solve its reference", "PROBLEM", "mine.toml"),
+    "check": _Command(
+        "read a problem or a script, and solve its reference", "PROBLEM", "mine.toml"
+    ),
     "new": _Command(
         "write a problem file or a backend file to start from", "[FILE]", "mine.toml --data log.csv"
     ),
@@ -159,7 +164,7 @@ def parser() -> argparse.ArgumentParser:
     added = {name: _add_command(commands, name, each) for name, each in _COMMANDS.items()}
     _add_selection(added["run"], RunOptions.declared())
     _add_fit(added["fit"])
-    _add_problem(added["check"])
+    _add_problem_or_script(added["check"])
     added["check"].add_flags({"json": _JSON, "reference_timeout": REFERENCE_TIMEOUT})
     _add_new(added["new"])
     _add_export(added["export"])
@@ -202,8 +207,22 @@ def _add_selection(run: _Parser, options: Mapping[str, Option]) -> None:
     run.add_flags(options, as_text=True)
 
 
-def _add_problem(command: _Parser) -> None:
-    command.add_argument("problem", metavar="PROBLEM", help=_PROBLEM)
+def _add_problem_or_script(command: _Parser) -> None:
+    _add_problem(command, nargs="?")
+    command.add_flags({"script": SCRIPT, "call": CALL, "script_timeout": SCRIPT_TIMEOUT})
+
+
+def require_problem_or_script(args: argparse.Namespace) -> None:
+    if bool(args.problem) == bool(args.script):
+        raise InputError('name either a problem, or a script as in --script "train.py ARGS"')
+    if args.script and args.data:
+        raise InputError("--data: a script has data of its own")
+    if args.problem and args.call > 1:
+        raise InputError("--call: only a script has calls; add --script")
+
+
+def _add_problem(command: _Parser, **how: Any) -> None:
+    command.add_argument("problem", metavar="PROBLEM", help=_PROBLEM, **how)
     data = "read this table in place of the problem's own"
     command.add_argument("--data", type=Path, metavar="FILE", help=data)
 
@@ -308,16 +327,18 @@ def _add_fit(fit: _Parser) -> None:
 
 
 def _add_export(export: _Parser) -> None:
-    _add_problem(export)
+    _add_problem_or_script(export)
     export.add_argument("-b", "--backend", required=True, help="a built-in backend's name")
     shared, of_solver = Options.declared(), partial(Option, group=Group.SOLVER)
     export.add_flags(
         {
             "out": Option(FILE, "the program to write", Path("fit.py"), Group.OUTPUT),
             "overwrite": OVERWRITE._replace(about="replace that file if it exists"),
-            "tol": of_solver(TOLERANCE, "the solver's tolerance", DEFAULT_TOL),
+            "tol": of_solver(
+                TOLERANCE, f"the solver's tolerance (default: {DEFAULT_TOL:g}, or the script's)"
+            ),
             "device": of_solver(one_of(DEVICES), "where the program runs", "cpu"),
-            "dtype": of_solver(one_of(DTYPES), "the precision", "float64"),
+            "dtype": of_solver(one_of(DTYPES), "the precision (default: float64, or the script's)"),
             "threads": of_solver(THREADS, "the cores that it uses (default: 1; on a GPU, all)"),
             **{name: shared[name] for name in ("max_steps", "stock")},
             "check": Option(None, "check the program against the reference before writing", True),

@@ -6,6 +6,8 @@ import numpy as np
 
 from odearena.base.terminal import console, printable
 from odearena.catalog.problems import load_problem, tell_notes
+from odearena.cli.arguments import require_problem_or_script
+from odearena.cli.check_script import check_script
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.model.steady import settling_segments
@@ -17,6 +19,10 @@ from odearena.report.formats.terminal import print_json, print_table
 
 
 def check_command(args: argparse.Namespace) -> int:
+    require_problem_or_script(args)
+    if args.script:
+        check_script(args)
+        return 0
     with reference_limit(args.reference_timeout, args.problem):
         problem = load_problem(args.problem, args.data, as_given=True)
         tell_notes(problem)

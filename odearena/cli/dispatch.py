@@ -60,7 +60,8 @@ def dispatch(argv: Sequence[str] | None) -> int:
     except InputError as error:
         return _complain(str(error), 2)
     except NoReferenceError as error:
-        return _complain(f"{args.problem}: the reference cannot be solved: {error}", 1)
+        subject = args.problem or args.script
+        return _complain(f"{subject}: the reference cannot be solved: {error}", 1)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from odearena.base.errors import InputError
 from odearena.base.inputs import Inputs, collected_inputs
+from odearena.calls.script import Script
 from odearena.catalog.backends import find_backends
 from odearena.catalog.problems import load_problems
 from odearena.cli.arguments import given, parser
@@ -21,13 +22,15 @@ from odearena.execution.limits import Limits
 from odearena.execution.turns import LiveWorkers
 from odearena.executors.executor import LocalExecutor
 from odearena.gate.protocol import PROTOCOL, SidePlan, SideRequest, refusal
-from odearena.measures.task import Task
+from odearena.measures.task import AnyTask
 from odearena.reference.time_limit import limited_to
 from odearena.runner.cell_runner import CellRunner
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
 from odearena.store.provenance import provenance
 from odearena.timing.process import Finished, Waiting
+
+_PLACE_OF_SCRIPT = -1  # among the problems and backends that a side refuses
 
 
 class SideServer:
@@ -36,7 +39,7 @@ class SideServer:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._gate = Connection(pickled=False)
-        self._tasks: list[Task] = []
+        self._tasks: list[AnyTask] = []
         self._runners: dict[str, CellRunner] = {}  # by the name of their problem
 
     def serve(self, request: SideRequest) -> None:
@@ -72,14 +75,19 @@ class SideServer:
         first_backend = len(request["problems"])
         backends, refused_backends = _loadable(request["backends"], find_backends, first_backend)
         options = RunOptions.of(**given(args, RunOptions) | {"network": request["network"]})
+        subjects: list[str | Script] = [*problems]
+        try:
+            subjects += options.scripts()
+        except InputError as error:
+            refused_problems.append((_PLACE_OF_SCRIPT, str(error)))
 
         # An empty list would stand for the profile's problems or backends, which nobody asked for.
-        has_nothing = (refused_problems and not problems) or (refused_backends and not backends)
+        has_nothing = (refused_problems and not subjects) or (refused_backends and not backends)
         if has_nothing:
             about = provenance([])
             about |= {"command": [], "options": {}, "problems": {}, "backends": {}}
         else:
-            plan = Plan(problems, backends, options)
+            plan = Plan(subjects, backends, options, scripts_alone=True)
             about = plan.about(["odearena", "run", *request["words"]])
             self._tasks = plan.tasks(LocalExecutor())
         self._prepare_runners(options, Path(request["logs"]))

@@ -1,8 +1,10 @@
 """Sets two versions up and measures them in turns, for `regress`, `track` and `bisect` alike."""
 
+import os
+import shlex
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from odearena.base.hardware import may_have_a_gpu, what_is_lacking
 from odearena.base.inputs import require_no_input
 from odearena.base.privacy import learn_secrets_of_command
 from odearena.base.terminal import tell
+from odearena.calls.capture import words_of
 from odearena.executors.devices import says_card_is_busy
 from odearena.gate import checkout
 from odearena.gate.judge import Judge
@@ -101,6 +104,9 @@ class Workspace:
         head_job = self._job(new, fallback, notes, is_stock=is_stock)
         backends = [*base_job["backends"], *head_job["backends"]]
         backend_files = [Path(word).resolve() for word in backends if word.endswith(".py")]
+        if self._options.script:  # a side that lacks it takes the modules beside it too
+            script = Path(words_of(self._options.script)[0])
+            backend_files += [script.resolve(), self.ready(fallback.version).place(script)]
 
         with self._sides(old, base_job, new, head_job) as (base, head):
             warnings = _loading_warnings(base, head)
@@ -174,8 +180,11 @@ class Workspace:
             return self._file_for(version, path, fallback, notes)
 
         options = self._options
+        words = [*options.run_words, "--stock"] if is_stock else [*options.run_words]
+        if options.script:  # the last such flag holds
+            words.append(f"--script={_script_with_places(options.script, file_for)}")
         return SideJob(
-            words=[*options.run_words, "--stock"] if is_stock else options.run_words,
+            words=words,
             core_file=str(self._core_file),
             problems=[with_place(word, file_for) for word in options.problems],
             backends=[with_place(word, file_for) for word in options.backend],
@@ -224,6 +233,17 @@ def workspace(options: GateOptions, rules: Rules) -> Iterator[Workspace]:
         yield Workspace(options, rules, opened.current, Path(scratch).resolve(), command_id)
         opened.take_over()
     tell(f"saved in {out}")
+
+
+def _script_with_places(command: str, file_for: Callable[[Path], Path]) -> str:
+    """The script's command with a side's own script, and its own copy of each file in the words."""
+    first, *arguments = words_of(command)
+    words = [first if first == "-m" else str(file_for(Path(first)))]
+    for argument in arguments:
+        flag, equals, value = argument.rpartition("=")
+        is_file = os.path.exists(value) and not value.startswith("-")  # noqa: PTH110
+        words.append(f"{flag}{equals}{file_for(Path(value))}" if is_file else argument)
+    return shlex.join(words)
 
 
 def _require_shared_card(base: Side, head: Side) -> None:

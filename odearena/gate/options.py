@@ -18,6 +18,7 @@ class GateOptions:
     run_words: list[str]  # the words that each side reads as the flags of a run
     problems: list[str]
     backend: list[str]
+    script: str | None
     network: str | None
     base_python: str | None
     head_python: str | None

@@ -49,6 +49,7 @@ class SidePlan(TypedDict):
     about: dict[str, Any]  # the content of its run.json
     rows: list[dict[str, Any]]  # the identity of each row that it can measure
     # Why it cannot load a problem or a backend, by its place among the problems and then backends.
+    # A script has the place −1.
     refused: list[tuple[int, str]]
     unsolved: list[str]  # a message for each reference that it could not solve
     inputs: NotRequired[list[str]]  # the files that it has read

@@ -59,7 +59,8 @@ def negligible_error(check: Check, row: RowKey, reference_error: float) -> float
     if check.group != "error":
         return 0.0
     # In float32, rounding adds up to about 1e-5 whatever the tolerance.
-    asked_for = min(row.tol, 1e-5) if row.dtype == "float64" else 1e-5
+    # The key of a script's own call has no tolerance, so it is held to a tight one.
+    asked_for = min(row.tol or 1e-9, 1e-5) if row.dtype == "float64" else 1e-5
     if COLUMNS[check.column] == "fit error":  # it also depends on where the optimiser stops
         asked_for *= 10
     return max(asked_for, reference_error)

@@ -1,13 +1,15 @@
 """A cell: one backend on one problem, with one device, dtype, tolerance and batch size."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 from odearena.catalog.backend_ref import BackendRef
 from odearena.execution.cores import Threads
 from odearena.fitting.optimizer import DEFAULT_STEPS, Optimizer
 from odearena.model.problem import Problem
 from odearena.pinn.config import PinnConfig
+from odearena.programs import runtime
 from odearena.programs.contract import Settings
 from odearena.programs.minibatches import TrainingConfig
 from odearena.store.measurement import on_cores
@@ -15,39 +17,40 @@ from odearena.store.measurement import on_cores
 DEFAULT_TOL = 1e-6
 
 
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Subject = TypeVar("_Subject", bound=Named, covariant=True)
+
+
 @dataclass(frozen=True)
-class Cell:
-    """Everything that decides a row, except which measure is taken.
+class CellOf(Generic[_Subject]):
+    """What the cells of a problem and those of a script have in common.
 
     Attributes:
-        optimizer: How a solver's fit searches.
         max_steps: The most steps that a solve may take. None leaves that to `step_limit`.
         stock: JAX runs without the loop flag.
-        config: The settings of a physics-informed network.
         batch: The number of sets of parameters that one call solves.
-        sweep: The cell's process takes other tolerances too.
         budget: The seconds for all that the cell's process measures.
         threads: The cores of that process. None leaves the cores and the libraries' variables as
             they are.
         is_variant: The run measures the same cell on another number of cores first.
-        training: The settings of a training on minibatches.
     """
 
-    problem: Problem
+    problem: _Subject
     backend: BackendRef
     device: str = "cpu"
     dtype: str = "float64"
     tol: float = DEFAULT_TOL
-    optimizer: Optimizer = field(default_factory=lambda: Optimizer("lbfgs", DEFAULT_STEPS["lbfgs"]))
+    _: KW_ONLY
     max_steps: int | None = None
     stock: bool = False
-    config: PinnConfig = field(default_factory=PinnConfig)
     batch: int = 1
-    sweep: bool = False
     budget: float = math.inf
     threads: Threads | None = None
     is_variant: bool = False
-    training: TrainingConfig = field(default_factory=TrainingConfig)
 
     @property
     def variant(self) -> str:
@@ -70,6 +73,28 @@ class Cell:
     def label(self) -> str:
         """The cell's name, which no other cell of a run has."""
         return f"{self.process}-{self.tol:g}"
+
+
+@dataclass(frozen=True)
+class Cell(CellOf[Problem]):
+    """Everything that decides a problem's row, except which measure is taken.
+
+    Attributes:
+        optimizer: How a solver's fit searches.
+        config: The settings of a physics-informed network.
+        sweep: The cell's process takes other tolerances too.
+        training: The settings of a training on minibatches.
+    """
+
+    optimizer: Optimizer = field(default_factory=lambda: Optimizer("lbfgs", DEFAULT_STEPS["lbfgs"]))
+    config: PinnConfig = field(default_factory=PinnConfig)
+    sweep: bool = False
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment variables that its worker starts with."""
+        return runtime.environment(self.backend.framework, self.device, stock=self.stock)
 
     @property
     def stacks(self) -> bool:

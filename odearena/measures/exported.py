@@ -27,7 +27,7 @@ from odearena.measures.references import References
 from odearena.measures.tightening import Pace
 from odearena.model.arrays import Array
 from odearena.programs import runtime
-from odearena.programs.contract import Backend
+from odearena.programs.contract import Backend, Settings
 from odearena.programs.export.program import ExportedProgram, ProcessSetUp, exported_program
 from odearena.programs.objective import Objective
 from odearena.store.measurement import Outcome
@@ -36,10 +36,10 @@ from odearena.store.measurement import Outcome
 _ROUNDING = {"float64": 1e-11, "float32": 1e-4}
 
 
-def program_of(cell: Cell, state_scale: float, data_file: str, timeout: float) -> ExportedProgram:
+def program_of(cell: Cell, settings: Settings, data_file: str, timeout: float) -> ExportedProgram:
     """Gives the program for a cell. It is made in a worker, since that runs the backend's file."""
     variables = runtime.environment(cell.backend.framework, "cpu", stock=cell.stock)
-    make = partial(_program_or_refusal, cell, state_scale, data_file)
+    make = partial(_program_or_refusal, cell, settings, data_file)
     try:
         result = call(make, Limits(timeout, None), variables=variables)
     except WorkerFailure as failure:
@@ -49,14 +49,14 @@ def program_of(cell: Cell, state_scale: float, data_file: str, timeout: float) -
     return result
 
 
-def _program_or_refusal(cell: Cell, state_scale: float, data_file: str) -> ExportedProgram | str:
+def _program_or_refusal(cell: Cell, settings: Settings, data_file: str) -> ExportedProgram | str:
     try:
-        return program_here(cell, state_scale, data_file)
+        return program_here(cell, settings, data_file)
     except Exception as error:  # whatever a backend raises
         return outcome_of(error).reason
 
 
-def program_here(cell: Cell, state_scale: float, data_file: str) -> ExportedProgram:
+def program_here(cell: Cell, settings: Settings, data_file: str) -> ExportedProgram:
     backend = cell.backend.load()
     assert isinstance(backend, Backend)
     cores = cell.threads if isinstance(cell.threads, int) else None
@@ -65,17 +65,17 @@ def program_here(cell: Cell, state_scale: float, data_file: str) -> ExportedProg
         variables["NUMBA_NUM_THREADS"] = str(cores)
     variables |= runtime.for_program(backend.framework, cell.device, cell.dtype, stock=cell.stock)
     set_up = ProcessSetUp(variables, cores)
-    return exported_program(cell.problem, backend, cell.settings(state_scale), set_up, data_file)
+    return exported_program(cell.problem, backend, settings, set_up, data_file)
 
 
 def checked(
-    program: ExportedProgram | None,
+    program: ExportedProgram,
     cell: Cell,
     references: References,
     state_scale: float,
     timeout: float,
 ) -> Outcome:
-    """Runs the program, or else the cell's own, in a worker at a row's points."""
+    """Runs the program in a worker at a row's points."""
     variables = runtime.environment(cell.backend.framework, cell.device, stock=cell.stock)
     check = partial(_checked_here, program, cell, references, state_scale, timeout)
     try:
@@ -128,7 +128,7 @@ class _ImportedProgram:
 
 
 def _checked_here(
-    given: ExportedProgram | None,
+    given: ExportedProgram,
     cell: Cell,
     references: References,
     state_scale: float,
@@ -141,7 +141,8 @@ def _checked_here(
     @cache
     def program_at(tol: float) -> _ImportedProgram:
         at_tol = replace(cell, tol=tol)
-        text = given if given and tol == cell.tol else program_here(at_tol, state_scale, "data.npz")
+        settings = at_tol.settings(state_scale)
+        text = given if tol == cell.tol else program_here(at_tol, settings, "data.npz")
         return _ImportedProgram(text, at_tol, state_scale)
 
     try:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from odearena.measures.cell import DEFAULT_TOL, Cell
 from odearena.measures.contract import Measure
+from odearena.measures.of_scripts.task import ScriptTask, references_of
 from odearena.measures.references import References, solve_references
 from odearena.store.columns import DEFINITION, MEASURES
 
@@ -90,6 +91,9 @@ class Task(NamedTuple):
         }
 
 
+AnyTask = Task | ScriptTask
+
+
 def tasks_of(cell: Cell, asked: Sequence[str] = ()) -> list[Task]:
     """The cell's tasks for the measures that were asked for, or else for the default ones.
 
@@ -101,15 +105,17 @@ def tasks_of(cell: Cell, asked: Sequence[str] = ()) -> list[Task]:
     return [task for task in tasks if not task.obstacle()] or tasks
 
 
-def stages_of(tasks: Sequence[Task]) -> list[int]:
+def stages_of(tasks: Sequence[AnyTask]) -> list[int]:
     """The stage of each task. Tasks of one stage take turns, and the lower stages go first."""
     places = sorted({task.place for task in tasks})
     return [places.index(task.place) for task in tasks]
 
 
-def references_for(tasks: Sequence[Task]) -> References:
+def references_for(tasks: Sequence[AnyTask]) -> References:
     """Solves all that these tasks are scored against. They must be of one problem."""
-    measurable = [task for task in tasks if not task.obstacle()]
+    if isinstance(tasks[0], ScriptTask):
+        return references_of(tasks[0].cell.problem)
+    measurable = [task for task in tasks if isinstance(task, Task) and not task.obstacle()]
     largest_batch = max((task.cell.batch for task in measurable), default=1)
     needs = [need for task in measurable for need in task.load_measure().needs()]
     return solve_references(tasks[0].cell.problem, largest_batch, needs)

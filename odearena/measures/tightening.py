@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Generic, NamedTuple, TypeVar
 
 from odearena.base.errors import SolverError, one_line
-from odearena.measures.cell import Cell
+from odearena.measures.cell import CellOf, Named
 from odearena.measures.features import Sighting
 from odearena.measures.scoring import Score, error_limit, joined
 from odearena.store.measurement import Status
@@ -59,17 +59,17 @@ def by_the_limit(score: Score) -> JudgedScore:
     return JudgedScore("inaccurate", joined(score.complaint, score.cause), {})
 
 
-def expected_error(cell: Cell) -> float:
+def expected_error(cell: CellOf[Named]) -> float:
     """The largest error that passes without a second look."""
     return min(error_limit(cell.tol), max(100 * cell.tol, _small_error(cell)))
 
 
-def _small_error(cell: Cell) -> float:
+def _small_error(cell: CellOf[Named]) -> float:
     """The largest error that may stay at every tolerance."""
     return max(100 * _ROUNDING[cell.dtype], 1e-4)
 
 
-def is_suspect(cell: Cell, score: Score) -> bool:
+def is_suspect(cell: CellOf[Named], score: Score) -> bool:
     """Whether the score calls for a second look."""
     return score.stopped_short or score.furthest.error > expected_error(cell)
 
@@ -81,7 +81,9 @@ class _Tries(Generic[_Answer]):
         obstacle: Why the tries ended before the tightest tolerance, if they did.
     """
 
-    def __init__(self, cell: Cell, answer_at: Callable[[float], _Answer], pace: Pace) -> None:
+    def __init__(
+        self, cell: CellOf[Named], answer_at: Callable[[float], _Answer], pace: Pace
+    ) -> None:
         self._cell = cell
         self._answer_at = answer_at
         self._pace = pace
@@ -113,7 +115,7 @@ class _Tries(Generic[_Answer]):
 
 
 def second_look(
-    cell: Cell, score: Score, score_at: Callable[[float], Score], pace: Pace
+    cell: CellOf[Named], score: Score, score_at: Callable[[float], Score], pace: Pace
 ) -> JudgedScore:
     """Judges a suspect score by whether its error shrinks at tighter tolerances."""
     what, first_error = score.furthest
@@ -147,7 +149,11 @@ def second_look(
 
 
 def lasting_error(
-    cell: Cell, score: Score, score_at: Callable[[float], Score], least_error: float, pace: Pace
+    cell: CellOf[Named],
+    score: Score,
+    score_at: Callable[[float], Score],
+    least_error: float,
+    pace: Pace,
 ) -> JudgedScore | None:
     """The closer look at an error that only the tolerance excuses. Returns None unless it stays.
 
@@ -173,7 +179,7 @@ def lasting_error(
 
 
 def missed_feature(
-    cell: Cell, seen: Sighting, sighting_at: Callable[[float], Sighting], pace: Pace
+    cell: CellOf[Named], seen: Sighting, sighting_at: Callable[[float], Sighting], pace: Pace
 ) -> JudgedScore | None:
     """The closer look for brief features. Returns None if none is shown to be missed.
 
@@ -202,14 +208,16 @@ def missed_feature(
     return JudgedScore("inaccurate", reason, {"loose": False})
 
 
-def _grows_when_looser(cell: Cell, score_at: Callable[[float], Score], error: float) -> bool:
+def _grows_when_looser(
+    cell: CellOf[Named], score_at: Callable[[float], Score], error: float
+) -> bool:
     """Whether the error depends on the tolerance. At the tightest, only a looser one can tell."""
     with suppress(Exception):
         return score_at(cell.tol * _TIGHTER_BY).furthest.error >= _SHRINKS * error
     return False
 
 
-def _tighter_tolerances(cell: Cell) -> Iterator[float]:
+def _tighter_tolerances(cell: CellOf[Named]) -> Iterator[float]:
     """The tolerances to try, each of which is at least ten times tighter than the one before."""
     tightest = _TIGHTEST[cell.dtype]
     tol = cell.tol

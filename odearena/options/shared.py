@@ -19,6 +19,7 @@ import numpy as np
 
 from odearena.base.errors import InputError, StoppedError, WriteError, suggest
 from odearena.base.terminal import tell
+from odearena.calls.capture import SCRIPT_SECONDS
 from odearena.catalog.backend_ref import BackendRef
 from odearena.executors.executor import Executor, LocalExecutor
 from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
@@ -45,6 +46,7 @@ class Group(StrEnum):
     """The headings of `--help`, in their order."""
 
     VERSIONS = "the two versions"
+    SCRIPTS = "your own script"
     ROWS = "what to measure"
     SOLVER = "the solver"
     SEARCH = "fitting and training"
@@ -149,6 +151,15 @@ _RATE, _SIZE, _ADDRESS = Value(SECONDS.parse, "X"), Value(_size, "SIZE"), Value(
 
 REFERENCE_TIMEOUT = Option(
     SECONDS, "the time limit for solving one problem's reference", DEFAULT_SECONDS, Group.LIMITS
+)
+SCRIPT = Option(
+    Value(str, '"FILE ARGS"'),
+    "take the solver call of this Python script, with its arguments, in place of a problem",
+    group=Group.SCRIPTS,
+)
+CALL = Option(COUNT, "which of the calls that the script differentiates to take", 1, Group.SCRIPTS)
+SCRIPT_TIMEOUT = Option(
+    SECONDS, "how long the script may run to reach each such call", SCRIPT_SECONDS, Group.SCRIPTS
 )
 MEMORY = Option(
     _SIZE,

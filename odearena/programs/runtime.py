@@ -52,17 +52,24 @@ def require_usable(backend: Plugin, device: str, dtype: str) -> None:
         raise UnavailableError(f"{module} is not installed; {advice}")
 
 
-def environment(framework: Framework, device: str, *, stock: bool) -> dict[str, str]:
-    """Gives the variables that must be set before a worker starts the framework."""
-    if framework == "torch":  # with the cache of torch.compile, a first call would not be cold
+def environment(
+    framework: Framework, device: str, *, stock: bool, flags: str | None = None
+) -> dict[str, str]:
+    """Gives the variables that must be set before a worker starts the framework.
+
+    `flags` are XLA's so far, if they are not those of this process.
+    """
+    flags = os.environ.get("XLA_FLAGS", "") if flags is None else flags
+    return _for_speed(framework, device, stock=stock, flags=flags) | for_cold_calls(framework)
+
+
+def for_cold_calls(framework: Framework) -> dict[str, str]:
+    """Gives the variables without which a first call is not cold, or workers cannot take turns."""
+    if framework == "torch":
         return {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
-    if framework != "jax":
-        return {}
-    variables = _for_speed(framework, device, stock=stock, flags=os.environ.get("XLA_FLAGS", ""))
-    return variables | {
-        "JAX_ENABLE_COMPILATION_CACHE": "false",  # or a first call is not cold
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
+    if framework == "jax":
+        return {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return {}
 
 
 def _for_speed(

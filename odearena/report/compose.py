@@ -18,12 +18,16 @@ from odearena.report.evidence import (
     grouped,
     having,
     is_about_gpu,
+    of_problems,
 )
 from odearena.report.formats.html import as_html
 from odearena.report.formats.markdown import as_markdown
+from odearena.report.script_answer import script_answer
+from odearena.report.script_rivals import script_rivals_in
 from odearena.report.summary import summary
 from odearena.report.tables.cells import listing
 from odearena.report.tables.comparison import comparisons, legend_for, study_tables
+from odearena.report.tables.of_scripts import SCRIPT_LEGEND, script_table
 from odearena.store.run import Run
 from odearena.store.study import Study
 from odearena.store.variables import recorded_variables
@@ -68,10 +72,13 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
     rows = evidence.rows
     descriptions = {row["problem"]: row["about"].get("description", "") for row in rows}
     sections: dict[str, Section] = {}
-    for subject, table in comparisons(evidence):
+    scripts = list(script_rivals_in(evidence))
+    problems = of_problems(evidence)
+    tables = [(rivals.rows[0]["problem"], script_table(rivals)) for rivals in scripts]
+    for subject, table in [*tables, *comparisons(problems)]:
         section = sections.setdefault(subject, Section(subject, descriptions.get(subject, "")))
         section.tables.append(table)
-    on_gpu = list(gpu_answers(rows))
+    on_gpu = list(gpu_answers(problems.rows))
     for answer in on_gpu:  # the page links each answer to a section
         sections.setdefault(answer.problem, Section(answer.problem))
     unreached = list(filter(None, map(_unreached, evidence.runs)))
@@ -79,21 +86,24 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         Section(_name(each), tables=list(study_tables(each)), notes=each.about.get("notes", []))
         for each in studies
     ]
-    baselines = distinct(having(rows, is_baseline=True, status="ok"), "backend")
-    legend = legend_for(rows) + ([_about_the_baseline(baselines)] if baselines else [])
+    legend = legend_for(problems.rows) if problems.rows else []
+    if baselines := distinct(having(problems.rows, is_baseline=True, status="ok"), "backend"):
+        legend.append(_about_the_baseline(baselines))
+    if scripts:
+        legend.append(SCRIPT_LEGEND)
     in_studies = (name for each in studies for name in each.tables["summary"]["backend"])
     found = list(answers(evidence))
     return Document(
         title="Which solver should I adopt?" if evidence.runs else "odearena studies",
         overview=overview(found) if len(found) > _FEW else None,
-        answers=[*on_gpu, *found],
+        answers=[*map(script_answer, scripts), *on_gpu, *found],
         notes=evidence.notes + ["Nothing was measured."] * (not rows and not studies),
         sections=[*sections.values(), *unreached, *of_studies],
         legend=legend if rows else [],
         sources=[*map(_of_run, evidence.runs), *map(_of_study, studies)],
         backends=list(dict.fromkeys([*distinct(rows, "backend"), *in_studies])),
         is_long=len(rows) > _LONG,
-        summary=summary(evidence),
+        summary=summary(problems),
     )
 
 

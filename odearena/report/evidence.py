@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from odearena.store.measurement import MEASURED, on_cores
@@ -52,6 +52,11 @@ def gathered(runs: Sequence[Run], target: float | None = None) -> Evidence:
     ]
     asked = [run.about["options"].get("target_error") for run in reversed(runs)]
     return Evidence(runs, rows, target or next(filter(None, asked), None), notes)
+
+
+def of_problems(evidence: Evidence) -> Evidence:
+    """The evidence without the rows of scripts, which have an answer and a table of their own."""
+    return replace(evidence, rows=having(evidence.rows, is_script=False))
 
 
 def is_about_gpu(run: Run) -> bool:
@@ -107,6 +112,8 @@ def _annotated(run: Run) -> list[Row]:
             "machine": machine,
             "cores": cores,
             "apart": stored.stands_apart,
+            "is_script": bool(stored.identity.get("is_script")),
+            "variant": stored.identity.get("variant", ""),
             "setup": f"{cores} of " * bool(cores) + machine,
             "timings": run.timings(row["key"]),
             "outcomes": stored.alike,

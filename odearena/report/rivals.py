@@ -96,7 +96,7 @@ class Rivals:
 
 
 def rivals_in(evidence: Evidence) -> Iterator[Rivals]:
-    for family in grouped(evidence.rows, "family"):
+    for family in grouped(having(evidence.rows, is_script=False), "family"):
         for one in grouped(family, "problem"):
             yield from (Rivals(rows, evidence.target) for rows in grouped(one, "setup"))
 

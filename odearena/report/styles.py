@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
+from odearena.store.columns import YOURS, YOURS_WITH_FLAGS
+
 
 class Style(NamedTuple):
     color: str
@@ -16,6 +18,7 @@ class Style(NamedTuple):
 
 
 _BUILT_IN = {
+    "#000000": {YOURS: "X", YOURS_WITH_FLAGS: "P"},
     "#0072B2": {
         "diffrax-tsit5": "o",
         "diffrax-tsit5-forward": "^",

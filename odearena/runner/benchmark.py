@@ -9,7 +9,9 @@ from odearena.base.errors import StoppedError
 from odearena.base.hardware import what_is_lacking
 from odearena.base.requirements import shortfall
 from odearena.base.terminal import tell
+from odearena.calls.script import Script
 from odearena.catalog.backend_ref import BackendRef, libraries
+from odearena.catalog.backends import find_backends
 from odearena.catalog.problems import tell_notes
 from odearena.execution.limits import Deadline
 from odearena.executors.executor import Executor, LocalExecutor
@@ -27,7 +29,10 @@ from odearena.store.run import Run
 
 
 def run_benchmark(
-    problems: Sequence[str | Problem], backends: Sequence[str], options: RunOptions, caller: Caller
+    problems: Sequence[str | Problem | Script],
+    backends: Sequence[str],
+    options: RunOptions,
+    caller: Caller,
 ) -> tuple[Run, list[str]]:
     """Measures the backends on the problems, stores the rows and writes the report.
 
@@ -36,6 +41,8 @@ def run_benchmark(
     began = time.monotonic()
     deadline = Deadline(options.time_limit or TIME_LIMITS.get(options.profile))
     options.check_long_work()
+    find_backends(backends)  # so that a mistyped name is found before a script has run
+    problems = [*options.scripts(), *problems]
     with reference_limit(options.reference_timeout, "simulating"):
         plan = Plan(problems, backends, options)
     _tell_notes_of(plan)
@@ -55,7 +62,8 @@ def run_benchmark(
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
                 is_plain = not problems and not backends
-                budget = options.further_s(time.monotonic() - began, is_plain=is_plain)
+                spent = time.monotonic() - began
+                budget = options.further_s(spent, is_plain=is_plain, has_script=not plan.parts)
                 schedule.resolve(executor, budget)
             is_cut_short = deadline.has_passed and schedule.missing > 0
             if is_cut_short:

@@ -18,7 +18,7 @@ from odearena.execution.log import own_log, where
 from odearena.execution.turns import LiveWorkers
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.measures.failures import outcome_of
-from odearena.measures.task import Task, references_for
+from odearena.measures.task import AnyTask, references_for
 from odearena.programs import runtime
 from odearena.store.folder import safe_name
 from odearena.store.imports import Fingerprint
@@ -43,7 +43,7 @@ class CellRunner:
     Making a runner solves the references that those tasks need.
     """
 
-    def __init__(self, tasks: Sequence[Task], limits: Limits, logs: Path) -> None:
+    def __init__(self, tasks: Sequence[AnyTask], limits: Limits, logs: Path) -> None:
         self._problem = tasks[0].cell.problem
         self.limits = limits
         self.logs = logs
@@ -68,7 +68,7 @@ class CellRunner:
 
     def events(
         self,
-        tasks: Sequence[Task],
+        tasks: Sequence[AnyTask],
         live: LiveWorkers,
         *,
         with_costs: bool = True,
@@ -103,7 +103,7 @@ class CellRunner:
                 else:
                     yield event
 
-    def _explained(self, task: Task, outcome: Outcome) -> Outcome:
+    def _explained(self, task: AnyTask, outcome: Outcome) -> Outcome:
         """Adds to the reason of a row without an answer what the reference knows about it."""
         reason = outcome.reason
         if outcome.status in ("failed", "timeout"):
@@ -154,10 +154,9 @@ class _Supervisor:
 
     def events(self) -> Events:
         cell = next(iter(self._pending.values())).cell
-        variables = runtime.environment(cell.backend.framework, cell.device, stock=cell.stock)
         while self._pending:
             with self._live.started(
-                self._benches, self._limits, cell.threads, variables, self._log
+                self._benches, self._limits, cell.threads, cell.variables, self._log
             ) as worker:
                 yield Started()
                 lost = yield from self._events_of_worker(worker)
@@ -271,7 +270,7 @@ class _Supervisor:
         return ended
 
 
-def _obstacle(task: Task) -> Exception | None:
+def _obstacle(task: AnyTask) -> Exception | None:
     """Returns the error that keeps the task from being measured here, if there is one."""
     cell = task.cell
     ref = cell.backend
@@ -292,7 +291,7 @@ def _without_second_look(outcome: Outcome, failure: WorkerFailure) -> Outcome:
     return replace(outcome, reason=f"{reason}; at a tighter one, {ending}")
 
 
-def _with_machine(task: Task, outcome: Outcome) -> Outcome:
+def _with_machine(task: AnyTask, outcome: Outcome) -> Outcome:
     """Adds where the task ran to a copy, since one outcome can stand for several tasks."""
     values = outcome.values | here()._asdict() | {"threads": count_of(task.cell.threads)}
     return replace(outcome, values=values, details={**outcome.details})

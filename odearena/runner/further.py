@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from odearena.measures.task import Task, stages_of
+from odearena.measures.task import AnyTask, stages_of
 from odearena.report.evidence import Row, gathered, having
 from odearena.report.ranking import fastest_first, ratio, unresolved
 from odearena.report.rivals import ONCE, Rivals, rivals_in
+from odearena.report.script_rivals import ScriptRivals, script_rivals_in
 from odearena.report.tables.comparison import ranked_together
 from odearena.stats.noise import FEWEST_PAIRS
 from odearena.store.run import Run
@@ -55,7 +56,7 @@ class _OpenPair(NamedTuple):
         return *setting, self.has_one_tolerance, self.urgency
 
 
-def next_set(run: Run, tasks: dict[str, Task], seconds: float) -> dict[str, int]:
+def next_set(run: Run, tasks: dict[str, AnyTask], seconds: float) -> dict[str, int]:
     """Returns the keys of the rows for a further set, each with its stage.
 
     The result is empty if no open verdict can be measured again within those seconds.
@@ -68,6 +69,7 @@ def next_set(run: Run, tasks: dict[str, Task], seconds: float) -> dict[str, int]
     for key, task in tasks.items():
         first_keys.setdefault(task.cell.process, key)
     pairs = [pair for rivals in rivals_in(evidence) for pair in _open_pairs(rivals)]
+    pairs += [pair for rivals in script_rivals_in(evidence) for pair in _open_with_yours(rivals)]
     pairs = [pair for pair in pairs if _is_hopeful(pair)]
     # The nearest to a verdict goes first. A short budget that is shared evenly resolves nothing.
     pairs.sort(key=lambda pair: (pair.urgency, pair.sets_left))
@@ -94,6 +96,16 @@ def _open_pairs(rivals: Rivals) -> Iterator[_OpenPair]:
         yield from _open_among(field.entrants, field.time, is_answer=True)
     for rows in ranked_together(rivals.rows):
         yield from _open_among(having(rows, status="ok"), "median_s", is_answer=False)
+
+
+def _open_with_yours(rivals: ScriptRivals) -> Iterator[_OpenPair]:
+    """Yields a pair for each change of which a script's answer cannot yet say whether it pays."""
+    yours = rivals.yours
+    for row in rivals.leaders if yours and yours["status"] == "ok" else ():
+        assert yours is not None
+        gain = ratio(yours, row)
+        if gain.log > 0 and not (gain.sets and gain.is_resolved):
+            yield _OpenPair(_Urgency.ANSWER, gain.sets, (yours, row), "median_s")
 
 
 def _open_among(rows: Sequence[Row], time: str, *, is_answer: bool) -> Iterator[_OpenPair]:
@@ -130,7 +142,7 @@ def _is_hopeful(pair: _OpenPair) -> bool:
 
 def _keys(
     pairs: list[_OpenPair],
-    tasks: Mapping[str, Task],
+    tasks: Mapping[str, AnyTask],
     first_keys: Mapping[str, str],
     rows: Mapping[str, Row],
 ) -> list[str]:

@@ -7,15 +7,19 @@ from functools import partial
 from typing import Any
 
 from odearena.base.errors import InputError
+from odearena.calls.script import Script, load_script
 from odearena.catalog.backends import builtin_backends
 from odearena.catalog.problems import CORE_PROBLEMS, builtin_problems
 from odearena.execution.cores import Threads
 from odearena.measures.cell import DEFAULT_TOL
 from odearena.model.problem import Problem
 from odearena.options.shared import (
+    CALL,
     COUNT,
     MEMORY,
     REFERENCE_TIMEOUT,
+    SCRIPT,
+    SCRIPT_TIMEOUT,
     SECONDS,
     SECONDS_OR_NONE,
     TOLERANCE,
@@ -128,6 +132,9 @@ TIME_BUDGETS = {"default": 120.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # f
 # The plain default run should end within six minutes, with its report. So its budget shrinks on a
 # slow machine, but to no less than half.
 _DEFAULT_RUN_S = 340.0
+# A script's further sets get this long, as far as they end within the second time.
+_FOR_A_SCRIPT_S = 45.0
+_SCRIPT_RUN_S = 180.0
 
 
 def _threads(text: str) -> Threads:
@@ -146,6 +153,9 @@ class Selection(Options):
     """What to measure. `regress` takes these too."""
 
     profile: str = _of_rows(one_of(PROFILES), "chooses whatever the flags leave open", "default")
+    script: str | None = option(*SCRIPT)
+    call: int = option(*CALL)
+    script_timeout: float = option(*SCRIPT_TIMEOUT)
     measure: tuple[str, ...] | None = _of_rows(
         one_of(MEASURES).several(), "what to time (default: all that suit the problem)"
     )
@@ -208,13 +218,25 @@ class RunOptions(LongWork, Selection):
         if self.share_hosts and not self.scheduler and not self.workers:
             raise InputError("--share-hosts: add --workers or --scheduler")
 
-    def further_s(self, spent: float, *, is_plain: bool) -> float:
+    def scripts(self) -> list[Script]:
+        """Captures the call of --script, if that is given."""
+        if self.script:
+            return [
+                load_script(self.script, self.call, self.script_timeout, self.reference_timeout)
+            ]
+        if self.call > 1:
+            raise InputError("--call: only a script has calls; add --script")
+        return []
+
+    def further_s(self, spent: float, *, is_plain: bool, has_script: bool = False) -> float:
         """Returns the seconds for further sets, once the planned ones have taken `spent`.
 
         `is_plain` says that no problem and no backend was named.
         """
         if self.time_budget is not None:
             return self.time_budget
+        if has_script:
+            return min(_FOR_A_SCRIPT_S, _SCRIPT_RUN_S - spent)
         budget = TIME_BUDGETS[self.profile]
         is_default_run = is_plain and self.profile == "default" and self.repeats == 1
         if is_default_run and not self.overrides():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from odearena.base.errors import InputError
 from odearena.base.hardware import usable_cores
+from odearena.calls.script import Script
 from odearena.catalog.backend_ref import BackendRef
 from odearena.catalog.backends import default_backends, find_backends, suits
 from odearena.catalog.problems import is_folder, load_folder, load_problems
@@ -17,7 +18,7 @@ from odearena.execution.cores import Threads
 from odearena.executors.executor import Executor
 from odearena.fitting.optimizer import DEFAULT_RATES
 from odearena.measures.cell import DEFAULT_TOL, Cell
-from odearena.measures.task import Task, tasks_of
+from odearena.measures.task import AnyTask, Task, tasks_of
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
 from odearena.options.shared import flag_of
@@ -32,6 +33,7 @@ from odearena.runner.options import (
     ProfilePart,
     RunOptions,
 )
+from odearena.runner.script_plan import ScriptPlan
 from odearena.store.columns import DEVICES
 from odearena.store.provenance import digest, provenance
 from odearena.store.variables import speed_variables
@@ -67,19 +69,34 @@ class _Pairing(NamedTuple):
 class Plan:
     """The problems and backends of a run, loaded and checked against its options.
 
-    Where no problems or no backends are given, it takes the profile's.
+    Where no problems or no backends are given, it takes the profile's. With `scripts_alone`, no
+    backend is set against a script's own call.
     """
 
     def __init__(
-        self, problems: Sequence[str | Problem], backends: Sequence[str], options: RunOptions
+        self,
+        subjects: Sequence[str | Problem | Script],
+        backends: Sequence[str],
+        options: RunOptions,
+        *,
+        scripts_alone: bool = False,
     ) -> None:
         self.options = options
-        self.parts = _parts_for(problems, backends, options)
+        problems = [subject for subject in subjects if not isinstance(subject, Script)]
+        self.scripts = [
+            ScriptPlan(subject, find_backends(backends), options, is_alone=scripts_alone)
+            for subject in subjects
+            if isinstance(subject, Script)
+        ]
+        has_only_scripts = self.scripts and not problems
+        self.parts = () if has_only_scripts else _parts_for(problems, backends, options)
         self.problems: dict[str, Problem] = {}
         self._unread: dict[str, str] = {}  # the cause for each of a folder's that cannot be read
         self._has_folder = any(map(is_folder, problems))
         self._pairings = list(self._load_pairings())
         self.backends = list(dict.fromkeys(pairing.backend for pairing in self._pairings))
+        for script_plan in self.scripts:
+            self.backends += [ref for ref in script_plan.backends if ref not in self.backends]
 
         # The options that only some measures read, as far as this run has such a measure.
         self._measure_options = {
@@ -95,7 +112,8 @@ class Plan:
         self._check_options()
 
         # A device that is asked for by name is not sought: its rows say why it is absent.
-        seeking = (ref for ref in self.backends if ref.device_for(options.device) == "all")
+        paired = (pairing.backend for pairing in self._pairings)
+        seeking = (ref for ref in paired if ref.device_for(options.device) == "all")
         self.seeking_gpu = list(dict.fromkeys(ref.framework for ref in seeking))
 
     def _load_pairings(self) -> Iterator[_Pairing]:
@@ -126,6 +144,10 @@ class Plan:
     def _check_options(self) -> None:
         """Refuses an option that none of the measures reads, and more cores than there are."""
         options = self.options
+        names = Counter([*self.problems, *(plan.script.name for plan in self.scripts)])
+        for name, count in names.items():
+            if count > 1:
+                raise InputError(f"another problem or script is named {name!r} too; rename one")
         for name in ("minibatch", "target_loss"):
             if getattr(options, name) and name not in self._measure_options:
                 raise InputError(f"{flag_of(name)}: only training has this; add --measure train")
@@ -134,8 +156,12 @@ class Plan:
                 if threads != "all" and threads > usable_cores():
                     raise InputError(f"--threads: there are only {usable_cores()} cores here")
 
-    def tasks(self, executor: Executor) -> list[Task]:
+    def tasks(self, executor: Executor) -> list[AnyTask]:
         """Returns a task for each row of the run, in the order in which they are measured."""
+        of_scripts = [task for script_plan in self.scripts for task in script_plan.tasks()]
+        return [*of_scripts, *self._tasks_of_problems(executor)]
+
+    def _tasks_of_problems(self, executor: Executor) -> list[Task]:
         on_gpu = executor.with_gpu(self.seeking_gpu)
         asked = []
         first_part: dict[str, int] = {}  # the number of the first that asks for each process
@@ -262,12 +288,14 @@ class Plan:
         petab_count = sum(problem.is_nominal for problem in self.problems.values())
         if self._has_folder or petab_count > 1:
             about["collection"] = {"unread": self._unread}
+        problems = {name: _describe_problem(problem) for name, problem in self.problems.items()}
+        for script_plan in self.scripts:
+            problems[script_plan.script.name] = script_plan.about()
+            about["imported"] = about.get("imported", {}) | dict(script_plan.script.call.imported)
         return about | {
             "command": command,
             "options": options,
-            "problems": {
-                name: _describe_problem(problem) for name, problem in self.problems.items()
-            },
+            "problems": problems,
             "backends": {ref.name: _describe_backend(ref) for ref in self.backends},
         }
 
@@ -285,7 +313,7 @@ def _parts_for(
     return tuple(dict.fromkeys(replace(part, **given) for part in PROFILES[options.profile]))
 
 
-def works_of(tasks: Sequence[Task], installed: dict[str, str]) -> dict[str, str]:
+def works_of(tasks: Sequence[AnyTask], installed: dict[str, str]) -> dict[str, str]:
     """Returns each task's key with its work, a digest that a stored row must have to stand for it.
 
     Limits are no part of it, so that a timeout can be retried with more time.

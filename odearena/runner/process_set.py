@@ -20,7 +20,7 @@ from odearena.execution.cores import idlest_core
 from odearena.execution.limits import default_memory
 from odearena.execution.turns import LiveWorkers, in_turns
 from odearena.executors.devices import says_card_is_busy
-from odearena.measures.task import Task
+from odearena.measures.task import AnyTask
 from odearena.runner.cell_runner import CellRunner, Events, Started
 from odearena.timing.process import Finished, Waiting
 
@@ -41,7 +41,7 @@ class SetHandler:
     """
 
     def __init__(
-        self, runner: CellRunner, tasks: Sequence[Task], stages: Sequence[int], *, further: bool
+        self, runner: CellRunner, tasks: Sequence[AnyTask], stages: Sequence[int], *, further: bool
     ) -> None:
         self.tasks = tasks
         self.further = further
@@ -189,7 +189,7 @@ class _Group:
     def __init__(
         self,
         runner: CellRunner,
-        tasks: Sequence[Task],
+        tasks: Sequence[AnyTask],
         stages: Sequence[int],
         needs_to_be_alone: set[str],
     ) -> None:

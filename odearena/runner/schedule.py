@@ -9,10 +9,11 @@ from typing import cast
 
 from odearena.base.hardware import here
 from odearena.base.terminal import tell
+from odearena.calls.script import Script
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure
 from odearena.executors.executor import Executor, Job, Reply
-from odearena.measures.task import Task, stages_of
+from odearena.measures.task import AnyTask, stages_of
 from odearena.model.problem import Problem
 from odearena.reference.time_limit import reference_limit, with_goal
 from odearena.runner.cell_runner import CellRunner
@@ -35,7 +36,7 @@ class RunSchedule:
 
     def __init__(
         self,
-        tasks: Sequence[Task],
+        tasks: Sequence[AnyTask],
         works: Mapping[str, str],
         options: RunOptions,
         run: Run,
@@ -49,8 +50,8 @@ class RunSchedule:
         self._keys = dict(zip(map(_label, tasks), works, strict=True))
         self._orders = {key: order for order, key in enumerate(works)}
 
-        self._first_of_process: dict[str, Task] = {}
-        first_of_measure: dict[tuple[str, str], Task] = {}
+        self._first_of_process: dict[str, AnyTask] = {}
+        first_of_measure: dict[tuple[str, str], AnyTask] = {}
         for task in tasks:
             self._first_of_process.setdefault(task.cell.process, task)
             first_of_measure.setdefault((task.cell.process, task.measure), task)
@@ -84,7 +85,9 @@ class RunSchedule:
         else:  # a cluster is given all at once, and this process then stays quiet until it is done
             self._measure_problems(by_problem, executor)
 
-    def _measure_problems(self, by_problem: Sequence[Sequence[Task]], executor: Executor) -> None:
+    def _measure_problems(
+        self, by_problem: Sequence[Sequence[AnyTask]], executor: Executor
+    ) -> None:
         self._carry_out((job for tasks in by_problem for job in self._jobs(tasks)), executor)
         for tasks in by_problem:
             self._draw(tasks[0].cell.problem)
@@ -135,7 +138,7 @@ class RunSchedule:
         """Tells whether the set has the task with which that process begins in the plan."""
         return any(task is self._first_of_process[process] for task in handler.tasks)
 
-    def _jobs(self, tasks: Sequence[Task]) -> Iterator[Job]:
+    def _jobs(self, tasks: Sequence[AnyTask]) -> Iterator[Job]:
         """Yields a job for each set that is missing among one problem's tasks."""
         repeats = self._options.repeats
         stored = {_label(task): self._outcomes(task) for task in tasks}
@@ -145,16 +148,18 @@ class RunSchedule:
         if is_incomplete or statuses.intersection(_NO_SCORE):
             self._runner(tasks[0].cell.problem)
         for repeat in range(repeats):
-            sets: dict[object, list[Task]] = {}
+            sets: dict[object, list[AnyTask]] = {}
             for task in tasks:
                 if len(stored[_label(task)]) <= repeat:
                     cell = task.cell
-                    setting = (cell.device, cell.dtype, cell.batch, cell.threads)
+                    setting: object = (cell.device, cell.dtype, cell.batch, cell.threads)
+                    if isinstance(cell.problem, Script):  # all take turns with its own call
+                        setting = cell.threads
                     sets.setdefault(setting, []).append(task)
             for of_set in sets.values():
                 yield self._job(of_set, stages_of(of_set), further=False)
 
-    def _job(self, tasks: Sequence[Task], stages: Sequence[int], *, further: bool) -> Job:
+    def _job(self, tasks: Sequence[AnyTask], stages: Sequence[int], *, further: bool) -> Job:
         """Returns the job that measures these tasks as one set."""
         problem = tasks[0].cell.problem
         device = tasks[0].cell.device
@@ -168,7 +173,7 @@ class RunSchedule:
             for outcome in self._outcomes(task)
             if outcome.status in TIMED
         )
-        on_gpu = any(task.cell.backend.device_for(device) == "gpu" for task in tasks)
+        on_gpu = any(task.cell.backend.device_for(task.cell.device) == "gpu" for task in tasks)
         return Job(
             SetHandler(runner, tasks, stages, further=further),
             deque([0]),
@@ -179,7 +184,7 @@ class RunSchedule:
             hardware=next(hardware_so_far, None),
         )
 
-    def _runner(self, problem: Problem) -> CellRunner:
+    def _runner(self, problem: Problem | Script) -> CellRunner:
         """Returns the problem's runner. The first call solves the references."""
         if problem.name not in self._runners:
             self.progress.working_on(f"{problem.name}: reference")
@@ -194,7 +199,7 @@ class RunSchedule:
                 self._run.note(notes=[*self._run.about["notes"], note])
         return self._runners[problem.name]
 
-    def _store(self, task: Task, outcome: Outcome, reply: Reply, *, is_local: bool) -> None:
+    def _store(self, task: AnyTask, outcome: Outcome, reply: Reply, *, is_local: bool) -> None:
         """Completes the outcome with what only the runner knows, and writes it to the run."""
         if is_local:  # a cluster is sent the files as they were
             task.cell.backend.require_unchanged()
@@ -211,12 +216,14 @@ class RunSchedule:
         if not outcome.is_further:
             self.progress.show(measurement)
 
-    def _outcomes(self, task: Task) -> list[Outcome]:
+    def _outcomes(self, task: AnyTask) -> list[Outcome]:
         """Returns the task's stored outcomes, without those of further sets."""
         stored = self._run.measurements.get(self._keys[_label(task)])
         return stored.planned if stored else []
 
-    def _draw(self, problem: Problem) -> None:
+    def _draw(self, problem: Problem | Script) -> None:
+        if isinstance(problem, Script):
+            return
         if fits := fitted(problem, self._run.measurements.values()):
             with (
                 reference_limit(self._options.reference_timeout, problem.name),
@@ -225,6 +232,6 @@ class RunSchedule:
                 self._run.add_curves(curves(problem, fits))
 
 
-def _label(task: Task) -> tuple[str, str]:
+def _label(task: AnyTask) -> tuple[str, str]:
     """Names a task within its run, at less cost than its key does."""
     return task.cell.label, task.measure

@@ -4,6 +4,9 @@ from typing import Literal
 
 DEVICES = ("cpu", "gpu")
 DTYPES = ("float64", "float32")
+# The names, in the place of a backend's, of a script's own call.
+YOURS = "yours"
+YOURS_WITH_FLAGS = "yours-with-flags"
 # Of what a row means. In 1, a worker has all cores, a gradient is taken at the guess alone, and a
 # status follows from one limit. A row whose identity names none is of that one. In 2, a problem's
 # experiments are judged together, and nothing is trained. With one experiment, 3 is the same as 2.
@@ -65,6 +68,7 @@ COLUMNS = {
     **_of("fit error", "held_out_loss"),
     **_of("", "initial_held_out_loss target_loss time_to_target_s"),
     **_of("count", "steps_to_target scored_members"),
+    **_of("error", "start_gradient_error"),
 }
 
 

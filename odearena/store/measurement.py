@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from odearena.stats.ratios import Timing
-from odearena.store.columns import ERROR_OF
+from odearena.store.columns import ERROR_OF, YOURS
 from odearena.store.imports import Fingerprint, stored_fingerprints
 
 Status = Literal["ok", "inaccurate", "unscored", "failed", "timeout", "unsupported", "unavailable"]
@@ -45,7 +45,9 @@ class RowKey(NamedTuple):
 
     @classmethod
     def of(cls, identity: dict[str, Any]) -> "RowKey":
-        return cls(**{name: identity[name] for name in cls._fields if name in identity})
+        """A script's own call stays the same row when its tolerance changes, so that has a 0."""
+        key = cls(**{name: identity[name] for name in cls._fields if name in identity})
+        return key._replace(tol=0.0) if identity.get("is_script") and key.backend == YOURS else key
 
     @property
     def process(self) -> tuple[Any, ...]:
@@ -55,7 +57,8 @@ class RowKey(NamedTuple):
     def setting(self) -> str:
         batch = f", batch {self.batch}" if self.batch > 1 else ""
         cores = f", {self.variant}" if self.variant else ""
-        return f"{self.device}, {self.dtype}, tol {self.tol:g}{batch}{cores}"
+        tol = f"tol {self.tol:g}" if self.tol else "its own tolerance"
+        return f"{self.device}, {self.dtype}, {tol}{batch}{cores}"
 
     def __str__(self) -> str:
         return f"{self.problem} {self.backend} {self.measure} ({self.setting})"
@@ -125,9 +128,14 @@ class Measurement:
     @property
     def question(self) -> tuple[Any, ...]:
         """The rows of a run that share it are ranked together."""
-        key, values = self.row_key, self.worst.values
-        where = values.get("hardware"), values.get("device_name")
-        return key._replace(backend=""), self.stands_apart, *where
+        values = self.worst.values
+        return self.contest, self.stands_apart, values.get("hardware"), values.get("device_name")
+
+    @property
+    def contest(self) -> RowKey:
+        """Its key without what sets its rivals apart. All ways to make a script's call compete."""
+        key = self.row_key._replace(backend="")
+        return key._replace(dtype="", tol=0.0) if self.identity.get("is_script") else key
 
     @property
     def stands_apart(self) -> bool:
@@ -216,7 +224,7 @@ def disagreements(measurements: Iterable[Measurement]) -> dict[str, dict[str, An
     groups: dict[object, list[Measurement]] = {}
     for each in measurements:
         if each.worst.status == "unscored":
-            groups.setdefault(each.row_key._replace(backend="", device=""), []).append(each)
+            groups.setdefault(each.contest._replace(device=""), []).append(each)
     found = {}
     for group in (each for each in groups.values() if len(each) > 1):
         answers = np.array([each.worst.details["answer"] for each in group], dtype=float)

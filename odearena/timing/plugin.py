@@ -14,20 +14,21 @@ from odearena.base.errors import InputError
 from odearena.measures.cell import DEFAULT_TOL, Cell
 from odearena.measures.failures import outcome_of
 from odearena.measures.references import References
-from odearena.measures.task import Task, references_for, tasks_of
+from odearena.measures.task import AnyTask, Task, references_for, tasks_of
 from odearena.programs import runtime
 from odearena.reference.time_limit import DEFAULT_SECONDS, limited_to
 from odearena.store.columns import DEVICES
 from odearena.timing.bench import Bench
+from odearena.timing.script_trial import ScriptTrial
 from odearena.timing.trial import Trial
 
 # What a timed process was given by the runner.
-GIVEN_TASKS = pytest.StashKey[tuple[Task, ...]]()
+GIVEN_TASKS = pytest.StashKey[tuple[AnyTask, ...]]()
 GIVEN_BENCH = pytest.StashKey[Bench]()
 # A test's fixture, from which its outcome is read.
-TRIAL = pytest.StashKey[Trial]()
+TRIAL = pytest.StashKey[Trial | ScriptTrial]()
 # All tasks, by their cell's label and their measure.
-_TASKS = pytest.StashKey[dict[tuple[str, str], Task]]()
+_TASKS = pytest.StashKey[dict[tuple[str, str], AnyTask]]()
 # What has been solved so far, by the problem's name and the measure.
 _REFERENCES = pytest.StashKey[dict[tuple[str, str], References]]()
 
@@ -89,7 +90,7 @@ def _measure_of(item: pytest.Item) -> str:
     return item.path.stem.removeprefix("test_")
 
 
-def task_of(item: pytest.Item) -> Task:
+def task_of(item: pytest.Item) -> AnyTask:
     """The task that a bench's test measures."""
     assert isinstance(item, pytest.Function)
     label = str(item.callspec.params["cell"])
@@ -97,18 +98,24 @@ def task_of(item: pytest.Item) -> Task:
 
 
 @pytest.fixture
-def trial(request: pytest.FixtureRequest, cell: str, benchmark: BenchmarkFixture) -> Trial:
+def trial(
+    request: pytest.FixtureRequest, cell: str, benchmark: BenchmarkFixture
+) -> Trial | ScriptTrial:
     """One backend on one problem, ready to be timed and scored."""
     task = task_of(request.node)
     bench = request.config.stash.get(GIVEN_BENCH, None)
     if bench is None:
         bench = Bench(_references_for(task, request.config))
-    fixture = Trial(task, benchmark, bench)
+    fixture: Trial | ScriptTrial
+    if isinstance(task, Task):
+        fixture = Trial(task, benchmark, bench)
+    else:
+        fixture = ScriptTrial(task, benchmark, bench)
     request.node.stash[TRIAL] = fixture
     return fixture
 
 
-def _references_for(task: Task, config: pytest.Config) -> References:
+def _references_for(task: AnyTask, config: pytest.Config) -> References:
     """Solves them once for all backends. One that fails is in no cache, and may take long."""
     solved = config.stash.setdefault(_REFERENCES, {})
     key = (task.cell.problem.name, task.measure)

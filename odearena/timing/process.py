@@ -19,7 +19,7 @@ from odearena.base.requirements import builtin_folder
 from odearena.execution.connection import Connection
 from odearena.execution.cores import handing_over
 from odearena.execution.processes import SCRATCH_VARIABLE
-from odearena.measures.task import Task
+from odearena.measures.task import AnyTask
 from odearena.store.imports import imported
 from odearena.store.measurement import Outcome
 from odearena.store.variables import recorded_variables
@@ -65,7 +65,7 @@ class Benches:
         cores: The runner's cores.
     """
 
-    tasks: dict[int, Task]
+    tasks: dict[int, AnyTask]
     bench: Bench
     core_file: Path
     cores: list[int]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from odearena.base.errors import SolverError
 from odearena.stats.noise import TURNS
 from odearena.timing.bench import Bench
 from odearena.timing.points import OwnPoints
@@ -64,3 +65,12 @@ class WarmRounds:
         """Waits for the next turn, if there are other processes. `progress` is from 0 to 1."""
         if self._bench.give_way:
             self._bench.give_way(progress, self.news)
+
+
+def require_nothing_compiled(compilations: int) -> None:
+    """Raises SolverError if there were any during the warm rounds."""
+    if compilations:
+        raise SolverError(
+            "it traced or compiled inside a timed round, so its warm time would be false; "
+            "jit its functions once, in build"
+        )

@@ -25,7 +25,7 @@ from odearena.timing.memory import memory_of
 from odearena.timing.points import OwnPoints
 from odearena.timing.probe import Probe, Probed
 from odearena.timing.replay import replay_of
-from odearena.timing.rounds import SLOW_S, WarmRounds
+from odearena.timing.rounds import SLOW_S, WarmRounds, require_nothing_compiled
 
 _Result = TypeVar("_Result")
 
@@ -305,11 +305,7 @@ class BenchmarkTimer:
         """Ends the rounds, and raises SolverError if their times would be false."""
         self._rounds.give_way(1.0)
         timed.check_placement()
-        if self._compilations() != compilations_before:
-            raise SolverError(
-                "it traced or compiled inside a timed round, so its warm time would be false; "
-                "jit its functions once, in build"
-            )
+        require_nothing_compiled(self._compilations() - compilations_before)
 
 
 def _own_points_for(builder: Builder) -> OwnPoints:

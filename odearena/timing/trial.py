@@ -30,13 +30,11 @@ from odearena.store.measurement import Outcome
 from odearena.timing.bench import Bench
 from odearena.timing.cost import CallTimes
 from odearena.timing.probe import should_have_changed
+from odearena.timing.recording import NotOkError, record
+from odearena.timing.script_trial import ScriptTrial
 from odearena.timing.timer import BenchmarkTimer
 
 _Result = TypeVar("_Result")
-
-
-class NotOkError(AssertionError):
-    """Fails a bench that was timed, and whose answer is wrong or cannot be scored."""
 
 
 class Trial:
@@ -250,42 +248,32 @@ class Trial:
         outcome = self._outcome
         outcome.status = judgement.status
         outcome.reason = joined(judgement.reason, remark)
-        self._benchmark.extra_info.update(
-            self._task.identity(), status=outcome.status, **outcome.values
-        )
-        stats = self._benchmark.stats
-        if stats is None:  # under --benchmark-disable
-            return
-        stats.group = self._group()
-        outcome.samples = list(stats["data"])
-        entry = stats.as_dict(stats=False)
-        kept = ("group", "name", "fullname", "param", "options")
-        outcome.details["benchmark"] = {key: entry[key] for key in kept}
+        record(self._benchmark, outcome, self._task.identity(), self._group())
 
     def _group(self) -> str:
-        """The group within which pytest-benchmark ranks the row. Wrong answers have their own."""
+        """The group within which pytest-benchmark ranks the row."""
         cell = self._cell
         group = f"{cell.problem.name}: {self._task.measure}, {cell.dtype}, tol {cell.tol:g}"
         if cell.batch > 1:
             group += f", batch {cell.batch}"
         if cell.backend.is_network:  # whose gradient is of another loss
             group += ", networks"
-        if self._outcome.status != "ok":
-            group += f" ({self._outcome.status})"
         return group
 
 
-def outcome_after(trial: Trial | None, error: BaseException | None) -> Outcome:
+def outcome_after(trial: Trial | ScriptTrial | None, error: BaseException | None) -> Outcome:
     """The outcome of a bench that ended with this error, or with none.
 
     `trial` is None if the error arose while the fixture was being made.
     """
     if error is None or isinstance(error, NotOkError):
         assert trial is not None
-        return trial._outcome
+        return trial._outcome if isinstance(trial, Trial) else trial.outcome
     outcome = outcome_of(error)
     if trial is None:
         return outcome
+    if isinstance(trial, ScriptTrial):
+        return replace(outcome, values=trial.outcome.values)
     cell = trial._cell
     outcome.values = trial._outcome.values
     if isinstance(error, SolverError) and not cell.backend.is_network:

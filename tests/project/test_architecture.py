@@ -21,7 +21,7 @@ LAYERS = [
     {"model", "store", "execution"},
     {"readers", "fitting", "report"},
     {"programs", "reference"},
-    {"catalog", "pinn"},
+    {"calls", "catalog", "pinn"},
     {"measures", "executors"},
     {"timing", "gate", "options"},
     {"runner", "inference", "conformance"},

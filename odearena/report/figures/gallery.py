@@ -9,12 +9,14 @@ from matplotlib.figure import Figure
 
 from odearena.base.files import is_users, numbered, remove_own
 from odearena.report.document import Answer, Document, Picture
-from odearena.report.evidence import Evidence, Row, distinct, grouped, having, measured
+from odearena.report.evidence import Evidence, Row, distinct, grouped, having, measured, of_problems
 from odearena.report.figures import run
 from odearena.report.figures.canvas import save, theme
 from odearena.report.figures.study import study_figures
+from odearena.report.script_rivals import script_rivals_in
 from odearena.report.styles import Style, styles_for
 from odearena.report.tables.sweeps import scalings
+from odearena.store.columns import ERROR_OF
 from odearena.store.folder import safe_name
 from odearena.store.study import Study
 
@@ -87,6 +89,12 @@ def _of_foremost(rows: list[Row], answers: Sequence[Answer]) -> list[Row]:
 
 
 def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
+    for rivals in script_rivals_in(evidence):
+        if len(scored := measured(rivals.rows)) > 1:
+            caption = f"Time against {ERROR_OF[rivals.measure].replace('_', ' ')}"
+            draw = partial(run.time_against_error, target=evidence.target)
+            yield _Wanted(scored[0]["problem"], rivals.measure, caption, scored, draw)
+    evidence = of_problems(evidence)
     for rows in grouped(measured(evidence.rows), "problem"):
         problem = rows[0]["problem"]
         # A network's gradient is of another loss, and its iterations are of another kind.

@@ -16,6 +16,7 @@ from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
 from odearena.report.tables.sweeps import AXES
 from odearena.stats.ratios import EQUAL_WITHIN
+from odearena.store.columns import ERROR_OF
 from odearena.store.run import read_curves
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
@@ -80,12 +81,13 @@ def time_against_error(rows: list[Row], styles: dict[str, Style], target: float 
         handles.append(
             axes.axvline(least, color=canvas.GREY, linestyle=":", label="reference's error")
         )
-    if target or len(distinct(rows, "tol")) > 1:
+    if target or (len(distinct(rows, "tol")) > 1 and not rows[0]["is_script"]):
         errors.append(target := target or DEFAULT_TARGET)
         handles.append(
             axes.axvline(target, color=canvas.GREY, linestyle="--", label="target error")
         )
-    axes.set(xlabel="gradient error", ylabel="warm time (s)", xlim=canvas.decades(errors))
+    label = ERROR_OF[rows[0]["measure"]].replace("_", " ")
+    axes.set(xlabel=label, ylabel="warm time (s)", xlim=canvas.decades(errors))
     return canvas.with_legend(figure, handles)
 
 

@@ -1,0 +1,189 @@
+"""What a report says of a script: whether its call is right, and what would be faster."""
+
+import shlex
+from collections.abc import Iterator
+
+from odearena.report.document import Answer, AnswerLine, Interval, Pick
+from odearena.report.evidence import Row, distinct, having, measured
+from odearena.report.ranking import fastest_first, ratio, shown_error
+from odearena.report.script_rivals import ScriptRivals
+from odearena.report.tables.cells import listing, seconds, with_interval
+from odearena.stats.ratios import Ratio
+from odearena.store.columns import YOURS, YOURS_WITH_FLAGS
+from odearena.store.variables import added_flags
+
+_LIBRARIES = {"jax.experimental.ode": "JAX's odeint", "scipy.integrate": "SciPy"}
+_FRAMEWORKS = {"jax": "JAX", "torch": "PyTorch", "numpy": "NumPy"}
+_SUBJECTS = {"gradient": "gradient", "solve": "solution"}
+# A relative error above this is too large to be called right without a word on it.
+_ROUGH = 0.01
+
+
+def script_answer(rivals: ScriptRivals) -> Answer:
+    first = rivals.rows[0]
+    setup = [first["variant"], "its solve alone" if _is_side_measure(rivals) else ""]
+    compared = [*having([rivals.yours or first], backend=YOURS, status="ok"), *rivals.accurate]
+    intervals = [
+        Interval(row["backend"], *row["versus"].values, with_interval(row["versus"], "×"))
+        for row in fastest_first(compared)
+    ]
+    return Answer(
+        first["problem"],
+        ", ".join(filter(None, setup)),
+        list(_lines(rivals)),
+        " ".join([_verdict(rivals), _recommendation(rivals)]).strip(),
+        rivals.measure,
+        intervals if len(intervals) > 1 else (),
+    )
+
+
+def _is_side_measure(rivals: ScriptRivals) -> bool:
+    return rivals.measure == "solve" and bool(rivals.rows[0]["parameters"])
+
+
+def _verdict(rivals: ScriptRivals) -> str:
+    subject = _SUBJECTS[rivals.measure]
+    yours = rivals.yours
+    if yours is None:
+        return "Your own call has not been measured."
+    reason = yours["own_reason"]
+    if yours["status"] == "unscored":
+        return f"Whether your {subject} is right cannot be told, since {reason}."
+    if yours["status"] == "inaccurate":
+        wrong = "is not accurate enough" if yours["loose"] else "is wrong"
+        return f"Your {subject} {wrong}: {reason}."
+    if yours["status"] != "ok":
+        return f"Your own call gives no {subject} to score: {reason}."
+    error = shown_error(yours)
+    if error > _ROUGH:
+        cause = "steps" if rivals.about["has_fixed_steps"] else "tolerance"
+        return f"Your {subject} is only roughly right: at your {cause}, it is off by {error:.0%}."
+    bound = "below" if error <= (yours["error_floor"] or 0) else "of"
+    return f"Your {subject} is right, with a relative error {bound} {error:.0e}."
+
+
+def _recommendation(rivals: ScriptRivals) -> str:
+    yours = rivals.yours
+    if yours is None or yours["status"] == "unscored" or not rivals.others:
+        return ""
+    if yours["status"] != "ok":
+        if rivals.leaders:
+            nearest = rivals.leaders[0]
+            return f"Use {nearest['backend']}, whose error is {shown_error(nearest):.0e}."
+        if needed := yours["needed_tol"]:
+            return (
+                f"Set rtol to {needed:g}. With `--tol {needed:g}`, the others are compared there."
+            )
+        return "No backend that was tried is right here."
+    gains = [row for row in rivals.leaders if _gain(rivals, row).is_slower]
+    if not gains:
+        return "Nothing that was tried is clearly faster and as accurate, so keep your call."
+    nearest = gains[0]
+    sentence = f"{nearest['backend']} is {with_interval(_gain(rivals, nearest), '×')} as fast"
+    if gains[-1] is not nearest:
+        best = gains[-1]
+        sentence += f", and {best['backend']} {with_interval(_gain(rivals, best), '×')}"
+    return f"With about your accuracy, {sentence}."
+
+
+def _gain(rivals: ScriptRivals, row: Row) -> Ratio:
+    assert rivals.yours is not None
+    return ratio(rivals.yours, row)
+
+
+def _lines(rivals: ScriptRivals) -> Iterator[AnswerLine]:
+    about = rivals.about
+    yours = rivals.yours
+    description = rivals.rows[0]["about"]["description"]
+    time = f"{seconds(yours['median_s'])} for " if yours and yours["median_s"] else ""
+    yield AnswerLine("Yours", f"{time}{description}.")
+
+    library = _LIBRARIES.get(about["library"], about["library"])
+    scopes = {f"Within {library}": rivals.within_library}
+    if about["framework"] != "numpy":
+        scopes[f"Within {_FRAMEWORKS[about['framework']]}"] = rivals.within_framework
+    scopes["Fastest of all"] = rivals.accurate
+    named: list[Row] = []
+    for label, rows in scopes.items() if rivals.others and measured(rivals.rows) else ():
+        yield _best(label, rivals, rows, named)
+    yield from _flags(rivals, named)
+    yield from _passed_over(rivals)
+
+    if about["kept_out"]:
+        yield AnswerLine("Other frameworks", f"They are left out: your field {about['kept_out']}.")
+    what = "the solve and its gradient" if rivals.measure == "gradient" else "the solve"
+    notes = [f"These times are for {what} alone, not for the whole step of your script."]
+    yield AnswerLine("Note", " ".join([*notes, *rivals.rows[0]["about"]["notes"]]))
+
+
+def _best(label: str, rivals: ScriptRivals, rows: list[Row], named: list[Row]) -> AnswerLine:
+    """The line for the fastest of the rows. `named` has those whose change has been spelt out."""
+    if not rows:
+        return AnswerLine(label, "Nothing else that was tried is accurate enough.")
+    best = rows[0]
+    yours = rivals.yours
+    facts = [seconds(best["median_s"]), f"error {shown_error(best):.0e}"]
+    is_change = yours is None or yours["status"] != "ok"
+    remark = ""
+    if yours and yours["median_s"]:
+        gain = _gain(rivals, best)
+        if gain.log >= 0:
+            facts.insert(0, f"{with_interval(gain, '×')} as fast")
+        else:
+            facts.insert(0, f"{with_interval(gain.inverse, '×')} as slow")
+        is_change = is_change or gain.is_slower
+        remark = "Keep yours." if gain.is_resolved else "That is not clearly different from yours."
+    if is_change:
+        is_new = all(row["key"] != best["key"] for row in named)
+        remark = _change_to(rivals, best) if is_new else ""
+        named.append(best)
+    return AnswerLine(label, remark, [Pick(best["backend"], ", ".join(facts))])
+
+
+def _change_to(rivals: ScriptRivals, row: Row) -> str:
+    flags = " with the flags below" if _flags_of(rivals, row) else ""
+    if row["backend"] == YOURS_WITH_FLAGS:
+        return "Keep your call, and set the flags below."
+    if spelling := rivals.about["changes"][row["backend"]]:
+        call = spelling.replace("{rtol}", f"{row['tol']:g}").replace("{atol}", f"{row['atol']:g}")
+        is_other_dtype = rivals.yours and rivals.yours["dtype"] != row["dtype"]
+        dtype = f" in {row['dtype']}" if is_other_dtype else ""
+        return f"Call {call}{dtype}{',' if flags else ''}{flags}."
+    if not (row["exports"] and rivals.about["source"]):
+        return "Your field must be written again for it."
+    words = ["odearena", "export", "--script", rivals.about["source"], "-b", row["backend"]]
+    if rivals.about["call"] > 1:
+        words += ["--call", str(rivals.about["call"])]
+    if rivals.yours and row["tol"] != rivals.yours["tol"]:
+        words += ["--tol", f"{row['tol']:g}"]
+    return f"`{shlex.join(words)}` writes your field and this call for it."
+
+
+def _flags_of(rivals: ScriptRivals, row: Row) -> list[str]:
+    """The flags that the row's worker had, and the script's own call had not."""
+    own = rivals.yours["details"].get("environment", {}) if rivals.yours else {}
+    return added_flags(own, row["details"].get("environment", {}))
+
+
+def _flags(rivals: ScriptRivals, named: list[Row]) -> Iterator[AnswerLine]:
+    in_place = having(named, framework=rivals.about["framework"])
+    if flags := list(dict.fromkeys(flag for row in in_place for flag in _flags_of(rivals, row))):
+        remark = f"Set {' and '.join(flags)} before JAX is imported."
+        if "EQX_ON_ERROR=nan" in flags:
+            remark += " A solve that fails then raises nothing, so check its result."
+        yield AnswerLine("Flags", remark)
+
+
+def _passed_over(rivals: ScriptRivals) -> Iterator[AnswerLine]:
+    """A reader of the table would wonder why a faster row is not the answer."""
+    entered = distinct(rivals.accurate, "backend")
+    best = [*rivals.accurate[:1], *([rivals.yours] if rivals.yours else [])]
+    shortest = min((row["median_s"] for row in having(best, status="ok")), default=0)
+    faster = [
+        row
+        for row in measured(rivals.others)
+        if row["backend"] not in entered and row["median_s"] < shortest
+    ]
+    if names := distinct(faster, "backend"):
+        verb = "is" if len(names) == 1 else "are"
+        yield AnswerLine("Passed over", f"{listing(names)} {verb} faster, but less accurate.")

@@ -1,0 +1,52 @@
+"""The table of a script, in which every row is set against the script's own call."""
+
+from odearena.report.document import Number, Table
+from odearena.report.evidence import Row
+from odearena.report.ranking import ratio
+from odearena.report.script_rivals import ScriptRivals
+from odearena.report.tables import cells as text
+from odearena.store.columns import ERROR_OF, YOURS
+
+SCRIPT_LEGEND = (
+    "In a script's table, yours is the script's own call with its own settings. The warm time is "
+    "the median of n rounds on the cores that each worker had. The next column is that time over "
+    "yours, with its 95% interval, from turns that the rows took on the machine. Errors are "
+    "relative, and an error of < floor is smaller than the reference's own."
+)
+_OPTIONAL = ("× yours", "by the start", "disagreement", "work")
+
+
+def script_table(rivals: ScriptRivals) -> Table:
+    first = rivals.rows[0]
+    others = sorted(rivals.others, key=lambda row: (row["status"] != "ok", row["median_s"] or 1e99))
+    rows = [rivals.yours, *others] if rivals.yours else others
+    notes = text.reasons(rows, rows)
+    if sampled := max(row["scored_members"] or 0 for row in rows):
+        notes.insert(
+            0,
+            f"The times are of all {first['experiments']:,} members. The errors are of {sampled} "
+            "of them, solved among the others.",
+        )
+    cells = [_cells(row, rivals) for row in rows]
+    title = ", ".join(filter(None, [rivals.measure, first["variant"]]))
+    return Table(cells, text.WORDS, _OPTIONAL, title, notes)
+
+
+def _cells(row: Row, rivals: ScriptRivals) -> dict[str, str]:
+    yours = rivals.yours
+    is_compared = yours and yours["median_s"] and row["median_s"]
+    has_no_tolerance = rivals.about["has_fixed_steps"] and row["backend"].startswith(YOURS)
+    return {
+        "backend": row["backend"],
+        "status": row["status"],
+        "warm": text.seconds(row["median_s"]),
+        "n": text.count(row["rounds"]),
+        "× yours": text.with_interval(ratio(row, yours)) if yours and is_compared else "",
+        "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
+        ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
+        "by the start": text.error(row["start_gradient_error"]),
+        "disagreement": text.error(row["disagreement"]),
+        "rtol": "fixed" if has_no_tolerance else Number(f"{row['tol']:g}", row["tol"]),
+        "dtype": row["dtype"],
+        "work": text.work(row),
+    }

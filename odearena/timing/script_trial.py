@@ -1,0 +1,204 @@
+"""The fixture of a bench on a script: it times one way to make the script's call, and scores it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pytest_benchmark.fixture import BenchmarkFixture
+
+from odearena.base.errors import SolverError, UnsupportedError
+from odearena.calls.right import RightAnswer
+from odearena.measures.of_scripts.objective import CallObjective, TimedCall, built, prepare
+from odearena.measures.of_scripts.scores import score_gradient, score_states
+from odearena.measures.of_scripts.task import ScriptTask
+from odearena.measures.scoring import Score
+from odearena.measures.tightening import (
+    JudgedScore,
+    Pace,
+    by_the_limit,
+    is_suspect,
+    lasting_error,
+    second_look,
+)
+from odearena.model.arrays import Array, require_finite
+from odearena.programs import runtime
+from odearena.store.columns import COUNTING, JUDGING, YOURS
+from odearena.store.measurement import Outcome, sketch
+from odearena.timing.bench import Bench
+from odearena.timing.memory import memory_of
+from odearena.timing.points import OwnPoints
+from odearena.timing.recording import NotOkError, record
+from odearena.timing.rounds import WarmRounds, require_nothing_compiled
+
+# In float32, a tighter tolerance asks for no more than this one does.
+_FINEST_FLOAT32 = 1e-7
+# The seconds for solving again at tighter tolerances, for the script's own call and for another.
+_LOOKING_S = {True: 30.0, False: 10.0}
+# A call that takes longer than this is made once more for its memory only if it is the script's.
+_QUICK_S = 0.1
+
+
+class ScriptTrial:
+    """The `trial` fixture of a script's row, which has only `measure`."""
+
+    def __init__(self, task: ScriptTask, benchmark: BenchmarkFixture, bench: Bench) -> None:
+        if obstacle := task.obstacle():
+            raise UnsupportedError(obstacle)
+        self._task = task
+        self._cell = task.cell
+        self._call = task.cell.problem.call
+        self._benchmark = benchmark
+        self._bench = bench
+        self._is_yours = self._cell.is_own_call and self._cell.backend.name == YOURS
+        self._tol = max(self._cell.tol, _FINEST_FLOAT32 if self._cell.dtype == "float32" else 0)
+        self.outcome = Outcome("failed", "the bench scored nothing")
+        self.outcome.values = {
+            "device_name": prepare(self._cell),
+            "loop_flag": runtime.uses_loop_flag(self._cell.backend.framework),
+        }
+
+    def measure(self) -> None:
+        """Times the row, scores it and records it. Raises NotOkError unless the row is `ok`."""
+        earlier = self._bench.earlier[self._task.measure]
+        began = perf_counter()
+        objective = built(self._cell)
+        call = objective.timed_call(self._task.measure)
+        call(self._call.point)
+        first_call_s = perf_counter() - began
+        self.outcome.first_call_s = first_call_s
+        self.outcome.values["cold"] = not earlier.exist
+        answer, warm_s = self._timed(objective, call, began, is_first=not earlier.exist)
+        earlier.exist = True
+
+        if self._bench.with_costs:
+            self.outcome.values |= objective.work()
+            self.outcome.details["counting"] = COUNTING
+            if self._is_yours or warm_s < _QUICK_S:
+                framework = self._cell.backend.framework
+                point = self._call.point
+                self.outcome.values |= memory_of(lambda: call(point), framework, self._cell.device)
+        judgement = self._judged(objective, answer, Pace(max(first_call_s - warm_s, 0), warm_s, 0))
+        self._record(judgement)
+        if judgement.status != "ok":
+            raise NotOkError(judgement.reason)
+
+    def _timed(
+        self, objective: CallObjective, call: TimedCall, began: float, *, is_first: bool
+    ) -> tuple[NDArray[Any], float]:
+        """Makes the warm rounds, and gives the last one's answer and the seconds of the first.
+
+        They are at the script's own point, since the least move can change the work. Only a user's
+        backend, which might remember an answer, gets a new point for each.
+        """
+        point = self._call.point
+        points = OwnPoints(self._cell.dtype)
+        is_trusted = self._cell.is_own_call or self._cell.backend.is_builtin
+        rounds = WarmRounds(self._bench, points, is_first_tolerance=is_first)
+        compilations = runtime.compilation_counter(self._cell.backend.framework)
+        compilations_before = compilations()
+
+        def next_point() -> Array:
+            return point if is_trusted else points.near(point)
+
+        rounds.give_way(0.0)
+        pilot_point = next_point()
+        pilot_began = perf_counter()
+        call(pilot_point)
+        pilot_s = perf_counter() - pilot_began
+        count = rounds.count_after_pilot(pilot_s, 1, began)
+
+        def arguments() -> Iterator[tuple[tuple[Array], dict[str, object]]]:
+            if self._benchmark.stats is not None:
+                self._benchmark.stats.update(pilot_s)
+            for _ in rounds.in_turns(count):
+                yield (next_point(),), {}
+
+        answer = self._benchmark.pedantic(call, setup=arguments().__next__, rounds=count)
+        rounds.give_way(1.0)
+        objective.check_placement()
+        require_nothing_compiled(compilations() - compilations_before)
+        return answer if is_trusted else call(point), pilot_s
+
+    def _judged(self, objective: CallObjective, answer: NDArray[Any], pace: Pace) -> JudgedScore:
+        script = self._cell.problem
+        measure = self._task.measure
+        require_finite("solution" if measure == "solve" else "gradient", answer)
+        if script.right is None:
+            self.outcome.details["answer"] = sketch(answer)
+            return JudgedScore("unscored", self._task.why_unscored(self._bench.references), {})
+        right = script.right
+        score = self._score(objective, right, answer)
+        self.outcome.values |= score.errors
+        self.outcome.details["judging"] = JUDGING
+        if len(right.members) < self._call.members:
+            self.outcome.values["scored_members"] = len(right.members)
+        judgement = by_the_limit(score)
+        if self._bench.is_further:
+            return judgement
+        if self._is_yours:
+            self._require_faithful(objective, right)
+        if self._cell.is_own_call and not self._call.tolerances:  # there is none to tighten
+            return judgement
+        return self._looked_at_again(judgement, score, right, pace)
+
+    def _score(
+        self, objective: CallObjective, right: RightAnswer, answer: NDArray[Any] | None = None
+    ) -> Score:
+        """Scores the answer for the whole batch, which is asked for if it is not given."""
+        measure = self._task.measure
+        if measure == "gradient" and len(right.members) < self._call.members:
+            answer = objective.gradient_of(right.members)
+        elif answer is None:
+            answer = objective.timed_call(measure)(self._call.point)
+        if measure == "solve":
+            return score_states(right, np.asarray(answer, float)[:, right.members], self._tol)
+        return score_gradient(self._call, right, np.asarray(answer, float), self._tol)
+
+    def _looked_at_again(
+        self, judgement: JudgedScore, score: Score, right: RightAnswer, pace: Pace
+    ) -> JudgedScore:
+        """Tells a wrong answer from a loose one, as `Looks` does for a problem."""
+        cell = replace(self._cell, tol=self._tol)
+        now = perf_counter()
+        deadline = min((now + self._bench.deadline) / 2, now + _LOOKING_S[self._is_yours])
+        pace = pace._replace(deadline=deadline)
+
+        def score_at(tol: float) -> Score:
+            if self._bench.keep:  # in case this solve ends the process
+                self._record(judgement)
+                self._bench.keep(self.outcome)
+            return self._score(built(self._cell, tol), right)
+
+        if is_suspect(cell, score):
+            return second_look(cell, score, score_at, pace)
+        # A backend is recommended only if it is about as accurate as the script's own call.
+        if not self._is_yours:
+            return judgement
+        return lasting_error(cell, score, score_at, score.furthest.error, pace) or judgement
+
+    def _require_faithful(self, objective: CallObjective, right: RightAnswer) -> None:
+        """Raises SolverError if the copy of the call is not the call that the script made.
+
+        The reference comes from the copy too. So a copy that had lost something would agree with
+        the reference, and the script's own solution would not.
+        """
+        error = self._cell.problem.solution_error
+        if error <= max(10 * self._tol, 1e-4):
+            return
+        states = objective.timed_call("solve")(self._call.point)[:, right.members]
+        if right.states.error(np.asarray(states, float)) < error / 10:
+            raise SolverError(
+                f"a copy of the call gives another solution than the script's did, by {error:.0e}, "
+                "so the field depends on something that it does not hold, such as the global "
+                "state of an installed package"
+            )
+
+    def _record(self, judgement: JudgedScore) -> None:
+        self.outcome.status = judgement.status
+        self.outcome.reason = judgement.reason
+        self.outcome.values |= judgement.columns
+        group = f"{self._cell.problem.name}: {self._task.measure}"
+        record(self._benchmark, self.outcome, self._task.identity(), group)
