@@ -46,7 +46,7 @@ def compare(asked: str, name: str, folder: Path, seconds: float) -> dict[str, An
     runtime.start(backend, "cpu", "float64")
     scale = cached_at_guess(problem, identify=False).survey.state_scale
     module = f"fit_{uuid.uuid4().hex}"
-    program_here(cell, scale, f"{module}.npz").write(folder / f"{module}.py")
+    program_here(cell, cell.settings(scale), f"{module}.npz").write(folder / f"{module}.py")
     importlib.invalidate_caches()
     program = importlib.import_module(module)  # torch.compile looks it up by its name
     objective = Objective(backend, problem, cell.settings(scale)).for_repeats()

@@ -148,20 +148,17 @@ class _Capture:
             return
         self._next_word += _TELL_EVERY_S
         if self._differentiated:
-            tell(
-                f"{self._name}: it has differentiated {self._differentiated} of {self._number} calls"
-            )
+            tell(f"{self._name}: it has reached call {self._differentiated} of {self._number}")
         else:
             tell(f"{self._name}: waiting for a differentiated call (at most {self._seconds:g} s)")
 
     def _chosen(self, ending: Ended | WorkerFailure | None) -> Call:
         taken = self._taken
         mishap = self._mishap(ending)
-        if not (taken and taken.is_differentiated):
-            # Its plain solve may only have made the data for a training that it did not reach.
-            if not taken or self._differentiated or (mishap and self._may_train):
-                raise InputError(f"{self._name}: {self._why_none(ending, mishap)}")
-        assert taken is not None
+        # A plain solve may only have made the data for a training that the script did not reach.
+        is_cut_short = self._differentiated or (mishap and self._may_train)
+        if taken is None or (is_cut_short and not taken.is_differentiated):
+            raise InputError(f"{self._name}: {self._why_none(ending, mishap)}")
         if isinstance(taken.call, Refusal):
             place, cause = taken.call
             raise InputError(f"{self._name}: the call on {place} cannot be measured: {cause}")

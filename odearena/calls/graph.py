@@ -212,7 +212,7 @@ def _model(
 
 
 def _parameters(member: Call, *, each: bool = False) -> tuple[Parameter, ...]:
-    """Those of a call with one member. With `each`, every member has its own of the batched ones."""
+    """Those of a call with one member. With `each`, the batched ones differ between members."""
     return tuple(
         Parameter(name, guess, each=each and leaf.is_batched)
         for leaf in member.arguments

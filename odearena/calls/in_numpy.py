@@ -15,7 +15,6 @@ from odearena.calls.taking import Arguments, arguments_of, scalar_tolerances
 from odearena.model.arrays import Array, Indices
 from odearena.model.xp import Traced
 from odearena.programs.contract import FunctionSolver, Settings
-from odearena.readers.tracing.plain import trace_plain
 
 
 def tapped(library: LibraryCall, solve: Callable[[], Any], recorder: Recorder) -> Any:
@@ -128,6 +127,8 @@ class _NumpyField(Float64Field):
         return rate.reshape(y.shape) if rate.size > 1 else np.full(y.shape, rate.item())
 
     def traced(self, t: Traced, parts: list[Traced], slots: dict[int, Traced]) -> list[Any]:
+        from odearena.readers.tracing.plain import trace_plain  # which no timed worker needs
+
         return [trace_plain(lambda t, y: self._field(t, [y])[0], [t, *parts])]
 
 

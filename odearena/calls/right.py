@@ -19,7 +19,8 @@ from odearena.reference.time_limit import ticker
 
 _MOST_SAMPLED = 32
 _MOST_STATES = 10_000  # of all the members that are sampled, or that are solved together
-_TOLERANCES = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
+# A network's kinks can make each of these far dearer than the last. Equations are cheap to solve.
+_TOLERANCES = {False: (1e-4, 1e-6, 1e-8, 1e-10), True: (1e-6, 1e-10, 1e-12)}
 # If the routes differ by more than this share at best, there is no reference.
 _WORST_FLOOR = 0.03
 # An explicit method that needs this many steps to stay stable is slower than an implicit one.
@@ -106,7 +107,7 @@ def _wanted_error(call: Call) -> float:
     if call.dtype == "float32":
         return 1e-6
     rtol = call.tolerances[0] if call.tolerances else 1e-6
-    return min(max(rtol / 1000, 1e-9 if call.mode else 1e-11), 1e-7)
+    return min(max(rtol / 1000, 1e-8 if call.mode else 1e-11), 1e-7)
 
 
 def _by_graph(graph: GraphOfCall, members: Indices) -> RightAnswer:
@@ -168,7 +169,7 @@ class _Ladder:
     def climbed(self, patience: float) -> RightAnswer:
         began = monotonic()
         best: RightAnswer | None = None
-        for tol in _TOLERANCES:
+        for tol in _TOLERANCES[self._call.parameter_count <= FEW_PARAMETERS]:
             try:
                 answer = self._at(tol)
             except (_ImpatientError, NoReferenceError) as error:

@@ -139,7 +139,7 @@ class Routes:
         return np.asarray(solution.y.T[rows])
 
     def _pulled_back(self, state_at: Callable[[float], Array], tol: float) -> tuple[Array, Array]:
-        """Solves λ' = −λ ∂f/∂y and μ' = −λ ∂f/∂p back to the start, where λ gains each cotangent."""
+        """Solves λ' = −λ ∂f/∂y and μ' = −λ ∂f/∂p back to the start. λ gains each cotangent."""
         shape = self._start.shape
         size = self._start.size
 

@@ -21,7 +21,6 @@ from odearena.model.xp import Traced
 from odearena.programs.contract import FunctionSolver, Settings
 from odearena.programs.in_jax.devices import jax_device, jax_label
 from odearena.programs.objective import require_on
-from odearena.readers.tracing.of_jax import trace_jax
 
 # Arrays by the place of their slots.
 Slots = dict[int, Any]
@@ -280,6 +279,8 @@ class _JaxField(Float64Field):
         return {place for place, used in zip(sorted(slots), is_used, strict=True) if used}
 
     def traced(self, t: Traced, parts: list[Traced], slots: dict[int, Traced]) -> list[Any]:
+        from odearena.readers.tracing.of_jax import trace_jax  # which no timed worker needs
+
         def rates(t: Any, *arrays: Any) -> list[Any]:
             given = dict(zip(slots, arrays[len(parts) :], strict=True))
             return self._loader.member_rate(t, list(arrays[: len(parts)]), given)

@@ -20,7 +20,6 @@ from odearena.model.xp import Traced
 from odearena.programs.contract import FunctionSolver, Settings
 from odearena.programs.in_torch.devices import label_of
 from odearena.programs.objective import require_on
-from odearena.readers.tracing.of_torch import trace_torch
 
 
 def apply_flags(call: Call) -> None:
@@ -107,11 +106,9 @@ class _TorchReplay(Replay):
         def gradient(p: Array) -> NDArray[Any]:
             loaded.move_to(p)
             pairs = zip(self._solve(), weights, strict=True)
-            reached = [(part, weight) for part, weight in pairs if part.requires_grad]
-            parts, part_weights = zip(*reached, strict=True)
-            return _flat(
-                torch.autograd.grad(parts, loaded.arguments, part_weights, materialize_grads=True)
-            )
+            first, *others = ((part * weight).sum() for part, weight in pairs)
+            loss = sum(others, first)
+            return _flat(torch.autograd.grad(loss, loaded.arguments, materialize_grads=True))
 
         return gradient
 
@@ -288,6 +285,8 @@ class _TorchField(Float64Field):
         return used
 
     def traced(self, t: Traced, parts: list[Traced], slots: dict[int, Traced]) -> list[Any]:
+        from odearena.readers.tracing.of_torch import trace_torch  # which no timed worker needs
+
         call = self.call
         loaded = self._loaded
         time = loaded.like_start(call.start_times[:1]).reshape(())

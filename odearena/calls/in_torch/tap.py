@@ -1,4 +1,4 @@
-"""Watches a call in PyTorch, and takes the cotangent that the backward pass brings to its result."""
+"""Watches a call in PyTorch, and takes the cotangent that the backward pass brings to it."""
 
 import itertools
 from collections.abc import Callable
