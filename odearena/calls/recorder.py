@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,11 +53,17 @@ class Recorder:
     """`number` says which call is wanted, from 1 on. `folder` holds the user's own modules.
 
     Its methods take a function that makes the Call, since most calls are only counted.
+
+    Attributes:
+        awaited: What stands for the wanted call, from its solve until its cotangent comes.
+        has_offered: Whether another call has been sent, in case that cotangent never comes.
     """
 
     def __init__(self, number: int, folder: Path, parent: Connection) -> None:
         self.folder = folder
         self.solves = 0
+        self.awaited: object = None
+        self.has_offered = False
         self.on_solve_taken: Callable[[], None] = lambda: None
         self._number = number
         self._parent = parent
@@ -90,16 +96,21 @@ class Recorder:
 
     def offer(self, place: str, make: Callable[[], Call]) -> None:
         """Sends a differentiated call, which stands in if the wanted one gets no cotangent."""
+        self.has_offered = True
         self._send(Taken(self._made(place, make), is_differentiated=True, is_final=False))
 
-    def finish(self, place: str, make: Callable[[], Call]) -> NoReturn:
+    def finish(self, place: str, make: Callable[[], Call]) -> None:
         """Sends the wanted call, and stops the script."""
         self._send(Taken(self._made(place, make), is_differentiated=True, is_final=True))
-        os._exit(0)
+        self._stop()
 
-    def end(self, failure: str = "") -> NoReturn:
-        """Stops the script where it is. None of its own handlers runs, so it saves nothing more."""
+    def end(self, failure: str = "") -> None:
+        """Says that the script has ended, or ends it."""
         self._send(Ended(self.solves, failure))
+        self._stop()
+
+    def _stop(self) -> None:
+        """None of the script's own handlers runs, so it saves nothing more."""
         os._exit(0)
 
     def _send(self, message: object) -> None:

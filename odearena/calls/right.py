@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.calls.call import Call
 from odearena.calls.graph import GraphOfCall
 from odearena.calls.replay import Float64Field
-from odearena.calls.routes import EXPLICIT, FEW_PARAMETERS, IMPLICIT, Methods, Routes, sizes_of
+from odearena.calls.routes import FEW_PARAMETERS, Routes, sizes_of
 from odearena.model.arrays import Array, Indices, norm
 from odearena.reference.at_guess import Target
 from odearena.reference.cache import cached_at_guess
@@ -19,8 +20,11 @@ from odearena.reference.time_limit import ticker
 
 _MOST_SAMPLED = 32
 _MOST_STATES = 10_000  # of all the members that are sampled, or that are solved together
-# A network's kinks can make each of these far dearer than the last. Equations are cheap to solve.
-_TOLERANCES = {False: (1e-4, 1e-6, 1e-8, 1e-10), True: (1e-6, 1e-10, 1e-12)}
+# Equations are cheap to solve. With a network's kinks, each tolerance is far dearer than the last.
+_TOLERANCES_OF_EQUATIONS = (1e-6, 1e-10, 1e-12)
+_TOLERANCES_OF_NETWORKS = (1e-4, 1e-5, 1e-6, 1e-8, 1e-10)
+# Down to this tolerance, a high order gains a network nothing, and wastes its stages at each kink.
+_FINEST_FOR_LOW_ORDER = 1e-6
 # If the routes differ by more than this share at best, there is no reference.
 _WORST_FLOOR = 0.03
 # An explicit method that needs this many steps to stay stable is slower than an implicit one.
@@ -29,6 +33,18 @@ _MOST_IMPLICIT_STATES = 2000
 # Strong damping leaves next to no gradient by the start. It counts as this share of the cotangent.
 _LEAST_START_GRADIENT = 0.01
 _MOST_ROWS_FOR_GRAPH = 2000
+
+
+class Methods(NamedTuple):
+    """The names of SciPy's methods for the two routes."""
+
+    first: str
+    second: str
+
+
+LOW_ORDER = Methods("RK45", "RK23")
+HIGH_ORDER = Methods("DOP853", "RK45")
+IMPLICIT = Methods("Radau", "LSODA")
 
 
 @dataclass(frozen=True)
@@ -80,8 +96,7 @@ def right_answer(
     """
     call = field.call
     is_implicit = explicit_steps > _STIFF_STEPS and call.state_count <= _MOST_IMPLICIT_STATES
-    methods = IMPLICIT if is_implicit else EXPLICIT
-    ways = [lambda: _Ladder(field, members, methods).climbed(patience)]
+    ways = [lambda: _Ladder(field, members, is_implicit=is_implicit).climbed(patience)]
     is_small = len(call.point) <= FEW_PARAMETERS and call.times.size <= _MOST_ROWS_FOR_GRAPH
     if graph and is_small:
         is_first = call.uses_time and call.members == 1
@@ -156,30 +171,33 @@ class _ImpatientError(Exception):
 class _Ladder:
     """Takes both routes at ever tighter tolerances, until they agree well enough."""
 
-    def __init__(self, field: Float64Field, members: Indices, methods: Methods) -> None:
+    def __init__(self, field: Float64Field, members: Indices, *, is_implicit: bool) -> None:
         self._members = members
         self._call = field.call.of_members(members)
-        self._methods = methods
+        self._is_implicit = is_implicit
+        self._is_network = self._call.parameter_count > FEW_PARAMETERS
         self._deadline = math.inf
         self._groups = [
-            (group, Routes(field.of_members(members[group]), methods, self._tick))
-            for group in _groups(self._call, is_implicit=methods is IMPLICIT)
+            (group, Routes(field.of_members(members[group]), self._tick))
+            for group in _groups(self._call, is_implicit=is_implicit)
         ]
+        self._previous: tuple[float, Array] | None = None  # a tolerance, and its gradient
 
     def climbed(self, patience: float) -> RightAnswer:
         began = monotonic()
         best: RightAnswer | None = None
-        for tol in _TOLERANCES[self._call.parameter_count <= FEW_PARAMETERS]:
+        for tol in _TOLERANCES_OF_NETWORKS if self._is_network else _TOLERANCES_OF_EQUATIONS:
             try:
                 answer = self._at(tol)
             except (_ImpatientError, NoReferenceError) as error:
-                is_fair = best is not None and best.floor <= _WORST_FLOOR
-                if is_fair:
+                if best is not None and best.floor <= _WORST_FLOOR:
                     break
                 if isinstance(error, ReferenceTimeoutError) or tol < 1e-7:
                     raise
                 continue  # a loose tolerance may step out of the field's domain
-            best = answer if best is None or answer.floor < best.floor else best
+            # A floor is an estimate, so the tighter solve counts unless rounding has spoilt it.
+            if best is None or answer.floor < 10 * best.floor:
+                best = answer
             if best.floor <= _wanted_error(self._call):
                 break
             if best.floor <= _WORST_FLOOR:
@@ -191,6 +209,11 @@ class _Ladder:
             raise NoReferenceError(_disagreement(best))
         return best
 
+    def _methods_at(self, tol: float) -> Methods:
+        if self._is_implicit:
+            return IMPLICIT
+        return LOW_ORDER if self._is_network and tol >= _FINEST_FOR_LOW_ORDER else HIGH_ORDER
+
     def _tick(self, share: float) -> None:
         self._tick_of_limit(share)
         if monotonic() > self._deadline:
@@ -198,34 +221,45 @@ class _Ladder:
 
     def _at(self, tol: float) -> RightAnswer:
         call = self._call
+        methods = self._methods_at(tol)
         self._tick_of_limit = ticker(f"a solve of the script's field at tol {tol:g}")
         states = np.zeros((call.times.shape[1], call.members, call.state_count))
         gradient = np.zeros(len(call.point) if call.mode else 0)
         for group, routes in self._groups:
-            states[:, group], share = routes.by_adjoint(tol)
+            states[:, group], share = routes.by_adjoint(methods.first, tol)
             if call.mode:
                 gradient[call.places_of(group)] += share
 
         others = np.zeros_like(states)
-        gaps = [0.0, 0.0]
+        gaps = self._gaps_to_previous(tol, gradient)
         for which, direction, scale in _directions(call, gradient):
             slope = 0.0
             for group, routes in self._groups:
                 along = direction[call.places_of(group)]
-                others[:, group], share_of_slope = routes.by_differences(along, tol)
+                others[:, group], share_of_slope = routes.by_differences(methods.second, tol, along)
                 slope += share_of_slope
             gaps[which] = max(gaps[which], abs(slope - gradient @ direction) / scale)
-        if not call.mode:
-            for group, routes in self._groups:
-                others[:, group] = routes.second_states(tol)
+        for group, routes in () if call.mode else self._groups:
+            others[:, group] = routes.second_states(methods.second, tol)
 
-        first, second = self._methods
+        first = f"{methods.first} with the adjoint equation" if call.mode else methods.first
+        second = f"{methods.second} with differences" if call.mode else methods.second
         method = f"{first} on the script's own field in float64, confirmed by {second}"
-        if call.mode:
-            method = method.replace(",", " with the adjoint equation,") + " with differences"
-        return _answer(
-            call, self._members, states, gradient, [norm(others - states), *gaps], method
-        )
+        all_gaps = [norm(others - states), *gaps]
+        return _answer(call, self._members, states, gradient, all_gaps, method)
+
+    def _gaps_to_previous(self, tol: float, gradient: Array) -> list[float]:
+        """What the change since the last tolerance says of a network's error.
+
+        Its one direction may miss an error by chance. Across kinks, the error of a gradient
+        shrinks about as the root of the tolerance.
+        """
+        previous = self._previous
+        self._previous = (tol, gradient)
+        if previous is None or not self._is_network:
+            return [0.0, 0.0]
+        changes = _shares(self._call, gradient - previous[1])
+        return [(tol / previous[0]) ** 0.5 * norm(change * units) for change, units in changes]
 
 
 def _groups(call: Call, *, is_implicit: bool) -> list[Indices]:

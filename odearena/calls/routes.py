@@ -7,7 +7,7 @@ Neither differentiates through a solver's steps, or solves the state backwards.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import integrate, sparse
@@ -28,25 +28,13 @@ _FINEST_QUOTIENT = 1e-10  # the tolerance below which the quotient's rounding wo
 Rate = Callable[[float, Array], Array]
 
 
-class Methods(NamedTuple):
-    """The names of SciPy's methods for the two routes."""
-
-    first: str
-    second: str
-
-
-EXPLICIT = Methods("DOP853", "RK45")
-IMPLICIT = Methods("Radau", "LSODA")
-
-
 class Routes:
     """`tick` is called at each evaluation, with the share of the solve in hand that is done."""
 
-    def __init__(self, field: Float64Field, methods: Methods, tick: Tick) -> None:
+    def __init__(self, field: Float64Field, tick: Tick) -> None:
         call = field.call
         self._field = field
         self._call = call
-        self._methods = methods
         self._tick = tick
         self._p = call.point
         self._start = call.flat_start
@@ -61,26 +49,25 @@ class Routes:
         self._floor = 1e-3 if has_equations else 1.0
         self._amplification = 1.0
 
-    def by_adjoint(self, tol: float) -> tuple[Array, Array]:
+    def by_adjoint(self, method: str, tol: float) -> tuple[Array, Array]:
         """The first route's states, (T, B, N), and its gradient by p."""
-        solution = self._solved(
-            self._methods.first, self._rate, self._start.ravel(), tol, self._atol(tol), dense=True
-        )
+        start = self._start.ravel()
+        solution = self._solved(method, self._rate, start, tol, self._atol(tol), times=None)
         states = solution.sol(self._times).T.reshape(-1, *self._start.shape)
         if not self._call.mode:
             return states, np.empty(0)
-        by_start, by_parameters = self._pulled_back(solution.sol, tol)
+        by_start, by_parameters = self._pulled_back(method, tol, solution.sol)
         if not self._call.start_is_argument:
             return states, by_parameters
         parts = [part.ravel() for part in self._call.by_part(by_start)]
         return states, np.concatenate([by_parameters, *parts])
 
-    def second_states(self, tol: float) -> Array:
+    def second_states(self, method: str, tol: float) -> Array:
         """The second route's states, (T, B, N)."""
-        saved = self._saved(self._rate, self._start.ravel(), tol, self._atol(tol))
+        saved = self._saved(method, self._rate, self._start.ravel(), tol, self._atol(tol))
         return saved.reshape(-1, *self._start.shape)
 
-    def by_differences(self, direction: Array, tol: float) -> tuple[Array, float]:
+    def by_differences(self, method: str, tol: float, direction: Array) -> tuple[Array, float]:
         """The second route's states, and the slope of Σ cotangent × states along a direction of p.
 
         With y their mean and s their difference quotient, the two solutions are y ± h s.
@@ -104,7 +91,8 @@ class Routes:
 
         tol = max(tol, _FINEST_QUOTIENT)
         atol = np.concatenate([self._atol(tol), tol * self._amplification * self._peaks])
-        saved = self._saved(rate, np.concatenate([self._start, moved], axis=None), tol, atol)
+        start = np.concatenate([self._start, moved], axis=None)
+        saved = self._saved(method, rate, start, tol, atol)
         states, quotients = (half.reshape(-1, *moved.shape) for half in np.hsplit(saved, 2))
         growth = float(np.abs(saved[:, size:] / self._peaks).max())
         self._amplification = max(self._amplification, min(growth / 3, 1e5))
@@ -119,26 +107,27 @@ class Routes:
         return self._field.rate(t, y.reshape(self._start.shape), at).ravel()
 
     def _solved(
-        self, method: str, rate: Rate, start: Array, tol: float, atol: Array, **how: Any
+        self, method: str, rate: Rate, start: Array, tol: float, atol: Array, times: Array | None
     ) -> Any:
+        """SciPy's solution at those times, or else a dense one."""
         if not np.isfinite(rate(self._start_time, start)).all():
             raise NoReferenceError("the field is not finite at the start")
         options: dict[str, Any] = {"rtol": tol, "atol": atol, "max_step": self._longest_step}
-        options["dense_output"] = how.get("dense", False)
-        options["t_eval"] = how.get("times", [self._end])
+        options["dense_output"] = times is None
+        options["t_eval"] = [self._end] if times is None else times
         solve_ivp: Any = integrate.solve_ivp
         solution = solve_ivp(rate, (self._start_time, self._end), start, method, **options)
         if not solution.success or not np.isfinite(solution.y).all():
             raise NoReferenceError(f"{method} gives up on the field: {solution.message}")
         return solution
 
-    def _saved(self, rate: Rate, start: Array, tol: float, atol: Array) -> Array:
+    def _saved(self, method: str, rate: Rate, start: Array, tol: float, atol: Array) -> Array:
         sign = np.sign(self._end - self._start_time)
         distinct, rows = np.unique(sign * self._times, return_inverse=True)
-        solution = self._solved(self._methods.second, rate, start, tol, atol, times=sign * distinct)
+        solution = self._solved(method, rate, start, tol, atol, times=sign * distinct)
         return np.asarray(solution.y.T[rows])
 
-    def _pulled_back(self, state_at: Callable[[float], Array], tol: float) -> tuple[Array, Array]:
+    def _pulled_back(self, method: str, tol: float, state_at: Callable[[float], Array]) -> tuple[Array, Array]:
         """Solves λ' = −λ ∂f/∂y and μ' = −λ ∂f/∂p back to the start. λ gains each cotangent."""
         shape = self._start.shape
         size = self._start.size
@@ -151,9 +140,9 @@ class Routes:
 
         options: dict[str, Any] = {"rtol": tol, "max_step": self._longest_step}
         options["atol"] = tol * self._floor * self._adjoint_sizes(rate)
-        if self._methods is IMPLICIT:
+        if method == "Radau":
             options["jac"] = lambda t, both: self._adjoint_jacobian(t, state_at(t), len(both))
-        method = getattr(integrate, self._methods.first)
+        stepper = getattr(integrate, method)
 
         rows = np.flatnonzero(self._cotangent.any(axis=(1, 2)))
         rows = rows[np.argsort(-np.abs(self._times[rows] - self._start_time))]
@@ -165,7 +154,7 @@ class Routes:
             if abs(until - t) <= 16 * np.spacing(abs(t)):
                 continue
             first_step = step and min(step, abs(until - t))
-            solver = method(rate, t, both, until, first_step=first_step, **options)
+            solver = stepper(rate, t, both, until, first_step=first_step, **options)
             while solver.status == "running":
                 message = solver.step()
             if solver.status == "failed" or not np.isfinite(solver.y).all():

@@ -141,15 +141,16 @@ def _watch(library: type[LibraryCall], recorder: Recorder, module: types.ModuleT
         *classes, name = entry.split(".")
         owner = reduce(getattr, classes, module)
         original = getattr(owner, name)
-        watched = _watched(library, entry, original, recorder)
+        watched = watching(library, entry, original, recorder)
         setattr(owner, name, watched)
         if not classes:  # a pickle finds the function by the module that defines it
             setattr(sys.modules[original.__module__], name, watched)
 
 
-def _watched(
+def watching(
     library: type[LibraryCall], entry: str, original: Callable[..., Any], recorder: Recorder
 ) -> Callable[..., Any]:
+    """The library's function of that entry, with each of its calls told to the recorder."""
     signature = inspect.signature(original)
     process = os.getpid()
 

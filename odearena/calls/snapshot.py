@@ -6,6 +6,7 @@ in another process, in float64, on some members of its batch, or on new tracers.
 
 import dataclasses
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -116,6 +117,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._left_out:
             return StandIn, (type(value).__name__,)
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file
+            return marshal.loads, (marshal.dumps(value),)
         if name := _name_in_library(value):
             return _from_library, name
         if _is_torchscript(value):

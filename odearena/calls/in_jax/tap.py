@@ -65,17 +65,6 @@ class _Site:
     perturbed: Sequence[bool] = ()
 
 
-@dataclass
-class _Progress:
-    """The site whose cotangent is awaited, and whether another has been offered in its place."""
-
-    wanted: _Site | None = None
-    has_offered: bool = False
-
-
-_progress = _Progress()
-
-
 def tapped(library: JaxLibraryCall, solve: Callable[[], Any], recorder: Recorder) -> Any:
     """Makes the script's call, and gives its result with the callbacks tied in."""
     result = solve()
@@ -216,23 +205,24 @@ def _solved(site: _Site, numbers: _Numbers) -> None:
 
 
 def _began(site: _Site, _: _Numbers) -> None:
-    if _progress.has_offered:  # the step is over, and the wanted call has had no cotangent
-        site.recorder.end()
-    if _progress.wanted is None:
-        site.recorder.count_differentiated()
-        if site.recorder.is_due:
-            _progress.wanted = site
+    recorder = site.recorder
+    if recorder.has_offered:  # the step is over, and the wanted call has had no cotangent
+        recorder.end()
+    elif recorder.awaited is None:
+        recorder.count_differentiated()
+        if recorder.is_due:
+            recorder.awaited = site
 
 
 def _arrived(
     site: _Site, mode: Mode, moving: Sequence[int], numbers: _Numbers, cotangent: Sequence[Any] = ()
 ) -> None:
+    recorder = site.recorder
     make = partial(_call, site, numbers, mode, dict(zip(moving, cotangent, strict=False)))
-    if site is _progress.wanted:
-        site.recorder.finish(site.place, make)
-    if _progress.wanted and not _progress.has_offered:
-        _progress.has_offered = True
-        site.recorder.offer(site.place, make)
+    if site is recorder.awaited:
+        recorder.finish(site.place, make)
+    elif recorder.awaited and not recorder.has_offered:
+        recorder.offer(site.place, make)
 
 
 def _call(site: _Site, numbers: _Numbers, mode: Mode, cotangents: dict[int, Any]) -> Call:
