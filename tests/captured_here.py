@@ -26,6 +26,7 @@ def settings_kept():
     """The reference and the rows set their processes up, which here is that of all tests."""
     dtype = torch.get_default_dtype()
     float32 = jnp.float32
+    samplers = dict(vars(jax.random))
     names = ("jax_enable_x64", "jax_default_matmul_precision")
     config = {name: getattr(jax.config, name) for name in names}
     try:
@@ -33,6 +34,7 @@ def settings_kept():
     finally:
         torch.set_default_dtype(dtype)
         jnp.float32 = float32
+        vars(jax.random).update(samplers)
         for name, value in config.items():
             jax.config.update(name, value)
 

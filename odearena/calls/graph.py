@@ -44,6 +44,10 @@ class GraphOfCall:
     def whole(self) -> Problem:
         return self.problem(np.arange(self.call.members))
 
+    @property
+    def uses_time(self) -> bool:
+        return "t" in Graph(self.model.nodes).depends_on(self.model.rate_nodes)
+
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the problem, which most workers do not need and the others soon make."""
         return {name: value for name, value in vars(self).items() if name != "whole"}
@@ -257,7 +261,7 @@ def _require_same(model: Model, field: Float64Field, *, is_backwards: bool) -> N
         alone = field.of_members(np.array([member]))
         call = alone.call
         start_time, times = call.times_of(0)
-        for t, y in call.points_along(12):
+        for t, y in call.points_along(24):
             p = call.point * rng.uniform(0.99, 1.01, len(call.point))
             beside = y + 0.01 * call.peaks * rng.uniform(size=y.shape)
             for time, state in ((t, y), (rng.uniform(*sorted([start_time, times[-1]])), beside)):

@@ -132,5 +132,9 @@ class _NumpyField(Float64Field):
         return [trace_plain(lambda t, y: self._field(t, [y])[0], [t, *parts])]
 
 
+def own_rates(call: Call, t: float, y: Array) -> list[Any]:
+    return _field_of(call)(t, [y[0]])
+
+
 def float64_field(call: Call) -> Float64Field:
     return _NumpyField(call)

@@ -14,10 +14,10 @@ import numpy as np
 from odearena.base.errors import SolverError, UnsupportedError, one_line
 from odearena.calls.call import Call
 from odearena.execution.connection import Connection
-from odearena.store.imports import imported, is_installed_copy
+from odearena.readers.tracing.errors import is_users_file
+from odearena.store.imports import imported
 from odearena.store.variables import speed_variables
 
-_OURS = Path(__file__).parents[1]
 _MOST_BYTES = 2e9  # that a call may hold, since every worker gets a copy
 
 
@@ -153,8 +153,6 @@ def _require_measurable(call: Call) -> None:
 def users_place(frames: traceback.StackSummary | None = None) -> str:
     """The innermost of the frames that is in the user's own files, as "line 7 of train.py"."""
     for frame in reversed(traceback.extract_stack() if frames is None else frames):
-        path = Path(frame.filename)
-        is_pythons = frame.filename.startswith(("<frozen", os.path.dirname(os.__file__)))  # noqa: PTH120
-        if not (is_pythons or is_installed_copy(path) or path.is_relative_to(_OURS)):
-            return f"line {frame.lineno} of {path.name}"
+        if is_users_file(frame.filename):
+            return f"line {frame.lineno} of {Path(frame.filename).name}"
     return "an unknown line"

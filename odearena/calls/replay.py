@@ -85,6 +85,9 @@ class FrameworkCalls(Protocol):
     def by_backend(self, call: Call, solver: FunctionSolver, settings: Settings) -> Replay:
         """The script's own field, solved by a backend of its framework."""
 
+    def own_rates(self, call: Call, t: float, y: Array) -> list[Any]:
+        """The rate of each part of the state, in the script's own precision."""
+
     def float64_field(self, call: Call) -> Float64Field:
         """The script's own field. It sets the whole process to float64."""
 

@@ -99,7 +99,7 @@ def right_answer(
     ways = [lambda: _Ladder(field, members, is_implicit=is_implicit).climbed(patience)]
     is_small = len(call.point) <= FEW_PARAMETERS and call.times.size <= _MOST_ROWS_FOR_GRAPH
     if graph and is_small:
-        is_first = call.uses_time and call.members == 1
+        is_first = graph.uses_time and call.members == 1
         ways.insert(0 if is_first else 1, lambda: _by_graph(graph, members))
 
     answers = []

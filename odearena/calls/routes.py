@@ -127,7 +127,9 @@ class Routes:
         solution = self._solved(method, rate, start, tol, atol, times=sign * distinct)
         return np.asarray(solution.y.T[rows])
 
-    def _pulled_back(self, method: str, tol: float, state_at: Callable[[float], Array]) -> tuple[Array, Array]:
+    def _pulled_back(
+        self, method: str, tol: float, state_at: Callable[[float], Array]
+    ) -> tuple[Array, Array]:
         """Solves λ' = −λ ∂f/∂y and μ' = −λ ∂f/∂p back to the start. λ gains each cotangent."""
         shape = self._start.shape
         size = self._start.size

@@ -161,7 +161,7 @@ def load_script(
         call = call_in_function(program, name, number, timeout)
     source = program if isinstance(program, str) else ""
     script = Script(name, call, source, number, reference_timeout=reference_timeout)
-    tell(f"{name}: took its call of {call.method} on {call.place}")
+    tell(f"{name}: captured {call.method} on {call.place}")
     return _examined(script, of_all_members=of_all_members)
 
 

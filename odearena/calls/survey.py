@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from odearena.calls.taking import seeded_cotangent
 from odearena.model.arrays import Array, norm
 
 _SAME = 1e-9  # two values of a field that differ by this share are equal but for rounding
+_SAME_IN_FLOAT32 = 0.01
 _TIMES_TRIED = 48
 _ITERATIONS = 10  # of the power method, of which the later half counts
 # An explicit method is stable with steps up to about this many of the fastest time constants.
@@ -26,8 +28,13 @@ def surveyed(call: Call) -> Float64Field:
     Raises NoReferenceError if the field is not a function of its arguments.
     """
     framework = framework_of(call)
+    t, y = call.points_along(2)[-1]
+    y = y + 0.01 * call.peaks  # away from any balance, where rounding would be all of the rate
+    own_rates = framework.own_rates(call, t, y) if call.dtype == "float32" else None
     field = framework.float64_field(call)
-    _require_repeatable(field)
+    rate = field.rate(t, y, call.point)
+    if np.isfinite(rate).all():
+        _require_same_field(rate, field.rate(t, y, call.point), own_rates, call)
     call = replace(_with_used_slots(field), uses_time=_uses_time(field))
     call = _with_cotangent(call)
     for batched in _ways_to_batch(call):
@@ -38,15 +45,19 @@ def surveyed(call: Call) -> Float64Field:
     return framework.float64_field(call)
 
 
-def _require_repeatable(field: Float64Field) -> None:
-    call = field.call
-    t, y = call.points_along(2)[-1]
-    first, second = (field.rate(t, y, call.point) for _ in range(2))
-    if np.isfinite(first).all() and not _are_equal(first, second):
+def _require_same_field(rate: Array, again: Array, own_rates: list[Any] | None, call: Call) -> None:
+    if not _are_equal(again, rate):
         raise NoReferenceError(
             "the field gives another value when it is called again, so it draws random numbers "
             "or keeps a state, and no ODE has it as its rate"
         )
+    for own, wide in zip(own_rates, call.by_part(rate), strict=True) if own_rates else ():
+        gap = own.reshape(wide.shape) - wide if own.size == wide.size else own - wide
+        if norm(gap) > _SAME_IN_FLOAT32 * norm(rate):
+            raise NoReferenceError(
+                f"the field changes by {norm(gap) / norm(rate):.0e} when it is computed in "
+                "float64, as it would if it drew numbers from a seed; draw them beforehand"
+            )
 
 
 def _with_used_slots(field: Float64Field) -> Call:
@@ -73,9 +84,13 @@ def _uses_time(field: Float64Field) -> bool:
     call = field.call
     _, y = call.points_along(2)[-1]
     start_time, times = call.times_of(0)
-    others = np.linspace(start_time, times[-1], _TIMES_TRIED)
     first = field.rate(start_time, y, call.point)
-    return not all(np.array_equal(field.rate(t, y, call.point), first) for t in others[1:])
+    # A time that is no number shows up in any smooth term, however brief that is.
+    others = [*np.linspace(start_time, times[-1], _TIMES_TRIED)[1:], np.nan]
+    try:
+        return not all(np.array_equal(field.rate(t, y, call.point), first) for t in others)
+    except Exception:  # as when it looks the time up in a table
+        return True
 
 
 def _ways_to_batch(call: Call) -> Iterator[Call]:
@@ -115,7 +130,7 @@ def _has_independent_members(call: Call) -> bool:
 
 
 def _are_equal(first: Array, second: Array) -> bool:
-    return norm(first - second) <= _SAME * norm(second)
+    return first.shape == second.shape and norm(first - second) <= _SAME * norm(second)
 
 
 def explicit_steps(field: Float64Field) -> float:

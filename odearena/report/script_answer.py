@@ -51,7 +51,7 @@ def _verdict(rivals: ScriptRivals) -> str:
         return f"Whether your {subject} is right cannot be told, since {reason}."
     if yours["status"] == "inaccurate":
         wrong = "is not accurate enough" if yours["loose"] else "is wrong"
-        return f"Your {subject} {wrong}: {reason}."
+        return f"Your {subject} {wrong}: {reason.replace(f'the {subject} is', 'it is', 1)}."
     if yours["status"] != "ok":
         return f"Your own call gives no {subject} to score: {reason}."
     error = shown_error(yours)

@@ -169,6 +169,17 @@ def test_a_field_that_draws_random_numbers_has_no_reference():
     assert "draws random numbers" in script.failure
 
 
+def test_a_field_that_is_another_in_float64_has_no_reference():
+    def program():
+        def field(t, y):
+            return torch.rand(8, generator=torch.Generator().manual_seed(0)) - y
+
+        torchdiffeq.odeint(field, torch.ones(8), TIMES.float())
+
+    script, _ = script_of(program)
+    assert "when it is computed in float64" in script.failure
+
+
 def test_fixed_steps_give_the_others_the_tolerance_of_their_error():
     def program():
         k = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)

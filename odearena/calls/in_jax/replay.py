@@ -1,8 +1,10 @@
 """Makes a captured call again in JAX: as the script made it, by a backend, or in float64."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +23,8 @@ from odearena.model.xp import Traced
 from odearena.programs.contract import FunctionSolver, Settings
 from odearena.programs.in_jax.devices import jax_device, jax_label
 from odearena.programs.objective import require_on
+
+_SAMPLERS = ("normal", "uniform", "rademacher", "bernoulli", "randint")
 
 # Arrays by the place of their slots.
 Slots = dict[int, Any]
@@ -288,8 +292,31 @@ class _JaxField(Float64Field):
         return trace_jax(rates, [t, *parts, *slots.values()])
 
 
+def own_rates(call: Call, t: float, y: Array) -> list[Any]:
+    apply_flags(call)
+    loader = _Loader(call)
+    parts = [part.astype(call.dtype) for part in call.by_part(y)]
+
+    def rates(p: Any, data: Any) -> list[Any]:
+        slots, _ = loader.inputs(p, data)
+        return loader.batch_rate(jnp.asarray(t, call.dtype), [*map(jnp.asarray, parts)], slots)
+
+    return [*map(np.asarray, jax.jit(rates)(call.point, loader.data()))]
+
+
 def float64_field(call: Call) -> Float64Field:
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest")
     vars(jnp)["float32"] = jnp.float64  # for a field that names its dtype
+    for name in () if call.flags["jax_enable_x64"] else _SAMPLERS:
+        sampler = getattr(jax.random, name)
+        if not isinstance(sampler, partial):
+            setattr(jax.random, name, partial(_drawn_in_32_bits, sampler))
     return _JaxField(call)
+
+
+def _drawn_in_32_bits(sampler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """With 64 bits, the same key would give other numbers, and so another field."""
+    with jax.enable_x64(False), warnings.catch_warnings(action="ignore"):
+        numbers = sampler(*args, **kwargs)
+    return numbers.astype(float) if jnp.issubdtype(numbers.dtype, jnp.floating) else numbers

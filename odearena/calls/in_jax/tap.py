@@ -104,6 +104,8 @@ def _described(site: _Site, library: JaxLibraryCall, result: Any) -> tuple[_Site
         start,
         states,
     )
+    # `vmap` may have wrapped a NumPy array, which a custom derivative does not take as it is.
+    numbers = jax.tree.map(jnp.copy, numbers)
     config: Any = jax.config
     described = replace(
         site,

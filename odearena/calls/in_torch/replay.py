@@ -1,14 +1,13 @@
 """Makes a captured call again in PyTorch: as the script made it, by a backend, or in float64."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from odearena.base.errors import SolverError, UnsupportedError
 from odearena.calls.call import Call, Leaf
@@ -20,6 +19,7 @@ from odearena.model.xp import Traced
 from odearena.programs.contract import FunctionSolver, Settings
 from odearena.programs.in_torch.devices import label_of
 from odearena.programs.objective import require_on
+from odearena.readers.tracing.of_torch_float64 import InFloat64
 
 
 def apply_flags(call: Call) -> None:
@@ -202,34 +202,22 @@ def by_backend(call: Call, solver: FunctionSolver, settings: Settings) -> Replay
     return _ByBackend(call, solver, settings)
 
 
-class _Widening(TorchFunctionMode):
-    """Gives float64 wherever a field asks for float32, as `t.float()` does."""
-
-    was_needed = False
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if not (isinstance(result, Tensor) and result.dtype == torch.float32):
-            return result
-        self.was_needed = True
-        is_conversion = getattr(function, "__name__", "") in ("float", "to", "type")
-        return (args[0].to(result.device) if is_conversion else result).double()
-
-
 class _TorchField(Float64Field):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         torch.set_default_dtype(torch.float64)
         self._loaded = _Loaded(call, "float64")
         self._field = self._loaded.library.field()
-        # The mode slows each operation down, so it is kept only for a field that needs it.
-        widening = _Widening()
-        self._mode: Any = widening
-        self.rate(float(call.start_times[0]), call.flat_start, call.point)
-        if not widening.was_needed:
-            self._mode = nullcontext()
+        # The mode slows each operation down, so it is kept only for a field that asks for float32.
+        t, y = call.points_along(2)[-1]
+        point = (t * (1 - 1e-9), y * (1 - 1e-9), call.point)  # which float32 cannot hold
+        self._mode: Any = InFloat64()
+        wanted = self.rate(*point)
+        self._mode = nullcontext()
+        with suppress(RuntimeError):  # as when the two precisions meet in a product
+            if np.array_equal(self.rate(*point), wanted):
+                return
+        self._mode = InFloat64()
 
     def of_members(self, members: Indices) -> "_TorchField":
         return _TorchField(self.call.of_members(members))
@@ -303,6 +291,14 @@ class _TorchField(Float64Field):
                 return self._field(time, start)
 
         return trace_torch(rates, arguments, examples)
+
+
+def own_rates(call: Call, t: float, y: Array) -> list[Any]:
+    apply_flags(call)
+    loaded = _Loaded(call)
+    parts = [loaded.like_start(part) for part in call.by_part(y)]
+    rates = loaded.library.field()(loaded.like_start(np.array(t)), parts)
+    return [rate.detach().cpu().numpy() for rate in rates]
 
 
 def float64_field(call: Call) -> Float64Field:

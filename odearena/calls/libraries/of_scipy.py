@@ -36,7 +36,7 @@ class SolveIvpCall(_ScipyCall):
         args = self.arguments["args"]
         args = () if args is None else tuple(args)
         if self.arguments["vectorized"]:
-            return lambda t, parts: [function(t, parts[0][:, None], *args)]
+            return lambda t, parts: [np.ravel(function(t, parts[0][:, None], *args))]
         return lambda t, parts: [function(t, parts[0], *args)]
 
     def solve(self, start: Sequence[Any], tighter_by: float = 1.0) -> Any:
