@@ -264,7 +264,8 @@ def _require_same(model: Model, field: Float64Field, *, is_backwards: bool) -> N
         for t, y in call.points_along(24):
             p = call.point * rng.uniform(0.99, 1.01, len(call.point))
             beside = y + 0.01 * call.peaks * rng.uniform(size=y.shape)
-            for time, state in ((t, y), (rng.uniform(*sorted([start_time, times[-1]])), beside)):
+            between = start_time + rng.uniform() * (times[-1] - start_time)
+            for time, state in ((t, y), (between, beside)):
                 with np.errstate(all="ignore"):
                     wanted = alone.rate(time, state, p)[0]
                     given = sign * np.asarray(traced(sign * time, state[0], _levels(call, 0), p))

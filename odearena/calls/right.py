@@ -1,7 +1,7 @@
 """The right answer to a captured call, on a seeded sample of its members or on all of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
@@ -96,7 +96,9 @@ def right_answer(
     """
     call = field.call
     is_implicit = explicit_steps > _STIFF_STEPS and call.state_count <= _MOST_IMPLICIT_STATES
-    ways = [lambda: _Ladder(field, members, is_implicit=is_implicit).climbed(patience)]
+    ways: list[Callable[[], RightAnswer]] = [
+        lambda: _Ladder(field, members, is_implicit=is_implicit).climbed(patience)
+    ]
     is_small = len(call.point) <= FEW_PARAMETERS and call.times.size <= _MOST_ROWS_FOR_GRAPH
     if graph and is_small:
         is_first = graph.uses_time and call.members == 1
@@ -238,7 +240,7 @@ class _Ladder:
                 along = direction[call.places_of(group)]
                 others[:, group], share_of_slope = routes.by_differences(methods.second, tol, along)
                 slope += share_of_slope
-            gaps[which] = max(gaps[which], abs(slope - gradient @ direction) / scale)
+            gaps[which] = max(gaps[which], abs(slope - float(gradient @ direction)) / scale)
         for group, routes in () if call.mode else self._groups:
             others[:, group] = routes.second_states(methods.second, tol)
 

@@ -184,8 +184,8 @@ class Routes:
         rate = self._rate(t, y)
         steps = 1e-8 * np.maximum(np.abs(y), 1e-3 * self._peaks)
         rows = [(self._rate(t, y + shift) - rate) / shift.sum() for shift in np.diag(steps)]
-        jacobian = sparse.csc_matrix(-np.array(rows))
-        jacobian.resize(size, size)
+        jacobian: Any = sparse.csc_matrix(-np.array(rows))
+        jacobian.resize((size, size))
         return jacobian
 
 

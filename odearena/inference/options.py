@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -82,8 +83,8 @@ class Fitting(Options):
         file = self.checkpoint
         resumed = implied_settings(file) if file and self.resume and file.exists() else {}
         optimizer, config = self.methods(backends, "lbfgs", resumed)
-        shared = (self.device, "float64", tol, optimizer, self.max_steps, self.stock, config)
-        cells = [Cell(problem, backend, *shared) for backend in backends]
+        cell_of = partial(Cell, max_steps=self.max_steps, stock=self.stock, config=config)
+        cells = [cell_of(problem, ref, self.device, "float64", tol, optimizer) for ref in backends]
         return cells, self.methods(backends, "least-squares")[0]
 
     def callbacks(self, backends: Sequence[BackendRef]) -> Callbacks:

@@ -36,11 +36,11 @@ def answers(evidence: Evidence) -> Iterator[Answer]:
             list(_verdicts(rivals)),
             advice(rivals),
             rivals.subject,
-            [_interval(row["backend"], row["versus"]) for row in field if len(field) > 1],
+            [interval_of(row["backend"], row["versus"]) for row in field if len(field) > 1],
         )
 
 
-def _interval(backend: str, found: Ratio) -> Interval:
+def interval_of(backend: str, found: Ratio) -> Interval:
     return Interval(backend, *found.values, with_interval(found, "×"))
 
 

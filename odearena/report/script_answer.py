@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from odearena.report.document import Answer, AnswerLine, Interval, Pick
+from odearena.report.answer import interval_of
+from odearena.report.document import Answer, AnswerLine, Pick
 from odearena.report.evidence import Row, distinct, having, measured
 from odearena.report.ranking import fastest_first, ratio, shown_error
 from odearena.report.script_rivals import ScriptRivals
@@ -23,10 +24,7 @@ def script_answer(rivals: ScriptRivals) -> Answer:
     first = rivals.rows[0]
     setup = [first["variant"], "its solve alone" if _is_side_measure(rivals) else ""]
     compared = [*having([rivals.yours or first], backend=YOURS, status="ok"), *rivals.accurate]
-    intervals = [
-        Interval(row["backend"], *row["versus"].values, with_interval(row["versus"], "×"))
-        for row in fastest_first(compared)
-    ]
+    intervals = [interval_of(row["backend"], row["versus"]) for row in fastest_first(compared)]
     return Answer(
         first["problem"],
         ", ".join(filter(None, setup)),

@@ -235,9 +235,9 @@ class RunOptions(LongWork, Selection):
         """
         if self.time_budget is not None:
             return self.time_budget
-        if has_script:
-            return min(_FOR_A_SCRIPT_S, _SCRIPT_RUN_S - spent)
         budget = TIME_BUDGETS[self.profile]
+        if has_script:
+            return min(budget, _FOR_A_SCRIPT_S, _SCRIPT_RUN_S - spent)
         is_default_run = is_plain and self.profile == "default" and self.repeats == 1
         if is_default_run and not self.overrides():
             return min(budget, max(_DEFAULT_RUN_S - spent, budget / 2))

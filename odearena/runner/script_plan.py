@@ -11,6 +11,7 @@ from odearena.calls.routes import FEW_PARAMETERS
 from odearena.calls.script import Script
 from odearena.catalog.backend_ref import BackendRef
 from odearena.catalog.backends import builtin_backends
+from odearena.execution.cores import Threads
 from odearena.measures.of_scripts.task import STIFF_STEPS, OwnCall, ScriptCell, ScriptTask
 from odearena.programs import runtime
 from odearena.runner.options import FINEST_FLOAT32, SWEEP, RunOptions
@@ -72,8 +73,8 @@ class ScriptPlan:
         return bool(added_flags({**os.environ, **call.variables}, ours))
 
     def tasks(self) -> Iterator[ScriptTask]:
-        on_gpu = self.script.call.device == "gpu"
-        for number, threads in enumerate(self._options.threads or ["all" if on_gpu else 1]):
+        default: Threads = "all" if self.script.call.device == "gpu" else 1
+        for number, threads in enumerate(self._options.threads or [default]):
             for ref in self.backends:
                 for cell in self._cells_of(ref):
                     on_threads = replace(cell, threads=threads, is_variant=number > 0)

@@ -1,4 +1,4 @@
-"""Calls in JAX, under each of its transformations. Most solve y' = −k y, which has a closed form."""
+"""Calls in JAX, under each of its transformations. Most solve y' = −k y, whose answer is known."""
 
 from dataclasses import dataclass
 

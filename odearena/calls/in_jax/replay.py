@@ -25,6 +25,7 @@ from odearena.programs.in_jax.devices import jax_device, jax_label
 from odearena.programs.objective import require_on
 
 _SAMPLERS = ("normal", "uniform", "rademacher", "bernoulli", "randint")
+_config: Any = jax.config
 
 # Arrays by the place of their slots.
 Slots = dict[int, Any]
@@ -34,9 +35,8 @@ Solve = Callable[[Slots, list[Any]], tuple[list[Any], Any, Any]]
 
 
 def apply_flags(call: Call) -> None:
-    config: Any = jax.config
     for name, value in call.flags.items():
-        config.update(name, value)
+        _config.update(name, value)
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ def own_call(call: Call, tighter_by: float) -> Replay:
 
 def by_backend(call: Call, solver: FunctionSolver, settings: Settings) -> Replay:
     if settings.dtype == call.dtype:
-        jax.config.update("jax_enable_x64", call.flags["jax_enable_x64"])
+        _config.update("jax_enable_x64", call.flags["jax_enable_x64"])
     loader = _Loader(call, None if settings.dtype == call.dtype else settings.dtype)
     library_solve = solver.make()
     grid = Grid.of(call)
@@ -230,7 +230,7 @@ def by_backend(call: Call, solver: FunctionSolver, settings: Settings) -> Replay
         if not call.batching or solver.takes_one_state(call.is_aligned):
             return solved(loader.batch_rate, slots, start, times[0])
         axes = (loader.axes(slots), 0, None if call.is_aligned else 0)
-        by_member = jax.vmap(lambda *given: solved(loader.member_rate, *given), axes, (1, 0, 0))
+        by_member = jax.vmap(partial(solved, loader.member_rate), axes, (1, 0, 0))
         states, steps, ran_out = by_member(slots, start, times[0] if call.is_aligned else times)
         return states, steps.max(), ran_out.any()
 
@@ -305,8 +305,8 @@ def own_rates(call: Call, t: float, y: Array) -> list[Any]:
 
 
 def float64_field(call: Call) -> Float64Field:
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_default_matmul_precision", "highest")
+    _config.update("jax_enable_x64", True)
+    _config.update("jax_default_matmul_precision", "highest")
     vars(jnp)["float32"] = jnp.float64  # for a field that names its dtype
     for name in () if call.flags["jax_enable_x64"] else _SAMPLERS:
         sampler = getattr(jax.random, name)

@@ -127,7 +127,7 @@ def _is_slot(value: object) -> bool:
 
 
 def _is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _is_real(leaf: object) -> bool:
@@ -305,6 +305,6 @@ def _mixed(cotangent: NDArray[Any], batch: tuple[int, ...]) -> NDArray[Any]:
     for axis, members in enumerate(batch):
         count = cotangent.shape[axis]
         if members == 1 and count > 1:
-            weights = rng.normal(size=count).astype(cotangent.dtype)
+            weights = rng.normal(size=(count,)).astype(cotangent.dtype)
             cotangent = np.expand_dims(np.tensordot(weights, cotangent, (0, axis)), axis)
     return cotangent

@@ -58,7 +58,7 @@ def tapped(library: TorchLibraryCall, solve: Callable[[], Any], recorder: Record
 
     watched = _Watched(place, make)
     for number, output in enumerate(library.outputs(result) if torch.is_grad_enabled() else ()):
-        if torch.is_tensor(output) and output.requires_grad:
+        if getattr(output, "requires_grad", False):
             output.register_hook(partial(_arrived, watched, number, library.time_axis, recorder))
     recorder.solved(place, make)
     return result
