@@ -119,7 +119,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return StandIn, (type(value).__name__,)
         if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file
             return marshal.loads, (marshal.dumps(value),)
-        if name := _name_in_library(value):
+        if name := _name_in_library(value) or _name_of_sentinel(value):
             return _from_library, name
         if _is_torchscript(value):
             return _reduced_torchscript(value)
@@ -143,6 +143,15 @@ def _name_in_library(value: Any) -> tuple[str, str] | None:
     if is_library and getattr(sys.modules.get(module), name, None) is value:
         return module, name
     return None
+
+
+def _name_of_sentinel(value: object) -> tuple[str, str] | None:
+    """The same for an empty object that its library knows by identity, which a copy would lose."""
+    module = type(value).__module__
+    if module.partition(".")[0] not in _LIBRARIES or getattr(value, "__dict__", None) != {}:
+        return None
+    attributes = vars(sys.modules[module]) if module in sys.modules else {}
+    return next(((module, name) for name, known in attributes.items() if known is value), None)
 
 
 def _from_library(module: str, name: str) -> Any:

@@ -36,12 +36,16 @@ class Check:
                 return f"{value:,.1f} MB"
 
 
+# A script's tolerances hold for its whole training, though its first call may be too easy to show
+# what a looser one costs. So they are checked themselves.
+TOLERANCES = (Check("rtol", "error", "tol", 1.0), Check("atol", "error", "atol", 1.0))
 CHECKS = {
     check.name: check
     for check in (
         Check("warm", "time", "median_s", 1.10),
         Check("cold", "time", "first_call_s", 1.5, slack=0.02),
         *(Check(name, "error", name, 2.0) for name in ERRORS),
+        *TOLERANCES,
         Check("steps", "work", "steps", 1.05),
         Check("rate_evaluations", "work", "rate_evaluations", 1.05),
         Check("evaluations", "work", "evaluations", 1.05, slack=1),
@@ -56,7 +60,7 @@ NAMES = (*dict.fromkeys(check.group for check in CHECKS.values()), *CHECKS)
 
 def negligible_error(check: Check, row: RowKey, reference_error: float) -> float:
     """The error below which a row is as accurate as was asked for, and its size is only chance."""
-    if check.group != "error":
+    if check.group != "error" or check in TOLERANCES:
         return 0.0
     # In float32, rounding adds up to about 1e-5 whatever the tolerance.
     # The key of a script's own call has no tolerance, so it is held to a tight one.

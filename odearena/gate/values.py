@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from odearena.gate.rules import Check
+from odearena.gate.rules import TOLERANCES, Check
 from odearena.store.measurement import MEASURED, Measurement, Outcome, RowKey
 from odearena.store.run import Run
 
@@ -16,6 +16,10 @@ def process_values(check: Check, row: Measurement) -> list[float]:
     outcomes = [outcome for outcome in row.outcomes if outcome.status in MEASURED]
     if check.group == "time":
         return [float(np.median(samples)) for samples in time_samples(check, outcomes)]
+    if check in TOLERANCES:
+        # Only a script's own call can change them and stay the same row. Fixed steps have none.
+        has_own = not row.row_key.tol and row.identity.get("atol") is not None
+        return [row.identity[check.column]] * len(outcomes) if has_own else []
     values = (outcome.values.get(check.column) for outcome in outcomes)
     return [value for value in values if isinstance(value, int | float)]
 

@@ -8,7 +8,7 @@ from odearena.report.document import Answer, AnswerLine, Pick
 from odearena.report.evidence import Row, distinct, having, measured
 from odearena.report.ranking import fastest_first, ratio, shown_error
 from odearena.report.script_rivals import ScriptRivals
-from odearena.report.tables.cells import listing, seconds, with_interval
+from odearena.report.tables.cells import listing, seconds, what_resolves, with_interval
 from odearena.stats.ratios import Ratio
 from odearena.store.columns import YOURS, YOURS_WITH_FLAGS
 from odearena.store.variables import added_flags
@@ -44,11 +44,13 @@ def _verdict(rivals: ScriptRivals) -> str:
     yours = rivals.yours
     if yours is None:
         return "Your own call has not been measured."
-    reason = yours["own_reason"]
+    reason = yours["own_reason"].rstrip(".")
     if yours["status"] == "unscored":
         return f"Whether your {subject} is right cannot be told, since {reason}."
     if yours["status"] == "inaccurate":
         wrong = "is not accurate enough" if yours["loose"] else "is wrong"
+        if rivals.about["has_fixed_steps"]:  # which are not tried any shorter
+            wrong = "is wrong, perhaps because your steps are too long"
         return f"Your {subject} {wrong}: {reason.replace(f'the {subject} is', 'it is', 1)}."
     if yours["status"] != "ok":
         return f"Your own call gives no {subject} to score: {reason}."
@@ -69,8 +71,10 @@ def _recommendation(rivals: ScriptRivals) -> str:
             nearest = rivals.leaders[0]
             return f"Use {nearest['backend']}, whose error is {shown_error(nearest):.0e}."
         if needed := yours["needed_tol"]:
+            atol = yours["atol"] * needed / yours["tol"]
             return (
-                f"Set rtol to {needed:g}. With `--tol {needed:g}`, the others are compared there."
+                f"Set rtol to {needed:g} and atol to {atol:g}. With `--tol {needed:g}`, the others "
+                "are compared there."
             )
         return "No backend that was tried is right here."
     gains = [row for row in rivals.leaders if _gain(rivals, row).is_slower]
@@ -130,7 +134,11 @@ def _best(label: str, rivals: ScriptRivals, rows: list[Row], named: list[Row]) -
         else:
             facts.insert(0, f"{with_interval(gain.inverse, '×')} as slow")
         is_change = is_change or gain.is_slower
-        remark = "Keep yours." if gain.is_resolved else "That is not clearly different from yours."
+        remark = "Keep yours."
+        if gain.log > gain.margin and not gain.is_resolved:
+            remark = f"Too few processes have shown that; {what_resolves(gain)}."
+        elif not gain.is_resolved:
+            remark = "That is not clearly different from yours."
     if is_change:
         is_new = all(row["key"] != best["key"] for row in named)
         remark = _change_to(rivals, best) if is_new else ""

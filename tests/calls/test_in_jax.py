@@ -259,3 +259,28 @@ def test_a_stiff_gradient():
     script, _ = script_of(lambda: jax.jit(jax.grad(loss))(K))
     assert script.right.method.startswith("Radau with the adjoint")
     assert script.gradient["args"] == pytest.approx(-2 * np.exp(-2 * K), rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("solver", "options"),
+    [
+        (diffrax.Kvaerno5(), {}),
+        (diffrax.Kvaerno3(), {"adjoint": diffrax.DirectAdjoint()}),
+        (diffrax.Dopri8(), {"adjoint": diffrax.BacksolveAdjoint()}),
+        (diffrax.HalfSolver(diffrax.Heun()), {"max_steps": 50_000}),
+        (diffrax.Bosh3(), {"progress_meter": diffrax.TextProgressMeter()}),
+        (diffrax.Tsit5(), {"adjoint": diffrax.RecursiveCheckpointAdjoint(checkpoints=4)}),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_the_scripts_own_call_is_made_again_with_any_of_diffraxs_parts(solver, options):
+    def loss(k):
+        steps = diffrax.PIDController(1e-8, 1e-8, pcoeff=0.3, icoeff=0.4, jump_ts=jnp.ones(1))
+        term = diffrax.ODETerm(lambda t, y, k: -k * y)
+        given = (term, solver, 0, 2, 0.1, jnp.ones(1), k)
+        return diffrax.diffeqsolve(*given, stepsize_controller=steps, **options).ys.sum()
+
+    script, _ = script_of(lambda: jax.jit(jax.grad(loss))(K))
+    assert script.right.gradient == pytest.approx([-2 * np.exp(-2 * K)])
+    assert error_of(script) < 1e-5

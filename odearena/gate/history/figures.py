@@ -22,7 +22,7 @@ from odearena.store.measurement import RowKey
 
 _RING: dict[str, Any] = {"marker": "o", "markersize": 15, "fillstyle": "none", "color": "black"}
 _UNITS = {"time": " time (s)", "memory": " (MB; at least 1)"}
-_ONLY_IF_STEPPED = ("loss_error", "peak_memory")
+_ONLY_IF_STEPPED = ("loss_error", "peak_memory", "rtol", "atol")
 _MOST_TICKS = 6
 _MOST_MARKERS = 25
 _LONGEST_CAUSE = 46  # characters in a legend's entry

@@ -33,7 +33,8 @@ def score_gradient(call: Call, right: RightAnswer, gradient: Array, tol: float) 
         columns["start_gradient_error"] = target.error(by_start)
     columns["gradient_error"] = max(error for error, _ in parts.values())
     columns["error_floor"] = max(floor for _, floor in parts.values())
-    score = held_to_limit(columns, tol, parts)
+    worst_first = dict(sorted(parts.items(), key=lambda part: -part[1][0]))
+    score = held_to_limit(columns, tol, worst_first)
     missing = _missing_parameter(sampled, right, gradient)
     if not missing:
         return score

@@ -120,6 +120,7 @@ class ScriptTask(NamedTuple):
         """The columns that say what was measured, with a key that covers all the settings."""
         cell = self.cell
         call = cell.problem.call
+        has_fixed_steps = cell.is_own_call and not call.tolerances
         columns: dict[str, Any] = {
             "problem": cell.problem.name,
             "backend": cell.backend.name,
@@ -127,7 +128,7 @@ class ScriptTask(NamedTuple):
             "device": cell.device,
             "dtype": cell.dtype,
             "tol": cell.tol,
-            "atol": cell.settings().atol,
+            "atol": None if has_fixed_steps else cell.settings().atol,
             "batch": 1,
             "parameters": call.parameter_count,
             "kind": "solver",
