@@ -137,6 +137,8 @@ class ScriptPlan:
             return f"{ref.spelling} once for the whole batch, with jax.vmap around the field"
         if call.batching == "axis" and call.framework == "jax" and ref.own_steps:
             return f"{ref.spelling} for each member, under jax.vmap"
+        if call.flags.get("grad_enabled") and not call.mode:  # a backend's solve keeps no graph
+            return f"{ref.spelling} under torch.no_grad()"
         return ref.spelling
 
 

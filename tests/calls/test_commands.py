@@ -85,8 +85,13 @@ def test_a_script_is_tracked_and_bisected(project):
     assert done.returncode == 0, done.stdout
     done = command("bisect", "HEAD~3", "HEAD", *words, cwd=project)
     assert culprit[:7] in done.stdout, done.stderr
-    done = command("track", *words, "--records", "../records", cwd=project)
-    assert done.returncode == 0, done.stderr
+    for head in ("HEAD~2", "HEAD~1"):
+        done = command("track", "../records", *words, "--head", head, cwd=project)
+        assert done.returncode == 0, done.stderr
+    command("history", "../records", "--out", "../trends", cwd=project)
+    history = pd.read_csv(project.parent / "trends" / "history.csv")
+    assert set(history["backend"]) == {"yours"}
+    assert "rate_evaluations" in history["stepped"].iloc[-1]
 
 
 @pytest.mark.slow

@@ -226,3 +226,23 @@ def test_of_two_blocks_the_first_is_taken_and_call_goes_on_to_the_next_step():
     first, third = (taken_from(program, number)[0] for number in (1, 3))
     assert first.start[0].value.tolist() == [1, 1]
     assert third.start[0].value.tolist() == [2, 2]
+
+
+def test_a_controller_that_wraps_another_has_its_tolerances():
+    class Logged(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def __getattr__(self, name):
+            is_passed_on = name in ("init", "adapt_step_size", "merge_states")
+            return getattr(self.inner, name) if is_passed_on else super().__getattr__(name)
+
+    def program():
+        term = torchode.ODETerm(Linear())
+        controller = Logged(torchode.IntegralController(atol=0.5, rtol=0.25, term=term))
+        problem = torchode.InitialValueProblem(torch.ones(1, 2).double(), t_eval=TIMES[None])
+        torchode.AutoDiffAdjoint(torchode.Tsit5(term), controller).solve(problem)
+
+    call, _ = taken_from(program)
+    assert call.tolerances == (0.25, 0.5)

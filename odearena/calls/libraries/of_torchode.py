@@ -27,6 +27,12 @@ class TorchodeCall(TorchLibraryCall):
         return getattr(solver, "forward_adjoint", None) or getattr(solver, "forward_loop", solver)
 
     @property
+    def _controller(self) -> Any:
+        """The controller that has the tolerances, which a user's own may wrap, or else None."""
+        parts = self._stepping.step_size_controller.modules()
+        return next((part for part in parts if hasattr(part, "rtol")), None)
+
+    @property
     def _term(self) -> Any:
         if self.entry.startswith("AutoDiff"):
             return self.arguments["term"] or self._stepping.step_method.term
@@ -47,7 +53,7 @@ class TorchodeCall(TorchLibraryCall):
 
     @contextmanager
     def _tightened(self, factor: float) -> Iterator[None]:
-        controller = self._stepping.step_size_controller
+        controller = self._controller
         tolerances = self.tolerances()
         if factor == 1 or tolerances is None:
             yield
@@ -74,8 +80,8 @@ class TorchodeCall(TorchLibraryCall):
         return problem.t_start, saved
 
     def tolerances(self) -> tuple[Any, Any] | None:
-        controller = self._stepping.step_size_controller
-        return (controller.rtol, controller.atol) if hasattr(controller, "rtol") else None
+        controller = self._controller
+        return None if controller is None else (controller.rtol, controller.atol)
 
     def method(self) -> str:
         stepper = type(self._stepping.step_method).__name__

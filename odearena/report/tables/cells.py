@@ -66,7 +66,7 @@ def with_interval(found: Ratio, unit: str = "") -> str:
     value, low, high = found.values
     if not found.margin:
         return Number("1", 1.0)
-    show = "{:.2f}".format if value < 2 else times
+    show = "{:.2f}".format if 0.1 <= value < 2 else times
     return Number(f"{show(value)}{unit} ({show(low)}–{show(high)})", value)
 
 
