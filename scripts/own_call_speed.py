@@ -6,6 +6,7 @@ Exits with 1 if a row takes over 1.15 times as long. Arguments name the librarie
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from turns import until_clear
@@ -26,10 +27,10 @@ def in_jax(library: str) -> Step:
     import jax.numpy as jnp
     from jax.experimental.ode import odeint
 
-    def rate(t, y, weights):
+    def rate(t: Any, y: Any, weights: Any) -> Any:
         return jnp.tanh(y @ weights[0]) @ weights[1]
 
-    def path(start, weights):
+    def path(start: Any, weights: Any) -> Any:
         if library == "jax-odeint":
             return odeint(
                 lambda y, t, w: rate(t, y, w), start, TIMES, weights, rtol=1e-4, atol=1e-6
@@ -41,7 +42,7 @@ def in_jax(library: str) -> Step:
 
     @jax.jit
     @jax.value_and_grad
-    def step(weights, starts):
+    def step(weights: Any, starts: Any) -> Any:
         return jnp.mean(jax.vmap(path, (0, None))(starts, weights) ** 2)
 
     first, second = jax.random.normal(jax.random.key(0), (2, 2, 32))
@@ -56,13 +57,13 @@ def in_torch(library: str) -> Step:
     import torchode
     from torch import nn
 
-    class Field(nn.Sequential):
-        def forward(self, t, y):
-            return super().forward(y)
-
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    field = Field(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 2))
+    net = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 2))
+
+    def field(t: Any, y: Any) -> Any:
+        return net(y)
+
     times = torch.tensor(TIMES)
     starts = torch.tensor(STARTS)
     term = torchode.ODETerm(field)
@@ -75,7 +76,7 @@ def in_torch(library: str) -> Step:
             path = solver.solve(problem).ys
         else:
             path = torchdiffeq.odeint(field, starts, times, rtol=1e-4, atol=1e-6)
-        field.zero_grad()
+        net.zero_grad()
         path.square().mean().backward()
 
     return step
@@ -84,7 +85,7 @@ def in_torch(library: str) -> Step:
 def in_scipy(library: str) -> Step:
     from scipy import integrate
 
-    def rate(t, y):
+    def rate(t: float, y: Any) -> list[float]:
         return [y[1], -0.2 * y[1] - 5 * np.sin(y[0])]
 
     if library == "scipy-odeint":
@@ -109,7 +110,7 @@ def ratio_of(library: str) -> float:
     cell = ScriptCell(script, OwnCall.of_script(script), "cpu", call.dtype, script.tolerances[0])
     prepare(cell)
     timed_call = built(cell).timed_call("gradient" if call.mode else "solve")
-    calls = [partial(timed_call, call.point), make()]
+    calls: list[Step] = [partial(timed_call, call.point), make()]
     for compiling in calls:
         compiling()
     times = until_clear(calls, seconds=2, limit=LIMIT)

@@ -11,6 +11,11 @@ from odearena.calls.libraries.contract import LibraryCall
 from odearena.calls.names import names_of
 from odearena.calls.snapshot import snapshot_of
 
+TWICE = (
+    "The script differentiates this call twice, and only its first derivative is measured. Not "
+    "every backend gives a second."
+)
+
 
 class Arguments(NamedTuple):
     """A call's arguments as they were before it was made.

@@ -101,9 +101,10 @@ def _lines(rivals: ScriptRivals) -> Iterator[AnswerLine]:
     yield AnswerLine("Yours", f"{time}{description}.")
 
     library = _LIBRARIES.get(about["library"], about["library"])
-    scopes = {f"Within {library}": rivals.within_library}
+    scopes = {f"Within {library}": rivals.within_library(rivals.accurate)}
     if about["framework"] != "numpy":
-        scopes[f"Within {_FRAMEWORKS[about['framework']]}"] = rivals.within_framework
+        framework = _FRAMEWORKS[about["framework"]]
+        scopes[f"Within {framework}"] = rivals.within_framework(rivals.accurate)
     scopes["Fastest of all"] = rivals.accurate
     named: list[Row] = []
     for label, rows in scopes.items() if rivals.others and measured(rivals.rows) else ():

@@ -1,6 +1,6 @@
 """The rows of a script that compete with its own call. docs/scripts.md gives the rules."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from odearena.report.evidence import Evidence, Row, grouped, having
@@ -29,32 +29,39 @@ class ScriptRivals:
         self.measure: str = rows[0]["measure"]
         self.yours = next(iter(having(rows, backend=YOURS)), None)
         self.others = [row for row in rows if row is not self.yours]
+        self._target = target
         right = having(self.others, status="ok")
-        within = [row for row in right if shown_error(row) <= (target or self._allowed_error(row))]
+        within = [row for row in right if shown_error(row) <= self.allowed_error(row)]
         best_of_each = [fastest_first(alike)[0] for alike in grouped(within, "backend")]
         self.accurate = fastest_first(best_of_each)
 
-    def _allowed_error(self, row: Row) -> float:
+    def allowed_error(self, row: Row) -> float:
+        """The largest error with which that row could take the place of the script's call."""
+        if self._target:
+            return self._target
         yours = self.yours
         least = max(_ROUNDING[row["dtype"]], row["error_floor"] or 0)
         if yours is None or yours["status"] != "ok":
             return float(max(_AS_ASKED * row["tol"], least))
         return float(max(_ABOUT_AS_ACCURATE * shown_error(yours), yours["tol"], least))
 
-    @property
-    def within_library(self) -> list[Row]:
+    def within_library(self, rows: list[Row]) -> list[Row]:
         libraries = self.about["libraries"]
-        return [row for row in self.accurate if libraries[row["backend"]] == self.about["library"]]
+        return [row for row in rows if libraries[row["backend"]] == self.about["library"]]
+
+    def within_framework(self, rows: list[Row]) -> list[Row]:
+        return having(rows, framework=self.about["framework"])
 
     @property
-    def within_framework(self) -> list[Row]:
-        return having(self.accurate, framework=self.about["framework"])
+    def scopes(self) -> list[Callable[[list[Row]], list[Row]]]:
+        """Each keeps the rows that one line of the answer chooses from."""
+        return [self.within_library, self.within_framework, list]
 
     @property
     def leaders(self) -> list[Row]:
         """The distinct rows that the answer names."""
-        scopes = (self.within_library, self.within_framework, self.accurate)
-        return list({rows[0]["key"]: rows[0] for rows in scopes if rows}.values())
+        best = [row for within in self.scopes for row in within(self.accurate)[:1]]
+        return list({row["key"]: row for row in best}.values())
 
 
 def script_rivals_in(evidence: Evidence) -> Iterator[ScriptRivals]:

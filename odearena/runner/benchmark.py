@@ -54,10 +54,11 @@ def run_benchmark(
         notes = _notes_on_machine(plan, executor)
         for note in notes:
             tell(f"note: {note}")
-        works = works_of(tasks, installed)
+        spares = [task for script_plan in plan.scripts for task in script_plan.spare_tasks()]
+        works = works_of([*tasks, *spares], installed)
         about |= {"notes": notes, "cut_short": None}
-        opened = _open_run(output, about, works, options, executor)
-        schedule = RunSchedule(tasks, works, options, opened, output)
+        opened = _open_run(output, about, works, len(tasks), options, executor)
+        schedule = RunSchedule(tasks, spares, works, options, opened, output)
         try:
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
@@ -113,6 +114,7 @@ def _open_run(
     output: Output,
     about: dict[str, Any],
     works: Mapping[str, str],
+    planned_rows: int,
     options: RunOptions,
     executor: Executor,
 ) -> Run:
@@ -125,7 +127,7 @@ def _open_run(
     )
     measurements = run.measurements.values()
     done = sum(len(measurement.planned) for measurement in measurements)
-    tell(f"{done} of {len(works) * options.repeats} measurements are done already")
+    tell(f"{done} of {planned_rows * options.repeats} measurements are done already")
     if set_aside:
         tell(f"{set_aside} row(s) of other content, settings or code moved to {run.folder}/stale")
     outcomes = (outcome for measurement in measurements for outcome in measurement.outcomes)

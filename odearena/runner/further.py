@@ -10,6 +10,7 @@ from odearena.report.ranking import fastest_first, ratio, unresolved
 from odearena.report.rivals import ONCE, Rivals, rivals_in
 from odearena.report.script_rivals import ScriptRivals, script_rivals_in
 from odearena.report.tables.comparison import ranked_together
+from odearena.runner.tighter import tighter_keys
 from odearena.stats.noise import FEWEST_PAIRS
 from odearena.store.run import Run
 
@@ -64,6 +65,9 @@ def next_set(run: Run, tasks: dict[str, AnyTask], seconds: float) -> dict[str, i
     if seconds <= 0:
         return {}
     evidence = gathered([run])
+    for rivals_of_script in script_rivals_in(evidence):
+        if keys := _tighter_set(rivals_of_script, tasks, seconds):
+            return dict.fromkeys(keys, 0)
     rows = {row["key"]: row for row in evidence.rows}
     first_keys: dict[str, str] = {}  # by the process
     for key, task in tasks.items():
@@ -88,6 +92,17 @@ def next_set(run: Run, tasks: dict[str, AnyTask], seconds: float) -> dict[str, i
         compared = {row["key"] for pair in chosen for row in pair.rows}
         return {key: 1 if key in compared else 0 for key in keys}
     return dict(zip(keys, stages_of([tasks[key] for key in keys]), strict=True))
+
+
+def _tighter_set(rivals: ScriptRivals, tasks: Mapping[str, AnyTask], seconds: float) -> list[str]:
+    """Returns the keys of a script's own call and of tighter rows to take turns with it, if any."""
+    if rivals.yours is None:
+        return []
+    chosen = {rivals.yours["key"]: rivals.yours}
+    for row, key in tighter_keys(rivals, tasks):
+        if _seconds_for([*(chosen | {key: row}).values()]) <= seconds:
+            chosen[key] = row
+    return list(chosen) if len(chosen) > 1 else []
 
 
 def _open_pairs(rivals: Rivals) -> Iterator[_OpenPair]:

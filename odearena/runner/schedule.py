@@ -32,11 +32,15 @@ _NO_SCORE = ("failed", "unscored")
 
 
 class RunSchedule:
-    """Measures the tasks that the run still lacks. `works` is what `works_of` returns for them."""
+    """Measures the tasks that the run still lacks. Only a further set takes any of the `spares`.
+
+    `works` is what `works_of` returns for the tasks and then the spares.
+    """
 
     def __init__(
         self,
         tasks: Sequence[AnyTask],
+        spares: Sequence[AnyTask],
         works: Mapping[str, str],
         options: RunOptions,
         run: Run,
@@ -47,7 +51,8 @@ class RunSchedule:
         self._options = options
         self._run = run
         self._output = output
-        self._keys = dict(zip(map(_label, tasks), works, strict=True))
+        self._by_key = dict(zip(works, [*tasks, *spares], strict=True))
+        self._keys = {_label(task): key for key, task in self._by_key.items()}
         self._orders = {key: order for order, key in enumerate(works)}
 
         self._first_of_process: dict[str, AnyTask] = {}
@@ -97,14 +102,13 @@ class RunSchedule:
 
         The budget is in seconds for the whole run, so a resumed run has only what is left of it.
         """
-        tasks_by_key = dict(zip(self._works, self._tasks, strict=True))
         while True:
             spent = self._run.about.get("further_s", 0)
-            stages = next_set(self._run, tasks_by_key, budget - spent)
+            stages = next_set(self._run, self._by_key, budget - spent)
             if not stages:
                 return
             began = time.monotonic()
-            tasks = [tasks_by_key[key] for key in stages]
+            tasks = [self._by_key[key] for key in stages]
             backends = ", ".join(dict.fromkeys(task.cell.backend.name for task in tasks))
             self.progress.tell(
                 f"{tasks[0].cell.problem.name}: a further set for {backends} "

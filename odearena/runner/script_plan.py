@@ -22,6 +22,8 @@ from odearena.store.variables import added_flags
 _BUDGET_S = 45.0
 # From this many steps for stability on, an implicit method may win.
 _MAY_BE_STIFF = 300
+_TIGHTER_BY = (10, 100, 1000)
+_FINEST = {"float32": FINEST_FLOAT32, "float64": 1e-13}
 _MOST_IN_FORWARD_MODE = 12  # entries of p
 _MOST_MEMBERS_IN_A_LOOP = 32
 _MOST_STATES_IN_A_LOOP = 200
@@ -79,6 +81,16 @@ class ScriptPlan:
                 for cell in self._cells_of(ref):
                     on_threads = replace(cell, threads=threads, is_variant=number > 0)
                     yield from (ScriptTask(on_threads, measure) for measure in self._measures)
+
+    def spare_tasks(self) -> Iterator[ScriptTask]:
+        """The backends at tighter tolerances, for `tighter_keys` to choose from."""
+        if "tols" in self._options.overrides():
+            return
+        for cell, measure in self.tasks():
+            for factor in () if cell.is_own_call else _TIGHTER_BY:
+                tol = float(f"{cell.tol / factor:.6g}")
+                if tol >= _FINEST[cell.dtype]:
+                    yield ScriptTask(replace(cell, tol=tol), measure)
 
     def _cells_of(self, ref: BackendRef) -> Iterator[ScriptCell]:
         options = self._options

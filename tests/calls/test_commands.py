@@ -141,3 +141,31 @@ def test_the_manuals_example_in_python(tmp_path, monkeypatch):
     (gradient,) = names["script"].gradient.values()
     assert gradient == pytest.approx(-np.exp(-2), rel=1e-5)
     assert names["rows"]["status"].tolist() == ["ok", "ok"]
+
+
+CARELESS = """
+import numpy as np
+from odearena import Backend, Solver
+
+def build(model, experiment, settings):
+    t = experiment.times
+    exact = np.column_stack([np.cos(2 * t), -2 * np.sin(2 * t)])
+    return Solver(outputs=lambda p: exact * (1 + 30 * settings.rtol), loss_and_gradient=None)
+
+BACKENDS = [Backend(name="careless", build=build)]
+"""
+
+
+def test_a_fast_backend_gets_the_tolerance_at_which_it_is_as_accurate(project, monkeypatch):
+    monkeypatch.setattr("odearena.runner.tighter._HEAD_START", 0)
+    monkeypatch.setattr("odearena.runner.further._open_with_yours", lambda _: [])
+    (project / "careless.py").write_text(CARELESS)
+    words = ["run", "--script", "src/run.py", "-b", "careless.py", "--time-budget", "1e3"]
+    done = command(*words, "--out", "../out", cwd=project)
+    rows = rows_of(project.parent / "out")
+    assert rows.loc["careless", "tol"].tolist() == [1e-8, 1e-10]
+    assert rows.loc["careless", "solution_error"].tolist() == pytest.approx([3e-7, 3e-9], rel=0.05)
+    assert re.search(r"Fastest of all: careless .*error 3e-09", done.stdout)
+    again = command(*words, "--out", "../out", "--resume", cwd=project)
+    assert "2 of 2 measurements are done" in again.stderr
+    assert rows_of(project.parent / "out")["median_s"].equals(rows["median_s"])

@@ -284,3 +284,16 @@ def test_the_scripts_own_call_is_made_again_with_any_of_diffraxs_parts(solver, o
     script, _ = script_of(lambda: jax.jit(jax.grad(loss))(K))
     assert script.right.gradient == pytest.approx([-2 * np.exp(-2 * K)])
     assert error_of(script) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("derivative", [jax.grad, jax.hessian])
+def test_a_second_derivative_is_noted(derivative):
+    def loss(k):
+        adjoint = diffrax.DirectAdjoint()
+        return in_diffrax(lambda t, y, k: -k * y, 1.0, k, adjoint=adjoint).ys.sum()
+
+    call, value = taken_from(lambda: jax.jit(derivative(loss))(K))
+    is_twice = derivative is jax.hessian
+    assert value == pytest.approx((4 if is_twice else -2) * np.exp(-2 * K), rel=1e-5)
+    assert any("twice" in note for note in call.notes) == is_twice

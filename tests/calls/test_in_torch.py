@@ -246,3 +246,14 @@ def test_a_controller_that_wraps_another_has_its_tolerances():
 
     call, _ = taken_from(program)
     assert call.tolerances == (0.25, 0.5)
+
+
+@pytest.mark.parametrize("is_twice", [False, True])
+def test_a_second_derivative_is_noted(is_twice):
+    def program():
+        start = torch.ones(1, 2, dtype=torch.float64, requires_grad=True)
+        loss = cubes(torchdiffeq.odeint(Linear(), start, TIMES))
+        torch.autograd.grad(loss, start, create_graph=is_twice)
+
+    call, _ = taken_from(program)
+    assert any("twice" in note for note in call.notes) == is_twice

@@ -6,7 +6,7 @@ is added to what the script goes on with.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +19,13 @@ from numpy.typing import NDArray
 from odearena.calls.call import Call, Leaf, Mode, shared_times
 from odearena.calls.libraries.contract import JaxLibraryCall
 from odearena.calls.recorder import Recorder, users_place
-from odearena.calls.taking import Arguments, arguments_of, scalar_tolerances, seeded_cotangent
+from odearena.calls.taking import (
+    TWICE,
+    Arguments,
+    arguments_of,
+    scalar_tolerances,
+    seeded_cotangent,
+)
 
 _NOT_JITTED = "The script makes this call outside jax.jit, and yours is timed inside it."
 _FORWARD = "The script differentiates in forward mode, so random weights stand in for its loss."
@@ -50,6 +56,7 @@ class _Site:
         kinds: What each slot held.
         is_plain: Whether the script's own result is the states that are reported.
         perturbed: For each slot and then each part of the start, whether it has a tangent.
+        later_notes: What JAX's further transformations of the call have shown.
     """
 
     recorder: Recorder
@@ -63,6 +70,7 @@ class _Site:
     device: str = "cpu"
     flags: dict[str, Any] | None = None
     perturbed: Sequence[bool] = ()
+    later_notes: set[str] = field(default_factory=set)
 
 
 def tapped(library: JaxLibraryCall, solve: Callable[[], Any], recorder: Recorder) -> Any:
@@ -175,10 +183,26 @@ def _tap(site: _Site, watched: list[Any], numbers: _Numbers) -> list[Any]:
             lambda slopes: slopes, [slopes[k] for k in moving], forwards, in_reverse
         )
         by_place = dict(zip(moving, moved, strict=True))
+        watched = _noting_second_derivative(site, watched)
         return watched, [by_place.get(k, slope) for k, slope in enumerate(slopes)]
 
     tap.defjvp(tangent, symbolic_zeros=True)
     return tap(watched, numbers)
+
+
+def _noting_second_derivative(site: _Site, values: list[Any]) -> list[Any]:
+    """The identity on the results of a derivative, which only a second one differentiates."""
+
+    @jax.custom_jvp
+    def identity(values: list[Any]) -> list[Any]:
+        return values
+
+    def tangent(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+        site.later_notes.add(TWICE)
+        return primals[0], tangents[0]
+
+    identity.defjvp(tangent)
+    return identity(values)
 
 
 def _tied(values: list[Any], report: Callable[..., None], *arguments: Any) -> list[Any]:
@@ -295,7 +319,7 @@ def _call(site: _Site, numbers: _Numbers, mode: Mode, cotangents: dict[int, Any]
         tolerances=scalar_tolerances(numbers.tolerances),
         device=site.device,
         flags=site.flags or {},
-        notes=tuple(notes),
+        notes=(*notes, *site.later_notes),
     )
 
 

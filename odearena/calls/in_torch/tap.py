@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from odearena.calls.call import Call, Leaf, shared_times
 from odearena.calls.libraries.contract import TorchLibraryCall
 from odearena.calls.recorder import Recorder, users_place
-from odearena.calls.taking import arguments_of, scalar_tolerances
+from odearena.calls.taking import TWICE, arguments_of, scalar_tolerances
 
 _ORDER = itertools.count()
 
@@ -26,6 +26,7 @@ class _Watched:
     make: Callable[[], Call]
     order: int = field(default_factory=lambda: next(_ORDER))
     cotangents: dict[int, NDArray[Any]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     def differentiated(self) -> Call:
         call = self.make()
@@ -33,7 +34,7 @@ class _Watched:
             self.cotangents.get(number, np.zeros_like(part))
             for number, part in enumerate(call.states)
         ]
-        return replace(call, mode="reverse", cotangent=tuple(cotangent))
+        return replace(call, mode="reverse", cotangent=tuple(cotangent), notes=self.notes)
 
 
 # The calls that the backward pass in hand has reached. It meets the last call first.
@@ -130,6 +131,8 @@ def _arrived(
         engine.queue_callback(partial(_after_backward, recorder))
     if not watched.cotangents:
         _reached.append(watched)
+    if torch.is_grad_enabled():  # as it is in a backward pass only with create_graph
+        watched.notes = (TWICE,)
     watched.cotangents[number] = _numbers(cotangent.movedim(time_axis, 0))
 
 
