@@ -25,7 +25,9 @@ def in_jax(library: str) -> Step:
     import diffrax
     import jax
     import jax.numpy as jnp
-    from jax.experimental.ode import odeint
+    from jax.experimental import ode
+
+    odeint: Any = ode.odeint
 
     def rate(t: Any, y: Any, weights: Any) -> Any:
         return jnp.tanh(y @ weights[0]) @ weights[1]
@@ -36,7 +38,7 @@ def in_jax(library: str) -> Step:
                 lambda y, t, w: rate(t, y, w), start, TIMES, weights, rtol=1e-4, atol=1e-6
             )
         steps = diffrax.PIDController(rtol=1e-4, atol=1e-6)
-        options = {"saveat": diffrax.SaveAt(ts=TIMES), "stepsize_controller": steps}
+        options = {"saveat": diffrax.SaveAt(ts=jnp.asarray(TIMES)), "stepsize_controller": steps}
         term = diffrax.ODETerm(rate)
         return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 5, None, start, weights, **options).ys
 
@@ -48,7 +50,7 @@ def in_jax(library: str) -> Step:
     first, second = jax.random.normal(jax.random.key(0), (2, 2, 32))
     weights = (first, 0.1 * second.T)
     starts = jnp.asarray(STARTS)
-    return lambda: jax.block_until_ready(step(weights, starts))
+    return lambda: step(weights, starts)[0].block_until_ready()
 
 
 def in_torch(library: str) -> Step:

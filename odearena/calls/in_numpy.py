@@ -1,6 +1,7 @@
 """Capturing a call of SciPy, and making it again. Such a call is never differentiated."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -129,7 +130,11 @@ class _NumpyField(Float64Field):
     def traced(self, t: Traced, parts: list[Traced], slots: dict[int, Traced]) -> list[Any]:
         from odearena.readers.tracing.plain import trace_plain  # which no timed worker needs
 
-        return [trace_plain(lambda t, y: self._field(t, [y])[0], [t, *parts])]
+        return [trace_plain(partial(_only_rate, self._field), [t, *parts])]
+
+
+def _only_rate(field: Field, t: Traced, y: Traced) -> Any:
+    return field(t, [y])[0]
 
 
 def own_rates(call: Call, t: float, y: Array) -> list[Any]:

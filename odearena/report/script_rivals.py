@@ -55,6 +55,8 @@ class ScriptRivals:
     @property
     def scopes(self) -> list[Callable[[list[Row]], list[Row]]]:
         """Each keeps the rows that one line of the answer chooses from."""
+        if self.about["framework"] == "numpy":  # whose libraries share no function
+            return [self.within_library, list]
         return [self.within_library, self.within_framework, list]
 
     @property

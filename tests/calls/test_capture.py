@@ -137,7 +137,7 @@ EXPECTED = json.loads((CASES / "scripts" / "expected.json").read_text())
 @pytest.mark.parametrize(
     "name",
     [
-        name if name == "torch_flow.py" else pytest.param(name, marks=pytest.mark.slow)
+        name if name == "scipy_crane.py" else pytest.param(name, marks=pytest.mark.slow)
         for name in EXPECTED
     ],
 )

@@ -1,5 +1,7 @@
 """Calls of SciPy, which are measured as solves."""
 
+import math
+
 import numpy as np
 import pytest
 from captured_here import error_of, script_of, taken_from
@@ -10,14 +12,22 @@ def swing(y, t, rate):
     return [y[1], -(rate**2) * y[0]]
 
 
+class Swing:
+    def rate(self, t, y, stiffness):
+        rates = np.zeros(2)
+        rates[0] = y[1] * (math.cos(t) ** 2 + math.sin(t) ** 2)
+        rates[1] = -stiffness["k"] * y[0]
+        return rates
+
+
 @pytest.mark.parametrize(
     "program",
     [
         lambda: integrate.odeint(swing, [1, 0], np.linspace(0, 3, 7), args=(2.0,)),
         lambda: integrate.odeint(swing, [1, 0], [0, -1, -1, -3], args=(2.0,), full_output=True),
-        lambda: integrate.solve_ivp(lambda t, y: swing(y, t, 2.0), [0, 3], [1, 0], rtol=1e-6),
+        lambda: integrate.solve_ivp(Swing().rate, [0, 3], [1, 0], args=({"k": 4},), rtol=1e-6),
         lambda: integrate.solve_ivp(
-            lambda t, y, rate: np.vstack(swing(y, t, rate)),
+            lambda t, y, rate: swing(y, t, rate),
             (0, 3),
             np.array([1.0, 0]),
             "DOP853",

@@ -1,14 +1,31 @@
 """SciPy's `solve_ivp` and `odeint`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from odearena.base.errors import SolverError, UnsupportedError
 from odearena.calls.libraries.contract import NO_EVENTS, Field, LibraryCall
+from odearena.model.xp import Traced, as_operand
 
 _ODEINT_TOLERANCE = 1.49012e-8  # which it takes for both when it is given none
+
+
+# A field is a partial of one of these, since a trace copies the user's code from a partial, and
+# does not look into odearena's own closures.
+def _time_first(function: Any, args: Any, t: Any, parts: Sequence[Any]) -> list[Any]:
+    return [function(t, parts[0], *args)]
+
+
+def _state_first(function: Any, args: Any, t: Any, parts: Sequence[Any]) -> list[Any]:
+    return [function(parts[0], t, *args)]
+
+
+def _on_column(function: Any, args: Any, t: Any, parts: Sequence[Any]) -> list[Any]:
+    rates = function(t, parts[0][:, None], *args)
+    return [np.ravel(as_operand(rates) if isinstance(parts[0], Traced) else rates)]
 
 
 class _ScipyCall(LibraryCall):
@@ -35,9 +52,7 @@ class SolveIvpCall(_ScipyCall):
         function = self.arguments["fun"]
         args = self.arguments["args"]
         args = () if args is None else tuple(args)
-        if self.arguments["vectorized"]:
-            return lambda t, parts: [np.ravel(function(t, parts[0][:, None], *args))]
-        return lambda t, parts: [function(t, parts[0], *args)]
+        return partial(_on_column if self.arguments["vectorized"] else _time_first, function, args)
 
     def solve(self, start: Sequence[Any], tighter_by: float = 1.0) -> Any:
         arguments = self.arguments | {"y0": start[0]}
@@ -76,11 +91,8 @@ class ScipyOdeintCall(_ScipyCall):
     entries = ("odeint",)
 
     def field(self) -> Field:
-        function = self.arguments["func"]
-        args = self.arguments["args"]
-        if self.arguments["tfirst"]:
-            return lambda t, parts: [function(t, parts[0], *args)]
-        return lambda t, parts: [function(parts[0], t, *args)]
+        order = _time_first if self.arguments["tfirst"] else _state_first
+        return partial(order, self.arguments["func"], self.arguments["args"])
 
     def solve(self, start: Sequence[Any], tighter_by: float = 1.0) -> Any:
         arguments = self.arguments | {"y0": start[0]}
