@@ -16,7 +16,7 @@ from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
 from odearena.report.tables.sweeps import AXES
 from odearena.stats.ratios import EQUAL_WITHIN
-from odearena.store.columns import ERROR_OF
+from odearena.store.columns import ERROR_OF, YOURS
 from odearena.store.run import read_curves
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
@@ -125,7 +125,10 @@ def _draw(
     handles = []
     for own in grouped(rows, "backend"):
         points, name = sorted(own, key=lambda row: row[along]), own[0]["backend"]
-        handles += axes.plot([*map(x, points)], [*map(y, points)], **canvas.look(name, styles))
+        look = canvas.look(name, styles)
+        if name == YOURS:  # a backend that makes the same call would hide it
+            look["markersize"] = 16
+        handles += axes.plot([*map(x, points)], [*map(y, points)], **look)
     if wrong := having(rows, status="inaccurate"):
         handles += axes.plot([*map(x, wrong)], [*map(y, wrong)], label="inaccurate", **_CROSS)
     axes.set(xscale="log", yscale="log", ylim=canvas.decades([*map(y, rows)]))
