@@ -3,18 +3,24 @@
 A mark `<!-- excerpt: NAME ARGUMENTS -->` is followed by what the function of that name gives.
 """
 
+import io
 import re
 from collections.abc import Callable, Iterator
 from math import degrees
 from pathlib import Path
 
 from published import PAGES, RESULTS, by_library, evidence, in_order, rivals, row_of
+from rich.console import Console
+from tutorials import wrapped
 
 from odearena.report.document import Table
 from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, silently_wrong
 from odearena.report.formats.markdown import markdown_table
+from odearena.report.formats.terminal import print_answer
 from odearena.report.ranking import at_target, calls_to_overtake, ratio, shown_error
 from odearena.report.rivals import ONCE, Rivals
+from odearena.report.script_answer import script_answer
+from odearena.report.script_rivals import script_rivals_in
 from odearena.report.summary import summary
 from odearena.report.tables.cells import listing, over_the_fastest, seconds, with_interval
 from odearena.report.tables.sweeps import sweeps
@@ -114,6 +120,15 @@ def at_equal_error() -> Table:
     return Table(cells, ["backend"])
 
 
+def answer_to_script() -> str:
+    """The answer as the command prints it."""
+    (rivals_of_script,) = script_rivals_in(evidence("script"))
+    printed = io.StringIO()
+    print_answer(Console(file=printed, soft_wrap=True), script_answer(rivals_of_script))
+    lines = "\n".join(map(wrapped, printed.getvalue().strip().splitlines()))
+    return f"\n\n```text\n{lines}\n```\n\n"
+
+
 def petab() -> Table:
     found = summary(evidence("petab"))
     assert found
@@ -147,7 +162,7 @@ def robustness() -> Table:
 
 _FUNCTIONS: list[Callable[..., str | Table]] = [
     *(machine, time, against, slower, slower_from_cold, overtakes, parameters, wrong),
-    *(libraries, backends, at_equal_error, petab, coverage, robustness),
+    *(libraries, backends, at_equal_error, answer_to_script, petab, coverage, robustness),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Makes results/ again: the full run, the PEtab problems and the studies. It can be resumed."""
+"""Makes results/ again: the full run, a script, the PEtab problems and the studies. It resumes."""
 
 import argparse
 import os
@@ -36,6 +36,9 @@ def odearena(words: str) -> None:
 def measure(part: str) -> None:
     if part == "full":
         odearena("run --profile full --threads 1 --out full --resume")
+    elif part == "script":
+        shutil.copytree("examples", WORK / "examples", dirs_exist_ok=True)
+        odearena("run --script examples/train.py --out script --resume")
     elif part == "petab":
         collection = Path(os.environ["ODEARENA_PETAB"], "collection")
         remove(WORK / "collection")
@@ -80,7 +83,7 @@ def shrink(run: Run) -> None:
 
 
 if __name__ == "__main__":
-    every = ("full", "petab", "networks")
+    every = ("full", "script", "petab", "networks")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=every, help="make this part alone")
     parser.add_argument("--measured", type=Path, help="with --only, a finished folder to publish")

@@ -25,13 +25,16 @@ from odearena.measures.of_scripts.task import OwnCall, ScriptCell
 def settings_kept():
     """The reference and the rows set their processes up, which here is that of all tests."""
     dtype = torch.get_default_dtype()
+    threads = torch.get_num_threads()
     float32 = jnp.float32
     samplers = dict(vars(jax.random))
     names = ("jax_enable_x64", "jax_default_matmul_precision")
     config = {name: getattr(jax.config, name) for name in names}
     try:
+        torch.set_num_threads(1)  # as in their workers
         yield
     finally:
+        torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
         jnp.float32 = float32
         vars(jax.random).update(samplers)

@@ -101,6 +101,7 @@ class Pair(eqx.Module):
     slow: jax.Array
 
 
+@pytest.mark.slow
 def test_a_tree_backwards_in_time_with_times_and_data_for_each_member():
     ends = np.array([-1.0, -2.0, -0.5])
     gains = np.array([1.0, 2.0, 3.0])

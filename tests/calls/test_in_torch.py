@@ -194,6 +194,7 @@ def test_fixed_steps_give_the_others_the_tolerance_of_their_error():
     assert script.tolerances == (1e-4, 1e-4)
 
 
+@pytest.mark.slow
 def test_torchscript_and_what_cannot_be_pickled_come_along(tmp_path):
     def program():
         layer = torch.jit.script(nn.Linear(2, 2, bias=False, dtype=torch.float64))

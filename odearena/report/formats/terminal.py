@@ -57,7 +57,7 @@ def print_document(document: Document) -> None:
         print_table(out, document.overview)
         out.print()
     for answer in document.answers:
-        _print_answer(out, answer)
+        print_answer(out, answer)
     for note in document.notes:
         out.print(printable(note), style="yellow")
     if document.is_long:
@@ -74,7 +74,7 @@ def print_document(document: Document) -> None:
         out.print(printable(line), style="dim")
 
 
-def _print_answer(out: Console, answer: Answer) -> None:
+def print_answer(out: Console, answer: Answer) -> None:
     whole = Text.assemble((printable(answer.title), "bold"), "\n")
     whole.append(f"{printable(answer.advice)}\n" * bool(answer.advice))
     width = max((len(verdict.label) for verdict in answer.verdicts), default=0) + 4
