@@ -3,7 +3,6 @@
 import importlib
 from contextlib import contextmanager
 from functools import reduce
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -48,7 +47,7 @@ def taken_from(program, number=1, *, x64=True):
     with pytest.MonkeyPatch.context() as patch, settings_kept():
         patch.setattr(Recorder, "_stop", lambda _: None)
         patch.setattr("odearena.calls.recorder.imported", lambda _: {})
-        recorder = Recorder(number, Path(__file__).parent, SimpleNamespace(send=messages.append))
+        recorder = Recorder(number, SimpleNamespace(send=messages.append))
         for library in running._LIBRARIES:
             module = importlib.import_module(library.module)
             for entry in library.entries:

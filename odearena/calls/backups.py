@@ -1,4 +1,4 @@
-"""Puts back the files that a script has overwritten or removed before it was stopped.
+"""Puts back the files that a script has overwritten, moved or removed before it was stopped.
 
 A script that opens its log or saves a checkpoint, and is then stopped at its first step, would
 otherwise leave that in the place of a whole training's results. Files that it adds stay, since they
@@ -42,13 +42,19 @@ class Backups:
             if flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND:
                 self._keep(file)
         elif event == "os.rename":
-            self._keep(arguments[0])
+            self._keep_all(arguments[0])
             self._keep(arguments[1])
         elif event == "os.truncate" or (event == "os.remove" and arguments[1] == -1):
             self._keep(arguments[0])
         elif event == "shutil.rmtree":
-            for file in Path(os.fsdecode(arguments[0])).rglob("*"):
-                self._keep(file)
+            self._keep_all(arguments[0])
+
+    def _keep_all(self, name: Any) -> None:
+        """Keeps a file, or every file within a folder."""
+        path = Path(os.fsdecode(name))
+        is_folder = path.is_dir() and not path.is_symlink()
+        for file in path.rglob("*") if is_folder else [path]:
+            self._keep(file)
 
     def _watch(self, owner: ModuleType | type, name: str, file_of: Callable[..., object]) -> None:
         original = getattr(owner, name)
@@ -109,11 +115,18 @@ def _restore(folder: Path, name: str) -> None:
     restored: dict[str, None] = {}
     for record in records:
         path = Path(json.loads(record.read_text()))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(record.with_suffix(""), path)
-        restored[os.path.relpath(path)] = None
+        copy = record.with_suffix("")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(copy, path)
+            shutil.copystat(copy, path)
+        except OSError as error:  # as when a folder now has its name
+            rescued = shutil.move(copy, Path(tempfile.mkdtemp(prefix="odearena-"), path.name))
+            tell(f"{path} cannot be put back ({error.strerror}), so it is kept as {rescued}")
+        else:
+            restored[os.path.relpath(path)] = None
     if restored:
         files = ", ".join(list(restored)[:_MOST_NAMED])
         if len(restored) > _MOST_NAMED:
             files += f" and {len(restored) - _MOST_NAMED} more"
-        tell(f"{name} overwrote or removed {files}, so odearena has put back what was there")
+        tell(f"{name} overwrote, moved or removed {files}, so odearena has put back what was there")

@@ -83,16 +83,14 @@ def call_in_function(
 ) -> Call:
     """Runs a copy of the function up to the differentiated call of that number."""
     text = ""
-    folder = Path.cwd()
     with suppress(OSError, TypeError):  # as for one that was typed at a prompt
         text = inspect.getsource(function)
-        folder = Path(inspect.getfile(function)).resolve().parent
     try:
-        code = snapshot_of(function, lambda _: False, folder).code
+        code = snapshot_of(function, lambda _: False).code
     except UnsupportedError as error:
         raise InputError(f"{name}: {error}") from None
     paths = tuple(str(Path(entry).absolute()) for entry in sys.path)
-    return _Capture(name, text, number, seconds).call_of(Program((), folder, code, paths))
+    return _Capture(name, text, number, seconds).call_of(Program((), function=code, paths=paths))
 
 
 def _settings_of_jax() -> dict[str, str]:
@@ -184,7 +182,9 @@ class _Capture:
         if self._differentiated >= self._number:
             return "its loss does not depend on the solve that it differentiates"
         if self._differentiated:
-            return f"--call is {self._number}, but it differentiates only {self._differentiated}"
+            return (
+                f"--call is {self._number}, but its last gradient is of call {self._differentiated}"
+            )
         if isinstance(ending, Ended) and ending.solves:
-            return f"--call is {self._number}, but it makes only {ending.solves}"
-        return f"it ended without calling {_SOLVERS}"
+            return f"--call is {self._number}, but its last solve is call {ending.solves}"
+        return f"it ended without calling {_SOLVERS} in its own process"

@@ -24,7 +24,7 @@ def tapped(library: LibraryCall, solve: Callable[[], Any], recorder: Recorder) -
     arguments: Arguments | Exception | None = None
     if recorder.wants_solve:
         try:
-            arguments = arguments_of(library, lambda _: False, recorder.folder)
+            arguments = arguments_of(library, lambda _: False)
         except Exception as error:  # it matters only if this call turns out to be the workload
             arguments = error
     result = solve()
@@ -126,6 +126,10 @@ class _NumpyField(Float64Field):
         # A field may change its argument, or give a buffer that it fills again.
         rate = np.array(self._field(t, [y[0].copy()])[0], float)
         return rate.reshape(y.shape) if rate.size > 1 else np.full(y.shape, rate.item())
+
+    def briefest_feature(self) -> float:
+        library: LibraryCall = restored(self.call.code, [])
+        return library.step_hints().briefest_feature
 
     def traced(self, t: Traced, parts: list[Traced], slots: dict[int, Traced]) -> list[Any]:
         from odearena.readers.tracing.plain import trace_plain  # which no timed worker needs

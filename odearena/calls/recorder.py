@@ -18,6 +18,7 @@ from odearena.readers.tracing.errors import is_users_file
 from odearena.store.imports import imported
 from odearena.store.variables import speed_variables
 
+UNKNOWN_PLACE = "an unknown line"
 _MOST_BYTES = 2e9  # that a call may hold, since every worker gets a copy
 
 
@@ -50,7 +51,7 @@ class Ended(NamedTuple):
 
 
 class Recorder:
-    """`number` says which call is wanted, from 1 on. `folder` holds the user's own modules.
+    """`number` says which call is wanted, from 1 on.
 
     Its methods take a function that makes the Call, since most calls are only counted.
 
@@ -59,8 +60,7 @@ class Recorder:
         has_offered: Whether another call has been sent, in case that cotangent never comes.
     """
 
-    def __init__(self, number: int, folder: Path, parent: Connection) -> None:
-        self.folder = folder
+    def __init__(self, number: int, parent: Connection) -> None:
         self.solves = 0
         self.awaited: object = None
         self.has_offered = False
@@ -155,4 +155,4 @@ def users_place(frames: traceback.StackSummary | None = None) -> str:
     for frame in reversed(traceback.extract_stack() if frames is None else frames):
         if is_users_file(frame.filename):
             return f"line {frame.lineno} of {Path(frame.filename).name}"
-    return "an unknown line"
+    return UNKNOWN_PLACE

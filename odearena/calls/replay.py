@@ -61,6 +61,10 @@ class Float64Field(ABC):
         """The gradient of Σ cotangent × rate by y, and that by the field's parameters."""
         raise UnsupportedError("its framework does not differentiate")
 
+    @abstractmethod
+    def briefest_feature(self) -> float:
+        """The shortest time that the script's own call tells its solver not to step over."""
+
     def used_slots(self) -> set[int]:
         """The places of the slots that the rate may depend on."""
         return set()

@@ -96,9 +96,15 @@ def right_answer(
     """
     call = field.call
     is_implicit = explicit_steps > _STIFF_STEPS and call.state_count <= _MOST_IMPLICIT_STATES
-    ways: list[Callable[[], RightAnswer]] = [
-        lambda: _Ladder(field, members, is_implicit=is_implicit).climbed(patience)
-    ]
+
+    def by_routes() -> RightAnswer:
+        answer = _Ladder(field, members, is_implicit=is_implicit).climbed(patience)
+        may_have_pulses = graph is None or graph.uses_time
+        if not (may_have_pulses and _is_far_from_script(call, answer)):
+            return answer
+        return _Ladder(field, members, is_implicit=is_implicit, with_care=True).climbed(patience)
+
+    ways: list[Callable[[], RightAnswer]] = [by_routes]
     is_small = len(call.point) <= FEW_PARAMETERS and call.times.size <= _MOST_ROWS_FOR_GRAPH
     if graph and is_small:
         is_first = graph.uses_time and call.members == 1
@@ -117,6 +123,13 @@ def right_answer(
     if not answers:
         raise failures[0]
     return min(answers, key=lambda answer: answer.floor)
+
+
+def _is_far_from_script(call: Call, answer: RightAnswer) -> bool:
+    """Whether the two solutions differ as they would if the routes had stepped over a pulse."""
+    error = answer.states.error(call.by_member(call.states)[:, answer.members])
+    rtol = call.tolerances[0] if call.tolerances else 1e-3
+    return error > max(30 * rtol, 10 * answer.states.own_error, 1e-4)
 
 
 def _wanted_error(call: Call) -> float:
@@ -173,14 +186,16 @@ class _ImpatientError(Exception):
 class _Ladder:
     """Takes both routes at ever tighter tolerances, until they agree well enough."""
 
-    def __init__(self, field: Float64Field, members: Indices, *, is_implicit: bool) -> None:
+    def __init__(
+        self, field: Float64Field, members: Indices, *, is_implicit: bool, with_care: bool = False
+    ) -> None:
         self._members = members
         self._call = field.call.of_members(members)
         self._is_implicit = is_implicit
         self._is_network = self._call.parameter_count > FEW_PARAMETERS
         self._deadline = math.inf
         self._groups = [
-            (group, Routes(field.of_members(members[group]), self._tick))
+            (group, Routes(field.of_members(members[group]), self._tick, with_care=with_care))
             for group in _groups(self._call, is_implicit=is_implicit)
         ]
         self._previous: tuple[float, Array] | None = None  # a tolerance, and its gradient

@@ -21,6 +21,7 @@ from odearena.reference.time_limit import Tick
 # weights are many, and all of about one size.
 FEW_PARAMETERS = 50
 _LEAST_STEPS = 200  # of such a model, so that no pulse lies between two evaluations
+_MOST_FORCED_STEPS = 5000
 # The two solutions differ by this share of the state, which balances rounding against curvature.
 _NEARBY = 1e-5
 _FINEST_QUOTIENT = 1e-10  # the tolerance below which the quotient's rounding would set the steps
@@ -28,10 +29,19 @@ _FINEST_QUOTIENT = 1e-10  # the tolerance below which the quotient's rounding wo
 Rate = Callable[[float, Array], Array]
 
 
-class Routes:
-    """`tick` is called at each evaluation, with the share of the solve in hand that is done."""
+def longest_step(span: float, briefest_feature: float) -> float:
+    """The step with which a solve meets that feature, and any pulse that is not very brief."""
+    return min(span / _LEAST_STEPS, max(briefest_feature, span / _MOST_FORCED_STEPS))
 
-    def __init__(self, field: Float64Field, tick: Tick) -> None:
+
+class Routes:
+    """`tick` is called at each evaluation, with the share of the solve in hand that is done.
+
+    A network is dear to evaluate, so its steps are limited only if it is solved `with_care`. Such
+    a solve also meets the brief features that the script's own call tells its solver of.
+    """
+
+    def __init__(self, field: Float64Field, tick: Tick, *, with_care: bool) -> None:
         call = field.call
         self._field = field
         self._call = call
@@ -45,6 +55,8 @@ class Routes:
         self._cotangent = call.by_member(call.cotangent) if call.mode else np.empty(0)
         has_equations = call.parameter_count <= FEW_PARAMETERS
         self._longest_step = self._span / _LEAST_STEPS if has_equations else np.inf
+        if with_care:
+            self._longest_step = longest_step(self._span, field.briefest_feature())
         # What grows from a small seed needs error control while it is small.
         self._floor = 1e-3 if has_equations else 1.0
         self._amplification = 1.0

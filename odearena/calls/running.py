@@ -28,7 +28,7 @@ from odearena.calls.libraries.of_jax_odeint import JaxOdeintCall
 from odearena.calls.libraries.of_scipy import ScipyOdeintCall, SolveIvpCall
 from odearena.calls.libraries.of_torchdiffeq import TorchdiffeqCall
 from odearena.calls.libraries.of_torchode import TorchodeCall
-from odearena.calls.recorder import Recorder, users_place
+from odearena.calls.recorder import UNKNOWN_PLACE, Recorder, users_place
 from odearena.calls.snapshot import restored
 from odearena.execution.connection import Connection
 
@@ -55,12 +55,12 @@ class Program:
     """What to run: the words after `python`, or else a function's snapshot.
 
     Attributes:
-        folder: Where the user's own modules lie.
+        folder: What Python would put first on the script's path.
         names_framework: Whether its text names torch or JAX, which it may import only later.
     """
 
     words: tuple[str, ...]
-    folder: Path
+    folder: Path = Path()
     function: bytes = b""
     paths: tuple[str, ...] = ()
     names_framework: bool = False
@@ -82,7 +82,7 @@ class Program:
 def run_watched(program: Program, number: int, backups: Path, parent: Connection) -> None:
     """The worker's target. It ends its own process, once it has sent what it has found."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the script's handlers must not save anything
-    recorder = Recorder(number, program.folder, parent)
+    recorder = Recorder(number, parent)
     if not program.names_framework:
         recorder.on_solve_taken = threading.Timer(_GRACE_S, _end_if_plain, [recorder]).start
     hooks = ImportHooks()
@@ -104,7 +104,8 @@ def run_watched(program: Program, number: int, backups: Path, parent: Connection
         place = users_place(traceback.extract_tb(error.__traceback__))
         if isinstance(error, SyntaxError) and error.filename:
             place = f"line {error.lineno} of {Path(error.filename).name}"
-        failure = f"it fails on {place}: {one_line(error)}"
+        where = "" if place == UNKNOWN_PLACE else f" on {place}"
+        failure = f"it fails{where}: {one_line(error)}"
     if jax := sys.modules.get("jax"):  # whose programs may still be running
         for array in jax.live_arrays():
             with suppress(RuntimeError):

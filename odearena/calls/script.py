@@ -15,13 +15,15 @@ from odearena.base.terminal import tell
 from odearena.calls.call import Call
 from odearena.calls.capture import call_in_function, call_in_script, name_of
 from odearena.calls.graph import GraphOfCall, graph_of
-from odearena.calls.replay import Float64Field
+from odearena.calls.replay import Float64Field, framework_of
 from odearena.calls.right import RightAnswer, right_answer, sample_of
 from odearena.calls.survey import explicit_steps, surveyed
 from odearena.execution.connection import Connection, report_progress
 from odearena.execution.cores import thread_variables
 from odearena.execution.limits import Limits
 from odearena.execution.worker import Worker, WorkerFailure
+from odearena.execution.worker import call as in_worker
+from odearena.model.arrays import Array
 from odearena.readers.bounded_graph import TooLargeError
 from odearena.readers.tracing.errors import UntraceableError
 from odearena.reference.time_limit import limited_to
@@ -32,6 +34,7 @@ _PATIENCE_S = {False: 30.0, True: 90.0}
 # The tolerances that may stand for fixed steps, by the precision.
 _TIGHTEST = {"float32": 1e-6, "float64": 1e-10}
 _LOOSEST = 1e-3
+_VARIABLES = thread_variables(1) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # of the workers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -162,17 +165,46 @@ def load_script(
     source = program if isinstance(program, str) else ""
     script = Script(name, call, source, number, reference_timeout=reference_timeout)
     tell(f"{name}: captured {call.method} on {call.place}")
-    return _examined(script, of_all_members=of_all_members)
+    return _if_faithful(_examined(script, of_all_members=of_all_members))
+
+
+def _if_faithful(script: Script) -> Script:
+    """Takes the reference away if the copy of the call is not the call that the script made.
+
+    The reference comes from the copy too. So a copy that had lost something would agree with the
+    reference, and the script's own solution would not.
+    """
+    right = script.right
+    if right is None or script.solution_error <= max(10 * script.tolerances[0], 1e-4):
+        return script
+    limits = Limits(script.reference_timeout, None)
+    try:
+        states = in_worker(partial(_states_of_copy, script.call), limits, variables=_VARIABLES)
+    except WorkerFailure:  # which the row of the script's own call will show
+        return script
+    if right.states.error(states[:, right.members]) >= script.solution_error / 10:
+        return script
+    cause = (
+        f"a copy of the call gives another solution than the script's did, by "
+        f"{script.solution_error:.0e}, so the field depends on something that it does not hold, "
+        "such as the global state of an installed package"
+    )
+    return replace(script, right=None, failure=cause)
+
+
+def _states_of_copy(call: Call) -> Array:
+    framework = framework_of(call)
+    framework.apply_flags(call)
+    return np.asarray(framework.own_call(call, 1.0).states(call.point), float)
 
 
 def _examined(script: Script, *, of_all_members: bool) -> Script:
     """Has a worker find out all else. What it had found before any crash or hang is kept."""
-    variables = thread_variables(1) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     limits = Limits(script.reference_timeout + 60, None)
     target = partial(_examine, script, of_all_members)
     report = lambda news: tell(f"{script.name}: {news}")  # noqa: E731
     script = replace(script, right=None)
-    with Worker(target, limits, variables=variables, on_progress=report) as worker:
+    with Worker(target, limits, variables=_VARIABLES, on_progress=report) as worker:
         while script.right is None:
             try:
                 script = worker.receive()
@@ -213,7 +245,7 @@ def _examine(script: Script, of_all_members: bool, parent: Connection) -> None:
 
 def _with_graph(script: Script, field: Float64Field) -> Script:
     try:
-        return replace(script, graph=graph_of(script.name, field))
+        graph = graph_of(script.name, field)
     except (UntraceableError, UnsupportedError) as error:
         return replace(script, kept_out=str(error))
     except TooLargeError as error:
@@ -221,6 +253,8 @@ def _with_graph(script: Script, field: Float64Field) -> Script:
     except Exception as error:  # whatever the user's field raises on traced values
         traceback.print_exception(error)
         return replace(script, kept_out=f"cannot be traced: {one_line(error)}")
+    # The survey has only tried some times, and a pulse may lie between those.
+    return replace(script, graph=graph, call=replace(script.call, uses_time=graph.uses_time))
 
 
 def _cause_of(error: Exception) -> str:

@@ -64,10 +64,10 @@ class StandIn:
     __truediv__ = __rtruediv__ = __pow__ = _refuse
 
 
-def snapshot_of(value: object, is_array: Callable[[object], bool], folder: Path) -> Snapshot:
-    """Pickles the value. The code of modules within `folder` or the current one goes along."""
+def snapshot_of(value: object, is_array: Callable[[object], bool]) -> Snapshot:
+    """Pickles the value. The code and the state of modules that are not installed go along."""
     left_out: dict[int, object] = {}
-    with _own_modules_by_value([folder, Path.cwd()]):
+    with _own_modules_by_value():
         while True:
             stream = io.BytesIO()
             pickler = _Pickler(stream, is_array, left_out)
@@ -123,6 +123,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _from_library, name
         if _is_torchscript(value):
             return _reduced_torchscript(value)
+        if _is_parametrized(value):  # torch refuses it, since pickle cannot name its class
+            return object.__new__, (type(value),), vars(value)
         reduced = super().reducer_override(value)
         is_own_class = isinstance(value, type) and reduced is not NotImplemented
         if is_own_class and reduced[0].__name__ == "_make_skeleton_class":
@@ -157,6 +159,12 @@ def _name_of_sentinel(value: object) -> tuple[str, str] | None:
 def _from_library(module: str, name: str) -> Any:
     __import__(module)
     return getattr(sys.modules[module], name)
+
+
+def _is_parametrized(value: object) -> bool:
+    nn = sys.modules.get("torch.nn")
+    is_module = nn is not None and isinstance(value, nn.Module)
+    return is_module and "parametrizations" in vars(value).get("_modules", ())
 
 
 def _is_torchscript(value: object) -> bool:
@@ -234,13 +242,13 @@ def _fill_class(kind: type, content: tuple[Any, Any, Any]) -> None:
 
 
 @contextmanager
-def _own_modules_by_value(folders: Sequence[Path]) -> Iterator[None]:
+def _own_modules_by_value() -> Iterator[None]:
     """A worker that imported the user's module again would draw its random weights again."""
     already = cloudpickle.list_registry_pickle_by_value()
     modules = [
         module
         for name, module in list(sys.modules.items())
-        if name not in already and _is_own(name, module, folders)
+        if name not in already and _is_own(name, module)
     ]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
@@ -251,14 +259,12 @@ def _own_modules_by_value(folders: Sequence[Path]) -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _is_own(name: str, module: object, folders: Sequence[Path]) -> bool:
+def _is_own(name: str, module: object) -> bool:
     attributes = getattr(module, "__dict__", {})
     file = attributes.get("__file__")
     top = name.partition(".")[0]
     if not isinstance(file, str) or attributes.get("__name__") != name:
         return False
-    if top in _LIBRARIES or top in sys.stdlib_module_names or "site-packages" in file:
+    if top in _LIBRARIES or top in sys.stdlib_module_names:
         return False
-    path = Path(file)
-    is_source = path.suffix == ".py" and not is_installed_copy(path)
-    return is_source and any(map(path.is_relative_to, folders))
+    return file.endswith(".py") and not is_installed_copy(Path(file))

@@ -1,7 +1,6 @@
 """What the three frameworks share in turning a library's arguments into a Call."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,13 +37,11 @@ class Arguments(NamedTuple):
         return ["y0"] if count == 1 else [f"y0_{number}" for number in range(count)]
 
 
-def arguments_of(
-    library: LibraryCall, is_array: Callable[[object], bool], folder: Path
-) -> Arguments:
+def arguments_of(library: LibraryCall, is_array: Callable[[object], bool]) -> Arguments:
     """Takes the start out of the library's arguments, and pickles the rest."""
     library.require_supported()
     start = library.take_start()
-    code, arrays = snapshot_of(library, is_array, folder)
+    code, arrays = snapshot_of(library, is_array)
     return Arguments(code, arrays, names_of(arrays, library.holders()), start)
 
 

@@ -1,6 +1,7 @@
 """The command line's grammar. The flags of `run`, `fit` and `study` come from their Options."""
 
 import argparse
+import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -124,6 +125,8 @@ class _Parser(argparse.ArgumentParser):
             self.is_intermixed = True
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized") and "--script" in sys.argv:
+            message += '; put the script\'s own into its quotes, as in --script "train.py --n 3"'
         raise UsageError(self.prog, message)
 
     def add_flags(self, options: Mapping[str, Option], *, as_text: bool = False) -> None:

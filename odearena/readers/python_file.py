@@ -40,7 +40,10 @@ def _problem_in(
     _users(path, lambda: exec(compile(source, path, "exec"), vars(module)))
     function = getattr(module, "problem", None)
     if not inspect.isfunction(function):
-        raise InputError(f"{path}: should define a function problem(), which returns a dict")
+        raise InputError(
+            f"{path}: should define a function problem(), which returns a dict; to measure a "
+            "script as it stands, give it to --script"
+        )
     known = inspect.signature(function).parameters
     for name in options:
         if name not in known:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from odearena.base.errors import SolverError, UnsupportedError
+from odearena.base.errors import UnsupportedError
 from odearena.calls.right import RightAnswer
 from odearena.measures.of_scripts.objective import CallObjective, TimedCall, built, prepare
 from odearena.measures.of_scripts.scores import score_gradient, score_states
@@ -138,8 +138,6 @@ class ScriptTrial:
         judgement = by_the_limit(score)
         if self._bench.is_further:
             return judgement
-        if self._is_yours:
-            self._require_faithful(objective, right)
         if self._cell.is_own_call and not self._call.tolerances:  # there is none to tighten
             return judgement
         return self._looked_at_again(judgement, score, right, pace)
@@ -178,23 +176,6 @@ class ScriptTrial:
         if not self._is_yours:
             return judgement
         return lasting_error(cell, score, score_at, score.furthest.error, pace) or judgement
-
-    def _require_faithful(self, objective: CallObjective, right: RightAnswer) -> None:
-        """Raises SolverError if the copy of the call is not the call that the script made.
-
-        The reference comes from the copy too. So a copy that had lost something would agree with
-        the reference, and the script's own solution would not.
-        """
-        error = self._cell.problem.solution_error
-        if error <= max(10 * self._tol, 1e-4):
-            return
-        states = objective.timed_call("solve")(self._call.point)[:, right.members]
-        if right.states.error(np.asarray(states, float)) < error / 10:
-            raise SolverError(
-                f"a copy of the call gives another solution than the script's did, by {error:.0e}, "
-                "so the field depends on something that it does not hold, such as the global "
-                "state of an installed package"
-            )
 
     def _record(self, judgement: JudgedScore) -> None:
         self.outcome.status = judgement.status

@@ -86,7 +86,7 @@ def test_what_a_script_overwrites_or_removes_is_put_back(write, tmp_path, capsys
     [
         ("print(1)", 1, "it ended without calling diffrax, JAX's odeint, torchdiffeq"),
         ("x = 1\nx / 0", 1, "it fails on line 2 of my script.py: ZeroDivisionError"),
-        (SOLVE, 3, "--call is 3, but it makes only 1"),
+        (SOLVE, 3, "--call is 3, but its last solve is call 1"),
         # The solve may only have made the data for the training that it does not reach.
         (f"{SOLVE}import no_such_module # torch, backward", 1, "fails on line 4 .*no_such_module"),
         pytest.param("def f(:", 1, "line 1 of my script.py: SyntaxError", marks=pytest.mark.slow),
@@ -147,3 +147,39 @@ def test_check_gives_the_gradient_that_the_script_prints_at_a_tight_tolerance(na
     size = np.linalg.norm([*result["gradient"].values()])
     assert size == pytest.approx(EXPECTED[name].get("gradient_norm", 0), rel=1e-3)
     assert bool(result["kept_out"]) == (name == "torch_images.py")
+
+
+def test_folders_that_a_script_rotates_are_put_back(write, tmp_path):
+    write("the latest", "out/result")
+    write("the one before", "old/result")
+    rotation = """
+import os, shutil
+shutil.rmtree("old")
+os.rename("out", "old")
+os.mkdir("out")
+open("out/result", "w").write("step 0")
+"""
+    call_in_script(write(rotation + SOLVE), 1, 60)
+    assert (tmp_path / "out" / "result").read_text() == "the latest"
+    assert (tmp_path / "old" / "result").read_text() == "the one before"
+
+
+@pytest.mark.parametrize("folder", ["lib", pytest.param("site-packages", marks=pytest.mark.slow)])
+def test_the_state_of_a_module_from_elsewhere_is_kept_or_missed_aloud(write, monkeypatch, folder):
+    write("SETTINGS = {'k': 1}\ndef rate(t, y): return -SETTINGS['k'] * y", f"{folder}/model.py")
+    text = f"""
+        import os, sys
+        from scipy.integrate import solve_ivp
+        sys.path.append(os.path.abspath("../{folder}"))
+        import model
+        model.SETTINGS["k"] = 2
+        solve_ivp(model.rate, (0, 1), [1.0], t_eval=[1], rtol=1e-6)
+        """
+    write(text, "runs/first.py")
+    monkeypatch.chdir("runs")
+    script = odearena.capture("first.py")
+    if folder == "lib":
+        assert script.right.states.value.item() == pytest.approx(np.exp(-2))
+    else:
+        assert script.right is None
+        assert "global state of an installed package" in script.failure

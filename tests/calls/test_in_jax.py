@@ -298,3 +298,41 @@ def test_a_second_derivative_is_noted(derivative):
     is_twice = derivative is jax.hessian
     assert value == pytest.approx((4 if is_twice else -2) * np.exp(-2 * K), rel=1e-5)
     assert any("twice" in note for note in call.notes) == is_twice
+
+
+@pytest.mark.parametrize("number", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_solves_of_a_scan_are_counted_in_their_order(number):
+    def loss(k):
+        end, _ = jax.lax.scan(lambda y, _: (decay(k, y)[-1], None), jnp.ones(1), length=3)
+        return end[0]
+
+    call, _ = taken_from(lambda: jax.jit(jax.grad(loss))(K), number)
+    assert call.flat_start.item() == pytest.approx(np.exp(-2 * K * (number - 1)))
+    assert call.cotangent[0][-1].item() == pytest.approx(np.exp(-2 * K * (3 - number)))
+
+
+@pytest.mark.slow
+def test_a_dense_solution_beside_saved_times_is_noted():
+    def loss(k):
+        saveat = diffrax.SaveAt(t1=True, dense=True)
+        return in_diffrax(lambda t, y, k: -k * y, 1.0, k, saveat=saveat).evaluate(1.0)
+
+    call, _ = taken_from(lambda: jax.jit(jax.grad(loss))(K))
+    assert "random weights stand in" in call.notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hint", ["jumps", "fixed steps"])
+def test_a_networks_reference_meets_the_pulse_that_the_script_meets(hint):
+    def loss(weights):
+        def field(t, y, weights):
+            return jnp.where((t >= 1.24) & (t < 1.26), 100.0, 0) - weights.mean() * y
+
+        steps = diffrax.PIDController(1e-9, 1e-9, jump_ts=jnp.array([1.24, 1.26]))
+        if hint == "fixed steps":
+            steps = diffrax.StepTo(jnp.linspace(0, 2, 2001))
+        return in_diffrax(field, 0.0, weights, stepsize_controller=steps).ys[0]
+
+    script, _ = script_of(lambda: jax.jit(jax.grad(loss))(jnp.full(60, K)))
+    slope = -2 * 0.75 * np.exp(-0.75 * K)  # of a dose of 2, which decays for 0.75 on average
+    assert script.right.gradient.sum() == pytest.approx(slope, rel=1e-3)

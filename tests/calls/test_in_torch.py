@@ -7,8 +7,10 @@ import pytest
 import torch
 import torchdiffeq
 import torchode
-from captured_here import error_of, examined, score_of, script_of, taken_from
+from captured_here import error_of, examined, score_of, script_of, settings_kept, taken_from
 from torch import nn
+
+from odearena.calls.survey import surveyed
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
 TIMES = torch.tensor([0.0, 0.4, 1.0], dtype=torch.float64)
@@ -258,3 +260,44 @@ def test_a_second_derivative_is_noted(is_twice):
 
     call, _ = taken_from(program)
     assert any("twice" in note for note in call.notes) == is_twice
+
+
+def test_parameters_that_act_only_between_the_saved_times_are_found():
+    def program():
+        levels = [nn.Parameter(torch.tensor(0.5, dtype=torch.float64)) for _ in range(3)]
+        times = torch.tensor([0.0, 3.0], dtype=torch.float64)
+        start = torch.ones(1, dtype=torch.float64)
+        states = torchdiffeq.odeint(lambda t, y: levels[min(int(t), 2)] - y, start, times)
+        states[-1].sum().backward()
+
+    call, _ = taken_from(program)
+    with settings_kept():
+        assert [leaf.name for leaf in surveyed(call).call.parameters] == [
+            f"levels[{k}]" for k in range(3)
+        ]
+
+
+@pytest.mark.slow
+def test_a_parametrized_module_comes_along():
+    def program():
+        layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2, False, dtype=torch.float64))
+        start = torch.ones(1, 2, dtype=torch.float64)
+        cubes(torchdiffeq.odeint(lambda t, y: layer(y), start, TIMES, **TIGHT)).backward()
+        exact = torch.stack([start @ torch.matrix_exp(t * layer.weight).T for t in TIMES])
+        return torch.autograd.grad(cubes(exact), [*layer.parameters()])
+
+    script, wanted = script_of(program)
+    for given, exact in zip(script.gradient.values(), wanted, strict=True):
+        assert given == pytest.approx(exact.numpy(), rel=1e-6)
+    assert error_of(script) < 1e-6
+
+
+def test_a_call_under_torchs_functional_gradient():
+    def loss(k):
+        steps = {"method": "rk4", "options": {"step_size": 0.02}}
+        states = torchdiffeq.odeint(lambda t, y: -k * y, torch.ones(1), TIMES.float(), **steps)
+        return states[-1, 0] ** 2
+
+    call, _ = taken_from(lambda: torch.func.grad(loss)(torch.tensor(2.0)))
+    assert call.cotangent[0].ravel() == pytest.approx([0, 0, 2 * np.exp(-2)], rel=1e-5)
+    assert ([leaf.name for leaf in call.parameters], call.notes) == (["k"], ())

@@ -275,6 +275,9 @@ class _JaxField(Float64Field):
         both = np.asarray(self._compiled_pull_back(np.float64(t), y, p, self._data, cotangent))
         return both[: y.size].reshape(y.shape), both[y.size :]
 
+    def briefest_feature(self) -> float:
+        return _Loader(self.call, "float64").library({}).step_hints().briefest_feature
+
     def used_slots(self) -> set[int]:
         call = self.call
         slots, start = self._loader.inputs(call.point, self._loader.data())

@@ -33,6 +33,7 @@ _OTHER_RESULT = (
     "The script's call saves a dense solution, its steps or a function of the state. Yours saves "
     "the state in their place"
 )
+_OTHER_CALL = "The call that was asked for gets no cotangent, so a later one is taken."
 _JACOBIAN = "The script takes a whole Jacobian, and one random mix of its rows is measured."
 
 
@@ -73,6 +74,19 @@ class _Site:
     later_notes: set[str] = field(default_factory=set)
 
 
+class _Awaited(NamedTuple):
+    """The wanted solve. A site in a loop makes many, which only their states tell apart."""
+
+    site: _Site
+    states: list[NDArray[Any]]
+
+    def is_solve(self, site: _Site, states: list[NDArray[Any]]) -> bool:
+        return site is self.site and all(
+            known.size != given.size or np.allclose(known.ravel(), given.ravel(), 1e-6, 0, True)
+            for known, given in zip(self.states, states, strict=True)
+        )
+
+
 def tapped(library: JaxLibraryCall, solve: Callable[[], Any], recorder: Recorder) -> Any:
     """Makes the script's call, and gives its result with the callbacks tied in."""
     result = solve()
@@ -96,7 +110,7 @@ def tapped(library: JaxLibraryCall, solve: Callable[[], Any], recorder: Recorder
 def _described(site: _Site, library: JaxLibraryCall, result: Any) -> tuple[_Site, _Numbers]:
     plain = library.with_plain_result()
     library = plain or library
-    arguments = arguments_of(library, _is_slot, site.recorder.folder)
+    arguments = arguments_of(library, _is_slot)
     if plain:
         result = plain.solve(arguments.start)
     states = library.states(result)
@@ -167,7 +181,7 @@ def _tap(site: _Site, watched: list[Any], numbers: _Numbers) -> list[Any]:
         *watched, start_time = _tied(
             [*watched, numbers.start_time.astype(float)],
             partial(_began, differentiated),
-            numbers._replace(slots=[], start=[], states=[]),
+            numbers._replace(slots=[], start=[]),
         )
         numbers = numbers._replace(start_time=start_time)  # so the later callbacks follow this one
 
@@ -230,14 +244,14 @@ def _solved(site: _Site, numbers: _Numbers) -> None:
     site.recorder.solved(site.place, partial(_call, site, numbers, "", {}))
 
 
-def _began(site: _Site, _: _Numbers) -> None:
+def _began(site: _Site, numbers: _Numbers) -> None:
     recorder = site.recorder
     if recorder.has_offered:  # the step is over, and the wanted call has had no cotangent
         recorder.end()
     elif recorder.awaited is None:
         recorder.count_differentiated()
         if recorder.is_due:
-            recorder.awaited = site
+            recorder.awaited = _Awaited(site, numbers.states)
 
 
 def _arrived(
@@ -245,10 +259,13 @@ def _arrived(
 ) -> None:
     recorder = site.recorder
     make = partial(_call, site, numbers, mode, dict(zip(moving, cotangent, strict=False)))
-    if site is recorder.awaited:
+    awaited = recorder.awaited
+    if not isinstance(awaited, _Awaited):
+        return
+    if awaited.is_solve(site, numbers.states):
         recorder.finish(site.place, make)
-    elif recorder.awaited and not recorder.has_offered:
-        recorder.offer(site.place, make)
+    elif not recorder.has_offered:
+        recorder.offer(site.place, lambda: make().with_note(_OTHER_CALL))
 
 
 def _call(site: _Site, numbers: _Numbers, mode: Mode, cotangents: dict[int, Any]) -> Call:

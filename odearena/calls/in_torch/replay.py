@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.integrate import RK23
 from torch import Tensor
 
 from odearena.base.errors import SolverError, UnsupportedError
 from odearena.calls.call import Call, Leaf
+from odearena.calls.in_torch.tap import sources_of
 from odearena.calls.libraries.contract import TorchLibraryCall
 from odearena.calls.replay import Float64Field, Grid, Replay
+from odearena.calls.routes import longest_step
 from odearena.calls.snapshot import restored
 from odearena.model.arrays import Array, Indices
 from odearena.model.xp import Traced
@@ -20,6 +23,8 @@ from odearena.programs.contract import FunctionSolver, Settings
 from odearena.programs.in_torch.devices import label_of
 from odearena.programs.objective import require_on
 from odearena.readers.tracing.of_torch_float64 import InFloat64
+
+_MOST_EVALUATIONS = 20_000  # in the search for parameters that the field uses only at some times
 
 
 def apply_flags(call: Call) -> None:
@@ -237,40 +242,43 @@ class _TorchField(Float64Field):
         with torch.set_grad_enabled(self.call.flags["grad_enabled"]):
             return self._rate(t, self._loaded.like_start(y)).detach().cpu().numpy()
 
-    def _slopes(self, t: float, y: Array, cotangent: Array, by: list[Tensor]) -> list[Any]:
-        """The gradient by y, and then by each tensor. It is None for one that is not used."""
+    def pull_back(self, t: float, y: Array, p: Array, cotangent: Array) -> tuple[Array, Array]:
+        self._loaded.move_to(p)
         state = self._loaded.like_start(y).requires_grad_()
         rate = self._rate(t, state)
         if not rate.requires_grad:
-            return [None] * (1 + len(by))
+            return np.zeros_like(y), np.zeros(self.call.parameter_count)
+        by = [state, *self._loaded.parameters]
         weights = self._loaded.like_start(cotangent)
-        return list(torch.autograd.grad(rate, [state, *by], weights, allow_unused=True))
+        both = _flat(torch.autograd.grad(rate, by, weights, materialize_grads=True))
+        return both[: y.size].reshape(y.shape), both[y.size :]
 
-    def pull_back(self, t: float, y: Array, p: Array, cotangent: Array) -> tuple[Array, Array]:
-        self._loaded.move_to(p)
-        parameters = self._loaded.parameters
-        by_state, *slopes = self._slopes(t, y, cotangent, parameters)
-        by_parameters = [
-            torch.zeros_like(parameter) if slope is None else slope
-            for parameter, slope in zip(parameters, slopes, strict=True)
-        ]
-        return (
-            np.zeros_like(y) if by_state is None else by_state.cpu().numpy(),
-            _flat(by_parameters) if parameters else np.empty(0),
-        )
+    def briefest_feature(self) -> float:
+        return self._loaded.library.step_hints().briefest_feature
 
     def used_slots(self) -> set[int]:
-        """A field may branch, so it is asked all along the script's own solution."""
+        """A field may branch, so it is asked at saved states, and then along a rough solve."""
         call = self.call
-        places = [place for place, leaf in enumerate(call.slots) if leaf.needs_gradient]
-        tensors = [self._loaded.slots[place] for place in places]
-        used = set(range(len(call.slots))) - set(places)  # since autograd cannot tell of those
-        for t, y in call.points_along(most=20):
-            _, *slopes = self._slopes(t, y, np.ones_like(y), tensors)
-            used |= {place for place, x in zip(places, slopes, strict=True) if x is not None}
-            if len(used) == len(call.slots):
-                break
-        return used
+        unused = {place for place, leaf in enumerate(call.slots) if leaf.needs_gradient}
+        evaluations = 0
+
+        def rate(t: float, y: Array) -> Array:
+            nonlocal evaluations
+            evaluations += 1
+            rates = self._rate(t, self._loaded.like_start(y).reshape(call.members, -1))
+            unused.difference_update(sources_of(rates, self._loaded.slots))
+            return rates.detach().cpu().numpy().ravel()
+
+        for t, y in call.points_along(most=20) if call.mode else ():
+            if unused:
+                rate(t, y)
+        if unused and call.mode:
+            start_time, times = call.times_of(0)
+            step = longest_step(abs(times[-1] - start_time), self.briefest_feature())
+            solver = RK23(rate, start_time, call.flat_start.ravel(), times[-1], max_step=step)
+            while unused and solver.status == "running" and evaluations < _MOST_EVALUATIONS:
+                solver.step()
+        return set(range(len(call.slots))) - unused
 
     def traced(self, t: Traced, parts: list[Traced], slots: dict[int, Traced]) -> list[Any]:
         from odearena.readers.tracing.of_torch import trace_torch  # which no timed worker needs

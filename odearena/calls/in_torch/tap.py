@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from odearena.base.errors import UnsupportedError
 from odearena.calls.call import Call, Leaf, shared_times
 from odearena.calls.libraries.contract import TorchLibraryCall
 from odearena.calls.recorder import Recorder, users_place
@@ -51,7 +52,7 @@ def tapped(library: TorchLibraryCall, solve: Callable[[], Any], recorder: Record
 
     before: dict[str, Any] | Exception
     try:
-        before = _before_the_call(library, recorder)
+        before = _before_the_call(library)
     except Exception as error:  # it matters only if this call turns out to be the workload
         before = error
     result = solve()
@@ -69,11 +70,11 @@ def _unwanted() -> Call:
     raise AssertionError("the recorder had not wanted this call")
 
 
-def _before_the_call(library: TorchLibraryCall, recorder: Recorder) -> dict[str, Any]:
+def _before_the_call(library: TorchLibraryCall) -> dict[str, Any]:
     """The fields of a Call that the call itself may change, as a counter in a module is."""
-    arguments = arguments_of(library, _is_slot, recorder.folder)
+    arguments = arguments_of(library, _is_slot)
     slots = [
-        _leaf(name, tensor, _sources(tensor, arguments.arrays))
+        _leaf(name, tensor, sources_of(tensor, arguments.arrays))
         for name, tensor in zip(arguments.names, arguments.arrays, strict=True)
     ]
     return {
@@ -131,9 +132,13 @@ def _arrived(
         engine.queue_callback(partial(_after_backward, recorder))
     if not watched.cotangents:
         _reached.append(watched)
-    if torch.is_grad_enabled():  # as it is in a backward pass only with create_graph
+    # A backward pass keeps a graph only with create_graph, which torch.func always sets.
+    if torch.is_grad_enabled() and torch.func.debug_unwrap(cotangent) is cotangent:
         watched.notes = (TWICE,)
-    watched.cotangents[number] = _numbers(cotangent.movedim(time_axis, 0))
+    try:
+        watched.cotangents[number] = _numbers(cotangent.movedim(time_axis, 0))
+    except UnsupportedError as error:
+        watched.make = partial(_raise, error.with_traceback(None))
 
 
 def _after_backward(recorder: Recorder) -> None:
@@ -149,7 +154,12 @@ def _is_slot(value: object) -> bool:
 
 
 def _numbers(tensor: Any) -> NDArray[Any]:
-    return np.array(torch.as_tensor(tensor).detach().cpu().resolve_conj().numpy(), order="C")
+    given = torch.as_tensor(tensor)
+    with torch._C._DisableFuncTorch():  # whose tensors only wrap those that have the numbers
+        plain = torch.func.debug_unwrap(given)
+        if plain.shape != given.shape:
+            raise UnsupportedError("it is under torch's vmap; give the solver the batch itself")
+        return np.array(plain.detach().cpu().resolve_conj().numpy(), order="C")
 
 
 def _tightest(tolerance: Any) -> float:
@@ -169,7 +179,7 @@ def _leaf(name: str, tensor: Any, stems_from: tuple[int, ...] = ()) -> Leaf:
     )
 
 
-def _sources(tensor: Any, slots: list[Any]) -> tuple[int, ...]:
+def sources_of(tensor: Any, slots: list[Any]) -> tuple[int, ...]:
     """The places of the slots that are leaves of the graph which computed the tensor."""
     leaves = set()
     seen = set()

@@ -1,11 +1,14 @@
 """What odearena must know about a call of one solver library."""
 
 import importlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from odearena.model.codegen import Framework
 
@@ -13,6 +16,27 @@ from odearena.model.codegen import Framework
 Field = Callable[[Any, Sequence[Any]], list[Any]]
 
 NO_EVENTS = "it has events, which odearena cannot measure"
+
+
+class StepHints(NamedTuple):
+    """What a call tells its solver of brief features in the field. Each may be None.
+
+    Attributes:
+        marked: Arrays of times at which the solver must stop.
+        longest: The longest step that it may take.
+    """
+
+    marked: list[Any]
+    longest: Any
+
+    @property
+    def briefest_feature(self) -> float:
+        """The shortest time that a solve must not step over. It is infinite without a hint."""
+        given = [np.ravel(times) for times in self.marked if times is not None]
+        gaps = np.diff(np.unique(np.concatenate([np.empty(0), *given])))
+        longest = np.ravel(math.inf if self.longest is None else self.longest)
+        lengths = np.abs(np.concatenate([gaps, longest]))
+        return float(lengths[lengths > 0].min(initial=math.inf))
 
 
 @dataclass
@@ -54,6 +78,10 @@ class LibraryCall(ABC):
     @abstractmethod
     def tolerances(self) -> tuple[Any, Any] | None:
         """Its rtol and its atol, or None if it takes fixed steps."""
+
+    @abstractmethod
+    def step_hints(self) -> StepHints:
+        """The options by which the call keeps its solver from stepping over something."""
 
     @abstractmethod
     def method(self) -> str:

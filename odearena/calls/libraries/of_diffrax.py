@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from odearena.base.errors import UnsupportedError
-from odearena.calls.libraries.contract import NO_EVENTS, Field, JaxLibraryCall
+from odearena.calls.libraries.contract import NO_EVENTS, Field, JaxLibraryCall, StepHints
 
 # A tighter tolerance needs more steps than the script has allowed for.
 _MORE_STEPS = 16
@@ -59,7 +59,8 @@ class DiffraxCall(JaxLibraryCall):
 
         saved = self.arguments["saveat"].subs
         is_single = isinstance(saved, diffrax.SubSaveAt)
-        if is_single and not saved.steps and saved.fn is diffrax.SubSaveAt(t1=True).fn:
+        is_state = is_single and not saved.steps and saved.fn is diffrax.SubSaveAt(t1=True).fn
+        if is_state and not self.arguments["saveat"].dense:
             return None
         has_times = is_single and saved.ts is not None
         saveat = diffrax.SaveAt(ts=saved.ts) if has_times else diffrax.SaveAt(t1=True)
@@ -73,6 +74,15 @@ class DiffraxCall(JaxLibraryCall):
         if getattr(controller, "rtol", None) is None:
             return None
         return controller.rtol, controller.atol
+
+    def step_hints(self) -> StepHints:
+        controller = self.arguments["stepsize_controller"]
+        longest = getattr(_innermost(controller), "dtmax", None)
+        marked = []
+        while controller is not None:
+            marked += [getattr(controller, name, None) for name in ("jump_ts", "step_ts")]
+            controller = getattr(controller, "controller", None)
+        return StepHints(marked, longest)
 
     def method(self) -> str:
         solver = type(self.arguments["solver"]).__name__

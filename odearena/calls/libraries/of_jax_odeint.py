@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from odearena.calls.libraries.contract import Field, JaxLibraryCall
+from odearena.calls.libraries.contract import Field, JaxLibraryCall, StepHints
 
 
 class JaxOdeintCall(JaxLibraryCall):
@@ -46,6 +46,9 @@ class JaxOdeintCall(JaxLibraryCall):
 
     def tolerances(self) -> tuple[Any, Any]:
         return self.arguments["rtol"], self.arguments["atol"]
+
+    def step_hints(self) -> StepHints:
+        return StepHints([], self.arguments["hmax"])
 
     def method(self) -> str:
         return "JAX's odeint"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from odearena.base.errors import SolverError, UnsupportedError
-from odearena.calls.libraries.contract import NO_EVENTS, Field, LibraryCall
+from odearena.calls.libraries.contract import NO_EVENTS, Field, LibraryCall, StepHints
 from odearena.model.xp import Traced, as_operand
 
 _ODEINT_TOLERANCE = 1.49012e-8  # which it takes for both when it is given none
@@ -79,6 +79,9 @@ class SolveIvpCall(_ScipyCall):
         options = self.arguments["options"]
         return options.get("rtol", 1e-3), options.get("atol", 1e-6)
 
+    def step_hints(self) -> StepHints:
+        return StepHints([], self.arguments["options"].get("max_step"))
+
     def method(self) -> str:
         method = self.arguments["method"]
         return f"SciPy's solve_ivp with {getattr(method, '__name__', method)}"
@@ -114,6 +117,9 @@ class ScipyOdeintCall(_ScipyCall):
             _ODEINT_TOLERANCE if rtol is None else rtol,
             _ODEINT_TOLERANCE if atol is None else atol,
         )
+
+    def step_hints(self) -> StepHints:
+        return StepHints([self.arguments["tcrit"]], self.arguments["hmax"])
 
     def method(self) -> str:
         return "SciPy's odeint"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from odearena.base.errors import UnsupportedError
-from odearena.calls.libraries.contract import NO_EVENTS, Field, TorchLibraryCall
+from odearena.calls.libraries.contract import NO_EVENTS, Field, StepHints, TorchLibraryCall
 
 _ADAPTIVE = ("dopri8", "dopri5", "bosh3", "fehlberg2", "adaptive_heun", "scipy_solver")
 
@@ -65,6 +65,12 @@ class TorchdiffeqCall(TorchLibraryCall):
         if (self.arguments["method"] or "dopri5") not in _ADAPTIVE:
             return None
         return self.arguments["rtol"], self.arguments["atol"]
+
+    def step_hints(self) -> StepHints:
+        options = self.arguments["options"] or {}
+        marked = [options[name] for name in ("jump_t", "step_t") if name in options]
+        on_cpu = [times.detach().cpu() if hasattr(times, "cpu") else times for times in marked]
+        return StepHints(on_cpu, options.get("max_step"))
 
     def method(self) -> str:
         return f"torchdiffeq's {self.entry} with {self.arguments['method'] or 'dopri5'}"

@@ -6,7 +6,7 @@ from copy import copy
 from typing import Any
 
 from odearena.base.errors import SolverError
-from odearena.calls.libraries.contract import Field, TorchLibraryCall
+from odearena.calls.libraries.contract import Field, StepHints, TorchLibraryCall
 
 
 class TorchodeCall(TorchLibraryCall):
@@ -82,6 +82,9 @@ class TorchodeCall(TorchLibraryCall):
     def tolerances(self) -> tuple[Any, Any] | None:
         controller = self._controller
         return None if controller is None else (controller.rtol, controller.atol)
+
+    def step_hints(self) -> StepHints:
+        return StepHints([], getattr(self._controller, "dt_max", None))
 
     def method(self) -> str:
         stepper = type(self._stepping.step_method).__name__
