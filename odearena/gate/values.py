@@ -8,7 +8,8 @@ from odearena.store.run import Run
 
 
 def by_row_key(run: Run) -> dict[RowKey, Measurement]:
-    return {row.row_key: row for row in run.measurements.values()}
+    """The planned rows. Which tighter ones a script's run adds depends on its times."""
+    return {row.row_key: row for row in run.measurements.values() if row.planned}
 
 
 def process_values(check: Check, row: Measurement) -> list[float]:

@@ -57,7 +57,7 @@ def load_whole(path: Path) -> Run:
     `path` is the run's folder, or one of the files at its top.
     """
     run = _run(folder := _folder_of(path))
-    orders = [each.order for each in run.measurements.values()]
+    orders = [each.order for each in run.measurements.values() if each.planned]
     found = run.planned_found
     planned = run.about.get("planned", found)  # the first release did not record it
     empty = not found and "regress" not in run.about  # a side can have lost all its rows
@@ -70,7 +70,7 @@ def load_whole(path: Path) -> Run:
     if (summary := folder / "benchmark.json").exists():
         read_json(summary)
     if (table := folder / "results.csv").exists():
-        _check_table(table, len(orders))
+        _check_table(table, len(run.measurements))
     return run
 
 

@@ -166,6 +166,8 @@ def test_a_fast_backend_gets_the_tolerance_at_which_it_is_as_accurate(project, m
     assert rows.loc["careless", "tol"].tolist() == [1e-8, 1e-10]
     assert rows.loc["careless", "solution_error"].tolist() == pytest.approx([3e-7, 3e-9], rel=0.05)
     assert re.search(r"Fastest of all: careless .*error 3e-09", done.stdout)
+    verdict = json.loads(command("compare", "../out", "../out", "--json", cwd=project).stdout)
+    assert (verdict["passed"], len(verdict["rows"])) == (True, 2)
     again = command(*words, "--out", "../out", "--resume", cwd=project)
     assert "2 of 2 measurements are done" in again.stderr
     assert rows_of(project.parent / "out")["median_s"].equals(rows["median_s"])
