@@ -206,7 +206,7 @@ class Call:
         return np.asarray(np.where(peaks > 1e-13 * peaks.max(), peaks, peaks.max() or 1.0))
 
     def of_members(self, members: Indices) -> "Call":
-        """The same call on only those members."""
+        """Returns a call that solves only the given members of this call's batch."""
         if not self.batching:
             return self
         rows = [0] if self.is_aligned else members

@@ -9,7 +9,7 @@ import numpy as np
 from odearena.base.errors import SolverError
 from odearena.calls.call import Call, Leaf, shared_times
 from odearena.calls.libraries.contract import Field, LibraryCall
-from odearena.calls.recorder import Recorder, users_place
+from odearena.calls.recorder import Recorder, place_of_call
 from odearena.calls.replay import Float64Field, Grid, Replay
 from odearena.calls.snapshot import restored
 from odearena.calls.taking import Arguments, arguments_of, scalar_tolerances
@@ -20,7 +20,7 @@ from odearena.programs.contract import FunctionSolver, Settings
 
 def tapped(library: LibraryCall, solve: Callable[[], Any], recorder: Recorder) -> Any:
     """Makes the script's call, and tells the recorder of it."""
-    place = users_place() if recorder.wants_solve else ""
+    place = place_of_call() if recorder.wants_solve else ""
     arguments: Arguments | Exception | None = None
     if recorder.wants_solve:
         try:

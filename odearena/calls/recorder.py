@@ -14,11 +14,10 @@ import numpy as np
 from odearena.base.errors import SolverError, UnsupportedError, one_line
 from odearena.calls.call import Call
 from odearena.execution.connection import Connection
-from odearena.readers.tracing.errors import is_users_file
+from odearena.readers.tracing.errors import users_place
 from odearena.store.imports import imported
 from odearena.store.variables import speed_variables
 
-UNKNOWN_PLACE = "an unknown line"
 _MOST_BYTES = 2e9  # that a call may hold, since every worker gets a copy
 
 
@@ -150,9 +149,6 @@ def _require_measurable(call: Call) -> None:
         )
 
 
-def users_place(frames: traceback.StackSummary | None = None) -> str:
-    """The innermost of the frames that is in the user's own files, as "line 7 of train.py"."""
-    for frame in reversed(traceback.extract_stack() if frames is None else frames):
-        if is_users_file(frame.filename):
-            return f"line {frame.lineno} of {Path(frame.filename).name}"
-    return UNKNOWN_PLACE
+def place_of_call() -> str:
+    """The user's line that is running, as "line 7 of train.py"."""
+    return users_place().removeprefix(" on ") or "an unknown line"

@@ -51,7 +51,7 @@ class Float64Field(ABC):
 
     @abstractmethod
     def of_members(self, members: Indices) -> "Float64Field":
-        """The same field on only those members."""
+        """Returns a field that evaluates only the given members of this field's batch."""
 
     @abstractmethod
     def rate(self, t: float, y: Array, p: Array) -> Array:

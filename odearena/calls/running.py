@@ -28,9 +28,10 @@ from odearena.calls.libraries.of_jax_odeint import JaxOdeintCall
 from odearena.calls.libraries.of_scipy import ScipyOdeintCall, SolveIvpCall
 from odearena.calls.libraries.of_torchdiffeq import TorchdiffeqCall
 from odearena.calls.libraries.of_torchode import TorchodeCall
-from odearena.calls.recorder import UNKNOWN_PLACE, Recorder, users_place
+from odearena.calls.recorder import Recorder
 from odearena.calls.snapshot import restored
 from odearena.execution.connection import Connection
+from odearena.readers.tracing.errors import users_place
 
 _LIBRARIES: tuple[type[LibraryCall], ...] = (
     DiffraxCall,
@@ -101,10 +102,10 @@ def run_watched(program: Program, number: int, backups: Path, parent: Connection
             failure = failure or f"it exits with the message: {stop.code}"
     except Exception as error:
         traceback.print_exception(error)
-        place = users_place(traceback.extract_tb(error.__traceback__))
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        where = users_place((frame.filename, frame.lineno or 0) for frame in frames)
         if isinstance(error, SyntaxError) and error.filename:
-            place = f"line {error.lineno} of {Path(error.filename).name}"
-        where = "" if place == UNKNOWN_PLACE else f" on {place}"
+            where = f" on line {error.lineno} of {Path(error.filename).name}"
         failure = f"it fails{where}: {one_line(error)}"
     if jax := sys.modules.get("jax"):  # whose programs may still be running
         for array in jax.live_arrays():

@@ -80,7 +80,7 @@ class Script:
 
     @property
     def start_gradient(self) -> dict[str, NDArray[Any]]:
-        """The same by each part of the start. It is empty unless the script takes that too."""
+        """The reference's gradient by each part of the start, if the script takes that gradient."""
         return self._gradients(slice(len(self.call.parameters), None))
 
     def _gradients(self, which: slice) -> dict[str, NDArray[Any]]:

@@ -148,7 +148,7 @@ def _name_in_library(value: Any) -> tuple[str, str] | None:
 
 
 def _name_of_sentinel(value: object) -> tuple[str, str] | None:
-    """The same for an empty object that its library knows by identity, which a copy would lose."""
+    """The module and the name of a library's sentinel. A copy would fail its identity test."""
     module = type(value).__module__
     if module.partition(".")[0] not in _LIBRARIES or getattr(value, "__dict__", None) != {}:
         return None

@@ -319,7 +319,7 @@ def float64_field(call: Call) -> Float64Field:
 
 
 def _drawn_in_32_bits(sampler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """With 64 bits, the same key would give other numbers, and so another field."""
+    """Draws the numbers that the script drew, since a key gives different ones with 64 bits."""
     with jax.enable_x64(False), warnings.catch_warnings(action="ignore"):
         numbers = sampler(*args, **kwargs)
     return numbers.astype(float) if jnp.issubdtype(numbers.dtype, jnp.floating) else numbers

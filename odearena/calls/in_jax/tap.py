@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from odearena.calls.call import Call, Leaf, Mode, shared_times
 from odearena.calls.libraries.contract import JaxLibraryCall
-from odearena.calls.recorder import Recorder, users_place
+from odearena.calls.recorder import Recorder, place_of_call
 from odearena.calls.taking import (
     TWICE,
     Arguments,
@@ -90,7 +90,7 @@ class _Awaited(NamedTuple):
 def tapped(library: JaxLibraryCall, solve: Callable[[], Any], recorder: Recorder) -> Any:
     """Makes the script's call, and gives its result with the callbacks tied in."""
     result = solve()
-    site = _Site(recorder, users_place(), library.module, library.method(), Exception())
+    site = _Site(recorder, place_of_call(), library.module, library.method(), Exception())
     try:
         site, numbers = _described(site, library, result)
     except Exception as error:  # it matters only if this call turns out to be the workload

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from odearena.base.errors import UnsupportedError
 from odearena.calls.call import Call, Leaf, shared_times
 from odearena.calls.libraries.contract import TorchLibraryCall
-from odearena.calls.recorder import Recorder, users_place
+from odearena.calls.recorder import Recorder, place_of_call
 from odearena.calls.taking import TWICE, arguments_of, scalar_tolerances
 
 _ORDER = itertools.count()
@@ -44,7 +44,7 @@ _reached: list[_Watched] = []
 
 def tapped(library: TorchLibraryCall, solve: Callable[[], Any], recorder: Recorder) -> Any:
     """Makes the script's call, and tells the recorder of it now or after the backward pass."""
-    place = users_place()
+    place = place_of_call()
     if not torch.is_grad_enabled() and not recorder.wants_solve:
         result = solve()
         recorder.solved(place, _unwanted)

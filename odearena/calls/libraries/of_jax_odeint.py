@@ -31,7 +31,10 @@ class JaxOdeintCall(JaxLibraryCall):
 
     def solve(self, start: Sequence[Any], tighter_by: float = 1.0) -> Any:
         options = dict(self.arguments)
-        function, _, times, args = (options.pop(name) for name in ("func", "y0", "t", "args"))
+        function = options.pop("func")
+        times = options.pop("t")
+        args = options.pop("args")
+        del options["y0"]
         options["rtol"] /= tighter_by
         options["atol"] /= tighter_by
         return self.function()(function, self.tree_of(start), times, *args, **options)

@@ -77,7 +77,7 @@ def _expm1(x: Any) -> Any:
 
 
 def _asinh(x: Any) -> Any:
-    """For a negative x, the sum x + √(x² + 1) would cancel, so the function is mirrored there."""
+    """Computes asinh from |x| and the sign, since x + √(x² + 1) would cancel for a negative x."""
     sign = xp.where(x < 0, -1.0, 1.0)
     size = sign * x
     return sign * _log1p(size + size * size / (1 + xp.sqrt(1 + size * size)))

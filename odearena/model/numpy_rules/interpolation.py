@@ -19,7 +19,7 @@ _CONTINUOUS = 1e-13  # of a spline's largest value; a smaller gap between two pi
 
 
 def _progress(x: Any, knots: Any) -> Any:
-    """For each piece, along a new last axis, the share of it that lies below x."""
+    """Returns the share of each piece that lies below x, with the pieces on a new last axis."""
     x = np.expand_dims(x, -1)
     raised = xp.maximum(x, knots)
     widths = np.diff(knots)

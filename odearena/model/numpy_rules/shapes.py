@@ -85,7 +85,7 @@ def _at_least(function: Callable[..., Any], *arrays: Any) -> Any:
 
 
 def _together(function: Callable[..., Any], *arrays: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """For a function that gives each of several arrays back in a common shape."""
+    """Applies a NumPy function that returns each of several arrays in one common shape."""
 
     def part(k: int, parts: list[Any]) -> Any:
         return function(*parts, **kwargs)[k]
@@ -100,7 +100,7 @@ def _joined(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any
 
 
 def _with_zeros(function: Callable[..., Any], arrays: list[Any]) -> Any:
-    """For a function that places the arrays' entries among zeros. A zero is put at the place 0."""
+    """Applies a NumPy function that pads the arrays with zeros, by giving a zero the place 0."""
     return xp.joined([False, *arrays], lambda parts: function(*parts[1:]))
 
 
