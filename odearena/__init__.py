@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from odearena.programs.contract import Settings as Settings
     from odearena.programs.contract import Solver as Solver
     from odearena.programs.contract import Work as Work
+    from odearena.programs.fixed_steps import longest_step as longest_step
     from odearena.programs.in_casadi.solver import casadi_solver as casadi_solver
     from odearena.programs.in_jax.devices import jax_device as jax_device
     from odearena.programs.in_jax.devices import jax_label as jax_label

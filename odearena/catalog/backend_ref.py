@@ -130,6 +130,11 @@ class BackendRef(Plugin):
         return _load(self.source)[self.name]
 
     @property
+    def library(self) -> str:
+        """The first word of its name, by which `-b` chooses it with its library's others."""
+        return self.name.partition("-")[0]
+
+    @property
     def is_builtin(self) -> bool:
         return _is_builtin(self.file)
 

@@ -67,8 +67,9 @@ def installed_backends() -> tuple[dict[str, BackendRef], dict[str, str]]:
 def find_backends(names_or_paths: Iterable[str]) -> list[BackendRef]:
     """Returns the backends that these names and paths stand for, each once.
 
-    A path gives all the backends in its file, and "all" gives every built-in and installed one.
-    "stiff" gives those of the latter that are made for stiff problems.
+    A path gives all the backends in its file, and "all" gives every built-in and installed one. Of
+    the latter, a library's name gives that library's, "stiff" gives those that are made for stiff
+    problems, and "baseline" gives the baselines.
     """
     builtins = builtin_backends()
     backends: dict[str, BackendRef] = {}
@@ -93,9 +94,23 @@ def _by_name(asked: str, builtins: dict[str, BackendRef]) -> list[BackendRef]:
         return list(known.values())
     if asked in installed:
         return [installed[asked]]
-    if asked == "stiff":
-        return [ref for ref in known.values() if ref.stiff]
-    raise InputError(broken.get(asked) or f"unknown backend {asked!r}; {suggest(asked, known)}")
+    if asked in broken:
+        raise InputError(broken[asked])
+    groups = by_library(known.values()) | {
+        "stiff": [ref for ref in known.values() if ref.stiff],
+        "baseline": [ref for ref in known.values() if ref.is_baseline],
+    }
+    if asked not in groups:
+        raise InputError(f"unknown backend {asked!r}; {suggest(asked, [*known, *groups])}")
+    return groups[asked]
+
+
+def by_library(backends: Iterable[BackendRef]) -> dict[str, list[BackendRef]]:
+    """Returns each library's backends, in the order in which they were given."""
+    libraries: dict[str, list[BackendRef]] = {}
+    for backend in backends:
+        libraries.setdefault(backend.library, []).append(backend)
+    return libraries
 
 
 @cache

@@ -52,6 +52,9 @@ class Case:
         return ys[-len(self.data) :, : self.data.shape[1]]
 
 
+Builder = Callable[[Case, float], Calls]  # from a case and a tolerance
+
+
 def symbolic(case: Case) -> tuple[Any, Any, Any, list[Any]]:
     """SymPy's symbols for y, p and u, and the rate in them."""
     import sympy

@@ -1,10 +1,11 @@
 """CVODES, with forward sensitivities or the adjoint."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from direct.cases import Calls, Case, layers, network
+from direct.cases import Builder, Calls, Case, layers, network
 
 
 def cvodes(case: Case, tol: float, *, method: str, adjoint: bool = False) -> Calls:
@@ -45,3 +46,10 @@ def cvodes(case: Case, tol: float, *, method: str, adjoint: bool = False) -> Cal
         return float(value), slopes.full()[:, 0]
 
     return lambda p: outputs(p).full(), loss_and_gradient
+
+
+BUILDERS: dict[str, Builder] = {
+    "casadi-cvodes": partial(cvodes, method="bdf"),
+    "casadi-cvodes-adams": partial(cvodes, method="adams"),
+    "casadi-cvodes-adjoint": partial(cvodes, method="bdf", adjoint=True),
+}

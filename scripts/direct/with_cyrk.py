@@ -1,11 +1,12 @@
 """CyRK from inside Numba, on sensitivity equations that SymPy derives."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from direct.cases import Calls, Case, symbolic
+from direct.cases import Builder, Calls, Case, symbolic
 
 
 def _callback(case: Case, sensitivities: bool) -> Any:
@@ -79,3 +80,9 @@ def cyrk_solve(case: Case, tol: float, *, method: str) -> Calls:
     calls = numba.njit(outputs), numba.njit(loss_and_gradient)
     calls[0].callbacks = kept  # which must live as long as their addresses are used
     return calls
+
+
+BUILDERS: dict[str, Builder] = {
+    "cyrk-dop853": partial(cyrk_solve, method="DOP853"),
+    "cyrk-lsoda": partial(cyrk_solve, method="LSODA"),
+}

@@ -1,10 +1,11 @@
 """pydiffsol, with its forward sensitivities."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from direct.cases import Calls, Case, loss_and_gradient, symbolic
+from direct.cases import Builder, Calls, Case, loss_and_gradient, symbolic
 
 
 def diffsol_solve(case: Case, tol: float, *, method: str) -> Calls:
@@ -49,3 +50,9 @@ def diffsol_solve(case: Case, tol: float, *, method: str) -> Calls:
         return loss, slopes / sizes
 
     return outputs, gradient
+
+
+BUILDERS: dict[str, Builder] = {
+    "diffsol-bdf": partial(diffsol_solve, method="bdf"),
+    "diffsol-tsit45": partial(diffsol_solve, method="tsit45"),
+}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from direct.cases import Calls, Case, loss_and_gradient, symbolic
+from direct.cases import Builder, Calls, Case, loss_and_gradient, symbolic
 
 
 def taylor(case: Case, tol: float) -> Calls:
@@ -37,3 +37,8 @@ def taylor(case: Case, tol: float) -> Calls:
         return loss_and_gradient(case, zs[:, :n], zs[:, n:].reshape(-1, n, count))
 
     return lambda p: case.observed(solve(plain, case.y0, p)), gradient
+
+
+BUILDERS: dict[str, Builder] = {
+    "heyoka-taylor": taylor,
+}

@@ -1,11 +1,12 @@
 """odeint and diffrax."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
-from direct.cases import Calls, Case, layers, network
+from direct.cases import Builder, Calls, Case, layers, network
 
 
 def _rate(case: Case, y: Any, args: Any, u: Any) -> Any:
@@ -125,3 +126,12 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
     if method == "Kvaerno5" and jumps is not None:
         return _jitted(case, restarted)
     return _jitted(case, solve, forward=adjoint == "forward")
+
+
+BUILDERS: dict[str, Builder] = {
+    "diffrax-tsit5": partial(diffrax_solve, method="Tsit5", adjoint="default"),
+    "diffrax-tsit5-forward": partial(diffrax_solve, method="Tsit5", adjoint="forward"),
+    "diffrax-dopri5-backsolve": partial(diffrax_solve, method="Dopri5", adjoint="back"),
+    "diffrax-kvaerno5": partial(diffrax_solve, method="Kvaerno5", adjoint="default"),
+    "jax-odeint": odeint_solve,
+}

@@ -1,11 +1,12 @@
 """solve_ivp and odeint, with central differences."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from direct.cases import Calls, Case, layers, network
+from direct.cases import Builder, Calls, Case, layers, network
 
 
 def differences(case: Case, tol: float, *, lsoda: bool) -> Calls:
@@ -41,3 +42,9 @@ def differences(case: Case, tol: float, *, lsoda: bool) -> Calls:
         return loss(p), np.array([(loss(p + h) - loss(p - h)) / (2 * h.sum()) for h in steps])
 
     return outputs, loss_and_gradient
+
+
+BUILDERS: dict[str, Builder] = {
+    "scipy-fd": partial(differences, lsoda=False),
+    "scipy-lsoda-fd": partial(differences, lsoda=True),
+}

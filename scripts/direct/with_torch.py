@@ -1,9 +1,10 @@
 """torchdiffeq and torchode."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from direct.cases import Calls, Case, layers, network
+from direct.cases import Builder, Calls, Case, layers, network
 
 
 def _differentiated(case: Case, solve: Callable[[Any], Any]) -> Calls:
@@ -96,3 +97,12 @@ def torchode_solve(case: Case, tol: float, *, compiled: bool) -> Calls:
         return torch.cat(ys)
 
     return _differentiated(case, solve)
+
+
+BUILDERS: dict[str, Builder] = {
+    "torchdiffeq-adjoint": partial(torchdiffeq_solve, adjoint={}),
+    "torchdiffeq-seminorm": partial(torchdiffeq_solve, adjoint={"norm": "seminorm"}),
+    "torchdiffeq-backprop": partial(torchdiffeq_solve, adjoint=None),
+    "torchode-tsit5": partial(torchode_solve, compiled=False),
+    "torchode-tsit5-compiled": partial(torchode_solve, compiled=True),
+}
