@@ -276,6 +276,13 @@ class Graph:
         size = sum(self.nodes[part].size for part in parts)
         return parts[0] if len(parts) == 1 else self._intern(Node("concatenate", parts, 0, (size,)))
 
+    def parts(self, numbers: Sequence[int]) -> list[int]:
+        """Nodes whose entries in turn are these numbers, with neighbours from one array joined."""
+        if not self.has_arrays(numbers):
+            return list(numbers)
+        whole = self.concatenate(numbers)
+        return list(self.nodes[whole].args) if self.nodes[whole].op == "concatenate" else [whole]
+
     def has_arrays(self, roots: Iterable[int]) -> bool:
         """Whether any root is an array, or is computed from one."""
         return any(self.shape(node) for node in self.needed(roots))

@@ -1,6 +1,6 @@
 """The forms of a model that a library with sensitivities is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from odearena.model.arrays import Array
 from odearena.model.codegen import generate
 from odearena.model.derivative import push_forward
-from odearena.model.graph import Graph
+from odearena.model.graph import Graph, Node
 from odearena.model.guard import guard_branches
 from odearena.model.model import Model, Parameter, with_rate
 from odearena.model.vectorised import vectorised
@@ -24,46 +24,73 @@ def scaled(model: Model, scaling: Rescaling, u: Array | None, y0: Array | None) 
     A ramp becomes two inputs, its value at the time 0 and its slope. Given their values `u`, the
     model has no inputs. Without a `y0` that always holds, its initial state is the y it is given.
     """
-    old = Graph(model.nodes)
     graph = Graph()
     t = graph.variable("t")
     y = graph.variable("y", 0, (len(model.states),))
     graph.variable("p", 0, scaling.units.shape)
-    input_count = old.length("u")
+    input_count = Graph(model.nodes).length("u")
     if u is None and input_count:
         graph.variable("u", 0, (2 * input_count if scaling.has_ramps else input_count,))
 
-    def level(node: int, offset: int) -> int:
-        variable = old.nodes[node]
+    def level(variable: Node, offset: int) -> int:
         if u is None:
             return graph.variable("u", offset + int(variable.value), variable.shape)
         return graph.array(u[offset + variable.positions])
+
+    def inputs(variable: Node) -> int:
+        if not scaling.has_ramps:
+            return level(variable, 0)
+        rise = graph.apply("multiply", level(variable, input_count), t)
+        return graph.apply("add", level(variable, 0), rise)
+
+    start = graph.constant(scaling.t0)
+    span = graph.constant(scaling.span)
+    rate = scaled_rate(graph, model, start, span, scaling.units, inputs)
+    initial = graph.entries(y if y0 is None else graph.array(y0))
+    return only_equations(model, graph, initial, rate)
+
+
+def scaled_rate(
+    graph: Graph, model: Model, start: int, span: int, units: Array, inputs: Callable[[Node], int]
+) -> list[int]:
+    """Copies the model's rate into a graph whose t is (t − start) / span, and whose p is p / units.
+
+    `start` and `span` are nodes of that graph, and `inputs` gives its node for a variable of u.
+    """
+    old = Graph(model.nodes)
+    elapsed = graph.apply("multiply", span, graph.variable("t"))
+    time = graph.apply("add", start, elapsed)
 
     def leaf(node: int) -> int | None:
         variable = old.nodes[node]
         match variable.op:
             case "t":
-                start = graph.constant(scaling.t0)
-                elapsed = graph.apply("multiply", graph.constant(scaling.span), t)
-                return graph.apply("add", start, elapsed)
-            case "p":
+                return time
+            case "p" if (units[variable.positions] != 1).any():
                 in_units = graph.variable("p", int(variable.value), variable.shape)
-                units = graph.array(scaling.units[variable.positions])
-                return graph.apply("multiply", units, in_units)
-            case "u" if scaling.has_ramps:
-                at_zero = level(node, 0)
-                rise = graph.apply("multiply", level(node, input_count), t)
-                return graph.apply("add", at_zero, rise)
+                return graph.apply("multiply", graph.array(units[variable.positions]), in_units)
             case "u":
-                return level(node, 0)
+                return inputs(variable)
         return None
 
-    rate = [
-        graph.apply("multiply", graph.constant(scaling.span), entry)
-        for entry in graph.copied(old, model.rate_nodes, leaf)
-    ]
-    initial = graph.entries(y if y0 is None else graph.array(y0))
-    return _only_equations(model, graph, initial, rate)
+    def regrouped(node: int, args: list[int]) -> int | None:
+        """As (start − c) + elapsed, t − c keeps its digits where the start is a date near c."""
+        op = graph.nodes[node].op
+        if op not in ("add", "subtract") or args.count(time) != 1:
+            return None
+        if graph.depends_on(arg for arg in args if arg != time) & {"t", "y"}:
+            return None
+        at_start = graph.apply(op, *(start if arg == time else arg for arg in args))
+        return graph.apply("add" if args[0] == time else op, at_start, elapsed)
+
+    parts = graph.copied(old, old.parts(model.rate_nodes), leaf)
+    if time != elapsed:
+        parts = graph.rewrite(parts, regrouped)
+    return _entries(graph, [graph.apply("multiply", span, part) for part in parts])
+
+
+def _entries(graph: Graph, parts: Sequence[int]) -> list[int]:
+    return [entry for part in parts for entry in graph.entries(part)]
 
 
 def with_dynamic_only(model: Model) -> Model:
@@ -75,17 +102,19 @@ def with_dynamic_only(model: Model) -> Model:
         if length:
             graph.variable(name, 0, (length,))
 
+    new_places = {place: k for k, place in enumerate(model.dynamic)}
+
     def leaf(node: int) -> int | None:
         variable = old.nodes[node]
         if variable.op != "p":
             return None
-        return graph.variable("p", model.dynamic.index(int(variable.value)), variable.shape)
+        return graph.variable("p", new_places[int(variable.value)], variable.shape)
 
     initial = graph.copied(old, model.initial_nodes, leaf)
     rate = graph.copied(old, model.rate_nodes, leaf)
     jumps = graph.copied(old, model.jump_nodes, leaf)
     return replace(
-        _only_equations(model, graph, initial, rate),
+        only_equations(model, graph, initial, rate),
         jump_nodes=tuple(jumps),
         parameters=tuple(model.parameters[k] for k in model.dynamic),
     )
@@ -111,11 +140,11 @@ def with_start_as_parameters(model: Model) -> Model:
 
     initial = [graph.variable("p", count + k) for k in range(states)]
     rate = graph.copied(old, model.rate_nodes, leaf)
-    equations = _only_equations(model, graph, initial, rate)
+    equations = only_equations(model, graph, initial, rate)
     return replace(equations, parameters=(*model.parameters, *further))
 
 
-def _only_equations(model: Model, graph: Graph, initial: list[int], rate: list[int]) -> Model:
+def only_equations(model: Model, graph: Graph, initial: list[int], rate: list[int]) -> Model:
     """Gives a model on a new graph, which has none of the other parts."""
     return replace(
         with_rate(model, graph, rate),
