@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from time import perf_counter
+from time import process_time
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +23,13 @@ from odearena.programs.objective import Objective
 from odearena.reference.cache import cached_at_guess, cached_fit_path
 
 # The tolerance is 10 ** -digits.
-_FEWEST_DIGITS = 1
-_MOST_DIGITS = 13
-_SETTLED_DIGITS = 3  # with fewer, a solve can be slow because so many of its steps fail
-_HALVINGS = 3  # of a decade, which leaves 6% of a fifth-order method's time open
+_FEWEST_DIGITS = 1.0
+_MOST_DIGITS = 13.0
+_SETTLED_DIGITS = 3.0  # with fewer, a solve can be slow because so many of its steps fail
+_LONGEST_STRIDE = 2.0
+# Each of these two leaves about 7% of a fifth-order method's time open.
+_FINEST_STRIDE = 0.15
+_NEAR = 0.7  # of the error
 _SHORTEST_TURN_S = 2e-3  # since the first call after another backend's starts with cold caches
 
 
@@ -66,7 +69,7 @@ class Attempt(NamedTuple):
     """A backend at one tolerance. If its solve failed, the error is infinite.
 
     Attributes:
-        seconds: The time of one call, which is rough and may include compiling.
+        seconds: The rough time of one warm call.
         is_exhausted: It ran out of steps, as it would at any tighter tolerance.
     """
 
@@ -96,9 +99,15 @@ class Ladder:
                 self.backend, tol, sweep=True, earlier=self._objective
             )
             call = self.workload.call(self._objective)
-            began = perf_counter()
+            compilations = runtime.compilation_counter(self.backend.framework)
+            compiled_before = compilations()
+            began = process_time()
             error = self.workload.error(call())
-            attempt = Attempt(tol, error, perf_counter() - began, call)
+            seconds = process_time() - began
+            # A library without a framework compiles at its first call, and nothing counts that.
+            if self.backend.framework == "numpy" or compilations() > compiled_before:
+                seconds = seconds_of(call)
+            attempt = Attempt(tol, error, seconds, call)
         except SolverError as failure:
             self.failure = str(failure)
             attempt = Attempt(tol, math.inf, 0.0, list, "limit of" in self.failure)
@@ -109,26 +118,33 @@ class Ladder:
         """Gives the loosest attempt that reaches the error, or None if there is none.
 
         It also gives None once a warm call that misses the error takes over `patience` seconds.
-        One that reaches the error in such a time is given as it is.
         """
-        for digits in range(_FEWEST_DIGITS, _MOST_DIGITS + 1):
-            attempt = self.attempt(digits)
-            is_slow = attempt.seconds > patience and seconds_of(attempt.call) > patience
-            if attempt.error <= error:
-                is_final = is_slow or digits == _FEWEST_DIGITS
-                return attempt if is_final else self._between(digits, error)
+        too_few = None
+        digits = _FEWEST_DIGITS
+        while (attempt := self.attempt(digits)).error > error:
             if digits >= _SETTLED_DIGITS and attempt.is_exhausted:
                 return None
-            if digits >= _SETTLED_DIGITS and is_slow:
+            if digits >= _SETTLED_DIGITS and attempt.seconds > patience:
                 self.failure = "it is far slower than the best"
                 return None
-        self.failure = self.failure or "no tolerance reaches the error"
-        return None
+            if digits >= _MOST_DIGITS:
+                self.failure = self.failure or "no tolerance reaches the error"
+                return None
+            too_few = digits
+            # The error is about in proportion to the tolerance.
+            missing = math.log10(attempt.error / error)
+            digits = min(digits + math.ceil(min(missing, _LONGEST_STRIDE)), _MOST_DIGITS)
+        if too_few is None or self.attempt(too_few).seconds > patience:
+            return attempt
+        return self._between(too_few, digits, error)
 
-    def _between(self, enough: float, error: float) -> Attempt:
-        too_few = enough - 1
-        for _ in range(_HALVINGS):
-            middle = (too_few + enough) / 2
+    def _between(self, too_few: float, enough: float, error: float) -> Attempt:
+        """Narrows the span by the secant through its ends, on logarithmic scales."""
+        while enough - too_few > _FINEST_STRIDE and self.attempt(enough).error < _NEAR * error:
+            over = math.log10(self.attempt(too_few).error / error)
+            under = math.log10(error / max(self.attempt(enough).error, 1e-16))
+            share = np.clip(over / (over + under), 0.2, 0.8) if over < math.inf else 0.5
+            middle = too_few + float(share) * (enough - too_few)
             if self.attempt(middle).error <= error:
                 enough = middle
             else:
@@ -143,13 +159,13 @@ class Ladder:
 
 
 def seconds_of(call: Callable[[], object]) -> float:
-    """Gives the time of a warm call: the least of a few, or of one if it is long."""
+    """Gives the processor's time for a warm call: the least of a few, or of one if it is long."""
     least = math.inf
-    end = perf_counter() + 0.02
-    while perf_counter() < end:
-        began = perf_counter()
+    end = process_time() + 0.02
+    while process_time() < end:
+        began = process_time()
         call()
-        least = min(least, perf_counter() - began)
+        least = min(least, process_time() - began)
     return least
 
 

@@ -13,7 +13,8 @@ from odearena import Backend, UnsupportedError
 from odearena.catalog.backends import find_backends
 from odearena.execution.connection import report_progress
 
-_HOPELESS = 2.5  # times the best backend's rough time, beyond which a call is not timed in turns
+_HOPELESS = 1.5  # times the best backend's rough time, beyond which a call is not timed in turns
+_SHORT_S = 0.02  # a shorter call is timed several times, even for a rough time
 _DOUBTFUL = 0.9  # of the best backend's time, below which a choice is timed again
 
 
@@ -69,7 +70,8 @@ def contest(
             if attempt is None:
                 entries.append(Entry(error, backend.name, is_backend, note=ladder.failure))
             else:
-                rough_seconds = seconds_of(attempt.call)
+                is_short = attempt.seconds < _SHORT_S
+                rough_seconds = seconds_of(attempt.call) if is_short else attempt.seconds
                 contestants[error].append(Contestant(ladder, attempt, is_backend, rough_seconds))
     for error in errors:
         report_progress("")
@@ -105,7 +107,7 @@ def _timed(error: float, contestants: Sequence[Contestant], point_count: int) ->
     if patience == math.inf:
         return [entry(each, each.rough_seconds, 0.0) for each in contestants]
     near = [each for each in contestants if each.rough_seconds <= patience]
-    times = times_in_turns([each.attempt.call for each in near], 2.0, fewest=5)
+    times = times_in_turns([each.attempt.call for each in near], 1.0, fewest=3)
     seconds = np.median(times, axis=0)
     ratios = ratios_to(times, 0)
     best = min((k for k, each in enumerate(near) if each.is_backend), key=ratios.item)
@@ -118,7 +120,7 @@ def _timed(error: float, contestants: Sequence[Contestant], point_count: int) ->
         for k in [best, *doubtful]:
             report_progress("")
             calls.append(near[k].ladder.as_in_a_row(near[k].attempt))
-        ratios[doubtful] = ratios_to(times_in_turns(calls, 3.0, fewest=9), 0)[1:]
+        ratios[doubtful] = ratios_to(times_in_turns(calls, 2.0, fewest=7), 0)[1:]
 
     far = [each for each in contestants if each.rough_seconds > patience]
     return [
