@@ -14,6 +14,7 @@ from odearena.model.codegen import Framework, Function, generate, generate_for_l
 from odearena.model.graph import STRUCTURAL, VARIABLES, Graph, Node
 from odearena.model.noise import Noise
 from odearena.model.operations import names_where
+from odearena.model.printing.heyoka_dialect import HeyokaEquations, heyoka_equations
 from odearena.model.printing.names import Labels
 
 # The arguments of each of a model's functions.
@@ -237,6 +238,22 @@ class Model:
             parts = self._parts(graph)
             split = generate_split(graph, parts, framework, of_first_row=True, labels=self.labels)
         return split, rate
+
+    def in_heyoka(self) -> HeyokaEquations:
+        """Prints the rate as a function that builds heyoka's expressions, with arrays as arrays.
+
+        Returns:
+            `rate(t, y, u, p, side)`, which takes NumPy arrays of expressions and gives one
+            expression for each state; the lengths `state_count`, `input_count` and
+            `parameter_count`; and `has_switches`. For each switch or kink, the rate calls
+            `side(surface)`, which must give an expression that stands for the surface's sign.
+
+        Raises:
+            UnsupportedError: If a constant in the model is not finite, or if the model rounds a
+                value that is not the time.
+        """
+        graph = Graph(self.nodes)
+        return heyoka_equations(graph, self.rate_nodes, len(self.parameters), self.labels)
 
     @cached_property
     def events(self) -> "Model | None":
