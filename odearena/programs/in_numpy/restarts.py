@@ -25,7 +25,7 @@ Trajectory = Callable[[Array], tuple[Array, Any]]
 class Rescaling:
     """The library solves in the time (t − t0) / span, and gets p / units for p."""
 
-    t0: float
+    t0: Any  # one number, or one for each member of a Stack
     span: float
     units: Array
     has_inputs: bool = True  # otherwise their values are compiled in
@@ -33,9 +33,10 @@ class Rescaling:
 
     def stretch(self, segment: Segment) -> Stretch:
         times, u, slope = segment
+        elapsed = times - self.t0
         if self.has_ramps:
-            u = np.append(u - slope * (times[0] - self.t0), slope * self.span)
-        return (times - self.t0) / self.span, u if self.has_inputs else u[:0]
+            u = np.concatenate([u - slope * elapsed[0, ..., None], slope * self.span], axis=-1)
+        return elapsed / self.span, u if self.has_inputs else u[:0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +51,7 @@ class WithSlopes:
         return np.diag(self.sizes)
 
     def __call__(self, s: Array, *arguments: Any) -> tuple[Array, Array]:
-        dp = self.tangents_of_p[:, None] if s.ndim == 3 else self.tangents_of_p
+        dp = self.tangents_of_p.reshape(len(self.sizes), *[1] * (s.ndim - 2), -1)
         both = self.function(*arguments, np.moveaxis(s, -1, 0), dp)
         both = np.broadcast_to(both, (len(dp), *s.shape[:-2], both.shape[-1]))
         values, slopes = np.split(both, 2, axis=-1)

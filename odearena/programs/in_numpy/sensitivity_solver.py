@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from odearena.base.errors import UnsupportedError
 from odearena.model.arrays import Array
 from odearena.model.codegen import Function, generate
 from odearena.model.experiment import Experiment
@@ -15,10 +16,18 @@ from odearena.model.model import Model
 from odearena.model.timed_switches import timed_switches
 from odearena.programs.contract import Solver
 from odearena.programs.in_numpy import restarts, rewriting
-from odearena.programs.in_numpy.restarts import Rescaling, Trajectory
+from odearena.programs.in_numpy.batch_solver import (
+    BatchMode,
+    PrepareBatch,
+    stack_solver,
+    with_batches,
+)
+from odearena.programs.in_numpy.forms import observed_states, printed_sigmas, rescaling_for
+from odearena.programs.in_numpy.restarts import Trajectory
 from odearena.programs.in_numpy.sensitivity_driver import ChainRuleDriver, QuadraticDriver
 from odearena.programs.lazy import Lazy
 from odearena.programs.smooth import on_placed_data
+from odearena.programs.stack import Stack
 
 _Prepare = Callable[[Model, bool], Lazy]
 _TrajectoryOf = Callable[[Experiment], Trajectory]
@@ -32,6 +41,8 @@ def sensitivity_solver(
     resumes: bool = False,
     shared: bool = False,
     only_dynamic: bool = False,
+    prepare_batch: PrepareBatch | None = None,
+    widths: Sequence[int] = (8,),
 ) -> Solver:
     """Makes a Solver from a library that solves one initial value problem with its sensitivities.
 
@@ -47,7 +58,7 @@ def sensitivity_solver(
     Args:
         prepare: Gives the library's `solve`, or a Lazy that makes it.
         model: The model that `build` was given.
-        experiment: The experiment that `build` was given.
+        experiment: The experiment that `build` was given. With `prepare_batch`, it may be a Stack.
         resumes: The library can start from any state and sensitivities, and is spared those further
             parameters. Its model may have inputs, and it gives `solve(stretches, y, s, p)`. A
             stretch is its times and its constant inputs, and begins where the one before ends.
@@ -57,10 +68,24 @@ def sensitivity_solver(
         shared: As in the settings, other experiments will use the same code, so an experiment's
             start and inputs are not compiled in. For a library that `resumes`, that costs nothing.
         only_dynamic: The model for sensitivities has only the parameters in `model.dynamic`.
+        prepare_batch: The library can solve W members at once, and resume them. It then gets
+            batches of parameters, and stacks. `prepare_batch(model, sensitivities, W)` gives a
+            function without arguments, which each thread calls once to make its own
+            `solve(stretches, y, s, p)`. That is as under `resumes`, but takes y, (W, N),
+            s, (W, N, P), and p, (W, P), and gives new arrays of (T, W, N) and (T, W, N, P). If the
+            members differ in them, a stretch's times are (T, W) and its inputs (W, U), and a
+            member's times may then repeat. If any member fails, `solve` raises SolverError.
+        widths: The values of W that the library offers. A batch gets the least that holds all its
+            members, or else the largest.
 
     Returns:
         A Solver, which can be exported if `prepare` gives no closure.
     """
+    mode = BatchMode.of(prepare_batch, widths, only_dynamic) if prepare_batch else None
+    if isinstance(experiment, Stack):
+        if mode is None:
+            raise UnsupportedError("it solves one experiment at a time")
+        return stack_solver(mode, model, experiment)
     resuming: _Prepare = partial(_as_lazy, prepare)
     if not resumes:
         resuming = partial(_resuming, resuming)
@@ -68,19 +93,17 @@ def sensitivity_solver(
         resuming = cache(resuming)
 
     def solver_for(experiment: Experiment) -> Solver:
-        span = float(np.ptp(experiment.times))
-        if resumes and 0.1 <= span <= 100:
-            span = 1.0
-
         @cache
         def trajectory(sensitivities: bool) -> _TrajectoryOf:
-            make = partial(_trajectory, resuming, experiment, span, sensitivities, shared)
+            make = partial(_trajectory, resuming, experiment, resumes, sensitivities, shared)
             if sensitivities and only_dynamic and 0 < len(model.dynamic) < len(model.parameters):
                 of_fewer = make(rewriting.with_dynamic_only(model))
                 return partial(restarts.of_dynamic, trajectory=of_fewer, places=model.dynamic)
             return make(model)
 
         solver = _solver(trajectory, model, experiment)
+        if mode:
+            solver = with_batches(solver, mode, model, experiment)
         return replace(solver, with_experiment=solver_for) if shared else solver
 
     return solver_for(experiment)
@@ -106,7 +129,7 @@ def _resuming(prepare: _Prepare, model: Model, sensitivities: bool) -> Lazy:
 def _trajectory(
     prepare: _Prepare,
     experiment: Experiment,
-    span: float,
+    resumes: bool,
     sensitivities: bool,
     shared: bool,
     model: Model,
@@ -121,17 +144,14 @@ def _trajectory(
         )
         return partial(restarts.without_slopes, function)
 
-    # Only the error control of the sensitivities needs parameters near 1.
-    units = np.array([each.size if sensitivities else 1.0 for each in model.parameters])
-    t0 = float(experiment.times[0])
-    scaling = Rescaling(t0=t0, span=span, units=units, has_ramps=bool(experiment.slopes.any()))
+    scaling = rescaling_for(model, experiment, resumes=resumes, sensitivities=sensitivities)
     switches = timed_switches(model, experiment)
     has_breaks = bool(switches or model.events)
     has_fixed_start = "p" not in Graph(model.nodes).depends_on(model.initial_nodes)
 
     if has_fixed_start and not has_breaks:
         initial = model.in_numpy(model.initial_nodes, "t, u, p")
-        y0 = initial(t0, experiment.inputs[0], units)
+        y0 = initial(scaling.t0, experiment.inputs[0], scaling.units)
         if len(experiment.levels) == 1 and not shared:
             _, u = scaling.stretch(experiment.segments[0])
             solve = prepare(rewriting.scaled(model, scaling, u, y0), sensitivities)
@@ -173,13 +193,8 @@ def _solver(
 
     general = ChainRuleDriver(**shared, residuals=lambda *at: slopes_of_residuals()(*at))
     driver: ChainRuleDriver | QuadraticDriver = general
-    observed = _observed_states(model)
-    is_plain = not model.fits_sigma and not any(each.log or each.period for each in model.noise)
-    if observed and is_plain:
-        roots = [noise.sigma_node for noise in model.noise]
-        sigmas = generate(
-            Graph(model.nodes), roots, "t, readings", "numpy", rows=True, name="sigmas"
-        )
+    observed = observed_states(model)
+    if sigmas := printed_sigmas(model):
         count = len(model.states)
         driver = QuadraticDriver(**shared, sigmas=sigmas, observed=observed, state_count=count)
 
@@ -196,12 +211,6 @@ def _solver(
         residuals_and_jacobian=on_placed_data(general.residuals_and_jacobian, general.place),
         driver=with_all_made,
     )
-
-
-def _observed_states(model: Model) -> list[int]:
-    """Gives the state of each column if every column is a state, and otherwise nothing."""
-    nodes = [model.nodes[root] for root in model.output_nodes]
-    return [int(node.value) for node in nodes] if all(node.op == "y" for node in nodes) else []
 
 
 def _outputs(
