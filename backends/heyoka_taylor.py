@@ -1,10 +1,10 @@
 """heyoka: Taylor's method, compiled by LLVM, with its variational equations and its events."""
 
-import keyword
-import re
+import copy
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,77 +18,109 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
-    function_of,
     sensitivity_solver,
-    sympy_equations,
 )
 
 _MOST_UNROLLED = 1000  # operations × parameters; beyond, compiling without loops takes too long
+WIDTHS = (2, 4, 8, 16)
+
+Solve = Callable[..., tuple[Array, Any]]
 
 
-def compile_taylor(
-    equations: Callable[..., Any],
-    *,
-    sizes: tuple[int, int, int, int],
-    sensitivities: bool,
-    settings: Settings,
-    make_switches: Callable[..., Any] | None = None,
-) -> Callable[..., tuple[Array, Any]]:
-    """Compiles the equations, whose `sizes` are those of y, p, the switches' signs and u."""
+@dataclass(frozen=True, kw_only=True)
+class TaylorSystem:
+    """The equations that heyoka compiles. Its `pars` are p, u and the signs of the switches."""
+
+    equations: Any  # as `Model.in_heyoka` gives them
+    sensitivities: bool
+    settings: Settings
+    make_switches: Callable[..., Any] | None = None
+
+    def options(self, rate: list[Any]) -> dict[str, Any]:
+        copies = 1 + self.equations.parameter_count if self.sensitivities else 1
+        return {
+            "tol": min(self.settings.rtol, self.settings.atol),  # which is absolute below 1
+            "compact_mode": sum(map(len, rate)) * copies > _MOST_UNROLLED,
+        }
+
+    def compiled(self, width: int | None = None) -> tuple[Any, Any]:
+        """Gives the integrator, in batch mode if it has a width, and any switches that it holds."""
+        import heyoka as hy
+
+        hy.llvm_state.set_diskcache_enabled(False)  # or a first call is not cold
+        count = self.equations.parameter_count
+        first_sign = count + self.equations.input_count
+        y = np.array([hy.expression(f"y{k}") for k in range(self.equations.state_count)])
+        p, u = np.split(np.array([hy.par[k] for k in range(first_sign)]), [count])
+        signs: dict[Any, Any] = {}
+
+        def side(surface: Any) -> Any:
+            return signs.setdefault(surface, hy.par[first_sign + len(signs)])
+
+        rate = list(self.equations.rate(hy.time, y, u, p, side))
+        system: Any = list(zip(y, rate, strict=True))
+        if self.sensitivities:
+            system = hy.var_ode_sys(system, list(p))
+        options = self.options(rate)
+        switches = None
+        if self.make_switches:
+            switches = self.make_switches(y, p, rate, signs, first_sign)
+            options["t_events"] = switches.events(hy.t_event_batch if width else hy.t_event)
+        if width is None:
+            return hy.taylor_adaptive(system, **options), switches
+        start = np.zeros((len(y) * (1 + count if self.sensitivities else 1), width))
+        return hy.taylor_adaptive_batch(system, start, **options), switches
+
+
+def single_solve(system: TaylorSystem) -> Solve:
     import heyoka as hy
 
-    hy.llvm_state.set_diskcache_enabled(False)  # or a first call is not cold
-    n, count, sign_count, input_count = sizes
-    first_input = count + sign_count
-    y = [hy.expression(f"y{k}") for k in range(n)]
-    symbols = [hy.par[k] for k in range(first_input + input_count)]
-    p = symbols[:count]
-    rate, surfaces = equations(hy.time, y, symbols[first_input:], p, symbols[count:first_input])
-    pars = np.zeros(len(symbols))
-    switches = make_switches(y, rate, surfaces, pars, count) if make_switches else None
-    system: Any = list(zip(y, rate, strict=True))
-    operations = sum(map(len, rate)) * (1 + count if sensitivities else 1)
-    integrator = hy.taylor_adaptive(
-        hy.var_ode_sys(system, p) if sensitivities else system,
-        tol=min(settings.rtol, settings.atol),  # its one tolerance is absolute below 1
-        compact_mode=operations > _MOST_UNROLLED,
-        t_events=switches.events if switches else [],
-    )
+    integrator, switches = system.compiled()
+    n = system.equations.state_count
+    count = system.equations.parameter_count
+    input_count = system.equations.input_count
+    sensitivities = system.sensitivities
 
     # A solve takes microseconds, so it writes into views of the integrator's own arrays. That has
     # no place for the last parameters if it does not use them, and then they are copied.
     z = integrator.state
     used_pars = integrator.pars
-    must_copy = len(used_pars) < len(pars) or switches is not None
-    pars = pars if must_copy else used_pars
+    must_copy = len(used_pars) < count + input_count
+    pars = np.zeros(count + input_count) if must_copy else used_pars
     y_view = z[:n]
     s_view = z[n:].reshape(n, -1)
     p_view = pars[:count]
-    u_view = pars[first_input:]
+    u_view = pars[count : count + input_count]
     along_grid = integrator.propagate_grid
     up_to = integrator.propagate_until
     finished = hy.taylor_outcome.time_limit
-    limit = settings.max_steps
+    limit = system.settings.max_steps
+    last_stretches = None
+    listed: list[tuple[list[float], Array]] = []
 
     def solve(stretches: Any, y: Array, s: Any, p: Array) -> tuple[Array, Any]:
-        integrator.time = stretches[0][0][0]
+        nonlocal last_stretches, listed
+        if stretches is not last_stretches:  # heyoka reads a list far quicker than an array
+            last_stretches = stretches
+            listed = [(times.tolist(), u) for times, u in stretches]
+        integrator.time = listed[0][0][0]
         y_view[:] = y
         p_view[:] = p
         if sensitivities:
             s_view[:] = s
         rows = [z.tobytes()]  # bytes are far quicker to gather than small arrays
-        for times, u in stretches:
+        for times, u in listed:
             if input_count:
                 u_view[:] = u
             if must_copy:
-                if switches:
-                    switches.settle(integrator)
                 used_pars[:] = pars[: len(used_pars)]
+            if switches:
+                switches.settle(integrator)
             is_short = len(times) == 2
             result = up_to(times[1], limit) if is_short else along_grid(times, limit)
             if result[0] != finished:
                 raise failure(result[0].name, limit)
-            if len(stretches) == 1 and not is_short:
+            if len(listed) == 1 and not is_short:
                 zs = result[-1]
                 break
             rows.append((z if is_short else result[-1][1:]).tobytes())
@@ -97,6 +129,102 @@ def compile_taylor(
         return (zs[:, :n], zs[:, n:].reshape(-1, n, count)) if sensitivities else (zs, None)
 
     return solve
+
+
+def batch_solve(system: TaylorSystem, compiled: Lazy) -> Solve:
+    """Gives a solve of one member in each SIMD lane. It works on its own copy of the integrator."""
+    original, switches = compiled.value
+    integrator = copy.copy(original)
+    width = integrator.batch_size
+    n = system.equations.state_count
+    count = system.equations.parameter_count
+    sensitivities = system.sensitivities
+    limit = system.settings.max_steps
+
+    # These views have the members first. heyoka keeps them last, and has no unused last parameters.
+    z = integrator.state
+    clock = integrator.time
+    y_view = z[:n].T
+    s_view = z[n:].reshape(n, -1, width).transpose(2, 0, 1)
+    p_view = integrator.pars[:count].T
+    u_view = integrator.pars[count : count + system.equations.input_count].T
+    used_p = slice(p_view.shape[1])
+    used_u = slice(u_view.shape[1])
+
+    def require_finished() -> None:
+        """Reading the outcomes takes as long as a step, so it is done only where there is doubt."""
+        outcomes = {outcome.name for outcome, *_ in integrator.propagate_res}
+        if outcomes != {"time_limit"}:
+            raise failure("step_limit" if "step_limit" in outcomes else "err_nf_state", limit)
+
+    def solve(stretches: Any, y: Array, s: Any, p: Array) -> tuple[Array, Any]:
+        integrator.set_time(stretches[0][0][0].tolist())
+        y_view[:] = y
+        p_view[:] = p[:, used_p]
+        if sensitivities:
+            s_view[:] = s
+        rows = [z[None].copy()]
+        for times, u in stretches:
+            if u_view.size:
+                u_view[:] = u[..., used_u]
+            if switches:
+                switches.settle(integrator)
+            for grid, ends in legs_of(times) if times.ndim > 1 else shared_legs(times, width):
+                if grid is None:
+                    integrator.propagate_until(ends, limit)
+                    states = z[None].copy()
+                else:
+                    whole = integrator.propagate_grid(grid, limit)[-1]
+                    states = whole[1:]
+                if clock.tolist() != ends:
+                    require_finished()
+                rows.append(states)
+        if not np.isfinite(z).all():
+            raise failure("err_nf_state", limit)
+        zs = whole if len(rows) == 2 and grid is not None else np.concatenate(rows)
+        ys = zs[:, :n].transpose(0, 2, 1)
+        if not sensitivities:
+            return ys, None
+        return ys, zs[:, n:].reshape(-1, n, count, width).transpose(0, 3, 1, 2)
+
+    return solve
+
+
+class ListedGrid(np.ndarray):  # type: ignore[type-arg]
+    """A batch's times. heyoka reads them one by one from `flatten()`, and a list is far quicker."""
+
+    entries: list[float]
+
+    def flatten(self) -> list[float]:  # type: ignore[override]
+        return self.entries
+
+
+def legs_of(times: Array) -> list[tuple[ListedGrid | None, list[float]]]:
+    """Cuts the members' times, (T, W), into heyoka's calls, each with its grid and its last times.
+
+    A grid must rise in every lane, so a time that some member repeats is reached without one.
+    """
+    if len(times) == 2:
+        return [(None, times[1].tolist())]
+    repeats = np.flatnonzero((times[1:] == times[:-1]).any(axis=1)).tolist()
+    cuts = sorted({0, *repeats, *(k + 1 for k in repeats), len(times) - 1})
+    legs = []
+    for first, last in pairwise(cuts):
+        grid = None
+        if last - first > 1:
+            grid = times[first : last + 1].view(ListedGrid)
+            grid.entries = grid.ravel().tolist()
+        legs.append((grid, times[last].tolist()))
+    return legs
+
+
+def shared_legs(times: Array, width: int) -> list[tuple[ListedGrid | None, list[float]]]:
+    return remembered_legs(times.tobytes(), width)
+
+
+@lru_cache(maxsize=4096)
+def remembered_legs(times: bytes, width: int) -> list[tuple[ListedGrid | None, list[float]]]:
+    return legs_of(np.frombuffer(times)[:, None].repeat(width, axis=1))
 
 
 def failure(outcome: str, limit: int) -> SolverError:
@@ -109,162 +237,159 @@ def failure(outcome: str, limit: int) -> SolverError:
 
 
 class HeldSwitches:
-    """A Taylor series runs straight past a kink, so a switch is held until an event flips it."""
+    """A Taylor series runs straight past a kink, so a switch is held until an event flips it.
 
-    def __init__(self, y: Any, rate: Any, surfaces: Any, pars: Array, count: int) -> None:
+    The signs are the integrator's last `pars`. Nothing else changes, so all threads share this.
+    """
+
+    def __init__(self, y: Any, p: Any, rate: Any, signs: dict[Any, Any], first_sign: int) -> None:
         import heyoka as hy
 
+        # The integrator has no place for the last signs if the rate does not use them.
+        used = set(hy.get_params(rate))
+        self.surfaces = list(signs)
+        while self.surfaces and signs[self.surfaces[-1]] not in used:
+            self.surfaces.pop()
         clock = hy.expression("t")
-        p = [hy.par[k] for k in range(count)]
-        timed = hy.subs(surfaces, {hy.time: clock})
-        parts = {
-            "surfaces": timed,
-            "rate": hy.subs(rate, {hy.time: clock}),
-            "slopes": [hy.diff(surface, x) for surface in timed for x in [clock, *y, *p]],
-        }
-        self.compiled = cache(lambda name: hy.cfunc(parts[name], [clock, *y], compact_mode=True))
+        self.timed = hy.subs(self.surfaces, {hy.time: clock})
+
+        @cache
+        def compiled(name: str) -> Any:
+            if name == "rate":
+                parts = hy.subs(rate, {hy.time: clock})
+            elif name == "slopes":
+                parts = list(hy.diff_tensors(self.timed, [clock, *y, *p]).jacobian.flat)
+            else:
+                parts = self.timed
+            return hy.cfunc(parts, [clock, *y], compact_mode=True)
+
+        self.compiled = compiled
         self.n = len(y)
-        self.pars = pars
-        self.signs = pars[count : count + len(surfaces)]
-        self.events = [
-            hy.t_event(surface, callback=partial(self.cross, k))
-            for k, surface in enumerate(surfaces)
-            if hy.get_variables(timed[k])
-        ]
+        self.first_sign = first_sign
+
+    def __bool__(self) -> bool:
+        return bool(self.surfaces)
 
     def __deepcopy__(self, memo: Any) -> "HeldSwitches":
-        """heyoka copies an event's callback, which must go on working on these very arrays."""
+        """heyoka copies an event's callback, which can go on with the same compiled functions."""
         return self
 
-    def evaluate(self, name: str, integrator: Any) -> Any:
+    def events(self, event: Callable[..., Any]) -> list[Any]:
+        import heyoka as hy
+
+        return [
+            event(surface, callback=partial(self.cross, k))
+            for k, surface in enumerate(self.surfaces)
+            if hy.get_variables(self.timed[k])
+        ]
+
+    def evaluate(self, name: str, point: Array, pars: Array) -> Any:
         function = self.compiled(name)
-        point = np.append(integrator.time, integrator.state[: self.n])
-        return function(point, pars=self.pars[: function.nparams])
+        return function(point, pars=np.ascontiguousarray(pars[: function.nparams]))
 
     def settle(self, integrator: Any) -> None:
-        """Sets the signs in their order, since a surface may use the earlier switches."""
-        for k in range(len(self.signs)):
-            self.signs[k] = np.nan_to_num(np.sign(self.evaluate("surfaces", integrator)[k]))
-        if self.events:
+        """Sets the signs until they stay, since a surface may use the earlier switches."""
+        point = np.concatenate([[integrator.time], integrator.state[: self.n]])
+        pars = integrator.pars
+        signs = pars[self.first_sign :]
+        for _ in self.surfaces:
+            surfaces = self.evaluate("surfaces", point, pars)
+            settled = (surfaces > 0) * 1.0 - (surfaces < 0)  # which is 0 for a NaN
+            if (settled == signs).all():
+                break
+            signs[:] = settled
+        if integrator.with_events:
             integrator.reset_cooldowns()
 
-    def cross(self, k: int, integrator: Any, sign: int) -> bool:
-        """The sensitivities gain (f before − f after) ∂t/∂p, where t is the crossing's time."""
-        rate_before = self.evaluate("rate", integrator)
-        surfaces_before = self.evaluate("surfaces", integrator)
-        slopes = self.evaluate("slopes", integrator).reshape(len(self.signs), -1)[k]
-        by_t, by_y, by_p = np.split(slopes, [1, 1 + self.n])
-        self.signs[k] = sign
-        for later in range(k + 1, len(self.signs)):  # some surfaces jump with this one
-            surface = self.evaluate("surfaces", integrator)[later]
-            if surface != surfaces_before[later]:
-                self.signs[later] = np.sign(surface)
-        integrator.pars[:] = self.pars[: len(integrator.pars)]
-        if len(integrator.state) > self.n:
-            jump = rate_before - self.evaluate("rate", integrator)
-            if jump.any():
-                s = integrator.state[self.n :].reshape(self.n, -1)
-                s -= np.outer(jump, (by_y @ s + by_p) / (by_t + by_y @ rate_before))
+    def cross(self, k: int, integrator: Any, sign: int, *lane: int) -> bool:
+        """Flips the switch of an event. In batch mode, heyoka also gives the event's lane."""
+        z = integrator.state[:, *lane]
+        pars = integrator.pars[:, *lane]
+        signs = pars[self.first_sign :]
+        point = np.append(np.asarray(integrator.time)[lane], z[: self.n])
+        s = z[self.n :].reshape(self.n, -1)
+        rate = self.evaluate("rate", point, pars)
+        surfaces = self.evaluate("surfaces", point, pars)
+        slopes = self.evaluate("slopes", point, pars).reshape(len(signs), -1)
+        by_y = slopes[:, 1 : 1 + self.n]
+        speeds = slopes[:, 0] + by_y @ rate
+        moves = by_y @ s + slopes[:, 1 + self.n :] if s.size else None
+
+        # heyoka would miss another surface that the same step has passed by a rounding error.
+        is_passed = (signs * surfaces < 0) & (signs * speeds < 0)
+        flips = {other: -signs[other] for other in np.flatnonzero(is_passed)} | {k: sign}
+        for number in sorted(flips):
+            signs[number] = flips[number]
+            surfaces = self.follow(number, surfaces, point, pars)
+            if moves is not None:
+                # The sensitivities gain (f before − f after) ∂t/∂p, where t is the crossing's time.
+                rate_before = rate
+                rate = self.evaluate("rate", point, pars)
+                if (rate != rate_before).any():
+                    s -= np.outer(rate_before - rate, moves[number] / speeds[number])
         return True
 
+    def follow(self, k: int, surfaces: Array, point: Array, pars: Array) -> Array:
+        """Sets the signs of the later surfaces that jump with the k-th, and gives all surfaces."""
+        while k + 1 < len(surfaces):
+            now = self.evaluate("surfaces", point, pars)
+            jumped = k + 1 + np.flatnonzero(now[k + 1 :] != surfaces[k + 1 :])
+            if not len(jumped):
+                break
+            k = jumped[0]
+            surfaces = np.append(now[: k + 1], surfaces[k + 1 :])
+            pars[self.first_sign + k] = np.sign(now[k])
+        return surfaces
 
-def _printed(model: Model) -> tuple[Callable[..., Any], tuple[int, int, int, int]]:
-    """Prints the model as a function of heyoka's expressions, and gives its arguments' sizes."""
-    import sympy
 
-    equations = sympy_equations(model)
-    with sympy.core.parameters.distribute(False):  # multiplied out, 1e3 (t − 1.7e9) loses digits
-        shared, results = sympy.cse(
-            [*equations.rate, *equations.switches.values()], sympy.numbered_symbols("c")
+def build(
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    system: Callable[..., TaylorSystem] = TaylorSystem,
+    widths: tuple[int, ...] = WIDTHS,
+) -> Solver:
+    def system_of(scaled: Model, sensitivities: bool) -> TaylorSystem:
+        equations = scaled.in_heyoka()
+        return system(
+            equations=equations,
+            sensitivities=sensitivities,
+            settings=settings,
+            make_switches=HeldSwitches if equations.has_switches else None,
         )
-    wanted = zip(
-        [*equations.y, *equations.p],
-        [*model.states, *(parameter.name for parameter in model.parameters)],
-        strict=True,
-    )
-    free = {name: symbol for symbol, name in wanted if _is_free(name)}
-    printer = _printer({symbol: name for name, symbol in free.items()})
-    text = printer.doprint
 
-    def listed(entries: list[Any]) -> str:
-        lines = "".join(f"\n        {printer.expression(entry)}," for entry in entries)
-        return f"[{lines}\n    ]" if entries else "[]"
-
-    vectors = {"y": equations.y, "p": equations.p, "signs": [*equations.switches], "u": equations.u}
-    lines = ["def equations(t, y, u, p, signs):", "import heyoka as hy"]
-    lines += [f"[{', '.join(map(text, x))}] = {name}" for name, x in vectors.items() if x]
-    lines += [f"{symbol} = {text(value)}" for symbol, value in shared]
-    lines.append(f"rate = {listed(results[: len(equations.y)])}")
-    lines.append(f"surfaces = {listed(results[len(equations.y) :])}")
-    lines.append("return rate, surfaces")
-    n, count, sign_count, input_count = map(len, vectors.values())
-    return function_of("\n    ".join(lines)), (n, count, sign_count, input_count)
-
-
-def _is_free(name: str) -> bool:
-    """Tells whether a user's name can be a variable in the printed function."""
-    taken = r"t|y|u|p|signs|hy|rate|surfaces|(y|p|s|c|input)\d+"
-    is_plain = re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) and not keyword.iskeyword(name)
-    return bool(is_plain) and not re.fullmatch(taken, name)
-
-
-def _printer(names: dict[Any, str]) -> Any:
-    import sympy
-
-    class HeyokaPrinter(sympy.printing.StrPrinter):  # type: ignore[misc]
-        def expression(self, expr: Any) -> Any:
-            """In some places, heyoka takes no plain number."""
-            return f"hy.expression({self._print(expr)})" if expr.is_number else self._print(expr)
-
-        def _print(self, expr: Any, **options: Any) -> Any:
-            is_number = isinstance(expr, sympy.Expr) and expr.is_number
-            return repr(float(expr)) if is_number else super()._print(expr, **options)
-
-        def _print_Symbol(self, symbol: Any) -> Any:
-            return names.get(symbol, symbol.name)
-
-        def _print_Add(self, expr: Any, order: Any = None) -> Any:
-            if len(expr.args) <= 3:
-                return super()._print_Add(expr, order)
-            return f"hy.sum([{', '.join(map(self.expression, expr.args))}])"
-
-        def _print_Pow(self, expr: Any, rational: bool = False) -> Any:
-            if expr.base.is_number:
-                return f"{self.expression(expr.base)}**({self._print(expr.exp)})"
-            return super()._print_Pow(expr, rational=True)  # and never as a call of sqrt
-
-        def _print_Function(self, expr: Any) -> str:
-            name = "select" if expr.func.__name__ == "where" else expr.func.__name__
-            return f"hy.{name}({', '.join(map(self.expression, expr.args))})"
-
-    return HeyokaPrinter()
-
-
-def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
     def prepare(scaled: Model, sensitivities: bool) -> Lazy:
-        equations, sizes = _printed(scaled)
-        call = partial(
-            compile_taylor, equations, sizes=sizes, sensitivities=sensitivities, settings=settings
-        )
-        has_switches = sizes[2] > 0
-        return Lazy(partial(call, make_switches=HeldSwitches) if has_switches else call)
+        return Lazy(partial(single_solve, system_of(scaled, sensitivities)))
 
-    # A product with a scaled parameter costs a convolution, so one of ordinary size is not scaled.
+    def prepare_batch(scaled: Model, sensitivities: bool, width: int) -> Callable[[], Solve]:
+        of_model = system_of(scaled, sensitivities)
+        return partial(batch_solve, of_model, Lazy(partial(of_model.compiled, width)))
+
+    # A product with a scaled parameter costs more, so one of ordinary size is not scaled.
     parameters = tuple(
         replace(parameter, guess=1.0) if 0.01 <= parameter.size <= 10 else parameter
         for parameter in model.parameters
     )
-    model = replace(model, parameters=parameters)
-    return sensitivity_solver(prepare, model, experiment, resumes=True, shared=settings.shared)
+    return sensitivity_solver(
+        prepare,
+        replace(model, parameters=parameters),
+        experiment,
+        resumes=True,
+        shared=settings.shared,
+        prepare_batch=prepare_batch,
+        widths=widths,
+    )
 
 
 BACKENDS = [
     Backend(
         name="heyoka-taylor",
         description="heyoka: Taylor's method, variational equations under error control",
-        requires=("heyoka", "sympy"),
+        requires=("heyoka",),
         build=build,
         events=True,
         fitted_switches=True,
+        stacks=True,
     )
 ]

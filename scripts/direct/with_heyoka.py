@@ -17,18 +17,19 @@ def taylor(case: Case, tol: float) -> Calls:
     variational = hy.var_ode_sys(system, [known[x] for x in p])
     sensitive = hy.taylor_adaptive(variational, tol=tol, compact_mode=case.rate is None)
     z0 = np.append(case.y0, np.zeros(n * count))
+    times = case.ts.tolist()  # which heyoka reads quicker than an array
 
     def solve(ta: Any, start: Any, p: Any) -> Any:
-        ta.time, ta.state[:], ta.pars[:count] = case.ts[0], start, p
+        ta.time, ta.state[:], ta.pars[:count] = times[0], start, p
         if case.inputs is None:
-            outcome, *_, zs = ta.propagate_grid(case.ts)
+            outcome, *_, zs = ta.propagate_grid(times)
             assert outcome == hy.taylor_outcome.time_limit
             return zs
         zs = np.empty((len(case.ts), len(start)))
         zs[0] = start
         for k, row in enumerate(case.inputs, 1):
             ta.pars[count:] = row
-            assert ta.propagate_until(case.ts[k])[0] == hy.taylor_outcome.time_limit
+            assert ta.propagate_until(times[k])[0] == hy.taylor_outcome.time_limit
             zs[k] = ta.state
         return zs
 
