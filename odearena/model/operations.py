@@ -16,7 +16,7 @@ from odearena.base.errors import UnsupportedError
 from odearena.model.array_ops import chain
 from odearena.model.terms import Term, call
 
-Dialect = Literal["numpy", "jax", "torch", "floats", "numba", "casadi"]
+Dialect = Literal["numpy", "jax", "torch", "floats", "numba", "casadi", "diffsl"]
 # How an argument can make a brief feature. model/features.py explains the scale of each kind.
 Scale = Literal["exp", "tanh", "atan", "sin", "pole"]
 # An expression of SymPy's, which has no type annotations.
@@ -59,6 +59,8 @@ class Operation:
             function of the same name, such as `jnp.sin(a)` or `math.sin(a)`.
         numpy, jax, torch, floats, casadi: Its spelling in that dialect.
         numba: Its spelling for Numba, if that is not the one for floats.
+        diffsl: Its spelling in diffsol's language, or None if that has none. There a condition is
+            1 or 0, heaviside(0) is 1, and piecewise(c, x, y) is x if c ≥ 0, and else y.
         sympy: Given `Symbols` and the arguments, its expression. By default it is SymPy's
             function of the same name.
         is_function: Whether problem files call it by this name, as do the libraries and
@@ -88,6 +90,7 @@ class Operation:
     floats: str = ""
     numba: str = ""
     casadi: str = ""
+    diffsl: str | None = ""
     sympy: Callable[..., Symbolic] | None = None
     is_function: bool = False
     is_condition: bool = False
@@ -108,7 +111,8 @@ class Operation:
         if spelling:
             return spelling
         arguments = ", ".join("abc"[: self.arity])
-        return f"{_MODULE_ALIASES[dialect]}.{self.name}({arguments})"
+        module = f"{_MODULE_ALIASES[dialect]}." if dialect in _MODULE_ALIASES else ""
+        return f"{module}{self.name}({arguments})"
 
 
 def _power_slopes(result: Term, a: Term, b: Term) -> list[Term]:
@@ -140,6 +144,7 @@ def _no_floor(symbols: Symbols, a: Symbolic) -> Symbolic:
 def _comparison(
     name: str,
     operator: str,
+    diffsl: str,
     of_side: Callable[[Symbolic], Symbolic],
     switch: Literal["jump"] | None = None,
 ) -> Operation:
@@ -150,6 +155,7 @@ def _comparison(
         2,
         slopes=None,
         operator=operator,
+        diffsl=diffsl,
         sympy=lambda symbols, a, b: of_side(symbols.side(a - b)),
         is_condition=True,
         is_comparison=True,
@@ -223,6 +229,7 @@ _ARITHMETIC = [
         slopes=_power_slopes,
         torch="a ** b",
         floats="math.pow(a, b)",  # since ** would make a complex number of a negative base
+        diffsl="pow(a, b)",
         sympy=lambda symbols, a, b: a**b,
         is_steep=True,
         risky=(0, 1),
@@ -250,6 +257,7 @@ _SMOOTH_FUNCTIONS = [
         "tan",
         np.tan,
         slopes=lambda result, a: [1 + result * result],
+        diffsl="sin(a) / cos(a)",  # since its own tan has no derivative, and ends the process
         is_function=True,
         scales=lambda a: [("sin", a), ("pole", call("cos", a))],
     ),
@@ -257,6 +265,7 @@ _SMOOTH_FUNCTIONS = [
         "asin",
         np.asin,
         slopes=lambda result, a: [1 / call("sqrt", 1 - a * a)],
+        diffsl=None,
         is_function=True,
         is_steep=True,
         risky=(0,),
@@ -266,6 +275,7 @@ _SMOOTH_FUNCTIONS = [
         "acos",
         np.acos,
         slopes=lambda result, a: [-1 / call("sqrt", 1 - a * a)],
+        diffsl=None,
         is_function=True,
         is_steep=True,
         risky=(0,),
@@ -275,6 +285,7 @@ _SMOOTH_FUNCTIONS = [
         "atan",
         np.atan,
         slopes=lambda result, a: [1 / (1 + a * a)],
+        diffsl=None,
         is_function=True,
         scales=lambda a: [("atan", a)],
     ),
@@ -298,6 +309,8 @@ _SMOOTH_FUNCTIONS = [
         "tanh",
         np.tanh,
         slopes=lambda result, a: [1 - result * result],
+        # Its own tanh takes two exponentials, and their quotient overflows.
+        diffsl="2 * sigmoid(2 * piecewise(-150 - a, -150, a)) - 1",
         is_function=True,
         is_regular=True,
         scales=lambda a: [("tanh", a)],
@@ -348,6 +361,7 @@ _ACTIVATIONS = [
         slopes=lambda result, a: [2 / math.sqrt(math.pi) * call("exp", -(a * a))],
         numpy="scipy.special.erf(a)",
         jax="jax.lax.erf(a)",
+        diffsl=None,
         scales=lambda a: [("tanh", a)],
     ),
     Operation(
@@ -359,6 +373,7 @@ _ACTIVATIONS = [
         torch="torch.sigmoid(a)",
         floats="math.exp(min(a, 0.0)) / (1 + math.exp(-abs(a)))",
         casadi="(1 + ca.tanh(a / 2)) / 2",
+        diffsl="sigmoid(piecewise(-300 - a, -300, a))",  # below which its slope overflows
         sympy=lambda symbols, a: (1 + symbols.call("tanh", a / 2)) / 2,
         scales=lambda a: [("tanh", a)],
     ),
@@ -371,6 +386,7 @@ _ACTIVATIONS = [
         torch="torch.nn.functional.softplus(a)",
         floats="max(a, 0.0) + math.log1p(math.exp(-abs(a)))",
         casadi="ca.fmax(a, 0) + ca.log1p(ca.exp(-ca.fabs(a)))",
+        diffsl="piecewise(a - 36, a, log(1 + exp(piecewise(a - 36, 36, a))))",
         sympy=lambda symbols, a: symbols.call("log", 1 + symbols.call("exp", a)),
         scales=lambda a: [("tanh", a)],
     ),
@@ -384,6 +400,7 @@ _PIECEWISE = [
         slopes=lambda result, a: [call("sign", a)],
         floats="abs(a)",
         casadi="ca.fabs(a)",
+        diffsl="(heaviside(a) - heaviside(-a)) * a",
         sympy=lambda symbols, a: symbols.side(a) * a,
         is_function=True,
         is_exact=True,
@@ -395,6 +412,7 @@ _PIECEWISE = [
         np.sign,
         slopes=None,
         floats="1.0 if a > 0 else -1.0 if a < 0 else a",
+        diffsl="piecewise(a, 1 - heaviside(-a), -a, -1, a)",
         sympy=lambda symbols, a: symbols.side(a),
         is_function=True,
         switch="jump",
@@ -405,6 +423,7 @@ _PIECEWISE = [
         np.floor,
         slopes=None,
         floats="a // 1.0",  # since math.floor passes on no NaN
+        diffsl=None,
         sympy=_no_floor,
         switch="jump",
         scales=lambda a: [("sin", 8 * math.pi * a)],
@@ -414,6 +433,7 @@ _PIECEWISE = [
         np.atan2,
         2,
         slopes=_atan2_slopes,
+        diffsl=None,
         is_function=True,
         is_steep=True,
         risky=(1,),
@@ -427,6 +447,7 @@ _PIECEWISE = [
         slopes=lambda result, a, b: _maximum_slopes(result, a, b)[::-1],
         floats="a if a < b or a != a else b",
         casadi="ca.fmin(a, b)",
+        diffsl="piecewise(b - a, piecewise(a - b, (a + b) / 2, a), a - b, b, a + b)",
         sympy=lambda symbols, a, b: _blend(-symbols.side(a - b), a, b),
         is_exact=True,
         clips=True,
@@ -439,6 +460,7 @@ _PIECEWISE = [
         slopes=_maximum_slopes,
         floats="a if a > b or a != a else b",
         casadi="ca.fmax(a, b)",
+        diffsl="piecewise(a - b, piecewise(b - a, (a + b) / 2, a), b - a, b, a + b)",
         sympy=lambda symbols, a, b: _blend(symbols.side(a - b), a, b),
         is_exact=True,
         clips=True,
@@ -453,6 +475,7 @@ _PIECEWISE = [
         slopes=lambda result, a, b, c: [0, call("where", a, 1, 0), call("where", a, 0, 1)],
         floats="b if a else c",
         casadi="ca.if_else(a, b, c)",
+        diffsl="piecewise(a - 0.5, b, c)",
         sympy=lambda symbols, a, b, c: symbols.where(a, b, c),
         is_exact=True,
         clips=True,
@@ -460,10 +483,18 @@ _PIECEWISE = [
 ]
 
 _CONDITIONS = [
-    _comparison("less", "a < b", lambda side: side * (side - 1) / 2, switch="jump"),
-    _comparison("less_equal", "a <= b", lambda side: 1 - side * (side + 1) / 2, switch="jump"),
-    _comparison("equal", "a == b", lambda side: 1 - side * side),
-    _comparison("not_equal", "a != b", lambda side: side * side),
+    _comparison(
+        "less", "a < b", "1 - heaviside(a - b)", lambda side: side * (side - 1) / 2, switch="jump"
+    ),
+    _comparison(
+        "less_equal",
+        "a <= b",
+        "heaviside(b - a)",
+        lambda side: 1 - side * (side + 1) / 2,
+        switch="jump",
+    ),
+    _comparison("equal", "a == b", "heaviside(-abs(a - b))", lambda side: 1 - side * side),
+    _comparison("not_equal", "a != b", "1 - heaviside(-abs(a - b))", lambda side: side * side),
     Operation(
         "logical_and",
         np.logical_and,
@@ -472,6 +503,7 @@ _CONDITIONS = [
         operator="a & b",
         numba="(a != 0) & (b != 0)",  # since its scratch array holds a condition as a float
         casadi="ca.logic_and(a, b)",
+        diffsl="a * b",
         sympy=lambda symbols, a, b: a * b,
         is_condition=True,
     ),
@@ -483,6 +515,7 @@ _CONDITIONS = [
         operator="a | b",
         numba="(a != 0) | (b != 0)",
         casadi="ca.logic_or(a, b)",
+        diffsl="heaviside(a + b - 0.5)",
         sympy=lambda symbols, a, b: 1 - (1 - a) * (1 - b),
         is_condition=True,
     ),
@@ -492,6 +525,7 @@ _CONDITIONS = [
         slopes=None,
         floats="not a",
         casadi="ca.logic_not(a)",
+        diffsl="1 - a",
         sympy=lambda symbols, a: 1 - a,
         is_condition=True,
     ),
