@@ -1,10 +1,9 @@
-"""diffsol, through pydiffsol: LLVM compiles the model and its forward sensitivities."""
+"""diffsol, through pydiffsol: LLVM compiles the model, and Enzyme its derivatives."""
 
 import math
 import platform
-import re
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,107 +12,167 @@ from odearena import (
     Array,
     Backend,
     Experiment,
-    Lazy,
     Model,
     Settings,
     Solver,
     SolverError,
     UnsupportedError,
+    adjoint_solver,
+    diffsl_model,
     sensitivity_solver,
-    sympy_equations,
 )
 
 _MODERATE = 1e15  # a product of 20 such numbers is still finite
 
 
-def compile_ode(
-    code: str,
-    *,
-    method: str,
-    sparse: bool,
-    sensitivities: bool,
-    is_regular: bool,
-    settings: Settings,
-) -> Callable[[Array, Array], tuple[Array, Any]]:
-    """Compiles a model in diffsol's own language, and gives `solve(times, p)`."""
-    import pydiffsol
+@dataclass(eq=False, kw_only=True)
+class Diffsol:
+    """A model in diffsol's own language, which is compiled at its first solve.
 
-    if sensitivities and platform.system() == "Windows":
+    Attributes:
+        order: The places in p of the code's inputs, unless they are in the same order.
+        choices: The names of the `ode_solver`, and of any `matrix_type` and `linear_solver`.
+        tolerances: The values of `rtol`, `atol` and the like.
+        options: The values of its `options`.
+        may_hang: Whether the method never returns if its first rate is not finite.
+    """
+
+    code: str
+    order: Any = None
+    choices: dict[str, str]
+    tolerances: dict[str, float]
+    options: dict[str, float]
+    may_hang: bool
+
+    @cached_property
+    def ode(self) -> Any:
+        import pydiffsol
+
+        choices = {name: getattr(pydiffsol, choice) for name, choice in self.choices.items()}
+        try:
+            ode = pydiffsol.Ode(self.code, **choices)
+        except RuntimeError as error:
+            raise UnsupportedError(f"diffsol cannot compile it ({error})") from None
+        for name, value in self.tolerances.items():
+            setattr(ode, name, value)
+        for name, value in self.options.items():
+            setattr(ode.options, name, value)
+        return ode
+
+    def check_first_rate(self, p: Array, t0: float) -> None:
+        rate = self.ode.rhs(p, t0, self.ode.y0(p))
+        if not math.isfinite(sum(rate.tolist())):
+            raise SolverError("the rate is not finite")
+
+    def failure(self, error: BaseException) -> BaseException:
+        """Gives the error to raise for one of the library's. Any other is left as it is."""
+        if isinstance(error, RuntimeError):  # whose time is the scaled one
+            return SolverError(f"diffsol gave up ({str(error).split(' at time')[0]})")
+        if type(error).__name__ != "PanicException":  # a class that cannot be imported
+            return error
+        vars(self).pop("ode", None)  # a panic leaves it locked, so the next solve compiles again
+        return SolverError(f"diffsol panicked ({error})")
+
+
+@dataclass(eq=False, kw_only=True)
+class ForwardSolve(Diffsol):
+    """Gives the states, and their sensitivities or None."""
+
+    sensitivities: bool
+    is_regular: bool
+
+    def __call__(self, times: Array, p: Array) -> tuple[Array, Any]:
+        if self.order is not None:
+            p = p[self.order]
+        try:
+            ode = self.ode
+            ode.t0 = t0 = times[0]
+            # A check at each restart would add a third. A regular rate stays finite while p does,
+            # and there p holds the state and the inputs too.
+            if self.may_hang and not (
+                t0 and self.is_regular and math.hypot(*p.tolist()) < _MODERATE
+            ):
+                self.check_first_rate(p, t0)
+            if not self.sensitivities:
+                return ode.solve_dense(p, times).ys.T, None
+            solution = ode.solve_fwd_sens(p, times)
+        except BaseException as error:
+            raise self.failure(error) from None
+        slopes = np.array(solution.sens)
+        if self.order is not None:
+            slopes = slopes[np.argsort(self.order)]
+        return solution.ys.T, slopes.T
+
+
+@dataclass(eq=False, kw_only=True)
+class AdjointSolve(Diffsol):
+    """Gives the states, and the adjoint's solve. It hides the code's last state, a clock."""
+
+    def __call__(self, times: Array, p: Array, for_adjoint: bool) -> tuple[Array, Any]:
+        if self.order is not None:
+            p = p[self.order]
+        try:
+            if self.may_hang:
+                self.check_first_rate(p, 0.0)
+            if not for_adjoint:
+                return self.ode.solve_dense(p, times).ys[:-1].T, None
+            require_derivatives()
+            solution, checkpoints = self.ode.solve_adjoint_fwd(p, times)
+        except BaseException as error:
+            raise self.failure(error) from None
+        return solution.ys[:-1].T, partial(self.backwards, solution, checkpoints)
+
+    def backwards(self, solution: Any, checkpoints: Any, cotangents: Array) -> Array:
+        with_clock = np.zeros((cotangents.shape[1] + 1, len(cotangents)), order="F")
+        with_clock[:-1] = cotangents.T
+        try:
+            gradient: Array = self.ode.solve_adjoint_bkwd(solution, checkpoints, with_clock).ravel()
+        except BaseException as error:
+            raise self.failure(error) from None
+        return gradient if self.order is None else gradient[np.argsort(self.order)]
+
+
+def require_derivatives() -> None:
+    if platform.system() == "Windows":
         raise UnsupportedError(
             "pydiffsol has no sensitivities on Windows, so it gives no gradient there"
         )
-    options = {"ode_solver": getattr(pydiffsol, method)}
-    if sparse:  # it finds the pattern itself
-        options["matrix_type"] = pydiffsol.faer_sparse
-    try:
-        ode = pydiffsol.Ode(code, **options)
-    except RuntimeError as error:  # it has no inverse trigonometric functions
-        raise UnsupportedError(f"diffsol cannot compile it ({error})") from None
-    ode.rtol = ode.sens_rtol = settings.rtol  # without the second, sensitivities go unchecked
-    ode.atol = ode.sens_atol = settings.atol
-    ode.options.min_timestep = 1e-30  # its 1e-13 would be a share of our scaled record
-    ode.options.max_error_test_failures = 1000
-    run = ode.solve_fwd_sens if sensitivities else ode.solve_dense
-    may_hang = method == "tsit45"  # if its first rate is not finite
-
-    def solve(times: Array, p: Array) -> tuple[Array, Any]:
-        ode.t0 = t0 = times[0]
-        # A check at each restart would add a third. A regular rate stays finite while p does, and
-        # there p holds the state and the inputs too.
-        if may_hang and not (t0 and is_regular and math.hypot(*p.tolist()) < _MODERATE):
-            rate = ode.rhs(p, t0, ode.y0(p))
-            if not math.isfinite(sum(rate.tolist())):
-                raise SolverError("the rate is not finite")
-        try:
-            solution = run(p, times)
-        except RuntimeError as error:  # whose time is the scaled one
-            raise SolverError(f"diffsol gave up ({str(error).split(' at time')[0]})") from None
-        return solution.ys.T, np.array(solution.sens).T if sensitivities else None
-
-    return solve
 
 
-def _diffsl(model: Model) -> str:
-    """Writes the model in diffsol's language, where piecewise(c, a, b) is a if c ≥ 0, else b."""
-    import sympy
-
-    equations = sympy_equations(model)
-    where = "piecewise({} - 0.5, {}, {})".format
-    sign = "piecewise({0}, piecewise(-({0}), 0, 1), -1)".format
-    code = partial(sympy.ccode, user_functions={"where": [(lambda *_: 1, where)]}, math_macros={})
-    shared, rate = sympy.cse(equations.rate, sympy.numbered_symbols("c"))
-
-    def declared(symbol: Any, value: Any, name: str) -> str:
-        label = re.sub("[^A-Za-z0-9_.]+", " ", name).strip()
-        return f"{symbol} = {code(value)} /* {label} */"
-
-    def block(name: str, entries: list[str]) -> str:
-        return f"{name} {{\n    " + ",\n    ".join(entries) + "\n}"
-
-    parameters = zip(equations.p, model.parameters, strict=True)
-    states = zip(equations.y, equations.initial, model.states, strict=True)
-    blocks = [
-        block("in_i", [declared(symbol, 0, parameter.name) for symbol, parameter in parameters]),
-        block("u_i", [declared(*state) for state in states]),
-        *(f"{name} {{ {sign(code(surface))} }}" for name, surface in equations.switches.items()),
-        *(f"{name} {{ {code(value)} }}" for name, value in shared),
-        block("F_i", [code(entry) for entry in rate]),
-    ]
-    return "\n".join(blocks)
-
-
-def build(model: Model, experiment: Experiment, settings: Settings, *, method: str) -> Solver:
-    options: dict[str, Any] = {
-        "method": method,
-        "sparse": method == "bdf" and model.band is not None,
-        "is_regular": method == "tsit45" and model.is_regular,
-        "settings": settings,
+def _arguments(model: Model, method: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """Gives the arguments of `Diffsol` that say how to solve, with `changes` to any of them."""
+    choices = {"ode_solver": method}
+    if method != "tsit45" and model.band is not None:  # it finds the pattern itself
+        choices["matrix_type"] = "faer_sparse"
+    options = {
+        "min_timestep": 1e-30,  # its 1e-13 would be a share of our scaled record
+        "max_error_test_failures": 1000,
+    }
+    return {
+        "choices": choices | changes.get("choices", {}),
+        "options": options | changes.get("options", {}),
+        "may_hang": method == "tsit45",
     }
 
-    def prepare(scaled: Model, sensitivities: bool) -> Lazy:
-        return Lazy(
-            partial(compile_ode, code=_diffsl(scaled), sensitivities=sensitivities, **options)
-        )
+
+def build(
+    model: Model, experiment: Experiment, settings: Settings, *, method: str, **changes: Any
+) -> Solver:
+    """Builds with forward sensitivities."""
+    arguments = _arguments(model, method, changes)
+    arguments["is_regular"] = method == "tsit45" and model.is_regular
+    arguments["tolerances"] = {
+        "rtol": settings.rtol,
+        "atol": settings.atol,
+        "sens_rtol": settings.rtol,  # without these two, the sensitivities go unchecked
+        "sens_atol": settings.atol,
+    }
+
+    def prepare(scaled: Model, sensitivities: bool) -> ForwardSolve:
+        if sensitivities:
+            require_derivatives()
+        code, order = diffsl_model(scaled)
+        return ForwardSolve(code=code, order=order, sensitivities=sensitivities, **arguments)
 
     # To share its code, it needs sensitivities to the start and the inputs as well.
     is_cheap = len(model.parameters) > 4 * (len(model.states) + experiment.levels.shape[1])
@@ -121,7 +180,31 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, method: s
     return sensitivity_solver(prepare, model, experiment, shared=shared, only_dynamic=True)
 
 
-_variant = partial(Backend, requires=("pydiffsol", "sympy"), events=True, fitted_switches=True)
+def build_adjoint(
+    model: Model, experiment: Experiment, settings: Settings, *, method: str, **changes: Any
+) -> Solver:
+    """Builds with the adjoint. A Jacobian comes from forward sensitivities."""
+    state_scale = settings.atol / settings.rtol
+    arguments = _arguments(model, method, changes)
+    arguments["tolerances"] = {
+        "rtol": settings.rtol,
+        "atol": settings.atol,
+        "param_rtol": settings.rtol,  # without these two, the gradient's integral goes unchecked
+        "param_atol": settings.atol * state_scale,  # since it is in the units of λ times the state
+    } | changes.get("tolerances", {})
+
+    def prepare(scaled: Model) -> AdjointSolve:
+        # To choose its first step backwards, diffsol looks as far back as the state takes to change
+        # by 1%, and panics if that is before the start. With this clock, it is a tenth of the way.
+        clock = 0.1 * state_scale * math.sqrt(len(scaled.states) + 1)
+        code, order = diffsl_model(scaled, clock=clock)
+        return AdjointSolve(code=code, order=order, **arguments)
+
+    forward = partial(build, method=method, **changes)
+    return adjoint_solver(prepare, model, experiment, settings, forward=forward)
+
+
+_variant = partial(Backend, requires=("pydiffsol",), events=True, fitted_switches=True)
 
 BACKENDS = [
     _variant(
@@ -131,8 +214,19 @@ BACKENDS = [
         stiff=True,
     ),
     _variant(
+        name="diffsol-bdf-adjoint",
+        description="diffsol: BDF, continuous adjoint on the stored forward solve",
+        build=partial(build_adjoint, method="bdf"),
+        stiff=True,
+    ),
+    _variant(
         name="diffsol-tsit45",
         description="diffsol: Tsitouras 5(4), forward sensitivities under error control",
         build=partial(build, method="tsit45"),
+    ),
+    _variant(
+        name="diffsol-tsit45-adjoint",
+        description="diffsol: Tsitouras 5(4), continuous adjoint on the stored forward solve",
+        build=partial(build_adjoint, method="tsit45"),
     ),
 ]

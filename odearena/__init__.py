@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from odearena.model.experiment import Experiment as Experiment
     from odearena.model.model import Model as Model
     from odearena.model.numba_model import numba_kernels as numba_kernels
+    from odearena.model.printing.diffsl import diffsl_model as diffsl_model
     from odearena.model.problem import Problem as Problem
     from odearena.model.source import function_of as function_of
     from odearena.model.sympy_model import sympy_equations as sympy_equations
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from odearena.programs.in_jax.devices import jax_label as jax_label
     from odearena.programs.in_jax.solver import jax_solver as jax_solver
     from odearena.programs.in_numba.solver import numba_solver as numba_solver
+    from odearena.programs.in_numpy.adjoint_solver import adjoint_solver as adjoint_solver
     from odearena.programs.in_numpy.difference_solver import difference_solver as difference_solver
     from odearena.programs.in_numpy.sensitivity_solver import (
         sensitivity_solver as sensitivity_solver,

@@ -1,4 +1,4 @@
-"""The forms of a model that a library with sensitivities is given."""
+"""The forms of a model that a library with sensitivities or an adjoint is given."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from odearena.model.arrays import Array
-from odearena.model.codegen import generate
+from odearena.model.codegen import Function, generate
 from odearena.model.derivative import push_forward
 from odearena.model.graph import Graph, Node
 from odearena.model.guard import guard_branches
@@ -170,11 +170,16 @@ def with_slopes(model: Model, name: str, roots: Sequence[int], signature: str) -
         return graph.variable(f"d{variable.op}", int(variable.value), variable.shape)
 
     both = [*roots, *push_forward(graph, roots, tangent)]
-    name = f"{name}_and_tangents"
     signature = f"{signature}, dy, dp"
-    if len(graph.needed(both)) > _MOST_PRINTED:
-        return WithSlopes(vectorised(graph, both, signature, name=name), sizes)
+    return WithSlopes(at_many_points(model, graph, both, signature, f"{name}_and_tangents"), sizes)
+
+
+def at_many_points(
+    model: Model, graph: Graph, roots: Sequence[int], signature: str, name: str
+) -> Function:
+    """Gives a function for the roots, all of whose arguments but p may have leading axes."""
+    if len(graph.needed(roots)) > _MOST_PRINTED:
+        return vectorised(graph, roots, signature, name=name)
     leading = [variable for variable in signature.split(", ") if variable != "p"]
     labels = model.labels
-    function = generate(graph, both, signature, "numpy", leading=leading, name=name, labels=labels)
-    return WithSlopes(function, sizes)
+    return generate(graph, roots, signature, "numpy", leading=leading, name=name, labels=labels)

@@ -1,0 +1,238 @@
+"""Takes a library with an adjoint through a record and back. Exported programs hold this code.
+
+The library solves one piece of the record at a time, in a time that goes from 0 to 1. On the way
+back, λ is the loss's derivative by the state, which each piece hands on to the one before it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from odearena.model.arrays import Array, Indices
+from odearena.model.codegen import Function
+from odearena.model.experiment import Experiment, Segment
+from odearena.model.timed_switches import cut_at_switches
+from odearena.programs.lazy import Lazy
+
+# The library differentiates by all that it is given, under error control. A value that is given in
+# this unit has a derivative too small to cost a step, and a power of two rounds nothing.
+UNIT_OF_CONSTANTS = 2.0**-100
+
+# Takes λ after a step to λ before it. It gets the loss's derivative by the state at each time of
+# the experiment, and adds its own share to the gradient.
+Backwards = Callable[[Array, Array, Array], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Pullback:
+    """A function of t, y, u and p, with its derivative in reverse mode.
+
+    Attributes:
+        function: Gives its values.
+        shares: Also takes a cotangent of the values, and gives the terms of those of y and p.
+        places: The place of each term in a vector of y and then p.
+    """
+
+    function: Function
+    shares: Function
+    places: Indices
+
+    def backwards(self, at: tuple[Any, ...], cotangent: Array, _: Array, gradient: Array) -> Array:
+        """Adds p's cotangent to the gradient, and gives that of y."""
+        count = len(at[1])
+        both = np.bincount(self.places, self.shares(*at, cotangent), count + len(gradient))
+        gradient += both[count:]
+        return both[:count]
+
+
+class Stretch(NamedTuple):
+    """A piece of the record as the library gets it.
+
+    Attributes:
+        times: Its times, from 0 to 1.
+        constants: Its length, and its start and inputs as far as the rate uses them.
+        readings: The places among the experiment's times of those after its first. Its last time
+            is not among them if it ends at a fitted switch.
+    """
+
+    times: Array
+    constants: Array
+    readings: slice
+
+
+@dataclass(eq=False, kw_only=True)
+class AdjointDriver:
+    """Solves one experiment, and its adjoint. The library compiles at the first solve.
+
+    Attributes:
+        solve: The library's solve, as `adjoint_solver` describes it.
+        initial: Gives the first state, or is that state if it is compiled in.
+        loss_shares: Gives the terms of each row's loss and of its derivatives by y and p.
+        loss_places: The place of each term in a vector of y, then p, and then the loss.
+        in_rate: The places of the parameters that the rate uses.
+        units: Their sizes, by which the library gets them divided.
+        constants: The places of those that the library gets, among a piece's length, its start,
+            its inputs at the start, and their rises.
+        state_scale: The size of a state below which the tolerance is absolute.
+    """
+
+    solve: Lazy
+    initial: Pullback | Array
+    jump: Pullback | None = None
+    switches: "FittedSwitches | None" = None
+    loss_shares: Function
+    loss_places: Indices
+    in_rate: Indices
+    units: Array
+    constants: Indices
+    state_count: int
+    state_scale: float
+    experiment: Experiment
+    steps: int = field(default=0, init=False)
+
+    @cached_property
+    def segments(self) -> list[tuple[Segment, int]]:
+        """Each segment, with the place of its second time among the experiment's."""
+        firsts = (self.experiment.edges[:-1] + 1).tolist()
+        return list(zip(self.experiment.segments, firsts, strict=True))
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        """A stretch for each segment, unless there are fitted switches."""
+        return [self.stretch(part, first, len(part.times) - 1) for part, first in self.segments]
+
+    def stretch(self, piece: Segment, first: int, count: int) -> Stretch:
+        times, level, slope = piece
+        span = times[-1] - times[0]
+        constants = np.concatenate([[span, times[0]], level, slope * span])[self.constants]
+        scaled_times = (times - times[0]) / span
+        return Stretch(scaled_times, constants / UNIT_OF_CONSTANTS, slice(first, first + count))
+
+    def states(self, p: Array, tape: list[Backwards] | None = None) -> Array:
+        """Gives the states at the experiment's times. The tape gains each step's way back."""
+        scaled_p = p[self.in_rate] / self.units
+        if isinstance(self.initial, np.ndarray):  # then the record is one piece
+            return self.advance(self.stretches[0], [scaled_p], tape)
+        ys = np.empty((len(self.experiment.times), self.state_count))
+        at = (self.experiment.times[0], np.zeros(self.state_count), self.experiment.inputs[0], p)
+        ys[0] = y = self.initial.function(*at)
+        if tape is not None:
+            tape.append(partial(self.back_to_start, self.initial, at))
+        for number, (segment, first) in enumerate(self.segments):
+            if self.jump:
+                at = (segment.times[0], y, segment.level, p)
+                y = self.jump.function(*at)
+                if tape is not None:
+                    tape.append(partial(self.jump.backwards, at))
+            if self.switches:
+                y = self.switches.across(self, segment, first, y, p, ys, tape)
+            else:
+                stretch = self.stretches[number]
+                states = self.advance(stretch, [scaled_p, y], tape)
+                ys[stretch.readings] = states[1:]
+                y = states[-1]
+        return ys
+
+    def advance(self, stretch: Stretch, given: list[Array], tape: list[Backwards] | None) -> Array:
+        """Solves a stretch. `given` has the parameters, and then the state unless that is fixed."""
+        arguments = np.concatenate([*given, stretch.constants])
+        states: Array
+        states, adjoint = self.solve.value(stretch.times, arguments, tape is not None)
+        if tape is not None:
+            tape.append(partial(self.back_through, stretch, adjoint))
+        return states
+
+    def back_through(
+        self, stretch: Stretch, adjoint: Function, after: Array, by_states: Array, gradient: Array
+    ) -> Array:
+        at_readings = by_states[stretch.readings]
+        cotangents = np.zeros((len(stretch.times), self.state_count))
+        cotangents[1 : 1 + len(at_readings)] = at_readings
+        cotangents[-1] += after
+        by_arguments: Array = adjoint(cotangents)
+        count = len(self.units)
+        gradient[self.in_rate] += by_arguments[:count] / self.units
+        return by_arguments[count : count + self.state_count]
+
+    def back_to_start(
+        self, initial: Pullback, at: Any, after: Array, by_states: Array, gradient: Array
+    ) -> Array:
+        return initial.backwards(at, after + by_states[0], by_states, gradient)
+
+    def place(self, readings: Array, weights: Array) -> Any:
+        """The terms of all rows go into one vector: by the states, by p, and then the loss."""
+        experiment = self.experiment
+        rows = experiment.rows
+        is_state = self.loss_places < self.state_count
+        offsets = np.where(is_state, rows[:, None], len(experiment.times) - 1) * self.state_count
+        places = (self.loss_places + offsets).ravel()
+        return rows, experiment.times[rows], experiment.inputs[rows], readings, weights, places
+
+    def loss_and_gradient(self, p: Array, data: Any) -> tuple[float, Array]:
+        rows, times, inputs, readings, weights, places = data
+        tape: list[Backwards] = []
+        ys = self.states(p, tape)
+        terms = self.loss_shares(times, ys[rows], inputs, p, readings, weights)
+        sums = np.bincount(places, terms.ravel())
+        by_states = sums[: ys.size].reshape(ys.shape)
+        direct = sums[ys.size : -1]
+        largest = np.abs(by_states).max()
+        if not 0 < largest < np.inf:  # the gradient then has no share of the solve, or is NaN
+            return float(sums[-1]), direct + largest
+        # λ has the tolerances of the state, so it is given the state's size.
+        factor = self.state_scale / largest
+        by_states *= factor
+        gradient = np.zeros(len(p))
+        after = np.zeros(self.state_count)
+        for backwards in reversed(tape):
+            after = backwards(after, by_states, gradient)
+        return float(sums[-1]), direct + gradient / factor
+
+
+@dataclass(frozen=True, eq=False)
+class FittedSwitches:
+    """At a fitted switch, the loss's derivative by its time is λ · (f before − f after)."""
+
+    times: Pullback
+    count: int
+    rate: Function  # has a further input for each switch, which is 1 after it
+
+    def across(
+        self,
+        driver: AdjointDriver,
+        segment: Segment,
+        first: int,
+        y: Array,
+        p: Array,
+        ys: Array,
+        tape: list[Backwards] | None,
+    ) -> Array:
+        """Solves a segment piece by piece into `ys`, and gives its last state."""
+        scaled_p = p[driver.in_rate] / driver.units
+        at = (segment.times[0], y, np.append(segment.level, np.zeros(self.count)), p)
+        times = self.times.function(*at)
+        for piece, kept, switch, inputs_after in cut_at_switches(segment, times):
+            if len(piece.times) > 1:  # which it is not between two switches at one time
+                stretch = driver.stretch(piece, first, kept)
+                states = driver.advance(stretch, [scaled_p, y], tape)
+                ys[stretch.readings] = states[1 : 1 + kept]
+                y = states[-1]
+                first += kept
+            if tape is not None and switch is not None:
+                inputs_before = inputs_after.copy()
+                inputs_before[len(segment.level) + switch] = 0
+                t = times[switch]
+                kick = self.rate(t, y, inputs_before, p) - self.rate(t, y, inputs_after, p)
+                tape.append(partial(self.backwards, at, switch, kick))
+        return y
+
+    def backwards(
+        self, at: Any, switch: int, kick: Array, after: Array, by_states: Array, gradient: Array
+    ) -> Array:
+        by_times = np.zeros(self.count)
+        by_times[switch] = after @ kick
+        self.times.backwards(at, by_times, by_states, gradient)
+        return after
