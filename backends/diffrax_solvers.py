@@ -2,13 +2,14 @@
 
 `Diffrax` is the one call of the library. `build` hands it to `jax_solver`, either as it is, to be
 restarted at each switch of an input, or inside `AcrossJumps`, which tells diffrax of the switches.
+`Sensitivities` and `structured` give it derivatives that it has no option for, by its public API.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,8 +25,10 @@ from odearena import (
     timed_switches,
 )
 
-Gradient = Literal["checkpoints", "backsolve", "forward"]
+Gradient = Literal["checkpoints", "backsolve", "forward", "sensitivities"]
 
+_FORWARDS = ("forward", "sensitivities")
+_MOST_STOPS = 200
 _STATE_ONLY = "its steps control the state's error, not the sensitivity's"
 _BACKWARD_FAILURE = (
     "diffrax gave up in its backward solve; solving the state backwards is unstable under "
@@ -39,7 +42,8 @@ class Diffrax:
 
     method: Callable[[], Any]  # makes its solver
     adjoint: Callable[[], Any]  # makes its way to differentiate
-    gains: dict[str, float]  # of the step size controller
+    control: dict[str, Any]  # the options of the step size controller
+    most_stops: int = 0  # a solve with at most this many times ends a step at each
 
     def __call__(
         self,
@@ -49,37 +53,149 @@ class Diffrax:
         u: Any,
         p: Any,
         settings: Settings,
-        **jumps: Any,
+        **control: Any,
     ) -> tuple[Any, Any, Any]:
         import diffrax
+        import jax
         import jax.numpy as jnp
 
-        controller: Any = diffrax.PIDController
         only_ends = len(times) == 2  # then there is nothing to interpolate
         solution = diffrax.diffeqsolve(
-            diffrax.ODETerm(lambda t, y, args: rate(t, y, *args)),
+            self.term(rate),
             self.method(),
             t0=times[0],
             t1=times[-1],
-            dt0=None,
             y0=y0,
             args=(u, p),
             saveat=diffrax.SaveAt(t1=True) if only_ends else diffrax.SaveAt(ts=jnp.asarray(times)),
-            stepsize_controller=controller(settings.rtol, settings.atol, **self.gains, **jumps),
             adjoint=self.adjoint(),
             max_steps=settings.max_steps,
             throw=False,  # raising needs a call back to the host; any other failure gives inf
+            **self.stepping(times, settings, self.control | control),
         )
-        ys = jnp.concatenate([y0[None], cast("Any", solution.ys)]) if only_ends else solution.ys
+        ys = solution.ys
+        if only_ends:
+            ys = jax.tree.map(lambda first, last: jnp.concatenate([first[None], last]), y0, ys)
         exhausted = solution.result == diffrax.RESULTS.max_steps_reached
         return ys, exhausted, solution.stats["num_steps"]
+
+    def term(self, rate: Callable[..., Any]) -> Any:
+        import diffrax
+
+        return diffrax.ODETerm(lambda t, y, args: rate(t, y, *args))
+
+    def stepping(self, times: Any, settings: Settings, control: dict[str, Any]) -> dict[str, Any]:
+        import diffrax
+
+        if 2 < len(times) <= self.most_stops:
+            control = control | {"step_ts": times[1:-1]}
+        controller = diffrax.PIDController(settings.rtol, settings.atol, **control)
+        return {"dt0": None, "stepsize_controller": controller}
+
+
+@dataclass(frozen=True)
+class Sensitivities:
+    """Differentiates a solve forwards, with the sensitivities as further states.
+
+    In a direction (dy₀, dp), the sensitivity s obeys s' = ∂f/∂y s + ∂f/∂p dp from s = dy₀. Its
+    error then bounds the steps too. A solve that is not differentiated has no further states.
+    """
+
+    solve: Diffrax
+    sizes: Any = None  # of the parameters, in the shape of p; without them, each is 1
+
+    def __call__(
+        self,
+        rate: Callable[..., Any],
+        y0: Any,
+        times: Any,
+        u: Any,
+        p: Any,
+        settings: Settings,
+        **control: Any,
+    ) -> tuple[Any, Any, Any]:
+        import equinox
+        import jax
+        import jax.numpy as jnp
+
+        # What may be traced is an argument, since JAX can call the rule after that trace has ended.
+        def solved(rate: Any, y0: Any, p: Any, fixed: Any, **norm: Any) -> Any:
+            times, u, tolerances, control = fixed
+            return self.solve(
+                rate, y0, times, u, p, replace(settings, **tolerances), **control, **norm
+            )
+
+        @equinox.filter_custom_jvp
+        def states(y0: Any, p: Any, *, fixed: Any) -> Any:
+            return solved(rate, y0, p, fixed)
+
+        def joint_rate(t: Any, joint: Any, u: Any, p_and_dp: Any) -> Any:
+            y, s = joint
+            p, dp = p_and_dp
+            return jax.jvp(lambda y, p: rate(t, y, u, p), (y, p), (s, dp))
+
+        def with_sensitivities(primals: Any, tangents: Any, *, fixed: Any) -> Any:
+            y0, p = primals
+            tangents = jax.tree.map(zero_if_none, primals, tangents)
+            length = self.length(p, *tangents)
+            s0, dp = jax.tree.map(lambda tangent: tangent / length, tangents)
+            (ys, ss), *status = solved(joint_rate, (y0, s0), (p, dp), fixed, norm=joint_norm)
+            return (ys, *status), (length * ss, None, None)
+
+        def zero_if_none(primal: Any, tangent: Any) -> Any:
+            return jnp.zeros_like(primal) if tangent is None else tangent
+
+        states.def_jvp(with_sensitivities)
+        tolerances = {"rtol": settings.rtol, "atol": settings.atol}
+        result: tuple[Any, Any, Any] = states(y0, p, fixed=(times, u, tolerances, control))
+        return result
+
+    def length(self, p: Any, dy0: Any, dp: Any) -> Any:
+        """Measures a direction in the parameters' own sizes, or by dy₀ if it moves none of them.
+
+        The sensitivity in a direction of length 1 has the units of the state, so atol suits both.
+        """
+        import jax
+        import jax.numpy as jnp
+
+        def relative(part: Any, move: Any, size: Any = 1) -> Any:
+            return jnp.max(abs(move) / jnp.maximum(abs(part), size), initial=0)
+
+        sizes = () if self.sizes is None else (self.sizes,)
+        of_parts = jax.tree.leaves(jax.tree.map(relative, p, dp, *sizes))
+        length = jnp.array([0, *of_parts], dy0.dtype).max()
+        length = jnp.where(length > 0, length, abs(dy0).max())
+        return jnp.where(length > 0, length, 1)
+
+
+def joint_norm(errors: tuple[Any, Any]) -> Any:
+    """Gives the larger of the norms of the state's error and of its sensitivity's.
+
+    `jacfwd` maps over the directions. The norm is the largest over that axis too, so that they all
+    take the same steps and the state is solved once. The members of a batch keep their own steps.
+    """
+    import jax
+    import jax.numpy as jnp
+    import optimistix
+
+    larger = jax.custom_batching.custom_vmap(jnp.maximum)
+
+    def mapped(size: int, is_mapped: Any, of_state: Any, of_sensitivity: Any) -> tuple[Any, bool]:
+        if is_mapped[0]:
+            return larger(of_state, jnp.broadcast_to(of_sensitivity, of_state.shape)), True
+        return larger(of_state, of_sensitivity.max(axis=0)), False
+
+    larger.def_vmap(mapped)
+    of_state, of_sensitivity = map(optimistix.rms_norm, errors)
+    # No shorter step mends a derivative that is not finite, and the gradient will show it.
+    return larger(of_state, jnp.where(jnp.isfinite(of_sensitivity), of_sensitivity, 0))
 
 
 @dataclass(frozen=True)
 class AcrossJumps:
     """Solves a whole record in one call, with the switches of its inputs as diffrax's `jump_ts`."""
 
-    solve: Diffrax
+    solve: Callable[..., Any]
     rate: Callable[..., Any]
     split: Callable[[Any], Any]
     settings: Settings
@@ -118,35 +234,122 @@ def times_and_inputs(experiment: Experiment) -> tuple[Any, ...]:
     return experiment.times, (experiment.levels, experiment.slopes, starts)
 
 
-def explicit(name: str) -> Any:
+def explicit(name: str, **options: Any) -> Any:
     import diffrax
 
-    return getattr(diffrax, name)()
+    return getattr(diffrax, name)(**options)
 
 
-def kvaerno5(newton: Callable[[], Any]) -> Any:
-    """Its default iteration keeps one Jacobian for a step, and fails so often that it is slower."""
+def implicit(name: str, structure: str, **newton: Any) -> Any:
+    """Makes an implicit method. `structure` names lineax's tag for the Jacobian, if it has one.
+
+    The default iteration keeps one Jacobian for a step, and fails so often that Newton's is faster.
+    """
     import diffrax
-
-    return diffrax.Kvaerno5(root_finder=diffrax.with_stepsize_controller_tols(newton())())
-
-
-def dense_newton() -> Any:
-    import optimistix
-
-    return optimistix.Newton
-
-
-def tridiagonal_newton() -> Any:
-    """diffrax passes no tags on. The derivative of the root is still by a dense matrix."""
     import lineax
     import optimistix
 
-    class TridiagonalNewton(optimistix.Newton):  # type: ignore[type-arg]
-        def step(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
-            return super().step(fn, y, args, options, state, tags | {lineax.tridiagonal_tag})
+    method = getattr(diffrax, name)
+    root_finder = optimistix.Newton
+    if structure:
+        method, root_finder = structured(method, root_finder, getattr(lineax, structure))
+    return method(root_finder=diffrax.with_stepsize_controller_tols(root_finder)(**newton))
 
-    return TridiagonalNewton
+
+def structured(method: Any, root_finder: Any, tag: Any) -> tuple[Any, Any]:
+    """Gives subclasses of a method and a root finder whose linear solves all use lineax's tag.
+
+    diffrax passes no tag on. It would solve with a dense matrix in each iteration, and again in the
+    derivative of each stage. The method's step stays its own, and only gets another derivative.
+    """
+    import equinox
+    import jax
+
+    class StructuredRootFinder(root_finder):  # type: ignore[misc]
+        def step(self, fn: Any, y: Any, args: Any, options: Any, state: Any, tags: Any) -> Any:
+            return super().step(fn, y, args, options, state, tags | {tag})
+
+    class StructuredMethod(method):  # type: ignore[misc]
+        def step(self, *arguments: Any) -> Any:
+            return step(self, *arguments)
+
+    def step_and_tangent(primals: Any, tangents: Any) -> Any:
+        result = method.step(*primals)
+        increments = result[2]["k"]
+        dy0, dy1, dk = step_tangent(method.tableau, tag, increments, primals[1:6], tangents[1:6])
+        # The step size is not differentiated, and the next tangent needs nothing from the state.
+        _, error, _, state, status = jax.tree.map(lambda _: None, result)
+        return result, (dy1, error, {"y0": dy0, "y1": dy1, "k": dk}, state, status)
+
+    step = equinox.filter_custom_jvp(lambda *arguments: method.step(*arguments))
+    step.def_jvp(step_and_tangent)
+    return StructuredMethod, StructuredRootFinder
+
+
+def step_tangent(tableau: Any, tag: Any, increments: Any, primals: Any, tangents: Any) -> Any:
+    """Differentiates a step of a stiffly accurate method whose first stage is explicit.
+
+    A stage has the increment k = h f(Y) at Y = B + γ k, where its base B comes from the earlier
+    stages. So (I − γ h ∂f/∂y) dY = dB + γ h ∂f/∂p dp, and that matrix has the Jacobian's structure.
+
+    Returns:
+        The tangents of the step's first state, of its last one, and of its increments.
+    """
+    import equinox
+    import jax
+    import jax.numpy as jnp
+    import lineax
+
+    terms, t0, t1, y0, args = primals
+    d_terms, dt0, dt1, dy0, d_args = tangents
+    given = (terms, t0, t1, args)
+    d_given = (d_terms, dt0, dt1, d_args)
+    dy0 = jnp.zeros_like(y0) if dy0 is None else dy0
+    gamma = float(tableau.a_diagonal[-1])
+    count = len(increments)
+    factors = np.array([np.pad(row, (0, count - len(row))) for row in tableau.a_lower], y0.dtype)
+    # A step that failed is rejected, but its NaN would still reach a gradient in reverse mode.
+    increments = jnp.where(jnp.isfinite(increments).all(), increments, 0)
+    points = y0 + factors @ increments + gamma * increments[1:]
+
+    def increment(share: Any, y: Any, given: Any) -> Any:
+        terms, t0, t1, args = given
+        t = jnp.where(share == 1, t1, t0 + share * (t1 - t0))
+        return terms.vf_prod(t, y, args, terms.contr(t0, t1))
+
+    def tangent(share: Any, y: Any, dy: Any) -> Any:
+        _, dk = equinox.filter_jvp(partial(increment, share), (y, given), (dy, d_given))
+        return jnp.zeros_like(y) if dk is None else dk
+
+    def stage(dks: Any, row: Any) -> tuple[Any, None]:
+        number, share, earlier, y = row
+        d_base = dy0 + earlier @ dks
+        matrix = lineax.JacobianLinearOperator(
+            lambda y, given: y - gamma * increment(share, y, given), y, given, tags=tag
+        )
+        dy = lineax.linear_solve(
+            matrix, d_base + gamma * tangent(share, y, None), throw=False
+        ).value
+        return dks.at[number].set((dy - d_base) / gamma), None
+
+    dks = jnp.zeros_like(increments).at[0].set(tangent(0, y0, dy0))
+    rows = (np.arange(1, count), tableau.c.astype(y0.dtype), factors, points)
+    dks, _ = jax.lax.scan(stage, dks, rows)
+    return dy0, dy0 + factors[-1] @ dks + gamma * dks[-1], dks
+
+
+def structure_of(model: Model) -> str:
+    """Names lineax's tag for the Jacobian, if it has a solver for that. It has none for a band."""
+    if model.band is None:
+        return ""
+    below, above = model.band
+    if below == above == 0:
+        return "diagonal_tag"
+    if below <= 1 and above <= 1:
+        return "tridiagonal_tag"
+    if above == 0:
+        return "lower_triangular_tag"
+    return "upper_triangular_tag" if below == 0 else ""
 
 
 def checkpointed(checkpoints: int) -> Any:
@@ -171,15 +374,32 @@ def forward_mode() -> Any:
 def build(
     model: Model, experiment: Experiment, settings: Settings, *, method: str, gradient: Gradient
 ) -> Solver:
-    switches = timed_switches(model, experiment)
+    solve = call_for(method, gradient, model, experiment)
     is_implicit = method == "Kvaerno5"
-    solve = _call(method, gradient, len(experiment.levels), switches.smooth if switches else model)
-    solve_forwards = replace(solve, adjoint=forward_mode)  # for the Jacobian
+    return solver_of(solve, model, experiment, settings, gradient, is_implicit=is_implicit)
+
+
+def solver_of(
+    call: Diffrax,
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    gradient: Gradient,
+    *,
+    is_implicit: bool,
+    vmap: bool = False,
+) -> Solver:
+    """Takes the call through the record. With `vmap`, a stack is never one batched state."""
+    switches = timed_switches(model, experiment)
+    solve: Callable[..., Any] = call
+    if gradient == "sensitivities":
+        solve = Sensitivities(call, _sizes_of(switches.smooth if switches else model))
+    solve_forwards = replace(call, adjoint=forward_mode)  # for the Jacobian
 
     # Under vmap, each member has its own copy of the parameters' cotangent, which is slow. But an
     # implicit method would make one large system of a batched state.
     is_aligned = isinstance(experiment, Stack) and experiment.is_aligned
-    one_state = is_aligned and not is_implicit
+    one_state = is_aligned and not (is_implicit or vmap)
 
     # `jump_ts` is faster than a restart, but it will not always do. A jump of the state needs a new
     # solve. At a fitted switch, its gradient is wrong near the start or another switch. Kvaerno5
@@ -198,7 +418,7 @@ def build(
         whole = AcrossJumps(solve, rate, split, settings, model.has_inputs, has_ramps)
         trajectory = whole
         forwards = replace(whole, solve=solve_forwards)
-    if gradient == "forward":
+    if gradient in _FORWARDS:
         forwards = trajectory
     elif gradient == "backsolve" or not _has_forward_mode():
         forwards = None
@@ -217,23 +437,47 @@ def build(
     )
 
 
-def _call(
-    method: str, gradient: Gradient, segments: int = 1, model: Model | None = None
+def call_for(
+    method: str,
+    gradient: Gradient,
+    model: Model | None = None,
+    experiment: Experiment | None = None,
 ) -> Diffrax:
+    """Gives the call for a model and its experiment, or without them for a script's function."""
     # diffrax keeps √(2 max_steps) checkpoints. Ours is a far higher limit than its own 4096, and
     # that must not cost it time: on a short solve, the larger buffers have cost 15%.
-    checkpoints = math.isqrt(2 * (4096 + 10 * (segments - 1)))
+    switch_count = len(experiment.levels) - 1 if experiment else 0
+    checkpoints = math.isqrt(2 * (4096 + 10 * switch_count))
     adjoints: dict[Gradient, Callable[[], Any]] = {
         "checkpoints": partial(checkpointed, checkpoints),
         "backsolve": backsolve,
         "forward": forward_mode,
+        "sensitivities": forward_mode,  # nothing is differentiated, and it has the plainest loops
     }
     if method != "Kvaerno5":
-        return Diffrax(partial(explicit, method), adjoints[gradient], gains={})
-    is_tridiagonal = model is not None and model.band is not None and max(model.band) < 2
-    newton = tridiagonal_newton if is_tridiagonal else dense_newton
+        return Diffrax(partial(explicit, method), adjoints[gradient], control={})
+    solver = partial(implicit, method, "")
+    if model and model.band:
+        # By default, Newton's iteration goes on until its residual is below atol. On a fine grid
+        # that residual's rounding error is larger, so the iteration stops by its rate instead.
+        solver = partial(implicit, method, structure_of(model), cauchy_termination=False)
     gains = {"pcoeff": 0.3, "icoeff": 0.4}  # which diffrax advises for stiff problems
-    return Diffrax(partial(kvaerno5, newton), adjoints[gradient], gains)
+    # The method interpolates at the third order only, so a step to each reading saves more steps
+    # than it adds. That ends where the readings far outnumber the steps.
+    most_stops = 4 + _MOST_STOPS // (switch_count + 1)
+    return Diffrax(solver, adjoints[gradient], gains, most_stops)
+
+
+def _on_function(method: str, gradient: Gradient) -> Callable[..., Any]:
+    call = call_for(method, gradient)
+    return Sensitivities(call) if gradient == "sensitivities" else call
+
+
+def _sizes_of(model: Model) -> tuple[Any, ...]:
+    """Gives the parameters' sizes, cut into the parts that the rate takes."""
+    split, _ = model.split_rate("jax")
+    sizes = np.array([parameter.size for parameter in model.parameters])
+    return tuple(np.asarray(part) for part in split(sizes))
 
 
 def _has_forward_mode() -> bool:
@@ -255,12 +499,14 @@ def _variant(
     controller = "PIDController({rtol}, {atol})"
     if is_implicit:
         solver = "Kvaerno5(root_finder=with_stepsize_controller_tols(optimistix.Newton)())"
-        controller = "PIDController({rtol}, {atol}, pcoeff=0.3, icoeff=0.4)"
+        controller = "PIDController({rtol}, {atol}, pcoeff=0.3, icoeff=0.4, step_ts=ts)"
     adjoint = {"backsolve": ", adjoint=BacksolveAdjoint()", "forward": ", adjoint=ForwardMode()"}
     spelling = (
         f"diffeqsolve(…, {solver}, dt0=None, stepsize_controller={controller}"
         f"{adjoint.get(gradient, '')}, throw=False)"
     )
+    if gradient == "sensitivities":
+        spelling += " on y and its sensitivities together, whose rate is jax.jvp of the field"
     return Backend(
         name=name,
         description=description,
@@ -273,9 +519,9 @@ def _variant(
         stiff=is_implicit,
         caveat=caveat,
         on_functions=FunctionSolver(
-            make=partial(_call, method, gradient),
+            make=partial(_on_function, method, gradient),
             spelling=spelling,
-            is_forward=gradient == "forward",
+            is_forward=gradient in _FORWARDS,
             own_steps=is_implicit,
         ),
     )
@@ -295,6 +541,13 @@ BACKENDS = [
         gradient="forward",
     ),
     _variant(
+        "diffrax-tsit5-sensitivities",
+        "diffrax: Tsitouras 5(4), forward sensitivities as further states, under error control",
+        method="Tsit5",
+        gradient="sensitivities",
+        caveat="",
+    ),
+    _variant(
         "diffrax-dopri5-backsolve",
         "diffrax: Dormand-Prince 5(4), continuous adjoint (the twin of JAX's odeint)",
         method="Dopri5",
@@ -306,5 +559,11 @@ BACKENDS = [
         "diffrax: Kværnø's implicit 5(4), checkpointed reverse mode",
         method="Kvaerno5",
         gradient="checkpoints",
+    ),
+    _variant(
+        "diffrax-kvaerno5-forward",
+        "diffrax: Kværnø's implicit 5(4), forward mode",
+        method="Kvaerno5",
+        gradient="forward",
     ),
 ]

@@ -12,7 +12,7 @@ _BACKWARD_FAILURE = (
 
 
 def solve(
-    rate: Callable[..., Any], y0: Any, times: Any, u: Any, p: Any, settings: Settings
+    rate: Callable[..., Any], y0: Any, times: Any, u: Any, p: Any, settings: Settings, **more: Any
 ) -> tuple[Any, bool, int]:
     """Calls odeint, which tells neither how many steps it took nor whether they ran out."""
     from jax.experimental.ode import odeint
@@ -20,7 +20,7 @@ def solve(
     def field(y: Any, t: Any, p: Any, u: Any) -> Any:
         return rate(t, y, u, p)
 
-    options = {"rtol": settings.rtol, "atol": settings.atol, "mxstep": settings.max_steps}
+    options = {"rtol": settings.rtol, "atol": settings.atol, "mxstep": settings.max_steps, **more}
     return odeint(field, y0, times, p, u, **options), False, 0  # type: ignore[no-untyped-call]
 
 

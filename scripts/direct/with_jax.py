@@ -6,13 +6,22 @@ from typing import Any, cast
 
 import numpy as np
 
-from direct.cases import Builder, Calls, Case, layers, network
+from direct.cases import Builder, Calls, Case, layers, loss_and_gradient, network
 
 
 def _rate(case: Case, y: Any, args: Any, u: Any) -> Any:
     import jax.numpy as jnp
 
     return jnp.array(case.rate(jnp, y, args, u)) if case.rate else network(jnp, y, args)
+
+
+def _across_jumps(case: Case, t: Any, y: Any, p: Any) -> Any:
+    import jax.numpy as jnp
+
+    if case.inputs is None:
+        return _rate(case, y, p, None)
+    interval = jnp.searchsorted(jnp.asarray(case.ts[1:-1]), t, "right")
+    return _rate(case, y, p, jnp.asarray(case.inputs)[interval])
 
 
 def _jitted(case: Case, solve: Callable[[Any], Any], *, forward: bool = False) -> Calls:
@@ -36,12 +45,12 @@ def _jitted(case: Case, solve: Callable[[Any], Any], *, forward: bool = False) -
         assert ok is None or np.asarray(ok)
         return np.asarray(ys)
 
-    def loss_and_gradient(p: Any) -> Any:
+    def with_gradient(p: Any) -> Any:
         gradient, (value, ok) = jit_gradient(p)
         assert ok is None or np.asarray(ok)
         return np.asarray(value), np.asarray(gradient)
 
-    return outputs, loss_and_gradient
+    return outputs, with_gradient
 
 
 def odeint_solve(case: Case, tol: float) -> Calls:
@@ -87,14 +96,14 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
         newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
         solver, gains = diffrax.Kvaerno5(root_finder=newton), {"pcoeff": 0.3, "icoeff": 0.4}
 
-    def field(t: Any, y: Any, p: Any) -> Any:
-        u = None if jumps is None else jnp.asarray(case.inputs)[jnp.searchsorted(jumps, t, "right")]
-        return _rate(case, y, p, u)
+    field = partial(_across_jumps, case)
 
     def solve(p: Any) -> Any:
         controller: Any = diffrax.PIDController(rtol=tol, atol=tol, **gains)
         if jumps is not None:
             controller = diffrax.ClipStepSizeController(controller, jump_ts=jumps)
+        elif method == "Kvaerno5":
+            controller = diffrax.ClipStepSizeController(controller, step_ts=case.ts[1:-1])
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(field),
             solver,
@@ -114,6 +123,7 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
                 solver,
                 *(t0, t1, None, y, (p, u)),
                 stepsize_controller=diffrax.PIDController(rtol=tol, atol=tol, **gains),
+                adjoint=adjoints[adjoint],
                 throw=False,
             )
             (y,) = cast("Any", solution.ys)
@@ -123,15 +133,64 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
         ys, ok = jax.lax.scan(interval, case.y0, (spans, case.inputs))[1]
         return jnp.vstack([case.y0, ys]), ok.all()
 
-    if method == "Kvaerno5" and jumps is not None:
-        return _jitted(case, restarted)
-    return _jitted(case, solve, forward=adjoint == "forward")
+    must_restart = method == "Kvaerno5" and jumps is not None
+    return _jitted(case, restarted if must_restart else solve, forward=adjoint == "forward")
+
+
+def diffrax_sensitivities(case: Case, tol: float) -> Calls:
+    """The sensitivities to each parameter, in units of its size, are rows of further states."""
+    import diffrax
+    import jax
+    import jax.numpy as jnp
+
+    sizes = np.where(case.guess == 0, 1, abs(case.guess))
+    cut = (lambda p: p) if case.rate else layers
+
+    def field(t: Any, joint: Any, args: Any) -> Any:
+        y, rows = joint
+        p, directions = args
+        rate, slope = jax.linearize(partial(_across_jumps, case, t), y, p)
+        return rate, jax.vmap(slope)(rows, directions)
+
+    def norm(errors: Any) -> Any:
+        of_state, of_rows = (jnp.sqrt((error**2).mean(-1)) for error in errors)
+        return jnp.maximum(of_state, of_rows.max())
+
+    @jax.jit
+    def with_gradient(p: Any) -> Any:
+        controller: Any = diffrax.PIDController(rtol=tol, atol=tol, norm=norm)
+        if case.inputs is not None:
+            controller = diffrax.ClipStepSizeController(controller, jump_ts=case.ts[1:-1])
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(field),
+            diffrax.Tsit5(),
+            *(case.ts[0], case.ts[-1], None),
+            y0=(case.y0, jnp.zeros((len(p), len(case.y0)))),
+            args=(cut(p), jax.vmap(cut)(jnp.diag(sizes))),
+            saveat=diffrax.SaveAt(ts=case.ts),
+            stepsize_controller=controller,
+            adjoint=diffrax.ForwardMode(),
+            throw=False,
+        )
+        ys, rows = cast("Any", solution.ys)
+        value, gradient = loss_and_gradient(case, ys, rows.swapaxes(1, 2))
+        return value, gradient / sizes, solution.result == diffrax.RESULTS.successful
+
+    def checked(p: Any) -> Any:
+        value, gradient, ok = map(np.asarray, with_gradient(p))
+        assert ok
+        return value, gradient
+
+    outputs, _ = diffrax_solve(case, tol, method="Tsit5", adjoint="forward")
+    return outputs, checked
 
 
 BUILDERS: dict[str, Builder] = {
     "diffrax-tsit5": partial(diffrax_solve, method="Tsit5", adjoint="default"),
     "diffrax-tsit5-forward": partial(diffrax_solve, method="Tsit5", adjoint="forward"),
+    "diffrax-tsit5-sensitivities": diffrax_sensitivities,
     "diffrax-dopri5-backsolve": partial(diffrax_solve, method="Dopri5", adjoint="back"),
     "diffrax-kvaerno5": partial(diffrax_solve, method="Kvaerno5", adjoint="default"),
+    "diffrax-kvaerno5-forward": partial(diffrax_solve, method="Kvaerno5", adjoint="forward"),
     "jax-odeint": odeint_solve,
 }
