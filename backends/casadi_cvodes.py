@@ -24,7 +24,7 @@ def cvodes(
     """Makes the integrator. Its linear solver is sparse, and finds the pattern itself."""
     import casadi as ca
 
-    options = options | {
+    tuned = {
         "reltol": settings.rtol,
         "abstol": settings.atol,
         "max_num_steps": settings.max_steps,
@@ -35,7 +35,7 @@ def cvodes(
         "disable_internal_warnings": True,
         "show_eval_warnings": False,
     }
-    return ca.integrator("solve", "cvodes", equations, 0, grid, options)
+    return ca.integrator("solve", "cvodes", equations, 0, grid, tuned | options)
 
 
 def cvodes_failure(error: RuntimeError, *, max_steps: int) -> SolverError:

@@ -31,6 +31,9 @@ def rk45(
     p: Any,
     settings: Settings,
     first_step: float | None,
+    *,
+    method: str = "RK45",
+    **options: Any,
 ) -> tuple[Array, int]:
     """Calls solve_ivp, which has no step limit of its own and can loop for ever on a NaN."""
     from scipy.integrate import solve_ivp
@@ -51,11 +54,12 @@ def rk45(
         limited,
         (times.item(0), times.item(-1)),
         y0,
-        method="RK45",
+        method=method,
         t_eval=times if has_inner_times else None,
         rtol=settings.rtol,
         atol=settings.atol,
         first_step=first_step,
+        **options,
     )
     if not solution.success:
         raise SolverError(f"solve_ivp gave up before t = {times[-1]:.6g}: {solution.message}")

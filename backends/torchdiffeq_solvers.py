@@ -1,12 +1,16 @@
-"""torchdiffeq: Dormand-Prince 5(4), with the continuous adjoint or with backpropagation."""
+"""torchdiffeq: Dormand-Prince 5(4) with its adjoint or backpropagation, and fixed steps."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from traceback import extract_tb
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from odearena import (
     Backend,
@@ -16,6 +20,7 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    longest_step,
     torch_solver,
 )
 
@@ -23,6 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _BACKWARDS = "its adjoint solves the state backwards, which is unstable under strong damping"
+_RATES_PER_STEP = {"dopri8": 13, "dopri5": 6, "bosh3": 3, "fehlberg2": 2, "adaptive_heun": 1}
 
 
 def solve(
@@ -35,6 +41,7 @@ def solve(
     first_step: float | None,
     *,
     adjoint: dict[str, str] | None,
+    method: str = "dopri5",
 ) -> tuple[Tensor, int]:
     """Calls torchdiffeq, with those options for its adjoint, or else for backpropagation."""
     import torch
@@ -52,7 +59,7 @@ def solve(
     if first_step:
         first_step *= 1 + 1e-9  # so that rounding leaves no sliver for a further step
     options = {"max_num_steps": settings.max_steps, "first_step": first_step}
-    shared = {"rtol": settings.rtol, "atol": settings.atol, "method": "dopri5", "options": options}
+    shared = {"rtol": settings.rtol, "atol": settings.atol, "method": method, "options": options}
     if adjoint is None:
         ys = torchdiffeq.odeint(field, y0, times, **shared)
     else:
@@ -62,14 +69,64 @@ def solve(
             "adjoint_options": options | adjoint,
         }
         ys = torchdiffeq.odeint_adjoint(field, y0, times, **shared, **backward)
-    return ys, calls // 6  # a step calls the rate six times
+    return ys, calls // _RATES_PER_STEP[method]
+
+
+def solve_in_fixed_steps(
+    rate: Callable[..., Tensor],
+    y0: Tensor,
+    times: Tensor,
+    u: Any,
+    p: Any,
+    settings: Settings,
+    first_step: float | None,
+    *,
+    method: str,
+    step: float,
+    fewest: int,
+) -> tuple[Tensor, int]:
+    """Cuts each gap between two times into equal steps, which are at least the `fewest`.
+
+    Its own `step_size` would step past the times, and interpolate linearly.
+    """
+    import torchdiffeq
+
+    ends = times.tolist()
+    grid = ends[:1]
+    for start, end in pairwise(ends):
+        count = max(math.ceil((end - start) / step), fewest)
+        grid += [start + (end - start) * k / count for k in range(1, count)]
+        grid.append(end)
+    options = {"grid_constructor": lambda *_: times.new_tensor(grid)}
+    ys = torchdiffeq.odeint(
+        lambda t, y: rate(t, y, u, p), y0, times, method=method, options=options
+    )
+    return ys, len(grid) - 1
+
+
+def build_in_fixed_steps(
+    model: Model, experiment: Experiment, settings: Settings, *, method: str = "rk4", **pilot: Any
+) -> Solver:
+    step = longest_step(model, experiment, settings, **pilot)
+    fewest = 1
+    if experiment.times.ndim > 1:  # members with times of their own are solved on a shared clock
+        fewest = math.ceil(np.diff(experiment.times, axis=0).max() / step)
+        step = math.inf
+    smooth_solve = partial(solve_in_fixed_steps, method=method, step=step, fewest=fewest)
+    solver = torch_solver(smooth_solve, model, experiment, settings, smooth=True)
+    return replace(solver, with_tolerance=None)  # since the step is for this tolerance
 
 
 def build(
-    model: Model, experiment: Experiment, settings: Settings, *, adjoint: dict[str, str] | None
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    adjoint: dict[str, str] | None,
+    method: str = "dopri5",
 ) -> Solver:
     # It is restarted at a switch, since a step that lands on a `jump_t` disables later ones.
-    smooth_solve = partial(solve, adjoint=adjoint)
+    smooth_solve = partial(solve, adjoint=adjoint, method=method)
     is_adjoint = adjoint is not None
     solver = torch_solver(
         smooth_solve, model, experiment, settings, smooth=True, adjoint=is_adjoint
@@ -163,5 +220,16 @@ BACKENDS = [
         "torchdiffeq.odeint: Dormand-Prince 5(4), backpropagation through the steps",
         adjoint=None,
         caveat="its steps control the state's error, not the sensitivity's",
+    ),
+    Backend(
+        name="torchdiffeq-rk4",
+        description="torchdiffeq.odeint: Runge-Kutta 4 in fixed steps, backpropagation",
+        framework="torch",
+        requires=("torchdiffeq",),
+        build=build_in_fixed_steps,
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+        caveat="its fixed step is chosen at the guess, and nothing controls the error elsewhere",
     ),
 ]

@@ -79,6 +79,10 @@ class Attempt(NamedTuple):
     call: Callable[[], object]
     is_exhausted: bool = False
 
+    @property
+    def digits(self) -> float:
+        return -math.log10(self.tol)
+
 
 class Ladder:
     """Tries one backend at ever tighter tolerances, each of them once."""
@@ -114,13 +118,16 @@ class Ladder:
         self.attempts[digits] = attempt
         return attempt
 
-    def loosest(self, error: float, patience: float = math.inf) -> Attempt | None:
+    def loosest(
+        self, error: float, patience: float = math.inf, start: float = _FEWEST_DIGITS
+    ) -> Attempt | None:
         """Gives the loosest attempt that reaches the error, or None if there is none.
 
-        It also gives None once a warm call that misses the error takes over `patience` seconds.
+        It also gives None once a warm call that misses the error takes over `patience` seconds. The
+        search begins at the tightest attempt so far, or else at `start` digits.
         """
+        digits = max(self.attempts, default=start)
         too_few = None
-        digits = _FEWEST_DIGITS
         while (attempt := self.attempt(digits)).error > error:
             if digits >= _SETTLED_DIGITS and attempt.is_exhausted:
                 return None
@@ -131,10 +138,17 @@ class Ladder:
                 self.failure = self.failure or "no tolerance reaches the error"
                 return None
             too_few = digits
-            # The error is about in proportion to the tolerance.
-            missing = math.log10(attempt.error / error)
-            digits = min(digits + math.ceil(min(missing, _LONGEST_STRIDE)), _MOST_DIGITS)
-        if too_few is None or self.attempt(too_few).seconds > patience:
+            digits = min(digits + _stride(attempt.error, error), _MOST_DIGITS)
+        while too_few is None:
+            if digits <= _FEWEST_DIGITS or attempt.error >= _NEAR * error:
+                return attempt
+            fewer = max(digits - _stride(attempt.error, error), _FEWEST_DIGITS)
+            if self.attempt(fewer).error > error:
+                too_few = fewer
+            else:
+                digits = fewer
+                attempt = self.attempt(digits)
+        if self.attempt(too_few).seconds > patience:
             return attempt
         return self._between(too_few, digits, error)
 
@@ -156,6 +170,12 @@ class Ladder:
         call = self.workload.call(self.workload.build(self.backend, attempt.tol, sweep=False))
         call()
         return call
+
+
+def _stride(error: float, wanted: float) -> float:
+    """Gives the digits by which to move. The error is about in proportion to the tolerance."""
+    missing = abs(math.log10(max(error, 1e-16) / wanted))
+    return min(missing + _FINEST_STRIDE, _LONGEST_STRIDE)
 
 
 def seconds_of(call: Callable[[], object]) -> float:

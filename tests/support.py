@@ -34,10 +34,11 @@ SOLVERS = ["diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"]
 NOTHING_TO_COMPILE = [  # or under a second's worth
     *("casadi-cvodes", "casadi-cvodes-adams", "casadi-cvodes-adjoint", "scipy-lsoda-fd"),
     *("diffsol-bdf", "diffsol-tsit45", "heyoka-taylor"),
-    *("torchdiffeq-backprop", "torchdiffeq-seminorm", "torchode-tsit5"),
+    *("torchdiffeq-backprop", "torchdiffeq-seminorm", "torchode-tsit5", "casadi-rk4"),
 ]
 COMPILED = [
     *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-tsit5-forward"),
+    *("casadi-rk4-jit", "torchdiffeq-rk4"),
     *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "torchode-tsit5-compiled"),
 ]
 NETWORKS = ["pinn-jax", "pinn-torch"]

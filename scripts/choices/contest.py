@@ -62,8 +62,9 @@ def contest(
         ladder = Ladder(workload, backend)
         for error in errors:
             report_progress(backend.name)
+            rivals = contestants[error]
             try:
-                attempt = ladder.loosest(error, _patience(contestants[error]))
+                attempt = ladder.loosest(error, _patience(rivals), _start(backend, rivals))
             except UnsupportedError as refusal:
                 attempt = None
                 ladder.failure = str(refusal)
@@ -72,7 +73,7 @@ def contest(
             else:
                 is_short = attempt.seconds < _SHORT_S
                 rough_seconds = seconds_of(attempt.call) if is_short else attempt.seconds
-                contestants[error].append(Contestant(ladder, attempt, is_backend, rough_seconds))
+                rivals.append(Contestant(ladder, attempt, is_backend, rough_seconds))
     for error in errors:
         report_progress("")
         entries += _timed(error, contestants[error], len(workload.rights))
@@ -95,6 +96,12 @@ def _calls(library: str, kind: str, only: str) -> tuple[list[Backend], list[Back
 def _patience(contestants: Sequence[Contestant]) -> float:
     seconds = [each.rough_seconds for each in contestants if each.is_backend]
     return _HOPELESS * min(seconds, default=math.inf)
+
+
+def _start(backend: Backend, contestants: Sequence[Contestant]) -> float:
+    """Gives the digits of the backend that this one is a variant of, which spares compiling."""
+    kin = [each for each in contestants if backend.name.startswith(each.ladder.backend.name)]
+    return kin[-1].attempt.digits if kin else 1.0
 
 
 def _timed(error: float, contestants: Sequence[Contestant], point_count: int) -> list[Entry]:
@@ -126,7 +133,7 @@ def _timed(error: float, contestants: Sequence[Contestant], point_count: int) ->
     return [
         *(entry(each, seconds[k], ratios[k]) for k, each in enumerate(near)),
         *(
-            entry(each, each.rough_seconds, each.rough_seconds / seconds[best], "timed alone")
+            entry(each, each.rough_seconds, each.rough_seconds / near[best].rough_seconds, "rough")
             for each in far
         ),
     ]

@@ -110,12 +110,12 @@ def test_no_wrong_gradient_passes_as_ok(name, backend):
 )
 def test_the_step_limit_reaches_the_library(make_problem, backend):
     problem = make_problem(one_state(), DECAY_DATA)
-    solver = objective(problem, backend, max_steps=2)
     if backend == "jax-odeint":  # which extrapolates without a word
+        solver = objective(problem, backend, max_steps=2)
         assert abs(solver.outputs(problem.guess)[-1, 0] - 2 * np.exp(-2)) > 1e-3
     else:
         with pytest.raises(SolverError, match="limit of 2 steps"):
-            solver.outputs(problem.guess)
+            objective(problem, backend, max_steps=2).outputs(problem.guess)
 
 
 @every_backend

@@ -46,7 +46,7 @@ def assert_right(problem, exact, backend):
     "backend",
     [
         *("casadi-cvodes", "casadi-cvodes-adjoint", "diffsol-bdf", "heyoka-taylor"),
-        *("diffrax-tsit5-forward", "torchdiffeq-adjoint", "torchode-tsit5"),
+        *("diffrax-tsit5-forward", "torchdiffeq-adjoint", "torchode-tsit5", "casadi-rk4"),
         *(
             pytest.param(each, marks=pytest.mark.slow)
             for each in (

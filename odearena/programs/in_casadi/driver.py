@@ -36,6 +36,7 @@ class CasadiDriver:
     trajectory: CasadiRestarts
     failure: Callable[[RuntimeError], SolverError]  # explains an error of the integrator
     adjoint: bool
+    finish: Callable[[Any], Any] | None = None  # gives a faster form of a function
     initial: Function
     residuals: Function
     sizes: Array
@@ -106,8 +107,14 @@ class CasadiDriver:
                 through_states = ca.jtimes(ca.vec(ys), p, by_y, True)
             else:
                 through_states = (by_y.T @ self.forwards(ca.vec(ys), self.dynamic)).T
-        both = ca.densify(ca.vertcat(loss, through_states + by_p))
-        return ca.Function("gradient", self.symbols, [both])
+        return self.function("gradient", ca.vertcat(loss, through_states + by_p))
+
+    def function(self, name: str, expression: Any) -> Any:
+        """Gives the function from the symbols to that expression of them."""
+        import casadi as ca
+
+        function = ca.Function(name, self.symbols, [ca.densify(expression)])
+        return self.finish(function) if self.finish else function
 
     def buffered(self, function: Any) -> Callable[..., Array]:
         """Calls it through its buffer, which spares converting each array to CasADi's and back."""

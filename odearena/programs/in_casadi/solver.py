@@ -16,6 +16,7 @@ from odearena.model.model import Model
 from odearena.model.timed_switches import timed_switches
 from odearena.programs.contract import Solver
 from odearena.programs.in_casadi.driver import CasadiDriver, CasadiStackDriver, on_threads, quietly
+from odearena.programs.in_casadi.fixed_steps import CasadiFixedSteps, CasadiSwitchingFixedSteps
 from odearena.programs.in_casadi.restarts import CasadiRestarts, CasadiSwitchingRestarts
 from odearena.programs.smooth import on_placed_data
 from odearena.programs.stack import Stack
@@ -31,6 +32,8 @@ def casadi_solver(
     *,
     failure: Callable[[RuntimeError], SolverError],
     adjoint: bool = False,
+    step: float | None = None,
+    finish: Callable[[Any], Any] | None = None,
 ) -> Solver:
     """Makes a Solver from one of CasADi's integrators, with CasADi's own derivatives of it.
 
@@ -44,6 +47,9 @@ def casadi_solver(
         experiment: The experiment or the Stack that `build` was given.
         failure: Turns the error of a solve that failed into the reason for its row.
         adjoint: Whether the gradient is taken in reverse. The Jacobian is always taken forwards.
+        step: The longest step of a method with fixed steps. Its integrator then takes a single
+            step, to the time 1, and needs no events.
+        finish: Gives a faster form of a function of one experiment, as `expand` or `jit` does.
 
     Returns:
         A Solver, which can be exported.
@@ -51,10 +57,15 @@ def casadi_solver(
     if isinstance(experiment, Stack) and not experiment.is_aligned:
         raise UnsupportedError("an integrator is made for one set of times")
     functions = casadi_source(model)
-    restarts: Callable[..., CasadiRestarts] = partial(CasadiRestarts, rate=functions.rate)
+    restarts: Callable[..., CasadiRestarts] = CasadiRestarts
+    switching: Callable[..., CasadiRestarts] = CasadiSwitchingRestarts
+    if step is not None:
+        restarts = partial(CasadiFixedSteps, step=step)
+        switching = partial(CasadiSwitchingFixedSteps, step=step)
+    restarts = partial(restarts, rate=functions.rate)
     if switches := timed_switches(model, experiment):
         restarts = partial(
-            CasadiSwitchingRestarts,
+            switching,
             rate=casadi_source(switches.smooth).rate,
             switch_times=casadi_source(switches.times).rate,
             switch_count=switches.number,
@@ -72,6 +83,7 @@ def casadi_solver(
         trajectory=trajectory,
         failure=failure,
         adjoint=adjoint,
+        finish=finish,
         initial=functions.initial,
         residuals=functions.residuals,
         sizes=np.array([parameter.size for parameter in model.parameters]),
@@ -99,7 +111,7 @@ def _calls(driver: CasadiDriver, outputs: Function) -> _Calls:
             residuals = ca.vec(driver.at_rows(driver.residuals, ys, readings, weights))
             with quietly():
                 result = ca.horzcat(residuals, driver.forwards(residuals, slice(None))).T
-        return ca.Function(what, driver.symbols, [ca.densify(result)])
+        return driver.function(what, result)
 
     @cache
     def call(what: str, members: int | None) -> Callable[[Array, list[Array]], Array]:
