@@ -1,11 +1,13 @@
 """The model, and its forward sensitivities, as loops for Numba to compile."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from odearena.model.codegen import Function
 from odearena.model.graph import Graph
 from odearena.model.model import Model
 from odearena.model.printing.kernels import KernelPrinter
+from odearena.model.printing.sines import sin_and_cos
 
 
 class Kernels(NamedTuple):
@@ -21,6 +23,26 @@ class Kernels(NamedTuple):
     outputs: Function  # (t, y, u, p, scratch, out)
     residuals: Function  # (t, y, u, p, readings, weights, scratch, out)
     scratch_size: int
+
+
+def jit(function: Function, **options: bool) -> Any:
+    import numba
+
+    return numba.njit(function, error_model="numpy", fastmath={"contract"}, **options)
+
+
+def inlined(kernel: Function) -> Any:
+    """Compiles without reference counts, which would cost more than a small model does."""
+    _register_sines()
+    return jit(kernel, forceinline=True, _nrt=False)
+
+
+@cache
+def _register_sines() -> None:
+    """Lets compiled code call `sin_and_cos`, which is a plain function."""
+    from numba.extending import register_jitable
+
+    register_jitable(error_model="numpy", fastmath={"contract"}, forceinline=True)(sin_and_cos)
 
 
 def numba_source(model: Model, *, sensitivities: bool) -> Kernels:
@@ -56,15 +78,11 @@ def numba_kernels(model: Model, *, sensitivities: bool) -> Kernels:
         `scratch`. With m values and P parameters, ∂out[i]/∂p[k] is at m + i × P + k, and y is laid
         out in the same way.
     """
-    import numba
-
-    # Without reference counts, which would cost more than a small model's arithmetic.
-    jit = numba.njit(error_model="numpy", fastmath={"contract"}, _nrt=False, forceinline=True)
     source = numba_source(model, sensitivities=sensitivities)
     return Kernels(
-        initial=jit(source.initial),
-        rate=jit(source.rate),
-        outputs=jit(source.outputs),
-        residuals=jit(source.residuals),
+        initial=inlined(source.initial),
+        rate=inlined(source.rate),
+        outputs=inlined(source.outputs),
+        residuals=inlined(source.residuals),
         scratch_size=source.scratch_size,
     )

@@ -7,6 +7,7 @@ walk of its own, and shares their spellings and names.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from odearena.model.features import depending
 from odearena.model.graph import VARIABLES, Graph, Node
 from odearena.model.operations import OPERATIONS, names_where
 from odearena.model.printing.names import Labels, Names
+from odearena.model.printing.sines import sin_and_cos
 from odearena.model.printing.syntax import (
     LONGEST,
     PRODUCT,
@@ -33,7 +35,9 @@ from odearena.model.source import function_of
 Index = int | Code
 
 _STEEP = frozenset(names_where(lambda operation: operation.is_steep))
-_RESERVED = ("math", "scratch", "out", "i", "j", "k", "root", "row", "total")
+_RESERVED = ("math", "sin_and_cos", "scratch", "out", "i", "j", "k", "root", "row", "total")
+_MOST_LITERALS = 32  # in a row, since a thousand statements take Numba minutes
+_SINES = ("sin", "cos")  # in the order of `sin_and_cos`
 _I = Code("i")  # counts the entries of an array
 _J = Code("j")  # counts the terms of a sum
 
@@ -68,11 +72,13 @@ class KernelPrinter:
         self._locals: dict[int, str] = {}  # the name of each number that has been computed
         self._starts: dict[int, int] = {}  # where in `scratch` each computed array starts
         self._tables: dict[int, str] = {}  # the global name of a node's entries
+        self._sines: dict[int, str] = {}  # the name of the sine and cosine of each such number
 
     def compile(self, roots: Sequence[int], *, sensitivities: bool) -> Callable[..., Any]:
         """The function that writes the roots to `out`. It is not yet compiled by Numba."""
-        if self._graph.has_arrays(roots):
-            vector = self._graph.concatenate(roots)
+        parts = self._with_constant_arrays(roots)
+        if self._graph.has_arrays(parts):
+            vector = self._graph.concatenate(parts)
             self._compute([vector])
             with self._loop("i", len(roots)):
                 self._write(f"out[i] = {self._at(vector, _I).text}")
@@ -89,6 +95,18 @@ class KernelPrinter:
                 self._sensitivities_by_entries(roots)
         source = definition(self._name, self._arguments, self._statements)
         return function_of(source, self._globals)
+
+    def _with_constant_arrays(self, roots: Sequence[int]) -> list[int]:
+        """Puts one array in the place of each long run of constants, such as a grid's start."""
+        graph = self._graph
+        parts = []
+        for is_constant, group in groupby(roots, lambda root: graph.value(root) is not None):
+            run = list(group)
+            if is_constant and len(run) > _MOST_LITERALS:
+                parts.append(graph.array([graph.nodes[root].value for root in run]))
+            else:
+                parts.extend(run)
+        return parts
 
     # Each of the next three writes f_y S + f_p, where f is the result and S is ∂y/∂p.
 
@@ -254,6 +272,10 @@ class KernelPrinter:
     def _compute_entry(self, position: int, index: Index) -> None:
         node = self._graph.nodes[position]
         target = self._at(position, index).text
+        if node.op in _SINES:
+            both = self._sine_and_cosine(node.args[0], index)
+            self._write(f"{target} = {both}[{_SINES.index(node.op)}]")
+            return
         if node.op not in ("sum", "matmul"):
             operands = [self._at(arg, index) for arg in node.args]
             spelling = parse_spelling(self._spelling(node))
@@ -276,7 +298,21 @@ class KernelPrinter:
             self._write("total += " + " * ".join(factor.text for factor in factors))
         self._write(f"{target} = total")
 
+    def _sine_and_cosine(self, angle: int, index: Index) -> str:
+        """The expression for both. Those of a number are computed once, since slopes need both."""
+        self._globals["sin_and_cos"] = sin_and_cos
+        call = f"sin_and_cos({self._at(angle, index).text})"
+        if self._graph.shape(angle):
+            return call
+        if angle not in self._sines:
+            self._sines[angle] = self._names.numbered("v")
+            self._write(f"{self._sines[angle]} = {call}")
+        return self._sines[angle]
+
     def _spelling(self, node: Node) -> str:
+        constants = [self._graph.value(arg) for arg in node.args]
+        if node.op == "chain" and any(value and math.isfinite(value) for value in constants):
+            return "a * b"  # which cannot be zero times infinity
         exponent = whole_exponent(self._graph.value(node.args[1])) if node.op == "power" else None
         if exponent is None:
             return OPERATIONS[node.op].spelling("numba")

@@ -9,8 +9,9 @@ import numpy as np
 from odearena.base.errors import SolverError
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
+from odearena.model.numba_model import inlined, jit
 from odearena.programs.contract import Settings
-from odearena.programs.in_numba.restarts import OUT_OF_STEPS, NumbaRestarts, inlined, jit
+from odearena.programs.in_numba.restarts import OUT_OF_STEPS, NumbaRestarts
 
 
 def for_float_arrays(function: Any, tables: Any, out_axes: int, *, has_data: bool = True) -> Any:
@@ -117,7 +118,7 @@ class NumbaDriver:
 
 def after_solve(trajectory: Any, gather: Any, spare_size: int) -> Any:
     """Compiles a solve, and then `gather`, which writes what is wanted of it and gives a loss."""
-    gather = jit(gather, _nrt=False)
+    gather = jit(gather, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
     def call(
         p: Array, tables: Any, readings: Array, weights: Array, rtol: float, atol: float, out: Array

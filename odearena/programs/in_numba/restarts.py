@@ -12,20 +12,9 @@ import numpy as np
 from odearena.model.arrays import Array
 from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment
-from odearena.model.numba_model import Kernels
+from odearena.model.numba_model import Kernels, inlined, jit
 
 OUT_OF_STEPS = -1
-
-
-def jit(function: Function, **options: bool) -> Any:
-    import numba
-
-    return numba.njit(function, error_model="numpy", fastmath={"contract"}, **options)
-
-
-def inlined(kernel: Function) -> Any:
-    """Compiles without reference counts, which would cost more than a small model does."""
-    return jit(kernel, forceinline=True, _nrt=False)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

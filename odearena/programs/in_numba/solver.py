@@ -10,7 +10,7 @@ import numpy as np
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.model import Model
-from odearena.model.numba_model import Kernels, numba_source
+from odearena.model.numba_model import Kernels, inlined, jit, numba_source
 from odearena.model.timed_switches import timed_switches
 from odearena.programs.contract import Settings, Solver, Work
 from odearena.programs.in_numba.driver import (
@@ -20,7 +20,7 @@ from odearena.programs.in_numba.driver import (
     for_each_member,
     for_float_arrays,
 )
-from odearena.programs.in_numba.restarts import NumbaRestarts, NumbaSwitchingRestarts, inlined, jit
+from odearena.programs.in_numba.restarts import NumbaRestarts, NumbaSwitchingRestarts
 from odearena.programs.smooth import on_placed_data
 from odearena.programs.stack import Stack
 
