@@ -18,6 +18,7 @@ from odearena import (
 
 _FAILED = -2
 _MOST_MB = 2000  # CyRK's default
+_FEWEST_BANDED = 80  # states and sensitivities, below which Python's calls cost what a band saves
 
 
 def cyrk(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -> tuple[Any, int]:
@@ -108,8 +109,88 @@ def cyrk(kernels: Any, units: Array, inputs: int, *, name: str, count: int) -> t
     return compiled, 2 + length + size
 
 
+def banded_lsoda(
+    kernels: Any, units: Array, inputs: int, *, count: int, n: int, band: tuple[int, int]
+) -> tuple[Any, int]:
+    """Compiles the call of LSODA for n states whose Jacobian has that band.
+
+    Only CyRK's Python interface takes a band. It gets each state with its sensitivities right
+    after it, since the Jacobian of them all is banded in that order.
+    """
+    import CyRK
+    import numba
+
+    size = len(units)
+    if size < _FEWEST_BANDED:
+        return cyrk(kernels, units, inputs, name="LSODA", count=count)
+    rate = kernels.rate
+    width = size // n  # a state and its sensitivities
+    places = np.column_stack([np.arange(n), np.arange(n, size).reshape(n, width - 1)]).ravel()
+    # A sensitivity's rate also depends on the states themselves, which stand first.
+    lower = band[0] * width + width - 1
+    upper = band[1] * width
+    # The one array of arguments: p, the start, the inputs' level and slope, u, z, dz and scratch.
+    lengths = [count, 1, inputs, inputs, inputs, size, size, kernels.scratch_size]
+    at_start, at_level, at_slope, at_u, at_z, at_dz, at_scratch, length = np.cumsum(
+        lengths
+    ).tolist()
+
+    def field(dy: Array, t: float, y: Array, args: Array) -> None:
+        z = args[at_z:]
+        dz = args[at_dz:]
+        for i in range(inputs):
+            args[at_u + i] = args[at_level + i] + args[at_slope + i] * t
+        for i in range(n):
+            z[i] = y[i * width]
+            for k in range(width - 1):
+                z[n + i * (width - 1) + k] = y[i * width + 1 + k]
+        rate(args[at_start] + t, z, args[at_u:], args, args[at_scratch:], dz)
+        for i in range(n):
+            dy[i * width] = dz[i]
+            for k in range(width - 1):
+                dy[i * width + 1 + k] = dz[n + i * (width - 1) + k]
+
+    vector = numba.float64[::1]
+    jitted = numba.njit(field, error_model="numpy", fastmath={"contract"})
+    callback = jitted.compile((vector, numba.float64, vector, vector))
+
+    def solve(
+        start: float, end: float, times: Array, level: Array, slope: Array,
+        p: Array, rtol: float, atol: float, most_steps: int, z: Array, zs: Array,
+    ) -> int:  # fmt: skip
+        args = np.empty(length)
+        args[:at_u] = np.concatenate([p, [start], level, slope])
+        grid = times if len(times) and times[-1] == end else np.append(times, end)
+        result = CyRK.pysolve_ivp(
+            callback, (0.0, end - start), z[places], "LSODA", grid - start,
+            args=(args,), pass_dy_as_arg=True, expected_size=len(grid) + 2,
+            rtol=rtol, atol=atol * units[places], max_num_steps=most_steps + 1,
+            lband=lower, uband=upper,
+        )  # fmt: skip
+        if result.success:
+            z[places] = result.y[:, -1]
+            zs[:, places] = result.y[:, : len(times)].T
+            return int(result.steps_taken)
+        is_exhausted = result.error_code == CyRK.CyrkErrorCodes.MAX_STEPS_USER_EXCEEDED
+        return most_steps + 1 if is_exhausted else _FAILED
+
+    def advance(
+        start: float, end: float, times: Array, level: Array, slope: Array,
+        p: Array, rtol: float, atol: float, most_steps: int, work: Array, z: Array, zs: Array,
+    ) -> int:  # fmt: skip
+        with numba.objmode(steps="int64"):
+            steps = solve(start, end, times, level, slope, p, rtol, atol, most_steps, z, zs)
+        return steps  # noqa: RET504, since Numba allows no return from within that block
+
+    return numba.njit(advance), 1
+
+
 def build(model: Model, experiment: Experiment, settings: Settings, *, name: str) -> Solver:
-    method = partial(cyrk, name=name, count=len(model.parameters))
+    count = len(model.parameters)
+    if name == "LSODA" and model.band:
+        method = partial(banded_lsoda, count=count, n=len(model.states), band=model.band)
+    else:
+        method = partial(cyrk, name=name, count=count)
     return numba_solver(method, model, experiment, settings)
 
 
