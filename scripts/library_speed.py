@@ -1,93 +1,104 @@
 """Times backends against each other at equal gradient error, in turns within one process.
 
-Each takes the loosest tolerance that reaches the error. It exits with 1 if a target is missed.
+As in a run's rows, a call is the gradient at the guess and at the points of a fit. Each backend
+takes the loosest tolerance that reaches the error. The script exits with 1 if a target is missed.
 """
 
 import argparse
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from turns import in_turns
+from equal_error import Ladder, Workload, ratios_to, times_in_turns
 
-from odearena import SolverError
-from odearena.catalog.backends import builtin_backends
-from odearena.catalog.problems import load_problem
-from odearena.measures.builders import solver_builder
-from odearena.measures.cell import Cell
+from odearena import Backend
+from odearena.catalog.backends import find_backends
 from odearena.programs import runtime
-from odearena.reference.cache import cached_at_guess
 
-BASELINE = ("numba-dopri5", "cyrk-dop853", "cyrk-lsoda")
 # Each of the others is slower than one of these, as the published run shows.
 RIVALS = (
-    *("heyoka-taylor", "diffsol-tsit45", "diffsol-bdf", "casadi-cvodes-adams"),
-    *("diffrax-tsit5-forward", "jax-odeint"),
+    "heyoka-taylor",
+    "diffsol-tsit45",
+    "diffsol-bdf",
+    "casadi-cvodes-adams",
+    "diffrax-tsit5-forward",
+    "jax-odeint",
 )
-TOLERANCES = 10 ** -np.arange(2, 13.1, 0.5)
 
 
-def at_errors(name: str, backend: str, errors: Sequence[float]) -> list[Callable[[], Any] | None]:
-    problem, ref = load_problem(name), builtin_backends()[backend]
-    right, objective = cached_at_guess(problem), None
-    runtime.start(ref.load(), "cpu", "float64")
-    calls: list[Callable[[], Any] | None] = []
-    for tol in TOLERANCES.tolist():
-        cell = Cell(problem, ref, tol=tol, sweep=True)
-        objective = solver_builder(cell, right.survey.state_scale).build(objective)
-        call = partial(objective.loss_and_gradient, problem.guess)
-        try:
-            error = right.gradient.error(call()[1])
-        except SolverError:
-            continue
-        calls += [call] * sum(error <= wanted for wanted in errors[len(calls) :])
-        if len(calls) == len(errors):
-            break
-    return calls + [None] * (len(errors) - len(calls))
+def compared(problem: str, backends: Sequence[str], errors: Sequence[float]) -> pd.DataFrame:
+    """Prints and gives each backend's time over the first one's, with a column for each error.
+
+    A backend that does not reach an error has NaN there. If it is the first, all have.
+    """
+    workload = Workload(problem)
+    loaded = [ref.load() for ref in find_backends(backends)]
+    ladders = [Ladder(workload, backend) for backend in loaded if isinstance(backend, Backend)]
+    names = [ladder.backend.name for ladder in ladders]
+    unit = f"({names[0]}, in µs)"
+    table = pd.DataFrame(np.nan, index=[*names, unit], columns=errors)
+    for error in errors:
+        calls = {}
+        for ladder in ladders:
+            attempt = ladder.loosest(error)
+            if attempt:
+                calls[ladder.backend.name] = ladder.as_in_a_row(attempt)
+            else:
+                print(f"{ladder.backend.name} misses {error:g} on {problem}: {ladder.failure}")
+        if names[0] in calls:
+            times = times_in_turns(list(calls.values()), 5.0, fewest=12)
+            table.loc[list(calls), error] = ratios_to(times, 0)
+            table.loc[unit, error] = 1e6 * np.median(times[:, 0]) / len(workload.rights)
+    shown = table.rename(columns=lambda error: f"{problem}, error {error:g}")
+    print(shown.to_markdown(floatfmt=".3g"), end="\n\n", flush=True)
+    return table.drop(unit)
 
 
-def compared(name: str, backends: Sequence[str], errors: Sequence[float]) -> pd.DataFrame:
-    """A column for each error: the time in seconds of the first, and the ratios of all to it."""
-    calls, table = {each: at_errors(name, each, errors) for each in backends}, {}
-    for k, error in enumerate(errors):
-        reached = {each: call for each in backends if (call := calls[each][k])}
-        # The best of four in a row, since a fast call after a slow one starts with cold caches.
-        times = in_turns([call for call in reached.values() for _ in range(4)], 5.0, fewest=12)
-        times = times.reshape(len(times), -1, 4).min(axis=2)
-        ratios = np.median(times / times[:, :1], axis=0)
-        table[f"{name}, error {error:g}"] = dict(zip(reached, ratios, strict=True)) | {
-            f"({backends[0]}, in µs)": 1e6 * np.median(times[:, 0])
-        }
-    found = pd.DataFrame(table)
-    print(found.to_markdown(floatfmt=".3g"), end="\n\n", flush=True)
-    return found.reindex(list(backends))
+def ratio(problem: str, backend: str, other: str, error: float) -> float:
+    """Gives the backend's time over the other's, or NaN if one of them misses the error."""
+    return float(compared(problem, [other, backend], [error])[error][backend])
 
 
 def baseline() -> bool:
-    tables = [compared(name, BASELINE + RIVALS, (1e-6, 1e-9)) for name in ("pendulum", "pvtol")]
-    return all(set(table.idxmin()) <= set(BASELINE) for table in tables)
+    """No library is ahead of the baseline on a small model."""
+    own = ["numba-dopri5", "baseline"]
+    baselines = [ref.name for ref in find_backends(own)]
+    leads = []
+    for problem in ("pendulum", "pvtol"):
+        table = compared(problem, [*own, *RIVALS], [1e-6, 1e-9])
+        leads += list(table.drop(baselines).min() / table.loc[baselines].min())
+    shown = ", ".join(f"{lead:.2f}" for lead in leads)
+    print(f"The fastest library takes {shown} times as long as the baseline.\n")
+    return all(lead >= 1 for lead in leads)
 
 
 def stiff() -> bool:
-    ratios = compared("robertson", ("casadi-cvodes", "cyrk-lsoda", "diffsol-bdf"), (1e-6,))
-    return bool((ratios.to_numpy()[1:, 0] <= [1 / 10, 1 / 3]).all())
+    """CyRK and diffsol are far ahead of CasADi on a small stiff model."""
+    ratios = compared("robertson", ["casadi-cvodes", "cyrk-lsoda", "diffsol-bdf"], [1e-6])[1e-6]
+    return bool(ratios["cyrk-lsoda"] <= 1 / 10 and ratios["diffsol-bdf"] <= 1 / 3)
 
 
 def adjoint() -> bool:
-    pair = ("casadi-cvodes", "casadi-cvodes-adjoint")
-    return bool(compared("neural-ode:width=200", pair, (1e-4,)).to_numpy()[1, 0] <= 1 / 5)
+    """CasADi's adjoint is far ahead of its forward sensitivities with a thousand parameters."""
+    return ratio("neural-ode:width=200", "casadi-cvodes-adjoint", "casadi-cvodes", 1e-4) <= 1 / 5
+
+
+# A part prints its tables, and tells whether it has met the target in its docstring.
+PARTS: dict[str, Callable[[], bool]] = {part.__name__: part for part in (baseline, stiff, adjoint)}
 
 
 def main() -> int:
-    parts = {"baseline": baseline, "stiff": stiff, "adjoint": adjoint}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=parts)
+    targets = "\n".join(f"  {name}: {part.__doc__}" for name, part in PARTS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"the parts and their targets:\n{targets}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("part", nargs="?", choices=PARTS)
     chosen = parser.parse_args().part
     os.environ.update(runtime.environment("jax", "cpu", stock=False))
-    missed = [name for name, part in parts.items() if chosen in (None, name) and not part()]
+    missed = [name for name, part in PARTS.items() if chosen in (None, name) and not part()]
     print(f"missed: {', '.join(missed)}" if missed else "every target is met")
     return int(bool(missed))
 
