@@ -1,4 +1,4 @@
-"""diffrax: adaptive Runge-Kutta methods. The method and the gradient are separate choices.
+"""diffrax: Runge-Kutta methods. The method and the gradient are separate choices.
 
 `Diffrax` is the one call of the library. `build` hands it to `jax_solver`, either as it is, to be
 restarted at each switch of an input, or inside `AcrossJumps`, which tells diffrax of the switches.
@@ -22,6 +22,7 @@ from odearena import (
     Solver,
     Stack,
     jax_solver,
+    longest_step,
     timed_switches,
 )
 
@@ -91,6 +92,21 @@ class Diffrax:
             control = control | {"step_ts": times[1:-1]}
         controller = diffrax.PIDController(settings.rtol, settings.atol, **control)
         return {"dt0": None, "stepsize_controller": controller}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedSteps(Diffrax):
+    """Cuts a solve into the fewest equal steps that are no longer than `step`."""
+
+    step: float
+
+    def stepping(self, times: Any, settings: Settings, control: dict[str, Any]) -> dict[str, Any]:
+        import diffrax
+        import jax.numpy as jnp
+
+        span = times[-1] - times[0]
+        count = jnp.maximum(jnp.ceil(span / self.step), 1)
+        return {"dt0": span / count, "stepsize_controller": diffrax.ConstantStepSize()}
 
 
 @dataclass(frozen=True)
@@ -379,6 +395,17 @@ def build(
     return solver_of(solve, model, experiment, settings, gradient, is_implicit=is_implicit)
 
 
+def build_fixed(model: Model, experiment: Experiment, settings: Settings) -> Solver:
+    import diffrax
+
+    tableau = diffrax.Tsit5.tableau.a_lower  # whose last row has the weights of the step
+    rows = [row.tolist() for row in tableau]
+    step = longest_step(model, experiment, settings, tableau=rows, order=5, interpolates=True)
+    adaptive = call_for("Tsit5", "checkpoints", model, experiment)
+    solve = FixedSteps(adaptive.method, adaptive.adjoint, control={}, step=step)
+    return solver_of(solve, model, experiment, settings, "checkpoints", is_implicit=False)
+
+
 def solver_of(
     call: Diffrax,
     model: Model,
@@ -404,10 +431,11 @@ def solver_of(
     # `jump_ts` is faster than a restart, but it will not always do. A jump of the state needs a new
     # solve. At a fitted switch, its gradient is wrong near the start or another switch. Kvaerno5
     # has a stage past the end of its step, which would see across the jump. And a backsolve would
-    # take a traced table of inputs into its adjoint system.
+    # take a traced table of inputs into its adjoint system. Fixed steps know of no jumps.
+    is_fixed = isinstance(call, FixedSteps)
     has_steps = len(experiment.levels) > 1
     needs_one_row = is_implicit or (gradient == "backsolve" and settings.shared)
-    must_restart = bool(model.events or switches or (has_steps and needs_one_row))
+    must_restart = bool(model.events or switches or is_fixed or (has_steps and needs_one_row))
     across_jumps = (has_steps or model.has_inputs) and not must_restart
 
     trajectory: Callable[..., Any] = solve
@@ -431,7 +459,7 @@ def solver_of(
         repeats_times=True,
         tables=times_and_inputs if across_jumps else None,
         forward_mode=forwards,
-        takes_tolerances=True,
+        takes_tolerances=not is_fixed,
         vmap=not one_state,
         backward_failure=_BACKWARD_FAILURE if gradient == "backsolve" else "",
     )
@@ -546,6 +574,17 @@ BACKENDS = [
         method="Tsit5",
         gradient="sensitivities",
         caveat="",
+    ),
+    Backend(
+        name="diffrax-tsit5-fixed",
+        description="diffrax: Tsitouras 5 with fixed steps, checkpointed reverse mode",
+        framework="jax",
+        requires=("diffrax",),
+        build=build_fixed,
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+        caveat="its step is chosen at the guess, and nothing controls its error elsewhere",
     ),
     _variant(
         "diffrax-dopri5-backsolve",

@@ -32,6 +32,7 @@ def longest_step(
     *,
     tableau: _Tableau = RK4,
     order: int = 4,
+    interpolates: bool = False,
 ) -> float:
     """Gives the longest fixed step with which an explicit Runge-Kutta method meets the tolerances.
 
@@ -47,26 +48,29 @@ def longest_step(
         tableau: The factors of each stage after the first, and then the weights of the step. The
             default is the classical method of four stages.
         order: The method's order.
+        interpolates: The backend interpolates at the times, and cuts a whole segment into equal
+            steps. A step may then be longer than the span between two times.
 
     Raises:
         SolverError: No step meets the tolerances within the step limit.
     """
     members = _members(experiment)
     points = _points(model)
-    longest_gap = max(np.diff(member.times).max(initial=0) for member in members)
+    gaps = [np.diff(each.times[each.edges] if interpolates else each.times) for each in members]
+    longest_gap = max(of_member.max(initial=0) for of_member in gaps)
     if not longest_gap:
         return math.inf
 
     def states(count: int) -> Array:
-        """Solves with that many steps in the longest gap between two times."""
-        solve = partial(_solve, tableau, _step_for(longest_gap, count))
+        """Solves with that many steps in the longest gap that is cut into steps."""
+        solve = partial(_solve, tableau, _step_for(longest_gap, count), interpolates)
         solvers = [difference_solver(solve, model, each, settings, step=1) for each in members]
         drivers = [solver.driver() for solver in solvers if solver.driver]
         return np.array([[driver.states(p) for driver in drivers] for p in points])
 
     count = 1
     coarse = states(count)
-    while _steps_of(members, _step_for(longest_gap, count)) <= settings.max_steps:
+    while _steps_of(gaps, _step_for(longest_gap, count)) <= settings.max_steps:
         fine = states(2 * count)
         error = _error(coarse, fine, settings) / (1 - 2.0**-order)  # by Richardson's rule
         if error <= 1:
@@ -100,8 +104,8 @@ def _step_for(gap: float, count: int) -> float:
     return float(gap / count * (1 + 1e-5))
 
 
-def _steps_of(members: Sequence[Experiment], step: float) -> int:
-    return max(int(np.ceil(np.diff(member.times) / step).sum()) for member in members)
+def _steps_of(gaps: Sequence[Array], step: float) -> int:
+    return max(int(np.ceil(of_member / step).sum()) for of_member in gaps)
 
 
 def _error(coarse: Array, fine: Array, settings: Settings) -> float:
@@ -118,6 +122,7 @@ def _error(coarse: Array, fine: Array, settings: Settings) -> float:
 def _solve(
     tableau: _Tableau,
     step: float,
+    interpolates: bool,
     rate: Callable[..., Any],
     y0: Array,
     times: Array,
@@ -132,20 +137,32 @@ def _solve(
     slopes = np.empty((len(rows), len(y0)))
     ys = np.full((len(times), len(y0)), np.nan)
     ys[0] = y = y0
+
+    def after_step(t: float, y: Array, h: float) -> Array:
+        stage = y
+        offset = 0.0
+        for known, row in enumerate(rows, 1):
+            slopes[known - 1] = rate(t + offset * h, stage, u, p)
+            stage = y + h * (row @ slopes[:known])
+            offset = offsets[known - 1]
+        return stage
+
+    moments = times.tolist()
+    stops = [0, len(times) - 1] if interpolates else range(len(times))
     try:
-        for k, (start, end) in enumerate(pairwise(times.tolist()), 1):
-            count = math.ceil((end - start) / step)
+        for first, last in pairwise(stops):
+            span = moments[last] - moments[first]
+            count = math.ceil(span / step)
+            k = first + 1
             for number in range(count):
-                h = (end - start) / count
-                t = start + number * h
-                stage = y
-                offset = 0.0
-                for known, row in enumerate(rows, 1):
-                    slopes[known - 1] = rate(t + offset * h, stage, u, p)
-                    stage = y + h * (row @ slopes[:known])
-                    offset = offsets[known - 1]
-                y = stage
-            ys[k] = y
+                h = span / count
+                t = moments[first] + number * h
+                # A shorter step stands for the interpolation, at each time within this step.
+                while k < last and moments[k] < t + h:
+                    ys[k] = after_step(t, y, moments[k] - t)
+                    k += 1
+                y = after_step(t, y, h)
+            ys[k : last + 1] = y
     except (ArithmeticError, ValueError):  # as `math` raises them outside a function's domain
         pass
     return ys, 0

@@ -185,10 +185,49 @@ def diffrax_sensitivities(case: Case, tol: float) -> Calls:
     return outputs, checked
 
 
+def diffrax_fixed(case: Case, tol: float) -> Calls:
+    """Takes the fewest equal steps with which twice as many change the states by the tolerance."""
+    import diffrax
+    import jax
+    import jax.numpy as jnp
+
+    def between(y0: Any, ts: Any, u: Any, p: Any, count: Any) -> Any:
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, y, args: _rate(case, y, *args)),
+            diffrax.Tsit5(),
+            *(ts[0], ts[-1], (ts[-1] - ts[0]) / count, y0, (p, u)),
+            saveat=diffrax.SaveAt(ts=ts) if len(ts) > 2 else diffrax.SaveAt(t1=True),
+            throw=False,
+        )
+
+    def solve(p: Any, count: Any) -> Any:
+        if case.inputs is None:
+            solution = between(case.y0, case.ts, None, p, count)
+            return solution.ys, solution.result == diffrax.RESULTS.successful
+
+        def interval(y: Any, piece: Any) -> tuple[Any, Any]:
+            ts, u = piece
+            solution = between(y, ts, u, p, count)
+            return solution.ys[0], (solution.ys[0], solution.result == diffrax.RESULTS.successful)
+
+        spans = np.column_stack([case.ts[:-1], case.ts[1:]])
+        ys, ok = jax.lax.scan(interval, case.y0, (spans, case.inputs))[1]
+        return jnp.vstack([case.y0, ys]), ok.all()
+
+    at_guess = jax.jit(lambda count: solve(case.guess if case.rate else layers(case.guess), count))
+
+    def is_enough(count: int) -> bool:
+        coarse, fine = at_guess(count)[0], at_guess(2 * count)[0]
+        return bool((abs(coarse - fine) <= tol * (1 + abs(fine).max(0))).all())
+
+    return _jitted(case, partial(solve, count=next(filter(is_enough, range(1, 2048)))))
+
+
 BUILDERS: dict[str, Builder] = {
     "diffrax-tsit5": partial(diffrax_solve, method="Tsit5", adjoint="default"),
     "diffrax-tsit5-forward": partial(diffrax_solve, method="Tsit5", adjoint="forward"),
     "diffrax-tsit5-sensitivities": diffrax_sensitivities,
+    "diffrax-tsit5-fixed": diffrax_fixed,
     "diffrax-dopri5-backsolve": partial(diffrax_solve, method="Dopri5", adjoint="back"),
     "diffrax-kvaerno5": partial(diffrax_solve, method="Kvaerno5", adjoint="default"),
     "diffrax-kvaerno5-forward": partial(diffrax_solve, method="Kvaerno5", adjoint="forward"),

@@ -1,4 +1,4 @@
-"""diffrax's sensitivities and its use of a Jacobian's structure, against closed forms."""
+"""diffrax's sensitivities, fixed steps and use of a Jacobian's structure, against closed forms."""
 
 import many_experiments
 import numpy as np
@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from closed_forms import FOR_REFERENCE
 from scipy.linalg import expm
-from support import gradient_error, objective, one_state
+from support import gradient_error, objective, one_state, table
 
 import odearena
 from odearena import xp
@@ -15,6 +15,7 @@ from odearena.programs import runtime
 from odearena.programs.objective import Objective
 
 SENSITIVITIES = "diffrax-tsit5-sensitivities"
+FIXED = "diffrax-tsit5-fixed"
 slow = pytest.mark.slow
 
 
@@ -67,9 +68,9 @@ def test_a_start_at_rest_has_its_sensitivity_controlled_beside_an_array_of_param
 
 
 @slow
-@pytest.mark.parametrize("backend", [SENSITIVITIES, "diffrax-kvaerno5-forward"])
+@pytest.mark.parametrize("backend", [SENSITIVITIES, "diffrax-kvaerno5-forward", FIXED])
 @pytest.mark.parametrize("name", ["everything", "fitted switching time on an input's switch"])
-def test_forward_gradients_cross_inputs_and_switches(make_problem, name, backend):
+def test_gradients_cross_inputs_and_switches(make_problem, name, backend):
     exact = FOR_REFERENCE[name]
     problem = make_problem(exact.toml, exact.data)
     _, gradient = objective(problem, backend, tol=1e-9).loss_and_gradient(problem.guess)
@@ -77,12 +78,21 @@ def test_forward_gradients_cross_inputs_and_switches(make_problem, name, backend
 
 
 @slow
+@pytest.mark.parametrize("backend", [SENSITIVITIES, FIXED])
 @pytest.mark.parametrize("kind", ["aligned", "uneven"])
-def test_sensitivities_of_a_stack_with_doses(kind):
+def test_the_gradient_of_a_stack_with_doses(kind, backend):
     problem = many_experiments.problem(kind, 4, "k")
     _, _, expected = many_experiments.exact(problem)
-    _, gradient = built(problem, SENSITIVITIES).loss_and_gradient(problem.guess)
+    _, gradient = built(problem, backend).loss_and_gradient(problem.guess)
     np.testing.assert_allclose(gradient, expected, atol=1e-7 * np.abs(expected).max())
+
+
+def test_fixed_steps_meet_the_tolerance_and_may_span_several_readings(make_problem):
+    times = np.linspace(0, 4, 81)
+    problem = make_problem(one_state(), table(t=times, y=np.ones(81)))
+    solver = built(problem, FIXED, tol=1e-6)
+    np.testing.assert_allclose(solver.outputs(problem.guess)[:, 0], 2 * np.exp(-times), atol=1e-5)
+    assert solver.work().steps < 20
 
 
 TIMES = np.array([0.0, 0.1, 0.4, 1.0])
