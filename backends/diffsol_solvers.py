@@ -23,6 +23,7 @@ from odearena import (
 )
 
 _MODERATE = 1e15  # a product of 20 such numbers is still finite
+_TIGHTEST = 1e-12  # of the tolerances that rounding lets BDF meet
 
 
 @dataclass(eq=False, kw_only=True)
@@ -106,7 +107,13 @@ class ForwardSolve(Diffsol):
 
 @dataclass(eq=False, kw_only=True)
 class AdjointSolve(Diffsol):
-    """Gives the states, and the adjoint's solve. It hides the code's last state, a clock."""
+    """Gives the states, and the adjoint's solve. It hides the code's last state, a clock.
+
+    Attributes:
+        tightening: The factor on the tolerances of a forward solve that is kept for the adjoint.
+    """
+
+    tightening: float
 
     def __call__(self, times: Array, p: Array, for_adjoint: bool) -> tuple[Array, Any]:
         if self.order is not None:
@@ -115,18 +122,27 @@ class AdjointSolve(Diffsol):
             if self.may_hang:
                 self.check_first_rate(p, 0.0)
             if not for_adjoint:
-                return self.ode.solve_dense(p, times).ys[:-1].T, None
+                return self.with_tolerances(1.0).solve_dense(p, times).ys[:-1].T, None
             require_derivatives()
-            solution, checkpoints = self.ode.solve_adjoint_fwd(p, times)
+            ode = self.with_tolerances(self.tightening)
+            solution, checkpoints = ode.solve_adjoint_fwd(p, times)
         except BaseException as error:
             raise self.failure(error) from None
         return solution.ys[:-1].T, partial(self.backwards, solution, checkpoints)
+
+    def with_tolerances(self, factor: float) -> Any:
+        ode = self.ode
+        if self.tightening != 1:
+            ode.rtol = factor * self.tolerances["rtol"]
+            ode.atol = factor * self.tolerances["atol"]
+        return ode
 
     def backwards(self, solution: Any, checkpoints: Any, cotangents: Array) -> Array:
         with_clock = np.zeros((cotangents.shape[1] + 1, len(cotangents)), order="F")
         with_clock[:-1] = cotangents.T
         try:
-            gradient: Array = self.ode.solve_adjoint_bkwd(solution, checkpoints, with_clock).ravel()
+            ode = self.with_tolerances(1.0)
+            gradient: Array = ode.solve_adjoint_bkwd(solution, checkpoints, with_clock).ravel()
         except BaseException as error:
             raise self.failure(error) from None
         return gradient if self.order is None else gradient[np.argsort(self.order)]
@@ -142,7 +158,7 @@ def require_derivatives() -> None:
 def _arguments(model: Model, method: str, changes: dict[str, Any]) -> dict[str, Any]:
     """Gives the arguments of `Diffsol` that say how to solve, with `changes` to any of them."""
     choices = {"ode_solver": method}
-    if method != "tsit45" and model.band is not None:  # it finds the pattern itself
+    if method != "tsit45" and model.is_sparse:  # it finds the pattern itself
         choices["matrix_type"] = "faer_sparse"
     options = {
         "min_timestep": 1e-30,  # its 1e-13 would be a share of our scaled record
@@ -169,10 +185,14 @@ def build(
     }
 
     def prepare(scaled: Model, sensitivities: bool) -> ForwardSolve:
+        code, order = diffsl_model(scaled)
+        solve = ForwardSolve(code=code, order=order, sensitivities=sensitivities, **arguments)
         if sensitivities:
             require_derivatives()
-        code, order = diffsl_model(scaled)
-        return ForwardSolve(code=code, order=order, sensitivities=sensitivities, **arguments)
+        if sensitivities and method != "tsit45" and not model.is_sparse:
+            # Each sensitivity repeats Newton's iteration, which a stale Jacobian draws out.
+            solve.options = {"update_rhs_jacobian_after_steps": 2} | solve.options
+        return solve
 
     # To share its code, it needs sensitivities to the start and the inputs as well.
     is_cheap = len(model.parameters) > 4 * (len(model.states) + experiment.levels.shape[1])
@@ -192,6 +212,10 @@ def build_adjoint(
         "param_rtol": settings.rtol,  # without these two, the gradient's integral goes unchecked
         "param_atol": settings.atol * state_scale,  # since it is in the units of λ times the state
     } | changes.get("tolerances", {})
+    # The adjoint interpolates the forward solve, at a lower order than BDF's. That solve is the
+    # lesser part of the work, since only the adjoint starts anew at each reading.
+    tightening = max(0.01, min(1.0, _TIGHTEST / settings.rtol)) if method == "bdf" else 1.0
+    arguments["tightening"] = changes.get("tightening", tightening)
 
     def prepare(scaled: Model) -> AdjointSolve:
         # To choose its first step backwards, diffsol looks as far back as the state takes to change

@@ -11,7 +11,7 @@ from odearena.model.derivative import cut_apart, put_back
 from odearena.model.graph import STRUCTURAL, Graph
 from odearena.model.operations import OPERATIONS, names_where
 
-_HARMLESS = 0.5  # inside the domain of every operation
+HARMLESS = 0.5  # inside the domain of every operation
 _RISKY = names_where(lambda operation: operation.risky)
 _CLIPS = names_where(lambda operation: operation.clips)
 
@@ -29,7 +29,7 @@ def guard_branches(graph: Graph, roots: Sequence[int]) -> list[int]:
             return None
         for k in OPERATIONS[op].risky:
             if graph.value(args[k]) is None:
-                args[k] = graph.apply("where", in_use[node], args[k], graph.constant(_HARMLESS))
+                args[k] = graph.apply("where", in_use[node], args[k], graph.constant(HARMLESS))
         return graph.apply(op, *args)
 
     return graph.rewrite(roots, guard)

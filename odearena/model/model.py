@@ -27,6 +27,8 @@ SIGNATURES = {
 
 _REGULAR = (*names_where(lambda operation: operation.is_regular), *STRUCTURAL)
 _FEWEST_BANDED = 16  # states; with fewer, a dense Jacobian costs next to nothing
+_FEWEST_SPARSE = 60  # states, for a Jacobian without a band
+_MOST_FILLED = 0.1  # of the entries of a sparse Jacobian
 
 
 @dataclass(frozen=True)
@@ -292,6 +294,16 @@ class Model:
         graph = Graph(self.nodes)
         lower, upper = sparsity.band(graph, graph.concatenate(self.rate_nodes), count)
         return (lower, upper) if 2 * (lower + upper + 1) <= count else None
+
+    @cached_property
+    def is_sparse(self) -> bool:
+        """Whether the rate's Jacobian has a `band`, or else so many zeros that sparse LU pays."""
+        count = len(self.states)
+        if self.band or count < _FEWEST_SPARSE:
+            return self.band is not None
+        graph = Graph(self.nodes)
+        filled, dense = sparsity.pattern(graph, graph.concatenate(self.rate_nodes), count)
+        return not dense and filled.nnz <= _MOST_FILLED * count**2
 
     @cached_property
     def dynamic(self) -> list[int]:

@@ -60,7 +60,8 @@ class Operation:
         numpy, jax, torch, floats, casadi: Its spelling in that dialect.
         numba: Its spelling for Numba, if that is not the one for floats.
         diffsl: Its spelling in diffsol's language, or None if that has none. There a condition is
-            1 or 0, heaviside(0) is 1, and piecewise(c, x, y) is x if c ≥ 0, and else y.
+            1 or 0, heaviside(0) is 1, and piecewise(c, x, y) is x if c ≥ 0, and else y. A bound
+            has the term 0 * a, or LLVM would move the choice past the function that it protects.
         sympy: Given `Symbols` and the arguments, its expression. By default it is SymPy's
             function of the same name.
         is_function: Whether problem files call it by this name, as do the libraries and
@@ -310,7 +311,7 @@ _SMOOTH_FUNCTIONS = [
         np.tanh,
         slopes=lambda result, a: [1 - result * result],
         # Its own tanh takes two exponentials, and their quotient overflows.
-        diffsl="2 * sigmoid(2 * piecewise(-150 - a, -150, a)) - 1",
+        diffsl="2 * sigmoid(2 * piecewise(-150 - a, 0 * a - 150, a)) - 1",
         is_function=True,
         is_regular=True,
         scales=lambda a: [("tanh", a)],
@@ -373,7 +374,7 @@ _ACTIVATIONS = [
         torch="torch.sigmoid(a)",
         floats="math.exp(min(a, 0.0)) / (1 + math.exp(-abs(a)))",
         casadi="(1 + ca.tanh(a / 2)) / 2",
-        diffsl="sigmoid(piecewise(-300 - a, -300, a))",  # below which its slope overflows
+        diffsl="sigmoid(piecewise(-300 - a, 0 * a - 300, a))",  # or its slope overflows
         sympy=lambda symbols, a: (1 + symbols.call("tanh", a / 2)) / 2,
         scales=lambda a: [("tanh", a)],
     ),
@@ -386,7 +387,7 @@ _ACTIVATIONS = [
         torch="torch.nn.functional.softplus(a)",
         floats="max(a, 0.0) + math.log1p(math.exp(-abs(a)))",
         casadi="ca.fmax(a, 0) + ca.log1p(ca.exp(-ca.fabs(a)))",
-        diffsl="piecewise(a - 36, a, log(1 + exp(piecewise(a - 36, 36, a))))",
+        diffsl="piecewise(a - 36, a, log(1 + exp(piecewise(a - 36, 0 * a, a))))",
         sympy=lambda symbols, a: symbols.call("log", 1 + symbols.call("exp", a)),
         scales=lambda a: [("tanh", a)],
     ),

@@ -57,16 +57,41 @@ def in_numpy(rate, t, y, p):
 
 
 def assert_is_numpys(rate, states=N, parameters=24):
-    """The derivative by y is checked too, by a complex step."""
-    ode, order = compiled(model_of(rate, states, parameters))
+    """The derivatives are checked too, by a complex step. The start is given after p."""
+
+    def of_fewer(t, y, p):
+        return rate(t, y, p[:parameters])
+
+    model = model_of(of_fewer, states, parameters + states, lambda p: p[parameters:])
+    code, order = diffsl_model(model, clock=1e6)
+    order = slice(None) if order is None else order
+    ode = pydiffsol.Ode(code)
     draw = np.random.default_rng(1)
-    y = draw.normal(size=states)
-    p = draw.normal(size=parameters)
-    direction = draw.normal(size=states)
-    expected = in_numpy(rate, 0.3, y + 1e-30j * direction, p)
-    assert ode.rhs(p[order], 0.3, y) == pytest.approx(expected.real, rel=1e-10, abs=1e-12)
-    slope = ode.rhs_jac_mul(p[order], 0.3, y, direction)
+    p = draw.normal(size=parameters + states)
+    direction = draw.normal(size=parameters + states)
+    moved = p + 1e-30j * direction
+
+    expected = in_numpy(of_fewer, 0.3, moved[parameters:], p)
+    y = np.append(p[parameters:], 0)
+    assert ode.rhs(p[order], 0.3, y)[:-1] == pytest.approx(expected.real, rel=1e-10, abs=1e-12)
+    slope = ode.rhs_jac_mul(p[order], 0.3, y, np.append(direction[parameters:], 0))[:-1]
     assert slope == pytest.approx(expected.imag / 1e-30, rel=1e-10, abs=1e-12)
+
+    # The library shows its reverse mode only in a solve, so one is set against the midpoint rule.
+    span = 1e-5
+    halfway = moved[parameters:] + span / 2 * in_numpy(of_fewer, 0.3, moved[parameters:], moved)
+    weights = draw.normal(size=states)
+    change = weights @ in_numpy(of_fewer, 0.3 + span / 2, halfway, moved).imag / 1e-30
+    ode.t0 = 0.3
+    ode.rtol = ode.atol = ode.param_rtol = ode.param_atol = 1e-12
+    forwards = ode.solve_adjoint_fwd(p[order], np.array([0.3 + span]))
+    gradient = ode.solve_adjoint_bkwd(*forwards, np.append(weights, 0)[:, None]).ravel()
+    at_once = weights @ direction[parameters:]
+    assert (gradient @ direction[order] - at_once) / span == pytest.approx(change, 1e-3, 1e-8)
+
+
+def real(x):
+    return x if isinstance(x, xp.Traced) else np.real(x)
 
 
 ARRAYS = {
@@ -74,6 +99,7 @@ ARRAYS = {
         np.roll(y[:9], 2) * p[:9] + np.concatenate([[1.0], y[:8]]) * t,
         y[3:6][::-1] - p[4],
         np.ones(3) * np.sin(y[0]),
+        np.broadcast_to(y[30] * p[20], 3),
     ],
     "a gather": lambda t, y, p: [y[SHUFFLED] * np.sin(y)],
     "constant matrices": lambda t, y, p: [
@@ -91,6 +117,11 @@ ARRAYS = {
         y[:6].reshape(2, 3) @ DENSE[:3, :4],
         y[:3, None] @ p[None, :2],
         y[:5] @ p[:5],
+    ],
+    "branches": lambda t, y, p: [
+        np.where(real(y[:9]) > 0, np.sqrt(y[:9]), p[:9]),
+        np.where(real(y[20]) > 9, np.sqrt(y[20] - 9), 1.0),
+        np.where(real(y[0]) > real(p[:3]), y[0] * y[1], p[:3] ** 2),
     ],
     "sums": lambda t, y, p: [
         (DENSE[:5, :5] * np.sin(y[:5, None] - y[None, :5])).sum(axis=1),
@@ -111,7 +142,8 @@ def random_rate(seed):
 
     def rate(t, y, p):
         draw = np.random.default_rng(seed)
-        arrays = [y[:12].reshape(3, 4), y[12:20], p[:12].reshape(6, 2), p[12:] * t]
+        arrays = [y[:12].reshape(3, 4), y[12:20], p[:12].reshape(6, 2), p[12:20] * t]
+        arrays += [y[30:31], p[21:22]]
 
         def shaped(*shape):
             if draw.random() < 0.2:
@@ -136,8 +168,10 @@ def random_rate(seed):
             ]
             return operations[draw.integers(len(operations))]()
 
-        for _ in range(6):
-            arrays.append(step(arrays[-1 if draw.random() < 0.7 else draw.integers(len(arrays))]))
+        for k in range(6):
+            arrays.append(
+                step(arrays[-1 if k and draw.random() < 0.7 else draw.integers(len(arrays))])
+            )
         return [array.ravel()[: N // 2] for array in arrays[-2:]]
 
     return rate
@@ -173,6 +207,19 @@ def test_every_operation_has_its_meaning_at_ties_and_far_out():
             expected = in_numpy(rate, 0.0, y, None)
         is_defined = np.isfinite(expected)
         assert ode.rhs(np.ones(1), 0, y)[is_defined] == pytest.approx(expected[is_defined])
+
+
+@pytest.mark.parametrize("name", ["tanh", "expit", "softplus"])
+def test_an_activation_has_a_slope_far_out_in_reverse_mode(name):
+    """Since y' = f(p) from 0, the gradient of the states' sum at the time 1 is f'(p)."""
+    model = model_of(lambda t, y, p: [xp.elementwise(name)(p + 1e-300 * y)], 3, 3)
+    ode = pydiffsol.Ode(diffsl_model(model, clock=10).code)
+    ode.param_rtol = ode.param_atol = 1e-9
+    p = np.array([-1000.0, 0.3, 1000])
+    forwards = ode.solve_adjoint_fwd(p, np.ones(1))
+    gradient = ode.solve_adjoint_bkwd(*forwards, np.ones((4, 1))).ravel()
+    function = OPERATIONS[name].meaning
+    assert gradient == pytest.approx((function(p + 1e-5) - function(p - 1e-5)) / 2e-5, abs=1e-6)
 
 
 @pytest.mark.parametrize("function", [np.tanh, np.abs, np.sign, lambda x: np.maximum(x, 0.0)])

@@ -15,7 +15,7 @@ import numpy as np
 from odearena.base.errors import UnsupportedError
 from odearena.model.arrays import Indices
 from odearena.model.graph import Graph, Node
-from odearena.model.guard import guard_branches
+from odearena.model.guard import HARMLESS, guard_branches
 from odearena.model.model import Model
 from odearena.model.operations import OPERATIONS
 from odearena.model.printing.diffsl_tensors import Block, Formula, Operand, Tensors
@@ -73,7 +73,7 @@ def diffsl_model(model: Model, *, clock: float = 0.0) -> DiffslModel:
     starts = printer.declared("y", starts, model.states)
     tensors.define_vector("u", [*starts, Block(1, "clock = 0")] if clock else starts)
     rates = [block for formula in printer.formulas(rate) for block in tensors.blocks(formula)]
-    tensors.define_vector("F", [*rates, Block(1, repr(clock))] if clock else rates)
+    tensors.define_vector("F", [*rates, Block(1, repr(float(clock)))] if clock else rates)
     is_in_order = (order == np.arange(len(order))).all()
     return DiffslModel("\n".join(tensors.definitions), None if is_in_order else order)
 
@@ -247,6 +247,9 @@ class _Printer:
             raise UnsupportedError("the model rounds a value or takes a remainder")
         if operation.diffsl is None:
             raise UnsupportedError(f"diffsol's language has no {node.op}")
+        if node.op == "where" and self._graph.value(node.args[2]) == HARMLESS:
+            # LLVM would turn f(piecewise(a, b, c)) into piecewise(a, f(b), f(c)) for a constant c.
+            return "piecewise(a - 0.5, b, 0) + (1 - a) * c"
         if node.op == "power":
             exponent = whole_exponent(self._graph.value(node.args[1]))
             if exponent and 0 < exponent <= _HIGHEST_PRODUCT:

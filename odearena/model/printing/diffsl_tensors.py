@@ -77,7 +77,7 @@ class Formula(NamedTuple):
 
 
 class Block(NamedTuple):
-    """An expression for some neighbouring entries of a vector, with a label if it has one."""
+    """An expression for some neighbouring entries of a vector."""
 
     length: int
     text: str
@@ -126,7 +126,11 @@ class Tensors:
     def block(self, formula: Formula) -> Block:
         """One block for all of the formula's entries."""
         references = [self._reference(operand, "i") for operand in formula.operands]
-        return Block(formula.size, formula.code.text.format(*references))
+        text = formula.code.text.format(*references)
+        is_uniform = all((entries == entries[0]).all() for _, entries in formula.operands)
+        if is_uniform and formula.size > 1:  # diffsol panics if it has to repeat a labelled number
+            text = self._named("v", "", [text])
+        return Block(formula.size, text)
 
     def sums(self, formula: Formula, rows: int, *, skips_zeros: bool = False) -> Block:
         """The sum over each row, if the formula is taken as a matrix with that many.

@@ -23,6 +23,7 @@ from odearena.programs.in_numpy.adjoint_driver import (
     FittedSwitches,
     Pullback,
 )
+from odearena.programs.in_numpy.forms import observed_states
 from odearena.programs.in_numpy.sensitivity_solver import unchanged
 from odearena.programs.lazy import Lazy
 from odearena.programs.smooth import on_placed_data
@@ -57,39 +58,34 @@ def adjoint_solver(
         settings: The settings that `build` was given. If they are `shared`, other experiments use
             the same compiled code.
         forward: The `build` of a backend with forward sensitivities. It supplies the Jacobian, and
-            is called only when that is first needed.
+            the outputs unless the code is shared. It is called only when those are first needed.
 
     Returns:
         A Solver, which can be exported if `prepare` gives no closure.
     """
-    driver = _driver(prepare, model, experiment, settings)
+    first_driver = _driver(prepare, model, experiment, settings)
 
     @cache
-    def first_with_jacobian() -> Solver:
+    def forward_solver(other: Experiment) -> Any:
         assert forward
-        return forward(model, experiment, settings)
+        if other is not experiment and forward_solver(experiment).with_experiment:
+            return forward_solver(experiment).with_experiment(other)
+        return forward(model, other, settings)
 
     def solver_for(other: Experiment) -> Solver:
-        @cache
-        def with_jacobian() -> Any:
-            assert forward
-            first = first_with_jacobian()
-            if other is experiment:
-                return first
-            if first.with_experiment:
-                return first.with_experiment(other)
-            return forward(model, other, settings)
+        def outputs(p: Array) -> Any:
+            return forward_solver(other).outputs(p)
 
         def residuals_and_jacobian(p: Array, readings: Array, weights: Array) -> Any:
-            return with_jacobian().residuals_and_jacobian(p, readings, weights)
+            return forward_solver(other).residuals_and_jacobian(p, readings, weights)
 
-        own = replace(driver, experiment=other)
+        driver = replace(first_driver, experiment=other)
         return Solver(
-            outputs=_outputs(own, model),
-            loss_and_gradient=on_placed_data(own.loss_and_gradient, own.place),
+            outputs=outputs if forward and not settings.shared else _outputs(driver, model),
+            loss_and_gradient=on_placed_data(driver.loss_and_gradient, driver.place),
             residuals_and_jacobian=residuals_and_jacobian if forward else None,
             with_experiment=solver_for if settings.shared else None,
-            driver=lambda: own,
+            driver=lambda: driver,
         )
 
     return solver_for(experiment)
@@ -98,9 +94,8 @@ def adjoint_solver(
 def _outputs(driver: AdjointDriver, model: Model) -> Callable[[Array], Array]:
     experiment = driver.experiment
     rows = experiment.rows
-    nodes = [model.nodes[root] for root in model.output_nodes]
-    if all(node.op == "y" for node in nodes):
-        picks = rows[:, None] * len(model.states) + [int(node.value) for node in nodes]
+    if observed := observed_states(model):
+        picks = rows[:, None] * len(model.states) + observed
         return lambda p: driver.states(p).take(picks)
     times = experiment.times[rows]
     inputs = experiment.inputs[rows]
