@@ -18,11 +18,14 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    UnsupportedError,
     sensitivity_solver,
 )
 
-_MOST_UNROLLED = 1000  # operations × parameters; beyond, compiling without loops takes too long
-WIDTHS = (2, 4, 8, 16)
+# These are sizes of a system, in operations.
+_MOST_IN_16_LANES = 100  # so little work a step that wide lanes pay, by sparing calls from Python
+_MOST_QUICKLY_UNROLLED = 400  # beyond, compiling without loops takes seconds
+_MOST_UNROLLED = 4000  # beyond, it takes minutes
 
 Solve = Callable[..., tuple[Array, Any]]
 
@@ -36,11 +39,18 @@ class TaylorSystem:
     settings: Settings
     make_switches: Callable[..., Any] | None = None
 
-    def options(self, rate: list[Any]) -> dict[str, Any]:
+    def size(self) -> int:
+        """Gives the rate's operations, once for the state and once for each sensitivity."""
         copies = 1 + self.equations.parameter_count if self.sensitivities else 1
+        return int(self.equations.operation_count * copies)
+
+    def widths(self) -> tuple[int, ...]:
+        return (2, 4, 8, 16) if self.size() <= _MOST_IN_16_LANES else (2, 4, 8)
+
+    def options(self) -> dict[str, Any]:
         return {
             "tol": min(self.settings.rtol, self.settings.atol),  # which is absolute below 1
-            "compact_mode": sum(map(len, rate)) * copies > _MOST_UNROLLED,
+            "compact_mode": self.size() > _MOST_QUICKLY_UNROLLED,
         }
 
     def compiled(self, width: int | None = None) -> tuple[Any, Any]:
@@ -48,6 +58,7 @@ class TaylorSystem:
         import heyoka as hy
 
         hy.llvm_state.set_diskcache_enabled(False)  # or a first call is not cold
+        options = self.options()
         count = self.equations.parameter_count
         first_sign = count + self.equations.input_count
         y = np.array([hy.expression(f"y{k}") for k in range(self.equations.state_count)])
@@ -61,7 +72,6 @@ class TaylorSystem:
         system: Any = list(zip(y, rate, strict=True))
         if self.sensitivities:
             system = hy.var_ode_sys(system, list(p))
-        options = self.options(rate)
         switches = None
         if self.make_switches:
             switches = self.make_switches(y, p, rate, signs, first_sign)
@@ -70,6 +80,29 @@ class TaylorSystem:
             return hy.taylor_adaptive(system, **options), switches
         start = np.zeros((len(y) * (1 + count if self.sensitivities else 1), width))
         return hy.taylor_adaptive_batch(system, start, **options), switches
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnrolledSystem(TaylorSystem):
+    """Is compiled without loops at any size. That takes longer, and gives faster steps."""
+
+    def __post_init__(self) -> None:
+        # A few states with many parameters share one Jacobian, and take far less than `size`.
+        n = self.equations.state_count
+        shared = (1 + n) * self.equations.operation_count
+        size = min(self.size(), shared + 2 * n * n * self.equations.parameter_count)
+        if size > _MOST_UNROLLED:
+            raise UnsupportedError(
+                f"compiling about {size:,} operations without loops would take minutes; "
+                "use heyoka-taylor"
+            )
+
+    def widths(self) -> tuple[int, ...]:
+        return super().widths() if self.size() <= _MOST_QUICKLY_UNROLLED else (2, 4)
+
+    def options(self) -> dict[str, Any]:
+        # A higher level takes half as long again to compile, and its steps are no faster.
+        return super().options() | {"compact_mode": False, "opt_level": 1}
 
 
 def single_solve(system: TaylorSystem) -> Solve:
@@ -190,7 +223,7 @@ def batch_solve(system: TaylorSystem, compiled: Lazy) -> Solve:
     return solve
 
 
-class ListedGrid(np.ndarray):  # type: ignore[type-arg]
+class ListedGrid(np.ndarray):
     """A batch's times. heyoka reads them one by one from `flatten()`, and a list is far quicker."""
 
     entries: list[float]
@@ -317,7 +350,8 @@ class HeldSwitches:
 
         # heyoka would miss another surface that the same step has passed by a rounding error.
         is_passed = (signs * surfaces < 0) & (signs * speeds < 0)
-        flips = {other: -signs[other] for other in np.flatnonzero(is_passed)} | {k: sign}
+        flips = {other: -signs[other] for other in np.flatnonzero(is_passed).tolist()}
+        flips[k] = sign
         for number in sorted(flips):
             signs[number] = flips[number]
             surfaces = self.follow(number, surfaces, point, pars)
@@ -348,7 +382,6 @@ def build(
     settings: Settings,
     *,
     system: Callable[..., TaylorSystem] = TaylorSystem,
-    widths: tuple[int, ...] = WIDTHS,
 ) -> Solver:
     def system_of(scaled: Model, sensitivities: bool) -> TaylorSystem:
         equations = scaled.in_heyoka()
@@ -362,9 +395,12 @@ def build(
     def prepare(scaled: Model, sensitivities: bool) -> Lazy:
         return Lazy(partial(single_solve, system_of(scaled, sensitivities)))
 
-    def prepare_batch(scaled: Model, sensitivities: bool, width: int) -> Callable[[], Solve]:
+    def prepare_batch(scaled: Model, sensitivities: bool) -> dict[int, Callable[[], Solve]]:
         of_model = system_of(scaled, sensitivities)
-        return partial(batch_solve, of_model, Lazy(partial(of_model.compiled, width)))
+        return {
+            width: partial(batch_solve, of_model, Lazy(partial(of_model.compiled, width)))
+            for width in of_model.widths()
+        }
 
     # A product with a scaled parameter costs more, so one of ordinary size is not scaled.
     parameters = tuple(
@@ -377,8 +413,8 @@ def build(
         experiment,
         resumes=True,
         shared=settings.shared,
+        only_dynamic=True,
         prepare_batch=prepare_batch,
-        widths=widths,
     )
 
 
@@ -391,5 +427,14 @@ BACKENDS = [
         events=True,
         fitted_switches=True,
         stacks=True,
-    )
+    ),
+    Backend(
+        name="heyoka-taylor-unrolled",
+        description="heyoka: the same without compact mode, so slower to compile and faster after",
+        requires=("heyoka",),
+        build=partial(build, system=UnrolledSystem),
+        events=True,
+        fitted_switches=True,
+        stacks=True,
+    ),
 ]

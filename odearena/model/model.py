@@ -246,8 +246,8 @@ class Model:
 
         Returns:
             `rate(t, y, u, p, side)`, which takes NumPy arrays of expressions and gives one
-            expression for each state; the lengths `state_count`, `input_count` and
-            `parameter_count`; and `has_switches`. For each switch or kink, the rate calls
+            expression for each state; `state_count`, `input_count`, `parameter_count` and
+            `operation_count`; and `has_switches`. For each switch or kink, the rate calls
             `side(surface)`, which must give an expression that stands for the surface's sign.
 
         Raises:

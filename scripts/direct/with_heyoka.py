@@ -1,5 +1,6 @@
 """heyoka, with its variational equations."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,17 @@ import numpy as np
 from direct.cases import Builder, Calls, Case, loss_and_gradient, symbolic
 
 
-def taylor(case: Case, tol: float) -> Calls:
+def taylor(case: Case, tol: float, *, unrolled: bool = False) -> Calls:
     import heyoka as hy
 
     y, p, u, rate = symbolic(case)
     n, count, known = len(y), len(p), {x: hy.par[k] for k, x in enumerate([*p, *u])}
     system = [(hy.from_sympy(a), hy.from_sympy(b, known)) for a, b in zip(y, rate, strict=True)]
-    plain = hy.taylor_adaptive(system, tol=tol)
+    options = {"tol": tol, "opt_level": 1 if unrolled else 3}
+    plain = hy.taylor_adaptive(system, **options)
     variational = hy.var_ode_sys(system, [known[x] for x in p])
-    sensitive = hy.taylor_adaptive(variational, tol=tol, compact_mode=case.rate is None)
+    is_compact = case.rate is None and not unrolled
+    sensitive = hy.taylor_adaptive(variational, compact_mode=is_compact, **options)
     z0 = np.append(case.y0, np.zeros(n * count))
     times = case.ts.tolist()  # which heyoka reads quicker than an array
 
@@ -42,4 +45,5 @@ def taylor(case: Case, tol: float) -> Calls:
 
 BUILDERS: dict[str, Builder] = {
     "heyoka-taylor": taylor,
+    "heyoka-taylor-unrolled": partial(taylor, unrolled=True),
 }

@@ -198,3 +198,32 @@ def test_experiments_that_cannot_share_a_clock_are_looped():
     }
     data = {"id": [1, 1, 2, 2], "t": [0, 1, 1e6, 1e6 + 1], "y": np.ones(4)}
     assert Objective(BACKEND, odearena.load(definition, data), SETTINGS).batching == "loop"
+
+
+def test_a_stack_with_its_own_lags_and_starts_a_ramp_and_a_gain_in_the_output():
+    """After its lag, y' = u = t, so y = y0 + (t² − lag²) / 2. The gain does not move the state."""
+    records = [np.array([0, 1, 2, 3.0]), np.array([0.5, 0.8, 4]), np.array([0, 0.2, 0.4, 0.6, 0.9])]
+    definition = {
+        "parameters": {
+            "gain": {"guess": 2},
+            "lag": {"guess": 1, "each": True},
+            "y0": {"guess": 30, "each": True},
+        },
+        "inputs": {"u": {"column": "u", "hold": "linear"}},
+        "states": {"y": {"initial": "y0", "rate": "where(t < lag, 0, u)"}},
+        "data": {"time": "t", "group": "id"},
+        "observe": {"y": "gain*y"},
+    }
+    t = np.concatenate(records)
+    member = np.repeat(range(3), [len(times) for times in records])
+    problem = odearena.load(definition, {"id": member, "t": t, "u": t, "y": 60 + t})
+
+    def loss(p):
+        gain, lag, y0 = np.array([each.own(p) for each in problem.experiments])[member].T
+        return np.mean((gain * (y0 + after(t**2 - lag**2) / 2) - 60 - t) ** 2)
+
+    p = problem.guess * np.linspace(1.05, 1.6, len(problem.guess))
+    gradient = [loss(p + 1e-30j * direction).imag / 1e-30 for direction in np.eye(len(p))]
+    objective = Objective(BACKEND, problem, SETTINGS)
+    assert objective.batching == "batch mode"
+    assert np.hstack(objective.loss_and_gradient(p)) == pytest.approx([loss(p), *gradient], 1e-8)

@@ -105,3 +105,10 @@ def test_rewriting_keeps_the_value_of_any_expression():
         t, [x, y, *[x] * len(wanted)], [], [a, b], lambda g: hy.expression(np.sign(number(g)))
     )
     assert list(map(number, rate[2:])) == pytest.approx(list(wanted.values()), rel=1e-9, abs=1e-9)
+
+
+def test_the_unrolled_backend_refuses_what_would_compile_for_minutes():
+    problem = odearena.load("neural-ode:width=200")
+    unrolled = builtin_backends()["heyoka-taylor-unrolled"].load()
+    with pytest.raises(odearena.UnsupportedError, match="use heyoka-taylor"):
+        Objective(unrolled, problem, SETTINGS).loss_and_gradient(problem.guess)

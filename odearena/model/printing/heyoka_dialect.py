@@ -27,6 +27,7 @@ class HeyokaEquations(NamedTuple):
         state_count: The length of y.
         input_count: The length of u.
         parameter_count: The length of p.
+        operation_count: The operations on single numbers in the rate.
         has_switches: Whether the rate calls `side`.
     """
 
@@ -34,6 +35,7 @@ class HeyokaEquations(NamedTuple):
     state_count: int
     input_count: int
     parameter_count: int
+    operation_count: int
     has_switches: bool
 
 
@@ -45,14 +47,24 @@ def heyoka_equations(
     roots = for_series(graph, [graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
     if any(graph.not_finite(root) is not None for root in roots):
         raise UnsupportedError("the model has a constant that is not finite")
+    needed = [graph.nodes[position] for position in graph.needed(roots)]
     printer = HeyokaPrinter(graph, "t, y, u, p, side", name="rate", labels=labels)
     return HeyokaEquations(
         rate=printer.compile(roots),
         state_count=state_count,
         input_count=graph.length("u"),
         parameter_count=parameter_count,
-        has_switches=any(graph.nodes[node].op == "sign" for node in graph.needed(roots)),
+        operation_count=sum(_operation_count(graph, node) for node in needed),
+        has_switches=any(node.op == "sign" for node in needed),
     )
+
+
+def _operation_count(graph: Graph, node: Node) -> int:
+    if node.op == "matmul":
+        return 2 * node.size * graph.shape(node.args[1])[0]
+    if node.op == "sum":
+        return graph.nodes[node.args[0]].size
+    return node.size if node.op in OPERATIONS else 0
 
 
 def heyoka_sum(terms: Any) -> Any:

@@ -20,6 +20,7 @@ from odearena.programs.stack import Stack, as_slice
 # These count the states and sensitivities at all times. A block of members has about so many, so
 # that it is still in the cache when its loss is taken, and a large batch needs little memory.
 _NUMBERS_IN_BLOCK = 100_000
+_MOST_JOINED = 20_000  # in one call of the library; copying more costs more than a block of its own
 _FEWEST_FOR_THREAD = 30_000
 
 
@@ -56,7 +57,9 @@ class BatchDriver:
         width = self.lanes.width
         numbers = len(self.experiment.times) * self.numbers_per_time
         threads = max(min(len(own_cores()), len(p) * numbers // _FEWEST_FOR_THREAD), 1)
-        size = width * math.ceil(min(_NUMBERS_IN_BLOCK / numbers, len(p) / threads) / width)
+        size = width
+        if width * numbers <= _MOST_JOINED:
+            size *= math.ceil(min(_NUMBERS_IN_BLOCK / numbers, len(p) / threads) / width)
         blocks = [slice(first, first + size) for first in range(0, len(p), size)]
         solves = self.lanes.solves(min(threads, len(blocks)))
         idle: SimpleQueue[Function] = SimpleQueue()

@@ -47,20 +47,36 @@ class InLanes:
 
     def __call__(self, stretches: list[Stretch], y: Array, s: Any, p: Array) -> tuple[Array, Any]:
         count = len(y)
-        all_ys = []
-        all_ss = []
-        for first in range(0, count, self.width):
-            lanes: Any = slice(first, first + self.width)
-            if lanes.stop > count:
-                lanes = np.arange(first, lanes.stop).clip(max=count - 1)
-            in_lanes = [
-                (times if times.ndim == 1 else times[:, lanes], u if u.ndim == 1 else u[lanes])
-                for times, u in stretches
-            ]
-            ys, ss = self.solve(in_lanes, y[lanes], None if s is None else s[lanes], p[lanes])
-            all_ys.append(ys)
-            all_ss.append(ss)
-        return joined(all_ys)[:, :count], None if s is None else joined(all_ss)[:, :count]
+        first_ys, first_ss = self.from_member(0, stretches, y, s, p)
+        if count <= self.width:
+            return first_ys[:, :count], None if s is None else first_ss[:, :count]
+        # Each result is copied at once, while it is in the cache, and its memory then serves again.
+        all_ys = with_room(first_ys, count)
+        all_ss = None if s is None else with_room(first_ss, count)
+        for first in range(self.width, count, self.width):
+            ys, ss = self.from_member(first, stretches, y, s, p)
+            all_ys[:, first : first + self.width] = ys
+            if all_ss is not None:
+                all_ss[:, first : first + self.width] = ss
+        return all_ys[:, :count], None if all_ss is None else all_ss[:, :count]
+
+    def from_member(self, first: int, stretches: list[Stretch], y: Array, s: Any, p: Array) -> Any:
+        lanes: Any = slice(first, first + self.width)
+        if lanes.stop > len(y):
+            lanes = np.arange(first, lanes.stop).clip(max=len(y) - 1)
+        in_lanes = [
+            (times if times.ndim == 1 else times[:, lanes], u if u.ndim == 1 else u[lanes])
+            for times, u in stretches
+        ]
+        return self.solve(in_lanes, y[lanes], None if s is None else s[lanes], p[lanes])
+
+
+def with_room(first: Array, count: int) -> Array:
+    """Widens the first lanes' result for so many members, in the order that it has in memory."""
+    length, width, *rest = first.shape
+    whole = np.empty_like(first, shape=(length, count + -count % width, *rest))
+    whole[:, :width] = first
+    return whole
 
 
 def joined(parts: list[Array]) -> Array:
@@ -73,7 +89,7 @@ class UnbrokenBatch:
     """Solves each member in one call of the library.
 
     Attributes:
-        initial: `initial(s, t, y, u, p)` gives the start, and its slopes if `has_fitted_start`.
+        initial: `initial(s, t, y, u, p)` gives the start, and its slopes if it depends on p.
         is_autonomous: The rate does not use t, so each member's time can start at 0.
     """
 
@@ -87,16 +103,27 @@ class UnbrokenBatch:
     def scaling_of(self, experiment: Experiment) -> Rescaling:
         return replace(self.scaling, t0=experiment.times[0]) if self.is_autonomous else self.scaling
 
-    def start(self, experiment: Experiment, p: Array) -> tuple[Array, Any]:
-        y = np.zeros((len(p), self.state_count))
-        s = np.zeros((*y.shape, p.shape[1])) if self.sensitivities else None
-        y, slopes = self.initial(s, experiment.times[0], y, experiment.inputs[0], p)
-        return y, slopes if self.has_fitted_start else s
+    def start_of(self, experiment: Experiment) -> Callable[[Array], tuple[Array, Any]]:
+        """Gives the function of p that gives y and s at the start."""
+        fixed: dict[int, tuple[Array, Any]] = {}  # by the number of members
+
+        def start(p: Array) -> tuple[Array, Any]:
+            if len(p) in fixed:
+                return fixed[len(p)]
+            y = np.zeros((len(p), self.state_count))
+            s = np.zeros((*y.shape, p.shape[1])) if self.sensitivities else None
+            y, slopes = self.initial(s, experiment.times[0], y, experiment.inputs[0], p)
+            if self.has_fitted_start:
+                return y, slopes
+            return fixed.setdefault(len(p), (y, s))
+
+        return start
 
     def __call__(self, experiment: Experiment) -> BatchTrajectory:
         scaling = self.scaling_of(experiment)
         stretches = [scaling.stretch(segment) for segment in experiment.segments]
-        return lambda solve, p: solve(stretches, *self.start(experiment, p), p / scaling.units)
+        start = self.start_of(experiment)
+        return lambda solve, p: solve(stretches, *start(p), p / scaling.units)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -109,9 +136,10 @@ class RestartingBatch(UnbrokenBatch):
     def __call__(self, experiment: Experiment) -> BatchTrajectory:
         scaling = self.scaling_of(experiment)
         segments = [(segment, scaling.stretch(segment)) for segment in experiment.segments]
+        start = self.start_of(experiment)
 
         def trajectory(solve: Function, p: Array) -> tuple[Array, Any]:
-            y, s = self.start(experiment, p)
+            y, s = start(p)
             scaled_p = p / scaling.units
             all_ys = [y[None]]
             all_ss = [] if s is None else [s[None]]

@@ -1,7 +1,7 @@
 """From a library's batch mode, with its own sensitivities, to the batched parts of a Solver."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -42,49 +42,43 @@ from odearena.programs.stack import Stack, as_slice
 
 BATCH_MODE = "batch mode"
 
-# From a model, whether it has sensitivities, and a width, to a function that makes a solve.
-PrepareBatch = Callable[[Model, bool, int], Callable[[], Function]]
+# From a model and whether it has sensitivities, to a function that makes a solve of each width.
+PrepareBatch = Callable[[Model, bool], Mapping[int, Callable[[], Function]]]
 
 _LATEST_START = 1e4  # times a member's own span, after which a shared clock costs it four digits
 
 
-@dataclass(frozen=True)
 class BatchMode:
-    """What `sensitivity_solver` was told of a library's batch mode."""
+    """What `sensitivity_solver` was told of a library's batch mode, and what it has prepared."""
 
-    lanes: Callable[[Model, bool, int], Lanes]
-    widths: Sequence[int]
-    only_dynamic: bool
-
-    @classmethod
-    def of(cls, prepare: PrepareBatch, widths: Sequence[int], only_dynamic: bool) -> "BatchMode":
+    def __init__(self, prepare: PrepareBatch, *, only_dynamic: bool) -> None:
         @cache
-        def lanes(model: Model, sensitivities: bool, width: int) -> Lanes:
-            return Lanes(prepare(model, sensitivities, width), width)
+        def offered(model: Model, sensitivities: bool) -> list[Lanes]:
+            makes = prepare(model, sensitivities)
+            return [Lanes(makes[width], width) for width in sorted(makes)]
 
-        return cls(lanes, widths, only_dynamic)
+        self._offered = offered
+        self.only_dynamic = only_dynamic
 
-    def width_for(self, count: int) -> int:
-        return min((width for width in self.widths if width >= count), default=max(self.widths))
+    def lanes(self, model: Model, sensitivities: bool, count: int) -> Lanes:
+        """Gives the narrowest lanes that hold so many members, or else the widest."""
+        offered = self._offered(model, sensitivities)
+        return next((lanes for lanes in offered if lanes.width >= count), offered[-1])
 
 
 def with_batches(solver: Solver, mode: BatchMode, model: Model, experiment: Experiment) -> Solver:
     """Lets one experiment's solver take batches of parameters. Nothing is made until it does."""
+    drivers = _once(partial(_Drivers, mode, model, experiment))
+    gradients: dict[int, Function] = {}
 
-    @cache
-    def drivers() -> _Drivers:
-        return _Drivers(mode, model, experiment)
-
-    @cache
-    def gradient(width: int) -> Function:
-        driver = drivers().for_gradient(width)
-        return on_placed_data(driver.losses_and_gradients, driver.place)
-
-    def batch_outputs(p: Array) -> Array:
-        return drivers().outputs(drivers().plain(mode.width_for(len(p))), p).swapaxes(0, 1)
+    def batch_outputs(p: Array) -> Any:
+        return drivers().outputs(drivers().plain(len(p)), p).swapaxes(0, 1)
 
     def batch_gradient(p: Array, readings: Array, weights: Array) -> Any:
-        return gradient(mode.width_for(len(p)))(p, readings, weights)
+        if len(p) not in gradients:
+            driver = drivers().for_gradient(len(p))
+            gradients[len(p)] = on_placed_data(driver.losses_and_gradients, driver.place)
+        return gradients[len(p)](p, readings, weights)
 
     return replace(solver, batch_outputs=batch_outputs, batch_loss_and_gradient=batch_gradient)
 
@@ -99,10 +93,9 @@ def stack_solver(mode: BatchMode, model: Model, stack: Stack) -> Solver:
     drivers = _Drivers(mode, model, stack)
 
     def solver_for(members: Any) -> Solver:
-        width = mode.width_for(members.size)
-        plain = _once(lambda: replace(drivers.plain(width), experiment=members))
-        general = _once(lambda: replace(drivers.general(width), experiment=members))
-        driver = _once(lambda: replace(drivers.for_gradient(width), experiment=members))
+        plain = _once(lambda: replace(drivers.plain(members.size), experiment=members))
+        general = _once(lambda: replace(drivers.general(members.size), experiment=members))
+        driver = _once(lambda: replace(drivers.for_gradient(members.size), experiment=members))
         return Solver(
             outputs=lambda p: drivers.outputs(plain(), p),
             loss_and_gradient=on_placed_data(
@@ -128,7 +121,7 @@ def _once(make: Callable[[], Any]) -> Callable[[], Any]:
 
 
 class _Drivers:
-    """Makes each driver of a width once, when it is first asked for."""
+    """Makes the drivers for each number of members once, when it is first asked for."""
 
     def __init__(self, mode: BatchMode, model: Model, experiment: Experiment) -> None:
         self._mode = mode
@@ -141,12 +134,12 @@ class _Drivers:
         self.general = cache(self._general)
         self.for_gradient = cache(self._for_gradient)
 
-    def _arguments(self, width: int, *, sensitivities: bool) -> dict[str, Any]:
+    def _arguments(self, count: int, *, sensitivities: bool) -> dict[str, Any]:
         trajectory, scaled = self._trajectory(sensitivities)
         columns = 1 + len(self._model.parameters) if sensitivities else 1
         return {
             "trajectory": trajectory,
-            "lanes": self._mode.lanes(scaled, sensitivities, width),
+            "lanes": self._mode.lanes(scaled, sensitivities, count),
             "numbers_per_time": len(self._model.states) * columns,
             "experiment": self._experiment,
         }
@@ -155,24 +148,24 @@ class _Drivers:
     def _sizes(self) -> Array:
         return np.array([parameter.size for parameter in self._model.parameters])
 
-    def _plain(self, width: int) -> BatchDriver:
-        return BatchDriver(**self._arguments(width, sensitivities=False))
+    def _plain(self, count: int) -> BatchDriver:
+        return BatchDriver(**self._arguments(count, sensitivities=False))
 
-    def _general(self, width: int) -> ChainRuleBatchDriver:
+    def _general(self, count: int) -> ChainRuleBatchDriver:
         model = self._model
         signature = "t, y, u, p, readings, weights"
         return ChainRuleBatchDriver(
-            **self._arguments(width, sensitivities=True),
+            **self._arguments(count, sensitivities=True),
             residuals=with_slopes_by_member(model, "residuals", model.residual_nodes, signature),
             sizes=self._sizes,
         )
 
-    def _for_gradient(self, width: int) -> ChainRuleBatchDriver:
+    def _for_gradient(self, count: int) -> ChainRuleBatchDriver:
         sigmas = printed_sigmas(self._model)
         if sigmas is None:
-            return self.general(width)
+            return self.general(count)
         return QuadraticBatchDriver(
-            **self._arguments(width, sensitivities=True),
+            **self._arguments(count, sensitivities=True),
             sigmas=sigmas,
             observed=as_slice(np.array(self._observed)),
             sizes=self._sizes,
@@ -210,9 +203,9 @@ def _trajectory(
     scaling = rescaling_for(model, experiment, resumes=True, sensitivities=sensitivities)
     switches = timed_switches(model, experiment)
     smooth = switches.smooth if switches else model
-    is_fitted = sensitivities and "p" in Graph(model.nodes).depends_on(model.initial_nodes)
+    is_fitted = "p" in Graph(model.nodes).depends_on(model.initial_nodes)
     arguments: dict[str, Any] = {
-        "initial": part(model, "initial", model.initial_nodes, slopes=is_fitted),
+        "initial": part(model, "initial", model.initial_nodes, slopes=is_fitted and sensitivities),
         "has_fitted_start": is_fitted,
         "sensitivities": sensitivities,
         "is_autonomous": _is_autonomous(smooth),

@@ -42,7 +42,6 @@ def sensitivity_solver(
     shared: bool = False,
     only_dynamic: bool = False,
     prepare_batch: PrepareBatch | None = None,
-    widths: Sequence[int] = (8,),
 ) -> Solver:
     """Makes a Solver from a library that solves one initial value problem with its sensitivities.
 
@@ -69,19 +68,18 @@ def sensitivity_solver(
             start and inputs are not compiled in. For a library that `resumes`, that costs nothing.
         only_dynamic: The model for sensitivities has only the parameters in `model.dynamic`.
         prepare_batch: The library can solve W members at once, and resume them. It then gets
-            batches of parameters, and stacks. `prepare_batch(model, sensitivities, W)` gives a
-            function without arguments, which each thread calls once to make its own
+            batches of parameters, and stacks. `prepare_batch(model, sensitivities)` gives a dict
+            with a function for each W that it offers. A batch gets the least W that holds all its
+            members, or else the largest. Each thread calls that function once, to make its own
             `solve(stretches, y, s, p)`. That is as under `resumes`, but takes y, (W, N),
             s, (W, N, P), and p, (W, P), and gives new arrays of (T, W, N) and (T, W, N, P). If the
             members differ in them, a stretch's times are (T, W) and its inputs (W, U), and a
             member's times may then repeat. If any member fails, `solve` raises SolverError.
-        widths: The values of W that the library offers. A batch gets the least that holds all its
-            members, or else the largest.
 
     Returns:
         A Solver, which can be exported if `prepare` gives no closure.
     """
-    mode = BatchMode.of(prepare_batch, widths, only_dynamic) if prepare_batch else None
+    mode = BatchMode(prepare_batch, only_dynamic=only_dynamic) if prepare_batch else None
     if isinstance(experiment, Stack):
         if mode is None:
             raise UnsupportedError("it solves one experiment at a time")
