@@ -43,7 +43,6 @@ class Diffrax:
 
     method: Callable[[], Any]  # makes its solver
     adjoint: Callable[[], Any]  # makes its way to differentiate
-    control: dict[str, Any]  # the options of the step size controller
     most_stops: int = 0  # a solve with at most this many times ends a step at each
 
     def __call__(
@@ -72,7 +71,7 @@ class Diffrax:
             adjoint=self.adjoint(),
             max_steps=settings.max_steps,
             throw=False,  # raising needs a call back to the host; any other failure gives inf
-            **self.stepping(times, settings, self.control | control),
+            **self.stepping(times, settings, control),
         )
         ys = solution.ys
         if only_ends:
@@ -130,7 +129,6 @@ class Sensitivities:
         settings: Settings,
         **control: Any,
     ) -> tuple[Any, Any, Any]:
-        import equinox
         import jax
         import jax.numpy as jnp
 
@@ -141,8 +139,7 @@ class Sensitivities:
                 rate, y0, times, u, p, replace(settings, **tolerances), **control, **norm
             )
 
-        @equinox.filter_custom_jvp
-        def states(y0: Any, p: Any, *, fixed: Any) -> Any:
+        def plain(y0: Any, p: Any, *, fixed: Any) -> Any:
             return solved(rate, y0, p, fixed)
 
         def joint_rate(t: Any, joint: Any, u: Any, p_and_dp: Any) -> Any:
@@ -161,7 +158,7 @@ class Sensitivities:
         def zero_if_none(primal: Any, tangent: Any) -> Any:
             return jnp.zeros_like(primal) if tangent is None else tangent
 
-        states.def_jvp(with_sensitivities)
+        states = with_derivative(plain, with_sensitivities)
         tolerances = {"rtol": settings.rtol, "atol": settings.atol}
         result: tuple[Any, Any, Any] = states(y0, p, fixed=(times, u, tolerances, control))
         return result
@@ -182,6 +179,16 @@ class Sensitivities:
         length = jnp.array([0, *of_parts], dy0.dtype).max()
         length = jnp.where(length > 0, length, abs(dy0).max())
         return jnp.where(length > 0, length, 1)
+
+
+def with_derivative(function: Callable[..., Any], rule: Callable[..., Any]) -> Any:
+    """Gives the function a forward derivative. The rule gets None for a tangent that is zero."""
+    import equinox
+
+    custom_jvp: Any = equinox.filter_custom_jvp
+    differentiable = custom_jvp(function)
+    differentiable.def_jvp(rule)
+    return differentiable
 
 
 def joint_norm(errors: tuple[Any, Any]) -> Any:
@@ -278,7 +285,6 @@ def structured(method: Any, root_finder: Any, tag: Any) -> tuple[Any, Any]:
     diffrax passes no tag on. It would solve with a dense matrix in each iteration, and again in the
     derivative of each stage. The method's step stays its own, and only gets another derivative.
     """
-    import equinox
     import jax
 
     class StructuredRootFinder(root_finder):  # type: ignore[misc]
@@ -297,8 +303,7 @@ def structured(method: Any, root_finder: Any, tag: Any) -> tuple[Any, Any]:
         _, error, _, state, status = jax.tree.map(lambda _: None, result)
         return result, (dy1, error, {"y0": dy0, "y1": dy1, "k": dk}, state, status)
 
-    step = equinox.filter_custom_jvp(lambda *arguments: method.step(*arguments))
-    step.def_jvp(step_and_tangent)
+    step = with_derivative(method.step, step_and_tangent)
     return StructuredMethod, StructuredRootFinder
 
 
@@ -402,7 +407,7 @@ def build_fixed(model: Model, experiment: Experiment, settings: Settings) -> Sol
     rows = [row.tolist() for row in tableau]
     step = longest_step(model, experiment, settings, tableau=rows, order=5, interpolates=True)
     adaptive = call_for("Tsit5", "checkpoints", model, experiment)
-    solve = FixedSteps(adaptive.method, adaptive.adjoint, control={}, step=step)
+    solve = FixedSteps(adaptive.method, adaptive.adjoint, step=step)
     return solver_of(solve, model, experiment, settings, "checkpoints", is_implicit=False)
 
 
@@ -483,17 +488,16 @@ def call_for(
         "sensitivities": forward_mode,  # nothing is differentiated, and it has the plainest loops
     }
     if method != "Kvaerno5":
-        return Diffrax(partial(explicit, method), adjoints[gradient], control={})
+        return Diffrax(partial(explicit, method), adjoints[gradient])
     solver = partial(implicit, method, "")
     if model and model.band:
         # By default, Newton's iteration goes on until its residual is below atol. On a fine grid
         # that residual's rounding error is larger, so the iteration stops by its rate instead.
         solver = partial(implicit, method, structure_of(model), cauchy_termination=False)
-    gains = {"pcoeff": 0.3, "icoeff": 0.4}  # which diffrax advises for stiff problems
     # The method interpolates at the third order only, so a step to each reading saves more steps
     # than it adds. That ends where the readings far outnumber the steps.
-    most_stops = 4 + _MOST_STOPS // (switch_count + 1)
-    return Diffrax(solver, adjoints[gradient], gains, most_stops)
+    most_stops = max(_MOST_STOPS // (switch_count + 1), 5)
+    return Diffrax(solver, adjoints[gradient], most_stops)
 
 
 def _on_function(method: str, gradient: Gradient) -> Callable[..., Any]:
@@ -527,7 +531,8 @@ def _variant(
     controller = "PIDController({rtol}, {atol})"
     if is_implicit:
         solver = "Kvaerno5(root_finder=with_stepsize_controller_tols(optimistix.Newton)())"
-        controller = "PIDController({rtol}, {atol}, pcoeff=0.3, icoeff=0.4, step_ts=ts)"
+        stops = f"step_ts=ts if len(ts) <= {_MOST_STOPS} else None"
+        controller = "PIDController({rtol}, {atol}, " + stops + ")"
     adjoint = {"backsolve": ", adjoint=BacksolveAdjoint()", "forward": ", adjoint=ForwardMode()"}
     spelling = (
         f"diffeqsolve(…, {solver}, dt0=None, stepsize_controller={controller}"

@@ -36,6 +36,14 @@ class ConstantSteps(Diffrax):
 
 
 @dataclass(frozen=True)
+class PIControl(Diffrax):
+    """Has the gains that diffrax advises for a problem that is moderately hard or stiff."""
+
+    def stepping(self, times: Any, settings: Settings, control: dict[str, Any]) -> dict[str, Any]:
+        return super().stepping(times, settings, control | {"pcoeff": 0.3, "icoeff": 0.4})
+
+
+@dataclass(frozen=True)
 class Seminorm(Diffrax):
     def __call__(self, *arguments: Any, **control: Any) -> tuple[Any, Any, Any]:
         import diffrax
@@ -44,7 +52,7 @@ class Seminorm(Diffrax):
         norm = diffrax.adjoint_rms_seminorm
         backwards = diffrax.PIDController(settings.rtol, settings.atol, norm=norm)
         adjoint = partial(diffrax.BacksolveAdjoint, stepsize_controller=backwards, throw=True)
-        return Diffrax(self.method, adjoint, self.control)(*arguments, **control)
+        return Diffrax(self.method, adjoint)(*arguments, **control)
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ def method(name: str, **options: Any) -> Change:
 
 
 def constant(name: str, order: int) -> Change:
-    return lambda call, model: ConstantSteps(partial(explicit, name), call.adjoint, {}, order=order)
+    return lambda call, model: ConstantSteps(partial(explicit, name), call.adjoint, order=order)
 
 
 def stiff_method(name: str) -> Change:
@@ -102,11 +110,15 @@ def other_termination(call: Diffrax, model: Model) -> Diffrax:
 
 def kencarp(call: Diffrax, model: Model) -> Diffrax:
     solver = partial(implicit, "KenCarp4", "")
-    return AllImplicit(solver, call.adjoint, call.control, call.most_stops)
+    return AllImplicit(solver, call.adjoint, call.most_stops)
+
+
+def pi_control(call: Diffrax, model: Model) -> Diffrax:
+    return PIControl(call.method, call.adjoint, call.most_stops)
 
 
 def seminorm(call: Diffrax, model: Model) -> Diffrax:
-    return Seminorm(call.method, call.adjoint, call.control)
+    return Seminorm(call.method, call.adjoint)
 
 
 def choice(
@@ -148,7 +160,7 @@ CHOICES = [
     choice("ConstantStepSize", "diffrax-tsit5-forward", constant("Tsit5", 5), ("small",)),
     choice("Dopri8 and ConstantStepSize", "diffrax-tsit5", constant("Dopri8", 8), BATCHED),
     choice("Bosh3 and ConstantStepSize", "diffrax-tsit5", constant("Bosh3", 3), BATCHED),
-    *in_best_mode("PI control", fields(control={"pcoeff": 0.4, "icoeff": 0.3})),
+    *in_best_mode("PI control", pi_control),
     *in_best_mode("step_ts", fields(most_stops=1000)),
     *in_best_mode("scan_kind bounded", method("Tsit5", scan_kind="bounded")),
     choice("8 checkpoints", "diffrax-tsit5", fields(adjoint=partial(checkpointed, 8)), BATCHED),
@@ -157,7 +169,7 @@ CHOICES = [
     choice("vmap", "diffrax-tsit5", fields(), BATCHED, vmap=True),
     stiff("Kvaerno3", stiff_method("Kvaerno3")),
     stiff("Kvaerno4", stiff_method("Kvaerno4")),
-    stiff("I control", fields(control={})),
+    stiff("PI control", pi_control),
     stiff("no step_ts", fields(most_stops=0)),
     stiff("the other cauchy_termination", other_termination),
     # These three cannot use the large problem's band.

@@ -91,15 +91,14 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
     }
 
     solver = getattr(diffrax, method)()
-    gains: dict[str, Any] = {}
     if method == "Kvaerno5":
         newton = diffrax.with_stepsize_controller_tols(optimistix.Newton)()
-        solver, gains = diffrax.Kvaerno5(root_finder=newton), {"pcoeff": 0.3, "icoeff": 0.4}
+        solver = diffrax.Kvaerno5(root_finder=newton)
 
     field = partial(_across_jumps, case)
 
     def solve(p: Any) -> Any:
-        controller: Any = diffrax.PIDController(rtol=tol, atol=tol, **gains)
+        controller: Any = diffrax.PIDController(rtol=tol, atol=tol)
         if jumps is not None:
             controller = diffrax.ClipStepSizeController(controller, jump_ts=jumps)
         elif method == "Kvaerno5":
@@ -122,7 +121,7 @@ def diffrax_solve(case: Case, tol: float, *, method: str, adjoint: str) -> Calls
                 diffrax.ODETerm(lambda t, y, args: _rate(case, y, *args)),
                 solver,
                 *(t0, t1, None, y, (p, u)),
-                stepsize_controller=diffrax.PIDController(rtol=tol, atol=tol, **gains),
+                stepsize_controller=diffrax.PIDController(rtol=tol, atol=tol),
                 adjoint=adjoints[adjoint],
                 throw=False,
             )
