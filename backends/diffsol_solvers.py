@@ -2,8 +2,9 @@
 
 import math
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from odearena import (
     Array,
     Backend,
     Experiment,
+    Lazy,
     Model,
     Settings,
     Solver,
@@ -24,6 +26,7 @@ from odearena import (
 
 _MODERATE = 1e15  # a product of 20 such numbers is still finite
 _TIGHTEST = 1e-12  # of the tolerances that rounding lets BDF meet
+_FEW_SEGMENTS = 10
 
 
 @dataclass(eq=False, kw_only=True)
@@ -35,7 +38,6 @@ class Diffsol:
         choices: The names of the `ode_solver`, and of any `matrix_type` and `linear_solver`.
         tolerances: The values of `rtol`, `atol` and the like.
         options: The values of its `options`.
-        may_hang: Whether the method never returns if its first rate is not finite.
     """
 
     code: str
@@ -43,7 +45,6 @@ class Diffsol:
     choices: dict[str, str]
     tolerances: dict[str, float]
     options: dict[str, float]
-    may_hang: bool
 
     @cached_property
     def ode(self) -> Any:
@@ -60,11 +61,6 @@ class Diffsol:
             setattr(ode.options, name, value)
         return ode
 
-    def check_first_rate(self, p: Array, t0: float) -> None:
-        rate = self.ode.rhs(p, t0, self.ode.y0(p))
-        if not math.isfinite(sum(rate.tolist())):
-            raise SolverError("the rate is not finite")
-
     def failure(self, error: BaseException) -> BaseException:
         """Gives the error to raise for one of the library's. Any other is left as it is."""
         if isinstance(error, RuntimeError):  # whose time is the scaled one
@@ -75,77 +71,104 @@ class Diffsol:
         return SolverError(f"diffsol panicked ({error})")
 
 
-@dataclass(eq=False, kw_only=True)
-class ForwardSolve(Diffsol):
-    """Gives the states, and their sensitivities or None."""
+def forward_solve(
+    diffsol: Diffsol, *, sensitivities: bool, is_regular: bool
+) -> Callable[[Array, Array], tuple[Array, Any]]:
+    """Gives the `solve` that `sensitivity_solver` takes."""
+    if sensitivities:
+        require_derivatives()
+    may_hang = diffsol.choices["ode_solver"] == "tsit45"
+    order = diffsol.order
+    places = None if order is None else np.argsort(order)
 
-    sensitivities: bool
-    is_regular: bool
-
-    def __call__(self, times: Array, p: Array) -> tuple[Array, Any]:
-        if self.order is not None:
-            p = p[self.order]
+    def solve(times: Array, p: Array) -> tuple[Array, Any]:
+        if order is not None:
+            p = p[order]
         try:
-            ode = self.ode
+            ode = diffsol.ode
             ode.t0 = t0 = times[0]
             # A check at each restart would add a third. A regular rate stays finite while p does,
             # and there p holds the state and the inputs too.
-            if self.may_hang and not (
-                t0 and self.is_regular and math.hypot(*p.tolist()) < _MODERATE
-            ):
-                self.check_first_rate(p, t0)
-            if not self.sensitivities:
+            if may_hang and not (t0 and is_regular and math.hypot(*p.tolist()) < _MODERATE):
+                check_first_rate(ode, p, t0)
+            if not sensitivities:
                 return ode.solve_dense(p, times).ys.T, None
             solution = ode.solve_fwd_sens(p, times)
         except BaseException as error:
-            raise self.failure(error) from None
+            raise diffsol.failure(error) from None
         slopes = np.array(solution.sens)
-        if self.order is not None:
-            slopes = slopes[np.argsort(self.order)]
-        return solution.ys.T, slopes.T
+        return solution.ys.T, slopes.T if places is None else slopes[places].T
+
+    return solve
 
 
-@dataclass(eq=False, kw_only=True)
-class AdjointSolve(Diffsol):
-    """Gives the states, and the adjoint's solve. It hides the code's last state, a clock.
+def adjoint_solve(
+    diffsol: Diffsol, *, tightening: float, regular_state: slice | None
+) -> Callable[[Array, Array, bool], tuple[Array, Any]]:
+    """Gives the `solve` that `adjoint_solver` takes. It hides the code's last state, a clock.
 
-    Attributes:
-        tightening: The factor on the tolerances of a forward solve that is kept for the adjoint.
+    `tightening` is the factor on the tolerances of a forward solve that is kept for the adjoint.
+    If the rate is regular, `regular_state` says where in p the first state is.
     """
+    may_hang = diffsol.choices["ode_solver"] == "tsit45"
+    order = diffsol.order
+    places = None if order is None else np.argsort(order)
+    require_once = cache(require_derivatives)
+    checked = None  # the rate's own parameters when it was last checked
 
-    tightening: float
+    def check(ode: Any, p: Array) -> None:
+        """A regular rate that was finite with these parameters is so at any moderate state."""
+        nonlocal checked
+        if regular_state is None:
+            check_first_rate(ode, p, 0.0)
+            return
+        values = p.tolist()
+        parameters = values[: regular_state.start]
+        if parameters != checked or not math.hypot(*values[regular_state]) < _MODERATE:
+            check_first_rate(ode, p, 0.0)
+            checked = parameters
 
-    def __call__(self, times: Array, p: Array, for_adjoint: bool) -> tuple[Array, Any]:
-        if self.order is not None:
-            p = p[self.order]
-        try:
-            if self.may_hang:
-                self.check_first_rate(p, 0.0)
-            if not for_adjoint:
-                return self.with_tolerances(1.0).solve_dense(p, times).ys[:-1].T, None
-            require_derivatives()
-            ode = self.with_tolerances(self.tightening)
-            solution, checkpoints = ode.solve_adjoint_fwd(p, times)
-        except BaseException as error:
-            raise self.failure(error) from None
-        return solution.ys[:-1].T, partial(self.backwards, solution, checkpoints)
-
-    def with_tolerances(self, factor: float) -> Any:
-        ode = self.ode
-        if self.tightening != 1:
-            ode.rtol = factor * self.tolerances["rtol"]
-            ode.atol = factor * self.tolerances["atol"]
+    def with_tolerances(factor: float) -> Any:
+        ode = diffsol.ode
+        if tightening != 1:
+            ode.rtol = factor * diffsol.tolerances["rtol"]
+            ode.atol = factor * diffsol.tolerances["atol"]
         return ode
 
-    def backwards(self, solution: Any, checkpoints: Any, cotangents: Array) -> Array:
-        with_clock = np.zeros((cotangents.shape[1] + 1, len(cotangents)), order="F")
-        with_clock[:-1] = cotangents.T
+    def solve(times: Array, p: Array, for_adjoint: bool) -> tuple[Array, Any]:
+        if order is not None:
+            p = p[order]
         try:
-            ode = self.with_tolerances(1.0)
-            gradient: Array = ode.solve_adjoint_bkwd(solution, checkpoints, with_clock).ravel()
+            ode = with_tolerances(tightening if for_adjoint else 1.0)
+            if may_hang:
+                check(ode, p)
+            if not for_adjoint:
+                return ode.solve_dense(p, times).ys[:-1].T, None
+            require_once()
+            solution, checkpoints = ode.solve_adjoint_fwd(p, times)
         except BaseException as error:
-            raise self.failure(error) from None
-        return gradient if self.order is None else gradient[np.argsort(self.order)]
+            raise diffsol.failure(error) from None
+        states = solution.ys
+
+        def adjoint(cotangents: Array) -> Array:
+            with_clock = np.zeros(states.shape)
+            with_clock[:-1] = cotangents.T
+            try:
+                by_p = with_tolerances(1.0).solve_adjoint_bkwd(solution, checkpoints, with_clock)
+            except BaseException as error:
+                raise diffsol.failure(error) from None
+            gradient: Array = by_p.ravel()
+            return gradient if places is None else gradient[places]
+
+        return states[:-1].T, adjoint
+
+    return solve
+
+
+def check_first_rate(ode: Any, p: Array, t0: float) -> None:
+    """diffsol's explicit method never returns if its first rate is not finite."""
+    if not math.isfinite(sum(ode.rhs(p, t0, ode.y0(p)).tolist())):
+        raise SolverError("the rate is not finite")
 
 
 def require_derivatives() -> None:
@@ -167,7 +190,6 @@ def _arguments(model: Model, method: str, changes: dict[str, Any]) -> dict[str, 
     return {
         "choices": choices | changes.get("choices", {}),
         "options": options | changes.get("options", {}),
-        "may_hang": method == "tsit45",
     }
 
 
@@ -176,7 +198,7 @@ def build(
 ) -> Solver:
     """Builds with forward sensitivities."""
     arguments = _arguments(model, method, changes)
-    arguments["is_regular"] = method == "tsit45" and model.is_regular
+    is_regular = method == "tsit45" and model.is_regular
     arguments["tolerances"] = {
         "rtol": settings.rtol,
         "atol": settings.atol,
@@ -184,15 +206,17 @@ def build(
         "sens_atol": settings.atol,
     }
 
-    def prepare(scaled: Model, sensitivities: bool) -> ForwardSolve:
+    # Each sensitivity repeats Newton's iteration, which a stale Jacobian draws out. A new one does
+    # not pay for a large model, nor where frequent restarts make one anyway.
+    renews_jacobian = not model.is_sparse and len(experiment.levels) <= _FEW_SEGMENTS
+
+    def prepare(scaled: Model, sensitivities: bool) -> Lazy:
         code, order = diffsl_model(scaled)
-        solve = ForwardSolve(code=code, order=order, sensitivities=sensitivities, **arguments)
-        if sensitivities:
-            require_derivatives()
-        if sensitivities and method != "tsit45" and not model.is_sparse:
-            # Each sensitivity repeats Newton's iteration, which a stale Jacobian draws out.
-            solve.options = {"update_rhs_jacobian_after_steps": 2} | solve.options
-        return solve
+        diffsol = Diffsol(code=code, order=order, **arguments)
+        if sensitivities and renews_jacobian and method != "tsit45":
+            diffsol.options = {"update_rhs_jacobian_after_steps": 2} | diffsol.options
+        options = {"sensitivities": sensitivities, "is_regular": is_regular}
+        return Lazy(partial(forward_solve, diffsol, **options))
 
     # To share its code, it needs sensitivities to the start and the inputs as well.
     is_cheap = len(model.parameters) > 4 * (len(model.states) + experiment.levels.shape[1])
@@ -215,14 +239,20 @@ def build_adjoint(
     # The adjoint interpolates the forward solve, at a lower order than BDF's. That solve is the
     # lesser part of the work, since only the adjoint starts anew at each reading.
     tightening = max(0.01, min(1.0, _TIGHTEST / settings.rtol)) if method == "bdf" else 1.0
-    arguments["tightening"] = changes.get("tightening", tightening)
+    tightening = changes.get("tightening", tightening)
 
-    def prepare(scaled: Model) -> AdjointSolve:
+    def prepare(scaled: Model) -> Lazy:
         # To choose its first step backwards, diffsol looks as far back as the state takes to change
         # by 1%, and panics if that is before the start. With this clock, it is a tenth of the way.
         clock = 0.1 * state_scale * math.sqrt(len(scaled.states) + 1)
         code, order = diffsl_model(scaled, clock=clock)
-        return AdjointSolve(code=code, order=order, **arguments)
+        diffsol = Diffsol(code=code, order=order, **arguments)
+        regular_state = None
+        if method == "tsit45" and len(experiment.levels) > 1 and model.is_regular:
+            count = len(set(scaled.parameters) & set(model.parameters))
+            regular_state = slice(count, count + len(model.states))
+        options = {"tightening": tightening, "regular_state": regular_state}
+        return Lazy(partial(adjoint_solve, diffsol, **options))
 
     forward = partial(build, method=method, **changes)
     return adjoint_solver(prepare, model, experiment, settings, forward=forward)

@@ -18,19 +18,18 @@ FRESH_JACOBIANS = {"update_rhs_jacobian_after_steps": 2}
 OLD_JACOBIANS = {"update_rhs_jacobian_after_steps": 50}  # its default
 UNCHECKED = {"param_rtol": None, "param_atol": None}
 
-# On the large problem, a dense matrix is hopeless. With two parameters, so is a tuned adjoint.
+# On the large problem, a dense matrix is hopeless. With three parameters, so is any adjoint.
 SMALL = ("small", "stiff")
 LARGE = ("large",)
-BATCHED = ("batched",)
 
 
 def forward(label: str, kinds: tuple[str, ...], method: str = "bdf", **changes: Any) -> Choice:
     return Choice(label, "diffsol-bdf", partial(build, method=method, **changes), kinds)
 
 
-def adjoint(label: str, kinds: tuple[str, ...], method: str = "bdf", **changes: Any) -> Choice:
-    backend = "diffsol-tsit45-adjoint" if method == "tsit45" else "diffsol-bdf-adjoint"
-    return Choice(label, backend, partial(build_adjoint, method=method, **changes), kinds)
+def adjoint(label: str, method: str = "bdf", **changes: Any) -> Choice:
+    build = partial(build_adjoint, method=method, **changes)
+    return Choice(label, "diffsol-bdf-adjoint", build, ("batched",))
 
 
 CHOICES = [
@@ -42,11 +41,9 @@ CHOICES = [
     forward("fewer factorisations", STIFF, options=FEWER_FACTORISATIONS),
     forward("a new Jacobian after 2 steps", LARGE, options=FRESH_JACOBIANS),
     forward("a new Jacobian after 50 steps", SMALL, options=OLD_JACOBIANS),
-    adjoint("esdirk34", EVERY, "esdirk34"),
-    adjoint("tr_bdf2", EVERY, "tr_bdf2"),
-    adjoint("faer_dense", BATCHED, choices={"matrix_type": "faer_dense"}),
-    adjoint("fewer factorisations", BATCHED, options=FEWER_FACTORISATIONS),
-    adjoint("one tolerance for both solves", BATCHED, tightening=1.0),
-    adjoint("no param_rtol", BATCHED, tolerances=UNCHECKED),
-    adjoint("no param_rtol", BATCHED, "tsit45", tolerances=UNCHECKED),
+    adjoint("esdirk34", "esdirk34"),
+    adjoint("tr_bdf2", "tr_bdf2"),
+    adjoint("faer_dense", choices={"matrix_type": "faer_dense"}),
+    adjoint("one tolerance for both solves", tightening=1.0),
+    adjoint("no param_rtol", tolerances=UNCHECKED),
 ]

@@ -82,7 +82,8 @@ def diffsol_solve(case: Case, tol: float, *, method: str) -> Calls:
     count = len(case.guess)
     sizes = np.abs(case.guess)
     interval = case.ts[:2]
-    ode.options.update_rhs_jacobian_after_steps = 2
+    if case.inputs is None:
+        ode.options.update_rhs_jacobian_after_steps = 2
     plain, _ = compiled(case, tol, method, adjoint=False)
 
     def outputs(p: Any) -> Any:

@@ -21,9 +21,23 @@ from odearena.programs.lazy import Lazy
 # this unit has a derivative too small to cost a step, and a power of two rounds nothing.
 UNIT_OF_CONSTANTS = 2.0**-100
 
-# Takes λ after a step to λ before it. It gets the loss's derivative by the state at each time of
-# the experiment, and adds its own share to the gradient.
-Backwards = Callable[[Array, Array, Array], Array]
+
+class Slopes(NamedTuple):
+    """The derivatives of the loss that each step of the way back reads or adds to.
+
+    Attributes:
+        by_states: That by the state at each time of the experiment, (T, N).
+        by_p: The share of the gradient that comes from the start, the events and the switches.
+        by_arguments: The library's gradient for each piece.
+    """
+
+    by_states: Array
+    by_p: Array
+    by_arguments: list[Array]
+
+
+# Takes λ after a step to λ before it.
+Backwards = Callable[[Array, Slopes], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +54,10 @@ class Pullback:
     shares: Function
     places: Indices
 
-    def backwards(self, at: tuple[Any, ...], cotangent: Array, _: Array, gradient: Array) -> Array:
+    def backwards(self, at: tuple[Any, ...], cotangent: Array, slopes: Slopes) -> Array:
         """Adds p's cotangent to the gradient, and gives that of y."""
         count = len(at[1])
+        gradient = slopes.by_p
         both = np.bincount(self.places, self.shares(*at, cotangent), count + len(gradient))
         gradient += both[count:]
         return both[:count]
@@ -52,10 +67,10 @@ class Stretch(NamedTuple):
     """A piece of the record as the library gets it.
 
     Attributes:
-        times: Its times, from 0 to 1.
+        times: Its times after the first, which is 0. The last is 1.
         constants: Its length, and its start and inputs as far as the rate uses them.
-        readings: The places among the experiment's times of those after its first. Its last time
-            is not among them if it ends at a fitted switch.
+        readings: Their places among the experiment's times. The last has none if it is that of a
+            fitted switch.
     """
 
     times: Array
@@ -108,19 +123,21 @@ class AdjointDriver:
         times, level, slope = piece
         span = times[-1] - times[0]
         constants = np.concatenate([[span, times[0]], level, slope * span])[self.constants]
-        scaled_times = (times - times[0]) / span
+        scaled_times = (times[1:] - times[0]) / span
         return Stretch(scaled_times, constants / UNIT_OF_CONSTANTS, slice(first, first + count))
 
     def states(self, p: Array, tape: list[Backwards] | None = None) -> Array:
         """Gives the states at the experiment's times. The tape gains each step's way back."""
         scaled_p = p[self.in_rate] / self.units
-        if isinstance(self.initial, np.ndarray):  # then the record is one piece
-            return self.advance(self.stretches[0], [scaled_p], tape)
         ys = np.empty((len(self.experiment.times), self.state_count))
+        if isinstance(self.initial, np.ndarray):  # then the record is one piece
+            ys[0] = self.initial
+            ys[1:] = self.advance(self.stretches[0], scaled_p, scaled_p[:0], tape)
+            return ys
         at = (self.experiment.times[0], np.zeros(self.state_count), self.experiment.inputs[0], p)
         ys[0] = y = self.initial.function(*at)
         if tape is not None:
-            tape.append(partial(self.back_to_start, self.initial, at))
+            tape.append(partial(back_to_start, self.initial, at))
         for number, (segment, first) in enumerate(self.segments):
             if self.jump:
                 at = (segment.times[0], y, segment.level, p)
@@ -131,36 +148,21 @@ class AdjointDriver:
                 y = self.switches.across(self, segment, first, y, p, ys, tape)
             else:
                 stretch = self.stretches[number]
-                states = self.advance(stretch, [scaled_p, y], tape)
-                ys[stretch.readings] = states[1:]
+                ys[stretch.readings] = states = self.advance(stretch, scaled_p, y, tape)
                 y = states[-1]
         return ys
 
-    def advance(self, stretch: Stretch, given: list[Array], tape: list[Backwards] | None) -> Array:
-        """Solves a stretch. `given` has the parameters, and then the state unless that is fixed."""
-        arguments = np.concatenate([*given, stretch.constants])
+    def advance(
+        self, stretch: Stretch, scaled_p: Array, y: Array, tape: list[Backwards] | None
+    ) -> Array:
+        """Solves a stretch from y, which is empty if the first state is compiled in."""
+        arguments = np.concatenate([scaled_p, y, stretch.constants])
         states: Array
         states, adjoint = self.solve.value(stretch.times, arguments, tape is not None)
         if tape is not None:
-            tape.append(partial(self.back_through, stretch, adjoint))
+            of_y = slice(len(scaled_p), len(scaled_p) + len(y))
+            tape.append(partial(back_through, stretch, adjoint, of_y))
         return states
-
-    def back_through(
-        self, stretch: Stretch, adjoint: Function, after: Array, by_states: Array, gradient: Array
-    ) -> Array:
-        at_readings = by_states[stretch.readings]
-        cotangents = np.zeros((len(stretch.times), self.state_count))
-        cotangents[1 : 1 + len(at_readings)] = at_readings
-        cotangents[-1] += after
-        by_arguments: Array = adjoint(cotangents)
-        count = len(self.units)
-        gradient[self.in_rate] += by_arguments[:count] / self.units
-        return by_arguments[count : count + self.state_count]
-
-    def back_to_start(
-        self, initial: Pullback, at: Any, after: Array, by_states: Array, gradient: Array
-    ) -> Array:
-        return initial.backwards(at, after + by_states[0], by_states, gradient)
 
     def place(self, readings: Array, weights: Array) -> Any:
         """The terms of all rows go into one vector: by the states, by p, and then the loss."""
@@ -184,12 +186,30 @@ class AdjointDriver:
             return float(sums[-1]), direct + largest
         # λ has the tolerances of the state, so it is given the state's size.
         factor = self.state_scale / largest
-        by_states *= factor
-        gradient = np.zeros(len(p))
+        slopes = Slopes(factor * by_states, np.zeros(len(p)), [])
         after = np.zeros(self.state_count)
         for backwards in reversed(tape):
-            after = backwards(after, by_states, gradient)
+            after = backwards(after, slopes)
+        gradient = slopes.by_p
+        gradient[self.in_rate] += np.sum(slopes.by_arguments, 0)[: len(self.units)] / self.units
         return float(sums[-1]), direct + gradient / factor
+
+
+def back_through(
+    stretch: Stretch, adjoint: Function, of_y: slice, after: Array, slopes: Slopes
+) -> Array:
+    cotangents = slopes.by_states[stretch.readings]
+    if len(cotangents) == len(stretch.times):
+        cotangents[-1] += after
+    else:
+        cotangents = np.vstack([cotangents, after])
+    by_arguments: Array = adjoint(cotangents)
+    slopes.by_arguments.append(by_arguments)
+    return by_arguments[of_y]
+
+
+def back_to_start(initial: Pullback, at: tuple[Any, ...], after: Array, slopes: Slopes) -> Array:
+    return initial.backwards(at, after + slopes.by_states[0], slopes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,8 +237,8 @@ class FittedSwitches:
         for piece, kept, switch, inputs_after in cut_at_switches(segment, times):
             if len(piece.times) > 1:  # which it is not between two switches at one time
                 stretch = driver.stretch(piece, first, kept)
-                states = driver.advance(stretch, [scaled_p, y], tape)
-                ys[stretch.readings] = states[1 : 1 + kept]
+                states = driver.advance(stretch, scaled_p, y, tape)
+                ys[stretch.readings] = states[:kept]
                 y = states[-1]
                 first += kept
             if tape is not None and switch is not None:
@@ -229,10 +249,8 @@ class FittedSwitches:
                 tape.append(partial(self.backwards, at, switch, kick))
         return y
 
-    def backwards(
-        self, at: Any, switch: int, kick: Array, after: Array, by_states: Array, gradient: Array
-    ) -> Array:
+    def backwards(self, at: Any, switch: int, kick: Array, after: Array, slopes: Slopes) -> Array:
         by_times = np.zeros(self.count)
         by_times[switch] = after @ kick
-        self.times.backwards(at, by_times, by_states, gradient)
+        self.times.backwards(at, by_times, slopes)
         return after

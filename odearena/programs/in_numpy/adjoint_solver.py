@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ def adjoint_solver(
     """Makes a Solver from a library that solves one initial value problem, and then its adjoint.
 
     `prepare(model)` compiles a model, and gives `solve(times, p, for_adjoint)`. From the model's
-    initial state at the first time, `solve` gives the states at all the times, (T, N), and a
+    initial state at the time 0, `solve` gives the states at those later times, (T, N), and a
     function `adjoint`, which may be None unless `for_adjoint` is set. `adjoint` takes a loss's
     derivative by those states, (T, N), and gives that by p, (P,). It is called once, and possibly
     after later calls of `solve`.
@@ -58,7 +59,7 @@ def adjoint_solver(
         settings: The settings that `build` was given. If they are `shared`, other experiments use
             the same compiled code.
         forward: The `build` of a backend with forward sensitivities. It supplies the Jacobian, and
-            the outputs unless the code is shared. It is called only when those are first needed.
+            the outputs unless the code is shared. It should compile only when those are needed.
 
     Returns:
         A Solver, which can be exported if `prepare` gives no closure.
@@ -73,15 +74,13 @@ def adjoint_solver(
         return forward(model, other, settings)
 
     def solver_for(other: Experiment) -> Solver:
-        def outputs(p: Array) -> Any:
-            return forward_solver(other).outputs(p)
-
         def residuals_and_jacobian(p: Array, readings: Array, weights: Array) -> Any:
             return forward_solver(other).residuals_and_jacobian(p, readings, weights)
 
         driver = replace(first_driver, experiment=other)
+        is_alone = forward and not settings.shared
         return Solver(
-            outputs=outputs if forward and not settings.shared else _outputs(driver, model),
+            outputs=forward_solver(other).outputs if is_alone else _outputs(driver, model),
             loss_and_gradient=on_placed_data(driver.loss_and_gradient, driver.place),
             residuals_and_jacobian=residuals_and_jacobian if forward else None,
             with_experiment=solver_for if settings.shared else None,
@@ -197,13 +196,7 @@ def _pullback(model: Model, name: str, roots: Sequence[int]) -> Pullback:
     graph = Graph(model.nodes)
     signature = "t, y, u, p"
     function = generate(graph, roots, signature, "numpy", name=name, labels=model.labels)
-    products = []
-    start = 0
-    for part in guard_branches(graph, graph.parts(roots)):
-        seed = graph.variable("seed", start, graph.shape(part))
-        products.append(graph.apply("multiply", seed, part))
-        start += graph.nodes[part].size
-    shares, places = _shares(model, graph, _total(graph, products))
+    shares, places = _shares(model, graph, guard_branches(graph, graph.parts(roots)))
     if not shares:  # a function needs something to give
         shares = [graph.constant(0)]
         places = [0]
@@ -215,14 +208,19 @@ def _pullback(model: Model, name: str, roots: Sequence[int]) -> Pullback:
 def _loss_shares(model: Model) -> tuple[Function, Indices]:
     """Gives a function of all rows, for the terms of their derivatives and then their losses."""
     graph = Graph(model.nodes)
-    terms = []
-    start = 0
-    for residual in guard_branches(graph, graph.parts(model.residual_nodes)):
-        weight = graph.variable("weights", start, graph.shape(residual))
-        terms.append(graph.apply("multiply", weight, graph.apply("multiply", residual, residual)))
-        start += graph.nodes[residual].size
-    loss = _total(graph, terms)
-    shares, places = _shares(model, graph, loss)
+    residuals = guard_branches(graph, graph.parts(model.residual_nodes))
+    shares, places = _shares(model, graph, residuals)
+    weights = _alongside(graph, "weights", residuals)
+    weighted = [graph.apply("multiply", *pair) for pair in zip(weights, residuals, strict=True)]
+    squares = [graph.apply("multiply", *pair) for pair in zip(weighted, residuals, strict=True)]
+    loss = _total(graph, squares)
+    seeds = graph.concatenate(graph.apply("add", part, part) for part in weighted)  # 2 w r
+
+    def with_seeds(node: int, _: list[int]) -> int | None:
+        variable = graph.nodes[node]
+        return graph.take(seeds, variable.positions) if variable.op == "seed" else None
+
+    shares = graph.rewrite(shares, with_seeds)
     signature = "t, y, u, p, readings, weights"
     function = rewriting.at_many_points(model, graph, [*shares, loss], signature, "loss_terms")
     return function, np.array([*places, len(model.states) + len(model.parameters)])
@@ -233,14 +231,31 @@ def _total(graph: Graph, nodes: Sequence[int]) -> int:
     return reduce(partial(graph.apply, "add"), sums)
 
 
-def _shares(model: Model, graph: Graph, root: int) -> tuple[list[int], list[int]]:
-    """Gives the terms of a number's derivatives, and their places in a vector of y and then p."""
+def _alongside(graph: Graph, vector: str, parts: Sequence[int]) -> list[int]:
+    """Cuts one of the variables into pieces with the shapes of the parts."""
+    starts = accumulate((graph.nodes[part].size for part in parts), initial=0)
+    return [
+        graph.variable(vector, start, graph.shape(part))
+        for start, part in zip(starts, parts, strict=False)
+    ]
+
+
+def _shares(model: Model, graph: Graph, parts: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Gives the terms of the derivatives of seed · parts, and their places in y and then p."""
+    seeds = _alongside(graph, "seed", parts)
+    products = [graph.apply("multiply", *pair) for pair in zip(seeds, parts, strict=True)]
     offsets = {"y": 0, "p": len(model.states)}
     shares = []
     places: list[int] = []
-    for node, cotangent in pull_back(graph, root, graph.constant(1)).items():
+    for node, cotangent in pull_back(graph, _total(graph, products), graph.constant(1)).items():
         variable = graph.nodes[node]
         if variable.op in offsets:
             shares.append(graph.broadcast(cotangent, variable.shape))
             places += (offsets[variable.op] + variable.positions).ravel().tolist()
-    return shares, places
+
+    def plainly(node: int, args: list[int]) -> int | None:
+        """A constant slope needs none of the chain rule's care for 0 × ∞."""
+        is_plain = graph.nodes[node].op == "chain" and graph.value(args[0])
+        return graph.apply("multiply", *args) if is_plain else None
+
+    return graph.rewrite(shares, plainly), places
