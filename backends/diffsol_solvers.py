@@ -240,11 +240,13 @@ def build_adjoint(
     # lesser part of the work, since only the adjoint starts anew at each reading.
     tightening = max(0.01, min(1.0, _TIGHTEST / settings.rtol)) if method == "bdf" else 1.0
     tightening = changes.get("tightening", tightening)
+    # BDF's first step goes with the root of the duration, and would be needlessly short in 1.
+    duration = 2.0**-6 if method == "bdf" else 1.0
 
     def prepare(scaled: Model) -> Lazy:
         # To choose its first step backwards, diffsol looks as far back as the state takes to change
         # by 1%, and panics if that is before the start. With this clock, it is a tenth of the way.
-        clock = 0.1 * state_scale * math.sqrt(len(scaled.states) + 1)
+        clock = 0.1 * state_scale * math.sqrt(len(scaled.states) + 1) / duration
         code, order = diffsl_model(scaled, clock=clock)
         diffsol = Diffsol(code=code, order=order, **arguments)
         regular_state = None
@@ -255,7 +257,7 @@ def build_adjoint(
         return Lazy(partial(adjoint_solve, diffsol, **options))
 
     forward = partial(build, method=method, **changes)
-    return adjoint_solver(prepare, model, experiment, settings, forward=forward)
+    return adjoint_solver(prepare, model, experiment, settings, forward=forward, duration=duration)
 
 
 _variant = partial(Backend, requires=("pydiffsol",), events=True, fitted_switches=True)

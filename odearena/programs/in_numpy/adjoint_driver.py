@@ -1,12 +1,12 @@
 """Takes a library with an adjoint through a record and back. Exported programs hold this code.
 
-The library solves one piece of the record at a time, in a time that goes from 0 to 1. On the way
+The library solves one piece of the record at a time, in a time that starts at 0. On the way
 back, λ is the loss's derivative by the state, which each piece hands on to the one before it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment, Segment
 from odearena.model.timed_switches import cut_at_switches
+from odearena.programs.in_numpy.adjoint_losses import AnyLoss, LossOfStates
 from odearena.programs.lazy import Lazy
 
 # The library differentiates by all that it is given, under error control. A value that is given in
@@ -67,7 +68,7 @@ class Stretch(NamedTuple):
     """A piece of the record as the library gets it.
 
     Attributes:
-        times: Its times after the first, which is 0. The last is 1.
+        times: Its times after the first, which is 0.
         constants: Its length, and its start and inputs as far as the rate uses them.
         readings: Their places among the experiment's times. The last has none if it is that of a
             fitted switch.
@@ -85,26 +86,25 @@ class AdjointDriver:
     Attributes:
         solve: The library's solve, as `adjoint_solver` describes it.
         initial: Gives the first state, or is that state if it is compiled in.
-        loss_shares: Gives the terms of each row's loss and of its derivatives by y and p.
-        loss_places: The place of each term in a vector of y, then p, and then the loss.
         in_rate: The places of the parameters that the rate uses.
         units: Their sizes, by which the library gets them divided.
         constants: The places of those that the library gets, among a piece's length, its start,
             its inputs at the start, and their rises.
         state_scale: The size of a state below which the tolerance is absolute.
+        duration: How long each piece lasts in the library's time.
     """
 
     solve: Lazy
     initial: Pullback | Array
     jump: Pullback | None = None
     switches: "FittedSwitches | None" = None
-    loss_shares: Function
-    loss_places: Indices
-    in_rate: Indices
+    loss: AnyLoss | LossOfStates
+    in_rate: Indices | slice
     units: Array
     constants: Indices
     state_count: int
     state_scale: float
+    duration: float
     experiment: Experiment
     steps: int = field(default=0, init=False)
 
@@ -121,7 +121,7 @@ class AdjointDriver:
 
     def stretch(self, piece: Segment, first: int, count: int) -> Stretch:
         times, level, slope = piece
-        span = times[-1] - times[0]
+        span = (times[-1] - times[0]) / self.duration
         constants = np.concatenate([[span, times[0]], level, slope * span])[self.constants]
         scaled_times = (times[1:] - times[0]) / span
         return Stretch(scaled_times, constants / UNIT_OF_CONSTANTS, slice(first, first + count))
@@ -165,34 +165,24 @@ class AdjointDriver:
         return states
 
     def place(self, readings: Array, weights: Array) -> Any:
-        """The terms of all rows go into one vector: by the states, by p, and then the loss."""
-        experiment = self.experiment
-        rows = experiment.rows
-        is_state = self.loss_places < self.state_count
-        offsets = np.where(is_state, rows[:, None], len(experiment.times) - 1) * self.state_count
-        places = (self.loss_places + offsets).ravel()
-        return rows, experiment.times[rows], experiment.inputs[rows], readings, weights, places
+        return self.loss.place(self.experiment, readings, weights)
 
     def loss_and_gradient(self, p: Array, data: Any) -> tuple[float, Array]:
-        rows, times, inputs, readings, weights, places = data
         tape: list[Backwards] = []
-        ys = self.states(p, tape)
-        terms = self.loss_shares(times, ys[rows], inputs, p, readings, weights)
-        sums = np.bincount(places, terms.ravel())
-        by_states = sums[: ys.size].reshape(ys.shape)
-        direct = sums[ys.size : -1]
-        largest = np.abs(by_states).max()
+        loss, by_states, direct = self.loss(self.states(p, tape), p, data)
+        largest = float(np.abs(by_states).max())
         if not 0 < largest < np.inf:  # the gradient then has no share of the solve, or is NaN
-            return float(sums[-1]), direct + largest
+            return loss, direct + np.full(len(p), largest)
         # λ has the tolerances of the state, so it is given the state's size.
         factor = self.state_scale / largest
         slopes = Slopes(factor * by_states, np.zeros(len(p)), [])
         after = np.zeros(self.state_count)
         for backwards in reversed(tape):
             after = backwards(after, slopes)
+        by_arguments = reduce(np.add, slopes.by_arguments)
         gradient = slopes.by_p
-        gradient[self.in_rate] += np.sum(slopes.by_arguments, 0)[: len(self.units)] / self.units
-        return float(sums[-1]), direct + gradient / factor
+        gradient[self.in_rate] += by_arguments[: len(self.units)] / self.units
+        return loss, direct + gradient / factor
 
 
 def back_through(

@@ -24,7 +24,8 @@ from odearena.programs.in_numpy.adjoint_driver import (
     FittedSwitches,
     Pullback,
 )
-from odearena.programs.in_numpy.forms import observed_states
+from odearena.programs.in_numpy.adjoint_losses import AnyLoss, LossOfStates
+from odearena.programs.in_numpy.forms import observed_states, printed_sigmas
 from odearena.programs.in_numpy.sensitivity_solver import unchanged
 from odearena.programs.lazy import Lazy
 from odearena.programs.smooth import on_placed_data
@@ -37,6 +38,7 @@ def adjoint_solver(
     settings: Settings,
     *,
     forward: Callable[[Model, Experiment, Settings], Solver] | None = None,
+    duration: float = 1.0,
 ) -> Solver:
     """Makes a Solver from a library that solves one initial value problem, and then its adjoint.
 
@@ -47,10 +49,10 @@ def adjoint_solver(
     after later calls of `solve`.
 
     The model that `prepare` gets has only an initial state and a rate, and no inputs. Its time goes
-    from 0 to 1. Its parameters are those of the rate, scaled to be near 1, then the state at a
-    restart, and then the inputs and the length of the piece to be solved. The loss is scaled so
-    that its largest derivative by a state is `settings.atol / settings.rtol`. Inputs, events,
-    switches at fitted times and the residuals are all seen to here.
+    from 0 to `duration`. Its parameters are those of the rate, scaled to be near 1, then the state
+    at a restart, and then the piece's length and inputs. The loss is scaled so that its largest
+    derivative by a state is `settings.atol / settings.rtol`. Inputs, events, switches at fitted
+    times and the residuals are all seen to here.
 
     Args:
         prepare: Gives the library's `solve`, or a Lazy that makes it.
@@ -60,11 +62,13 @@ def adjoint_solver(
             the same compiled code.
         forward: The `build` of a backend with forward sensitivities. It supplies the Jacobian, and
             the outputs unless the code is shared. It should compile only when those are needed.
+        duration: How long each piece lasts in the library's time, whatever its own length. A
+            library's rule for the first step may depend on that.
 
     Returns:
         A Solver, which can be exported if `prepare` gives no closure.
     """
-    first_driver = _driver(prepare, model, experiment, settings)
+    first_driver = _driver(prepare, model, experiment, settings, duration)
 
     @cache
     def forward_solver(other: Experiment) -> Any:
@@ -107,6 +111,7 @@ def _driver(
     model: Model,
     experiment: Experiment,
     settings: Settings,
+    duration: float,
 ) -> AdjointDriver:
     switches = timed_switches(model, experiment)
     smooth = switches.smooth if switches else model
@@ -136,15 +141,14 @@ def _driver(
     if switches:
         times = _pullback(switches.times, "switch_times", switches.times.rate_nodes)
         fitted_switches = FittedSwitches(times, switches.number, smooth.functions("numpy").rate)
-    loss_shares, loss_places = _loss_shares(model)
     return AdjointDriver(
         solve=solve if isinstance(solve, Lazy) else Lazy(partial(unchanged, solve)),
         initial=initial,
         jump=_pullback(model, "jump", model.jump_nodes) if model.events else None,
         switches=fitted_switches,
-        loss_shares=loss_shares,
-        loss_places=loss_places,
-        in_rate=in_rate,
+        loss=_loss(model),
+        in_rate=slice(None) if len(in_rate) == len(model.parameters) else in_rate,
+        duration=duration,
         units=units,
         constants=constants,
         state_count=len(model.states),
@@ -205,8 +209,10 @@ def _pullback(model: Model, name: str, roots: Sequence[int]) -> Pullback:
     return Pullback(function, backwards, np.array(places))
 
 
-def _loss_shares(model: Model) -> tuple[Function, Indices]:
-    """Gives a function of all rows, for the terms of their derivatives and then their losses."""
+def _loss(model: Model) -> AnyLoss | LossOfStates:
+    count = len(model.states)
+    if sigmas := printed_sigmas(model):
+        return LossOfStates(sigmas, observed_states(model), count)
     graph = Graph(model.nodes)
     residuals = guard_branches(graph, graph.parts(model.residual_nodes))
     shares, places = _shares(model, graph, residuals)
@@ -223,7 +229,7 @@ def _loss_shares(model: Model) -> tuple[Function, Indices]:
     shares = graph.rewrite(shares, with_seeds)
     signature = "t, y, u, p, readings, weights"
     function = rewriting.at_many_points(model, graph, [*shares, loss], signature, "loss_terms")
-    return function, np.array([*places, len(model.states) + len(model.parameters)])
+    return AnyLoss(function, np.array([*places, count + len(model.parameters)]), count)
 
 
 def _total(graph: Graph, nodes: Sequence[int]) -> int:
