@@ -34,6 +34,10 @@ from odearena.store.columns import DEVICES, DTYPES
 
 _PROBLEM = "a built-in problem's name, or the path of a problem file or a PEtab YAML file"
 _BACKEND = "a backend's name, or the path of a backend file"
+_BACKENDS = (
+    "a backend's name, a library's name for all its backends, the path of a backend file, or one "
+    "of all, stiff and baseline"
+)
 _JSON = Option(None, "print the result as one JSON object", False, Group.OUTPUT)
 
 
@@ -204,7 +208,7 @@ def words_for_run(command: str, words: Sequence[str]) -> list[str]:
 def _add_selection(run: _Parser, options: Mapping[str, Option]) -> None:
     problems = f"{_PROBLEM}, or a folder of such files (default: the profile's)"
     run.add_argument("problems", nargs="*", metavar="PROBLEM", help=problems)
-    backends = f"{_BACKEND}, or all, or stiff; it may be repeated (default: the profile's)"
+    backends = f"{_BACKENDS}; it may be repeated (default: the profile's)"
     add = run.groups[Group.ROWS].add_argument
     add("-b", "--backend", action="append", default=[], help=backends)
     run.add_flags(options, as_text=True)
@@ -366,7 +370,7 @@ def _add_new(new: _Parser) -> None:
 
 
 def _add_conform(conform: _Parser) -> None:
-    conform.add_argument("backends", nargs="+", metavar="BACKEND", help=f"{_BACKEND}, or all")
+    conform.add_argument("backends", nargs="+", metavar="BACKEND", help=_BACKENDS)
     conform.add_flags(
         {
             "device": Option(one_of(DEVICES), "where the backends run", "cpu"),
@@ -379,7 +383,7 @@ def _add_conform(conform: _Parser) -> None:
 def _add_study(study: _Parser) -> None:
     kinds = study.add_subparsers(dest="kind", required=True, metavar="KIND")
     default = f"default: {PLAIN_SOLVER[False]}, or {PLAIN_SOLVER[True]} if the problem is stiff"
-    backends = f"{_BACKEND}; it may be repeated ({default})"
+    backends = f"{_BACKENDS}; it may be repeated ({default})"
     for name, options in STUDIES.items():
         kind = _add_command(kinds, name, _Command(options.summary, "PROBLEM", "pinn-pendulum"))
         _add_problem(kind)

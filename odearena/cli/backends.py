@@ -1,16 +1,17 @@
 """`odearena list` and `conform`: what there is to run, and whether it keeps the contract."""
 
 import argparse
+from collections.abc import Sequence
 
 from odearena.base.errors import UnavailableError
 from odearena.base.hardware import cpu_name, usable_cores
 from odearena.base.terminal import console, printable
-from odearena.catalog.backends import find_backends, installed_backends
+from odearena.catalog.backend_ref import BackendRef
+from odearena.catalog.backends import by_library, find_backends, installed_backends
 from odearena.catalog.problems import builtin_problems, load_problems
 from odearena.conformance.checks import CheckResult, conform
 from odearena.executors.devices import find_gpu
 from odearena.programs import runtime
-from odearena.programs.contract import Plugin
 from odearena.report.document import Table
 from odearena.report.formats.terminal import print_json, print_table
 from odearena.store.provenance import versions
@@ -28,10 +29,13 @@ def list_command(args: argparse.Namespace) -> int:
             present, text = find_gpu(framework)
             status = "ok" if present else "unavailable"
             devices.append({"device": f"gpu ({framework})", "status": status, "about": text})
-    described = [_describe(backend) for backend in backends] + [
-        {"backend": name, "status": "unavailable", "about": cause}
-        for name, cause in installed_backends()[1].items()
+    described = [
+        row
+        for library, refs in by_library(backends).items()
+        for row in _describe_library(library, refs)
     ]
+    for name, cause in installed_backends()[1].items():
+        described.append({"backend": name, "status": "unavailable", "about": cause})
     out = console()
     for rows in (problems, described, devices):
         print_table(out, Table(rows))
@@ -39,18 +43,33 @@ def list_command(args: argparse.Namespace) -> int:
     return 0
 
 
-def _describe(backend: Plugin) -> dict[str, str]:
+def _describe_library(library: str, backends: Sequence[BackendRef]) -> list[dict[str, str]]:
+    """Gives a row for the library, with its versions or with what it lacks, and one for each below.
+
+    A cause that all its backends share is given once.
+    """
+    causes = [_why_unusable(backend) for backend in backends]
+    shared_cause = causes[0] if len(set(causes)) == 1 else ""
+    modules = [module for backend in backends for module in runtime.modules_of(backend)]
+    installed = ", ".join(f"{name} {version}" for name, version in versions(modules).items())
+    rows = [{"backend": library, "status": "", "about": shared_cause or installed}]
+    for backend, cause in zip(backends, causes, strict=True):
+        rows.append(
+            {
+                "backend": f"  {backend.name}",
+                "status": "unavailable" if cause else "ok",
+                "about": cause if cause and not shared_cause else backend.description,
+            }
+        )
+    return rows
+
+
+def _why_unusable(backend: BackendRef) -> str:
     try:
         runtime.require_usable(backend, "cpu", "float64")
     except UnavailableError as error:
-        return {"backend": backend.name, "status": "unavailable", "about": str(error)}
-    found = versions(runtime.modules_of(backend))
-    libraries = ", ".join(f"{name} {version}" for name, version in found.items())
-    return {
-        "backend": backend.name,
-        "status": "ok",
-        "about": f"{backend.description} ({libraries})",
-    }
+        return str(error)
+    return ""
 
 
 def conform_command(args: argparse.Namespace) -> int:

@@ -64,7 +64,8 @@ def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) ->
     """So the caller's frameworks stay as they are, and a crash is an answer like any failure."""
     backends = find_backends([backend or PLAIN_SOLVER[problem.stiff]])
     if len(backends) > 1:
-        raise InputError(f"{backend}: defines {len(backends)} backends, and fit takes one")
+        names = ", ".join(ref.name for ref in backends)
+        raise InputError(f"{backend}: has several backends, and fit takes one of {names}")
     if options.starts > 1 and backends[0].is_network:
         raise InputError("--starts: a network has one start; vary --seed, or use `study ensemble`")
     count = len(problem.parameters)
