@@ -8,6 +8,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from direct import BUILDERS, cases
 from direct.training import TRAINERS, workload
 from turns import at_each, in_turns, until_clear
 
-from odearena import Backend
+from odearena import Backend, longest_step
 from odearena.catalog.backends import find_backends
 from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
@@ -35,8 +36,11 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     backend, p = cell.backend.load(), cell.problem.guess
     assert isinstance(backend, Backend)
     runtime.start(backend, cell.device, cell.dtype)
-    ours = Objective(backend, cell.problem, cell.settings(state_scale=1.0)).for_repeats()
-    outputs, gradient = BUILDERS[backend.name](cases.load(cell.problem.name, p), cell.tol)
+    settings = cell.settings(state_scale=1.0)
+    ours = Objective(backend, cell.problem, settings).for_repeats()
+    step = longest_step(cell.problem.model, cell.problem.experiments[0], settings)
+    case = replace(cases.load(cell.problem.name, p), step=step)
+    outputs, gradient = BUILDERS[backend.name](case, cell.tol)
     # It must be the same call, and this compiles both sides as well.
     np.testing.assert_allclose(ours.outputs(p), outputs(p), rtol=1e-4, atol=1e-4)
     found, wanted = ours.loss_and_gradient(p)[1], gradient(p)[1]

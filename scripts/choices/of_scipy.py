@@ -1,22 +1,33 @@
 """SciPy's other solvers, and other ways to take differences."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from backends.scipy_fd import build_lsoda, build_rk45, rk45
-from choices import EVERY, NOT_STIFF, STIFF, Choice
-from odearena import Array, Experiment, Model, Settings, Solver, SolverError, difference_solver
-from odearena.programs.in_numpy.difference_driver import DifferenceDriver
-from odearena.programs.smooth import on_placed_data
-
-_Build = Callable[[Model, Experiment, Settings], Solver]
+from backends.scipy_fd import Lsoda, Ode, band_of, ivp
+from choices import EVERY, STIFF, Choice
+from odearena import Array, Experiment, Model, Settings, Solver, difference_solver, sympy_equations
 
 
-def by_solve_ivp(method: str, model: Model, experiment: Experiment, settings: Settings) -> Solver:
+def differences(
+    solve: Any,
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    step: float,
+    one_sided: bool = False,
+    failure: type[Warning] | None = None,
+) -> Solver:
+    if one_sided:  # its best step goes with the square root of the solver's error
+        step *= settings.rtol ** (1 / 2 - 1 / 3)
+    return difference_solver(
+        solve, model, experiment, settings, step=step, one_sided=one_sided, failure=failure
+    )
+
+
+def by_ivp(
+    method: str, model: Model, experiment: Experiment, settings: Settings, **changes: Any
+) -> Solver:
     from scipy.sparse import diags_array
 
     options: dict[str, Any] = {}
@@ -26,74 +37,67 @@ def by_solve_ivp(method: str, model: Model, experiment: Experiment, settings: Se
         offsets = range(-model.band[0], model.band[1] + 1)
         shape = (len(model.states), len(model.states))
         options = {"jac_sparsity": diags_array([1.0] * len(offsets), offsets=offsets, shape=shape)}
-    step = 0.3 if method in ("BDF", "LSODA") else 0.01
-    solve = partial(rk45, method=method, **options)
-    return difference_solver(solve, model, experiment, settings, step=step)
+    changes = {"step": 0.3 if method in ("BDF", "LSODA") else 0.01} | changes
+    solve = partial(ivp, method=method, **options)
+    return differences(solve, model, experiment, settings, **changes)
 
 
-def by_ode(
-    name: str, model: Model, experiment: Experiment, settings: Settings, **options: Any
+def by_vode(
+    method: str, model: Model, experiment: Experiment, settings: Settings, **changes: Any
 ) -> Solver:
-    """Calls a compiled solver of `scipy.integrate.ode`, which stops at each of the times."""
-    from scipy.integrate import ode
-
-    if model.band and name == "vode":
-        options |= dict(zip(("lband", "uband"), model.band, strict=True))
-    options |= {"rtol": settings.rtol, "atol": settings.atol, "nsteps": settings.max_steps}
-
-    def solve(
-        rate: Callable[..., Any], y0: Array, times: Array, u: Any, p: Any, *_: Any
-    ) -> tuple[Array, int]:
-        solver = ode(lambda t, y: rate(t, y, u, p)).set_integrator(name, **options)
-        solver.set_initial_value(y0, times[0])
-        try:
-            return np.array([y0, *(solver.integrate(t).copy() for t in times[1:].tolist())]), 0
-        except UserWarning as warning:
-            raise SolverError(str(warning)) from None
-
-    step = 0.3 if name == "vode" else 0.01
-    return difference_solver(solve, model, experiment, settings, step=step, failure=UserWarning)
+    options: dict[str, Any] = {"method": method}
+    if method == "bdf":
+        lower, upper = band_of(model, experiment)
+        options |= {"with_jacobian": True, "lband": lower, "uband": upper}
+    changes = {"step": 0.3, "failure": UserWarning} | changes
+    return differences(Ode("vode", options), model, experiment, settings, **changes)
 
 
-def one_sided(
-    build: _Build, factor: float, model: Model, experiment: Experiment, settings: Settings
+def by_lsoda(
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    jacobian: bool = False,
+    **changes: Any,
 ) -> Solver:
-    """Takes one solve for each parameter, as the default "2-point" of `least_squares` does."""
-    solver = build(model, experiment, settings)
-    driver = solver.driver and solver.driver()
-    assert isinstance(driver, DifferenceDriver)
+    from scipy.integrate import ODEintWarning, odeint
 
-    def loss_and_gradient(p: Array, data: Any) -> tuple[float, Array]:
-        rows, times, inputs, readings, weights = data
-        steps = factor * settings.rtol**0.5 * np.maximum(np.abs(p), driver.least)
-        points = np.vstack([p, p + np.diag(steps)])
-        with driver.watching():
-            ys = np.array([driver.trajectory(point)[rows] for point in points])
-        at = points.reshape(len(points), *[1] * (readings.ndim - 1), -1)
-        states = ys.reshape(len(points), *inputs.shape[:-1], -1)
-        residuals = driver.residuals(times, states, inputs, at, readings, weights)
-        residuals = residuals.reshape(len(points), -1)
-        weighted = weights.ravel() * residuals[0]
-        return weighted @ residuals[0], 2 * (residuals[1:] - residuals[0]) @ weighted / steps
+    call = partial(odeint, Dfun=_jacobian_of(model)) if jacobian else odeint
+    changes = {"step": 0.3, "failure": ODEintWarning} | changes
+    solve = Lsoda(call, *band_of(model, experiment))
+    return differences(solve, model, experiment, settings, **changes)
 
-    return replace(solver, loss_and_gradient=on_placed_data(loss_and_gradient, driver.place))
 
+def _jacobian_of(model: Model) -> Any:
+    """Gives the rate's Jacobian, for a model in single numbers without time and inputs."""
+    import sympy
+
+    equations = sympy_equations(model)
+    matrix = sympy.Matrix(equations.rate).jacobian(equations.y)
+    entries = sympy.lambdify([equations.y, equations.p], matrix.tolist(), "math")
+
+    def jacobian(t: float, y: Array, u: Any, p: Any) -> Any:
+        return entries(y.tolist(), p)
+
+    return jacobian
+
+
+_SMALL = ("small",)
+_ONE_SIDED: dict[str, Any] = {"step": 1.0, "one_sided": True}
+_DOPRI5 = partial(differences, Ode("dopri5", {}), step=0.01, failure=UserWarning)
 
 CHOICES = [
-    Choice("RK23", "scipy-fd", partial(by_solve_ivp, "RK23")),
-    Choice("DOP853", "scipy-fd", partial(by_solve_ivp, "DOP853")),
-    Choice("Radau", "scipy-fd", partial(by_solve_ivp, "Radau"), STIFF),
-    Choice("BDF", "scipy-fd", partial(by_solve_ivp, "BDF"), STIFF),
-    Choice("LSODA", "scipy-fd", partial(by_solve_ivp, "LSODA"), ("small", *STIFF)),
-    Choice("ode's dopri5", "scipy-fd", partial(by_ode, "dopri5")),
-    Choice("ode's dop853", "scipy-fd", partial(by_ode, "dop853")),
-    Choice("VODE's Adams", "scipy-lsoda-fd", partial(by_ode, "vode", method="adams")),
-    Choice(
-        "VODE's BDF",
-        "scipy-lsoda-fd",
-        partial(by_ode, "vode", method="bdf", with_jacobian=True),
-        STIFF,
-    ),
-    Choice("one-sided differences", "scipy-fd", partial(one_sided, build_rk45, 1e-3), NOT_STIFF),
-    Choice("one-sided differences", "scipy-lsoda-fd", partial(one_sided, build_lsoda, 1), EVERY),
+    Choice("RK23", "scipy-fd", partial(by_ivp, "RK23"), _SMALL),
+    Choice("Radau", "scipy-fd", partial(by_ivp, "Radau"), STIFF),
+    Choice("BDF", "scipy-fd", partial(by_ivp, "BDF"), STIFF),
+    Choice("LSODA", "scipy-fd", partial(by_ivp, "LSODA"), ("small", *STIFF)),
+    Choice("ode's dopri5", "scipy-fd", _DOPRI5, _SMALL),
+    Choice("one-sided differences", "scipy-fd", partial(by_ivp, "RK45", step=1e-3, one_sided=True)),
+    Choice("solve_ivp", "scipy-dop853-fd", partial(by_ivp, "DOP853"), _SMALL),
+    Choice("Adams", "scipy-vode-fd", partial(by_vode, "adams")),
+    Choice("one-sided differences", "scipy-vode-fd", partial(by_vode, "bdf", **_ONE_SIDED), STIFF),
+    Choice("one-sided differences", "scipy-lsoda-fd", partial(by_lsoda, **_ONE_SIDED), EVERY),
+    Choice("the textbook's step", "scipy-lsoda-fd", partial(by_lsoda, step=1.0), ("small", *STIFF)),
+    Choice("an analytic Jacobian", "scipy-lsoda-fd", partial(by_lsoda, jacobian=True), ("stiff",)),
 ]

@@ -47,6 +47,11 @@ class Case:
     ts: Any  # from the start
     data: Any  # of the first states, at the last times
     inputs: Any = None  # one row for each interval
+    step: float = math.inf  # the longest of Runge-Kutta 4 in fixed steps
+
+    @property
+    def steps_per_interval(self) -> int:
+        return math.ceil(np.diff(self.ts).max() / self.step)
 
     def observed(self, ys: Any) -> Any:
         return ys[-len(self.data) :, : self.data.shape[1]]

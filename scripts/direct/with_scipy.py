@@ -1,4 +1,4 @@
-"""solve_ivp and odeint, with central differences."""
+"""solve_ivp, odeint and ode, with central differences."""
 
 import math
 from functools import partial
@@ -9,8 +9,10 @@ import numpy as np
 from direct.cases import Builder, Calls, Case, layers, network
 
 
-def differences(case: Case, tol: float, *, lsoda: bool) -> Calls:
-    from scipy.integrate import odeint, solve_ivp
+def differences(case: Case, tol: float, *, method: str) -> Calls:
+    from scipy.integrate import ode, odeint, solve_ivp
+
+    is_multistep = method in ("LSODA", "vode")
 
     def outputs(p: Any) -> Any:
         values, rate = p.tolist() if case.rate else layers(p), case.rate
@@ -20,9 +22,18 @@ def differences(case: Case, tol: float, *, lsoda: bool) -> Calls:
                 return rate(math, y.tolist(), values, u)  # type: ignore[misc]
 
             field = numbers if rate else lambda t, y: network(np, y, values)
-            if lsoda:
+            if method == "LSODA":
                 return odeint(field, y0, ts, rtol=tol, atol=tol, tfirst=True)
+            if method == "vode" or (method == "DOP853" and rate):
+                stiff: Any = {"method": "bdf", "with_jacobian": True} if method == "vode" else {}
+                solver: Any = ode(field)
+                solver.set_integrator(method.lower(), rtol=tol, atol=tol, **stiff)
+                solver.set_initial_value(y0, ts[0])
+                ys = np.array([y0, *(solver.integrate(t).copy() for t in ts[1:].tolist())])
+                assert solver.successful()
+                return ys
             how: Any = {"t_eval": ts} if u is None else {"first_step": ts[1] - ts[0]}
+            how["method"] = method
             solution = solve_ivp(field, (ts[0], ts[-1]), y0, rtol=tol, atol=tol, **how)
             assert solution.success
             return solution.y.T
@@ -38,13 +49,15 @@ def differences(case: Case, tol: float, *, lsoda: bool) -> Calls:
         return ((outputs(p) - case.data) ** 2).mean()
 
     def loss_and_gradient(p: Any) -> Any:
-        steps = np.diag(tol ** (1 / 3) * (0.3 if lsoda else 0.01) * np.abs(p))
+        steps = np.diag(tol ** (1 / 3) * (0.3 if is_multistep else 0.01) * np.abs(p))
         return loss(p), np.array([(loss(p + h) - loss(p - h)) / (2 * h.sum()) for h in steps])
 
     return outputs, loss_and_gradient
 
 
 BUILDERS: dict[str, Builder] = {
-    "scipy-fd": partial(differences, lsoda=False),
-    "scipy-lsoda-fd": partial(differences, lsoda=True),
+    "scipy-fd": partial(differences, method="RK45"),
+    "scipy-lsoda-fd": partial(differences, method="LSODA"),
+    "scipy-dop853-fd": partial(differences, method="DOP853"),
+    "scipy-vode-fd": partial(differences, method="vode"),
 }

@@ -24,11 +24,14 @@ def _differentiated(case: Case, solve: Callable[[Any], Any]) -> Calls:
     return outputs, loss_and_gradient
 
 
-def torchdiffeq_solve(case: Case, tol: float, *, adjoint: dict[str, str] | None) -> Calls:
+def torchdiffeq_solve(
+    case: Case, tol: float, *, adjoint: dict[str, str] | None, is_fixed: bool = False
+) -> Calls:
     import torch
     from torchdiffeq import odeint, odeint_adjoint
 
     y0, ts = torch.tensor(case.y0), torch.tensor(case.ts)
+    count = case.steps_per_interval
     interval = (case.ts[1] - case.ts[0]) * (1 + 1e-9)
 
     def solve(p: Any) -> Any:
@@ -41,6 +44,9 @@ def torchdiffeq_solve(case: Case, tol: float, *, adjoint: dict[str, str] | None)
                 numbers = parts if adjoint is None else p.unbind()
                 return torch.stack(case.rate(torch, y.unbind(), numbers, u))
 
+            if is_fixed:
+                grid = torch.linspace(*times[[0, -1]], count * (len(times) - 1) + 1, dtype=y.dtype)
+                return odeint(field, y, grid, method="rk4")[::count]
             options = {"first_step": first_step}
             shared = {"rtol": tol, "atol": tol, "options": options}
             if adjoint is None:
@@ -103,6 +109,7 @@ BUILDERS: dict[str, Builder] = {
     "torchdiffeq-adjoint": partial(torchdiffeq_solve, adjoint={}),
     "torchdiffeq-seminorm": partial(torchdiffeq_solve, adjoint={"norm": "seminorm"}),
     "torchdiffeq-backprop": partial(torchdiffeq_solve, adjoint=None),
+    "torchdiffeq-rk4": partial(torchdiffeq_solve, adjoint=None, is_fixed=True),
     "torchode-tsit5": partial(torchode_solve, compiled=False),
     "torchode-tsit5-compiled": partial(torchode_solve, compiled=True),
 }

@@ -43,6 +43,7 @@ class DifferenceDriver:
     rate: Function
     residuals: Function
     step: float  # of a difference, relative to the parameter
+    one_sided: bool = False  # each parameter is moved one way only
     least: Array  # the least size that each parameter counts as for that
     lower: Array
     upper: Array
@@ -71,13 +72,16 @@ class DifferenceDriver:
             return self.trajectory(p).reshape(*self.experiment.inputs.shape[:-1], -1)
 
     def shifts(self, k: int, x: float) -> list[tuple[float, float]]:
-        """Gives two shifts of a parameter within its bounds, and the factor of f's change at each.
+        """Gives the shifts of a parameter within its bounds, and the factor of f's change at each.
 
-        Their sum is ∂f/∂p to second order: central, or one-sided at a bound.
+        Their sum is ∂f/∂p. With two shifts it is of second order: central, or one-sided at a bound.
         """
         lower = self.lower.item(k)
         upper = self.upper.item(k)
         h = min(self.step * max(abs(x), self.least.item(k)), (upper - lower) / 4)
+        if self.one_sided:
+            h = h if x + h <= upper else -h
+            return [(h, 1 / h)]
         if lower <= x - h and x + h <= upper:
             return [(h, 0.5 / h), (-h, -0.5 / h)]
         h = h if x - h < lower else -h
@@ -97,7 +101,7 @@ class DifferenceDriver:
             chosen = range(first, min(first + _AT_ONCE, len(p)))
             points = [p]
             ys = [centre]
-            factors = np.zeros((len(chosen), 2 * len(chosen)))
+            factors = np.zeros((len(chosen), len(chosen) if self.one_sided else 2 * len(chosen)))
             for k in chosen:
                 for shift, factor in self.shifts(k, p.item(k)):
                     moved = p.copy()
@@ -108,7 +112,7 @@ class DifferenceDriver:
             at = np.array(points).reshape(len(points), *[1] * (readings.ndim - 1), -1)
             states = np.array(ys)[:, rows].reshape(len(points), *inputs.shape[:-1], -1)
             residuals = self.residuals(times, states, inputs, at, readings, weights)
-            changes = (residuals[1:] - residuals[0]).reshape(2 * len(chosen), -1)
+            changes = (residuals[1:] - residuals[0]).reshape(len(points) - 1, -1)
             jacobian[first : chosen.stop] = factors @ changes
         return residuals[0], jacobian.T.reshape(*readings.shape, -1)
 

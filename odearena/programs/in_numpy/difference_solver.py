@@ -35,8 +35,9 @@ def difference_solver(
     *,
     step: float,
     failure: type[Warning] | None = None,
+    one_sided: bool = False,
 ) -> Solver:
-    """Makes a Solver from a solve in NumPy, with gradients by central differences.
+    """Makes a Solver from a solve in NumPy, with gradients by finite differences.
 
     The library solves one smooth problem, and switches, events and stacks are seen to here.
 
@@ -52,6 +53,8 @@ def difference_solver(
         step: A difference is taken over `step` × rtol^(1/3), relative to the parameter.
         failure: A kind of warning by which the library tells that it failed. Within `solve`, it is
             raised as an error.
+        one_sided: Each parameter is moved one way only, which takes half the solves of central
+            differences. Their error is then in proportion to the step.
 
     Returns:
         A Solver, which can be exported.
@@ -84,6 +87,7 @@ def difference_solver(
         rate=rate,
         residuals=batched.residuals,
         step=step * settings.rtol ** (1 / 3),
+        one_sided=one_sided,
         least=np.array([_least_size(parameter) for parameter in model.parameters]),
         lower=np.array([parameter.lower for parameter in model.parameters]),
         upper=np.array([parameter.upper for parameter in model.parameters]),
