@@ -172,7 +172,7 @@ def build_lsoda(model: Model, experiment: Experiment, settings: Settings) -> Sol
 
     solve = Lsoda(odeint, *band_of(model, experiment))
     # Its changes of order make its error less smooth than RK45's, so the step is longer.
-    return difference_solver(solve, model, experiment, settings, step=0.3, failure=ODEintWarning)
+    return difference_solver(solve, model, experiment, settings, step=0.6, failure=ODEintWarning)
 
 
 def build_vode(model: Model, experiment: Experiment, settings: Settings) -> Solver:

@@ -56,7 +56,8 @@ def searched(
                 on_progress=on_progress,
             )
         except WorkerFailure as failure:
-            if not tried[-1] or tried[-1] in causes:
+            is_our_fault = "exited with status" in failure.reason  # and no hang or crash
+            if is_our_fault or not tried[-1]:
                 raise SystemExit(f"{library} on {PROBLEMS[kind]}: {failure.explained}") from None
             causes[tried[-1]] = failure.explained
             continue

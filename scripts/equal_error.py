@@ -30,6 +30,7 @@ _LONGEST_STRIDE = 2.0
 # Each of these two leaves about 7% of a fifth-order method's time open.
 _FINEST_STRIDE = 0.15
 _NEAR = 0.7  # of the error
+_AROUND = (-0.9, -0.6, -0.3, 0.3, 0.6, 0.9)  # digits
 _SHORTEST_TURN_S = 2e-3  # since the first call after another backend's starts with cold caches
 
 
@@ -164,6 +165,23 @@ class Ladder:
             else:
                 too_few = middle
         return self.attempt(enough)
+
+    def without_luck(self, attempt: Attempt, error: float) -> Attempt:
+        """Gives the attempt at which the trend of the errors around this one reaches the error.
+
+        The error of a difference or of a multistep method jumps about from one tolerance to the
+        next, and the loosest that happens to reach the error can be a fifth too fast or too slow.
+        """
+        if attempt.digits <= _FEWEST_DIGITS:
+            return attempt
+        around = [self.attempt(attempt.digits + shift) for shift in _AROUND]
+        solved = [each for each in (attempt, *around) if 0 < each.error < math.inf]
+        if len(solved) <= len(_AROUND):
+            return attempt
+        digits = [each.digits for each in solved]
+        slope, intercept = np.polyfit(digits, np.log10([each.error for each in solved]), 1)
+        reached = (math.log10(error) - intercept) / slope
+        return self.attempt(reached) if min(digits) < reached < max(digits) else attempt
 
     def as_in_a_row(self, attempt: Attempt) -> Callable[[], object]:
         """Gives the warm call with its tolerance compiled in, which a sweep may not have."""

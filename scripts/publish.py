@@ -1,4 +1,4 @@
-"""Makes results/ again: the full run, a script, the PEtab problems and the studies. It resumes."""
+"""Makes results/ again, part by part. It resumes."""
 
 import argparse
 import os
@@ -17,6 +17,34 @@ RESULTS = Path("results").absolute()
 WORK = RESULTS / "local" / "publish"
 RIVALS = "pinn-pendulum -b pinn-jax -b scipy-lsoda-fd"
 STUDIES = ("ensemble", "calibration", "robustness")
+# The gradients that the manual's advice rests on, each with the backends that may lead there. They
+# take a fraction of the full run's time, and so can be measured again whenever a call changes.
+ADVICE = {
+    "small": (
+        "pendulum",
+        "numba heyoka-taylor diffrax-tsit5-forward diffrax-tsit5-sensitivities diffsol-tsit45 "
+        "jax-odeint scipy-lsoda-fd casadi-cvodes-adams torchode-tsit5-compiled "
+        "torchdiffeq-backprop",
+    ),
+    "starts": ("pendulum --batch 4096", "heyoka-taylor diffrax-tsit5-forward"),
+    "stiff": ("robertson fisher", "stiff"),
+    "states": (
+        "fisher:n=10000",
+        "casadi-cvodes diffsol-bdf diffrax-kvaerno5-forward scipy-vode-fd",
+    ),
+    "weights": (
+        "neural-ode:width=2000",
+        "numba-dopri5 heyoka-taylor diffrax-tsit5 diffsol-tsit45-adjoint jax-odeint casadi-rk4 "
+        "casadi-cvodes-adjoint torchode-tsit5 torchdiffeq-backprop",
+    ),
+    "experiments": (
+        "hybrid",
+        "numba heyoka-taylor diffrax-tsit5 diffrax-tsit5-fixed diffsol-tsit45-adjoint jax-odeint "
+        "scipy-dop853-fd casadi-rk4-jit torchode-tsit5 torchdiffeq-backprop torchdiffeq-rk4",
+    ),
+    "at-rest": ("equilibrium", "all"),
+    "petab": ("collection", "casadi-cvodes-adjoint diffsol-bdf diffsol-bdf-adjoint"),
+}
 # Logs and what can be made again from the rest.
 LEFT_OUT = shutil.ignore_patterns("logs", "stale", "tasks.jsonl", "figures", "report.*", ".*")
 
@@ -33,6 +61,11 @@ def odearena(words: str) -> None:
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=WORK)
 
 
+def copy_collection() -> None:
+    remove(WORK / "collection")
+    shutil.copytree(Path(os.environ["ODEARENA_PETAB"], "collection"), WORK / "collection")
+
+
 def measure(part: str) -> None:
     if part == "full":
         odearena("run --profile full --threads 1 --out full --resume")
@@ -40,10 +73,14 @@ def measure(part: str) -> None:
         shutil.copytree("examples", WORK / "examples", dirs_exist_ok=True)
         odearena("run --script examples/train.py --out script --resume")
     elif part == "petab":
-        collection = Path(os.environ["ODEARENA_PETAB"], "collection")
-        remove(WORK / "collection")
-        shutil.copytree(collection, WORK / "collection")
+        copy_collection()
         odearena("run collection --measure gradient --threads 1 --out petab --resume")
+    elif part == "advice":
+        copy_collection()
+        for name, (problems, backends) in ADVICE.items():
+            chosen = " ".join(f"-b {backend}" for backend in backends.split())
+            flags = "--measure gradient --threads 1 --budget 120 --time-budget 0 --resume"
+            odearena(f"run {problems} {chosen} {flags} --out advice/{name}")
     else:
         for kind in STUDIES:
             odearena(f"study {kind} {RIVALS} --out networks/{kind} --resume")
@@ -83,7 +120,7 @@ def shrink(run: Run) -> None:
 
 
 if __name__ == "__main__":
-    every = ("full", "script", "petab", "networks")
+    every = ("full", "advice", "script", "petab", "networks")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=every, help="make this part alone")
     parser.add_argument("--measured", type=Path, help="with --only, a finished folder to publish")
@@ -91,7 +128,11 @@ if __name__ == "__main__":
     parts = [args.only] if args.only else every
     if args.measured and not args.only:
         parser.error("--measured: say with --only which part it is")
-    if "petab" in parts and not args.measured and "ODEARENA_PETAB" not in os.environ:
+    if (
+        {"petab", "advice"} & set(parts)
+        and not args.measured
+        and "ODEARENA_PETAB" not in os.environ
+    ):
         parser.error("set ODEARENA_PETAB to a folder that has the PEtab problems in collection/")
     for part in parts:
         if not args.measured:

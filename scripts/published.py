@@ -20,10 +20,20 @@ def evidence(part: str = "full") -> Evidence:
 
 
 def rivals(problem: str, measure: str = "gradient", batch: int = 1) -> list[Row]:
-    """Rows that took turns with each other, at the default tolerance."""
+    """Gives rows that took turns with each other, at the default tolerance.
+
+    They are those of results/advice if it has any. A library that has no row there keeps the rows
+    of the other runs, provided that none of them is `ok`, since those need no turns.
+    """
     usual = {"tol": DEFAULT_TOL, "dtype": "float64", "batch": batch, "apart": False}
-    rows = [*evidence().rows, *evidence("petab").rows]
-    return having(rows, problem=problem, measure=measure, **usual)
+    wanted = {"problem": problem, "measure": measure, **usual}
+    others = having([*evidence().rows, *evidence("petab").rows], **wanted)
+    runs = sorted(path.name for path in (RESULTS / "advice").iterdir())
+    advice = [row for name in runs for row in having(evidence(f"advice/{name}").rows, **wanted)]
+    if not advice:
+        return others
+    timed = {library(row) for row in [*advice, *having(others, status="ok")]}
+    return [*advice, *(row for row in others if library(row) not in timed)]
 
 
 def row_of(problem: str, measure: str, backend: str, batch: int = 1) -> Row:

@@ -30,16 +30,19 @@ FAULTY = ROOT / "tests" / "faulty_backends.py"
 # Other people's measurements, which the repository cannot hold.
 MEASURED = Path(os.environ.get("ODEARENA_MEASURED", ROOT.parent / "shared" / "cases" / "measured"))
 SOLVERS = ["diffrax-tsit5", "jax-odeint", "scipy-fd", "torchdiffeq-adjoint"]
-# The other solvers, by how long a test waits for them to compile.
-NOTHING_TO_COMPILE = [  # or under a second's worth
-    *("casadi-cvodes", "casadi-cvodes-adams", "casadi-cvodes-adjoint", "scipy-lsoda-fd"),
-    *("diffsol-bdf", "diffsol-tsit45", "heyoka-taylor"),
-    *("torchdiffeq-backprop", "torchdiffeq-seminorm", "torchode-tsit5", "casadi-rk4"),
+# CI tries these other solvers on every kind of problem. They compile for under a second.
+NOTHING_TO_COMPILE = [
+    *("casadi-cvodes", "casadi-cvodes-adams", "casadi-cvodes-adjoint", "casadi-rk4"),
+    *("diffsol-bdf", "diffsol-bdf-adjoint", "diffsol-tsit45", "heyoka-taylor"),
+    *("scipy-lsoda-fd", "scipy-dop853-fd", "scipy-vode-fd"),
+    *("torchdiffeq-backprop", "torchdiffeq-seminorm", "torchode-tsit5"),
 ]
+# These take longer, or share most of their code with one above, so most of their tests are slow.
 COMPILED = [
-    *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-tsit5-forward"),
-    *("casadi-rk4-jit", "torchdiffeq-rk4"),
-    *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "torchode-tsit5-compiled"),
+    *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-kvaerno5-forward"),
+    *("diffrax-tsit5-forward", "diffrax-tsit5-sensitivities", "diffrax-tsit5-fixed"),
+    *("casadi-rk4-jit", "diffsol-tsit45-adjoint", "heyoka-taylor-unrolled", "torchdiffeq-rk4"),
+    *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "numba-dop853", "torchode-tsit5-compiled"),
 ]
 NETWORKS = ["pinn-jax", "pinn-torch"]
 CORE = ["pendulum", "pinn-pendulum", "pvtol"]

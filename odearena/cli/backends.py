@@ -51,8 +51,9 @@ def _describe_library(library: str, backends: Sequence[BackendRef]) -> list[dict
     causes = [_why_unusable(backend) for backend in backends]
     shared_cause = causes[0] if len(set(causes)) == 1 else ""
     modules = [module for backend in backends for module in runtime.modules_of(backend)]
-    installed = ", ".join(f"{name} {version}" for name, version in versions(modules).items())
-    rows = [{"backend": library, "status": "", "about": shared_cause or installed}]
+    installed = versions(module for module in modules if module != "numpy")
+    releases = ", ".join(f"{name} {version}" for name, version in installed.items())
+    rows = [{"backend": library, "status": "", "about": shared_cause or releases}]
     for backend, cause in zip(backends, causes, strict=True):
         rows.append(
             {

@@ -71,7 +71,11 @@ _SCALING = ("diffrax-tsit5", "torchdiffeq-backprop")
 # torchode waits for a card far less often than torchdiffeq does.
 _ON_GPU = (*_SCALING, "torchode-tsit5")
 # These are what people train with. The others need a solve or more for each parameter.
-_TRAINING = (*_SCALING, "jax-odeint", "torchdiffeq-adjoint", "torchode-tsit5")
+_TRAINING = (
+    *_SCALING,
+    *("jax-odeint", "torchdiffeq-adjoint", "torchode-tsit5"),
+    *("diffrax-tsit5-fixed", "torchdiffeq-rk4"),
+)
 _LARGE = ("fisher", "hybrid", "spirals")  # which have parts of their own
 
 

@@ -15,7 +15,7 @@ from odearena.execution.connection import report_progress
 
 _HOPELESS = 1.5  # times the best backend's rough time, beyond which a call is not timed in turns
 _SHORT_S = 0.02  # a shorter call is timed several times, even for a rough time
-_DOUBTFUL = 0.9  # of the best backend's time, below which a choice is timed again
+_DOUBTFUL = 0.85  # of the best backend's time, below which a choice is timed again
 
 
 class Entry(NamedTuple):
@@ -120,13 +120,14 @@ def _timed(error: float, contestants: Sequence[Contestant], point_count: int) ->
     best = min((k for k, each in enumerate(near) if each.is_backend), key=ratios.item)
     ratios = ratios_to(times, best)
 
-    # A tolerance that is traced costs JAX time, so a close call is settled as a row would time it.
+    # A close call is settled with more care. A sweep's traced tolerance costs JAX time, for one.
     doubtful = [k for k, each in enumerate(near) if ratios[k] < _DOUBTFUL and not each.is_backend]
     if doubtful:
         calls = []
         for k in [best, *doubtful]:
             report_progress("")
-            calls.append(near[k].ladder.as_in_a_row(near[k].attempt))
+            ladder = near[k].ladder
+            calls.append(ladder.as_in_a_row(ladder.without_luck(near[k].attempt, error)))
         ratios[doubtful] = ratios_to(times_in_turns(calls, 2.0, fewest=7), 0)[1:]
 
     far = [each for each in contestants if each.rough_seconds > patience]

@@ -64,7 +64,7 @@ def by_lsoda(
     from scipy.integrate import ODEintWarning, odeint
 
     call = partial(odeint, Dfun=_jacobian_of(model)) if jacobian else odeint
-    changes = {"step": 0.3, "failure": ODEintWarning} | changes
+    changes = {"step": 0.6, "failure": ODEintWarning} | changes
     solve = Lsoda(call, *band_of(model, experiment))
     return differences(solve, model, experiment, settings, **changes)
 
@@ -99,5 +99,6 @@ CHOICES = [
     Choice("one-sided differences", "scipy-vode-fd", partial(by_vode, "bdf", **_ONE_SIDED), STIFF),
     Choice("one-sided differences", "scipy-lsoda-fd", partial(by_lsoda, **_ONE_SIDED), EVERY),
     Choice("the textbook's step", "scipy-lsoda-fd", partial(by_lsoda, step=1.0), ("small", *STIFF)),
+    Choice("half the step", "scipy-lsoda-fd", partial(by_lsoda, step=0.3), ("small", *STIFF)),
     Choice("an analytic Jacobian", "scipy-lsoda-fd", partial(by_lsoda, jacobian=True), ("stiff",)),
 ]

@@ -12,7 +12,7 @@ from direct.cases import Builder, Calls, Case, layers, network
 def differences(case: Case, tol: float, *, method: str) -> Calls:
     from scipy.integrate import ode, odeint, solve_ivp
 
-    is_multistep = method in ("LSODA", "vode")
+    factor = {"LSODA": 0.6, "vode": 0.3}.get(method, 0.01)
 
     def outputs(p: Any) -> Any:
         values, rate = p.tolist() if case.rate else layers(p), case.rate
@@ -49,7 +49,7 @@ def differences(case: Case, tol: float, *, method: str) -> Calls:
         return ((outputs(p) - case.data) ** 2).mean()
 
     def loss_and_gradient(p: Any) -> Any:
-        steps = np.diag(tol ** (1 / 3) * (0.3 if is_multistep else 0.01) * np.abs(p))
+        steps = np.diag(tol ** (1 / 3) * factor * np.abs(p))
         return loss(p), np.array([(loss(p + h) - loss(p - h)) / (2 * h.sum()) for h in steps])
 
     return outputs, loss_and_gradient

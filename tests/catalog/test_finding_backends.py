@@ -34,3 +34,12 @@ def test_a_backend_is_found_through_an_entry_point(tmp_path):
     done = odearena("run", "pendulum", "-b", "mine", "--measure", "solve", **where)
     assert "mine solve (cpu, float64, tol 1e-06): ok" in done.stderr
     assert "no_such_module: cannot be loaded" in odearena("run", "-b", "bad", **where).stderr
+
+
+def test_a_librarys_name_stands_for_all_its_backends():
+    names = [ref.name for ref in find_backends(["torchode-tsit5", "torchode", "jax"])]
+    assert names == ["torchode-tsit5", "torchode-tsit5-compiled", "jax-odeint"]
+    baselines = {ref.name for ref in find_backends(["baseline"])}
+    assert baselines == {"cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "numba-dop853"}
+    with pytest.raises(InputError, match="did you mean 'diffrax'"):
+        find_backends(["difrax"])

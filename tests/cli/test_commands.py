@@ -27,6 +27,8 @@ def test_list(command):
     status, out, _ = command("list")
     assert status == 0
     assert {*CORE, *SOLVERS, "cpu", "gpu"} <= {line.split()[0] for line in out.splitlines() if line}
+    names = [line.split()[0] for line in out.splitlines() if line]
+    assert names[names.index("torchode") :][1:3] == ["torchode-tsit5", "torchode-tsit5-compiled"]
 
 
 def test_check(command):

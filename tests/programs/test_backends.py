@@ -234,7 +234,11 @@ def test_sensitivities_under_error_control_are_right_at_an_equilibrium(backend):
 
 
 @pytest.mark.parametrize(
-    "backend", ["casadi-cvodes", "cyrk-lsoda", "diffrax-kvaerno5", "diffsol-bdf", "scipy-lsoda-fd"]
+    "backend",
+    [
+        *("casadi-cvodes", "cyrk-lsoda", "diffrax-kvaerno5", "diffsol-bdf"),
+        *("scipy-lsoda-fd", "scipy-vode-fd"),
+    ],
 )
 def test_stiff_backends_give_the_figures_of_sundials(backend):
     problem = load_problem("robertson")
@@ -286,3 +290,12 @@ def test_another_tolerance_compiles_nothing(make_problem):
         < abs(rough - 2 * np.exp(-9))
     )
     assert (compilations(), tight.work().steps > 5 * few) == (before, True)
+
+
+@pytest.mark.parametrize("bounds", ["", ", max = 1"])
+def test_a_loose_tolerance_takes_one_sided_differences(make_problem, bounds):
+    rate = "-k*y" if not bounds else "-k*y + sqrt(1 - k)^4"  # which has no value above the bound
+    problem = make_problem(one_state(rate, k=f"{{ guess = 1{bounds} }}"), "t,y\n0,2\n1,0\n")
+    solver = objective(problem, "scipy-dop853-fd", tol=1e-5)
+    assert len(solver.parts[0].solver.driver().shifts(0, 1.0)) == 1
+    assert solver.loss_and_gradient(problem.guess)[1] == pytest.approx([-4 * np.exp(-2)], rel=1e-4)

@@ -44,7 +44,9 @@ slow = pytest.mark.slow
         ("scipy-fd", "aligned", "", ONE_STATE),
         ("scipy-lsoda-fd", "aligned", "", ONE_STATE),
         ("scipy-lsoda-fd", "aligned", "k", "loop"),
-        ("heyoka-taylor", "aligned", "k", "loop"),
+        ("heyoka-taylor", "aligned", "k", "batch mode"),
+        ("casadi-rk4", "aligned", "k", "map"),
+        ("torchdiffeq-rk4", "uneven", "k", ONE_STATE),
         *(
             pytest.param(backend, kind, each, batching, marks=slow)
             for backend, aligned, uneven in [

@@ -6,11 +6,11 @@ import shutil
 import pandas as pd
 import pytest
 from excerpts import MARKS, outdated
-from publish import publish
+from publish import ADVICE, publish
 from published import RESULTS
 from support import ROOT, command
 
-from odearena.catalog.backends import builtin_backends
+from odearena.catalog.backends import builtin_backends, find_backends
 from odearena.store.contents import ARCHIVE
 from odearena.store.opening import load_whole
 from odearena.store.run import Run
@@ -21,10 +21,20 @@ def full():
     return load_whole(RESULTS / "full")
 
 
-def test_the_run_is_whole_and_has_every_backend_and_its_table(full):
+def test_every_backend_has_published_rows(full):
+    at_rest = load_whole(RESULTS / "advice" / "at-rest").table()
+    assert {*at_rest["backend"], *full.table()["backend"]} == set(builtin_backends())
+
+
+def test_the_advice_has_the_rows_that_its_commands_measure():
+    for name, (_, backends) in ADVICE.items():
+        solvers = {ref.name for ref in find_backends(backends.split()) if not ref.is_network}
+        assert set(load_whole(RESULTS / "advice" / name).table()["backend"]) == solvers
+
+
+def test_the_run_is_whole_and_has_its_table(full):
     assert full.about["options"]["profile"] == "full"
     rows, stored = full.table(), pd.read_csv(RESULTS / "full" / "results.csv")
-    assert set(rows["backend"]) == set(builtin_backends())
     assert set(rows["measure"]) == {"solve", "gradient", "fit", "train"}
     assert rows["key"].tolist() == stored["key"].tolist()
     assert rows["ratio"].tolist() == pytest.approx(stored["ratio"].tolist(), nan_ok=True)
