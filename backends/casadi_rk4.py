@@ -1,10 +1,11 @@
 """CasADi's Runge-Kutta method in fixed steps, differentiated in reverse like any expression."""
 
-import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from odearena import (
     longest_step,
 )
 
+_COMPILER = "cc"
 _MOST_EXPANDED = 30_000  # steps × entries of the model; a longer list of operations is no faster
 
 
@@ -39,15 +41,19 @@ def expanded(function: Any) -> Any:
 
 
 def compiled(function: Any, *, flags: tuple[str, ...] = ("-O1",)) -> Any:
-    """Has the C compiler turn the function into machine code."""
+    """Has CasADi write the function in C, and loads what the compiler makes of that.
+
+    Its option `jit` does the same, but gives the folder's path to a shell without quoting it.
+    """
     import casadi as ca
 
-    symbols = function.mx_in()
-    # By default it would write its files into the current folder, and leave them there if killed.
+    generator = ca.CodeGenerator("function")
+    generator.add(function)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        shell = {"flags": list(flags), "directory": folder + os.sep, "cleanup": False}
-        options = {"jit": True, "compiler": "shell", "jit_cleanup": False, "jit_options": shell}
-        return ca.Function(function.name() + "_jit", symbols, function.call(symbols), options)
+        Path(folder, "function.c").write_text(generator.dump(), encoding="utf-8")
+        command = [_COMPILER, *flags, "-fPIC", "-shared", "function.c", "-o", "function.so", "-lm"]
+        subprocess.run(command, cwd=folder, check=True)
+        return ca.external(function.name(), str(Path(folder, "function.so")))
 
 
 def failure(error: RuntimeError) -> SolverError:
@@ -75,9 +81,8 @@ def build(model: Model, experiment: Experiment, settings: Settings) -> Solver:
 
 
 def build_compiled(model: Model, experiment: Experiment, settings: Settings) -> Solver:
-    compiler = "cl" if os.name == "nt" else "gcc"
-    if not shutil.which(compiler):
-        raise UnsupportedError(f"CasADi's jit needs the C compiler {compiler}; try casadi-rk4")
+    if not shutil.which(_COMPILER):
+        raise UnsupportedError(f"it needs the C compiler {_COMPILER} on the path; try casadi-rk4")
     return build_with(compiled, longest_step(model, experiment, settings), model, experiment)
 
 
@@ -98,7 +103,7 @@ BACKENDS = [
     ),
     _variant(
         name="casadi-rk4-jit",
-        description="CasADi: the same under jit, which needs a C compiler",
+        description="CasADi: Runge-Kutta 4 in fixed steps, compiled by a C compiler",
         build=build_compiled,
     ),
 ]

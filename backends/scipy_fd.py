@@ -171,14 +171,16 @@ def build_lsoda(model: Model, experiment: Experiment, settings: Settings) -> Sol
     from scipy.integrate import ODEintWarning, odeint
 
     solve = Lsoda(odeint, *band_of(model, experiment))
-    # Its changes of order make its error less smooth than RK45's, so the step is longer.
-    return difference_solver(solve, model, experiment, settings, step=0.6, failure=ODEintWarning)
+    # Its changes of order make its error less smooth than RK45's, so the step is longer. That noise
+    # outweighs the difference's own error the more, the looser the tolerance is.
+    step = 0.6 if settings.rtol > 1e-8 else 0.3
+    return difference_solver(solve, model, experiment, settings, step=step, failure=ODEintWarning)
 
 
 def build_vode(model: Model, experiment: Experiment, settings: Settings) -> Solver:
     lower, upper = band_of(model, experiment)
     solve = Ode("vode", {"method": "bdf", "with_jacobian": True, "lband": lower, "uband": upper})
-    return difference_solver(solve, model, experiment, settings, step=0.3, failure=UserWarning)
+    return difference_solver(solve, model, experiment, settings, step=1.0, failure=UserWarning)
 
 
 def band_of(model: Model, experiment: Experiment) -> tuple[int, int] | tuple[None, None]:

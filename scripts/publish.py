@@ -128,11 +128,8 @@ if __name__ == "__main__":
     parts = [args.only] if args.only else every
     if args.measured and not args.only:
         parser.error("--measured: say with --only which part it is")
-    if (
-        {"petab", "advice"} & set(parts)
-        and not args.measured
-        and "ODEARENA_PETAB" not in os.environ
-    ):
+    needs_collection = {"petab", "advice"} & set(parts)
+    if needs_collection and not args.measured and "ODEARENA_PETAB" not in os.environ:
         parser.error("set ODEARENA_PETAB to a folder that has the PEtab problems in collection/")
     for part in parts:
         if not args.measured:

@@ -74,9 +74,10 @@ def longest_step(
         fine = states(2 * count)
         error = _error(coarse, fine, settings) / (1 - 2.0**-order)  # by Richardson's rule
         if error <= 1:
-            # The error goes with the step to the power of the order, and half as many fell short.
-            enough = max(math.ceil(count * error ** (1 / order)), count // 2 + 1)
-            return _step_for(longest_gap, enough)
+            # The error goes with the step to the power of the order, unless that nears instability.
+            fewer = max(math.ceil(count * error ** (1 / order)), count // 2 + 1)
+            is_enough = fewer < count and _error(states(fewer), fine, settings) <= 1
+            return _step_for(longest_gap, fewer if is_enough else count)
         count *= 2
         coarse = fine
     raise SolverError.step_limit(settings.max_steps)

@@ -49,7 +49,7 @@ def by_vode(
     if method == "bdf":
         lower, upper = band_of(model, experiment)
         options |= {"with_jacobian": True, "lband": lower, "uband": upper}
-    changes = {"step": 0.3, "failure": UserWarning} | changes
+    changes = {"step": 0.3 if method == "adams" else 1.0, "failure": UserWarning} | changes
     return differences(Ode("vode", options), model, experiment, settings, **changes)
 
 
@@ -96,9 +96,10 @@ CHOICES = [
     Choice("one-sided differences", "scipy-fd", partial(by_ivp, "RK45", step=1e-3, one_sided=True)),
     Choice("solve_ivp", "scipy-dop853-fd", partial(by_ivp, "DOP853"), _SMALL),
     Choice("Adams", "scipy-vode-fd", partial(by_vode, "adams")),
+    Choice("a shorter step", "scipy-vode-fd", partial(by_vode, "bdf", step=0.3), STIFF),
     Choice("one-sided differences", "scipy-vode-fd", partial(by_vode, "bdf", **_ONE_SIDED), STIFF),
     Choice("one-sided differences", "scipy-lsoda-fd", partial(by_lsoda, **_ONE_SIDED), EVERY),
     Choice("the textbook's step", "scipy-lsoda-fd", partial(by_lsoda, step=1.0), ("small", *STIFF)),
-    Choice("half the step", "scipy-lsoda-fd", partial(by_lsoda, step=0.3), ("small", *STIFF)),
+    Choice("a shorter step", "scipy-lsoda-fd", partial(by_lsoda, step=0.3), ("small", *STIFF)),
     Choice("an analytic Jacobian", "scipy-lsoda-fd", partial(by_lsoda, jacobian=True), ("stiff",)),
 ]

@@ -12,7 +12,7 @@ from direct.cases import Builder, Calls, Case, layers, network
 def differences(case: Case, tol: float, *, method: str) -> Calls:
     from scipy.integrate import ode, odeint, solve_ivp
 
-    factor = {"LSODA": 0.6, "vode": 0.3}.get(method, 0.01)
+    factor = {"LSODA": 0.6, "vode": 1.0}.get(method, 0.01)
 
     def outputs(p: Any) -> Any:
         values, rate = p.tolist() if case.rate else layers(p), case.rate

@@ -3,7 +3,8 @@
 import pytest
 from support import SOLVERS, odearena
 
-from odearena.catalog.backends import default_backends
+from odearena import InputError
+from odearena.catalog.backends import default_backends, find_backends
 from odearena.catalog.problems import load_problem
 
 INSTALLED = """
