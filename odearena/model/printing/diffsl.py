@@ -130,7 +130,8 @@ class _Printer:
     def declared(self, vector: str, blocks: Sequence[Block], names: Sequence[str]) -> list[Block]:
         """Labels the blocks that y or p consists of, by which the formulas then refer to them."""
         labelled = []
-        self._stretches[vector] = stretches = []
+        stretches: list[tuple[int, int]] = []
+        self._stretches[vector] = stretches
         for length, text in blocks:
             start = len(stretches)
             stretches += [(start, length)] * length
@@ -174,7 +175,7 @@ class _Printer:
             case "sum":
                 return self._joined_sums([self.tensors.sums(args[0], node.size)])
             case "matmul":
-                return self._product(*args, inner=self._graph.shape(node.args[1])[0])
+                return self._product(args[0], args[1], self._graph.shape(node.args[1])[0])
             case _:
                 return self._elementwise(position)
         if formula.size > 1:

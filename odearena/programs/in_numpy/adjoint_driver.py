@@ -97,7 +97,7 @@ class AdjointDriver:
     solve: Lazy
     initial: Pullback | Array
     jump: Pullback | None = None
-    switches: "FittedSwitches | None" = None
+    switches: Function | None = None  # a FittedSwitches
     loss: AnyLoss | LossOfStates
     in_rate: Indices | slice
     units: Array
@@ -145,7 +145,7 @@ class AdjointDriver:
                 if tape is not None:
                     tape.append(partial(self.jump.backwards, at))
             if self.switches:
-                y = self.switches.across(self, segment, first, y, p, ys, tape)
+                y = self.switches(self, segment, first, y, p, ys, tape)
             else:
                 stretch = self.stretches[number]
                 ys[stretch.readings] = states = self.advance(stretch, scaled_p, y, tape)
@@ -210,7 +210,7 @@ class FittedSwitches:
     count: int
     rate: Function  # has a further input for each switch, which is 1 after it
 
-    def across(
+    def __call__(
         self,
         driver: AdjointDriver,
         segment: Segment,

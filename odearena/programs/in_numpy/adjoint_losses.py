@@ -37,7 +37,7 @@ class AnyLoss:
     def __call__(self, ys: Array, p: Array, data: Any) -> tuple[float, Array, Array | float]:
         rows, times, inputs, readings, weights, places = data
         terms = self.terms(times, ys[rows], inputs, p, readings, weights)
-        sums = np.bincount(places, terms.ravel())
+        sums: Any = np.bincount(places, terms.ravel())
         return float(sums[-1]), sums[: ys.size].reshape(ys.shape), sums[ys.size : -1]
 
 
@@ -60,5 +60,5 @@ class LossOfStates:
         picks, readings, doubled_weights = data
         misfit = ys.take(picks) - readings
         slopes = doubled_weights * misfit
-        by_states = np.bincount(picks, slopes, ys.size).reshape(ys.shape)
+        by_states: Any = np.bincount(picks, slopes, ys.size).reshape(ys.shape)
         return float(slopes.dot(misfit)) / 2, by_states, 0.0
