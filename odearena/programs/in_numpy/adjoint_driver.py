@@ -59,9 +59,10 @@ class Pullback:
         """Adds p's cotangent to the gradient, and gives that of y."""
         count = len(at[1])
         gradient = slopes.by_p
-        both = np.bincount(self.places, self.shares(*at, cotangent), count + len(gradient))
+        both: Any = np.bincount(self.places, self.shares(*at, cotangent), count + len(gradient))
         gradient += both[count:]
-        return both[:count]
+        by_y: Array = both[:count]
+        return by_y
 
 
 class Stretch(NamedTuple):
@@ -154,10 +155,9 @@ class AdjointDriver:
 
     def advance(
         self, stretch: Stretch, scaled_p: Array, y: Array, tape: list[Backwards] | None
-    ) -> Array:
+    ) -> Any:
         """Solves a stretch from y, which is empty if the first state is compiled in."""
         arguments = np.concatenate([scaled_p, y, stretch.constants])
-        states: Array
         states, adjoint = self.solve.value(stretch.times, arguments, tape is not None)
         if tape is not None:
             of_y = slice(len(scaled_p), len(scaled_p) + len(y))
