@@ -20,9 +20,12 @@ from odearena.programs import runtime
 RIVALS = (
     "heyoka-taylor",
     "diffsol-tsit45",
+    "diffsol-tsit45-adjoint",
     "diffsol-bdf",
     "casadi-cvodes-adams",
     "diffrax-tsit5-forward",
+    "diffrax-tsit5-sensitivities",
+    "diffrax-tsit5-fixed",
     "jax-odeint",
 )
 
