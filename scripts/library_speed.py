@@ -40,7 +40,7 @@ def compared(problem: str, backends: Sequence[str], errors: Sequence[float]) -> 
     ladders = [Ladder(workload, backend) for backend in loaded if isinstance(backend, Backend)]
     names = [ladder.backend.name for ladder in ladders]
     unit = f"({names[0]}, in µs)"
-    table = pd.DataFrame(np.nan, index=[*names, unit], columns=errors)
+    table = pd.DataFrame(np.nan, index=[*names, unit], columns=list(errors))
     for error in errors:
         calls = {}
         for ladder in ladders:
