@@ -51,7 +51,9 @@ def compiled(function: Any, *, flags: tuple[str, ...] = ("-O1",)) -> Any:
     generator.add(function)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "function.c").write_text(generator.dump(), encoding="utf-8")
-        command = [_COMPILER, *flags, "-fPIC", "-shared", "function.c", "-o", "function.so", "-lm"]
+        # For an empty argument, CasADi passes an integer as a pointer, which GCC 14 would refuse.
+        command = [_COMPILER, *flags, "-Wno-int-conversion", "-fPIC", "-shared"]
+        command += ["function.c", "-o", "function.so", "-lm"]
         subprocess.run(command, cwd=folder, check=True)
         return ca.external(function.name(), str(Path(folder, "function.so")))
 

@@ -84,7 +84,8 @@ def rk4(case: Case, tol: float, *, jit: bool) -> Calls:
         if not jit:
             return casadi.Function(name, [q], results).expand()
         with tempfile.TemporaryDirectory() as folder:
-            shell = {"flags": ["-O1"], "directory": folder + os.sep, "cleanup": False}
+            flags = ["-O1", "-Wno-int-conversion"]
+            shell = {"flags": flags, "directory": folder + os.sep, "cleanup": False}
             options = {"jit": True, "compiler": "shell", "jit_cleanup": False}
             return casadi.Function(name, [q], results, options | {"jit_options": shell})
 

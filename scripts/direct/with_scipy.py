@@ -45,12 +45,11 @@ def differences(case: Case, tol: float, *, method: str) -> Calls:
             ys.append(through(ys[-1], case.ts[k : k + 2], u)[-1])
         return np.array(ys)
 
-    def loss(p: Any) -> Any:
-        return ((outputs(p) - case.data) ** 2).mean()
-
     def loss_and_gradient(p: Any) -> Any:
+        misfit = (outputs(p) - case.data).ravel()
         steps = np.diag(tol ** (1 / 3) * factor * np.abs(p))
-        return loss(p), np.array([(loss(p + h) - loss(p - h)) / (2 * h.sum()) for h in steps])
+        slopes = np.array([(outputs(p + h) - outputs(p - h)).ravel() / h.sum() for h in steps])
+        return misfit @ misfit / len(misfit), slopes @ misfit / len(misfit)
 
     return outputs, loss_and_gradient
 
