@@ -260,7 +260,9 @@ def build_adjoint(
     return adjoint_solver(prepare, model, experiment, settings, forward=forward, duration=duration)
 
 
-_variant = partial(Backend, requires=("pydiffsol",), events=True, fitted_switches=True)
+_variant = partial(
+    Backend, requires=("pydiffsol",), events=True, fitted_switches=True, any_layout=True
+)
 
 BACKENDS = [
     _variant(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    longest_step,
     torch_solver,
 )
 
@@ -49,10 +50,18 @@ class Torchode:
         method = self.methods[rate]
         return torchode.AutoDiffAdjoint(
             method,
-            torchode.IntegralController(atol=settings.atol, rtol=settings.rtol, term=method.term),
+            self.controller(method.term, settings),
             max_steps=settings.max_steps + 1,  # reaching it counts as a failure
             backprop_through_step_size_control=False,
         ).to(device)
+
+    def controller(self, term: Any, settings: Settings) -> Any:
+        import torchode
+
+        return torchode.IntegralController(atol=settings.atol, rtol=settings.rtol, term=term)
+
+    def first_steps(self, spans: Tensor, settings: Settings, *, is_easy: bool) -> Tensor | None:
+        return spans if is_easy else None
 
     def __call__(
         self,
@@ -77,7 +86,7 @@ class Torchode:
         inside = times[:, 1:] if times.shape[1] > 2 else None
         solution = self.solvers[rate, settings].solve(
             torchode.InitialValueProblem(batch, start, end, inside),
-            dt0=end - start if first_step else None,
+            dt0=self.first_steps(end - start, settings, is_easy=bool(first_step)),
             args=(u, p),
         )
         # It raises nothing, and what it did not reach is uninitialised memory.
@@ -92,14 +101,68 @@ class Torchode:
         return torch.cat([batch, solution.ys[0]]), steps
 
 
-def build(model: Model, experiment: Experiment, settings: Settings, *, compiled: bool) -> Solver:
-    if compiled:
+@dataclass
+class InFixedSteps(Torchode):
+    """Cuts each member's solve into the fewest equal steps that its tolerances allow."""
+
+    longest_steps: dict[tuple[float, float], float]  # by rtol and atol
+
+    def controller(self, term: Any, settings: Settings) -> Any:
+        import torchode
+
+        return torchode.FixedStepController()
+
+    def first_steps(self, spans: Tensor, settings: Settings, *, is_easy: bool) -> Tensor:
+        counts = (spans / self.longest_steps[settings.rtol, settings.atol]).ceil().clamp(min=1)
+        return spans / counts * (1 + 1e-6)  # so that rounding leaves no sliver for a further step
+
+
+def solver_of(solve: Torchode, model: Model, experiment: Experiment, settings: Settings) -> Solver:
+    if solve.compiled:
         import torch._dynamo
 
         # Each build adds variants of one function, and past this limit torch stops compiling.
         torch._dynamo.config.cache_size_limit = 128
-    solve = Torchode(compiled)
     return torch_solver(solve, model, experiment, settings, smooth=True, own_steps=True)
+
+
+def build(model: Model, experiment: Experiment, settings: Settings, *, compiled: bool) -> Solver:
+    return solver_of(Torchode(compiled), model, experiment, settings)
+
+
+def build_fixed(
+    model: Model, experiment: Experiment, settings: Settings, *, compiled: bool = True
+) -> Solver:
+    import torchode
+
+    solve = InFixedSteps(compiled, {})
+    # The last stage's factors are the weights of the step.
+    tableau = [row[:k] for k, row in enumerate(torchode.Tsit5.TABLEAU.a.tolist()) if k]
+
+    def choose_step(rtol: float, atol: float) -> None:
+        if (rtol, atol) not in solve.longest_steps:
+            wanted = replace(settings, rtol=rtol, atol=atol)
+            solve.longest_steps[rtol, atol] = longest_step(
+                model, experiment, wanted, tableau=tableau, order=5, interpolates=True
+            )
+
+    def with_steps(solver: Any) -> Solver:
+        """Lets another tolerance have its own step, and still share what is compiled."""
+
+        def with_tolerance(rtol: float, atol: float) -> Solver:
+            choose_step(rtol, atol)
+            return with_steps(solver.with_tolerance(rtol, atol))
+
+        def with_experiment(other: Experiment) -> Solver:
+            return with_steps(solver.with_experiment(other))
+
+        changed: Solver = replace(
+            solver, with_tolerance=with_tolerance, with_experiment=with_experiment
+        )
+        return changed
+
+    choose_step(settings.rtol, settings.atol)
+    return with_steps(solver_of(solve, model, experiment, settings))
 
 
 _variant = partial(
@@ -131,5 +194,12 @@ BACKENDS = [
             spelling=f"{_SPELLING}, with torch.compile on the method's step",
             own_steps=True,
         ),
+    ),
+    _variant(
+        name="torchode-tsit5-fixed",
+        description="torchode: Tsitouras 5 in fixed steps, each under torch.compile",
+        requires=("torchode", "torch._dynamo"),
+        build=build_fixed,
+        caveat="its fixed step is chosen at the guess, and nothing controls the error elsewhere",
     ),
 ]

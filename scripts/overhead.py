@@ -18,7 +18,7 @@ from direct import BUILDERS, cases
 from direct.training import TRAINERS, workload
 from turns import at_each, in_turns, until_clear
 
-from odearena import Backend, longest_step
+from odearena import Backend, Settings, longest_step
 from odearena.catalog.backends import find_backends
 from odearena.catalog.problems import load_problem
 from odearena.measures.cell import Cell
@@ -38,8 +38,7 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     runtime.start(backend, cell.device, cell.dtype)
     settings = cell.settings(state_scale=1.0)
     ours = Objective(backend, cell.problem, settings).for_repeats()
-    step = longest_step(cell.problem.model, cell.problem.experiments[0], settings)
-    case = replace(cases.load(cell.problem.name, p), step=step)
+    case = replace(cases.load(cell.problem.name, p), step=fixed_step(cell, settings))
     outputs, gradient = BUILDERS[backend.name](case, cell.tol)
     # It must be the same call, and this compiles both sides as well.
     np.testing.assert_allclose(ours.outputs(p), outputs(p), rtol=1e-4, atol=1e-4)
@@ -51,6 +50,17 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
     pairs = {"solve": (ours.outputs, outputs), "gradient": (ours.loss_and_gradient, gradient)}
     for measure, pair in pairs.items():
         yield timed(cell, measure, [at_each(call, points) for call in pair], LIMIT, seconds)
+
+
+def fixed_step(cell: Cell, settings: Settings) -> float:
+    """Gives the step that a backend with fixed steps chooses, since the same call has the same."""
+    method: dict[str, Any] = {}
+    if cell.backend.name.endswith("tsit5-fixed"):
+        import diffrax
+
+        tableau = [row.tolist() for row in diffrax.Tsit5.tableau.a_lower]
+        method = {"tableau": tableau, "order": 5, "interpolates": True}
+    return longest_step(cell.problem.model, cell.problem.experiments[0], settings, **method)
 
 
 def compare_training(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:

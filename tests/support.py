@@ -42,7 +42,8 @@ COMPILED = [
     *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-kvaerno5-forward"),
     *("diffrax-tsit5-forward", "diffrax-tsit5-sensitivities", "diffrax-tsit5-fixed"),
     *("casadi-rk4-jit", "diffsol-tsit45-adjoint", "heyoka-taylor-unrolled", "torchdiffeq-rk4"),
-    *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "numba-dop853", "torchode-tsit5-compiled"),
+    *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "numba-dop853"),
+    *("torchode-tsit5-compiled", "torchode-tsit5-fixed"),
 ]
 NETWORKS = ["pinn-jax", "pinn-torch"]
 CORE = ["pendulum", "pinn-pendulum", "pvtol"]

@@ -217,6 +217,8 @@ class Backend(Plugin):
         floor: It is a baseline. Tables give times as multiples of the fastest baseline's.
         stacks: `build` also takes a Stack. If it raises UnsupportedError for one, the harness tries
             stacks that are aligned, and then single experiments.
+        any_layout: Its `with_experiment` takes an experiment of any layout, as long as both or
+            neither have an input with a ramp.
         on_functions: How it solves a script's own function, if it can.
     """
 
@@ -227,4 +229,5 @@ class Backend(Plugin):
     fitted_switches: bool = False
     floor: bool = False
     stacks: bool = False
+    any_layout: bool = False
     on_functions: FunctionSolver | None = None

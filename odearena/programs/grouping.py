@@ -47,18 +47,24 @@ def groups_of(
     groups = list(_stacks(backend, problem, settings, proposals))
     stacked_ones = {number for group in groups for number in group.members}
     singles = {k: each for k, each in enumerate(problem.experiments) if k not in stacked_ones}
-    counts = Counter(experiment.layout for experiment in singles.values())
+    forms = {k: _form(backend, experiment) for k, experiment in singles.items()}
+    counts = Counter(forms.values())
     first_solvers: dict[object, Solver] = {}
     for number, experiment in singles.items():
-        first = first_solvers.get(experiment.layout)
+        first = first_solvers.get(forms[number])
         if first and first.with_experiment:
             solver = first.with_experiment(experiment)
         else:
-            own_settings = replace(settings, shared=counts[experiment.layout] > 1)
+            own_settings = replace(settings, shared=counts[forms[number]] > 1)
             solver = backend.build(problem.model, experiment, own_settings)
-            first_solvers[experiment.layout] = solver
+            first_solvers[forms[number]] = solver
         groups.append(BuiltGroup(solver, experiment, [number]))
     return groups
+
+
+def _form(backend: Backend, experiment: Experiment) -> object:
+    """Experiments of one form can share what the backend compiles."""
+    return bool(experiment.slopes.any()) if backend.any_layout else experiment.layout
 
 
 def group_for_minibatches(

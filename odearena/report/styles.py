@@ -35,7 +35,7 @@ _BUILT_IN = {
         "torchdiffeq-backprop": "p",
         "torchdiffeq-rk4": "s",
     },
-    "#E69F00": {"torchode-tsit5": "<", "torchode-tsit5-compiled": "s"},
+    "#E69F00": {"torchode-tsit5": "<", "torchode-tsit5-compiled": "s", "torchode-tsit5-fixed": "D"},
     "#009E73": {
         "scipy-fd": "h",
         "scipy-lsoda-fd": ">",

@@ -60,8 +60,10 @@ class ProfilePart:
 
 
 _with_every_backend = partial(ProfilePart, backends=("all",), measures=("gradient",), budget=150)
-# Compiling takes torch longer than another backend's whole cell, so it enters two sweeps only.
-_with_most_backends = partial(_with_every_backend, without=("torchode-tsit5-compiled",))
+# Compiling takes torch longer than another backend's whole cell, so these enter two sweeps only.
+_with_most_backends = partial(
+    _with_every_backend, without=("torchode-tsit5-compiled", "torchode-tsit5-fixed")
+)
 # An adjoint is for many parameters, and robertson has three.
 _STIFF = tuple(
     name for name, ref in builtin_backends().items() if ref.stiff and "adjoint" not in name

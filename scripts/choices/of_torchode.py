@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from backends.torchode_solvers import Torchode
+from backends.torchode_solvers import Torchode, build_fixed
 from choices import Choice
 from odearena import Experiment, Model, Settings, Solver, torch_solver
 
@@ -66,20 +66,6 @@ def with_compiled_controller(solver: Any, settings: Settings) -> Any:
     return solver
 
 
-def in_fixed_steps(solver: Any, settings: Settings) -> Any:
-    """The step follows from the tolerance, and the readings are interpolated."""
-    import torchode
-
-    solver.step_size_controller = torchode.FixedStepController()
-    count = round(0.7 * settings.rtol ** (-1 / 5))
-
-    def solve(problem: Any, dt0: Any, args: Any) -> Any:
-        step = (problem.t_end - problem.t_start) * (1 + 1e-9) / count
-        return solver.solve(problem, dt0=step, args=args)
-
-    return SimpleNamespace(solve=solve)
-
-
 def backwards(solver: Any, settings: Settings) -> Any:
     """Its adjoint differentiates by the term's own parameters, so p's tensors stand in for them."""
     import torch
@@ -109,7 +95,7 @@ CHOICES = [
     Choice("PIDController", _PLAIN, partial(build, with_pid)),
     Choice("a gradient through the controller", _PLAIN, partial(build, through_the_controller)),
     Choice("JointBacksolveAdjoint", _PLAIN, partial(build, backwards, adjoint=True), ("batched",)),
-    Choice("FixedStepController", _COMPILED, partial(build, in_fixed_steps, compiled=True)),
+    Choice("no compiling", "torchode-tsit5-fixed", partial(build_fixed, compiled=False)),
     Choice(
         "the controller compiled too",
         _COMPILED,

@@ -47,7 +47,7 @@ class Case:
     ts: Any  # from the start
     data: Any  # of the first states, at the last times
     inputs: Any = None  # one row for each interval
-    step: float = math.inf  # the longest of Runge-Kutta 4 in fixed steps
+    step: float = math.inf  # the longest of a method with fixed steps
 
     @property
     def steps_per_interval(self) -> int:

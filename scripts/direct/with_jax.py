@@ -185,7 +185,6 @@ def diffrax_sensitivities(case: Case, tol: float) -> Calls:
 
 
 def diffrax_fixed(case: Case, tol: float) -> Calls:
-    """Takes the fewest equal steps with which twice as many change the states by the tolerance."""
     import diffrax
     import jax
     import jax.numpy as jnp
@@ -213,13 +212,8 @@ def diffrax_fixed(case: Case, tol: float) -> Calls:
         ys, ok = jax.lax.scan(interval, case.y0, (spans, case.inputs))[1]
         return jnp.vstack([case.y0, ys]), ok.all()
 
-    at_guess = jax.jit(lambda count: solve(case.guess if case.rate else layers(case.guess), count))
-
-    def is_enough(count: int) -> bool:
-        coarse, fine = at_guess(count)[0], at_guess(2 * count)[0]
-        return bool((abs(coarse - fine) <= tol * (1 + abs(fine).max(0))).all())
-
-    return _jitted(case, partial(solve, count=next(filter(is_enough, range(1, 2048)))))
+    span = case.ts[-1 if case.inputs is None else 1] - case.ts[0]
+    return _jitted(case, partial(solve, count=int(np.ceil(span / case.step))))
 
 
 BUILDERS: dict[str, Builder] = {

@@ -64,7 +64,7 @@ def torchdiffeq_solve(
     return _differentiated(case, solve)
 
 
-def torchode_solve(case: Case, tol: float, *, compiled: bool) -> Calls:
+def torchode_solve(case: Case, tol: float, *, compiled: bool, is_fixed: bool = False) -> Calls:
     import torch
     import torchode
 
@@ -83,11 +83,16 @@ def torchode_solve(case: Case, tol: float, *, compiled: bool) -> Calls:
     if compiled:
         method.step = torch.compile(method.step)
     controller = torchode.IntegralController(atol=tol, rtol=tol, term=term)
+    if is_fixed:
+        controller = torchode.FixedStepController()
     solver = torchode.AutoDiffAdjoint(
         method, controller, max_steps=10_000, backprop_through_step_size_control=False
     )
 
     def through(problem: Any, dt0: Any, args: Any) -> Any:
+        if is_fixed:
+            span = problem.t_end - problem.t_start
+            dt0 = span / (span / case.step).ceil() * (1 + 1e-6)
         solution = solver.solve(problem, dt0=dt0, args=args)
         assert not solution.status.any()
         return solution.ys[0]
@@ -112,4 +117,5 @@ BUILDERS: dict[str, Builder] = {
     "torchdiffeq-rk4": partial(torchdiffeq_solve, adjoint=None, is_fixed=True),
     "torchode-tsit5": partial(torchode_solve, compiled=False),
     "torchode-tsit5-compiled": partial(torchode_solve, compiled=True),
+    "torchode-tsit5-fixed": partial(torchode_solve, compiled=True, is_fixed=True),
 }

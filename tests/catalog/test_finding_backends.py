@@ -38,8 +38,8 @@ def test_a_backend_is_found_through_an_entry_point(tmp_path):
 
 
 def test_a_librarys_name_stands_for_all_its_backends():
-    names = [ref.name for ref in find_backends(["torchode-tsit5", "torchode", "jax"])]
-    assert names == ["torchode-tsit5", "torchode-tsit5-compiled", "jax-odeint"]
+    names = [ref.name for ref in find_backends(["cyrk-lsoda", "cyrk", "jax"])]
+    assert names == ["cyrk-lsoda", "cyrk-dop853", "jax-odeint"]
     baselines = {ref.name for ref in find_backends(["baseline"])}
     assert baselines == {"cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "numba-dop853"}
     with pytest.raises(InputError, match="did you mean 'diffrax'"):

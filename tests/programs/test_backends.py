@@ -59,9 +59,10 @@ def test_gradient_and_fit_of_the_built_in_problems(name, backend):
     ("name", "backend"),
     [
         *product(FOR_BACKENDS, SOLVERS + NOTHING_TO_COMPILE),
-        *(pytest.param("everything", name, marks=pytest.mark.slow) for name in COMPILED[:-1]),
+        *(pytest.param("everything", name, marks=pytest.mark.slow) for name in COMPILED[:-2]),
         ("uneven steps", "numba-dopri5"),
         pytest.param("nanomoles", "torchode-tsit5-compiled", marks=pytest.mark.slow),
+        pytest.param("uneven steps", "torchode-tsit5-fixed", marks=pytest.mark.slow),
     ],
 )
 def test_closed_forms(make_problem, name, backend):

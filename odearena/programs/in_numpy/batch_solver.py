@@ -34,7 +34,6 @@ from odearena.programs.in_numpy.forms import (
     observed_states,
     printed_sigmas,
     rescaling_for,
-    with_slopes_by_member,
 )
 from odearena.programs.lazy import Lazy
 from odearena.programs.smooth import on_placed_data
@@ -156,7 +155,9 @@ class _Drivers:
         signature = "t, y, u, p, readings, weights"
         return ChainRuleBatchDriver(
             **self._arguments(count, sensitivities=True),
-            residuals=with_slopes_by_member(model, "residuals", model.residual_nodes, signature),
+            residuals=rewriting.with_slopes(
+                model, "residuals", model.residual_nodes, signature, by_member=True
+            ),
             sizes=self._sizes,
         )
 
@@ -193,7 +194,7 @@ def _trajectory(
     def part(model: Model, name: str, roots: Sequence[int], *, slopes: bool) -> Function:
         signature = "t, y, u, p"
         if slopes:
-            return with_slopes_by_member(model, name, roots, signature)
+            return rewriting.with_slopes(model, name, roots, signature, by_member=True)
         graph = Graph(model.nodes)
         function = generate(
             graph, roots, signature, "numpy", leading=VARIABLES, name=name, labels=model.labels

@@ -1,16 +1,12 @@
 """What a single solve and a batch both read from a model, for a library with sensitivities."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from odearena.model.codegen import Function, generate
-from odearena.model.derivative import push_forward
 from odearena.model.experiment import Experiment
 from odearena.model.graph import Graph
-from odearena.model.guard import guard_branches
 from odearena.model.model import Model
-from odearena.programs.in_numpy.restarts import Rescaling, WithSlopes
+from odearena.programs.in_numpy.restarts import Rescaling
 
 
 def rescaling_for(
@@ -41,28 +37,3 @@ def printed_sigmas(model: Model) -> Function | None:
         return None
     roots = [noise.sigma_node for noise in model.noise]
     return generate(Graph(model.nodes), roots, "t, readings", "numpy", rows=True, name="sigmas")
-
-
-def with_slopes_by_member(
-    model: Model, name: str, roots: Sequence[int], signature: str
-) -> WithSlopes:
-    """Gives the roots and their slopes, as a function in which p too has leading axes."""
-    graph = Graph(model.nodes)
-    sizes = np.array([parameter.size for parameter in model.parameters])
-    graph.variable("dy", 0, (len(model.states),))
-    graph.variable("dp", 0, sizes.shape)
-    roots = guard_branches(graph, [graph.concatenate(roots)] if graph.has_arrays(roots) else roots)
-
-    def tangent(leaf: int) -> int | None:
-        variable = graph.nodes[leaf]
-        if variable.op not in ("y", "p"):
-            return None
-        return graph.variable(f"d{variable.op}", int(variable.value), variable.shape)
-
-    both = [*roots, *push_forward(graph, roots, tangent)]
-    signature = f"{signature}, dy, dp"
-    name = f"{name}_and_tangents"
-    leading = signature.split(", ")
-    labels = model.labels
-    function = generate(graph, both, signature, "numpy", leading=leading, name=name, labels=labels)
-    return WithSlopes(function, sizes)

@@ -155,8 +155,13 @@ def only_equations(model: Model, graph: Graph, initial: list[int], rate: list[in
     )
 
 
-def with_slopes(model: Model, name: str, roots: Sequence[int], signature: str) -> WithSlopes:
-    """Gives the roots and their slopes, as a function of s and the variables in the signature."""
+def with_slopes(
+    model: Model, name: str, roots: Sequence[int], signature: str, *, by_member: bool = False
+) -> WithSlopes:
+    """Gives the roots and their slopes, as a function of s and the variables in the signature.
+
+    With `by_member`, p has leading axes like the other variables.
+    """
     graph = Graph(model.nodes)
     sizes = np.array([parameter.size for parameter in model.parameters])
     graph.variable("dy", 0, (len(model.states),))
@@ -171,7 +176,13 @@ def with_slopes(model: Model, name: str, roots: Sequence[int], signature: str) -
 
     both = [*roots, *push_forward(graph, roots, tangent)]
     signature = f"{signature}, dy, dp"
-    return WithSlopes(at_many_points(model, graph, both, signature, f"{name}_and_tangents"), sizes)
+    name = f"{name}_and_tangents"
+    if not by_member:
+        return WithSlopes(at_many_points(model, graph, both, signature, name), sizes)
+    leading = signature.split(", ")
+    labels = model.labels
+    function = generate(graph, both, signature, "numpy", leading=leading, name=name, labels=labels)
+    return WithSlopes(function, sizes)
 
 
 def at_many_points(
