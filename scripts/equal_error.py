@@ -21,6 +21,7 @@ from odearena.measures.cell import Cell
 from odearena.programs import runtime
 from odearena.programs.objective import Objective
 from odearena.reference.cache import cached_at_guess, cached_fit_path
+from odearena.reference.nearby import off_nominal
 
 # The tolerance is 10 ** -digits.
 _FEWEST_DIGITS = 1.0
@@ -38,7 +39,7 @@ class Workload:
     """A problem with the reference at each of the points where its gradient is taken."""
 
     def __init__(self, name: str) -> None:
-        self.problem = load_problem(name)
+        self.problem = off_nominal(load_problem(name))
         at_guess = cached_at_guess(self.problem)
         path = cached_fit_path(self.problem, at_guess).points if self.problem.has_optimum else []
         self.rights = [right.against_terms() for right in (at_guess, *path)]

@@ -28,9 +28,10 @@ _MOST_IN_FORWARD_MODE = 12  # entries of p
 _MOST_MEMBERS_IN_A_LOOP = 32
 _MOST_STATES_IN_A_LOOP = 200
 # These differ from another backend only in how they differentiate.
-_FOR_GRADIENTS = ("diffrax-tsit5-forward", "torchdiffeq-adjoint", "torchdiffeq-seminorm")
+_FORWARDS = ("diffrax-tsit5-forward", "diffrax-tsit5-sensitivities")
+_FOR_GRADIENTS = (*_FORWARDS, "torchdiffeq-adjoint", "torchdiffeq-seminorm")
 _EXPLICIT = {
-    "jax": ("diffrax-tsit5", "diffrax-tsit5-forward", "diffrax-dopri5-backsolve", "jax-odeint"),
+    "jax": ("diffrax-tsit5", *_FORWARDS, "diffrax-dopri5-backsolve", "jax-odeint"),
     "torch": (
         "torchdiffeq-backprop",
         "torchdiffeq-adjoint",
@@ -188,7 +189,7 @@ def _of_own_framework(script: Script, measures: Sequence[str]) -> Iterator[str]:
     for name in () if is_stiff else _EXPLICIT[call.framework]:
         if name in _FOR_GRADIENTS and "gradient" not in measures:
             continue
-        if name == "diffrax-tsit5-forward" and not has_few:
+        if name in _FORWARDS and not has_few:
             continue
         if name.startswith("torchdiffeq") and not call.is_aligned:
             continue
@@ -197,6 +198,8 @@ def _of_own_framework(script: Script, measures: Sequence[str]) -> Iterator[str]:
         yield "scipy-lsoda-fd"
     if call.framework == "jax" and script.explicit_steps > _MAY_BE_STIFF:
         yield "diffrax-kvaerno5"
+        if has_few and "gradient" in measures:
+            yield "diffrax-kvaerno5-forward"
 
 
 def _of_other_frameworks(script: Script, measures: Sequence[str]) -> Iterator[str]:
@@ -215,7 +218,8 @@ def _of_other_frameworks(script: Script, measures: Sequence[str]) -> Iterator[st
         takes_own_times = not call.is_aligned and is_installed("torchode")
         yield "torchode-tsit5" if takes_own_times else "torchdiffeq-backprop"
 
-    # The remaining libraries solve one member at a time, and once more for each parameter.
+    # The remaining libraries solve one member at a time. All but an adjoint also pay for each
+    # parameter.
     has_few = "gradient" not in measures or len(call.point) <= FEW_PARAMETERS
     is_small = call.members <= _MOST_MEMBERS_IN_A_LOOP
     if has_few and is_small and call.state_count <= _MOST_STATES_IN_A_LOOP:
@@ -224,3 +228,5 @@ def _of_other_frameworks(script: Script, measures: Sequence[str]) -> Iterator[st
             yield from ("casadi-cvodes", "diffsol-bdf")
         else:
             yield from ("casadi-cvodes-adams", "diffsol-tsit45", "heyoka-taylor")
+    elif may_be_stiff and is_small and not has_few:
+        yield "diffsol-bdf-adjoint"

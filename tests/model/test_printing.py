@@ -35,7 +35,8 @@ def printed_functions(model):
 
 def is_exportable(value):
     if isinstance(value, FunctionType):
-        return hasattr(value, "source") or value.__module__ == "odearena.model.array_ops"
+        helpers = ("odearena.model.array_ops", "odearena.model.printing.sines")
+        return hasattr(value, "source") or value.__module__ in helpers
     return isinstance(value, ModuleType | np.ndarray) or dataclasses.is_dataclass(value)
 
 
@@ -170,4 +171,4 @@ def test_printing_for_casadi_and_numba_needs_neither():
     )
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert "ca.sin(theta)" in printed
-    assert "math.cos(theta)" in printed
+    assert "sin_and_cos(theta)" in printed

@@ -259,7 +259,7 @@ def test_every_array_operation_is_written_out_rightly(backend, exported):
     ],
 )
 def test_an_expression_keeps_its_meaning_in_heyoka(rate, exported, make_problem):
-    """Its equations are printed from SymPy's, and not by the graph's own printer."""
+    """Its equations are rewritten for a Taylor series before they are printed."""
     problem = make_problem(one_state(rate), "t,y\n0,2\n0.3,1\n")
     right = cached_at_guess(problem)
     loss, gradient = exported(problem, "heyoka-taylor", 1e-10)["loss_and_gradient"](problem.guess)

@@ -105,7 +105,7 @@ def test_a_remainder_of_the_time_is_solved_by_libraries_without_a_floor_too(back
 
 
 @pytest.mark.parametrize("backend", ["heyoka-taylor", "diffsol-bdf"])
-def test_a_floor_of_the_state_is_unsupported_where_sympy_writes_the_model(backend):
+def test_a_floor_of_the_state_is_unsupported_in_heyoka_and_diffsol(backend):
     problem = one_reading(lambda y, k: k * np.floor(y), 0.5, 1.2)
     with pytest.raises(odearena.UnsupportedError, match="rounds a value"):
         objective(problem, backend).loss_and_gradient(problem.guess)
