@@ -32,6 +32,7 @@ _LONGEST_STRIDE = 2.0
 _FINEST_STRIDE = 0.15
 _NEAR = 0.7  # of the error
 _AROUND = (-0.9, -0.6, -0.3, 0.3, 0.6, 0.9)  # digits
+_SHORT_S = 0.1  # a shorter first call can take twice as long as the next
 _SHORTEST_TURN_S = 2e-3  # since the first call after another backend's starts with cold caches
 
 
@@ -111,7 +112,8 @@ class Ladder:
             error = self.workload.error(call())
             seconds = process_time() - began
             # A library without a framework compiles at its first call, and nothing counts that.
-            if self.backend.framework == "numpy" or compilations() > compiled_before:
+            is_cold = self.backend.framework == "numpy" or compilations() > compiled_before
+            if is_cold or seconds < _SHORT_S:
                 seconds = seconds_of(call)
             attempt = Attempt(tol, error, seconds, call)
         except SolverError as failure:

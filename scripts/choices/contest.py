@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from equal_error import Attempt, Ladder, Workload, ratios_to, seconds_of, times_in_turns
+from equal_error import Attempt, Ladder, Workload, ratios_to, times_in_turns
 
 from choices import PROBLEMS, STIFF
 from odearena import Backend, UnsupportedError
@@ -14,7 +14,6 @@ from odearena.catalog.backends import find_backends
 from odearena.execution.connection import report_progress
 
 _HOPELESS = 1.5  # times the best backend's rough time, beyond which a call is not timed in turns
-_SHORT_S = 0.02  # a shorter call is timed several times, even for a rough time
 _DOUBTFUL = 0.85  # of the best backend's time, below which a choice is timed again
 
 
@@ -40,7 +39,6 @@ class Contestant(NamedTuple):
     ladder: Ladder
     attempt: Attempt
     is_backend: bool
-    rough_seconds: float
 
 
 def contest(
@@ -71,9 +69,7 @@ def contest(
             if attempt is None:
                 entries.append(Entry(error, backend.name, is_backend, note=ladder.failure))
             else:
-                is_short = attempt.seconds < _SHORT_S
-                rough_seconds = seconds_of(attempt.call) if is_short else attempt.seconds
-                rivals.append(Contestant(ladder, attempt, is_backend, rough_seconds))
+                rivals.append(Contestant(ladder, attempt, is_backend))
     for error in errors:
         report_progress("")
         entries += _timed(error, contestants[error], len(workload.rights))
@@ -94,7 +90,7 @@ def _calls(library: str, kind: str, only: str) -> tuple[list[Backend], list[Back
 
 
 def _patience(contestants: Sequence[Contestant]) -> float:
-    seconds = [each.rough_seconds for each in contestants if each.is_backend]
+    seconds = [each.attempt.seconds for each in contestants if each.is_backend]
     return _HOPELESS * min(seconds, default=math.inf)
 
 
@@ -112,8 +108,8 @@ def _timed(error: float, contestants: Sequence[Contestant], point_count: int) ->
 
     patience = _patience(contestants)
     if patience == math.inf:
-        return [entry(each, each.rough_seconds, 0.0) for each in contestants]
-    near = [each for each in contestants if each.rough_seconds <= patience]
+        return [entry(each, each.attempt.seconds, 0.0) for each in contestants]
+    near = [each for each in contestants if each.attempt.seconds <= patience]
     times = times_in_turns([each.attempt.call for each in near], 1.0, fewest=3)
     seconds = np.median(times, axis=0)
     ratios = ratios_to(times, 0)
@@ -130,11 +126,16 @@ def _timed(error: float, contestants: Sequence[Contestant], point_count: int) ->
             calls.append(ladder.as_in_a_row(ladder.without_luck(near[k].attempt, error)))
         ratios[doubtful] = ratios_to(times_in_turns(calls, 2.0, fewest=7), 0)[1:]
 
-    far = [each for each in contestants if each.rough_seconds > patience]
+    far = [each for each in contestants if each.attempt.seconds > patience]
     return [
         *(entry(each, seconds[k], ratios[k]) for k, each in enumerate(near)),
         *(
-            entry(each, each.rough_seconds, each.rough_seconds / near[best].rough_seconds, "rough")
+            entry(
+                each,
+                each.attempt.seconds,
+                each.attempt.seconds / near[best].attempt.seconds,
+                "rough",
+            )
             for each in far
         ),
     ]
