@@ -408,7 +408,9 @@ def build_fixed(model: Model, experiment: Experiment, settings: Settings) -> Sol
     step = longest_step(model, experiment, settings, tableau=rows, order=5, interpolates=True)
     adaptive = call_for("Tsit5", "checkpoints", model, experiment)
     solve = FixedSteps(adaptive.method, adaptive.adjoint, step=step)
-    return solver_of(solve, model, experiment, settings, "checkpoints", is_implicit=False)
+    solver = solver_of(solve, model, experiment, settings, "checkpoints", is_implicit=False)
+    # The step holds only for this experiment, or for the members of this stack.
+    return solver if isinstance(experiment, Stack) else replace(solver, with_experiment=None)
 
 
 def solver_of(
@@ -589,7 +591,7 @@ BACKENDS = [
         events=True,
         fitted_switches=True,
         stacks=True,
-        caveat="its step is chosen at the guess, and nothing controls its error elsewhere",
+        caveat="its fixed step is chosen at the guess, and nothing controls the error elsewhere",
     ),
     _variant(
         "diffrax-dopri5-backsolve",

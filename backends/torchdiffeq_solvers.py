@@ -20,6 +20,7 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    Stack,
     longest_step,
     torch_solver,
 )
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _BACKWARDS = "its adjoint solves the state backwards, which is unstable under strong damping"
+_THREE_EIGHTHS = ((1 / 3,), (-1 / 3, 1), (1, -1, 1), (1 / 8, 3 / 8, 3 / 8, 1 / 8))  # its rk4
 _RATES_PER_STEP = {"dopri8": 13, "dopri5": 6, "bosh3": 3, "fehlberg2": 2, "adaptive_heun": 1}
 
 
@@ -107,14 +109,16 @@ def solve_in_fixed_steps(
 def build_in_fixed_steps(
     model: Model, experiment: Experiment, settings: Settings, *, method: str = "rk4", **pilot: Any
 ) -> Solver:
-    step = longest_step(model, experiment, settings, **pilot)
+    step = longest_step(model, experiment, settings, **{"tableau": _THREE_EIGHTHS} | pilot)
     fewest = 1
     if experiment.times.ndim > 1:  # members with times of their own are solved on a shared clock
         fewest = math.ceil(np.diff(experiment.times, axis=0).max() / step)
         step = math.inf
     smooth_solve = partial(solve_in_fixed_steps, method=method, step=step, fewest=fewest)
     solver = torch_solver(smooth_solve, model, experiment, settings, smooth=True)
-    return replace(solver, with_tolerance=None)  # since the step is for this tolerance
+    # The step is for this tolerance, and for this experiment or the members of this stack.
+    with_members = solver.with_experiment if isinstance(experiment, Stack) else None
+    return replace(solver, with_tolerance=None, with_experiment=with_members)
 
 
 def build(

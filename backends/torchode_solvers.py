@@ -15,6 +15,7 @@ from odearena import (
     Settings,
     Solver,
     SolverError,
+    Stack,
     longest_step,
     torch_solver,
 )
@@ -156,8 +157,10 @@ def build_fixed(
         def with_experiment(other: Experiment) -> Solver:
             return with_steps(solver.with_experiment(other))
 
+        # A step holds only for this experiment, or for the members of this stack.
+        with_members = with_experiment if isinstance(experiment, Stack) else None
         changed: Solver = replace(
-            solver, with_tolerance=with_tolerance, with_experiment=with_experiment
+            solver, with_tolerance=with_tolerance, with_experiment=with_members
         )
         return changed
 

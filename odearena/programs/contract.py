@@ -5,7 +5,7 @@ N states and P fitted parameters. A batch or a Stack has B members.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from odearena.model.arrays import Array, Indices, Mask
@@ -28,6 +28,8 @@ class Settings:
         dtype: "float64" or "float32".
         sweep: Other tolerances will follow, so `Solver.with_tolerance` is worth its price.
         shared: Other experiments of this layout will follow, for `Solver.with_experiment`.
+        problem_guess: The guess of all the problem's parameters, from which `experiment.own` picks
+            those of one experiment. It is for choices such as a fixed step.
     """
 
     rtol: float
@@ -37,6 +39,7 @@ class Settings:
     dtype: str = "float64"
     sweep: bool = False
     shared: bool = False
+    problem_guess: Array | None = field(default=None, compare=False, repr=False)
 
 
 class Work(NamedTuple):

@@ -1,14 +1,14 @@
-"""Chooses a fixed step for a tolerance, as a careful user would: by halving it at the guess."""
+"""Chooses a fixed step for a tolerance, as a careful user would: by refining it at the guess."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from odearena.base.errors import SolverError
+from odearena.base.errors import SolverError, UnsupportedError
 from odearena.model.arrays import Array
 from odearena.model.experiment import Experiment
 from odearena.model.model import Model
@@ -19,7 +19,9 @@ from odearena.programs.stack import Stack
 # The classical Runge-Kutta method: each later stage's factors, and then the weights of the step.
 RK4 = ((0.5,), (0, 0.5), (0, 0, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6))
 
-_MOST_MEMBERS = 8  # of a stack, which stand for the others
+# The finer solve cuts each step at this share. Halves could miss what the whole steps miss, as they
+# do if the rate has a period that divides the step.
+_GOLDEN = (3 - math.sqrt(5)) / 2
 _BESIDE = 0.1  # of each parameter's size
 
 _Tableau = Sequence[Sequence[float]]
@@ -37,9 +39,10 @@ def longest_step(
     """Gives the longest fixed step with which an explicit Runge-Kutta method meets the tolerances.
 
     The backend should cut the span between two times into the fewest equal steps that are no longer
-    than this. The step is found in NumPy, by halving it until the states no longer change. That is
-    done at the guess and at a point beside it, since the state may be at rest at the guess. Nothing
-    controls the error at other parameters.
+    than this. The step is found in NumPy, by shortening it until a finer solve gives the same
+    states. That is done for every member of a stack, at the guess and at a point beside it, since
+    the state may be at rest at the guess. Nothing controls the error at other parameters, or in
+    another experiment.
 
     Args:
         model: The model that `build` was given.
@@ -54,48 +57,99 @@ def longest_step(
     Raises:
         SolverError: No step meets the tolerances within the step limit.
     """
-    members = _members(experiment)
-    points = _points(model)
-    gaps = [np.diff(each.times[each.edges] if interpolates else each.times) for each in members]
-    longest_gap = max(of_member.max(initial=0) for of_member in gaps)
+    longest_gap = _gaps(experiment, interpolates).max(initial=0)
     if not longest_gap:
         return math.inf
-
-    def states(count: int) -> Array:
-        """Solves with that many steps in the longest gap that is cut into steps."""
-        solve = partial(_solve, tableau, _step_for(longest_gap, count), interpolates)
-        solvers = [difference_solver(solve, model, each, settings, step=1) for each in members]
-        drivers = [solver.driver() for solver in solvers if solver.driver]
-        return np.array([[driver.states(p) for driver in drivers] for p in points])
-
-    count = 1
-    coarse = states(count)
-    while _steps_of(gaps, _step_for(longest_gap, count)) <= settings.max_steps:
-        fine = states(2 * count)
-        error = _error(coarse, fine, settings) / (1 - 2.0**-order)  # by Richardson's rule
-        if error <= 1:
-            # The error goes with the step to the power of the order, unless that nears instability.
-            fewer = max(math.ceil(count * error ** (1 / order)), count // 2 + 1)
-            is_enough = fewer < count and _error(states(fewer), fine, settings) <= 1
-            return _step_for(longest_gap, fewer if is_enough else count)
-        count *= 2
-        coarse = fine
-    raise SolverError.step_limit(settings.max_steps)
+    step = _step_for(longest_gap, 1)
+    for part in _parts(model, experiment, settings):
+        pilot = _Pilot(model, part, settings, _Method(tableau, order, interpolates))
+        step = pilot.step_within(step)
+    return step
 
 
-def _members(experiment: Experiment) -> list[Experiment]:
+class _Method(NamedTuple):
+    tableau: _Tableau
+    order: int
+    interpolates: bool
+
+
+def _gaps(experiment: Experiment, interpolates: bool) -> Array:
+    """Gives the spans that are each cut into equal steps."""
+    times = experiment.times
+    return np.diff(times[experiment.edges] if interpolates else times, axis=0)
+
+
+def _parts(model: Model, experiment: Experiment, settings: Settings) -> list[Experiment]:
+    """Gives a stack whole if NumPy can solve it as one state, and otherwise its members."""
     if not isinstance(experiment, Stack):
         return [experiment]
-    every = math.ceil(experiment.size / _MOST_MEMBERS)
-    return [experiment.member(number) for number in range(0, experiment.size, every)]
+    try:
+        _driver(model, experiment, settings)
+    except UnsupportedError:
+        return [experiment.member(number) for number in range(experiment.size)]
+    return [experiment]
 
 
-def _points(model: Model) -> Array:
-    """Gives the guess and a point beside it, within the bounds."""
+def _driver(model: Model, experiment: Experiment, settings: Settings) -> Any:
+    """Gives a driver for the record, which lacks only its `solve`."""
+    solve: Any = None
+    solver = difference_solver(solve, model, experiment, settings, step=1)
+    assert solver.driver
+    return solver.driver()
+
+
+class _Pilot:
+    """Tries fixed steps on one experiment, or on one stack of members with the same times."""
+
+    def __init__(
+        self, model: Model, experiment: Experiment, settings: Settings, method: _Method
+    ) -> None:
+        self._driver = _driver(model, experiment, settings)
+        self._points = _points(model, experiment, settings)
+        self._settings = settings
+        self._method = method
+        self._gaps = _gaps(experiment, method.interpolates)
+
+    def step_within(self, longest: float) -> float:
+        """Gives that step if it meets the tolerances here, and otherwise a shorter one."""
+        gap = self._gaps.max()
+        step = longest
+        count = math.ceil(gap / step)
+        too_few = count - 1
+        while (error := self._error_at(step)) > 1:
+            too_few = count
+            count *= 2
+            step = _step_for(gap, count)
+        # The error goes with the step to the power of the order, unless that nears instability.
+        fewer = max(math.ceil(count * error ** (1 / self._method.order)), too_few + 1)
+        if fewer < count and self._error_at(_step_for(gap, fewer)) <= 1:
+            return _step_for(gap, fewer)
+        return step
+
+    def _error_at(self, step: float) -> float:
+        """Estimates the largest error in units of the tolerance, by Richardson's rule."""
+        if np.ceil(self._gaps / step).sum() > self._settings.max_steps:
+            raise SolverError.step_limit(self._settings.max_steps)
+        shares = (_GOLDEN, 1 - _GOLDEN)
+        left_in_finer = sum(share ** (self._method.order + 1) for share in shares)
+        difference = _difference(
+            self._states(step, (1.0,)), self._states(step, shares), self._settings
+        )
+        return float(difference / (1 - left_in_finer))
+
+    def _states(self, step: float, shares: Sequence[float]) -> Array:
+        self._driver.solve = partial(_solve, self._method, step, shares)
+        return np.array([self._driver.states(p) for p in self._points])
+
+
+def _points(model: Model, experiment: Experiment, settings: Settings) -> Array:
+    """Gives the experiment's own guess and a point beside it, within the bounds."""
     guess = np.array([parameter.guess for parameter in model.parameters])
-    sizes = np.array([parameter.size for parameter in model.parameters])
-    lower = [parameter.lower for parameter in model.parameters]
-    upper = [parameter.upper for parameter in model.parameters]
+    if settings.problem_guess is not None:
+        guess = experiment.own(settings.problem_guess)
+    sizes = np.where(guess, abs(guess), [parameter.size for parameter in model.parameters])
+    lower = np.minimum(guess, [parameter.lower for parameter in model.parameters])
+    upper = np.maximum(guess, [parameter.upper for parameter in model.parameters])
     shares = np.random.default_rng(0).uniform(-_BESIDE, _BESIDE, len(guess))
     return np.array([guess, np.clip(guess + shares * sizes, lower, upper)])
 
@@ -105,15 +159,11 @@ def _step_for(gap: float, count: int) -> float:
     return float(gap / count * (1 + 1e-5))
 
 
-def _steps_of(gaps: Sequence[Array], step: float) -> int:
-    return max(int(np.ceil(of_member / step).sum()) for of_member in gaps)
-
-
-def _error(coarse: Array, fine: Array, settings: Settings) -> float:
-    """Gives the largest difference in units of the tolerance. Each array is (2, B, T, N)."""
+def _difference(coarse: Array, fine: Array, settings: Settings) -> float:
+    """Gives the largest one in units of the tolerance. Both have the point and the time first."""
     with np.errstate(all="ignore"):
-        scale = settings.atol + settings.rtol * np.abs(fine).max(axis=2, keepdims=True)
-        at_guess, beside = (np.abs(coarse - fine) / scale).max(axis=(1, 2, 3))
+        scale = settings.atol + settings.rtol * np.abs(fine).max(axis=1, keepdims=True)
+        at_guess, beside = (np.abs(coarse - fine) / scale).reshape(2, -1).max(axis=1)
     if not math.isfinite(at_guess):
         return math.inf
     # The model may have no solution beside the guess.
@@ -121,9 +171,9 @@ def _error(coarse: Array, fine: Array, settings: Settings) -> float:
 
 
 def _solve(
-    tableau: _Tableau,
+    method: _Method,
     step: float,
-    interpolates: bool,
+    shares: Sequence[float],
     rate: Callable[..., Any],
     y0: Array,
     times: Array,
@@ -132,14 +182,17 @@ def _solve(
     settings: Settings,
     first_step: float | None,
 ) -> tuple[Array, int]:
-    """Solves one smooth problem, as `difference_solver` asks. A failed solve gives NaN."""
-    rows = [np.array(row) for row in tableau]
+    """Solves one smooth problem, as `difference_solver` asks. A failed solve gives NaN.
+
+    Each step is taken in pieces with those shares of its length.
+    """
+    rows = [np.array(row) for row in method.tableau]
     offsets = [float(row.sum()) for row in rows]
     slopes = np.empty((len(rows), len(y0)))
     ys = np.full((len(times), len(y0)), np.nan)
     ys[0] = y = y0
 
-    def after_step(t: float, y: Array, h: float) -> Array:
+    def after_piece(t: float, y: Array, h: float) -> Array:
         stage = y
         offset = 0.0
         for known, row in enumerate(rows, 1):
@@ -148,8 +201,14 @@ def _solve(
             offset = offsets[known - 1]
         return stage
 
+    def after_step(t: float, y: Array, h: float) -> Array:
+        for share in shares:
+            y = after_piece(t, y, share * h)
+            t += share * h
+        return y
+
     moments = times.tolist()
-    stops = [0, len(times) - 1] if interpolates else range(len(times))
+    stops = [0, len(times) - 1] if method.interpolates else range(len(times))
     try:
         for first, last in pairwise(stops):
             span = moments[last] - moments[first]

@@ -43,6 +43,7 @@ def groups_of(
     built one by one, and those of one layout share what is compiled if the backend can do that.
     """
     _require_supported(backend, problem, settings)
+    settings = replace(settings, problem_guess=problem.guess)
     proposals = (large_groups, padded_groups, aligned_groups) if stacks else ()
     groups = list(_stacks(backend, problem, settings, proposals))
     stacked_ones = {number for group in groups for number in group.members}
@@ -75,6 +76,7 @@ def group_for_minibatches(
     It gives None if the backend takes no such stack, or if a loop over a minibatch is less work.
     """
     _require_supported(backend, problem, settings)
+    settings = replace(settings, problem_guess=problem.guess)
     return next(_stacks(backend, problem, settings, [partial(_whole_group, size)]), None)
 
 

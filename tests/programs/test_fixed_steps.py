@@ -67,3 +67,43 @@ def test_casadis_jit_names_a_missing_compiler(make_problem, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UnsupportedError, match="needs the C compiler"):
         objective(make_problem(one_state(), DECAY_DATA), "casadi-rk4-jit")
+
+
+def decays(rates, rate="-k*c*y", lag=""):
+    """Gives a problem with an experiment for each of the rates, which is read at 0, 1 and 2."""
+    toml = one_state(rate, extra=f'c = {{ column = "c" }}\n{lag}')
+    rows = [f"{number},{c},{t},0" for number, c in enumerate(rates) for t in range(3)]
+    return toml.replace('time = "t"', 'time = "t"\ngroup = "id"'), "\n".join(["id,c,t,y", *rows])
+
+
+@pytest.mark.parametrize("backend", ["casadi-rk4", "torchdiffeq-rk4"])
+@pytest.mark.parametrize("count", [3, 20])
+def test_the_fastest_experiment_sets_the_step(make_problem, backend, count):
+    rates = np.full(count, 0.1)
+    rates[1] = 8
+    problem = make_problem(*decays(rates))
+    outputs = objective(problem, backend, tol=1e-6).outputs(problem.guess).reshape(count, 3)
+    assert outputs == pytest.approx(2 * np.exp(-np.outer(rates, range(3))), abs=4e-6)
+
+
+def test_experiments_that_are_solved_apart_have_their_own_steps(make_problem):
+    rate = "where(t < lag, 0, -k*c*y)"
+    problem = make_problem(*decays([0.1, 8], rate, "lag = { guess = 0.5 }"))
+    outputs = objective(problem, "torchdiffeq-rk4", tol=1e-6).outputs(problem.guess).reshape(2, 3)
+    assert outputs == pytest.approx(2 * np.exp(-np.outer([0.1, 8], [0, 0.5, 1.5])), abs=4e-6)
+
+
+def test_an_experiments_own_guess_counts(make_problem):
+    toml = one_state(k="{ guess = 0.1, each = true }").replace('file = "data.csv"', "")
+    toml += '\n[experiments.a]\nfile = "data.csv"\n'
+    toml += '[experiments.b]\nfile = "data.csv"\nk = { guess = 8.0 }\n'
+    problem = make_problem(toml, DECAY_DATA)
+    outputs = objective(problem, "casadi-rk4", tol=1e-6).outputs(problem.guess).reshape(2, 3)
+    assert outputs == pytest.approx(2 * np.exp(-np.outer([0.1, 8], range(3))), abs=4e-6)
+
+
+@pytest.mark.parametrize("gap", [4, 6, 24])
+def test_a_period_that_divides_the_gap_is_not_stepped_over(make_problem, gap):
+    problem = make_problem(one_state("k*(1 + cos(2*pi*t))"), f"t,y\n0,2\n{gap},0\n")
+    outputs = objective(problem, "casadi-rk4", tol=1e-6).outputs(problem.guess)
+    assert outputs[-1, 0] == pytest.approx(2 + gap, rel=1e-5)

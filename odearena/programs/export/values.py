@@ -62,7 +62,8 @@ class Values:
         if inspect.ismethod(value):
             self._bundle.used_members.add(value.__name__)
             owner = self.expression(value.__self__, label)
-            return Call("(", (("", owner),), f").{value.__name__}")
+            # In plain brackets, an owner that takes several lines would become a tuple.
+            return Call("getattr(", (("", owner), ("", Text(literal(value.__name__)))), ")")
         if inspect.isfunction(value) and hasattr(value, "source"):
             return Text(self._printed(value))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
