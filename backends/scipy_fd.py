@@ -36,7 +36,7 @@ def ivp(
     settings: Settings,
     first_step: float | None,
     *,
-    method: str = "RK45",
+    method: Any = "RK45",
     **options: Any,
 ) -> tuple[Array, int]:
     """Calls solve_ivp, which has no step limit of its own and can loop for ever on a NaN."""
@@ -129,7 +129,10 @@ class Ode:
     ) -> tuple[Array, int]:
         from scipy.integrate import ode
 
-        solver: Any = ode(lambda t, y: rate(t, y, u, p))
+        def field(t: float, y: Any) -> Any:
+            return rate(t, y, u, p)
+
+        solver: Any = ode(field)
         control = {"rtol": settings.rtol, "atol": settings.atol, "nsteps": settings.max_steps}
         solver.set_integrator(self.name, **control, **self.options)
         solver.set_initial_value(y0, times.item(0))

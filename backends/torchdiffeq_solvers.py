@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -107,9 +107,15 @@ def solve_in_fixed_steps(
 
 
 def build_in_fixed_steps(
-    model: Model, experiment: Experiment, settings: Settings, *, method: str = "rk4", **pilot: Any
+    model: Model,
+    experiment: Experiment,
+    settings: Settings,
+    *,
+    method: str = "rk4",
+    tableau: Sequence[Sequence[float]] = _THREE_EIGHTHS,
+    order: int = 4,
 ) -> Solver:
-    step = longest_step(model, experiment, settings, **{"tableau": _THREE_EIGHTHS} | pilot)
+    step = longest_step(model, experiment, settings, tableau=tableau, order=order)
     fewest = 1
     if experiment.times.ndim > 1:  # members with times of their own are solved on a shared clock
         fewest = math.ceil(np.diff(experiment.times, axis=0).max() / step)

@@ -222,7 +222,8 @@ def times_in_turns(calls: Sequence[Callable[[], object]], seconds: float, fewest
         return turn
 
     turns = [repeated(call, count) for call, count in zip(calls, counts, strict=True)]
-    return in_turns(turns, seconds, fewest) / np.array(counts)
+    times: Array = in_turns(turns, seconds, fewest) / np.array(counts)
+    return times
 
 
 def ratios_to(times: Array, column: int) -> Array:

@@ -49,7 +49,7 @@ def by_vode(
     if method == "bdf":
         lower, upper = band_of(model, experiment)
         options |= {"with_jacobian": True, "lband": lower, "uband": upper}
-    changes = {"step": 0.3 if method == "adams" else 1.0, "failure": UserWarning} | changes
+    changes = {"step": 0.3 if method == "adams" else 1.0, "failure": UserWarning, **changes}
     return differences(Ode("vode", options), model, experiment, settings, **changes)
 
 
@@ -64,7 +64,7 @@ def by_lsoda(
     from scipy.integrate import ODEintWarning, odeint
 
     call = partial(odeint, Dfun=_jacobian_of(model)) if jacobian else odeint
-    changes = {"step": 0.6, "failure": ODEintWarning} | changes
+    changes = {"step": 0.6, "failure": ODEintWarning, **changes}
     solve = Lsoda(call, *band_of(model, experiment))
     return differences(solve, model, experiment, settings, **changes)
 

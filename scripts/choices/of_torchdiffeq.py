@@ -1,14 +1,15 @@
 """torchdiffeq's other methods, adaptive or in fixed steps. It has none for stiff problems."""
 
 from functools import partial
+from typing import Any
 
 from backends.torchdiffeq_solvers import build, build_in_fixed_steps
 from choices import Choice
 
 _BACKPROP = "torchdiffeq-backprop"
-_EULER = {"tableau": [[1]], "order": 1}
-_MIDPOINT = {"tableau": [[0.5], [0, 1]], "order": 2}
-_HEUN3 = {"tableau": [[1 / 3], [0, 2 / 3], [1 / 4, 0, 3 / 4]], "order": 3}
+_EULER: dict[str, Any] = {"tableau": [[1]], "order": 1}
+_MIDPOINT: dict[str, Any] = {"tableau": [[0.5], [0, 1]], "order": 2}
+_HEUN3: dict[str, Any] = {"tableau": [[1 / 3], [0, 2 / 3], [1 / 4, 0, 3 / 4]], "order": 3}
 
 CHOICES = [
     *(
@@ -25,7 +26,7 @@ CHOICES = [
         "midpoint", "torchdiffeq-rk4", partial(build_in_fixed_steps, method="midpoint", **_MIDPOINT)
     ),
     Choice("heun3", "torchdiffeq-rk4", partial(build_in_fixed_steps, method="heun3", **_HEUN3)),
-    # The ladder of tolerances finds their step, for which that of rk4 is only a start.
+    # These take rk4's step for a tolerance, and the search finds the tolerance that they need.
     Choice(
         "explicit_adams", "torchdiffeq-rk4", partial(build_in_fixed_steps, method="explicit_adams")
     ),

@@ -51,7 +51,7 @@ class Case:
 
     @property
     def steps_per_interval(self) -> int:
-        return math.ceil(np.diff(self.ts).max() / self.step)
+        return math.ceil(float(np.diff(self.ts).max()) / self.step)
 
     def observed(self, ys: Any) -> Any:
         return ys[-len(self.data) :, : self.data.shape[1]]

@@ -45,7 +45,9 @@ def torchdiffeq_solve(
                 return torch.stack(case.rate(torch, y.unbind(), numbers, u))
 
             if is_fixed:
-                grid = torch.linspace(*times[[0, -1]], count * (len(times) - 1) + 1, dtype=y.dtype)
+                grid = torch.linspace(
+                    times[0], times[-1], count * (len(times) - 1) + 1, dtype=y.dtype
+                )
                 return odeint(field, y, grid, method="rk4")[::count]
             options = {"first_step": first_step}
             shared = {"rtol": tol, "atol": tol, "options": options}
