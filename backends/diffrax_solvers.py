@@ -401,11 +401,7 @@ def build(
 
 
 def build_fixed(model: Model, experiment: Experiment, settings: Settings) -> Solver:
-    import diffrax
-
-    tableau = diffrax.Tsit5.tableau.a_lower  # whose last row has the weights of the step
-    rows = [row.tolist() for row in tableau]
-    step = longest_step(model, experiment, settings, tableau=rows, order=5, interpolates=True)
+    step = longest_step(model, experiment, settings, tableau="Tsit5", order=5, interpolates=True)
     adaptive = call_for("Tsit5", "checkpoints", model, experiment)
     solve = FixedSteps(adaptive.method, adaptive.adjoint, step=step)
     solver = solver_of(solve, model, experiment, settings, "checkpoints", is_implicit=False)

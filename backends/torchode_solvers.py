@@ -134,17 +134,13 @@ def build(model: Model, experiment: Experiment, settings: Settings, *, compiled:
 def build_fixed(
     model: Model, experiment: Experiment, settings: Settings, *, compiled: bool = True
 ) -> Solver:
-    import torchode
-
     solve = InFixedSteps(compiled, {})
-    # The last stage's factors are the weights of the step.
-    tableau = [row[:k] for k, row in enumerate(torchode.Tsit5.TABLEAU.a.tolist()) if k]
 
     def choose_step(rtol: float, atol: float) -> None:
         if (rtol, atol) not in solve.longest_steps:
             wanted = replace(settings, rtol=rtol, atol=atol)
             solve.longest_steps[rtol, atol] = longest_step(
-                model, experiment, wanted, tableau=tableau, order=5, interpolates=True
+                model, experiment, wanted, tableau="Tsit5", order=5, interpolates=True
             )
 
     def with_steps(solver: Any) -> Solver:

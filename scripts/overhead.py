@@ -56,10 +56,7 @@ def fixed_step(cell: Cell, settings: Settings) -> float:
     """Gives the step that a backend with fixed steps chooses, since the same call has the same."""
     method: dict[str, Any] = {}
     if cell.backend.name.endswith("tsit5-fixed"):
-        import diffrax
-
-        tableau = [row.tolist() for row in diffrax.Tsit5.tableau.a_lower]
-        method = {"tableau": tableau, "order": 5, "interpolates": True}
+        method = {"tableau": "Tsit5", "order": 5, "interpolates": True}
     return longest_step(cell.problem.model, cell.problem.experiments[0], settings, **method)
 
 

@@ -81,6 +81,11 @@ LINE = (
 )
 
 
+def slow_if(values, is_slow):
+    """Gives those values of a test's parameter, of which CI leaves some to its weekly run."""
+    return [pytest.param(x, marks=[pytest.mark.slow] if is_slow(x) else []) for x in values]
+
+
 def table(**columns):
     return pd.DataFrame(columns).to_csv(index=False)
 

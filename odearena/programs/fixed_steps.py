@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,31 @@ from odearena.programs.contract import Settings
 from odearena.programs.in_numpy.difference_solver import difference_solver
 from odearena.programs.stack import Stack
 
-# The classical Runge-Kutta method: each later stage's factors, and then the weights of the step.
-RK4 = ((0.5,), (0, 0.5), (0, 0, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6))
+# Each has the later stages' factors, and then the weights of the step.
+_TABLEAUX = {
+    "RK4": ((0.5,), (0, 0.5), (0, 0, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6)),
+    "Tsit5": (
+        (0.161,),
+        (-0.008480655492356989, 0.335480655492357),
+        (2.8971530571054935, -6.359448489975075, 4.3622954328695815),
+        (5.325864828439257, -11.748883564062828, 7.4955393428898365, -0.09249506636175525),
+        (
+            5.86145544294642,
+            -12.92096931784711,
+            8.159367898576159,
+            -0.071584973281401,
+            -0.028269050394068383,
+        ),
+        (
+            0.09646076681806523,
+            0.01,
+            0.4798896504144996,
+            1.379008574103742,
+            -3.290069515436081,
+            2.324710524099774,
+        ),
+    ),
+}
 
 # The finer solve cuts each step at this share. Halves could miss what the whole steps miss, as they
 # do if the rate has a period that divides the step.
@@ -32,7 +55,7 @@ def longest_step(
     experiment: Experiment,
     settings: Settings,
     *,
-    tableau: _Tableau = RK4,
+    tableau: _Tableau | Literal["RK4", "Tsit5"] = "RK4",
     order: int = 4,
     interpolates: bool = False,
 ) -> float:
@@ -49,7 +72,7 @@ def longest_step(
         experiment: The experiment or the Stack that `build` was given.
         settings: The settings that `build` was given.
         tableau: The factors of each stage after the first, and then the weights of the step. The
-            default is the classical method of four stages.
+            classical method of four stages and Tsitouras's can be given by their names.
         order: The method's order.
         interpolates: The backend interpolates at the times, and cuts a whole segment into equal
             steps. A step may then be longer than the span between two times.
@@ -61,8 +84,9 @@ def longest_step(
     if not longest_gap:
         return math.inf
     step = _step_for(longest_gap, 1)
+    rows = _TABLEAUX[tableau] if isinstance(tableau, str) else tableau
     for part in _parts(model, experiment, settings):
-        pilot = _Pilot(model, part, settings, _Method(tableau, order, interpolates))
+        pilot = _Pilot(model, part, settings, _Method(rows, order, interpolates))
         step = pilot.step_within(step)
     return step
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from repositories import BENCH, LIBRARY, ONCE, commit, snapshot
-from support import DECAY_DATA, FAULTY, ROOT, command, one_state, rows_of
+from support import DECAY_DATA, FAULTY, ROOT, command, one_state, rows_of, slow_if
 
 import odearena
 
@@ -62,7 +62,7 @@ COMMANDS = {
 }
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", slow_if(COMMANDS, lambda name: name in ("bisect", "track")))
 def test_a_users_files_stay_whole_in_every_folder(project, name):
     words, failing, *others = COMMANDS[name]
     out = project.parent / "out"

@@ -10,7 +10,7 @@ from odearena.cli.main import main
 from odearena.cli.new import template
 from odearena.conformance.checks import conformance
 
-SLOW = (*COMPILED, "diffrax-tsit5")  # each check compiles again
+SLOW = (*COMPILED, "diffrax-tsit5", "jax-odeint", "pinn-torch")  # each check compiles again
 FAULTY = """
 from dataclasses import replace
 import numpy as np

@@ -188,7 +188,7 @@ BACKENDS = [replace(BACKENDS[0], framework="jax")]
 """
 
 
-@pytest.mark.parametrize("flags", [[], ["--install", "true"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--install", "true"], marks=pytest.mark.slow)])
 def test_two_environments_get_no_flag_and_a_summary_names_any(repository, flags):
     if tuple(map(int, pytest.importorskip("jax").__version__.split(".")[:2])) >= (0, 12):
         pytest.skip("this JAX never gets the flag")

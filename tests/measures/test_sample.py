@@ -244,6 +244,7 @@ def test_a_value_outside_the_sample_must_be_finite(measure, problem, backends):
         judged(Cell(problem, backends["not-finite"]), measure)
 
 
+@pytest.mark.slow
 def test_a_missed_feature_is_seen_in_the_sample(make_problem, backends):
     with_pulse = DECAYS.replace("c - k*y", "c - k*y + 0.01*exp(-((t - 1.5)/0.005)^2)")
     problem = make_problem(with_pulse, decay_table().to_csv(index=False))

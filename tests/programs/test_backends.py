@@ -17,6 +17,7 @@ from support import (
     gradient_error,
     objective,
     one_state,
+    slow_if,
 )
 
 from odearena import Backend, Settings, Solver, SolverError, UnsupportedError
@@ -41,7 +42,7 @@ def test_these_checks_cover_every_built_in_backend():
 
 
 @pytest.mark.parametrize("backend", SOLVERS)
-@pytest.mark.parametrize("name", CORE)
+@pytest.mark.parametrize("name", slow_if(CORE, lambda name: name == "pinn-pendulum"))
 def test_gradient_and_fit_of_the_built_in_problems(name, backend):
     problem, expected = case("core", name)
     solver = objective(problem, backend)
@@ -58,9 +59,15 @@ def test_gradient_and_fit_of_the_built_in_problems(name, backend):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        *product(FOR_BACKENDS, SOLVERS + NOTHING_TO_COMPILE),
+        *product(FOR_BACKENDS, SOLVERS[1:] + NOTHING_TO_COMPILE),
+        ("everything", "diffrax-tsit5"),
+        *(
+            pytest.param(name, "diffrax-tsit5", marks=pytest.mark.slow)
+            for name in FOR_BACKENDS
+            if name != "everything"
+        ),
         *(pytest.param("everything", name, marks=pytest.mark.slow) for name in COMPILED[:-2]),
-        ("uneven steps", "numba-dopri5"),
+        pytest.param("uneven steps", "numba-dopri5", marks=pytest.mark.slow),
         pytest.param("nanomoles", "torchode-tsit5-compiled", marks=pytest.mark.slow),
         pytest.param("uneven steps", "torchode-tsit5-fixed", marks=pytest.mark.slow),
     ],
@@ -74,7 +81,9 @@ def test_closed_forms(make_problem, name, backend):
     # BDF's global error is some hundred times its tolerance.
     is_cvodes_bdf = backend in ("casadi-cvodes", "casadi-cvodes-adjoint")
     assert found[0] == pytest.approx(loss, rel=1e-6 if is_cvodes_bdf else 1e-7, abs=0)
-    assert gradient_error(problem, found[1], gradient) < limit_for(backend)
+    # An adjoint that grows a billionfold gathers its relative error all the way.
+    is_steep = (name, backend) == ("growth from a seed", "diffsol-bdf-adjoint")
+    assert gradient_error(problem, found[1], gradient) < (1e-5 if is_steep else limit_for(backend))
     if name == "everything":
         outputs = solver.outputs(problem.guess)[problem.weights > 0]
         assert cached_at_guess(problem).outputs.error(outputs) < 1e-7

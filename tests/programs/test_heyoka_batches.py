@@ -20,9 +20,13 @@ from odearena.programs.objective import Objective
 
 heyoka = pytest.importorskip("heyoka")
 
-BACKEND = builtin_backends()["heyoka-taylor"].load()
 SETTINGS = Settings(rtol=1e-9, atol=1e-9, max_steps=1000)
 slow = pytest.mark.slow
+
+
+def taylor():
+    """Other tests have the backends' files read again, and only the latest can be exported."""
+    return builtin_backends()["heyoka-taylor"].load()
 
 
 def assert_near(found, wanted, error=1e-6):
@@ -30,7 +34,7 @@ def assert_near(found, wanted, error=1e-6):
 
 
 def assert_batch_is_right(problem, exact, members):
-    losses, gradients = Objective(BACKEND, problem, SETTINGS).loss_and_gradient(np.array(members))
+    losses, gradients = Objective(taylor(), problem, SETTINGS).loss_and_gradient(np.array(members))
     for p, loss, gradient in zip(members, losses, gradients, strict=True):
         assert_near(np.hstack([loss, gradient]), np.hstack(exact.loss_and_gradient(np.array(p))))
 
@@ -63,7 +67,7 @@ def test_members_meet_their_fitted_switches_in_any_order(make_problem):
     # In turn: in order, reversed, together, on a reading, before the start, and after the end.
     members = [[1.0, 4.0], [5.0, 0.3], [2.0, 2.0], [1.9, 2.5], [1.0, -1.0], [7.0, 8.0]]
     problem = make_problem(exact.toml, exact.data)
-    losses, gradients = Objective(BACKEND, problem, SETTINGS).loss_and_gradient(np.array(members))
+    losses, gradients = Objective(taylor(), problem, SETTINGS).loss_and_gradient(np.array(members))
     for (a, b), loss, gradient in zip(members, losses, gradients, strict=True):
         wanted, slopes = exact.loss_and_gradient(np.array([a, max(b, 0)]))
         assert [loss, *gradient] == pytest.approx([wanted, *slopes * [1, b > 0]], abs=1e-7)
@@ -79,14 +83,14 @@ def test_members_cross_nested_surfaces_at_their_own_times(make_problem, name):
 def test_a_member_that_fails_fails_its_batch_and_a_spare_lane_does_not(make_problem):
     """y = 2 / (1 − 2 k t) blows up within the data if k > 1/4, and the rate has no value at 0."""
     problem = make_problem(one_state("y^2*k^2/k"), "t,y\n0,2\n1,1\n2,1\n")
-    objective = Objective(BACKEND, problem, SETTINGS)
+    objective = Objective(taylor(), problem, SETTINGS)
     k = np.array([[0.1], [-1.0], [0.2]])
     assert_near(objective.outputs(k)[..., 0], 2 / (1 - 2 * k * [0, 1, 2]))
     for member in range(len(k)):
         with pytest.raises(SolverError, match="blows up"):
             objective.outputs(np.where(np.arange(len(k))[:, None] == member, 0.3, k))
     with pytest.raises(SolverError, match="limit of 3 steps"):
-        Objective(BACKEND, problem, replace(SETTINGS, max_steps=3)).outputs(k)
+        Objective(taylor(), problem, replace(SETTINGS, max_steps=3)).outputs(k)
     assert_near(objective.outputs(k)[..., 0], 2 / (1 - 2 * k * [0, 1, 2]))
 
 
@@ -101,7 +105,7 @@ def test_each_integrator_is_compiled_only_when_it_is_asked_for(make_problem, mon
 
         monkeypatch.setattr(heyoka, name, noting)
     problem = make_problem(one_state(), DECAY_DATA)
-    objective = Objective(BACKEND, problem, SETTINGS)
+    objective = Objective(taylor(), problem, SETTINGS)
     objective.outputs(problem.guess)
     assert made == ["taylor_adaptive"]
     for count in (3, 4, 3):
@@ -123,7 +127,7 @@ def test_each_integrator_is_compiled_only_when_it_is_asked_for(make_problem, mon
 def test_a_stack_and_its_program_give_the_closed_form(kind, count, each, tmp_path):
     problem = many_experiments.problem(kind, count, each)
     outputs, loss, gradient = many_experiments.exact(problem)
-    objective = Objective(BACKEND, problem, SETTINGS)
+    objective = Objective(taylor(), problem, SETTINGS)
     assert objective.batching.startswith("batch mode")
     in_row = np.hstack(objective.loss_and_gradient(problem.guess))
     assert_near(in_row, [loss, *gradient])
@@ -132,7 +136,7 @@ def test_a_stack_and_its_program_give_the_closed_form(kind, count, each, tmp_pat
     assert_near(2 * residuals @ jacobian, gradient)
 
     file = tmp_path / "fit.py"
-    exported_program(problem, BACKEND, SETTINGS, ProcessSetUp({}, None), "fit.npz").write(file)
+    exported_program(problem, taylor(), SETTINGS, ProcessSetUp({}, None), "fit.npz").write(file)
     program = runpy.run_path(str(file))
     assert len(program["DRIVERS"]) == len(objective.parts)
     assert_near(np.hstack(program["loss_and_gradient"](problem.guess)), in_row, 1e-13)
@@ -148,7 +152,7 @@ def test_threads_give_what_one_thread_gives(monkeypatch):
     _, loss, gradient = many_experiments.exact(problem)
     monkeypatch.setattr(batch_driver, "own_cores", lambda: [0, 1, 2])
     monkeypatch.setattr(batch_driver, "_FEWEST_FOR_THREAD", 1)
-    objective = Objective(BACKEND, problem, SETTINGS)
+    objective = Objective(taylor(), problem, SETTINGS)
     on_threads = np.hstack(objective.loss_and_gradient(problem.guess))
     assert len(objective.parts[0].solver.driver().lanes.made) == 3
     assert_near(on_threads, [loss, *gradient])
@@ -159,7 +163,7 @@ def test_threads_give_what_one_thread_gives(monkeypatch):
 def test_a_training_step_takes_the_loss_of_its_minibatch():
     problem = many_experiments.problem("uneven", 6, "k")
     members = np.array([4, 0, 2])
-    trainer = MinibatchTrainer(BACKEND, problem, SETTINGS, 0.01, members)
+    trainer = MinibatchTrainer(taylor(), problem, SETTINGS, 0.01, members)
     assert trainer.batching == "batch mode"
     table = many_experiments.rows("uneven", 6)
     misfits = [
@@ -184,7 +188,7 @@ def test_members_start_at_their_own_times(rate, later):
     starts = np.repeat([0.1, later], 3)
     times = starts + np.tile(elapsed, 2)
     problem = odearena.load(definition, {"t0": starts, "t": times, "y": np.ones(6)})
-    objective = Objective(BACKEND, problem, SETTINGS)
+    objective = Objective(taylor(), problem, SETTINGS)
     assert objective.batching == "batch mode"
     assert_near(objective.outputs(problem.guess)[:, 0], 0.5 * (times - starts), 1e-9)
 
@@ -197,7 +201,7 @@ def test_experiments_that_cannot_share_a_clock_are_looped():
         "observe": {"y": "y"},
     }
     data = {"id": [1, 1, 2, 2], "t": [0, 1, 1e6, 1e6 + 1], "y": np.ones(4)}
-    assert Objective(BACKEND, odearena.load(definition, data), SETTINGS).batching == "loop"
+    assert Objective(taylor(), odearena.load(definition, data), SETTINGS).batching == "loop"
 
 
 def test_a_stack_with_its_own_lags_and_starts_a_ramp_and_a_gain_in_the_output():
@@ -224,6 +228,6 @@ def test_a_stack_with_its_own_lags_and_starts_a_ramp_and_a_gain_in_the_output():
 
     p = problem.guess * np.linspace(1.05, 1.6, len(problem.guess))
     gradient = [loss(p + 1e-30j * direction).imag / 1e-30 for direction in np.eye(len(p))]
-    objective = Objective(BACKEND, problem, SETTINGS)
+    objective = Objective(taylor(), problem, SETTINGS)
     assert objective.batching == "batch mode"
     assert np.hstack(objective.loss_and_gradient(p)) == pytest.approx([loss(p), *gradient], 1e-8)

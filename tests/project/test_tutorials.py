@@ -49,7 +49,7 @@ CHECKS = {"fit": check_fit, "network": check_network, "library": check_library}
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(x, marks=pytest.mark.slow) if x.stem == "network" else x for x in PAGES],
+    [pytest.param(x, marks=pytest.mark.slow) if x.stem != "fit" else x for x in PAGES],
     ids=lambda page: page.stem,
 )
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])

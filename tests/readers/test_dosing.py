@@ -9,7 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from spreadsheets import WAYS, saved
-from support import CASES, COMPILED, NOTHING_TO_COMPILE, SOLVERS, command, gradient_error, objective
+from support import (
+    CASES,
+    COMPILED,
+    NOTHING_TO_COMPILE,
+    SOLVERS,
+    command,
+    gradient_error,
+    objective,
+    slow_if,
+)
 
 import odearena
 from odearena.base.errors import InputError
@@ -166,7 +175,7 @@ CROWDED = [
 
 @pytest.mark.parametrize(
     "backend",
-    [*SOLVERS, *NOTHING_TO_COMPILE, *(pytest.param(x, marks=pytest.mark.slow) for x in COMPILED)],
+    slow_if([*SOLVERS, *NOTHING_TO_COMPILE, *COMPILED], lambda x: x in (*COMPILED, SOLVERS[0])),
 )
 def test_every_backend_follows_the_order_of_the_rows(backend):
     names, *rows = grid_of([CROWDED], {"EVID", "CMT", "ADDL", "RATE"})

@@ -425,6 +425,7 @@ def test_the_cuda_extra_is_advised_only_where_it_is_missing(jax_plugin, monkeypa
     assert why_jax_has_no_gpu().endswith("JAX_PLATFORMS is 'cuda'")
 
 
+@pytest.mark.slow
 def test_jaxs_cause_reaches_the_row_the_list_and_the_note(decay, jax_plugin, nvidia_smi):
     jax_plugin("raises")
     nvidia_smi("echo Card 9000")

@@ -127,6 +127,7 @@ def test_the_default_stays_the_core(planned):
     assert len(rows) == 3 * 4 * 3 + 2 * 2
     stiff = {"casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"}
     stiff |= {"casadi-cvodes-adjoint", "cyrk-lsoda", "diffsol-bdf"}  # where they are installed
+    stiff |= {"diffrax-kvaerno5-forward", "diffsol-bdf-adjoint", "scipy-vode-fd"}
     assert set(planned("robertson")["backend"]) == {*SOLVERS, *stiff}
 
 

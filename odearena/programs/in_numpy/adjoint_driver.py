@@ -169,8 +169,9 @@ class AdjointDriver:
 
     def loss_and_gradient(self, p: Array, data: Any) -> tuple[float, Array]:
         tape: list[Backwards] = []
-        loss, by_states, direct = self.loss(self.states(p, tape), p, data)
-        largest = float(np.abs(by_states).max())
+        ys = self.states(p, tape)
+        loss, by_states, direct = self.loss(ys, p, data)
+        largest = self.loss.size_of_slopes(by_states, ys)
         if not 0 < largest < np.inf:  # the gradient then has no share of the solve, or is NaN
             return loss, direct + np.full(len(p), largest)
         # λ has the tolerances of the state, so it is given the state's size.

@@ -13,6 +13,9 @@ from odearena.model.arrays import Array, Indices
 from odearena.model.codegen import Function
 from odearena.model.experiment import Experiment
 
+_LEAST_STATE = 1e-300
+_LEAST_SHARE = 1e-10  # of a state's peak
+
 
 @dataclass(frozen=True, eq=False)
 class AnyLoss:
@@ -40,6 +43,17 @@ class AnyLoss:
         sums: Any = np.bincount(places, terms.ravel())
         return float(sums[-1]), sums[: ys.size].reshape(ys.shape), sums[ys.size : -1]
 
+    def size_of_slopes(self, by_states: Array, ys: Array) -> float:
+        """Gives the size of a derivative by a state, against which the adjoint's error is set.
+
+        A reading on a log scale has a huge derivative where its state is tiny, yet adds no more to
+        the gradient than any other. So each counts in proportion to its state at that time.
+        """
+        slopes = np.abs(by_states)
+        sizes = np.abs(ys) + _LEAST_STATE
+        shares = np.maximum(sizes / sizes.max(axis=0), _LEAST_SHARE)
+        return float((slopes * shares).max())
+
 
 @dataclass(frozen=True, eq=False)
 class LossOfStates:
@@ -62,3 +76,6 @@ class LossOfStates:
         slopes = doubled_weights * misfit
         by_states: Any = np.bincount(picks, slopes, ys.size).reshape(ys.shape)
         return float(slopes.dot(misfit)) / 2, by_states, 0.0
+
+    def size_of_slopes(self, by_states: Array, ys: Array) -> float:
+        return float(np.abs(by_states).max())

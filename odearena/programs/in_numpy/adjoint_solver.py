@@ -50,7 +50,7 @@ def adjoint_solver(
 
     The model that `prepare` gets has only an initial state and a rate, and no inputs. Its time goes
     from 0 to `duration`. Its parameters are those of the rate, scaled to be near 1, then the state
-    at a restart, and then the piece's length and inputs. The loss is scaled so that its largest
+    at a restart, and then the piece's length and inputs. The loss is scaled so that a large
     derivative by a state is `settings.atol / settings.rtol`. Inputs, events, switches at fitted
     times and the residuals are all seen to here.
 
