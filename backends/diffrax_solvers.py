@@ -401,8 +401,11 @@ def build(
 
 
 def build_fixed(model: Model, experiment: Experiment, settings: Settings) -> Solver:
-    step = longest_step(model, experiment, settings, tableau="Tsit5", order=5, interpolates=True)
-    adaptive = call_for("Tsit5", "checkpoints", model, experiment)
+    import diffrax
+
+    rows = [row.tolist() for row in diffrax.Dopri8.tableau.a_lower]  # the last has the weights
+    step = longest_step(model, experiment, settings, tableau=rows, order=8, interpolates=True)
+    adaptive = call_for("Dopri8", "checkpoints", model, experiment)
     solve = FixedSteps(adaptive.method, adaptive.adjoint, step=step)
     solver = solver_of(solve, model, experiment, settings, "checkpoints", is_implicit=False)
     # The step holds only for this experiment, or for the members of this stack.
@@ -579,8 +582,8 @@ BACKENDS = [
         caveat="",
     ),
     Backend(
-        name="diffrax-tsit5-fixed",
-        description="diffrax: Tsitouras 5 with fixed steps, checkpointed reverse mode",
+        name="diffrax-dopri8-fixed",
+        description="diffrax: Dormand-Prince 8 in fixed steps, checkpointed reverse mode",
         framework="jax",
         requires=("diffrax",),
         build=build_fixed,

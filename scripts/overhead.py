@@ -55,7 +55,12 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
 def fixed_step(cell: Cell, settings: Settings) -> float:
     """Gives the step that a backend with fixed steps chooses, since the same call has the same."""
     method: dict[str, Any] = {}
-    if cell.backend.name.endswith("tsit5-fixed"):
+    if cell.backend.name == "diffrax-dopri8-fixed":
+        import diffrax
+
+        rows = [row.tolist() for row in diffrax.Dopri8.tableau.a_lower]
+        method = {"tableau": rows, "order": 8, "interpolates": True}
+    elif cell.backend.name == "torchode-tsit5-fixed":
         method = {"tableau": "Tsit5", "order": 5, "interpolates": True}
     return longest_step(cell.problem.model, cell.problem.experiments[0], settings, **method)
 

@@ -39,7 +39,7 @@ ADVICE = {
     ),
     "experiments": (
         "hybrid",
-        "numba heyoka-taylor diffrax-tsit5 diffrax-tsit5-fixed diffsol-tsit45-adjoint jax-odeint "
+        "numba heyoka-taylor diffrax-tsit5 diffrax-dopri8-fixed diffsol-tsit45-adjoint jax-odeint "
         "scipy-dop853-fd casadi-rk4-jit torchode-tsit5 torchdiffeq-backprop torchdiffeq-rk4",
     ),
     "at-rest": ("equilibrium", "all"),

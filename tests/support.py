@@ -40,7 +40,7 @@ NOTHING_TO_COMPILE = [
 # These take longer, or share most of their code with one above, so most of their tests are slow.
 COMPILED = [
     *("diffrax-dopri5-backsolve", "diffrax-kvaerno5", "diffrax-kvaerno5-forward"),
-    *("diffrax-tsit5-forward", "diffrax-tsit5-sensitivities", "diffrax-tsit5-fixed"),
+    *("diffrax-tsit5-forward", "diffrax-tsit5-sensitivities", "diffrax-dopri8-fixed"),
     *("casadi-rk4-jit", "diffsol-tsit45-adjoint", "heyoka-taylor-unrolled", "torchdiffeq-rk4"),
     *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "numba-dop853"),
     *("torchode-tsit5-compiled", "torchode-tsit5-fixed"),

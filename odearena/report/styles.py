@@ -23,7 +23,7 @@ _BUILT_IN = {
         "diffrax-tsit5": "o",
         "diffrax-tsit5-forward": "^",
         "diffrax-tsit5-sensitivities": "v",
-        "diffrax-tsit5-fixed": "D",
+        "diffrax-dopri8-fixed": "D",
         "diffrax-dopri5-backsolve": "s",
         "diffrax-kvaerno5": "P",
         "diffrax-kvaerno5-forward": ">",

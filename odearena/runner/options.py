@@ -76,7 +76,7 @@ _ON_GPU = (*_SCALING, "torchode-tsit5")
 _TRAINING = (
     *_SCALING,
     *("jax-odeint", "torchdiffeq-adjoint", "torchode-tsit5"),
-    *("diffrax-tsit5-fixed", "torchdiffeq-rk4"),
+    *("diffrax-dopri8-fixed", "torchdiffeq-rk4"),
 )
 _LARGE = ("fisher", "hybrid", "spirals")  # which have parts of their own
 

@@ -158,7 +158,7 @@ CHOICES = [
     *in_best_mode("Bosh3", method("Bosh3")),
     *in_best_mode("Heun", method("Heun")),
     choice("ConstantStepSize", "diffrax-tsit5-forward", constant("Tsit5", 5), ("small",)),
-    choice("Dopri8 and ConstantStepSize", "diffrax-tsit5", constant("Dopri8", 8), BATCHED),
+    choice("ConstantStepSize", "diffrax-tsit5", constant("Tsit5", 5), BATCHED),
     choice("Bosh3 and ConstantStepSize", "diffrax-tsit5", constant("Bosh3", 3), BATCHED),
     *in_best_mode("PI control", pi_control),
     *in_best_mode("step_ts", fields(most_stops=1000)),

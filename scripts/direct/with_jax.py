@@ -192,7 +192,7 @@ def diffrax_fixed(case: Case, tol: float) -> Calls:
     def between(y0: Any, ts: Any, u: Any, p: Any, count: Any) -> Any:
         return diffrax.diffeqsolve(
             diffrax.ODETerm(lambda t, y, args: _rate(case, y, *args)),
-            diffrax.Tsit5(),
+            diffrax.Dopri8(),
             *(ts[0], ts[-1], (ts[-1] - ts[0]) / count, y0, (p, u)),
             saveat=diffrax.SaveAt(ts=ts) if len(ts) > 2 else diffrax.SaveAt(t1=True),
             throw=False,
@@ -220,7 +220,7 @@ BUILDERS: dict[str, Builder] = {
     "diffrax-tsit5": partial(diffrax_solve, method="Tsit5", adjoint="default"),
     "diffrax-tsit5-forward": partial(diffrax_solve, method="Tsit5", adjoint="forward"),
     "diffrax-tsit5-sensitivities": diffrax_sensitivities,
-    "diffrax-tsit5-fixed": diffrax_fixed,
+    "diffrax-dopri8-fixed": diffrax_fixed,
     "diffrax-dopri5-backsolve": partial(diffrax_solve, method="Dopri5", adjoint="back"),
     "diffrax-kvaerno5": partial(diffrax_solve, method="Kvaerno5", adjoint="default"),
     "diffrax-kvaerno5-forward": partial(diffrax_solve, method="Kvaerno5", adjoint="forward"),

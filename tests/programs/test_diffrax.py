@@ -15,7 +15,7 @@ from odearena.programs import runtime
 from odearena.programs.objective import Objective
 
 SENSITIVITIES = "diffrax-tsit5-sensitivities"
-FIXED = "diffrax-tsit5-fixed"
+FIXED = "diffrax-dopri8-fixed"
 slow = pytest.mark.slow
 
 
