@@ -400,11 +400,24 @@ def build(
     return solver_of(solve, model, experiment, settings, gradient, is_implicit=is_implicit)
 
 
-def build_fixed(model: Model, experiment: Experiment, settings: Settings) -> Solver:
+def dopri8_step(model: Model, experiment: Experiment, settings: Settings) -> float:
+    """Gives Dopri8's fixed step. It interpolates at a lower order, and that may set the step."""
     import diffrax
 
-    rows = [row.tolist() for row in diffrax.Dopri8.tableau.a_lower]  # the last has the weights
-    step = longest_step(model, experiment, settings, tableau=rows, order=8, interpolates=True)
+    method: Any = diffrax.Dopri8
+    return longest_step(
+        model,
+        experiment,
+        settings,
+        tableau=[row.tolist() for row in method.tableau.a_lower],  # the last has the weights
+        order=8,
+        interpolates=True,
+        interpolant=method.interpolation_cls.eval_coeffs,
+    )
+
+
+def build_fixed(model: Model, experiment: Experiment, settings: Settings) -> Solver:
+    step = dopri8_step(model, experiment, settings)
     adaptive = call_for("Dopri8", "checkpoints", model, experiment)
     solve = FixedSteps(adaptive.method, adaptive.adjoint, step=step)
     solver = solver_of(solve, model, experiment, settings, "checkpoints", is_implicit=False)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -54,15 +55,13 @@ def compare(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:
 
 def fixed_step(cell: Cell, settings: Settings) -> float:
     """Gives the step that a backend with fixed steps chooses, since the same call has the same."""
-    method: dict[str, Any] = {}
+    arguments = (cell.problem.model, cell.problem.experiments[0], settings)
     if cell.backend.name == "diffrax-dopri8-fixed":
-        import diffrax
-
-        rows = [row.tolist() for row in diffrax.Dopri8.tableau.a_lower]
-        method = {"tableau": rows, "order": 8, "interpolates": True}
-    elif cell.backend.name == "torchode-tsit5-fixed":
-        method = {"tableau": "Tsit5", "order": 5, "interpolates": True}
-    return longest_step(cell.problem.model, cell.problem.experiments[0], settings, **method)
+        step: float = import_module("odearena.backends.diffrax_solvers").dopri8_step(*arguments)
+        return step
+    if cell.backend.name == "torchode-tsit5-fixed":
+        return longest_step(*arguments, tableau="Tsit5", order=5, interpolates=True)
+    return longest_step(*arguments)
 
 
 def compare_training(cell: Cell, seconds: float) -> Iterator[dict[str, Any]]:

@@ -17,7 +17,7 @@ from odearena.programs.in_numpy.difference_solver import difference_solver
 from odearena.programs.stack import Stack
 
 # Each has the later stages' factors, and then the weights of the step.
-_TABLEAUX = {
+TABLEAUX = {
     "RK4": ((0.5,), (0, 0.5), (0, 0, 1), (1 / 6, 1 / 3, 1 / 3, 1 / 6)),
     "Tsit5": (
         (0.161,),
@@ -58,6 +58,7 @@ def longest_step(
     tableau: _Tableau | Literal["RK4", "Tsit5"] = "RK4",
     order: int = 4,
     interpolates: bool = False,
+    interpolant: Array | None = None,
 ) -> float:
     """Gives the longest fixed step with which an explicit Runge-Kutta method meets the tolerances.
 
@@ -76,6 +77,9 @@ def longest_step(
         order: The method's order.
         interpolates: The backend interpolates at the times, and cuts a whole segment into equal
             steps. A step may then be longer than the span between two times.
+        interpolant: It is needed if the interpolation is far less accurate than a step. It has a
+            row for each stage and one for the rate at the step's end. A row gives the weight at the
+            share θ of the step as θ times a polynomial, with the highest power first.
 
     Raises:
         SolverError: No step meets the tolerances within the step limit.
@@ -84,9 +88,9 @@ def longest_step(
     if not longest_gap:
         return math.inf
     step = _step_for(longest_gap, 1)
-    rows = _TABLEAUX[tableau] if isinstance(tableau, str) else tableau
+    rows = TABLEAUX[tableau] if isinstance(tableau, str) else tableau
     for part in _parts(model, experiment, settings):
-        pilot = _Pilot(model, part, settings, _Method(rows, order, interpolates))
+        pilot = _Pilot(model, part, settings, _Method(rows, order, interpolates, interpolant))
         step = pilot.step_within(step)
     return step
 
@@ -95,6 +99,7 @@ class _Method(NamedTuple):
     tableau: _Tableau
     order: int
     interpolates: bool
+    interpolant: Array | None
 
 
 def _gaps(experiment: Experiment, interpolates: bool) -> Array:
@@ -231,6 +236,15 @@ def _solve(
             t += share * h
         return y
 
+    def within_step(t: float, y: Array, h: float, elapsed: float) -> Array:
+        if method.interpolant is None or len(shares) > 1:  # a shorter step stands for it
+            return after_step(t, y, elapsed)
+        at_end = rate(t + h, after_piece(t, y, h), u, p)
+        powers = np.arange(method.interpolant.shape[1], 0, -1)
+        weights = method.interpolant @ (elapsed / h) ** powers
+        state: Array = y + h * (weights @ np.vstack([slopes, at_end]))
+        return state
+
     moments = times.tolist()
     stops = [0, len(times) - 1] if method.interpolates else range(len(times))
     try:
@@ -241,9 +255,8 @@ def _solve(
             for number in range(count):
                 h = span / count
                 t = moments[first] + number * h
-                # A shorter step stands for the interpolation, at each time within this step.
                 while k < last and moments[k] < t + h:
-                    ys[k] = after_step(t, y, moments[k] - t)
+                    ys[k] = within_step(t, y, h, moments[k] - t)
                     k += 1
                 y = after_step(t, y, h)
             ys[k : last + 1] = y

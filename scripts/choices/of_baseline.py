@@ -16,7 +16,7 @@ from backends import cyrk_solvers, numba_solvers
 from backends.numba_solvers import Pair, dop853, dopri5, inlined, weighted_sums
 from choices import NOT_STIFF, Choice
 from odearena import Array, Experiment, Model, Settings, Solver, longest_step, numba_solver
-from odearena.programs.fixed_steps import RK4
+from odearena.programs.fixed_steps import TABLEAUX
 
 
 def bogacki_shampine() -> Pair:
@@ -61,7 +61,7 @@ def fastmath(
 
 def classical(kernels: Any, units: Array, inputs: int) -> tuple[Any, int]:
     """Compiles the classical method of four stages, which is given its longest step as `rtol`."""
-    a = np.array([np.pad(row, (0, 4 - len(row))) for row in [(0.0,), *RK4]])
+    a = np.array([np.pad(row, (0, 4 - len(row))) for row in [(0.0,), *TABLEAUX["RK4"]]])
     c = a.sum(axis=1)
     rate = kernels.rate
     size = len(units)
