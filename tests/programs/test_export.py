@@ -102,7 +102,9 @@ def test_on_uneven_experiments_it_gives_its_rows_gradient_and_simulates(backend,
 @pytest.mark.parametrize("backend", each_solver(*QUICK))
 def test_across_a_fitted_switch_it_gives_its_rows_gradient(backend, exported):
     problem, expected = case("hard", "fitted-switch")
-    gradient = assert_as_its_row(problem, backend, exported(problem, backend, 1e-6), 1e-6)
+    # This adjoint's first step after each reading starts from a stale slope, at a cost of 100 tol.
+    tol = 1e-8 if backend == "diffsol-tsit45-adjoint" else 1e-6
+    gradient = assert_as_its_row(problem, backend, exported(problem, backend, tol), tol)
     assert gradient_error(problem, gradient, expected["gradient"]) < 1e-4
 
 
