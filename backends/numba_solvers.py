@@ -81,18 +81,23 @@ def inlined(function: Any) -> Any:
 def weighted_sums(weights: Array, size: int, *, adds_z: bool = False) -> Any:
     """Prints a function that writes the step times one row's sum over the stages k to `out`.
 
-    With its weights written out, a sum skips the zeros and needs no loop of its own.
+    With its weights written out, a sum skips the zeros and needs no loop of its own. Its newest
+    stage is added last, so that the processor can sum the others while it waits for that rate.
     """
-    lines = ["def weighted_sum(row, step, z, k, out):"]
+    lines = ["def weighted_sum(row, step, z, k, out):", "    newest, weight = 0, 0.0"]
     start = "z[i] + " if adds_z else ""
     for row, factors in enumerate(weights.tolist()):
-        terms = [f"{factor!r} * k[{j}, i]" for j, factor in enumerate(factors) if factor]
-        if terms:
-            lines.append(f"    if row == {row}:")
-            lines.append(f"        for i in range({size}):")
-            lines.append(f"            out[i] = {start}step * ({' + '.join(terms)})")
-            lines.append("        return")
-    return function_of("\n".join([*lines, "    return"]))
+        if not any(factors):
+            continue
+        *earlier, newest = np.flatnonzero(factors).tolist()
+        total = " + ".join(f"{factors[j]!r} * k[{j}, i]" for j in earlier) or "0.0"
+        lines.append(f"    if row == {row}:")
+        lines.append(f"        newest, weight = {newest}, step * {factors[newest]!r}")
+        lines.append(f"        for i in range({size}):")
+        lines.append(f"            out[i] = {start}step * ({total})")
+    lines.append(f"    for i in range({size}):")
+    lines.append("        out[i] += weight * k[newest, i]")
+    return function_of("\n".join(lines))
 
 
 def runge_kutta(
@@ -163,6 +168,7 @@ def runge_kutta(
         zs: Array,
     ) -> int:
         k = work[1:spare].reshape((rows, size))  # the stages, and then rows for other uses
+        assert k.shape[1] == size  # which tells the compiler where each row begins
         trial = k[stages]
         result = k[stages + 1]
         sums = k[stages + 2 :]  # the estimates of the error, and later the interpolant's terms
@@ -232,7 +238,7 @@ def runge_kutta(
                 for i in range(size):
                     zs[due, i] = z[i]
                 due += 1
-            growth = safety * square**exponent
+            growth = safety * float(np.float32(square) ** np.float32(exponent))  # rough will do
             if memory:
                 growth *= earlier_square ** (memory / 2)
                 earlier_square = max(square, 1e-8)
