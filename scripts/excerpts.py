@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from math import degrees
 from pathlib import Path
 
-from published import PAGES, RESULTS, by_library, evidence, in_order, rivals, row_of
+from published import PAGES, RESULTS, SWEEPS, by_library, evidence, in_order, rivals, row_of
 from rich.console import Console
 from tutorials import wrapped
 
@@ -102,15 +102,12 @@ def _timed(rows: list[Row]) -> Table:
 
 
 def at_equal_error() -> Table:
-    swept = list(sweeps(evidence().rows, None))
+    swept = [each for part in SWEEPS for each in sweeps(evidence(part).rows, None)]
 
     def cell(row: Row) -> str:
         if row["status"] == "ok":
             return f"{seconds(row['median_s'])} ({shown_error(row):.0e})"
-        if row["status"] != "not reached" and not row["loose"]:
-            return str(row["status"])
-        tried = [x for each in swept for x in having(each, problem=row["problem"])]
-        return "not reached" if having(tried, backend=row["backend"])[1:] else "not swept"
+        return "not reached" if row["loose"] else str(row["status"])
 
     best = [row for each in swept for row in at_target(each, DEFAULT_TARGET)]
     cells = [
@@ -130,7 +127,7 @@ def answer_to_script() -> str:
 
 
 def petab() -> Table:
-    found = summary(evidence("petab"))
+    found = summary(evidence("advice/petab"))
     assert found
     return found.table
 

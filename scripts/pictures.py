@@ -1,6 +1,5 @@
 """Draws results/pictures: the README's, and those of the reports that the manual shows."""
 
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
-from published import PAGES, RESULTS, by_library, evidence, rivals
+from published import RESULTS, by_library, evidence, rivals
 
 from odearena.report.compose import write_report
 from odearena.report.evidence import Row
@@ -23,6 +22,11 @@ PANELS = {
     "robertson": "a stiff model",
     "neural-ode:width=2000": "a network of 10,002 weights",
     "hybrid": "a hybrid model, 64 experiments",
+}
+FROM_REPORTS = {
+    "full": ("hybrid-train.png", "neural-ode-by-parameters.png"),
+    "advice/petab": ("profile.png",),
+    "advice/sweep": ("pendulum-gradient.png",),
 }
 
 
@@ -66,14 +70,11 @@ def _draw(axes: Axes, row: Row, place: int) -> None:
 
 
 if __name__ == "__main__":
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    wanted = set(re.findall(r"results/pictures/([^)]+\.png)", text))
     shutil.rmtree(PICTURES, ignore_errors=True)
     with canvas.theme():
         overview(PICTURES / "overview.png")
-    for part in ("full", "petab"):
+    for part, names in FROM_REPORTS.items():
         with tempfile.TemporaryDirectory() as scratch:
             write_report(Path(scratch), evidence(part).runs, all_figures=True)
-            for file in Path(scratch, "figures").iterdir():
-                if file.name in wanted:
-                    shutil.copy(file, PICTURES)
+            for name in names:
+                shutil.copy(Path(scratch, "figures", name), PICTURES)

@@ -44,6 +44,16 @@ ADVICE = {
     ),
     "at-rest": ("equilibrium", "all"),
     "petab": ("collection", "casadi-cvodes-adjoint diffsol-bdf diffsol-bdf-adjoint"),
+    "sweep": (
+        "pendulum pvtol neural-ode --sweep",
+        "numba cyrk-dop853 heyoka diffrax-tsit5 diffrax-tsit5-forward diffrax-tsit5-sensitivities "
+        "diffsol-tsit45 diffsol-tsit45-adjoint jax-odeint casadi-cvodes-adams casadi-rk4-jit "
+        "scipy-lsoda-fd scipy-dop853-fd torchdiffeq-backprop torchode-tsit5",
+    ),
+    "sweep-stiff": (
+        "robertson --sweep",
+        "cyrk-lsoda diffsol-bdf diffrax-kvaerno5-forward casadi-cvodes scipy-lsoda-fd",
+    ),
 }
 # Logs and what can be made again from the rest.
 LEFT_OUT = shutil.ignore_patterns("logs", "stale", "tasks.jsonl", "figures", "report.*", ".*")

@@ -11,6 +11,7 @@ from odearena.store.run import Run
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SWEEPS = ("advice/sweep", "advice/sweep-stiff")
 _LIBRARIES = {"jax": "JAX odeint", "casadi": "CasADi", "scipy": "SciPy"}
 
 
@@ -28,8 +29,8 @@ def rivals(problem: str, measure: str = "gradient", batch: int = 1) -> list[Row]
     usual = {"tol": DEFAULT_TOL, "dtype": "float64", "batch": batch, "apart": False}
     wanted = {"problem": problem, "measure": measure, **usual}
     others = having([*evidence().rows, *evidence("petab").rows], **wanted)
-    runs = sorted(path.name for path in (RESULTS / "advice").iterdir())
-    advice = [row for name in runs for row in having(evidence(f"advice/{name}").rows, **wanted)]
+    parts = sorted({f"advice/{path.name}" for path in RESULTS.glob("advice/*")} - {*SWEEPS})
+    advice = [row for part in parts for row in having(evidence(part).rows, **wanted)]
     if not advice:
         return others
     timed = {library(row) for row in [*advice, *having(others, status="ok")]}
