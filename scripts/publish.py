@@ -23,8 +23,8 @@ ADVICE = {
     "small": (
         "pendulum",
         "numba heyoka-taylor diffrax-tsit5-forward diffrax-tsit5-sensitivities diffsol-tsit45 "
-        "jax-odeint scipy-lsoda-fd casadi-cvodes-adams torchode-tsit5-compiled "
-        "torchdiffeq-backprop",
+        "jax-odeint scipy-lsoda-fd casadi-cvodes-adams casadi-rk4-jit torchode-tsit5-compiled "
+        "torchode-tsit5-fixed torchdiffeq-backprop torchdiffeq-rk4",
     ),
     "starts": ("pendulum --batch 4096", "heyoka-taylor diffrax-tsit5-forward"),
     "stiff": ("robertson fisher", "stiff"),
@@ -35,12 +35,13 @@ ADVICE = {
     "weights": (
         "neural-ode:width=2000",
         "numba-dopri5 heyoka-taylor diffrax-tsit5 diffsol-tsit45-adjoint jax-odeint casadi-rk4 "
-        "casadi-cvodes-adjoint torchode-tsit5 torchdiffeq-backprop",
+        "casadi-cvodes-adjoint torchode-tsit5 torchdiffeq-backprop torchdiffeq-rk4",
     ),
     "experiments": (
         "hybrid",
-        "numba heyoka-taylor diffrax-tsit5 diffrax-dopri8-fixed diffsol-tsit45-adjoint jax-odeint "
-        "scipy-dop853-fd casadi-rk4-jit torchode-tsit5 torchdiffeq-backprop torchdiffeq-rk4",
+        "numba heyoka diffrax-tsit5 diffrax-dopri8-fixed diffsol-tsit45-adjoint jax-odeint "
+        "scipy-dop853-fd casadi-rk4-jit torchode-tsit5 torchode-tsit5-fixed torchdiffeq-backprop "
+        "torchdiffeq-rk4",
     ),
     "at-rest": ("equilibrium", "all"),
     "petab": ("collection", "casadi-cvodes-adjoint diffsol-bdf diffsol-bdf-adjoint"),
