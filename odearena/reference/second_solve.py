@@ -33,7 +33,7 @@ _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python t
 
 
 class StallError(NoReferenceError):
-    """The steps have become so short that the solve would never end."""
+    """The method has given up, or its steps have become so short that it would never end."""
 
 
 def method_for(trajectories: Sequence[Trajectory], refinement: int) -> str:
@@ -202,7 +202,7 @@ class SecondSolve:
             if result.success:
                 return np.asarray(result.y.T)
         begins = self._epoch + start
-        raise NoReferenceError(
+        raise StallError(
             f"{self._method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}"
         )
 
