@@ -202,9 +202,7 @@ class SecondSolve:
             if result.success:
                 return np.asarray(result.y.T)
         begins = self._epoch + start
-        raise StallError(
-            f"{self._method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}"
-        )
+        raise StallError(f"{self._method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}")
 
     def _watched_rate(self, u: Array, start: float, end: float) -> Callable[[float, Array], Array]:
         """Returns a piece's rate for SciPy, which also checks the progress and the time limit."""

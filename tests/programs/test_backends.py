@@ -1,5 +1,6 @@
 """One set of checks over every built-in backend, with the real libraries."""
 
+import warnings
 from dataclasses import replace
 from itertools import product
 
@@ -318,3 +319,13 @@ def test_vode_takes_the_band_of_a_large_stiff_model():
     problem = load_problem("fisher:n=100")
     _, gradient = objective(problem, "scipy-vode-fd").loss_and_gradient(problem.guess)
     assert cached_at_guess(problem).gradient.error(gradient) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["scipy-dop853-fd", "scipy-vode-fd"])
+def test_a_solve_turns_no_other_librarys_warning_into_an_error(make_problem, backend):
+    problem = make_problem(one_state(), DECAY_DATA)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        objective(problem, backend).outputs(problem.guess)
+        warnings.warn("from elsewhere", UserWarning, stacklevel=1)
+    assert [str(each.message) for each in caught] == ["from elsewhere"]

@@ -116,12 +116,14 @@ def _solver(driver: DifferenceDriver, model: Model, observe: Function) -> Solver
     rows, times, inputs, _, _ = driver.place(experiment.readings, experiment.weights)
     shape = (*inputs.shape[:-1], len(model.states))
     raising = ("error", None, driver.failure, None, 0)
+    # A filter for a kind that every library uses, such as UserWarning, must not outlast the call.
+    is_common = driver.failure is not None and driver.failure.__module__ == "builtins"
 
     def outputs(p: Array) -> Any:
         # The driver's `watching` would add a tenth to a small solve, so a worker keeps the filter.
-        if driver.failure and raising not in warnings.filters[:1]:
+        if driver.failure and not is_common and raising not in warnings.filters[:1]:
             warnings.simplefilter("error", driver.failure)
-        with np.errstate(all="ignore"):
+        with driver.watching() if is_common else np.errstate(all="ignore"):
             return observe(times, driver.trajectory(p)[rows].reshape(shape), inputs, p)
 
     def jacobian(p: Array, data: Any) -> tuple[Array, Array]:
