@@ -19,9 +19,12 @@ def sin_and_cos(angle: float) -> tuple[float, float]:
     """Gives both to within two units in the last place."""
     if not abs(angle) < _LARGEST_ANGLE:
         return math.sin(angle), math.cos(angle)
-    quarters = np.rint(angle * (2 / math.pi))
-    x = angle - quarters * _QUARTER_TURN[0] - quarters * _QUARTER_TURN[1]
-    x -= quarters * _QUARTER_TURN[2]
+    quarters = 0.0
+    x = angle
+    if abs(angle) > math.pi / 4:  # a smaller angle need not wait for these five operations
+        quarters = np.rint(angle * (2 / math.pi))
+        x = angle - quarters * _QUARTER_TURN[0] - quarters * _QUARTER_TURN[1]
+        x -= quarters * _QUARTER_TURN[2]
 
     # In Estrin's scheme, unlike Horner's, few products have to wait for each other.
     x2 = x * x
