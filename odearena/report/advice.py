@@ -10,8 +10,6 @@ from odearena.report.tables.cells import EQUAL, listing, seconds, what_resolves,
 from odearena.stats.ratios import Ratio
 
 _MOST_NAMED = 3
-_NO_COMPILING = 3  # warm calls, within which a first call has compiled nothing
-_BUILDING_S = 0.05
 
 
 class Lead(NamedTuple):
@@ -119,10 +117,7 @@ def _for_fits(main: Lead, rivals: Rivals) -> Iterator[str]:
     elif once.backends == main.backends:
         yield "It is also the fastest for a single fit, compiling included."
     else:
-        cold = rivals.colds.get(name := once.first["backend"])
-        is_eager = cold and cold["first_call_s"] < _NO_COMPILING * cold["median_s"] + _BUILDING_S
-        why = "needs no compiling" if is_eager else "is done soonest from cold"
-        yield f"For a single fit use {name}, which {why}."
+        yield f"For a single fit use {once.first['backend']}, which is done soonest from cold."
 
 
 def _for_training(main: Lead, rivals: Rivals) -> Iterator[str]:

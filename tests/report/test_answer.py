@@ -59,7 +59,7 @@ def test_each_question_gets_its_own_winner(answer):
             [row("a", 1e-3, 3.0), row("b", 3.1e-3, 5.0), row("c", 1e-2)],
             3,
             "Use a: its gradient is 3.1× (2.9–3.3) as fast as b's, the next best. "
-            "For a single fit use c, which needs no compiling.",
+            "For a single fit use c, which is done soonest from cold.",
         ),
         (
             [row("a", 1e-3, 9.0), row("b", 2e-3, 1.0), row("w", 1e-5, status="inaccurate")],
@@ -78,7 +78,7 @@ def test_each_question_gets_its_own_winner(answer):
             1,
             "Use a or b: which has the faster gradient is not resolved. That of b takes 1.20× "
             "(1.06–1.36) as long as a's, and about 3 sets would resolve it (--repeats 3). "
-            "For a single fit use a, which needs no compiling.",
+            "For a single fit use a, which is done soonest from cold.",
         ),
         (
             [row("a", 1.0), row("b", 3.0)],
