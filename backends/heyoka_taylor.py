@@ -98,7 +98,12 @@ class UnrolledSystem(TaylorSystem):
             )
 
     def widths(self) -> tuple[int, ...]:
-        return super().widths() if self.size() <= _MOST_QUICKLY_UNROLLED else (2, 4)
+        import heyoka as hy
+
+        if self.size() <= _MOST_QUICKLY_UNROLLED:
+            return super().widths()
+        # Lanes beyond the processor's own take several times as long to compile, and gain nothing.
+        return (2, 4, 8) if hy.recommended_simd_size() >= 8 else (2, 4)
 
     def options(self) -> dict[str, Any]:
         # A higher level takes half as long again to compile, and its steps are no faster.

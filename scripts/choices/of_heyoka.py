@@ -121,6 +121,6 @@ CHOICES = [
     Choice("a loop", "heyoka-taylor", build_for_loop, BATCHED),
     Choice("ffnn", "heyoka-taylor", build_with_ffnn, BATCHED),
     # Each of these compiles for seconds at every tolerance, so the options are tried together.
-    unrolled("width 8", width=8, more={"force_avx512": True}),
+    unrolled("width 16", width=16, more={"force_avx512": True}),
     unrolled("opt_level 3 and fast_math", more={"opt_level": 3, "fast_math": True}),
 ]
