@@ -1,4 +1,4 @@
-"""torchdiffeq: Dormand-Prince 5(4) with its adjoint or backpropagation, and fixed steps."""
+"""torchdiffeq: Dormand and Prince's pairs with its adjoint or backpropagation, and fixed steps."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _BACKWARDS = "its adjoint solves the state backwards, which is unstable under strong damping"
+_STATE_ONLY = "its steps control the state's error, not the sensitivity's"
 _THREE_EIGHTHS = ((1 / 3,), (-1 / 3, 1), (1, -1, 1), (1 / 8, 3 / 8, 3 / 8, 1 / 8))  # its rk4
 _RATES_PER_STEP = {"dopri8": 13, "dopri5": 6, "bosh3": 3, "fehlberg2": 2, "adaptive_heun": 1}
 
@@ -44,8 +45,12 @@ def solve(
     *,
     adjoint: dict[str, str] | None,
     method: str = "dopri5",
+    stops: bool = False,
 ) -> tuple[Tensor, int]:
-    """Calls torchdiffeq, with those options for its adjoint, or else for backpropagation."""
+    """Calls torchdiffeq, with those options for its adjoint, or else for backpropagation.
+
+    With `stops`, a step ends at each of the times, so that next to nothing is interpolated.
+    """
     import torch
     import torchdiffeq
 
@@ -60,7 +65,9 @@ def solve(
 
     if first_step:
         first_step *= 1 + 1e-9  # so that rounding leaves no sliver for a further step
-    options = {"max_num_steps": settings.max_steps, "first_step": first_step}
+    options: dict[str, Any] = {"max_num_steps": settings.max_steps, "first_step": first_step}
+    if stops:
+        options["step_t"] = just_after(times)
     shared = {"rtol": settings.rtol, "atol": settings.atol, "method": method, "options": options}
     if adjoint is None:
         ys = torchdiffeq.odeint(field, y0, times, **shared)
@@ -72,6 +79,19 @@ def solve(
         }
         ys = torchdiffeq.odeint_adjoint(field, y0, times, **shared, **backward)
     return ys, calls // _RATES_PER_STEP[method]
+
+
+def just_after(times: Tensor) -> Tensor:
+    """Gives stops for `step_t` that are a little uneven, even if the times are not.
+
+    A step that lands on a stop by itself disables all later ones, and a step often keeps the length
+    of the one before. So each gap is made slightly shorter than the last.
+    """
+    import torch
+
+    ends = times.detach().double()
+    shares = torch.linspace(0, 1, len(ends), dtype=ends.dtype, device=ends.device)
+    return ends[1:] + 1e-4 * ends.diff() * shares[1:].sqrt()
 
 
 def solve_in_fixed_steps(
@@ -134,9 +154,10 @@ def build(
     *,
     adjoint: dict[str, str] | None,
     method: str = "dopri5",
+    stops: bool = False,
 ) -> Solver:
     # It is restarted at a switch, since a step that lands on a `jump_t` disables later ones.
-    smooth_solve = partial(solve, adjoint=adjoint, method=method)
+    smooth_solve = partial(solve, adjoint=adjoint, method=method, stops=stops)
     is_adjoint = adjoint is not None
     solver = torch_solver(
         smooth_solve, model, experiment, settings, smooth=True, adjoint=is_adjoint
@@ -192,22 +213,27 @@ def _failure(error: AssertionError, max_steps: int) -> SolverError:
     )
 
 
-def _variant(name: str, description: str, adjoint: dict[str, str] | None, caveat: str) -> Backend:
+def _variant(
+    name: str, description: str, adjoint: dict[str, str] | None, caveat: str, method: str = "dopri5"
+) -> Backend:
     function = "odeint" if adjoint is None else "odeint_adjoint"
     options = ', adjoint_options=dict(norm="seminorm")' if adjoint else ""
+    stops = method == "dopri8"  # since it interpolates at order 4, and would miss its tolerance
+    if stops:
+        options += ", options=dict(step_t=t)"
     return Backend(
         name=name,
         description=description,
         framework="torch",
         requires=("torchdiffeq",),
-        build=partial(build, adjoint=adjoint),
+        build=partial(build, adjoint=adjoint, method=method, stops=stops),
         events=True,
         fitted_switches=True,
         stacks=True,
         caveat=caveat,
         on_functions=FunctionSolver(
-            make=lambda: partial(solve, adjoint=adjoint),
-            spelling=f'{function}(…, method="dopri5", rtol={{rtol}}, atol={{atol}}{options})',
+            make=lambda: partial(solve, adjoint=adjoint, method=method, stops=stops),
+            spelling=f'{function}(…, method="{method}", rtol={{rtol}}, atol={{atol}}{options})',
         ),
     )
 
@@ -229,7 +255,14 @@ BACKENDS = [
         "torchdiffeq-backprop",
         "torchdiffeq.odeint: Dormand-Prince 5(4), backpropagation through the steps",
         adjoint=None,
-        caveat="its steps control the state's error, not the sensitivity's",
+        caveat=_STATE_ONLY,
+    ),
+    _variant(
+        "torchdiffeq-dopri8",
+        "torchdiffeq.odeint: Dormand-Prince 8(7) with a step to each reading, backpropagation",
+        adjoint=None,
+        caveat=_STATE_ONLY,
+        method="dopri8",
     ),
     Backend(
         name="torchdiffeq-rk4",

@@ -43,7 +43,7 @@ COMPILED = [
     *("diffrax-tsit5-forward", "diffrax-tsit5-sensitivities", "diffrax-dopri8-fixed"),
     *("casadi-rk4-jit", "diffsol-tsit45-adjoint", "heyoka-taylor-unrolled", "torchdiffeq-rk4"),
     *("cyrk-dop853", "cyrk-lsoda", "numba-dopri5", "numba-dop853"),
-    *("torchode-tsit5-compiled", "torchode-tsit5-fixed"),
+    *("torchdiffeq-dopri8", "torchode-tsit5-compiled", "torchode-tsit5-fixed"),
 ]
 NETWORKS = ["pinn-jax", "pinn-torch"]
 CORE = ["pendulum", "pinn-pendulum", "pvtol"]

@@ -33,6 +33,7 @@ _BUILT_IN = {
         "torchdiffeq-adjoint": "v",
         "torchdiffeq-seminorm": "d",
         "torchdiffeq-backprop": "p",
+        "torchdiffeq-dopri8": "o",
         "torchdiffeq-rk4": "s",
     },
     "#E69F00": {"torchode-tsit5": "<", "torchode-tsit5-compiled": "s", "torchode-tsit5-fixed": "D"},

@@ -14,12 +14,14 @@ _HEUN3: dict[str, Any] = {"tableau": [[1 / 3], [0, 2 / 3], [1 / 4, 0, 3 / 4]], "
 CHOICES = [
     *(
         Choice(method, _BACKPROP, partial(build, adjoint=None, method=method))
-        for method in ("dopri8", "bosh3", "fehlberg2", "adaptive_heun")
+        for method in ("bosh3", "fehlberg2", "adaptive_heun")
     ),
+    Choice("step_t", _BACKPROP, partial(build, adjoint=None, stops=True)),
+    Choice("no step_t", "torchdiffeq-dopri8", partial(build, adjoint=None, method="dopri8")),
     Choice(
         "dopri8",
         "torchdiffeq-seminorm",
-        partial(build, adjoint={"norm": "seminorm"}, method="dopri8"),
+        partial(build, adjoint={"norm": "seminorm"}, method="dopri8", stops=True),
     ),
     Choice("euler", "torchdiffeq-rk4", partial(build_in_fixed_steps, method="euler", **_EULER)),
     Choice(

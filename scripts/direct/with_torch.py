@@ -25,7 +25,7 @@ def _differentiated(case: Case, solve: Callable[[Any], Any]) -> Calls:
 
 
 def torchdiffeq_solve(
-    case: Case, tol: float, *, adjoint: dict[str, str] | None, is_fixed: bool = False
+    case: Case, tol: float, *, adjoint: dict[str, str] | None, method: str = "dopri5"
 ) -> Calls:
     import torch
     from torchdiffeq import odeint, odeint_adjoint
@@ -44,13 +44,13 @@ def torchdiffeq_solve(
                 numbers = parts if adjoint is None else p.unbind()
                 return torch.stack(case.rate(torch, y.unbind(), numbers, u))
 
-            if is_fixed:
+            if method == "rk4":
                 grid = torch.linspace(
                     times[0], times[-1], count * (len(times) - 1) + 1, dtype=y.dtype
                 )
                 return odeint(field, y, grid, method="rk4")[::count]
-            options = {"first_step": first_step}
-            shared = {"rtol": tol, "atol": tol, "options": options}
+            options = {"first_step": first_step} | ({"step_t": times} if method == "dopri8" else {})
+            shared = {"rtol": tol, "atol": tol, "method": method, "options": options}
             if adjoint is None:
                 return odeint(field, y, times, **shared)
             backward = {"adjoint_params": parts, "adjoint_options": options | adjoint}
@@ -116,7 +116,8 @@ BUILDERS: dict[str, Builder] = {
     "torchdiffeq-adjoint": partial(torchdiffeq_solve, adjoint={}),
     "torchdiffeq-seminorm": partial(torchdiffeq_solve, adjoint={"norm": "seminorm"}),
     "torchdiffeq-backprop": partial(torchdiffeq_solve, adjoint=None),
-    "torchdiffeq-rk4": partial(torchdiffeq_solve, adjoint=None, is_fixed=True),
+    "torchdiffeq-dopri8": partial(torchdiffeq_solve, adjoint=None, method="dopri8"),
+    "torchdiffeq-rk4": partial(torchdiffeq_solve, adjoint=None, method="rk4"),
     "torchode-tsit5": partial(torchode_solve, compiled=False),
     "torchode-tsit5-compiled": partial(torchode_solve, compiled=True),
     "torchode-tsit5-fixed": partial(torchode_solve, compiled=True, is_fixed=True),

@@ -94,7 +94,8 @@ def test_a_large_batch_is_scored_on_a_sample_within_it_by_every_kind_of_row():
     assert (members[0], members[-1]) == (0, 49)
     by_weight, by_start = by_exponential(weight, start[members], cubes, -TIMES)
     assert script.right.gradient == pytest.approx(np.append(by_weight, by_start), rel=1e-4)
-    for backend in ("yours", "torchdiffeq-seminorm", "torchode-tsit5", "jax-odeint"):
+    others = ("torchdiffeq-seminorm", "torchdiffeq-dopri8", "torchode-tsit5", "jax-odeint")
+    for backend in ("yours", *others):
         assert 0 < error_of(script, backend) < 1e-5, backend
 
 
