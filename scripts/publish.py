@@ -49,7 +49,7 @@ ADVICE = {
         "pendulum pvtol neural-ode --sweep",
         "numba cyrk-dop853 heyoka diffrax-tsit5 diffrax-tsit5-forward diffrax-tsit5-sensitivities "
         "diffsol-tsit45 diffsol-tsit45-adjoint jax-odeint casadi-cvodes-adams casadi-rk4-jit "
-        "scipy-lsoda-fd scipy-dop853-fd torchdiffeq-backprop torchode-tsit5",
+        "scipy-lsoda-fd scipy-dop853-fd torchdiffeq-backprop torchdiffeq-dopri8 torchode-tsit5",
     ),
     "sweep-stiff": (
         "robertson --sweep",

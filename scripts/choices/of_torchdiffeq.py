@@ -21,7 +21,7 @@ CHOICES = [
     Choice(
         "dopri8",
         "torchdiffeq-seminorm",
-        partial(build, adjoint={"norm": "seminorm"}, method="dopri8", stops=True),
+        partial(build, adjoint={"norm": "seminorm"}, method="dopri8"),
     ),
     Choice("euler", "torchdiffeq-rk4", partial(build_in_fixed_steps, method="euler", **_EULER)),
     Choice(
