@@ -214,25 +214,30 @@ def _failure(error: AssertionError, max_steps: int) -> SolverError:
 
 
 def _variant(
-    name: str, description: str, adjoint: dict[str, str] | None, caveat: str, method: str = "dopri5"
+    name: str,
+    description: str,
+    adjoint: dict[str, str] | None,
+    caveat: str,
+    method: str = "dopri5",
+    stops: bool = False,
 ) -> Backend:
     function = "odeint" if adjoint is None else "odeint_adjoint"
     options = ', adjoint_options=dict(norm="seminorm")' if adjoint else ""
-    stops = method == "dopri8"  # since it interpolates at order 4, and would miss its tolerance
     if stops:
         options += ", options=dict(step_t=t)"
+    call: dict[str, Any] = {"adjoint": adjoint, "method": method, "stops": stops}
     return Backend(
         name=name,
         description=description,
         framework="torch",
         requires=("torchdiffeq",),
-        build=partial(build, adjoint=adjoint, method=method, stops=stops),
+        build=partial(build, **call),
         events=True,
         fitted_switches=True,
         stacks=True,
         caveat=caveat,
         on_functions=FunctionSolver(
-            make=lambda: partial(solve, adjoint=adjoint, method=method, stops=stops),
+            make=lambda: partial(solve, **call),
             spelling=f'{function}(…, method="{method}", rtol={{rtol}}, atol={{atol}}{options})',
         ),
     )
@@ -263,6 +268,7 @@ BACKENDS = [
         adjoint=None,
         caveat=_STATE_ONLY,
         method="dopri8",
+        stops=True,  # since it interpolates at order 4, and would miss its tolerance
     ),
     Backend(
         name="torchdiffeq-rk4",
