@@ -295,19 +295,14 @@ def test_the_model_in_sympy(make_problem, y):
 def test_dopri8_keeps_stopping_at_readings_that_are_evenly_spaced(make_problem):
     """At some of these tolerances a step is as long as a gap, and would land on the next stop."""
     times = 0.7 * np.arange(41)
-    toml = """
-        [parameters]
-        w = { guess = 1.0 }
-        [states]
-        y = { initial = 1, rate = "v" }
-        v = { initial = 0, rate = "-w*y" }
-        [data]
-        file = "data.csv"
-        time = "t"
-        [observe]
-        y = "y"
-    """
-    problem = make_problem(toml, "t,y\n" + "".join(f"{t!r},0\n" for t in times.tolist()))
+    spring = model(
+        lambda w: np.cos(np.sqrt(w) * times),
+        times=times,
+        guess={"w": 1.0},
+        y=(1, "v"),
+        v=(0, "-w*y"),
+    )
+    problem = make_problem(spring.toml, spring.data)
     for tol in np.logspace(-7, -8, 11):
         found = objective(problem, "torchdiffeq-dopri8", tol=tol).outputs(problem.guess)
         np.testing.assert_allclose(found.ravel(), np.cos(times), rtol=0, atol=10 * tol)
