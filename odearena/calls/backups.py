@@ -44,6 +44,8 @@ class Backups:
         elif event == "os.rename":
             self._keep_all(arguments[0])
             self._keep(arguments[1])
+        elif event == "os.link":  # which makes a new file without opening it
+            self._keep(arguments[1])
         elif event == "os.truncate" or (event == "os.remove" and arguments[1] == -1):
             self._keep(arguments[0])
         elif event == "shutil.rmtree":

@@ -70,6 +70,8 @@ def test_what_a_script_overwrites_or_removes_is_put_back(write, tmp_path, capsys
         open("new", "w").write("step 0")
         os.replace("new", "moved")
         open("history", "a").write("!")
+        os.link("download", "probe")
+        os.remove("probe")
         """
         + textwrap.indent(SOLVE, " " * 8)
     )
@@ -78,6 +80,7 @@ def test_what_a_script_overwrites_or_removes_is_put_back(write, tmp_path, capsys
         assert (tmp_path / name).read_text() == "from a long training"
     assert (tmp_path / "history").read_text() == "from a long training!"
     assert (tmp_path / "download").read_text() == "data"
+    assert not (tmp_path / "probe").exists()
     assert "has put back what was there" in capsys.readouterr().err
 
 
