@@ -17,7 +17,13 @@ from odearena.programs.contract import Plugin
 from odearena.programs.in_jax.devices import jax_device
 from odearena.programs.in_torch.devices import torch_device
 from odearena.store.provenance import versions
-from odearena.store.variables import LOOP_FLAG, LOOP_THRESHOLD, XLA_OPTIONS
+from odearena.store.variables import (
+    COMMAND_BUFFERS,
+    GPU_LOOP_FLAG,
+    LOOP_FLAG,
+    LOOP_THRESHOLD,
+    XLA_OPTIONS,
+)
 
 _EXTRAS = {  # by the module that each brings
     **{name: name for name in ("casadi", "heyoka", "numba", "torchode")},
@@ -84,6 +90,9 @@ def _for_speed(
         variables["JAX_PLATFORMS"] = "cpu"
         if not stock and _loop_flag_helps():
             variables["XLA_FLAGS"] = _with_loop_flag(flags)
+    elif not stock:
+        is_users_own = COMMAND_BUFFERS in flags
+        variables["XLA_FLAGS"] = flags if is_users_own else f"{flags} {GPU_LOOP_FLAG}".strip()
     return variables
 
 
@@ -97,9 +106,10 @@ def for_program(framework: Framework, device: str, dtype: str, *, stock: bool) -
     return variables
 
 
-def uses_loop_flag(framework: Framework) -> bool:
-    """Tells whether JAX has the loop flag in this process."""
-    return framework == "jax" and LOOP_THRESHOLD in os.environ.get("XLA_FLAGS", "")
+def uses_loop_flag(framework: Framework, device: str) -> bool:
+    """Tells whether JAX has that device's loop flag in this process."""
+    mark = LOOP_THRESHOLD if device == "cpu" else "+WHILE"
+    return framework == "jax" and mark in os.environ.get("XLA_FLAGS", "")
 
 
 def _loop_flag_helps() -> bool:

@@ -9,6 +9,9 @@ from odearena.base.privacy import is_secret_variable
 XLA_OPTIONS = "--xla_backend_extra_options="
 LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 LOOP_FLAG = f"{XLA_OPTIONS}{LOOP_THRESHOLD}=1000000"
+# The loop flag of a GPU. It has the card run a whole loop, where the host would start each pass.
+COMMAND_BUFFERS = "--xla_gpu_enable_command_buffer"
+GPU_LOOP_FLAG = f"{COMMAND_BUFFERS}=+WHILE,+CONDITIONAL"
 # Each of these is a number, a switch or a list of flags. No other variable's value is stored.
 RECORDED = frozenset(
     """
@@ -40,10 +43,11 @@ def recorded_variables(variables: Mapping[str, str]) -> dict[str, str]:
 def added_flags(given: Mapping[str, str], used: Mapping[str, str]) -> list[str]:
     """The settings that make JAX faster in a worker's variables, and are not in the user's."""
     added = []
-    has_flag = LOOP_THRESHOLD in used.get("XLA_FLAGS", "")
-    is_users_own = LOOP_THRESHOLD in given.get("XLA_FLAGS", "")
-    if has_flag and not is_users_own:
-        added.append(f"XLA_FLAGS={LOOP_FLAG}")
+    for name, flag in ((LOOP_THRESHOLD, LOOP_FLAG), (COMMAND_BUFFERS, GPU_LOOP_FLAG)):
+        has_flag = name in used.get("XLA_FLAGS", "")
+        is_users_own = name in given.get("XLA_FLAGS", "")
+        if has_flag and not is_users_own:
+            added.append(f"XLA_FLAGS={flag}")
     if (on_error := used.get("EQX_ON_ERROR")) and on_error != given.get("EQX_ON_ERROR"):
         added.append(f"EQX_ON_ERROR={on_error}")
     return added

@@ -57,7 +57,7 @@ class ScriptTrial:
         self.outcome = Outcome("failed", "the bench scored nothing")
         self.outcome.values = {
             "device_name": prepare(self._cell),
-            "loop_flag": runtime.uses_loop_flag(self._cell.backend.framework),
+            "loop_flag": runtime.uses_loop_flag(self._cell.backend.framework, self._cell.device),
         }
 
     def measure(self) -> None:

@@ -71,7 +71,7 @@ class Trial:
         self._outcome = Outcome("failed", "the bench scored nothing")
         self._outcome.values = {
             "device_name": runtime.start(backend, cell.device, cell.dtype),
-            "loop_flag": runtime.uses_loop_flag(backend.framework),
+            "loop_flag": runtime.uses_loop_flag(backend.framework, cell.device),
         }
         self._builder = builder_for(cell, self._references.survey.state_scale)
         self._outcome.values |= self._builder.columns

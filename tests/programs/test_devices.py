@@ -1,6 +1,9 @@
 """Placement. Without a GPU: a second JAX host device, lowering for CUDA, a strict torch device."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
@@ -24,6 +27,7 @@ from odearena.pinn.network import Network
 from odearena.programs import runtime
 from odearena.programs.minibatches import MinibatchTrainer
 from odearena.programs.objective import LOOP, Objective
+from odearena.store.variables import added_flags
 from odearena.timing import memory
 
 SETTINGS = Settings(rtol=1e-8, atol=1e-8, max_steps=1000)
@@ -360,4 +364,18 @@ def test_the_loop_flag_joins_the_users_own_flags(monkeypatch):
         "--a --xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000,b=1"
     )
     assert "XLA_FLAGS" not in runtime.environment("jax", "cpu", stock=True)
-    assert "XLA_FLAGS" not in runtime.environment("jax", "gpu", stock=False)
+
+
+def test_a_gpu_gets_a_loop_flag_that_xla_accepts(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
+    variables = runtime.environment("jax", "gpu", stock=False)
+    flag = "--xla_gpu_enable_command_buffer=+WHILE,+CONDITIONAL"
+    assert variables["XLA_FLAGS"] == f"--xla_cpu_enable_fast_math=false {flag}"
+    assert added_flags(os.environ, variables)[0] == f"XLA_FLAGS={flag}"
+    # XLA aborts on a flag that it cannot read, with or without a card.
+    command = [sys.executable, "-c", "import jax; jax.numpy.ones(1) + 1"]
+    subprocess.run(command, env=os.environ | variables, check=True)
+    assert "XLA_FLAGS" not in runtime.environment("jax", "gpu", stock=True)
+
+    monkeypatch.setenv("XLA_FLAGS", own := "--xla_gpu_enable_command_buffer=FUSION")
+    assert runtime.environment("jax", "gpu", stock=False)["XLA_FLAGS"] == own
