@@ -224,7 +224,8 @@ def _variant(
     function = "odeint" if adjoint is None else "odeint_adjoint"
     options = ', adjoint_options=dict(norm="seminorm")' if adjoint else ""
     if stops:
-        options += ", options=dict(step_t=t)"
+        shares = "torch.linspace(0, 1, len(t)).to(t.device)[1:].sqrt()"  # as in `just_after`
+        options += f", options=dict(step_t=t[1:].double() + 1e-4 * t.diff() * {shares})"
     call: dict[str, Any] = {"adjoint": adjoint, "method": method, "stops": stops}
     return Backend(
         name=name,

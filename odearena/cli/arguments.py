@@ -29,7 +29,7 @@ from odearena.options.shared import (
     flag_of,
     one_of,
 )
-from odearena.runner.options import THREADS, RunOptions, Selection
+from odearena.runner.options import CALLS, THREADS, VERBOSE, RunOptions, Selection
 from odearena.store.columns import DEVICES, DTYPES
 
 _PROBLEM = "a built-in problem's name, or the path of a problem file or a PEtab YAML file"
@@ -245,7 +245,9 @@ def _add_report(report: _Parser) -> None:
     formats = one_of(("markdown", "csv", "latex")).several()
     report.add_flags(
         {
-            "target_error": Option(TOLERANCE, "rank by the time to reach this gradient error"),
+            "target_error": Option(TOLERANCE, "rank a sweep by the time to reach this error"),
+            "calls": CALLS._replace(group=None),
+            "verbose": VERBOSE._replace(group=None),
             "export": Option(formats, "also write each table to tables/, in these formats"),
             "all_figures": Option(None, "draw every figure, however many there are", False),
         }
@@ -290,7 +292,7 @@ def _add_sides(command: _Parser, name: str) -> None:
         add(f"--{side}-python", metavar="PYTHON", help=python)
     add("--install", metavar="COMMAND", help="a shell command that installs each version in a venv")
     about = "the time for one comparison; only a row that looks clearly slower gets more"
-    command.add_flags({"time_budget": Option(SECONDS, about, 300.0, Group.LIMITS)})
+    command.add_flags({"time_budget": Option(SECONDS, about, 280.0, Group.LIMITS)})
     _add_output(command, "a new temporary one")
     _add_verdict(command, fail_on="never" if name == "track" else "regressed")
 

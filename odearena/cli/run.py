@@ -1,7 +1,9 @@
 """`odearena run`, `study` and `report`: the commands that end in a report."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from odearena import api
@@ -13,7 +15,7 @@ from odearena.inference.options import STUDIES
 from odearena.report.compose import Caller, write_report
 from odearena.report.document import Document
 from odearena.report.formats.exports import FORMATS
-from odearena.report.formats.terminal import print_document
+from odearena.report.formats.terminal import BriefPrinter, print_document
 from odearena.runner.options import RunOptions
 from odearena.store.contents import table_stem
 from odearena.store.folder import new_folder
@@ -27,12 +29,14 @@ from odearena.store.study import Study
 
 
 def run_command(args: argparse.Namespace) -> int:
-    caller = Caller(args.words, _show)
+    printer = BriefPrinter()
+    show = partial(_show, print_document if args.verbose else printer.finish)
+    caller = Caller(args.words, show, printer.announce)
     rows = api.run(args.problems, args.backend, _caller=caller, **given(args, RunOptions))
     for message in (unsolved := rows.attrs["unsolved"]):
         tell(message)
     if not unsolved and not rows["status"].isin(MEASURED).any():
-        tell("nothing could be measured" + "; the reasons are under the tables" * bool(len(rows)))
+        tell("nothing could be measured" + "; the page gives the reasons" * bool(len(rows)))
         return 1
     return 1 if unsolved else 0
 
@@ -43,16 +47,16 @@ def study_command(args: argparse.Namespace) -> int:
     kind = STUDIES[args.kind]
     named = {k: v for k, v in vars(args).items() if k in ("problem", "backend", "data", "vary")}
     options = replace(kind.of(**given(args, kind)), **named)
-    tables = run_study(options, Caller(args.words, _show)).tables
+    tables = run_study(options, Caller(args.words, partial(_show, print_document))).tables
     if tables["summary"]["status"].isin(MEASURED).any() or "coverage" in tables:
         return 0
     tell("nothing could be measured; the reasons are under the first table")
     return 1
 
 
-def _show(document: Document, folder: Path) -> None:
-    print_document(document)
-    print(printable(f"Saved in {folder}; the page is {folder / 'report.html'}"))
+def _show(print_report: Callable[[Document], None], document: Document, folder: Path) -> None:
+    print_report(document)
+    print(printable(f"The page with all the results is {folder / 'report.html'}"))
 
 
 def report_command(args: argparse.Namespace) -> int:
@@ -66,7 +70,11 @@ def report_command(args: argparse.Namespace) -> int:
         raise InputError(f"{folder}: holds a run or a study; choose another --out")
 
     def write() -> Document:
-        options = {"target": args.target_error, "all_figures": args.all_figures}
+        options = {
+            "target": args.target_error,
+            "calls": args.calls,
+            "all_figures": args.all_figures,
+        }
         document = write_report(folder, runs, studies, **options)
         if args.export:
             _export(document, args.export, folder / "tables")
@@ -82,8 +90,7 @@ def report_command(args: argparse.Namespace) -> int:
             if runs:
                 write_rows(folder / "results.csv", runs)
             opened.remove_outdated()
-    print_document(document)
-    print(printable(f"The page is {folder / 'report.html'}"))
+    _show(print_document if args.verbose else BriefPrinter().finish, document, folder)
     return 0
 
 

@@ -4,6 +4,7 @@ gate/protocol.py describes its messages, and gate/side.py is their other end.
 """
 
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -19,12 +20,13 @@ from odearena.catalog.problems import load_problems
 from odearena.cli.arguments import given, parser
 from odearena.execution.connection import Connection
 from odearena.execution.limits import Limits
+from odearena.execution.processes import SCRATCH_VARIABLE
 from odearena.execution.turns import LiveWorkers
 from odearena.executors.executor import LocalExecutor
 from odearena.gate.protocol import PROTOCOL, SidePlan, SideRequest, refusal
 from odearena.measures.task import AnyTask
 from odearena.reference.time_limit import limited_to
-from odearena.runner.cell_runner import CellRunner
+from odearena.runner.cell_runner import CellRunner, Reuse
 from odearena.runner.options import RunOptions
 from odearena.runner.plan import Plan
 from odearena.store.provenance import provenance
@@ -50,16 +52,21 @@ class SideServer:
             self._gate.send({"error": str(error)})
             return
         live = LiveWorkers(Path(request["core_file"]), request["first_core"])
+        # A side keeps its compiled code to itself, since the other's compiler may be another.
+        reuse = Reuse(Path(os.environ[SCRATCH_VARIABLE], "compiled"))
         while True:
             order = self._gate.receive()
             if order["rows"]:
-                self._measure(order["rows"], live, with_costs=order["with_costs"])
+                order_reuse = None if order.get("is_cold", True) else reuse
+                self._measure(order["rows"], live, order_reuse, with_costs=order["with_costs"])
             self._gate.send({})
 
-    def _measure(self, rows: list[int], live: LiveWorkers, *, with_costs: bool) -> None:
+    def _measure(
+        self, rows: list[int], live: LiveWorkers, reuse: Reuse | None, *, with_costs: bool
+    ) -> None:
         tasks = [self._tasks[row] for row in rows]
-        runner = self._runners[tasks[0].cell.problem.name]
-        with closing(runner.events(tasks, live, with_costs=with_costs)) as events:
+        runner = self._runners[tasks[0].cell.problem.name].joined(self._runners.values())
+        with closing(runner.events(tasks, live, with_costs=with_costs, reuse=reuse)) as events:
             for event in events:
                 if isinstance(event, Waiting):
                     self._gate.send({"row": rows[event.number], "progress": event.progress})
@@ -87,7 +94,7 @@ class SideServer:
             about = provenance([])
             about |= {"command": [], "options": {}, "problems": {}, "backends": {}}
         else:
-            plan = Plan(subjects, backends, options, scripts_alone=True)
+            plan = Plan(subjects, backends, options, is_for_gate=True)
             about = plan.about(["odearena", "run", *request["words"]])
             self._tasks = plan.tasks(LocalExecutor())
         self._prepare_runners(options, Path(request["logs"]))
@@ -98,6 +105,7 @@ class SideServer:
             refused=[*refused_problems, *refused_backends],
             unsolved=[message for runner in self._runners.values() for message in runner.unsolved],
             inputs=[str(file) for file in self._inputs.values()],
+            reuse=True,
         )
 
     def _prepare_runners(self, options: RunOptions, logs: Path) -> None:

@@ -80,9 +80,27 @@ def handing_over(core_file: Path, cores: Sequence[int]) -> Iterator[None]:
     with suppress(OSError, ValueError, psutil.Error):
         held, core = set(own_cores()), int(core_file.read_text())
         if (wanted := cores_from(cores.index(core), len(held), cores)) != held:
-            for process in (own := psutil.Process(), *own.children(recursive=True)):
-                for thread in process.threads():
-                    hold(wanted, thread.id)
+            _hold_family(wanted)
         if len(wanted) > 1:
             hold({core})
             hold(wanted)
+
+
+@contextmanager
+def on_any_of(cores: Sequence[int]) -> Iterator[None]:
+    """Lets the system move this process among those cores, and then holds it as it was before."""
+    held = set(own_cores())
+    _hold_family(set(cores))
+    try:
+        yield
+    finally:
+        _hold_family(held)
+
+
+def _hold_family(cores: set[int]) -> None:
+    own = psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.Error):
+            for thread in process.threads():
+                with suppress(OSError):  # it may have ended
+                    hold(cores, thread.id)

@@ -14,6 +14,9 @@ def scoring_difference(base: Measurement, head: Measurement) -> str:
     """Says why nothing in the two rows can be gated. It is empty if they are scored alike."""
     if _definition(base) != _definition(head):
         return f"definition {_definition(base)} → {_definition(head)}"
+    old_target, new_target = (row.identity.get("target_error") for row in (base, head))
+    if old_target != new_target:
+        return "another --target-error"
     if base.worst.status not in MEASURED or head.worst.status not in MEASURED:
         return ""
     if _point_count(base) != _point_count(head):

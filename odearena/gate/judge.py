@@ -15,6 +15,7 @@ from odearena.gate.values import (
     process_values,
     reference_error,
     row_value,
+    target_error,
     time_samples,
 )
 from odearena.gate.verdict import (
@@ -43,6 +44,10 @@ _MASKED = "the loop flag may hide a slowdown"
 _ABOUT_MASKED = (
     "The runs have different releases of JAX, and the loop flag may hide a slowdown between them. "
     "Make both runs with --stock to gate their times."
+)
+_ONE_IS_TUNED = (
+    "One run tuned its tolerances and the other had fixed ones, so their rows do not match. Give "
+    "both the same --tol."
 )
 
 
@@ -73,6 +78,8 @@ class Judge:
         warnings = []
         if comparable and not any(map(self._is_measured_on_both, self._base)):
             warnings.append("No row has an answer on both sides, so no time was compared.")
+        if _is_tuned(self._base) != _is_tuned(self._head):
+            warnings.append(_ONE_IS_TUNED)
         added_flags = [*self._base_run.added_flags(), *self._head_run.added_flags()]
         return Judgement(
             rows,
@@ -102,12 +109,17 @@ class Judge:
         if self._took_turns:
             base_samples = time_samples(check, base.outcomes)
             head_samples = time_samples(check, head.outcomes)
-            return noise.paired(list(map(noise.Pair, base_samples, head_samples)), wary=wary)
+            pairs = list(map(noise.Pair, base_samples, head_samples))
+            return noise.paired(pairs, wary=wary, are_first_calls=check.name == "cold")
         old = process_values(check, base)
         new = process_values(check, head)
         if old == new:  # one measurement was given twice
             return noise.RatioEstimate(0.0, 0.0, math.inf)
         return noise.unpaired(noise.LogTimes.of(old), noise.LogTimes.of(new))
+
+    def rounds_of(self, check: Check, row_key: RowKey) -> int:
+        """The number of processes in which both sides have the check's value."""
+        return min(len(process_values(check, rows[row_key])) for rows in (self._base, self._head))
 
     def time_limit(self, check: Check, row_key: RowKey) -> float:
         """The threshold of a time that both sides have, as a ratio."""
@@ -157,7 +169,7 @@ class Judge:
         old = base.worst.status
         new = head.worst.status
         finding = Finding("status", status_verdict(old, new), old, new, note=head.worst.reason)
-        if old == new == "unsupported":
+        if old == new and old in ("unsupported", "dropped"):
             return finding
         if doubt := self._doubt_about_status(finding, base, head):
             note = "; ".join(filter(None, [doubt, finding.note]))
@@ -170,6 +182,8 @@ class Judge:
         """Says why the two statuses settle nothing. It is empty if their verdict stands."""
         if reason := scoring_difference(base, head):
             return f"not gated, since it is defined differently: {reason}"
+        if "dropped" in (finding.base, finding.head):
+            return "a race dropped it on one side; name the backends with -b"
         if finding.head != "timeout" or finding.verdict != "regressed":
             return ""
         if reason := timing_difference(base, head):
@@ -219,7 +233,7 @@ class Judge:
         self, check: Check, base: Measurement, head: Measurement, old: list[float], new: list[float]
     ) -> Finding:
         limit = self._rules.limit(check, base.row_key)
-        floor = max(reference_error(base), reference_error(head))
+        floor = max(reference_error(base), reference_error(head), target_error(base))
         negligible = negligible_error(check, base.row_key, floor)
         finding = exact_finding(
             check, limit, row_value(check, old), row_value(check, new), negligible
@@ -286,6 +300,10 @@ class Judge:
             return finding
         self._used_acceptances.append(rule)
         return replace(finding, verdict="accepted", note=rule.reason)
+
+
+def _is_tuned(rows: dict[RowKey, Measurement]) -> bool:
+    return any(row.is_tuned for row in rows.values())
 
 
 def _took_turns(base: Run, head: Run) -> bool:

@@ -5,11 +5,13 @@ It is started as `python -m odearena.cli.side REQUEST`, and each later message i
 
     to the side                     from the side
     the SideRequest                 the SidePlan, or {error}
-    {rows, with_costs}              any number of the next two, and then {} when those rows are done
+    {rows, with_costs, is_cold}     any number of the next two, and then {} when those rows are done
     {}, which gives it its turn     {row, progress}, after which it waits for its turn
                                     {row, outcome}
 
-`rows` and `row` are places in the plan's rows, and the rows of one order share a process.
+`rows` and `row` are places in the plan's rows, and the rows of one order share a process. Unless
+the order `is_cold`, no first call is timed, and its rows may be of several problems. The gate gives
+such an order only if both plans say that they `reuse`.
 """
 
 from typing import Any, NotRequired, TypedDict
@@ -53,6 +55,7 @@ class SidePlan(TypedDict):
     refused: list[tuple[int, str]]
     unsolved: list[str]  # a message for each reference that it could not solve
     inputs: NotRequired[list[str]]  # the files that it has read
+    reuse: NotRequired[bool]  # whether it takes orders for warm times alone
 
 
 def refusal(side: str, side_protocol: int | None, gate_protocol: int | None) -> InputError:

@@ -49,12 +49,18 @@ class _OpenRow(NamedTuple):
     excess: float  # the logarithm of its worst time's ratio over that time's threshold
     chance: float  # the chance that one of its times is beyond its threshold
     needs_costs: bool  # whether the round must measure memory too
+    is_about_warm: bool  # whether its warm time is among what is open
 
 
 @dataclass
 class _RowGroup:
-    """Rows that a side measures in one process, and how long their latest round took."""
+    """Rows that a side measures in one process, and how long their latest round took.
 
+    A cold group has one problem's rows, and times their first calls too. Any other has a backend's
+    rows on all problems, and uses the code that its earlier rounds have compiled.
+    """
+
+    is_cold: bool
     rows: list[RowKey] = field(default_factory=list)
     rounds: int = 0
     start_up_s: float = 0.0
@@ -83,11 +89,18 @@ class Rounds:
         self._core_file = core_file
         self._tell = tell
         self._goal = goal
-        groups: dict[tuple[object, ...], _RowGroup] = {}
+        cold: dict[tuple[object, ...], _RowGroup] = {}
+        warm: dict[tuple[object, ...], _RowGroup] = {}
+        self._can_reuse = base.can_reuse and head.can_reuse
         for row_key in base.row_keys | head.row_keys:
             if goal.rows is None or row_key in goal.rows:
-                groups.setdefault(row_key.process, _RowGroup()).rows.append(row_key)
-        self._groups = list(groups.values())
+                _, *backend_and_setting = row_key.process
+                cold.setdefault(row_key.process, _RowGroup(is_cold=True)).rows.append(row_key)
+                identity = base.row_keys.get(row_key) or head.row_keys[row_key]
+                shared = (*backend_and_setting, identity.get("threads"), identity.get("is_script"))
+                warm.setdefault(shared, _RowGroup(is_cold=False)).rows.append(row_key)
+        self._cold_groups = list(cold.values())
+        self._warm_groups = list(warm.values()) if self._can_reuse else []
 
     def measure(self, budget: float, check_sides: Callable[[], None] = lambda: None) -> int:
         """Measures every row once, and the open ones again within `budget` seconds in all.
@@ -96,14 +109,18 @@ class Rounds:
         The result is the number of rows that are still open.
         """
         deadline = time.monotonic() + budget
-        for group in self._groups:
+        for group in self._cold_groups:
             self._round(group, group.rows, with_costs=True)
             check_sides()
+            for warm in self._warm_groups:  # whose first round takes no longer than these did
+                if group.rows[0] in warm.rows:
+                    warm.start_up_s = group.start_up_s
+                    warm.seconds |= group.seconds
         while chosen := self._most_urgent(deadline - time.monotonic()):
             group, open_rows = chosen
             with_costs = any(row.needs_costs for row in open_rows)
             self._round(group, [row.row_key for row in open_rows], with_costs=with_costs)
-        return sum(len(open_rows) for _, open_rows in self._open_rows())
+        return len({row.row_key for _, open_rows in self._open_rows() for row in open_rows})
 
     def _most_urgent(self, seconds_left: float) -> tuple[_RowGroup, list[_OpenRow]] | None:
         """The group and the rows for the next round, or None if no round is owed or affordable."""
@@ -115,24 +132,27 @@ class Rounds:
 
     def _open_rows(self) -> Iterator[tuple[_RowGroup, list[_OpenRow]]]:
         judge = Judge(self._base.run, self._head.run, self._rules)
-        for group in self._groups:
+        verdicts = {key: judge.row(key) for group in self._cold_groups for key in group.rows}
+        for group in [*self._cold_groups, *self._warm_groups]:
             open_rows = []
-            for row in map(judge.row, group.rows):
+            for row in map(verdicts.__getitem__, group.rows):
                 if max(row.processes) >= MOST_ROUNDS:
                     continue
-                if checks := self._goal.open_checks(judge, row):
+                checks = self._goal.open_checks(judge, row)
+                if self._can_reuse:
+                    checks = [name for name in checks if (name != "warm") == group.is_cold]
+                if checks:
                     open_rows.append(_open_row(judge, row, checks))
             yield group, open_rows
 
     def _round(self, group: _RowGroup, rows: list[RowKey], *, with_costs: bool) -> None:
-        """The two processes start together, and after that only one of them runs at a time."""
+        """The two processes start together. After that, only one runs while anything is timed."""
         group.rounds += 1
-        measures = ", ".join(dict.fromkeys(row.measure for row in rows))
-        self._tell(f"{rows[0].problem} {rows[0].backend}: round {group.rounds} ({measures})")
+        self._tell(_about_round(group, rows))
         sides = (self._base, self._head)
         began = time.monotonic()
         for side in sides:
-            side.begin(rows, with_costs=with_costs)
+            side.begin(rows, with_costs=with_costs, is_cold=group.is_cold)
         for side in sides:
             side.settle()
         group.start_up_s = time.monotonic() - began
@@ -141,12 +161,25 @@ class Rounds:
         for side in in_turns(sides, self._core_file):
             assert side.waiting
             place, progress = side.waiting
+            at_work = [side]
+            if not group.is_cold and progress < 0:  # both build at once
+                at_work = [each for each in sides if each.waiting == side.waiting]
             turn_began = time.monotonic()
-            side.take_turn()
+            for each in at_work:
+                each.begin_turn()
+            for each in at_work:
+                each.settle()
             # A row's last turn measures its costs, which later rounds leave out.
             measured_costs = with_costs and progress >= 1
             if not measured_costs:
                 group.seconds[rows[place]] += time.monotonic() - turn_began
+
+
+def _about_round(group: _RowGroup, rows: list[RowKey]) -> str:
+    problems = ", ".join(dict.fromkeys(row.problem for row in rows))
+    measures = ", ".join(dict.fromkeys(row.measure for row in rows))
+    kind = "round" if group.is_cold else "warm round"
+    return f"{problems} {rows[0].backend}: {kind} {group.rounds} ({measures})"
 
 
 def _affordable(group: _RowGroup, open_rows: list[_OpenRow], seconds: float) -> list[_OpenRow]:
@@ -160,21 +193,23 @@ def _affordable(group: _RowGroup, open_rows: list[_OpenRow], seconds: float) -> 
     return kept
 
 
-def _urgency(group: _RowGroup, open_rows: list[_OpenRow]) -> tuple[float, float]:
+def _urgency(group: _RowGroup, open_rows: list[_OpenRow]) -> tuple[float, bool, float]:
     """A key that is largest for the group whose row looks furthest beyond its threshold.
 
-    If no row looks beyond it, it is largest where a second is likeliest to turn up a slowdown.
+    If no row looks beyond it, warm times go before first calls. Among them, it is largest where a
+    second is likeliest to turn up a slowdown.
     """
     worst_excess = max(0, *(row.excess for row in open_rows))
+    is_about_warm = any(row.is_about_warm for row in open_rows)
     chances = sum(row.chance for row in open_rows)
-    return worst_excess, chances / max(group.cost(open_rows), 1e-3)
+    return worst_excess, is_about_warm, chances / max(group.cost(open_rows), 1e-3)
 
 
 def _open_row(judge: Judge, row: RowVerdict, check_names: list[str]) -> _OpenRow:
     checks = [CHECKS[name] for name in check_names]
-    rounds_done = min(row.processes)
-    needs_costs = any(check.group == "memory" for check in checks)
-    is_owed = needs_costs and rounds_done < 2 * MEMORY_ROUNDS
+    of_memory = [check for check in checks if check.group == "memory"]
+    needs_costs = bool(of_memory)
+    is_owed = any(judge.rounds_of(check, row.row_key) < 2 * MEMORY_ROUNDS for check in of_memory)
     worst_excess = math.inf if needs_costs else -math.inf
     largest_chance = 0.0
     for check in checks:
@@ -187,9 +222,11 @@ def _open_row(judge: Judge, row: RowVerdict, check_names: list[str]) -> _OpenRow
         largest_chance = max(largest_chance, tail if excess < 0 else 1 - tail)
 
         # A time looks clearly slower if the owed rounds would prove the slowdown, should it hold.
+        rounds_done = judge.rounds_of(check, row.row_key)
         so_far = judge.estimate(check, row.row_key, wary=False)
         is_clear = so_far.projected(rounds_done, _OWED_ROUNDS).p_value < judge.risk
         # One round is too few to call a slowdown beyond the threshold unclear.
         if excess > 0 and rounds_done < _OWED_ROUNDS and (is_clear or rounds_done == 1):
             is_owed = True
-    return _OpenRow(row.row_key, is_owed, worst_excess, largest_chance, needs_costs)
+    is_about_warm = "warm" in check_names
+    return _OpenRow(row.row_key, is_owed, worst_excess, largest_chance, needs_costs, is_about_warm)

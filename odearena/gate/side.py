@@ -66,20 +66,25 @@ class Side:
         note_inputs(self.version.original(Path(file)) for file in plan.get("inputs", []))
 
     @property
+    def can_reuse(self) -> bool:
+        """Whether it can measure warm times alone, with code that it has compiled before."""
+        return self._plan.get("reuse", False)
+
+    @property
     def imported(self) -> dict[str, Path]:
         """The place from which its backends have imported each package so far."""
         origins = self.run.about.get("imported", {})
         return {name: Path(origin["path"]) for name, origin in origins.items()}
 
-    def begin(self, row_keys: Sequence[RowKey], *, with_costs: bool) -> None:
+    def begin(self, row_keys: Sequence[RowKey], *, with_costs: bool, is_cold: bool) -> None:
         """Starts a fresh process for those of the rows that this side has."""
         rows = [place for place, row_key in enumerate(self.row_keys) if row_key in row_keys]
         self._round = row_keys
-        self._worker.send({"rows": rows, "with_costs": with_costs})
+        self._worker.send({"rows": rows, "with_costs": with_costs, "is_cold": is_cold})
 
-    def take_turn(self) -> None:
+    def begin_turn(self) -> None:
+        """Lets the side work. `settle` waits for the end of that turn."""
         self._worker.send({})
-        self.settle()
 
     def settle(self) -> None:
         """Stores the outcomes that arrive, until the side waits for a turn or has finished."""

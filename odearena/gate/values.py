@@ -8,7 +8,7 @@ from odearena.store.run import Run
 
 
 def by_row_key(run: Run) -> dict[RowKey, Measurement]:
-    """The planned rows. Which tighter ones a script's run adds depends on its times."""
+    """The run's planned rows."""
     return {row.row_key: row for row in run.measurements.values() if row.planned}
 
 
@@ -47,6 +47,11 @@ def time_samples(check: Check, outcomes: list[Outcome]) -> list[list[float]]:
 
 def reference_error(row: Measurement) -> float:
     return float(row.worst.values.get("error_floor") or 0)
+
+
+def target_error(row: Measurement) -> float:
+    """The error for which the row was tuned, or 0. Below it, the size of its error is chance."""
+    return float(row.worst.values.get("target_error") or 0)
 
 
 def predecessors(rows: dict[RowKey, Measurement]) -> dict[RowKey, tuple[RowKey, ...]]:

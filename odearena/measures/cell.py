@@ -17,6 +17,11 @@ from odearena.store.measurement import on_cores
 DEFAULT_TOL = 1e-6
 
 
+def tolerance_for(target: float) -> float:
+    """The tolerance that a typical backend needs for that error."""
+    return float(f"{target / 10:.6g}")
+
+
 class Named(Protocol):
     @property
     def name(self) -> str: ...
@@ -37,6 +42,8 @@ class CellOf(Generic[_Subject]):
         threads: The cores of that process. None leaves the cores and the libraries' variables as
             they are.
         is_variant: The run measures the same cell on another number of cores first.
+        target: The error to reach, if the tolerance is tuned for that. Until it has been, `tol` is
+            only what the cell falls back on.
     """
 
     problem: _Subject
@@ -51,6 +58,15 @@ class CellOf(Generic[_Subject]):
     budget: float = math.inf
     threads: Threads | None = None
     is_variant: bool = False
+    target: float | None = None
+
+    @property
+    def judged_tol(self) -> float:
+        """The tolerance from which its limits on errors and its optimiser's stopping rule follow.
+
+        Tuned backends have different tolerances, and must still be held to the same limits.
+        """
+        return self.tol if self.target is None else tolerance_for(self.target)
 
     @property
     def variant(self) -> str:
@@ -71,8 +87,13 @@ class CellOf(Generic[_Subject]):
 
     @property
     def label(self) -> str:
-        """The cell's name, which no other cell of a run has."""
-        return f"{self.process}-{self.tol:g}"
+        """The cell's name, which no other cell of a run has. Tuning does not change it."""
+        return f"{self.process}-{self.tol:g}" if self.target is None else f"{self.process}-tuned"
+
+    @property
+    def shared_process(self) -> tuple[object, ...]:
+        """What its process has in common with any that may serve it when no first call is timed."""
+        return (self.process,)
 
 
 @dataclass(frozen=True)
@@ -90,6 +111,10 @@ class Cell(CellOf[Problem]):
     config: PinnConfig = field(default_factory=PinnConfig)
     sweep: bool = False
     training: TrainingConfig = field(default_factory=TrainingConfig)
+
+    @property
+    def shared_process(self) -> tuple[object, ...]:
+        return self.backend.name, self.device, self.dtype, self.batch, self.threads
 
     @property
     def variables(self) -> dict[str, str]:

@@ -171,7 +171,7 @@ def fit_from_guess(cell: Cell, objective: Searchable) -> Fit:
     """Trains the network, or has the cell's optimiser minimise the solver's loss."""
     if isinstance(objective, NetworkObjective):
         return objective.fit()
-    return minimise(objective, cell.problem.parameters, cell.optimizer, cell.tol)
+    return minimise(objective, cell.problem.parameters, cell.optimizer, cell.judged_tol)
 
 
 def fairest_optimum(problem: Problem, optimum: Optimum, fit: Fit) -> Optimum:

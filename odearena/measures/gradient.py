@@ -160,7 +160,7 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
         singles: Sequence[PartialGradient],
         context: ScoringContext,
     ) -> Score:
-        tol = self.cell.tol
+        tol = self.cell.judged_tol
         at_guess = self._score_members(at_points[0], context.references)
         scores = [at_guess]
         for right, (loss, gradient) in zip(path, at_points[1:], strict=True):
@@ -182,7 +182,7 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
         """A batch gets the score of its worst member."""
         answers = by_member(at_guess, self.cell.batch)
         scores = [
-            score_entries(self.problem, right, loss, gradient, self.cell.tol)
+            score_entries(self.problem, right, loss, gradient, self.cell.judged_tol)
             for right, (loss, gradient) in zip(cycle(references.members), answers)
         ]
         return worst_of(scores, "gradient_error")
@@ -191,7 +191,7 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
 def score_network_gradient(builder: NetworkBuilder, loss: float, gradient: Array) -> Score:
     """Scores a network's loss and gradient at its initial weights."""
     check = GradientCheck(builder.network, builder.start)
-    score = score_gradient(check, loss, check.project(gradient), builder.cell.tol)
+    score = score_gradient(check, loss, check.project(gradient), builder.cell.judged_tol)
     return replace(score, cause="the check is by differences of the same loss in NumPy")
 
 

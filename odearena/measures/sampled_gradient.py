@@ -155,10 +155,10 @@ class SampledGradient:
         )
         scores = []
         for right, whole, of_sample, of_others in members:
-            score = score_entries(self._sample.problem, right, *of_sample, cell.tol)
+            score = score_entries(self._sample.problem, right, *of_sample, cell.judged_tol)
             scores.append(score.located(f"in a sample of {len(self._sample.numbers)} experiments"))
             scores.append(self._score_sum(right, whole, of_sample, of_others))
-        scores += [single.score(cell.tol) for single in answer.of_singles]
+        scores += [single.score(cell.judged_tol) for single in answer.of_singles]
         worst = worst_of(scores, "gradient_error")
         loss, _ = answer.whole
         return replace(
@@ -182,7 +182,7 @@ class SampledGradient:
             loss=_moved_to(right.loss, share * of_sample[0] + of_others[0]),
             gradient=_moved_to(right.gradient, share * of_sample[1] + of_others[1]),
         )
-        score = score_gradient(sums, *whole, self._cell.tol)
+        score = score_gradient(sums, *whole, self._cell.judged_tol)
         return score.located("beside the sum of its answers for a sample and for the others")
 
 

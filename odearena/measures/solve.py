@@ -88,7 +88,7 @@ class Solve(Measure[Array]):
             outputs = outputs[..., references.sample.rows, :]
         by_member = list(outputs) if self.cell.batch > 1 else [outputs]
         return [
-            score_outputs(problem, right, member, self.cell.tol)
+            score_outputs(problem, right, member, self.cell.judged_tol)
             for right, member in zip(cycle(references.members), by_member)
         ]
 
@@ -100,7 +100,7 @@ class Solve(Measure[Array]):
         least_size = _least_size(references.members[0].outputs.norm, len(references.sample.numbers))
         target = right.outputs.against(max(norm(right.outputs.value), least_size))
         error = target.error(outputs[single.rows][single.problem.weights > 0])
-        score = _held_to_limit(error, target.own_error, self.cell.tol)
+        score = _held_to_limit(error, target.own_error, self.cell.judged_tol)
         return score.located(f"in experiment {single.problem.experiments[0].name}")
 
 

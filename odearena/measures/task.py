@@ -2,7 +2,9 @@
 
 import hashlib
 import importlib
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from odearena.measures.cell import DEFAULT_TOL, Cell
@@ -44,8 +46,16 @@ class Task(NamedTuple):
 
     @property
     def place(self) -> tuple[bool, float, int]:
-        """Sorts a process's tasks: the default tolerance first, and then from loose to tight."""
-        return self.cell.tol != DEFAULT_TOL, -self.cell.tol, MEASURES.index(self.measure)
+        """Sorts a process's tasks: the tuned ones, the default tolerance, then loose to tight."""
+        number = MEASURES.index(self.measure)
+        if self.cell.target:
+            return False, -math.inf, number
+        return self.cell.tol != DEFAULT_TOL, -self.cell.tol, number
+
+    @property
+    def tuned_by(self) -> str:
+        """The measure whose error decides its tolerance. A fit or a training takes gradients."""
+        return "solve" if self.measure == "solve" else "gradient"
 
     def identity(self) -> dict[str, Any]:
         """The columns that say what was measured, with a key that covers all the settings.
@@ -63,7 +73,7 @@ class Task(NamedTuple):
             "measure": self.measure,
             "device": cell.device,
             "dtype": cell.dtype,
-            "tol": cell.tol,
+            "tol": None if cell.target else cell.tol,
             "batch": cell.batch,
             "parameters": len(problem.parameters),
             "kind": "network" if is_network else "solver",
@@ -72,6 +82,8 @@ class Task(NamedTuple):
             "problem_digest": problem.digest()[:16],
             "definition": DEFINITION if has_several else _DEFINITION_OF_ONE_EXPERIMENT,
         }
+        if cell.target:
+            columns["target_error"] = cell.target
         if cell.threads:
             columns["threads"] = None if cell.threads == "all" else cell.threads
         if cell.is_variant:
@@ -94,6 +106,13 @@ class Task(NamedTuple):
 AnyTask = Task | ScriptTask
 
 
+def with_cell(task: AnyTask, **changes: Any) -> AnyTask:
+    """The same task, with those fields of its cell changed."""
+    if isinstance(task, Task):
+        return Task(replace(task.cell, **changes), task.measure)
+    return ScriptTask(replace(task.cell, **changes), task.measure)
+
+
 def tasks_of(cell: Cell, asked: Sequence[str] = ()) -> list[Task]:
     """The cell's tasks for the measures that were asked for, or else for the default ones.
 
@@ -107,8 +126,10 @@ def tasks_of(cell: Cell, asked: Sequence[str] = ()) -> list[Task]:
 
 def stages_of(tasks: Sequence[AnyTask]) -> list[int]:
     """The stage of each task. Tasks of one stage take turns, and the lower stages go first."""
-    places = sorted({task.place for task in tasks})
-    return [places.index(task.place) for task in tasks]
+    problems = list(dict.fromkeys(task.cell.problem.name for task in tasks))
+    places = [(problems.index(task.cell.problem.name), task.place) for task in tasks]
+    in_order = sorted(set(places))
+    return [in_order.index(place) for place in places]
 
 
 def references_for(tasks: Sequence[AnyTask]) -> References:
@@ -117,5 +138,7 @@ def references_for(tasks: Sequence[AnyTask]) -> References:
         return references_of(tasks[0].cell.problem)
     measurable = [task for task in tasks if isinstance(task, Task) and not task.obstacle()]
     largest_batch = max((task.cell.batch for task in measurable), default=1)
-    needs = [need for task in measurable for need in task.load_measure().needs()]
+    measures = [task.load_measure() for task in measurable]
+    measures += [measure_named(task.tuned_by, task.cell) for task in measurable if task.cell.target]
+    needs = [need for measure in measures for need in measure.needs()]
     return solve_references(tasks[0].cell.problem, largest_batch, needs)

@@ -15,7 +15,7 @@ from odearena.measures.features import Sighting
 from odearena.measures.scoring import Score, error_limit, joined
 from odearena.store.measurement import Status
 
-_TIGHTEST = {"float64": 1e-12, "float32": 1e-7}
+TIGHTEST = {"float64": 1e-12, "float32": 1e-7}
 # A tolerance below this asks for no more accuracy, because of rounding.
 _ROUNDING = {"float64": 0.0, "float32": 1e-5}
 # The factor between one tolerance and the next.
@@ -61,10 +61,11 @@ def by_the_limit(score: Score) -> JudgedScore:
 
 def expected_error(cell: CellOf[Named]) -> float:
     """The largest error that passes without a second look."""
-    return min(error_limit(cell.tol), max(100 * cell.tol, _small_error(cell)))
+    tol = cell.judged_tol
+    return min(error_limit(tol), max(100 * tol, small_error(cell)))
 
 
-def _small_error(cell: CellOf[Named]) -> float:
+def small_error(cell: CellOf[Named]) -> float:
     """The largest error that may stay at every tolerance."""
     return max(100 * _ROUNDING[cell.dtype], 1e-4)
 
@@ -160,7 +161,7 @@ def lasting_error(
     `least_error` is the least at any tolerance so far, which can spare a sweep the tries.
     """
     what, first_error = score.furthest
-    good_enough = max(first_error / _CONVERGES, _small_error(cell))
+    good_enough = max(first_error / _CONVERGES, small_error(cell))
     if least_error <= good_enough:
         return None
     errors = [first_error]
@@ -219,7 +220,7 @@ def _grows_when_looser(
 
 def _tighter_tolerances(cell: CellOf[Named]) -> Iterator[float]:
     """The tolerances to try, each of which is at least ten times tighter than the one before."""
-    tightest = _TIGHTEST[cell.dtype]
+    tightest = TIGHTEST[cell.dtype]
     tol = cell.tol
     while tol >= 10 * tightest * (1 - 1e-9):
         rounded = float(f"{tol / _TIGHTER_BY:.6g}")

@@ -189,7 +189,9 @@ class Train(Measure[TimedTraining]):
                 steps.append(_with_reference(answer.problem, answer.checked[-1]))
 
         def score_steps(gradients: list[PartialGradient]) -> Score:
-            worst = worst_of([step.score(self.cell.tol) for step in gradients], "gradient_error")
+            worst = worst_of(
+                [step.score(self.cell.judged_tol) for step in gradients], "gradient_error"
+            )
             return replace(worst, errors=worst.errors | {"loss": first.loss})
 
         def score_at(tol: float) -> Score:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
@@ -75,6 +76,25 @@ def for_cold_calls(framework: Framework) -> dict[str, str]:
         return {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
     if framework == "jax":
         return {"JAX_ENABLE_COMPILATION_CACHE": "false", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return {}
+
+
+def for_reuse(framework: Framework, device: str, folder: Path) -> dict[str, str]:
+    """Gives the variables with which a process shares its compiled code through that folder.
+
+    For a GPU, XLA chooses kernels by timing them. Each process must make that choice for itself,
+    or all would repeat the luck of the first.
+    """
+    if device != "cpu":
+        return {}
+    if framework == "torch":
+        return {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "0", "TORCHINDUCTOR_CACHE_DIR": str(folder)}
+    if framework == "jax":
+        return {
+            "JAX_ENABLE_COMPILATION_CACHE": "true",
+            "JAX_COMPILATION_CACHE_DIR": str(folder),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
     return {}
 
 

@@ -1,46 +1,22 @@
 """The sentences with which a problem's answer opens."""
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from odearena.report.evidence import Row, distinct, having, silently_wrong
-from odearena.report.ranking import ratio, unbeaten
-from odearena.report.rivals import Field, Rivals
-from odearena.report.tables.cells import EQUAL, listing, seconds, what_resolves, with_interval
-from odearena.stats.ratios import Ratio
+from odearena.report.evidence import Row, distinct, having, measured, silently_wrong
+from odearena.report.ranking import ratio, shown_error
+from odearena.report.recommendation import TOTAL, Recommendation
+from odearena.report.rivals import Rivals
+from odearena.report.tables.cells import (
+    EQUAL,
+    counted,
+    duration,
+    listing,
+    what_resolves,
+    with_interval,
+)
 
 _MOST_NAMED = 3
-
-
-class Lead(NamedTuple):
-    """How a field's fastest row stands."""
-
-    first: Row
-    equal: list[Row]
-    open: list[Row]  # neither equal to it nor slower
-    next_best: Row | None
-    time: str
-
-    @classmethod
-    def of(cls, field: Field) -> "Lead":
-        first, *others = field.entrants
-        tied = {row["key"] for row in unbeaten(field.entrants, field.time)}
-        close = [row for row in others if row["key"] in tied]
-        equal = [row for row in close if ratio(row, first, field.time).is_equal]
-        open_ = [row for row in close if not ratio(row, first, field.time).is_equal]
-        next_best = next((row for row in others if row["key"] not in tied), None)
-        return cls(first, equal, open_, next_best, field.time)
-
-    @property
-    def backends(self) -> list[str]:
-        return distinct([self.first, *self.equal, *self.open], "backend")
-
-    @property
-    def is_decided(self) -> bool:
-        return not self.open
-
-    def ahead_of(self, other: Row) -> Ratio:
-        return ratio(other, self.first, self.time)
 
 
 def advice(rivals: Rivals) -> str:
@@ -48,95 +24,120 @@ def advice(rivals: Rivals) -> str:
 
 
 def _sentences(rivals: Rivals) -> Iterator[str]:
-    if rivals.main.rows:
-        yield _choice(lead := Lead.of(rivals.main), rivals)
-        yield from _less_accurate(lead, rivals)
-        yield from _for_fits(lead, rivals)
-        yield from _for_training(lead, rivals)
-    elif having(rivals.plain, measure=rivals.measure, status="unscored"):
-        yield "No backend can be recommended, since none could be scored."
-    elif needed := [
-        *filter(None, distinct(having(rivals.plain, measure=rivals.measure), "needed_tol"))
-    ]:
-        yield (
-            f"No backend gave a right {rivals.subject}, since the tolerance is too loose for this "
-            f"problem. It needs {max(needed):g} or tighter."
-        )
+    if choice := rivals.recommendation.choice:
+        yield from _choice(choice, rivals)
+        yield from _rivalry(rivals)
+        yield from _other_work(rivals)
+        yield from _passed_over(choice, rivals)
     else:
-        yield f"No backend gave a right {rivals.subject}."
+        yield from _no_choice(rivals)
     if wrong := distinct(silently_wrong(having(rivals.plain, kind="solver")), "backend"):
-        yield f"{_named(wrong)} can be silently wrong here."
+        verb = "gives" if len(wrong) == 1 else "give"
+        yield f"Avoid {named(wrong)}, which {verb} a wrong answer here without any warning."
 
 
-def _choice(lead: Lead, rivals: Rivals) -> str:
-    name, measure = lead.first["backend"], rivals.subject
-    if lead.open:
-        rival = lead.open[0]
-        found = lead.ahead_of(rival)
-        return (
-            f"Use {_named(lead.backends, 'or')}: which has the faster {measure} is not resolved. "
-            f"That of {rival['backend']} takes {with_interval(found, '×')} as long as {name}'s, "
-            f"and {what_resolves(found)}."
-        )
-    gain = ""
-    if best := lead.next_best:
-        factor = with_interval(lead.ahead_of(best), "×")
-        gain = f"{factor} as fast as {best['backend']}'s, the next best"
-    if lead.equal:
-        beyond = f", and {name}'s is {gain}" * bool(gain)
-        return f"Use {_named(lead.backends, 'or')}: their {measure}s are {EQUAL} in time{beyond}."
-    if gain:
-        return f"Use {name}{', the baseline' * lead.first['is_baseline']}: its {measure} is {gain}."
-    if len(distinct(rivals.rows, "backend")) == 1:
-        return f"{name} gives a right {measure}; it was the only backend."
-    return f"Use {name}: no other library's {measure} is accurate enough."
+def _choice(choice: Row, rivals: Rivals) -> Iterator[str]:
+    tol = rivals.tolerance_for(choice)
+    yield f"Use {choice['backend']} at tol {tol:g}."
+    work = counted(rivals.recommendation.calls, rivals.subject)
+    if rivals.batches[0] > 1:
+        work += f" of a batch of {rivals.batches[0]:,}"
+    if rivals.dtype == "float32":
+        work += " in float32"
+    if rivals.main.target and rivals.measure in ("gradient", "solve"):
+        work += f" with an error of at most {rivals.main.target:g}"
+    yield f"It takes {duration(choice[TOTAL])} for {work}, compiling included."
+    if tol != choice["tol"]:
+        yield f"That time is at tol {choice['tol']:g}, which has proved too loose for this problem."
 
 
-def _less_accurate(lead: Lead, rivals: Rivals) -> Iterator[str]:
-    """A reader of the table would wonder why a row ahead of the next best is passed over."""
-    alike = {name: lead.first[name] for name in ("measure", "kind", "tol", "status")}
+def _rivalry(rivals: Rivals) -> Iterator[str]:
+    recommendation = rivals.recommendation
+    if recommendation.open:
+        rival = recommendation.open[0]
+        lead = recommendation.lead_over(rival)
+        factor = with_interval(lead, "×")
+        yield f"{rival['backend']} takes {factor} as long, which is too close to call."
+        yield what_resolves(lead)
+    elif equal := distinct(recommendation.equal, "backend"):
+        yield f"{named(equal)} {'is' if len(equal) == 1 else 'are'} {EQUAL}."
+    elif next_best := recommendation.next_best:
+        factor = with_interval(recommendation.lead_over(next_best), "×")
+        yield f"The next best, {next_best['backend']}, takes {factor} as long."
+    elif having(rivals.plain, status="dropped"):
+        yield "The other libraries were far behind, or not accurate enough."
+    elif len(distinct(having(rivals.plain, is_baseline=False, kind="solver"), "backend")) > 1:
+        yield f"No other library gave a {rivals.subject} that can be recommended."
+
+
+def _other_work(rivals: Rivals) -> Iterator[str]:
+    """Says at how many calls the answer changes."""
+    recommendation = rivals.recommendation
+    fewer = recommendation.for_fewer
+    more = recommendation.for_more
+    if fewer:
+        work = counted(fewer.calls, rivals.subject)
+        yield f"For fewer than {work}, {fewer.row['backend']} is done sooner."
+    if more:
+        work = counted(more.calls, rivals.subject)
+        yield f"For more than {work}, {more.row['backend']} is done sooner."
+    if not fewer and not more and _has_clear_lead(recommendation):
+        yield "The answer is the same for a single fit as for any larger work."
+
+
+def _has_clear_lead(recommendation: Recommendation) -> bool:
+    choice, *others = recommendation.rows
+    is_fastest = all(row["median_s"] > choice["median_s"] for row in others)
+    return bool(others) and is_fastest and not recommendation.open and not recommendation.equal
+
+
+def _passed_over(choice: Row, rivals: Rivals) -> Iterator[str]:
+    """A reader of the tables would wonder why a faster row is not the answer."""
+    unfit = [row["backend"] for row in rivals.unfit if ratio(row, choice).log < 0]
+    if unfit:
+        yield f"{_are_faster(unfit)}, but did not reach the optimum in a fit."
+    alike = {name: choice[name] for name in ("measure", "kind", "accuracy", "status")}
     entered = distinct(rivals.main.rows, "backend")
-    names = [
+    less_accurate = [
         row["backend"]
-        for row in having(rivals.plain, **alike)
-        if row["backend"] not in entered and ratio(row, lead.next_best or lead.first).log < 0
+        for row in having(rivals.plain, is_baseline=False, **alike)
+        if row["backend"] not in entered and ratio(row, choice).log < 0
     ]
-    if names:
-        yield f"{_named(names)} {'is' if len(names) == 1 else 'are'} left out as less accurate."
+    if less_accurate:
+        yield f"{_are_faster(less_accurate)} at this tolerance, but much less accurate."
 
 
-def _for_fits(main: Lead, rivals: Rivals) -> Iterator[str]:
-    if len(rivals.once.entrants) < 2:
-        return
-    once, many = Lead.of(rivals.once), Lead.of(rivals.many)
-    if rivals.has_fits and not set(many.backends) & set(main.backends):
-        yield f"For many fits use {_named(many.backends, 'or')}."
-    if len(once.backends) > 1:
-        standing = EQUAL if once.is_decided else "not resolved"
-        yield f"For a single fit, {_named(once.backends)} are {standing}."
-    elif once.backends == main.backends:
-        yield "It is also the fastest for a single fit, compiling included."
+def _are_faster(backends: list[str]) -> str:
+    return f"{named(backends)} {'is' if len(backends) == 1 else 'are'} faster"
+
+
+def _no_choice(rivals: Rivals) -> Iterator[str]:
+    rows = having(rivals.plain, measure=rivals.measure)
+    libraries = having(rows, is_baseline=False, kind="solver")
+    if not libraries:
+        who = "a physics-informed network" if having(rows, kind="network") else "the baseline"
+        yield f"No solver library was measured, and {who} is never recommended in the place of one."
+    elif having(libraries, status="unscored"):
+        yield "No library can be recommended, since there is no reference to score them against."
+    elif rivals.main.target and (near := _near_misses(libraries)):
+        nearest = min(near, key=shown_error)
+        error = shown_error(nearest)
+        yield f"No library reaches an error of {rivals.main.target:g}."
+        yield f"{nearest['backend']} comes nearest, with {error:.0e}."
+        if error < 0.1:
+            yield f"`--target-error {10 ** math.ceil(math.log10(error)):g}` compares them there."
+    elif needed := [*filter(None, distinct(libraries, "needed_tol"))]:
+        yield f"No library gave a right {rivals.subject}, because the tolerance is too loose here."
+        yield f"Leave --tol out, or give it {max(needed):g} or less."
     else:
-        yield f"For a single fit use {once.first['backend']}, which is done soonest from cold."
+        yield f"No library gave a right {rivals.subject}."
 
 
-def _for_training(main: Lead, rivals: Rivals) -> Iterator[str]:
-    if len(rivals.training.entrants) < 2:
-        return
-    lead = Lead.of(rivals.training)
-    if not set(lead.backends) & set(main.backends):
-        yield f"For a long training use {_named(lead.backends, 'or')}."
-    if soonest := soonest_at_target(rivals.training.entrants)[:1]:
-        name, took = soonest[0]["backend"], seconds(soonest[0]["time_to_target_s"])
-        loss = f"a held-out loss of {soonest[0]['target_loss']:.2g}"
-        yield f"From cold, {name} reached {loss} first, after {took}."
+def _near_misses(rows: list[Row]) -> list[Row]:
+    answered = [row for row in measured(rows) if row["measure"] in ("gradient", "solve")]
+    return [row for row in answered if (row["loose"] or row["status"] == "ok") and shown_error(row)]
 
 
-def soonest_at_target(rows: list[Row]) -> list[Row]:
-    reached = (row for row in rows if row["time_to_target_s"] is not None)
-    return sorted(reached, key=lambda row: row["time_to_target_s"])
-
-
-def _named(backends: list[str], word: str = "and") -> str:
+def named(backends: list[str]) -> str:
     more = len(backends) - _MOST_NAMED
-    return listing([*backends[:_MOST_NAMED], f"{more:,} more"] if more > 1 else backends, word)
+    return listing([*backends[:_MOST_NAMED], f"{more:,} more"] if more > 1 else backends)

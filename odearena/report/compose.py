@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from odearena.base.files import write_atomically
 from odearena.base.hardware import hardware_name
-from odearena.report.answer import answers, overview
+from odearena.report.answer import answers
 from odearena.report.crossover import gpu_answers
-from odearena.report.document import Document, Section, Source, Table
+from odearena.report.document import Answer, Document, Section, Source, Table
 from odearena.report.evidence import (
     Evidence,
     Row,
@@ -39,10 +39,15 @@ _MOST_FIGURES, _MOST_FIGURES_IF_LONG = 30, 10
 
 
 class Caller(NamedTuple):
-    """Who asked for a run or a study. `show` is given its report, also of one that is cut short."""
+    """Who asked for a run or a study.
+
+    `show` is given its report, also of one that is cut short. Before that, `announce` is given the
+    answers for each of a run's problems, as soon as they are decided.
+    """
 
     command: list[str]
     show: Callable[[Document, Path], None] = lambda *_: None
+    announce: Callable[[list[Answer]], None] = lambda _: None
 
 
 def write_report(
@@ -51,12 +56,13 @@ def write_report(
     studies: Sequence[Study] = (),
     *,
     target: float | None = None,
+    calls: int | None = None,
     all_figures: bool = False,
 ) -> Document:
     """report.html, report.md and figures/."""
     from odearena.report.figures.gallery import draw_all  # seaborn is slow to import
 
-    document = composed(evidence := gathered(runs, target), studies)
+    document = composed(evidence := gathered(runs, target, calls), studies)
     brief = document.is_long or any(map(is_about_gpu, runs))  # drawing counts against its limit
     most = None if all_figures else _MOST_FIGURES_IF_LONG if brief else _MOST_FIGURES
     if left_out := draw_all(document, evidence, studies, folder / "figures", most):
@@ -65,6 +71,11 @@ def write_report(
     write_atomically(folder / "report.md", as_markdown(document))
     write_atomically(folder / "report.html", as_html(document))
     return document
+
+
+def answers_in(evidence: Evidence) -> list[Answer]:
+    """The answers for its scripts and its problems."""
+    return [*map(script_answer, script_rivals_in(evidence)), *answers(evidence)]
 
 
 def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
@@ -83,7 +94,12 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
         sections.setdefault(answer.problem, Section(answer.problem))
     unreached = list(filter(None, map(_unreached, evidence.runs)))
     of_studies = [
-        Section(_name(each), tables=list(study_tables(each)), notes=each.about.get("notes", []))
+        Section(
+            _name(each),
+            tables=list(study_tables(each)),
+            notes=each.about.get("notes", []),
+            is_study=True,
+        )
         for each in studies
     ]
     legend = legend_for(problems.rows) if problems.rows else []
@@ -95,7 +111,7 @@ def composed(evidence: Evidence, studies: Sequence[Study] = ()) -> Document:
     found = list(answers(evidence))
     return Document(
         title="Which solver should I adopt?" if evidence.runs else "odearena studies",
-        overview=overview(found) if len(found) > _FEW else None,
+        overview=None,
         answers=[*map(script_answer, scripts), *on_gpu, *found],
         notes=evidence.notes + ["Nothing was measured."] * (not rows and not studies),
         sections=[*sections.values(), *unreached, *of_studies],

@@ -52,13 +52,13 @@ def gpu_answers(rows: list[Row]) -> Iterator[Answer]:
 
 
 def _verdicts(on_card: list[Row], on_cpu: list[Row], axis: str) -> Iterator[AnswerLine]:
-    shared = ["measure", "dtype", "tol", *["batch"] * (axis != "batch")]
+    shared = ["measure", "dtype", "accuracy", *["batch"] * (axis != "batch")]
     for gpu in grouped(on_card, *shared):
         first = gpu[0]
         cpu = having(on_cpu, **{name: first[name] for name in shared})
         if not cpu or not _is_sweep([*gpu, *cpu], axis):
             continue
-        setting = f"{first['measure']}, {first['dtype']}, tol {first['tol']:g}"
+        setting = f"{first['measure']}, {first['dtype']}, {first['accuracy']}"
         setting += f", batch {first['batch']:,}" * (axis != "batch" and first["batch"] > 1)
         backends = {own[0]["backend"]: own for own in grouped(gpu, "backend")}
         picks = [
@@ -67,12 +67,15 @@ def _verdicts(on_card: list[Row], on_cpu: list[Row], axis: str) -> Iterator[Answ
         ]
         yield AnswerLine(
             f"By {AXES[axis]}, {first['dtype']}",
-            f"Each against itself on the CPU ({setting}).",
+            f"Each backend is compared with itself on the CPU ({setting}).",
             picks,
+            is_brief=True,
         )
         if baseline := having(cpu, is_baseline=True, status="ok"):
             picks = [Pick(name, _finding(own, baseline, axis)) for name, own in backends.items()]
-            yield AnswerLine("Against the baseline", f"That runs on the CPU ({setting}).", picks)
+            yield AnswerLine(
+                "Against the baseline", f"The baseline runs on the CPU ({setting}).", picks
+            )
 
 
 def _is_sweep(rows: list[Row], axis: str) -> bool:

@@ -46,8 +46,7 @@ class Table:
 class Pick(NamedTuple):
     backend: str
     detail: str
-    role: str = ""  # words before it, as "not resolved from"
-    is_baseline: bool = False
+    role: str = ""  # words before it, as "then"
 
     def __str__(self) -> str:
         return f"{self.role} {self.backend} ({self.detail})".lstrip()
@@ -57,6 +56,7 @@ class AnswerLine(NamedTuple):
     label: str
     remark: str
     picks: Sequence[Pick] = ()
+    is_brief: bool = False  # it belongs to the short form of the answer too
 
     @property
     def text(self) -> str:
@@ -85,9 +85,12 @@ class Answer:
     setup: str  # if the report has several
     verdicts: list[AnswerLine]
     advice: str = ""  # a few sentences, to be read aloud
-    subject: str = ""  # of the intervals, as "gradient"
+    subject: str = ""  # of the intervals, as "1,000 gradients"
     intervals: Sequence[Interval] = ()
     picture: Picture | None = None  # of those
+    choice: str = ""  # the backend that is recommended
+    table: Table | None = None  # of the leaders
+    aside: str = ""  # the short form, if another setup of the same machine has the answer
 
     @property
     def title(self) -> str:
@@ -113,6 +116,7 @@ class Section:
     tables: list[Table] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_study: bool = False
 
 
 class Source(NamedTuple):

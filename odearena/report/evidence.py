@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from odearena.store.columns import DEFAULT_TARGETS
 from odearena.store.measurement import MEASURED, on_cores
 from odearena.store.run import Run
 
 Row = dict[str, Any]  # the columns of results.csv, with None for a gap, and those of `_annotated`
 
-DEFAULT_TARGET = 1e-6
-_SAME_ROW = ("problem", "setup", "backend", "measure", "dtype", "tol", "batch", "search")
+_SAME_ROW = ("problem", "setup", "backend", "measure", "dtype", "accuracy", "batch", "search")
 _NO_GPU = "No GPU was measured, so this report cannot say from what size one pays."
 
 
@@ -21,15 +21,25 @@ class Evidence:
     rows: list[Row]
     target: float | None  # the gradient error that was asked for
     notes: list[str]
+    calls: int | None = None  # the work that the user has, if that was stated
 
 
-def gathered(runs: Sequence[Run], target: float | None = None) -> Evidence:
-    """Of a row that two runs have on the same hardware, the later one's stands."""
+def gathered(
+    runs: Sequence[Run],
+    target: float | None = None,
+    calls: int | None = None,
+    *,
+    problem: str | None = None,
+) -> Evidence:
+    """Of a row that two runs have on the same hardware, the later one's stands.
+
+    `target` and `calls` take the place of the runs' own. With `problem`, only its rows are taken.
+    """
     runs = sorted(runs, key=lambda run: run.about["started"])
     found: dict[tuple[Any, ...], Row] = {}
     digests: dict[str, list[str]] = {}
     doubled = 0
-    for row in (row for run in runs for row in _annotated(run)):
+    for row in (row for run in runs for row in _annotated(run, problem)):
         known = digests.setdefault(row["problem"], [])
         known += [row["problem_digest"]] * (row["problem_digest"] not in known)
         if version := known.index(row["problem_digest"]):
@@ -50,8 +60,12 @@ def gathered(runs: Sequence[Run], target: float | None = None) -> Evidence:
         *[f"{doubled} row(s) are in several runs; the latest is shown."] * bool(doubled),
         *(f"{name} differs between the runs, so its versions stand apart." for name in changed),
     ]
-    asked = [run.about["options"].get("target_error") for run in reversed(runs)]
-    return Evidence(runs, rows, target or next(filter(None, asked), None), notes)
+
+    def latest(option: str) -> Any:
+        given = (run.about["options"].get(option) for run in reversed(runs))
+        return next(filter(None, given), None)
+
+    return Evidence(runs, rows, target or latest("target_error"), notes, calls or latest("calls"))
 
 
 def of_problems(evidence: Evidence) -> Evidence:
@@ -88,14 +102,16 @@ def distinct(rows: Iterable[Row], name: str) -> list[Any]:
     return list(dict.fromkeys(row[name] for row in rows))
 
 
-def _annotated(run: Run) -> list[Row]:
+def _annotated(run: Run, only: str | None) -> list[Row]:
     """Rows are compared within a `setup`: a `machine`, and the `cores` that its workers had.
 
     The problems of a `family` come from one file, with different options. `search` is the
     optimiser of the run's solvers, or how they were trained.
-    `timings` has what the ratios of each time are found from.
+    `timings` has what the ratios of each time are found from. Rows with the same `accuracy`
+    were asked for the same tolerance, or were tuned for the same error.
     """
-    rows, about = run.rows(), run.about
+    about = run.about
+    rows = [row for row in run.rows() if only in (None, row["problem"])]
     # A row that was stopped does not name its GPU, but its host's other rows do.
     cards = {r["host"]: r["device_name"] for r in having(rows, device="gpu") if r["device_name"]}
     curves = {problem: file for problem, file in run.curve_files().items() if file.exists()}
@@ -108,6 +124,7 @@ def _annotated(run: Run) -> list[Row]:
         stored = run.measurements[row["key"]]
         is_usual = row["device"] == "gpu" and stored.cores == on_cores(None)
         cores = "" if is_usual else stored.cores
+        row |= _accuracy_of(row, is_tuned=stored.is_tuned)
         row |= {
             "machine": machine,
             "cores": cores,
@@ -119,6 +136,7 @@ def _annotated(run: Run) -> list[Row]:
             "outcomes": stored.alike,
             "family": re.sub(r"(:\w+=[^:]*)+$", "", row["problem"]),
             "framework": backend.get("framework"),
+            "library": backend.get("library") or row["backend"].partition("-")[0],
             "is_baseline": bool(backend.get("floor")),
             "cold": row["cold"] is not False,
             "search": about["options"]["optimizer"]["name"]
@@ -132,6 +150,21 @@ def _annotated(run: Run) -> list[Row]:
             "curves": curves.get(row["problem"]),
         }
     return rows
+
+
+def _accuracy_of(row: Row, *, is_tuned: bool) -> Row:
+    """`judged_tol` is the tolerance from which the limits on the row's errors followed."""
+    if not is_tuned:
+        return {"is_tuned": False, "accuracy": f"tol {row['tol']:g}", "judged_tol": row["tol"]}
+    # A row that no machine could take was never tuned.
+    target = row["target_error"] or DEFAULT_TARGETS[row["dtype"]]
+    return {
+        "is_tuned": True,
+        "tol": row["tol"] or target / 10,
+        "target_error": target,
+        "accuracy": f"error {target:.2g}",
+        "judged_tol": target / 10,
+    }
 
 
 def _incomplete(run: Run) -> str:

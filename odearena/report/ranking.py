@@ -70,7 +70,9 @@ def unresolved(ok: Sequence[Row], time: str = "median_s") -> list[tuple[Row, Row
 
 def _time_if_scored(row: Row) -> float:
     """Unscored rows stay in the plan's order, since one by time would be a ranking."""
-    return float(row["median_s"] or np.inf) if row["status"] != "unscored" else np.inf
+    if row["status"] == "unscored":
+        return np.inf
+    return float(row["median_s"] or row["rough_s"] or np.inf)
 
 
 def unbeaten(ok: Sequence[Row], time: str = "median_s") -> list[Row]:
@@ -102,7 +104,7 @@ def _slower(ok: Sequence[Row], time: str) -> NDArray[np.bool_]:
 
 
 def _less_accurate(ok: Sequence[Row]) -> NDArray[np.bool_]:
-    allowed = np.maximum(_AS_ASKED * _column(ok, "tol"), _column(ok, "error_floor"))
+    allowed = np.maximum(_AS_ASKED * _column(ok, "judged_tol"), _column(ok, "error_floor"))
     shortfall = np.maximum(_column(ok, ERROR_OF[ok[0]["measure"]]), allowed / _CLEARLY)
     return np.asarray(shortfall[:, None] > _CLEARLY * shortfall)
 
@@ -129,9 +131,3 @@ def at_target(sweep: Sequence[Row], target: float) -> list[Row]:
             row = min(rows, key=lambda row: shown_error(row) if row["median_s"] else np.inf)
             best.append(row | {"status": "not reached"} if row["status"] == "ok" else row)
     return best
-
-
-def calls_to_overtake(lag: float, gain: float) -> str:
-    """The least n at which n − 1 warm gains make up for a longer first call, to two digits."""
-    calls = 1 + np.ceil(max(lag, 0) / gain)
-    return f"{float(f'{calls:.2g}'):,.0f}"

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from odearena.report.answer import interval_of
 from odearena.report.document import Answer, AnswerLine, Pick
 from odearena.report.evidence import Row, distinct, having, measured
+from odearena.report.faults import faults
 from odearena.report.ranking import fastest_first, ratio, shown_error
 from odearena.report.script_rivals import ScriptRivals
-from odearena.report.tables.cells import listing, seconds, what_resolves, with_interval
+from odearena.report.tables.cells import counted, listing, seconds, what_resolves, with_interval
+from odearena.report.tables.of_scripts import brief_script_table
 from odearena.stats.ratios import Ratio
 from odearena.store.columns import YOURS, YOURS_WITH_FLAGS
 from odearena.store.variables import added_flags
@@ -28,10 +30,12 @@ def script_answer(rivals: ScriptRivals) -> Answer:
     return Answer(
         first["problem"],
         ", ".join(filter(None, setup)),
-        list(_lines(rivals)),
+        [line._replace(is_brief=True) for line in _lines(rivals)],
         " ".join([_verdict(rivals), _recommendation(rivals)]).strip(),
-        rivals.measure,
+        f"one warm {rivals.measure}",
         intervals if len(intervals) > 1 else (),
+        choice=_choice(rivals),
+        table=brief_script_table(rivals),
     )
 
 
@@ -46,7 +50,7 @@ def _verdict(rivals: ScriptRivals) -> str:
         return "Your own call has not been measured."
     reason = yours["own_reason"].rstrip(".")
     if yours["status"] == "unscored":
-        return f"Whether your {subject} is right cannot be told, since {reason}."
+        return f"odearena cannot tell whether your {subject} is right, since {reason}."
     if yours["status"] == "inaccurate":
         wrong = "is not accurate enough" if yours["loose"] else "is wrong"
         if rivals.about["has_fixed_steps"]:  # which are not tried any shorter
@@ -68,24 +72,48 @@ def _recommendation(rivals: ScriptRivals) -> str:
         return ""
     if yours["status"] != "ok":
         if rivals.leaders:
+            best = rivals.accurate[0]
             nearest = rivals.leaders[0]
-            return f"Use {nearest['backend']}, whose error is {shown_error(nearest):.0e}."
+            sentence = f"Use {best['backend']}, whose error is {shown_error(best):.0e}."
+            if nearest["key"] != best["key"]:
+                sentence += f" {nearest['backend']} is a smaller change, and is right too."
+            return sentence
         if needed := yours["needed_tol"]:
             atol = yours["atol"] * needed / yours["tol"]
-            return (
-                f"Set rtol to {needed:g} and atol to {atol:g}. With `--tol {needed:g}`, the others "
-                "are compared there."
-            )
+            return f"Set rtol to {needed:g} and atol to {atol:g}."
         return "No backend that was tried is right here."
-    gains = [row for row in rivals.leaders if _gain(rivals, row).is_slower]
+    gains = _gains(rivals)
     if not gains:
-        return "Nothing that was tried is clearly faster and as accurate, so keep your call."
-    nearest = gains[0]
-    sentence = f"{nearest['backend']} is {with_interval(_gain(rivals, nearest), '×')} as fast"
-    if gains[-1] is not nearest:
-        best = gains[-1]
-        sentence += f", and {best['backend']} {with_interval(_gain(rivals, best), '×')}"
-    return f"With about your accuracy, {sentence}."
+        work = counted(rivals.calls, rivals.measure)
+        return f"Keep your call. Nothing that is as accurate is clearly sooner done with {work}."
+    best = gains[-1]
+    factor = with_interval(_gain(rivals, best), "×")
+    sentences = [f"Use {best['backend']}, which is as accurate and {factor} as fast."]
+    if calls := rivals.calls_to_pay(best):
+        sentences.append(f"It takes longer to compile, which pays after {counted(calls, 'call')}.")
+    if gains[0]["key"] != best["key"]:
+        factor = with_interval(_gain(rivals, gains[0]), "×")
+        sentences.append(f"{gains[0]['backend']} is a smaller change, and is {factor} as fast.")
+    return " ".join(sentences)
+
+
+def _gains(rivals: ScriptRivals) -> list[Row]:
+    """The leaders that are worth a change, from the smallest change to the largest gain."""
+    return [row for row in rivals.leaders if _pays(rivals, row)]
+
+
+def _pays(rivals: ScriptRivals, row: Row) -> bool:
+    return _gain(rivals, row).is_slower and rivals.calls_to_pay(row) < rivals.calls
+
+
+def _choice(rivals: ScriptRivals) -> str:
+    yours = rivals.yours
+    if yours is None or yours["status"] == "unscored":
+        return ""
+    if yours["status"] != "ok":
+        return str(rivals.accurate[0]["backend"]) if rivals.accurate else ""
+    gains = _gains(rivals)
+    return str(gains[-1]["backend"]) if gains else YOURS
 
 
 def _gain(rivals: ScriptRivals, row: Row) -> Ratio:
@@ -111,6 +139,7 @@ def _lines(rivals: ScriptRivals) -> Iterator[AnswerLine]:
         yield _best(label, rivals, rows, named)
     yield from _flags(rivals, named)
     yield from _passed_over(rivals)
+    yield from faults(rivals.others)
 
     if about["kept_out"]:
         yield AnswerLine("Other frameworks", f"They are left out: your field {about['kept_out']}.")
@@ -134,10 +163,10 @@ def _best(label: str, rivals: ScriptRivals, rows: list[Row], named: list[Row]) -
             facts.insert(0, f"{with_interval(gain, '×')} as fast")
         else:
             facts.insert(0, f"{with_interval(gain.inverse, '×')} as slow")
-        is_change = is_change or gain.is_slower
+        is_change = is_change or _pays(rivals, best)
         remark = "Keep yours."
         if gain.log > gain.margin and not gain.is_resolved:
-            remark = f"Too few processes have shown that; {what_resolves(gain)}."
+            remark = f"That is not certain yet. {what_resolves(gain)}"
         elif not gain.is_resolved:
             remark = "That is not clearly different from yours."
     if is_change:
@@ -161,7 +190,7 @@ def _change_to(rivals: ScriptRivals, row: Row) -> str:
     words = ["odearena", "export", "--script", rivals.about["source"], "-b", row["backend"]]
     if rivals.about["call"] > 1:
         words += ["--call", str(rivals.about["call"])]
-    if rivals.yours and row["tol"] != rivals.yours["tol"]:
+    if not rivals.yours or row["tol"] != rivals.yours["tol"]:
         words += ["--tol", f"{row['tol']:g}"]
     return f"`{shlex.join(words)}` writes your field and this call for it."
 
@@ -188,7 +217,7 @@ def _passed_over(rivals: ScriptRivals) -> Iterator[AnswerLine]:
     shortest = min((row["median_s"] for row in having(best, status="ok")), default=0)
     faster = [
         row
-        for row in measured(rivals.others)
+        for row in having(rivals.others, status="ok", is_baseline=False)
         if row["backend"] not in entered and row["median_s"] < shortest
     ]
     if names := distinct(faster, "backend"):

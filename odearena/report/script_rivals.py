@@ -5,6 +5,13 @@ from typing import Any
 
 from odearena.report.evidence import Evidence, Row, grouped, having
 from odearena.report.ranking import fastest_first, shown_error
+from odearena.report.recommendation import (
+    DEFAULT_CALLS,
+    Recommendation,
+    calls_to_overtake,
+    starts_sooner,
+    with_total,
+)
 from odearena.store.columns import YOURS
 
 # A backend stands in for the script's call if its error is within this factor of that call's.
@@ -20,25 +27,39 @@ class ScriptRivals:
     Attributes:
         yours: The row of the script's own call, unless the run was stopped before it.
         others: The other rows.
-        accurate: Those of them that could take its place, one for each backend, the fastest first.
+        accurate: Those of them that could take its place, one for each backend, with `TOTAL`.
+            The first is the soonest done with `calls` calls. The baseline is not among them.
     """
 
-    def __init__(self, rows: list[Row], target: float | None) -> None:
+    def __init__(self, rows: list[Row], target: float | None, calls: int | None = None) -> None:
+        self.calls = calls or DEFAULT_CALLS
         self.rows = rows
         self.about: dict[str, Any] = rows[0]["about"]["script"]
         self.measure: str = rows[0]["measure"]
         self.yours = next(iter(having(rows, backend=YOURS)), None)
         self.others = [row for row in rows if row is not self.yours]
         self._target = target
-        right = having(self.others, status="ok")
-        within = [row for row in right if shown_error(row) <= self.allowed_error(row)]
+        right = having(self.others, status="ok", is_baseline=False)
+        within = [row for row in right if self._is_accurate(row)]
         best_of_each = [fastest_first(alike)[0] for alike in grouped(within, "backend")]
-        self.accurate = fastest_first(best_of_each)
+        self._colds = {row["backend"]: row for row in rows if row["cold"] and row["first_call_s"]}
+        self.accurate = Recommendation(best_of_each, self._colds, self.calls).rows
 
-    def allowed_error(self, row: Row) -> float:
-        """The largest error with which that row could take the place of the script's call."""
+    def calls_to_pay(self, row: Row) -> int:
+        """The number of calls after which that faster row has made up for its longer compiling."""
+        assert self.yours is not None
+        yours, other = (with_total(each, self._colds, self.calls) for each in (self.yours, row))
+        is_later = starts_sooner(yours, other) and other["median_s"] < yours["median_s"]
+        return calls_to_overtake(other, yours) if is_later else 0
+
+    def _is_accurate(self, row: Row) -> bool:
+        """Whether the row's error is small enough for it to take the place of the script's call."""
         if self._target:
-            return self._target
+            return shown_error(row) <= self._target
+        return row["is_tuned"] or shown_error(row) <= self._allowed_error(row)
+
+    def _allowed_error(self, row: Row) -> float:
+        """The largest for a row with a fixed tolerance, which can only come near that call's."""
         yours = self.yours
         least = max(_ROUNDING[row["dtype"]], row["error_floor"] or 0)
         if yours is None or yours["status"] != "ok":
@@ -69,4 +90,4 @@ class ScriptRivals:
 def script_rivals_in(evidence: Evidence) -> Iterator[ScriptRivals]:
     of_scripts = having(evidence.rows, is_script=True)
     for rows in grouped(of_scripts, "problem", "hardware", "variant", "measure"):
-        yield ScriptRivals(rows, evidence.target)
+        yield ScriptRivals(rows, evidence.target, evidence.calls)

@@ -12,7 +12,7 @@ from odearena.stats.ratios import EQUAL_WITHIN
 
 _USUAL_TOL = 1e-6
 _FACTORS = {"fastest": 1 + EQUAL_WITHIN, "within 2×": 2.0, "within 10×": 10.0}
-_OTHERS = ("inaccurate", "failed", "timeout", "unsupported", "unavailable", "unscored")
+_OTHERS = ("dropped", "inaccurate", "failed", "timeout", "unsupported", "unavailable", "unscored")
 
 
 def summary(evidence: Evidence) -> Summary | None:
@@ -21,7 +21,9 @@ def summary(evidence: Evidence) -> Summary | None:
     solvers = having(evidence.rows, kind="solver")
     if not collections or not solvers:
         return None
-    rows = max(grouped(solvers, "setup", "measure", "dtype", "tol", "batch", "search"), key=_worth)
+    rows = max(
+        grouped(solvers, "setup", "measure", "dtype", "accuracy", "batch", "search"), key=_worth
+    )
     first, count = rows[0], len(distinct(rows, "problem"))
     ratios: dict[str, list[float]] = {name: [] for name in distinct(rows, "backend")}
     for own in grouped(having(rows, status="ok"), "problem"):
@@ -44,7 +46,7 @@ def summary(evidence: Evidence) -> Summary | None:
         [_row(having(rows, backend=name), own, count) for name, own in ratios.items()],
         left=["backend"],
         optional=(*_OTHERS, "not run"),
-        title=f"{title}, tol {first['tol']:g}{first['on_setup']}",
+        title=f"{title}, {first['accuracy']}{first['on_setup']}",
         notes=notes,
     )
     return Summary(table, ratios, count)
@@ -55,7 +57,7 @@ def _worth(rows: list[Row]) -> tuple[int, bool, bool]:
     return (
         len(distinct(rows, "problem")),
         first["measure"] == "gradient",
-        first["tol"] == _USUAL_TOL,
+        first["is_tuned"] or first["tol"] == _USUAL_TOL,
     )
 
 

@@ -12,6 +12,7 @@ from odearena.base.terminal import tell
 from odearena.calls.script import Script
 from odearena.catalog.backend_ref import BackendRef, libraries
 from odearena.catalog.backends import find_backends
+from odearena.catalog.entrants import absent_winners
 from odearena.catalog.problems import tell_notes
 from odearena.execution.limits import Deadline
 from odearena.executors.executor import Executor, LocalExecutor
@@ -19,6 +20,7 @@ from odearena.model.problem import Problem
 from odearena.programs.runtime import modules_of
 from odearena.reference.time_limit import reference_limit
 from odearena.report.compose import Caller, write_report
+from odearena.report.tables.cells import listing
 from odearena.runner.options import TIME_LIMITS, RunOptions
 from odearena.runner.plan import Plan, works_of
 from odearena.runner.schedule import RunSchedule
@@ -51,20 +53,26 @@ def run_benchmark(
         installed = executor.installation(libraries(plan.backends))
         about = as_installed(plan.about(caller.command), installed, cluster=not executor.is_local)
         tasks = plan.tasks(executor)
-        notes = _notes_on_machine(plan, executor)
+        notes = [*_notes_on_machine(plan, executor), *_notes_on_extras(plan)]
         for note in notes:
             tell(f"note: {note}")
-        spares = [task for script_plan in plan.scripts for task in script_plan.spare_tasks()]
-        works = works_of([*tasks, *spares], installed)
+        works = works_of(tasks, installed)
         about |= {"notes": notes, "cut_short": None}
         opened = _open_run(output, about, works, len(tasks), options, executor)
-        schedule = RunSchedule(tasks, spares, works, options, opened, output)
+        schedule = RunSchedule(plan, tasks, works, opened, output, caller)
         try:
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
-                is_plain = not problems and not backends
                 spent = time.monotonic() - began
-                budget = options.further_s(spent, is_plain=is_plain, has_script=not plan.parts)
+                races = len(plan.problems) if plan.is_race else 0
+                if races:
+                    spent -= schedule.reference_s
+                budget = options.further_s(
+                    spent,
+                    is_plain=not problems and not backends,
+                    races=races,
+                    has_script=bool(plan.scripts),
+                )
                 schedule.resolve(executor, budget)
             is_cut_short = deadline.has_passed and schedule.missing > 0
             if is_cut_short:
@@ -108,6 +116,15 @@ def _notes_on_machine(plan: Plan, executor: Executor) -> list[str]:
         return list(executor.unused_gpus(plan.seeking_gpu))
     # Local workers declare a card only if a framework can use it, so the cause lies here.
     return [*LocalExecutor().unused_gpus(plan.seeking_gpu), *what_is_lacking()]
+
+
+def _notes_on_extras(plan: Plan) -> list[str]:
+    """Returns a note if a race lacks libraries that might have won it."""
+    absent = absent_winners() if plan.is_race else []
+    if not absent:
+        return []
+    extras = f"extra{'s' * (len(absent) > 1)} {listing(absent)}"
+    return [f"Faster libraries may be missing. To let them race, install odearena's {extras}."]
 
 
 def _open_run(

@@ -1,7 +1,8 @@
 """Has one problem's cells measured in workers. A hang or a crash costs only the task in hand."""
 
+import re
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
@@ -18,7 +19,8 @@ from odearena.execution.log import own_log, where
 from odearena.execution.turns import LiveWorkers
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.measures.failures import outcome_of
-from odearena.measures.task import AnyTask, references_for
+from odearena.measures.references import References
+from odearena.measures.task import AnyTask, Task, references_for
 from odearena.programs import runtime
 from odearena.store.folder import safe_name
 from odearena.store.imports import Fingerprint
@@ -28,12 +30,25 @@ from odearena.timing.process import Benches, Finished, Provisional, Waiting
 
 
 class Started(NamedTuple):
-    """A worker is importing its libraries, and others can be started meanwhile."""
+    """A worker is at something that is not timed, and others can be set to work meanwhile."""
+
+
+class Reuse(NamedTuple):
+    """Asks for warm times alone. A process may then serve several problems.
+
+    It keeps its compiled code in `folder`, and uses what earlier processes have left there.
+    """
+
+    folder: Path | None
 
 
 Events = Generator[Started | Waiting | Finished, None, None]
 
 _QUIET = 0.5  # cores that other processes may keep busy, for a cell to count as alone
+# A card's memory cannot be watched from outside, and the system may act before we do.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|MemoryError|signal 9 ", re.I
+)
 _TELL_EVERY_S = 5  # of a worker's own time
 
 
@@ -44,10 +59,9 @@ class CellRunner:
     """
 
     def __init__(self, tasks: Sequence[AnyTask], limits: Limits, logs: Path) -> None:
-        self._problem = tasks[0].cell.problem
         self.limits = limits
         self.logs = logs
-        self._references = references_for(tasks)
+        self._references = {tasks[0].cell.problem.name: references_for(tasks)}
 
     def with_memory(self, memory: float) -> "CellRunner":
         """Returns a copy with this memory limit, which shares the references."""
@@ -55,16 +69,30 @@ class CellRunner:
         other.limits = self.limits._replace(memory=memory)
         return other
 
+    def joined(self, others: Iterable["CellRunner"]) -> "CellRunner":
+        """Returns a copy that can measure the others' problems too."""
+        both = copy(self)
+        for other in others:
+            both._references = both._references | other._references
+        return both
+
+    def references_of(self, task: AnyTask) -> References:
+        """Returns those of the task's problem, with as many members as its batch has."""
+        references = self._references[task.cell.problem.name]
+        return replace(references, members=references.members[: task.cell.batch])
+
     @property
     def unsolved(self) -> list[str]:
         """This has a message for each reference that could not be solved."""
-        name = self._problem.name
-        failures = self._references.failures
-        return [f"{name}: the reference cannot be solved: {why}" for why in failures.values()]
+        return [
+            f"{name}: the reference cannot be solved: {why}"
+            for name, references in self._references.items()
+            for why in references.failures.values()
+        ]
 
     @property
     def notes(self) -> list[str]:
-        return [f"{self._problem.name}: {note}" for note in self._references.notes]
+        return [f"{name}: {note}" for name, each in self._references.items() for note in each.notes]
 
     def events(
         self,
@@ -73,6 +101,7 @@ class CellRunner:
         *,
         with_costs: bool = True,
         is_further: bool = False,
+        reuse: Reuse | None = None,
     ) -> Events:
         """Measures tasks that share a process. Each gets one `Finished`, by its place in `tasks`.
 
@@ -81,37 +110,56 @@ class CellRunner:
         """
         pending = {}
         for number, task in enumerate(tasks):
-            if obstacle := _obstacle(task):
-                yield Finished(number, _with_machine(task, outcome_of(obstacle)))
+            if obstacle := obstacle_to(task):
+                yield Finished(number, _with_setting(task, outcome_of(obstacle)))
             else:
                 pending[number] = task
         if not pending:
             return
-        members = self._references.members[: tasks[0].cell.batch]
-        bench = Bench(replace(self._references, members=members), fresh_process=True)
-        bench.with_costs = with_costs and not is_further
-        bench.is_further = is_further
-        benches = Benches(pending, bench, live.core_file, own_cores())
-        log = own_log(self.logs / f"{safe_name(tasks[0].cell.process)}.log")
-        code = _ImportedCode(tasks[0].cell.backend)
-        with closing(_Supervisor(benches, self.limits, live, log).events()) as events:
+        is_cold = reuse is None
+        is_further = is_further or not is_cold
+        by_problem = {
+            task.cell.problem.name: Bench(
+                self.references_of(task),
+                fresh_process=is_cold,
+                with_costs=with_costs and not is_further,
+                is_further=is_further,
+                is_warm_only=not is_cold,
+            )
+            for task in pending.values()
+        }
+        benches = Benches(pending, by_problem, live.core_file, own_cores())
+        cell = tasks[0].cell
+        variables = cell.variables
+        if reuse and reuse.folder:
+            variables |= runtime.for_reuse(cell.backend.framework, cell.device, reuse.folder)
+        log = own_log(self.logs / f"{safe_name(cell.process)}.log")
+        code = _ImportedCode(cell.backend)
+        supervisor = _Supervisor(benches, variables, self.limits, live, log)
+        with closing(supervisor.events()) as events:
             for event in events:
                 if isinstance(event, Finished):
                     number, outcome = event
                     outcome.details["code"] = code.fingerprints_after(outcome)
-                    yield Finished(number, self._explained(tasks[number], outcome))
+                    yield Finished(number, self.completed(tasks[number], outcome))
                 else:
                     yield event
 
-    def _explained(self, task: AnyTask, outcome: Outcome) -> Outcome:
-        """Adds to the reason of a row without an answer what the reference knows about it."""
+    def completed(self, task: AnyTask, outcome: Outcome) -> Outcome:
+        """Adds the row's setting, and what the reference knows about a row without an answer."""
+        references = self.references_of(task)
         reason = outcome.reason
         if outcome.status in ("failed", "timeout"):
-            if self._references.survey.stiff and not task.cell.backend.stiff:
+            if references.survey.stiff and not task.cell.backend.stiff:
                 reason += " (a stiff problem wants an implicit method)"
-            if why := task.why_unscored(self._references):
+            if why := task.why_unscored(references):
                 reason += f"; and {why}"
-        return _with_machine(task, replace(outcome, reason=reason))
+        return _with_setting(task, replace(outcome, reason=reason))
+
+
+def says_out_of_memory(reason: str) -> bool:
+    """Whether a process may have failed for want of memory that others held."""
+    return bool(_OUT_OF_MEMORY.search(reason))
 
 
 class _ImportedCode:
@@ -143,20 +191,30 @@ class _WorkerLost(NamedTuple):
 class _Supervisor:
     """Starts workers until each task has an outcome. Only their own turns count against limits."""
 
-    def __init__(self, benches: Benches, limits: Limits, live: LiveWorkers, log: Path) -> None:
+    def __init__(
+        self,
+        benches: Benches,
+        variables: Mapping[str, str],
+        limits: Limits,
+        live: LiveWorkers,
+        log: Path,
+    ) -> None:
         self._benches = benches
+        self._variables = variables
         self._limits = limits
         self._live = live
         self._log = log
         self._pending = benches.tasks  # so that the next worker is given only those that are left
         self._budget = max(task.cell.budget for task in self._pending.values())
+        self._budget *= len(benches.by_problem)
+        self._is_warm_only = any(bench.is_warm_only for bench in benches.by_problem.values())
         self._spent = 0.0  # of that budget
 
     def events(self) -> Events:
         cell = next(iter(self._pending.values())).cell
         while self._pending:
             with self._live.started(
-                self._benches, self._limits, cell.threads, cell.variables, self._log
+                self._benches, self._limits, cell.threads, self._variables, self._log
             ) as worker:
                 yield Started()
                 lost = yield from self._events_of_worker(worker)
@@ -166,7 +224,7 @@ class _Supervisor:
 
     def _events_of_worker(
         self, worker: Worker
-    ) -> Generator[Waiting | Finished, None, list[Finished]]:
+    ) -> Generator[Started | Waiting | Finished, None, list[Finished]]:
         """Yields what the worker does, and returns the tasks that are lost with it."""
         count_at_start = len(self._pending)
         limit = max(self._limits.timeout, START_UP_S)
@@ -190,7 +248,7 @@ class _Supervisor:
 
     def _turns_of_task(
         self, worker: Worker, first: Waiting
-    ) -> Generator[Waiting, None, Finished | _WorkerLost]:
+    ) -> Generator[Started | Waiting, None, Finished | _WorkerLost]:
         """Gives one task its turns, and returns how it ended."""
         number = first.number
         timeout = self._limits.timeout
@@ -211,7 +269,8 @@ class _Supervisor:
                     used_when_told = used
                 with worker.paused():
                     yield message
-                at_first_turn = at_first_turn or self._live.spent()
+                if message.progress >= 0 or not self._is_warm_only:
+                    at_first_turn = at_first_turn or self._live.spent()
 
             left_of_timeout = timeout - used
             left_of_budget = self._budget - self._spent
@@ -221,6 +280,8 @@ class _Supervisor:
             else:
                 worker.send(limit)  # which begins its turn
             began = time.monotonic()
+            if self._is_warm_only and message is first:
+                yield Started()
             try:
                 message = worker.receive(limit)
             except WorkerFailure as failure:
@@ -261,16 +322,18 @@ class _Supervisor:
             reason = f"the cell's budget of {self._budget:g} s ran out; raise --budget"
             return [Finished(number, Outcome("timeout", reason)) for number in self._pending]
         (first, stopped), *rest = self._pending.items()
-        late = f"it was stopped after {self._limits.timeout:g} s; raise --timeout or loosen --tol"
+        flag = "--target-error" if stopped.cell.target else "--tol"
+        late = f"it was stopped after {self._limits.timeout:g} s; raise --timeout or loosen {flag}"
         untried = f"not tried, since it ran past --timeout at tol {stopped.cell.tol:g}"
         ended = [Finished(first, Outcome("timeout", late))]
         for number, task in rest:
-            if task.measure == stopped.measure and task.cell.tol < stopped.cell.tol:
+            is_alike = task.measure == stopped.measure and task.cell.problem is stopped.cell.problem
+            if is_alike and task.cell.tol < stopped.cell.tol:
                 ended.append(Finished(number, Outcome("timeout", untried)))
         return ended
 
 
-def _obstacle(task: AnyTask) -> Exception | None:
+def obstacle_to(task: AnyTask) -> Exception | None:
     """Returns the error that keeps the task from being measured here, if there is one."""
     cell = task.cell
     ref = cell.backend
@@ -291,7 +354,15 @@ def _without_second_look(outcome: Outcome, failure: WorkerFailure) -> Outcome:
     return replace(outcome, reason=f"{reason}; at a tighter one, {ending}")
 
 
-def _with_machine(task: AnyTask, outcome: Outcome) -> Outcome:
-    """Adds where the task ran to a copy, since one outcome can stand for several tasks."""
-    values = outcome.values | here()._asdict() | {"threads": count_of(task.cell.threads)}
+def _with_setting(task: AnyTask, outcome: Outcome) -> Outcome:
+    """Adds where the task ran and what tuning gave it.
+
+    The result is a copy, since one outcome can stand for several tasks.
+    """
+    cell = task.cell
+    values = outcome.values | here()._asdict() | {"threads": count_of(cell.threads)}
+    if cell.target:
+        values |= {"tol": cell.tol, "target_error": cell.target}
+        if not isinstance(task, Task):
+            values["atol"] = task.cell.settings().atol
     return replace(outcome, values=values, details={**outcome.details})

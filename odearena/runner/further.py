@@ -5,12 +5,12 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from odearena.measures.task import AnyTask, stages_of
-from odearena.report.evidence import Row, gathered, having
+from odearena.report.evidence import Evidence, Row, gathered, having
 from odearena.report.ranking import fastest_first, ratio, unresolved
-from odearena.report.rivals import ONCE, Rivals, rivals_in
+from odearena.report.recommendation import TOTAL
+from odearena.report.rivals import Rivals, rivals_in
 from odearena.report.script_rivals import ScriptRivals, script_rivals_in
 from odearena.report.tables.comparison import ranked_together
-from odearena.runner.tighter import tighter_keys
 from odearena.stats.noise import FEWEST_PAIRS
 from odearena.store.run import Run
 
@@ -33,6 +33,7 @@ class _OpenPair(NamedTuple):
     sets: int  # in which they have taken turns so far
     rows: tuple[Row, Row]
     time: str  # the column that they are compared by
+    needs_first_calls: bool = False
 
     @property
     def sets_left(self) -> int:
@@ -41,40 +42,48 @@ class _OpenPair(NamedTuple):
         return (needed or 2 * _MOST_SETS) - self.sets
 
     @property
-    def has_one_tolerance(self) -> bool:
+    def share_a_stage(self) -> bool:
         first, second = self.rows
-        return bool(first["tol"] == second["tol"])
+        return bool(first["is_script"] or first["accuracy"] == second["accuracy"])
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Pairs of one kind can share a set.
 
         Rows of two tolerances need their own stage. What is less urgent must not use up the time
-        that an answer may need.
+        that an answer may need. Where only warm times are wanted, problems can share a set.
         """
         first, _ = self.rows
-        setting = [first[name] for name in ("problem", "setup", "device", "dtype", "batch")]
-        return *setting, self.has_one_tolerance, self.urgency
+        setting = [first[name] for name in ("setup", "device", "dtype", "batch")]
+        if self.needs_first_calls or first["is_script"] or not self.share_a_stage:
+            setting.append(first["problem"])
+        return *setting, self.share_a_stage, self.needs_first_calls, self.urgency
 
 
-def next_set(run: Run, tasks: dict[str, AnyTask], seconds: float) -> dict[str, int]:
-    """Returns the keys of the rows for a further set, each with its stage.
+class FurtherSet(NamedTuple):
+    """`stages` has the keys of its rows, each with its stage."""
 
-    The result is empty if no open verdict can be measured again within those seconds.
-    """
+    stages: dict[str, int]
+    is_warm_only: bool
+
+
+def has_open_answer(evidence: Evidence) -> bool:
+    """Tells whether further sets could still change an answer."""
+    return bool(_hopeful_pairs(evidence, with_tables=False))
+
+
+def next_set(
+    run: Run, tasks: dict[str, AnyTask], seconds: float, *, with_tables: bool
+) -> FurtherSet | None:
+    """Returns the set to measure next, or None if no open verdict can be within those seconds."""
     if seconds <= 0:
-        return {}
+        return None
     evidence = gathered([run])
-    for rivals_of_script in script_rivals_in(evidence):
-        if keys := _tighter_set(rivals_of_script, tasks, seconds):
-            return dict.fromkeys(keys, 0)
     rows = {row["key"]: row for row in evidence.rows}
     first_keys: dict[str, str] = {}  # by the process
     for key, task in tasks.items():
         first_keys.setdefault(task.cell.process, key)
-    pairs = [pair for rivals in rivals_in(evidence) for pair in _open_pairs(rivals)]
-    pairs += [pair for rivals in script_rivals_in(evidence) for pair in _open_with_yours(rivals)]
-    pairs = [pair for pair in pairs if _is_hopeful(pair)]
+    pairs = _hopeful_pairs(evidence, with_tables=with_tables)
     # The nearest to a verdict goes first. A short budget that is shared evenly resolves nothing.
     pairs.sort(key=lambda pair: (pair.urgency, pair.sets_left))
 
@@ -85,30 +94,40 @@ def next_set(run: Run, tasks: dict[str, AnyTask], seconds: float) -> dict[str, i
         keys = _keys([*chosen, pair], tasks, first_keys, rows)
         if _seconds_for([rows[key] for key in keys]) <= seconds:
             chosen.append(pair)
+    if not chosen:
+        return None
 
     keys = _keys(chosen, tasks, first_keys, rows)
-    if chosen and not chosen[0].has_one_tolerance:
+    is_warm_only = not chosen[0].needs_first_calls
+    if not chosen[0].share_a_stage:
         # The compared rows share a stage, which follows the rows that only open their processes.
         compared = {row["key"] for pair in chosen for row in pair.rows}
-        return {key: 1 if key in compared else 0 for key in keys}
-    return dict(zip(keys, stages_of([tasks[key] for key in keys]), strict=True))
+        return FurtherSet({key: 1 if key in compared else 0 for key in keys}, is_warm_only)
+    return FurtherSet(
+        dict(zip(keys, stages_of([tasks[key] for key in keys]), strict=True)), is_warm_only
+    )
 
 
-def _tighter_set(rivals: ScriptRivals, tasks: Mapping[str, AnyTask], seconds: float) -> list[str]:
-    """Returns the keys of a script's own call and of tighter rows to take turns with it, if any."""
-    if rivals.yours is None:
-        return []
-    chosen = {rivals.yours["key"]: rivals.yours}
-    for row, key in tighter_keys(rivals, tasks):
-        if _seconds_for([*(chosen | {key: row}).values()]) <= seconds:
-            chosen[key] = row
-    return list(chosen) if len(chosen) > 1 else []
+def _hopeful_pairs(evidence: Evidence, *, with_tables: bool) -> list[_OpenPair]:
+    pairs: list[_OpenPair] = []
+    for rivals in rivals_in(evidence):
+        pairs += _open_in_answer(rivals)
+        if with_tables:
+            pairs += _open_in_tables(rivals)
+    for of_script in script_rivals_in(evidence):
+        pairs += _open_with_yours(of_script)
+    return [pair for pair in pairs if _is_hopeful(pair)]
 
 
-def _open_pairs(rivals: Rivals) -> Iterator[_OpenPair]:
-    """Yields the open pairs of the report's answers, and then those of its tables."""
-    for field in (rivals.main, rivals.many, rivals.once, rivals.wide, rivals.training):
-        yield from _open_among(field.entrants, field.time, is_answer=True)
+def _open_in_answer(rivals: Rivals) -> Iterator[_OpenPair]:
+    """Yields the open pairs that have the recommended backend in them."""
+    recommendation = rivals.recommendation
+    for pair in _open_among(recommendation.rows, TOTAL, is_answer=True):
+        yield pair._replace(needs_first_calls=recommendation.rests_on_first_calls)
+
+
+def _open_in_tables(rivals: Rivals) -> Iterator[_OpenPair]:
+    yield from _open_among(rivals.main.rows, "median_s", is_answer=False)
     for rows in ranked_together(rivals.rows):
         yield from _open_among(having(rows, status="ok"), "median_s", is_answer=False)
 
@@ -134,7 +153,7 @@ def _open_among(rows: Sequence[Row], time: str, *, is_answer: bool) -> Iterator[
         if is_answer and two_rows[0] is fastest:
             is_long_shot = pair.sets + pair.sets_left > _MOST_SETS
             yield pair._replace(urgency=_Urgency.LONG_SHOT if is_long_shot else _Urgency.ANSWER)
-        elif time != ONCE:
+        elif not is_answer:
             yield pair
     # Rows may have taken no turns, as after an interruption. The verdict may then be clear, but its
     # interval is far too wide. An answer shows only the runner-up.
@@ -163,10 +182,10 @@ def _keys(
 ) -> list[str]:
     """Returns the keys of the rows that these pairs need, in the plan's order.
 
-    A fit from cold also needs its process's first row, which is the cold gradient.
+    A first call needs its process's first row, which is the cold one.
     """
     keys = {row["key"] for pair in pairs for row in pair.rows}
-    from_cold = (row["key"] for pair in pairs if pair.time == ONCE for row in pair.rows)
+    from_cold = (row["key"] for pair in pairs if pair.needs_first_calls for row in pair.rows)
     opening = {first_keys[tasks[key].cell.process] for key in from_cold}
     keys |= {key for key in opening if key in rows and rows[key]["median_s"]}
     return [key for key in tasks if key in keys]

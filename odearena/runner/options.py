@@ -25,6 +25,7 @@ from odearena.options.shared import (
     TOLERANCE,
     Group,
     LongWork,
+    Option,
     Options,
     Value,
     of_clusters,
@@ -35,7 +36,8 @@ from odearena.options.shared import (
     up_to,
 )
 from odearena.programs.minibatches import TrainingConfig
-from odearena.store.columns import DEVICES, DTYPES, MEASURES
+from odearena.report.recommendation import DEFAULT_CALLS
+from odearena.store.columns import DEFAULT_TARGETS, DEVICES, DTYPES, MEASURES
 
 SWEEP = tuple(float(f"1e-{digits}") for digits in range(3, 11))
 FINEST_FLOAT32 = 1e-7  # about its rounding; a sweep stops there
@@ -51,7 +53,7 @@ class ProfilePart:
     problems: tuple[str | Problem, ...]
     backends: tuple[str, ...] = ()  # if empty, each problem's default ones
     measures: tuple[str, ...] = ()  # if empty, those that suit each problem
-    tols: tuple[float, ...] = (DEFAULT_TOL,)
+    tols: tuple[float, ...] = ()  # if empty, each backend's is tuned for the target error
     dtypes: tuple[str, ...] = ("float64",)
     batches: tuple[int, ...] = (1,)
     budget: float = math.inf  # seconds for each process; of several parts', the largest
@@ -118,7 +120,7 @@ PROFILES = {
         _with_most_backends(("pvtol",), tols=SWEEP),
         _with_most_backends(("robertson",), backends=_STIFF, tols=SWEEP),
         _with_most_backends(("robertson",), backends=_STIFF, measures=()),
-        _with_most_backends(("pendulum",), tols=(1e-5,), dtypes=("float32",)),
+        _with_most_backends(("pendulum",), dtypes=("float32",)),
         _with_most_backends(("neural-ode:width=2,200,2000",), budget=30),
         _with_most_backends(("pendulum",), batches=(64, 4096), budget=30),
         _with_most_backends(("hybrid",), budget=30),
@@ -135,12 +137,13 @@ PROFILES = {
 # These are in seconds. A profile with a limit may be cut short, so its parts keep their order.
 TIME_LIMITS = {"gpu": 480.0}
 TIME_BUDGETS = {"default": 120.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # for further sets
-# The plain default run should end within six minutes, with its report. So its budget shrinks on a
-# slow machine, but to no less than half.
-_DEFAULT_RUN_S = 340.0
-# A script's further sets get this long, as far as they end within the second time.
-_FOR_A_SCRIPT_S = 45.0
-_SCRIPT_RUN_S = 180.0
+# Further sets end when the run has taken this long, so that it is over in five minutes with its
+# report. They always get the least time, though, since an open answer is of little use.
+_DEFAULT_RUN_S = 275.0
+_LEAST_FURTHER_S = 20.0
+# The same for each problem of a race and for a script, without the time of their references.
+_RACE_S = 105.0
+_SCRIPT_RUN_S = 160.0
 
 
 def _threads(text: str) -> Threads:
@@ -152,6 +155,19 @@ def _threads(text: str) -> Threads:
 
 THREADS = Value(_threads, "N|all")
 _of_rows = partial(option, group=Group.ROWS)
+TARGET_ERROR = Option(
+    TOLERANCE,
+    f"the error at which backends are compared (default: {DEFAULT_TARGETS['float64']:g}; in "
+    f"float32, {DEFAULT_TARGETS['float32']:g}; for a script, its own)",
+    group=Group.ROWS,
+)
+CALLS = Option(
+    COUNT,
+    f"the number of gradients that you need, which decides whether compiling pays (default: "
+    f"{DEFAULT_CALLS:,})",
+    group=Group.ROWS,
+)
+VERBOSE = Option(None, "print every row, table and note", False, Group.OUTPUT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +185,7 @@ class Selection(Options):
         TOLERANCE.several(), f"the solvers' tolerances (default: {DEFAULT_TOL:g})"
     )
     sweep: bool = _of_rows(
-        None, "time the gradient at tolerances from 1e-3 to 1e-10, to compare at equal error", False
+        None, "time the gradient at tolerances from 1e-3 to 1e-10, to see time against error", False
     )
     batch: tuple[int, ...] | None = _of_rows(
         up_to("1e6").several(), "the numbers of parameter sets in one call (default: 1)"
@@ -207,9 +223,13 @@ class Selection(Options):
 class RunOptions(LongWork, Selection):
     """All the options of `run`."""
 
-    target_error: float | None = _of_rows(
-        TOLERANCE, "rank a sweep by the time to reach this gradient error (default: 1e-06)"
+    tol: tuple[float, ...] | None = _of_rows(
+        TOLERANCE.several(),
+        "give all solvers these tolerances (default: the loosest that reaches the target error)",
     )
+    target_error: float | None = option(*TARGET_ERROR)
+    calls: int | None = option(*CALLS)
+    verbose: bool = option(*VERBOSE)
     repeats: int = of_limits(COUNT, "measure every row in at least this many processes", 1)
     time_budget: float | None = of_limits(
         SECONDS_OR_NONE,
@@ -234,30 +254,33 @@ class RunOptions(LongWork, Selection):
             raise InputError("--call: only a script has calls; add --script")
         return []
 
-    def further_s(self, spent: float, *, is_plain: bool, has_script: bool = False) -> float:
+    def further_s(self, spent: float, *, is_plain: bool, races: int, has_script: bool) -> float:
         """Returns the seconds for further sets, once the planned ones have taken `spent`.
 
-        `is_plain` says that no problem and no backend was named.
+        `is_plain` says that no problem and no backend was named, and `races` is the number of
+        problems whose backends raced.
         """
         if self.time_budget is not None:
             return self.time_budget
-        budget = TIME_BUDGETS[self.profile]
-        if has_script:
-            return min(budget, _FOR_A_SCRIPT_S, _SCRIPT_RUN_S - spent)
-        is_default_run = is_plain and self.profile == "default" and self.repeats == 1
-        if is_default_run and not self.overrides():
-            return min(budget, max(_DEFAULT_RUN_S - spent, budget / 2))
-        return budget
+        aim = math.inf
+        if self.repeats == 1 and (races or has_script):
+            aim = races * _RACE_S + has_script * _SCRIPT_RUN_S
+        elif self.repeats == 1 and is_plain and self.profile == "default" and not self.overrides():
+            aim = _DEFAULT_RUN_S
+        return min(TIME_BUDGETS[self.profile], max(aim - spent, _LEAST_FURTHER_S))
+
+    @property
+    def resolves_tables(self) -> bool:
+        """Whether further sets go on once the answers are decided, to settle the tables' ranks."""
+        return self.time_budget is not None or self.profile == "full"
 
     def overrides(self) -> dict[str, Any]:
         """Returns the fields of a ProfilePart that the given flags replace."""
         if self.sweep and self.tol:
             raise InputError("--sweep: it chooses the tolerances itself; leave it or --tol out")
-        implies_sweep = self.target_error and not self.tol and self.profile == "default"
-        is_sweep = self.sweep or implies_sweep
         given = {
-            "measures": self.measure or (("gradient",) if is_sweep else None),
-            "tols": SWEEP if is_sweep else self.tol,
+            "measures": self.measure or (("gradient",) if self.sweep else None),
+            "tols": SWEEP if self.sweep else self.tol,
             "dtypes": self.dtype,
             "batches": self.batch,
             "budget": self.budget,

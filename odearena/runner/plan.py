@@ -13,11 +13,12 @@ from odearena.base.hardware import usable_cores
 from odearena.calls.script import Script
 from odearena.catalog.backend_ref import BackendRef
 from odearena.catalog.backends import default_backends, find_backends, suits
+from odearena.catalog.entrants import entrants
 from odearena.catalog.problems import is_folder, load_folder, load_problems
 from odearena.execution.cores import Threads
 from odearena.executors.executor import Executor
 from odearena.fitting.optimizer import DEFAULT_RATES
-from odearena.measures.cell import DEFAULT_TOL, Cell
+from odearena.measures.cell import DEFAULT_TOL, Cell, tolerance_for
 from odearena.measures.task import AnyTask, Task, tasks_of
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
@@ -25,6 +26,7 @@ from odearena.options.shared import flag_of
 from odearena.programs.runtime import modules_of
 from odearena.reference.nearby import off_nominal
 from odearena.reference.time_limit import reference_limit
+from odearena.report.recommendation import DEFAULT_CALLS
 from odearena.runner.options import (
     FINEST_FLOAT32,
     PROFILES,
@@ -33,8 +35,9 @@ from odearena.runner.options import (
     ProfilePart,
     RunOptions,
 )
+from odearena.runner.race import Race
 from odearena.runner.script_plan import ScriptPlan
-from odearena.store.columns import DEVICES
+from odearena.store.columns import DEFAULT_TARGETS, DEVICES
 from odearena.store.provenance import digest, provenance
 from odearena.store.variables import speed_variables
 
@@ -49,6 +52,7 @@ _RECORDED = (
     "memory",
     "repeats",
     "target_error",
+    "calls",
     "threads",
     "time_budget",
 )
@@ -69,8 +73,12 @@ class _Pairing(NamedTuple):
 class Plan:
     """The problems and backends of a run, loaded and checked against its options.
 
-    Where no problems or no backends are given, it takes the profile's. With `scripts_alone`, no
-    backend is set against a script's own call.
+    Where no problems or no backends are given, it takes the profile's. The gate needs the same
+    rows each time, at the same tolerances, so that a loss of accuracy shows. So with `is_for_gate`
+    nothing is tuned and nothing races, and no backend is set against a script's own call.
+
+    Attributes:
+        is_race: Every library enters on the problems, and those that are far behind are dropped.
     """
 
     def __init__(
@@ -79,17 +87,22 @@ class Plan:
         backends: Sequence[str],
         options: RunOptions,
         *,
-        scripts_alone: bool = False,
+        is_for_gate: bool = False,
     ) -> None:
         self.options = options
         problems = [subject for subject in subjects if not isinstance(subject, Script)]
         self.scripts = [
-            ScriptPlan(subject, find_backends(backends), options, is_alone=scripts_alone)
+            ScriptPlan(subject, find_backends(backends), options, is_alone=is_for_gate)
             for subject in subjects
             if isinstance(subject, Script)
         ]
         has_only_scripts = self.scripts and not problems
         self.parts = () if has_only_scripts else _parts_for(problems, backends, options)
+        if is_for_gate:
+            self.parts = tuple(
+                replace(part, tols=part.tols or (DEFAULT_TOL,)) for part in self.parts
+            )
+        self.is_race = bool(problems) and not any(part.backends or part.tols for part in self.parts)
         self.problems: dict[str, Problem] = {}
         self._unread: dict[str, str] = {}  # the cause for each of a folder's that cannot be read
         self._has_folder = any(map(is_folder, problems))
@@ -124,7 +137,8 @@ class Plan:
             problems = (problem for asked in part.problems for problem in load(asked))
             for loaded in load_problems(problems):
                 problem = self.problems.setdefault(loaded.name, loaded)
-                for ref in backends or default_backends(problem):
+                by_default = entrants if self.is_race else default_backends
+                for ref in backends or by_default(problem):
                     yield _Pairing(part, problem, ref)
 
     def _load(self, asked: str | Problem) -> list[Problem]:
@@ -176,6 +190,9 @@ class Plan:
 
         keeps_parts_in_order = self.options.profile in TIME_LIMITS
         problems = list(self.problems.values())
+        backends_of = dict.fromkeys(self.problems, self.backends)
+        if self.is_race:  # in which the order of the entrants matters
+            backends_of = {problem.name: entrants(problem) for problem in problems}
 
         def order(task: Task) -> tuple[Any, ...]:
             cell = task.cell
@@ -185,16 +202,18 @@ class Plan:
                 cell.batch,
                 cell.dtype != "float64",
                 cell.variant,
-                self.backends.index(cell.backend),
+                backends_of[cell.problem.name].index(cell.backend),
                 cell.device,
                 *task.place,
             )
 
-        tolerance_counts = Counter((cell.process, measure) for cell, measure in distinct)
-        return [
-            Task(replace(cell, sweep=tolerance_counts[cell.process, measure] > 1), measure)
-            for cell, measure in sorted(distinct, key=order)
-        ]
+        fixed = (task for task in distinct if not task.cell.target)
+        tolerance_counts = Counter((cell.process, measure) for cell, measure in fixed)
+        tasks = []
+        for cell, measure in sorted(distinct, key=order):
+            is_sweep = not cell.target and tolerance_counts[cell.process, measure] > 1
+            tasks.append(Task(replace(cell, sweep=is_sweep), measure))
+        return tasks
 
     def _tasks_of(self, pairing: _Pairing, on_gpu: Collection[Framework]) -> Iterator[Task]:
         part, problem, ref = pairing
@@ -223,8 +242,14 @@ class Plan:
             tols = (DEFAULT_TOL,) if DEFAULT_TOL in tols else tols[:1]
         present = DEVICES if ref.framework in on_gpu else ("cpu",)
         devices = present if options.device == "all" else (options.device,)
-        for batch, dtype, device, tol in product(part.batches, part.dtypes, devices, tols):
-            if part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
+        for batch, dtype, device, tol in product(
+            part.batches, part.dtypes, devices, tols or [None]
+        ):
+            target = None
+            if tol is None:
+                target = options.target_error or DEFAULT_TARGETS[dtype]
+                tol = tolerance_for(target)
+            elif part.tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:
                 continue
             yield Cell(
                 problem=problem,
@@ -232,6 +257,7 @@ class Plan:
                 device=device,
                 dtype=dtype,
                 tol=tol,
+                target=target,
                 optimizer=self._optimizer,
                 max_steps=options.max_steps,
                 stock=options.stock,
@@ -273,6 +299,15 @@ class Plan:
             if has_sizes and problem.name.partition(":")[0] == family:
                 return True
         return False
+
+    def race_on(self, subject: Problem | Script) -> Race | None:
+        """Returns the contests among its backends, unless those were named and so must be timed."""
+        calls = self.options.calls or DEFAULT_CALLS
+        for script_plan in self.scripts:
+            if script_plan.script is subject:
+                call = script_plan.script.call
+                return Race(calls, call.library, call.framework) if script_plan.is_race else None
+        return Race(calls) if self.is_race else None
 
     def about(self, command: list[str]) -> dict[str, Any]:
         """Returns the content of run.json."""
@@ -339,6 +374,7 @@ def _describe_backend(ref: BackendRef) -> dict[str, Any]:
         "framework": ref.framework,
         "floor": ref.is_baseline,
         "exports": ref.has_program,
+        "library": ref.library,
     }
 
 

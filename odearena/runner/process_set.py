@@ -7,7 +7,6 @@ that fails for want of memory, or of a card that another holds, is measured agai
 A task is known by its number in the set, and a process by the list of its tasks' numbers.
 """
 
-import re
 import tempfile
 import time
 import uuid
@@ -21,14 +20,11 @@ from odearena.execution.limits import default_memory
 from odearena.execution.turns import LiveWorkers, in_turns
 from odearena.executors.devices import says_card_is_busy
 from odearena.measures.task import AnyTask
-from odearena.runner.cell_runner import CellRunner, Events, Started
+from odearena.runner.cell_runner import CellRunner, Events, Reuse, Started, says_out_of_memory
 from odearena.timing.process import Finished, Waiting
 
 _MOST_ALIVE = 32
-# A card's memory cannot be watched from outside, and the system may act before we do.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|MemoryError|signal 9 ", re.I
-)
+_LARGEST_START = 4e9  # bytes that a process is assumed to need, before any has been weighed
 
 Results = Generator[Finished, None, None]
 
@@ -38,12 +34,21 @@ class SetHandler:
 
     `stages` has a number for each task. Tasks of one stage take turns, and the lower go first.
     The runner strikes what it has stored off `pending`, so that a new copy goes on from there.
+
+    With `reuse`, a backend has one process for all the set's problems.
     """
 
     def __init__(
-        self, runner: CellRunner, tasks: Sequence[AnyTask], stages: Sequence[int], *, further: bool
+        self,
+        runner: CellRunner,
+        tasks: Sequence[AnyTask],
+        stages: Sequence[int],
+        *,
+        further: bool,
+        reuse: Reuse | None = None,
     ) -> None:
         self.tasks = tasks
+        self._reuse = reuse
         self.further = further
         self.pending = set(range(len(tasks)))
         self._runner = runner
@@ -68,7 +73,7 @@ class SetHandler:
         # The limit is taken once, since less is free with each process that lives.
         runner = self._runner.with_memory(self._runner.limits.memory or default_memory())
         unmeasured = self._unmeasured
-        needs_to_be_alone: set[str] = set()
+        needs_to_be_alone: set[int] = set()  # tasks
         ok_results: list[Finished] = []
         has_room_for_common = True
         while unmeasured:
@@ -76,7 +81,7 @@ class SetHandler:
             members = {
                 name: numbers
                 for name, numbers in processes.items()
-                if name not in needs_to_be_alone
+                if needs_to_be_alone.isdisjoint(numbers)
             }
             common: list[int] = []
             if not members:
@@ -85,7 +90,7 @@ class SetHandler:
                 common = self._common_process(ok_results, members)
 
             count_before = len(unmeasured)
-            group = _Group(runner, self.tasks, self._stages, needs_to_be_alone)
+            group = _Group(runner, self.tasks, self._stages, needs_to_be_alone, self._reuse)
             results = group.results(list(members.values()), common, further=self.further)
             with closing(results):
                 for result in results:
@@ -96,17 +101,19 @@ class SetHandler:
             # If nothing new was measured, the common backend has left room for no other.
             has_room_for_common = len(unmeasured) < count_before
 
-    def _by_process(self, numbers: set[int]) -> dict[str, list[int]]:
+    def _by_process(self, numbers: set[int]) -> dict[object, list[int]]:
         """Sorts tasks into their processes, each in the order of its stages."""
-        processes: dict[str, list[int]] = {}
+        processes: dict[object, list[int]] = {}
         for number in sorted(numbers):
-            processes.setdefault(self.tasks[number].cell.process, []).append(number)
+            cell = self.tasks[number].cell
+            name = cell.shared_process if self._reuse else cell.process
+            processes.setdefault(name, []).append(number)
         for of_process in processes.values():
             of_process.sort(key=lambda number: self._stages[number])
         return processes
 
     def _common_process(
-        self, ok_results: list[Finished], members: Mapping[str, list[int]]
+        self, ok_results: list[Finished], members: Mapping[object, list[int]]
     ) -> list[int]:
         """Chooses the tasks of the common backend for a group with these members, if there is one.
 
@@ -140,7 +147,7 @@ class _CellProcess:
 
     def __init__(self, events: Events, numbers: list[int], stages: Sequence[int]) -> None:
         self._events = events
-        self._numbers = numbers
+        self.numbers = numbers
         self._stages = stages
         self.waiting: tuple[int, float] | None = None  # its stage, and its progress in that
         self.is_alive = True
@@ -149,13 +156,13 @@ class _CellProcess:
     def advance(self, *, only_start: bool = False) -> Iterator[Finished]:
         """Lets the process work until it waits again, and yields the tasks that it finishes.
 
-        With `only_start`, it returns as soon as a worker has been started.
+        With `only_start`, it returns as soon as the worker is at something that is not timed.
         """
         self.waiting = None
         began = time.monotonic()
         for event in self._events:
             if isinstance(event, Finished):
-                yield Finished(self._numbers[event.number], event.outcome)
+                yield Finished(self.numbers[event.number], event.outcome)
             elif isinstance(event, Waiting):
                 self._wait(event, time.monotonic() - began)
                 return
@@ -172,7 +179,7 @@ class _CellProcess:
         # What follows the rounds is not timed. The quickest go first, to show a row sooner.
         if progress == 1:
             progress += self._seconds_on_task
-        self.waiting = (self._stages[self._numbers[event.number]], progress)
+        self.waiting = (self._stages[self.numbers[event.number]], progress)
 
     def close(self) -> None:
         self.waiting = None
@@ -183,7 +190,7 @@ class _CellProcess:
 class _Group:
     """Processes that are alive together.
 
-    It adds to `needs_to_be_alone` the name of each that the others may have crowded out.
+    It adds to `needs_to_be_alone` the tasks of each that the others may have crowded out.
     """
 
     def __init__(
@@ -191,8 +198,10 @@ class _Group:
         runner: CellRunner,
         tasks: Sequence[AnyTask],
         stages: Sequence[int],
-        needs_to_be_alone: set[str],
+        needs_to_be_alone: set[int],
+        reuse: Reuse | None,
     ) -> None:
+        self._reuse = reuse
         self._runner = runner
         self._tasks = tasks
         self._stages = stages
@@ -220,6 +229,22 @@ class _Group:
                     last_stage = max(last_stage, stage)
                 elif stage > last_stage and len(self._alive) == 1:
                     break  # no one is left to compare it with
+                yield from self._turns_together(self._building_with(process))
+
+    def _building_with(self, process: _CellProcess) -> list[_CellProcess]:
+        """Returns the process, and those that can build meanwhile since none of that is timed."""
+        assert process.waiting
+        if not self._reuse or process.waiting[1] >= 0:
+            return [process]
+        alike = [each for each in self._processes if each.waiting == process.waiting]
+        return alike[: usable_cores()]
+
+    def _turns_together(self, processes: Sequence[_CellProcess]) -> Iterator[Finished]:
+        """Sets all of them to work that is not timed, before any of them is waited for."""
+        for process in processes if len(processes) > 1 else ():
+            yield from self._turn(process, only_start=True)
+        for process in processes:
+            if process.is_alive and not (process.waiting and len(processes) > 1):
                 yield from self._turn(process)
 
     def _start(
@@ -236,16 +261,12 @@ class _Group:
                 wave.append(stack.enter_context(closing(process)))
             self._processes += wave
             del unstarted[:count]
-            # All of a wave import their libraries at once, before any of them is waited for.
-            for process in wave:
-                yield from self._turn(process, only_start=True)
-            for process in wave:
-                yield from self._turn(process)
+            yield from self._turns_together(wave)
         self._start_up_s = (time.monotonic() - began) / len(self._processes)
 
     def _process(self, numbers: list[int], *, is_further: bool) -> _CellProcess:
         tasks = [self._tasks[number] for number in numbers]
-        events = self._runner.events(tasks, self._live, is_further=is_further)
+        events = self._runner.events(tasks, self._live, is_further=is_further, reuse=self._reuse)
         return _CellProcess(events, numbers, self._stages)
 
     @property
@@ -258,7 +279,10 @@ class _Group:
         The group gets `at_least` processes in all, whether or not they seem to fit.
         """
         largest = max((worker.memory for worker in self._live.workers), default=0)
-        fitting = int((self._memory_limit - self._live.memory) // largest) if largest else 2
+        if largest:
+            fitting = int((self._memory_limit - self._live.memory) // largest)
+        else:
+            fitting = max(int(self._memory_limit // _LARGEST_START), 2)
         count = min(usable_cores(), fitting, _MOST_ALIVE - len(self._alive))
         return min(max(count, at_least - len(self._processes), 0), unstarted)
 
@@ -267,7 +291,7 @@ class _Group:
         self._at_work = process
         for result in process.advance(only_start=only_start):
             if self._may_be_crowded_out(result):
-                self._needs_to_be_alone.add(self._tasks[result.number].cell.process)
+                self._needs_to_be_alone.update(process.numbers)
                 process.close()
                 return
             result.outcome.details |= {
@@ -282,7 +306,7 @@ class _Group:
         outcome = result.outcome
         if outcome.status not in ("failed", "unavailable"):
             return False
-        if outcome.status == "failed" and _OUT_OF_MEMORY.search(outcome.reason):
+        if outcome.status == "failed" and says_out_of_memory(outcome.reason):
             return len(self._alive) > 1
         # A card in exclusive mode takes one context, and a paused worker keeps its own.
         # XLA may abort when it gets no context, and the row of a crash does not say why.

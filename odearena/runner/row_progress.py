@@ -1,33 +1,70 @@
-"""Tells of each row of a run on standard error, as soon as it is measured."""
+"""Tells on standard error how far a run is."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.text import Text
 
 from odearena.base.progress import Bars
 from odearena.base.terminal import printable
+from odearena.measures.task import AnyTask
 from odearena.report.formats.terminal import STYLES
-from odearena.report.tables.cells import main_error, seconds
+from odearena.report.tables.cells import counted, listing, main_error, seconds
 from odearena.store.columns import ERROR_OF
 from odearena.store.measurement import MEASURED, Measurement
 
 
 class RowProgress(Bars):
-    """A progress bar for `total` measurements, with a line above it for each that is done."""
+    """A bar for `total` measurements. Where no bar can be drawn, each step has a line instead.
 
-    def __init__(self, total: int) -> None:
+    With `is_verbose`, each step and each row has a line.
+    """
+
+    def __init__(self, total: int, *, is_verbose: bool) -> None:
         super().__init__()
         self._task = self.add_task("", total=total)
         self._done = 0
         self._total = total
+        self._is_verbose = is_verbose
+        self._told = ""
 
     def working_on(self, what: str) -> None:
         self.update(self._task, description=printable(what))
 
-    def tell(self, message: str) -> None:
-        self.console.print(printable(message))
+    def _begin_step(self, what: str) -> None:
+        self.working_on(what)
+        if (self.disable or self._is_verbose) and what != self._told:
+            self.console.print(printable(f"[{self._done}/{self._total}] {what}"))
+            self._told = what
+
+    def tuning(self, tasks: Sequence[AnyTask]) -> None:
+        backends = counted(len(_backends(tasks)), "backend")
+        self._begin_step(f"{_problems(tasks)}: finding the tolerances of {backends}")
+
+    def timing(self, tasks: Sequence[AnyTask]) -> None:
+        self._begin_step(f"{_problems(tasks)}: timing {counted(len(_backends(tasks)), 'backend')}")
+
+    def further_set(self, tasks: Sequence[AnyTask], spent: float, budget: float) -> None:
+        what = f"timing the close rivals again, for at most {budget:.0f} s"
+        if self._is_verbose:
+            backends = listing(_backends(tasks))
+            what = f"{_problems(tasks)}: timing {backends} again ({spent:.0f} of {budget:.0f} s)"
+        self._begin_step(what)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Takes the bar away while something is printed on standard output."""
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
 
     def show(self, measurement: Measurement) -> None:
         self.advance(self._task)
         self._done += 1
+        if not self._is_verbose:
+            return
         row = measurement.row()
         detail = row["reason"]
         if row["status"] in MEASURED:
@@ -36,5 +73,14 @@ class RowProgress(Bars):
         elif row["status"] == "unscored":
             detail = seconds(row["median_s"])
         status = (row["status"], STYLES.get(row["status"], ""))
-        prefix = f"[{self._done}/{self._total}] {printable(str(measurement.row_key))}: "
+        row_key = measurement.row_key._replace(tol=row["tol"] or 0.0)
+        prefix = f"[{self._done}/{self._total}] {printable(str(row_key))}: "
         self.console.print(Text.assemble(prefix, status, f", {printable(detail)}"))
+
+
+def _problems(tasks: Sequence[AnyTask]) -> str:
+    return listing(list(dict.fromkeys(task.cell.problem.name for task in tasks)))
+
+
+def _backends(tasks: Sequence[AnyTask]) -> list[str]:
+    return list(dict.fromkeys(task.cell.backend.name for task in tasks))

@@ -1,10 +1,12 @@
 """Hands a plan's missing rows to an executor, set by set, and stores each outcome."""
 
+import tempfile
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import groupby
+from pathlib import Path
 from typing import cast
 
 from odearena.base.hardware import here
@@ -12,16 +14,20 @@ from odearena.base.terminal import tell
 from odearena.calls.script import Script
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure
-from odearena.executors.executor import Executor, Job, Reply
+from odearena.executors.executor import Executor, Handler, Job, Reply
 from odearena.measures.task import AnyTask, stages_of
 from odearena.model.problem import Problem
 from odearena.reference.time_limit import reference_limit, with_goal
-from odearena.runner.cell_runner import CellRunner
+from odearena.report.compose import Caller, answers_in
+from odearena.report.evidence import gathered
+from odearena.runner.cell_runner import CellRunner, Reuse
 from odearena.runner.curves import curves, fitted
-from odearena.runner.further import next_set
-from odearena.runner.options import RunOptions
+from odearena.runner.further import FurtherSet, has_open_answer, next_set
+from odearena.runner.plan import Plan
 from odearena.runner.process_set import SetHandler
 from odearena.runner.row_progress import RowProgress
+from odearena.runner.tolerances import Tolerances, own_calls_to_follow
+from odearena.runner.tuner import TuningHandler
 from odearena.store.folder import safe_name
 from odearena.store.measurement import MEASURED, TIMED, Outcome, RowKey
 from odearena.store.output import Output
@@ -32,26 +38,31 @@ _NO_SCORE = ("failed", "unscored")
 
 
 class RunSchedule:
-    """Measures the tasks that the run still lacks. Only a further set takes any of the `spares`.
+    """Measures the tasks that the run still lacks, and tells the caller each answer.
 
-    `works` is what `works_of` returns for the tasks and then the spares.
+    `works` is what `works_of` returns for the tasks.
+
+    Attributes:
+        reference_s: The seconds that the references have taken.
     """
 
     def __init__(
         self,
+        plan: Plan,
         tasks: Sequence[AnyTask],
-        spares: Sequence[AnyTask],
         works: Mapping[str, str],
-        options: RunOptions,
         run: Run,
         output: Output,
+        caller: Caller,
     ) -> None:
+        self._plan = plan
         self._tasks = tasks
         self._works = works
-        self._options = options
+        self._options = plan.options
         self._run = run
         self._output = output
-        self._by_key = dict(zip(works, [*tasks, *spares], strict=True))
+        self._caller = caller
+        self._by_key = dict(zip(works, tasks, strict=True))
         self._keys = {_label(task): key for key, task in self._by_key.items()}
         self._orders = {key: order for order, key in enumerate(works)}
 
@@ -65,7 +76,10 @@ class RunSchedule:
 
         self._runners: dict[str, CellRunner] = {}
         self.unsolved: list[str] = []  # a message for each reference that could not be solved
-        self.progress = RowProgress(self.missing)
+        self.reference_s = 0.0
+        self.progress = RowProgress(self.missing, is_verbose=self._options.verbose)
+        self._tolerances = Tolerances(run, self._keys)
+        self._unannounced: list[str] = []  # the problems that are measured, and not yet answered
 
     @property
     def missing(self) -> int:
@@ -93,29 +107,89 @@ class RunSchedule:
     def _measure_problems(
         self, by_problem: Sequence[Sequence[AnyTask]], executor: Executor
     ) -> None:
-        self._carry_out((job for tasks in by_problem for job in self._jobs(tasks)), executor)
+        incomplete = [tasks for tasks in by_problem if self._prepare(tasks)]
+        self._tune([job for tasks in incomplete for job in self._tuning_jobs(tasks)], executor)
+        self._carry_out((job for tasks in incomplete for job in self._jobs(tasks)), executor)
+        self._unannounced += [tasks[0].cell.problem.name for tasks in by_problem]
+        self._announce()
         for tasks in by_problem:
             self._draw(tasks[0].cell.problem)
+
+    def _announce(self) -> None:
+        """Tells the caller the answer of each measured problem that no further set will change."""
+        for name in list(self._unannounced):
+            evidence = gathered([self._run], problem=name)
+            if not has_open_answer(evidence):
+                self._unannounced.remove(name)
+                with self.progress.hidden():
+                    self._caller.announce(answers_in(evidence))
 
     def resolve(self, executor: Executor, budget: float) -> None:
         """Measures further sets for the verdicts that are open.
 
         The budget is in seconds for the whole run, so a resumed run has only what is left of it.
         """
-        while True:
-            spent = self._run.about.get("further_s", 0)
-            stages = next_set(self._run, self._by_key, budget - spent)
-            if not stages:
-                return
-            began = time.monotonic()
-            tasks = [self._by_key[key] for key in stages]
-            backends = ", ".join(dict.fromkeys(task.cell.backend.name for task in tasks))
-            self.progress.tell(
-                f"{tasks[0].cell.problem.name}: a further set for {backends} "
-                f"({spent:.0f} s of at most {budget:.0f} are spent)"
-            )
-            self._carry_out([self._job(tasks, list(stages.values()), further=True)], executor)
-            self._run.note(further_s=spent + time.monotonic() - began)
+        with tempfile.TemporaryDirectory(prefix="odearena-") as scratch:
+            # A cluster's workers would not find a folder of this machine.
+            compiled = Path(scratch) if executor.is_local else None
+            while further := self._next_set(budget):
+                began = time.monotonic()
+                spent = self._run.about.get("further_s", 0)
+                tasks = [self._tolerances.tuned(self._by_key[key]) for key in further.stages]
+                self.progress.further_set(tasks, spent, budget)
+                reuse = Reuse(compiled) if further.is_warm_only else None
+                job = self._job(tasks, list(further.stages.values()), further=True, reuse=reuse)
+                self._carry_out([job], executor)
+                self._run.note(further_s=spent + time.monotonic() - began)
+                self._announce()
+
+    def _next_set(self, budget: float) -> FurtherSet | None:
+        seconds = budget - self._run.about.get("further_s", 0)
+        with_tables = self._options.resolves_tables
+        return next_set(self._run, self._by_key, seconds, with_tables=with_tables)
+
+    def _prepare(self, tasks: Sequence[AnyTask]) -> bool:
+        """Solves one problem's references if need be, and tells whether it has rows to measure."""
+        stored = [self._outcomes(task) for task in tasks]
+        is_incomplete = any(len(outcomes) < self._options.repeats for outcomes in stored)
+        statuses = {outcome.status for outcomes in stored for outcome in outcomes}
+        # A reference that failed is tried again, so that the command still says so.
+        if is_incomplete or statuses.intersection(_NO_SCORE):
+            self._runner(tasks[0].cell.problem)
+        return is_incomplete
+
+    def _tuning_jobs(self, tasks: Sequence[AnyTask]) -> Iterator[Job]:
+        """Yields a job for each group of one problem's tasks whose tolerances are still unknown."""
+        problem = tasks[0].cell.problem
+        runner = self._runner(problem)
+        for group in self._tolerances.untuned(tasks):
+            race = self._plan.race_on(problem)
+            handler = TuningHandler(runner, group, race, own_calls_to_follow(tasks))
+            yield self._job_of(handler, group)
+
+    def _tune(self, jobs: Sequence[Job], executor: Executor) -> None:
+        """Has those jobs done, and stores the outcomes of the rows that need not be measured."""
+        for job in jobs:
+            self.progress.tuning(cast("TuningHandler", job.handler).tasks)
+        with closing(executor.run(jobs)) as replies:
+            for reply in replies:
+                handler = cast("TuningHandler", reply.job.handler)
+                problem = handler.tasks[0].cell.problem
+                if isinstance(reply.answer, str):
+                    self.progress.working_on(f"{problem.name}: has tried {reply.answer}")
+                    reply.job.numbers.append(0)
+                elif not isinstance(reply.answer, WorkerFailure):  # of which the set will tell
+                    self._tolerances.add(handler.tasks, reply.answer)
+                    self._store_unmeasured(problem, reply, is_local=executor.is_local)
+
+    def _store_unmeasured(self, problem: Problem | Script, reply: Reply, *, is_local: bool) -> None:
+        for task in self._tasks:
+            if task.cell.problem is not problem:
+                continue
+            missing = self._options.repeats - len(self._outcomes(task))
+            for _ in range(missing):
+                if outcome := self._tolerances.outcome_for(task):
+                    self._store(task, outcome, reply, is_local=is_local)
 
     def _carry_out(self, jobs: Iterable[Job], executor: Executor) -> None:
         """Stores each outcome as it comes, and asks its job for more while tasks are pending."""
@@ -129,6 +203,7 @@ class RunSchedule:
                     answer = [Finished(reply.number, Outcome.lost(answer.status, answer.reason))]
                 for number, outcome in answer:
                     task = handler.tasks[number]
+                    self._tolerances.complete(task, outcome)
                     if handler.further or number not in handler.pending:
                         outcome.details["further"] = True
                         if not self._begins_as_planned(task.cell.process, handler):
@@ -140,17 +215,12 @@ class RunSchedule:
 
     def _begins_as_planned(self, process: str, handler: SetHandler) -> bool:
         """Tells whether the set has the task with which that process begins in the plan."""
-        return any(task is self._first_of_process[process] for task in handler.tasks)
+        return _label(self._first_of_process[process]) in map(_label, handler.tasks)
 
     def _jobs(self, tasks: Sequence[AnyTask]) -> Iterator[Job]:
         """Yields a job for each set that is missing among one problem's tasks."""
         repeats = self._options.repeats
         stored = {_label(task): self._outcomes(task) for task in tasks}
-        is_incomplete = any(len(outcomes) < repeats for outcomes in stored.values())
-        statuses = {outcome.status for outcomes in stored.values() for outcome in outcomes}
-        # A reference that failed is tried again, so that the command still says so.
-        if is_incomplete or statuses.intersection(_NO_SCORE):
-            self._runner(tasks[0].cell.problem)
         for repeat in range(repeats):
             sets: dict[object, list[AnyTask]] = {}
             for task in tasks:
@@ -159,16 +229,27 @@ class RunSchedule:
                     setting: object = (cell.device, cell.dtype, cell.batch, cell.threads)
                     if isinstance(cell.problem, Script):  # all take turns with its own call
                         setting = cell.threads
-                    sets.setdefault(setting, []).append(task)
+                    sets.setdefault(setting, []).append(self._tolerances.tuned(task))
             for of_set in sets.values():
+                self.progress.timing(of_set)
                 yield self._job(of_set, stages_of(of_set), further=False)
 
-    def _job(self, tasks: Sequence[AnyTask], stages: Sequence[int], *, further: bool) -> Job:
+    def _job(
+        self,
+        tasks: Sequence[AnyTask],
+        stages: Sequence[int],
+        *,
+        further: bool,
+        reuse: Reuse | None = None,
+    ) -> Job:
         """Returns the job that measures these tasks as one set."""
+        runner, *others = dict.fromkeys(self._runner(task.cell.problem) for task in tasks)
+        handler = SetHandler(runner.joined(others), tasks, stages, further=further, reuse=reuse)
+        return self._job_of(handler, tasks)
+
+    def _job_of(self, handler: Handler, tasks: Sequence[AnyTask]) -> Job:
         problem = tasks[0].cell.problem
         device = tasks[0].cell.device
-        runner = self._runner(problem)
-        self.progress.working_on(f"{problem.name}: the backends take turns")
         # The set must be timed on the same hardware as the rows that it will be compared with.
         hardware_so_far = (
             outcome.values.get("hardware")
@@ -179,9 +260,9 @@ class RunSchedule:
         )
         on_gpu = any(task.cell.backend.device_for(task.cell.device) == "gpu" for task in tasks)
         return Job(
-            SetHandler(runner, tasks, stages, further=further),
+            handler,
             deque([0]),
-            runner.logs / f"{safe_name(problem.name)}.log",
+            self._output.logs / f"{safe_name(problem.name)}.log",
             "gpu" if on_gpu else "cpu",
             timed=True,
             rivals=(problem.name.partition(":")[0], device),
@@ -191,11 +272,13 @@ class RunSchedule:
     def _runner(self, problem: Problem | Script) -> CellRunner:
         """Returns the problem's runner. The first call solves the references."""
         if problem.name not in self._runners:
-            self.progress.working_on(f"{problem.name}: reference")
+            self.progress.working_on(f"{problem.name}: solving the reference")
+            began = time.monotonic()
             tasks = [task for task in self._tasks if task.cell.problem is problem]
             limits = Limits(self._options.timeout, self._options.memory)
             with reference_limit(self._options.reference_timeout, problem.name):
                 runner = CellRunner(tasks, limits, self._output.logs)
+            self.reference_s += time.monotonic() - began
             self._runners[problem.name] = runner
             self.unsolved += runner.unsolved
             for note in runner.notes:

@@ -15,15 +15,13 @@ from odearena.execution.cores import Threads
 from odearena.measures.of_scripts.task import STIFF_STEPS, OwnCall, ScriptCell, ScriptTask
 from odearena.programs import runtime
 from odearena.runner.options import FINEST_FLOAT32, SWEEP, RunOptions
-from odearena.store.columns import YOURS, YOURS_WITH_FLAGS
+from odearena.store.columns import DEFAULT_TARGETS, YOURS, YOURS_WITH_FLAGS
 from odearena.store.variables import added_flags
 
 # The seconds for all of a backend's process, so that one far behind does not hold the answer up.
 _BUDGET_S = 45.0
 # From this many steps for stability on, an implicit method may win.
 _MAY_BE_STIFF = 300
-_TIGHTER_BY = (10, 100, 1000)
-_FINEST = {"float32": FINEST_FLOAT32, "float64": 1e-13}
 _MOST_IN_FORWARD_MODE = 12  # entries of p
 _MOST_MEMBERS_IN_A_LOOP = 32
 _MOST_STATES_IN_A_LOOP = 200
@@ -36,6 +34,7 @@ _EXPLICIT = {
         "torchdiffeq-backprop",
         "torchdiffeq-adjoint",
         "torchdiffeq-seminorm",
+        "torchdiffeq-dopri8",
         "torchode-tsit5",
     ),
     "numpy": ("scipy-fd",),
@@ -57,6 +56,7 @@ class ScriptPlan:
         self._options = options
         self._measures = _measures_of(script, options)
         self._is_chosen = not backends
+        self.is_race = self._is_chosen and "tols" not in options.overrides()
         self.backends: list[BackendRef] = [OwnCall.of_script(script)]
         if is_alone:
             return
@@ -83,16 +83,6 @@ class ScriptPlan:
                     on_threads = replace(cell, threads=threads, is_variant=number > 0)
                     yield from (ScriptTask(on_threads, measure) for measure in self._measures)
 
-    def spare_tasks(self) -> Iterator[ScriptTask]:
-        """The backends at tighter tolerances, for `tighter_keys` to choose from."""
-        if "tols" in self._options.overrides():
-            return
-        for cell, measure in self.tasks():
-            for factor in () if cell.is_own_call else _TIGHTER_BY:
-                tol = float(f"{cell.tol / factor:.6g}")
-                if tol >= _FINEST[cell.dtype]:
-                    yield ScriptTask(replace(cell, tol=tol), measure)
-
     def _cells_of(self, ref: BackendRef) -> Iterator[ScriptCell]:
         options = self._options
         call = self.script.call
@@ -105,6 +95,9 @@ class ScriptPlan:
         device = ref.device_for(call.device) if options.device == "all" else options.device
         budget = options.budget or (_BUDGET_S if self._is_chosen else cell.budget)
         tols = options.overrides().get("tols", (rtol,))
+        if "tols" not in options.overrides():
+            target = options.target_error or DEFAULT_TARGETS[call.dtype]
+            cell = replace(cell, target=target, follows_yours=not options.target_error)
         for dtype in options.dtype or ["float64" if is_numpy else call.dtype]:
             for stage, tol in enumerate(tols):
                 if tols == SWEEP and dtype == "float32" and tol < FINEST_FLOAT32:

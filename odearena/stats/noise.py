@@ -23,7 +23,8 @@ TURNS = 40
 # These are standard deviations of a logarithm, from the measurements in docs/figures.md.
 PROCESS_NOISE = 0.24  # of the times of processes that ran one after another
 IN_TURNS = 0.05  # of the ratio in a pair of processes, when the warm rounds take many short turns
-IN_ONE_GO = 0.17  # of the same ratio for a first call or a slow call
+IN_ONE_GO = 0.07  # of the same ratio if each process has only one round
+FIRST_CALLS = 0.10  # of the ratio of two first calls, which take no turns within them
 DRIFT = 0.12  # of the machine's speed between two runs, which no repeat within them shows
 
 # Now and then a process is 30% off from start to end, and fewer pairs than this cannot show that.
@@ -92,7 +93,9 @@ def log_ratio(base: Sequence[float], head: Sequence[float]) -> float:
     return median(math.log(time_in(turn, head) / time_in(turn, base)) for turn in range(turns))
 
 
-def paired(pairs: Sequence[Pair], *, wary: bool = False) -> RatioEstimate:
+def paired(
+    pairs: Sequence[Pair], *, wary: bool = False, are_first_calls: bool = False
+) -> RatioEstimate:
     """Estimates the ratio from pairs of processes that took turns.
 
     With `wary`, fewer than FEWEST_PAIRS pairs are trusted no more than single calls would be.
@@ -102,7 +105,7 @@ def paired(pairs: Sequence[Pair], *, wary: bool = False) -> RatioEstimate:
     turns = min(len(samples) for pair in pairs for samples in pair)
     if wary and count < FEWEST_PAIRS:
         turns = 1
-    prior = max(IN_TURNS, IN_ONE_GO / math.sqrt(turns))
+    prior = FIRST_CALLS if are_first_calls else max(IN_TURNS, IN_ONE_GO / math.sqrt(turns))
     squares = count * float(np.var(log_ratios))
     freedom = PRIOR_WEIGHT + count - 1
     variance = (PRIOR_WEIGHT * prior**2 + squares) / freedom

@@ -87,12 +87,14 @@ class Timing:
         seconds: The time that the row shows.
         by_process: The same time in each of the row's processes.
         samples: Its timed rounds, under the name of each occasion on which it took turns.
+        has_first_call: It is a first call, or consists largely of one.
         partners: The timings that share one of those occasions, in order. `introduce` sets them.
     """
 
     seconds: float
     by_process: Sequence[float]
     samples: Mapping[Hashable, Sequence[float]] = field(default_factory=dict)
+    has_first_call: bool = False
     partners: dict["Timing", None] = field(default_factory=dict, repr=False)
     _estimates: dict["Timing", RatioEstimate] = field(default_factory=dict, repr=False)
 
@@ -142,7 +144,7 @@ class Timing:
                 for occasion, samples in self.samples.items()
                 if occasion in other.samples
             ]
-            self._estimates[other] = paired(pairs)
+            self._estimates[other] = paired(pairs, are_first_calls=self.has_first_call)
         return self._estimates[other]
 
 

@@ -4,6 +4,8 @@ from typing import Literal
 
 DEVICES = ("cpu", "gpu")
 DTYPES = ("float64", "float32")
+# The error at which backends are compared by default. docs/method.md gives the reasons.
+DEFAULT_TARGETS = {"float64": 1e-5, "float32": 1e-3}
 # The names, in the place of a backend's, of a script's own call.
 YOURS = "yours"
 YOURS_WITH_FLAGS = "yours-with-flags"
@@ -69,6 +71,7 @@ COLUMNS = {
     **_of("", "initial_held_out_loss target_loss time_to_target_s"),
     **_of("count", "steps_to_target scored_members"),
     **_of("error", "start_gradient_error"),
+    **_of("", "target_error rough_s"),
 }
 
 

@@ -12,12 +12,23 @@ from odearena.stats.ratios import Timing
 from odearena.store.columns import ERROR_OF, YOURS
 from odearena.store.imports import Fingerprint, stored_fingerprints
 
-Status = Literal["ok", "inaccurate", "unscored", "failed", "timeout", "unsupported", "unavailable"]
+Status = Literal[
+    "ok", "inaccurate", "unscored", "dropped", "failed", "timeout", "unsupported", "unavailable"
+]
 
 MEASURED: tuple[Status, ...] = ("ok", "inaccurate")  # timed and scored
 TIMED: tuple[Status, ...] = (*MEASURED, "unscored")
 CURVE_POINTS = 600
-_WORST_FIRST = ("failed", "timeout", "unavailable", "unsupported", "inaccurate", "unscored", "ok")
+_WORST_FIRST = (
+    "failed",
+    "timeout",
+    "unavailable",
+    "unsupported",
+    "dropped",
+    "inaccurate",
+    "unscored",
+    "ok",
+)
 _KEPT = 256  # numbers of an answer
 
 
@@ -45,9 +56,13 @@ class RowKey(NamedTuple):
 
     @classmethod
     def of(cls, identity: dict[str, Any]) -> "RowKey":
-        """A script's own call stays the same row when its tolerance changes, so that has a 0."""
+        """A tuned row, or a script's own call, stays the same row when its tolerance changes.
+
+        The key of either has a tolerance of 0.
+        """
         key = cls(**{name: identity[name] for name in cls._fields if name in identity})
-        return key._replace(tol=0.0) if identity.get("is_script") and key.backend == YOURS else key
+        is_own_call = identity.get("is_script") and key.backend == YOURS
+        return key._replace(tol=0.0) if is_own_call or identity["tol"] is None else key
 
     @property
     def process(self) -> tuple[Any, ...]:
@@ -110,6 +125,11 @@ class Measurement:
     @property
     def row_key(self) -> "RowKey":
         return RowKey.of(self.identity)
+
+    @property
+    def is_tuned(self) -> bool:
+        """Its tolerance was found for a target error, and so is among its outcomes' values."""
+        return self.identity["tol"] is None
 
     @property
     def planned(self) -> list[Outcome]:
@@ -206,6 +226,7 @@ class Measurement:
                 for occasion, outcome in in_turns.items()
                 if outcome.first_call_s
             },
+            has_first_call=True,
         )
         return {"median_s": warm, "first_call_s": first_call}
 

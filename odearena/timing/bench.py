@@ -18,7 +18,7 @@ class EarlierRows:
 
     Attributes:
         exist: A row of this measure has got as far as building its backend.
-        first_objective: The objective of the first row, which may lend what it has compiled.
+        first_objective: The objective of an earlier row, which may lend what it has compiled.
         objectives: The objective at each tolerance. Only a further set keeps these.
         answers: Those that second looks and closer looks have had from the backend.
         least_error: The least error of any of the rows.
@@ -33,7 +33,7 @@ class EarlierRows:
 
 @dataclass
 class Bench:
-    """The circumstances of a process's trials.
+    """The circumstances of a process's trials on one problem.
 
     Attributes:
         references: The right answers for the process's problem.
@@ -44,6 +44,8 @@ class Bench:
             processes, only one needs to do that.
         is_further: The process is of a further set. Its rows have their statuses already, and only
             their times are wanted.
+        is_warm_only: No first call is timed either. All that precedes a trial's rounds may then
+            run beside other work.
         give_way: Lets another process have the machine. It is told the share of the rounds that is
             done, and any news for the user.
         keep: Is given the row as it stands, before a second look at it that may hang or crash.
@@ -56,6 +58,7 @@ class Bench:
     deadline: float = math.inf
     with_costs: bool = True
     is_further: bool = False
+    is_warm_only: bool = False
     give_way: Callable[[float, str], None] | None = None
     keep: Callable[[Outcome], None] | None = None
     earlier: dict[str, EarlierRows] = field(default_factory=lambda: defaultdict(EarlierRows))

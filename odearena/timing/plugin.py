@@ -24,7 +24,7 @@ from odearena.timing.trial import Trial
 
 # What a timed process was given by the runner.
 GIVEN_TASKS = pytest.StashKey[tuple[AnyTask, ...]]()
-GIVEN_BENCH = pytest.StashKey[Bench]()
+GIVEN_BENCHES = pytest.StashKey[dict[str, Bench]]()
 # A test's fixture, from which its outcome is read.
 TRIAL = pytest.StashKey[Trial | ScriptTrial]()
 # All tasks, by their cell's label and their measure.
@@ -103,7 +103,7 @@ def trial(
 ) -> Trial | ScriptTrial:
     """One backend on one problem, ready to be timed and scored."""
     task = task_of(request.node)
-    bench = request.config.stash.get(GIVEN_BENCH, None)
+    bench = request.config.stash.get(GIVEN_BENCHES, {}).get(task.cell.problem.name)
     if bench is None:
         bench = Bench(_references_for(task, request.config))
     fixture: Trial | ScriptTrial

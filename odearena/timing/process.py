@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -17,14 +18,14 @@ import pytest
 
 from odearena.base.requirements import builtin_folder
 from odearena.execution.connection import Connection
-from odearena.execution.cores import handing_over
+from odearena.execution.cores import handing_over, on_any_of
 from odearena.execution.processes import SCRATCH_VARIABLE
 from odearena.measures.task import AnyTask
 from odearena.store.imports import imported
 from odearena.store.measurement import Outcome
 from odearena.store.variables import recorded_variables
 from odearena.timing.bench import Bench
-from odearena.timing.plugin import GIVEN_BENCH, GIVEN_TASKS, TRIAL, task_of
+from odearena.timing.plugin import GIVEN_BENCHES, GIVEN_TASKS, TRIAL, task_of
 from odearena.timing.trial import outcome_after
 
 
@@ -59,14 +60,14 @@ class Benches:
     """What a timed worker runs. There it is also the pytest plug-in that talks to the runner.
 
     Attributes:
-        tasks: The tasks by their numbers. Their cells differ only in the tolerance.
-        bench: What their trials share.
+        tasks: The tasks by their numbers. They share a backend and its device, dtype and cores.
+        by_problem: What the trials of each problem share, by its name.
         core_file: Holds the number of the core on which the latest turn ended.
         cores: The runner's cores.
     """
 
     tasks: dict[int, AnyTask]
-    bench: Bench
+    by_problem: dict[str, Bench]
     core_file: Path
     cores: list[int]
 
@@ -74,8 +75,10 @@ class Benches:
         """Runs the tasks' benches, and exits with pytest's status."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pytest would blame the backend for it
         self._runner = runner
-        self.bench.give_way = self._wait
-        self.bench.keep = lambda outcome: runner.send(Provisional(self._described(outcome)))
+        self._while_untimed = ExitStack()
+        for bench in self.by_problem.values():
+            bench.give_way = self._wait
+            bench.keep = lambda outcome: runner.send(Provisional(self._described(outcome)))
         benches = builtin_folder("benches")
         arguments = [
             *{str(benches / f"test_{task.measure}.py") for task in self.tasks.values()},
@@ -98,7 +101,7 @@ class Benches:
         """Hands the tasks to the plug-in, and notes which modules are the harness's own."""
         self._harness_modules = set(sys.modules)
         config.stash[GIVEN_TASKS] = tuple(self.tasks.values())
-        config.stash[GIVEN_BENCH] = self.bench
+        config.stash[GIVEN_BENCHES] = self.by_problem
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         """Puts the tests in the order of the tasks' numbers."""
@@ -110,7 +113,10 @@ class Benches:
         self._running = self._number(item)
         task = task_of(item)
         print(f"\n{task.cell.label}: {task.measure}")
+        self._bench = self.by_problem[task.cell.problem.name]
         self._wait(-1.0)
+        if self._bench.is_warm_only:  # others are building too, and may be on the same core
+            self._while_untimed.enter_context(on_any_of(self.cores))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
@@ -123,10 +129,11 @@ class Benches:
             self._runner.send(Finished(self._number(item), self._described(outcome, error)))
 
     def _wait(self, progress: float, news: str = "") -> None:
+        self._while_untimed.close()
         with handing_over(self.core_file, self.cores):
             self._runner.send(Waiting(self._running, progress, news))
             seconds_left = self._runner.receive()
-        self.bench.deadline = perf_counter() + seconds_left
+        self._bench.deadline = perf_counter() + seconds_left
 
     def _described(self, outcome: Outcome, error: BaseException | None = None) -> Outcome:
         """Adds the process's variables, and the packages that the backend has imported."""

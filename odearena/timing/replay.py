@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 from odearena.measures.builders import Built
@@ -13,6 +12,7 @@ from odearena.measures.network import NetworkObjective
 from odearena.model.arrays import Array
 from odearena.programs.objective import Objective
 from odearena.timing.points import OwnPoints
+from odearena.timing.rounds import SLOW_S, WarmRounds
 
 _Answer = TypeVar("_Answer")
 
@@ -24,11 +24,11 @@ class Replay(NamedTuple):
     rewind: Callable[[], None]
 
 
-def replay_of(objective: Built, points: OwnPoints, seconds: float) -> Replay:
-    """Makes an objective's fit repeatable, provided that the first takes less than that long."""
+def replay_of(objective: Built, points: OwnPoints, rounds: WarmRounds) -> Replay:
+    """Makes an objective's fit repeatable if it is quick, and has it take turns if it is slow."""
     if isinstance(objective, NetworkObjective):
         return _with_moving_data(objective, points)
-    recording = _RecordedObjective(objective, points, seconds)
+    recording = _RecordedObjective(objective, points, rounds)
     return Replay(recording, recording.rewind)
 
 
@@ -51,17 +51,17 @@ class _RecordedCall(NamedTuple):
 
 
 class _RecordedObjective:
-    """A solver's objective whose first fit is recorded, if that ends within `seconds`.
+    """A solver's objective whose first fit is recorded, if that ends within SLOW_S.
 
     A fit from another start would take another number of steps. So in a later fit the optimiser
     is given the recorded answers, and the backend is called near each recorded point.
     """
 
-    def __init__(self, objective: Objective, points: OwnPoints, seconds: float) -> None:
+    def __init__(self, objective: Objective, points: OwnPoints, rounds: WarmRounds) -> None:
         self.likelihood = objective.likelihood
         self._objective = objective
         self._points = points
-        self._seconds = seconds
+        self._rounds = rounds
         self._deadline = math.inf
         self._recorded: list[_RecordedCall] = []
         # The calls that the fit in hand has yet to make, the last first. None in the first fit.
@@ -90,6 +90,7 @@ class _RecordedObjective:
         else:
             call = _RecordedCall(function, p, _answer_or_error(function, p))
             self._record(call)
+        self._rounds.give_way_within_round()
         if isinstance(call.answer, Exception):
             raise call.answer
         return call.answer  # type: ignore[return-value]  # a cast would be a call in a timed round
@@ -99,8 +100,9 @@ class _RecordedObjective:
 
         A fit that takes longer is not repeated, and its Jacobians could fill the memory.
         """
-        self._deadline = min(self._deadline, perf_counter() + self._seconds)
-        if self._to_come is None and perf_counter() < self._deadline:
+        now = self._rounds.clock()
+        self._deadline = min(self._deadline, now + SLOW_S)
+        if self._to_come is None and now < self._deadline:
             self._recorded.append(call)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from time import perf_counter
 
 from odearena.base.errors import SolverError
 from odearena.stats.noise import TURNS
@@ -18,6 +19,11 @@ _LATER_SHARE = 0.3
 _ENOUGH_ROUNDS = 5
 # Those five may take this many times the time for warm rounds.
 _SLOW_ALLOWANCE = 8
+# A process that is only there for its warm times gets this share, since more processes resolve a
+# ratio sooner than more rounds do.
+_WARM_ONLY_SHARE = 0.4
+# A round that makes several calls gives way between them, once its turn has lasted this long.
+LONGEST_TURN_S = 0.1
 
 
 class WarmRounds:
@@ -25,6 +31,7 @@ class WarmRounds:
 
     Attributes:
         news: What the user is told of long work, whenever the process gives way.
+        waited_s: The seconds for which it has given way so far.
     """
 
     def __init__(self, bench: Bench, points: OwnPoints, *, is_first_tolerance: bool) -> None:
@@ -33,7 +40,20 @@ class WarmRounds:
         self._seconds_to_fill = bench.warm_s
         if not is_first_tolerance:
             self._seconds_to_fill *= _LATER_SHARE
+        if bench.is_warm_only:
+            self._seconds_to_fill = bench.warm_s * _WARM_ONLY_SHARE
         self.news = ""
+        self.waited_s = 0.0
+        self._progress = 0.0
+        self._turn_began = perf_counter()
+
+    def clock(self) -> float:
+        """The seconds on a clock that stands still while other processes have their turns."""
+        return perf_counter() - self.waited_s
+
+    def may_repeat(self, round_s: float) -> bool:
+        """Whether a search of that length is made more than once, or a round of several calls."""
+        return round_s <= SLOW_S * (_WARM_ONLY_SHARE if self._bench.is_warm_only else 1)
 
     def count(self, round_s: float) -> int:
         """The number of rounds of that length that fill the row's time."""
@@ -48,7 +68,7 @@ class WarmRounds:
         is_slow = calls > 1 and pilot_s > SLOW_S / 2
         rounds = 2 if is_slow else self.count(pilot_s)
         affordable = min(_SLOW_ALLOWANCE * self._bench.warm_s, (self._bench.deadline - began) / 4)
-        if _ENOUGH_ROUNDS * pilot_s <= affordable:
+        if _ENOUGH_ROUNDS * pilot_s <= affordable and not self._bench.is_warm_only:
             rounds = max(rounds, _ENOUGH_ROUNDS)
         return rounds - 1
 
@@ -64,7 +84,20 @@ class WarmRounds:
     def give_way(self, progress: float) -> None:
         """Waits for the next turn, if there are other processes. `progress` is from 0 to 1."""
         if self._bench.give_way:
+            began = perf_counter()
             self._bench.give_way(progress, self.news)
+            self._turn_began = perf_counter()
+            self.waited_s += self._turn_began - began
+            self._progress = progress
+
+    def give_way_within_round(self) -> None:
+        """Gives way if the turn has been long. Whoever times the round must take `waited_s` off.
+
+        Two rounds of several seconds would meet the machine in different states, unless they take
+        turns with each other as quick rounds do.
+        """
+        if self._bench.give_way and perf_counter() - self._turn_began > LONGEST_TURN_S:
+            self.give_way(min(self._progress + 1 / TURNS, 1 - 0.5 / TURNS))
 
 
 def require_nothing_compiled(compilations: int) -> None:

@@ -5,15 +5,13 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from odearena.base.errors import UnsupportedError
-from odearena.calls.right import RightAnswer
 from odearena.measures.of_scripts.objective import CallObjective, TimedCall, built, prepare
-from odearena.measures.of_scripts.scores import score_gradient, score_states
-from odearena.measures.of_scripts.task import ScriptTask
+from odearena.measures.of_scripts.scores import score_call
+from odearena.measures.of_scripts.task import FINEST, ScriptTask
 from odearena.measures.scoring import Score
 from odearena.measures.tightening import (
     JudgedScore,
@@ -23,6 +21,7 @@ from odearena.measures.tightening import (
     lasting_error,
     second_look,
 )
+from odearena.measures.tuning import held_to_target
 from odearena.model.arrays import Array, require_finite
 from odearena.programs import runtime
 from odearena.store.columns import COUNTING, JUDGING, YOURS
@@ -33,8 +32,6 @@ from odearena.timing.points import OwnPoints
 from odearena.timing.recording import NotOkError, record
 from odearena.timing.rounds import WarmRounds, require_nothing_compiled
 
-# In float32, a tighter tolerance asks for no more than this one does.
-_FINEST_FLOAT32 = 1e-7
 # The seconds for solving again at tighter tolerances, for the script's own call and for another.
 _LOOKING_S = {True: 30.0, False: 10.0}
 # A call that takes longer than this is made once more for its memory only if it is the script's.
@@ -53,7 +50,6 @@ class ScriptTrial:
         self._benchmark = benchmark
         self._bench = bench
         self._is_yours = self._cell.is_own_call and self._cell.backend.name == YOURS
-        self._tol = max(self._cell.tol, _FINEST_FLOAT32 if self._cell.dtype == "float32" else 0)
         self.outcome = Outcome("failed", "the bench scored nothing")
         self.outcome.values = {
             "device_name": prepare(self._cell),
@@ -68,8 +64,9 @@ class ScriptTrial:
         call = objective.timed_call(self._task.measure)
         call(self._call.point)
         first_call_s = perf_counter() - began
-        self.outcome.first_call_s = first_call_s
-        self.outcome.values["cold"] = not earlier.exist
+        if not self._bench.is_warm_only:
+            self.outcome.first_call_s = first_call_s
+            self.outcome.values["cold"] = not earlier.exist
         answer, warm_s = self._timed(objective, call, began, is_first=not earlier.exist)
         earlier.exist = True
 
@@ -130,36 +127,20 @@ class ScriptTrial:
             self.outcome.details["answer"] = sketch(answer)
             return JudgedScore("unscored", self._task.why_unscored(self._bench.references), {})
         right = script.right
-        score = self._score(objective, right, answer)
+        score = score_call(objective, self._cell, measure, answer)
         self.outcome.values |= score.errors
         self.outcome.details["judging"] = JUDGING
         if len(right.members) < self._call.members:
             self.outcome.values["scored_members"] = len(right.members)
         judgement = by_the_limit(score)
-        if self._bench.is_further:
-            return judgement
-        if self._cell.is_own_call and not self._call.tolerances:  # there is none to tighten
-            return judgement
-        return self._looked_at_again(judgement, score, right, pace)
+        has_fixed_steps = self._cell.is_own_call and not self._call.tolerances
+        if not self._bench.is_further and not has_fixed_steps:
+            judgement = self._looked_at_again(judgement, score, pace)
+        return held_to_target(judgement, self._cell, measure, score.errors)
 
-    def _score(
-        self, objective: CallObjective, right: RightAnswer, answer: NDArray[Any] | None = None
-    ) -> Score:
-        """Scores the answer for the whole batch, which is asked for if it is not given."""
-        measure = self._task.measure
-        if measure == "gradient" and len(right.members) < self._call.members:
-            answer = objective.gradient_of(right.members)
-        elif answer is None:
-            answer = objective.timed_call(measure)(self._call.point)
-        if measure == "solve":
-            return score_states(right, np.asarray(answer, float)[:, right.members], self._tol)
-        return score_gradient(self._call, right, np.asarray(answer, float), self._tol)
-
-    def _looked_at_again(
-        self, judgement: JudgedScore, score: Score, right: RightAnswer, pace: Pace
-    ) -> JudgedScore:
+    def _looked_at_again(self, judgement: JudgedScore, score: Score, pace: Pace) -> JudgedScore:
         """Tells a wrong answer from a loose one, as `Looks` does for a problem."""
-        cell = replace(self._cell, tol=self._tol)
+        cell = replace(self._cell, tol=max(self._cell.tol, FINEST[self._cell.dtype]))
         now = perf_counter()
         deadline = min((now + self._bench.deadline) / 2, now + _LOOKING_S[self._is_yours])
         pace = pace._replace(deadline=deadline)
@@ -168,7 +149,7 @@ class ScriptTrial:
             if self._bench.keep:  # in case this solve ends the process
                 self._record(judgement)
                 self._bench.keep(self.outcome)
-            return self._score(built(self._cell, tol), right)
+            return score_call(built(self._cell, tol), self._cell, self._task.measure)
 
         if is_suspect(cell, score):
             return second_look(cell, score, score_at, pace)

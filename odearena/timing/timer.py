@@ -25,7 +25,7 @@ from odearena.timing.memory import memory_of
 from odearena.timing.points import OwnPoints
 from odearena.timing.probe import Probe, Probed
 from odearena.timing.replay import replay_of
-from odearena.timing.rounds import SLOW_S, WarmRounds, require_nothing_compiled
+from odearena.timing.rounds import LONGEST_TURN_S, WarmRounds, require_nothing_compiled
 
 _Result = TypeVar("_Result")
 
@@ -76,6 +76,7 @@ class BenchmarkTimer:
         # The points besides the guess, as they were given and as the next round has them.
         self._exact_points: Sequence[Array] = ()
         self._moved_points: Sequence[Array] = ()
+        self._is_slow = False  # so that a round gives way between its calls
 
     def time(self, call: Callable[[Objective], _Result]) -> _Result:
         """Builds the solver and times `call`, which reads `guess`. Returns the last result."""
@@ -99,6 +100,8 @@ class BenchmarkTimer:
                 except Exception:
                     self._outcome.details["failed_at"] = self._cell.problem.named(p)
                     raise
+                if self._is_slow:
+                    self._rounds.give_way_within_round()
             # The guess goes last, because the counts of work are those of the latest call.
             return [call(objective, self.guess), *results]
 
@@ -125,15 +128,20 @@ class BenchmarkTimer:
         self._note_first_call(first_call_s)
 
         compilations = self._compilations()
-        self._rounds.give_way(0.0)
+        is_warm_only = self._bench.is_warm_only
+        if not is_warm_only:
+            self._rounds.give_way(0.0)
         unchecked = objective.for_repeats() if isinstance(objective, Objective) else objective
         self._probe(objective, one_call, first_answer, first_call_s)
+        if is_warm_only:  # whose probe may run beside other work
+            self._rounds.give_way(0.0)
         warm_s = self.probed.warm_s
+        self._is_slow = calls * warm_s > 2 * LONGEST_TURN_S
         pilot_s: float | None = warm_s
-        if calls > 1:
+        if calls > 1 or is_warm_only:
             self._move(to_own_points=True)
-            is_affordable = calls * warm_s <= SLOW_S
-            pilot_s = _seconds_of(lambda: one_round(unchecked)) if is_affordable else None
+            is_affordable = self._rounds.may_repeat(calls * warm_s)
+            pilot_s = self._seconds_of(lambda: one_round(unchecked)) if is_affordable else None
         rounds = 1 if pilot_s is None else self._rounds.count_after_pilot(pilot_s, calls, began)
 
         def arguments() -> Iterator[tuple[tuple[Built], dict[str, object]]]:
@@ -146,10 +154,14 @@ class BenchmarkTimer:
                 # The last round is scored, so it has the reference's points and every check.
                 is_last = rounds_left == 0
                 self._move(to_own_points=not is_last or self.probed.remembers)
+                waited_before = self._rounds.waited_s
                 yield (objective if is_last else unchecked,), {}
+                self._take_off_last_round(self._rounds.waited_s - waited_before)
 
-        setup = arguments().__next__
-        result: _Result = self._benchmark.pedantic(one_round, setup=setup, rounds=rounds)
+        setups = arguments()
+        result: _Result = self._benchmark.pedantic(one_round, setup=setups.__next__, rounds=rounds)
+        next(setups, None)  # which corrects the last round
+        self._is_slow = False
         if self.probed.remembers:  # it has seen the guess, so the round to score is not timed
             self._move(to_own_points=False)
             result = one_round(objective)
@@ -161,6 +173,16 @@ class BenchmarkTimer:
             times = CallTimes(warm_s, first_call_s, self._bench.deadline)
             self._count_costs(objective, one_call, times)
         return result
+
+    def _take_off_last_round(self, waited_s: float) -> None:
+        """pytest-benchmark's clock went on while the round gave way to other processes."""
+        if (stats := self._benchmark.stats) is not None:
+            stats["data"][-1] -= waited_s / stats.iterations
+
+    def _seconds_of(self, call: Callable[[], object]) -> float:
+        began = self._rounds.clock()
+        call()
+        return self._rounds.clock() - began
 
     def _probe(
         self,
@@ -218,24 +240,28 @@ class BenchmarkTimer:
         reused = None
         if compiled_by:
             reused = self._bench.earlier[compiled_by].objectives.get(self._cell.tol)
-        began = perf_counter()
+        clock = self._rounds.clock
+        began = clock()
         objective = reused or self._build()
         self.objective = objective
         warm_up(objective, self._own_points.near(self.builder.start))
-        replay = replay_of(objective, self._own_points, SLOW_S)
+        replay = replay_of(objective, self._own_points, self._rounds)
         compilations = self._compilations()
-        self.building_s = perf_counter() - began
+        self.building_s = clock() - began
 
+        self._rounds.give_way(0.0)
+        waited_before = self._rounds.waited_s
         result: _Result = self._benchmark.pedantic(search, args=(replay.objective,))
-        self.total_s = perf_counter() - began
+        self._take_off_last_round(self._rounds.waited_s - waited_before)
+        self.total_s = clock() - began
         if not reused:
             self._note_first_call(self.total_s)
         # The fixture serves once, and only now is it known whether there is time for more.
         stats = self._benchmark.stats
-        if stats is not None and stats["max"] <= SLOW_S:
-            for _ in self._rounds.in_turns(self._rounds.count(stats["max"]) - 1):
+        if stats is not None and self._rounds.may_repeat(first_s := stats["data"][-1]):
+            for _ in self._rounds.in_turns(self._rounds.count(first_s) - 1):
                 replay.rewind()
-                stats.update(_seconds_of(lambda: search(replay.objective)))
+                stats.update(self._seconds_of(lambda: search(replay.objective)))
         self._finish(objective, compilations)
         return result
 
@@ -280,9 +306,9 @@ class BenchmarkTimer:
         earlier = self._earlier
         objective = self.builder.build(earlier.first_objective)
         self.objective = objective
-        if not earlier.exist:
-            earlier.exist = True
+        if not earlier.exist or self._cell.sweep:  # a tuned row before a sweep has nothing to lend
             earlier.first_objective = objective
+        earlier.exist = True
         if self._bench.is_further:
             earlier.objectives[self._cell.tol] = objective
         if isinstance(objective, Objective):
@@ -313,9 +339,3 @@ def _own_points_for(builder: Builder) -> OwnPoints:
     if isinstance(builder, SolverBuilder):
         return OwnPoints(cell.dtype, cell.problem.bounds, cell.problem.sizes)
     return OwnPoints(cell.dtype)
-
-
-def _seconds_of(call: Callable[[], object]) -> float:
-    began = perf_counter()
-    call()
-    return perf_counter() - began

@@ -21,6 +21,7 @@ from odearena.measures.solve import Solve
 from odearena.measures.task import Task
 from odearena.measures.tightening import JudgedScore, Pace
 from odearena.measures.train import TimedTraining, Train
+from odearena.measures.tuning import held_to_target
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.programs import runtime
@@ -177,7 +178,8 @@ class Trial:
 
         def keep(standing: JudgedScore) -> None:
             if self._bench.keep:
-                self._record(standing, context.remark)
+                held = held_to_target(standing, self._cell, self._task.measure, outcome.values)
+                self._record(held, context.remark)
                 self._bench.keep(outcome)
 
         result = measure.score(answer, context)
@@ -189,6 +191,7 @@ class Trial:
             judgement = looks.judged(result)
             self._earlier.least_error = looks.least_error
 
+        judgement = held_to_target(judgement, self._cell, self._task.measure, outcome.values)
         if judgement.status == "ok":
             self._require_response()
         outcome.values |= judgement.columns
@@ -253,7 +256,8 @@ class Trial:
     def _group(self) -> str:
         """The group within which pytest-benchmark ranks the row."""
         cell = self._cell
-        group = f"{cell.problem.name}: {self._task.measure}, {cell.dtype}, tol {cell.tol:g}"
+        accuracy = f"error {cell.target:g}" if cell.target else f"tol {cell.tol:g}"
+        group = f"{cell.problem.name}: {self._task.measure}, {cell.dtype}, {accuracy}"
         if cell.batch > 1:
             group += f", batch {cell.batch}"
         if cell.backend.is_network:  # whose gradient is of another loss

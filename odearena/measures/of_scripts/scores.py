@@ -1,13 +1,33 @@
 """Holds a script's states or gradient against its reference."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from odearena.calls.call import Call
 from odearena.calls.right import RightAnswer
+from odearena.measures.of_scripts.objective import CallObjective
+from odearena.measures.of_scripts.task import ScriptCell
 from odearena.measures.scoring import Deviation, Score, held_to_limit, joined
 from odearena.model.arrays import Array, norm, require_finite
+
+
+def score_call(
+    objective: CallObjective, cell: ScriptCell, measure: str, answer: NDArray[Any] | None = None
+) -> Score:
+    """Scores the answer for the whole batch, which is asked for if it is not given."""
+    call = cell.problem.call
+    right = cell.problem.right
+    assert right is not None
+    if measure == "gradient" and len(right.members) < call.members:
+        answer = objective.gradient_of(right.members)
+    elif answer is None:
+        answer = objective.timed_call(measure)(call.point)
+    if measure == "solve":
+        return score_states(right, np.asarray(answer, float)[:, right.members], cell.judged_tol)
+    return score_gradient(call, right, np.asarray(answer, float), cell.judged_tol)
 
 
 def score_states(right: RightAnswer, states: Array, tol: float) -> Score:

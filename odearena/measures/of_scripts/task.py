@@ -16,6 +16,8 @@ from odearena.store.columns import DEFINITION, MEASURES, YOURS, YOURS_WITH_FLAGS
 
 # From this many steps for stability on, an explicit method is not worth trying.
 STIFF_STEPS = 10_000
+# In float32, a tighter tolerance asks for no more than this one does.
+FINEST = {"float32": 1e-7, "float64": 0.0}
 _DESCRIPTIONS = {
     YOURS: "the script's own call",
     YOURS_WITH_FLAGS: "the script's own call, with the flags that odearena gives JAX",
@@ -53,9 +55,15 @@ class ScriptCell(CellOf[Script]):
 
     Attributes:
         stage: Cells of one stage take turns. The script's own call is in the first.
+        follows_yours: Its target becomes the error of the script's own call, if that is right.
     """
 
     stage: int = 0
+    follows_yours: bool = False
+
+    @property
+    def judged_tol(self) -> float:
+        return max(super().judged_tol, FINEST[self.dtype])
 
     @property
     def is_own_call(self) -> bool:
@@ -116,6 +124,11 @@ class ScriptTask(NamedTuple):
         """Sorts a process's tasks, and says which tasks of different processes take turns."""
         return False, self.cell.stage, MEASURES.index(self.measure)
 
+    @property
+    def tuned_by(self) -> str:
+        """The measure whose error decides its tolerance."""
+        return self.measure
+
     def identity(self) -> dict[str, Any]:
         """The columns that say what was measured, with a key that covers all the settings."""
         cell = self.cell
@@ -127,8 +140,8 @@ class ScriptTask(NamedTuple):
             "measure": self.measure,
             "device": cell.device,
             "dtype": cell.dtype,
-            "tol": cell.tol,
-            "atol": None if has_fixed_steps else cell.settings().atol,
+            "tol": None if cell.target else cell.tol,
+            "atol": None if has_fixed_steps or cell.target else cell.settings().atol,
             "batch": 1,
             "parameters": call.parameter_count,
             "kind": "solver",
@@ -138,6 +151,8 @@ class ScriptTask(NamedTuple):
             "threads": None if cell.threads == "all" else cell.threads,
             "is_script": True,
         }
+        if cell.target and not cell.follows_yours:
+            columns["target_error"] = cell.target
         if cell.is_variant:
             columns["variant"] = cell.variant
         key = hashlib.sha256(repr((columns, cell.stock)).encode()).hexdigest()[:16]

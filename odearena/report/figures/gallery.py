@@ -58,7 +58,7 @@ def draw_all(
             summary.picture = picture("profile", summary.table.title, "Performance profile", figure)
         for answer in compared[:most]:
             shown, entered = answer.intervals[:_MOST_INTERVALS], len(answer.intervals)
-            caption = f"Time of the {answer.subject}" + f", {answer.setup}" * bool(answer.setup)
+            caption = f"Time for {answer.subject}" + f", {answer.setup}" * bool(answer.setup)
             caption += f" ({len(shown)} of {entered:,} backends)" * (entered > len(shown))
             stem = f"{safe_name(answer.problem)}-ratios"
             answer.picture = picture(stem, answer.problem, caption, run.ratios(shown, styles))

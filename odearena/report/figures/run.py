@@ -10,13 +10,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from odearena.report.document import Interval
-from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, measured
+from odearena.report.evidence import Row, distinct, grouped, having, measured
 from odearena.report.figures import canvas
 from odearena.report.ranking import shown_error
 from odearena.report.styles import Style
 from odearena.report.tables.sweeps import AXES
 from odearena.stats.ratios import EQUAL_WITHIN
-from odearena.store.columns import ERROR_OF, YOURS
+from odearena.store.columns import DEFAULT_TARGETS, ERROR_OF, YOURS
 from odearena.store.run import read_curves
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
@@ -82,7 +82,7 @@ def time_against_error(rows: list[Row], styles: dict[str, Style], target: float 
             axes.axvline(least, color=canvas.GREY, linestyle=":", label="reference's error")
         )
     if target or (len(distinct(rows, "tol")) > 1 and not rows[0]["is_script"]):
-        errors.append(target := target or DEFAULT_TARGET)
+        errors.append(target := target or DEFAULT_TARGETS[rows[0]["dtype"]])
         handles.append(
             axes.axvline(target, color=canvas.GREY, linestyle="--", label="target error")
         )

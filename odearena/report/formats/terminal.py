@@ -1,6 +1,7 @@
 """Tables and documents on the terminal."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from rich import box
@@ -9,13 +10,14 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from odearena.base.terminal import console, printable
-from odearena.report.document import Answer, Document, Table
+from odearena.report.document import Answer, AnswerLine, Document, Section, Table
 from odearena.store.formats import publishable
 
 STYLES = {
     "ok": "green",
     "inaccurate": "bold yellow",
     "unscored": "yellow",
+    "dropped": "dim",
     "failed": "red",
     "timeout": "red",
 }
@@ -47,45 +49,88 @@ def _squeeze(shown: RichTable, table: Table, out: Console) -> None:
 
 
 def print_document(document: Document) -> None:
+    """Prints all of it."""
     out = console()
-    if summary := document.summary:
-        out.print(printable(summary.table.title), style="bold")
-        print_table(out, summary.table)
-        out.print("".join(f"  {printable(note)}\n" for note in summary.table.notes))
-    if document.overview:
-        out.print(document.overview.title, style="bold")
-        print_table(out, document.overview)
-        out.print()
+    print_overviews(document)
     for answer in document.answers:
-        print_answer(out, answer)
-    for note in document.notes:
-        out.print(printable(note), style="yellow")
+        _print_answer(out, answer, answer.verdicts)
+    _print_notes(out, document)
     if document.is_long:
         out.print("The tables are too long for a terminal. They are in report.md and on the page.")
     for section in [] if document.is_long else document.sections:
-        for table in section.tables:
-            out.print(printable(f"{section.title}: {table.title}"), style="bold")
-            print_table(out, table)
-            out.print("".join(f"  {printable(note)}\n" for note in table.notes))
-        for note in section.notes:
-            out.print(printable(note), style="dim")
+        _print_section(out, section)
     facts = (f"{label}: {text}" for source in document.sources for label, text in source.facts)
     for line in [*document.legend, *facts]:
         out.print(printable(line), style="dim")
 
 
-def print_answer(out: Console, answer: Answer) -> None:
-    whole = Text.assemble((printable(answer.title), "bold"), "\n")
-    whole.append(f"{printable(answer.advice)}\n" * bool(answer.advice))
-    width = max((len(verdict.label) for verdict in answer.verdicts), default=0) + 4
-    for verdict in answer.verdicts:
-        text = Text(printable(verdict.text))
-        lines = [text] if out.soft_wrap else text.wrap(out, max(out.width - width, 20))
-        for number, line in enumerate(lines):
-            line.rstrip()
-            label = f"  {verdict.label}:" * (not number)
-            whole.append(label.ljust(width), "cyan").append(line).append("\n")
-    out.print(whole)
+class BriefPrinter:
+    """Prints the short form of a report, with each answer once, however early it was known."""
+
+    def __init__(self) -> None:
+        self._choices: dict[str, set[str]] = {}  # that have been printed, by the problem
+
+    def announce(self, answers: Sequence[Answer]) -> None:
+        out = console()
+        for answer in answers:
+            self._choices.setdefault(answer.problem, set()).add(answer.choice)
+            if answer.aside:
+                out.print(f"{printable(answer.aside)}\n")
+            else:
+                _print_answer(out, answer, [line for line in answer.verdicts if line.is_brief])
+
+    def finish(self, document: Document) -> None:
+        """Prints what is still missing, and again any answer whose choice has changed since."""
+        changed = {
+            answer.problem
+            for answer in document.answers
+            if answer.advice and answer.choice not in self._choices.get(answer.problem, ())
+        }
+        self.announce(
+            [each for each in document.answers if not each.advice or each.problem in changed]
+        )
+        print_overviews(document)
+        out = console()
+        _print_notes(out, document)
+        for section in document.sections:
+            if section.is_study:  # whose tables are its answer
+                _print_section(out, section)
+
+
+def print_overviews(document: Document) -> None:
+    out = console()
+    for table in (document.summary.table if document.summary else None, document.overview):
+        if table:
+            out.print(printable(table.title), style="bold")
+            print_table(out, table)
+            out.print("".join(f"  {printable(note)}\n" for note in table.notes))
+
+
+def _print_notes(out: Console, document: Document) -> None:
+    for note in document.notes:
+        out.print(printable(note), style="yellow")
+
+
+def _print_section(out: Console, section: Section) -> None:
+    for table in section.tables:
+        out.print(printable(f"{section.title}: {table.title}"), style="bold")
+        print_table(out, table)
+        out.print("".join(f"  {printable(note)}\n" for note in table.notes))
+    for note in section.notes:
+        out.print(printable(note), style="dim")
+
+
+def _print_answer(out: Console, answer: Answer, lines: Sequence[AnswerLine]) -> None:
+    out.print(Text(printable(answer.title), "bold"))
+    if answer.advice:
+        out.print(Text(printable(answer.advice)))
+    if answer.table:
+        print_table(out, answer.table)
+    for line in lines:
+        # A command must stay on one line, so that it can be copied.
+        text = Text.assemble((f"{line.label}: ", "cyan"), printable(line.text))
+        out.print(text, soft_wrap=out.soft_wrap or line.text.startswith("odearena "))
+    out.print()
 
 
 def print_json(document: dict[str, Any]) -> None:

@@ -13,7 +13,8 @@ from odearena.stats.ratios import EQUAL_WITHIN, Ratio
 from odearena.store.columns import ERROR_OF
 
 WORDS = ("rank", "backend", "device", "dtype", "status", "batched by")  # which are no numbers
-EQUAL = f"equal within {EQUAL_WITHIN:.0%}"
+EQUAL = f"as fast, to within {EQUAL_WITHIN:.0%}"
+BESIDE_OTHER_WORK = "Other programs were running, so some times may be too long."
 
 
 def main_error(row: Row) -> str:
@@ -37,6 +38,35 @@ def seconds(value: Any) -> str:
     unit, factor = ("s", 1.0) if short >= 1 else ("ms", 1e3) if short >= 1e-3 else ("µs", 1e6)
     digits = f"{short * factor:#.3g}".rstrip(".") if short < 1000 else f"{short:.0f}"
     return Number(f"{digits} {unit}", value, "s")
+
+
+def warm(row: Row) -> str:
+    """The row's warm time, or else the rough one for which it was dropped."""
+    if row["median_s"] or not row["rough_s"]:
+        return seconds(row["median_s"])
+    rounded = float(f"{row['rough_s']:.2g}")
+    return Number(f"≈ {seconds(rounded)}", row["rough_s"], "s")
+
+
+def duration(value: float) -> str:
+    """A time that may be long, to two digits."""
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if value >= 2 * length:
+            return Number(f"{times(value / length)} {unit}", value, "s")
+    return Number(f"{times(value)} s", value, "s") if value >= 1 else seconds(value)
+
+
+def tolerance(row: Row) -> str:
+    has_one = row["kind"] != "network" and (row["median_s"] or row["rough_s"])
+    return Number(f"{row['tol']:g}", row["tol"]) if has_one else ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:].rstrip('.')}."
 
 
 def spread(row: Row) -> str:
@@ -95,7 +125,10 @@ def megabytes(size: float | None) -> str:
 def reasons(rows: Iterable[Row], among: Sequence[Row]) -> list[str]:
     """Those of the rows, and who `among` the table's had company. One line for each reason."""
     found: dict[str, list[str]] = {}
-    crowded = [(row, "it did not have its machine to itself") for row in having(among, alone=False)]
+    crowded = [
+        (row, "other programs were running, so its time may be too long")
+        for row in having(among, alone=False)
+    ]
     own = [(row, each) for row in rows for each in (row["reason"], _caveat(row))]
     for row, reason in [*own, *crowded]:
         if reason:
@@ -105,17 +138,16 @@ def reasons(rows: Iterable[Row], among: Sequence[Row]) -> list[str]:
 
 def _caveat(row: Row) -> str:
     caveat = row["details"].get("caveat")
-    return (
-        f"its backend declares a known limit, which was not tested here: {caveat}" if caveat else ""
-    )
+    return f"the cause may be a known limit of this backend: {caveat}" if caveat else ""
 
 
 def what_resolves(found: Ratio) -> str:
+    """A sentence for a difference that is too small to measure so far."""
     if not found.sets:
-        return "only a new run, in which they take turns, can resolve it"
+        return "They were not timed together, so only a new run can settle it."
     if sets := found.sets_needed():
-        return f"about {sets} sets would resolve it (--repeats {sets})"
-    return "not even 100 sets would be sure to resolve it"
+        return f"`--repeats {sets}` should settle it."
+    return "More measuring is unlikely to settle it."
 
 
 def listing(names: Sequence[str], word: str = "and") -> str:
@@ -128,7 +160,7 @@ def ties(rows: Sequence[Row]) -> list[str]:
     for ahead, behind in pairwise(ok):
         found, names = ratio(behind, ahead), f"{ahead['backend']} and {behind['backend']}"
         if found.is_equal:
-            notes.append(f"{names} are {EQUAL}")
+            notes.append(f"{names} are equally fast, to within {EQUAL_WITHIN:.0%}.")
         elif found.sets and unresolved([ahead, behind]):
-            notes.append(f"{names} are not resolved; {what_resolves(found)}")
+            notes.append(f"{names} are too close to call. {what_resolves(found)}")
     return notes

@@ -16,25 +16,35 @@ from odearena.store.study import Study
 
 _LEGEND = (
     "The warm time is the median of n rounds, and ± is half of their interquartile range. The "
-    "ratio is that time over the fastest ok row's, with its 95% interval, or its 99% one if the "
-    "two took no turns. The first call includes "
-    "building and compiling. Work counts the steps of the forward solve at the guess, or else all "
-    "evaluations of the rate. Memory is what one warm call adds.",
+    "ratio divides that time by the fastest one, and has its 95% interval in brackets. The first "
+    "call includes building and compiling. Work counts the steps of the forward solve at the "
+    "guess, or else all evaluations of the rate. Memory is what one warm call adds.",
     "Errors are relative, and are measured against an independent reference. An error of < floor "
     "is smaller than the reference's own. The gap is how far a fit ends from the reference's "
-    "optimum. An inaccurate row finished without complaint, but its answer is wrong. It counts as "
-    "silently wrong unless a tighter tolerance corrects it.",
-    "Only ok rows are ranked, and the ratios decide their order. But a row whose error is over "
-    "100 × tol loses to any that is ten times as accurate. A rank with = is a tie. When timings "
-    "overlap, the rank is a range, such as 2–4.",
+    "optimum. An inaccurate row finished without complaint, but its answer is too far off. It is "
+    "silently wrong if a tighter tolerance does not correct it.",
+    "Only rows that are ok have a rank. A rank with = is a tie, and a range such as 2–4 means that "
+    "the times are too close to tell apart.",
+)
+_TUNED = (
+    "Each backend has the loosest tolerance at which it reaches the error in the table's title. A "
+    "fit or a training has the tolerance of its gradient."
+)
+_FIXED = (
+    "The same tolerance gives each library another error. In a table for one tolerance, a row "
+    "whose error is over 100 times that tolerance ranks below any that is ten times as accurate."
+)
+_DROPPED = (
+    "A dropped backend was too far behind in a first try to be worth timing, or does not suit the "
+    "model. A time with ≈ comes from that try, and may be off by a factor of two."
 )
 _IN_TURNS = (
     "The ratios come from processes that took turns on the machine. They are more reliable than "
-    "the warm times, and can differ from the quotient of those."
+    "the warm times, so dividing those may give a slightly different figure."
 )
 _APART = (
-    "Some rows were not timed in turns with the others, so they have wide 99% intervals. With "
-    "one process each, those reach a factor of 2.4 on either side."
+    "Some rows were not timed in turns with the others. Their ratios have 99% intervals, which "
+    "reach a factor of 2.4 on either side if each row had one process."
 )
 _POINTS = (
     "A gradient's time is the mean over the guess and a few points that a fit passes through, and "
@@ -50,8 +60,8 @@ _TRAIN = (
     "comes from one training, and includes the first call."
 )
 _ONE_CORE = (
-    "A backend that had one core was held to it from its start, which can make a small solve much "
-    "faster. To get that time yourself on Linux, start Python as `taskset -c 0 python`."
+    "A small solve can be much faster in a process that is held to one core from its start, as "
+    "these were. To get the same times on Linux, start Python as `taskset -c 0 python`."
 )
 _UNSCORED = (
     "An unscored row was timed, but there is no reference to say whether it is right, so it has no "
@@ -59,6 +69,7 @@ _UNSCORED = (
 )
 _MOST_TOLERANCES = 3  # with more, the sweep's tables stand for all but the first
 _OPTIONAL = (
+    "tol",
     "ratio",
     "× baseline",
     "its ratio",
@@ -76,6 +87,9 @@ _COUNTS = ("fits", "ok", "datasets", "lost", "inaccurate", "members")
 def legend_for(rows: list[Row]) -> list[str]:
     warm = [row["timings"]["median_s"] for row in having(rows, status="ok")]
     lines = {
+        _TUNED: bool(having(rows, is_tuned=True)),
+        _FIXED: bool(having(rows, is_tuned=False)),
+        _DROPPED: bool(having(rows, status="dropped")),
         _IN_TURNS: any(each.partners for each in warm),
         _APART: any(not each.samples for each in warm),
         _POINTS: any((row["points"] or 0) > 1 for row in rows),
@@ -98,7 +112,8 @@ def comparisons(evidence: Evidence) -> Iterator[tuple[str, Table]]:
 def ranked_together(rows: list[Row]) -> Iterator[list[Row]]:
     """The rows of each plain table of one problem."""
     for alike in grouped(rows, "setup", "apart", "measure", "search", "dtype", "batch"):
-        tables = grouped(alike, "tol")
+        yield from grouped(having(alike, is_tuned=True), "accuracy")
+        tables = grouped(having(alike, is_tuned=False), "tol")
         is_scored_gradient = alike[0]["measure"] == "gradient" and not having(
             alike, status="unscored"
         )
@@ -139,11 +154,15 @@ def _title(rows: list[Row]) -> str:
         sizes = [size for size in distinct(rows, "minibatch") if size]
         measure = f"train ({first['search']}{''.join(f', minibatch {n}' for n in sizes[:1])})"
     batch = f", batch {first['batch']}" if first["batch"] > 1 else ""
-    return f"{measure}, {first['dtype']}, tol {first['tol']:g}{batch}{first['on_setup']}"
+    return f"{measure}, {first['dtype']}, {first['accuracy']}{batch}{first['on_setup']}"
 
 
 def _comparison(rows: list[Row]) -> Table:
-    rows, baseline = ranked(rows), text.baseline_of(rows)
+    baseline = text.baseline_of(rows)
+    rows = ranked(rows)
+    # The reason for a drop is the same in each measure, and stands with the first.
+    if rows[0]["measure"] != "gradient" and not any(row["rough_s"] for row in rows):
+        rows = [row for row in rows if row["status"] != "dropped"] or rows
     cold = [row for row in having(rows, status="ok") if "first_call_s" in row["timings"]]
     firsts = {row["key"]: text.over_the_fastest(row) for row in with_ratios(cold, "first_call_s")}
     cells = [
@@ -161,7 +180,8 @@ def _comparison(rows: list[Row]) -> Table:
 
 def _cells(row: Row, baseline: Row | None, first_call_ratio: str) -> dict[str, str]:
     cells = {name: row[name] for name in ("rank", "backend", "status")} | {
-        "warm": text.seconds(row["median_s"]),
+        "tol": text.tolerance(row) if row["is_tuned"] else "",
+        "warm": text.warm(row),
         "±": text.spread(row),
         "n": text.count(row["rounds"]),
         "ratio": text.over_the_fastest(row),

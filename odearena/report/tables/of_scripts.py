@@ -1,6 +1,8 @@
 """The table of a script, in which every row is set against the script's own call."""
 
-from odearena.report.document import Number, Table
+import math
+
+from odearena.report.document import Table
 from odearena.report.evidence import Row
 from odearena.report.ranking import ratio
 from odearena.report.script_rivals import ScriptRivals
@@ -13,12 +15,16 @@ SCRIPT_LEGEND = (
     "yours, with its 95% interval, from turns that the rows took on the machine. Errors are "
     "relative, and an error of < floor is smaller than the reference's own."
 )
+_MOST_IN_BRIEF = 3
 _OPTIONAL = ("× yours", "by the start", "disagreement", "work")
 
 
 def script_table(rivals: ScriptRivals) -> Table:
     first = rivals.rows[0]
-    others = sorted(rivals.others, key=lambda row: (row["status"] != "ok", row["median_s"] or 1e99))
+    others = sorted(
+        rivals.others,
+        key=lambda row: (row["status"] != "ok", row["median_s"] or row["rough_s"] or math.inf),
+    )
     rows = [rivals.yours, *others] if rivals.yours else others
     notes = text.reasons(rows, rows)
     if sampled := max(row["scored_members"] or 0 for row in rows):
@@ -32,6 +38,24 @@ def script_table(rivals: ScriptRivals) -> Table:
     return Table(cells, text.WORDS, _OPTIONAL, title, notes)
 
 
+def brief_script_table(rivals: ScriptRivals) -> Table | None:
+    """The script's own call, and the leaders among those that could take its place."""
+    leaders = {row["key"] for row in [*rivals.accurate[:_MOST_IN_BRIEF], *rivals.leaders]}
+    rows = [row for row in rivals.accurate if row["key"] in leaders]
+    if not rows:
+        return None
+    columns = (
+        "backend",
+        "rtol",
+        ERROR_OF[rivals.measure].replace("_", " "),
+        "warm",
+        "first call",
+        "× yours",
+    )
+    cells = [_cells(row, rivals) for row in ([*rows, rivals.yours] if rivals.yours else rows)]
+    return Table([{name: line[name] for name in columns} for line in cells], text.WORDS, _OPTIONAL)
+
+
 def _cells(row: Row, rivals: ScriptRivals) -> dict[str, str]:
     yours = rivals.yours
     is_compared = yours and yours["median_s"] and row["median_s"]
@@ -39,14 +63,14 @@ def _cells(row: Row, rivals: ScriptRivals) -> dict[str, str]:
     return {
         "backend": row["backend"],
         "status": row["status"],
-        "warm": text.seconds(row["median_s"]),
+        "warm": text.warm(row),
         "n": text.count(row["rounds"]),
         "× yours": text.with_interval(ratio(row, yours)) if yours and is_compared else "",
         "first call": text.seconds(row["first_call_s"]) if row["cold"] else "",
         ERROR_OF[row["measure"]].replace("_", " "): text.main_error(row),
         "by the start": text.error(row["start_gradient_error"]),
         "disagreement": text.error(row["disagreement"]),
-        "rtol": "fixed" if has_no_tolerance else Number(f"{row['tol']:g}", row["tol"]),
+        "rtol": "fixed" if has_no_tolerance else text.tolerance(row),
         "dtype": row["dtype"],
         "work": text.work(row),
     }

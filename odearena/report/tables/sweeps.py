@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from odearena.report.document import Number, Table
-from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, measured
+from odearena.report.evidence import Row, distinct, grouped, having, measured
 from odearena.report.ranking import at_target, fastest_first, ranked, shown_error
 from odearena.report.tables import cells as text
+from odearena.store.columns import DEFAULT_TARGETS
 from odearena.store.measurement import MEASURED
 
 AXES = {
@@ -26,7 +27,7 @@ ALONG = {
 
 def sweeps(rows: list[Row], target: float | None) -> Iterator[list[Row]]:
     """The solvers' gradients at several tolerances, or at one if a target was asked for."""
-    gradients = having(rows, measure="gradient", kind="solver")
+    gradients = having(rows, measure="gradient", kind="solver", is_tuned=False)
     for sweep in grouped(gradients, "problem", "setup", "dtype", "batch"):
         has_no_errors = having(sweep, status="unscored") and not measured(sweep)
         if (len(distinct(sweep, "tol")) > 1 or target) and not has_no_errors:
@@ -34,7 +35,8 @@ def sweeps(rows: list[Row], target: float | None) -> Iterator[list[Row]]:
 
 
 def precision_tables(sweep: list[Row], target: float | None) -> Iterator[Table]:
-    target, first = target or DEFAULT_TARGET, sweep[0]
+    first = sweep[0]
+    target = target or DEFAULT_TARGETS[first["dtype"]]
     setting = first["dtype"] + f", batch {first['batch']}" * (first["batch"] > 1)
     setting += first["on_setup"]
     best = ranked(at_target(sweep, target), by_time=True)
@@ -70,7 +72,7 @@ def _cells(row: Row, baseline: Row | None) -> dict[str, str]:
         "ratio": text.over_the_fastest(row),
         "× baseline": text.multiple(row, baseline),
         "gradient error": text.main_error(row),
-        "tol": Number(f"{row['tol']:g}", row["tol"]) if row["median_s"] else "",
+        "tol": text.tolerance(row),
         "work": text.work(row),
         "memory": text.memory(row),
     }
@@ -85,7 +87,7 @@ class Scaling(NamedTuple):
     def title(self) -> str:
         first = self.rows[0]
         batch = f", batch {first['batch']}" * (self.axis != "batch" and first["batch"] > 1)
-        setting = f"{first['dtype']}, tol {first['tol']:g}{batch}{first['on_setup']}"
+        setting = f"{first['dtype']}, {first['accuracy']}{batch}{first['on_setup']}"
         return f"{first['measure']} by {AXES[self.axis]}, {setting}"
 
 
@@ -93,7 +95,7 @@ def scalings(rows: list[Row]) -> Iterator[Scaling]:
     rows = [row for row in having(rows, kind="solver") if row["measure"] != "fit"]
     for axis, keys in ALONG.items():
         known = (row for row in rows if row[axis])  # an early run has no count of the states
-        for alike in grouped(known, *keys, "setup", "measure", "search", "dtype", "tol"):
+        for alike in grouped(known, *keys, "setup", "measure", "search", "dtype", "accuracy"):
             sizes = grouped(alike, axis)
             # Two problems of one size, as with a second option, would share a cell.
             if len(sizes) > 1 and all(len(distinct(own, "problem_digest")) == 1 for own in sizes):
