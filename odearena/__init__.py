@@ -9,7 +9,6 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from odearena.api import FitResult as FitResult
     from odearena.api import capture as capture
     from odearena.api import fit as fit
     from odearena.api import load as load
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from odearena.base.errors import SolverError as SolverError
     from odearena.base.errors import UnsupportedError as UnsupportedError
     from odearena.calls.script import Script as Script
+    from odearena.inference.result import FitResult as FitResult
     from odearena.model import xp as xp
     from odearena.model.arrays import Array as Array
     from odearena.model.arrays import remember_last as remember_last

@@ -3,15 +3,14 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 import pandas as pd
 from numpy.typing import NDArray
 
-from odearena.base.errors import InputError, NoReferenceError
-from odearena.base.files import numbered, write_atomically
+from odearena.base.errors import InputError
 from odearena.base.inputs import (
     collected_inputs,
     note_inputs,
@@ -20,23 +19,19 @@ from odearena.base.inputs import (
 )
 from odearena.base.privacy import learn_secrets
 from odearena.base.requirements import BASIC, DRAWING, RECORDING, require
-from odearena.base.terminal import tell
 from odearena.calls.capture import SCRIPT_SECONDS
 from odearena.calls.script import Script, load_script
 from odearena.catalog.backends import forget_backends
 from odearena.catalog.problems import load_problem, tell_notes, with_readings
 from odearena.inference.fit import fit_in_worker
-from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
+from odearena.inference.result import FitResult, module_files
 from odearena.model.problem import Problem
 from odearena.options.shared import Options, as_text, flag_of, listed
 from odearena.readers.problem_file import build_problem
 from odearena.reference.time_limit import DEFAULT_SECONDS, reference_limit
 from odearena.report.compose import Caller
 from odearena.runner.options import RunOptions
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _Path = str | os.PathLike[str]
 _Data = _Path | pd.DataFrame | Mapping[str, Any]
@@ -70,71 +65,6 @@ class PinnSettings(TypedDict, total=False):
     cosine_decay: bool | None
     adam_memory: int | None
     seed: int | None
-
-
-@dataclass(frozen=True, repr=False)
-class FitResult(Answer):
-    """It has what `odearena fit --json` prints as attributes."""
-
-    problem: Problem = field(kw_only=True)
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What the reader skipped or assumed."""
-        return self.problem.notes
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """The value and the standard error of each parameter and scored quantity."""
-        values = pd.Series(self.parameters | self.scored, dtype=float)
-        errors = pd.Series(self.stderr, values.index, float)
-        return pd.DataFrame({"value": values, "stderr": errors})
-
-    @property
-    def modules(self) -> dict[str, Any]:
-        """A copy of each of the problem's modules, with the fitted weights."""
-        if self.problem.modules and not self.parameters:
-            raise InputError(f"there are no fitted weights: {self.reason}")
-        copies: dict[Any, Any] = {}
-        modules = self.problem.modules.items()
-        return {name: each.fitted(self.parameters, copies) for name, each in modules}
-
-    def save_modules(self, folder: _Path) -> None:
-        """Writes NAME.pt, which holds a state_dict, or NAME.eqx, which holds the leaves.
-
-        It never replaces a file that the problem reads. A fit that is not `ok` replaces no file
-        at all, and takes a numbered name instead.
-        """
-        files = _module_files(self.problem, folder)
-        for name, file in files.items() if self.parameters else ():
-            if self.status != "ok" and file.exists():
-                file = next(each for each in numbered(file) if not each.exists())
-                tell(f"the fit is {self.status}, so {files[name]} stays; it is saved as {file}")
-            write_atomically(file, self.problem.modules[name].saved(self.parameters))
-
-    def plot(self) -> "Figure":
-        """The fit over the data, and its residuals."""
-        from odearena.inference.plot import fit_figure
-
-        if not self.parameters:
-            raise InputError(f"there is no fit to draw: {self.reason}")
-        try:
-            return fit_figure(self.problem, self)
-        except NoReferenceError as error:
-            raise InputError(f"the fit cannot be drawn without the reference: {error}") from None
-
-    def __repr__(self) -> str:
-        head = f"{self.problem.name}: {self.status} ({self.backend}) {self.reason}".rstrip()
-        return f"{head}\n{self.table}" if self.parameters else head
-
-
-def _module_files(problem: Problem, folder: _Path) -> dict[str, Path]:
-    files = {name: Path(folder, name + each.suffix) for name, each in problem.modules.items()}
-    with collected_inputs():
-        note_inputs(problem.files)
-        for file in files.values():
-            require_no_input(file)
-    return files
 
 
 def load(problem: _Given, data: _Data | None = None, *, name: str = "problem") -> Problem:
@@ -256,7 +186,7 @@ def fit(
         raise InputError(f"--save-modules: {loaded.name} has no modules")
     # These are checked now, so that no long fit is lost to them.
     if options.save_modules:
-        _module_files(loaded, options.save_modules)
+        module_files(loaded, options.save_modules)
     if options.plot:
         require_no_input(options.plot)
     answer = fit_in_worker(loaded, as_text(backend) if backend else None, options)

@@ -1,7 +1,6 @@
 """`odearena fit`: one fit, for its answer."""
 
 import argparse
-from dataclasses import fields
 
 from odearena import api
 from odearena.base.terminal import console, printable, tell
@@ -22,8 +21,7 @@ def fit_command(args: argparse.Namespace) -> int:
     flags.pop("plot", None)
     result = api.fit(args.problem, args.backend, data=args.data, **flags)
     if args.json:
-        facts = {each.name: getattr(result, each.name) for each in fields(Answer)}
-        print_json(facts | {"notes": result.notes})
+        print_json(result.facts | {"notes": result.notes})
     elif result.parameters:
         _describe(result.problem, result)
     if options.plot and result.parameters:

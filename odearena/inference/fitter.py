@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from odearena.base.errors import InputError, NoReferenceError, SolverError, WriteError
@@ -59,6 +59,13 @@ class Answer:
     start_losses: list[float | None] = field(default_factory=list)  # where each start led
     widened: bool = False
     llh: float | None = None  # without priors, where the loss is a likelihood
+    covariance_array: Array | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The fields that `fit --json` prints. The covariance is too large to be among them."""
+        names = [each.name for each in fields(Answer) if each.name != "covariance_array"]
+        return {name: getattr(self, name) for name in names}
 
     @staticmethod
     def without_fit(cell: Cell, status: str, reason: str) -> "Answer":
@@ -166,6 +173,7 @@ class Fitter:
             reason=score.complaint + _ADVICE * score.stopped_short,
             scored=dict(zip(problem.scores, problem.scored(p).tolist(), strict=True)),
             stderr={} if score.complaint else identifiability.standard_errors(),
+            covariance_array=None if score.complaint else identifiability.covariance(),
             unidentifiable=identifiability.groups(),
             optimum_gap=score.errors.get("optimum_gap"),
             recovery_error=score.errors.get("recovery_error"),

@@ -63,7 +63,7 @@ class Identifiability:
         the place of JᵀJ / s².
         """
         problem = self._problem
-        if self.freedom <= 0 and not problem.is_likelihood:
+        if not self._knows_the_noise:
             return {}
         names = [*(parameter.name for parameter in problem.parameters), *problem.scores]
         gradients = np.vstack([np.eye(len(self._p)), self._score_gradients()])
@@ -71,12 +71,32 @@ class Identifiability:
         is_identifiable = self._is_identifiable(gradients)
         return {name: float(errors[k]) for k, name in enumerate(names) if is_identifiable[k]}
 
+    def covariance(self) -> Array | None:
+        """Returns s² (JᵀJ)⁺, or None if the readings are too few to estimate s².
+
+        A parameter that has no standard error has NaN in its row and its column.
+        """
+        if not self._knows_the_noise:
+            return None
+        gradients = np.eye(len(self._p))
+        root = self._covariance_root(gradients)
+        is_identifiable = self._is_identifiable(gradients)
+        return np.where(np.outer(is_identifiable, is_identifiable), root @ root.T, np.nan)
+
     def spreads(self, gradients: Array) -> Array:
         """Returns the standard errors of quantities that have these gradients by p."""
-        lengths = np.linalg.norm((gradients * self._units) @ self._inverse_root.T, axis=1)
+        return np.asarray(np.linalg.norm(self._covariance_root(gradients), axis=1))
+
+    @property
+    def _knows_the_noise(self) -> bool:
+        return self.freedom > 0 or self._problem.is_likelihood
+
+    def _covariance_root(self, gradients: Array) -> Array:
+        """Returns A such that A Aᵀ is the covariance of quantities with these gradients by p."""
+        root = (gradients * self._units) @ self._inverse_root.T
         if self._problem.is_likelihood:
-            return np.asarray(lengths / self._problem.reading_count**0.5)
-        return np.asarray(np.sqrt(self._loss / self.freedom) * lengths)
+            return np.asarray(root / self._problem.reading_count**0.5)
+        return np.asarray(np.sqrt(self._loss / self.freedom) * root)
 
     def _score_gradients(self) -> Array:
         """Returns the gradient by p of each scored quantity."""
