@@ -1,20 +1,25 @@
 """What `odearena.fit` returns, and what can be done with it afterwards."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from odearena.base.errors import InputError, NoReferenceError
 from odearena.base.files import numbered, write_atomically
 from odearena.base.inputs import collected_inputs, note_inputs, require_no_input
 from odearena.base.terminal import tell
 from odearena.inference.fitter import Answer
+from odearena.inference.prediction import predicted
 from odearena.model.arrays import Array
 from odearena.model.problem import Problem
+from odearena.options.shared import REFERENCE_TIMEOUT
+from odearena.reference.time_limit import DEFAULT_SECONDS, reference_limit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,7 +64,8 @@ class FitResult(Answer):
         if self.covariance_array is None:
             return self.covariance
         errors = np.sqrt(np.diag(self.covariance_array))
-        return self.covariance / np.outer(errors, errors)
+        with np.errstate(invalid="ignore"):  # a perfect fit has standard errors of 0
+            return self._by_parameters(self.covariance_array / np.outer(errors, errors))
 
     def _by_parameters(self, matrix: Array) -> pd.DataFrame:
         names = list(self.parameters)
@@ -86,6 +92,56 @@ class FitResult(Answer):
                 file = next(each for each in numbered(file) if not each.exists())
                 tell(f"the fit is {self.status}, so {files[name]} stays; it is saved as {file}")
             write_atomically(file, self.problem.modules[name].saved(self.parameters))
+
+    def simulate(
+        self,
+        times: ArrayLike | None = None,
+        inputs: Mapping[str, Any] | pd.DataFrame | _Path | ArrayLike | None = None,
+        *,
+        experiment: str | int | Sequence[str | int] | None = None,
+        states: bool = False,
+        reference_timeout: float = DEFAULT_SECONDS,
+    ) -> pd.DataFrame:
+        """Solves the model with the fitted parameters, by the reference's solver.
+
+        Each experiment starts at the time and in the state in which its record did, whichever
+        times are asked for. At an event's time, the result is that from just before the event.
+
+        Args:
+            times: The times of the rows, in any order. The default is those of the readings, or
+                those of the rows of `inputs` if that is a table.
+            inputs: What replaces the recorded inputs, events and constants from columns. It is a
+                dict by their names, in which each is a number, an array with an entry for each
+                of `times`, or a pair (times, values). Or it is a DataFrame, a dict of columns or
+                a file that is laid out as the data are, and needs no readings.
+            experiment: The name of an experiment, or several names. The default is all that were
+                fitted.
+            states: Whether to add a column for each state.
+            reference_timeout: The seconds that solving may take.
+
+        Returns:
+            A row for each experiment and time. The columns are `experiment` if the experiments
+            have names, the time, the observed columns, and any states.
+
+        Raises:
+            InputError: If an argument is wrong, the fit has no parameters, or the model has no
+                solution as far as those times.
+        """
+        name = self.problem.name
+        if not self.parameters:
+            raise InputError(f"there is no fit to simulate: {self.reason}")
+        try:
+            seconds = REFERENCE_TIMEOUT.checked(reference_timeout)
+        except ValueError as error:
+            raise InputError(f"--reference-timeout: {error}") from None
+        if self.status != "ok":
+            tell(f"note: the fit is {self.status}, so its parameters may be wrong: {self.reason}")
+        p = np.array([self.parameters[each.name] for each in self.problem.parameters])
+        try:
+            with reference_limit(seconds, name):
+                return predicted(self.problem, p, times, inputs, experiment, states=states)
+        except NoReferenceError as error:
+            raise InputError(f"{name}: cannot be simulated: {error}") from None
 
     def plot(self) -> "Figure":
         """The fit over the data, and its residuals."""

@@ -14,6 +14,7 @@ from odearena.model.arrays import Array, Indices
 from odearena.model.experiment import OCCASION, Experiment, Simulation
 from odearena.model.graph import Graph
 from odearena.model.model import Model, Parameter
+from odearena.model.planning import Planner
 from odearena.model.priors import Prior
 
 MOST_ANALYSED = 500  # parameters; identifiability and an optimum cost the cube of their number
@@ -63,6 +64,7 @@ class Problem:
         is_nominal: Whether the guess is at or near PEtab's nominal values, which are often an
             optimum.
         files: The files that were read for it, which no output may replace.
+        planner: What lays the experiments out again, at other times and with other inputs.
     """
 
     name: str
@@ -82,10 +84,11 @@ class Problem:
     priors: Mapping[str, Prior] = field(default_factory=dict)
     is_nominal: bool = False
     files: tuple[Path, ...] = ()
+    planner: Planner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the user's objects and files, since a worker needs only the graph."""
-        return vars(self) | {"modules": {}, "files": ()}
+        return vars(self) | {"modules": {}, "files": (), "planner": None}
 
     def __repr__(self) -> str:
         sizes = f"{len(self.parameters)} parameters, {len(self.model.states)} states"

@@ -15,6 +15,7 @@ from odearena.readers.equations import Equations
 from odearena.readers.experiments import DATA_KEYS, Clocked, Overrides
 from odearena.readers.observations import Observation
 from odearena.readers.occasion import Occasion
+from odearena.readers.record import Record
 from odearena.readers.recording import Library, Recording
 from odearena.readers.section import Section
 from odearena.readers.signals import Signals
@@ -31,6 +32,7 @@ class ExperimentData(NamedTuple):
     simulated: Design  # where [simulate] would put its readings
     is_fitted: bool
     subject: str  # its name in the problem file, which the occasions of a dosing table share
+    record: Record
 
 
 class _AtStartError(EmptyRunError):
@@ -258,7 +260,8 @@ class DataReader:
         elif self.times:
             further = replace(signals, notes=[]).until(self.times.candidates.max())
             simulated = replace(design.at_times(self.times.candidates), signals=further)
-        return ExperimentData(design, readings, simulated, own.is_fitted, occasion.subject)
+        record = Record(signals, design, self._rows.derived(own), recording.times[used])
+        return ExperimentData(design, readings, simulated, own.is_fitted, occasion.subject, record)
 
     def _weights(self, recording: Recording, readings: Array) -> Iterator[Array]:
         """Of each column. Readings that its noise model cannot take are refused."""
@@ -312,7 +315,8 @@ class DataReader:
         )
         weights = np.ones((len(times), len(self.equations.model.columns)))
         design = Design(t0, signals.until(times.max()), times, weights, name)
-        return ExperimentData(design, 0 * weights, design, own.is_fitted, name)
+        record = Record(signals, design, self._rows.derived(own), None)
+        return ExperimentData(design, 0 * weights, design, own.is_fitted, name, record)
 
 
 def _restrictions(data: Section, observation: Observation) -> str:

@@ -67,7 +67,7 @@ class RowReader:
         if "group" not in self._data:
             return list(self._overrides) or [""]
         key = self._data.text("group"), self._data.place("group")
-        groups = self._table("", self._derived(no_overrides(self._root)), self._data, key)[2]
+        groups = self._table("", self.derived(no_overrides(self._root)), self._data, key)[2]
         for name, each in self._overrides.items():
             if name not in groups and "file" not in each.data:
                 raise each.section.error(
@@ -114,7 +114,7 @@ class RowReader:
     def _constants(self, experiment: str) -> Constants:
         return cache(partial(self._equations.scope.constant, experiment=experiment))
 
-    def _derived(self, own: Overrides) -> Section:
+    def derived(self, own: Overrides) -> Section:
         """What only this experiment defines comes first, so that the shared definitions see it."""
         shared = self._root.table("columns")
         return own.columns.only(set(own.columns) - set(shared)).under(shared).under(own.columns)
@@ -182,7 +182,7 @@ class RowReader:
 
     def _recording(self, experiment: str, own: Overrides, data: Section) -> Recording:
         """Each observation's readings are a column of it, and so are each event's amounts."""
-        derived = self._derived(own)
+        derived = self.derived(own)
         grouped = "group" in data and "file" not in own.data
         key = (data.text("group"), data.place("group")) if grouped else None
         time, table, groups = self._table(experiment, derived, data, key)

@@ -179,6 +179,7 @@ def _declare_inputs(
             if "y" in scope.graph.depends_on([choices[key]]):
                 raise section.error(name, "an input cannot use a state; put feedback in [define]")
         node = scope.by_experiment(choices)
+        scope.inputs[name] = node
         scope.declare(inputs, name, steady.input(name, node) if steady else node)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from odearena.base.errors import InputError
 from odearena.model.arrays import Array, Mask
+from odearena.readers.doses import is_dose
 from odearena.readers.moments import moment
 from odearena.readers.recording import Recording
 from odearena.readers.row_order import clock_step
@@ -31,6 +32,8 @@ class Occasion:
 
     @cached_property
     def is_reading(self) -> Mask:
+        if not self.observed:  # a table of inputs, which asks for the model at its other rows
+            return ~is_dose(self.recording)
         values = [self.recording.columns[name] for name in self.observed]
         return np.asarray(~np.isnan(values).all(axis=0))
 

@@ -16,6 +16,7 @@ from odearena.readers.experiments import read_overrides
 from odearena.readers.folder import is_petab, name_of
 from odearena.readers.observations import with_lists_apart
 from odearena.readers.parameters import MIXED_EFFECTS
+from odearena.readers.planner import RecordPlanner
 from odearena.readers.python_file import plain, read_python
 from odearena.readers.section import Section, read_toml
 from odearena.readers.simulate_section import read_options
@@ -98,6 +99,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
         notes=(*equations.notes, *reader.notes),
         sources=tuple(reader.sources),
         modules=equations.scope.modules,
+        planner=RecordPlanner([each.record for each in experiments]),
     )
     for each in problem.parameters + (problem.held_out.parameters if problem.held_out else ()):
         if reader.is_simulated and each.truth is None:

@@ -29,7 +29,7 @@ class Library:
     """Reads each table once, and gathers what there is to say of them."""
 
     def __init__(self, *, keeps_unix_time: bool) -> None:
-        self._keeps_unix_time = keeps_unix_time
+        self.keeps_unix_time = keeps_unix_time
         self._tables: dict[object, tuple[Table, dict[str, Indices]]] = {}
 
     @property
@@ -61,7 +61,7 @@ class Library:
         `more` goes to `read_table`.
         """
         source, dialect = _source(keys), read_dialect(keys)
-        if dialect.unix_time is None and self._keeps_unix_time:
+        if dialect.unix_time is None and self.keeps_unix_time:
             dialect = replace(dialect, unix_time=False)
         key: tuple[object, ...] = (
             source if isinstance(source, Path) else id(source),

@@ -28,6 +28,7 @@ class Scope:
         self.definitions = definitions
         self.nodes: dict[str, int] = {}
         self.feeds: list[Feed] = []
+        self.inputs: dict[str, int] = {}  # the entries of [inputs], as they are from the start on
         self.modules: dict[str, UsersModule] = {}
         self.tracer = Tracer(self.graph, self.nodes, self.modules, definitions.entries)
         self._homes: dict[str, str] = {}

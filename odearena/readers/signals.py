@@ -1,7 +1,7 @@
 """The values of the model's inputs in one experiment."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -64,21 +64,26 @@ class Signals:
     last_reading: float  # beyond it, inputs serve only a simulation
     fixed: Collection[int]  # the inputs that the model needs after its start
     notes: list[str]
+    # These are taken as they are, by their places in u and by the events' names.
+    known_signals: Mapping[int, Signal] = field(default_factory=dict)
+    known_schedules: Mapping[str, Schedule] = field(default_factory=dict)
 
     def until(self, end: float) -> tuple[Signal | Impulses, ...]:
         scope = self.equations.scope
         found: list[Signal | Impulses] = []
         steady: dict[int, float] = {}
         zero = Signal(np.array([self.t0]), np.zeros(1), linear=False)
-        schedules = self._schedules(end)
+        schedules = self.schedules(end)
         for k, feed in enumerate(scope.feeds):
-            if isinstance(feed, Logged):
+            if k in self.known_signals:
+                found.append(self.known_signals[k])
+            elif isinstance(feed, Logged):
                 entry = for_experiment(feed.entries, self.experiment)
-                found.append(zero if entry is None else self._logged(entry))
+                found.append(zero if entry is None else self.logged(entry))
             elif isinstance(feed, Steady):
                 value = for_experiment(feed.values, self.experiment)
                 if isinstance(value, Column):
-                    value = self._at_start(value, is_used_later=k in self.fixed)
+                    value = self.at_start(value, is_used_later=k in self.fixed)
                 steady[k] = value
                 found.append(Signal(zero.times, np.array([value]), linear=False))
             elif isinstance(feed, Settling):  # as it is from the start on
@@ -103,7 +108,8 @@ class Signals:
             raise InputError(f"{place}: it comes from a file, so [data] is needed too")
         return self.occasion
 
-    def _logged(self, entry: Section) -> Signal:
+    def logged(self, entry: Section) -> Signal:
+        """The course of an input that comes from a column."""
         column = entry.text("column")
         linear = entry.choice("hold", ("step", "linear")) == "linear"
         if "file" in entry:
@@ -171,7 +177,8 @@ class Signals:
             )
         return Occasion(self.experiment, self.experiment, own, may_sort=entry.flag("sort"))
 
-    def _at_start(self, column: Column, *, is_used_later: bool) -> float:
+    def at_start(self, column: Column, *, is_used_later: bool) -> float:
+        """The value that a column has at the start."""
         recording = self._from_data(column.place).recording
         rows = _present(recording.times, recording.columns[column.name])
         times = recording.times[rows]
@@ -200,11 +207,14 @@ class Signals:
                 'hold = "step" or "linear", or take its first value by adding at = "start"'
             )
 
-    def _schedules(self, end: float) -> dict[str, Schedule]:
+    def schedules(self, end: float) -> dict[str, Schedule]:
+        """The schedule of each event by its name, at least as far as the end."""
         found = {}
         constants = partial(self.equations.scope.constant, experiment=self.experiment)
         for jump in self.equations.jumps:
-            if "at" in jump.entry:
+            if jump.name in self.known_schedules:
+                found[jump.name] = self.known_schedules[jump.name]
+            elif "at" in jump.entry:
                 found[jump.name] = listed(jump.entry, constants, self.occasion)
             else:
                 occasion = self._from_data(jump.entry.place("column"))

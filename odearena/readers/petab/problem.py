@@ -32,6 +32,7 @@ from odearena.readers.petab.observables import (
     tabulated,
 )
 from odearena.readers.petab.parameters import ParameterTable
+from odearena.readers.petab.planner import Measured, PetabPlanner
 from odearena.readers.petab.sbml import Sbml
 from odearena.readers.petab.table_math import IDENTIFIER
 from odearena.readers.petab.timeline import Timeline, Trigger
@@ -133,14 +134,14 @@ class _Reader:
         model = replace(self._model(rate, jumps, columns, settles=settles), assertions=constraints)
 
         designs, experiments = [], []
+        measured = {}
         for number, ((label, each), own) in enumerate(
             zip(self._experiments.items(), readings, strict=True)
         ):
             last = max((r.time for r in own if r.time < math.inf), default=None)
             ends_steady = any(map(_is_steady, each.rows))
-            timeline = Timeline(
-                inputs, triggers, timed, number, each.periods, last, ends_steady=ends_steady
-            )
+            timeline_until = partial(Timeline, inputs, triggers, timed, number, each.periods)
+            timeline = timeline_until(last, ends_steady=ends_steady)
             times, values, weights = tabulated(own, len(model.columns), timeline.end)
             label = (label or "(no experiment)") if len(self._experiments) > 1 else ""
             designs.append(
@@ -154,6 +155,9 @@ class _Reader:
                 )
             )
             experiments.append(lay_out(designs[-1], values))
+            measured[label] = Measured(
+                designs[-1], np.unique([r.time for r in own]), timeline_until
+            )
         simulation = Simulation(
             tuple(designs), None, None, np.zeros(len(model.columns)), 0, (), False
         )
@@ -171,6 +175,7 @@ class _Reader:
             is_likelihood=True,
             priors=self._table.priors,
             is_nominal=True,
+            planner=PetabPlanner(measured, settles),
         )
 
     def _check_size(self, readings: list[list[Reading]], columns: int) -> None:
