@@ -1,7 +1,8 @@
 """odearena compares differentiable ODE solvers on recovering parameters from measurements.
 
-`load`, `capture`, `fit` and `run` are for programs and notebooks. The other names are what problem,
-backend and bench files use. Every submodule is internal.
+`load`, `capture`, `fit`, `run` and `export` are for programs and notebooks. The other names are
+what those return and raise, and what problem, backend and bench files use. Every submodule is
+internal.
 """
 
 import importlib
@@ -10,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from odearena.api import capture as capture
+    from odearena.api import export as export
     from odearena.api import fit as fit
     from odearena.api import load as load
     from odearena.api import run as run
+    from odearena.base.errors import ExportError as ExportError
     from odearena.base.errors import InputError as InputError
     from odearena.base.errors import SolverError as SolverError
     from odearena.base.errors import UnsupportedError as UnsupportedError
     from odearena.calls.script import Script as Script
+    from odearena.inference.export import ExportedFiles as ExportedFiles
     from odearena.inference.result import FitResult as FitResult
     from odearena.model import xp as xp
     from odearena.model.arrays import Array as Array

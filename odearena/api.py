@@ -1,4 +1,4 @@
-"""`load`, `capture`, `fit` and `run`. Workers do the work, so the caller's settings stay."""
+"""The functions for programs and notebooks. Workers do the work, so the caller's settings stay."""
 
 import inspect
 import os
@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 import pandas as pd
 from numpy.typing import NDArray
 
-from odearena.base.errors import InputError
+from odearena.base.errors import ExportError, InputError, NoReferenceError
 from odearena.base.inputs import (
     collected_inputs,
     note_inputs,
@@ -23,11 +23,13 @@ from odearena.calls.capture import SCRIPT_SECONDS
 from odearena.calls.script import Script, load_script
 from odearena.catalog.backends import forget_backends
 from odearena.catalog.problems import load_problem, tell_notes, with_readings
+from odearena.inference.export import ExportedFiles, backend_to_export, write_program
 from odearena.inference.fit import fit_in_worker
 from odearena.inference.options import FitOptions
 from odearena.inference.result import FitResult, module_files
 from odearena.model.problem import Problem
-from odearena.options.shared import Options, as_text, flag_of, listed
+from odearena.options.export import DEFAULT_FILE, DEFAULT_TIMEOUT, ExportOptions
+from odearena.options.shared import Options, as_text, flag_of, listed, require_problem_or_script
 from odearena.readers.problem_file import build_problem
 from odearena.reference.time_limit import DEFAULT_SECONDS, reference_limit
 from odearena.report.compose import Caller
@@ -123,14 +125,15 @@ def _shown_by_help(kind: type[Options]) -> Callable[[_Function], _Function]:
 
     def decorate(function: _Function) -> _Function:
         signature = inspect.signature(function)
+        declared = kind.declared()
         shown = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
         shown += [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
             for name, hint in PinnSettings.__annotations__.items()
+            if name in declared
         ]
         public = [each for each in shown if not each.name.startswith("_")]
         vars(function)["__signature__"] = signature.replace(parameters=public)
-        declared = kind.declared()
         lines = [f"{p.name}: {declared[p.name].help}" for p in public if p.name in declared]
         function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
         return function
@@ -140,7 +143,7 @@ def _shown_by_help(kind: type[Options]) -> Callable[[_Function], _Function]:
 
 def _options_among(arguments: dict[str, Any], kind: type[Options]) -> dict[str, Any]:
     declared = kind.declared()
-    return {k: v for k, v in arguments.items() if k in declared} | dict(arguments["pinn"])
+    return {k: v for k, v in arguments.items() if k in declared} | dict(arguments.get("pinn", {}))
 
 
 @_shown_by_help(FitOptions)
@@ -198,6 +201,62 @@ def fit(
 
         write_plot(loaded, result, options.plot, options.reference_timeout)
     return result
+
+
+@_shown_by_help(ExportOptions)
+@collected_inputs()
+def export(
+    problem: _Given | Script | None = None,
+    backend: _Path | None = None,
+    *,
+    data: _Data | None = None,
+    script: _Path | None = None,
+    call: int = 1,
+    script_timeout: float = SCRIPT_SECONDS,
+    out: _Path = DEFAULT_FILE,
+    overwrite: bool = False,
+    tol: float | None = None,
+    device: Literal["cpu", "gpu"] = "cpu",
+    dtype: str | None = None,
+    threads: int | Literal["all"] | None = None,
+    max_steps: int | None = None,
+    stock: bool = False,
+    check: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    reference_timeout: float = DEFAULT_SECONDS,
+) -> ExportedFiles:
+    """Writes a backend's call as a program, as `odearena export` does, and gives the files.
+
+    `problem` is whatever `load` takes, or a script from `capture`. `backend` is a name or a file.
+    If the program is wrong, fails or cannot be checked, nothing is written and ExportError is
+    raised. Bad input raises InputError.
+    """
+    options = ExportOptions.of(**_options_among(locals(), ExportOptions))
+    if isinstance(problem, Script) and not options.script:
+        require_problem_or_script(None, problem, data, options.call)
+        if options.call not in (1, problem.number):
+            raise InputError(f"--call: {problem.name} is captured already; give it to `capture`")
+    else:
+        require_problem_or_script(problem is not None, options.script, data, options.call)
+    if not backend:
+        raise InputError("name the backend to export, such as 'diffrax-tsit5'")
+    forget_backends()
+    learn_secrets()
+    ref = backend_to_export(as_text(backend), options)
+    subject: Problem | Script
+    if problem is None:
+        limits = (options.script_timeout, options.reference_timeout)
+        command = as_text(options.script)
+        subject = load_script(command, options.call, *limits, of_all_members=options.check)
+    elif isinstance(problem, Script):
+        subject = problem
+    else:
+        with reference_limit(options.reference_timeout, "simulating"):
+            subject = load(problem, data)
+    try:
+        return write_program(subject, ref, options)
+    except NoReferenceError as error:
+        raise ExportError(f"{subject.name}: the reference cannot be solved: {error}") from None
 
 
 @_shown_by_help(RunOptions)

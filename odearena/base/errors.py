@@ -40,6 +40,10 @@ class UnavailableError(Exception):
     """A library or a device is not on this machine."""
 
 
+class ExportError(Exception):
+    """A program is not written, because it is wrong, fails or cannot be checked."""
+
+
 class NoReferenceError(Exception):
     """The reference cannot be solved, so nothing can be scored."""
 

@@ -5,12 +5,14 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from odearena.base.errors import InputError, NoReferenceError, UnsupportedError, one_line
+from odearena.base.inputs import collected_inputs
 from odearena.base.terminal import tell
 from odearena.calls.call import Call
 from odearena.calls.capture import call_in_function, call_in_script, name_of
@@ -39,7 +41,7 @@ _VARIABLES = thread_variables(1) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  #
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Script:
-    """A solver call that `odearena.capture` has taken from a program. Pass it to `run`.
+    """A solver call that `odearena.capture` has taken from a program. `run` and `export` take it.
 
     `gradient` and `start_gradient` are the reference's, and `notes` is for you to read. Its other
     attributes are internal.
@@ -52,6 +54,7 @@ class Script:
         right: The reference, or None if `failure` says why there is none.
         explicit_steps: About how many steps an explicit method needs to stay stable.
         reference_timeout: The seconds that its reference may take.
+        files: The files that it was captured from, which no output may replace.
     """
 
     name: str
@@ -64,6 +67,7 @@ class Script:
     failure: str = ""
     explicit_steps: float = 0.0
     reference_timeout: float = math.inf
+    files: tuple[Path, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Script {self.name!r}: {self.description}>"
@@ -156,14 +160,16 @@ def load_script(
     of_all_members: bool = False,
 ) -> Script:
     """Captures the call of that number from a script's command or a function, and examines it."""
-    if isinstance(program, str):
-        name = name_of(program)
-        call = call_in_script(program, number, timeout)
-    else:
-        name = getattr(program, "__name__", "function").strip("<>")
-        call = call_in_function(program, name, number, timeout)
+    with collected_inputs() as inputs:
+        if isinstance(program, str):
+            name = name_of(program)
+            call = call_in_script(program, number, timeout)
+        else:
+            name = getattr(program, "__name__", "function").strip("<>")
+            call = call_in_function(program, name, number, timeout)
     source = program if isinstance(program, str) else ""
-    script = Script(name, call, source, number, reference_timeout=reference_timeout)
+    files = tuple(inputs.values())
+    script = Script(name, call, source, number, reference_timeout=reference_timeout, files=files)
     tell(f"{name}: captured {call.method} on {call.place}")
     return _if_faithful(_examined(script, of_all_members=of_all_members))
 

@@ -11,7 +11,7 @@ from odearena.base.errors import InputError
 from odearena.base.requirements import project
 from odearena.catalog.backends import PLAIN_SOLVER
 from odearena.inference.options import STUDIES, FitOptions
-from odearena.measures.cell import DEFAULT_TOL
+from odearena.options.export import ExportOptions
 from odearena.options.shared import (
     CALL,
     COUNT,
@@ -29,8 +29,8 @@ from odearena.options.shared import (
     flag_of,
     one_of,
 )
-from odearena.runner.options import THREADS, RunOptions, Selection
-from odearena.store.columns import DEVICES, DTYPES
+from odearena.runner.options import RunOptions, Selection
+from odearena.store.columns import DEVICES
 
 _PROBLEM = "a built-in problem's name, or the path of a problem file or a PEtab YAML file"
 _BACKEND = "a backend's name, or the path of a backend file"
@@ -219,15 +219,6 @@ def _add_problem_or_script(command: _Parser) -> None:
     command.add_flags({"script": SCRIPT, "call": CALL, "script_timeout": SCRIPT_TIMEOUT})
 
 
-def require_problem_or_script(args: argparse.Namespace) -> None:
-    if bool(args.problem) == bool(args.script):
-        raise InputError('name either a problem, or a script as in --script "train.py ARGS"')
-    if args.script and args.data:
-        raise InputError("--data: a script has data of its own")
-    if args.problem and args.call > 1:
-        raise InputError("--call: only a script has calls; add --script")
-
-
 def _add_problem(command: _Parser, **how: Any) -> None:
     command.add_argument("problem", metavar="PROBLEM", help=_PROBLEM, **how)
     data = "read this table in place of the problem's own"
@@ -334,25 +325,9 @@ def _add_fit(fit: _Parser) -> None:
 
 
 def _add_export(export: _Parser) -> None:
-    _add_problem_or_script(export)
+    _add_problem(export, nargs="?")
     export.add_argument("-b", "--backend", required=True, help="a built-in backend's name")
-    shared, of_solver = Options.declared(), partial(Option, group=Group.SOLVER)
-    export.add_flags(
-        {
-            "out": Option(FILE, "the program to write", Path("fit.py"), Group.OUTPUT),
-            "overwrite": OVERWRITE._replace(about="replace that file if it exists"),
-            "tol": of_solver(
-                TOLERANCE, f"the solver's tolerance (default: {DEFAULT_TOL:g}, or the script's)"
-            ),
-            "device": of_solver(one_of(DEVICES), "where the program runs", "cpu"),
-            "dtype": of_solver(one_of(DTYPES), "the precision (default: float64, or the script's)"),
-            "threads": of_solver(THREADS, "the cores that it uses (default: 1; on a GPU, all)"),
-            **{name: shared[name] for name in ("max_steps", "stock")},
-            "check": Option(None, "check the program against the reference before writing", True),
-            "timeout": Option(SECONDS, "the time limit for that check", 300.0, Group.LIMITS),
-            "reference_timeout": REFERENCE_TIMEOUT,
-        }
-    )
+    export.add_flags(ExportOptions.declared(), as_text=True)
 
 
 def _add_new(new: _Parser) -> None:

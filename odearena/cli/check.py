@@ -6,11 +6,11 @@ import numpy as np
 
 from odearena.base.terminal import console, printable
 from odearena.catalog.problems import load_problem, tell_notes
-from odearena.cli.arguments import require_problem_or_script
 from odearena.cli.check_script import check_script
 from odearena.model.experiment import Experiment
 from odearena.model.problem import Problem
 from odearena.model.steady import settling_segments
+from odearena.options.shared import require_problem_or_script
 from odearena.reference.at_guess import AtGuess
 from odearena.reference.cache import cached_at_guess
 from odearena.reference.time_limit import reference_limit
@@ -19,7 +19,7 @@ from odearena.report.formats.terminal import print_json, print_table
 
 
 def check_command(args: argparse.Namespace) -> int:
-    require_problem_or_script(args)
+    require_problem_or_script(args.problem, args.script, args.data, args.call)
     if args.script:
         check_script(args)
         return 0

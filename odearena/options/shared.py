@@ -21,6 +21,7 @@ from odearena.base.errors import InputError, StoppedError, WriteError, suggest
 from odearena.base.terminal import tell
 from odearena.calls.capture import SCRIPT_SECONDS
 from odearena.catalog.backend_ref import BackendRef
+from odearena.execution.cores import Threads
 from odearena.executors.executor import Executor, LocalExecutor
 from odearena.fitting.optimizer import DEFAULT_RATES, DEFAULT_STEPS, Optimizer
 from odearena.pinn.config import PRESETS, SETTINGS, PinnConfig, complaint, read_settings
@@ -92,6 +93,16 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def require_problem_or_script(problem: object, script: object, data: object, call: int) -> None:
+    """Refuses options that do not go with the one of the two that is given."""
+    if bool(problem) == bool(script):
+        raise InputError('name either a problem, or a script as in --script "train.py ARGS"')
+    if script and data is not None:
+        raise InputError("--data: a script has data of its own")
+    if problem and call > 1:
+        raise InputError("--call: only a script has calls; add --script")
+
+
 def listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple | np.ndarray) else [given]
 
@@ -129,6 +140,13 @@ def _size(text: str) -> float:
     return float(found[1]) * float(1024 if found[3] else 1000) ** (1 + "KMGT".index(found[2]))
 
 
+def _threads(text: str) -> Threads:
+    try:
+        return "all" if text == "all" else int(up_to("4096").parse(text))
+    except ValueError:
+        raise ValueError(f"should be a number of cores or all, not {text!r}") from None
+
+
 def _address(text: str) -> str:
     if not re.fullmatch(r"(\w+://)?\S+:\d{1,5}", text):
         raise ValueError(f"should be like tcp://HOST:8786, not {text!r}")
@@ -148,6 +166,7 @@ SECONDS = Value(partial(_number, lambda x: x > 0, "a number above 0"), "S")
 SECONDS_OR_NONE = Value(partial(_number, lambda x: x >= 0, "a number of at least 0"), "S")
 TOLERANCE = Value(partial(_number, lambda x: 1e-13 <= x <= 0.1, "a number from 1e-13 to 0.1"), "X")
 _RATE, _SIZE, _ADDRESS = Value(SECONDS.parse, "X"), Value(_size, "SIZE"), Value(_address, "ADDRESS")
+THREADS = Value(_threads, "N|all")
 
 REFERENCE_TIMEOUT = Option(
     SECONDS, "the time limit for solving one problem's reference", DEFAULT_SECONDS, Group.LIMITS
