@@ -1,17 +1,16 @@
-"""`load`, `capture`, `fit` and `run`. Workers do the work, so the caller's settings stay."""
+"""The functions for programs and notebooks. Workers do the work, so the caller's settings stay."""
 
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 import pandas as pd
 from numpy.typing import NDArray
 
-from odearena.base.errors import InputError, NoReferenceError
-from odearena.base.files import numbered, write_atomically
+from odearena.base.errors import ExportError, InputError, NoReferenceError
 from odearena.base.inputs import (
     collected_inputs,
     note_inputs,
@@ -20,23 +19,21 @@ from odearena.base.inputs import (
 )
 from odearena.base.privacy import learn_secrets
 from odearena.base.requirements import BASIC, DRAWING, RECORDING, require
-from odearena.base.terminal import tell
 from odearena.calls.capture import SCRIPT_SECONDS
 from odearena.calls.script import Script, load_script
 from odearena.catalog.backends import forget_backends
 from odearena.catalog.problems import load_problem, tell_notes, with_readings
+from odearena.inference.export import ExportedFiles, backend_to_export, write_program
 from odearena.inference.fit import fit_in_worker
-from odearena.inference.fitter import Answer
 from odearena.inference.options import FitOptions
+from odearena.inference.result import FitResult, module_files
 from odearena.model.problem import Problem
-from odearena.options.shared import Options, as_text, flag_of, listed
+from odearena.options.export import DEFAULT_FILE, DEFAULT_TIMEOUT, ExportOptions
+from odearena.options.shared import Options, as_text, flag_of, listed, require_problem_or_script
 from odearena.readers.problem_file import build_problem
 from odearena.reference.time_limit import DEFAULT_SECONDS, reference_limit
 from odearena.report.compose import Caller
 from odearena.runner.options import RunOptions
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _Path = str | os.PathLike[str]
 _Data = _Path | pd.DataFrame | Mapping[str, Any]
@@ -70,71 +67,6 @@ class PinnSettings(TypedDict, total=False):
     cosine_decay: bool | None
     adam_memory: int | None
     seed: int | None
-
-
-@dataclass(frozen=True, repr=False)
-class FitResult(Answer):
-    """It has what `odearena fit --json` prints as attributes."""
-
-    problem: Problem = field(kw_only=True)
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        """What the reader skipped or assumed."""
-        return self.problem.notes
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """The value and the standard error of each parameter and scored quantity."""
-        values = pd.Series(self.parameters | self.scored, dtype=float)
-        errors = pd.Series(self.stderr, values.index, float)
-        return pd.DataFrame({"value": values, "stderr": errors})
-
-    @property
-    def modules(self) -> dict[str, Any]:
-        """A copy of each of the problem's modules, with the fitted weights."""
-        if self.problem.modules and not self.parameters:
-            raise InputError(f"there are no fitted weights: {self.reason}")
-        copies: dict[Any, Any] = {}
-        modules = self.problem.modules.items()
-        return {name: each.fitted(self.parameters, copies) for name, each in modules}
-
-    def save_modules(self, folder: _Path) -> None:
-        """Writes NAME.pt, which holds a state_dict, or NAME.eqx, which holds the leaves.
-
-        It never replaces a file that the problem reads. A fit that is not `ok` replaces no file
-        at all, and takes a numbered name instead.
-        """
-        files = _module_files(self.problem, folder)
-        for name, file in files.items() if self.parameters else ():
-            if self.status != "ok" and file.exists():
-                file = next(each for each in numbered(file) if not each.exists())
-                tell(f"the fit is {self.status}, so {files[name]} stays; it is saved as {file}")
-            write_atomically(file, self.problem.modules[name].saved(self.parameters))
-
-    def plot(self) -> "Figure":
-        """The fit over the data, and its residuals."""
-        from odearena.inference.plot import fit_figure
-
-        if not self.parameters:
-            raise InputError(f"there is no fit to draw: {self.reason}")
-        try:
-            return fit_figure(self.problem, self)
-        except NoReferenceError as error:
-            raise InputError(f"the fit cannot be drawn without the reference: {error}") from None
-
-    def __repr__(self) -> str:
-        head = f"{self.problem.name}: {self.status} ({self.backend}) {self.reason}".rstrip()
-        return f"{head}\n{self.table}" if self.parameters else head
-
-
-def _module_files(problem: Problem, folder: _Path) -> dict[str, Path]:
-    files = {name: Path(folder, name + each.suffix) for name, each in problem.modules.items()}
-    with collected_inputs():
-        note_inputs(problem.files)
-        for file in files.values():
-            require_no_input(file)
-    return files
 
 
 def load(problem: _Given, data: _Data | None = None, *, name: str = "problem") -> Problem:
@@ -193,14 +125,15 @@ def _shown_by_help(kind: type[Options]) -> Callable[[_Function], _Function]:
 
     def decorate(function: _Function) -> _Function:
         signature = inspect.signature(function)
+        declared = kind.declared()
         shown = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
         shown += [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
             for name, hint in PinnSettings.__annotations__.items()
+            if name in declared
         ]
         public = [each for each in shown if not each.name.startswith("_")]
         vars(function)["__signature__"] = signature.replace(parameters=public)
-        declared = kind.declared()
         lines = [f"{p.name}: {declared[p.name].help}" for p in public if p.name in declared]
         function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", *lines])
         return function
@@ -210,7 +143,7 @@ def _shown_by_help(kind: type[Options]) -> Callable[[_Function], _Function]:
 
 def _options_among(arguments: dict[str, Any], kind: type[Options]) -> dict[str, Any]:
     declared = kind.declared()
-    return {k: v for k, v in arguments.items() if k in declared} | dict(arguments["pinn"])
+    return {k: v for k, v in arguments.items() if k in declared} | dict(arguments.get("pinn", {}))
 
 
 @_shown_by_help(FitOptions)
@@ -256,7 +189,7 @@ def fit(
         raise InputError(f"--save-modules: {loaded.name} has no modules")
     # These are checked now, so that no long fit is lost to them.
     if options.save_modules:
-        _module_files(loaded, options.save_modules)
+        module_files(loaded, options.save_modules)
     if options.plot:
         require_no_input(options.plot)
     answer = fit_in_worker(loaded, as_text(backend) if backend else None, options)
@@ -268,6 +201,62 @@ def fit(
 
         write_plot(loaded, result, options.plot, options.reference_timeout)
     return result
+
+
+@_shown_by_help(ExportOptions)
+@collected_inputs()
+def export(
+    problem: _Given | Script | None = None,
+    backend: _Path | None = None,
+    *,
+    data: _Data | None = None,
+    script: _Path | None = None,
+    call: int = 1,
+    script_timeout: float = SCRIPT_SECONDS,
+    out: _Path = DEFAULT_FILE,
+    overwrite: bool = False,
+    tol: float | None = None,
+    device: Literal["cpu", "gpu"] = "cpu",
+    dtype: str | None = None,
+    threads: int | Literal["all"] | None = None,
+    max_steps: int | None = None,
+    stock: bool = False,
+    check: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    reference_timeout: float = DEFAULT_SECONDS,
+) -> ExportedFiles:
+    """Writes a backend's call as a program, as `odearena export` does, and gives the files.
+
+    `problem` is whatever `load` takes, or a script from `capture`. `backend` is a name or a file.
+    If the program is wrong, fails or cannot be checked, nothing is written and ExportError is
+    raised. Bad input raises InputError.
+    """
+    options = ExportOptions.of(**_options_among(locals(), ExportOptions))
+    if isinstance(problem, Script) and not options.script:
+        require_problem_or_script(None, problem, data, options.call)
+        if options.call not in (1, problem.number):
+            raise InputError(f"--call: {problem.name} is captured already; give it to `capture`")
+    else:
+        require_problem_or_script(problem is not None, options.script, data, options.call)
+    if not backend:
+        raise InputError("name the backend to export, such as 'diffrax-tsit5'")
+    forget_backends()
+    learn_secrets()
+    ref = backend_to_export(as_text(backend), options)
+    subject: Problem | Script
+    if problem is None:
+        limits = (options.script_timeout, options.reference_timeout)
+        command = as_text(options.script)
+        subject = load_script(command, options.call, *limits, of_all_members=options.check)
+    elif isinstance(problem, Script):
+        subject = problem
+    else:
+        with reference_limit(options.reference_timeout, "simulating"):
+            subject = load(problem, data)
+    try:
+        return write_program(subject, ref, options)
+    except NoReferenceError as error:
+        raise ExportError(f"{subject.name}: the reference cannot be solved: {error}") from None
 
 
 @_shown_by_help(RunOptions)

@@ -22,6 +22,7 @@ from odearena.options.shared import (
     SCRIPT_TIMEOUT,
     SECONDS,
     SECONDS_OR_NONE,
+    THREADS,
     TOLERANCE,
     Group,
     LongWork,
@@ -146,14 +147,6 @@ _RACE_S = 105.0
 _SCRIPT_RUN_S = 160.0
 
 
-def _threads(text: str) -> Threads:
-    try:
-        return "all" if text == "all" else int(up_to("4096").parse(text))
-    except ValueError:
-        raise ValueError(f"should be a number of cores or all, not {text!r}") from None
-
-
-THREADS = Value(_threads, "N|all")
 _of_rows = partial(option, group=Group.ROWS)
 TARGET_ERROR = Option(
     TOLERANCE,
