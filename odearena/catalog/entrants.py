@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from odearena.base.requirements import extra_installs, is_installed
 from odearena.catalog.backend_ref import BackendRef
-from odearena.catalog.backends import CORE_SOLVERS, builtin_backends, installed_backends, suits
+from odearena.catalog.backends import builtin_backends, installed_backends, suits
 from odearena.model.problem import Problem
 from odearena.programs.runtime import modules_of
 
@@ -39,7 +39,7 @@ def entrants(problem: Problem) -> list[BackendRef]:
             return suits(ref, problem)
         if problem.stiff and not ref.stiff:
             return False
-        return ref.name in CORE_SOLVERS or all(map(is_installed, modules_of(ref)))
+        return all(map(is_installed, modules_of(ref)))
 
     return list(filter(enters, refs))
 
@@ -68,7 +68,8 @@ def _suited(problem: Problem) -> Iterator[str]:
         "heyoka-taylor": forward and not is_large,
         "casadi-rk4-jit": forward,
         "casadi-rk4": True,
-        "casadi-cvodes": forward and is_installed("casadi"),
+        "casadi-cvodes": forward,
+        "casadi-cvodes-adams": forward,
         "casadi-cvodes-adjoint": adjoint,
         "scipy-lsoda-fd": forward or problem.stiff,
         "scipy-vode-fd": forward and is_large,
@@ -76,7 +77,7 @@ def _suited(problem: Problem) -> Iterator[str]:
         "jax-odeint": True,
         "diffrax-tsit5-forward": jax_forward,
         "diffrax-tsit5-sensitivities": jax_forward,
-        "diffrax-tsit5": parameters > 2 or has_many,
+        "diffrax-tsit5": True,
         "diffrax-dopri8-fixed": adjoint or has_many,
         "diffrax-kvaerno5-forward": jax_forward,
         "diffrax-kvaerno5": not jax_forward,
@@ -84,6 +85,7 @@ def _suited(problem: Problem) -> Iterator[str]:
         "torchdiffeq-backprop": True,
         "torchode-tsit5": True,
         "numba-dopri5": forward,
+        "cyrk-dop853": forward,
         "cyrk-lsoda": forward,
     }
     return (name for name, is_wanted in wanted.items() if is_wanted)

@@ -44,6 +44,7 @@ class Entrant:
 
     Attributes:
         measures: Those that need a tolerance. A race goes by the first.
+        is_behind: It was dropped for its time.
     """
 
     def __init__(self, tasks: Sequence[AnyTask], runner: CellRunner, *, is_race: bool) -> None:
@@ -68,6 +69,7 @@ class Entrant:
         self._refused: dict[str, Outcome] = {}
         self._began: float | None = None
         self._is_stopped = False
+        self.is_behind = False
         self._why_dropped = self._why_unsuited() if self._is_race and self.measures else ""
 
     def _why_unsuited(self) -> str:
@@ -150,6 +152,7 @@ class Entrant:
         best = self._main.best if self._main else None
         if leader is None or best is None:
             return
+        self.is_behind = True
         name = leader.backend.name
         if best.seconds > 1.5 * leader.warm_s:
             slowdown = times(best.seconds / leader.warm_s)

@@ -95,7 +95,9 @@ class TuningHandler:
 
         showings = self._showings()
         for entrant in self._entrants if self._race else ():
-            entrant.stand_against(self._leader_over(entrant.showing, showings))
+            # One that was dropped early is set against the last leader too, for its row's reason.
+            own = entrant.at_best if entrant.is_behind else entrant.showing
+            entrant.stand_against(self._leader_over(own, showings))
         results = {
             (task.cell.label, task.measure): entrant.result(task)
             for entrant in self._entrants

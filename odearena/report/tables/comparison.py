@@ -154,7 +154,10 @@ def _title(rows: list[Row]) -> str:
         sizes = [size for size in distinct(rows, "minibatch") if size]
         measure = f"train ({first['search']}{''.join(f', minibatch {n}' for n in sizes[:1])})"
     batch = f", batch {first['batch']}" if first["batch"] > 1 else ""
-    return f"{measure}, {first['dtype']}, {first['accuracy']}{batch}{first['on_setup']}"
+    accuracy = first["accuracy"]
+    if first["is_tuned"] and first["measure"] in ("fit", "train"):
+        accuracy = f"gradient {accuracy}"
+    return f"{measure}, {first['dtype']}, {accuracy}{batch}{first['on_setup']}"
 
 
 def _comparison(rows: list[Row]) -> Table:
