@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from odearena.report.advice import advice
-from odearena.report.document import Answer, AnswerLine, Interval, Pick, Table
+from odearena.report.document import Answer, AnswerLine, Interval, Number, Pick, Table
 from odearena.report.evidence import Evidence, Row, having, measured
 from odearena.report.faults import faults
 from odearena.report.ranking import fastest_first, ratio, shown_error
@@ -102,7 +102,7 @@ def _table(rivals: Rivals) -> Table:
     lines = [
         cells(row, row["backend"])
         | {
-            "compiling": text.seconds(row["building_s"]),
+            "compiling": _building(row),
             total: text.duration(row[TOTAL]),
             "ratio": text.over_the_fastest(row),
         }
@@ -113,6 +113,13 @@ def _table(rivals: Rivals) -> Table:
     for network in fastest_first(having(rivals.main.rows, kind="network")):
         lines.append(cells(network, network["backend"]))
     return Table(lines, left=["backend"], optional=["tol"])
+
+
+def _building(row: Row) -> str:
+    """It is the first call less a warm one, so a small figure would be noise."""
+    building_s = row["building_s"]
+    is_noise = building_s < max(row["median_s"], 1e-3)
+    return Number("next to none", 0, "s") if is_noise else text.seconds(building_s)
 
 
 def _to_take_away(rivals: Rivals) -> Iterator[AnswerLine]:

@@ -1,5 +1,6 @@
 """A run from start to end: its plan, its folder, the measuring and the report."""
 
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -49,7 +50,11 @@ def run_benchmark(
         plan = Plan(problems, backends, options)
     _tell_notes_of(plan)
     chosen = options.executor(plan.backends, options.device, share_hosts=options.share_hosts)
-    with chosen as executor, options.output("run") as output:
+    with (
+        chosen as executor,
+        options.output("run") as output,
+        tempfile.TemporaryDirectory(prefix="odearena-", ignore_cleanup_errors=True) as scratch,
+    ):
         installed = executor.installation(libraries(plan.backends))
         about = as_installed(plan.about(caller.command), installed, cluster=not executor.is_local)
         tasks = plan.tasks(executor)
@@ -59,11 +64,11 @@ def run_benchmark(
         works = works_of(tasks, installed)
         about |= {"notes": notes, "cut_short": None}
         opened = _open_run(output, about, works, len(tasks), options, executor)
-        schedule = RunSchedule(plan, tasks, works, opened, output, caller)
+        schedule = RunSchedule(plan, tasks, works, opened, output, caller, Path(scratch))
         try:
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
-                spent = time.monotonic() - began
+                spent = time.monotonic() - began - schedule.further_s
                 races = len(plan.problems) if plan.is_race else 0
                 if races:
                     spent -= schedule.reference_s

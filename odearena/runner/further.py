@@ -5,14 +5,13 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from odearena.measures.task import AnyTask, stages_of
-from odearena.report.evidence import Evidence, Row, gathered, having
+from odearena.report.evidence import Evidence, Row, having
 from odearena.report.ranking import fastest_first, ratio, unresolved
 from odearena.report.recommendation import TOTAL
 from odearena.report.rivals import Rivals, rivals_in
 from odearena.report.script_rivals import ScriptRivals, script_rivals_in
 from odearena.report.tables.comparison import ranked_together
 from odearena.stats.noise import FEWEST_PAIRS
-from odearena.store.run import Run
 
 _MOST_SETS = 8
 
@@ -73,12 +72,9 @@ def has_open_answer(evidence: Evidence) -> bool:
 
 
 def next_set(
-    run: Run, tasks: dict[str, AnyTask], seconds: float, *, with_tables: bool
+    evidence: Evidence, tasks: dict[str, AnyTask], seconds: float, *, with_tables: bool
 ) -> FurtherSet | None:
     """Returns the set to measure next, or None if no open verdict can be within those seconds."""
-    if seconds <= 0:
-        return None
-    evidence = gathered([run])
     rows = {row["key"]: row for row in evidence.rows}
     first_keys: dict[str, str] = {}  # by the process
     for key, task in tasks.items():

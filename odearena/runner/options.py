@@ -142,6 +142,7 @@ TIME_BUDGETS = {"default": 120.0, "quick": 30.0, "full": 900.0, "gpu": 0.0}  # f
 # report. They always get the least time, though, since an open answer is of little use.
 _DEFAULT_RUN_S = 275.0
 _LEAST_FURTHER_S = 20.0
+_EARLY_FURTHER_S = 20.0
 # The same for each problem of a race and for a script, without the time of their references.
 _RACE_S = 105.0
 _SCRIPT_RUN_S = 160.0
@@ -261,6 +262,11 @@ class RunOptions(LongWork, Selection):
         elif self.repeats == 1 and is_plain and self.profile == "default" and not self.overrides():
             aim = _DEFAULT_RUN_S
         return min(TIME_BUDGETS[self.profile], max(aim - spent, _LEAST_FURTHER_S))
+
+    def early_further_s(self, problems: int) -> float:
+        """Returns the seconds that one of that many problems gets before the next is measured."""
+        budget = TIME_BUDGETS[self.profile] if self.time_budget is None else self.time_budget
+        return min(budget / problems, _EARLY_FURTHER_S)
 
     @property
     def resolves_tables(self) -> bool:

@@ -44,12 +44,11 @@ class RowProgress(Bars):
     def timing(self, tasks: Sequence[AnyTask]) -> None:
         self._begin_step(f"{_problems(tasks)}: timing {counted(len(_backends(tasks)), 'backend')}")
 
-    def further_set(self, tasks: Sequence[AnyTask], spent: float, budget: float) -> None:
-        what = f"timing the close rivals again, for at most {budget:.0f} s"
+    def further_set(self, tasks: Sequence[AnyTask]) -> None:
         if self._is_verbose:
-            backends = listing(_backends(tasks))
-            what = f"{_problems(tasks)}: timing {backends} again ({spent:.0f} of {budget:.0f} s)"
-        self._begin_step(what)
+            self._told = ""  # so that each set has its line
+        backends = listing(_backends(tasks)) if self._is_verbose else "the close rivals"
+        self._begin_step(f"{_problems(tasks)}: timing {backends} again")
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

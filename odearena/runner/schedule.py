@@ -1,6 +1,5 @@
 """Hands a plan's missing rows to an executor, set by set, and stores each outcome."""
 
-import tempfile
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from odearena.report.compose import Caller, answers_in
 from odearena.report.evidence import gathered
 from odearena.runner.cell_runner import CellRunner, Reuse
 from odearena.runner.curves import curves, fitted
-from odearena.runner.further import FurtherSet, has_open_answer, next_set
+from odearena.runner.further import has_open_answer, next_set
 from odearena.runner.plan import Plan
 from odearena.runner.process_set import SetHandler
 from odearena.runner.row_progress import RowProgress
@@ -40,7 +39,8 @@ _NO_SCORE = ("failed", "unscored")
 class RunSchedule:
     """Measures the tasks that the run still lacks, and tells the caller each answer.
 
-    `works` is what `works_of` returns for the tasks.
+    `works` is what `works_of` returns for the tasks. Further sets keep their compiled code in the
+    folder `compiled`.
 
     Attributes:
         reference_s: The seconds that the references have taken.
@@ -54,7 +54,9 @@ class RunSchedule:
         run: Run,
         output: Output,
         caller: Caller,
+        compiled: Path,
     ) -> None:
+        self._compiled = compiled
         self._plan = plan
         self._tasks = tasks
         self._works = works
@@ -87,12 +89,21 @@ class RunSchedule:
         return sum(self._options.repeats - len(self._outcomes(task)) for task in self._tasks)
 
     @property
+    def further_s(self) -> float:
+        """These are the seconds that further sets have taken."""
+        return float(self._run.about.get("further_s", 0))
+
+    @property
     def unreached(self) -> list[RowKey]:
         """These are the rows that nothing has been stored for."""
         return [RowKey.of(task.identity()) for task in self._tasks if not self._outcomes(task)]
 
     def measure(self, executor: Executor) -> None:
-        """Measures the planned sets, and draws each problem's fits."""
+        """Measures the planned sets, and draws each problem's fits.
+
+        A problem with a close answer gets a few further sets at once, so that it need not wait for
+        all the others.
+        """
         self._run.note(planned=len(self._tasks) * self._options.repeats)
         if self.missing:  # new rows bring new verdicts, and so a new budget for them
             self._run.note(further_s=0)
@@ -101,6 +112,9 @@ class RunSchedule:
         if executor.is_local:
             for tasks in by_problem:
                 self._measure_problems([tasks], executor)
+                if tasks is not by_problem[-1]:
+                    budget = self.further_s + self._options.early_further_s(len(by_problem))
+                    self._resolve(executor, budget, tasks[0].cell.problem.name)
         else:  # a cluster is given all at once, and this process then stays quiet until it is done
             self._measure_problems(by_problem, executor)
 
@@ -129,24 +143,26 @@ class RunSchedule:
 
         The budget is in seconds for the whole run, so a resumed run has only what is left of it.
         """
-        with tempfile.TemporaryDirectory(prefix="odearena-") as scratch:
-            # A cluster's workers would not find a folder of this machine.
-            compiled = Path(scratch) if executor.is_local else None
-            while further := self._next_set(budget):
-                began = time.monotonic()
-                spent = self._run.about.get("further_s", 0)
-                tasks = [self._tolerances.tuned(self._by_key[key]) for key in further.stages]
-                self.progress.further_set(tasks, spent, budget)
-                reuse = Reuse(compiled) if further.is_warm_only else None
-                job = self._job(tasks, list(further.stages.values()), further=True, reuse=reuse)
-                self._carry_out([job], executor)
-                self._run.note(further_s=spent + time.monotonic() - began)
-                self._announce()
+        self._resolve(executor, budget, None)
 
-    def _next_set(self, budget: float) -> FurtherSet | None:
-        seconds = budget - self._run.about.get("further_s", 0)
-        with_tables = self._options.resolves_tables
-        return next_set(self._run, self._by_key, seconds, with_tables=with_tables)
+    def _resolve(self, executor: Executor, budget: float, problem: str | None) -> None:
+        """Measures further sets for that problem's answer, or else for all that is open."""
+        with_tables = self._options.resolves_tables and problem is None
+        while (spent := self.further_s) < budget:
+            evidence = gathered([self._run], problem=problem)
+            further = next_set(evidence, self._by_key, budget - spent, with_tables=with_tables)
+            if not further:
+                return
+            began = time.monotonic()
+            tasks = [self._tolerances.tuned(self._by_key[key]) for key in further.stages]
+            self.progress.further_set(tasks)
+            # A cluster's workers would not find a folder of this machine.
+            folder = self._compiled if executor.is_local else None
+            reuse = Reuse(folder) if further.is_warm_only else None
+            job = self._job(tasks, list(further.stages.values()), further=True, reuse=reuse)
+            self._carry_out([job], executor)
+            self._run.note(further_s=spent + time.monotonic() - began)
+            self._announce()
 
     def _prepare(self, tasks: Sequence[AnyTask]) -> bool:
         """Solves one problem's references if need be, and tells whether it has rows to measure."""

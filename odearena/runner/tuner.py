@@ -86,7 +86,10 @@ class TuningHandler:
         at_once = min(usable_cores() // count_of(cell.threads), _MOST_AT_ONCE)
         if any(task.cell.device != "cpu" for task in tasks):  # a card may admit only one process
             at_once = 1
-        yield from self._tune_together([each for each in self._entrants if each.measures], at_once)
+        entrants = [each for each in self._entrants if each.measures]
+        if not is_race:  # torch's calls are the slowest, and no core should be left alone with them
+            entrants.sort(key=lambda entrant: entrant.backend.framework != "torch")
+        yield from self._tune_together(entrants, at_once)
         if at_once > 1:
             crowded_out = [each for each in self._entrants if each.has_lost(_lacked_memory)]
             for entrant in crowded_out:

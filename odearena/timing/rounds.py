@@ -15,10 +15,6 @@ _FEWEST_ROUNDS = 3
 _MOST_ROUNDS = 1000
 # The later tolerances of a sweep get this share of the time for warm rounds.
 _LATER_SHARE = 0.3
-# From five rounds on, one set of processes gives an interval whose ends are within a factor of 1.5.
-_ENOUGH_ROUNDS = 5
-# Those five may take this many times the time for warm rounds.
-_SLOW_ALLOWANCE = 8
 # A process that is only there for its warm times gets this share, since more processes resolve a
 # ratio sooner than more rounds do.
 _WARM_ONLY_SHARE = 0.4
@@ -60,17 +56,10 @@ class WarmRounds:
         filling = math.ceil(self._seconds_to_fill / round_s)
         return min(max(filling, _FEWEST_ROUNDS), self._points.most_rounds or _MOST_ROUNDS)
 
-    def count_after_pilot(self, pilot_s: float, calls: int, began: float) -> int:
-        """The number of rounds to follow a pilot round of that many calls, which counts as one.
-
-        `began` is when the row began, by `perf_counter`.
-        """
+    def count_after_pilot(self, pilot_s: float, calls: int) -> int:
+        """The number of rounds to follow a pilot round of that many calls, which counts as one."""
         is_slow = calls > 1 and pilot_s > SLOW_S / 2
-        rounds = 2 if is_slow else self.count(pilot_s)
-        affordable = min(_SLOW_ALLOWANCE * self._bench.warm_s, (self._bench.deadline - began) / 4)
-        if _ENOUGH_ROUNDS * pilot_s <= affordable and not self._bench.is_warm_only:
-            rounds = max(rounds, _ENOUGH_ROUNDS)
-        return rounds - 1
+        return 1 if is_slow else self.count(pilot_s) - 1
 
     def in_turns(self, rounds: int) -> Iterator[int]:
         """Yields before each round the number of rounds that follow it. It gives way in between."""

@@ -67,7 +67,7 @@ class ScriptTrial:
         if not self._bench.is_warm_only:
             self.outcome.first_call_s = first_call_s
             self.outcome.values["cold"] = not earlier.exist
-        answer, warm_s = self._timed(objective, call, began, is_first=not earlier.exist)
+        answer, warm_s = self._timed(objective, call, is_first=not earlier.exist)
         earlier.exist = True
 
         if self._bench.with_costs:
@@ -83,7 +83,7 @@ class ScriptTrial:
             raise NotOkError(judgement.reason)
 
     def _timed(
-        self, objective: CallObjective, call: TimedCall, began: float, *, is_first: bool
+        self, objective: CallObjective, call: TimedCall, *, is_first: bool
     ) -> tuple[NDArray[Any], float]:
         """Makes the warm rounds, and gives the last one's answer and the seconds of the first.
 
@@ -105,7 +105,7 @@ class ScriptTrial:
         pilot_began = perf_counter()
         call(pilot_point)
         pilot_s = perf_counter() - pilot_began
-        count = rounds.count_after_pilot(pilot_s, 1, began)
+        count = rounds.count_after_pilot(pilot_s, 1)
 
         def arguments() -> Iterator[tuple[tuple[Array], dict[str, object]]]:
             if self._benchmark.stats is not None:

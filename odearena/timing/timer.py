@@ -142,7 +142,7 @@ class BenchmarkTimer:
             self._move(to_own_points=True)
             is_affordable = self._rounds.may_repeat(calls * warm_s)
             pilot_s = self._seconds_of(lambda: one_round(unchecked)) if is_affordable else None
-        rounds = 1 if pilot_s is None else self._rounds.count_after_pilot(pilot_s, calls, began)
+        rounds = 1 if pilot_s is None else self._rounds.count_after_pilot(pilot_s, calls)
 
         def arguments() -> Iterator[tuple[tuple[Built], dict[str, object]]]:
             stats = self._benchmark.stats  # None under --benchmark-disable
