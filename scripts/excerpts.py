@@ -14,11 +14,16 @@ from rich.console import Console
 from tutorials import wrapped
 
 from odearena.report.document import Table
-from odearena.report.evidence import DEFAULT_TARGET, Row, distinct, grouped, having, silently_wrong
+from odearena.report.evidence import Row, distinct, grouped, having, silently_wrong
 from odearena.report.formats.markdown import markdown_table
-from odearena.report.formats.terminal import print_answer
-from odearena.report.ranking import at_target, calls_to_overtake, ratio, shown_error
-from odearena.report.rivals import ONCE, Rivals
+from odearena.report.formats.terminal import print_brief_answer
+from odearena.report.ranking import at_target, ratio, shown_error
+from odearena.report.recommendation import (
+    TOTAL,
+    Recommendation,
+    calls_to_overtake,
+    with_total,
+)
 from odearena.report.script_answer import script_answer
 from odearena.report.script_rivals import script_rivals_in
 from odearena.report.summary import summary
@@ -28,6 +33,7 @@ from odearena.stats.ratios import Ratio
 from odearena.store.study import Study
 
 MARKS = re.compile(r"(<!-- excerpt: (.*?) -->).*?(<!-- end -->)", re.S)
+SWEEP_TARGET = 1e-6  # the error at which the manual compares the published sweeps
 
 
 def machine() -> str:
@@ -50,9 +56,11 @@ def slower(problem: str, measure: str, slow: str, fast: str, batch: str = "1") -
 
 
 def slower_from_cold(problem: str, slow: str, fast: str) -> str:
-    once = Rivals(having(evidence().rows, problem=problem), None).once.rows
-    (first,), (second,) = (having(once, backend=name) for name in (slow, fast))
-    return _separated(ratio(first, second, ONCE), problem, slow, fast)
+    """The same for one fit, with compiling."""
+    rows = {name: row_of(problem, "fit", name) for name in (slow, fast)}
+    ranked = Recommendation(list(rows.values()), rows, 1).rows
+    (first,), (second,) = (having(ranked, backend=name) for name in (slow, fast))
+    return _separated(ratio(first, second, TOTAL), problem, slow, fast)
 
 
 def _separated(found: Ratio, problem: str, slow: str, fast: str) -> str:
@@ -64,9 +72,9 @@ def _separated(found: Ratio, problem: str, slow: str, fast: str) -> str:
 def overtakes(problem: str, measure: str, stayer: str, starter: str) -> str:
     """The number of calls after which the one with the longer first call has caught up."""
     slower(problem, measure, starter, stayer)  # exits unless the stayer is the faster when warm
-    late, soon = (row_of(problem, measure, name) for name in (stayer, starter))
-    lag, gain = late["first_call_s"] - soon["first_call_s"], soon["median_s"] - late["median_s"]
-    return calls_to_overtake(lag, gain)
+    rows = {name: row_of(problem, measure, name) for name in (stayer, starter)}
+    late, soon = (with_total(row, rows, 1) for row in rows.values())
+    return f"{calls_to_overtake(late, soon):,}"
 
 
 def parameters(problem: str) -> str:
@@ -109,7 +117,7 @@ def at_equal_error() -> Table:
             return f"{seconds(row['median_s'])} ({shown_error(row):.0e})"
         return "not reached" if row["loose"] else str(row["status"])
 
-    best = [row for each in swept for row in at_target(each, DEFAULT_TARGET)]
+    best = [row for each in swept for row in at_target(each, SWEEP_TARGET)]
     cells = [
         {"backend": own[0]["backend"]} | {row["problem"]: cell(row) for row in own}
         for own in grouped(best, "backend")
@@ -121,7 +129,7 @@ def answer_to_script() -> str:
     """The answer as the command prints it."""
     (rivals_of_script,) = script_rivals_in(evidence("script"))
     printed = io.StringIO()
-    print_answer(Console(file=printed, soft_wrap=True), script_answer(rivals_of_script))
+    print_brief_answer(Console(file=printed, soft_wrap=True), script_answer(rivals_of_script))
     lines = "\n".join(map(wrapped, printed.getvalue().strip().splitlines()))
     return f"\n\n```text\n{lines}\n```\n\n"
 

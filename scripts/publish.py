@@ -85,7 +85,7 @@ def measure(part: str) -> None:
         odearena("run --script examples/train.py --out script --resume")
     elif part == "petab":
         copy_collection()
-        odearena("run collection --measure gradient --threads 1 --out petab --resume")
+        odearena("run collection --measure gradient --tol 1e-6 --threads 1 --out petab --resume")
     elif part == "advice":
         copy_collection()
         for name, (problems, backends) in ADVICE.items():

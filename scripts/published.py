@@ -21,12 +21,12 @@ def evidence(part: str = "full") -> Evidence:
 
 
 def rivals(problem: str, measure: str = "gradient", batch: int = 1) -> list[Row]:
-    """Gives rows that took turns with each other, at the default tolerance.
+    """Gives rows that took turns with each other, at equal error or at the default tolerance.
 
     They are those of results/advice if it has any. A library that has no row there keeps the rows
     of the other runs, provided that none of them is `ok`, since those need no turns.
     """
-    usual = {"tol": DEFAULT_TOL, "dtype": "float64", "batch": batch, "apart": False}
+    usual = {"judged_tol": DEFAULT_TOL, "dtype": "float64", "batch": batch, "apart": False}
     wanted = {"problem": problem, "measure": measure, **usual}
     others = having([*evidence().rows, *evidence("petab").rows], **wanted)
     parts = sorted({f"advice/{path.name}" for path in RESULTS.glob("advice/*")} - {*SWEEPS})

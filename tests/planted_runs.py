@@ -19,13 +19,18 @@ def row(backend, warm=1e-3, cold=None, error=1e-7, **others):
 def planted(folder, *rows, problem="line", column="y", parameter="k", sets=0, **about):
     """Keys of a row that are no part of its identity become its values.
 
-    With `sets`, the rows of each measure and tolerance took turns in that many.
+    With `sets`, the rows of each measure and tolerance took turns in that many. A row with `tuned`
+    has that tolerance, as found for an error of 1e-5.
     """
     old = next(iter(TEMPLATE.measurements.values()))
     facts = TEMPLATE.about["problems"]["line"] | {"description": f"about {problem}"}
     facts["parameters"] = [facts["parameters"][0] | {"name": parameter}]
     backends = {
-        name: {"framework": FRAMEWORKS.get(name[0], "numpy"), "floor": "baseline" in name}
+        name: {
+            "framework": FRAMEWORKS.get(name[0], "numpy"),
+            "floor": "baseline" in name,
+            "exports": True,
+        }
         for name in (each["backend"] for each in rows)
     }
     given = {"problems": {problem: facts}, "backends": backends, "planned": len(rows)}
@@ -37,6 +42,9 @@ def planted(folder, *rows, problem="line", column="y", parameter="k", sets=0, **
         own = {"measure": "gradient", "status": "ok", "reason": "", "problem": problem} | each
         identity = old.identity | {"key": str(number)}
         identity |= {name: own.pop(name) for name in old.identity if name in own}
+        if tol := own.pop("tuned", None):
+            identity |= {"tol": None, "target_error": 1e-5}
+            own |= {"tol": tol, "target_error": 1e-5}
         outcome = Outcome(own.pop("status"), own.pop("reason"))
         warm, cold, error = (own.pop(name) for name in ("warm", "cold", "error"))
         if outcome.status in MEASURED:

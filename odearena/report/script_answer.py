@@ -30,7 +30,7 @@ def script_answer(rivals: ScriptRivals) -> Answer:
     return Answer(
         first["problem"],
         ", ".join(filter(None, setup)),
-        [line._replace(is_brief=True) for line in _lines(rivals)],
+        list(_lines(rivals)),
         " ".join([_verdict(rivals), _recommendation(rivals)]).strip(),
         f"one warm {rivals.measure}",
         intervals if len(intervals) > 1 else (),
@@ -126,7 +126,7 @@ def _lines(rivals: ScriptRivals) -> Iterator[AnswerLine]:
     yours = rivals.yours
     description = rivals.rows[0]["about"]["description"]
     time = f"{seconds(yours['median_s'])} for " if yours and yours["median_s"] else ""
-    yield AnswerLine("Yours", f"{time}{description}.")
+    yield AnswerLine("Yours", f"{time}{description}.", is_brief=True)
 
     library = _LIBRARIES.get(about["library"], about["library"])
     scopes = {f"Within {library}": rivals.within_library(rivals.accurate)}
@@ -142,27 +142,28 @@ def _lines(rivals: ScriptRivals) -> Iterator[AnswerLine]:
     yield from faults(rivals.others)
 
     if about["kept_out"]:
-        yield AnswerLine("Other frameworks", f"They are left out: your field {about['kept_out']}.")
+        remark = f"They are left out, because your field {about['kept_out']}."
+        yield AnswerLine("Other frameworks", remark, is_brief=True)
     what = "the solve and its gradient" if rivals.measure == "gradient" else "the solve"
     notes = [f"These times are for {what} alone, not for the whole step of your script."]
-    yield AnswerLine("Note", " ".join([*notes, *rivals.rows[0]["about"]["notes"]]))
+    yield AnswerLine("Note", " ".join([*notes, *rivals.rows[0]["about"]["notes"]]), is_brief=True)
 
 
 def _best(label: str, rivals: ScriptRivals, rows: list[Row], named: list[Row]) -> AnswerLine:
     """The line for the fastest of the rows. `named` has those whose change has been spelt out."""
     if not rows:
-        return AnswerLine(label, "Nothing else that was tried is accurate enough.")
+        return AnswerLine(label, "Nothing else that was tried is accurate enough.", is_brief=True)
     best = rows[0]
     yours = rivals.yours
-    facts = [seconds(best["median_s"]), f"error {shown_error(best):.0e}"]
+    fact = f"error {shown_error(best):.0e}"
     is_change = yours is None or yours["status"] != "ok"
     remark = ""
     if yours and yours["median_s"]:
         gain = _gain(rivals, best)
         if gain.log >= 0:
-            facts.insert(0, f"{with_interval(gain, '×')} as fast")
+            fact = f"{with_interval(gain, '×')} as fast"
         else:
-            facts.insert(0, f"{with_interval(gain.inverse, '×')} as slow")
+            fact = f"{with_interval(gain.inverse, '×')} as slow"
         is_change = is_change or _pays(rivals, best)
         remark = "Keep yours."
         if gain.log > gain.margin and not gain.is_resolved:
@@ -173,7 +174,7 @@ def _best(label: str, rivals: ScriptRivals, rows: list[Row], named: list[Row]) -
         is_new = all(row["key"] != best["key"] for row in named)
         remark = _change_to(rivals, best) if is_new else ""
         named.append(best)
-    return AnswerLine(label, remark, [Pick(best["backend"], ", ".join(facts))])
+    return AnswerLine(label, remark, [Pick(best["backend"], fact)], is_brief=bool(remark))
 
 
 def _change_to(rivals: ScriptRivals, row: Row) -> str:
@@ -207,7 +208,7 @@ def _flags(rivals: ScriptRivals, named: list[Row]) -> Iterator[AnswerLine]:
         remark = f"Set {' and '.join(flags)} before JAX is imported."
         if "EQX_ON_ERROR=nan" in flags:
             remark += " A solve that fails then raises nothing, so check its result."
-        yield AnswerLine("Flags", remark)
+        yield AnswerLine("Flags", remark, is_brief=True)
 
 
 def _passed_over(rivals: ScriptRivals) -> Iterator[AnswerLine]:
@@ -222,4 +223,6 @@ def _passed_over(rivals: ScriptRivals) -> Iterator[AnswerLine]:
     ]
     if names := distinct(faster, "backend"):
         verb = "is" if len(names) == 1 else "are"
-        yield AnswerLine("Passed over", f"{listing(names)} {verb} faster, but less accurate.")
+        yield AnswerLine(
+            "Passed over", f"{listing(names)} {verb} faster, but less accurate.", is_brief=True
+        )

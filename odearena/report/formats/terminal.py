@@ -74,10 +74,7 @@ class BriefPrinter:
         out = console()
         for answer in answers:
             self._choices.setdefault(answer.problem, set()).add(answer.choice)
-            if answer.aside:
-                out.print(f"{printable(answer.aside)}\n")
-            else:
-                _print_answer(out, answer, [line for line in answer.verdicts if line.is_brief])
+            print_brief_answer(out, answer)
 
     def finish(self, document: Document) -> None:
         """Prints what is still missing, and again any answer whose choice has changed since."""
@@ -118,6 +115,13 @@ def _print_section(out: Console, section: Section) -> None:
         out.print("".join(f"  {printable(note)}\n" for note in table.notes))
     for note in section.notes:
         out.print(printable(note), style="dim")
+
+
+def print_brief_answer(out: Console, answer: Answer) -> None:
+    if answer.aside:
+        out.print(f"{printable(answer.aside)}\n")
+    else:
+        _print_answer(out, answer, [line for line in answer.verdicts if line.is_brief])
 
 
 def _print_answer(out: Console, answer: Answer, lines: Sequence[AnswerLine]) -> None:

@@ -44,16 +44,16 @@ def brief_script_table(rivals: ScriptRivals) -> Table | None:
     rows = [row for row in rivals.accurate if row["key"] in leaders]
     if not rows:
         return None
-    columns = (
-        "backend",
-        "rtol",
-        ERROR_OF[rivals.measure].replace("_", " "),
-        "warm",
-        "first call",
-        "× yours",
-    )
-    cells = [_cells(row, rivals) for row in ([*rows, rivals.yours] if rivals.yours else rows)]
-    return Table([{name: line[name] for name in columns} for line in cells], text.WORDS, _OPTIONAL)
+    yours = rivals.yours
+    columns = ("backend", "rtol", ERROR_OF[rivals.measure].replace("_", " "), "warm", "first call")
+    lines = []
+    for row in [*rows, yours] if yours else rows:
+        cells = _cells(row, rivals)
+        line = {name: cells[name] for name in columns}
+        if yours and yours["median_s"]:
+            line["speed-up"] = text.with_interval(ratio(yours, row))
+        lines.append(line)
+    return Table(lines, text.WORDS, _OPTIONAL)
 
 
 def _cells(row: Row, rivals: ScriptRivals) -> dict[str, str]:
