@@ -17,10 +17,13 @@ from odearena.execution.turns import in_turns
 from odearena.executors.executor import LocalExecutor
 from odearena.measures.cell import Cell
 from odearena.measures.task import Task
+from odearena.report.evidence import gathered
 from odearena.runner.further import next_set
 from odearena.runner.options import TIME_BUDGETS, RunOptions
 from odearena.runner.plan import Plan
 from odearena.store.opening import load_whole
+from odearena.timing.bench import Bench
+from odearena.timing.rounds import WarmRounds
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 several_cores = pytest.mark.skipif(
@@ -59,7 +62,7 @@ def run(write_problem, tmp_path, monkeypatch):
 
     def of(backends, **options):
         Path("mine.py").write_text(f"{FAULTY.read_text()}{SIGNING}BACKENDS = {backends}")
-        rows = odearena.run(problem, "mine.py", measure="solve", out="out", **options)
+        rows = odearena.run(problem, "mine.py", measure="solve", tol=1e-6, out="out", **options)
         calls = [line.split() for line in Path("calls").read_text().splitlines()]
         return rows.set_index("backend"), calls
 
@@ -154,14 +157,19 @@ def test_further_sets_leave_a_whole_run_to_which_resume_adds_nothing(run, monkey
     assert again["rounds"].equals(rows["rounds"])
 
 
-def chosen(folder, rows, sets, seconds=100):
+def further_set(folder, rows, sets, seconds=100, with_tables=True):
     run, problem = planted(folder, *rows, sets=sets), load_problem("pendulum")
     refs = dict(zip("abcd", builtin_backends().values(), strict=False))
     tasks = {
         each["key"]: Task(Cell(problem, refs[each["backend"]], tol=each["tol"]), each["measure"])
         for each in run.rows()
     }
-    return {int(key): stage for key, stage in next_set(run, tasks, seconds).items()}
+    return next_set(gathered([run]), tasks, seconds, with_tables=with_tables)
+
+
+def chosen(*arguments, **options):
+    further = further_set(*arguments, **options)
+    return {int(key): stage for key, stage in further.stages.items()} if further else {}
 
 
 def test_the_answers_doubts_come_first_and_a_clear_verdict_gets_no_set(tmp_path):
@@ -170,33 +178,69 @@ def test_the_answers_doubts_come_first_and_a_clear_verdict_gets_no_set(tmp_path)
     assert chosen(tmp_path / "2", [rows[0], *rows[2:]], sets=1) == {1: 0, 2: 0}
     assert chosen(tmp_path / "3", [rows[0], rows[2]], sets=1) == {}
     assert chosen(tmp_path / "4", rows, sets=1, seconds=1.5) == {}  # each row takes a second
+    assert chosen(tmp_path / "5", [rows[0], *rows[2:]], sets=1, with_tables=False) == {}
 
 
-def test_only_a_fit_from_cold_needs_the_gradients_first_call(tmp_path):
-    rows = [row("a", warm=1e-3), row("a", warm=1.0, measure="fit"), row("b", warm=9e-3, cold=9.0)]
-    assert chosen(tmp_path / "1", [*rows, row("b", warm=1.2, measure="fit")], 1) == {1: 0, 3: 0}
-    rows[2:] = [row("b", warm=9e-3, cold=1.0), row("b", warm=0.1, measure="fit")]
-    assert chosen(tmp_path / "2", rows, sets=1) == {0: 0, 1: 1, 2: 0, 3: 1}
+@pytest.mark.parametrize(("cold", "is_warm_only"), [(1.0, True), (100.0, False)])
+def test_a_further_set_is_cold_only_if_compiling_decides(tmp_path, cold, is_warm_only):
+    rows = [row("a", warm=1e-3, cold=cold), row("b", warm=1.2e-3, cold=cold)]
+    assert further_set(tmp_path, rows, sets=1) == ({"0": 0, "1": 0}, is_warm_only)
 
 
 def test_a_sweeps_best_rows_take_turns_although_their_tolerances_differ(tmp_path):
-    rows = [row("a", 1.0, 900), row("b", warm=0.1, error=1e-5), row("b", warm=1.5, tol=1e-8)]
+    rows = [row("a", 1.0, 900), row("b", warm=0.1, error=1e-4), row("b", warm=1.5, tol=1e-8)]
     assert chosen(tmp_path, rows, sets=1) == {0: 1, 2: 1}
 
 
+def test_a_further_set_has_one_process_for_a_backends_problems(
+    write_problem, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("odearena.stats.ratios.Ratio.is_resolved", property(lambda x: x.sets > 1))
+    monkeypatch.setattr("odearena.runner.options._EARLY_FURTHER_S", 0)
+    problems = [
+        write_problem(one_state(k=f"{{ guess = {k} }}"), DECAY_DATA, f"decay{k}") for k in (1, 2)
+    ]
+    noting = "lambda y: print(os.getpid(), file=open('pids', 'a'), flush=True) or y"
+    backends = f"[faulty(name, outputs={noting}) for name in 'ab']"
+    Path("mine.py").write_text(f"{FAULTY.read_text()}BACKENDS = {backends}")
+    options = {"measure": "solve", "tol": 1e-6, "time_budget": 1e6, "calls": 10**9}
+    rows = odearena.run(problems, "mine.py", out="out", **options)
+    assert rows[["status", "processes"]].to_numpy().tolist() == [["ok", 2]] * 4
+    assert len(set(Path("pids").read_text().split())) == 4 + 2
+    for measurement in load_whole(Path("out")).measurements.values():
+        assert [bool(outcome.first_call_s) for outcome in measurement.outcomes] == [True, False]
+
+
+def test_a_slow_round_takes_turns_and_is_not_charged_for_the_wait(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("odearena.timing.rounds.perf_counter", lambda: now[0])
+
+    def wait(progress, news):
+        now[0] += 100
+
+    rounds = WarmRounds(Bench(None, give_way=wait), None, is_first_tolerance=True)
+    for _ in range(10):
+        now[0] += 0.06
+        rounds.give_way_within_round()
+    assert (rounds.clock(), rounds.waited_s) == pytest.approx((0.6, 500))
+
+
 @pytest.mark.parametrize(
-    ("given", "is_plain", "spent", "budget"),
+    ("given", "is_plain", "races", "spent", "budget"),
     [
-        ({}, True, 200, 120),
-        ({}, True, 255, 85),
-        ({}, True, 900, 60),
-        ({}, False, 900, 120),
-        ({"sweep": True}, True, 900, 120),
-        ({"time_budget": 500}, True, 900, 500),
+        ({}, True, 0, 100, 120),
+        ({}, True, 0, 200, 75),
+        ({}, True, 0, 900, 20),
+        ({}, False, 0, 900, 120),
+        ({}, False, 2, 150, 60),
+        ({"sweep": True}, True, 0, 900, 120),
+        ({"time_budget": 500}, True, 0, 900, 500),
     ],
 )
-def test_only_the_plain_default_run_gives_up_sets_to_end_in_time(
-    monkeypatch, given, is_plain, spent, budget
+def test_the_default_run_and_a_race_give_up_sets_to_end_in_time(
+    monkeypatch, given, is_plain, races, spent, budget
 ):
     monkeypatch.setitem(TIME_BUDGETS, "default", 120)
-    assert RunOptions.of(**given).further_s(spent, is_plain=is_plain) == budget
+    options = RunOptions.of(**given)
+    assert options.further_s(spent, is_plain=is_plain, races=races, has_script=False) == budget
