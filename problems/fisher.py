@@ -20,7 +20,7 @@ def problem(n: int = 1000) -> dict[str, Any]:
         return D * (n + 1) ** 2 * (held[2:] - 2 * u + held[:-2]) + r * u * (1 - u)
 
     return {
-        "description": "Diffusion and growth on n points: stiff, with a tridiagonal Jacobian.",
+        "description": "Diffusion and growth along a line: a PDE with a sparse Jacobian.",
         "stiff": True,
         "parameters": {"D": {"guess": 0.2, "min": 0}, "r": {"guess": 0.5}},
         "states": {"u": {"initial": start, "rate": rate}},

@@ -27,7 +27,7 @@ def problem(n: int = 64, width: int = 16) -> dict[str, Any]:
     table = {"id": np.repeat(np.arange(n), 11), "t": np.tile(times, n)}
     draw = np.random.default_rng(1)
     return {
-        "description": "Predators and prey, n times. A network learns how the two meet.",
+        "description": "Predators and prey from many starts. A network learns how they interact.",
         "score": [],  # the network can stand in for a part of a and d
         "parameters": {
             "a": {"guess": 1.0, "truth": 1.3},

@@ -27,7 +27,7 @@ def problem(width: int = 20) -> dict[str, Any]:
         "b2": np.array([0.1, -0.1]),
     }
     return {
-        "description": "A tanh network as the rate, fitted to a spiral; its width sets its size.",
+        "description": "A neural ODE with one hidden layer, fitted to a single spiral.",
         "score": [],  # many sets of weights give the same rate
         "parameters": {name: {"guess": guess} for name, guess in guesses.items()},
         "states": {"y": {"initial": [2.0, 0.0], "rate": rate}},

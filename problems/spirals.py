@@ -27,7 +27,7 @@ def problem(n: int = 256, width: int = 64) -> dict[str, Any]:
         parameters[f"W{layer}"] = {"guess": draw.normal(0, spread, shape)}
         parameters[f"b{layer}"] = {"guess": draw.uniform(-1, 1, shape[0]) * spread}
     return {
-        "description": "A network with two hidden layers, on n spirals from different starts.",
+        "description": "A neural ODE with two hidden layers, fitted to spirals from many starts.",
         "score": [],  # many sets of weights give the same rate
         "parameters": parameters | {"x0": {"column": "x"}, "v0": {"column": "v"}},
         "states": {"y": {"shape": 2, "initial": lambda x0, v0: xp.stack([x0, v0]), "rate": rate}},

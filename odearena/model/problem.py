@@ -51,6 +51,7 @@ class Problem:
         experiments: The data that are fitted, each with its start and its inputs.
         simulation: How to make data like these for a study.
         stiff: Whether the problem file calls it stiff.
+        is_trap: Whether the problem file says that it was made to catch a solver out.
         time_label: The label of the time axis in figures.
         notes: What the reader skipped. None of that can change the answer.
         sources: Descriptions of what the reader read.
@@ -73,6 +74,7 @@ class Problem:
     experiments: tuple[Experiment, ...]
     simulation: Simulation
     stiff: bool = False
+    is_trap: bool = False
     time_label: str = "t"
     notes: tuple[str, ...] = ()
     sources: tuple[str, ...] = ()

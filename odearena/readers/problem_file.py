@@ -23,7 +23,7 @@ from odearena.readers.simulate_section import read_options
 from odearena.readers.steady_state import with_settling
 from odearena.readers.table.source import Source
 
-_SETTINGS = ("description", "t0", "stiff", "score", "energy", "steady_state")
+_SETTINGS = ("description", "t0", "stiff", "trap", "score", "energy", "steady_state")
 _TABLES = (
     *("model", "parameters", "modules", "define", "states", "inputs", "events"),
     *("data", "columns", "experiments", "observe", "simulate"),
@@ -90,6 +90,7 @@ def _read(root: Section, name: str, source: Source | None) -> Problem:
             (), count, replaces_data=reader.is_simulated, refusal=reader.cannot_simulate, **options
         ),
         stiff=root.flag("stiff"),
+        is_trap=root.flag("trap"),
         time_label=reader.time_label,
     )
     held_out = [each for each in experiments if not each.is_fitted]

@@ -392,6 +392,8 @@ def _describe_problem(problem: Problem) -> dict[str, Any]:
         "scored": tuple(problem.scores) if fitted else (),
         "readings": problem.reading_count,
         "stiff": problem.stiff,
+        "trap": problem.is_trap,
+        "has_switches": any(len(experiment.edges) > 2 for experiment in problem.experiments),
         "notes": problem.notes,
         "source": problem.source,  # for `odearena export`
     }
