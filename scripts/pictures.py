@@ -44,7 +44,7 @@ def overview(file: Path) -> None:
         axes.xaxis.set_major_locator(LogLocator(base=100))
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}×")
         axes.grid(visible=False, axis="y")
-    figure.supxlabel("time over the fastest's, with its 95% interval", fontsize="medium")
+    figure.supxlabel("time as a multiple of the shortest, with its 95% interval", fontsize="medium")
     canvas.save(figure, "The time of one gradient, and its error", file)
 
 

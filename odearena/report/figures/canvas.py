@@ -30,7 +30,7 @@ _DPI = 120
 
 
 def look(backend: str, styles: dict[str, Style]) -> dict[str, Any]:
-    """The options of its line."""
+    """Matplotlib's options for the backend's line."""
     color, marker = styles[backend]
     size = {"*": 12, "s": 6.5, "D": 6.5}.get(marker, 8)
     edge = {"markeredgecolor": "white", "markeredgewidth": 0.5, "linewidth": 1.2}
@@ -106,7 +106,7 @@ def write_figure(figure: Figure, file: Path) -> None:
 
 
 def _with_palette(figure: Figure) -> Image.Image:
-    """A third of the size, which counts in a page that is forwarded."""
+    """A palette cuts the file to a third, which matters in a page that is forwarded."""
     figure.set_dpi(_DPI)
     pixels: Any = FigureCanvasAgg(figure)
     pixels.draw()

@@ -36,8 +36,9 @@ class _Wanted(NamedTuple):
 def draw_all(
     document: Document, evidence: Evidence, studies: Sequence[Study], folder: Path, most: int | None
 ) -> int:
-    """Adds the pictures to the document's sections. Gives the number that were left out."""
-    styles, taken = styles_for(document.backends), set[Path]()
+    """Adds the pictures to the document, and returns the number that were left out."""
+    styles = styles_for(document.backends)
+    taken: set[Path] = set()
     of_runs = document.sections[: len(document.sections) - len(studies)]
     sections = {section.title: section for section in of_runs}
 
@@ -47,7 +48,7 @@ def draw_all(
         save(figure, f"{subject}: {caption[0].lower()}{caption[1:]}", file)
         return Picture(caption, file)
 
-    wanted = list(_wanted(evidence))
+    wanted = list(_wanted(evidence, document.answers))
     chosen = sorted(sorted(range(len(wanted)), key=lambda k: wanted[k].urgency)[:most])
     compared = [each for each in document.answers if each.intervals]
     with theme():
@@ -57,9 +58,12 @@ def draw_all(
             )
             summary.picture = picture("profile", summary.table.title, "Performance profile", figure)
         for answer in compared[:most]:
-            shown, entered = answer.intervals[:_MOST_INTERVALS], len(answer.intervals)
-            caption = f"Time for {answer.subject}" + f", {answer.setup}" * bool(answer.setup)
-            caption += f" ({len(shown)} of {entered:,} backends)" * (entered > len(shown))
+            shown = answer.intervals[:_MOST_INTERVALS]
+            caption = f"Time for {answer.subject}"
+            if answer.setup:
+                caption += f", {answer.setup}"
+            if len(answer.intervals) > len(shown):
+                caption += f" ({len(shown)} of {len(answer.intervals):,} backends)"
             stem = f"{safe_name(answer.problem)}-ratios"
             answer.picture = picture(stem, answer.problem, caption, run.ratios(shown, styles))
         for subject, name, caption, rows, draw, _ in (wanted[k] for k in chosen):
@@ -80,15 +84,43 @@ def draw_all(
 def _of_foremost(rows: list[Row], answers: Sequence[Answer]) -> list[Row]:
     """The backends that the answer names, and then those that were measured first."""
     problems = set(distinct(rows, "problem"))
-    verdicts = (each for one in answers if one.problem in problems for each in one.verdicts)
-    named = [pick.backend for verdict in verdicts for pick in verdict.picks]
+    named = []
+    for answer in answers:
+        if answer.problem in problems:
+            named.append(answer.choice)
+            named += [pick.backend for line in answer.verdicts for pick in line.picks]
     drawable = distinct(measured(rows), "backend")
     order = dict.fromkeys([name for name in named if name in drawable] + drawable)
     kept = set(list(order)[:_MOST_BACKENDS])
     return [row for row in rows if row["backend"] in kept]
 
 
-def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
+def _gradient_figures(
+    evidence: Evidence, problem: str, choices: dict[str, str]
+) -> Iterator[_Wanted]:
+    """One for each setting. A network's gradient is of another loss, so it is left out."""
+    gradients = having(evidence.rows, problem=problem, kind="solver", measure="gradient")
+    for asked in grouped(gradients, "setup", "dtype", "batch"):
+        if not (rows := measured(asked)):
+            continue
+        first = rows[0]
+        caption = "Time against gradient error"
+        if first["dtype"] == "float32":
+            caption += ", float32"
+        if first["batch"] > 1:
+            caption += f", batch {first['batch']}"
+        caption += first["on_setup"]
+        choice = choices.get(problem + first["on_setup"], "")
+        dropped = having(asked, status="dropped")[:_MOST_BACKENDS]
+        draw = partial(
+            run.time_against_error, target=evidence.target, choice=choice, dropped=dropped
+        )
+        is_sweep = len(distinct(rows, "accuracy")) > 1
+        yield _Wanted(problem, "gradient", caption, rows, draw, 0 if is_sweep else 2)
+
+
+def _wanted(evidence: Evidence, answers: Sequence[Answer]) -> Iterator[_Wanted]:
+    choices = {answer.title: answer.choice for answer in answers if not answer.aside}
     for rivals in script_rivals_in(evidence):
         if len(scored := measured(rivals.rows)) > 1:
             caption = f"Time against {ERROR_OF[rivals.measure].replace('_', ' ')}"
@@ -97,19 +129,12 @@ def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
     evidence = of_problems(evidence)
     for rows in grouped(measured(evidence.rows), "problem"):
         problem = rows[0]["problem"]
-        # A network's gradient is of another loss, and its iterations are of another kind.
-        gradients = having(rows, kind="solver", measure="gradient")
-        for alike in grouped(gradients, "setup", "dtype", "batch"):
-            first, swept = alike[0], len(distinct(alike, "tol")) > 1
-            setting = ", float32" * (first["dtype"] == "float32")
-            setting += f", batch {first['batch']}" * (first["batch"] > 1) + first["on_setup"]
-            draw = partial(run.time_against_error, target=evidence.target)
-            caption = f"Time against gradient error{setting}"
-            yield _Wanted(problem, "gradient", caption, alike, draw, 0 if swept else 2)
+        yield from _gradient_figures(evidence, problem, choices)
         trained = [row for row in having(rows, measure="train") if run.training_curves(row)]
-        for alike in grouped(trained, "setup", "search", "dtype", "tol"):
+        for alike in grouped(trained, "setup", "search", "dtype", "accuracy"):
             first = alike[0]
-            caption = f"Loss against wall time, {first['dtype']}, tol {first['tol']:g}"
+            accuracy = f"gradient {first['accuracy']}" if first["is_tuned"] else first["accuracy"]
+            caption = f"Loss against wall time, {first['dtype']}, {accuracy}"
             yield _Wanted(problem, "train", caption + first["on_setup"], alike, run.learning, 0)
         if not (fitted := run.one_for_each(having(rows, measure="fit"))):
             continue
@@ -120,7 +145,7 @@ def _wanted(evidence: Evidence) -> Iterator[_Wanted]:
             caption = "Training loss and parameters by epoch"
             yield _Wanted(problem, "training", caption, networks, run.paths)
         if drawn := [row for row in fitted if row["curves"]]:  # a stopped run may have none
-            caption = "The data, before and after the fit"
+            caption = "The data, with the model before and after the fit"
             yield _Wanted(problem, "trajectories", caption, drawn, run.over_the_data)
     for scaling in scalings(evidence.rows):
         if measured(scaling.rows):

@@ -20,6 +20,7 @@ from odearena.store.columns import DEFAULT_TARGETS, ERROR_OF, YOURS
 from odearena.store.run import read_curves
 
 _CROSS: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 13, "linestyle": ""}
+_RING: dict[str, Any] = _CROSS | {"marker": "o", "markersize": 17, "fillstyle": "none"}
 _Value = Callable[[Row], float]
 
 
@@ -46,7 +47,7 @@ def ratios(intervals: Sequence[Interval], styles: dict[str, Style]) -> Figure:
     steps = (1,) if high > 100 else (1, 2, 5) if high / low > 4 else (1, 1.2, 1.5, 2, 3, 5, 7, 9)
     axes.xaxis.set_major_locator(LogLocator(subs=steps, numticks=8))
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}×" if x >= 10 else f"{x:g}×")
-    axes.set(yticks=[], xlabel="time over the fastest's, with its interval")
+    axes.set(yticks=[], xlabel="time as a multiple of the shortest, with its interval")
     return figure
 
 
@@ -65,28 +66,59 @@ def profile(ratios: dict[str, list[float]], problems: int, styles: dict[str, Sty
     axes.xaxis.set_major_locator(LogLocator(subs=(1,) if end > 300 else (1, 2, 5), numticks=12))
     axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}×")
     axes.yaxis.set_major_formatter(lambda share, _: f"{share:.0%}")
-    axes.set(xlabel="time over the fastest's", ylabel="problems solved correctly within it")
+    axes.set(
+        xlabel="warm time as a multiple of the shortest", ylabel="problems solved within that time"
+    )
     return canvas.with_legend(figure, handles)
 
 
-def time_against_error(rows: list[Row], styles: dict[str, Style], target: float | None) -> Figure:
+def time_against_error(
+    rows: list[Row],
+    styles: dict[str, Style],
+    target: float | None,
+    choice: str = "",
+    dropped: Sequence[Row] = (),
+) -> Figure:
+    """Each row's warm time against its error. The backend `choice` is ringed, except in a sweep.
+
+    A `dropped` row has a hollow marker, at the rough time and the error of its first try.
+    """
+
     def error(row: Row) -> float:
         return max(shown_error(row), 1e-17)
 
+    first = rows[0]
     figure, (axes,) = canvas.panels(1, size=(8.4, 4.2))
     handles = _draw(axes, rows, "tol", error, lambda row: row["median_s"], styles)
-    least, errors = max(row["error_floor"] or 0 for row in rows), list(map(error, rows))
-    if min(errors) < 100 * least:
-        errors.append(least)
+    chosen = having(rows, backend=choice)
+    if len(chosen) == 1 and chosen[0]["status"] == "ok":
+        handles += axes.plot(error(chosen[0]), chosen[0]["median_s"], label="recommended", **_RING)
+    tried = [row for row in dropped if row["rough_s"] and row[ERROR_OF[row["measure"]]] is not None]
+    for row in tried:
+        look = canvas.look(row["backend"], styles)
+        look.update(markerfacecolor="white", markeredgecolor=look["color"], markeredgewidth=1.2)
+        handles += axes.plot(error(row), row["rough_s"], linestyle="", **look)
+    if tried:
+        handles.append(Line2D([], [], linestyle="", label="hollow: dropped, rough time"))
+        times = [row["median_s"] or row["rough_s"] for row in [*rows, *tried]]
+        axes.set_ylim(canvas.decades(times))
+    errors = list(map(error, [*rows, *tried]))
+    floor = max(row["error_floor"] or 0 for row in rows)
+    if min(errors) < 100 * floor:
+        errors.append(floor)
         handles.append(
-            axes.axvline(least, color=canvas.GREY, linestyle=":", label="reference's error")
+            axes.axvline(floor, color=canvas.GREY, linestyle=":", label="reference's error")
         )
-    if target or (len(distinct(rows, "tol")) > 1 and not rows[0]["is_script"]):
-        errors.append(target := target or DEFAULT_TARGETS[rows[0]["dtype"]])
+    if tuned := having(rows, is_tuned=True):
+        target = target or tuned[0]["target_error"]
+    elif len(distinct(rows, "tol")) > 1 and not first["is_script"]:
+        target = target or DEFAULT_TARGETS[first["dtype"]]
+    if target:
+        errors.append(target)
         handles.append(
             axes.axvline(target, color=canvas.GREY, linestyle="--", label="target error")
         )
-    label = ERROR_OF[rows[0]["measure"]].replace("_", " ")
+    label = ERROR_OF[first["measure"]].replace("_", " ")
     axes.set(xlabel=label, ylabel="warm time (s)", xlim=canvas.decades(errors))
     return canvas.with_legend(figure, handles)
 
@@ -101,12 +133,12 @@ def scaling_figure(asked: list[Row], styles: dict[str, Style], axis: str) -> Fig
         return float(max(row["device_memory_mb"] or row["call_memory_mb"] or 0, 1))
 
     rows = measured(asked)
-    time = "warm time" + " for each member" * (axis == "batch") + " (s)"
+    time = "warm time" + " per member" * (axis == "batch") + " (s)"
     drawn: dict[str, tuple[list[Row], _Value]] = {
         time: (rows, lambda row: row["median_s"] / (row["batch"] if axis == "batch" else 1))
     }
     if known := [row for row in rows if _has_memory(row)]:
-        drawn["memory of one call (MB; at least 1)"] = (known, memory)
+        drawn["memory per call (MB, shown from 1)"] = (known, memory)
     figure, plots = canvas.panels(len(drawn), size=(4.4, 4.2))
     handles = []
     for axes, (label, (own, value)) in zip(plots, drawn.items(), strict=True):
@@ -121,11 +153,14 @@ def scaling_figure(asked: list[Row], styles: dict[str, Style], axis: str) -> Fig
 def _draw(
     axes: Axes, rows: list[Row], along: str, x: _Value, y: _Value, styles: dict[str, Style]
 ) -> list[Any]:
-    """A line for each backend, on log axes, and a cross on what is inaccurate. Gives the legend."""
+    """Draws a line for each backend and crosses inaccurate rows. Returns the legend's handles."""
     handles = []
     for own in grouped(rows, "backend"):
-        points, name = sorted(own, key=lambda row: row[along]), own[0]["backend"]
+        name = own[0]["backend"]
+        points = sorted(own, key=lambda row: row[along])
         look = canvas.look(name, styles)
+        if own[0]["is_baseline"]:
+            look["label"] += " (baseline)"
         if name == YOURS:  # a backend that makes the same call would hide it
             look["markersize"] = 16
         handles += axes.plot([*map(x, points)], [*map(y, points)], **look)
@@ -136,7 +171,7 @@ def _draw(
 
 
 def training_curves(row: Row) -> Any:
-    """Of the first process that kept them."""
+    """The losses during a training, from the first process that kept them."""
     return next(filter(None, (each.details.get("training") for each in row["outcomes"])), None)
 
 
@@ -154,7 +189,7 @@ def learning(rows: list[Row], styles: dict[str, Style]) -> Figure:
         handles.append(held_out.axhline(target, color=canvas.GREY, linestyle="--", label="target"))
     for axes, label in ((held_out, "held-out loss"), (minibatch, "loss of the minibatch")):
         axes.set(xscale="log", yscale="log", xlim=canvas.decades(times), ylabel=label)
-        axes.set_xlabel("wall time, with the first call (s)")
+        axes.set_xlabel("wall time, compiling included (s)")
     return canvas.with_legend(figure, handles)
 
 

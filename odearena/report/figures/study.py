@@ -28,13 +28,13 @@ Styles = dict[str, Style]
 
 
 def study_figures(study: Study, styles: Styles) -> Iterator[tuple[str, str, Figure]]:
-    """Each with its name and its caption."""
+    """Yields each figure after its name and its caption."""
     drawings: dict[str, tuple[str, Callable[[Study, Styles], Figure | None]]] = {
-        "intervals": ("Members and 95% intervals", _intervals),
+        "intervals": ("Each member's estimate, and the 95% intervals", _intervals),
         "trajectory": ("The trajectory and its 95% band", _bands),
-        "coverage": ("Coverage against the stated level", _coverage),
-        "bias": ("Bias against variance", _bias),
-        "factors": ("Median relative error, by each thing varied", _factors),
+        "coverage": ("How often the intervals contain the truth", _coverage),
+        "bias": ("The bias and the spread of the estimates", _bias),
+        "factors": ("The median relative error as each setting varies", _factors),
     }
     for name, (caption, draw) in drawings.items():
         if name in study.tables and (figure := draw(study, styles)):
@@ -81,7 +81,7 @@ def _intervals(study: Study, styles: Styles) -> Figure:
 
 
 def _bands(study: Study, styles: Styles) -> Figure:
-    """Beside each trajectory, its band about the estimate, which is else too thin to see."""
+    """Draws each trajectory, and beside it a close view of its band, which is often thin."""
     table, readings = study.tables["trajectory"], study.tables["readings"]
     columns = _groups(table, "column")[: MOST_PANELS // 2]
     figure, plots = panels(2 * len(columns), size=(5.6, 3.0), across=2)
