@@ -1,14 +1,15 @@
 """What a report says, whatever its format. All of it is plain text."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 
 class Number(str):
-    """Its value sorts it. With a `unit`, which may be "", the value also stands for it in CSV."""
+    """A cell that is sorted by its value. CSV has that value too, unless the `unit` is None."""
 
     value: float
     unit: str | None
@@ -63,6 +64,10 @@ class AnswerLine(NamedTuple):
         named = "; ".join(map(str, self.picks))
         return f"{named}{'.' * bool(named)} {self.remark}".strip()
 
+    @property
+    def is_command(self) -> bool:
+        return not self.picks and self.remark.startswith("odearena ")
+
 
 class Picture(NamedTuple):
     caption: str
@@ -70,7 +75,7 @@ class Picture(NamedTuple):
 
 
 class Interval(NamedTuple):
-    """A backend's time over the fastest's."""
+    """A backend's time as a multiple of the shortest, with the ends of its interval."""
 
     backend: str
     ratio: float
@@ -96,13 +101,68 @@ class Answer:
     def title(self) -> str:
         return ", ".join(filter(None, [self.problem, self.setup]))
 
+    @property
+    def brief_lines(self) -> list[AnswerLine]:
+        """The lines of the short form."""
+        return [line for line in self.verdicts if line.is_brief]
+
+    @property
+    def detail_lines(self) -> list[AnswerLine]:
+        """The lines that the short form leaves out."""
+        return [line for line in self.verdicts if not line.is_brief]
+
+
+Tone = Literal["best", "near", "behind", "far", "wrong", "absent"]
+
+
+class GridCell(NamedTuple):
+    """How one library did on one problem."""
+
+    text: str
+    tone: Tone
+    backend: str = ""  # the one that the text is about
+    slowdown: float | None = None
+    has_wrong_sibling: bool = False  # another backend of the library is silently wrong
+
+    @property
+    def marked(self) -> str:
+        return f"{self.text} †" if self.has_wrong_sibling else self.text
+
+
+class GridRow(NamedTuple):
+    """One problem on one machine. `cells` has those libraries that were tried on it."""
+
+    answer: Answer
+    description: str
+    size: str
+    cells: dict[str, GridCell]
+
+    def place_of(self, library: str) -> int:
+        """The library's place in this row, from 0 for the best. Failures come last."""
+
+        def order(name: str) -> tuple[bool, float]:
+            cell = self.cells[name]
+            return cell.tone != "best", cell.slowdown or math.inf
+
+        return sorted(self.cells, key=order).index(library)
+
+
+@dataclass
+class Grid:
+    """The problems by their kind of model, against the libraries."""
+
+    libraries: list[str]
+    kinds: dict[str, list[GridRow]]
+    caption: str
+    notes: list[str]
+
 
 @dataclass
 class Summary:
-    """Of a collection of problems."""
+    """How many problems of a collection each backend solved, and how fast."""
 
     table: Table
-    ratios: dict[str, list[float]]  # each backend's time over the fastest's, where it is ok
+    ratios: dict[str, list[float]]  # each backend's slowdowns, on the problems that it solved
     problems: int
     picture: Picture | None = None
 
@@ -129,7 +189,7 @@ class Source(NamedTuple):
 @dataclass
 class Document:
     title: str
-    overview: Table | None  # of the last answers, which are by problem, if they are many
+    overview: Table | None  # the grid's short form, for a terminal
     answers: list[Answer]
     notes: list[str]  # that bear on the answers
     sections: list[Section]
@@ -138,3 +198,28 @@ class Document:
     backends: list[str]
     is_long: bool
     summary: Summary | None = None
+    grid: Grid | None = None
+
+    @property
+    def answers_with_asides(self) -> list[tuple[Answer, list[Answer]]]:
+        """Each main answer, with those for the other setups of its machine."""
+        groups: list[tuple[Answer, list[Answer]]] = []
+        for answer in self.answers:
+            if answer.aside and groups:
+                groups[-1][1].append(answer)
+            else:
+                groups.append((answer, []))
+        return groups
+
+    @cached_property
+    def _anchors(self) -> dict[int, str]:
+        return {id(answer): f"answer-{number}" for number, answer in enumerate(self.answers)}
+
+    def anchor_of(self, answer: Answer) -> str:
+        """The name by which a link leads to one of the answers."""
+        return self._anchors[id(answer)]
+
+    def description_of(self, answer: Answer) -> str:
+        """What the problem's file says about it."""
+        own = (section for section in self.sections if section.title == answer.problem)
+        return next((section.description for section in own), "")

@@ -68,7 +68,7 @@ _SPARE = [Style(c, m) for m, c in product("osD^vP<>phd", ("#332288", "#999933", 
 
 
 def styles_for(names: Iterable[str]) -> dict[str, Style]:
-    """Another backend's style follows from its name, unless that one is taken."""
+    """A backend that is not built in gets a spare style, which its name chooses."""
     styles: dict[str, Style] = {}
     taken: set[Style] = set()
     for name in sorted(set(names)):

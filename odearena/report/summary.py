@@ -1,4 +1,4 @@
-"""What a run over a collection of problems opens with: who solved how many, and how fast.
+"""Counts how many problems of a collection each backend solved, and how fast.
 
 The times are shown as a performance profile (Dolan and Moré, 2002).
 """
@@ -16,15 +16,16 @@ _OTHERS = ("dropped", "inaccurate", "failed", "timeout", "unsupported", "unavail
 
 
 def summary(evidence: Evidence) -> Summary | None:
-    """Of the one setting that most problems were measured in, and of the gradient if it can be."""
+    """Summarises the setting with the most problems, and prefers the gradient among equals."""
     collections = [run.about["collection"] for run in evidence.runs if run.about.get("collection")]
-    solvers = having(evidence.rows, kind="solver")
+    solvers = having(evidence.rows, kind="solver", is_baseline=False)
     if not collections or not solvers:
         return None
     rows = max(
         grouped(solvers, "setup", "measure", "dtype", "accuracy", "batch", "search"), key=_worth
     )
-    first, count = rows[0], len(distinct(rows, "problem"))
+    first = rows[0]
+    count = len(distinct(rows, "problem"))
     ratios: dict[str, list[float]] = {name: [] for name in distinct(rows, "backend")}
     for own in grouped(having(rows, status="ok"), "problem"):
         for row in with_ratios(own):
@@ -33,10 +34,12 @@ def summary(evidence: Evidence) -> Summary | None:
         sorted(ratios.items(), key=lambda each: (-len(each[1]), -sum(1 / x for x in each[1])))
     )
     notes = [
-        "A problem counts as solved when its row is ok. The next columns count those on which the "
-        "time is within that factor of the fastest ok row's, and fastest means within "
-        f"{EQUAL_WITHIN:.0%}."
+        "A backend has solved a problem if its row is ok. The next three columns count the "
+        f"problems on which it was within {EQUAL_WITHIN:.0%}, 2× and 10× of the shortest warm "
+        "time. Compiling is left out here, so the fastest may not be the one that is recommended."
     ]
+    if having(rows, status="dropped"):
+        notes.append("A dropped backend was not timed or scored, so it does not count as solving.")
     unread = {name: cause for each in collections for name, cause in each["unread"].items()}
     notes += [
         f"{name} could not be read, and is not counted: {why}" for name, why in unread.items()

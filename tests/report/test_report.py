@@ -63,8 +63,8 @@ def drawn(monkeypatch):
     return found
 
 
-def column(page, number):
-    cells = page.locator("table").first.locator(f"tbody tr:visible td:nth-child({number})")
+def column(page, number, tables="#evidence table"):
+    cells = page.locator(tables).first.locator(f"tbody tr:visible td:nth-child({number})")
     return cells.all_inner_texts()
 
 
@@ -86,7 +86,7 @@ def test_the_page_sorts_filters_and_exports(tmp_path, visit):
     assert saved[["backend", "warm (s)"]].values.tolist() == [["b", 2], ["c", 0.03], ["a", 9e-4]]
     page.fill("[name=words]", "GRADIENT 30.0")
     assert column(page, 2) == ["c"]
-    assert page.locator("table:visible").count() == 1
+    assert page.locator("#evidence table:visible").count() == 1
     assert page.locator("output").inner_text() == "1 of 5 rows"
 
 
@@ -95,8 +95,12 @@ def test_the_page_sorts_filters_and_exports(tmp_path, visit):
 )
 def test_a_published_page_is_made_again_and_fits(part, tmp_path, visit, drawn):
     report(ROOT / "results" / part, "--all-figures", "--out", tmp_path / "out")
-    for width in (400, 1400):
-        assert visit(tmp_path / "out" / "report.html", width).locator("img").count() == len(drawn)
+    for width in (390, 1400):
+        page = visit(tmp_path / "out" / "report.html", width)
+        assert page.locator("img").count() == len(drawn)
+        assert page.eval_on_selector_all(
+            ".scroll", "boxes => boxes.every(box => box.scrollWidth <= box.clientWidth)"
+        )
     assert len(drawn) >= 5
 
 
@@ -104,7 +108,7 @@ def test_users_text_stays_text_everywhere(tmp_path, visit, drawn, capsys):
     rows = [row(name, measure=measure) for name in NASTY for measure in ("gradient", "fit")]
     rows.append(row("x", status="failed", reason=" ".join(NASTY) + "\x1b[2J"))
     planted(run := tmp_path / "run", *rows, problem=ALL, column=ALL, parameter=ALL)
-    report(run, "--export=csv,latex,markdown")
+    report(run, "--export=csv,latex,markdown", "--verbose")
     printed, page = capsys.readouterr().out, visit(run / "report.html", 400)
     assert "\x1b" not in printed
     assert page.title() == "Which solver should I adopt?"
@@ -112,7 +116,7 @@ def test_users_text_stays_text_everywhere(tmp_path, visit, drawn, capsys):
     from_markdown = page.context.new_page()
     from_markdown.set_content(re.sub("<img[^>]*>", "", rendered))
     for shown in (page, from_markdown):
-        assert set(column(shown, 2)) == {*NASTY, "x"}
+        assert set(column(shown, 2, 'table:has(th:has-text("status"))')) == {*NASTY, "x"}
         assert f"x: {' '.join(NASTY)}\\x1b[2J" in shown.inner_text("body")
     assert all(text in printed for text in [*NASTY, ALL])
 
@@ -134,7 +138,7 @@ def test_latex_has_greek_and_no_ligatures():
 @pytest.mark.parametrize(
     ("rows", "said"),
     [
-        ([row("a")], "it was the only backend"),
+        ([row("a")], "Use a at tol"),
         ([row("a", status="failed", reason="it broke")], "a (failed: it broke)"),
         ([], "Nothing was measured."),
     ],
@@ -172,9 +176,9 @@ def test_a_long_report_leaves_out_only_what_it_says(tmp_path, capsys, monkeypatc
     monkeypatch.setattr("odearena.report.compose._LONG", 1)
     monkeypatch.setattr("odearena.report.compose._MOST_FIGURES_IF_LONG", 1)
     planted(run := tmp_path / "run", row("a"), row("a", measure="fit"))
-    report(run)
+    report(run, "--verbose")
     shown, text = capsys.readouterr().out, (run / "report.md").read_text()
-    assert all(part in shown for part in ("Fastest gradient", "too long", "2 more figures"))
+    assert all(part in shown for part in ("Use a at", "too long", "2 more figures"))
     assert ("| status" in text, "status" in shown) == (True, False)
     assert len(list(run.glob("figures/*.png"))) == 1
     report(run, "--all-figures")
@@ -187,11 +191,20 @@ def test_a_crowded_figure_keeps_those_whom_the_answer_names(tmp_path, drawn):
     planted(run := tmp_path / "run", row("broken", status="failed"), *crowd, *last)
     report(run)
     ratios, texts = drawn
-    assert "line: time of the gradient (10 of 41 backends)" in ratios
+    unwrapped = [text.replace("\n", " ") for text in ratios]
+    assert "line: time for 100,000 gradients (10 of 41 backends)" in unwrapped
     assert "line: time against gradient error (30 of 42 backends)" in texts
     shown = {each["backend"] for each in crowd + last} & set(texts)
     assert shown == {"winner", "wrong", *(f"slow{k}" for k in range(28))}
     assert "| slow39 " in (run / "report.md").read_text()
+
+
+def test_a_figure_shows_the_recommended_and_the_dropped(tmp_path, drawn):
+    dropped = row("b", status="dropped", rough_s=0.1, gradient_error=1e-3)
+    planted(run := tmp_path / "run", row("a"), row("baseline", 1e-5), dropped)
+    report(run)
+    (texts,) = drawn
+    assert {"recommended", "baseline (baseline)", "b", "hollow: dropped, rough time"} < set(texts)
 
 
 def test_damaged_curves_are_named(tmp_path, capsys):

@@ -1,1 +1,1 @@
-"""A document on the terminal, as Markdown and as a page; a table as CSV and LaTeX."""
+"""Shows a document in a terminal, a notebook, Markdown or a page, and exports its tables."""

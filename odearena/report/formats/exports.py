@@ -28,7 +28,7 @@ def _markdown(table: Table) -> Export:
 
 
 def _csv(table: Table) -> Export:
-    """A column of numbers has them whole, with the unit in its heading."""
+    """A column of numbers has them unrounded, with the unit in its heading."""
     columns = []
     for name, *cells in zip(table.columns, *table.cells, strict=True):
         units = {cell.unit if isinstance(cell, Number) else None for cell in cells if cell}

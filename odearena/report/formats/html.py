@@ -1,4 +1,4 @@
-"""report.html, and any other page of ours: one file, which loads nothing."""
+"""Writes report.html and our other pages, each as one file that loads nothing."""
 
 import base64
 import hashlib
@@ -15,6 +15,7 @@ from markupsafe import Markup
 from odearena.base.terminal import printable
 from odearena.report.document import Document, Table
 from odearena.report.formats.exports import FORMATS
+from odearena.report.formats.prose import pieces
 from odearena.report.styles import styles_for
 from odearena.store.folder import safe_name
 
@@ -32,7 +33,7 @@ def as_html(document: Document) -> str:
 
 
 def rendered(folder: Traversable, **facts: Any) -> str:
-    """The folder's page.html.jinja, with its page.js, and its page.css after the report's."""
+    """Renders the folder's page.html.jinja with its page.js. Its page.css follows the report's."""
     sheets = (each.joinpath("page.css").read_text("utf-8") for each in (files(__package__), folder))
     script = folder.joinpath("page.js").read_text("utf-8")
     environment = jinja2.Environment(
@@ -42,13 +43,26 @@ def rendered(folder: Traversable, **facts: Any) -> str:
         undefined=jinja2.StrictUndefined,
         finalize=lambda x: printable(x) if isinstance(x, str) and not isinstance(x, Markup) else x,
     )
-    environment.filters |= {"embedded": _embedded, "exports": _exports, "safe_name": safe_name}
+    environment.filters |= {
+        "embedded": _embedded,
+        "exports": _exports,
+        "prose": prose,
+        "safe_name": safe_name,
+    }
     return environment.from_string(folder.joinpath("page.html.jinja").read_text("utf-8")).render(
         **facts,
         style=Markup("".join(dict.fromkeys(sheets))),
         script=Markup(script),
         # The page's policy lets only this script run, whatever text might slip into it.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def prose(text: str) -> Markup:
+    """A sentence as HTML, with its flags and commands set as code."""
+    return Markup("").join(
+        Markup("<code>{}</code>").format(piece) if is_code else piece
+        for piece, is_code in pieces(printable(text))
     )
 
 

@@ -11,6 +11,25 @@ const tables = all(".table").map((box) => ({
     .join(" "),
 }));
 
+// A table that is wider than its place is set tighter, or else stacked, so no column is cut off.
+function fit() {
+  const boxes = all(".fitted");
+  const overflowing = () => boxes.filter((box) => box.scrollWidth > box.clientWidth);
+  const position = window.scrollY;
+  boxes.forEach((box) => box.classList.remove("tight", "stacked"));
+  overflowing().forEach((box) => box.classList.add("tight"));
+  overflowing().forEach(stack);
+  window.scrollTo(0, position);
+}
+
+function stack(box) {
+  const labels = all("thead th", box).map((header) => header.textContent);
+  for (const cell of all("td:not([data-label])", box)) {
+    cell.dataset.label = labels[cell.cellIndex] ?? "";
+  }
+  box.classList.replace("tight", "stacked");
+}
+
 // Numbers come before words, and empty cells last, in either direction.
 function sort(table, header) {
   const direction = header.getAttribute("aria-sort") === "ascending" ? -1 : 1;
@@ -26,6 +45,7 @@ function sort(table, header) {
     return kind(a) - kind(b) || direction * order(a, b);
   });
   table.body.append(...sorted);
+  fit();
 }
 
 function filter() {
@@ -45,6 +65,7 @@ function filter() {
   all(".part").forEach((each) => (each.hidden = all(".table", each).every((box) => box.hidden)));
   all(".figures").forEach((each) => (each.hidden = wanted.length > 0 || status.value !== ""));
   count.value = `${shown} of ${tables.reduce((sum, { rows }) => sum + rows.length, 0)} rows`;
+  fit();
 }
 
 function save(table, suffix) {
@@ -69,13 +90,23 @@ for (const figure of all("figure")) {
   figure.addEventListener("click", () => figure.classList.toggle("large"));
   figure.addEventListener("keydown", (event) => event.key === "Enter" && figure.click());
 }
+let fittedWidth = window.innerWidth;
+window.addEventListener("resize", () => {
+  // A phone changes the window's height while it scrolls.
+  if (window.innerWidth !== fittedWidth) fit();
+  fittedWidth = window.innerWidth;
+});
+window.addEventListener("beforeprint", fit);
+all("details").forEach((each) => each.addEventListener("toggle", fit));
 if (form) {
   const statuses = new Set(all("tr[data-status]").map((row) => row.dataset.status));
   statuses.forEach((each) => form.elements.status.add(new Option(each)));
   form.addEventListener("input", filter);
   form.addEventListener("submit", (event) => event.preventDefault());
   // A link from an answer must not lead to a part that is filtered away.
-  all("#answers a").forEach((link) => link.addEventListener("click", () => (form.reset(), filter())));
+  all('a[href^="#part-"]').forEach((link) => link.addEventListener("click", () => (form.reset(), filter())));
   form.hidden = false;
   filter();
+} else {
+  fit();
 }
