@@ -33,6 +33,9 @@ from odearena.options.shared import Options, as_text, flag_of, listed, require_p
 from odearena.readers.problem_file import build_problem
 from odearena.reference.time_limit import DEFAULT_SECONDS, reference_limit
 from odearena.report.compose import Caller
+from odearena.report.document import Document
+from odearena.report.formats.notebook import show_answer_with
+from odearena.report.formats.text import answers_as_text
 from odearena.runner.options import RunOptions
 
 _Path = str | os.PathLike[str]
@@ -308,7 +311,8 @@ def run(
 ) -> pd.DataFrame:
     """Times and scores backends on problems, as `odearena run` does, and gives the rows.
 
-    The run is stored as the command would store it. `attrs["folder"]` says where, and
+    The run is stored as the command would store it, and `attrs["folder"]` says where.
+    `attrs["answer"]` has the answer as text, and a notebook shows it above the main columns.
     `attrs["unsolved"]` has a message for each reference that could not be solved.
     """
     given = _options_among(locals(), RunOptions)
@@ -329,9 +333,17 @@ def run(
     note_inputs(file for each in loaded if isinstance(each, Problem) for file in each.files)
     words = [*(f"--backend={name}" for name in names), *_flags(given, RunOptions)]
     caller = _caller or Caller(["odearena", "run", *words])
-    stored, unsolved = run_benchmark(loaded, names, options, caller)
+    documents: list[Document] = []
+
+    def show(document: Document, folder: Path) -> None:
+        documents.append(document)
+        caller.show(document, folder)
+
+    stored, unsolved = run_benchmark(loaded, names, options, caller._replace(show=show))
     table = stored.table()
-    table.attrs = {"folder": str(stored.folder), "unsolved": unsolved}
+    answer = answers_as_text(documents[-1])
+    table.attrs = {"folder": str(stored.folder), "unsolved": unsolved, "answer": answer}
+    show_answer_with(table, documents[-1])
     return table
 
 
