@@ -17,7 +17,8 @@ NASTY = "<script>alert(1)</script>"
 @pytest.fixture
 def run(tmp_path):
     failed = row("c", status="failed", reason=NASTY)
-    return planted(tmp_path / "run", row("a"), row(NASTY, 1.0), failed, problem=NASTY)
+    dropped = row("laggard", status="dropped")
+    return planted(tmp_path / "run", row("a"), row(NASTY, 1.0), failed, dropped, problem=NASTY)
 
 
 @pytest.fixture
@@ -31,6 +32,7 @@ def test_it_shows_the_answer_and_then_the_main_columns(rows):
     shown = rows._repr_html_()
     assert shown.index("Use a at tol") < shown.index("<th>gradient_error</th>")
     assert "problem_digest" not in shown
+    assert "laggard" not in shown
     assert "<script>" not in shown
 
 

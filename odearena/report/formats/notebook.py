@@ -1,6 +1,7 @@
 """How the rows of a run show themselves in a notebook: the answer, and the main columns."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import pandas as pd
 from markupsafe import Markup
@@ -8,6 +9,7 @@ from markupsafe import Markup
 from odearena.base.terminal import printable
 from odearena.report.document import Answer, Document, Table
 from odearena.report.formats.html import prose
+from odearena.report.tables.cells import counted
 from odearena.store.columns import ERROR_OF
 
 _SETTINGS = ("problem", "measure", "device", "dtype", "batch", "threads")
@@ -79,16 +81,19 @@ def _table(table: Table) -> Markup:
 
 def _main_columns(rows: pd.DataFrame) -> Markup:
     """The settings that vary, and each row's outcome, under the frame's own column names."""
+    is_dropped = rows["status"] == "dropped"
+    caption = f"The DataFrame has {len(rows.columns)} columns, of which these are the main ones."
+    if is_dropped.any():
+        caption += f" It also has {counted(int(is_dropped.sum()), 'row')} of dropped backends."
+    if folder := rows.attrs.get("folder"):
+        caption += f" The page with all the results is {Path(folder, 'report.html')}"
+    rows = rows[~is_dropped]
     if rows.empty:
         return Markup("")
     varying = [name for name in _SETTINGS if rows[name].nunique() > 1]
     errors = dict.fromkeys(ERROR_OF[measure] for measure in rows["measure"].unique())
-    outcome = ["status", "tol", "median_s", "rough_s", "first_call_s", *errors, "reason"]
+    outcome = ["status", "tol", "median_s", "first_call_s", *errors, "reason"]
     filled = [name for name in outcome if (rows[name].notna() & rows[name].ne("")).any()]
     shown = rows[[*varying, "backend", *filled]]
     table = shown.to_html(max_rows=_MOST_ROWS, na_rep="", float_format="{:.3g}".format, border=0)
-    caption = (
-        f"The DataFrame has {len(rows.columns)} columns, of which these are the main ones. "
-        f"The page with all the results is report.html in {rows.attrs.get('folder', 'its folder')}."
-    )
     return _tag("p", caption) + Markup(table)
