@@ -183,7 +183,8 @@ def print_noise(folder: Path) -> None:
         for row in base:
             for old, new in zip(base[row].outcomes, head[row].outcomes, strict=True):
                 warm.append(log_ratio(old.samples, new.samples))
-                cold.append(log_ratio([old.first_call_s or 0], [new.first_call_s or 0]))
+                if old.first_call_s and new.first_call_s:
+                    cold.append(log_ratio([old.first_call_s], [new.first_call_s]))
             if int(out.name.split("-")[1]) % 2 == 0:
                 logs = np.log([np.median(each.samples) for each in base[row].outcomes])
                 levels.setdefault(row, []).append((logs.mean(), logs.var(ddof=1) / len(logs)))

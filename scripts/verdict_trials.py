@@ -20,12 +20,13 @@ from pathlib import Path
 import numpy as np
 from gate_trials import BACKEND, busy
 
-from odearena.report.advice import Lead
 from odearena.report.evidence import Row, gathered, having
 from odearena.report.ranking import ratio
+from odearena.report.recommendation import TOTAL
 from odearena.report.rivals import Rivals, rivals_in
 from odearena.report.tables.comparison import ranked_together
 from odearena.stats.ratios import EQUAL_WITHIN, Ratio
+from odearena.store.columns import DEFAULT_TARGETS
 from odearena.store.run import Run
 
 SLOWDOWN = 1.25
@@ -33,7 +34,7 @@ COPIES = {"original": 1.0, "twin": 1.0, "slower": SLOWDOWN}
 
 
 def trial(folder: Path, number: int, *words: str) -> tuple[list[Rivals], dict[str, float]]:
-    """Its rows, and the seconds until its first row and until its end."""
+    """Its rows, and the seconds until its first answer and until its end."""
     if not (clock := folder / "seconds.json").exists():
         command = [
             sys.executable,
@@ -45,14 +46,15 @@ def trial(folder: Path, number: int, *words: str) -> tuple[list[Rivals], dict[st
             "--overwrite",
         ]
         with tempfile.TemporaryDirectory() as cache, busy(number % 2 == 1):
-            env, began = os.environ | {"ODEARENA_CACHE": cache}, time.monotonic()
+            env = os.environ | {"ODEARENA_CACHE": cache, "PYTHONUNBUFFERED": "1"}
+            began = time.monotonic()
             with subprocess.Popen(
-                command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+                command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
             ) as process:
-                rows = [time.monotonic() for line in process.stderr or () if line.startswith(b"[")]
+                lines = [time.monotonic() for _ in process.stdout or ()]
             if process.returncode:
                 raise SystemExit(f"{' '.join(command)} ended with status {process.returncode}")
-            seconds = {"first": rows[0] - began, "whole": time.monotonic() - began}
+            seconds = {"first": lines[0] - began, "whole": time.monotonic() - began}
         clock.write_text(json.dumps(seconds))
     return list(rivals_in(gathered([Run.load(folder)]))), json.loads(clock.read_text())
 
@@ -63,7 +65,14 @@ def twins(out: Path, runs: int) -> bool:
         source = ("odeint", "differences")[number // 2 % 2]
         copies = (f"replace(planted({source}, {x}), name={name!r})" for name, x in COPIES.items())
         (file := out / f"{source}.py").write_text(BACKEND.format(", ".join(copies)))
-        words = ("pendulum", "-b", str(file), "--measure=gradient", "--device=cpu")
+        words = (
+            "pendulum",
+            "-b",
+            str(file),
+            "--measure=gradient",
+            "--tol=1e-6",
+            "--time-budget=120",
+        )
         (rivals,), _ = trial(out / f"twins-{number}", number, *words)
         original, twin, slower = (having(rivals.rows, backend=name)[0] for name in COPIES)
         same = ratio(twin, original)
@@ -95,8 +104,8 @@ def twins(out: Path, runs: int) -> bool:
 
 
 def pairs(rivals: Rivals) -> Iterator[tuple[tuple[str, ...], Ratio]]:
-    """Of every table and of the fits from cold, in both orders."""
-    fields: list[tuple[list[Row], str]] = [(rivals.once.rows, rivals.once.time)]
+    """Of every table and of the recommendation, in both orders."""
+    fields: list[tuple[list[Row], str]] = [(rivals.recommendation.rows, TOTAL)]
     fields += [(having(rows, status="ok"), "median_s") for rows in ranked_together(rivals.rows)]
     for rows, which in fields:
         for one, other in permutations(rows, 2):
@@ -109,28 +118,37 @@ def contradict(one: Ratio, other: Ratio) -> bool:
     return bool((one.is_slower and other.inverse.is_slower) or (is_beyond and other.is_equal))
 
 
+def is_at_equal_error(rivals: Rivals) -> bool:
+    """Whether odeint is ranked, and every ranked gradient reaches the target."""
+    ranked = having(rivals.rows, measure="gradient", kind="solver", status="ok")
+    has_odeint = bool(having(rivals.recommendation.rows, backend="jax-odeint"))
+    return has_odeint and all(row["gradient_error"] <= DEFAULT_TARGETS["float64"] for row in ranked)
+
+
 def default(out: Path, runs: int) -> bool:
-    leads: list[Lead] = []
-    ratios, clocks = defaultdict(list), []
+    answers: list[Rivals] = []
+    ratios = defaultdict(list)
+    longest = 0.0
     for number in range(runs):
         found, seconds = trial(out / f"default-{number}", number)
-        clocks.append(seconds)
-        print(
-            f"{number}: first row after {seconds['first']:.0f} s, all in {seconds['whole']:.0f} s",
-            flush=True,
-        )
+        answers += found
+        longest = max(longest, seconds["whole"])
+        choices = ", ".join(rivals.recommendation.rows[0]["backend"] for rivals in found)
+        times = f"first answer after {seconds['first']:.0f} s, all in {seconds['whole']:.0f} s"
+        print(f"{number}: {times}; {choices}", flush=True)
         for rivals in found:
-            leads += [Lead.of(field) for field in (rivals.main, rivals.once, rivals.many)]
             for names, each in pairs(rivals):
                 ratios[names].append(each)
-    decided = sum(each.is_decided for each in leads)
+    decided = sum(not rivals.recommendation.open for rivals in answers)
+    fair = sum(map(is_at_equal_error, answers))
     opposed = [k for k, own in ratios.items() if any(contradict(*x) for x in permutations(own, 2))]
     for names in opposed:
         print("Two runs contradict each other on", *names)
-    print(f"{decided} of {len(leads)} answers name one winner or are equal within 10%.")
+    print(f"In {fair} of {len(answers)} answers, odeint is ranked and all reach the target.")
+    print(f"{decided} of {len(answers)} answers name one winner or are equal within 10%.")
     print(f"Two runs contradict each other on {len(opposed)} of {len(ratios) // 2} pairs.")
-    is_quick = all(each["first"] <= 30 and each["whole"] <= 360 for each in clocks)
-    return decided >= 0.8 * len(leads) and not opposed and is_quick
+    is_decided = decided >= 0.9 * len(answers)
+    return fair == len(answers) and is_decided and not opposed and longest <= 300
 
 
 if __name__ == "__main__":

@@ -56,14 +56,18 @@ def snapshot(folder):
 class Scripted:
     """A side whose rows take the times that it is given, in turn."""
 
+    can_reuse = True
+
     def __init__(self, folder, times):
         stored = Run.load(ROOT / "tests" / "stored" / "format-1" / "run")
         self.run = Run(folder, stored.about | {"regress": {"id": "pair"}})
         self.run.write_summaries = lambda **_: None
         self.times, self.waiting = times, None
-        self.row_keys = {RowKey("p", name, "solve", "cpu", "float64", 1e-6, 1): 0 for name in times}
+        self.row_keys = {
+            RowKey("p", name, "solve", "cpu", "float64", 1e-6, 1): {} for name in times
+        }
 
-    def begin(self, rows, *, with_costs):
+    def begin(self, rows, *, with_costs, is_cold):
         self.rows = rows
 
     def settle(self):

@@ -110,7 +110,9 @@ class Judge:
             base_samples = time_samples(check, base.outcomes)
             head_samples = time_samples(check, head.outcomes)
             pairs = list(map(noise.Pair, base_samples, head_samples))
-            return noise.paired(pairs, wary=wary, are_first_calls=check.name == "cold")
+            is_first_call = check.name == "cold"
+            priors = (row.noise_of_one_sample(is_first_call=is_first_call) for row in (base, head))
+            return noise.paired(pairs, wary=wary, one_sample=max(priors))
         old = process_values(check, base)
         new = process_values(check, head)
         if old == new:  # one measurement was given twice

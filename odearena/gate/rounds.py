@@ -92,11 +92,12 @@ class Rounds:
         cold: dict[tuple[object, ...], _RowGroup] = {}
         warm: dict[tuple[object, ...], _RowGroup] = {}
         self._can_reuse = base.can_reuse and head.can_reuse
-        for row_key in base.row_keys | head.row_keys:
+        identities = base.row_keys | head.row_keys
+        for row_key in identities:
             if goal.rows is None or row_key in goal.rows:
                 _, *backend_and_setting = row_key.process
                 cold.setdefault(row_key.process, _RowGroup(is_cold=True)).rows.append(row_key)
-                identity = base.row_keys.get(row_key) or head.row_keys[row_key]
+                identity = identities[row_key]
                 shared = (*backend_and_setting, identity.get("threads"), identity.get("is_script"))
                 warm.setdefault(shared, _RowGroup(is_cold=False)).rows.append(row_key)
         self._cold_groups = list(cold.values())

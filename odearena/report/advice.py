@@ -39,11 +39,7 @@ def _sentences(rivals: Rivals) -> Iterator[str]:
 def _choice(choice: Row, rivals: Rivals) -> Iterator[str]:
     tol = rivals.tolerance_for(choice)
     yield f"Use {choice['backend']} at tol {tol:g}."
-    work = counted(rivals.recommendation.calls, rivals.subject)
-    if rivals.batches[0] > 1:
-        work += f" of a batch of {rivals.batches[0]:,}"
-    if rivals.dtype == "float32":
-        work += " in float32"
+    work = rivals.work
     if rivals.main.target and rivals.measure in ("gradient", "solve"):
         work += f" with an error of at most {rivals.main.target:g}"
     yield f"It takes {duration(choice[TOTAL])} for {work}, compiling included."

@@ -65,7 +65,7 @@ def _answer(rivals: Rivals, *, is_aside: bool) -> Answer:
         first["on_setup"].removeprefix(", "),
         [*_to_take_away(rivals), *faults(rivals.rows), *_details(rivals)],
         advice(rivals),
-        text.counted(recommendation.calls, rivals.subject),
+        rivals.work,
         [interval_of(row["backend"], row["versus"]) for row in ranked],
         choice=choice["backend"] if choice else "",
         table=_table(rivals) if rivals.main.rows else None,
@@ -82,8 +82,8 @@ def _aside(rivals: Rivals) -> str:
     choice = rivals.recommendation.choice
     if not choice:
         return f"On {where}, no library can be recommended."
-    work = text.counted(rivals.recommendation.calls, rivals.subject)
-    return f"On {where}, {choice['backend']} leads, with {text.duration(choice[TOTAL])} for {work}."
+    total = text.duration(choice[TOTAL])
+    return f"On {where}, {choice['backend']} leads, with {total} for {rivals.work}."
 
 
 def _table(rivals: Rivals) -> Table:

@@ -13,7 +13,7 @@ from odearena.report.kinds import kind_of, size_of
 from odearena.report.recommendation import TOTAL
 from odearena.report.rivals import Rivals, rivals_in
 from odearena.report.slowdowns import MEANINGS, by_library
-from odearena.report.tables.cells import counted, duration
+from odearena.report.tables.cells import duration
 
 _FEW = 3  # problems, whose answers need no grid
 _ROUGH = (
@@ -59,7 +59,7 @@ def grid(entries: Sequence[Entry]) -> Grid | None:
         description = rivals.rows[0]["about"].get("description", "")
         facts = [size_of(rivals.rows)]
         if not work:
-            facts.append(_work(rivals))
+            facts.append(rivals.work)
         size = "; ".join(filter(None, facts))
         row = GridRow(answer, description, size, cells)
         kinds.setdefault(kind_of(rivals.rows).value, []).append(row)
@@ -130,18 +130,9 @@ def _warnings(entries: Sequence[Entry]) -> Iterator[str]:
             yield f"Silently wrong on {answer.title}: {named(wrong)}."
 
 
-def _work(rivals: Rivals) -> str:
-    work = counted(rivals.recommendation.calls, rivals.subject)
-    if rivals.batches[0] > 1:
-        work += f" of a batch of {rivals.batches[0]:,}"
-    if rivals.dtype == "float32":
-        work += " in float32"
-    return work
-
-
 def _shared_work(entries: Sequence[Entry]) -> str:
     """The work that all the answers are about, or "" if they differ."""
-    works = {_work(entry.rivals) for entry in entries}
+    works = {entry.rivals.work for entry in entries}
     return works.pop() if len(works) == 1 else ""
 
 

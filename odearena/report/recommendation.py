@@ -68,7 +68,7 @@ class Recommendation:
                 occasion: [building_s + self.calls * seconds for seconds in rounds]
                 for occasion, rounds in warm.samples.items()
             }
-            return Timing(row[TOTAL], by_process, samples)
+            return Timing(row[TOTAL], by_process, samples, warm.one_sample)
         building_in = {
             outcome.details.get("set"): max(outcome.first_call_s - cold["median_s"], 0)
             for outcome in cold["outcomes"]
@@ -79,7 +79,7 @@ class Recommendation:
             for (name, stage), rounds in warm.samples.items()
             if name in building_in
         }
-        return Timing(row[TOTAL], by_process, samples, has_first_call=True)
+        return Timing(row[TOTAL], by_process, samples, cold["timings"]["first_call_s"].one_sample)
 
     @property
     def choice(self) -> Row | None:

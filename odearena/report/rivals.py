@@ -6,6 +6,7 @@ from typing import NamedTuple
 from odearena.report.evidence import Evidence, Row, distinct, grouped, having
 from odearena.report.ranking import accurate_enough, at_target, fastest_first
 from odearena.report.recommendation import CALLS_IN_A_FIT, DEFAULT_CALLS, Recommendation
+from odearena.report.tables.cells import counted
 from odearena.store.columns import DEFAULT_TARGETS, MEASURES
 
 
@@ -70,6 +71,14 @@ class Rivals:
     def subject(self) -> str:
         """What the main field's rows are the times of."""
         return "training step" if self.measure == "train" else self.measure
+
+    @property
+    def work(self) -> str:
+        """The work that the recommendation is for, as in "1,000 gradients in float32"."""
+        work = counted(self.recommendation.calls, self.subject)
+        if self.batches[0] > 1:
+            work += f" of a batch of {self.batches[0]:,}"
+        return f"{work} in float32" if self.dtype == "float32" else work
 
     def tolerance_for(self, row: Row) -> float:
         """The row's tolerance, or a tighter one if that row or its fit has shown a need for it."""

@@ -245,6 +245,9 @@ class Plan:
         for batch, dtype, device, tol in product(
             part.batches, part.dtypes, devices, tols or [None]
         ):
+            is_unsupported = ref.framework == "numpy" and (device, dtype) != ("cpu", "float64")
+            if self.is_race and is_unsupported:
+                continue
             target = None
             if tol is None:
                 target = options.target_error or DEFAULT_TARGETS[dtype]

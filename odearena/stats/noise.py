@@ -23,8 +23,9 @@ TURNS = 40
 # These are standard deviations of a logarithm, from the measurements in docs/figures.md.
 PROCESS_NOISE = 0.24  # of the times of processes that ran one after another
 IN_TURNS = 0.05  # of the ratio in a pair of processes, when the warm rounds take many short turns
-IN_ONE_GO = 0.07  # of the same ratio if each process has only one round
-FIRST_CALLS = 0.10  # of the ratio of two first calls, which take no turns within them
+IN_ONE_GO = 0.17  # of the same ratio for one call, where nothing better is known
+ONE_ROUND = 0.05  # of the same for one warm round, if a slow one gives way between its calls
+FIRST_CALL = 0.10  # of the same for first calls, in processes that time their rounds in that way
 DRIFT = 0.12  # of the machine's speed between two runs, which no repeat within them shows
 
 # Now and then a process is 30% off from start to end, and fewer pairs than this cannot show that.
@@ -94,18 +95,19 @@ def log_ratio(base: Sequence[float], head: Sequence[float]) -> float:
 
 
 def paired(
-    pairs: Sequence[Pair], *, wary: bool = False, are_first_calls: bool = False
+    pairs: Sequence[Pair], *, wary: bool = False, one_sample: float = IN_ONE_GO
 ) -> RatioEstimate:
     """Estimates the ratio from pairs of processes that took turns.
 
-    With `wary`, fewer than FEWEST_PAIRS pairs are trusted no more than single calls would be.
+    `one_sample` is the noise of a pair whose processes have one sample each. With `wary`, fewer
+    than FEWEST_PAIRS pairs are trusted no more than IN_ONE_GO allows.
     """
     log_ratios = [log_ratio(base, head) for base, head in pairs]
     count = len(log_ratios)
     turns = min(len(samples) for pair in pairs for samples in pair)
+    prior = max(IN_TURNS, one_sample / math.sqrt(turns))
     if wary and count < FEWEST_PAIRS:
-        turns = 1
-    prior = FIRST_CALLS if are_first_calls else max(IN_TURNS, IN_ONE_GO / math.sqrt(turns))
+        prior = IN_ONE_GO
     squares = count * float(np.var(log_ratios))
     freedom = PRIOR_WEIGHT + count - 1
     variance = (PRIOR_WEIGHT * prior**2 + squares) / freedom

@@ -13,6 +13,7 @@ from scipy.special import ndtri
 
 from odearena.stats.noise import (
     FEWEST_PAIRS,
+    IN_ONE_GO,
     IN_TURNS,
     PRIOR_WEIGHT,
     WIDE_LEVEL,
@@ -87,14 +88,14 @@ class Timing:
         seconds: The time that the row shows.
         by_process: The same time in each of the row's processes.
         samples: Its timed rounds, under the name of each occasion on which it took turns.
-        has_first_call: It is a first call, or consists largely of one.
+        one_sample: The noise of a ratio of two such times, if each has only one sample.
         partners: The timings that share one of those occasions, in order. `introduce` sets them.
     """
 
     seconds: float
     by_process: Sequence[float]
     samples: Mapping[Hashable, Sequence[float]] = field(default_factory=dict)
-    has_first_call: bool = False
+    one_sample: float = IN_ONE_GO
     partners: dict["Timing", None] = field(default_factory=dict, repr=False)
     _estimates: dict["Timing", RatioEstimate] = field(default_factory=dict, repr=False)
 
@@ -144,7 +145,9 @@ class Timing:
                 for occasion, samples in self.samples.items()
                 if occasion in other.samples
             ]
-            self._estimates[other] = paired(pairs, are_first_calls=self.has_first_call)
+            self._estimates[other] = paired(
+                pairs, one_sample=max(self.one_sample, other.one_sample)
+            )
         return self._estimates[other]
 
 

@@ -21,6 +21,8 @@ COUNTING = 2
 # Of a status. In 1, which an outcome has if its details name none, a row that passed the second
 # look was ok. In 2 it also gets a closer look, for a missed feature or an error that stays.
 JUDGING = 2
+# Of the turns. In 1, which an outcome has if its details name none, a slow round was one turn.
+TIMING = 2
 
 # Each measure, with the column by which its rows are judged. measures/NAME.py defines it, and
 # benches/test_NAME.py runs it. A process takes them in this order. The gradient's first call is

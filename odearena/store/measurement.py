@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from odearena.stats.noise import FIRST_CALL, IN_ONE_GO, ONE_ROUND
 from odearena.stats.ratios import Timing
-from odearena.store.columns import ERROR_OF, YOURS
+from odearena.store.columns import ERROR_OF, TIMING, YOURS
 from odearena.store.imports import Fingerprint, stored_fingerprints
 
 Status = Literal[
@@ -200,6 +201,12 @@ class Measurement:
             "first_call_s": float(median(first_calls or [0])),
         }
 
+    def noise_of_one_sample(self, *, is_first_call: bool) -> float:
+        """The prior for a ratio of single samples, which depends on how they were timed."""
+        if not all(outcome.details.get("timing") == TIMING for outcome in self.alike):
+            return IN_ONE_GO
+        return FIRST_CALL if is_first_call else ONE_ROUND
+
     def timings(self) -> dict[str, Timing]:
         """The row's warm time and first call, by their columns. Only a timed row has any."""
         row = self.row()
@@ -215,6 +222,7 @@ class Measurement:
             row["median_s"],
             [median(outcome.samples) for outcome in outcomes],
             {occasion: outcome.samples for occasion, outcome in in_turns.items()},
+            self.noise_of_one_sample(is_first_call=False),
         )
         if not row["first_call_s"] or row.get("cold") is False:
             return {"median_s": warm}
@@ -226,7 +234,7 @@ class Measurement:
                 for occasion, outcome in in_turns.items()
                 if outcome.first_call_s
             },
-            has_first_call=True,
+            self.noise_of_one_sample(is_first_call=True),
         )
         return {"median_s": warm, "first_call_s": first_call}
 

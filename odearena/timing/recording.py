@@ -5,6 +5,7 @@ from typing import Any
 
 from pytest_benchmark.fixture import BenchmarkFixture
 
+from odearena.store.columns import TIMING
 from odearena.store.measurement import Outcome
 
 
@@ -21,6 +22,7 @@ def record(
     if stats is None:  # under --benchmark-disable
         return
     stats.group = group if outcome.status == "ok" else f"{group} ({outcome.status})"
+    outcome.details["timing"] = TIMING
     outcome.samples = list(stats["data"])
     entry = stats.as_dict(stats=False)
     kept = ("group", "name", "fullname", "param", "options")

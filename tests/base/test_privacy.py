@@ -89,7 +89,7 @@ def test_what_an_earlier_release_stored_is_not_published(tmp_path, no_figures):
     about["command"].append("/home/jane/model.toml")
     (run / "run.json").write_text(json.dumps(about))
     stored = ROOT / "tests" / "stored" / "format-1" / "run"
-    for words in (["report", run], ["compare", stored, run]):
+    for words in (["report", run, "--verbose"], ["compare", stored, run]):
         printed = command(*words).stdout
         assert "OMP_NUM_THREADS" in printed
         assert leaks_in(printed) == set()
@@ -129,7 +129,15 @@ def test_what_is_hidden_and_what_is_not(text, shown):
 
 
 def test_a_log_names_no_home_folder_by_a_path_from_elsewhere(tmp_path, write_problem, no_figures):
-    words = ["run", write_problem(one_state(), DECAY_DATA), "-b", FAULTY, "--out", "out"]
+    words = [
+        "run",
+        write_problem(one_state(), DECAY_DATA),
+        "-b",
+        FAULTY,
+        "--tol=1e-6",
+        "--out",
+        "out",
+    ]
     command(*words, "--measure=solve", cwd=tmp_path, env={"ONLY": "misshapen"})
     (log,) = tmp_path.glob("out/logs/*")
     assert "solve" in log.read_text()

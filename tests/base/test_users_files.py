@@ -37,7 +37,7 @@ def project(repository, monkeypatch):
     return repository
 
 
-RUN = ["run", "decay.toml", "--measure=fit"]
+RUN = ["run", "decay.toml", "--measure=fit", "--tol=1e-6"]
 STUDY = ["study", "robustness", "decay.toml", "--vary=noise=0"]
 GATED = ["decay.toml", "-b", "bench.py", *ONCE]
 NO_BUILD = "--install=exit 1"
@@ -90,7 +90,17 @@ def test_what_odearena_wrote_is_replaced_also_in_a_copy_without_hidden_files(pro
     assert {file.name for file in set(snapshot(out)) ^ before} <= {".odearena-files"}
 
     Path("other.toml").write_text(one_state())
-    words = ["run", "other.toml", "-b", "mine.py", "--measure=solve", "--out", out, "--overwrite"]
+    words = [
+        "run",
+        "other.toml",
+        "-b",
+        "mine.py",
+        "--measure=solve",
+        "--tol=1e-6",
+        "--out",
+        out,
+        "--overwrite",
+    ]
     assert command(*words).returncode == 0
     assert [*rows_of(out).index] == [("exact", "solve")]
     assert [file for file in snapshot(out) if file.name.startswith("decay")] == []
@@ -102,7 +112,7 @@ def test_a_copy_that_is_brought_up_to_date_keeps_no_old_row_and_no_linked_photo_
         hidden = shutil.ignore_patterns(".*")
         return Path(shutil.copytree("../far", "../near", ignore=hidden, dirs_exist_ok=True))
 
-    solve = ["run", "decay.toml", "-b", "mine.py", "--measure=solve"]
+    solve = ["run", "decay.toml", "-b", "mine.py", "--measure=solve", "--tol=1e-6"]
     assert command(*solve, "--out", "../far").returncode == 0
     near = fetched()
     (near / "figures").mkdir(exist_ok=True)

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from repositories import commit, snapshot
 from support import CASES, ROOT, command
 
 import odearena
+from odearena.measures.of_scripts.target import target_after
+from odearena.measures.tuning import Attempt
 
 SCRIPTS = CASES / "scripts"
 SIMULATION = """
@@ -44,7 +47,10 @@ def test_a_simulation_is_run_reported_and_resumed(project, no_figures):
     rows = rows_of(project.parent / "out")
     assert rows["status"].to_dict() == {"yours": "ok", "scipy-lsoda-fd": "ok"}
     assert set(rows["measure"]) == {"solve"}
-    assert (set(rows["tol"]), set(rows["atol"])) == ({1e-8}, {1e-12})
+    assert rows.loc["yours", ["tol", "atol"]].tolist() == [1e-8, 1e-12]
+    rival = rows.loc["scipy-lsoda-fd"]
+    assert rival["atol"] / rival["tol"] == pytest.approx(1e-4)
+    assert rival["solution_error"] <= rival["target_error"] == rows.loc["yours", "solution_error"]
 
     from scipy.integrate import solve_ivp
 
@@ -143,6 +149,23 @@ def test_the_manuals_example_in_python(tmp_path, monkeypatch):
     assert names["rows"]["status"].tolist() == ["ok", "ok"]
 
 
+@pytest.mark.parametrize(
+    ("errors", "complaint", "target"),
+    [
+        ([3e-7], "", 3e-7),
+        ([1e-15], "", 1e-12),
+        ([2e-3, 4e-5], "", 2e-3),
+        ([2e-3, 1.9e-3], "", None),  # a rival with the same fault must not pass
+        ([0.5], "the gradient is off", None),
+    ],
+)
+def test_the_target_is_the_error_of_yours_if_that_is_right(errors, complaint, target):
+    cell = SimpleNamespace(tol=1e-4, dtype="float64")
+    script = SimpleNamespace(call=SimpleNamespace(tolerances=(1e-4, 1e-6)))
+    attempts = (Attempt(0, {"error_floor": 1e-16}, error, True, complaint) for error in errors)
+    assert target_after(cell, script, lambda tol: next(attempts)) == target
+
+
 CARELESS = """
 import numpy as np
 from odearena import Backend, Solver
@@ -156,16 +179,16 @@ BACKENDS = [Backend(name="careless", build=build)]
 """
 
 
-def test_a_fast_backend_gets_the_tolerance_at_which_it_is_as_accurate(project, monkeypatch):
-    monkeypatch.setattr("odearena.runner.tighter._HEAD_START", 0)
-    monkeypatch.setattr("odearena.runner.further._open_with_yours", lambda _: [])
+def test_a_fast_backend_gets_the_tolerance_at_which_it_is_as_accurate(project, no_figures):
     (project / "careless.py").write_text(CARELESS)
-    words = ["run", "--script", "src/run.py", "-b", "careless.py", "--time-budget", "1e3"]
+    words = ["run", "--script", "src/run.py", "-b", "careless.py"]
     done = command(*words, "--out", "../out", cwd=project)
     rows = rows_of(project.parent / "out")
-    assert rows.loc["careless", "tol"].tolist() == [1e-8, 1e-10]
-    assert rows.loc["careless", "solution_error"].tolist() == pytest.approx([3e-7, 3e-9], rel=0.05)
-    assert re.search(r"Fastest of all: careless .*error 3e-09", done.stdout)
+    yours = rows.loc["yours", "solution_error"]
+    tol = rows.loc["careless", "tol"]
+    assert 30 * tol <= yours < 30 * 2.5 * tol
+    assert rows.loc["careless", "solution_error"] == pytest.approx(30 * tol, rel=0.05)
+    assert "Fastest of all: careless" in done.stdout
     verdict = json.loads(command("compare", "../out", "../out", "--json", cwd=project).stdout)
     assert (verdict["passed"], len(verdict["rows"])) == (True, 2)
     again = command(*words, "--out", "../out", "--resume", cwd=project)

@@ -44,7 +44,7 @@ def test_a_file_that_cannot_be_imported_is_bad_input_and_harms_nothing(
 @pytest.mark.parametrize(
     "words",
     [
-        "run decay.toml --measure solve -b",
+        "run decay.toml --measure solve --tol 1e-6 -b",
         "fit decay.toml -b",
         "study ensemble decay.toml --members 2 -b",
         "conform",

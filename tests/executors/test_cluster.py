@@ -36,7 +36,7 @@ from odearena.runner.options import RunOptions
 from odearena.store.run import Run
 
 HERE = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
-SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--out", "out"]
+SOLVE = ["run", "decay.toml", "--tol=1e-6", "-b", "mine.py", "--measure", "solve", "--out", "out"]
 STUDIES = [
     "calibration line.toml --datasets=80",
     "ensemble line.toml --members=12",
@@ -105,6 +105,14 @@ def backends(code):
     Path("mine.py").write_text(FAULTY.read_text() + code)
 
 
+def test_tolerances_are_tuned_on_a_cluster_as_they_are_here(cluster):
+    words = ["run", "decay.toml", "-b", "scipy-lsoda-fd", "--measure=gradient", "--out"]
+    assert main([*words, "here"]) == 0
+    assert main([*words, "there", cluster("a")]) == 0
+    here, there = (Run.load(Path(name)).table().iloc[0] for name in ("here", "there"))
+    assert (there["host"], there["status"], there["tol"]) == ("a", "ok", here["tol"])
+
+
 @pytest.mark.slow
 def test_studies_give_the_same_numbers_on_two_workers_and_when_one_is_killed(cluster, tmp_path):
     flag = cluster("a", "b")
@@ -162,7 +170,7 @@ def test_files_travel_and_a_timed_cell_has_its_host_or_says_so(cluster, tmp_path
 
     assert main([*SOLVE, flag, "--repeats=2", "--overwrite", "--share-hosts"]) == 0
     assert rows_of("out")["alone"].dropna().tolist() == [False, False]
-    assert "did not have its machine to itself" in Path("out", "report.md").read_text()
+    assert "other programs were running" in Path("out", "report.md").read_text()
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two kinds of hardware")

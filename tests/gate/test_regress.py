@@ -171,3 +171,20 @@ def test_a_backend_file_does_not_hide_the_library_of_its_name(repository):
 def test_only_rows_in_doubt_get_more_rounds(tmp_path):
     rounds, *_ = scripted(tmp_path, 600, same=[1.0], far=[10.0], near=[1.25], wild=[0.7, 1.5])
     assert rounds == {"same": 3, "far": 1, "near": 3, "wild": 20}
+
+
+def test_a_warm_round_serves_two_problems_and_times_no_first_call(repository, monkeypatch):
+    other = (repository / "decay.toml").read_text().replace("guess = 1", "guess = 0.8")
+    commit(repository, {"other.toml": other})
+    # One round can resolve no warm time, so a second follows, and that is the last.
+    monkeypatch.setattr("odearena.gate.rounds.MOST_ROUNDS", 2)
+    words = ["decay.toml", "other.toml", "-b", "bench.py", "--measure=gradient", "--out=../out"]
+    off = ["--threshold=cold=off", "--threshold=memory=off", "--threshold=warm=0.1%"]
+    done = command("regress", *words, *off, "--time-budget=1e6", cwd=repository)
+    assert "decay, other a: warm round 1 (gradient)" in done.stderr
+    for side in ("base", "head"):
+        rows = Run.load(repository.parent / "out" / side).measurements.values()
+        assert [row.identity["tol"] for row in rows] == [1e-6, 1e-6]
+        for row in rows:
+            assert [outcome.status for outcome in row.outcomes] == ["ok", "ok"]
+            assert [bool(outcome.first_call_s) for outcome in row.outcomes] == [True, False]

@@ -51,8 +51,8 @@ def planted(tmp_path_factory):
     (folder / "data.csv").write_text(DECAY_DATA)
     (folder / "mine.py").write_text(FAULTY.read_text() + PLANTED)
     with time_flies_in_a_hang(folder):
-        words = "run decay.toml -b mine.py --measure gradient --out out --timeout 500"
-        done = command(*words.split(), cwd=folder)
+        words = "run decay.toml -b mine.py --measure gradient --tol 1e-6 --out out --timeout 500"
+        done = command(*words.split(), "--verbose", cwd=folder)
     assert done.returncode == 0, done.stderr
     return rows_of(folder / "out").xs("gradient", level="measure"), done.stdout, folder / "out"
 
@@ -80,11 +80,11 @@ def test_an_error_that_stays_is_wrong_and_one_that_shrinks_is_loose(
 
 
 def test_only_errors_that_stay_are_listed_as_silently_wrong(planted):
-    (line,) = (each for each in planted[1].splitlines() if "Silently wrong:" in each)
+    (line,) = {each for each in planted[1].splitlines() if "Silently wrong:" in each}
     listed = {name for name in planted[0].index if f" {name} (" in line}
     assert listed == {"always-off", "off-later", "hangs-tighter"}
     assert "it is planted" not in " ".join(planted[0]["reason"])
-    assert "not tested here: it is planted" in planted[1]
+    assert "may be a known limit of this backend: it is planted" in planted[1]
 
 
 def test_the_error_is_the_worst_points_and_the_rest_is_of_the_guess(planted):

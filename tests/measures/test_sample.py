@@ -295,7 +295,7 @@ def test_the_screening_follows_doses_and_the_noise_of_experiments_with_their_own
 
 def test_a_run_says_how_many_were_scored_and_is_not_gated_against_whole_rows(folder, no_figures):
     words = ["decays.toml", "-b", "scipy-lsoda-fd", "--threads=1", "--measure=gradient,solve"]
-    done = command("run", *words, "--out=sampled", cwd=folder)
+    done = command("run", *words, "--tol=1e-6", "--out=sampled", cwd=folder)
     rows = rows_of(folder / "sampled")
     assert done.returncode == 0, done.stderr
     assert rows["status"].tolist() == ["ok", "ok"]

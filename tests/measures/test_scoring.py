@@ -61,7 +61,7 @@ def test_with_nothing_identifiable_the_loss_decides(make_problem):
 
 
 def ranks(*rows, processes=1):
-    same = {"measure": "gradient", "tol": 1e-6, "error_floor": 1e-13}
+    same = {"measure": "gradient", "judged_tol": 1e-6, "error_floor": 1e-13}
     rows = [
         same
         | {"backend": backend, "status": status, "median_s": time, "gradient_error": error}

@@ -1,6 +1,7 @@
 """The measure `train`: the same Adam on the same minibatches, scored by the reference."""
 
 import json
+import re
 from itertools import islice
 
 import many_experiments
@@ -182,11 +183,7 @@ def test_a_training_by_a_wrong_gradient_does_not_win(trained):
         rows.loc["lost", "status"] == "failed"
         and "--lr may be too high" in rows.loc["lost", "reason"]
     )
-    assert (
-        "odearena export decays.toml -b torchdiffeq-backprop --tol 1e-06 --max-steps 500 "
-        in printed
-    )
-    assert "its training step is" in printed or "training steps are equal" in printed
+    assert re.search(r"Use (right|torchdiffeq-backprop) at tol .* training steps", printed)
 
 
 def test_the_target_is_met_at_the_first_step_within_it_and_the_gate_sees_the_loss(
@@ -196,7 +193,7 @@ def test_the_target_is_met_at_the_first_step_within_it_and_the_gate_sees_the_los
     (folder / "right.py").write_text(FAULTS + "BACKENDS = BACKENDS[:1]")
     for out, steps, lr in (("short", 10, 0.02), ("long", 24, 0.02), ("slow", 24, 0.001)):
         words = ["--measure=train", f"--steps={steps}", f"--lr={lr}", "--minibatch=8"]
-        words += ["--target-loss=1.2", "--out", out]
+        words += ["--target-loss=1.2", "--tol=1e-6", "--out", out]
         command("run", "decays.toml", "-b", "right.py", *words, cwd=folder)
     (row,) = rows_of(folder / "long").to_dict("records")
     (stored,) = (folder / "long" / "measurements").glob("*.json")

@@ -50,9 +50,9 @@ def test_each_backend_is_timed_and_told_from_the_others(run):
 
 def test_none_is_ranked_or_recommended(run, tmp_path, capsys):
     folder, result = run
-    assert "No backend can be recommended" in result.stdout
+    assert "No library can be recommended" in result.stdout
     words = ["report", folder / "out", "--out", tmp_path, "--target-error", 1e-6, "--export", "csv"]
-    assert main([*map(str, words)]) == 0
+    assert main([*map(str, words), "--verbose"]) == 0
     assert "time to a gradient error" not in capsys.readouterr().out
     tables = [file.read_text() for file in (tmp_path / "tables").iterdir()]
     (ranked,) = (text.splitlines() for text in tables if text.startswith("rank,"))

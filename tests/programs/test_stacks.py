@@ -202,7 +202,16 @@ def test_one_bad_member_is_found_although_the_sum_hides_it(write_problem, tmp_pa
     file = write_problem(toml, pd.DataFrame(rows, columns=["id", "t", "y"]).to_csv(index=False))
     (tmp_path / "bad.py").write_text(ONE_BAD_MEMBER)
     out = tmp_path / "out"
-    command("run", file, "-b", tmp_path / "bad.py", "--measure=gradient,solve", "--out", out)
+    command(
+        "run",
+        file,
+        "-b",
+        tmp_path / "bad.py",
+        "--measure=gradient,solve",
+        "--tol=1e-6",
+        "--out",
+        out,
+    )
     found = rows_of(out).loc["one-bad"]
     assert found["status"].tolist() == ["inaccurate"] * 2
     assert found["reason"].str.startswith("in experiment 5, ").all()

@@ -146,6 +146,7 @@ def test_a_measure_is_added_by_its_file_a_bench_and_its_column(tmp_path, write_p
 
     problem = write_problem(one_state(), DECAY_DATA)
     words = ["run", problem, "-b", "scipy-fd", "--measure=last", "--batch=1,2", "--out=out"]
+    words += ["--tol=1e-6", "--verbose"]
     done = support.odearena(*words, cwd=tmp_path, env={"PYTHONPATH": str(package.parent)})
     assert re.search(r"model: last.*\n.*last error.*\n.*\n1 +scipy-fd +ok", done.stdout), (
         done.stderr

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DECAY_DATA, FAULTY, command, objective, one_state, rows_of
+from support import DECAY_DATA, FAULTY, command, objective, one_state, rows_of, time_flies_in_a_hang
 
 import odearena
 from odearena.catalog.backends import builtin_backends, find_backends
@@ -188,3 +188,15 @@ def test_a_race_keeps_each_backend_that_its_answer_may_name():
     assert kept(Race(100_000)) == names[:5]
     of_script = Race(100_000, "torchode", "torch")
     assert kept(of_script) == [*names[:3], "numba-dopri5", "torchdiffeq-backprop", "torchode-tsit5"]
+
+
+def test_a_hang_or_a_crash_while_tuning_costs_only_that_row(decay):
+    faults = "faulty('hangs', gradient=lambda *_: hang(0)), "
+    faults += "faulty('dies', gradient=lambda *_: os._exit(3))"
+    Path("mine.py").write_text(f"{FAULTY.read_text()}BACKENDS = [{faults}]")
+    with pytest.MonkeyPatch.context() as patch, time_flies_in_a_hang(Path.cwd()):
+        patch.setattr("odearena.runner.tuner._MOST_AT_ONCE", 1)  # or time would fly for both
+        rows = odearena.run(decay, "mine.py", measure=["gradient", "solve"], timeout=500)
+    assert rows["status"].tolist() == ["timeout", "ok", "failed", "ok"]
+    assert "stopped after 500 s; raise --timeout" in rows["reason"][0]
+    assert "exited with status 3; see logs/" in rows["reason"][2]

@@ -19,7 +19,18 @@ from support import (
     wait_for,
 )
 
-RUN = ["run", "decay.toml", "-b", str(FAULTY), "--device", "cpu", "--out", "out"]
+RUN = [
+    "run",
+    "decay.toml",
+    "--verbose",
+    "--tol=1e-6",
+    "-b",
+    str(FAULTY),
+    "--device",
+    "cpu",
+    "--out",
+    "out",
+]
 
 
 def prepare(folder):

@@ -12,7 +12,7 @@ from odearena.executors.devices import find_gpu
 from odearena.programs import runtime
 
 REPLICATES = CASES / "traps" / "replicates.toml"
-QUICK = ["run", REPLICATES, "--measure", "solve", "--device", "cpu", "--out", "out"]
+QUICK = ["run", REPLICATES, "--tol=1e-6", "--measure", "solve", "--device", "cpu", "--out", "out"]
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def run(tmp_path_factory):
     (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag")
     env = {"PYTEST_ADDOPTS": "--benchmark-skip", "PYTEST_PLUGINS": "no_such_plugin"}
     words = ["run", REPLICATES, "--device", "cpu", "--time-budget", "0", "--out", "out"]
-    result = odearena(*words, cwd=folder, env=env)
+    result = odearena(*words, "--tol=1e-6", "--verbose", cwd=folder, env=env)
     assert result.returncode == 0, result.stderr
     return folder / "out", result
 
@@ -108,7 +108,17 @@ def test_repeats_tolerances_and_overwriting(tmp_path):
 
 
 def test_without_a_gpu_there_is_no_gpu_time(tmp_path):
-    words = ["run", REPLICATES, "--device", "gpu", "--measure", "gradient", "--out", "out"]
+    words = [
+        "run",
+        REPLICATES,
+        "--device",
+        "gpu",
+        "--tol=1e-6",
+        "--measure",
+        "gradient",
+        "--out",
+        "out",
+    ]
     result = command(*words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
     rows = rows_of(tmp_path / "out")
     assert rows["status"].tolist() == ["unavailable", "unavailable", "unsupported", "unavailable"]
@@ -124,7 +134,15 @@ def test_the_default_is_every_device_that_is_present(tmp_path):
 
 @pytest.mark.slow
 def test_a_problem_without_a_solution_says_where_it_fails(tmp_path):
-    words = ["run", CASES / "traps" / "blow-up.toml", "--device", "cpu", "--out", "out"]
+    words = [
+        "run",
+        CASES / "traps" / "blow-up.toml",
+        "--tol=1e-6",
+        "--device",
+        "cpu",
+        "--out",
+        "out",
+    ]
     result = command(*words, "-b", "scipy-fd", "-b", "jax-odeint", cwd=tmp_path)
     assert result.returncode == 1
     assert "fails at t = 1: y grows without bound" in result.stderr.splitlines()[-1]
@@ -154,7 +172,7 @@ def test_users_text_stays_text(write_problem, tmp_path):
         'y = "y"', f"'{column}' = 'y'"
     )
     problem = write_problem(toml, DECAY_DATA.replace("t,y", f"t,{column}"), name)
-    result = command("run", problem, "-b", "scipy-fd", "--out", "out", cwd=tmp_path)
+    result = command("run", problem, "-b", "scipy-fd", "--out", "out", "--verbose", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert f"{name}: gradient" in result.stdout
     assert set(rows_of(tmp_path / "out")["problem"]) == {f"'{name}"}

@@ -158,6 +158,6 @@ def test_a_table_tells_equal_from_not_resolved(tmp_path):
     assert [each["rank"] for each in table.rows] == ["1=", "1=", "1=", "4"]
     assert table.rows[3]["ratio"] == "1.30 (1.23–1.38)"
     assert table.notes == [
-        "a and b are equal within 10%",
-        "b and c are not resolved; about 4 sets would resolve it (--repeats 4)",
+        "a and b are equally fast, to within 10%.",
+        "b and c are too close to call. `--repeats 4` should settle it.",
     ]

@@ -36,7 +36,17 @@ from odearena.store.run import Run
 from odearena.store.study import Journal, Study
 
 TIMED = "ratio($|_)|_s$|rounds|spread|memory|alone|load"
-SOLVE = ["run", "decay.toml", "-b", "mine.py", "--measure", "solve", "--device", "cpu"]
+SOLVE = [
+    "run",
+    "decay.toml",
+    "--tol=1e-6",
+    "-b",
+    "mine.py",
+    "--measure",
+    "solve",
+    "--device",
+    "cpu",
+]
 CALIBRATE = ["study", "calibration", "line.toml", "-b", "scipy-lsoda-fd"]
 
 
@@ -387,7 +397,8 @@ BACKENDS = [faulty("edited", gradient=edit)]
 
 
 @pytest.mark.parametrize(
-    "words", ["run decay.toml --measure=gradient", "study ensemble decay.toml --members=2"]
+    "words",
+    ["run decay.toml --measure=gradient --tol=1e-6", "study ensemble decay.toml --members=2"],
 )
 def test_nothing_is_stored_for_a_backend_that_was_edited_meanwhile(home, capsys, words):
     Path("mine.py").write_text(FAULTY.read_text() + EDITS_ITSELF)

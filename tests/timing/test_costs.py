@@ -26,7 +26,8 @@ def run_planted(folder, backends, *words):
     (folder / "data.csv").write_text(DECAY_DATA)
     (folder / "decay.toml").write_text(one_state())
     with time_flies_in_a_hang(folder):
-        result = command("run", "decay.toml", "-b", backends, *words, "--out", "out", cwd=folder)
+        words = ("decay.toml", "-b", backends, *words, "--verbose")
+        result = command("run", *words, "--out", "out", cwd=folder)
     assert result.returncode == 0, result.stderr
     return Run.load(folder / "out").table(), result.stdout
 
@@ -34,7 +35,7 @@ def run_planted(folder, backends, *words):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    return run_planted(folder, PLANTED, "--target-error", "1e-7", "--timeout", "500")
+    return run_planted(folder, PLANTED, "--sweep", "--target-error", "1e-7", "--timeout", "500")
 
 
 def test_the_rank_goes_by_the_time_to_the_target(sweep):
@@ -128,7 +129,7 @@ def test_the_default_stays_the_core(planned):
     stiff = {"casadi-cvodes", "diffrax-kvaerno5", "scipy-lsoda-fd"}
     stiff |= {"casadi-cvodes-adjoint", "cyrk-lsoda", "diffsol-bdf"}  # where they are installed
     stiff |= {"diffrax-kvaerno5-forward", "diffsol-bdf-adjoint", "scipy-vode-fd"}
-    assert set(planned("robertson")["backend"]) == {*SOLVERS, *stiff}
+    assert set(planned("robertson", "--tol=1e-6")["backend"]) == {*SOLVERS, *stiff}
 
 
 def test_the_full_profile_has_everything_once(planned):

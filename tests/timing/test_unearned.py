@@ -68,7 +68,9 @@ def run(tmp_path, monkeypatch, no_figures):
 
     def measured(backends, measure):
         Path("mine.py").write_text(f"{FAULTY.read_text()}{TRICKS}\nBACKENDS = {backends}")
-        command("run", "decay.toml", "-b", "mine.py", "--measure", measure, "--out", "out")
+        command(
+            "run", "decay.toml", "--tol=1e-6", "-b", "mine.py", "--measure", measure, "--out", "out"
+        )
         return rows_of("out")
 
     return measured

@@ -44,8 +44,8 @@ def warm(row: Row) -> str:
     """The row's warm time, or else the rough one for which it was dropped."""
     if row["median_s"] or not row["rough_s"]:
         return seconds(row["median_s"])
-    rounded = float(f"{row['rough_s']:.2g}")
-    return Number(f"≈ {seconds(rounded)}", row["rough_s"], "s")
+    number, unit = seconds(row["rough_s"]).split()
+    return Number(f"≈ {times(float(number))} {unit}", row["rough_s"], "s")
 
 
 def duration(value: float) -> str:
