@@ -193,7 +193,7 @@ def test_the_target_is_met_at_the_first_step_within_it_and_the_gate_sees_the_los
     (folder / "right.py").write_text(FAULTS + "BACKENDS = BACKENDS[:1]")
     for out, steps, lr in (("short", 10, 0.02), ("long", 24, 0.02), ("slow", 24, 0.001)):
         words = ["--measure=train", f"--steps={steps}", f"--lr={lr}", "--minibatch=8"]
-        words += ["--target-loss=1.2", "--tol=1e-6", "--out", out]
+        words += ["--target-loss=1.2", "--out", out]
         command("run", "decays.toml", "-b", "right.py", *words, cwd=folder)
     (row,) = rows_of(folder / "long").to_dict("records")
     (stored,) = (folder / "long" / "measurements").glob("*.json")

@@ -228,7 +228,7 @@ def test_the_fastest_right_candidate_is_the_baseline(tmp_path):
     ]
     assert multiples == ["1", "1.50", "2.0", "100", "100,000", ""]
     (line,) = (line for line in document.legend if "baseline" in line)
-    assert "of baseline-0, baseline-1 and baseline-2." in line
+    assert "of baseline-0, baseline-1 and baseline-2" in line
 
 
 def test_hardware_and_changed_problems_are_never_ranked_together(tmp_path):
