@@ -14,6 +14,8 @@ _ADJOINT_FROM = 8
 _FORWARD_UP_TO = 150
 # JAX's forward mode falls behind its reverse mode much sooner.
 _JAX_FORWARD_UP_TO = 16
+# Up to this many, a library that is seldom ahead still costs little to try.
+_FEW_PARAMETERS = 30
 # From this many experiments on, solving them all in one call decides the race.
 _MANY_EXPERIMENTS = 8
 # From this many states on, a Jacobian's band matters, and a Taylor series takes long to compile.
@@ -60,20 +62,21 @@ def _suited(problem: Problem) -> Iterator[str]:
     jax_forward = parameters <= _JAX_FORWARD_UP_TO
     is_large = len(problem.model.states) >= _MANY_STATES
     has_many = len(problem.experiments) >= _MANY_EXPERIMENTS
+    is_small = parameters <= _FEW_PARAMETERS and not has_many
+    long_shot = forward and (is_small or problem.stiff)
     wanted = {
-        "diffsol-bdf": forward,
+        "diffsol-bdf": forward and (parameters <= _FEW_PARAMETERS or problem.stiff),
         "diffsol-bdf-adjoint": adjoint,
-        "diffsol-tsit45": forward,
+        "diffsol-tsit45": parameters <= _FEW_PARAMETERS,
         "diffsol-tsit45-adjoint": adjoint,
         "heyoka-taylor": forward and not is_large,
         "casadi-rk4-jit": forward,
         "casadi-rk4": True,
-        "casadi-cvodes": forward,
-        "casadi-cvodes-adams": forward,
-        "casadi-cvodes-adjoint": adjoint,
-        "scipy-lsoda-fd": forward or problem.stiff,
+        "casadi-cvodes": long_shot,
+        "casadi-cvodes-adams": long_shot,
+        "casadi-cvodes-adjoint": adjoint and (problem.stiff or not has_many),
+        "scipy-lsoda-fd": forward,
         "scipy-vode-fd": forward and is_large,
-        "scipy-dop853-fd": forward and has_many,
         "jax-odeint": True,
         "diffrax-tsit5-forward": jax_forward,
         "diffrax-tsit5-sensitivities": jax_forward,
@@ -85,7 +88,7 @@ def _suited(problem: Problem) -> Iterator[str]:
         "torchdiffeq-backprop": True,
         "torchode-tsit5": True,
         "numba-dopri5": forward,
-        "cyrk-dop853": forward,
+        "cyrk-dop853": is_small,
         "cyrk-lsoda": forward,
     }
     return (name for name, is_wanted in wanted.items() if is_wanted)

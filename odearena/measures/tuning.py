@@ -32,6 +32,7 @@ class Attempt(NamedTuple):
         error: The one among them that must reach the target.
         is_reached: It does, and nothing else is wrong with the answer.
         complaint: What is wrong with the answer, apart from missing the target.
+        cause: What is known of the reason for that.
         seconds: The rough time of one warm call.
         first_call_s: The rough time of building and one call.
         failure: The outcome, if the backend raised an error.
@@ -42,6 +43,7 @@ class Attempt(NamedTuple):
     error: float = math.inf
     is_reached: bool = False
     complaint: str = ""
+    cause: str = ""
     seconds: float = math.inf
     first_call_s: float = math.inf
     failure: Outcome | None = None
@@ -53,7 +55,8 @@ class Attempt(NamedTuple):
         is_right = not complaint and not is_suspect(cell, score)
         is_reached = is_right and reaches_target(cell, measure, score.errors)
         error = score.errors[ERROR_OF[measure]] or 0.0
-        return cls(cell.tol, score.errors, error, is_reached, complaint)
+        cause = joined(missed, score.overlooked, score.cause)
+        return cls(cell.tol, score.errors, error, is_reached, complaint, cause)
 
     @property
     def is_out_of_steps(self) -> bool:
@@ -130,8 +133,9 @@ class Tuning:
         tightest = min(attempt.tol for attempt in self.attempts if not attempt.failure)
         is_large = bool(best.complaint) or best.error > max(small_error(self._cell), self.target)
         stays = 100 * tightest <= best.tol * (1 + 1e-9)
-        how_near = _how_near(self._cell, best.tol, best.error) if best.error > self.target else ""
-        reason = joined(how_near, best.complaint) or "its loss is too far off at every tolerance"
+        reason = best.complaint or "its loss is too far off at every tolerance"
+        if best.error > self.target:
+            reason = joined(_how_near(self._cell, best.tol, best.error), best.cause)
         return JudgedScore("inaccurate", reason, {"loose": not (is_large and stays)})
 
     def next_tolerance(self) -> float | None:

@@ -31,7 +31,11 @@ def _sentences(rivals: Rivals) -> Iterator[str]:
         yield from _passed_over(choice, rivals)
     else:
         yield from _no_choice(rivals)
-    if wrong := distinct(silently_wrong(having(rivals.plain, kind="solver")), "backend"):
+    wrong_rows = silently_wrong(having(rivals.plain, kind="solver"))
+    wrong = distinct(wrong_rows, "backend")
+    if wrong and not choice:
+        yield f"With {wrong[0]}, for example, {wrong_rows[0]['own_reason'].rstrip('.')}."
+    elif wrong:
         verb = "gives" if len(wrong) == 1 else "give"
         yield f"Avoid {named(wrong)}, which {verb} a wrong answer here without any warning."
 

@@ -158,7 +158,7 @@ def _details(rivals: Rivals) -> Iterator[AnswerLine]:
         yield from _leaders("Fastest warm fit", rivals.fits.libraries)
     if rivals.measure != "train":
         yield from _leaders("Fastest training step", rivals.training.libraries)
-    yield from _to_target_loss(rivals.training.libraries)
+    yield from _to_target_loss(rivals.training.libraries, is_brief=rivals.measure == "train")
     yield from _leaders(f"With a batch of {rivals.batches[-1]:,}", rivals.wide.libraries)
 
 
@@ -185,7 +185,7 @@ def _pick(row: Row, against: Row) -> Pick:
     return Pick(row["backend"], ", ".join(facts))
 
 
-def _to_target_loss(rows: list[Row]) -> Iterator[AnswerLine]:
+def _to_target_loss(rows: list[Row], *, is_brief: bool) -> Iterator[AnswerLine]:
     targets = [row["target_loss"] for row in rows if row["target_loss"]]
     if not targets:
         return
@@ -199,4 +199,4 @@ def _to_target_loss(rows: list[Row]) -> Iterator[AnswerLine]:
         for row in reached[:_MOST_NAMED]
     ]
     remark = "Compiling is included." if picks else "No training reached it. Try more --steps."
-    yield AnswerLine(f"To a held-out loss of {targets[0]:.2g}", remark, picks, is_brief=True)
+    yield AnswerLine(f"To a held-out loss of {targets[0]:.2g}", remark, picks, is_brief)

@@ -6,8 +6,10 @@ from statistics import median
 from odearena.report.document import AnswerLine, Pick
 from odearena.report.evidence import Row, distinct, grouped, having, measured, silently_wrong
 from odearena.report.ranking import shown_error
-from odearena.report.tables.cells import BESIDE_OTHER_WORK, counted, sentence
+from odearena.report.tables.cells import BESIDE_OTHER_WORK, counted, listing, sentence
 from odearena.store.columns import ERROR_OF
+
+_MOST_APART = 3
 
 
 def faults(rows: list[Row]) -> Iterator[AnswerLine]:
@@ -20,7 +22,7 @@ def faults(rows: list[Row]) -> Iterator[AnswerLine]:
     }
     for label, picks in lines.items():
         if picks:
-            yield AnswerLine(label, "", picks, is_brief=True)
+            yield AnswerLine(label, "", _merged(picks), is_brief=True)
     if unscored := having(rows, status="unscored"):
         yield _unscored(unscored)
     if dropped := [own for own in grouped(rows, "backend") if own[0]["status"] == "dropped"]:
@@ -30,6 +32,16 @@ def faults(rows: list[Row]) -> Iterator[AnswerLine]:
         )
     if having(rows, alone=False):
         yield AnswerLine("Caution", BESIDE_OTHER_WORK, is_brief=True)
+
+
+def _merged(picks: list[Pick]) -> list[Pick]:
+    """Makes one of those with the same detail, if they are many."""
+    if len(picks) <= _MOST_APART:
+        return picks
+    by_detail: dict[str, list[str]] = {}
+    for pick in picks:
+        by_detail.setdefault(pick.detail, []).append(pick.backend)
+    return [Pick(listing(backends), detail) for detail, backends in by_detail.items()]
 
 
 def _wrong(rows: list[Row]) -> list[Pick]:

@@ -15,6 +15,7 @@ from odearena.store.measurement import Outcome
 
 # The factor by which a looser tolerance may yet shorten a call that has reached the target.
 _MAY_GAIN = 3
+NO_FINALIST = "a race measures this only for the backends that may win it"
 
 
 class Tuned(NamedTuple):
@@ -25,12 +26,14 @@ class Tuned(NamedTuple):
         target: The error that it is held to.
         outcome: Its outcome, if there is no point in measuring it.
         remark: Something to add to its reason, should it miss the target.
+        is_finalist: It is worth measuring on other numbers of cores too.
     """
 
     tol: float
     target: float | None
     outcome: Outcome | None = None
     remark: str = ""
+    is_finalist: bool = True
 
     def applied_to(self, task: AnyTask) -> AnyTask:
         return with_cell(task, tol=self.tol, target=self.target)
@@ -44,6 +47,7 @@ class Entrant:
 
     Attributes:
         measures: Those that need a tolerance. A race goes by the first.
+        is_finalist: If it is timed, then in all its measures and not only in the first.
         is_behind: It was dropped for its time.
     """
 
@@ -52,6 +56,7 @@ class Entrant:
         self.backend = tasks[0].cell.backend
         self._runner = runner
         self._is_race = is_race
+        self.is_finalist = True
         tunable = [task for task in tasks if not obstacle_to(task) and not self.backend.is_network]
         # Without a reference nothing tells one tolerance from another, and only a race needs times.
         if not is_race and runner.references_of(tasks[0]).why_missing(
@@ -190,12 +195,13 @@ class Entrant:
             outcome = self._lost.get(task.measure)
         if outcome:
             outcome = self._runner.completed(tuned.applied_to(task), outcome)
-        return tuned._replace(outcome=outcome)
+        return tuned._replace(outcome=outcome, is_finalist=self.is_finalist)
 
     def _outcome_in_race(self, task: AnyTask) -> Outcome | None:
         """Gives None for a leader, which is to be timed."""
         if self.showing:
-            return None
+            is_wanted = self.is_finalist or task.measure == self.tasks[0].measure
+            return None if is_wanted else Outcome("dropped", NO_FINALIST)
         main = self._main
         assert main is not None
         measure = self.measures[0]

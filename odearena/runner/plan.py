@@ -60,6 +60,8 @@ _RECORDED = (
 _LARGE_BATCH = 64
 _MANY_PARAMETERS = 1000
 _MANY_STATES = 100
+# Fewer cores than these gain too little to be worth the time of a race.
+_CORES_IN_A_RACE = 4
 
 
 class _Pairing(NamedTuple):
@@ -226,6 +228,8 @@ class Plan:
             return
         for cell in self._cells_of(pairing, on_gpu):
             tasks = tasks_of(cell, part.measures)
+            if self.is_race and not part.measures:  # whose answer has no use for a solve
+                tasks = [task for task in tasks if task.measure != "solve"]
             if is_unasked_network:
                 tasks = [task for task in tasks if not task.obstacle()]
             for number, threads in enumerate(part.threads or self._threads_for(cell, on_gpu)):
@@ -279,7 +283,8 @@ class Plan:
         if cell.device != "cpu":
             return ("all",)
         problem = cell.problem
-        has_more_cores = usable_cores() > 1 or bool(self.options.scheduler)
+        enough_cores = _CORES_IN_A_RACE if self.is_race else 2
+        has_more_cores = usable_cores() >= enough_cores or bool(self.options.scheduler)
         is_large = (
             max(cell.batch, len(problem.experiments)) >= _LARGE_BATCH
             or len(problem.parameters) >= _MANY_PARAMETERS

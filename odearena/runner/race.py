@@ -9,7 +9,9 @@ from odearena.report.recommendation import CALLS_IN_A_FIT, time_for
 # Rough times can be off by half, so no backend within this factor of the leader is far behind.
 _FAR = 2.5
 # Of those that are not, only this many are timed.
-_MOST_LEADERS = 5
+_MOST_TIMED = 4
+# Only these first few can become the answer, so only they get its other measures and cores.
+_FINALISTS = 3
 
 
 class Showing(NamedTuple):
@@ -44,7 +46,7 @@ class Contest(NamedTuple):
         if self.is_main:
             libraries = {each.backend.library for each in ahead}
             is_next_library = len(libraries) == 1 and own.backend.library not in libraries
-            is_close = own_time <= _FAR * self._time(ahead[0]) and len(ahead) < _MOST_LEADERS
+            is_close = own_time <= _FAR * self._time(ahead[0]) and len(ahead) < _MOST_TIMED
             if is_next_library or is_close:
                 return None
         return ahead[0]
@@ -76,6 +78,12 @@ class Race:
         if self._framework != "numpy":  # whose libraries share no function
             contests.append(Contest(lambda ref: ref.framework == self._framework, self._calls))
         return contests
+
+    def finalists(self, showings: Sequence[Showing]) -> list[BackendRef]:
+        """Gives the few libraries' backends that are soonest done with the work."""
+        libraries = [each for each in showings if _is_library(each.backend)]
+        libraries.sort(key=lambda each: time_for(self._calls, each.first_call_s, each.warm_s))
+        return [each.backend for each in libraries[:_FINALISTS]]
 
     def leader_over(self, own: Showing, showings: Sequence[Showing]) -> Showing | None:
         """Gives a backend that is well ahead of `own`, unless some contest needs `own` timed."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from odearena.measures.of_scripts.task import ScriptTask
 from odearena.measures.scoring import joined
 from odearena.measures.task import AnyTask
-from odearena.runner.entrant import Tuned
+from odearena.runner.entrant import NO_FINALIST, Tuned
 from odearena.store.columns import YOURS
 from odearena.store.measurement import Outcome
 from odearena.store.run import Run
@@ -40,7 +40,8 @@ class Tolerances:
 
     def _recall(self, tasks: Sequence[AnyTask]) -> None:
         """Takes what the stored rows know. A timed gradient gives a fit its tolerance too."""
-        stored = {_name(task): found for task in tasks if (found := self._stored(task))}
+        firsts = (task for task in tasks if not task.cell.is_variant)
+        stored = {_name(task): found for task in firsts if (found := self._stored(task))}
         for task in tasks:
             label, _ = _name(task)
             leading = stored.get((label, task.tuned_by))
@@ -60,10 +61,13 @@ class Tolerances:
     def outcome_for(self, task: AnyTask) -> Outcome | None:
         """Returns the task's outcome, if tuning has shown that it need not be measured."""
         result = self._result(task)
-        if not result or not result.outcome:
+        if not result:
             return None
         outcome = deepcopy(result.outcome)
-        if task.cell.is_variant:
+        if task.cell.is_variant and not outcome and not result.is_finalist:
+            values = {"tol": result.tol, "target_error": result.target}
+            outcome = Outcome("dropped", NO_FINALIST, values=values)
+        if task.cell.is_variant and outcome:
             outcome.values["threads"] = None if task.cell.threads == "all" else task.cell.threads
         return outcome
 

@@ -101,6 +101,10 @@ class TuningHandler:
             # One that was dropped early is set against the last leader too, for its row's reason.
             own = entrant.at_best if entrant.is_behind else entrant.showing
             entrant.stand_against(self._leader_over(own, showings))
+        if self._race:
+            finalists = self._race.finalists(self._showings())
+            for entrant in self._entrants:
+                entrant.is_finalist = entrant.backend in finalists
         results = {
             (task.cell.label, task.measure): entrant.result(task)
             for entrant in self._entrants

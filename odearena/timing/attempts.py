@@ -147,7 +147,7 @@ def _judged(cell: Cell, measure: str, result: Scored | Unscored) -> Attempt:
     if isinstance(result, Unscored):
         return Attempt(cell.tol, is_reached=True)
     attempt = Attempt.of(cell, measure, result.score)
-    if attempt.is_reached:
+    if attempt.is_reached or attempt.complaint:
         with suppress(SolverError):  # of a solve that is no part of the row
             return Attempt.of(cell, measure, result.score, result.sighting_at(cell.tol).complaint)
     return attempt

@@ -26,6 +26,7 @@ CODE = re.compile(r"```.*?```|`[^`]+`", re.S)
 REFERENCE = "".join(text for page, text in TEXTS.items() if page.parent.name != "tutorials")
 WORDS = set(re.findall(r"[\w-]+", " ".join(CODE.findall(REFERENCE))))
 OF_OTHER_PROGRAMS = {
+    "--xla_gpu_enable_command_buffer",
     *("--no-deps", "--quiet", "--platform", "--pdb", "--problem", "--xla_backend_extra_options"),
     *("--exclusive", "--gres", "--resources", "--check", "--time", "--only", "--measured"),
 }
