@@ -1,7 +1,5 @@
 """The backends with which each library enters the race on a user's problem."""
 
-from collections.abc import Iterator
-
 from odearena.base.requirements import extra_installs, is_installed
 from odearena.catalog.backend_ref import BackendRef
 from odearena.catalog.backends import builtin_backends, installed_backends, suits
@@ -27,9 +25,9 @@ _USUAL_WINNERS = {"casadi": "casadi", "diffsol": "pydiffsol", "heyoka": "heyoka"
 
 
 def entrants(problem: Problem) -> list[BackendRef]:
-    """Returns the installed backends that suit the problem, those that start soonest first.
+    """Returns the installed backends that suit the problem, in the order in which to try them.
 
-    A quick leader lets the race drop the slow ones early. Other packages' backends all enter.
+    An early leader lets the race drop the slow ones early. Other packages' backends all enter.
     """
     builtins = builtin_backends()
     refs = [builtins[name] for name in _suited(problem)]
@@ -55,7 +53,7 @@ def absent_winners() -> list[str]:
     ]
 
 
-def _suited(problem: Problem) -> Iterator[str]:
+def _suited(problem: Problem) -> list[str]:
     parameters = max(_parameters_of_one_solve(problem), 1)
     forward = parameters <= _FORWARD_UP_TO
     adjoint = parameters >= _ADJOINT_FROM
@@ -91,7 +89,10 @@ def _suited(problem: Problem) -> Iterator[str]:
         "cyrk-dop853": is_small,
         "cyrk-lsoda": forward,
     }
-    return (name for name, is_wanted in wanted.items() if is_wanted)
+    names = [name for name, is_wanted in wanted.items() if is_wanted]
+    if not is_small and not problem.stiff:  # JAX usually leads, and the others take long to lose
+        names.sort(key=lambda name: not name.startswith(("diffrax", "jax")))
+    return names
 
 
 def _parameters_of_one_solve(problem: Problem) -> int:

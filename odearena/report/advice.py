@@ -34,7 +34,7 @@ def _sentences(rivals: Rivals) -> Iterator[str]:
     wrong_rows = silently_wrong(having(rivals.plain, kind="solver"))
     wrong = distinct(wrong_rows, "backend")
     if wrong and not choice:
-        yield f"With {wrong[0]}, for example, {wrong_rows[0]['own_reason'].rstrip('.')}."
+        yield f"The reason for {wrong[0]} is that {wrong_rows[0]['own_reason'].rstrip('.')}."
     elif wrong:
         verb = "gives" if len(wrong) == 1 else "give"
         yield f"Avoid {named(wrong)}, which {verb} a wrong answer here without any warning."
@@ -95,7 +95,7 @@ def _passed_over(choice: Row, rivals: Rivals) -> Iterator[str]:
     """A reader of the tables would wonder why a faster row is not the answer."""
     unfit = [row["backend"] for row in rivals.unfit if ratio(row, choice).log < 0]
     if unfit:
-        yield f"{_are_faster(unfit)}, but did not reach the optimum in a fit."
+        yield f"{_are_faster(unfit)}, but went wrong in a fit or a training at that tolerance."
     alike = {name: choice[name] for name in ("measure", "kind", "accuracy", "status")}
     entered = distinct(rivals.main.rows, "backend")
     less_accurate = [

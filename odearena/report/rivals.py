@@ -8,6 +8,7 @@ from odearena.report.ranking import accurate_enough, at_target, fastest_first
 from odearena.report.recommendation import CALLS_IN_A_FIT, DEFAULT_CALLS, Recommendation
 from odearena.report.tables.cells import counted
 from odearena.store.columns import DEFAULT_TARGETS, MEASURES
+from odearena.store.measurement import MEASURED
 
 
 class Field(NamedTuple):
@@ -35,7 +36,8 @@ class Rivals:
     Attributes:
         plain: Those in the first dtype and at the smallest batch, which the answer is about.
         measure: The one that the recommendation goes by.
-        unfit: The libraries that are passed over, because another's fit is ok and theirs is not.
+        unfit: The libraries that are passed over, since their fit or training has gone wrong at
+            their tolerance, and another's has not.
     """
 
     def __init__(self, rows: list[Row], target: float | None, calls: int | None = None) -> None:
@@ -53,9 +55,11 @@ class Rivals:
         self.fits = _field(self.plain, "fit", None)
 
         libraries = self.main.libraries
-        self.unfit = [row for row in libraries if self._fits_badly(row)]
-        if len(self.unfit) == len(libraries):
-            self.unfit = []
+        # A fit or a training takes the backend to points that its gradient was not scored at.
+        has_sound_search = any(
+            self._searches_of(row) and self._searches_well(row) for row in libraries
+        )
+        self.unfit = [row for row in libraries if has_sound_search and not self._searches_well(row)]
         barred = distinct(self.unfit, "backend")
         calls = calls or DEFAULT_CALLS
         if self.measure == "fit":
@@ -81,20 +85,20 @@ class Rivals:
         return f"{work} in float32" if self.dtype == "float32" else work
 
     def tolerance_for(self, row: Row) -> float:
-        """The row's tolerance, or a tighter one if that row or its fit has shown a need for it."""
-        needed = [each["needed_tol"] for each in (row, *self._fits_of(row))]
+        """The row's tolerance, or a tighter one if it, its fit or its training has needed that."""
+        needed = [each["needed_tol"] for each in (row, *self._searches_of(row))]
         return float(min(filter(None, [row["tol"], *needed])))
 
-    def _fits_of(self, row: Row) -> list[Row]:
-        return having(self.plain, measure="fit", backend=row["backend"], tol=row["tol"])
+    def _searches_of(self, row: Row) -> list[Row]:
+        """The backend's fit and training at that row's tolerance, as far as they ran to an end."""
+        return [
+            each
+            for each in having(self.plain, backend=row["backend"], tol=row["tol"])
+            if each["measure"] in ("fit", "train") and each["status"] in (*MEASURED, "failed")
+        ]
 
-    def _fits_badly(self, row: Row) -> bool:
-        fits = self._fits_of(row)
-        is_bad = any(
-            fit["status"] == "failed" or (fit["status"] == "inaccurate" and not fit["needed_tol"])
-            for fit in fits
-        )
-        return is_bad and bool(self.fits.libraries)
+    def _searches_well(self, row: Row) -> bool:
+        return all(each["status"] == "ok" and not each["loose"] for each in self._searches_of(row))
 
 
 def rivals_in(evidence: Evidence) -> Iterator[Rivals]:

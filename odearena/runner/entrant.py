@@ -14,7 +14,7 @@ from odearena.runner.race import Showing
 from odearena.store.measurement import Outcome
 
 # The factor by which a looser tolerance may yet shorten a call that has reached the target.
-_MAY_GAIN = 3
+MAY_GAIN = 3
 NO_FINALIST = "a race measures this only for the backends that may win it"
 
 
@@ -134,7 +134,7 @@ class Entrant:
             return self.showing
         seconds = min(attempt.seconds for attempt in answered)
         if all(attempt.is_reached for attempt in answered):
-            seconds /= _MAY_GAIN
+            seconds /= MAY_GAIN
         return Showing(self.backend, self._first_call_s, seconds)
 
     @property
@@ -187,7 +187,8 @@ class Entrant:
         if tuning is None or obstacle_to(task):
             return Tuned(cell.tol, cell.target)
         best = tuning.best
-        tuned = Tuned(best.tol if best and best.errors else cell.tol, cell.target)
+        is_unscored = best is not None and best.is_reached and not best.errors
+        tuned = Tuned(best.tol if best and not is_unscored else cell.tol, cell.target)
         if best and not best.is_reached and tuning.next_tolerance():
             tuned = tuned._replace(remark="there was no time to try other tolerances")
         outcome = self._outcome_in_race(task) if self._is_race else None

@@ -21,7 +21,7 @@ from odearena.measures.of_scripts.target import target_after
 from odearena.measures.task import AnyTask, with_cell
 from odearena.measures.tuning import Attempt
 from odearena.runner.cell_runner import CellRunner, says_out_of_memory
-from odearena.runner.entrant import Entrant, Tuned
+from odearena.runner.entrant import MAY_GAIN, Entrant, Tuned
 from odearena.runner.race import Race, Showing
 from odearena.store.folder import safe_name
 from odearena.store.measurement import Outcome
@@ -33,6 +33,9 @@ _LOOK_EVERY_S = 0.25
 # calls. A close rival needs about as many calls for its attempts.
 _PATIENCE_S = 20.0
 _PATIENCE_CALLS = 50
+# A first try that is this many times as slow as the leader is not scored, unless that is cheap.
+_HOPELESS = 30
+_CHEAP_S = 0.3
 
 
 class TuningHandler:
@@ -186,7 +189,7 @@ class TuningHandler:
         deadline = time.monotonic() + self._limit(entrant.tasks[0])
         while tol := tuning.next_tolerance():
             began = time.monotonic()
-            worker.send(Request(measure, tol, tuning.target))
+            worker.send(Request(measure, tol, tuning.target, self._hopeless_s(entrant, measure)))
             attempt: Attempt = worker.receive(deadline - began)
             tuning.add(attempt)
             if self._race and measure == entrant.measures[0] and not entrant.may_be_wrong:
@@ -196,6 +199,15 @@ class TuningHandler:
             now = time.monotonic()
             if now + (now - began) > deadline:
                 return
+
+    def _hopeless_s(self, entrant: Entrant, measure: str) -> float:
+        """The time of a call beyond which the entrant would be dropped at any tolerance."""
+        showings = self._showings()
+        if not showings or measure != entrant.measures[0] or entrant.tunings[measure].attempts:
+            return math.inf
+        seconds = max(_HOPELESS * min(each.warm_s for each in showings), _CHEAP_S)
+        at_best = Showing(entrant.backend, 0.0, seconds / MAY_GAIN)
+        return seconds if self._leader_over(at_best, showings) else math.inf
 
     def _showings(self) -> list[Showing]:
         return [showing for entrant in self._entrants if (showing := entrant.showing)]

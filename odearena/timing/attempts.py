@@ -44,11 +44,15 @@ _SLOW_S = 0.2
 
 
 class Request(NamedTuple):
-    """Asks for an attempt. A script's own call has no target, and decides that of its rivals."""
+    """Asks for an attempt. A script's own call has no target, and decides that of its rivals.
+
+    If a warm call takes longer than `hopeless_s`, its answer is not scored, which takes more calls.
+    """
 
     measure: str
     tol: float
     target: float | None
+    hopeless_s: float = math.inf
 
 
 @dataclass
@@ -60,6 +64,7 @@ class Attempts:
 
     def __call__(self, runner: Connection) -> None:
         self._earlier: dict[str, Objective] = {}  # by the measure, to lend what it has compiled
+        self._has_explained = False
         runner.send(self._failure_to_start())
         while True:
             runner.send(self._attempt(runner.receive()))
@@ -80,8 +85,8 @@ class Attempts:
         print(f"\n{cell.label}: an attempt at the {request.measure}, with tol {cell.tol:g}")
         try:
             if isinstance(cell, ScriptCell):
-                return self._of_script(cell, request.measure)
-            return self._of_problem(replace(cell, sweep=True), request.measure)
+                return self._of_script(cell, request)
+            return self._of_problem(replace(cell, sweep=True), request)
         except Exception as error:  # whatever a backend raises
             traceback.print_exception(error)
             failure = outcome_of(error)
@@ -89,43 +94,67 @@ class Attempts:
                 failure.reason = explained(failure.reason, cell.problem)
             return Attempt(cell.tol, failure=failure)
 
-    def _of_problem(self, cell: Cell, measure: str) -> Attempt:
+    def _of_problem(self, cell: Cell, request: Request) -> Attempt:
         builder = solver_builder(cell, self.references.survey.state_scale)
         watch = _Stopwatch(cell)
-        objective = builder.build(self._earlier.get(measure))
-        self._earlier[measure] = objective
+        objective = builder.build(self._earlier.get(request.measure))
+        self._earlier[request.measure] = objective
         repeated = objective.for_repeats()
-        context = self._context(builder, objective)
-        if measure == "solve":
+        if request.measure == "solve":
             outputs, first_call_s, seconds = watch.first_and_warm(
                 lambda: repeated.outputs(builder.start.copy())
             )
-            attempt = _judged(cell, measure, Solve(cell).score(np.copy(outputs), context))
         else:
             (loss, slopes), first_call_s, seconds = watch.first_and_warm(
                 lambda: repeated.loss_and_gradient(builder.start.copy())
             )
-            gradient = Gradient(cell)
-            answers = [(loss, np.copy(slopes))]  # a backend may use its array again
-            attempt = _judged(cell, measure, gradient.score(answers, context))
-            # A miss at the guess spares a slow backend the other points.
-            path = gradient.path(self.references)
-            if path and (attempt.is_reached or seconds < _SLOW_S):
-                at_points, path_s = watch.warm(lambda: _gradients_at(repeated, path))
-                answers += at_points
-                seconds = (seconds + path_s) / len(answers)
-                attempt = _judged(cell, measure, gradient.score(answers, context))
+        if seconds > request.hopeless_s:
+            return Attempt(cell.tol, seconds=seconds, first_call_s=first_call_s)
+
+        context = self._context(builder, objective)
+        if request.measure == "solve":
+            attempt = self._judged(cell, "solve", Solve(cell).score(np.copy(outputs), context))
+            return attempt._replace(seconds=seconds, first_call_s=first_call_s)
+        gradient = Gradient(cell)
+        answers = [(loss, np.copy(slopes))]  # a backend may use its array again
+        result = gradient.score(answers, context)
+        # A miss at the guess spares a slow backend the other points.
+        may_reach = (
+            isinstance(result, Unscored) or Attempt.of(cell, "gradient", result.score).is_reached
+        )
+        if (path := gradient.path(self.references)) and (may_reach or seconds < _SLOW_S):
+            at_points, path_s = watch.warm(lambda: _gradients_at(repeated, path))
+            answers += at_points
+            seconds = (seconds + path_s) / len(answers)
+            result = gradient.score(answers, context)
+        attempt = self._judged(cell, "gradient", result)
         return attempt._replace(seconds=seconds, first_call_s=first_call_s)
 
-    def _of_script(self, cell: ScriptCell, measure: str) -> Attempt:
+    def _judged(self, cell: Cell, measure: str, result: Scored | Unscored) -> Attempt:
+        """Without a reference, any answer will do.
+
+        A missed feature is sought where it would bar the attempt, and once to explain a complaint.
+        """
+        if isinstance(result, Unscored):
+            return Attempt(cell.tol, is_reached=True)
+        attempt = Attempt.of(cell, measure, result.score)
+        if attempt.is_reached or (attempt.complaint and not self._has_explained):
+            self._has_explained |= bool(attempt.complaint)
+            with suppress(SolverError):  # of a solve that is no part of the row
+                missed = result.sighting_at(cell.tol).complaint
+                return Attempt.of(cell, measure, result.score, missed)
+        return attempt
+
+    def _of_script(self, cell: ScriptCell, request: Request) -> Attempt:
         assert isinstance(self.cell, ScriptCell)
         script = cell.problem
+        measure = request.measure
         watch = _Stopwatch(cell)
         objective = built(self.cell, cell.tol)
         call = objective.timed_call(measure)
         answer, first_call_s, seconds = watch.first_and_warm(lambda: call(script.call.point))
-        attempt = Attempt(cell.tol, is_reached=True)
-        if script.right:
+        attempt = Attempt(cell.tol, is_reached=not script.right)
+        if script.right and seconds <= request.hopeless_s:
             attempt = Attempt.of(cell, measure, score_call(objective, cell, measure, answer))
         return attempt._replace(seconds=seconds, first_call_s=first_call_s)
 
@@ -140,17 +169,6 @@ class Attempts:
 def _gradients_at(objective: Objective, points: Sequence[AtGuess]) -> list[LossAndGradient]:
     answers = (objective.loss_and_gradient(right.parameters.copy()) for right in points)
     return [(loss, np.copy(gradient)) for loss, gradient in answers]
-
-
-def _judged(cell: Cell, measure: str, result: Scored | Unscored) -> Attempt:
-    """Without a reference, any answer will do."""
-    if isinstance(result, Unscored):
-        return Attempt(cell.tol, is_reached=True)
-    attempt = Attempt.of(cell, measure, result.score)
-    if attempt.is_reached or attempt.complaint:
-        with suppress(SolverError):  # of a solve that is no part of the row
-            return Attempt.of(cell, measure, result.score, result.sighting_at(cell.tol).complaint)
-    return attempt
 
 
 class _Stopwatch:

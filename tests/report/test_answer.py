@@ -180,7 +180,11 @@ def test_a_library_whose_fit_fails_is_passed_over_for_one_whose_fit_is_right(ans
     failed = row("quick", measure="fit", status="failed", reason="it broke")
     found = answer(*gradients, failed, row("sure", measure="fit"))
     assert found.choice == "sure"
-    assert "quick is faster, but did not reach the optimum in a fit." in found.advice
+    assert (
+        "quick is faster, but went wrong in a fit or a training at that tolerance." in found.advice
+    )
+    loose = row("quick", measure="train", loose=True, needed_tol=1e-8)
+    assert answer(*gradients, loose, row("sure", measure="train")).choice == "sure"
     assert answer(*gradients, failed, failed | {"backend": "sure"}).choice == "quick"
 
 
