@@ -178,7 +178,7 @@ class Tuning:
             return min(max(self._attempts) + 2 * _PER_DECADE, last_place)
 
         tightest = max(answered)
-        excess = self._decades_over(tightest)
+        excess = min(self._decades_over(tightest), _LONGEST_STRIDE)  # it may be infinite
         stride = math.ceil(_PER_DECADE * excess) if excess > 0 else _PER_DECADE
         # An error that has not followed the tolerance so far needs longer strides.
         stride = min(stride * 2 ** (len(answered) - 1), _LONGEST_STRIDE)

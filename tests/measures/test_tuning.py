@@ -57,6 +57,7 @@ def test_with_a_scattered_error_the_next_looser_tolerance_misses(random):
     ("error_at", "tol"),
     [
         (lambda tol: 2e-10, 1e-3),
+        (lambda tol: math.inf if tol > 1e-7 else tol, 1e-7),
         (lambda tol: "the solution is not finite" if tol > 1e-6 else tol, 1e-6),
         (lambda tol: "it reached the limit of 100 steps" if tol < 1e-4 else tol / 50, 5e-4),
         (lambda tol: "it reached the limit of 100 steps" if tol < 2e-8 else 100 * tol, 1e-7),
