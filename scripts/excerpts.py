@@ -134,6 +134,30 @@ def answer_to_script() -> str:
     return f"\n\n```text\n{lines}\n```\n\n"
 
 
+def on_gpu() -> Table:
+    """Each backend's gradient in float32 on the card, beside its best time on the CPU."""
+    rows = having(evidence("gpu").rows, measure="gradient", dtype="float32", status="ok")
+    cells = []
+    for alike in grouped(rows, "problem", "batch", "backend"):
+        on_cpu = having(alike, device="cpu")
+        for on_card in having(alike, device="gpu") if len(on_cpu) > 1 else ():
+            best = min(on_cpu, key=lambda row: row["median_s"])
+            work = f"{on_card['family']}, {on_card['parameters']:,} parameters"
+            if on_card["batch"] > 1:
+                work = f"{on_card['family']}, a batch of {on_card['batch']:,}"
+            cells.append(
+                {
+                    "work": work,
+                    "backend": on_card["backend"],
+                    "GPU": seconds(on_card["median_s"]),
+                    "CPU": seconds(best["median_s"]),
+                    "on": best["cores"],
+                    "CPU over GPU": with_interval(ratio(best, on_card)),
+                }
+            )
+    return Table(cells, ["work", "backend", "on"])
+
+
 def petab() -> Table:
     found = summary(evidence("advice/petab"))
     assert found
@@ -168,6 +192,7 @@ def robustness() -> Table:
 _FUNCTIONS: list[Callable[..., str | Table]] = [
     *(machine, time, against, slower, slower_from_cold, overtakes, parameters, wrong),
     *(libraries, backends, at_equal_error, answer_to_script, petab, coverage, robustness),
+    on_gpu,
 ]
 
 

@@ -80,6 +80,8 @@ def copy_collection() -> None:
 def measure(part: str) -> None:
     if part == "full":
         odearena("run --profile full --threads 1 --out full --resume")
+    elif part == "gpu":
+        odearena("run --profile gpu --out gpu --resume")
     elif part == "script":
         shutil.copytree("examples", WORK / "examples", dirs_exist_ok=True)
         odearena("run --script examples/train.py --out script --resume")
@@ -133,7 +135,7 @@ def shrink(run: Run) -> None:
 if __name__ == "__main__":
     every = ("full", "advice", "script", "petab", "networks")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=every, help="make this part alone")
+    parser.add_argument("--only", choices=(*every, "gpu"), help="make this part alone")
     parser.add_argument("--measured", type=Path, help="with --only, a finished folder to publish")
     args = parser.parse_args()
     parts = [args.only] if args.only else every

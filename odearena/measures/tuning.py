@@ -148,6 +148,8 @@ class Tuning:
             places = range(len(self._tolerances))
             return min(places, key=lambda k: abs(math.log(self._tolerances[k] / self.target)))
         reached = [place for place, attempt in self._attempts.items() if attempt.is_reached]
+        if reached and not self._attempts[reached[0]].errors:
+            return None  # without a reference, nothing tells one tolerance from another
         return self._looser_than(min(reached)) if reached else self._after_misses()
 
     def _looser_than(self, enough: int) -> int | None:

@@ -45,7 +45,8 @@ def _choice(choice: Row, rivals: Rivals) -> Iterator[str]:
     yield f"Use {choice['backend']} at tol {tol:g}."
     work = rivals.work
     if rivals.main.target and rivals.measure in ("gradient", "solve"):
-        work += f" with an error of at most {rivals.main.target:g}"
+        # No error can be known to be smaller than the reference's own.
+        work += f" with an error of at most {max(rivals.main.target, shown_error(choice)):.2g}"
     yield f"It takes {duration(choice[TOTAL])} for {work}, compiling included."
     if tol != choice["tol"]:
         yield f"That time is at tol {choice['tol']:g}, which has proved too loose for this problem."

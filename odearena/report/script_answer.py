@@ -8,8 +8,16 @@ from odearena.report.document import Answer, AnswerLine, Pick
 from odearena.report.evidence import Row, distinct, having, measured
 from odearena.report.faults import faults
 from odearena.report.ranking import fastest_first, ratio, shown_error
+from odearena.report.recommendation import TOTAL
 from odearena.report.script_rivals import ScriptRivals
-from odearena.report.tables.cells import counted, listing, seconds, what_resolves, with_interval
+from odearena.report.tables.cells import (
+    counted,
+    duration,
+    listing,
+    seconds,
+    what_resolves,
+    with_interval,
+)
 from odearena.report.tables.of_scripts import brief_script_table
 from odearena.stats.ratios import Ratio
 from odearena.store.columns import YOURS, YOURS_WITH_FLAGS
@@ -85,13 +93,20 @@ def _recommendation(rivals: ScriptRivals) -> str:
     gains = _gains(rivals)
     if not gains:
         work = counted(rivals.calls, rivals.measure)
-        return f"Keep your call. Nothing that is as accurate is clearly sooner done with {work}."
+        return f"Keep your call. Nothing that is as accurate is clearly faster for {work}."
     best = gains[-1]
+    if not _gain(rivals, best).is_slower:
+        own, other = (duration(row[TOTAL]) for row in rivals.totals(best))
+        work = counted(rivals.calls, rivals.measure)
+        return (
+            f"Use {best['backend']}, which is as accurate and starts sooner. It takes {other} for "
+            f"{work}, where your call takes {own}."
+        )
     factor = with_interval(_gain(rivals, best), "×")
     sentences = [f"Use {best['backend']}, which is as accurate and {factor} as fast."]
     if calls := rivals.calls_to_pay(best):
         sentences.append(f"It takes longer to compile, which pays after {counted(calls, 'call')}.")
-    if gains[0]["key"] != best["key"]:
+    if gains[0]["key"] != best["key"] and _gain(rivals, gains[0]).is_slower:
         factor = with_interval(_gain(rivals, gains[0]), "×")
         sentences.append(f"{gains[0]['backend']} is a smaller change, and is {factor} as fast.")
     return " ".join(sentences)
@@ -103,7 +118,9 @@ def _gains(rivals: ScriptRivals) -> list[Row]:
 
 
 def _pays(rivals: ScriptRivals, row: Row) -> bool:
-    return _gain(rivals, row).is_slower and rivals.calls_to_pay(row) < rivals.calls
+    """Whether the row is done sooner, and clearly so either by its warm calls or in all."""
+    gain_in_all = ratio(*rivals.totals(row), TOTAL)
+    return gain_in_all.is_slower or (_gain(rivals, row).is_slower and gain_in_all.log > 0)
 
 
 def _choice(rivals: ScriptRivals) -> str:

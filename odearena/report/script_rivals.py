@@ -10,7 +10,6 @@ from odearena.report.recommendation import (
     Recommendation,
     calls_to_overtake,
     starts_sooner,
-    with_total,
 )
 from odearena.store.columns import YOURS
 
@@ -45,10 +44,17 @@ class ScriptRivals:
         self._colds = {row["backend"]: row for row in rows if row["cold"] and row["first_call_s"]}
         self.accurate = Recommendation(best_of_each, self._colds, self.calls).rows
 
+    def totals(self, row: Row) -> tuple[Row, Row]:
+        """The script's own call and that row, each with its time for all the calls."""
+        assert self.yours is not None
+        rows = Recommendation([self.yours, row], self._colds, self.calls).rows
+        (yours,) = having(rows, backend=YOURS)
+        (other,) = having(rows, key=row["key"])
+        return yours, other
+
     def calls_to_pay(self, row: Row) -> int:
         """The number of calls after which that faster row has made up for its longer compiling."""
-        assert self.yours is not None
-        yours, other = (with_total(each, self._colds, self.calls) for each in (self.yours, row))
+        yours, other = self.totals(row)
         is_later = starts_sooner(yours, other) and other["median_s"] < yours["median_s"]
         return calls_to_overtake(other, yours) if is_later else 0
 

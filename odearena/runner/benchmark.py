@@ -63,17 +63,18 @@ def run_benchmark(
             tell(f"note: {note}")
         works = works_of(tasks, installed)
         about |= {"notes": notes, "cut_short": None}
-        opened = _open_run(output, about, works, len(tasks), options, executor)
+        opened = _open_run(output, about, works, len(tasks), plan, executor)
         schedule = RunSchedule(plan, tasks, works, opened, output, caller, Path(scratch))
         try:
             with schedule.progress, deadline.kept():
                 schedule.measure(executor)
-                spent = time.monotonic() - began - schedule.further_s
+                spent = time.monotonic() - began
                 races = len(plan.problems) if plan.is_race else 0
                 if races:
                     spent -= schedule.reference_s
                 budget = options.further_s(
                     spent,
+                    schedule.further_s,
                     is_plain=not problems and not backends,
                     races=races,
                     has_script=bool(plan.scripts),
@@ -137,15 +138,23 @@ def _open_run(
     about: dict[str, Any],
     works: Mapping[str, str],
     planned_rows: int,
-    options: RunOptions,
+    plan: Plan,
     executor: Executor,
 ) -> Run:
     """Creates the run in its folder, or with --resume opens it and says what is done already."""
+    options = plan.options
     if not options.resume:
         output.start_apart()
         return Run.create(output.current, about)
+    is_race = plan.is_race or any(script_plan.is_race for script_plan in plan.scripts)
     run, set_aside = resumed(
-        output, about, works, executor.still_current, options.repeats, retry=options.retry
+        output,
+        about,
+        works,
+        executor.still_current,
+        options.repeats,
+        retry=options.retry,
+        is_race=is_race,
     )
     measurements = run.measurements.values()
     done = sum(len(measurement.planned) for measurement in measurements)

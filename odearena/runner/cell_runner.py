@@ -279,9 +279,9 @@ class _Supervisor:
                 provisional = message.outcome
             else:
                 worker.send(limit)  # which begins its turn
-            began = time.monotonic()
             if self._is_warm_only and message is first:
                 yield Started()
+            began = time.monotonic()
             try:
                 message = worker.receive(limit)
             except WorkerFailure as failure:

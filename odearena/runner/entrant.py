@@ -208,22 +208,27 @@ class Entrant:
         measure = self.measures[0]
         best = main.best
         is_main = task.measure == measure
+        # Without a row for the gradient, the first row must say what was wrong with that.
+        is_first = task is self.tasks[0]
         values: dict[str, Any] = {**best.errors} if best and is_main else {}
         if self._why_dropped:
             if best and is_main:
                 values["rough_s"] = best.seconds
             return Outcome("dropped", self._why_dropped, values=values)
-        if best and is_main:
-            status, reason, columns = main.verdict_on_miss()
-            details = {"benchmark": _entry_for(task)}
-            return Outcome(status, reason, [best.seconds], None, values | columns, details)
         if best:
+            status, reason, columns = main.verdict_on_miss()
+            if is_main:
+                entry = {"benchmark": _entry_for(task)}
+                return Outcome(status, reason, [best.seconds], None, values | columns, entry)
+            if is_first:
+                return Outcome("failed", f"its {measure} is inaccurate: {reason}")
             return Outcome("dropped", f"its {measure} does not reach the target")
         failures = [attempt.failure for attempt in main.attempts if attempt.failure]
         failure = self._refused.get(measure) or self._lost.get(measure) or failures[0]
-        if is_main or failure.status in ("unavailable", "unsupported"):
+        if is_first or failure.status in ("unavailable", "unsupported"):
             return replace(failure)
-        return Outcome("dropped", f"its {measure} gave no answer")
+        details = {"lost": True} if failure.may_go_better else {}  # so that both are retried
+        return Outcome("dropped", f"its {measure} gave no answer", details=details)
 
 
 def _entry_for(task: AnyTask) -> dict[str, Any]:

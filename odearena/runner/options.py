@@ -248,11 +248,13 @@ class RunOptions(LongWork, Selection):
             raise InputError("--call: only a script has calls; add --script")
         return []
 
-    def further_s(self, spent: float, *, is_plain: bool, races: int, has_script: bool) -> float:
-        """Returns the seconds for further sets, once the planned ones have taken `spent`.
+    def further_s(
+        self, spent: float, further: float, *, is_plain: bool, races: int, has_script: bool
+    ) -> float:
+        """Returns the seconds for all further sets, once the run has taken `spent`.
 
-        `is_plain` says that no problem and no backend was named, and `races` is the number of
-        problems whose backends raced.
+        Those so far have taken `further`. `is_plain` says that no problem and no backend was named,
+        and `races` is the number of problems whose backends raced.
         """
         if self.time_budget is not None:
             return self.time_budget
@@ -261,7 +263,7 @@ class RunOptions(LongWork, Selection):
             aim = races * _RACE_S + has_script * _SCRIPT_RUN_S
         elif self.repeats == 1 and is_plain and self.profile == "default" and not self.overrides():
             aim = _DEFAULT_RUN_S
-        return min(TIME_BUDGETS[self.profile], max(aim - spent, _LEAST_FURTHER_S))
+        return min(TIME_BUDGETS[self.profile], further + max(aim - spent, _LEAST_FURTHER_S))
 
     def early_further_s(self, problems: int) -> float:
         """Returns the seconds that one of that many problems gets before the next is measured."""

@@ -12,6 +12,7 @@ _FAR = 2.5
 _MOST_TIMED = 4
 # Only these first few can become the answer, so only they get its other measures and cores.
 _FINALISTS = 3
+_ENDLESS = 10**12  # calls, beside which no compiling counts
 
 
 class Showing(NamedTuple):
@@ -73,7 +74,9 @@ class Race:
             Contest(lambda ref: ref.is_baseline, self._calls),
         ]
         if not self._library:
-            return [*contests, Contest(_is_library, min(self._calls, CALLS_IN_A_FIT))]
+            # The answer says who leads with less work, and who with more.
+            less = Contest(_is_library, min(self._calls, CALLS_IN_A_FIT))
+            return [*contests, less, Contest(_is_library, _ENDLESS)]
         contests.append(Contest(lambda ref: self._library in ref.requires[:1], self._calls))
         if self._framework != "numpy":  # whose libraries share no function
             contests.append(Contest(lambda ref: ref.framework == self._framework, self._calls))

@@ -13,7 +13,7 @@ from odearena.base.terminal import tell
 from odearena.calls.script import Script
 from odearena.execution.limits import Limits
 from odearena.execution.worker import WorkerFailure
-from odearena.executors.executor import Executor, Handler, Job, Reply
+from odearena.executors.executor import Executor, Handler, Job
 from odearena.measures.task import AnyTask, stages_of
 from odearena.model.problem import Problem
 from odearena.reference.time_limit import reference_limit, with_goal
@@ -123,6 +123,8 @@ class RunSchedule:
     ) -> None:
         incomplete = [tasks for tasks in by_problem if self._prepare(tasks)]
         self._tune([job for tasks in incomplete for job in self._tuning_jobs(tasks)], executor)
+        for tasks in incomplete:
+            self._store_unmeasured(tasks, is_local=executor.is_local)
         self._carry_out((job for tasks in incomplete for job in self._jobs(tasks)), executor)
         self._unannounced += [tasks[0].cell.problem.name for tasks in by_problem]
         self._announce()
@@ -184,7 +186,7 @@ class RunSchedule:
             yield self._job_of(handler, group)
 
     def _tune(self, jobs: Sequence[Job], executor: Executor) -> None:
-        """Has those jobs done, and stores the outcomes of the rows that need not be measured."""
+        """Has those jobs done, and keeps what they find."""
         for job in jobs:
             self.progress.tuning(cast("TuningHandler", job.handler).tasks)
         with closing(executor.run(jobs)) as replies:
@@ -195,17 +197,14 @@ class RunSchedule:
                     self.progress.working_on(f"{problem.name}: has tried {reply.answer}")
                     reply.job.numbers.append(0)
                 elif not isinstance(reply.answer, WorkerFailure):  # of which the set will tell
-                    self._tolerances.add(handler.tasks, reply.answer)
-                    self._store_unmeasured(problem, reply, is_local=executor.is_local)
+                    self._tolerances.add(handler.tasks, reply.answer, reply.place or here())
 
-    def _store_unmeasured(self, problem: Problem | Script, reply: Reply, *, is_local: bool) -> None:
-        for task in self._tasks:
-            if task.cell.problem is not problem:
-                continue
-            missing = self._options.repeats - len(self._outcomes(task))
-            for _ in range(missing):
+    def _store_unmeasured(self, tasks: Sequence[AnyTask], *, is_local: bool) -> None:
+        """Stores the outcomes of the rows that tuning has shown to need no measuring."""
+        for task in tasks:
+            for _ in range(self._options.repeats - len(self._outcomes(task))):
                 if outcome := self._tolerances.outcome_for(task):
-                    self._store(task, outcome, reply, is_local=is_local)
+                    self._store(task, outcome, is_local=is_local)
 
     def _carry_out(self, jobs: Iterable[Job], executor: Executor) -> None:
         """Stores each outcome as it comes, and asks its job for more while tasks are pending."""
@@ -224,7 +223,10 @@ class RunSchedule:
                         outcome.details["further"] = True
                         if not self._begins_as_planned(task.cell.process, handler):
                             outcome.first_call_s = None  # nothing had paid for a part of it
-                    self._store(task, outcome, reply, is_local=executor.is_local)
+                    if reply.shared and "alone" in outcome.values:
+                        outcome.values["alone"] = False
+                    outcome.values |= (reply.place or here())._asdict()
+                    self._store(task, outcome, is_local=executor.is_local)
                     handler.pending.discard(number)
                 if handler.pending:
                     reply.job.numbers.append(min(handler.pending))
@@ -302,15 +304,12 @@ class RunSchedule:
                 self._run.note(notes=[*self._run.about["notes"], note])
         return self._runners[problem.name]
 
-    def _store(self, task: AnyTask, outcome: Outcome, reply: Reply, *, is_local: bool) -> None:
+    def _store(self, task: AnyTask, outcome: Outcome, *, is_local: bool) -> None:
         """Completes the outcome with what only the runner knows, and writes it to the run."""
         if is_local:  # a cluster is sent the files as they were
             task.cell.backend.require_unchanged()
-        if reply.shared and "alone" in outcome.values:
-            outcome.values["alone"] = False
         if "cold" in outcome.values and _label(task) not in self._cold_labels:
             outcome.values["cold"] = False
-        outcome.values |= (reply.place or here())._asdict()
         key = self._keys[_label(task)]
         measurement = self._run.add(task.identity(), outcome, self._orders[key], self._works[key])
         if outcome.status in MEASURED:

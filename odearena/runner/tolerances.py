@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
+from odearena.base.hardware import Place
 from odearena.measures.of_scripts.task import ScriptTask
 from odearena.measures.scoring import joined
 from odearena.measures.task import AnyTask
@@ -23,6 +24,7 @@ class Tolerances:
         self._run = run
         self._keys = keys
         self._found: dict[tuple[str, str], Tuned] = {}
+        self._places: dict[tuple[str, str], Place] = {}
 
     def untuned(self, tasks: Sequence[AnyTask]) -> Iterator[list[AnyTask]]:
         """Yields the groups of one problem's tasks that are to be tuned together.
@@ -50,8 +52,11 @@ class Tolerances:
             elif leading and not leading.outcome:
                 self._found[_name(task)] = leading
 
-    def add(self, tasks: Sequence[AnyTask], results: Sequence[Tuned]) -> None:
-        self._found |= {_name(task): result for task, result in zip(tasks, results, strict=True)}
+    def add(self, tasks: Sequence[AnyTask], results: Sequence[Tuned], place: Place) -> None:
+        """Keeps what tuning has found for those tasks, in that place."""
+        for task, result in zip(tasks, results, strict=True):
+            self._found[_name(task)] = result
+            self._places[_name(task)] = place
 
     def tuned(self, task: AnyTask) -> AnyTask:
         """Returns the task at its tolerance."""
@@ -67,6 +72,8 @@ class Tolerances:
         if task.cell.is_variant and not outcome and not result.is_finalist:
             values = {"tol": result.tol, "target_error": result.target}
             outcome = Outcome("dropped", NO_FINALIST, values=values)
+        if outcome and (place := self._places.get(_name(task))):
+            outcome.values |= place._asdict()
         if task.cell.is_variant and outcome:
             outcome.values["threads"] = None if task.cell.threads == "all" else task.cell.threads
         return outcome

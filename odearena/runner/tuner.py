@@ -194,10 +194,8 @@ class TuningHandler:
             tuning.add(attempt)
             if self._race and measure == entrant.measures[0] and not entrant.may_be_wrong:
                 entrant.stand_against(self._leader_over(entrant.at_best, self._showings()))
-            if entrant.is_out or (attempt.is_reached and not attempt.errors):
-                return  # without a reference, nothing tells one tolerance from another
             now = time.monotonic()
-            if now + (now - began) > deadline:
+            if entrant.is_out or now + (now - began) > deadline:
                 return
 
     def _hopeless_s(self, entrant: Entrant, measure: str) -> float:

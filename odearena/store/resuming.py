@@ -30,11 +30,13 @@ def resumed(
     repeats: int,
     *,
     retry: bool,
+    is_race: bool = False,
 ) -> Resumed:
     """`works` has each planned row's key and work, in order.
 
     A row counts if it is of that work, and all that its workers imported is unchanged. Any other
-    moves to stale/, and comes back if it counts for a later command.
+    moves to stale/, and comes back if it counts for a later command. Only a race takes a dropped
+    row as done.
     """
     folder = output.folder
     if not output.has_earlier:
@@ -62,7 +64,7 @@ def resumed(
         if key in counting:
             path, row = counting[key]
             _move(path, folder / "measurements" / f"{key}.json")
-            _keep(run, row, order, retry=retry)
+            _keep(run, row, order, retry=retry, is_race=is_race)
     dates = {"started": earlier.get("started", about["started"]), "resumed": about["started"]}
     run.note(**about | dates)
     if outdated:  # what was drawn from them is made again at the end
@@ -84,9 +86,10 @@ def _counting(
     return {row.identity["key"]: (path, row) for path, row in rows.items() if row.code <= current}
 
 
-def _keep(run: Run, stored: Measurement, order: int, *, retry: bool) -> None:
+def _keep(run: Run, stored: Measurement, order: int, *, retry: bool, is_race: bool) -> None:
     key = stored.identity["key"]
     outcomes = [each for each in stored.outcomes if not (retry and each.may_go_better)]
+    outcomes = [each for each in outcomes if is_race or each.status != "dropped"]
     if not outcomes:
         remove_own([run.folder / "measurements" / f"{key}.json"])
         return

@@ -8,6 +8,7 @@ import pytest
 from support import DECAY_DATA, FAULTY, command, objective, one_state, rows_of, time_flies_in_a_hang
 
 import odearena
+from odearena.base.errors import NoReferenceError
 from odearena.catalog.backends import builtin_backends, find_backends
 from odearena.catalog.entrants import entrants
 from odearena.catalog.problems import load_problem
@@ -115,6 +116,33 @@ def test_a_race_times_the_leaders_and_answers_in_a_few_lines(decay, monkeypatch)
     load_whole(Path("out"))  # which refuses a run that lacks a row
     assert command("compare", "out", "out").returncode == 0
     assert "decay: gradient, float64, error 1e-05" in command("report", "out", "--verbose").stdout
+
+    again = ["run", decay, "--measure", "gradient,fit", "--out", "out", "--resume"]
+    assert command(*again, "--repeats", "2").returncode == 0
+    assert Path("builds").read_text().count("slow") == 1
+    assert rows_of("out")["status"].equals(rows["status"])
+
+
+def test_a_backend_that_a_race_dropped_is_timed_once_it_is_named(decay, monkeypatch):
+    racing = find_backends(["scipy-lsoda-fd"])
+    monkeypatch.setattr("odearena.runner.plan.entrants", lambda problem: racing)
+    monkeypatch.setattr("odearena.runner.entrant.ONLY_IF_STIFF", ("scipy-lsoda-fd",))
+    options = {"measure": "gradient", "out": "out", "resume": True}
+    assert odearena.run(decay, **options)["status"].tolist() == ["dropped"]
+    assert odearena.run(decay, "scipy-lsoda-fd", **options)["status"].tolist() == ["ok"]
+
+
+def test_a_race_without_a_reference_times_its_leaders_and_recommends_none(decay, monkeypatch):
+    racing = find_backends(["scipy-lsoda-fd", "diffsol-tsit45"])
+    monkeypatch.setattr("odearena.runner.plan.entrants", lambda problem: racing)
+
+    def unsolved(*_, **__):
+        raise NoReferenceError("it is planted")
+
+    monkeypatch.setattr("odearena.measures.references.cached_at_guess", unsolved)
+    rows = odearena.run(decay, measure="gradient")
+    assert rows[["status", "tol"]].to_numpy().tolist() == [["unscored", 1e-6]] * 2
+    assert "No library can be recommended" in rows.attrs["answer"]
 
 
 def test_the_code_to_take_away_runs_and_is_as_accurate_as_was_said(decay):

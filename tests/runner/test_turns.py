@@ -243,4 +243,4 @@ def test_the_default_run_and_a_race_give_up_sets_to_end_in_time(
 ):
     monkeypatch.setitem(TIME_BUDGETS, "default", 120)
     options = RunOptions.of(**given)
-    assert options.further_s(spent, is_plain=is_plain, races=races, has_script=False) == budget
+    assert options.further_s(spent, 0, is_plain=is_plain, races=races, has_script=False) == budget
