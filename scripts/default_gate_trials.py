@@ -115,7 +115,8 @@ def main(kind: str, runs: int, out: Path) -> bool:
         victim = VICTIMS[number % len(VICTIMS)] if kind == "slower" else None
         verdict = trial(folder, number, victim)
         regressed = rows_with(verdict, None, "regressed")
-        unresolved = len(rows_with(verdict, "warm", "inconclusive"))
+        untimed = sum("warm" not in row["checks"] for row in verdict["rows"])
+        unresolved = untimed + len(rows_with(verdict, "warm", "inconclusive"))
         could_miss = verdict["could_miss"]["warm"] - 1
         print(
             f"{number}: {verdict['seconds']:.0f} s, {unresolved} warm times unresolved, "

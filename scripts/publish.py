@@ -105,7 +105,8 @@ def publish(measured: Path, folder: Path) -> None:
         draft = shutil.copytree(measured, Path(scratch, folder.name), ignore=LEFT_OUT)
         for each in stored_under(draft):
             if isinstance(each, Run):
-                shrink(load_whole(each.folder))
+                # The profile for a GPU has a time limit, and its report names what is missing.
+                shrink(each if each.about.get("cut_short") else load_whole(each.folder))
         remove(folder)
         shutil.move(draft, folder)
 

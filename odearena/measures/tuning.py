@@ -90,14 +90,18 @@ def _how_near(cell: CellOf[Named], tol: float, error: float) -> str:
 
 
 class Tuning:
-    """The attempts of one backend at one measure, and the tolerance to try next."""
+    """The attempts of one backend at one measure, and the tolerance to try next.
 
-    def __init__(self, cell: CellOf[Named]) -> None:
+    The first is near `start`, or else near the target.
+    """
+
+    def __init__(self, cell: CellOf[Named], start: float | None = None) -> None:
         assert cell.target is not None
         self._cell = cell
         self.target = cell.target
         tightest = TIGHTEST[cell.dtype]
-        loosest = max(_LOOSEST * cell.target * (1 + 1e-9), tightest)
+        self._start = start or cell.target
+        loosest = max(_LOOSEST * cell.target, self._start, tightest) * (1 + 1e-9)
         self._tolerances = [tol for tol in _TOLERANCES if tightest <= tol <= loosest]
         # The attempts, by the place of their tolerance. A higher place is tighter.
         self._attempts: dict[int, Attempt] = {}
@@ -146,7 +150,7 @@ class Tuning:
     def _next_place(self) -> int | None:
         if not self._attempts:
             places = range(len(self._tolerances))
-            return min(places, key=lambda k: abs(math.log(self._tolerances[k] / self.target)))
+            return min(places, key=lambda k: abs(math.log(self._tolerances[k] / self._start)))
         reached = [place for place, attempt in self._attempts.items() if attempt.is_reached]
         if reached and not self._attempts[reached[0]].errors:
             return None  # without a reference, nothing tells one tolerance from another

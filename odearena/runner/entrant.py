@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from odearena.catalog.entrants import ONLY_IF_STIFF
+from odearena.measures.of_scripts.task import ScriptTask
 from odearena.measures.task import AnyTask, with_cell
 from odearena.measures.tuning import Attempt, Tuning
 from odearena.report.tables.cells import times
@@ -56,6 +57,7 @@ class Entrant:
         self.backend = tasks[0].cell.backend
         self._runner = runner
         self._is_race = is_race
+        self._is_of_script = isinstance(tasks[0], ScriptTask)
         self.is_finalist = True
         tunable = [task for task in tasks if not obstacle_to(task) and not self.backend.is_network]
         # Without a reference nothing tells one tolerance from another, and only a race needs times.
@@ -69,7 +71,11 @@ class Entrant:
 
     def start_again(self) -> None:
         """Forgets all its attempts."""
-        self.tunings = {measure: Tuning(cell) for measure, cell in self._cells.items()}
+        self.tunings = {
+            # A script's own tolerance is the best guess for its rivals.
+            measure: Tuning(cell, cell.tol if self._is_of_script else None)
+            for measure, cell in self._cells.items()
+        }
         self._lost: dict[str, Outcome] = {}
         self._refused: dict[str, Outcome] = {}
         self._began: float | None = None
@@ -79,11 +85,12 @@ class Entrant:
 
     def _why_unsuited(self) -> str:
         """Only the reference can tell whether a problem is stiff, if its file does not say."""
+        if self._is_of_script:  # whose backends were chosen by its stiffness
+            return ""
         is_stiff = self._runner.references_of(self.tasks[0]).survey.stiff
-        is_of_problem = not self.tasks[0].identity().get("is_script")
-        if is_of_problem and is_stiff and not self.backend.stiff:
+        if is_stiff and not self.backend.stiff:
             return "the problem is stiff, and its method is explicit"
-        if is_of_problem and not is_stiff and self.backend.name in ONLY_IF_STIFF:
+        if not is_stiff and self.backend.name in ONLY_IF_STIFF:
             return "it is made for stiff problems, and this one is not stiff"
         return ""
 
