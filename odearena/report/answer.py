@@ -63,7 +63,7 @@ def _answer(rivals: Rivals, *, is_aside: bool) -> Answer:
     return Answer(
         first["problem"],
         first["on_setup"].removeprefix(", "),
-        [*_to_take_away(rivals), *faults(rivals.rows), *_details(rivals)],
+        [*_to_take_away(rivals), *_about_baseline(rivals), *faults(rivals.rows), *_details(rivals)],
         advice(rivals),
         rivals.work,
         [interval_of(row["backend"], row["versus"]) for row in ranked],
@@ -141,6 +141,13 @@ def _to_take_away(rivals: Rivals) -> Iterator[AnswerLine]:
         words += ["--threads", str(row["threads"])]
     command = shlex.join([*words, "--out", "fit.py"])
     yield AnswerLine("Code to take away", command, is_brief=True)
+
+
+def _about_baseline(rivals: Rivals) -> Iterator[AnswerLine]:
+    """A reader of the table would wonder why its last row is not the answer."""
+    if rivals.main.baseline:
+        remark = "This is odearena's own compiled code. It is a yardstick, and no library to adopt."
+        yield AnswerLine("Baseline", remark, is_brief=True)
 
 
 def _details(rivals: Rivals) -> Iterator[AnswerLine]:

@@ -95,7 +95,10 @@ def _too_loose(rows: list[Row]) -> list[Pick]:
             continue
         needed = [row["needed_tol"] for row in own]
         picks.append(
-            Pick(name, f"tol {min(needed):g}" if all(needed) else "tighter than was tried")
+            Pick(
+                name,
+                f"{min(needed):g} is enough" if all(needed) else "none that was tried is enough",
+            )
         )
     return picks
 

@@ -14,7 +14,7 @@ _MANY_EXPERIMENTS = 10
 class ModelKind(Enum):
     """The kinds with their headings, in the order of a report."""
 
-    SMALL = "Small models"
+    SMALL = "Small, not stiff"
     SWITCHED = "Inputs that step, or events"
     STIFF = "Stiff models"
     STIFF_AND_LARGE = "Stiff, with many states"

@@ -48,7 +48,7 @@ def kinds_in(document):
 def test_problems_are_grouped_by_kind_and_traps_come_last(tmp_path):
     document = document_of(tmp_path)
     assert list(kinds_in(document).items()) == [
-        ("Small models", [NASTY]),
+        ("Small, not stiff", [NASTY]),
         ("Inputs that step, or events", ["pump"]),
         ("Stiff models", ["reactions"]),
         ("Traps for solvers", ["snare"]),
@@ -64,7 +64,7 @@ def test_problems_are_grouped_by_kind_and_traps_come_last(tmp_path):
         ({"parameters": 500}, {}, "Many parameters"),
         ({"parameters": 500, "experiments": 64}, {}, "Many experiments"),
         ({}, {"readings": 1}, "Traps for solvers"),
-        ({}, {"readings": 1, "trap": False}, "Small models"),
+        ({}, {"readings": 1, "trap": False}, "Small, not stiff"),
     ],
 )
 def test_a_kind_follows_from_the_stored_facts(tmp_path, sizes, facts, kind):
