@@ -281,7 +281,7 @@ def test_the_time_limit_keeps_what_is_done_and_resume_does_the_rest(decay, capsy
     )
     report = Path("out/report.md").read_text()
     assert "2 of its 4 measurements. Its time limit of 400 s was up" in report
-    assert "| second " in report.partition("not reached within the time limit")[2]
+    assert "| second " in report.partition("the time limit left unmeasured")[2]
 
     Path("ring").unlink()
     assert main([*words, "--resume"]) == 0
