@@ -104,14 +104,16 @@ def _too_loose(rows: list[Row]) -> list[Pick]:
 
 
 def _without_answer(rows: list[Row]) -> list[Pick]:
-    """Gives the reasons too if no backend has an answer, since there is nothing else to say."""
+    """If no backend has an answer, the first few have their reasons too."""
     with_reasons = not measured(rows) and not having(rows, status="unscored")
     picks = []
     for own in grouped(rows, "backend"):
         first = own[0]
         if measured(own) or having(own, status="unscored") or first["status"] == "dropped":
             continue
-        detail = f"{first['status']}: {first['reason']}" if with_reasons else first["status"]
+        detail = first["status"]
+        if with_reasons and len(picks) < _MOST_APART:
+            detail += f": {first['reason']}"
         picks.append(Pick(first["backend"], detail))
     return picks
 

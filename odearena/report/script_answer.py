@@ -180,7 +180,7 @@ def _best(label: str, rivals: ScriptRivals, rows: list[Row], named: list[Row]) -
         if gain.log >= 0:
             fact = f"{with_interval(gain, '×')} as fast"
         else:
-            fact = f"{with_interval(gain.inverse, '×')} as slow"
+            fact = f"{with_interval(gain.inverse, '×')} as slow when warm"
         is_change = is_change or _pays(rivals, best)
         remark = "Keep yours."
         if gain.log > gain.margin and not gain.is_resolved:
