@@ -95,7 +95,7 @@ def test_one_wrong_member_spoils_a_batch_and_a_budget_cuts_a_cell(tmp_path):
 @pytest.mark.slow
 def test_sizes_of_one_problem_make_a_scaling_table(tmp_path):
     words = ["neural-ode:width=1,2", "-b", "jax-odeint", "--measure", "gradient,fit"]
-    result = command("run", *words, "--device", "cpu", "--out", "out", cwd=tmp_path)
+    result = command("run", *words, "--verbose", "--device=cpu", "--out=out", cwd=tmp_path)
     rows = Run.load(tmp_path / "out").table()
     assert rows[["parameters", "measure", "status"]].values.tolist() == [
         [7, "gradient", "ok"],
