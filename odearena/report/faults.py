@@ -106,7 +106,7 @@ def _too_loose(rows: list[Row]) -> list[Pick]:
 def _without_answer(rows: list[Row]) -> list[Pick]:
     """If no backend has an answer, the first few have their reasons too."""
     with_reasons = not measured(rows) and not having(rows, status="unscored")
-    picks = []
+    picks: list[Pick] = []
     for own in grouped(rows, "backend"):
         first = own[0]
         if measured(own) or having(own, status="unscored") or first["status"] == "dropped":
