@@ -1,7 +1,7 @@
 """How soon a race answers, and how good its choice is. Each trial is a real `odearena run`.
 
 The references are solved beforehand, and every second race has a busy process beside it. With
---sweep, each choice is also timed in turns with the three best of `-b all --sweep`. A run whose
+--sweep, each choice is also timed in turns with the five best of `-b all --sweep`. A run whose
 folder is in --out already is only counted.
 """
 
@@ -33,6 +33,7 @@ from odearena.store.run import Run
 MOST_SECONDS = 120
 MOST_LINES = 40
 WITHIN = 1.1
+RIVALS = 5
 SWEEP = ("-ball", "--sweep", "--threads=1", "--time-budget=0", "--budget=30")
 # The workers must get the environment that the command would have had.
 ENVIRONMENT = dict(os.environ)
@@ -64,7 +65,7 @@ def recommendation_on_one_core(folder: Path) -> Recommendation:
 def over_the_best(problem: str, race: Path, sweep: Path) -> tuple[str, float, float]:
     """The sweep's best, and the choice's time over that one's: with compiling, and when warm."""
     recommendation = recommendation_on_one_core(race)
-    rows = [recommendation.rows[0], *recommendation_on_one_core(sweep).rows[:3]]
+    rows = [recommendation.rows[0], *recommendation_on_one_core(sweep).rows[:RIVALS]]
     workload = Workload(problem)
     calls = []
     for row in rows:

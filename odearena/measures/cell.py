@@ -12,14 +12,10 @@ from odearena.pinn.config import PinnConfig
 from odearena.programs import runtime
 from odearena.programs.contract import Settings
 from odearena.programs.minibatches import TrainingConfig
+from odearena.store.columns import tolerance_for
 from odearena.store.measurement import on_cores
 
 DEFAULT_TOL = 1e-6
-
-
-def tolerance_for(target: float) -> float:
-    """The tolerance that a typical backend needs for that error."""
-    return float(f"{target / 10:.6g}")
 
 
 class Named(Protocol):

@@ -107,7 +107,7 @@ AnyTask = Task | ScriptTask
 
 
 def with_cell(task: AnyTask, **changes: Any) -> AnyTask:
-    """The same task, with those fields of its cell changed."""
+    """Returns a copy of the task in which those fields of its cell are changed."""
     if isinstance(task, Task):
         return Task(replace(task.cell, **changes), task.measure)
     return ScriptTask(replace(task.cell, **changes), task.measure)

@@ -54,7 +54,7 @@ class ExportOptions(Options):
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        """Of the shared options, only the solver's apply, since nothing is fitted."""
+        """An export fits nothing, so it takes only the solver's among the shared options."""
         shared = Options.declared()
         own = {name: each for name, each in super().declared().items() if name not in shared}
         return own | {name: shared[name] for name in ("max_steps", "stock")}

@@ -37,7 +37,7 @@ def changes_by_name(record: Record, inputs: Any, times: Array) -> Changes:
         if name not in names:
             raise InputError(f"{place}: {_why_not(record, str(name), names)}")
         if name in events:
-            changes.schedules[name] = _schedule(given, times, place)
+            changes.schedules[name], changes.given_from[name] = _schedule(given, times, place)
         elif (k := record.places[name]) in record.logged:
             changes.signals[k] = _signal(record, k, given, times, place)
         elif _is_number(given):
@@ -122,11 +122,12 @@ def _signal(record: Record, k: int, given: Any, times: Array, place: str) -> Sig
     return Signal(times, values, linear)
 
 
-def _schedule(given: Any, times: Array, place: str) -> Schedule:
-    """As in a column of the data, an amount of 0 is no event."""
+def _schedule(given: Any, times: Array, place: str) -> tuple[Schedule, float]:
+    """Gives it with the time from which it holds. As in the data, an amount of 0 is no event."""
     if _is_number(given):
         raise InputError(f"{place}: is an event, so give (times, amounts), as in ([0, 12], 100)")
     times, amounts = _samples(given, times, place)
+    given_from = float(times[0]) if len(times) else -np.inf
     times = times[amounts != 0]
     never = np.zeros(len(times), bool)
-    return Schedule(times, amounts[amounts != 0], times, never, never)
+    return Schedule(times, amounts[amounts != 0], times, never, never), given_from

@@ -62,7 +62,8 @@ class TableRows(NamedTuple):
             last_reading=float(recording.times.max()),
             notes=[],
         )
-        changes = Changes(schedules=signals.schedules(end))
+        schedules = signals.schedules(end)
+        changes = Changes(schedules=schedules, given_from=dict.fromkeys(schedules, first))
         for place, entry in self.given.logged.items():
             changes.signals[place] = signals.logged(entry)
         for place, column in self.given.constants.items():

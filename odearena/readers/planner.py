@@ -96,7 +96,7 @@ def _plan(record: Record, times: Array, placed: Array, changes: Changes) -> Plan
     end = float(placed.max())
     notes = list(changes.notes)
     logged = {k: _course(record, k, changes.signals.get(k), end, notes) for k in record.logged}
-    _check_events(record, changes, notes)
+    _check_events(record, changes)
     equations = record.signals.equations
     scope = copy(equations.scope)
     scope.feeds = list(scope.feeds)
@@ -129,6 +129,7 @@ def _course(record: Record, place: int, new: Signal | None, end: float, notes: l
     needed = min(begins, end)
     _require_reach(record, place, recorded, needed)
     if _falls_short(record, max(recorded.times[-1], record.design.times.max()), needed):
+        _require_settled(record, place, recorded, needed)
         notes.append(f"input {name!r} keeps its last recorded value after the record's end")
     if new is None:
         return recorded
@@ -143,10 +144,14 @@ def _falls_short(record: Record, last: float, end: float) -> bool:
     return bool(end - last > 1e-9 * abs(end - record.design.t0))
 
 
-def _require_reach(record: Record, place: int, signal: Signal, end: float) -> None:
-    """As in the data, an interpolated input is held only if it ends level or has `extend`."""
+def _may_be_held(record: Record, place: int, signal: Signal) -> bool:
+    """As in the data, an input's last value goes on only if it ends level or has `extend`."""
     is_level = len(signal.values) == 1 or signal.values[-1] == signal.values[-2]
-    if not signal.linear or is_level or record.logged[place].flag("extend"):
+    return bool(is_level or record.logged[place].flag("extend"))
+
+
+def _require_reach(record: Record, place: int, signal: Signal, end: float) -> None:
+    if not signal.linear or _may_be_held(record, place, signal):
         return
     if _falls_short(record, signal.times[-1], end):
         raise InputError(
@@ -155,8 +160,22 @@ def _require_reach(record: Record, place: int, signal: Signal, end: float) -> No
         )
 
 
-def _check_events(record: Record, changes: Changes, notes: list[str]) -> None:
-    """New events replace all the recorded ones, which may surprise in a forecast."""
+def _require_settled(record: Record, place: int, recorded: Signal, end: float) -> None:
+    """A step in the record's very last row says nothing of how the input goes on."""
+    last = recorded.times[-1]
+    is_held_in_record = _falls_short(record, last, record.design.times.max())
+    if is_held_in_record or _may_be_held(record, place, recorded):
+        return
+    name = record.name_of(place)
+    raise InputError(
+        f"input {name!r} is still changing when its record ends, at {last:g}{record.where}; give "
+        f"`inputs` its values as far as {end:g}, or hold the last one with "
+        f"{{{name!r}: ([{float(last)!r}], {float(recorded.values[-1])!r})}}"
+    )
+
+
+def _check_events(record: Record, changes: Changes) -> None:
+    """New events replace all the recorded ones, so they must speak for the time of each."""
     if not changes.schedules:
         return
     start = record.design.t0
@@ -168,5 +187,12 @@ def _check_events(record: Record, changes: Changes, notes: list[str]) -> None:
                 f"inputs: event {name!r} happens at {first:g}, before the start{record.where}, "
                 f"which is at {start:g}"
             )
-        if len(schedule.times) and (recorded[name].times < first).any():
-            notes.append(f"event {name!r} happens only as given, and not at its earlier times")
+        given_from = changes.given_from[name]
+        times = recorded[name].times
+        earlier = times[(times >= start) & (times < given_from)]
+        if len(earlier):
+            raise InputError(
+                f"inputs: event {name!r} is given from {given_from:g} on, but the record has it "
+                f"at {earlier.min():g}{record.where}; give the earlier ones too, or leave them out "
+                f"with an amount of 0 at {start:g}"
+            )

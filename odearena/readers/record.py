@@ -83,10 +83,12 @@ class Changes:
         signals: Those that vary with time, by their places in u.
         constants: Those that are constant in an experiment, by their places in u.
         schedules: The events, by their names.
+        given_from: The time from which each of those is given, if only as not happening.
         notes: What there is to say about them.
     """
 
     signals: dict[int, Signal] = field(default_factory=dict)
     constants: dict[int, float] = field(default_factory=dict)
     schedules: dict[str, Schedule] = field(default_factory=dict)
+    given_from: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -23,7 +23,7 @@ _CLEARLY = 1.3
 def answers(evidence: Evidence) -> Iterator[Answer]:
     """Yields one for each problem and setup. On each machine, all but the best are asides."""
     for of_machine in _by_machine(evidence):
-        leading = leading_setup(of_machine)
+        leading = _leading_setup(of_machine)
         yield _answer(leading, is_aside=False)
         for rivals in of_machine:
             if rivals is not leading:
@@ -38,7 +38,7 @@ def _by_machine(evidence: Evidence) -> list[list[Rivals]]:
     return list(groups.values())
 
 
-def leading_setup(of_machine: list[Rivals]) -> Rivals:
+def _leading_setup(of_machine: list[Rivals]) -> Rivals:
     """The first setup, such as one core, unless another is clearly done sooner with that work."""
     with_choice = [rivals for rivals in of_machine if rivals.recommendation.choice]
     if not with_choice:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from odearena.store.columns import DEFAULT_TARGETS
+from odearena.store.columns import DEFAULT_TARGETS, tolerance_for
 from odearena.store.measurement import MEASURED, on_cores
 from odearena.store.run import Run
 
@@ -31,7 +31,7 @@ def gathered(
     *,
     problem: str | None = None,
 ) -> Evidence:
-    """Of a row that two runs have on the same hardware, the later one's stands.
+    """Collects the runs' rows. If two runs have a row on the same hardware, the later one counts.
 
     `target` and `calls` take the place of the runs' own. With `problem`, only its rows are taken.
     """
@@ -160,10 +160,10 @@ def _accuracy_of(row: Row, *, is_tuned: bool) -> Row:
     target = row["target_error"] or DEFAULT_TARGETS[row["dtype"]]
     return {
         "is_tuned": True,
-        "tol": row["tol"] or target / 10,
+        "tol": row["tol"] or tolerance_for(target),
         "target_error": target,
         "accuracy": f"error {target:.2g}",
-        "judged_tol": target / 10,
+        "judged_tol": tolerance_for(target),
     }
 
 

@@ -23,11 +23,6 @@ _CLEARLY_SOONER = 1.5
 _NOTICEABLE_S = 0.05
 
 
-def time_for(calls: int, first_call_s: float, warm_s: float) -> float:
-    """The seconds for that many calls, of which the first includes building and compiling."""
-    return first_call_s + (calls - 1) * warm_s
-
-
 class Turn(NamedTuple):
     """A number of calls at which another backend takes the lead."""
 
@@ -98,8 +93,7 @@ class Recommendation:
     @property
     def next_best(self) -> Row | None:
         """The first of the others that is slower beyond the noise."""
-        close = {row["key"] for row in self._close}
-        return next((row for row in self.rows[1:] if row["key"] not in close), None)
+        return next((row for row in self.rows[1:] if self.lead_over(row).is_slower), None)
 
     @property
     def _close(self) -> list[Row]:

@@ -11,11 +11,10 @@ from odearena.report.recommendation import (
     calls_to_overtake,
     starts_sooner,
 )
-from odearena.store.columns import YOURS
+from odearena.store.columns import ROUNDING_ERRORS, YOURS
 
 # A backend stands in for the script's call if its error is within this factor of that call's.
 _ABOUT_AS_ACCURATE = 3
-_ROUNDING = {"float32": 1e-5, "float64": 1e-12}
 # Where the script's own call is wrong, an error within this many tolerances counts as right.
 _AS_ASKED = 100
 
@@ -67,7 +66,7 @@ class ScriptRivals:
     def _allowed_error(self, row: Row) -> float:
         """The largest for a row with a fixed tolerance, which can only come near that call's."""
         yours = self.yours
-        least = max(_ROUNDING[row["dtype"]], row["error_floor"] or 0)
+        least = max(ROUNDING_ERRORS[row["dtype"]], row["error_floor"] or 0)
         if yours is None or yours["status"] != "ok":
             return float(max(_AS_ASKED * row["tol"], least))
         return float(max(_ABOUT_AS_ACCURATE * shown_error(yours), yours["tol"], least))

@@ -81,6 +81,10 @@ class CellRunner:
         references = self._references[task.cell.problem.name]
         return replace(references, members=references.members[: task.cell.batch])
 
+    def log_of(self, task: AnyTask) -> Path:
+        """Returns the file to which the task's workers print."""
+        return own_log(self.logs / f"{safe_name(task.cell.process)}.log")
+
     @property
     def unsolved(self) -> list[str]:
         """This has a message for each reference that could not be solved."""
@@ -133,9 +137,8 @@ class CellRunner:
         variables = cell.variables
         if reuse and reuse.folder:
             variables |= runtime.for_reuse(cell.backend.framework, cell.device, reuse.folder)
-        log = own_log(self.logs / f"{safe_name(cell.process)}.log")
         code = _ImportedCode(cell.backend)
-        supervisor = _Supervisor(benches, variables, self.limits, live, log)
+        supervisor = _Supervisor(benches, variables, self.limits, live, self.log_of(tasks[0]))
         with closing(supervisor.events()) as events:
             for event in events:
                 if isinstance(event, Finished):
@@ -155,6 +158,12 @@ class CellRunner:
             if why := task.why_unscored(references):
                 reason += f"; and {why}"
         return _with_setting(task, replace(outcome, reason=reason))
+
+
+def outcome_of_lost(failure: WorkerFailure, log: Path) -> Outcome:
+    """Returns the outcome of a worker that has crashed or has been stopped for its memory."""
+    reason = f"{failure.reason}; {where(log)}" if failure.is_crash else failure.reason
+    return Outcome.lost("failed", reason)
 
 
 def says_out_of_memory(reason: str) -> bool:
@@ -308,10 +317,7 @@ class _Supervisor:
         """Returns the outcome for a worker that has failed, or has not begun a task in time."""
         if failure.status == "timeout":
             return Outcome("timeout", f"it had not started after {limit:g} s")
-        reason = failure.reason
-        if failure.is_crash:
-            reason += f"; {where(self._log)}"
-        return Outcome.lost("failed", reason)
+        return outcome_of_lost(failure, self._log)
 
     def _out_of_time(self, *, by_budget: bool) -> list[Finished]:
         """Returns the tasks that end when the one in hand runs out of time.

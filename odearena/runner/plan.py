@@ -18,7 +18,7 @@ from odearena.catalog.problems import is_folder, load_folder, load_problems
 from odearena.execution.cores import Threads
 from odearena.executors.executor import Executor
 from odearena.fitting.optimizer import DEFAULT_RATES
-from odearena.measures.cell import DEFAULT_TOL, Cell, tolerance_for
+from odearena.measures.cell import DEFAULT_TOL, Cell
 from odearena.measures.task import AnyTask, Task, tasks_of
 from odearena.model.codegen import Framework
 from odearena.model.problem import Problem
@@ -37,7 +37,7 @@ from odearena.runner.options import (
 )
 from odearena.runner.race import Race
 from odearena.runner.script_plan import ScriptPlan
-from odearena.store.columns import DEFAULT_TARGETS, DEVICES
+from odearena.store.columns import DEFAULT_TARGETS, DEVICES, tolerance_for
 from odearena.store.provenance import digest, provenance
 from odearena.store.variables import speed_variables
 

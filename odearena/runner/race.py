@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from odearena.catalog.backend_ref import BackendRef
-from odearena.report.recommendation import CALLS_IN_A_FIT, time_for
+from odearena.report.recommendation import CALLS_IN_A_FIT
 
 # Rough times can be off by half, so no backend within this factor of the leader is far behind.
 _FAR = 2.5
@@ -21,6 +21,10 @@ class Showing(NamedTuple):
     backend: BackendRef
     first_call_s: float
     warm_s: float
+
+    def time_for(self, calls: int) -> float:
+        """The seconds for that many calls, of which the first includes building and compiling."""
+        return self.first_call_s + (calls - 1) * self.warm_s
 
 
 class Contest(NamedTuple):
@@ -53,7 +57,7 @@ class Contest(NamedTuple):
         return ahead[0]
 
     def _time(self, showing: Showing) -> float:
-        return time_for(self.calls, showing.first_call_s, showing.warm_s)
+        return showing.time_for(self.calls)
 
 
 class Race:
@@ -85,7 +89,7 @@ class Race:
     def finalists(self, showings: Sequence[Showing]) -> list[BackendRef]:
         """Gives the few libraries' backends that are soonest done with the work."""
         libraries = [each for each in showings if _is_library(each.backend)]
-        libraries.sort(key=lambda each: time_for(self._calls, each.first_call_s, each.warm_s))
+        libraries.sort(key=lambda each: each.time_for(self._calls))
         return [each.backend for each in libraries[:_FINALISTS]]
 
     def leader_over(self, own: Showing, showings: Sequence[Showing]) -> Showing | None:

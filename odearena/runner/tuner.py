@@ -9,21 +9,18 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 from odearena.base.hardware import own_cores, usable_cores
 from odearena.calls.script import Script
 from odearena.execution.cores import cores_from, count_of, thread_variables
 from odearena.execution.limits import Limits, default_memory
-from odearena.execution.log import own_log, where
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.measures.of_scripts.target import target_after
 from odearena.measures.task import AnyTask, with_cell
 from odearena.measures.tuning import Attempt
-from odearena.runner.cell_runner import CellRunner, says_out_of_memory
+from odearena.runner.cell_runner import CellRunner, outcome_of_lost, says_out_of_memory
 from odearena.runner.entrant import MAY_GAIN, Entrant, Tuned
 from odearena.runner.race import Race, Showing
-from odearena.store.folder import safe_name
 from odearena.store.measurement import Outcome
 from odearena.timing.attempts import Attempts, Request
 
@@ -247,11 +244,8 @@ class TuningHandler:
             Limits(math.inf, memory),
             variables={**cell.variables, **thread_variables(cell.threads)},
             cores=cores_from(slot * count, count, self._cores),
-            log=own_log(self._log(task)),
+            log=self._runner.log_of(task),
         )
-
-    def _log(self, task: AnyTask) -> Path:
-        return self._runner.logs / f"{safe_name(task.cell.process)}.log"
 
     def _limit(self, task: AnyTask) -> float:
         return min(self._runner.limits.timeout, task.cell.budget)
@@ -261,10 +255,7 @@ class TuningHandler:
             limit = self._limit(task)
             flag = "--budget" if limit == task.cell.budget else "--timeout"
             return Outcome("timeout", f"it was stopped after {limit:g} s; raise {flag}")
-        reason = failure.reason
-        if failure.is_crash:
-            reason += f"; {where(own_log(self._log(task)))}"
-        return Outcome.lost("failed", reason)
+        return outcome_of_lost(failure, self._runner.log_of(task))
 
 
 def _lacked_memory(reason: str) -> bool:

@@ -6,6 +6,8 @@ DEVICES = ("cpu", "gpu")
 DTYPES = ("float64", "float32")
 # The error at which backends are compared by default. docs/method.md gives the reasons.
 DEFAULT_TARGETS = {"float64": 1e-5, "float32": 1e-3}
+# Below these errors, rounding decides which of two right answers comes nearer.
+ROUNDING_ERRORS = {"float64": 1e-12, "float32": 1e-5}
 # The names, in the place of a backend's, of a script's own call.
 YOURS = "yours"
 YOURS_WITH_FLAGS = "yours-with-flags"
@@ -82,3 +84,8 @@ def columns_of(kind: Kind) -> list[str]:
 
 
 ERRORS = (*columns_of("error"), *columns_of("fit error"))
+
+
+def tolerance_for(target: float) -> float:
+    """The tolerance that a typical backend needs for that error."""
+    return float(f"{target / 10:.6g}")

@@ -71,12 +71,20 @@ def test_states_are_added_unless_they_are_there_already(result_of):
     assert table[["y", "y (state)"]].to_numpy()[0] == close(decay([1]) * [3, 1])
 
 
-def test_a_recorded_step_input_is_held_past_the_record_with_a_note(pump, capsys):
-    pump.simulate([2.5, 3])
-    assert capsys.readouterr().err == ""
+def test_a_step_input_is_held_past_the_record_only_if_it_has_settled(pump, result_of):
     times = [1, 1.5, 2, 3, 6]
-    assert pump.simulate(times)["y"].to_numpy() == close(decay(times, steps={1: 1, 2: -1, 3: 3}))
-    assert "'q' keeps its last recorded value" in capsys.readouterr().err
+    expected = close(decay(times, steps={1: 1, 2: -1, 3: 3}))
+    assert pump.simulate([3])["y"].to_numpy() == close(decay([3], steps={1: 1, 2: -1}))
+    with pytest.raises(odearena.InputError, match=r"still changing .*\{'q': \(\[3.0\], 3.0\)\}"):
+        pump.simulate(times)
+    assert pump.simulate(times, {"q": ([3.0], 3.0)})["y"].to_numpy() == expected
+    toml = one_state("q - k*y") + PUMP
+    for settled in (
+        result_of(toml, PUMP_DATA + "4,1,3\n"),
+        result_of(toml, PUMP_DATA + "4,1,\n"),
+        result_of(toml.replace('p" }', 'p", extend = true }'), PUMP_DATA),
+    ):
+        assert settled.simulate(times)["y"].to_numpy() == expected
 
 
 def test_new_inputs_mean_the_same_in_every_form(pump, tmp_path):
@@ -158,8 +166,11 @@ def test_doses_go_on_past_the_record_and_can_be_replaced(result_of, capsys):
     expected = decay([4, 9], 2, {3: 3, 5: -3}, {0: 1, 5: 1})
     assert result.simulate([4, 9], new)["y"].to_numpy() == close(expected)
     assert capsys.readouterr().err == ""
-    assert result.simulate([9], ([2], [1]))["y"].to_numpy() == close(decay([9], doses={2: 1}))
-    assert "not at its earlier times" in capsys.readouterr().err
+    for later in (([2], [1]), {"t": [2], "AMT": [1]}):
+        with pytest.raises(odearena.InputError, match="from 2 on, but the record has it at 0"):
+            result.simulate([9], later)
+    for alone in (([0, 2], [0, 1]), {"t": [0, 2], "AMT": [0, 1]}):
+        assert result.simulate([9], alone)["y"].to_numpy() == close(decay([9], doses={2: 1}))
     boluses_only = result_of(one_state() + DOSE, "t,AMT,y\n0,4,.\n1,.,3\n")
     with pytest.raises(odearena.InputError, match="'dose' is an infusion here"):
         boluses_only.simulate(inputs=new)

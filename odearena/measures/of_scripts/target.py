@@ -6,9 +6,8 @@ from odearena.calls.script import Script
 from odearena.measures.cell import CellOf, Named
 from odearena.measures.tightening import TIGHTEST, small_error
 from odearena.measures.tuning import Attempt
+from odearena.store.columns import ROUNDING_ERRORS
 
-# Below these errors, rounding decides which of two right answers comes nearer.
-_ROUNDING = {"float32": 1e-5, "float64": 1e-12}
 _TIGHTER_BY = 100
 _SHRINKS = 3
 
@@ -28,4 +27,4 @@ def target_after(
         tighter = attempt_at(max(cell.tol / _TIGHTER_BY, TIGHTEST[cell.dtype]))
         if not tighter.failure and _SHRINKS * tighter.error > attempt.error:
             return None
-    return max(attempt.error, attempt.errors["error_floor"] or 0, _ROUNDING[cell.dtype])
+    return max(attempt.error, attempt.errors["error_floor"] or 0, ROUNDING_ERRORS[cell.dtype])

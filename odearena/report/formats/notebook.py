@@ -35,7 +35,7 @@ def show_answer_with(rows: pd.DataFrame, document: Document) -> None:
 
 
 def _answers(document: Document) -> Iterator[Markup]:
-    """With many problems, the overview comes first and each answer is folded away."""
+    """Yields the answers. With many problems, they are folded away under the overview."""
     if overview := document.overview:
         yield _tag("p", _tag("b", overview.title)) + _table(overview)
     for answer, asides in document.answers_with_asides:
