@@ -62,7 +62,9 @@ class Looks:
             return judgement
         if is_suspect(self._cell, result.score):
             self._stand_on(judgement)
-            judgement = second_look(self._cell, result.score, result.score_at, self._pace())
+            judgement = second_look(
+                self._cell, result.score, result.score_at, self._pace(), self.least_error
+            )
         return self._closer_look(judgement, result.score, result.score_at, result.sighting_at)
 
     def _closer_look(

@@ -4,6 +4,7 @@ The second look is at an error that is large for its tolerance. The closer look 
 has passed so far, since a loose tolerance can excuse an error that no tolerance would cure.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import perf_counter
@@ -116,9 +117,16 @@ class _Tries(Generic[_Answer]):
 
 
 def second_look(
-    cell: CellOf[Named], score: Score, score_at: Callable[[float], Score], pace: Pace
+    cell: CellOf[Named],
+    score: Score,
+    score_at: Callable[[float], Score],
+    pace: Pace,
+    least_error: float = math.inf,
 ) -> JudgedScore:
-    """Judges a suspect score by whether its error shrinks at tighter tolerances."""
+    """Judges a suspect score by whether its error shrinks at tighter tolerances.
+
+    `least_error` is the least at a sweep's earlier tolerances, which tell if none can be tried.
+    """
     what, first_error = score.furthest
     plain = by_the_limit(score)
     complaint = score.complaint or f"the {what} is off by {first_error:.1e}"
@@ -141,6 +149,10 @@ def second_look(
         if is_tightest and _grows_when_looser(cell, score_at, first_error):
             remark = "it shrinks with the tolerance, and there is no tighter one to try"
             return JudgedScore(plain.status, joined(complaint, remark), {"loose": True})
+        if _SHRINKS * first_error <= least_error < math.inf:
+            remark = "it has shrunk with the tolerance so far"
+            reason = joined(complaint, remark, tries.obstacle)
+            return JudgedScore(plain.status, reason, {"loose": True})
         return plain._replace(reason=joined(plain.reason or complaint, tries.obstacle))
     if tries.is_shrinking(errors):
         remark = f"it shrinks to {errors[-1]:.1e} at tol {reached:g}, so it needs a tighter one"

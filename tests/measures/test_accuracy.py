@@ -164,3 +164,11 @@ def test_only_the_solving_is_expected_to_cost_more_at_a_tighter_tolerance(
     found = second_look(cell, first, again, Pace(building, solving, deadline=50))
     assert found.columns.get("needed_tol") == needed
     assert ("no time to try tol 1e-08" in found.reason) == (needed is None)
+
+
+@pytest.mark.parametrize(("earlier", "is_loose"), [(0.1, True), (0.03, None), (np.inf, None)])
+def test_without_time_for_a_second_look_a_sweeps_earlier_errors_tell(earlier, is_loose):
+    cell = Cell(load_problem("pendulum"), builtin_backends()["scipy-fd"])
+    first = Score({}, "it is off", furthest=Deviation("gradient", 2e-2))
+    found = second_look(cell, first, None, Pace(1.0, 1.0, deadline=0), earlier)
+    assert (found.status, found.columns.get("loose")) == ("inaccurate", is_loose)
