@@ -210,9 +210,14 @@ def seconds_of(call: Callable[[], object]) -> float:
     return least
 
 
-def times_in_turns(calls: Sequence[Callable[[], object]], seconds: float, fewest: int) -> Array:
+def times_in_turns(
+    calls: Sequence[Callable[[], object]],
+    seconds: float,
+    fewest: int,
+    turn_s: float = _SHORTEST_TURN_S,
+) -> Array:
     """Gives each call's time in each round. A turn repeats a short call, and counts the mean."""
-    counts = [math.ceil(_SHORTEST_TURN_S / seconds_of(call)) for call in calls]
+    counts = [math.ceil(turn_s / seconds_of(call)) for call in calls]
 
     def repeated(call: Callable[[], object], count: int) -> Callable[[], None]:
         def turn() -> None:

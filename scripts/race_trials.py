@@ -34,6 +34,9 @@ MOST_SECONDS = 120
 MOST_LINES = 40
 WITHIN = 1.1
 RIVALS = 5
+# A call that follows another library's has cold caches. In short turns, that has set a call 17%
+# behind its own twin.
+TURN_S = 0.1
 SWEEP = ("-ball", "--sweep", "--threads=1", "--time-budget=0", "--budget=30")
 # The workers must get the environment that the command would have had.
 ENVIRONMENT = dict(os.environ)
@@ -73,8 +76,10 @@ def over_the_best(problem: str, race: Path, sweep: Path) -> tuple[str, float, fl
         assert isinstance(backend, Backend)
         calls.append(workload.call(workload.build(backend, row["tol"], sweep=False)))
         calls[-1]()
-    warm = rows[0]["median_s"] * ratios_to(times_in_turns(calls, 3.0, 5), 0)
-    totals = [row["building_s"] for row in rows] + recommendation.calls * warm
+    warm = rows[0]["median_s"] * ratios_to(times_in_turns(calls, 6.0, 10, TURN_S), 0)
+    # A first call is one noisy sample, so the choice's own stands for its backend on both sides.
+    building_s = {row["backend"]: row["building_s"] for row in reversed(rows)}
+    totals = [building_s[row["backend"]] for row in rows] + recommendation.calls * warm
     best = 1 + int(totals[1:].argmin())
     return rows[best]["backend"], totals[0] / totals[best], warm[0] / warm[1:].min()
 
@@ -110,7 +115,7 @@ def main(problems: list[str], out: Path, *, with_sweeps: bool) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", metavar="PROBLEM")
-    parser.add_argument("--sweep", action="store_true", help="takes about 8 minutes a problem")
+    parser.add_argument("--sweep", action="store_true", help="takes 5 to 17 minutes a problem")
     parser.add_argument("--out", type=Path, default=Path("results/local/race-trials"))
     args = parser.parse_args()
     raise SystemExit(not main(args.problems, args.out, with_sweeps=args.sweep))
