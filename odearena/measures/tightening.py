@@ -14,7 +14,7 @@ from odearena.base.errors import SolverError, one_line
 from odearena.measures.cell import CellOf, Named
 from odearena.measures.features import Sighting
 from odearena.measures.scoring import Score, error_limit, joined
-from odearena.store.measurement import Status
+from odearena.store.measurement import NO_TIME_TO_TRY, Status
 
 TIGHTEST = {"float64": 1e-12, "float32": 1e-7}
 # A tolerance below this asks for no more accuracy, because of rounding.
@@ -97,7 +97,7 @@ class _Tries(Generic[_Answer]):
             solving *= _COSTLIER
             began = perf_counter()
             if began + building + solving > deadline:
-                self.obstacle = f"there was no time to try tol {tol:g}"
+                self.obstacle = f"{NO_TIME_TO_TRY} tol {tol:g}"
                 return
             try:
                 answer = self._answer_at(tol)

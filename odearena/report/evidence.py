@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from odearena.store.columns import DEFAULT_TARGETS, tolerance_for
-from odearena.store.measurement import MEASURED, on_cores
+from odearena.store.measurement import MEASURED, NO_TIME_TO_TRY, on_cores
 from odearena.store.run import Run
 
 Row = dict[str, Any]  # the columns of results.csv, with None for a gap, and those of `_annotated`
@@ -95,7 +95,14 @@ def measured(rows: Iterable[Row]) -> list[Row]:
 
 def silently_wrong(rows: Iterable[Row]) -> list[Row]:
     """An error that a tighter tolerance mends is no fault of the library."""
-    return [row for row in having(rows, status="inaccurate") if not row["loose"]]
+    inaccurate = having(rows, status="inaccurate")
+    return [row for row in inaccurate if not row["loose"] and not is_wrong_or_loose(row)]
+
+
+def is_wrong_or_loose(row: Row) -> bool:
+    """Whether the row is too far off, and there was no time to see if its tolerance is to blame."""
+    is_undecided = row["status"] == "inaccurate" and row["loose"] is None
+    return is_undecided and NO_TIME_TO_TRY in row["own_reason"]
 
 
 def distinct(rows: Iterable[Row], name: str) -> list[Any]:

@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from odearena.report.document import AnswerLine, Pick
-from odearena.report.evidence import Row, distinct, grouped, having, measured, silently_wrong
+from odearena.report.evidence import (
+    Row,
+    distinct,
+    grouped,
+    having,
+    is_wrong_or_loose,
+    measured,
+    silently_wrong,
+)
 from odearena.report.ranking import shown_error
 from odearena.report.tables.cells import BESIDE_OTHER_WORK, counted, listing, sentence
 from odearena.store.columns import ERROR_OF
@@ -14,8 +22,10 @@ _MOST_APART = 3
 
 def faults(rows: list[Row]) -> Iterator[AnswerLine]:
     """Yields the lines for one problem's or one script's rows."""
+    undecided = list(filter(is_wrong_or_loose, rows))
     lines = {
-        "Silently wrong": _wrong(rows),
+        "Silently wrong": _wrong(silently_wrong(rows), rows),
+        "Too far off, with no time to try a tighter tolerance": _wrong(undecided, rows),
         "Short of the target": _short_of_target(rows),
         "Needs a tighter tolerance": _too_loose(rows),
         "No answer": _without_answer(rows),
@@ -44,9 +54,8 @@ def _merged(picks: list[Pick]) -> list[Pick]:
     return [Pick(listing(backends), detail) for detail, backends in by_detail.items()]
 
 
-def _wrong(rows: list[Row]) -> list[Pick]:
-    wrong = grouped(silently_wrong(rows), "backend")
-    return [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in wrong]
+def _wrong(wrong: list[Row], rows: list[Row]) -> list[Pick]:
+    return [Pick(own[0]["backend"], _how_wrong(own, rows)) for own in grouped(wrong, "backend")]
 
 
 def _how_wrong(wrong: Sequence[Row], rows: list[Row]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from odearena.report.answer import interval_of
 from odearena.report.document import Answer, AnswerLine, Pick
-from odearena.report.evidence import Row, distinct, having, measured
+from odearena.report.evidence import Row, distinct, having, measured, silently_wrong
 from odearena.report.faults import faults
 from odearena.report.ranking import fastest_first, ratio, shown_error
 from odearena.report.recommendation import TOTAL
@@ -60,7 +60,7 @@ def _verdict(rivals: ScriptRivals) -> str:
     if yours["status"] == "unscored":
         return f"odearena cannot tell whether your {subject} is right, since {reason}."
     if yours["status"] == "inaccurate":
-        wrong = "is not accurate enough" if yours["loose"] else "is wrong"
+        wrong = "is wrong" if silently_wrong([yours]) else "is not accurate enough"
         if rivals.about["has_fixed_steps"]:  # which are not tried any shorter
             wrong = "is wrong, perhaps because your steps are too long"
         return f"Your {subject} {wrong}: {reason.replace(f'the {subject} is', 'it is', 1)}."

@@ -20,6 +20,8 @@ Status = Literal[
 MEASURED: tuple[Status, ...] = ("ok", "inaccurate")  # timed and scored
 TIMED: tuple[Status, ...] = (*MEASURED, "unscored")
 CURVE_POINTS = 600
+# These words in a reason say that a time limit has kept a row from its second look.
+NO_TIME_TO_TRY = "there was no time to try"
 _WORST_FIRST = (
     "failed",
     "timeout",

@@ -58,6 +58,15 @@ def test_each_backend_is_accounted_for(answer):
     assert verdicts(found)["No answer"].text == "broken (failed)."
 
 
+def test_a_backend_is_not_called_wrong_for_want_of_time_to_check_it(answer):
+    reason = "the gradient is off by 5.0e-01; there was no time to try tol 1e-08"
+    found = answer(row("a"), row("slow", warm=1e-6, error=0.5, status="inaccurate", reason=reason))
+    assert found.choice == "a"
+    assert "Avoid" not in found.advice
+    (line,) = (each for each in found.verdicts if "slow" in named(each))
+    assert line.label == "Too far off, with no time to try a tighter tolerance"
+
+
 # Building takes 10 s, 1 s and no time. So the lead passes from "plain" to "middle" at
 # 1 / (0.101 − 0.001) = 10 calls, and on to "compiled" at 9 / (0.001 − 0.0001) = 10,000.
 THREE = [
