@@ -123,24 +123,38 @@ def _building(row: Row) -> str:
 
 
 def _to_take_away(rivals: Rivals) -> Iterator[AnswerLine]:
-    """The command that writes the recommended backend's program."""
+    """The command that writes the recommended backend's program, or else the call in Python."""
     row = rivals.recommendation.choice
-    if not row or not row["exports"] or not (source := row["about"].get("source")):
+    if not row or not row["exports"] or "source" not in row["about"]:
         return
-    words = ["odearena", "export", source, "-b", row["backend"]]
-    words += ["--tol", f"{rivals.tolerance_for(row):g}"]
+    options = _export_options(row, rivals.tolerance_for(row))
+    if source := row["about"]["source"]:
+        words = ["odearena", "export", source, "-b", row["backend"]]
+        for name, value in options.items():
+            words.append(f"--{name.replace('_', '-')}")
+            if value is not True:
+                words.append(f"{value:g}" if name == "tol" else str(value))
+        code = shlex.join(words)
+    else:  # the problem was made in Python, so no command can load it
+        keywords = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        code = f"odearena.export(problem, {row['backend']!r}, {keywords})"
+    yield AnswerLine("Code to take away", code, is_brief=True)
+
+
+def _export_options(row: Row, tol: float) -> dict[str, object]:
+    """The keywords with which `export` writes the call that this row has timed."""
+    options: dict[str, object] = {"tol": tol}
     if row["dtype"] == "float32":
-        words += ["--dtype", "float32"]
+        options["dtype"] = "float32"
     if row["device"] == "gpu":
-        words += ["--device", "gpu"]
+        options["device"] = "gpu"
     if row["options"].get("stock"):
-        words.append("--stock")
+        options["stock"] = True
     if limit := row["options"].get("max_steps"):
-        words += ["--max-steps", str(limit)]
+        options["max_steps"] = limit
     if row["device"] == "cpu" and (row["threads"] or 1) > 1:
-        words += ["--threads", str(row["threads"])]
-    command = shlex.join([*words, "--out", "fit.py"])
-    yield AnswerLine("Code to take away", command, is_brief=True)
+        options["threads"] = row["threads"]
+    return options | {"out": "fit.py"}
 
 
 def _about_baseline(rivals: Rivals) -> Iterator[AnswerLine]:

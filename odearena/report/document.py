@@ -66,7 +66,7 @@ class AnswerLine(NamedTuple):
 
     @property
     def is_command(self) -> bool:
-        return not self.picks and self.remark.startswith("odearena ")
+        return not self.picks and self.remark.startswith(("odearena ", "odearena.export("))
 
 
 class Picture(NamedTuple):

@@ -58,3 +58,18 @@ def test_a_real_run_has_its_answer_and_tells_its_progress(tmp_path, capfd):
     printed = capfd.readouterr()
     assert "[1/1] equilibrium" in printed.err
     assert printed.out == ""
+
+
+def test_a_problem_from_python_gets_a_call_to_take_away(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    definition = {
+        "parameters": {"k": {"guess": 1.0}},
+        "states": {"y": {"initial": 2, "rate": "-k*y"}},
+        "data": {"time": "t"},
+        "observe": {"y": "y"},
+    }
+    problem = odearena.load(definition, {"t": [0, 1, 2], "y": [2, 1.2, 0.7]})
+    rows = odearena.run(problem, "scipy-fd", measure="gradient", tol=1e-8, max_steps=500)
+    code = rows.attrs["answer"].partition("Code to take away: ")[2].splitlines()[0]
+    assert code == "odearena.export(problem, 'scipy-fd', tol=1e-08, max_steps=500, out='fit.py')"
+    assert eval(code, {"odearena": odearena, "problem": problem}).program.exists()

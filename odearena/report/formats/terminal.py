@@ -133,7 +133,7 @@ def _print_answer(out: Console, answer: Answer, lines: Sequence[AnswerLine]) -> 
     for line in lines:
         # A command must stay on one line, so that it can be copied.
         text = Text.assemble((f"{line.label}: ", "cyan"), printable(line.text))
-        out.print(text, soft_wrap=out.soft_wrap or line.text.startswith("odearena "))
+        out.print(text, soft_wrap=out.soft_wrap or line.is_command)
     out.print()
 
 
