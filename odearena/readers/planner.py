@@ -17,6 +17,7 @@ from odearena.readers.experiments import Steady
 from odearena.readers.given_inputs import changes_by_name
 from odearena.readers.input_table import InputTable
 from odearena.readers.record import Changes, Record
+from odearena.readers.signals import may_be_held
 from odearena.readers.steady_state import with_settling
 from odearena.readers.table.source import Source
 
@@ -144,14 +145,8 @@ def _falls_short(record: Record, last: float, end: float) -> bool:
     return bool(end - last > 1e-9 * abs(end - record.design.t0))
 
 
-def _may_be_held(record: Record, place: int, signal: Signal) -> bool:
-    """As in the data, an input's last value goes on only if it ends level or has `extend`."""
-    is_level = len(signal.values) == 1 or signal.values[-1] == signal.values[-2]
-    return bool(is_level or record.logged[place].flag("extend"))
-
-
 def _require_reach(record: Record, place: int, signal: Signal, end: float) -> None:
-    if not signal.linear or _may_be_held(record, place, signal):
+    if not signal.linear or may_be_held(signal.values, record.logged[place]):
         return
     if _falls_short(record, signal.times[-1], end):
         raise InputError(
@@ -164,7 +159,7 @@ def _require_settled(record: Record, place: int, recorded: Signal, end: float) -
     """A step in the record's very last row says nothing of how the input goes on."""
     last = recorded.times[-1]
     is_held_in_record = _falls_short(record, last, record.design.times.max())
-    if is_held_in_record or _may_be_held(record, place, recorded):
+    if is_held_in_record or may_be_held(recorded.values, record.logged[place]):
         return
     name = record.name_of(place)
     raise InputError(

@@ -125,9 +125,8 @@ class Signals:
         if len(times) == 0 or times[0] > self.t0:
             cause = f"column {column!r} has no value at or before the start time, {self.t0:g}"
             raise entry.error(None, f"{cause}{self._where}; add a row that gives one")
-        is_level = len(values) == 1 or values[-1] == values[-2]
         falls_short = self.last_reading - times[-1] > 1e-9 * (self.last_reading - self.t0)
-        if linear and falls_short and not is_level and not entry.flag("extend"):
+        if linear and falls_short and not may_be_held(values, entry):
             raise entry.error(
                 None,
                 f"column {column!r} ends at {times[-1]:g}{self._where}, before the last reading; "
@@ -244,6 +243,12 @@ class Signals:
             return schedule.flow(self.t0)
         times, amounts = schedule.boluses(feed.entry, self._where)
         return Impulses(times, amounts if feed.part == "amount" else np.ones(len(times)))
+
+
+def may_be_held(values: Array, entry: Section) -> bool:
+    """Whether an input's last value may go on, as it does if it ends level or has `extend`."""
+    is_level = len(values) == 1 or values[-1] == values[-2]
+    return bool(is_level or entry.flag("extend"))
 
 
 def _clock(origin: Origin | None) -> str:

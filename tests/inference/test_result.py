@@ -71,10 +71,11 @@ def test_states_are_added_unless_they_are_there_already(result_of):
     assert table[["y", "y (state)"]].to_numpy()[0] == close(decay([1]) * [3, 1])
 
 
-def test_a_step_input_is_held_past_the_record_only_if_it_has_settled(pump, result_of):
+def test_a_step_input_is_held_past_the_record_only_if_it_has_settled(pump, result_of, capsys):
     times = [1, 1.5, 2, 3, 6]
     expected = close(decay(times, steps={1: 1, 2: -1, 3: 3}))
     assert pump.simulate([3])["y"].to_numpy() == close(decay([3], steps={1: 1, 2: -1}))
+    assert capsys.readouterr().err == ""
     with pytest.raises(odearena.InputError, match=r"still changing .*\{'q': \(\[3.0\], 3.0\)\}"):
         pump.simulate(times)
     assert pump.simulate(times, {"q": ([3.0], 3.0)})["y"].to_numpy() == expected
@@ -85,6 +86,7 @@ def test_a_step_input_is_held_past_the_record_only_if_it_has_settled(pump, resul
         result_of(toml.replace('p" }', 'p", extend = true }'), PUMP_DATA),
     ):
         assert settled.simulate(times)["y"].to_numpy() == expected
+        assert "'q' keeps its last recorded value" in capsys.readouterr().err
 
 
 def test_new_inputs_mean_the_same_in_every_form(pump, tmp_path):
