@@ -17,7 +17,7 @@ from odearena.model.arrays import Array, Mask
 from odearena.model.graph import Graph
 from odearena.model.operations import OPERATIONS, Scale, names_where
 from odearena.model.terms import Term, call
-from odearena.model.vectorised import vectorised
+from odearena.model.vectorised import Vectorised, vectorised
 
 # The operations whose value can jump, and those whose value or slope can.
 JUMPS = names_where(lambda operation: operation.switch == "jump")
@@ -70,7 +70,13 @@ class Features:
         count: The number of all their entries.
     """
 
-    def __init__(self, graph: Graph, varying: Sequence[int], signature: str) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        varying: Sequence[int],
+        signature: str,
+        evaluator: Callable[[Graph, Sequence[int], str], Vectorised] = vectorised,
+    ) -> None:
         varying_set = set(varying)
         watched = dict.fromkeys(
             (kind, term.node)
@@ -83,7 +89,7 @@ class Features:
         self._sizes = [sum(graph.nodes[n].size for n in nodes) for nodes in self.nodes.values()]
         self.count = sum(self._sizes)
         roots = [node for nodes in self.nodes.values() for node in nodes]
-        self._arguments = vectorised(graph, roots, signature)
+        self._arguments = evaluator(graph, roots, signature)
 
     def argument_ranges(self, *samples: ArrayLike, blur: Array | float = 0.0) -> Array:
         """How far the arguments go in each cell, in units of what is safe in one step.

@@ -57,6 +57,8 @@ _VECTORS = VARIABLES[1:]
 # The operations that are not elementwise. `sum` is over the last axis, and `concatenate` joins
 # vectors.
 STRUCTURAL = ("take", "sum", "matmul", "concatenate")
+# If the last two arguments of one of these are the same, so is its result.
+_IDEMPOTENT = ("where", "logical_or", "logical_and")
 _NO_VARIABLES: frozenset[str] = frozenset()
 
 
@@ -135,9 +137,14 @@ class Graph:
 
     def apply(self, op: str, *args: int) -> int:
         """The node of an elementwise operation, whose arguments broadcast as in NumPy."""
-        shapes = {self.shape(arg) for arg in args} - {()}
+        nodes = [self.nodes[arg] for arg in args]
+        # Most nodes are of single numbers that vary, and building them is much of a short solve.
+        if not any([node.shape or node.op == "constant" for node in nodes]):  # noqa: C419
+            is_repeated = op in _IDEMPOTENT and args[-1] == args[-2]
+            return args[-1] if is_repeated else self._intern(Node(op, args))
+        shapes = {node.shape for node in nodes} - {()}
         shape = np.broadcast_shapes(*shapes) if shapes else ()
-        is_constant = all(self.nodes[arg].op in ("constant", "array") for arg in args)
+        is_constant = all(node.op in ("constant", "array") for node in nodes)
         # A constant array holds numbers, which PyTorch would refuse as a condition.
         if is_constant and not (shape and op in CONDITIONS):
             with np.errstate(all="ignore"):
@@ -163,7 +170,7 @@ class Graph:
                 return self.constant(1)
             case ("where", [float(holds), _, _]):
                 return args[1] if holds else args[2]
-        if op in ("where", "logical_or", "logical_and") and args[-1] == args[-2]:
+        if op in _IDEMPOTENT and args[-1] == args[-2]:
             return args[-1]
         return None
 
@@ -362,7 +369,7 @@ class Graph:
         for node in other.needed(roots):
             old = other.nodes[node]
             if old.args:
-                rebuilt[node] = self._like(old, [rebuilt[arg] for arg in old.args])
+                rebuilt[node] = self.like(old, [rebuilt[arg] for arg in old.args])
             else:
                 replacement = leaf(node)
                 rebuilt[node] = self._intern(old) if replacement is None else replacement
@@ -370,11 +377,13 @@ class Graph:
 
     def _with_args(self, node: int, args: Sequence[int]) -> int:
         old = self.nodes[node]
-        return node if tuple(args) == old.args else self._like(old, args)
+        return node if tuple(args) == old.args else self.like(old, args)
 
-    def _like(self, old: Node, args: Sequence[int]) -> int:
-        """The old node's operation on other arguments."""
+    def like(self, old: Node, args: Sequence[int]) -> int:
+        """The old node's operation on other arguments. The old node may be another graph's."""
         match old.op:
+            case _ if not old.args:
+                return self._intern(old)
             case "take":
                 return self.take(args[0], old.positions)
             case "sum":

@@ -7,9 +7,8 @@ import numpy as np
 
 from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, norm
-from odearena.reference.complex_step import ComplexModel
 from odearena.reference.diagnosis import SENSITIVE, likely_cause, magnification
-from odearena.reference.second_solve import SecondSolve, StallError, method_for
+from odearena.reference.second_solve import SecondSolve, methods_for
 from odearena.reference.settling import require_settled
 from odearena.reference.solver import TIGHT, ReferenceSolver, Solution, scaled_by_reading
 
@@ -60,7 +59,6 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
     NoReferenceError with the likely cause.
     """
     solver = copy(solver)
-    model = ComplexModel(solver.equations.rate)
     previous_gaps = None
     symptom = ""
     for refinement, (tol, threshold_factor) in enumerate(_REFINEMENTS):
@@ -79,7 +77,7 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
         require_settled(solver, first.trajectories)
 
         try:
-            second = _second_solution(solver, first, model, refinement)
+            second = _second_solution(solver, first, refinement)
         except ReferenceTimeoutError:
             raise
         except NoReferenceError as error:
@@ -105,33 +103,22 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
     raise NoReferenceError(f"{symptom}; {likely_cause(solver, first)}")
 
 
-def _second_solution(
-    solver: ReferenceSolver, first: Solution, model: ComplexModel, refinement: int
-) -> _SecondSolution:
-    method = method_for(first.trajectories, refinement)
-    try:
-        return _solve_by(method, solver, first, model, refinement)
-    except StallError:
-        if method != "LSODA":
-            raise
-    # From a state at rest, LSODA may never notice that the model is stiff.
-    return _solve_by("BDF", solver, first, model, refinement)
-
-
-def _solve_by(
-    method: str, solver: ReferenceSolver, first: Solution, model: ComplexModel, refinement: int
-) -> _SecondSolution:
+def _second_solution(solver: ReferenceSolver, first: Solution, refinement: int) -> _SecondSolution:
+    methods = methods_for(first.trajectories, refinement)
+    used = set()
     by_experiment = []
     for trajectory in first.trajectories:
         weights = trajectory.experiment.weights
-        solve = SecondSolve(solver.equations, model, trajectory, method, refinement)
+        solve = SecondSolve(solver.equations, trajectory, methods, refinement)
         tick = solver.ticker("the second solve", trajectory.experiment)
         outputs, terms, term_slopes = solve.at_readings(tick)
+        used |= solve.used
         scales = np.sqrt(weights / solver.problem.reading_count)
         # The two starred lists are empty unless a sigma is fitted.
         residuals, *log_sigmas = scaled_by_reading(terms, scales)
         slopes, *sigma_slopes = scaled_by_reading(term_slopes, scales)
         by_experiment.append([outputs[weights > 0], residuals, slopes, *log_sigmas, *sigma_slopes])
+    method = " and ".join(name for name in methods if name in used) or methods[0]
     joined = np.concatenate(by_experiment, axis=1)
     if not np.isfinite(joined).all():
         raise NoReferenceError(f"{method} gives a value that is not finite")

@@ -6,8 +6,9 @@ edge, and what overflows has no imaginary part.
 """
 
 import cmath
+import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,18 @@ from odearena.model.arrays import Array
 from odearena.model.codegen import Function
 from odearena.model.graph import Graph, Node
 from odearena.model.guard import guard_branches
+from odearena.model.machine_code import MachineCode, is_worth_compiling
 from odearena.model.operations import COMPARISONS, meaning
 from odearena.model.printing.array_dialects import NumPyPrinter
 from odearena.model.printing.floats import ListsPrinter
+from odearena.reference.complex_parts import in_parts
 from odearena.reference.linearised import Linearised, Point
 
 STEP = 1e-100
 
 ComplexArray = NDArray[np.complex128]
+# It takes t and a complex state, and gives its rate. Both are viewed as twice as many real numbers.
+RealRate = Callable[[float, Array], Array]
 
 
 def _bounded(function: Callable[..., Any], *args: Any) -> Any:
@@ -146,7 +151,7 @@ class _Careful(_Arrays):
 class _Numbers(ListsPrinter):
     """Writes code for single complex numbers, in which `math` is `cmath`.
 
-    The code takes y as an array and u and p as lists, and returns a list.
+    The code takes y and u as arrays and p as a list, and returns a list.
     """
 
     def global_names(self) -> dict[str, object]:
@@ -174,28 +179,58 @@ class ComplexModel:
     """Evaluates the rate, and any other part of the model, at complex states and parameters."""
 
     def __init__(self, rate: Linearised) -> None:
-        graph = rate.graph
-        roots = guard_branches(graph, rate.roots)
-        self._has_arrays = rate.has_arrays
-        self._careful = _Careful(graph, rate.signature).compile(roots)
-        if rate.has_arrays:
-            self._fast = _Arrays(graph, rate.signature).compile(roots)
-        else:
-            self._fast = _Numbers(graph, rate.signature, self._careful).compile(roots)
+        self._rate = rate
         self._parts: dict[Linearised, Function] = {}
 
-    def rate(self, u: Array, p: ComplexArray) -> Callable[[float, ComplexArray], ComplexArray]:
-        """Returns the rate as a function of t and y at one point. It is 0 where it is singular."""
-        fast = self._fast
-        total = np.sum if self._has_arrays else sum
-        fast_u = u if self._has_arrays else u.tolist()
-        fast_p = p if self._has_arrays else p.tolist()
+    @cached_property
+    def _guarded_roots(self) -> list[int]:
+        return guard_branches(self._rate.graph, self._rate.roots)
 
-        def rate(t: float, y: ComplexArray) -> ComplexArray:
-            values = fast(t, y, fast_u, fast_p)
-            if not cmath.isfinite(total(values)):
-                values = np.nan_to_num(self._careful(t, y, u, p), posinf=0, neginf=0)
-            return np.array(values, complex)
+    @cached_property
+    def _careful(self) -> Function:
+        return _Careful(self._rate.graph, self._rate.signature).compile(self._guarded_roots)
+
+    @cached_property
+    def _in_python(self) -> Function:
+        rate = self._rate
+        if rate.has_arrays:
+            return _Arrays(rate.graph, rate.signature).compile(self._guarded_roots)
+        return _Numbers(rate.graph, rate.signature, self._careful).compile(self._guarded_roots)
+
+    @cached_property
+    def _compiled(self) -> MachineCode | None:
+        """This gives the rate's parts and then their sum, which shows whether all are finite."""
+        rate = self._rate
+        if not is_worth_compiling(rate.graph, rate.roots, at_one_point=True):
+            return None
+        parts = in_parts(rate.graph, rate.roots)
+        if parts is None:
+            return None
+        graph, roots = parts
+        total = reduce(partial(graph.apply, "add"), roots)
+        return MachineCode(graph, [*roots, total], rate.signature)
+
+    def rate(self, u: Array, p: ComplexArray) -> RealRate:
+        """Returns the rate at one point, which is 0 where it is singular.
+
+        The function reads u anew at each call, so the caller may change it in place.
+        """
+
+        def carefully(t: float, z: Array) -> Array:
+            values = np.nan_to_num(self._careful(t, z.view(complex), u, p), posinf=0, neginf=0)
+            return np.array(values, complex).view(float)
+
+        if self._compiled:
+            return _with_fallback(self._compiled, u, p, carefully)
+        fast = self._in_python
+        total = np.sum if self._rate.has_arrays else sum
+        fast_p = p if self._rate.has_arrays else p.tolist()
+
+        def rate(t: float, z: Array) -> Array:
+            values = fast(t, z.view(complex), u, fast_p)
+            if cmath.isfinite(total(values)):
+                return np.array(values, complex).view(float)
+            return carefully(t, z)
 
         return rate
 
@@ -207,3 +242,29 @@ class ComplexModel:
             self._parts[part] = printer.compile(guard_branches(part.graph, part.roots))
         values: ComplexArray = self._parts[part](*at).astype(complex)
         return values
+
+
+def _with_fallback(code: MachineCode, u: Array, p: ComplexArray, carefully: RealRate) -> RealRate:
+    """Returns the compiled rate, which turns to the careful one where it is not finite."""
+    time = np.empty(1)
+    state = np.empty(code.size - 1)
+    out = np.empty(code.size)
+    values = out[:-1]
+    evaluate = code.bound(out, time, state, u, p.view(float))
+    # A single number is got and set far sooner through these than through NumPy.
+    time_entries = memoryview(time)
+    out_entries = memoryview(out)
+
+    def rate(t: float, z: Array) -> Array:
+        time_entries[0] = t
+        state[:] = z
+        evaluate()
+        return values.copy() if math.isfinite(out_entries[-1]) else carefully(t, z)
+
+    return rate
+
+
+@lru_cache(maxsize=4)
+def complex_model_of(rate: Linearised) -> ComplexModel:
+    """Returns the complex model with that rate. The last few are kept, with their code."""
+    return ComplexModel(rate)

@@ -16,6 +16,7 @@ import numpy as np
 from odearena.model.arrays import Array, Mask
 from odearena.model.features import JUMPS, SWITCHES, Features, depending, surface
 from odearena.model.graph import Graph
+from odearena.model.machine_code import for_many_points
 from odearena.model.model import Model
 from odearena.model.problem import Problem
 from odearena.model.terms import Term, call
@@ -96,7 +97,7 @@ class StepEquations:
         self.switches_move = bool(graph.depends_on(jump_surfaces) & {"y", "p"})
 
         varying = depending(graph, [*roots, *surfaces], {"t", "y"})
-        self.features = Features(graph, varying, "t, y, u, p")
+        self.features = Features(graph, varying, "t, y, u, p", for_many_points)
         self.poles = Linearised(model, self.features.nodes["pole"], graph=graph)
         self.poles_move = bool(graph.depends_on(self.poles.roots) & {"y", "p"})
 

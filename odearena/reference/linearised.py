@@ -13,9 +13,10 @@ import numpy as np
 from odearena.model.arrays import Array, Indices
 from odearena.model.derivative import derivatives, pull_back, push_forward
 from odearena.model.graph import Graph
+from odearena.model.machine_code import for_many_points
 from odearena.model.model import Model
 from odearena.model.sparsity import colours, pattern
-from odearena.model.vectorised import Vectorised, vectorised
+from odearena.model.vectorised import Vectorised
 
 Point = Sequence[Any]
 
@@ -63,7 +64,7 @@ class Linearised:
     @cached_property
     def values(self) -> Vectorised:
         """Takes a point, and returns the values."""
-        return vectorised(self.graph, self.roots, self.signature)
+        return for_many_points(self.graph, self.roots, self.signature)
 
     @cached_property
     def roots_with_tangent(self) -> list[int]:
@@ -95,7 +96,7 @@ class Linearised:
             return graph.apply("abs", leaf) if is_time else self._tangent(leaf)
 
         errors = push_forward(graph, self.roots, error, rounding=True)
-        return vectorised(graph, errors, f"{self.signature}, dy")
+        return for_many_points(graph, errors, f"{self.signature}, dy")
 
     @cached_property
     def along_time(self) -> Vectorised:
@@ -105,7 +106,7 @@ class Linearised:
         def tangent(leaf: int) -> int | None:
             return graph.constant(1) if graph.nodes[leaf].op == "t" else self._tangent(leaf)
 
-        return vectorised(graph, push_forward(graph, self.roots, tangent), f"{self.signature}, dy")
+        return for_many_points(graph, push_forward(graph, self.roots, tangent), f"{self.signature}, dy")
 
     def push(self, variable: str, at: Point, tangents: Array) -> Array:
         """Returns the Jacobian by "y" or "p" times each tangent, by tangent, point and value.
@@ -114,7 +115,7 @@ class Linearised:
         """
         if variable not in self._pushes:
             signature = f"{self.signature}, d{variable}"
-            self._pushes[variable] = vectorised(self.graph, self._tangents(variable), signature)
+            self._pushes[variable] = for_many_points(self.graph, self._tangents(variable), signature)
         if variable == "p":
             tangents = tangents[:, None]
         return np.concatenate(self._in_parts(self._pushes[variable], at, tangents), axis=1)
@@ -161,7 +162,7 @@ class Linearised:
         graph = self.graph
         filled, dense = pattern(graph, self.roots[0], self._lengths["y"])
         tangents = push_forward(graph, self.roots, self._tangent, fixed=dense)
-        function = vectorised(graph, tangents, f"{self.signature}, dy")
+        function = for_many_points(graph, tangents, f"{self.signature}, dy")
         rows, columns = (indices.astype(np.intp) for indices in filled.nonzero())
         # Columns of one colour share no row, so one tangent gives the entries of them all.
         colour = colours(filled)
@@ -194,7 +195,7 @@ class Linearised:
             for k, node in slopes.items()
         ]
         rows, columns, nodes = np.array(entries, dtype=np.intp).reshape(-1, 3).T
-        return SparseJacobian(rows, columns, vectorised(graph, nodes.tolist(), self.signature))
+        return SparseJacobian(rows, columns, for_many_points(graph, nodes.tolist(), self.signature))
 
     def _tangent(self, leaf: int, variables: Collection[str] = ("y",)) -> int | None:
         """Returns the part of dy or dp that belongs to a leaf, or None if the leaf is fixed."""
@@ -207,7 +208,7 @@ class Linearised:
         return push_forward(self.graph, self.roots, partial(self._tangent, variables=variables))
 
     def _with_dy_and_dp(self, roots: list[int]) -> Vectorised:
-        return vectorised(self.graph, roots, f"{self.signature}, dy, dp", shared=("p", "dp"))
+        return for_many_points(self.graph, roots, f"{self.signature}, dy, dp", shared=("p", "dp"))
 
     def _generate_pull(self, variable: str) -> tuple[Vectorised, Indices]:
         """Returns a function for the cotangents of the variable's leaves, and where those lie."""
@@ -224,7 +225,7 @@ class Linearised:
         leaves = [leaf for leaf in cotangents if graph.nodes[leaf].op == variable]
         positions = [graph.nodes[leaf].positions.ravel() for leaf in leaves]
         roots = [cotangents[leaf] for leaf in leaves]
-        function = vectorised(graph, roots, f"{self.signature}, seed")
+        function = for_many_points(graph, roots, f"{self.signature}, seed")
         return function, np.concatenate([np.empty(0, np.intp), *positions])
 
     def _in_parts(

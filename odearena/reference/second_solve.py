@@ -10,7 +10,6 @@ The refinement level is 0 at first, and rises each time that the two solves have
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,65 +18,69 @@ from scipy.integrate import ODEintWarning, odeint, solve_ivp
 
 from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, Indices
-from odearena.reference.complex_step import STEP, ComplexArray, ComplexModel
+from odearena.model.machine_code import MachineCode
+from odearena.reference.complex_step import STEP, ComplexArray, RealRate, complex_model_of
 from odearena.reference.equations import StepEquations
-from odearena.reference.switches import at_origin, rates_around
-from odearena.reference.time_limit import Tick
+from odearena.reference.switches import rates_around
+from odearena.reference.time_limit import Tick, report
 from odearena.reference.trajectory import EventJump, SwitchJump, Trajectory, epoch_of
 
-_PATIENCE = 100_000  # evaluations, after which the progress is checked
-_TICK_EVERY = 64  # evaluations
+_TICK_EVERY = 256  # evaluations
+# A method usually takes some hundred evaluations for each step of the first solve. It has stalled
+# if this many take it over less than a share of one. The last method has no other to give way to.
+_PATIENCE = 80 * _TICK_EVERY
+_LEAST_PROGRESS = 0.1
+_LEAST_PROGRESS_OF_LAST = 1e-4
 _FEW_STATES = 6  # with which LSODA's steps and its own differences for a Jacobian cost little
 _LSODA_UP_TO = 150  # states; its matrix is dense
 _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
 
 
-class StallError(NoReferenceError):
+class _StallError(NoReferenceError):
     """The method has given up, or its steps have become so short that it would never end."""
 
 
-def method_for(trajectories: Sequence[Trajectory], refinement: int) -> str:
-    """Chooses SciPy's method from what the first solve saw.
+def methods_for(trajectories: Sequence[Trajectory], refinement: int) -> tuple[str, ...]:
+    """Chooses SciPy's method from what the first solve saw, and those that take over if it stalls.
 
-    DOP853 is the most accurate, so a refined solve uses it even where it is slow.
+    DOP853 is the most accurate, so a refined solve uses it even where it is slow. From a state at
+    rest, LSODA may never notice that the model is stiff.
     """
     steps = [trajectory.step_count for trajectory in trajectories]
     explicit_steps = sum(trajectory.explicit_steps for trajectory in trajectories)
     is_stiff = explicit_steps > (30 if refinement else 3) * sum(steps)
     states = trajectories[0].y.shape[1]
     if states > _LSODA_UP_TO:
-        return "BDF" if is_stiff else "DOP853"
+        return ("BDF",) if is_stiff else ("DOP853", "BDF")
     is_too_long = max(steps) > _MANY_STEPS and not refinement
-    return "LSODA" if is_stiff or is_too_long else "DOP853"
+    return ("LSODA", "BDF") if is_stiff or is_too_long else ("DOP853", "LSODA", "BDF")
 
 
 class SecondSolve:
     """Solves the experiment of the trajectory `first` again, in pieces between restarts.
 
     A refined solve has a tighter tolerance, and restarts more often near a feature.
+
+    Attributes:
+        used: The methods that have solved a piece.
     """
 
     def __init__(
-        self,
-        equations: StepEquations,
-        model: ComplexModel,
-        first: Trajectory,
-        method: str,
-        refinement: int,
+        self, equations: StepEquations, first: Trajectory, methods: Sequence[str], refinement: int
     ) -> None:
         self._equations = equations
-        self._model = model
+        self._model = complex_model_of(equations.rate)
         self._first = first
-        self._method = method
+        self._methods = methods
         self._refinement = refinement
-        is_large_for_lsoda = method == "LSODA" and equations.states > _FEW_STATES
-        is_costly = method == "BDF" or (is_large_for_lsoda and not refinement)
-        self._rtol = (1e-11 if is_costly else 1e-13) / (3 if refinement else 1)
+        self.used: set[str] = set()
         self._p = first.p + 1j * STEP * first.direction
         self._epoch = epoch_of(first.experiment)
         self._times = first.experiment.times - self._epoch
-        self._evaluations = 0
-        self._reached = -np.inf  # when the progress was last checked
+        self._thresholds = _in_parts(first.thresholds)
+        self._u = np.zeros(first.u.shape[1])  # of the piece in hand
+        self._rate = self._model.rate(self._u, self._p)
+        self._jacobian = _Jacobian(equations, self._u, first.p)
 
     def at_readings(self, tick: Tick) -> tuple[Array, Array, Array]:
         """Returns the outputs, the terms of the loss, and the terms' slopes along the direction."""
@@ -108,7 +111,7 @@ class SecondSolve:
         marks = np.union1d(times, edges)  # all the times at which the state is wanted
         edge_places = np.searchsorted(marks, edges).tolist()
         leads = self._leads(restarts).tolist()
-        atols = self._atols(restarts)
+        noises = self._noises(restarts)
         at_marks = np.empty((len(marks), 2 * n))
         for piece, step in enumerate(restarts.tolist()):
             for jump in first.jumps.get(step, ()):
@@ -116,11 +119,12 @@ class SecondSolve:
                     y = self._after_event(jump, y)
                 else:
                     y = self._after_switch(jump, y)
+            self._tick(step / first.step_count)
             start = edge_places[piece]
             end = edge_places[piece + 1]
             t = marks[start : end + 1] - (marks[start] - leads[piece])
             t[0] = 0
-            solved = self._solve_piece(step, leads[piece], t, y.view(float), atols[piece])
+            solved = self._solve_piece(step, leads[piece], t, y.view(float), noises[piece])
             at_marks[start + 1 : end + 1] = solved[1:]
             y = at_marks[end].view(complex)
         states[1:] = at_marks.view(complex)[np.searchsorted(marks, times[1:])]
@@ -154,14 +158,10 @@ class SecondSolve:
                 longest = h
         return np.flatnonzero(is_restart)
 
-    def _atols(self, restarts: Indices) -> Array:
-        """Returns each piece's absolute tolerances, for the real and imaginary parts in turn."""
-        first = self._first
-        n = self._equations.states
-        noise = np.maximum.reduceat(first.noise, restarts)
-        atols = self._rtol * first.thresholds + noise / 10 ** (1 + self._refinement)
-        # The real part is the state, and the imaginary part is STEP times the tangent.
-        return np.asarray((atols.reshape(-1, 2, n).mT * [1, STEP]).reshape(-1, 2 * n))
+    def _noises(self, restarts: Indices) -> Array:
+        """Returns the part of each piece's absolute tolerances that allows for rounding."""
+        noise = np.maximum.reduceat(self._first.noise, restarts)
+        return _in_parts(noise / 10 ** (1 + self._refinement))
 
     def _leads(self, steps: Indices) -> Array:
         """Returns how long before each of those steps this solve starts.
@@ -176,55 +176,82 @@ class SecondSolve:
         is_singular = (a_bit_before < at_start / 2).any(axis=1)
         return np.where(is_singular, bits, 0.0)
 
-    def _solve_piece(self, step: int, lead: float, t: Array, z: Array, atol: Array) -> Array:
+    def _solve_piece(self, step: int, lead: float, t: Array, z: Array, noise: Array) -> Array:
         """Solves from z to the times t, which count from `lead` before the first solve's step.
 
         z is the complex state, viewed as twice as many real numbers.
         """
         first = self._first
         start = first.starts[step] - lead
-        u = self._equations.with_origin(first.u[step], start) if lead else first.u[step]
-        rate = self._watched_rate(u, start, end=start + t[-1])
-        jacobian = partial(self._jacobian, u)
+        self._u[:] = self._equations.with_origin(first.u[step], start) if lead else first.u[step]
+        for method, successor in zip(self._methods, self._methods[1:], strict=False):
+            try:
+                return self._solve_by(method, step, start, t, z, noise)
+            except _StallError as stall:
+                report(f"in the second solve, {stall}, so {successor} takes over")
+        return self._solve_by(self._methods[-1], step, start, t, z, noise)
 
-        options: dict[str, Any] = {"rtol": self._rtol, "atol": atol}
-        if self._method == "LSODA":
+    def _solve_by(
+        self, method: str, step: int, start: float, t: Array, z: Array, noise: Array
+    ) -> Array:
+        has_few_states = self._equations.states <= _FEW_STATES
+        is_large_for_lsoda = method == "LSODA" and not has_few_states
+        is_costly = method == "BDF" or (is_large_for_lsoda and not self._refinement)
+        rtol = (1e-11 if is_costly else 1e-13) / (3 if self._refinement else 1)
+        rate = self._watched_rate(method, start)
+
+        options: dict[str, Any] = {"rtol": rtol, "atol": rtol * self._thresholds + noise}
+        solved = None
+        if method == "LSODA":
             options |= {"tcrit": t[-1:], "mxstep": 10**9, "tfirst": True}
-            if self._equations.states > _FEW_STATES:
-                options["Dfun"] = jacobian
+            if not has_few_states:
+                options["Dfun"] = self._jacobian.dense
             with suppress(ODEintWarning):
-                return np.asarray(odeint(rate, z, t, **options))
+                solved = odeint(rate, z, t, **options)
         else:
-            options |= {"method": self._method, "first_step": (first.ends[step] - start) / 3}
-            if self._method == "BDF":
-                options["jac"] = jacobian
+            options |= {"method": method, "first_step": (self._first.ends[step] - start) / 3}
+            if method == "BDF":
+                options["jac"] = self._jacobian.sparse
             result = solve_ivp(rate, (0.0, t[-1]), z, t_eval=t, **options)
-            if result.success:
-                return np.asarray(result.y.T)
-        begins = self._epoch + start
-        raise StallError(f"{self._method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}")
+            solved = result.y.T if result.success else None
+        if solved is None:
+            begins = self._epoch + start
+            raise _StallError(f"{method} fails between t = {begins:.6g} and {begins + t[-1]:.6g}")
+        self.used.add(method)
+        return np.asarray(solved)
 
-    def _watched_rate(self, u: Array, start: float, end: float) -> Callable[[float, Array], Array]:
-        """Returns a piece's rate for SciPy, which also checks the progress and the time limit."""
-        complex_rate = self._model.rate(u, self._p)
-        times = self._times
+    def _watched_rate(self, method: str, start: float) -> RealRate:
+        """Returns a piece's rate for SciPy, which also checks the progress and the time limit.
+
+        Rounding can shrink the steps for ever. Progress is counted in the first solve's steps,
+        which are short only where the solution asks for it.
+        """
+        unwatched = self._rate
+        first = self._first
+        is_last = method == self._methods[-1]
+        least_progress = _LEAST_PROGRESS_OF_LAST if is_last else _LEAST_PROGRESS
+        evaluations = 0
+        reached = -np.inf  # when the progress was last checked
+
+        def check(now: float) -> None:
+            nonlocal reached
+            step = max(np.searchsorted(first.starts, now, side="right") - 1, 0)
+            length = first.ends[step] - first.starts[step]
+            position = step + (now - first.starts[step]) / length
+            self._tick(position / first.step_count)
+            if evaluations % _PATIENCE == 0:
+                if abs(position - reached) < least_progress:
+                    raise _StallError(f"{method} makes no progress at t = {self._epoch + now:.6g}")
+                reached = position
 
         def rate(t: float, z: Array) -> Array:
-            self._evaluations += 1
-            if self._evaluations % _PATIENCE == 0:
-                self._require_progress(start + t, end)
-            if self._evaluations % _TICK_EVERY == 0:
-                self._tick((start + t - times[0]) / (times[-1] - times[0]))
-            return complex_rate(t, z.view(complex)).view(float)
+            nonlocal evaluations
+            evaluations += 1
+            if evaluations % _TICK_EVERY == 0:
+                check(start + t)
+            return unwatched(t, z)
 
         return rate
-
-    def _require_progress(self, now: float, end: float) -> None:
-        """Stops a solve that hardly moves, since rounding can shrink the steps for ever."""
-        least_share = 1e-5 if self._method == "LSODA" else 1e-9  # BDF can take over from LSODA
-        if abs(now - self._reached) < least_share * (end - self._times[0]):
-            raise StallError(f"{self._method} stalls at t = {self._epoch + now:.6g}")
-        self._reached = now
 
     def _after_event(self, event: EventJump, y: ComplexArray) -> ComplexArray:
         t, _, u, _ = event.at
@@ -249,19 +276,56 @@ class SecondSolve:
         earlier_by[~np.isfinite(earlier_by)] = 0
 
         lead = earlier_by[0].real
-        y = y - lead * model.rate(crossing.u[0], self._p)(0.0, y)
+        y = y - lead * self._rate_at_origin(crossing.u[0], y)
         rate_jumps = np.diff(rates_around(self._equations, crossing, y.real, p), axis=0)
         y = y + 1j * earlier_by.imag @ rate_jumps
-        return np.asarray(y + lead * model.rate(crossing.u[-1], self._p)(0.0, y))
+        return np.asarray(y + lead * self._rate_at_origin(crossing.u[-1], y))
 
-    def _jacobian(self, u: Array, t: float, z: Array) -> "Array | sparse.csc_array":
-        """Returns the first solve's Jacobian, once for the real parts and once for the imaginary.
+    def _rate_at_origin(self, u: Array, y: ComplexArray) -> ComplexArray:
+        self._u[:] = u
+        return self._rate(0.0, y.view(float)).view(complex)
 
-        It decides how fast an implicit step converges, and not what it converges to.
-        """
-        rows, columns, entries = self._equations.rate.by_state
-        origin, *others = at_origin(z[::2], u, self._first.p)
-        values = np.nan_to_num(entries(origin + t, *others)[0], posinf=0, neginf=0)
-        places = (np.append(2 * rows, 2 * rows + 1), np.append(2 * columns, 2 * columns + 1))
-        matrix = sparse.coo_array((np.tile(values, 2), places), (len(z), len(z)))
-        return matrix.toarray() if self._method == "LSODA" else matrix.tocsc()
+
+def _in_parts(sizes: Array) -> Array:
+    """Lays sizes of the state and its tangent out as the real and imaginary parts are."""
+    *leading, unknowns = sizes.shape
+    by_state = sizes.reshape(*leading, 2, unknowns // 2).mT
+    return np.asarray((by_state * [1, STEP]).reshape(sizes.shape))
+
+
+class _Jacobian:
+    """The first solve's Jacobian, once for the real parts and once for the imaginary.
+
+    It decides how fast an implicit step converges, and not what it converges to. It reads u anew at
+    each call.
+    """
+
+    def __init__(self, equations: StepEquations, u: Array, p: Array) -> None:
+        rows, columns, entries = equations.rate.by_state
+        self._size = 2 * equations.states
+        self._places = (2 * rows + [[0], [1]], 2 * columns + [[0], [1]])
+        self._t = np.empty(1)
+        self._y = np.empty(equations.states)
+        self._values = np.empty(len(rows))
+        self._evaluate: Callable[[], object]
+        if isinstance(entries, MachineCode):
+            self._evaluate = entries.bound(self._values, self._t, self._y, u, np.array(p))
+        else:
+            at = (self._t, self._y[None], u[None], p)
+            self._evaluate = lambda: np.copyto(self._values, entries(*at)[0])
+
+    def _entries(self, t: float, z: Array) -> Array:
+        self._t[0] = t
+        self._y[:] = z[::2]
+        self._evaluate()
+        return np.where(np.isfinite(self._values), self._values, 0.0)
+
+    def dense(self, t: float, z: Array) -> Array:
+        matrix = np.zeros((self._size, self._size))
+        matrix[self._places] = self._entries(t, z)
+        return matrix
+
+    def sparse(self, t: float, z: Array) -> "sparse.csc_array":
+        places = tuple(indices.ravel() for indices in self._places)
+        values = np.tile(self._entries(t, z), 2)
+        return sparse.csc_array((values, places), (self._size, self._size))

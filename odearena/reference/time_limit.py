@@ -90,3 +90,10 @@ def ticker(solve: str) -> Tick:
     limit = _current.get() or TimeLimit()
     limit.begin(solve)
     return limit.tick
+
+
+def report(news: str) -> None:
+    """Tells the user of a change of plan, wherever the progress is told."""
+    limit = _current.get()
+    if limit and limit.report:
+        limit.report(news)
