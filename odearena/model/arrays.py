@@ -64,3 +64,8 @@ def slice_of(positions: Indices) -> slice | None:
     if step <= 0 or (np.diff(positions) != step).any():
         return None
     return slice(int(positions[0]), int(positions[-1]) + 1, step)
+
+
+def finite_or_zero(values: Array) -> Array:
+    """Replaces what is not finite by 0, at a fraction of the cost of `np.nan_to_num`."""
+    return np.where(np.isfinite(values), values, 0.0)

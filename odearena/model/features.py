@@ -17,6 +17,7 @@ from odearena.model.arrays import Array, Mask
 from odearena.model.graph import Graph
 from odearena.model.operations import OPERATIONS, Scale, names_where
 from odearena.model.terms import Term, call
+from odearena.model.usage import conditions_of_use
 from odearena.model.vectorised import Vectorised, vectorised
 
 # The operations whose value can jump, and those whose value or slope can.
@@ -32,6 +33,9 @@ _SATURATION = {"exp": 745.0, "tanh": 20.0, "atan": 1e17}  # beyond it, float64 s
 _STEEP = 8  # a higher power is an exponential in all but name
 _BEND = 0.15  # in the log of a denominator; passing near zero always bends it by over 0.4
 _PARTS = np.linspace(0, 1, 5)  # where a rough cell is cut, as fractions of it
+
+# A node, and one of the quantities that decide how fast it can change, with the kind of that.
+_Watched = tuple[int, Scale, Term]
 
 
 def depending(graph: Graph, roots: Sequence[int], variables: Collection[str]) -> list[int]:
@@ -65,6 +69,8 @@ def _at_whole_numbers(a: Term) -> Term:
 class Features:
     """The arguments of the nonlinear functions among the nodes that vary with time.
 
+    If `affecting` has the roots of those nodes, a function is watched only while it affects one.
+
     Attributes:
         nodes: Those arguments, by the kind of their scale.
         count: The number of all their entries.
@@ -76,13 +82,15 @@ class Features:
         varying: Sequence[int],
         signature: str,
         evaluator: Callable[[Graph, Sequence[int], str], Vectorised] = vectorised,
+        affecting: Sequence[int] = (),
     ) -> None:
         varying_set = set(varying)
-        watched = dict.fromkeys(
-            (kind, term.node)
-            for node in varying
-            for kind, term in _scales(graph, node, varying_set)
-        )
+        scales = [
+            (node, kind, term) for node in varying for kind, term in _scales(graph, node, varying_set)
+        ]
+        if affecting:
+            scales = _where_in_use(graph, scales, affecting, varying_set)
+        watched = dict.fromkeys((kind, term.node) for _, kind, term in scales)
         self.nodes: dict[str, list[int]] = {kind: [] for kind in _KINDS}
         for kind, node in watched:
             self.nodes[kind].append(node)
@@ -122,6 +130,19 @@ class Features:
                 furthest = np.fmax.reduce(ends[1] - ends[0], axis=-1) / 4
                 distances[:, 1] = np.fmax(distances[:, 1], furthest)
         return distances
+
+
+def _where_in_use(
+    graph: Graph, scales: list[_Watched], roots: Sequence[int], varying: Collection[int]
+) -> list[_Watched]:
+    """Holds each argument at 0 while its function is not in use. The poles stay as they are."""
+    in_use = conditions_of_use(
+        graph, roots, varying, {node for node, kind, _ in scales if kind != "pole"}
+    )
+    return [
+        (node, kind, term if kind == "pole" else call("where", Term(graph, in_use[node]), term, 0))
+        for node, kind, term in scales
+    ]
 
 
 def _scales(graph: Graph, node: int, varying: Collection[int]) -> Iterator[tuple[Scale, Term]]:

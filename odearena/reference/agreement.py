@@ -1,16 +1,23 @@
 """A result stands only when two solves agree. Their disagreement is its stated error."""
 
+from collections.abc import Sequence
 from copy import copy
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.model.arrays import Array, norm
+from odearena.reference.complex_step import ComplexArray
+from odearena.reference.courses import Course
 from odearena.reference.diagnosis import SENSITIVE, likely_cause, magnification
+from odearena.reference.helpers import on_all_cores
 from odearena.reference.second_solve import SecondSolve, methods_for
 from odearena.reference.settling import require_settled
 from odearena.reference.solver import TIGHT, ReferenceSolver, Solution, scaled_by_reading
+from odearena.reference.trajectory import Trajectory, Trunk
+from odearena.reference.units import units_of
 
 # One comparison with a relative gap this small will do.
 _CLOSE = 1e-8
@@ -27,7 +34,7 @@ class Gaps(NamedTuple):
 
     outputs: float
     loss: float
-    gradient: float  # in units of each parameter's size
+    gradient: float  # in the parameters' units
     relative: float  # the largest, of the outputs, the residuals and their derivatives
 
 
@@ -37,7 +44,8 @@ class Confirmed(NamedTuple):
     solution: Solution
     gaps: Gaps
     method: str  # of the second solve
-    slopes: Array  # of the residuals along the solver's direction, by the second solve
+    slopes: Array  # of the residuals along one direction, by the second solve
+    units: Array  # of the parameters, which `units.py` describes
 
 
 class _SecondSolution(NamedTuple):
@@ -65,6 +73,13 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
         solver.threshold_factor = threshold_factor
         try:
             first = solver.solve(p, tol, jacobian=jacobian)
+            if not refinement:
+                units = units_of(solver, first)
+                shrinkage = units / solver.problem.sizes
+                solver.direction = solver.direction * shrinkage
+                if shrinkage[solver.is_driving].min(initial=1) < 0.1:
+                    # That parameter has swamped the tangent, and so the control of its error.
+                    first = solver.solve(p, tol, jacobian=jacobian)
         except NoReferenceError as error:
             if refinement == 0 or isinstance(error, ReferenceTimeoutError):
                 raise
@@ -90,10 +105,10 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
             second = _with_closer_slopes(first, second, solver, p, tol)
             gaps, worst = _compare(first, second, solver)
         if gaps.relative <= _CLOSE:
-            return Confirmed(first, gaps, second.method, second.slopes)
+            return Confirmed(first, gaps, second.method, second.slopes, units)
         larger_gaps = Gaps(*map(max, gaps, previous_gaps or gaps))
         if previous_gaps and larger_gaps.relative <= _ACCEPTABLE:
-            return Confirmed(first, larger_gaps, second.method, second.slopes)
+            return Confirmed(first, larger_gaps, second.method, second.slopes, units)
 
         shown_gap = gaps.relative if gaps.relative > _ACCEPTABLE else larger_gaps.relative
         symptom = f"the {worst} of two independent solves differ by {shown_gap:.0e}"
@@ -104,26 +119,41 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
 
 
 def _second_solution(solver: ReferenceSolver, first: Solution, refinement: int) -> _SecondSolution:
-    methods = methods_for(first.trajectories, refinement)
-    used = set()
-    by_experiment = []
-    for trajectory in first.trajectories:
-        weights = trajectory.experiment.weights
-        solve = SecondSolve(solver.equations, trajectory, methods, refinement)
-        tick = solver.ticker("the second solve", trajectory.experiment)
-        outputs, terms, term_slopes = solve.at_readings(tick)
-        used |= solve.used
-        scales = np.sqrt(weights / solver.problem.reading_count)
-        # The two starred lists are empty unless a sigma is fitted.
-        residuals, *log_sigmas = scaled_by_reading(terms, scales)
-        slopes, *sigma_slopes = scaled_by_reading(term_slopes, scales)
-        by_experiment.append([outputs[weights > 0], residuals, slopes, *log_sigmas, *sigma_slopes])
+    longest = [first.trajectories[course[0]] for course in solver.courses]
+    methods = methods_for(longest, refinement)
+    work = partial(_second_of_course, solver, methods, refinement, {})
+    solved = on_all_cores(work, list(zip(solver.courses, longest, strict=True)))
+    used = {method for _, of_course in solved for method in of_course}
+    by_experiment = solver.in_order(arrays for arrays, _ in solved)
     method = " and ".join(name for name in methods if name in used) or methods[0]
     joined = np.concatenate(by_experiment, axis=1)
     if not np.isfinite(joined).all():
         raise NoReferenceError(f"{method} gives a value that is not finite")
     outputs, residuals, slopes, *of_sigmas = joined
     return _SecondSolution(outputs, residuals, slopes, f"{method} with a complex step", *of_sigmas)
+
+
+def _second_of_course(
+    solver: ReferenceSolver,
+    methods: Sequence[str],
+    refinement: int,
+    at_trunks: dict[Trunk, ComplexArray],
+    solved: tuple[Course, Trajectory],
+) -> tuple[list[list[Array]], set[str]]:
+    """Returns the arrays of a `_SecondSolution` for each member, and the methods that were used."""
+    course, trajectory = solved
+    members = solver.members(course)
+    direction = members[0].own(solver.direction)
+    solve = SecondSolve(solver.equations, trajectory, direction, methods, refinement)
+    results = solve.at_readings(members, at_trunks, solver.ticker("the second solve", members[0]))
+    by_member = []
+    for member, (outputs, terms, term_slopes) in zip(members, results, strict=True):
+        scales = np.sqrt(member.weights / solver.problem.reading_count)
+        # The two starred lists are empty unless a sigma is fitted.
+        residuals, *log_sigmas = scaled_by_reading(terms, scales)
+        slopes, *sigma_slopes = scaled_by_reading(term_slopes, scales)
+        by_member.append([outputs[scales > 0], residuals, slopes, *log_sigmas, *sigma_slopes])
+    return by_member, solve.used
 
 
 def _with_closer_slopes(
@@ -183,7 +213,7 @@ def _compare(first: Solution, second: _SecondSolution, solver: ReferenceSolver) 
     mean_gap += float(np.sum(sigma_factors * (second.log_sigmas - first.log_sigmas)))
 
     # Residuals or derivatives that are next to nothing are set against the outputs instead.
-    residual_size = max(norm(first.residuals), 0.1 * first.variation, 1e-5 * first.signal)
+    residual_size = first.misfit
     slope_size = max(norm(second.slopes), 1e-4 * first.variation, 1e-7 * first.signal)
     derivative_gap = max(slope_gap, _relative(gradient_gap, 2 * residual_size))
     relative_gaps = {

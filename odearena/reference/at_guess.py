@@ -19,8 +19,7 @@ _ROUNDING = 1e-13  # what two solves that happen to agree may still share
 # No library can profit from a repeat.
 _DISTINCT = 16
 VANISHING = 0.1  # of the size of its terms, below which a gradient is mostly cancellation
-_LEAST_RESIDUAL = 0.01  # of its column's spread: a smaller one is as a solver's error leaves it
-_LEAST_MISFIT = 1e-3  # of the outputs' variation, likewise
+_LEAST_MISFIT = 1e-3  # of the outputs' variation: a smaller one is as a solver's error leaves it
 
 
 @dataclass(frozen=True)
@@ -106,14 +105,14 @@ def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool =
         p = problem.guess
     jacobian = takes_jacobian(problem, identify=identify)
     solver = ReferenceSolver(problem)
-    solution, gaps, second_method, second_slopes = confirmed(solver, p, jacobian=jacobian)
+    solution, gaps, second_method, second_slopes, units = confirmed(solver, p, jacobian=jacobian)
     survey = Survey.of(problem, solution.trajectories)
 
     # Residuals this small are below what a backend can resolve: the guess fits the data exactly.
     # The gradient 2 Jᵀr that they would give counts as zero.
     zero_residual = (1e-6 if survey.stiff else 1e-9) * solution.signal
     if jacobian:
-        scaled_slopes = solution.slopes * problem.sizes
+        scaled_slopes = solution.slopes * units
         zero_gradient = zero_residual * (2 * norm(scaled_slopes))
         terms = _size_of_terms(solution, scaled_slopes)
     else:
@@ -137,7 +136,7 @@ def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool =
     return AtGuess(
         outputs=Target.within(solution.outputs, gaps.outputs),
         loss=loss,
-        gradient=Target.within(solution.gradient, gaps.gradient, zero_gradient, problem.sizes),
+        gradient=Target.within(solution.gradient, gaps.gradient, zero_gradient, units),
         method=f"Radau collocation, confirmed by {second_method}",
         survey=survey,
         unidentifiable=unidentifiable,
@@ -155,8 +154,7 @@ def _size_of_terms(solution: Solution, slopes: Array) -> float:
 
     The adjoint has no Jacobian, and then the slopes in one direction stand in for it.
     """
-    residuals = np.maximum(np.abs(solution.residuals), _LEAST_RESIDUAL * solution.spreads)
-    return norm(np.atleast_1d(2 * residuals @ np.abs(slopes)))
+    return norm(np.atleast_1d(2 * solution.least_residuals @ np.abs(slopes)))
 
 
 def members(problem: Problem, count: int) -> Array:

@@ -9,11 +9,11 @@ rate is smooth across a step, and the crossing is found afterwards. What holds f
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from odearena.model.arrays import Array, Mask
+from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.features import JUMPS, SWITCHES, Features, depending, surface
 from odearena.model.graph import Graph
 from odearena.model.machine_code import for_many_points
@@ -62,9 +62,14 @@ class StepEquations:
     def __init__(self, model: Model, is_ramped: tuple[bool, ...]) -> None:
         self.model = model
         self.states = len(model.states)
-        self._inputs = len(is_ramped)
+        self.input_count = len(is_ramped)
+        self._is_ramped = is_ramped
 
         graph = Graph(model.nodes)
+        # The state depends on these inputs and parameters. The others only shape the readings.
+        driving = graph.needed([*model.initial_nodes, *model.rate_nodes, *model.jump_nodes])
+        self.driving_inputs = _entries_among(graph, driving, "u")
+        self.driving_parameters = _entries_among(graph, driving, "p")
         self.initial = Linearised(model, model.initial_nodes, graph=graph)
         self.events = Linearised(model, model.jump_nodes, graph=graph) if model.jump_nodes else None
         self.outputs = Linearised(model, model.output_nodes, graph=graph)
@@ -78,7 +83,7 @@ class StepEquations:
             self.terms = self.residuals
 
         # These are places in u.
-        self._epoch = 2 * self._inputs
+        self._epoch = 2 * self.input_count
         self.origin = self._epoch + 1
         self.modes = slice(self.origin + 1, None)
 
@@ -96,10 +101,25 @@ class StepEquations:
         jump_surfaces = np.compress(is_jump, written_surfaces).tolist()
         self.switches_move = bool(graph.depends_on(jump_surfaces) & {"y", "p"})
 
-        varying = depending(graph, [*roots, *surfaces], {"t", "y"})
-        self.features = Features(graph, varying, "t, y, u, p", for_many_points)
+        watched = [*roots, *surfaces]
+        varying = depending(graph, watched, {"t", "y"})
+        self.features = Features(graph, varying, "t, y, u, p", for_many_points, watched)
         self.poles = Linearised(model, self.features.nodes["pole"], graph=graph)
         self.poles_move = bool(graph.depends_on(self.poles.roots) & {"y", "p"})
+
+        # A part is sent to another process by its name, and has its own machine code there.
+        for name in ("initial", "events", "surfaces"):
+            if part := getattr(self, name):
+                part.reduced = (getattr, (self, name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _cached_equations, (self.model, self._is_ramped)
+
+    def signals(self, at: ReadingPoints, outputs: Array) -> Array:
+        """Returns the outputs in units of sigma. On a log scale, an output counts as 1."""
+        is_log = [noise.log for noise in self.model.noise]
+        with np.errstate(all="ignore"):  # in a gap
+            return np.asarray(np.where(is_log, 1, outputs) / self.sigmas(at))
 
     def sigmas(self, at: ReadingPoints) -> Array:
         """Returns the sigma of each reading, apart from any factor that is in its weight."""
@@ -124,7 +144,7 @@ class StepEquations:
                 case "t", _:
                     return clock
                 case "u", _ if is_ramped[written.positions].any():
-                    slope = graph.variable("u", self._inputs + int(written.value), written.shape)
+                    slope = graph.variable("u", self.input_count + int(written.value), written.shape)
                     return f("add", node, f("multiply", slope, t))
                 # In these two sums the large numbers cancel first, so that t keeps its digits.
                 case "add" | "subtract", [True, False]:  # ((epoch ± c) + origin) + t
@@ -165,8 +185,8 @@ class StepEquations:
     ) -> Array:
         """Returns a row of u for each of several steps, which begin at these origins."""
         u = np.empty((len(origins), self.modes.start + len(modes)))
-        u[:, : self._inputs] = levels
-        u[:, self._inputs : self._epoch] = slopes
+        u[:, : self.input_count] = levels
+        u[:, self.input_count : self._epoch] = slopes
         u[:, self._epoch] = epoch
         u[:, self.origin] = origins
         u[:, self.modes] = modes
@@ -174,9 +194,9 @@ class StepEquations:
 
     def with_origin(self, u: Array, origin: float) -> Array:
         """Returns the u that describes the same inputs and modes from another origin."""
-        slopes = u[self._inputs : self._epoch]
+        slopes = u[self.input_count : self._epoch]
         moved = u.copy()
-        moved[: self._inputs] += slopes * (origin - u[self.origin])
+        moved[: self.input_count] += slopes * (origin - u[self.origin])
         moved[self.origin] = origin
         return moved
 
@@ -195,6 +215,13 @@ class StepEquations:
         u = u.copy()
         u[is_undefined, self.modes] = self.modes_at((t, y, u, p))[is_undefined]
         return t, y, u, p
+
+
+def _entries_among(graph: Graph, nodes: list[int], vector: str) -> Indices:
+    """Returns the places of the vector's entries that those nodes have."""
+    leaves = [graph.nodes[node] for node in nodes if graph.nodes[node].op == vector]
+    places = [leaf.positions.ravel() for leaf in leaves]
+    return np.unique(np.concatenate([np.empty(0, np.intp), *places]))
 
 
 def _by_mode(graph: Graph, op: str, args: list[int], mode: int) -> int:
@@ -239,4 +266,6 @@ def equations_of(problem: Problem) -> StepEquations:
     return _cached_equations(problem.model, tuple(is_ramped.tolist()))
 
 
-_cached_equations = lru_cache(maxsize=4)(StepEquations)
+@lru_cache(maxsize=4)
+def _cached_equations(model: Model, is_ramped: tuple[bool, ...]) -> StepEquations:
+    return StepEquations(model, is_ramped)

@@ -26,7 +26,7 @@ class Identifiability:
         jacobian = solution.information
 
         is_log = [parameter.log for parameter in problem.parameters]
-        sizes = np.where(is_log, p, np.maximum(np.abs(p), problem.sizes))
+        sizes = np.where(is_log & (p > 0), p, np.maximum(np.abs(p), problem.sizes))
         lengths = np.linalg.norm(jacobian, axis=0)
         has_no_effect = lengths * sizes <= _NO_EFFECT * solution.signal
         self._units = np.where(has_no_effect, sizes, 1 / np.where(has_no_effect, 1, lengths))

@@ -5,6 +5,7 @@ error control, since a state can be at rest while its sensitivities move. The un
 followed by the tangent.
 """
 
+import uuid
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, Mask
 from odearena.model.experiment import Experiment
 from odearena.model.features import shortest
+from odearena.reference.compiled import Stepper
 from odearena.reference.equations import StepEquations
 from odearena.reference.linearised import Point
-from odearena.reference.newton import DENSE_UP_TO, Collocation, Window, count_leading
+from odearena.reference.matrices import DENSE_UP_TO
+from odearena.reference.newton import Collocation, Window, count_leading
 from odearena.reference.pulses import MOST_CELLS, Pulses
 from odearena.reference.radau import NODES, SLOPES, STAGES, basis, tail
 from odearena.reference.switches import STICKS, Switches, at_origin, saltation
@@ -27,10 +30,12 @@ from odearena.reference.trajectory import (
     SwitchJump,
     Trajectory,
     TrajectoryBuilder,
+    Trunk,
     epoch_of,
 )
 
 _NUMBERS_IN_A_WINDOW = 400_000  # in the rate's nodes and the Newton matrices
+_LEAST_COMPILED = 16  # steps, which cost about as much as a window does in Python
 _PATIENCE = 3000  # windows, which must add a thousandth to the time that has been covered
 _HOPELESS = 1e60  # a tangent's size over the state's
 _TOO_FAST = (
@@ -67,7 +72,7 @@ class Integration:
     ) -> None:
         self._equations = equations
         self._experiment = experiment
-        self._accuracy = accuracy
+        self.accuracy = accuracy
         self._p = p
         self._direction = direction
         self._n = equations.states
@@ -75,6 +80,8 @@ class Integration:
         self._epoch = epoch_of(experiment)
         self._edges = experiment.times[experiment.edges] - self._epoch  # of the segments
         self._event_times = self._edges[:-1][_has_event(experiment)]
+        # No window goes past these. A trunk ends where the experiment proper begins.
+        self._halts = np.union1d(self._event_times, experiment.start - self._epoch)
         self._span = float(self._edges[-1] - self._edges[0])
         self._least_step = 1e-60 * self._span  # at a singular start
         self._least_near_feature = 1e-14 * self._span  # beside a pole or a switch
@@ -91,34 +98,85 @@ class Integration:
             per_stage = equations.rate.numbers_per_point + equations.features.count + self._n**2
             self._widest = max(_NUMBERS_IN_A_WINDOW // (STAGES * per_stage), 1)
         self._width = min(4, self._widest)
+        limits = (self._least_step, self._span / 4)
+        self._stepper = Stepper.of(
+            equations, p, direction, accuracy.tol, accuracy.thresholds, limits
+        )
+        self._needs_care = False  # the next window, since the machine code has given up
+        per_step = STAGES * (self._n + equations.features.count + equations.surfaces.size)
+        self._widest_compiled = max(_NUMBERS_IN_A_WINDOW // per_step, 1)
+        self._compiled_width = min(4 * _LEAST_COMPILED, self._widest_compiled)
         self._h = self._span / 8
         self._t = float(self._edges[0])
         self._last_restart = self._t  # the start, or the latest edge or switch
         self._stops = np.empty(0)  # that the next steps must end at, to see a feature
         self._flow = np.zeros(self._n)  # dy/dt at the end of the last step
         self._flips = 0  # of the modes, since the last step
+        self._before_edge: Point | None = None  # if the last step has ended a segment
+        self._trunk: Trunk | None = None
 
     def trajectory(self, tick: Tick, start: Start | None = None) -> Trajectory:
-        """Solves the experiment from its beginning, or else only from `start` on."""
+        """Solves the experiment from its beginning or its trunk, or else only from `start` on."""
         with np.errstate(all="ignore"):
-            initial = self._begin()
+            if not self._trunk:
+                self._initial = self._begin()
             if start:
                 self._go_to(start)
-            reached: deque[float] = deque(maxlen=_PATIENCE)
-            while self._t < self._edges[-1]:
-                tick((self._t - self._edges[0]) / self._span)
-                self._advance()
-                reached.append(self._t)
-                covered_lately = self._t - reached[0]
-                covered = self._t - self._edges[0]
-                if len(reached) == _PATIENCE and covered_lately < 1e-3 * covered:
-                    raise self._failure(
-                        "the steps have become too short to get on; does it chatter on a switch "
-                        "or at a point where the rate is not smooth?"
-                    )
+            self._run(self._edges[-1], tick)
             return self._builder.trajectory(
-                self._experiment, self._p, self._direction, initial, self._negligible
+                self._experiment,
+                self._p,
+                self._direction,
+                self._initial,
+                self._negligible,
+                self.accuracy.tol,
+                self._trunk,
             )
+
+    def trunk(self, accuracy: Accuracy, tick: Tick) -> "Integration":
+        """Returns a like solve that has got to where the experiment proper begins."""
+        trunk = Integration(self._equations, self._experiment, self._p, self._direction, accuracy)
+        with np.errstate(all="ignore"):
+            trunk._initial = trunk._begin()
+            trunk._run(self._experiment.start - self._epoch, tick)
+        trunk._trunk = Trunk(uuid.uuid4().bytes, trunk._builder.step_count)
+        return trunk
+
+    def is_like(self, other: "Integration") -> bool:
+        """Tells whether the two have the same parameters and the same tolerance."""
+        return (
+            self.accuracy.tol == other.accuracy.tol
+            and np.array_equal(self._p, other._p)
+            and np.array_equal(self._direction, other._direction)
+        )
+
+    def branch_from(self, trunk: "Integration") -> None:
+        """Takes over the steps of a trunk, which stays as it is for other experiments."""
+        self._trunk = trunk._trunk
+        self._initial = trunk._initial
+        self._builder = trunk._builder.copy()
+        self._t = trunk._t
+        self._z = trunk._z
+        self._modes = trunk._modes
+        self._flow = trunk._flow
+        self._last_restart = trunk._last_restart
+        self._before_edge = trunk._before_edge
+
+    def _run(self, end: float, tick: Tick) -> None:
+        reached: deque[float] = deque(maxlen=_PATIENCE)
+        while self._t < end:
+            tick((self._t - self._edges[0]) / self._span)
+            if self._before_edge:
+                self._enter_segment(self._before_edge)
+            self._advance()
+            reached.append(self._t)
+            covered_lately = self._t - reached[0]
+            covered = self._t - self._edges[0]
+            if len(reached) == _PATIENCE and covered_lately < 1e-3 * covered:
+                raise self._failure(
+                    "the steps have become too short to get on; does it chatter on a switch "
+                    "or at a point where the rate is not smooth?"
+                )
 
     def _begin(self) -> EventJump:
         """Sets z and the modes at the start, and returns the initial state as a jump from zero."""
@@ -147,22 +205,44 @@ class Integration:
 
     def _advance(self) -> None:
         """Solves a window of steps, and keeps those up to the first that will not do."""
-        starts, ends = self._planned_steps()
-        accuracy = self._accuracy
-        solved = self._collocation.solve(
-            starts, ends, self._u(starts), self._z, accuracy.tol, accuracy.thresholds
-        )
-        if not len(solved):
-            self._shorten(ends[0] - starts[0], 0.25)
-            return
-        window = self._within_tolerance(solved, len(starts))
+        stepper = None if self._needs_care else self._stepper
+        self._needs_care = False
+        window = self._compiled_steps(stepper) if stepper else self._careful_steps()
+        solved = len(window)
+        count_before = self._builder.step_count
         if len(window):
             window, argument_ranges = self._before_hidden_features(window)
         if len(window) and len(self._modes):
             self._keep_until_a_switch(window, argument_ranges)
         elif len(window):
             self._keep(window, argument_ranges)
+        if stepper:
+            kept = self._builder.step_count - count_before
+            self._needs_care &= kept == solved
+            if kept < solved or solved == self._compiled_width:
+                self._compiled_width = min(2 * kept + _LEAST_COMPILED, self._widest_compiled)
         self._require_hope()
+
+    def _compiled_steps(self, stepper: Stepper) -> Window:
+        """Returns the accurate steps that the machine code can take from here."""
+        width = self._compiled_width
+        marks = self._marks(width)
+        taken = stepper.take(marks, self._u(marks[:-1]), self._z, self._h, width)
+        self._h = taken.next_h
+        self._needs_care = taken.is_stuck
+        return taken.window
+
+    def _careful_steps(self) -> Window:
+        """Returns the accurate steps of a window that NumPy solves, whatever is in their way."""
+        starts, ends = self._planned_steps()
+        accuracy = self.accuracy
+        solved = self._collocation.solve(
+            starts, ends, self._u(starts), self._z, accuracy.tol, accuracy.thresholds
+        )
+        if not len(solved):
+            self._shorten(ends[0] - starts[0], 0.25)
+            return solved
+        return self._within_tolerance(solved, len(starts))
 
     def _require_hope(self) -> None:
         """Gives up on a solve whose tangent has exploded, or that has taken too many steps."""
@@ -173,29 +253,34 @@ class Integration:
                 "chaotic or unstable; shorten the record with [data] window"
             )
         steps = self._builder.step_count
-        if steps > self._accuracy.max_steps:
+        if steps > self.accuracy.max_steps:
             raise self._failure(
                 f"{steps:,} steps did not reach t = {self._experiment.times[-1]:.6g}; "
                 "is the model very fast, or does it chatter?"
             )
 
-    def _planned_steps(self) -> tuple[Array, Array]:
-        """Returns the starts and ends of the next window, which goes no further than an event.
+    def _marks(self, most: int) -> Array:
+        """Returns the present time, and the next at which a step must end, up to any halt."""
+        t = self._t
 
-        Each interval between the edges and the stops is divided into even steps of at most h.
+        def upcoming(times: Array) -> Array:
+            return times[times.searchsorted(t, side="right") :][:most]
+
+        marks = upcoming(self._edges)
+        if len(stops := upcoming(self._stops)):
+            marks = np.union1d(marks, stops)[:most]
+        if len(halts := upcoming(self._halts)):
+            marks = marks[marks <= halts[0]]
+        return np.concatenate([[t], marks])
+
+    def _planned_steps(self) -> tuple[Array, Array]:
+        """Returns the starts and ends of the next window.
+
+        Each interval between the marks is divided into even steps of at most h.
         """
         t = self._t
         width = self._width
-
-        def upcoming(times: Array) -> Array:
-            return times[np.searchsorted(times, t, side="right") :][:width]
-
-        marks = np.union1d(upcoming(self._edges), upcoming(self._stops))[:width]
-        events = upcoming(self._event_times)
-        if len(events):
-            marks = marks[marks <= events[0]]
-        marks = np.append(t, marks)
-
+        marks = self._marks(width)
         lengths = np.diff(marks)
         longest_steps = np.maximum(self._h, shortest(marks[:-1], self._least_step))
         parts = np.ceil(lengths / longest_steps * (1 - 1e-9))  # rounding must not add a step
@@ -258,7 +343,7 @@ class Integration:
         self._h = next_h
 
     def _allowed_errors(self, window: Window) -> Array:
-        return self._accuracy.tol * (window.sizes + self._accuracy.thresholds) + window.noise
+        return self.accuracy.tol * (window.sizes + self.accuracy.thresholds) + window.noise
 
     def _shorten(self, h: float, factor: float) -> None:
         """Prepares another try after a first step of length h has failed, or else gives up."""
@@ -293,7 +378,9 @@ class Integration:
         usual_rates = self._builder.peaks[: self._n] / self._span
         ranges = pulses.argument_ranges(window, window.starts, window.ends)
         is_near_a_pole = (ranges[:, 0] > 1).any()
-        if is_near_a_pole and pulses.pass_removable_zeros(window, usual_rates):
+        # The first window may hold all that is known of the states' sizes.
+        rates_so_far = np.maximum(usual_rates, np.abs(window.z[:, : self._n]).max(0) / self._span)
+        if is_near_a_pole and pulses.pass_removable_zeros(window, rates_so_far):
             ranges = pulses.argument_ranges(window, window.starts, window.ends)
 
         # No step is short enough for a pole, so one that cannot be shortened may pass over it.
@@ -402,11 +489,15 @@ class Integration:
             self._last_restart = max(self._last_restart, edge)
         if edge == self._t and self._t < self._edges[-1]:  # a new segment begins here
             u = self._equations.with_origin(window.u[-1], self._t)
-            before = at_origin(self._z[: self._n], u, self._p)
-            self._apply_events(segment)
-            self._pulses.forget_zeros()
-            if len(self._modes):
-                self._modes = self._switches.u_after(before, self._here())[self._equations.modes]
+            self._before_edge = at_origin(self._z[: self._n], u, self._p)
+
+    def _enter_segment(self, before: Point) -> None:
+        """Passes from the end of a segment, where it has been `before`, to the next one's start."""
+        self._before_edge = None
+        self._apply_events(int(np.searchsorted(self._edges, self._t)))
+        self._pulses.forget_zeros()
+        if len(self._modes):
+            self._modes = self._switches.u_after(before, self._here())[self._equations.modes]
 
     def _apply_events(self, segment: int) -> None:
         """Applies any events at the present time, which is the start of that segment."""

@@ -32,6 +32,23 @@ class SparseJacobian(NamedTuple):
     entries: Vectorised  # takes a point, and returns their values by point and entry
 
 
+class JacobianKernel(NamedTuple):
+    """A function of a point, and of a seed if the model has arrays, that gives a Jacobian."""
+
+    function: Vectorised
+    seeds: Array
+    picks: Indices  # of the Jacobian's entries among the results for all the seeds
+
+
+class _Colouring(NamedTuple):
+    """Columns of one colour share no row, so one tangent gives the entries of them all."""
+
+    rows: Indices
+    columns: Indices
+    colour: Indices  # of each column
+    left_out: set[int]  # nodes
+
+
 class Linearised:
     """Functions that evaluate some nodes of the graph, and their derivatives by y and p.
 
@@ -60,6 +77,10 @@ class Linearised:
         )
         self._pushes: dict[str, Vectorised] = {}
         self._pulls: dict[str, tuple[Vectorised, Indices]] = {}
+        self.reduced: tuple[Any, ...] = (Linearised, (model, roots, signature, graph))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.reduced
 
     @cached_property
     def values(self) -> Vectorised:
@@ -141,14 +162,20 @@ class Linearised:
         """Returns the total derivatives by each parameter, given the sensitivity ∂y/∂p."""
         return self.push("y", at, sensitivity) + self.by_parameter(at)
 
-    def by_parameter(self, at: Point) -> Array:
-        """Returns the derivatives by p with y held fixed, by parameter, point and value."""
+    def by_parameter(self, at: Point, among: Indices | None = None) -> Array:
+        """Returns the derivatives by p with y held fixed, by parameter, point and value.
+
+        They may be wanted only for the parameters `among` some, which must have all that occur.
+        """
         count = self._lengths["p"]
-        if self.has_arrays:
-            return self.push("p", at, np.eye(count))
-        rows, columns, entries = self._by_parameter
-        slopes = np.zeros((count, len(at[0]), self.size))
-        slopes[columns, :, rows] = entries(*at).T
+        if among is None:
+            among = np.arange(count)
+        if self.has_arrays and len(among):
+            return self.push("p", at, (among[:, None] == np.arange(count)).astype(float))
+        slopes = np.zeros((len(among), len(at[0]), self.size))
+        if len(among):
+            rows, columns, entries = self._by_parameter
+            slopes[among.searchsorted(columns), :, rows] = entries(*at).T
         return slopes
 
     @cached_property
@@ -159,20 +186,38 @@ class Linearised:
         """
         if not self.has_arrays:
             return self._entry_by_entry("y")
-        graph = self.graph
-        filled, dense = pattern(graph, self.roots[0], self._lengths["y"])
-        tangents = push_forward(graph, self.roots, self._tangent, fixed=dense)
-        function = for_many_points(graph, tangents, f"{self.signature}, dy")
-        rows, columns = (indices.astype(np.intp) for indices in filled.nonzero())
-        # Columns of one colour share no row, so one tangent gives the entries of them all.
-        colour = colours(filled)
-        seeds = (np.arange(colour.max() + 1)[:, None, None] == colour).astype(float)
+        rows, columns, colour, _ = self._colouring
+        function, seeds, _ = self.jacobian_kernel
 
         def entries(*at: Any) -> Array:
-            by_colour = np.concatenate(self._in_parts(function, at, seeds), axis=1)
+            by_colour = np.concatenate(self._in_parts(function, at, seeds[:, None]), axis=1)
             return np.asarray(by_colour[colour[columns], :, rows].T)
 
         return SparseJacobian(rows, columns, entries)
+
+    @property
+    def has_whole_jacobian(self) -> bool:
+        """Whether `by_state` leaves nothing out."""
+        return not (self.has_arrays and self._colouring.left_out)
+
+    @cached_property
+    def jacobian_kernel(self) -> JacobianKernel:
+        """This is what the entries of `by_state` come from."""
+        states = self._lengths["y"]
+        if not self.has_arrays:
+            rows, _, entries = self.by_state
+            return JacobianKernel(entries, np.zeros((1, states)), np.arange(len(rows)))
+        rows, columns, colour, left_out = self._colouring
+        tangents = push_forward(self.graph, self.roots, self._tangent, fixed=left_out)
+        function = for_many_points(self.graph, tangents, f"{self.signature}, dy")
+        seeds = (np.arange(colour.max() + 1)[:, None] == colour).astype(float)
+        return JacobianKernel(function, seeds, colour[columns] * self.size + rows)
+
+    @cached_property
+    def _colouring(self) -> _Colouring:
+        filled, left_out = pattern(self.graph, self.roots[0], self._lengths["y"])
+        rows, columns = (indices.astype(np.intp) for indices in filled.nonzero())
+        return _Colouring(rows, columns, colours(filled), left_out)
 
     def dense_by_state(self, at: Point) -> Array:
         """Returns the Jacobian by y as a full matrix for each point."""

@@ -38,9 +38,7 @@ def misfit_of(problem: Problem, fit: Fit) -> tuple[Baselines, float]:
 @np.errstate(all="ignore")  # in a gap
 def _outputs_and_sigmas(problem: Problem, p: Array) -> tuple[Array, Array]:
     solver = ReferenceSolver(problem)
-    points = [
-        solver.trajectory(experiment, p, ROUGH).at_readings() for experiment in problem.experiments
-    ]
+    points = [trajectory.at_readings() for trajectory in solver.trajectories(p, ROUGH)]
     outputs = np.vstack([solver.equations.outputs.values(*at.without_data) for at in points])
     sigmas = np.vstack([solver.equations.sigmas(at) for at in points])
     fitted_part = sigmas / problem.model.spreads(problem.readings)

@@ -7,117 +7,20 @@ one. The unknown z is the state and then its tangent, which share the Newton mat
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.linalg import splu
 
-from odearena.model.arrays import Array, Mask
+from odearena.model.arrays import Array, Mask, finite_or_zero
 from odearena.reference.equations import StepEquations
-from odearena.reference.linearised import Linearised, Point, rows_of
-from odearena.reference.radau import (
-    EIGENVALUES,
-    FROM_EIGENBASIS,
-    MIDDLE,
-    NODES,
-    SLOPES,
-    STAGES,
-    TO_EIGENBASIS,
-)
+from odearena.reference.linearised import Point, rows_of
+from odearena.reference.matrices import DENSE_UP_TO, DenseMatrix, SparseMatrix
+from odearena.reference.radau import MIDDLE, NODES, SLOPES, STAGES
 
-DENSE_UP_TO = 64  # states
 _EPSILON = np.finfo(float).eps
-_MOST_ITERATIONS = 30
-_MOST_MATRICES = 4
-_DIVERGED = 1e3  # an iteration's change of the state, over the first one's and the state itself
-
-
-class DenseMatrix:
-    """The Newton matrix of each step, with the Jacobian J held at one point of that step.
-
-    In the eigenvectors of SLOPES, it falls apart into a system λ / h − J for each eigenvalue λ.
-    The unknowns are row vectors here, so every matrix is stored transposed.
-    """
-
-    def __init__(self, rate: Linearised, at: Point, h: Array) -> None:
-        jacobians = np.nan_to_num(rate.dense_by_state(at), posinf=0, neginf=0)
-        transposed = jacobians.mT[:, None]
-        identity = np.eye(rate.size)
-        self.damping = np.diagonal(jacobians, axis1=1, axis2=2) * -h[:, None]
-        shifts = EIGENVALUES / h[:, None]
-        self._inverses = np.linalg.inv(shifts[..., None, None] * identity - transposed)
-        # Pivoting leaves rounding where one state cannot reach another, which would stir a zero.
-        # Squaring the pattern again and again finds all the states that each one reaches.
-        reaches = (transposed != 0).any(axis=(0, 1)) + identity
-        for _ in range((rate.size - 1).bit_length()):
-            reaches = np.sign(reaches @ reaches)
-        self._inverses *= reaches > 0
-        if len(h) > 1:
-            # The derivatives by a step's start: of its stages in the eigenbasis, and of its end.
-            row_sums = TO_EIGENBASIS.sum(axis=1)[:, None, None]
-            self._stages_by_start = transposed @ self._inverses * row_sums
-            last_stage = np.einsum("i,kiab->kab", FROM_EIGENBASIS[-1], self._stages_by_start)
-            self._end_by_start = identity + last_stage.real
-
-    def solve(self, residuals: Array) -> Array:
-        """Returns Newton's change of each step's stages, with the step's start held fixed."""
-        steps = len(residuals)
-        states = self._inverses.shape[-1]
-        sides = (TO_EIGENBASIS @ residuals).reshape(steps, len(EIGENVALUES), -1, states)
-        solved = (sides @ self._inverses[:steps]).reshape(steps, len(EIGENVALUES), -1)
-        return np.asarray((FROM_EIGENBASIS @ solved).real)
-
-    def linked(self, change: Array) -> Array:
-        """Adds to that change the effect of each step's start moving with the end before it."""
-        steps = len(change)
-        if steps == 1:
-            return change
-        # The end of step k moves by d[k] = change[k] + d[k − 1] @ end_by_start[k]. A prefix scan
-        # solves this recurrence in log₂(steps) rounds.
-        moves = change[:-1, -1].reshape(steps - 1, 2, -1).copy()
-        products = self._end_by_start[: steps - 1].copy()
-        for stride in 2 ** np.arange(int(steps - 2).bit_length()):
-            moves[stride:] += moves[:-stride] @ products[stride:]
-            products[stride:] = products[:-stride] @ products[stride:]
-        effects = moves[:, None] @ self._stages_by_start[1:steps]
-        effects = effects.reshape(steps - 1, len(EIGENVALUES), -1)
-        return np.concatenate([change[:1], change[1:] + (FROM_EIGENBASIS @ effects).real])
-
-
-class SparseMatrix:
-    """The Newton matrix of one step of a large model, as sparse LU factors for each eigenvalue."""
-
-    def __init__(self, rate: Linearised, at: Point, h: Array) -> None:
-        rows, columns, entries = rate.by_state
-        values = np.nan_to_num(entries(*at)[0], posinf=0, neginf=0)
-        jacobian = sparse.csc_array((values, (rows, columns)), shape=(rate.size, rate.size))
-        self.damping = jacobian.diagonal()[None] * -h
-        self._states = rate.size
-        self._h = h[0]
-        self._factors: list[Any] = []  # the stubs of SuperLU.solve lack its second argument
-        if h[0] * abs(jacobian).sum(axis=1).max() > 2:  # or else the iteration does without J
-            identity = sparse.eye_array(rate.size, format="csc")
-            try:  # pivots on the diagonal keep zeros exact, and the iteration makes up for the rest
-                matrices = (value / h[0] * identity - jacobian for value in EIGENVALUES)
-                self._factors = [splu(matrix, "MMD_AT_PLUS_A", 0.0) for matrix in matrices]
-            except RuntimeError as error:
-                raise np.linalg.LinAlgError(str(error)) from None
-
-    def solve(self, residuals: Array, *, transposed: bool = False) -> Array:
-        """Returns Newton's change of the stages. The adjoint asks for the `transposed` system."""
-        into_basis = FROM_EIGENBASIS.T if transposed else TO_EIGENBASIS
-        out_of_basis = TO_EIGENBASIS.T if transposed else FROM_EIGENBASIS
-        parts = (into_basis @ residuals[0]).reshape(len(EIGENVALUES), -1, self._states)
-        if not self._factors:
-            parts *= (self._h / EIGENVALUES)[:, None, None]
-        for part, factors in zip(parts, self._factors, strict=False):
-            part[:] = factors.solve(part.T, "T" if transposed else "N").T
-        return np.asarray((out_of_basis @ parts.reshape(len(EIGENVALUES), -1)).real[None])
-
-    def linked(self, change: Array) -> Array:
-        """Returns the change as it is, since a single step has no other to move its start."""
-        return change
+MOST_ITERATIONS = 30
+MOST_MATRICES = 4
+DIVERGED = 1e3  # an iteration's change of the state, over the first one's and the state itself
 
 
 @dataclass
@@ -161,8 +64,7 @@ class Collocation:
         self._direction = direction
         self._n = equations.states
         self._is_dense = self._n <= DENSE_UP_TO
-        # Rounding errors are given these signs.
-        self._signs = np.random.default_rng(0).choice([-1.0, 1.0], (STAGES, 2 * self._n))
+        self._signs = signs_of_rounding(self._n)
 
     def solve(
         self, starts: Array, ends: Array, u: Array, z: Array, tol: float, thresholds: Array
@@ -184,7 +86,7 @@ class Collocation:
         last_errors = errors_before_last = np.full(len(window), np.inf)
         matrix_count = 0
         needs_matrix = True
-        for iteration in range(_MOST_ITERATIONS):
+        for iteration in range(MOST_ITERATIONS):
             h = window.lengths
             at, tangents, rates = self._rates(window, negligible)
             count = count_leading(np.asarray(np.isfinite(rates).all(axis=(1, 2))))
@@ -211,21 +113,21 @@ class Collocation:
             allowed = newton_tol * (window.sizes + thresholds)
             errors = (moved / (allowed + window.noise)).max(axis=1)
             if iteration == 0:
-                divergence_limit = _DIVERGED * (moved + np.abs(window.z))[:, :n].max(axis=1)
+                divergence_limit = DIVERGED * (moved + np.abs(window.z))[:, :n].max(axis=1)
 
             # The first step that has not converged decides. The tangent trails the state by one
             # iteration, so progress is judged over two. The negations let a NaN end the iteration.
             first = min(count_leading(errors <= 1), count - 1)
             contraction = errors[first] / errors_before_last[first] if iteration > 2 else 0.0
             is_finished = not errors[first] > 1
-            is_stuck = not contraction < 0.5 and matrix_count == _MOST_MATRICES
+            is_stuck = not contraction < 0.5 and matrix_count == MOST_MATRICES
             is_diverging = not contraction < 1e4
             if is_finished or is_stuck or is_diverging:
                 break
             is_slow = contraction > 0.05 and not needs_matrix
             # The first matrix is from stages that were all zero, and a dense one costs little.
             is_cheap_to_improve = self._is_dense and iteration == 0
-            needs_matrix = matrix_count < _MOST_MATRICES and (is_slow or is_cheap_to_improve)
+            needs_matrix = matrix_count < MOST_MATRICES and (is_slow or is_cheap_to_improve)
             errors_before_last = last_errors
             last_errors = errors
 
@@ -256,12 +158,18 @@ class Collocation:
         No step size can resolve less than that, as in a state whose rate is terms that cancel.
         """
         bound = self._equations.rate.rounding(*middles, tangents, self._direction)
-        errors = _EPSILON * np.where(np.isfinite(bound), bound, 0.0)
+        errors = _EPSILON * finite_or_zero(bound)
         noise: Array = 4 * np.abs(solve(errors[:, None] * self._signs)).max(axis=1)
         # The tangent is a change of the state, and one within the state's last bits is no change.
         _, y, _, _ = middles
         noise[:, self._n :] += 20 * _EPSILON * np.abs(y)
         return noise
+
+
+@cache
+def signs_of_rounding(states: int) -> Array:
+    """Returns the signs that rounding errors are given, by stage and unknown."""
+    return np.random.default_rng(0).choice([-1.0, 1.0], (STAGES, 2 * states))
 
 
 def count_leading(is_good: Mask) -> int:

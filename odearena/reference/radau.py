@@ -33,7 +33,7 @@ TO_EIGENBASIS = np.linalg.inv(_vectors)[_values.imag > 0]
 
 # The last Legendre coefficient, and a share of the one before, in case symmetry cancels the last.
 _TO_LEGENDRE = np.linalg.inv(legendre.legvander(2 * _POINTS - 1, STAGES))
-_TAIL = _TO_LEGENDRE[-2:, 1:] * [[0.03], [1]]
+TAIL = _TO_LEGENDRE[-2:, 1:] * [[0.03], [1]]
 
 
 def basis(theta: Array) -> Array:
@@ -45,4 +45,4 @@ def basis(theta: Array) -> Array:
 
 def tail(stages: Array) -> Array:
     """Returns what the polynomial's highest degree adds, which bounds the error on the step."""
-    return np.asarray(np.abs(_TAIL @ stages).max(axis=-2))
+    return np.asarray(np.abs(TAIL @ stages).max(axis=-2))

@@ -17,20 +17,22 @@ from scipy import sparse
 from scipy.integrate import ODEintWarning, odeint, solve_ivp
 
 from odearena.base.errors import NoReferenceError
-from odearena.model.arrays import Array, Indices
+from odearena.model.arrays import Array, Indices, finite_or_zero
+from odearena.model.experiment import Experiment
 from odearena.model.machine_code import MachineCode
 from odearena.reference.complex_step import STEP, ComplexArray, RealRate, complex_model_of
 from odearena.reference.equations import StepEquations
 from odearena.reference.switches import rates_around
 from odearena.reference.time_limit import Tick, report
-from odearena.reference.trajectory import EventJump, SwitchJump, Trajectory, epoch_of
+from odearena.reference.trajectory import EventJump, SwitchJump, Trajectory, Trunk, epoch_of
 
 _TICK_EVERY = 256  # evaluations
 # A method usually takes some hundred evaluations for each step of the first solve. It has stalled
-# if this many take it over less than a share of one. The last method has no other to give way to.
-_PATIENCE = 80 * _TICK_EVERY
-_LEAST_PROGRESS = 0.1
-_LEAST_PROGRESS_OF_LAST = 1e-4
+# once it is this far behind a far more lenient pace. The last has no other to give way to.
+_EVALUATIONS_PER_STEP = 3000
+_PATIENCE = 30_000
+_PATIENCE_WITH_LAST = 120_000
+_SLACK = 30.0
 _FEW_STATES = 6  # with which LSODA's steps and its own differences for a Jacobian cost little
 _LSODA_UP_TO = 150  # states; its matrix is dense
 _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
@@ -66,15 +68,22 @@ class SecondSolve:
     """
 
     def __init__(
-        self, equations: StepEquations, first: Trajectory, methods: Sequence[str], refinement: int
+        self,
+        equations: StepEquations,
+        first: Trajectory,
+        direction: Array,
+        methods: Sequence[str],
+        refinement: int,
     ) -> None:
         self._equations = equations
         self._model = complex_model_of(equations.rate)
         self._first = first
-        self._methods = methods
+        # Rounding can stall any method. A looser solve may get through, and may still agree.
+        self._tries = [(method, slack) for method in methods for slack in (1.0, _SLACK)]
+        self._start = 0.0  # of the piece in hand
         self._refinement = refinement
         self.used: set[str] = set()
-        self._p = first.p + 1j * STEP * first.direction
+        self._p = first.p + 1j * STEP * direction
         self._epoch = epoch_of(first.experiment)
         self._times = first.experiment.times - self._epoch
         self._thresholds = _in_parts(first.thresholds)
@@ -82,38 +91,53 @@ class SecondSolve:
         self._rate = self._model.rate(self._u, self._p)
         self._jacobian = _Jacobian(equations, self._u, first.p)
 
-    def at_readings(self, tick: Tick) -> tuple[Array, Array, Array]:
-        """Returns the outputs, the terms of the loss, and the terms' slopes along the direction."""
+    def at_readings(
+        self, members: Sequence[Experiment], at_trunks: dict[Trunk, ComplexArray], tick: Tick
+    ) -> list[tuple[Array, Array, Array]]:
+        """Returns the outputs, the terms of the loss and their slopes, for each of the members.
+
+        Those are the experiments that take this course. The state at the end of a trunk is kept in
+        `at_trunks`, for the other courses that have it.
+        """
         self._tick = tick
-        experiment = self._first.experiment
-        rows = experiment.rows
+        times = np.unique(np.concatenate([member.times[member.rows] for member in members]))
+        results = []
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("error", ODEintWarning)
-            at = (experiment.times[rows], self._states()[rows], experiment.inputs[rows], self._p)
-            outputs = self._model.values(self._equations.outputs, at)
-            with_data = (*at, experiment.readings, experiment.weights)
-            terms = self._model.values(self._equations.terms, with_data)
-        return outputs.real, terms.real, terms.imag / STEP
+            states = self._states(times - self._epoch, at_trunks)
+            for member in members:
+                t = member.times[member.rows]
+                at = (t, states[times.searchsorted(t)], member.inputs[member.rows], self._p)
+                outputs = self._model.values(self._equations.outputs, at)
+                with_data = (*at, member.readings, member.weights)
+                terms = self._model.values(self._equations.terms, with_data)
+                results.append((outputs.real, terms.real, terms.imag / STEP))
+        return results
 
-    def _states(self) -> ComplexArray:
-        """Returns the state at each of the experiment's times."""
+    def _states(self, times: Array, at_trunks: dict[Trunk, ComplexArray]) -> ComplexArray:
+        """Returns the state at each of these times."""
         first = self._first
-        times = self._times
         n = self._equations.states
-        states = np.empty((len(times), n), complex)
         y = self._after_event(first.initial, np.zeros(n, complex))
-        states[0] = y
-        if len(times) == 1:
-            return states
+        if not first.step_count:
+            return np.tile(y, (len(times), 1))
 
         restarts = self._restarts()
-        edges = np.append(first.starts[restarts], times[-1])  # of the pieces
+        trunk = first.trunk
+        after_trunk = trunk.step_count if trunk else -1
+        if trunk and trunk in at_trunks and times[0] >= first.starts[after_trunk]:
+            y = at_trunks[trunk]
+            restarts = restarts[restarts >= after_trunk]
+        edges = np.append(first.starts[restarts], self._times[-1])  # of the pieces
         marks = np.union1d(times, edges)  # all the times at which the state is wanted
         edge_places = np.searchsorted(marks, edges).tolist()
         leads = self._leads(restarts).tolist()
         noises = self._noises(restarts)
         at_marks = np.empty((len(marks), 2 * n))
+        at_marks[0] = y.view(float)
         for piece, step in enumerate(restarts.tolist()):
+            if trunk and step == after_trunk:
+                at_trunks[trunk] = y.copy()
             for jump in first.jumps.get(step, ()):
                 if isinstance(jump, EventJump):
                     y = self._after_event(jump, y)
@@ -127,8 +151,7 @@ class SecondSolve:
             solved = self._solve_piece(step, leads[piece], t, y.view(float), noises[piece])
             at_marks[start + 1 : end + 1] = solved[1:]
             y = at_marks[end].view(complex)
-        states[1:] = at_marks.view(complex)[np.searchsorted(marks, times[1:])]
-        return states
+        return at_marks.view(complex)[np.searchsorted(marks, times)]
 
     def _restarts(self) -> Indices:
         """Returns the first solve's steps at which this one starts afresh.
@@ -182,25 +205,30 @@ class SecondSolve:
         z is the complex state, viewed as twice as many real numbers.
         """
         first = self._first
-        start = first.starts[step] - lead
+        start = self._start = first.starts[step] - lead
         self._u[:] = self._equations.with_origin(first.u[step], start) if lead else first.u[step]
-        for method, successor in zip(self._methods, self._methods[1:], strict=False):
+        *tries, last = self._tries
+        for method, slack in tries:
             try:
-                return self._solve_by(method, step, start, t, z, noise)
+                return self._solve_by(method, slack, step, t, z, noise)
             except _StallError as stall:
-                report(f"in the second solve, {stall}, so {successor} takes over")
-        return self._solve_by(self._methods[-1], step, start, t, z, noise)
+                report(f"in the second solve, {stall}, so it changes its method")
+        return self._solve_by(*last, step, t, z, noise)
 
     def _solve_by(
-        self, method: str, step: int, start: float, t: Array, z: Array, noise: Array
+        self, method: str, slack: float, step: int, t: Array, z: Array, noise: Array
     ) -> Array:
+        """Solves a piece by that method, with tolerances that are `slack` times the usual ones."""
+        start = self._start
         has_few_states = self._equations.states <= _FEW_STATES
         is_large_for_lsoda = method == "LSODA" and not has_few_states
         is_costly = method == "BDF" or (is_large_for_lsoda and not self._refinement)
         rtol = (1e-11 if is_costly else 1e-13) / (3 if self._refinement else 1)
-        rate = self._watched_rate(method, start)
+        patience = _PATIENCE_WITH_LAST if (method, slack) == self._tries[-1] else _PATIENCE
+        rate = self._watched_rate(method, start, patience)
 
-        options: dict[str, Any] = {"rtol": rtol, "atol": rtol * self._thresholds + noise}
+        atol = rtol * self._thresholds + noise
+        options: dict[str, Any] = {"rtol": slack * rtol, "atol": slack * atol}
         solved = None
         if method == "LSODA":
             options |= {"tcrit": t[-1:], "mxstep": 10**9, "tfirst": True}
@@ -220,7 +248,7 @@ class SecondSolve:
         self.used.add(method)
         return np.asarray(solved)
 
-    def _watched_rate(self, method: str, start: float) -> RealRate:
+    def _watched_rate(self, method: str, start: float, patience: int) -> RealRate:
         """Returns a piece's rate for SciPy, which also checks the progress and the time limit.
 
         Rounding can shrink the steps for ever. Progress is counted in the first solve's steps,
@@ -228,21 +256,20 @@ class SecondSolve:
         """
         unwatched = self._rate
         first = self._first
-        is_last = method == self._methods[-1]
-        least_progress = _LEAST_PROGRESS_OF_LAST if is_last else _LEAST_PROGRESS
         evaluations = 0
+        behind = 0.0  # in evaluations
         reached = -np.inf  # when the progress was last checked
 
         def check(now: float) -> None:
-            nonlocal reached
+            nonlocal behind, reached
             step = max(np.searchsorted(first.starts, now, side="right") - 1, 0)
             length = first.ends[step] - first.starts[step]
             position = step + (now - first.starts[step]) / length
             self._tick(position / first.step_count)
-            if evaluations % _PATIENCE == 0:
-                if abs(position - reached) < least_progress:
-                    raise _StallError(f"{method} makes no progress at t = {self._epoch + now:.6g}")
-                reached = position
+            behind = max(behind + _TICK_EVERY - _EVALUATIONS_PER_STEP * (position - reached), 0)
+            reached = position
+            if behind > patience:
+                raise _StallError(f"{method} makes no progress at t = {self._epoch + now:.6g}")
 
         def rate(t: float, z: Array) -> Array:
             nonlocal evaluations
@@ -318,7 +345,7 @@ class _Jacobian:
         self._t[0] = t
         self._y[:] = z[::2]
         self._evaluate()
-        return np.where(np.isfinite(self._values), self._values, 0.0)
+        return finite_or_zero(self._values)
 
     def dense(self, t: float, z: Array) -> Array:
         matrix = np.zeros((self._size, self._size))

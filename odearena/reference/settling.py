@@ -107,10 +107,7 @@ def require_settled_at(problem: Problem, p: Array) -> None:
     """Solves the problem at p, and requires that every experiment has settled."""
     if speed_of(problem):
         solver = ReferenceSolver(problem)
-        trajectories = [
-            solver.trajectory(experiment, p, _TOL) for experiment in problem.experiments
-        ]
-        require_settled(solver, trajectories)
+        require_settled(solver, solver.trajectories(p, _TOL))
 
 
 def _with_margin(problem: Problem, p: Array, needed: float) -> Problem:

@@ -1,7 +1,11 @@
 """The reference's first solve: outputs, residuals and their derivatives at any parameters."""
 
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,10 +14,13 @@ from odearena.model.arrays import Array, Mask, norm
 from odearena.model.experiment import Experiment
 from odearena.model.likelihood import Likelihood, Local
 from odearena.model.problem import Problem
-from odearena.reference.equations import ReadingPoints, equations_of
+from odearena.reference.courses import Course, courses_of
+from odearena.reference.derivatives import Derivatives
+from odearena.reference.equations import equations_of
+from odearena.reference.helpers import on_all_cores
 from odearena.reference.integrate import Accuracy, Integration, Start
-from odearena.reference.linearised import Linearised, Point, rows_of
-from odearena.reference.sensitivity import Sensitivities
+from odearena.reference.integrator import Integrator
+from odearena.reference.sensitivity import AtTrunks
 from odearena.reference.time_limit import Tick, ticker
 from odearena.reference.trajectory import SMALLEST_THRESHOLD, Trajectory
 
@@ -21,8 +28,10 @@ from odearena.reference.trajectory import SMALLEST_THRESHOLD, Trajectory
 TIGHT = 1e-11
 ROUGH = 1e-8
 FEW_PARAMETERS = 12  # whose Jacobian costs no more than the adjoint
+_LEAST_RESIDUAL = 0.01  # of its column's spread
 _MOST_STORED = 2e8  # numbers in one trajectory, which is 1.6 GB
-_MOST_SOLVES = 8  # of one experiment, until the thresholds suit the solution
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -52,16 +61,32 @@ class Solution:
         return float(self.residuals @ self.residuals)
 
     @property
+    def misfit(self) -> float:
+        """This is the norm of the residuals, or a share of the outputs if they are next to 0."""
+        return max(norm(self.residuals), 0.1 * self.variation, 1e-5 * self.signal)
+
+    @property
+    def least_residuals(self) -> Array:
+        """These are the residuals' sizes, but no less than a solver's own error would leave."""
+        return np.maximum(np.abs(self.residuals), _LEAST_RESIDUAL * self.spreads)
+
+    @property
     def jacobian(self) -> Array:
         assert self.has_jacobian
         return self.slopes
 
 
-class ReferenceSolver:
-    """Solves one problem at any parameters.
+class _Part(NamedTuple):
+    """One experiment's share of a solution."""
 
-    Each solve learns the scale of every unknown from the one before.
-    """
+    outputs: Array
+    terms: Array
+    slopes: Array
+    signals: Array
+
+
+class ReferenceSolver:
+    """Solves one problem at any parameters."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -72,19 +97,29 @@ class ReferenceSolver:
         count = len(problem.parameters)
         self.direction = problem.sizes * rng.choice([-1, 1], count) * rng.uniform(0.6, 1.4, count)
         self.threshold_factor = 1.0
-        # They go by the experiment's name, and "" has the latest, for one that is not solved yet.
-        self._thresholds: dict[str, Array] = {}
+        self.courses = courses_of(self.equations, problem.experiments)
+        self._integrator = Integrator(self.equations)
         self._experiment_numbers = {
             experiment.name: number for number, experiment in enumerate(problem.experiments, 1)
         }
         numbers_per_step = 14 * self.equations.states + 20
         self._max_steps = _MOST_STORED / numbers_per_step
 
+    @cached_property
+    def is_driving(self) -> Mask:
+        """Tells for each of the problem's parameters whether any state depends on it."""
+        is_driving = np.zeros(len(self.problem.parameters), bool)
+        for experiment in self.problem.experiments:
+            places = experiment.own(np.arange(len(is_driving)))
+            is_driving[places[self.equations.driving_parameters]] = True
+        return is_driving
+
     def with_data(self, problem: Problem) -> "ReferenceSolver":
         """Returns a solver for a problem that differs only in its readings and weights."""
         other = copy(self)
         other.problem = problem
         other.likelihood = Likelihood.of(problem)
+        other.courses = courses_of(self.equations, problem.experiments)
         return other
 
     def limited_by(self, solution: Solution) -> "ReferenceSolver":
@@ -103,30 +138,10 @@ class ReferenceSolver:
         Without the Jacobian, the adjoint gives the gradient, at a cost that does not grow with the
         number of parameters.
         """
-        problem = self.problem
-        trajectories = []
-        outputs = []
-        terms = []
-        slopes = []
-        signals = []
-        for experiment in problem.experiments:
-            trajectory = self.trajectory(experiment, p, tol)
-            at = trajectory.at_readings()
-            is_present = experiment.weights > 0
-            scales = np.sqrt(experiment.weights / problem.reading_count)
-            values = self.equations.terms.values(*at)
-            self._require_finite(at.t, np.isfinite(values))
-            if jacobian:
-                by_own_parameters = self._slopes_of_terms(trajectory, at, scales)
-            else:
-                by_own_parameters = self._gradient_of_mean(trajectory, at, scales, values)
-            modelled = self.equations.outputs.values(*at.without_data)
-
-            trajectories.append(trajectory)
-            outputs.append(modelled[is_present])
-            terms.append(scaled_by_reading(values, scales))
-            slopes.append(experiment.among(by_own_parameters, len(p)))
-            signals.append(scales * np.where(is_present, self._signals(at, modelled), 0))
+        work = partial(self._solve_course, p, tol, {}, jacobian=jacobian)
+        longest, by_course = zip(*on_all_cores(work, self.courses), strict=True)
+        trajectories = self._of_experiments(longest)
+        outputs, terms, slopes, signals = zip(*self.in_order(by_course), strict=True)
 
         signal, variation, spreads = self._sizes_of_signal(np.concatenate(signals))
         all_terms = _with_log_sigmas(np.hstack(terms))
@@ -148,28 +163,59 @@ class ReferenceSolver:
             trajectories=trajectories,
         )
 
+    def members(self, course: Course) -> list[Experiment]:
+        """Returns the experiments that take the course. The longest is first."""
+        return [self.problem.experiments[number] for number in course]
+
+    def in_order(self, by_course: Iterable[Sequence[_Item]]) -> list[_Item]:
+        """Takes something for each member of each course, and lists those as the problem does."""
+        by_number = dict(zip(chain(*self.courses), chain(*by_course), strict=True))
+        return [by_number[number] for number in sorted(by_number)]
+
+    def _of_experiments(self, longest: Sequence[Trajectory]) -> list[Trajectory]:
+        """Takes the trajectory of each course, and returns that of each experiment."""
+        by_course = []
+        for course, trajectory in zip(self.courses, longest, strict=True):
+            members = self.members(course)
+            if self.threshold_factor == 1:  # a helper may have learnt them
+                self._integrator.thresholds[members[0].name] = trajectory.thresholds
+            own = replace(trajectory, experiment=members[0])
+            by_course.append([own.of(member) for member in members])
+        return self.in_order(by_course)
+
     @np.errstate(all="ignore")  # what is not finite is found out
-    def _slopes_of_terms(self, trajectory: Trajectory, at: ReadingPoints, scales: Array) -> Array:
-        """Returns the Jacobian of one experiment's terms, laid out as `scaled_by_reading` does."""
-        slopes = self._jacobian(self.equations.terms, trajectory, at)
-        self._require_finite(at.t, np.asarray(np.isfinite(slopes).all(axis=-1)))
-        return scaled_by_reading(slopes, scales)
-
-    @np.errstate(all="ignore")
-    def _gradient_of_mean(
-        self, trajectory: Trajectory, at: ReadingPoints, scales: Array, values: Array
-    ) -> Array:
-        """Returns the gradient of one experiment's share of the mean, as a Jacobian of one row.
-
-        That share is Σ scale² (r² + 2 log σ). So the seed on a residual r is 2 scale² r, and that
-        on a log σ is 2 scale².
-        """
+    def _solve_course(
+        self, p: Array, tol: float, at_trunks: AtTrunks, course: Course, *, jacobian: bool
+    ) -> tuple[Trajectory, list[_Part]]:
         terms = self.equations.terms
-        columns = scales.shape[1]
-        factors = values.copy()
-        factors[:, columns:] = 1
-        seeds = 2 * np.tile(scales**2, terms.size // columns) * factors
-        return self._by_adjoint(terms, trajectory, at, seeds[None])[None]
+        members = self.members(course)
+        trajectory = self.of_course(members, p, tol)
+        points = [trajectory.of(member).at_readings() for member in members]
+        values = [terms.values(*at) for at in points]
+        for at, of_member in zip(points, values, strict=True):
+            self._require_finite(at.t, np.isfinite(of_member))
+        scales = [np.sqrt(at.weights / self.problem.reading_count) for at in points]
+
+        shared = at_trunks if len(self.courses) > 1 else None
+        derivatives = Derivatives(self.equations, trajectory, terms, points, shared)
+        tick = self.ticker("the sensitivities" if jacobian else "the adjoint", members[0])
+        if jacobian:
+            slopes = derivatives.jacobians(tick)
+            for at, of_member in zip(points, slopes, strict=True):
+                self._require_finite(at.t, np.asarray(np.isfinite(of_member).all(axis=-1)))
+            slopes = list(map(scaled_by_reading, slopes, scales))
+        else:
+            gradients = derivatives.gradients(list(map(_seeds_of_mean, values, scales)), tick)
+            slopes = list(gradients[:, None, None])
+
+        parts = []
+        for k, (member, at) in enumerate(zip(members, points, strict=True)):
+            is_present = member.weights > 0
+            modelled = self.equations.outputs.values(*at.without_data)
+            signals = scales[k] * np.where(is_present, self.equations.signals(at, modelled), 0)
+            scaled = scaled_by_reading(values[k], scales[k])
+            parts.append(_Part(modelled[is_present], scaled, member.among(slopes[k], len(p)), signals))
+        return trajectory, parts
 
     def _sizes_of_signal(self, signals: Array) -> tuple[float, float, Array]:
         """Returns the `signal`, the `variation` and the `spreads` of a solution."""
@@ -209,11 +255,11 @@ class ReferenceSolver:
     def residuals(self, p: Array, tol: float) -> Array:
         """Returns the residuals that `solve` would, without the cost of their derivatives."""
         parts = []
-        for experiment in self.problem.experiments:
-            at = self.trajectory(experiment, p, tol).at_readings()
+        for trajectory in self.trajectories(p, tol):
+            at = trajectory.at_readings()
             values = self.equations.residuals.values(*at)
-            scales = np.sqrt(experiment.weights / self.problem.reading_count)
-            parts.append((scales * values)[experiment.weights > 0])
+            scales = np.sqrt(at.weights / self.problem.reading_count)
+            parts.append((scales * values)[at.weights > 0])
         return np.concatenate(parts)
 
     def curve(self, experiment: Experiment, p: Array, tol: float = ROUGH) -> Array:
@@ -230,35 +276,32 @@ class ReferenceSolver:
         outputs = self.equations.outputs
         trajectory = self.trajectory(experiment, p, ROUGH)
         at = trajectory.at_readings().without_data
+        derivatives = Derivatives(self.equations, trajectory, outputs, [at])
         with np.errstate(all="ignore"):
-            slopes = self._jacobian(outputs, trajectory, at)
+            (slopes,) = derivatives.jacobians(self.ticker("the sensitivities", experiment))
         return outputs.values(*at), experiment.among(slopes, len(p))
 
+    def trajectories(self, p: Array, tol: float) -> list[Trajectory]:
+        """Solves every experiment at p, without any derivatives."""
+        work = partial(self.of_course, p=p, tol=tol)
+        return self._of_experiments(on_all_cores(work, [*map(self.members, self.courses)]))
+
     def trajectory(self, experiment: Experiment, p: Array, tol: float) -> Trajectory:
-        """Solves one experiment at the problem's parameters p.
+        """Solves one experiment at the problem's parameters p."""
+        return self.of_course([experiment], p, tol)
 
-        It is solved again until no unknown's threshold was far above what its size asks for.
-        """
-        experiment_p = experiment.own(p)
-        direction = experiment.own(self.direction)
-        thresholds = self._thresholds.get(experiment.name, self._thresholds.get(""))
-        if thresholds is None:
-            thresholds = np.full(2 * self.equations.states, 1e-7)
-        for _ in range(_MOST_SOLVES):
-            accuracy = Accuracy(tol, self._tightened(thresholds), self._max_steps)
-            integration = Integration(self.equations, experiment, experiment_p, direction, accuracy)
-            trajectory = integration.trajectory(self.ticker("the first solve", experiment))
-            for_readings = np.tile(self._thresholds_for_readings(trajectory), 2)
-            wanted = np.minimum(trajectory.thresholds, for_readings)
-            were_low_enough = (thresholds <= 100 * wanted).all()
-            thresholds = np.where(np.isfinite(wanted), wanted / 10, thresholds)
-            if were_low_enough:
-                break
-        self._thresholds |= {experiment.name: thresholds, "": thresholds}
-        return replace(trajectory, thresholds=self._tightened(thresholds))
+    def of_course(self, members: Sequence[Experiment], p: Array, tol: float) -> Trajectory:
+        """Solves the first experiment of a course, accurately enough for the readings of all."""
 
-    def _tightened(self, thresholds: Array) -> Array:
-        return np.maximum(self.threshold_factor * thresholds, SMALLEST_THRESHOLD)
+        def accuracy_with(thresholds: Array) -> Accuracy:
+            lowered = np.maximum(self.threshold_factor * thresholds, SMALLEST_THRESHOLD)
+            return Accuracy(tol, lowered, self._max_steps)
+
+        longest = members[0]
+        tick = self.ticker("the first solve", longest)
+        return self._integrator.trajectory(
+            members, longest.own(p), longest.own(self.direction), accuracy_with, tick
+        )
 
     def solve_like(
         self, trajectory: Trajectory, experiment: Experiment, tol: float, start: Start | None = None
@@ -269,53 +312,6 @@ class ReferenceSolver:
             self.equations, experiment, trajectory.p, trajectory.direction, accuracy
         )
         return integration.trajectory(self.ticker("the first solve", experiment), start)
-
-    def _thresholds_for_readings(self, trajectory: Trajectory) -> Array:
-        """Returns the least size of each state that a residual feels.
-
-        The log of a tiny state needs its digits, for example. A residual r feels a change of
-        signal / |∂r/∂y|, or of the state's own size if that is larger.
-        """
-        at = trajectory.at_readings()
-        columns, states, entries = self.equations.residuals.by_state
-        with np.errstate(all="ignore"):
-            signals = self._signals(at, self.equations.outputs.values(*at.without_data))
-            largest = np.fmax.reduce(np.where(at.weights > 0, np.abs(signals), np.nan), initial=0)
-            felt = largest[columns] / np.abs(entries(*at))
-        felt = np.maximum(felt, np.abs(at.y[:, states]))
-        least_felt = np.fmin.reduce(np.where(felt > 0, felt, np.inf), initial=np.inf)
-        thresholds = np.full(self.equations.states, np.inf)
-        np.fmin.at(thresholds, states, least_felt)
-        return thresholds.clip(SMALLEST_THRESHOLD)
-
-    def _signals(self, at: ReadingPoints, outputs: Array) -> Array:
-        """Returns the outputs in units of sigma. On a log scale, an output counts as 1."""
-        is_log = [noise.log for noise in self.problem.model.noise]
-        with np.errstate(all="ignore"):  # in a gap
-            return np.asarray(np.where(is_log, 1, outputs) / self.equations.sigmas(at))
-
-    def _jacobian(self, function: Linearised, trajectory: Trajectory, at: Point) -> Array:
-        """Returns the function's total derivatives at the points, by row, column and parameter."""
-        times = at[0]
-        shape = (len(times), function.size, len(trajectory.p))
-        value_count = len(times) * function.size
-        if value_count < len(trajectory.p) and self.equations.states > 200:
-            seeds = np.eye(value_count).reshape(-1, len(times), function.size)
-            return self._by_adjoint(function, trajectory, at, seeds).reshape(shape)
-        tick = self.ticker("the sensitivities", trajectory.experiment)
-        slopes = np.empty(shape)
-        for rows, sensitivity in Sensitivities(self.equations, trajectory, times).forward(tick):
-            slopes[rows] = np.moveaxis(function.total(rows_of(at, rows), sensitivity), 0, -1)
-        return slopes
-
-    def _by_adjoint(
-        self, function: Linearised, trajectory: Trajectory, at: Point, seeds: Array
-    ) -> Array:
-        """Returns the derivatives by p of Σ seeds · function, for each set of seeds."""
-        tick = self.ticker("the adjoint", trajectory.experiment)
-        sensitivities = Sensitivities(self.equations, trajectory, at[0])
-        through_y, _ = sensitivities.backward(function.pull("y", at, seeds), tick)
-        return through_y + function.pull("p", at, seeds)
 
     def ticker(self, solve: str, experiment: Experiment) -> Tick:
         """Starts the clock for a solve, whose name gains the number of the experiment."""
@@ -336,6 +332,18 @@ class ReferenceSolver:
         else:
             cause = f"the sigma of column {column!r} is not above 0"
         raise NoReferenceError(f"the solution fails at t = {times[row]:.6g}: {cause} there")
+
+
+def _seeds_of_mean(values: Array, scales: Array) -> Array:
+    """Returns the derivatives of an experiment's share of the mean by its terms.
+
+    That share is Σ scale² (r² + 2 log σ). So the seed on a residual r is 2 scale² r, and that on a
+    log σ is 2 scale².
+    """
+    columns = scales.shape[1]
+    factors = values.copy()
+    factors[:, columns:] = 1
+    return np.asarray(2 * np.tile(scales**2, values.shape[1] // columns) * factors)
 
 
 def scaled_by_reading(terms: Array, scales: Array) -> Array:

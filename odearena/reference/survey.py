@@ -53,11 +53,7 @@ def surveyed(problem: Problem, *starts: Array) -> Survey:
     failures = []
     for p in starts:
         try:
-            solver = ReferenceSolver(problem)
-            trajectories = [
-                solver.trajectory(experiment, p, ROUGH) for experiment in problem.experiments
-            ]
-            return Survey.of(problem, trajectories)
+            return Survey.of(problem, ReferenceSolver(problem).trajectories(p, ROUGH))
         except NoReferenceError as error:
             failures.append(str(error))
     return replace(Survey.of(problem), failure=failures[0])

@@ -1,13 +1,14 @@
 """Limits the time that the reference may take, and reports how far it has got."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 
 from odearena.base.errors import ReferenceTimeoutError
 from odearena.base.terminal import tell
+from odearena.execution.worker import Worker
 
 DEFAULT_SECONDS = 300.0
 _FIRST_REPORT_S = 2.0
@@ -24,6 +25,10 @@ class TimeLimit:
     seconds: float = DEFAULT_SECONDS
     report: Callable[[str], None] | None = None
     goal: str = ""  # what the solves are for, if not the values at the guess
+    # These are for `helpers.py`. What is `held` ends with the limit's block.
+    helpers: list[Worker] = field(default_factory=list)
+    held: ExitStack = field(default_factory=ExitStack)
+    on_tick: Callable[[], None] | None = None
     _spent: float = 0.0
     _next_report: float = _FIRST_REPORT_S
     _last_tick: float = 0.0
@@ -36,6 +41,8 @@ class TimeLimit:
 
     def tick(self, share: float) -> None:
         """Notes that this share of the solve is done, and stops the solve if the time is up."""
+        if self.on_tick:
+            self.on_tick()
         now = monotonic()
         self._spent = self._spent + now - self._last_tick
         self._last_tick = now
@@ -54,21 +61,35 @@ class TimeLimit:
                 f"the reference is {place} ({self._spent:.0f} s of at most {self.seconds:g})"
             )
 
+    def dismiss_helpers(self) -> None:
+        """Ends the processes that have shared the work."""
+        for helper in self.helpers:
+            helper.kill()
+        self.helpers.clear()
+        self.held.close()
+
 
 _current: ContextVar[TimeLimit | None] = ContextVar("time_limit", default=None)
 
 
+def current_limit() -> TimeLimit | None:
+    """Returns the limit of the innermost block that sets one."""
+    return _current.get()
+
+
 @contextmanager
-def limited_to(seconds: float, report: Callable[[str], None] | None = None) -> Iterator[None]:
+def limited_to(seconds: float, report: Callable[[str], None] | None = None) -> Iterator[TimeLimit]:
     """Sets one limit for all the solves within. Without it, each solve has the default limit."""
-    token = _current.set(TimeLimit(seconds, report))
+    limit = TimeLimit(seconds, report)
+    token = _current.set(limit)
     try:
-        yield
+        yield limit
     finally:
         _current.reset(token)
+        limit.dismiss_helpers()
 
 
-def reference_limit(seconds: float, problem: object) -> AbstractContextManager[None]:
+def reference_limit(seconds: float, problem: object) -> AbstractContextManager[TimeLimit]:
     """Sets such a limit, and prints the reference's progress under the problem's name."""
     return limited_to(seconds, lambda progress: tell(f"{problem}: {progress}"))
 

@@ -1,6 +1,7 @@
 """One experiment's solution: a polynomial on each step, and the jumps between steps."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -79,6 +80,13 @@ class SwitchJump(NamedTuple):
 Jump = EventJump | SwitchJump
 
 
+class Trunk(NamedTuple):
+    """The first steps of some trajectories, which are the same in all of them."""
+
+    name: bytes
+    step_count: int
+
+
 @dataclass(frozen=True)
 class Trajectory:
     """The steps that the first solve took through one experiment.
@@ -105,6 +113,18 @@ class Trajectory:
     thresholds: Array  # the sizes down to which the error should be relative
     negligible: Array  # what the states' tolerance was near zero
     explicit_steps: float  # that stability alone would ask of an explicit method
+    tol: float
+    trunk: Trunk | None
+
+    def of(self, experiment: Experiment) -> "Trajectory":
+        """Returns the trajectory of an experiment that takes this course, and is no longer."""
+        if experiment is self.experiment:
+            return self
+        count = int(self.starts.searchsorted(experiment.times[-1] - epoch_of(experiment)))
+        steps = {name: getattr(self, name)[:count] for name in _Steps._fields}
+        jumps = {step: jumps for step, jumps in self.jumps.items() if step < count}
+        # The longest experiment speaks for the stiffness of the course.
+        return replace(self, experiment=experiment, jumps=jumps, explicit_steps=0.0, **steps)
 
     @property
     def step_count(self) -> int:
@@ -204,6 +224,13 @@ class TrajectoryBuilder:
         self.first_sizes = np.abs(z)
         self.peaks = np.maximum(self.peaks, self.first_sizes)
 
+    def copy(self) -> "TrajectoryBuilder":
+        """Returns a builder that has the same steps, and to which others can be added."""
+        other = copy(self)
+        other._parts = list(self._parts)
+        other._jumps = {step: list(jumps) for step, jumps in self._jumps.items()}
+        return other
+
     def add_jump(self, jump: Jump) -> None:
         self._jumps.setdefault(self.step_count, []).append(jump)
 
@@ -238,6 +265,8 @@ class TrajectoryBuilder:
         direction: Array,
         initial: EventJump,
         negligible: Array,
+        tol: float,
+        trunk: Trunk | None,
     ) -> Trajectory:
         parts = self._parts or [_Steps.none(self._n)]
         steps = _Steps(*map(np.concatenate, zip(*parts, strict=True)))
@@ -252,6 +281,8 @@ class TrajectoryBuilder:
             thresholds=self._thresholds(),
             negligible=negligible,
             explicit_steps=self._explicit_steps,
+            tol=tol,
+            trunk=trunk,
         )
 
     def _thresholds(self) -> Array:

@@ -36,13 +36,13 @@ _FINITE = {
 }
 
 
-def _literal(value: float) -> str:
+def literal(value: float) -> str:
     """LLVM takes a double's bits in hexadecimal."""
     return f"0x{struct.pack('>d', value).hex()}"
 
 
-_ZERO = _literal(0)
-_ONE = _literal(1)
+_ZERO = literal(0)
+_ONE = literal(1)
 
 
 class _Template:
@@ -69,7 +69,7 @@ class _Template:
             case ast.Name(id=name):
                 return f"{{{name}}}"
             case ast.Constant(value=float() | int() as number):
-                return _literal(number)
+                return literal(number)
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return self._emit(f"fneg double {self._value(operand)}")
             case ast.BinOp(left=a, op=ast.FloorDiv(), right=b):
@@ -191,9 +191,9 @@ class LlvmPrinter:
             return self._load(op, int(node.value))
         match op:
             case "constant":
-                return _literal(node.value)
+                return literal(node.value)
             case "array":
-                return _operands([*map(_literal, node.entries)], node)
+                return _operands([*map(literal, node.entries)], node)
             case "take":
                 return _operands(np.ravel(args[0])[self._graph.positions(position)], node)
             case "concatenate":

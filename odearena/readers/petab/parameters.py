@@ -88,7 +88,8 @@ class ParameterTable:
             if not found.lower < found.upper:
                 raise row.error(self._columns[1], "the prior allows no value within the bounds")
         guess = self._nominal(row, found)
-        if log_unit and guess <= 0:
+        # A 0 switches a process off. Like any value below the bounds, only `check` uses it.
+        if log_unit and (guess < 0 or max(guess, found.lower) <= 0):
             raise row.error("nominalValue", f"should be above 0 on a log scale, not {guess:g}")
         nearest = min(max(guess, found.lower), found.upper)
         is_rounded = math.isclose(guess, nearest, rel_tol=_ROUNDING)
