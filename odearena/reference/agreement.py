@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -78,8 +79,8 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
                 shrinkage = units / solver.problem.sizes
                 solver.direction = solver.direction * shrinkage
                 if shrinkage[solver.is_driving].min(initial=1) < 0.1:
-                    # That parameter has swamped the tangent, and so the control of its error.
-                    first = solver.solve(p, tol, jacobian=jacobian)
+                    # That parameter has swamped the tangent, whose scale the second solve needs.
+                    first = replace(first, trajectories=solver.trajectories(p, tol))
         except NoReferenceError as error:
             if refinement == 0 or isinstance(error, ReferenceTimeoutError):
                 raise

@@ -21,6 +21,7 @@ _EPSILON = np.finfo(float).eps
 MOST_ITERATIONS = 30
 MOST_MATRICES = 4
 DIVERGED = 1e3  # an iteration's change of the state, over the first one's and the state itself
+MOST_NOISE = 1e-5  # of the largest state; more comes from an iterate that is far from any solution
 
 
 @dataclass
@@ -134,6 +135,8 @@ class Collocation:
         window.noise = self._noise(matrix.solve, middles, middle_tangents)
         # Where the iteration has diverged, the rate is so large that its rounding excuses anything.
         is_near = moved[:, :n].max(axis=1) <= divergence_limit[: len(moved)]
+        largest = (window.sizes + thresholds)[:, :n].max(axis=1)
+        is_near &= window.noise[:, :n].max(axis=1) <= MOST_NOISE * largest
         allowed += np.where(is_near[:, None], window.noise, 0.0)
         return window[: count_leading((moved <= allowed).all(axis=1))]
 

@@ -18,7 +18,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import ArpackNoConvergence, eigs, splu
 
-from odearena.model.arrays import Array, Mask
+from odearena.model.arrays import Array, Mask, finite_or_zero
 from odearena.model.vectorised import Vectorised
 from odearena.reference.exact import exact_values
 from odearena.reference.linearised import Linearised, Point
@@ -51,9 +51,14 @@ class Rest:
         rows, columns, entries = rate.by_state
         slopes = entries(np.array([self._t]), y[None], self._u[None], self._p)[0]
         shape = (rate.size, rate.size)
-        self._jacobian = sparse.csc_array((_finite(slopes), (rows, columns)), shape=shape)
+        self._jacobian = sparse.csc_array((finite_or_zero(slopes), (rows, columns)), shape=shape)
         self._jacobian.eliminate_zeros()
         self._magnitudes = abs(self._jacobian)
+        # This has the pattern of 1/h − J, and each step fills it anew.
+        self._matrix = (self._magnitudes + sparse.eye_array(rate.size)).tocsc()
+        places = self._matrix.tocoo()
+        self._negated = -self._jacobian[places.row, places.col]
+        self._is_diagonal = places.row == places.col
         self._signs = np.random.default_rng(0).choice([-1.0, 1.0], (rate.size, _PATTERNS))
         self._signs[:, 0] = 1
 
@@ -62,14 +67,15 @@ class Rest:
         """Returns how far each unknown has yet to go beyond rounding, in units of `allowed`."""
         largest = np.zeros_like(allowed)
         no_change = 0 * allowed
+        through_couplings = allowed @ self._magnitudes.T
         for h in self._elapsed * _STEPS:
             # The rate is that at the step's end, so that a slow function of time shows too.
             t = self._t + h
             rate = partial(self._in_floats, self._rate.with_tangent, t)
-            bounds = _EPSILON * _finite(self._in_floats(self._rate.rounding, t, no_change))
+            bounds = _EPSILON * finite_or_zero(self._in_floats(self._rate.rounding, t, no_change))
             distances, drifts = self._step(h, rate, bounds[..., None] * self._signs, allowed)
             # Where the drift drowns a state, its own rate must vanish within the allowed change.
-            allowed_rate = allowed @ self._magnitudes.T + allowed / h + 2 * bounds
+            allowed_rate = through_couplings + allowed / h + 2 * bounds
             largest = np.fmax.reduce([largest, distances, np.abs(rate(no_change)) / allowed_rate])
         if largest.max() <= 1 and (drifts > allowed).any():
             largest = np.fmax(largest, self._distances_in_decimals(h, allowed))
@@ -85,7 +91,7 @@ class Rest:
         no_change = 0 * allowed
         at_rest = rate(no_change)
         errors = [4 * (rate(no_change, rng) - at_rest) for _ in range(_EXACT_PATTERNS)]
-        distances, _ = self._step(h, rate, _finite(np.stack(errors, axis=-1)), allowed)
+        distances, _ = self._step(h, rate, finite_or_zero(np.stack(errors, axis=-1)), allowed)
         return distances
 
     def _in_floats(self, function: Vectorised, t: float, change: Array) -> Array:
@@ -111,25 +117,39 @@ class Rest:
         unknowns. The last axis of `errors` has samples of its error.
         """
         distances, drifts, change = np.zeros((3, *allowed.shape))
-        diagonal = 1 / h + _SHIFT * np.abs(self._jacobian.diagonal())
-        matrix = sparse.diags_array(diagonal, format="csc") - self._jacobian
         try:
-            solve = _solver_for(matrix)
+            solve = self._solver_for(h)
         except RuntimeError:  # 1/h is an eigenvalue, and the other steps will tell
             return distances, drifts
         flows = rate(change)
         for row in range(2):  # the tangent's step starts where the state's has ended
             flow = flows[row]
-            step = solve(_finite(flow))
-            change[row] = np.clip(_finite(step), -allowed[row], allowed[row])
+            step = solve(finite_or_zero(flow))
+            change[row] = np.clip(finite_or_zero(step), -allowed[row], allowed[row])
             flows = rate(change)
             # An integral of x², say, comes to rest with x, although its linearisation does not.
-            curvature = _finite(flows[row] - flow - self._jacobian @ change[row])
+            curvature = finite_or_zero(flows[row] - flow - self._jacobian @ change[row])
             of_the_solve = _SHIFT * (self._magnitudes @ np.abs(change[row]))[:, None] * self._signs
             samples = np.column_stack([errors[row], curvature, of_the_solve])
             drifts[row] = 2 * np.abs(solve(samples)).max(axis=1)
             distances[row] = np.abs(step) / (allowed[row] + drifts[row])
         return distances, drifts
+
+    def _solver_for(self, h: float) -> Callable[[Array], Array]:
+        """Factorises 1/h − J, and returns a function that solves systems with it.
+
+        Pivots on the diagonal keep one state's rounding from another that it cannot reach. So
+        another pivot is taken only where the diagonal is tiny within its row, as a position's is.
+        """
+        matrix = self._matrix
+        rows = matrix.indices
+        matrix.data = self._negated.copy()
+        matrix.data[self._is_diagonal] += 1 / h + _SHIFT * np.abs(matrix.data[self._is_diagonal])
+        largest = np.zeros(matrix.shape[0])
+        np.maximum.at(largest, rows, np.abs(matrix.data))
+        matrix.data /= largest[rows]
+        factors = splu(matrix, "MMD_AT_PLUS_A", _LEAST_PIVOT)
+        return lambda sides: np.asarray(factors.solve((sides.T / largest).T))
 
     def unstable_state(self, has_moved: Mask) -> int | None:
         """Returns a state that would leave this point, or None if the point is stable.
@@ -153,17 +173,6 @@ class Rest:
         return None
 
 
-def _solver_for(matrix: sparse.csc_array) -> Callable[[Array], Array]:
-    """Factorises the matrix, and returns a function that solves systems with it.
-
-    Pivots on the diagonal keep one state's rounding from another that it cannot reach. So another
-    pivot is taken only where the diagonal is tiny within its row, as a position's is.
-    """
-    scaling = sparse.diags_array(1 / abs(matrix).max(axis=1).toarray().ravel())
-    factors = splu((scaling @ matrix).tocsc(), "MMD_AT_PLUS_A", _LEAST_PIVOT)
-    return lambda sides: np.asarray(factors.solve(scaling @ sides))
-
-
 def _grows(jacobian: sparse.csc_array) -> bool:
     """Tells whether an eigenvalue has a positive real part.
 
@@ -179,8 +188,3 @@ def _grows(jacobian: sparse.csc_array) -> bool:
     except ArpackNoConvergence as error:
         values = error.eigenvalues
     return bool((values.real > least).any())
-
-
-def _finite(values: Array) -> Array:
-    """Replaces what is not finite by 0."""
-    return np.nan_to_num(values, posinf=0, neginf=0)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from numpy import maximum
 
 from odearena.model.printing.llvm_routines import LANES, Floats, Ints, Kernel, Rows
-from odearena.reference.newton import DIVERGED, MOST_ITERATIONS, MOST_MATRICES
+from odearena.reference.newton import DIVERGED, MOST_ITERATIONS, MOST_MATRICES, MOST_NOISE
 from odearena.reference.radau import MIDDLE, STAGES
 
 _SYSTEMS = STAGES // 2
@@ -283,10 +283,14 @@ def _try_step(solve: Stepping, steps: Steps, number: int, h: float) -> float:
         error = 0.0
         least_error = 0.0
         furthest = 0.0
+        largest = 0.0
+        loudest = 0.0
         total = 0.0
         for i in range(n):
             _summarise(solve, z, i)
             furthest = max(furthest, summary[0, 0])
+            largest = max(largest, summary[1, 0] + solve.thresholds[i])
+            loudest = max(loudest, 4.0 * summary[0, 2])
             if iteration == 0:
                 divergence_limit = max(divergence_limit, DIVERGED * (summary[0, 0] + abs(z[i])))
             for part in range(2):
@@ -302,6 +306,8 @@ def _try_step(solve: Stepping, steps: Steps, number: int, h: float) -> float:
                 least_error = max(least_error, (summary[2, part] - 3.0 * moved) / allowed)
                 total += moved + noise
         if not total < inf or furthest > divergence_limit:
+            return _NOT_CONVERGED
+        if unsettled <= 1.0 and loudest > MOST_NOISE * largest:
             return _NOT_CONVERGED
         if unsettled <= 1.0:
             return error

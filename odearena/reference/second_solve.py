@@ -10,11 +10,13 @@ The refinement level is 0 at first, and rises each time that the two solves have
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.integrate import ODEintWarning, odeint, solve_ivp
+from scipy.integrate import BDF, ODEintWarning, odeint, solve_ivp
+from scipy.sparse.linalg import splu
 
 from odearena.base.errors import NoReferenceError
 from odearena.model.arrays import Array, Indices, finite_or_zero
@@ -32,6 +34,7 @@ _TICK_EVERY = 256  # evaluations
 _EVALUATIONS_PER_STEP = 3000
 _PATIENCE = 30_000
 _PATIENCE_WITH_LAST = 120_000
+_QUIET = 1e-3  # of the allowance for rounding
 _SLACK = 30.0
 _FEW_STATES = 6  # with which LSODA's steps and its own differences for a Jacobian cost little
 _LSODA_UP_TO = 150  # states; its matrix is dense
@@ -40,6 +43,23 @@ _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python t
 
 class _StallError(NoReferenceError):
     """The method has given up, or its steps have become so short that it would never end."""
+
+
+class _Piece(NamedTuple):
+    """A stretch between two restarts."""
+
+    start: float
+    first_step: float  # of the first solve
+    t: Array  # from the start
+    z: Array  # at the start
+
+
+class _Try(NamedTuple):
+    """One way to solve a piece."""
+
+    method: str
+    rtol: float
+    atol: Array
 
 
 def methods_for(trajectories: Sequence[Trajectory], refinement: int) -> tuple[str, ...]:
@@ -78,15 +98,15 @@ class SecondSolve:
         self._equations = equations
         self._model = complex_model_of(equations.rate)
         self._first = first
-        # Rounding can stall any method. A looser solve may get through, and may still agree.
-        self._tries = [(method, slack) for method in methods for slack in (1.0, _SLACK)]
-        self._start = 0.0  # of the piece in hand
+        self._methods = methods
+        self._needs_all_noise = False  # since a piece has stalled without it
         self._refinement = refinement
         self.used: set[str] = set()
         self._p = first.p + 1j * STEP * direction
         self._epoch = epoch_of(first.experiment)
         self._times = first.experiment.times - self._epoch
         self._thresholds = _in_parts(first.thresholds)
+        self._peaks = _in_parts(first.peaks)
         self._u = np.zeros(first.u.shape[1])  # of the piece in hand
         self._rate = self._model.rate(self._u, self._p)
         self._jacobian = _Jacobian(equations, self._u, first.p)
@@ -205,41 +225,55 @@ class SecondSolve:
         z is the complex state, viewed as twice as many real numbers.
         """
         first = self._first
-        start = self._start = first.starts[step] - lead
+        start = first.starts[step] - lead
         self._u[:] = self._equations.with_origin(first.u[step], start) if lead else first.u[step]
-        *tries, last = self._tries
-        for method, slack in tries:
+        piece = _Piece(start, first.ends[step] - start, t, z)
+        *tries, last = self._tries(noise)
+        for attempt in tries:
             try:
-                return self._solve_by(method, slack, step, t, z, noise)
+                return self._solve_by(attempt, piece, _PATIENCE)
             except _StallError as stall:
-                report(f"in the second solve, {stall}, so it changes its method")
-        return self._solve_by(*last, step, t, z, noise)
+                self._needs_all_noise = True
+                report(f"in the second solve, {stall}, so it tries another way")
+        return self._solve_by(last, piece, _PATIENCE_WITH_LAST)
 
-    def _solve_by(
-        self, method: str, slack: float, step: int, t: Array, z: Array, noise: Array
-    ) -> Array:
-        """Solves a piece by that method, with tolerances that are `slack` times the usual ones."""
-        start = self._start
-        has_few_states = self._equations.states <= _FEW_STATES
-        is_large_for_lsoda = method == "LSODA" and not has_few_states
+    def _tries(self, noise: Array) -> list[_Try]:
+        """Lists the ways to solve a piece, each of which takes over if the one before has stalled.
+
+        The first solve's estimate of the rounding is a bound, and may be far too high. To allow for
+        all of it would then let errors in, so that is not done until it proves necessary. Rounding
+        can stall any method, so the last try is a looser one, which may still agree.
+        """
+        tries = [self._try(method, noise) for method in self._methods]
+        method, rtol, atol = tries[-1]
+        tries.append(_Try(method, _SLACK * rtol, _SLACK * atol))
+        is_noisy = (noise > tries[0].rtol * (self._peaks + self._thresholds)).any()
+        if is_noisy and not self._needs_all_noise:
+            tries.insert(0, self._try(self._methods[0], _QUIET * noise))
+        return tries
+
+    def _try(self, method: str, noise: Array) -> _Try:
+        is_large_for_lsoda = method == "LSODA" and self._equations.states > _FEW_STATES
         is_costly = method == "BDF" or (is_large_for_lsoda and not self._refinement)
         rtol = (1e-11 if is_costly else 1e-13) / (3 if self._refinement else 1)
-        patience = _PATIENCE_WITH_LAST if (method, slack) == self._tries[-1] else _PATIENCE
-        rate = self._watched_rate(method, start, patience)
+        return _Try(method, rtol, rtol * self._thresholds + noise)
 
-        atol = rtol * self._thresholds + noise
-        options: dict[str, Any] = {"rtol": slack * rtol, "atol": slack * atol}
+    def _solve_by(self, attempt: _Try, piece: _Piece, patience: int) -> Array:
+        method, rtol, atol = attempt
+        start, first_step, t, z = piece
+        rate = self._watched_rate(method, start, patience)
+        options: dict[str, Any] = {"rtol": rtol, "atol": atol}
         solved = None
         if method == "LSODA":
             options |= {"tcrit": t[-1:], "mxstep": 10**9, "tfirst": True}
-            if not has_few_states:
+            if self._equations.states > _FEW_STATES:
                 options["Dfun"] = self._jacobian.dense
             with suppress(ODEintWarning):
                 solved = odeint(rate, z, t, **options)
         else:
-            options |= {"method": method, "first_step": (self._first.ends[step] - start) / 3}
+            options |= {"method": method, "first_step": first_step / 3}
             if method == "BDF":
-                options["jac"] = self._jacobian.sparse
+                options |= {"method": _Bdf, "jac": self._jacobian.sparse}
             result = solve_ivp(rate, (0.0, t[-1]), z, t_eval=t, **options)
             solved = result.y.T if result.success else None
         if solved is None:
@@ -311,6 +345,19 @@ class SecondSolve:
     def _rate_at_origin(self, u: Array, y: ComplexArray) -> ComplexArray:
         self._u[:] = u
         return self._rate(0.0, y.view(float)).view(complex)
+
+
+class _Bdf(BDF):
+    """SciPy's method, with a Newton iteration that suits a tight tolerance and a reaction network.
+
+    As it comes, it iterates to a ten-thousandth of the tolerance, which rounding may not allow. And
+    it orders the columns for any pivots, which fills a network's factors several times as much.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.newton_tol = 0.03
+        self.lu = partial(splu, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0, relax=1)
 
 
 def _in_parts(sizes: Array) -> Array:

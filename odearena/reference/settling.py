@@ -16,7 +16,7 @@ from odearena.reference.rest import Rest
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.survey import is_stiff
 from odearena.reference.time_limit import with_goal
-from odearena.reference.trajectory import Trajectory, epoch_of
+from odearena.reference.trajectory import Trajectory, Trunk, epoch_of
 
 # A steady state is within this share of itself from where it ends. One that falls to zero never
 # is, and may be within a share of its peak. A sensitivity may be further off by the last factor.
@@ -35,6 +35,10 @@ _SHARES = np.logspace(-1, -39, 39, base=2, dtype=np.float64)
 # The time that is given over the time that is needed. Only a stiff solver gets it for nothing.
 _MARGIN = 4.0
 _STIFF_MARGIN = 30.0
+_STRICTER = 10.0
+
+# For the steps of trunks that have ended at rest, how far from that each unknown may be at most.
+_AtRest = dict[tuple[Trunk, int] | None, Array]
 
 
 class _Unrest(NamedTuple):
@@ -93,8 +97,9 @@ def require_settled(
 
     `slack` multiplies all that is allowed, for trajectories that are solved roughly.
     """
+    at_rest: _AtRest = {}
     for trajectory in trajectories:
-        if unrest := _unrest(solver, trajectory, slack):
+        if unrest := _unrest(solver, trajectory, at_rest, slack):
             if unrest.is_final:
                 raise unrest.refusal()
             raise NoReferenceError(
@@ -121,7 +126,7 @@ def _with_margin(problem: Problem, p: Array, needed: float) -> Problem:
 
     short = with_factor(_MARGIN)
     solver = ReferenceSolver(short)
-    trajectories = (solver.trajectory(experiment, p, _TOL) for experiment in short.experiments)
+    trajectories = (solver.of_course(solver.members(course), p, _TOL) for course in solver.courses)
     if problem.stiff and any(map(is_stiff, trajectories)):
         return with_factor(_STIFF_MARGIN)
     return short
@@ -132,13 +137,14 @@ def _speed_needed(problem: Problem, p: Array, speed: float) -> float:
     solver = ReferenceSolver(problem)
     needed = 0.0
     speed = max(speed, 1.0)
+    at_rest: _AtRest = {}
     for experiment in problem.experiments:
         segments = settling_segments(problem.model, experiment)
         if not len(segments):
             continue
         trajectory = solver.trajectory(at_speed(problem.model, experiment, speed), p, _TOL)
         least_share = 0.0
-        while unrest := _unrest(solver, trajectory):
+        while unrest := _unrest(solver, trajectory, at_rest):
             steps = trajectory.step_count
             if unrest.is_final or speed >= _HIGHEST_SPEED or steps > _MOST_STEPS:
                 raise unrest.refusal()
@@ -159,11 +165,13 @@ def _speed_needed(problem: Problem, p: Array, speed: float) -> float:
     return needed
 
 
-def _unrest(solver: ReferenceSolver, trajectory: Trajectory, slack: float = 1) -> _Unrest | None:
+def _unrest(
+    solver: ReferenceSolver, trajectory: Trajectory, at_rest: _AtRest, slack: float = 1
+) -> _Unrest | None:
     """Says why the trajectory has not settled where it should, or returns None if it has."""
     experiment = trajectory.experiment
     for segment in settling_segments(solver.problem.model, experiment):
-        if unrest := _Settling(solver, trajectory, segment, slack).unrest():
+        if unrest := _Settling(solver, trajectory, segment, slack).unrest(at_rest):
             where = f"in experiment {experiment.name!r}, " if experiment.name else ""
             return unrest._replace(cause=where + unrest.cause)
     return None
@@ -203,7 +211,7 @@ class _Settling:
         # What the solve cannot tell from zero has got there.
         self._is_vanishing = self._is_falling | (np.abs(self._end[0]) <= _TOL * self._thresholds[0])
 
-    def unrest(self) -> _Unrest | None:
+    def unrest(self, at_rest: _AtRest) -> _Unrest | None:
         """Says why the segment's end is no steady state, or returns None if it is one."""
         allowed = self._allowed(self._is_vanishing)
         changes = np.abs(self._earlier[0] - self._end)
@@ -217,21 +225,38 @@ class _Settling:
                 )
                 return _Unrest(cause, is_final=True)
             return _Unrest(f"{self._name(changes / allowed)} keeps changing")
+        if unrest := self._unrest_of_rate(at_rest):
+            return unrest
+        is_felt = self._is_vanishing & (self._thresholds[0] < _FELT * self._peaks[0])
+        if is_felt.any() and self._moves_the_readings():
+            name = self._names[is_felt.argmax()]
+            cause = f"{name} falls towards zero, and the readings depend on how near it gets"
+            return _Unrest(cause, is_in_readings=True)
+        return None
+
+    def _unrest_of_rate(self, at_rest: _AtRest) -> _Unrest | None:
+        """Says why the rate shows that the end is no stable steady state, if it does."""
+        allowed = self._allowed(self._is_falling)
+        trunk = self._trajectory.trunk
+        key = (trunk, self._last) if trunk and self._last < trunk.step_count else None
+        if key in at_rest and (at_rest[key] <= allowed).all():
+            return None
         rest = self._rest()
-        distances = rest.distances(self._allowed(self._is_falling))
-        if distances.max() > 1:
-            return _Unrest(f"{self._name(distances)} keeps changing")
+        # The experiments of one trunk differ in what they allow, and the strictest speaks for all.
+        strictest = np.minimum(at_rest[key], allowed / _STRICTER) if key in at_rest else allowed
+        if key not in at_rest or rest.distances(strictest).max() > 1:
+            strictest = allowed
+            distances = rest.distances(allowed)
+            if distances.max() > 1:
+                return _Unrest(f"{self._name(distances)} keeps changing")
         state = rest.unstable_state(self._has_moved())
         if state is not None:
             cause = (
                 f"{self._names[state]} rests only at an unstable point; change its initial value"
             )
             return _Unrest(cause, is_final=True)
-        is_felt = self._is_vanishing & (self._thresholds[0] < _FELT * self._peaks[0])
-        if is_felt.any() and self._moves_the_readings():
-            name = self._names[is_felt.argmax()]
-            cause = f"{name} falls towards zero, and the readings depend on how near it gets"
-            return _Unrest(cause, is_in_readings=True)
+        if key:
+            at_rest[key] = strictest
         return None
 
     def share_needed(self) -> float:
