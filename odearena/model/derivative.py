@@ -91,7 +91,10 @@ def push_forward(
     tangents: dict[int, int] = {}
 
     def magnitude(node: int) -> int:
-        return graph.apply("abs", node) if rounding else node
+        if not rounding:
+            return node
+        value = graph.value(node)
+        return graph.apply("abs", node) if value is None else graph.constant(abs(value))
 
     def tangent_of(node: int) -> int:
         return tangents[node] if node in tangents else graph.array(np.zeros(graph.shape(node)))

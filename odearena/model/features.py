@@ -18,7 +18,7 @@ from odearena.model.graph import Graph
 from odearena.model.operations import OPERATIONS, Scale, names_where
 from odearena.model.terms import Term, call
 from odearena.model.usage import conditions_of_use
-from odearena.model.vectorised import Vectorised, vectorised
+from odearena.model.vectorised import vectorised
 
 # The operations whose value can jump, and those whose value or slope can.
 JUMPS = names_where(lambda operation: operation.switch == "jump")
@@ -81,12 +81,13 @@ class Features:
         graph: Graph,
         varying: Sequence[int],
         signature: str,
-        evaluator: Callable[[Graph, Sequence[int], str], Vectorised] = vectorised,
         affecting: Sequence[int] = (),
     ) -> None:
         varying_set = set(varying)
         scales = [
-            (node, kind, term) for node in varying for kind, term in _scales(graph, node, varying_set)
+            (node, kind, term)
+            for node in varying
+            for kind, term in _scales(graph, node, varying_set)
         ]
         if affecting:
             scales = _where_in_use(graph, scales, affecting, varying_set)
@@ -97,7 +98,7 @@ class Features:
         self._sizes = [sum(graph.nodes[n].size for n in nodes) for nodes in self.nodes.values()]
         self.count = sum(self._sizes)
         roots = [node for nodes in self.nodes.values() for node in nodes]
-        self._arguments = evaluator(graph, roots, signature)
+        self._arguments = vectorised(graph, roots, signature)
 
     def argument_ranges(self, *samples: ArrayLike, blur: Array | float = 0.0) -> Array:
         """How far the arguments go in each cell, in units of what is safe in one step.

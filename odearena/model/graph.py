@@ -138,10 +138,17 @@ class Graph:
     def apply(self, op: str, *args: int) -> int:
         """The node of an elementwise operation, whose arguments broadcast as in NumPy."""
         nodes = [self.nodes[arg] for arg in args]
-        # Most nodes are of single numbers that vary, and building them is much of a short solve.
-        if not any([node.shape or node.op == "constant" for node in nodes]):  # noqa: C419
-            is_repeated = op in _IDEMPOTENT and args[-1] == args[-2]
-            return args[-1] if is_repeated else self._intern(Node(op, args))
+        # Most nodes are single numbers that vary, and building them is much of a short solve.
+        constants = 0
+        for node in nodes:
+            if node.shape:
+                break
+            constants += node.op == "constant"
+        else:
+            if constants < len(nodes):
+                may_simplify = constants or op in _IDEMPOTENT
+                simpler = self._simplified(op, args) if may_simplify else None
+                return self._intern(Node(op, args)) if simpler is None else simpler
         shapes = {node.shape for node in nodes} - {()}
         shape = np.broadcast_shapes(*shapes) if shapes else ()
         is_constant = all(node.op in ("constant", "array") for node in nodes)

@@ -198,13 +198,12 @@ class CompiledSystem:
     def _solve(self, edges: Array, sides: Array, *, transposed: bool) -> tuple[Array, Array]:
         steps, _, columns, n = sides.shape
         blocks = -(-columns // LANES)
-        in_lanes = _rows(steps, blocks, n, STAGES).reshape(steps, blocks, n, STAGES, LANES)
-        edges_in_lanes = _rows(steps + 1, blocks, n).reshape(steps + 1, blocks, n, LANES)
-        for block in range(blocks):
-            some = slice(LANES * block, LANES * (block + 1))
-            lanes = slice(min(columns - some.start, LANES))
-            in_lanes[:, block, :, :, lanes] = sides[:, :, some].transpose(0, 3, 1, 2)
-            edges_in_lanes[:, block, :, lanes] = edges[:, some].mT
+        stages = _rows(steps, n, STAGES, blocks)
+        at_stages = stages.reshape(steps, n, STAGES, -1).transpose(0, 2, 3, 1)[:, :, :columns]
+        at_stages[:] = sides
+        padded = np.zeros((steps + 1, blocks * LANES, n))
+        padded[:, :columns] = edges
+        edges_in_lanes = np.ascontiguousarray(padded.reshape(-1, LANES, n).mT)
         stretch = routines.Stretch(
             system=_system(self._rate, self._plan, transposed=transposed),
             step_count=steps,
@@ -213,7 +212,7 @@ class CompiledSystem:
             jacobians=self._jacobians.ravel(),
             units=(self._sizes if transposed else 1 / self._sizes).ravel(),
             tol=self._tol,
-            stages=in_lanes.reshape(-1, LANES),
+            stages=stages,
             edges=edges_in_lanes.reshape(-1, LANES),
         )
         if transposed:
@@ -222,6 +221,4 @@ class CompiledSystem:
             has_converged = _routines().call("go_forward", stretch)
         if not has_converged:
             raise NotConvergedError
-        at_edges = edges_in_lanes.swapaxes(2, 3).reshape(steps + 1, -1, n)
-        at_stages = in_lanes.transpose(0, 3, 1, 4, 2).reshape(steps, STAGES, -1, n)
-        return at_edges[:, :columns], at_stages[:, :, :columns]
+        return edges_in_lanes.mT.reshape(padded.shape)[:, :columns], at_stages

@@ -8,7 +8,7 @@ rate is smooth across a step, and the crossing is found afterwards. What holds f
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ import numpy as np
 from odearena.model.arrays import Array, Indices, Mask
 from odearena.model.features import JUMPS, SWITCHES, Features, depending, surface
 from odearena.model.graph import Graph
-from odearena.model.machine_code import for_many_points
 from odearena.model.model import Model
 from odearena.model.problem import Problem
 from odearena.model.terms import Term, call
@@ -41,6 +40,7 @@ class ReadingPoints(NamedTuple):
 
 
 _AT_READINGS = ", ".join(ReadingPoints._fields)
+_MANY_EXPERIMENTS = 24
 
 
 class _WithModes(NamedTuple):
@@ -56,30 +56,31 @@ class StepEquations:
     """The parts of the model, each with its derivatives.
 
     `rate`, `surfaces`, `features` and `poles` take u as the module describes it. The other parts
-    take the plain inputs. `is_ramped` tells for each input whether it has a slope anywhere.
+    take the plain inputs. `is_ramped` tells for each input whether it has a slope anywhere. With
+    `many_experiments`, even the parts that each solve calls only a few times are compiled.
     """
 
-    def __init__(self, model: Model, is_ramped: tuple[bool, ...]) -> None:
+    def __init__(self, model: Model, is_ramped: tuple[bool, ...], many_experiments: bool) -> None:
         self.model = model
         self.states = len(model.states)
         self.input_count = len(is_ramped)
-        self._is_ramped = is_ramped
+        self._arguments = (model, is_ramped, many_experiments)
 
         graph = Graph(model.nodes)
         # The state depends on these inputs and parameters. The others only shape the readings.
         driving = graph.needed([*model.initial_nodes, *model.rate_nodes, *model.jump_nodes])
         self.driving_inputs = _entries_among(graph, driving, "u")
         self.driving_parameters = _entries_among(graph, driving, "p")
-        self.initial = Linearised(model, model.initial_nodes, graph=graph)
-        self.events = Linearised(model, model.jump_nodes, graph=graph) if model.jump_nodes else None
-        self.outputs = Linearised(model, model.output_nodes, graph=graph)
+        part = partial(Linearised, model, graph=graph, is_busy=many_experiments)
+        self.initial = part(model.initial_nodes)
+        self.events = part(model.jump_nodes) if model.jump_nodes else None
+        self.outputs = part(model.output_nodes)
         # The terms of the loss are the residuals, followed by the logs of any fitted sigmas.
         if model.fits_sigma:
-            residual_nodes = model.term_nodes[: len(model.columns)]
-            self.residuals = Linearised(model, residual_nodes, _AT_READINGS, graph)
-            self.terms = Linearised(model, model.term_nodes, _AT_READINGS, graph)
+            self.residuals = part(model.term_nodes[: len(model.columns)], _AT_READINGS)
+            self.terms = part(model.term_nodes, _AT_READINGS)
         else:
-            self.residuals = Linearised(model, model.residual_nodes, _AT_READINGS, graph)
+            self.residuals = part(model.residual_nodes, _AT_READINGS)
             self.terms = self.residuals
 
         # These are places in u.
@@ -94,26 +95,26 @@ class StepEquations:
         roots, written_surfaces, surfaces, is_jump = self._with_modes(graph, roots)
         surface_sizes = [graph.nodes[node].size for node in surfaces]
         graph.variable("u", 0, (self.modes.start + sum(surface_sizes),))  # declares its length
-        self.rate = Linearised(model, roots, graph=graph)
-        self.surfaces = Linearised(model, surfaces, graph=graph)
-        self._written_surfaces = Linearised(model, written_surfaces, graph=graph)
+        part = partial(part, graph=graph)
+        self.rate = part(roots, is_busy=True)
+        self.surfaces = part(surfaces)
+        self._written_surfaces = part(written_surfaces)
         self.is_jump = np.repeat(np.array(is_jump, bool), surface_sizes)
         jump_surfaces = np.compress(is_jump, written_surfaces).tolist()
         self.switches_move = bool(graph.depends_on(jump_surfaces) & {"y", "p"})
 
         watched = [*roots, *surfaces]
         varying = depending(graph, watched, {"t", "y"})
-        self.features = Features(graph, varying, "t, y, u, p", for_many_points, watched)
-        self.poles = Linearised(model, self.features.nodes["pole"], graph=graph)
+        self.features = Features(graph, varying, "t, y, u, p", affecting=watched)
+        self.poles = part(self.features.nodes["pole"])
         self.poles_move = bool(graph.depends_on(self.poles.roots) & {"y", "p"})
 
-        # A part is sent to another process by its name, and has its own machine code there.
-        for name in ("initial", "events", "surfaces"):
-            if part := getattr(self, name):
-                part.reduced = (getattr, (self, name))
+        for name, value in vars(self).items():
+            if isinstance(value, Linearised):
+                value.home = (self, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _cached_equations, (self.model, self._is_ramped)
+        return _cached_equations, self._arguments
 
     def signals(self, at: ReadingPoints, outputs: Array) -> Array:
         """Returns the outputs in units of sigma. On a log scale, an output counts as 1."""
@@ -144,7 +145,9 @@ class StepEquations:
                 case "t", _:
                     return clock
                 case "u", _ if is_ramped[written.positions].any():
-                    slope = graph.variable("u", self.input_count + int(written.value), written.shape)
+                    slope = graph.variable(
+                        "u", self.input_count + int(written.value), written.shape
+                    )
                     return f("add", node, f("multiply", slope, t))
                 # In these two sums the large numbers cancel first, so that t keeps its digits.
                 case "add" | "subtract", [True, False]:  # ((epoch ± c) + origin) + t
@@ -263,9 +266,10 @@ def equations_of(problem: Problem) -> StepEquations:
     """Returns the problem's equations. Those of the last few models are kept, with their code."""
     by_experiment = [experiment.slopes.any(axis=0) for experiment in problem.experiments]
     is_ramped = np.any(by_experiment, axis=0)
-    return _cached_equations(problem.model, tuple(is_ramped.tolist()))
+    many_experiments = len(problem.experiments) >= _MANY_EXPERIMENTS
+    return _cached_equations(problem.model, tuple(is_ramped.tolist()), many_experiments)
 
 
 @lru_cache(maxsize=4)
-def _cached_equations(model: Model, is_ramped: tuple[bool, ...]) -> StepEquations:
-    return StepEquations(model, is_ramped)
+def _cached_equations(*arguments: Any) -> StepEquations:
+    return StepEquations(*arguments)

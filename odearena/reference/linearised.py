@@ -16,7 +16,7 @@ from odearena.model.graph import Graph
 from odearena.model.machine_code import for_many_points
 from odearena.model.model import Model
 from odearena.model.sparsity import colours, pattern
-from odearena.model.vectorised import Vectorised
+from odearena.model.vectorised import Vectorised, vectorised
 
 Point = Sequence[Any]
 
@@ -61,7 +61,10 @@ class Linearised:
         roots: Sequence[int],
         signature: str = "t, y, u, p",
         graph: Graph | None = None,  # one that extends the model's
+        *,
+        is_busy: bool = False,  # it is called so often that machine code repays its compiling
     ) -> None:
+        self._evaluator = for_many_points if is_busy else vectorised
         self.graph = graph or Graph(model.nodes)
         self.signature = signature
         self._lengths = {"y": len(model.states), "p": len(model.parameters)}
@@ -77,15 +80,16 @@ class Linearised:
         )
         self._pushes: dict[str, Vectorised] = {}
         self._pulls: dict[str, tuple[Vectorised, Indices]] = {}
-        self.reduced: tuple[Any, ...] = (Linearised, (model, roots, signature, graph))
+        self.home: tuple[object, str] | None = None  # what has it, and under which name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.reduced
+        """Another process gets it from its own copy of the home, with its own machine code."""
+        return getattr, self.home
 
     @cached_property
     def values(self) -> Vectorised:
         """Takes a point, and returns the values."""
-        return for_many_points(self.graph, self.roots, self.signature)
+        return self._evaluator(self.graph, self.roots, self.signature)
 
     @cached_property
     def roots_with_tangent(self) -> list[int]:
@@ -117,7 +121,7 @@ class Linearised:
             return graph.apply("abs", leaf) if is_time else self._tangent(leaf)
 
         errors = push_forward(graph, self.roots, error, rounding=True)
-        return for_many_points(graph, errors, f"{self.signature}, dy")
+        return self._evaluator(graph, errors, f"{self.signature}, dy")
 
     @cached_property
     def along_time(self) -> Vectorised:
@@ -127,7 +131,9 @@ class Linearised:
         def tangent(leaf: int) -> int | None:
             return graph.constant(1) if graph.nodes[leaf].op == "t" else self._tangent(leaf)
 
-        return for_many_points(graph, push_forward(graph, self.roots, tangent), f"{self.signature}, dy")
+        return self._evaluator(
+            graph, push_forward(graph, self.roots, tangent), f"{self.signature}, dy"
+        )
 
     def push(self, variable: str, at: Point, tangents: Array) -> Array:
         """Returns the Jacobian by "y" or "p" times each tangent, by tangent, point and value.
@@ -136,7 +142,9 @@ class Linearised:
         """
         if variable not in self._pushes:
             signature = f"{self.signature}, d{variable}"
-            self._pushes[variable] = for_many_points(self.graph, self._tangents(variable), signature)
+            self._pushes[variable] = self._evaluator(
+                self.graph, self._tangents(variable), signature
+            )
         if variable == "p":
             tangents = tangents[:, None]
         return np.concatenate(self._in_parts(self._pushes[variable], at, tangents), axis=1)
@@ -209,7 +217,7 @@ class Linearised:
             return JacobianKernel(entries, np.zeros((1, states)), np.arange(len(rows)))
         rows, columns, colour, left_out = self._colouring
         tangents = push_forward(self.graph, self.roots, self._tangent, fixed=left_out)
-        function = for_many_points(self.graph, tangents, f"{self.signature}, dy")
+        function = self._evaluator(self.graph, tangents, f"{self.signature}, dy")
         seeds = (np.arange(colour.max() + 1)[:, None] == colour).astype(float)
         return JacobianKernel(function, seeds, colour[columns] * self.size + rows)
 
@@ -240,7 +248,7 @@ class Linearised:
             for k, node in slopes.items()
         ]
         rows, columns, nodes = np.array(entries, dtype=np.intp).reshape(-1, 3).T
-        return SparseJacobian(rows, columns, for_many_points(graph, nodes.tolist(), self.signature))
+        return SparseJacobian(rows, columns, self._evaluator(graph, nodes.tolist(), self.signature))
 
     def _tangent(self, leaf: int, variables: Collection[str] = ("y",)) -> int | None:
         """Returns the part of dy or dp that belongs to a leaf, or None if the leaf is fixed."""
@@ -253,7 +261,7 @@ class Linearised:
         return push_forward(self.graph, self.roots, partial(self._tangent, variables=variables))
 
     def _with_dy_and_dp(self, roots: list[int]) -> Vectorised:
-        return for_many_points(self.graph, roots, f"{self.signature}, dy, dp", shared=("p", "dp"))
+        return self._evaluator(self.graph, roots, f"{self.signature}, dy, dp", shared=("p", "dp"))
 
     def _generate_pull(self, variable: str) -> tuple[Vectorised, Indices]:
         """Returns a function for the cotangents of the variable's leaves, and where those lie."""
@@ -270,7 +278,7 @@ class Linearised:
         leaves = [leaf for leaf in cotangents if graph.nodes[leaf].op == variable]
         positions = [graph.nodes[leaf].positions.ravel() for leaf in leaves]
         roots = [cotangents[leaf] for leaf in leaves]
-        function = for_many_points(graph, roots, f"{self.signature}, seed")
+        function = self._evaluator(graph, roots, f"{self.signature}, seed")
         return function, np.concatenate([np.empty(0, np.intp), *positions])
 
     def _in_parts(

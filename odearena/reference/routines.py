@@ -413,7 +413,7 @@ class Stretch(NamedTuple):
     jacobians: Floats  # by step, stage and entry
     units: Floats  # by step and state, in which a change is measured
     tol: float
-    stages: Rows  # by step, block, state and stage: the forcing, and then the solution
+    stages: Rows  # by step, state, stage and block: the forcing, and then the solution
     edges: Rows  # by edge of a step, block and state
 
 
@@ -432,7 +432,7 @@ def _iterate(stretch: Stretch, step: int, start: Rows, forcing: Rows) -> bool:
     change_before_last = inf
     for _ in range(2 * MOST_ITERATIONS):
         for k in range(STAGES * n):
-            change[k] = forcing[k]
+            change[k] = forcing[stretch.block_count * k]
         for entry in range(entry_count):
             target = change[STAGES * system.rows[entry] :]
             source = stages[STAGES * system.columns[entry] :]
@@ -462,7 +462,7 @@ def _iterate(stretch: Stretch, step: int, start: Rows, forcing: Rows) -> bool:
         has_stopped_falling = largest_change < 1e-7 and largest_change > 0.7 * change_before_last
         if largest_change <= stretch.tol or has_stopped_falling:
             for k in range(STAGES * n):
-                forcing[k] = stages[k]
+                forcing[stretch.block_count * k] = stages[k]
             return True
         change_before_last = last_change
         last_change = largest_change
@@ -483,11 +483,11 @@ def go_forward(stretch: Stretch) -> int:
         _factorise_at_middle(stretch, step)
         for block in range(blocks):
             start = stretch.edges[n * (blocks * step + block) :]
-            stages = stretch.stages[STAGES * n * (blocks * step + block) :]
+            stages = stretch.stages[STAGES * n * blocks * step + block :]
             if not _iterate(stretch, step, start, stages):
                 return 0
             for i in range(n):
-                start[n * blocks + i] = start[i] + stages[STAGES * i + STAGES - 1]
+                start[n * blocks + i] = start[i] + stages[blocks * (STAGES * i + STAGES - 1)]
     return 1
 
 
@@ -503,12 +503,12 @@ def go_backward(stretch: Stretch, row_sums: Floats) -> int:
         _factorise_at_middle(stretch, step)
         for block in range(blocks):
             start = stretch.edges[n * (blocks * step + block) :]
-            stages = stretch.stages[STAGES * n * (blocks * step + block) :]
+            stages = stretch.stages[STAGES * n * blocks * step + block :]
             for i in range(n):  # the adjoint at a step's end acts as a seed on its last stage
-                stages[STAGES * i + STAGES - 1] += start[n * blocks + i]
+                stages[blocks * (STAGES * i + STAGES - 1)] += start[n * blocks + i]
             if not _iterate(stretch, step, stretch.system.zeros, stages):
                 return 0
             for i in range(n):
                 for k in range(STAGES):
-                    start[i] += row_sums[k] / stretch.h[step] * stages[STAGES * i + k]
+                    start[i] += row_sums[k] / stretch.h[step] * stages[blocks * (STAGES * i + k)]
     return 1

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,19 +121,21 @@ class SecondSolve:
         `at_trunks`, for the other courses that have it.
         """
         self._tick = tick
-        times = np.unique(np.concatenate([member.times[member.rows] for member in members]))
-        results = []
+        t = np.concatenate([member.times[member.rows] for member in members])
+        u = np.concatenate([member.inputs[member.rows] for member in members])
+        readings = np.concatenate([member.readings for member in members])
+        weights = np.concatenate([member.weights for member in members])
+        times, places = np.unique(t, return_inverse=True)
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("error", ODEintWarning)
-            states = self._states(times - self._epoch, at_trunks)
-            for member in members:
-                t = member.times[member.rows]
-                at = (t, states[times.searchsorted(t)], member.inputs[member.rows], self._p)
-                outputs = self._model.values(self._equations.outputs, at)
-                with_data = (*at, member.readings, member.weights)
-                terms = self._model.values(self._equations.terms, with_data)
-                results.append((outputs.real, terms.real, terms.imag / STEP))
-        return results
+            at = (t, self._states(times - self._epoch, at_trunks)[places], u, self._p)
+            outputs = self._model.values(self._equations.outputs, at)
+            terms = self._model.values(self._equations.terms, (*at, readings, weights))
+        edges = np.cumsum([0, *(len(member.rows) for member in members)])
+        return [
+            (outputs[start:stop].real, terms[start:stop].real, terms[start:stop].imag / STEP)
+            for start, stop in pairwise(edges)
+        ]
 
     def _states(self, times: Array, at_trunks: dict[Trunk, ComplexArray]) -> ComplexArray:
         """Returns the state at each of these times."""
@@ -247,9 +250,10 @@ class SecondSolve:
         tries = [self._try(method, noise) for method in self._methods]
         method, rtol, atol = tries[-1]
         tries.append(_Try(method, _SLACK * rtol, _SLACK * atol))
-        is_noisy = (noise > tries[0].rtol * (self._peaks + self._thresholds)).any()
-        if is_noisy and not self._needs_all_noise:
-            tries.insert(0, self._try(self._methods[0], _QUIET * noise))
+        slight = tries[0].rtol * (self._peaks + self._thresholds)
+        if (noise > slight).any() and not self._needs_all_noise:
+            quiet = np.minimum(noise, np.maximum(_QUIET * noise, slight))
+            tries.insert(0, self._try(self._methods[0], quiet))
         return tries
 
     def _try(self, method: str, noise: Array) -> _Try:

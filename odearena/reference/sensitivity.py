@@ -192,7 +192,9 @@ class Sensitivities:
             for jump in trajectory.jumps.get(first, ()):
                 after_jumps = across(jump, first, after_jumps)
             at = self._points(first, stop)
-            forcing = forcing_of(at, range(first, stop)).reshape(count, stop - first, STAGES, states)
+            forcing = forcing_of(at, range(first, stop)).reshape(
+                count, stop - first, STAGES, states
+            )
             is_moving = after_jumps.any(axis=1) | forcing.any(axis=(1, 2, 3))
             at_edges = np.zeros((stop - first + 1, count, states))
             stages = np.moveaxis(forcing if is_moving.all() else forcing[is_moving], 0, 2)

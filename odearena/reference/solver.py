@@ -214,7 +214,9 @@ class ReferenceSolver:
             modelled = self.equations.outputs.values(*at.without_data)
             signals = scales[k] * np.where(is_present, self.equations.signals(at, modelled), 0)
             scaled = scaled_by_reading(values[k], scales[k])
-            parts.append(_Part(modelled[is_present], scaled, member.among(slopes[k], len(p)), signals))
+            parts.append(
+                _Part(modelled[is_present], scaled, member.among(slopes[k], len(p)), signals)
+            )
         return trajectory, parts
 
     def _sizes_of_signal(self, signals: Array) -> tuple[float, float, Array]:

@@ -5,6 +5,7 @@ spelling for Numba, so the table of operations needs no further column. A condit
 """
 
 import ast
+import math
 import struct
 from collections.abc import Sequence
 from functools import cache, reduce
@@ -19,14 +20,18 @@ FUNCTION = "at_points"
 
 _ARITHMETIC = {ast.Add: "fadd", ast.Sub: "fsub", ast.Mult: "fmul", ast.Div: "fdiv"}
 _COMPARISONS = {ast.Lt: "olt", ast.LtE: "ole", ast.Gt: "ogt", ast.Eq: "oeq", ast.NotEq: "une"}
-# Python's own functions, and those that are one instruction. Any other is the C library's.
-_INTRINSICS = {
-    "abs": "llvm.fabs.f64",
-    "min": "llvm.minimum.f64",
-    "max": "llvm.maximum.f64",
-    "sqrt": "llvm.sqrt.f64",
+# Python's own functions, and the one that is a single instruction. Any other is the C library's.
+_INTRINSICS = {"min": "llvm.minimum.f64", "max": "llvm.maximum.f64", "sqrt": "llvm.sqrt.f64"}
+_ALL_BUT_THE_SIGN = 2**63 - 1
+# A `select` takes several times as long to compile as a product does. So `chain` has only as many
+# as it needs, and these are its spellings by whether a and b are sure to be finite.
+_CHAINS = {
+    (True, True): "a * b",
+    (True, False): "a * b if a else 0.0",
+    (False, True): "a * b if b else 0.0",
+    (False, False): "a * b if a and b else 0.0",
 }
-# These stay finite if their arguments do, so a `chain` of them cannot meet 0 × ∞.
+# These stay finite if their arguments do.
 _FINITE = {
     *names_where(lambda operation: operation.is_regular or operation.is_exact),
     *VARIABLES,
@@ -77,6 +82,10 @@ class _Template:
             case ast.BinOp(left=a, op=op, right=b) if type(op) in _ARITHMETIC:
                 instruction = _ARITHMETIC[type(op)]
                 return self._emit(f"{instruction} double {self._value(a)}, {self._value(b)}")
+            case ast.Call(func=ast.Name(id="abs"), args=[a]):  # a call takes far longer to compile
+                bits = self._emit(f"bitcast double {self._value(a)} to i64")
+                bits = self._emit(f"and i64 {bits}, {_ALL_BUT_THE_SIGN}")
+                return self._emit(f"bitcast i64 {bits} to double")
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=args):
                 return self._call(_INTRINSICS.get(name, name), [*map(self._value, args)])
             case ast.IfExp(test=test, body=body, orelse=otherwise):
@@ -106,9 +115,8 @@ class _Template:
         return self._emit(f"select i1 {holds}, double {if_true}, double {if_false}")
 
 
-@cache
-def _template(op: str) -> _Template:
-    return _Template(OPERATIONS[op].spelling("numba"))
+_template = cache(_Template)
+_SPELLINGS = {name: operation.spelling("numba") for name, operation in OPERATIONS.items()}
 
 
 def operation_count(graph: Graph, nodes: Sequence[int]) -> int:
@@ -141,19 +149,19 @@ class LlvmPrinter:
         self._lines: list[str] = []
         self._callees: dict[str, int] = {}
         self._loaded: dict[tuple[str, int], str] = {}
+        self._finite: set[int] = set()  # nodes
         self.lengths = dict.fromkeys(variables, 0)
         self.size = 0
 
     def module(self, roots: Sequence[int], needed: Sequence[int]) -> str:
         """The text of a module with the function. `needed` is what `Graph.needed` gives."""
         values: dict[int, Any] = {}  # an operand, or an array of them
-        finite = set()
         for position in needed:
             node = self._graph.nodes[position]
-            if node.op in _FINITE and finite.issuperset(node.args) and abs(node.value) < np.inf:
-                finite.add(position)
-            op = "multiply" if node.op == "chain" and position in finite else node.op
-            values[position] = self._value(position, op, [values[arg] for arg in node.args])
+            is_regular = node.op in _FINITE and abs(node.value) < math.inf
+            if is_regular and self._finite.issuperset(node.args):
+                self._finite.add(position)
+            values[position] = self._value(position, [values[arg] for arg in node.args])
         for root in roots:
             for operand in values[root].flat if self._graph.shape(root) else [values[root]]:
                 place = f"%out.{self.size}"
@@ -183,10 +191,11 @@ class LlvmPrinter:
             lines.append(f"%{name}.at = getelementptr double, ptr %{name}, i64 %{name}.offset")
         return lines
 
-    def _value(self, position: int, op: str, args: list[Any]) -> Any:
+    def _value(self, position: int, args: list[Any]) -> Any:
         node = self._graph.nodes[position]
+        op = node.op
         if op in OPERATIONS:
-            return self._elementwise(node, op, args)
+            return self._elementwise(node, args)
         if op in VARIABLES and not node.shape:
             return self._load(op, int(node.value))
         match op:
@@ -205,16 +214,18 @@ class LlvmPrinter:
                 return self._product(node, *args)
         return _operands([self._load(op, place) for place in node.positions.flat], node)
 
-    def _elementwise(self, node: Node, op: str, args: list[Any]) -> Any:
-        if op == "power" and self._graph.value(node.args[1]) == 2:
-            op = "multiply"
-            args = [args[0], args[0]]
+    def _elementwise(self, node: Node, args: list[Any]) -> Any:
+        spelling = _SPELLINGS[node.op]
+        if node.op == "chain":
+            spelling = _CHAINS[node.args[0] in self._finite, node.args[1] in self._finite]
+        elif node.op == "power" and self._graph.value(node.args[1]) == 2:
+            spelling = "a * a"
         if not node.shape:
-            return self._apply(op, *args)
-        return _operands([self._apply(op, *entry) for entry in np.broadcast(*args)], node)
+            return self._apply(spelling, *args)
+        return _operands([self._apply(spelling, *entry) for entry in np.broadcast(*args)], node)
 
-    def _apply(self, op: str, a: str, b: str = "", c: str = "") -> str:
-        template = _template(op)
+    def _apply(self, spelling: str, a: str, b: str = "", c: str = "") -> str:
+        template = _template(spelling)
         if template.callees:
             self._callees |= template.callees
         name = f"%v{len(self._lines)}"
@@ -222,12 +233,12 @@ class LlvmPrinter:
         return name
 
     def _total(self, terms: Sequence[str]) -> str:
-        return reduce(lambda a, b: self._apply("add", a, b), terms)
+        return reduce(lambda a, b: self._apply("a + b", a, b), terms)
 
     def _product(self, node: Node, left: Any, right: Any) -> Any:
         inner = len(right)
         entries = [
-            self._total([self._apply("multiply", a, b) for a, b in zip(row, column, strict=True)])
+            self._total([self._apply("a * b", a, b) for a, b in zip(row, column, strict=True)])
             for row in left.reshape(-1, inner)
             for column in right.reshape(inner, -1).T
         ]
