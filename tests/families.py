@@ -63,6 +63,10 @@ class Case:
         gradient = gradient_error(self.problem, found.gradient.value, self.gradient)
         return max(abs(found.loss.value / self.loss - 1), gradient)
 
+    def is_within_stated_error(self, found):
+        pairs = [(found.loss, self.loss), (found.gradient, self.gradient)]
+        return all(target.error(right) <= target.own_error for target, right in pairs)
+
 
 def draw(seed):
     """Seeds in a row go through the shapes."""

@@ -44,6 +44,16 @@ def weibull(shape, lag):
     )
 
 
+def fitted_weibull(shape, lag, rate="where(t > lag, -b*k*(k*(t - lag))^(b - 1)*y, 0)", origin=0.0):
+    """The same with the lag fitted. By that, the rate's own derivative is not integrable."""
+    return model(
+        lambda k, b, lag: np.exp(-power(k * after(origin + T - lag), b)),
+        times=origin + T,
+        guess={"k": 0.4, "b": shape, "lag": origin + lag},
+        y=(1, rate),
+    )
+
+
 def crossing(rate):
     """A rate that equals x − 0.3, where x = cos(10 k t) passes 0.3 again and again."""
     return model(
@@ -151,6 +161,66 @@ SINGULAR = {
     ),
 }
 
+WEIBULL = "b*k*(k*(t - lag))^(b - 1)"
+LAGS = {
+    **{f"shape {b} after a fitted lag": fitted_weibull(b, 1.0) for b in (0.15, 0.5, 0.8, 1, 2.5)},
+    "shape 0.2 after a fixed lag": weibull(0.2, lag=1),
+    "singular before a fixed end": model(
+        lambda k, b: k * (2.5**b - power(2.5 - T, b)) / b,
+        guess={"k": 0.4, "b": 0.3},
+        y=(0, "where(t < 2.5, k*(2.5 - t)^(b - 1), 0)"),
+    ),
+    "fitted lag at the start": fitted_weibull(0.5, 0.0),
+    "fitted lag at a reading": fitted_weibull(0.5, 0.7),
+    "fitted lag before the start": model(
+        lambda k, b, lag: np.exp((-k * lag) ** b - (k * (T - lag)) ** b),
+        guess={"k": 0.4, "b": 0.5, "lag": -0.1},
+        y=(1, f"-{WEIBULL}*y"),
+    ),
+    "fitted lag after the end": model(
+        lambda k, b, lag: np.exp(-k * T) + 0 * b * lag,
+        guess={"k": 0.4, "b": 0.5, "lag": 7},
+        y=(1, f"-k*y - where(t > lag, {WEIBULL}, 0)"),
+    ),
+    "fitted lag in Unix time": fitted_weibull(0.5, 1.0, origin=1.7e9),
+    "fitted lag that is written in two ways": fitted_weibull(
+        0.5, 1.1, "where(3*lag - 3*t >= 0, 0, -b*k*(k*t - k*lag)^(b - 1)*y)"
+    ),
+    "fitted lag within max": fitted_weibull(1.3, 1.0, "-b*k^b*max(t - lag, 0)^(b - 1)*y"),
+    "square root after a fitted lag, beside a running rate": model(
+        lambda k, lag: k * T + 2 * power(T - lag, 0.5),
+        guess={"k": 0.4, "lag": 2.2},
+        y=(0, "k + where(t > lag, 1/sqrt(t - lag), 0)"),
+    ),
+    "singular on both sides of a fitted time": model(
+        lambda b, c: (c**b + power(T - c, b) - power(c - T, b)) / b,
+        guess={"b": 0.6, "c": 2.5},
+        y=(0, "abs(t - c)^(b - 1)"),
+    ),
+    "log before a fitted end": model(
+        lambda k, c: (
+            k * (c * np.log(c) - c - np.where(T < 2, (c - T) * np.log(c - T + 0j) - c + T, 0))
+        ),
+        guess={"k": 0.4, "c": 2.5},
+        y=(0, "where(t < c, k*log(c - t), 0)"),
+    ),
+    "two fitted lags between the same readings": model(
+        lambda a, c: power(T - a, 0.5) + power(T - c, 0.3),
+        guess={"a": 1.0, "c": 1.4},
+        y=(0, "where(t > a, 0.5*(t - a)^(-0.5), 0) + where(t > c, 0.3*(t - c)^(-0.7), 0)"),
+    ),
+    "a jump whose guess is that of a singular lag": model(
+        lambda a, c: power(T - a, 0.5) + 2 * after(T - c),
+        guess={"a": 1.0, "c": 1.0},
+        y=(0, "where(t > a, 0.5*(t - a)^(-0.5), 0) + where(t > c, 2, 0)"),
+    ),
+    "release that ends at a fitted time": model(
+        lambda a, d: power(np.where(T > 1.5, d, T - a), 0.5),
+        guess={"a": 1.0, "d": 0.5},
+        y=(0, "where(a < t < a + d, 0.5*(t - a)^(-0.5), 0)"),
+    ),
+}
+
 SCALES = {
     "log of a long decay": model(lambda k: -50 * k * T, "log(y)", y=(1, "-50*k*y")),
     "dip to 1e-20 and back": model(
@@ -177,4 +247,4 @@ SCALES = {
     ),
 }
 
-HARD = FEATURES | SINGULAR | SCALES
+HARD = FEATURES | SINGULAR | LAGS | SCALES

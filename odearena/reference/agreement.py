@@ -14,6 +14,7 @@ from odearena.reference.complex_step import ComplexArray
 from odearena.reference.courses import Course
 from odearena.reference.diagnosis import SENSITIVE, likely_cause, magnification
 from odearena.reference.helpers import on_all_cores
+from odearena.reference.rounding import shared_rounding
 from odearena.reference.second_solve import SecondSolve, methods_for
 from odearena.reference.settling import require_settled
 from odearena.reference.solver import TIGHT, ReferenceSolver, Solution, scaled_by_reading
@@ -24,6 +25,9 @@ from odearena.reference.units import units_of
 _CLOSE = 1e-8
 # Up to this gap it takes two in a row, since a single one can come out small by chance.
 _ACCEPTABLE = 1e-6
+# The first solve's error exceeds the gap where the second's has the same sign.
+_MARGIN = 2.0
+_LEAST_ERROR = 2e-14  # of a state, relative to its peak
 # For each refinement level, these are the first solve's tolerance and its thresholds' factor.
 _REFINEMENTS = ((TIGHT, 1.0), (1e-12, 1e-6), (1e-13, 1e-30))
 # These are the weights of the central difference of fourth order, by multiples of its step.
@@ -106,10 +110,12 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
             second = _with_closer_slopes(first, second, solver, p, tol)
             gaps, worst = _compare(first, second, solver)
         if gaps.relative <= _CLOSE:
-            return Confirmed(first, gaps, second.method, second.slopes, units)
+            stated = _stated(gaps, first, second, solver)
+            return Confirmed(first, stated, second.method, second.slopes, units)
         larger_gaps = Gaps(*map(max, gaps, previous_gaps or gaps))
         if previous_gaps and larger_gaps.relative <= _ACCEPTABLE:
-            return Confirmed(first, larger_gaps, second.method, second.slopes, units)
+            stated = _stated(larger_gaps, first, second, solver)
+            return Confirmed(first, stated, second.method, second.slopes, units)
 
         shown_gap = gaps.relative if gaps.relative > _ACCEPTABLE else larger_gaps.relative
         symptom = f"the {worst} of two independent solves differ by {shown_gap:.0e}"
@@ -117,6 +123,24 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
         if gaps.relative > 1e-3 and magnification(solver, first) > SENSITIVE**2:
             break  # no tolerance would do
     raise NoReferenceError(f"{symptom}; {likely_cause(solver, first)}")
+
+
+def _stated(gaps: Gaps, first: Solution, second: _SecondSolution, solver: ReferenceSolver) -> Gaps:
+    """Returns the errors that are stated, from the gaps and the rounding that both solves share."""
+    longest = (first.trajectories[course[0]] for course in solver.courses)
+    roundings = [shared_rounding(solver.equations, trajectory) for trajectory in longest]
+    of_state, of_tangent = np.max(roundings, axis=0).tolist()
+    of_state = max(of_state, _LEAST_ERROR)
+    loss_per_mean = solver.likelihood.count / 2 if solver.likelihood else 1.0
+    misfit = norm(first.residuals)
+    of_residuals = of_state * first.signal
+    of_slopes = of_state * norm(second.slopes) + of_tangent * first.signal
+    of_gradient = 2 * (of_residuals * norm(second.slopes) + misfit * of_slopes)
+    return gaps._replace(
+        outputs=_MARGIN * gaps.outputs + of_state * norm(first.outputs),
+        loss=_MARGIN * gaps.loss + loss_per_mean * 2 * misfit * of_residuals,
+        gradient=_MARGIN * gaps.gradient + loss_per_mean * of_gradient,
+    )
 
 
 def _second_solution(solver: ReferenceSolver, first: Solution, refinement: int) -> _SecondSolution:

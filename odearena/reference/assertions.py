@@ -28,6 +28,7 @@ from odearena.model.vectorised import vectorised
 from odearena.reference.solver import ReferenceSolver
 from odearena.reference.time_limit import ticker, with_goal
 from odearena.reference.trajectory import Trajectory, epoch_of
+from odearena.reference.warp import Warp
 
 _TOL = 1e-10
 # The solution is trusted to this share of each state, plus a part of its peak. A comparison that
@@ -49,8 +50,8 @@ def failed_assertion(problem: Problem, p: Array) -> str:
     """
     if not problem.model.assertions:
         return ""
-    checker = _Checker(problem.model)
     solver = ReferenceSolver(problem)
+    checker = _Checker(problem.model, solver.equations.warp)
     for experiment in problem.experiments:
         try:
             cause = checker.along(solver.trajectory(experiment, p, _TOL))
@@ -71,8 +72,9 @@ def failed_assertion(problem: Problem, p: Array) -> str:
 class _Checker:
     """Checks a model's assertions. Its methods return the message of a failure, or else ""."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, warp: Warp | None) -> None:
         self._model = model
+        self._warp = warp
         graph = Graph(model.nodes)
         roots = [assertion.node for assertion in model.assertions]
         self._holds_throughout = np.array([not claim.at_start for claim in model.assertions])
@@ -123,7 +125,7 @@ class _Checker:
 
     def _is_rough(self, trajectory: Trajectory, left: Array, right: Array) -> Mask:
         """Tells for each cell whether a comparison may change within it, however briefly."""
-        at = _arguments(trajectory, _samples(left, right))
+        at = self._arguments(trajectory, _samples(left, right))
         with np.errstate(all="ignore"):
             values, uncertainties = np.split(self._surfaces(*at), 2, axis=-1)
             lowest, highest = extent(values)
@@ -136,8 +138,26 @@ class _Checker:
 
     def _failure_at(self, trajectory: Trajectory, times: Array) -> str:
         is_due = self._holds_throughout | (times == trajectory.experiment.start)[:, None]
-        fails = is_due & (self._holds(*_arguments(trajectory, times)) == 0)
-        return self._first_failure(trajectory.experiment, times, fails)
+        at = self._arguments(trajectory, times)
+        return self._first_failure(trajectory.experiment, at[0], is_due & (self._holds(*at) == 0))
+
+    def _arguments(self, trajectory: Trajectory, times: Array) -> tuple[Array, ...]:
+        """Returns the arguments of the checks, at those times on the trajectory's clock."""
+        experiment = trajectory.experiment
+        t = times.ravel()
+        y = trajectory.states(t)
+        u = experiment.inputs[:1]
+        if len(experiment.levels):
+            t = self._warp.plain_times(experiment, t) if self._warp else t
+            u = inputs_at(experiment, t)
+        return (
+            t.reshape(times.shape),
+            y.reshape(*times.shape, y.shape[-1]),
+            u.reshape(*times.shape, u.shape[-1]),
+            trajectory.p,
+            trajectory.peaks[: y.shape[-1]],
+            np.array([experiment.start]),
+        )
 
     def _first_failure(self, experiment: Experiment, times: Array, fails: Mask) -> str:
         if not fails.any():
@@ -154,21 +174,6 @@ class _Checker:
 def _samples(left: Array, right: Array) -> Array:
     """Returns times within the cells, by sample and cell."""
     return np.asarray(left + (right - left) * _INSIDE[:, None])
-
-
-def _arguments(trajectory: Trajectory, t: Array) -> tuple[Array, ...]:
-    """Returns the arguments of the checks at those times, in the order of the signature."""
-    experiment = trajectory.experiment
-    y = trajectory.states(t.ravel())
-    u = inputs_at(experiment, t.ravel()) if len(experiment.levels) else experiment.inputs[:1]
-    return (
-        t,
-        y.reshape(*t.shape, y.shape[-1]),
-        u.reshape(*t.shape, u.shape[-1]),
-        trajectory.p,
-        trajectory.peaks[: y.shape[-1]],
-        np.array([experiment.start]),
-    )
 
 
 def _uncertainties(graph: Graph, roots: Sequence[int]) -> list[int]:

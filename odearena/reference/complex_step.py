@@ -210,6 +210,10 @@ class ComplexModel:
         total = reduce(partial(graph.apply, "add"), roots)
         return MachineCode(graph, [*roots, total], rate.signature)
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled is not None
+
     def rate(self, u: Array, p: ComplexArray) -> RealRate:
         """Returns the rate at one point, which is 0 where it is singular.
 

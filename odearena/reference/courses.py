@@ -19,6 +19,8 @@ Course = tuple[int, ...]
 
 def courses_of(equations: StepEquations, experiments: Sequence[Experiment]) -> list[Course]:
     """Sorts the experiments by their courses, in the order in which those first appear."""
+    if equations.warp:  # its clock goes by each experiment's own readings
+        return [(number,) for number in range(len(experiments))]
     by_key: dict[Hashable, list[int]] = {}
     for number, experiment in enumerate(experiments):
         segments = len(experiment.levels)

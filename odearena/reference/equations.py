@@ -5,6 +5,8 @@ switch follows a mode, which is the sign that its surface had, and not the surfa
 rate is smooth across a step, and the crossing is found afterwards. What holds for a step is in u:
 
     u = [the inputs at the origin, their slopes, the epoch, the origin, the modes]
+
+A model that is singular at some time has further inputs, and a clock that `warp.py` describes.
 """
 
 import math
@@ -21,6 +23,7 @@ from odearena.model.problem import Problem
 from odearena.model.terms import Term, call
 from odearena.reference.linearised import Linearised, Point
 from odearena.reference.removable import without_cancellation
+from odearena.reference.warp import Warp
 
 
 class ReadingPoints(NamedTuple):
@@ -63,7 +66,6 @@ class StepEquations:
     def __init__(self, model: Model, is_ramped: tuple[bool, ...], many_experiments: bool) -> None:
         self.model = model
         self.states = len(model.states)
-        self.input_count = len(is_ramped)
         self._arguments = (model, is_ramped, many_experiments)
 
         graph = Graph(model.nodes)
@@ -83,14 +85,21 @@ class StepEquations:
             self.residuals = part(model.residual_nodes, _AT_READINGS)
             self.terms = self.residuals
 
+        graph = Graph(model.nodes)
+        roots = Linearised(model, model.rate_nodes, graph=graph).roots
+        roots = without_cancellation(graph, roots)
+        warp = Warp(model, graph, roots, np.array(is_ramped, bool))
+        self.warp = warp if warp.is_needed else None
+        if self.warp:
+            roots = self.warp.rate(roots)
+            is_ramped += (False,) * self.warp.input_count
+
         # These are places in u.
+        self.input_count = len(is_ramped)
         self._epoch = 2 * self.input_count
         self.origin = self._epoch + 1
         self.modes = slice(self.origin + 1, None)
 
-        graph = Graph(model.nodes)
-        roots = Linearised(model, model.rate_nodes, graph=graph).roots
-        roots = without_cancellation(graph, roots)
         roots = self._in_local_time(graph, roots, np.array(is_ramped))
         roots, written_surfaces, surfaces, is_jump = self._with_modes(graph, roots)
         surface_sizes = [graph.nodes[node].size for node in surfaces]

@@ -312,7 +312,7 @@ class Integration:
         # A step that cannot be shortened is the last that floating point resolves of a singularity
         # or a fast transient. It is excused just after a restart, or if its error is slight.
         is_shortest = h <= 2 * shortest(window.starts, self._least_step)
-        follows_restart = window.starts - self._last_restart <= 100 * h
+        follows_restart = self._since_restart(window) <= 100 * h
         is_slight = (tails <= allowed + 1e-7 * self._builder.peaks).all(axis=1)
         is_excused = is_shortest & (follows_restart | is_slight)
         accepted = count_leading((errors <= 1) | is_excused)
@@ -341,6 +341,11 @@ class Integration:
         elif accepted == self._width:
             self._width = min(2 * accepted, self._widest) if is_steady else max(accepted // 2, 1)
         self._h = next_h
+
+    def _since_restart(self, window: Window) -> Array:
+        """Returns the time from the latest edge or switch to the start of each step."""
+        edges = self._edges[self._edges.searchsorted(window.starts, side="right") - 1]
+        return np.asarray(window.starts - np.maximum(edges, self._last_restart))
 
     def _allowed_errors(self, window: Window) -> Array:
         return self.accuracy.tol * (window.sizes + self.accuracy.thresholds) + window.noise
@@ -390,7 +395,7 @@ class Integration:
             passes_pole[step] = ranges[step, 0] > 1 or pulses.is_at_a_pole(window[step : step + 1])
         count = count_leading((ranges <= 1).all(axis=1) | passes_pole)
 
-        is_past_restart = window.starts - self._last_restart > 100 * self._least_near_feature
+        is_past_restart = self._since_restart(window) > 100 * self._least_near_feature
         for step in np.flatnonzero((passes_pole & is_past_restart)[:count]):
             # Nothing would carry the sensitivities across a jump that is written without a switch.
             if pulses.rate_jumps(window[step : step + 1], usual_rates):

@@ -44,7 +44,8 @@ class Integrator:
 
         `accuracy_with` takes the thresholds that the solution asks for, and may lower them.
         """
-        experiment = experiments[0]
+        warp = self._equations.warp
+        experiment = warp.applied(experiments[0], p) if warp else experiments[0]
         thresholds = self.thresholds.get(experiment.name, self.thresholds[""])
         for _ in range(_MOST_SOLVES):
             accuracy = accuracy_with(thresholds)
@@ -55,7 +56,7 @@ class Integrator:
                 integration.branch_from(trunk)
                 highest = np.maximum(highest, trunk.accuracy.thresholds)
             trajectory = integration.trajectory(tick)
-            felt = [self._least_felt(trajectory.of(member)) for member in experiments]
+            felt = [*map(self._least_felt, trajectory.of_members(experiments))]
             wanted = np.minimum(trajectory.thresholds, np.tile(np.min(felt, axis=0), 2))
             thresholds = np.where(np.isfinite(wanted), wanted / _MARGIN, thresholds)
             if (highest <= _SLACK * accuracy_with(wanted).thresholds).all():

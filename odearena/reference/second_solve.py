@@ -33,11 +33,12 @@ _TICK_EVERY = 256  # evaluations
 # A method usually takes some hundred evaluations for each step of the first solve. It has stalled
 # once it is this far behind a far more lenient pace. The last has no other to give way to.
 _EVALUATIONS_PER_STEP = 3000
-_PATIENCE = 30_000
+_PATIENCE = 20_000
 _PATIENCE_WITH_LAST = 120_000
 _QUIET = 1e-3  # of the allowance for rounding
 _SLACK = 30.0
 _FEW_STATES = 6  # with which LSODA's steps and its own differences for a Jacobian cost little
+_FEW_COMPILED_STATES = 16  # with which those differences do, if the rate is machine code
 _LSODA_UP_TO = 150  # states; its matrix is dense
 _MANY_STEPS = 1000  # of the first solve, beyond which DOP853's loop in Python takes seconds
 
@@ -61,6 +62,10 @@ class _Try(NamedTuple):
     method: str
     rtol: float
     atol: Array
+    differences: bool  # LSODA makes its own Jacobian from them
+
+    def scaled(self, factor: float) -> "_Try":
+        return self._replace(rtol=factor * self.rtol, atol=factor * self.atol)
 
 
 def methods_for(trajectories: Sequence[Trajectory], refinement: int) -> tuple[str, ...]:
@@ -100,7 +105,7 @@ class SecondSolve:
         self._model = complex_model_of(equations.rate)
         self._first = first
         self._methods = methods
-        self._needs_all_noise = False  # since a piece has stalled without it
+        self._has_stalled = False
         self._refinement = refinement
         self.used: set[str] = set()
         self._p = first.p + 1j * STEP * direction
@@ -236,41 +241,49 @@ class SecondSolve:
             try:
                 return self._solve_by(attempt, piece, _PATIENCE)
             except _StallError as stall:
-                self._needs_all_noise = True
-                report(f"in the second solve, {stall}, so it tries another way")
+                if not self._has_stalled:
+                    report(f"in the second solve, {stall}, so it tries other ways")
+                self._has_stalled = True
         return self._solve_by(last, piece, _PATIENCE_WITH_LAST)
 
     def _tries(self, noise: Array) -> list[_Try]:
         """Lists the ways to solve a piece, each of which takes over if the one before has stalled.
 
         The first solve's estimate of the rounding is a bound, and may be far too high. To allow for
-        all of it would then let errors in, so that is not done until it proves necessary. Rounding
-        can stall any method, so the last try is a looser one, which may still agree.
+        all of it would then let errors in, so that is not done until it proves necessary. Whether
+        LSODA stalls is largely chance, and a second try with other settings costs far less than BDF
+        does. Rounding can stall any method, so the last try is a looser one, which may still agree.
         """
-        tries = [self._try(method, noise) for method in self._methods]
-        method, rtol, atol = tries[-1]
-        tries.append(_Try(method, _SLACK * rtol, _SLACK * atol))
+        tries = []
+        for method in self._methods:
+            tries.append(self._try(method, noise))
+            if method == "LSODA":
+                tries.append(tries[-1]._replace(differences=not tries[-1].differences))
+                tries.append(tries[-1].scaled(1 / _SLACK if tries[-1].rtol > 1e-12 else _SLACK))
+        tries.append(tries[-1].scaled(_SLACK))
         slight = tries[0].rtol * (self._peaks + self._thresholds)
-        if (noise > slight).any() and not self._needs_all_noise:
+        if (noise > slight).any() and not self._has_stalled:
             quiet = np.minimum(noise, np.maximum(_QUIET * noise, slight))
             tries.insert(0, self._try(self._methods[0], quiet))
         return tries
 
     def _try(self, method: str, noise: Array) -> _Try:
-        is_large_for_lsoda = method == "LSODA" and self._equations.states > _FEW_STATES
+        states = self._equations.states
+        is_large_for_lsoda = method == "LSODA" and states > _FEW_STATES
         is_costly = method == "BDF" or (is_large_for_lsoda and not self._refinement)
         rtol = (1e-11 if is_costly else 1e-13) / (3 if self._refinement else 1)
-        return _Try(method, rtol, rtol * self._thresholds + noise)
+        few = _FEW_COMPILED_STATES if self._model.is_compiled else _FEW_STATES
+        return _Try(method, rtol, rtol * self._thresholds + noise, differences=states <= few)
 
     def _solve_by(self, attempt: _Try, piece: _Piece, patience: int) -> Array:
-        method, rtol, atol = attempt
+        method, rtol, atol, differences = attempt
         start, first_step, t, z = piece
         rate = self._watched_rate(method, start, patience)
         options: dict[str, Any] = {"rtol": rtol, "atol": atol}
         solved = None
         if method == "LSODA":
             options |= {"tcrit": t[-1:], "mxstep": 10**9, "tfirst": True}
-            if self._equations.states > _FEW_STATES:
+            if not differences:
                 options["Dfun"] = self._jacobian.dense
             with suppress(ODEintWarning):
                 solved = odeint(rate, z, t, **options)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -179,8 +179,7 @@ class ReferenceSolver:
             members = self.members(course)
             if self.threshold_factor == 1:  # a helper may have learnt them
                 self._integrator.thresholds[members[0].name] = trajectory.thresholds
-            own = replace(trajectory, experiment=members[0])
-            by_course.append([own.of(member) for member in members])
+            by_course.append(trajectory.of_members(members))
         return self.in_order(by_course)
 
     @np.errstate(all="ignore")  # what is not finite is found out
@@ -190,7 +189,7 @@ class ReferenceSolver:
         terms = self.equations.terms
         members = self.members(course)
         trajectory = self.of_course(members, p, tol)
-        points = [trajectory.of(member).at_readings() for member in members]
+        points = [of_member.at_readings() for of_member in trajectory.of_members(members)]
         values = [terms.values(*at) for at in points]
         for at, of_member in zip(points, values, strict=True):
             self._require_finite(at.t, np.isfinite(of_member))

@@ -1,5 +1,6 @@
 """One experiment's solution: a polynomial on each step, and the jumps between steps."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -116,10 +117,11 @@ class Trajectory:
     tol: float
     trunk: Trunk | None
 
-    def of(self, experiment: Experiment) -> "Trajectory":
-        """Returns the trajectory of an experiment that takes this course, and is no longer."""
-        if experiment is self.experiment:
-            return self
+    def of_members(self, members: Sequence[Experiment]) -> list["Trajectory"]:
+        """Returns the trajectory of each experiment that takes this course. Its own is first."""
+        return [self, *map(self._of_shorter, members[1:])]
+
+    def _of_shorter(self, experiment: Experiment) -> "Trajectory":
         count = int(self.starts.searchsorted(experiment.times[-1] - epoch_of(experiment)))
         steps = {name: getattr(self, name)[:count] for name in _Steps._fields}
         jumps = {step: jumps for step, jumps in self.jumps.items() if step < count}

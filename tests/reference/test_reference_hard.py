@@ -7,7 +7,7 @@ from contextlib import suppress
 import families
 import numpy as np
 import pytest
-from hard_models import HARD, model, weibull
+from hard_models import HARD, model
 from support import (
     CASES,
     DECAY_DATA,
@@ -76,17 +76,19 @@ def test_hard_closed_forms(make_problem, name):
     error, stated = found.gradient.error(gradient), found.gradient.own_error
     if name == "dip to 1e-20 and back":  # its gradient is 1e-7 of what it was on the way
         assert error < stated < 1e-3
-    elif name == "Weibull of shape 0.5, lag 1":  # both solves lose the same last bits of t − 1
-        assert error < 1e-6
+    elif name == "saturation that is all but 0/0":  # its closed form is good to 1e-11
+        assert error < 1e-11
     else:
         assert error < 1e-8
-        assert error / 3 - 1e-9 < stated < 1e-6
+        assert error < stated < 1e-6
 
 
 @pytest.mark.parametrize("seed", range(len(families.SHAPES)))
 def test_random_features_of_any_width_and_scale(seed):
     drawn = families.draw(seed)
-    assert drawn.error(solve_at_guess(drawn.problem)) < 1e-6, drawn.about
+    found = solve_at_guess(drawn.problem)
+    assert drawn.error(found) < 1e-6, drawn.about
+    assert drawn.is_within_stated_error(found), drawn.about
 
 
 @pytest.mark.slow
@@ -94,7 +96,9 @@ def test_of_300_random_features_none_is_wrong_and_few_are_refused():
     errors = {}
     for drawn in map(families.draw, range(300)):
         with suppress(NoReferenceError):
-            errors[drawn.about] = drawn.error(solve_at_guess(drawn.problem))
+            found = solve_at_guess(drawn.problem)
+            errors[drawn.about] = drawn.error(found)
+            assert drawn.is_within_stated_error(found), drawn.about
     print(f"{300 - len(errors)} refused; the largest error is {max(errors.values()):.1e}")
     assert [about for about, error in errors.items() if not error < 1e-6] == []
     assert len(errors) >= 285
@@ -160,11 +164,11 @@ def test_chaos_is_named_with_its_evidence(make_problem):
 @pytest.mark.parametrize(
     ("exact", "cause"),
     [
-        (weibull(0.2, lag=1), "singular"),
+        (model(None, x=(0, "k"), y=(0, "where(x > 1, (x - 1)^(-0.8), 0)")), "singular"),
         (model(None, "y - 1e13", y=(1e13, "k*(1e13 + 1 - y)")), "difference of large"),
         (model(None, x=(0, "k"), y=(0, "(x - 1)/sqrt((x - 1)^2)")), "write a jump with where"),
     ],
-    ids=["singular after a lag", "lost in an offset", "jump without a switch"],
+    ids=["singular at a state", "lost in an offset", "jump without a switch"],
 )
 def test_what_floating_point_cannot_hold_is_refused_without_blaming_chaos(
     make_problem, exact, cause
@@ -189,7 +193,7 @@ def test_a_backend_that_steps_over_the_feature_is_not_ok(name, tmp_path, capsys)
 def test_it_tells_its_progress_until_its_time_is_up(make_problem, monkeypatch):
     seconds = iter(range(10**6))
     monkeypatch.setattr(time_limit, "monotonic", lambda: next(seconds))
-    problem, told = make_problem(one_state("-k*y*cos(500*t)"), DECAY_DATA), []
+    problem, told = make_problem(one_state("-k*y*cos(50000*t)"), DECAY_DATA), []
     with (
         time_limit.limited_to(10, told.append),
         pytest.raises(ReferenceTimeoutError, match=r"after 10 s, \d+% .*--reference-timeout"),

@@ -1,0 +1,65 @@
+"""Estimates the rounding that the two solves share, which their disagreement cannot show.
+
+Both place a switch or a sharp bend of the rate only to within the last bits of the time. If the
+rate changes by Δf there, a shift of δt moves the solution by Δf δt. That matters where a feature is
+narrow beside the time that has passed. The shifts are independent, so they add in quadrature.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from odearena.model.arrays import Array, finite_or_zero
+from odearena.reference.equations import StepEquations
+from odearena.reference.trajectory import Trajectory, epoch_of
+
+_EPSILON = np.finfo(float).eps
+_BITS = 3  # of the time, by which a feature may be out of place
+
+
+class SharedRounding(NamedTuple):
+    """Both are relative to the state's peak, and are those of the worst state."""
+
+    state: float
+    tangent: float
+
+
+def shared_rounding(equations: StepEquations, trajectory: Trajectory) -> SharedRounding:
+    """Returns the rounding of this trajectory that a second solve would have too."""
+    if trajectory.step_count < 2:
+        return SharedRounding(0.0, 0.0)
+    experiment = trajectory.experiment
+    starts = trajectory.starts[1:]
+    edges = experiment.times[experiment.edges] - epoch_of(experiment)
+    # A transient that an input sets off moves with it, and so counts its time from there.
+    elapsed = starts - edges[edges.searchsorted(starts, side="right") - 1]
+    is_switch = trajectory.mode_changes(equations.modes) & (elapsed > 0)
+    shifts = _EPSILON * np.where(is_switch, np.maximum(elapsed, np.abs(starts)), elapsed)
+    rates = trajectory.stages[:, -1] / trajectory.lengths[:, None]
+    at_steps = shifts[:, None] * np.diff(rates, axis=0)
+    # The inputs' own switches matter for the mean rates of whole segments.
+    rises = np.add.reduceat(trajectory.stages[:, -1], trajectory.starts.searchsorted(edges[:-1]))
+    mean_rates = rises / np.diff(edges)[:, None]
+    at_edges = _EPSILON * np.abs(edges[1:-1, None]) * np.diff(mean_rates, axis=0)
+    of_states = np.concatenate([at_steps, at_edges])
+
+    # At a kink it is the tangent's rate that jumps.
+    kinks = np.setdiff1d(1 + np.flatnonzero(is_switch), list(trajectory.jumps)).astype(np.intp)
+    of_tangents = shifts[kinks - 1, None] * _jumps_of_tangent_rate(equations, trajectory, kinks)
+    peaks = trajectory.peaks[: equations.states]
+    return SharedRounding(_largest(of_states, peaks), _largest(of_tangents, peaks))
+
+
+def _jumps_of_tangent_rate(
+    equations: StepEquations, trajectory: Trajectory, steps: np.ndarray
+) -> Array:
+    u = np.array([trajectory.u[steps], trajectory.u[steps]])
+    u[0, :, equations.modes] = trajectory.u[steps - 1, equations.modes]
+    at = (np.zeros(len(steps)), trajectory.y[steps], u, trajectory.p)
+    rates = equations.rate.with_tangent(*at, trajectory.tangents[steps - 1], trajectory.direction)
+    return np.asarray(rates[1] - rates[0])[:, equations.states :]
+
+
+def _largest(errors: Array, peaks: Array) -> float:
+    totals = np.hypot.reduce(finite_or_zero(errors), initial=0.0)
+    return float(_BITS * (totals / np.where(peaks > 0, peaks, np.inf)).max())
