@@ -9,7 +9,7 @@ from scipy import optimize
 
 from odearena.base.errors import SolverError
 from odearena.fitting.adam import adam_move
-from odearena.fitting.search import Differentiable, Ending, Fit, Search
+from odearena.fitting.search import Differentiable, Ending, Fit, Iterate, Search
 from odearena.model.arrays import Array
 from odearena.model.model import Parameter
 
@@ -40,11 +40,13 @@ def minimise(
     tol: float,
     start: Array | None = None,
     unseen: int = 0,
+    on_iterate: Callable[[Iterate], None] | None = None,
 ) -> Fit:
     """Minimises the objective within the bounds, from `start` or else from the guess.
 
     `tol` is the tolerance to which the objective is solved, which tells the optimiser when to
-    stop. `unseen` is the number of directions that the data are known not to see.
+    stop. `unseen` is the number of directions that the data are known not to see. `on_iterate` is
+    told of each iteration.
     """
     if start is None:
         start = np.array([parameter.guess for parameter in parameters])
@@ -52,11 +54,11 @@ def minimise(
     with np.errstate(over="ignore"):  # a wild trial step is found out by its result
         if optimizer.lr is not None:
             # A published learning rate refers to the plain parameters, or to their logarithms.
-            search = Search(objective, parameters, np.ones(len(parameters)), start)
+            search = Search(objective, parameters, np.ones(len(parameters)), start, on_iterate)
             descend = adam if optimizer.name == "adam" else gradient_descent
             return search.finish(descend(search, steps, optimizer.lr), steps)
         sizes = np.array([parameter.size for parameter in parameters])
-        search = Search(objective, parameters, sizes, start)
+        search = Search(objective, parameters, sizes, start, on_iterate)
         if not optimizer.needs_jacobian:
             ending = lbfgs(search, steps, tol)
         elif search.likelihood:

@@ -60,8 +60,14 @@ class Search:
     """An objective in the coordinates x = p / unit, or log(p / unit) for a log parameter."""
 
     def __init__(
-        self, objective: Differentiable, parameters: Sequence[Parameter], units: Array, start: Array
+        self,
+        objective: Differentiable,
+        parameters: Sequence[Parameter],
+        units: Array,
+        start: Array,
+        on_iterate: Callable[[Iterate], None] | None = None,
     ) -> None:
+        self._on_iterate = on_iterate
         self._objective = objective
         self._units = units
         self.likelihood = objective.likelihood
@@ -106,6 +112,8 @@ class Search:
     def record(self, x: Array, loss: float) -> None:
         """Adds an iteration to the history."""
         self.history.append(Iterate(self.evaluations, float(loss), self._to_p(x)))
+        if self._on_iterate:
+            self._on_iterate(self.history[-1])
 
     def finish(self, ending: Ending, steps: int) -> Fit:
         """Returns the result. `steps` is the number that the optimiser was allowed."""

@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from odearena.base.errors import (
@@ -16,12 +17,13 @@ from odearena.base.errors import (
     UnsupportedError,
 )
 from odearena.base.progress import Counters
+from odearena.base.terminal import printable
 from odearena.catalog.backend_ref import BackendRef
 from odearena.catalog.backends import PLAIN_SOLVER, builtin_backends, find_backends
 from odearena.execution.connection import report_progress
 from odearena.execution.worker import WorkerFailure, call
 from odearena.fitting.optimizer import Optimizer
-from odearena.fitting.search import Fit
+from odearena.fitting.search import Fit, Iterate
 from odearena.fitting.starts import spread_starts, widen_if_stalled
 from odearena.inference import limits
 from odearena.inference.fitter import Answer, Attempt, Fitter, attempt
@@ -46,6 +48,8 @@ _NEAR_NOMINAL = 2.0  # a factor; the bounds of a PEtab problem often span ten de
 _FOR_A_CHECKPOINT_S = 30  # after Ctrl-C, to finish the epochs in hand
 _COMPILING_S = 5.0  # for each layout of experiment
 _MOST_EXTENSIONS = 4
+_MOST_TOLD = 50  # parameters, in an estimate that is not confirmed yet
+_TELL_EVERY_S = 0.25
 _JACOBIANS = 20  # in a usual fit
 _STEP_S = 60e-6  # of LSODA on a small model, for each step that the reference's survey took
 
@@ -58,6 +62,36 @@ class Effort:
     starts: int
     widens: bool
     spread: float  # the factor within which the further starts lie
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    """Where a search has ended, which is known long before the reference has confirmed it."""
+
+    parameters: dict[str, float]
+    loss: float
+
+    def __str__(self) -> str:
+        values = [f"{name} = {value:.7g}" for name, value in self.parameters.items()]
+        where = f" at {', '.join(values)}" if len(values) <= _MOST_TOLD else ""
+        return f"the search ends with a loss of {self.loss:.6g}{where}; the reference now checks it"
+
+
+class _SearchProgress:
+    """Tells the parent process of a search's iterations, but only a few times a second."""
+
+    def __init__(self, fitter: Fitter) -> None:
+        self._fitter = fitter
+        self._told_at = monotonic()
+
+    def __call__(self, iterate: Iterate) -> None:
+        if monotonic() < self._told_at + _TELL_EVERY_S:
+            return
+        self._told_at = monotonic()
+        cell = self._fitter.cell
+        most = max(cell.optimizer.steps, iterate.evaluations)
+        text = f"evaluations by {cell.backend.name}; the loss is {iterate.loss:.6g}"
+        report_progress("search", iterate.evaluations, most, text)
 
 
 def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) -> Answer:
@@ -86,6 +120,8 @@ def fit_in_worker(problem: Problem, backend: str | None, options: FitOptions) ->
     def follow(news: Any, *counts: Any) -> None:
         if isinstance(news, BackendRef):
             backends.append(news)
+        elif isinstance(news, _Estimate):
+            counters.console.print(printable(f"odearena: {problem.name}: {news}"))
         else:
             counters.show(news, *counts)
 
@@ -123,9 +159,12 @@ def _fit(cell: Cell, effort: Effort, starts: list[Array], survey: Survey) -> Att
     losses: list[float | None] = []
 
     def find(fitter: Fitter) -> Fit:
+        fitter.on_iterate = _SearchProgress(fitter)
         fits = [fitter.fit()] if cell.backend.is_network else _from_each(fitter, effort, starts)
         losses.extend(fit.loss if fit else None for fit in fits)
-        return _settling_long_enough(fitter, _best(fitter, effort, [fit for fit in fits if fit]))
+        best = _settling_long_enough(fitter, _best(fitter, effort, [fit for fit in fits if fit]))
+        report_progress(_Estimate(fitter.cell.problem.named(best.parameters), best.loss))
+        return best
 
     answer, stopped_short = attempt(cell, effort.with_jacobian, effort.callbacks, survey, find)
     return Attempt(replace(answer, start_losses=losses if answer.parameters else []), stopped_short)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from odearena.base.errors import InputError, NoReferenceError, SolverError, WriteError
 from odearena.fitting.optimizer import Optimizer, minimise
-from odearena.fitting.search import Ending, Fit
+from odearena.fitting.search import Ending, Fit, Iterate
 from odearena.measures.builders import builder_for
 from odearena.measures.cell import Cell
 from odearena.measures.failures import explained, outcome_of
@@ -95,6 +95,7 @@ class Fitter:
         os.environ.update(runtime.environment(backend.framework, cell.device, stock=cell.stock))
         runtime.start(backend.load(), cell.device, cell.dtype)
         self.cell = cell
+        self.on_iterate: Callable[[Iterate], None] | None = None  # of a search
         self._builder = builder_for(cell, state_scale, callbacks)
         self.objective = self._builder.build()
         suits = len(cell.problem.parameters) <= MOST_ANALYSED and not cell.problem.is_likelihood
@@ -131,8 +132,11 @@ class Fitter:
 
     def search(self, problem: Problem, start: Array | None, unseen: int = 0) -> Fit:
         """The same, however it ends."""
-        objective, cell = self._solver.with_data(problem), self.cell
-        return minimise(objective, problem.parameters, cell.optimizer, cell.tol, start, unseen)
+        objective = self._solver.with_data(problem)
+        cell = self.cell
+        return minimise(
+            objective, problem.parameters, cell.optimizer, cell.tol, start, unseen, self.on_iterate
+        )
 
     def judge(self, fit: Fit) -> Answer:
         return self.assess(fit).answer

@@ -65,7 +65,7 @@ def _solve_optimum(problem: Problem, at_guess: AtGuess) -> FitReference:
     return FitReference(optimum, at_optimum)
 
 
-OPTIMUM = Need("optimum", _solve_optimum)
+OPTIMUM = Need("optimum", _solve_optimum, can_wait=True)
 
 
 class WholeFit(Measure[Fit]):

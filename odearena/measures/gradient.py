@@ -27,7 +27,7 @@ from odearena.measures.gradient_scores import (
     score_gradient,
 )
 from odearena.measures.network import GradientCheck
-from odearena.measures.references import Need, References
+from odearena.measures.references import Need, References, tightened
 from odearena.measures.sample import is_sampled
 from odearena.measures.sampled_gradient import SampledGradient
 from odearena.measures.scoring import (
@@ -54,8 +54,14 @@ def _solve_path(problem: Problem, at_guess: AtGuess) -> list[AtGuess]:
     return cached_fit_path(problem, at_guess).points
 
 
+def _tighten_path(problem: Problem, points: list[AtGuess]) -> list[AtGuess]:
+    return [tightened(problem, point) for point in points]
+
+
 # The reference at a few points that its own fit passes through.
-PATH = Need("path", _solve_path, fallback="gradients are measured at the guess alone")
+PATH = Need(
+    "path", _solve_path, fallback="gradients are measured at the guess alone", tighten=_tighten_path
+)
 
 
 class Gradient(Measure[Sequence[LossAndGradient]]):

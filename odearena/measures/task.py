@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from odearena.measures.cell import DEFAULT_TOL, Cell
 from odearena.measures.contract import Measure
 from odearena.measures.of_scripts.task import ScriptTask, references_of
-from odearena.measures.references import References, solve_references
+from odearena.measures.references import References, ReferenceWork
 from odearena.store.columns import DEFINITION, MEASURES
 
 # The last definition changed only how several experiments are judged. A row of one experiment keeps
@@ -136,9 +136,16 @@ def references_for(tasks: Sequence[AnyTask]) -> References:
     """Solves all that these tasks are scored against. They must be of one problem."""
     if isinstance(tasks[0], ScriptTask):
         return references_of(tasks[0].cell.problem)
+    return reference_work_for(tasks, is_lazy=False).references
+
+
+def reference_work_for(tasks: Sequence[AnyTask], *, is_lazy: bool) -> ReferenceWork:
+    """Does the same for a problem's tasks. If it `is_lazy`, it leaves all that it can for later."""
+    assert isinstance(tasks[0], Task)
     measurable = [task for task in tasks if isinstance(task, Task) and not task.obstacle()]
     largest_batch = max((task.cell.batch for task in measurable), default=1)
     measures = [task.load_measure() for task in measurable]
     measures += [measure_named(task.tuned_by, task.cell) for task in measurable if task.cell.target]
     needs = [need for measure in measures for need in measure.needs()]
-    return solve_references(tasks[0].cell.problem, largest_batch, needs)
+    least_error = min(task.cell.target or task.cell.tol for task in tasks) if is_lazy else 0.0
+    return ReferenceWork(tasks[0].cell.problem, largest_batch, needs, least_error)

@@ -25,6 +25,9 @@ from odearena.reference.units import units_of
 _CLOSE = 1e-8
 # Up to this gap it takes two in a row, since a single one can come out small by chance.
 _ACCEPTABLE = 1e-6
+# A coarse reference has tolerances that are looser by this factor, and may have this gap.
+_LOOSENESS = 50.0
+_COARSELY_CLOSE = 1e-7
 # The first solve's error exceeds the gap where the second's has the same sign.
 _MARGIN = 2.0
 _LEAST_ERROR = 2e-14  # of a state, relative to its peak
@@ -65,6 +68,25 @@ class _SecondSolution(NamedTuple):
 
 
 @np.errstate(all="ignore")  # what is not finite is found out
+def coarsely_confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool) -> Confirmed | None:
+    """Does as `confirmed` does at looser tolerances, or returns None if that is not enough."""
+    solver = copy(solver)
+    try:
+        first, units = _balanced(solver, p, _LOOSENESS * TIGHT, jacobian=jacobian)
+        _require_usable(solver, first)
+        second = _second_solution(solver, first, refinement=0, looseness=_LOOSENESS)
+    except ReferenceTimeoutError:
+        raise
+    except NoReferenceError:
+        return None
+    gaps, _ = _compare(first, second, solver)
+    if gaps.relative > _COARSELY_CLOSE:
+        return None
+    stated = _stated(gaps, first, second, solver)
+    return Confirmed(first, stated, second.method, second.slopes, units)
+
+
+@np.errstate(all="ignore")
 def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Confirmed:
     """Solves the problem at p in both ways, and returns the result once the two agree.
 
@@ -72,29 +94,19 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
     NoReferenceError with the likely cause.
     """
     solver = copy(solver)
+    first, units = _balanced(solver, p, TIGHT, jacobian=jacobian)
     previous_gaps = None
     symptom = ""
     for refinement, (tol, threshold_factor) in enumerate(_REFINEMENTS):
         solver.threshold_factor = threshold_factor
         try:
-            first = solver.solve(p, tol, jacobian=jacobian)
-            if not refinement:
-                units = units_of(solver, first)
-                shrinkage = units / solver.problem.sizes
-                solver.direction = solver.direction * shrinkage
-                if shrinkage[solver.is_driving].min(initial=1) < 0.1:
-                    # That parameter has swamped the tangent, whose scale the second solve needs.
-                    first = replace(first, trajectories=solver.trajectories(p, tol))
-        except NoReferenceError as error:
-            if refinement == 0 or isinstance(error, ReferenceTimeoutError):
-                raise
+            if refinement:
+                first = solver.solve(p, tol, jacobian=jacobian)
+        except ReferenceTimeoutError:
+            raise
+        except NoReferenceError:
             break  # the last comparison says more than this does
-        if not np.isfinite([first.loss, *first.gradient]).all():
-            raise NoReferenceError(
-                f"the solution is too large: the loss is {first.loss:.3g}; if the model is "
-                "unstable, shorten the record with [data] window"
-            )
-        require_settled(solver, first.trajectories)
+        _require_usable(solver, first)
 
         try:
             second = _second_solution(solver, first, refinement)
@@ -125,6 +137,29 @@ def confirmed(solver: ReferenceSolver, p: Array, *, jacobian: bool = True) -> Co
     raise NoReferenceError(f"{symptom}; {likely_cause(solver, first)}")
 
 
+def _balanced(
+    solver: ReferenceSolver, p: Array, tol: float, *, jacobian: bool
+) -> tuple[Solution, Array]:
+    """Returns the first solve and the parameters' units, and gives the direction those units."""
+    first = solver.solve(p, tol, jacobian=jacobian)
+    units = units_of(solver, first)
+    shrinkage = units / solver.problem.sizes
+    solver.direction = solver.direction * shrinkage
+    if shrinkage[solver.is_driving].min(initial=1) < 0.1:
+        # That parameter has swamped the tangent, whose scale the second solve needs.
+        first = replace(first, trajectories=solver.trajectories(p, tol))
+    return first, units
+
+
+def _require_usable(solver: ReferenceSolver, first: Solution) -> None:
+    if not np.isfinite([first.loss, *first.gradient]).all():
+        raise NoReferenceError(
+            f"the solution is too large: the loss is {first.loss:.3g}; if the model is "
+            "unstable, shorten the record with [data] window"
+        )
+    require_settled(solver, first.trajectories)
+
+
 def _stated(gaps: Gaps, first: Solution, second: _SecondSolution, solver: ReferenceSolver) -> Gaps:
     """Returns the errors that are stated, from the gaps and the rounding that both solves share."""
     longest = (first.trajectories[course[0]] for course in solver.courses)
@@ -143,10 +178,12 @@ def _stated(gaps: Gaps, first: Solution, second: _SecondSolution, solver: Refere
     )
 
 
-def _second_solution(solver: ReferenceSolver, first: Solution, refinement: int) -> _SecondSolution:
+def _second_solution(
+    solver: ReferenceSolver, first: Solution, refinement: int, looseness: float = 1.0
+) -> _SecondSolution:
     longest = [first.trajectories[course[0]] for course in solver.courses]
     methods = methods_for(longest, refinement)
-    work = partial(_second_of_course, solver, methods, refinement, {})
+    work = partial(_second_of_course, solver, methods, refinement, looseness, {})
     solved = on_all_cores(work, list(zip(solver.courses, longest, strict=True)))
     used = {method for _, of_course in solved for method in of_course}
     by_experiment = solver.in_order(arrays for arrays, _ in solved)
@@ -162,6 +199,7 @@ def _second_of_course(
     solver: ReferenceSolver,
     methods: Sequence[str],
     refinement: int,
+    looseness: float,
     at_trunks: dict[Trunk, ComplexArray],
     solved: tuple[Course, Trajectory],
 ) -> tuple[list[list[Array]], set[str]]:
@@ -169,7 +207,7 @@ def _second_of_course(
     course, trajectory = solved
     members = solver.members(course)
     direction = members[0].own(solver.direction)
-    solve = SecondSolve(solver.equations, trajectory, direction, methods, refinement)
+    solve = SecondSolve(solver.equations, trajectory, direction, methods, refinement, looseness)
     results = solve.at_readings(members, at_trunks, solver.ticker("the second solve", members[0]))
     by_member = []
     for member, (outputs, terms, term_slopes) in zip(members, results, strict=True):

@@ -8,13 +8,14 @@ import numpy as np
 from odearena.model.arrays import Array, norm
 from odearena.model.likelihood import Likelihood
 from odearena.model.problem import Problem
-from odearena.reference.agreement import confirmed
+from odearena.reference.agreement import Confirmed, coarsely_confirmed, confirmed
 from odearena.reference.brief import BriefFeature, brief_features
 from odearena.reference.identifiability import Identifiability
 from odearena.reference.solver import FEW_PARAMETERS, ReferenceSolver, Solution
 from odearena.reference.survey import Survey
 
 _ROUNDING = 1e-13  # what two solves that happen to agree may still share
+_BEST_OF_COARSE = 5e-8  # an error that a coarse solve usually gets below
 # The members repeat after this many, so that every one is checked at a cost that does not grow.
 # No library can profit from a repeat.
 _DISTINCT = 16
@@ -70,6 +71,7 @@ class AtGuess:
     llh: float  # the log-likelihood, without priors
     chi2: float
     features: list[BriefFeature]  # in the order of the experiments
+    enough: float  # the error that a coarse solve had to keep within, or 0 at the full accuracy
 
     @property
     def is_stationary(self) -> bool:
@@ -95,17 +97,32 @@ def takes_jacobian(problem: Problem, *, identify: bool) -> bool:
     return len(problem.model.parameters) <= FEW_PARAMETERS or (identify and problem.has_optimum)
 
 
-def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool = True) -> AtGuess:
+def solve_at_guess(
+    problem: Problem, p: Array | None = None, *, identify: bool = True, enough: float = 0.0
+) -> AtGuess:
     """Returns the reference's outputs, loss and gradient at `p`, or at the guess if `p` is None.
 
     With `identify`, it also finds the parameters that the data cannot tell apart. That takes the
     whole Jacobian, whose cost is in proportion to states × parameters.
+
+    If an error of `enough` will do, a coarse solve is tried first.
     """
     if p is None:
         p = problem.guess
     jacobian = takes_jacobian(problem, identify=identify)
     solver = ReferenceSolver(problem)
-    solution, gaps, second_method, second_slopes, units = confirmed(solver, p, jacobian=jacobian)
+    if enough >= _BEST_OF_COARSE and (found := coarsely_confirmed(solver, p, jacobian=jacobian)):
+        coarse = replace(_at_point(solver, p, found), enough=enough)
+        targets = (coarse.outputs, coarse.loss, coarse.against_terms().gradient)
+        if max(target.own_error for target in targets) <= enough:
+            return coarse
+    return _at_point(solver, p, confirmed(solver, p, jacobian=jacobian))
+
+
+def _at_point(solver: ReferenceSolver, p: Array, found: Confirmed) -> AtGuess:
+    problem = solver.problem
+    solution, gaps, second_method, second_slopes, units = found
+    jacobian = solution.has_jacobian
     survey = Survey.of(problem, solution.trajectories)
 
     # Residuals this small are below what a backend can resolve: the guess fits the data exactly.
@@ -146,6 +163,7 @@ def solve_at_guess(problem: Problem, p: Array | None = None, *, identify: bool =
         llh=-likelihood.of_residuals(solution.residuals, solution.log_sigmas),
         chi2=likelihood.chi2(solution.residuals),
         features=brief_features(solver, solution.trajectories),
+        enough=0.0,
     )
 
 

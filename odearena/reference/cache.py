@@ -28,16 +28,25 @@ from odearena.reference.survey import Survey
 _Result = TypeVar("_Result", AtGuess, FitPath, Optimum)
 
 
-def cached_at_guess(problem: Problem, *, identify: bool = True) -> AtGuess:
+def cached_at_guess(
+    problem: Problem, p: Array | None = None, *, identify: bool = True, enough: float = 0.0
+) -> AtGuess:
     """Returns `solve_at_guess` for the problem, from the cache if it is there."""
     name = "jacobian" if takes_jacobian(problem, identify=identify) else "gradient"
-    compute = partial(solve_at_guess, problem, identify=identify)
-    return _cached(name, problem, compute, _decode_at_guess)
+    if p is not None:
+        name += f"-at-{hashlib.sha256(p.tobytes()).hexdigest()[:16]}"
+    compute = partial(solve_at_guess, problem, p, identify=identify, enough=enough)
+    return _cached(_for_error(name, enough), problem, compute, _decode_at_guess)
 
 
 def cached_fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
     """Returns `fit_path` for the problem, from the cache if it is there."""
-    return _cached("path", problem, partial(fit_path, problem, at_guess), _decode_fit_path)
+    compute = partial(fit_path, problem, at_guess)
+    return _cached(_for_error("path", at_guess.enough), problem, compute, _decode_fit_path)
+
+
+def _for_error(name: str, enough: float) -> str:
+    return f"{name}-to-{enough:.0e}" if enough else name
 
 
 def cached_optimum(problem: Problem) -> Optimum:

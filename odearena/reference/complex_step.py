@@ -256,8 +256,8 @@ def _with_fallback(code: MachineCode, u: Array, p: ComplexArray, carefully: Real
     values = out[:-1]
     evaluate = code.bound(out, time, state, u, p.view(float))
     # A single number is got and set far sooner through these than through NumPy.
-    time_entries = memoryview(time)
-    out_entries = memoryview(out)
+    time_entries: Any = time.data
+    out_entries = out.data
 
     def rate(t: float, z: Array) -> Array:
         time_entries[0] = t

@@ -1,6 +1,7 @@
 """The total derivatives by p of the outputs or the terms of the loss, along one course."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Derivatives:
         self._function = function
         self._points = points
         self._times = np.unique(np.concatenate([at[0] for at in points]))
-        self._places = [self._times.searchsorted(at[0]) for at in points]  # of the rows
+        self._places: list[Any] = [self._times.searchsorted(at[0]) for at in points]  # of the rows
         self._sensitivities = Sensitivities(equations, trajectory, self._times, at_trunks)
 
     def jacobians(self, tick: Tick) -> list[Array]:

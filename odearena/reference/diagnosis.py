@@ -3,6 +3,7 @@
 import numpy as np
 
 from odearena.model.arrays import norm
+from odearena.model.features import shortest
 from odearena.reference.sensitivity import Sensitivities
 from odearena.reference.solver import ReferenceSolver, Solution
 from odearena.reference.trajectory import SwitchJump, Trajectory, epoch_of
@@ -13,6 +14,9 @@ _NARROW = 1e-3  # of the record
 
 def likely_cause(solver: ReferenceSolver, solution: Solution) -> str:
     """Returns the most likely cause, with advice, as the second half of a message."""
+    for trajectory in solution.trajectories:  # which would pass for a large magnification
+        if cause := _singular_switch(solver, trajectory):
+            return f"the likely cause is {cause}"
     growth = magnification(solver, solution)
     if growth > SENSITIVE:
         return (
@@ -48,6 +52,21 @@ def magnification(solver: ReferenceSolver, solution: Solution) -> float:
         changes = np.where(initial != 0, initial, trajectory.thresholds[:n])
         largest = max(largest, norm(by_initial_state * changes))
     return largest
+
+
+def _singular_switch(solver: ReferenceSolver, trajectory: Trajectory) -> str:
+    """Describes a switch after which no step was short enough, or returns "" if there is none."""
+    follows_switch = np.append(False, trajectory.mode_changes(solver.equations.modes))
+    least = shortest(trajectory.starts, 1e-14 * trajectory.lengths.sum())
+    moves = np.abs(trajectory.stages[:, -1]) > 1e-9 * trajectory.peaks[: solver.equations.states]
+    is_singular = follows_switch & (trajectory.lengths <= 4 * least) & moves.any(axis=1)
+    if not is_singular.any():
+        return ""
+    t = epoch_of(trajectory.experiment) + trajectory.starts[is_singular.argmax()]
+    return (
+        f"a rate that is singular where it switches on, at t = {t:.6g}; write that time as a "
+        "function of the parameters, as in (t - lag)^b"
+    )
 
 
 def _narrow_feature(solver: ReferenceSolver, trajectory: Trajectory) -> str:

@@ -1,6 +1,7 @@
 """The reference at a few points that a fit passes through, where a gradient is also measured."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -30,18 +31,22 @@ class FitPath:
 
 @with_goal("at the points that a fit passes through")
 def fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
-    """Solves the reference at a few of a fit's first steps that are well short of the optimum."""
+    """Solves the reference at a few of a fit's first steps that are well short of the optimum.
+
+    They are as accurate as the reference at the guess had to be.
+    """
+    first_usable = partial(_first_usable, problem, at_guess.enough)
     if problem.is_nominal:  # a fit would stay beside the guess
         nearby = nearby_points(problem, _NEARBY_POINTS, seed=1)
-        points = [_first_usable(problem, [p]) for p in nearby]
+        points = [first_usable([p]) for p in nearby]
     else:
         iterates = _early_iterates(problem)
         # From each third of the path it takes the last step, or else the one before.
         thirds = np.array_split(np.arange(len(iterates)), _POINTS)
         candidates = [[iterates[k] for k in third[::-1][:2]] for third in thirds]
-        points = [_first_usable(problem, of_third) for of_third in candidates]
+        points = [first_usable(of_third) for of_third in candidates]
         if not any(points) and at_guess.is_stationary:  # where a gradient of zero would pass
-            points = [_first_usable(problem, list(members(problem, 1 + _POINTS)[1:]))]
+            points = [first_usable(list(members(problem, 1 + _POINTS)[1:]))]
     return FitPath([point for point in points if point])
 
 
@@ -58,11 +63,11 @@ def _early_iterates(problem: Problem) -> list[Array]:
     return [iterate.parameters for iterate in fit.history[1:] if iterate.loss > least_loss]
 
 
-def _first_usable(problem: Problem, candidates: list[Array]) -> AtGuess | None:
+def _first_usable(problem: Problem, enough: float, candidates: list[Array]) -> AtGuess | None:
     """Returns the reference at the first candidate where it exists and is not stationary."""
     for p in candidates:
         try:
-            point = solve_at_guess(problem, p, identify=False)
+            point = solve_at_guess(problem, p, identify=False, enough=enough)
         except ReferenceTimeoutError:
             raise
         except NoReferenceError:

@@ -114,6 +114,8 @@ class Integration:
         self._flips = 0  # of the modes, since the last step
         self._before_edge: Point | None = None  # if the last step has ended a segment
         self._trunk: Trunk | None = None
+        self._z = np.zeros(2 * self._n)
+        self._modes = np.zeros(equations.surfaces.size)
 
     def trajectory(self, tick: Tick, start: Start | None = None) -> Trajectory:
         """Solves the experiment from its beginning or its trunk, or else only from `start` on."""
@@ -187,7 +189,6 @@ class Integration:
         initial = EventJump(equations.initial, at)
         self._z = self._z_after(initial, zero)
         self._builder.begin(self._z)
-        self._modes = np.zeros(equations.surfaces.size)
         if self._span:
             self._apply_events(0)
             # The modes are those of just before, so that a delay of 0 is crossed like any other.
@@ -550,7 +551,13 @@ class Integration:
         return name if unknown < self._n else f"the sensitivity of {name}"
 
     def _failure(self, cause: str) -> NoReferenceError:
-        return NoReferenceError(f"the solution fails at t = {self._epoch + self._t:.6g}: {cause}")
+        t = self._epoch + self._t
+        warp = self._equations.warp
+        if warp and self._span:
+            if warp.is_between_equal_times(self._experiment, t):
+                cause = "the rate is singular at two times that are equal; guess them apart"
+            (t,) = warp.plain_times(self._experiment, np.array([t]))
+        return NoReferenceError(f"the solution fails at t = {t:.6g}: {cause}")
 
 
 def _has_event(experiment: Experiment) -> Mask:

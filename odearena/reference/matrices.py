@@ -5,6 +5,7 @@ model has these inverted for many steps at once, and a large one has sparse fact
 """
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -145,7 +146,7 @@ class SparseMatrix:
         self.damping = np.bincount(rows, values * (rows == columns), rate.size)[None] * -h
         self._states = rate.size
         self._h = h[0]
-        self._factors = None
+        self._factors: Any = None  # the stubs of SuperLU.solve lack its second argument
         row_sums = np.bincount(rows, np.abs(values), rate.size)
         if h[0] * row_sums.max() > 2:  # or else the iteration does without J
             self._layout = _layout_of(rate)

@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.model.arrays import Array, finite_or_zero
+from odearena.model.arrays import Array, Indices, finite_or_zero
 from odearena.reference.equations import StepEquations
 from odearena.reference.trajectory import Trajectory, epoch_of
 
 _EPSILON = np.finfo(float).eps
-_BITS = 3  # of the time, by which a feature may be out of place
+# A feature is out of place by up to this many bits of the time. Each kink of a tangent is a single
+# rounding, and what places a feature in a state has gathered several.
+_BITS_FOR_STATES = 6
+_BITS_FOR_TANGENTS = 2
 
 
 class SharedRounding(NamedTuple):
@@ -47,11 +50,14 @@ def shared_rounding(equations: StepEquations, trajectory: Trajectory) -> SharedR
     kinks = np.setdiff1d(1 + np.flatnonzero(is_switch), list(trajectory.jumps)).astype(np.intp)
     of_tangents = shifts[kinks - 1, None] * _jumps_of_tangent_rate(equations, trajectory, kinks)
     peaks = trajectory.peaks[: equations.states]
-    return SharedRounding(_largest(of_states, peaks), _largest(of_tangents, peaks))
+    return SharedRounding(
+        _BITS_FOR_STATES * _largest(of_states, peaks),
+        _BITS_FOR_TANGENTS * _largest(of_tangents, peaks),
+    )
 
 
 def _jumps_of_tangent_rate(
-    equations: StepEquations, trajectory: Trajectory, steps: np.ndarray
+    equations: StepEquations, trajectory: Trajectory, steps: Indices
 ) -> Array:
     u = np.array([trajectory.u[steps], trajectory.u[steps]])
     u[0, :, equations.modes] = trajectory.u[steps - 1, equations.modes]
@@ -62,4 +68,4 @@ def _jumps_of_tangent_rate(
 
 def _largest(errors: Array, peaks: Array) -> float:
     totals = np.hypot.reduce(finite_or_zero(errors), initial=0.0)
-    return float(_BITS * (totals / np.where(peaks > 0, peaks, np.inf)).max())
+    return float((totals / np.where(peaks > 0, peaks, np.inf)).max())

@@ -87,7 +87,8 @@ def methods_for(trajectories: Sequence[Trajectory], refinement: int) -> tuple[st
 class SecondSolve:
     """Solves the experiment of the trajectory `first` again, in pieces between restarts.
 
-    A refined solve has a tighter tolerance, and restarts more often near a feature.
+    A refined solve has a tighter tolerance, and restarts more often near a feature. All its
+    tolerances are multiplied by `looseness`.
 
     Attributes:
         used: The methods that have solved a piece.
@@ -100,6 +101,7 @@ class SecondSolve:
         direction: Array,
         methods: Sequence[str],
         refinement: int,
+        looseness: float = 1.0,
     ) -> None:
         self._equations = equations
         self._model = complex_model_of(equations.rate)
@@ -107,6 +109,7 @@ class SecondSolve:
         self._methods = methods
         self._has_stalled = False
         self._refinement = refinement
+        self._looseness = looseness
         self.used: set[str] = set()
         self._p = first.p + 1j * STEP * direction
         self._epoch = epoch_of(first.experiment)
@@ -271,7 +274,7 @@ class SecondSolve:
         states = self._equations.states
         is_large_for_lsoda = method == "LSODA" and states > _FEW_STATES
         is_costly = method == "BDF" or (is_large_for_lsoda and not self._refinement)
-        rtol = (1e-11 if is_costly else 1e-13) / (3 if self._refinement else 1)
+        rtol = self._looseness * (1e-11 if is_costly else 1e-13) / (3 if self._refinement else 1)
         few = _FEW_COMPILED_STATES if self._model.is_compiled else _FEW_STATES
         return _Try(method, rtol, rtol * self._thresholds + noise, differences=states <= few)
 
@@ -313,7 +316,7 @@ class SecondSolve:
 
         def check(now: float) -> None:
             nonlocal behind, reached
-            step = max(np.searchsorted(first.starts, now, side="right") - 1, 0)
+            step = max(int(first.starts.searchsorted(now, side="right")) - 1, 0)
             length = first.ends[step] - first.starts[step]
             position = step + (now - first.starts[step]) / length
             self._tick(position / first.step_count)
@@ -374,7 +377,7 @@ class _Bdf(BDF):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.newton_tol = 0.03
-        self.lu = partial(splu, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0, relax=1)
+        self.lu: Any = partial(splu, permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0.0, relax=1)
 
 
 def _in_parts(sizes: Array) -> Array:
@@ -394,7 +397,10 @@ class _Jacobian:
     def __init__(self, equations: StepEquations, u: Array, p: Array) -> None:
         rows, columns, entries = equations.rate.by_state
         self._size = 2 * equations.states
-        self._places = (2 * rows + [[0], [1]], 2 * columns + [[0], [1]])
+        self._places = (
+            np.array([2 * rows, 2 * rows + 1]),
+            np.array([2 * columns, 2 * columns + 1]),
+        )
         self._t = np.empty(1)
         self._y = np.empty(equations.states)
         self._values = np.empty(len(rows))
@@ -417,6 +423,7 @@ class _Jacobian:
         return matrix
 
     def sparse(self, t: float, z: Array) -> "sparse.csc_array":
-        places = tuple(indices.ravel() for indices in self._places)
+        rows, columns = self._places
+        places = (rows.ravel(), columns.ravel())
         values = np.tile(self._entries(t, z), 2)
         return sparse.csc_array((values, places), (self._size, self._size))

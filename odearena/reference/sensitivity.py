@@ -195,7 +195,7 @@ class Sensitivities:
             forcing = forcing_of(at, range(first, stop)).reshape(
                 count, stop - first, STAGES, states
             )
-            is_moving = after_jumps.any(axis=1) | forcing.any(axis=(1, 2, 3))
+            is_moving = np.asarray(after_jumps.any(axis=1) | forcing.any(axis=(1, 2, 3)))
             at_edges = np.zeros((stop - first + 1, count, states))
             stages = np.moveaxis(forcing if is_moving.all() else forcing[is_moving], 0, 2)
             if is_moving.any():

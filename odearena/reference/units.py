@@ -48,4 +48,4 @@ def _uncancelled_entries(solver: ReferenceSolver, solution: Solution) -> Array:
         if likelihood and solution.sigma_slopes is not None:
             entries += 2 * likelihood.roots @ np.abs(solution.sigma_slopes)
     with_priors = np.abs(solution.gradient) * (2 / likelihood.count if likelihood else 1)
-    return np.maximum(entries, with_priors)
+    return np.asarray(np.maximum(entries, with_priors))

@@ -15,7 +15,7 @@ What describes a piece of that clock is in further inputs, which are 0 on the pl
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -192,10 +192,18 @@ class Warp:
         between.sort(key=lambda anchor: (anchor.time, anchor.is_singular))
         return [first, *(anchor for anchor in between if anchor.time < end), last]
 
+    def _pieces_at(self, experiment: Experiment, s: Array) -> Any:
+        first = len(self._is_ramped)
+        return _Piece(*inputs_at(experiment, s).T[first : first + len(_Piece._fields)])
+
+    def is_between_equal_times(self, experiment: Experiment, s: float) -> bool:
+        """Tells whether s lies between two crossings that happen at once, but move apart."""
+        piece = self._pieces_at(experiment, np.array([s]))
+        return bool(piece.anchor and piece.other and piece.anchor_time == piece.other_time)
+
     def plain_times(self, experiment: Experiment, s: Array) -> Array:
         """Returns t at these times on the clock of an experiment that `applied` has returned."""
-        first = len(self._is_ramped)
-        piece = _Piece(*inputs_at(experiment, s).T[first : first + len(_Piece._fields)])
+        piece = self._pieces_at(experiment, s)
         x = (s - piece.origin) * piece.scale
         reach = (piece.other_time - piece.anchor_time) / 2
         return np.where(piece.scale, piece.anchor_time + reach * x ** (1 + 7 * piece.is_steep), s)

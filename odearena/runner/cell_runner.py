@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -19,14 +19,14 @@ from odearena.execution.log import own_log, where
 from odearena.execution.turns import LiveWorkers
 from odearena.execution.worker import START_UP_S, Worker, WorkerFailure
 from odearena.measures.failures import outcome_of
-from odearena.measures.references import References
-from odearena.measures.task import AnyTask, Task, references_for
+from odearena.measures.references import References, ReferenceWork
+from odearena.measures.task import AnyTask, Task, reference_work_for, references_for
 from odearena.programs import runtime
 from odearena.store.folder import safe_name
 from odearena.store.imports import Fingerprint
 from odearena.store.measurement import TIMED, Outcome
-from odearena.timing.bench import Bench
-from odearena.timing.process import Benches, Finished, Provisional, Waiting
+from odearena.timing.bench import Bench, Wish
+from odearena.timing.process import Benches, Finished, Provisional, Waiting, Wanting
 
 
 class Started(NamedTuple):
@@ -42,6 +42,7 @@ class Reuse(NamedTuple):
     folder: Path | None
 
 
+_Block = Callable[[], AbstractContextManager[object]]
 Events = Generator[Started | Waiting | Finished, None, None]
 
 _QUIET = 0.5  # cores that other processes may keep busy, for a cell to count as alone
@@ -55,13 +56,27 @@ _TELL_EVERY_S = 5  # of a worker's own time
 class CellRunner:
     """Measures the tasks of one problem, each within `limits`.
 
-    Making a runner solves the references that those tasks need.
+    Making a runner solves the references that those tasks need. With `later`, it solves only what
+    must precede the timing, and the rest within that block when a row asks for it.
     """
 
-    def __init__(self, tasks: Sequence[AnyTask], limits: Limits, logs: Path) -> None:
+    def __init__(
+        self,
+        tasks: Sequence[AnyTask],
+        limits: Limits,
+        logs: Path,
+        later: _Block | None = None,
+    ) -> None:
         self.limits = limits
         self.logs = logs
-        self._references = {tasks[0].cell.problem.name: references_for(tasks)}
+        name = tasks[0].cell.problem.name
+        self._unfinished: dict[str, tuple[ReferenceWork, _Block]] = {}
+        if later and isinstance(tasks[0], Task):
+            work = reference_work_for(tasks, is_lazy=True)
+            self._unfinished[name] = (work, later)
+            self._references = {name: work.references}
+        else:
+            self._references = {name: references_for(tasks)}
 
     def with_memory(self, memory: float) -> "CellRunner":
         """Returns a copy with this memory limit, which shares the references."""
@@ -74,7 +89,18 @@ class CellRunner:
         both = copy(self)
         for other in others:
             both._references = both._references | other._references
+            both._unfinished = both._unfinished | other._unfinished
         return both
+
+    def grant(self, task: AnyTask, wish: Wish) -> References:
+        """Does what a row has asked for, unless an earlier one has, and returns its references."""
+        work, block = self._unfinished[task.cell.problem.name]
+        with block():
+            if wish == "waiting":
+                work.solve_waiting()
+            else:
+                work.tighten()
+        return self.references_of(task)
 
     def references_of(self, task: AnyTask) -> References:
         """Returns those of the task's problem, with as many members as its batch has."""
@@ -138,7 +164,8 @@ class CellRunner:
         if reuse and reuse.folder:
             variables |= runtime.for_reuse(cell.backend.framework, cell.device, reuse.folder)
         code = _ImportedCode(cell.backend)
-        supervisor = _Supervisor(benches, variables, self.limits, live, self.log_of(tasks[0]))
+        log = self.log_of(tasks[0])
+        supervisor = _Supervisor(benches, variables, self.limits, live, log, self.grant)
         with closing(supervisor.events()) as events:
             for event in events:
                 if isinstance(event, Finished):
@@ -207,7 +234,9 @@ class _Supervisor:
         limits: Limits,
         live: LiveWorkers,
         log: Path,
+        grant: Callable[[AnyTask, Wish], References],
     ) -> None:
+        self._grant = grant
         self._benches = benches
         self._variables = variables
         self._limits = limits
@@ -267,7 +296,7 @@ class _Supervisor:
         other_load = 0.0  # the cores that other processes kept busy until the rounds were done
         provisional = None
         is_lost = False
-        message: Waiting | Provisional | Finished = first
+        message: Waiting | Wanting | Provisional | Finished = first
         while not isinstance(message, Finished):
             if isinstance(message, Waiting):
                 if at_first_turn and message.progress == 1:
@@ -286,6 +315,10 @@ class _Supervisor:
             limit = min(left_of_timeout, left_of_budget)
             if isinstance(message, Provisional):
                 provisional = message.outcome
+            elif isinstance(message, Wanting):
+                with worker.paused():
+                    references = self._grant(self._pending[number], message.wish)
+                worker.send(references)
             else:
                 worker.send(limit)  # which begins its turn
             if self._is_warm_only and message is first:

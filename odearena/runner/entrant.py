@@ -40,6 +40,14 @@ class Tuned(NamedTuple):
         return with_cell(task, tol=self.tol, target=self.target)
 
 
+class Tried(NamedTuple):
+    """A backend whose tuning is done, and its attempt that has reached the target, if one has."""
+
+    backend: str
+    measure: str
+    attempt: Attempt | None
+
+
 class Entrant:
     """The tasks of one process.
 
@@ -130,6 +138,13 @@ class Entrant:
         if best is None or not best.is_reached or self._why_dropped:
             return None
         return Showing(self.backend, self._first_call_s, best.seconds)
+
+    @property
+    def tried(self) -> Tried:
+        """What can be told of it before anything is timed."""
+        best = self._main.best if self._main else None
+        is_scored = best is not None and best.is_reached and bool(best.errors)
+        return Tried(self.backend.name, self.measures[0], best if is_scored else None)
 
     @property
     def at_best(self) -> Showing | None:

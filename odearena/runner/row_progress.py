@@ -10,6 +10,7 @@ from odearena.base.terminal import printable
 from odearena.measures.task import AnyTask
 from odearena.report.formats.terminal import STYLES
 from odearena.report.tables.cells import counted, listing, main_error, seconds
+from odearena.runner.entrant import Tried
 from odearena.store.columns import ERROR_OF
 from odearena.store.measurement import MEASURED, Measurement
 
@@ -27,9 +28,33 @@ class RowProgress(Bars):
         self._total = total
         self._is_verbose = is_verbose
         self._told = ""
+        self._what = ""
+        self._with_a_result: set[str] = set()  # problems
 
     def working_on(self, what: str) -> None:
+        self._what = what
         self.update(self._task, description=printable(what))
+
+    @contextmanager
+    def meanwhile(self, what: str) -> Iterator[None]:
+        """Shows that within the block, and then what was shown before."""
+        before = self._what
+        self.working_on(what)
+        yield
+        self.working_on(before)
+
+    def tried(self, problem: str, tried: Tried) -> None:
+        """Tells the first rough result on each problem, or with `is_verbose` each of them."""
+        self.working_on(f"{problem}: has tried {tried.backend}")
+        attempt = tried.attempt
+        if attempt is None or (problem in self._with_a_result and not self._is_verbose):
+            return
+        self._with_a_result.add(problem)
+        line = (
+            f"[{self._done}/{self._total}] {problem} {tried.backend} {tried.measure}: about "
+            f"{seconds(attempt.seconds)} in a first try, with an error of {attempt.error:.0e}"
+        )
+        self.console.print(printable(line))
 
     def _begin_step(self, what: str) -> None:
         self.working_on(what)

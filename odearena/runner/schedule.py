@@ -3,7 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import cast
@@ -21,6 +22,7 @@ from odearena.report.compose import Caller, answers_in
 from odearena.report.evidence import gathered
 from odearena.runner.cell_runner import CellRunner, Reuse
 from odearena.runner.curves import curves, fitted
+from odearena.runner.entrant import Tried
 from odearena.runner.further import has_open_answer, next_set
 from odearena.runner.plan import Plan
 from odearena.runner.process_set import SetHandler
@@ -77,7 +79,6 @@ class RunSchedule:
         self._cold_labels = {_label(task) for task in first_of_measure.values()}
 
         self._runners: dict[str, CellRunner] = {}
-        self.unsolved: list[str] = []  # a message for each reference that could not be solved
         self.reference_s = 0.0
         self.progress = RowProgress(self.missing, is_verbose=self._options.verbose)
         self._tolerances = Tolerances(run, self._keys)
@@ -87,6 +88,11 @@ class RunSchedule:
     def missing(self) -> int:
         """This is the number of planned measurements that are not stored yet."""
         return sum(self._options.repeats - len(self._outcomes(task)) for task in self._tasks)
+
+    @property
+    def unsolved(self) -> list[str]:
+        """This has a message for each reference that could not be solved."""
+        return [message for runner in self._runners.values() for message in runner.unsolved]
 
     @property
     def further_s(self) -> float:
@@ -121,7 +127,7 @@ class RunSchedule:
     def _measure_problems(
         self, by_problem: Sequence[Sequence[AnyTask]], executor: Executor
     ) -> None:
-        incomplete = [tasks for tasks in by_problem if self._prepare(tasks)]
+        incomplete = [tasks for tasks in by_problem if self._prepare(tasks, executor)]
         self._tune([job for tasks in incomplete for job in self._tuning_jobs(tasks)], executor)
         for tasks in incomplete:
             self._store_unmeasured(tasks, is_local=executor.is_local)
@@ -166,14 +172,16 @@ class RunSchedule:
             self._run.note(further_s=spent + time.monotonic() - began)
             self._announce()
 
-    def _prepare(self, tasks: Sequence[AnyTask]) -> bool:
+    def _prepare(self, tasks: Sequence[AnyTask], executor: Executor) -> bool:
         """Solves one problem's references if need be, and tells whether it has rows to measure."""
         stored = [self._outcomes(task) for task in tasks]
         is_incomplete = any(len(outcomes) < self._options.repeats for outcomes in stored)
         statuses = {outcome.status for outcomes in stored for outcome in outcomes}
         # A reference that failed is tried again, so that the command still says so.
-        if is_incomplete or statuses.intersection(_NO_SCORE):
-            self._runner(tasks[0].cell.problem)
+        may_have_failed = bool(statuses.intersection(_NO_SCORE))
+        if is_incomplete or may_have_failed:
+            # A cluster's workers could not ask for more.
+            self._runner(tasks[0].cell.problem, is_lazy=executor.is_local and not may_have_failed)
         return is_incomplete
 
     def _tuning_jobs(self, tasks: Sequence[AnyTask]) -> Iterator[Job]:
@@ -193,8 +201,8 @@ class RunSchedule:
             for reply in replies:
                 handler = cast("TuningHandler", reply.job.handler)
                 problem = handler.tasks[0].cell.problem
-                if isinstance(reply.answer, str):
-                    self.progress.working_on(f"{problem.name}: has tried {reply.answer}")
+                if isinstance(reply.answer, Tried):
+                    self.progress.tried(problem.name, reply.answer)
                     reply.job.numbers.append(0)
                 elif not isinstance(reply.answer, WorkerFailure):  # of which the set will tell
                     self._tolerances.add(handler.tasks, reply.answer, reply.place or here())
@@ -287,22 +295,30 @@ class RunSchedule:
             hardware=next(hardware_so_far, None),
         )
 
-    def _runner(self, problem: Problem | Script) -> CellRunner:
-        """Returns the problem's runner. The first call solves the references."""
+    def _runner(self, problem: Problem | Script, *, is_lazy: bool = False) -> CellRunner:
+        """Returns the problem's runner. The first call solves the references, or begins to."""
         if problem.name not in self._runners:
-            self.progress.working_on(f"{problem.name}: solving the reference")
-            began = time.monotonic()
             tasks = [task for task in self._tasks if task.cell.problem is problem]
             limits = Limits(self._options.timeout, self._options.memory)
-            with reference_limit(self._options.reference_timeout, problem.name):
-                runner = CellRunner(tasks, limits, self._output.logs)
-            self.reference_s += time.monotonic() - began
+            solving = partial(self._solving, problem.name)
+            with solving():
+                runner = CellRunner(tasks, limits, self._output.logs, solving if is_lazy else None)
             self._runners[problem.name] = runner
-            self.unsolved += runner.unsolved
             for note in runner.notes:
                 tell(f"note: {note}")
                 self._run.note(notes=[*self._run.about["notes"], note])
         return self._runners[problem.name]
+
+    @contextmanager
+    def _solving(self, problem: str) -> Iterator[None]:
+        """Shows, limits and counts the time that the problem's reference takes within."""
+        began = time.monotonic()
+        with (
+            self.progress.meanwhile(f"{problem}: solving the reference"),
+            reference_limit(self._options.reference_timeout, problem),
+        ):
+            yield
+        self.reference_s += time.monotonic() - began
 
     def _store(self, task: AnyTask, outcome: Outcome, *, is_local: bool) -> None:
         """Completes the outcome with what only the runner knows, and writes it to the run."""

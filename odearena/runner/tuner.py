@@ -19,7 +19,7 @@ from odearena.measures.of_scripts.target import target_after
 from odearena.measures.task import AnyTask, with_cell
 from odearena.measures.tuning import Attempt
 from odearena.runner.cell_runner import CellRunner, outcome_of_lost, says_out_of_memory
-from odearena.runner.entrant import MAY_GAIN, Entrant, Tuned
+from odearena.runner.entrant import MAY_GAIN, Entrant, Tried, Tuned
 from odearena.runner.race import Race, Showing
 from odearena.store.measurement import Outcome
 from odearena.timing.attempts import Attempts, Request
@@ -36,7 +36,7 @@ _CHEAP_S = 0.3
 
 
 class TuningHandler:
-    """Answers each request with the name of a backend that is done, and the last with all results.
+    """Answers each request with a backend that is done, and the last with all results.
 
     Those are a `Tuned` for each of `tasks`, which share a device, a dtype and a batch. `yours` has
     the tasks of a script's own call, if its errors are to be the targets.
@@ -53,11 +53,11 @@ class TuningHandler:
         self._runner = runner
         self._race = race
         self._yours = yours
-        self._steps: Iterator[str | list[Tuned]] | None = None
+        self._steps: Iterator[Tried | list[Tuned]] | None = None
         self._workers: dict[Entrant | None, Worker] = {}
         self._is_closed = False
 
-    def __call__(self, _: int) -> str | list[Tuned]:
+    def __call__(self, _: int) -> Tried | list[Tuned]:
         if self._steps is None:
             self._steps = self._tune()
         return next(self._steps)
@@ -69,7 +69,7 @@ class TuningHandler:
         if self._steps:
             self._threads.shutdown(cancel_futures=True)
 
-    def _tune(self) -> Iterator[str | list[Tuned]]:
+    def _tune(self) -> Iterator[Tried | list[Tuned]]:
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE)
         self._cores = own_cores()
         self._memory = self._runner.limits.memory or default_memory()
@@ -112,8 +112,8 @@ class TuningHandler:
         }
         yield [results[task.cell.label, task.measure] for task in tasks]
 
-    def _tune_together(self, entrants: Sequence[Entrant], at_once: int) -> Iterator[str]:
-        """Tunes that many at a time, in their order, and yields the name of each that is done."""
+    def _tune_together(self, entrants: Sequence[Entrant], at_once: int) -> Iterator[Tried]:
+        """Tunes that many at a time, in their order, and yields each that is done."""
         waiting: queue.SimpleQueue[Entrant] = queue.SimpleQueue()
         for entrant in entrants:
             waiting.put(entrant)
@@ -136,7 +136,7 @@ class TuningHandler:
             finished = self._next_done(done)
             if isinstance(finished, BaseException):
                 raise finished
-            yield finished.backend.name
+            yield finished.tried
 
     def _next_done(
         self, done: queue.SimpleQueue[Entrant | BaseException]

@@ -4,12 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from odearena.measures.builders import Built
 from odearena.measures.references import References
 from odearena.store.measurement import Outcome
 
 WARM_S = 1.0
+
+# What a trial can ask of the references: the needs that have waited, or their full accuracy.
+Wish = Literal["waiting", "tighter"]
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Bench:
         give_way: Lets another process have the machine. It is told the share of the rounds that is
             done, and any news for the user.
         keep: Is given the row as it stands, before a second look at it that may hang or crash.
+        ask: Has the runner do more for the references, and returns when they have been replaced.
         earlier: What earlier rows have left, by the name of their measure.
     """
 
@@ -61,4 +66,5 @@ class Bench:
     is_warm_only: bool = False
     give_way: Callable[[float, str], None] | None = None
     keep: Callable[[Outcome], None] | None = None
+    ask: Callable[[Wish], None] | None = None
     earlier: dict[str, EarlierRows] = field(default_factory=lambda: defaultdict(EarlierRows))

@@ -24,7 +24,7 @@ from odearena.measures.task import AnyTask
 from odearena.store.imports import imported
 from odearena.store.measurement import Outcome
 from odearena.store.variables import recorded_variables
-from odearena.timing.bench import Bench
+from odearena.timing.bench import Bench, Wish
 from odearena.timing.plugin import GIVEN_BENCHES, GIVEN_TASKS, TRIAL, task_of
 from odearena.timing.trial import outcome_after
 
@@ -55,6 +55,12 @@ class Provisional(NamedTuple):
     outcome: Outcome
 
 
+class Wanting(NamedTuple):
+    """The task in hand needs more of its references, and waits for them. That is not its time."""
+
+    wish: Wish
+
+
 @dataclass(eq=False)
 class Benches:
     """What a timed worker runs. There it is also the pytest plug-in that talks to the runner.
@@ -78,6 +84,7 @@ class Benches:
         self._while_untimed = ExitStack()
         for bench in self.by_problem.values():
             bench.give_way = self._wait
+            bench.ask = self._ask
             bench.keep = lambda outcome: runner.send(Provisional(self._described(outcome)))
         benches = builtin_folder("benches")
         arguments = [
@@ -134,6 +141,12 @@ class Benches:
             self._runner.send(Waiting(self._running, progress, news))
             seconds_left = self._runner.receive()
         self._bench.deadline = perf_counter() + seconds_left
+
+    def _ask(self, wish: Wish) -> None:
+        began = perf_counter()
+        self._runner.send(Wanting(wish))
+        self._bench.references = self._runner.receive()
+        self._bench.deadline += perf_counter() - began
 
     def _described(self, outcome: Outcome, error: BaseException | None = None) -> Outcome:
         """Adds the process's variables, and the packages that the backend has imported."""

@@ -16,7 +16,8 @@ from odearena.measures.failures import explained, on_path, outcome_of
 from odearena.measures.fit import WholeFit
 from odearena.measures.gradient import Gradient
 from odearena.measures.looks import Looks, first_look
-from odearena.measures.scoring import joined
+from odearena.measures.references import References
+from odearena.measures.scoring import Scored, Unscored, joined
 from odearena.measures.solve import Solve
 from odearena.measures.task import Task
 from odearena.measures.tightening import JudgedScore, Pace
@@ -26,7 +27,7 @@ from odearena.model.arrays import Array
 from odearena.model.problem import Problem
 from odearena.programs import runtime
 from odearena.programs.objective import Objective
-from odearena.store.columns import JUDGING
+from odearena.store.columns import ERROR_OF, JUDGING
 from odearena.store.measurement import Outcome
 from odearena.timing.bench import Bench
 from odearena.timing.cost import CallTimes
@@ -63,7 +64,6 @@ class Trial:
         self._cell = cell
         self._benchmark = benchmark
         self._bench = bench
-        self._references = bench.references
         self._earlier = bench.earlier[task.measure]
         # The objective at the latest other tolerance, since several questions to it may follow.
         self._tighter: dict[float, Objective] = {}
@@ -82,6 +82,10 @@ class Trial:
         self._timer = BenchmarkTimer(
             task.measure, self._builder, benchmark, bench, self._outcome, self._set_guess
         )
+
+    @property
+    def _references(self) -> References:
+        return self._bench.references
 
     def measure(self) -> None:
         """Times and scores the measure that the bench's file is named after, by its own call."""
@@ -162,13 +166,34 @@ class Trial:
     def _set_guess(self, p: Array) -> None:
         self.guess = p
 
-    def _score(self, measure: Measure[_Result], answer: _Result) -> None:
-        """Settles the row's status and records it. Raises NotOkError unless the row is `ok`."""
-        outcome = self._outcome
-        context = ScoringContext(
+    def _scored(
+        self, measure: Measure[_Result], answer: _Result
+    ) -> tuple[Scored | Unscored, ScoringContext]:
+        """Scores the answer, with as much of the references as that proves to need."""
+        bench = self._bench
+        if bench.ask and any(need.name in self._references.waiting for need in measure.needs()):
+            bench.ask("waiting")
+        context = self._context()
+        result = measure.score(answer, context)
+        if bench.ask and not bench.is_further and self._is_near_the_reference(result):
+            bench.ask("tighter")
+            context = self._context()
+            result = measure.score(answer, context)
+        return result, context
+
+    def _is_near_the_reference(self, result: Scored | Unscored) -> bool:
+        is_held_to_it = self._task.measure == self._task.tuned_by
+        if isinstance(result, Unscored) or self._cell.backend.is_network or not is_held_to_it:
+            return False
+        errors = result.score.errors
+        error = errors[ERROR_OF[self._task.measure]] or 0.0
+        return self._references.is_too_coarse_for(error, errors["error_floor"] or 0.0)
+
+    def _context(self) -> ScoringContext:
+        return ScoringContext(
             self._builder,
             self._references,
-            outcome,
+            self._outcome,
             self._objective_at,
             answers=self._earlier.answers,
             is_thorough=self._bench.with_costs,
@@ -176,13 +201,17 @@ class Trial:
             has_time_for=self._has_time_for,
         )
 
+    def _score(self, measure: Measure[_Result], answer: _Result) -> None:
+        """Settles the row's status and records it. Raises NotOkError unless the row is `ok`."""
+        outcome = self._outcome
+        result, context = self._scored(measure, answer)
+
         def keep(standing: JudgedScore) -> None:
             if self._bench.keep:
                 held = held_to_target(standing, self._cell, self._task.measure, outcome.values)
                 self._record(held, context.remark)
                 self._bench.keep(outcome)
 
-        result = measure.score(answer, context)
         outcome.details["judging"] = JUDGING
         if self._bench.is_further:
             judgement = first_look(result, context)

@@ -8,7 +8,7 @@ from support import DECAY_DATA, one_state
 from odearena.base.errors import NoReferenceError
 from odearena.catalog.backends import builtin_backends
 from odearena.measures.cell import Cell
-from odearena.measures.references import Need, solve_references
+from odearena.measures.references import Need, ReferenceWork
 from odearena.measures.task import Task
 
 
@@ -53,7 +53,7 @@ def test_a_need_that_fails_costs_a_score_unless_it_has_a_fallback(make_problem):
     start = need("start")
     hard = need("end", fails=True)
     problem = make_problem(one_state(), DECAY_DATA)
-    references = solve_references(problem, 1, [extra, start, hard, start])
+    references = ReferenceWork(problem, 1, [extra, start, hard, start]).references
     assert order == ["start", "end", "extra"]
     assert (references.get(start), references.get(hard)) == (pytest.approx(2), None)
     assert references.why_missing([start, extra], batch=1) == ""
