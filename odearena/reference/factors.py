@@ -14,10 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from odearena.model.arrays import Indices
+from odearena.model.arrays import Indices, Mask
 
 _MOST_STATES = 1000
 _MOST_ELIMINATIONS = 2_000_000  # with more, the factors are all but dense, and LAPACK is faster
+
+# Operations whose three numbers broadcast against each other.
+_Group = tuple[Indices | int, Indices | int, Indices | int]
 
 
 class Plan(NamedTuple):
@@ -48,9 +51,9 @@ def plan_for(rows: Indices, columns: Indices, states: int) -> Plan | None:
     np.fill_diagonal(is_filled, val=False)
     place[is_filled] = states + np.arange(is_filled.sum())
     np.fill_diagonal(place, np.arange(states))
-    eliminations = []
-    forward = []
-    backward = []
+    eliminations: list[_Group] = []
+    forward: list[_Group] = []
+    backward: list[_Group] = []
     for k, below, right in pivots:
         lower = place[below, k]
         upper = place[k, right]
@@ -63,7 +66,7 @@ def plan_for(rows: Indices, columns: Indices, states: int) -> Plan | None:
     return Plan(place[rows, columns], filled_count, _listed(eliminations), substitutions)
 
 
-def _pivots(is_filled: np.ndarray) -> list[tuple[int, Indices, Indices]]:
+def _pivots(is_filled: Mask) -> list[tuple[int, Indices, Indices]]:
     """Chooses the pivots by Markowitz's rule, and marks what they fill.
 
     Each comes with the rows below it and the columns to its right in which it has entries.
@@ -89,8 +92,8 @@ def _pivots(is_filled: np.ndarray) -> list[tuple[int, Indices, Indices]]:
     return pivots
 
 
-def _listed(groups: list[tuple[Indices | int, ...]]) -> Indices:
-    """Lists the operations of each group, whose three numbers broadcast against each other."""
+def _listed(groups: list[_Group]) -> Indices:
+    """Lists the operations of each group in turn."""
     parts = []
     for group in groups:
         operations = np.empty((*np.broadcast(*group).shape, 3), np.intp)

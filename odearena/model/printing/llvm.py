@@ -212,7 +212,7 @@ class LlvmPrinter:
                 return _operands([self._total(row) for row in rows], node)
             case "matmul":
                 return self._product(node, *args)
-        return _operands([self._load(op, place) for place in node.positions.flat], node)
+        return _operands([self._load(op, int(place)) for place in node.positions.flat], node)
 
     def _elementwise(self, node: Node, args: list[Any]) -> Any:
         spelling = _SPELLINGS[node.op]
