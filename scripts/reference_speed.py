@@ -1,16 +1,21 @@
 """The reference's error and cost on the cases with known answers. It fails if a target is missed.
 
 `cases` takes the small ones, `large` the large ones, and `rows` a long record of a stepped input.
+`arm` times `fit` on a robot arm's long log, and `run` until it shows a first result.
 """
 
 import json
 import math
 import os
+import re
+import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from time import perf_counter
 from typing import Any
 
@@ -89,7 +94,7 @@ def expectations(folder: Path) -> dict[str, Any]:
 
 def small_cases() -> Iterator[dict[str, Any]]:
     measured = [Path(each).resolve() for each in [os.environ.get("ODEARENA_MEASURED")] if each]
-    for folder in [CASES / "core", CASES / "hard", *measured]:
+    for folder in [CASES / "core", CASES / "hard", CASES / "singular", *measured]:
         for name, expected in expectations(folder).items():
             asked = name if name in builtin_problems() else str(folder / f"{name}.toml")
             row, beside = checked(name, asked, expected), beside_casadi(load_problem(asked))
@@ -107,10 +112,38 @@ def long_record() -> Iterator[dict[str, Any]]:
         yield checked("30,000 stepped rows", str(file), None)
 
 
+def until_first_result(*words: str) -> float:
+    """The seconds that `run` takes, with an empty cache, to print a line with a gradient's time."""
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, "-m", "odearena", "run", *words, "--out", f"{scratch}/run"]
+        variables = os.environ | {"ODEARENA_CACHE": f"{scratch}/cache"}
+        began = perf_counter()
+        with subprocess.Popen(
+            command, env=variables, stdout=DEVNULL, stderr=PIPE, text=True
+        ) as run:
+            assert run.stderr
+            is_shown = any(re.match(r"\[\d+/\d+] .* gradient\b.*: ", line) for line in run.stderr)
+            elapsed = perf_counter() - began
+            run.send_signal(signal.SIGINT)
+            run.communicate()
+    return elapsed if is_shown else math.inf
+
+
+def arm() -> Iterator[dict[str, Any]]:
+    file = str(CASES / "large" / "arm.py")
+    cost = command_cost(CASES, "fit", file, "--json")
+    has_errors = len(json.loads(cost.printed)["stderr"]) == 4
+    yield {"case": "`fit`", "time": str(cost), "met": has_errors and cost.seconds <= 25}
+    for words in ([], ["-b", "numba-dopri5", "--tol", "1e-6", "--verbose"]):
+        first = until_first_result(file, *words)
+        name = " ".join(["run", *words])
+        yield {"case": f"`{name}`, its first result", "time": seconds(first), "met": first <= 30}
+
+
 if __name__ == "__main__":
     missed = []
-    for kind in sys.argv[1:] or ["cases", "large", "rows"]:
-        rows = {"cases": small_cases, "large": large_cases, "rows": long_record}[kind]()
+    for kind in sys.argv[1:] or ["cases", "large", "rows", "arm"]:
+        rows = {"cases": small_cases, "large": large_cases, "rows": long_record, "arm": arm}[kind]()
         table = pd.DataFrame(rows)
         missed += [*table["case"][~table.pop("met")]]
         print(table.to_markdown(index=False, disable_numparse=True), flush=True)

@@ -23,6 +23,9 @@ def scoring_difference(base: Measurement, head: Measurement) -> str:
         return f"{_point_count(base)} → {_point_count(head)} points"
     if _points_have_moved(base, head):
         return "other points"
+    # A row that says nothing of this gave every entry of a gradient its parameter's size.
+    if {row.worst.details.get("balanced") for row in (base, head)} == {True, None}:
+        return "a gradient's entries balanced on one side only"
     both_had_closer_look = all("judging" in row.worst.details for row in (base, head))
     if not both_had_closer_look and (_fails_closer_look(base) or _fails_closer_look(head)):
         return "a closer look on one side only"
@@ -69,6 +72,8 @@ def signature(row: Measurement) -> str:
         parts += [row.identity["training"], values.get("iterations")]
     if _fails_closer_look(row):
         parts.append("closer look")
+    if row.worst.details.get("balanced"):
+        parts.append("balanced")
     return " ".join(str(part) for part in parts if part is not None)
 
 

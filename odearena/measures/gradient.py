@@ -113,6 +113,8 @@ class Gradient(Measure[Sequence[LossAndGradient]]):
             context.outcome.values["loss"] = float(np.ravel(loss)[0])
             return Unscored(reason, "loss or its gradient", gradient * self.problem.sizes)
         require_finite("loss or its gradient", loss, gradient)
+        rights = [*context.references.members, *self.path(context.references)]
+        context.outcome.details["balanced"] = any(right.is_balanced for right in rights)
         if sample := context.references.sample:
             return SampledGradient(context, sample, singles_out=singles_out).scored(answer[0])
 

@@ -71,6 +71,7 @@ class AtGuess:
     llh: float  # the log-likelihood, without priors
     chi2: float
     features: list[BriefFeature]  # in the order of the experiments
+    is_balanced: bool  # an entry of the gradient has a smaller unit than its parameter's size
     enough: float  # the error that a coarse solve had to keep within, or 0 at the full accuracy
 
     @property
@@ -163,6 +164,7 @@ def _at_point(solver: ReferenceSolver, p: Array, found: Confirmed) -> AtGuess:
         llh=-likelihood.of_residuals(solution.residuals, solution.log_sigmas),
         chi2=likelihood.chi2(solution.residuals),
         features=brief_features(solver, solution.trajectories),
+        is_balanced=bool((units != problem.sizes).any()),
         enough=0.0,
     )
 

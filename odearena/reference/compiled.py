@@ -12,6 +12,7 @@ from odearena.reference import routines
 from odearena.reference.equations import StepEquations
 from odearena.reference.factors import Plan, plan_for
 from odearena.reference.linearised import Linearised, Point
+from odearena.reference.matrices import DENSE_UP_TO
 from odearena.reference.newton import Window, signs_of_rounding
 from odearena.reference.radau import (
     EIGENVALUES,
@@ -22,6 +23,8 @@ from odearena.reference.radau import (
     TAIL,
     TO_EIGENBASIS,
 )
+
+_MOST_SEEDS = 16
 
 
 @cache
@@ -34,7 +37,10 @@ def plan_of(rate: Linearised) -> Plan | None:
     """Returns the plan of the model's factors, or None if the routines cannot be used for it."""
     if not is_available() or not rate.has_whole_jacobian:
         return None
-    rows, columns, *_ = rate.by_state
+    # The routines need the Jacobian at every stage, which for a wide network is many products.
+    if rate.size > DENSE_UP_TO and len(rate.jacobian_kernel.seeds) > _MOST_SEEDS:
+        return None
+    rows, columns, _ = rate.by_state
     return plan_for(rows, columns, rate.size)
 
 
@@ -47,7 +53,7 @@ def _rows(*shape: int) -> Array:
 
 
 def _system(rate: Linearised, plan: Plan, *, transposed: bool = False) -> routines.System:
-    rows, columns, *_ = rate.by_state
+    rows, columns, _ = rate.by_state
     n = rate.size
     into_basis = FROM_EIGENBASIS.T if transposed else TO_EIGENBASIS
     out_of_basis = TO_EIGENBASIS.T if transposed else FROM_EIGENBASIS

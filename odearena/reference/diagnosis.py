@@ -3,7 +3,6 @@
 import numpy as np
 
 from odearena.model.arrays import norm
-from odearena.model.features import shortest
 from odearena.reference.sensitivity import Sensitivities
 from odearena.reference.solver import ReferenceSolver, Solution
 from odearena.reference.trajectory import SwitchJump, Trajectory, epoch_of
@@ -55,11 +54,13 @@ def magnification(solver: ReferenceSolver, solution: Solution) -> float:
 
 
 def _singular_switch(solver: ReferenceSolver, trajectory: Trajectory) -> str:
-    """Describes a switch after which no step was short enough, or returns "" if there is none."""
+    """Describes a switch just after which the rate is all but infinite, or else returns no text."""
     follows_switch = np.append(False, trajectory.mode_changes(solver.equations.modes))
-    least = shortest(trajectory.starts, 1e-14 * trajectory.lengths.sum())
+    latest_switch = np.maximum.accumulate(np.where(follows_switch, trajectory.starts, -np.inf))
+    # By then a rate that is finite has hardly moved anything.
+    is_just_after = trajectory.ends - latest_switch < 1e-12 * trajectory.lengths.sum()
     moves = np.abs(trajectory.stages[:, -1]) > 1e-9 * trajectory.peaks[: solver.equations.states]
-    is_singular = follows_switch & (trajectory.lengths <= 4 * least) & moves.any(axis=1)
+    is_singular = is_just_after & moves.any(axis=1)
     if not is_singular.any():
         return ""
     t = epoch_of(trajectory.experiment) + trajectory.starts[is_singular.argmax()]

@@ -147,9 +147,17 @@ class StepEquations:
         origin = graph.variable("u", self.origin)
         clock = f("add", epoch, f("add", origin, t))
 
+        def summed(op: str, a: int, b: int) -> int:
+            """The large numbers cancel first, so that t keeps its digits."""
+            if a == clock:  # ((epoch ± b) + origin) + t
+                return f("add", f("add", f(op, epoch, b), origin), t)
+            return f(op, f(op, f(op, a, epoch), origin), t)  # ((a ± epoch) ± origin) ± t
+
         def local(node: int, args: list[int]) -> int | None:
             written = graph.nodes[node]
             op = written.op
+            if op in ("less", "less_equal") and args.count(clock) == 1:  # a < b is a − b < 0
+                return f(op, summed("subtract", *args), graph.constant(0))
             match op, [arg == clock for arg in args]:
                 case "t", _:
                     return clock
@@ -158,11 +166,8 @@ class StepEquations:
                         "u", self.input_count + int(written.value), written.shape
                     )
                     return f("add", node, f("multiply", slope, t))
-                # In these two sums the large numbers cancel first, so that t keeps its digits.
-                case "add" | "subtract", [True, False]:  # ((epoch ± c) + origin) + t
-                    return f("add", f("add", f(op, epoch, args[1]), origin), t)
-                case "add" | "subtract", [False, True]:  # ((c ± epoch) ± origin) ± t
-                    return f(op, f(op, f(op, args[0], epoch), origin), t)
+                case "add" | "subtract", [True, False] | [False, True]:
+                    return summed(op, *args)
             return None
 
         return graph.rewrite(roots, local)

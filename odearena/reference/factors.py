@@ -44,7 +44,7 @@ def plan_for(rows: Indices, columns: Indices, states: int) -> Plan | None:
     is_filled = np.eye(states, dtype=bool)
     is_filled[rows, columns] = True
     pivots = _pivots(is_filled)
-    if sum(len(below) * len(right) for _, below, right in pivots) > _MOST_ELIMINATIONS:
+    if pivots is None:
         return None
 
     place = np.zeros((states, states), np.intp)
@@ -66,10 +66,11 @@ def plan_for(rows: Indices, columns: Indices, states: int) -> Plan | None:
     return Plan(place[rows, columns], filled_count, _listed(eliminations), substitutions)
 
 
-def _pivots(is_filled: Mask) -> list[tuple[int, Indices, Indices]]:
+def _pivots(is_filled: Mask) -> list[tuple[int, Indices, Indices]] | None:
     """Chooses the pivots by Markowitz's rule, and marks what they fill.
 
-    Each comes with the rows below it and the columns to its right in which it has entries.
+    Each comes with the rows below it and the columns to its right in which it has entries. The
+    result is None if they fill too much.
     """
     left = is_filled.copy()
     np.fill_diagonal(left, val=False)
@@ -77,11 +78,15 @@ def _pivots(is_filled: Mask) -> list[tuple[int, Indices, Indices]]:
     in_column = left.sum(axis=0)
     is_done = np.zeros(len(left), bool)
     pivots = []
+    eliminations = 0
     for _ in range(len(left)):
         k = int(np.where(is_done, np.inf, in_row * in_column).argmin())
         (below,) = left[:, k].nonzero()
         (right,) = left[k].nonzero()
         pivots.append((k, below, right))
+        eliminations += len(below) * len(right)
+        if eliminations > _MOST_ELIMINATIONS:
+            return None
         is_done[k] = True
         is_filled[below[:, None], right] = True
         left[below[:, None], right] = below[:, None] != right

@@ -37,8 +37,7 @@ def fit_path(problem: Problem, at_guess: AtGuess) -> FitPath:
     """
     first_usable = partial(_first_usable, problem, at_guess.enough)
     if problem.is_nominal:  # a fit would stay beside the guess
-        nearby = nearby_points(problem, _NEARBY_POINTS, seed=1)
-        points = [first_usable([p]) for p in nearby]
+        points = [first_usable([p]) for p in nearby_points(problem, _NEARBY_POINTS, seed=1)]
     else:
         iterates = _early_iterates(problem)
         # From each third of the path it takes the last step, or else the one before.

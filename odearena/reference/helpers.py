@@ -14,8 +14,6 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from threadpoolctl import threadpool_limits
-
 from odearena.base.errors import NoReferenceError
 from odearena.base.hardware import usable_cores
 from odearena.execution.connection import Connection
@@ -85,6 +83,8 @@ class _Shared(Generic[_Item, _Result]):
         helpers = self._limit.helpers
         wanted = min(usable_cores() - 1, len(self._waiting), _MOST_HELPERS)
         if not helpers:  # each process has one core from now on
+            from threadpoolctl import threadpool_limits  # only now, since it sets a variable
+
             self._limit.held.enter_context(threadpool_limits(1))
         while len(helpers) < wanted:
             helper = Worker(_serve, variables=thread_variables(1))

@@ -37,6 +37,7 @@ from odearena.reference.trajectory import (
 _NUMBERS_IN_A_WINDOW = 400_000  # in the rate's nodes and the Newton matrices
 _LEAST_COMPILED = 16  # steps, which cost about as much as a window does in Python
 _PATIENCE = 3000  # windows, which must add a thousandth to the time that has been covered
+_STEPS_AS_A_WINDOW = 64  # for that, since a wide window takes longer
 _HOPELESS = 1e60  # a tangent's size over the state's
 _TOO_FAST = (
     "the rate changes faster than floating point can follow; write a jump with where or sign"
@@ -170,8 +171,10 @@ class Integration:
             tick((self._t - self._edges[0]) / self._span)
             if self._before_edge:
                 self._enter_segment(self._before_edge)
+            steps_before = self._builder.step_count
             self._advance()
-            reached.append(self._t)
+            steps = self._builder.step_count - steps_before
+            reached.extend([self._t] * min(1 + steps // _STEPS_AS_A_WINDOW, _PATIENCE // 10))
             covered_lately = self._t - reached[0]
             covered = self._t - self._edges[0]
             if len(reached) == _PATIENCE and covered_lately < 1e-3 * covered:

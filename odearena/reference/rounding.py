@@ -37,7 +37,10 @@ def shared_rounding(equations: StepEquations, trajectory: Trajectory) -> SharedR
     # A transient that an input sets off moves with it, and so counts its time from there.
     elapsed = starts - edges[edges.searchsorted(starts, side="right") - 1]
     is_switch = trajectory.mode_changes(equations.modes) & (elapsed > 0)
-    shifts = _EPSILON * np.where(is_switch, np.maximum(elapsed, np.abs(starts)), elapsed)
+    shifts = _EPSILON * elapsed
+    if is_switch.any():
+        of_switches = _shifts_of_switches(equations, trajectory, 1 + np.flatnonzero(is_switch))
+        shifts[is_switch] = np.maximum(shifts[is_switch], of_switches)
     rates = trajectory.stages[:, -1] / trajectory.lengths[:, None]
     at_steps = shifts[:, None] * np.diff(rates, axis=0)
     # The inputs' own switches matter for the mean rates of whole segments.
@@ -54,6 +57,22 @@ def shared_rounding(equations: StepEquations, trajectory: Trajectory) -> SharedR
         _BITS_FOR_STATES * _largest(of_states, peaks),
         _BITS_FOR_TANGENTS * _largest(of_tangents, peaks),
     )
+
+
+def _shifts_of_switches(equations: StepEquations, trajectory: Trajectory, steps: Indices) -> Array:
+    """Returns how far rounding may have moved the switches with which those steps begin.
+
+    That is a bit of the time, or more if a surface is made of large numbers, as in Unix time.
+    """
+    y = trajectory.y[steps]
+    at = (np.zeros(len(steps)), y, trajectory.u[steps], trajectory.p)
+    flows = trajectory.stages[steps - 1, -1] / trajectory.lengths[steps - 1, None]
+    modes = trajectory.u[:, equations.modes]
+    # That estimate is a bound, which counts each operation in full.
+    errors = equations.surfaces.uncertainty(*at, 0 * y) / _BITS_FOR_STATES
+    of_surfaces = finite_or_zero(errors / np.abs(equations.surfaces.along_time(*at, flows)))
+    of_crossed = np.where(modes[steps] != modes[steps - 1], of_surfaces, 0.0).max(axis=1)
+    return np.asarray(_EPSILON * np.maximum(np.abs(trajectory.starts[steps]), of_crossed))
 
 
 def _jumps_of_tangent_rate(

@@ -8,7 +8,7 @@ The refinement level is 0 at first, and rises each time that the two solves have
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -239,36 +239,33 @@ class SecondSolve:
         start = first.starts[step] - lead
         self._u[:] = self._equations.with_origin(first.u[step], start) if lead else first.u[step]
         piece = _Piece(start, first.ends[step] - start, t, z)
-        *tries, last = self._tries(noise)
-        for attempt in tries:
+        for attempt in self._tries(noise):
             try:
                 return self._solve_by(attempt, piece, _PATIENCE)
             except _StallError as stall:
                 if not self._has_stalled:
                     report(f"in the second solve, {stall}, so it tries other ways")
                 self._has_stalled = True
-        return self._solve_by(last, piece, _PATIENCE_WITH_LAST)
+        # Rounding can stall any method. A looser solve may get through, and may still agree.
+        return self._solve_by(attempt.scaled(_SLACK), piece, _PATIENCE_WITH_LAST)
 
-    def _tries(self, noise: Array) -> list[_Try]:
-        """Lists the ways to solve a piece, each of which takes over if the one before has stalled.
+    def _tries(self, noise: Array) -> Iterator[_Try]:
+        """Yields ways to solve a piece, each of which takes over if the one before has stalled.
 
         The first solve's estimate of the rounding is a bound, and may be far too high. To allow for
         all of it would then let errors in, so that is not done until it proves necessary. Whether
-        LSODA stalls is largely chance, and a second try with other settings costs far less than BDF
-        does. Rounding can stall any method, so the last try is a looser one, which may still agree.
+        LSODA stalls is largely chance, and a try with other settings costs far less than BDF does.
         """
-        tries = []
         for method in self._methods:
-            tries.append(self._try(method, noise))
+            usual = self._try(method, noise)
+            slight = usual.rtol * (self._peaks + self._thresholds)
+            if not self._has_stalled and (noise > slight).any():
+                yield self._try(method, np.minimum(noise, np.maximum(_QUIET * noise, slight)))
+            yield usual
             if method == "LSODA":
-                tries.append(tries[-1]._replace(differences=not tries[-1].differences))
-                tries.append(tries[-1].scaled(1 / _SLACK if tries[-1].rtol > 1e-12 else _SLACK))
-        tries.append(tries[-1].scaled(_SLACK))
-        slight = tries[0].rtol * (self._peaks + self._thresholds)
-        if (noise > slight).any() and not self._has_stalled:
-            quiet = np.minimum(noise, np.maximum(_QUIET * noise, slight))
-            tries.insert(0, self._try(self._methods[0], quiet))
-        return tries
+                other = usual._replace(differences=not usual.differences)
+                yield other
+                yield other.scaled(1 / _SLACK if other.rtol > 1e-12 else _SLACK)
 
     def _try(self, method: str, noise: Array) -> _Try:
         states = self._equations.states

@@ -276,7 +276,8 @@ class Sensitivities:
         unknowns = STAGES * self._equations.states
         for_rates = STAGES * self._equations.rate.numbers_per_point
         if plan:
-            length = _NUMBERS_AT_ONCE // (unknowns * (sides + LANES) + for_rates)
+            for_jacobians = STAGES * len(plan.places)
+            length = _NUMBERS_AT_ONCE // (unknowns * (sides + LANES) + for_jacobians + for_rates)
         elif self._is_dense(sides):
             length = _NUMBERS_AT_ONCE // (unknowns * (unknowns + sides) + for_rates)
         else:

@@ -166,6 +166,7 @@ WORSE = {"status": "inaccurate", "warm": 1.0, "gradient_error": 0.1, "rate_evalu
         ({"identity": {"definition": 3}}, "definition 1 → 3"),
         ({"points": 4}, "1 → 4 points"),
         ({"details": {"points": [[2.0]]}}, "other points"),
+        ({"details": {"balanced": True}}, "a gradient's entries balanced on one side only"),
         ({"details": {"judging": 2, "passed_second_look": True}}, "a closer look on one side only"),
     ],
 )

@@ -13,6 +13,7 @@ import odearena
 from odearena import xp
 from odearena.model.derivative import slopes
 from odearena.model.graph import Graph
+from odearena.model.machine_code import for_many_points
 from odearena.model.model import Model, Parameter
 from odearena.model.operations import FUNCTIONS, OPERATIONS
 from odearena.model.vectorised import vectorised
@@ -112,6 +113,10 @@ def by_depth():
     return vectorised(GRAPH, MODEL.rate_nodes, "y")(POINTS)
 
 
+def in_llvm():
+    return for_many_points(GRAPH, MODEL.rate_nodes, "y")(POINTS)
+
+
 def in_jax():
     with jax.enable_x64():
         return jax.jit(MODEL.functions("jax", batched=True).rate)(0.0, POINTS, *REST)
@@ -167,7 +172,8 @@ def test_every_operation_is_defined_at_two_points_or_more():
 
 
 @pytest.mark.parametrize(
-    "evaluate", [on_floats, in_numpy, by_depth, in_jax, in_torch, in_casadi, in_numba, in_sympy]
+    "evaluate",
+    [on_floats, in_numpy, by_depth, in_llvm, in_jax, in_torch, in_casadi, in_numba, in_sympy],
 )
 def test_the_values_in_each_dialect(evaluate):
     assert mismatches(evaluate(), VALUES) == []

@@ -140,7 +140,7 @@ def test_standard_errors_of_a_straight_line(make_problem):
 def test_the_cache_follows_the_content_and_survives_damage(make_problem, monkeypatch, tmp_path):
     solved = []
     monkeypatch.setattr(
-        cache, "solve_at_guess", lambda p, **_: solved.append(p) or solve_at_guess(p)
+        cache, "solve_at_guess", lambda p, *_, **__: solved.append(p) or solve_at_guess(p)
     )
     monkeypatch.setenv("ODEARENA_CACHE", str(tmp_path / "cache"))
     problem = make_problem(one_state(), DECAY_DATA)

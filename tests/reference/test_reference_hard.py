@@ -24,7 +24,7 @@ from odearena.base.errors import NoReferenceError, ReferenceTimeoutError
 from odearena.catalog.problems import load_problem
 from odearena.cli.main import main
 from odearena.model import derivative
-from odearena.reference import time_limit
+from odearena.reference import second_solve, time_limit
 from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.cache import cached_at_guess
 from odearena.reference.solver import ReferenceSolver
@@ -35,14 +35,54 @@ HARD_CASES = list(json.loads((CASES / "hard" / "expected.json").read_text()))
 
 
 @pytest.mark.parametrize("name", [name for name in HARD_CASES if name != "refit"])
-def test_each_hard_case(name):
+def test_each_hard_case(either_way, name):
     problem, expected = case("hard", name)
-    found = cached_at_guess(problem)
+    found = solve_at_guess(problem)
     assert found.loss.value == pytest.approx(expected["loss"], rel=1e-8)
     assert problem.named(found.gradient.value) == pytest.approx(
         expected["gradient"], rel=1e-6, abs=0
     )
     assert found.unidentifiable == []
+
+
+def test_a_hazard_that_is_infinite_at_a_fitted_lag(either_way):
+    problem, expected = case("singular", "weibull-fitted-lag")
+    found = solve_at_guess(problem)
+    assert found.loss.value == pytest.approx(expected["loss"], rel=1e-12)
+    assert problem.named(found.gradient.value) == pytest.approx(expected["gradient"], rel=1e-12)
+
+
+def test_a_singular_lag_after_each_dose_with_a_ramped_input(make_problem):
+    toml = """
+        [parameters]
+        lag = { guess = 0.3 }
+        b = { guess = 0.4 }
+        [inputs]
+        dosed = { column = "dosed", hold = "step" }
+        ramp = { column = "t", hold = "linear" }
+        [define]
+        s = "t - dosed - lag"
+        [states]
+        y = { initial = 0, rate = "where(s > 0, ramp*s^(b - 1), 0)" }
+        [observe]
+        y = "y"
+        [data]
+        file = "data.csv"
+        time = "t"
+    """
+    t = np.arange(5.0)
+    problem = make_problem(toml, table(t=t, y=0 * t, dosed=[0, 0, 2, 2, 2]))
+
+    def loss(lag, b):
+        def released(dosed, elapsed):
+            s = elapsed - lag
+            return s ** (b + 1) / (b + 1) + (dosed + lag) * s**b / b
+
+        first = [released(0, 1), released(0, 2)]
+        return np.sum(np.square([*first, *(first[1] + released(2, k) for k in (1, 2))])) / 5
+
+    gradient = [loss(*(problem.guess + 1e-30j * unit)).imag * 1e30 for unit in np.eye(2)]
+    assert solve_at_guess(problem).gradient.value == pytest.approx(gradient, rel=1e-11)
 
 
 def test_a_gradient_whose_terms_cancel_is_right_to_their_size():
@@ -67,7 +107,7 @@ def test_the_large_cases_at_their_smallest(name):
 
 
 @pytest.mark.parametrize("name", HARD)
-def test_hard_closed_forms(make_problem, name):
+def test_hard_closed_forms(either_way, make_problem, name):
     exact = HARD[name]
     problem = make_problem(exact.toml, exact.data)
     loss, gradient = exact.loss_and_gradient(problem.guess)
@@ -84,7 +124,7 @@ def test_hard_closed_forms(make_problem, name):
 
 
 @pytest.mark.parametrize("seed", range(len(families.SHAPES)))
-def test_random_features_of_any_width_and_scale(seed):
+def test_random_features_of_any_width_and_scale(either_way, seed):
     drawn = families.draw(seed)
     found = solve_at_guess(drawn.problem)
     assert drawn.error(found) < 1e-6, drawn.about
@@ -92,7 +132,7 @@ def test_random_features_of_any_width_and_scale(seed):
 
 
 @pytest.mark.slow
-def test_of_300_random_features_none_is_wrong_and_few_are_refused():
+def test_of_300_random_features_none_is_wrong_and_few_are_refused(either_way):
     errors = {}
     for drawn in map(families.draw, range(300)):
         with suppress(NoReferenceError):
@@ -105,7 +145,13 @@ def test_of_300_random_features_none_is_wrong_and_few_are_refused():
 
 
 @pytest.mark.parametrize(
-    "name", ["two equal lags", "window in a decaying state", "Gaussian with a reading on its flank"]
+    "name",
+    [
+        "two equal lags",
+        "window in a decaying state",
+        "Gaussian with a reading on its flank",
+        "shape 0.5 after a fitted lag",
+    ],
 )
 def test_the_adjoint_crosses_switches_and_pulses(make_problem, name):
     exact = HARD[name]
@@ -167,12 +213,22 @@ def test_chaos_is_named_with_its_evidence(make_problem):
         (model(None, x=(0, "k"), y=(0, "where(x > 1, (x - 1)^(-0.8), 0)")), "singular"),
         (model(None, "y - 1e13", y=(1e13, "k*(1e13 + 1 - y)")), "difference of large"),
         (model(None, x=(0, "k"), y=(0, "(x - 1)/sqrt((x - 1)^2)")), "write a jump with where"),
+        (
+            model(
+                None,
+                guess={"a": 1, "c": 1},
+                y=(0, "where(t > a, 1/sqrt(t - a), 0) + where(t > c, 1/sqrt(t - c), 0)"),
+            ),
+            "at t = 1: the rate is singular at two times that are equal",
+        ),
     ],
-    ids=["singular at a state", "lost in an offset", "jump without a switch"],
+    ids=["singular at a state", "lost in an offset", "jump without a switch", "equal lags"],
 )
 def test_what_floating_point_cannot_hold_is_refused_without_blaming_chaos(
-    make_problem, exact, cause
+    make_problem, monkeypatch, exact, cause
 ):
+    for name in ("_PATIENCE", "_PATIENCE_WITH_LAST"):  # since all the methods stall in turn
+        monkeypatch.setattr(second_solve, name, 3000)
     with pytest.raises(NoReferenceError, match=cause) as refusal:
         solve_at_guess(make_problem(exact.toml, exact.data))
     assert "chao" not in str(refusal.value)

@@ -1,0 +1,94 @@
+"""`odearena check` on each problem of the PEtab benchmark collection. It fails on a missed target.
+
+A log-likelihood is set against AMICI's published one. Where there is none, libRoadRunner solves the
+problem, and must be installed. Nothing is timed meanwhile.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import psutil
+import yaml
+
+from odearena.readers.folder import problems_in
+
+QUICK_S = 60
+LEAST_QUICK = 30
+LEAST_CONFIRMED = 33
+MOST_S = 600
+MOST_GB = 4
+# AMICI's tests allow this much. Its values, and libRoadRunner's, are from looser solves than ours.
+ABSOLUTE = 2e-3
+RELATIVE = 1e-6
+
+
+def checked(file: Path) -> dict[str, Any]:
+    """Runs the command with an empty cache. Its memory is that of all its processes together."""
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as printed:
+        command = [sys.executable, "-m", "odearena", "check", str(file), "--json"]
+        variables = os.environ | {"ODEARENA_CACHE": cache}
+        began = time.monotonic()
+        process = psutil.Popen(command, env=variables, stdout=printed, stderr=subprocess.DEVNULL)
+        peak = 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            time.sleep(0.05)
+        cost = {"seconds": time.monotonic() - began, "GB": peak / 1e9}
+        printed.seek(0)
+        if process.returncode:
+            return cost
+        found = json.load(printed)
+        return cost | {"llh": found["llh"], "gradient floor": found["gradient_floor"]}
+
+
+def independent_llh(name: str, file: Path, published: dict[str, Any]) -> dict[str, Any]:
+    if name in published:
+        return {"by": "AMICI", "theirs": published[name]["llh"]}
+    from direct.with_roadrunner import log_likelihood
+
+    return {"by": "libRoadRunner", "theirs": log_likelihood(file)}
+
+
+def main() -> str | None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="the collection's folder Benchmark-Models")
+    parser.add_argument("amici", type=Path, help="AMICI's file benchmark_models.yaml")
+    args = parser.parse_args()
+    published = yaml.safe_load(args.amici.read_text())
+    rows = []
+    for name, file in problems_in(args.folder).items():
+        row = {"problem": name, **checked(file)}
+        if "llh" in row:
+            row |= independent_llh(name, file, published)
+        print(row, file=sys.stderr)
+        rows.append(row)
+
+    table = pd.DataFrame(rows)
+    table["difference"] = (table["llh"] - table.pop("theirs")).abs()
+    print(table.to_markdown(index=False, floatfmt=("", ".1f", ".2f", ".10g", ".0e", "", ".0e")))
+    confirmed = table.dropna(subset="llh")
+    agrees = confirmed["difference"] <= ABSOLUTE + RELATIVE * confirmed["llh"].abs()
+    targets = {
+        f"{LEAST_CONFIRMED} confirmed": len(confirmed) >= LEAST_CONFIRMED,
+        f"{LEAST_QUICK} within {QUICK_S} s": (confirmed["seconds"] <= QUICK_S).sum() >= LEAST_QUICK,
+        f"each within {MOST_S} s": (confirmed["seconds"] <= MOST_S).all(),
+        f"each within {MOST_GB} GB": (confirmed["GB"] <= MOST_GB).all(),
+        "each log-likelihood agrees": agrees.all(),
+    }
+    missed = [target for target, is_met in targets.items() if not is_met]
+    return f"These targets are missed: {', '.join(missed)}" if missed else None
+
+
+if __name__ == "__main__":
+    sys.exit(main())
