@@ -49,6 +49,7 @@ _CLOSELY = _Samples(
     (np.arange(_CELLS) + 0.5) / _CELLS,
 )
 _STANDS_OUT = 30  # the least contrast of a feature
+_STANDS_OUT_OF_A_SINE = 100  # one period, whose flanks are nearly a parabola, can reach 70
 _WHOLE = 3000  # the contrast at which its tails no longer matter
 _ROUNDING = 1e-12  # of the rate
 _LEAST_EFFECT = 1e-10  # of a column's outputs, below which the reference cannot vouch for it
@@ -307,7 +308,8 @@ def _measured(
 ) -> _Stretch | None:
     """Measures a candidate on many points, and gives None if it proves to be no feature."""
     departures, contrasts = _departures(equations, trajectory, np.array([[first, last]]), _CLOSELY)
-    departures = np.where(contrasts > _STANDS_OUT, departures, 0.0)[:, 0]
+    least_contrast = _STANDS_OUT_OF_A_SINE if equations.features.nodes["sin"] else _STANDS_OUT
+    departures = np.where(contrasts > least_contrast, departures, 0.0)[:, 0]
     if not departures.any():
         return None
     edges = np.append(trajectory.starts[first], trajectory.ends[first : last + 1])

@@ -54,7 +54,7 @@ def magnification(solver: ReferenceSolver, solution: Solution) -> float:
 
 
 def _singular_switch(solver: ReferenceSolver, trajectory: Trajectory) -> str:
-    """Describes a switch just after which the rate is all but infinite, or else returns no text."""
+    """Describes a switch just after which the rate is all but infinite, if there is one."""
     follows_switch = np.append(False, trajectory.mode_changes(solver.equations.modes))
     latest_switch = np.maximum.accumulate(np.where(follows_switch, trajectory.starts, -np.inf))
     # By then a rate that is finite has hardly moved anything.

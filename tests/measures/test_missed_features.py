@@ -24,6 +24,7 @@ AREAS = {
     "exp(-((t - 4.45)/0.01)^2)": 0.01 * np.sqrt(np.pi) * np.exp((0.005 * K) ** 2),
     "tanh(300*(x - 8.87)) - tanh(300*(x - 8.93))": 4 * np.sinh(0.015 * K) / K,
 }
+SINES = [f"sin({frequency}*x)" for frequency in (2, 2.5, 3, 4.5, 5, 7)]
 GENTLE = ["exp(-(t - 5)^2)", "exp(-((t - 0.15)/0.05)^2)"]  # too wide, and too near the start
 
 
@@ -77,7 +78,7 @@ def test_missing_a_feature_of_a_fast_state_shows_in_what_it_drives(make_problem,
 
 
 @pytest.mark.parametrize(
-    "term", ["where(x > 8.9, 1, 0)", "abs(x - 8.9)", "sin(5*x)", "tanh(x - 9)", *GENTLE]
+    "term", ["where(x > 8.9, 1, 0)", "abs(x - 8.9)", "tanh(x - 9)", *SINES, *GENTLE]
 )
 def test_what_a_solver_cannot_step_over_is_no_feature(make_problem, term):
     assert solve_at_guess(make_problem(belt(term), data(0))).features == []
