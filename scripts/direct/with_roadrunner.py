@@ -44,7 +44,20 @@ def log_likelihood(file: Path) -> float:
 
 
 def _solver_for(problem: Any, condition: str) -> Any:
-    document, _ = petab.get_model_for_condition(problem, condition)
+    """The tables' values replace the model's own, and any initial assignment to them."""
+    document = problem.model.sbml_document.clone()
+    model = document.getModel()
+    values = problem.parameter_df["nominalValue"].to_dict()
+    changes = problem.condition_df.loc[condition].drop("conditionName", errors="ignore").dropna()
+    values |= {name: values.get(given, given) for name, given in changes.items()}
+    for name, value in values.items():
+        model.removeInitialAssignment(name)
+        if parameter := model.getParameter(name):
+            parameter.setValue(float(value))
+        elif model.getElementBySId(name) is not None:
+            assignment = model.createInitialAssignment()
+            assignment.setSymbol(name)
+            assignment.setMath(libsbml.parseL3Formula(str(value)))
     solver = roadrunner.RoadRunner(libsbml.writeSBMLToString(document))
     solver.integrator.relative_tolerance = 1e-12
     solver.integrator.absolute_tolerance = 1e-16
