@@ -25,6 +25,7 @@ LEAST_GAIN = 3
 # It finds the catalogue through the API, since checkouts differ in where that module is.
 PROGRAM = """
 import gc, sys, time
+sys.modules["odearena.backends"] = None  # or else the installed ones would hide the checkout's
 from odearena import api
 from odearena.reference.at_guess import solve_at_guess
 from odearena.reference.fit_path import fit_path

@@ -9,8 +9,9 @@ import math
 import pickle
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
@@ -29,11 +30,23 @@ _ALONE_WITH_HELPERS_S = 0.1  # since even sending them the work takes time
 _MOST_HELPERS = 7
 _LOOK_EVERY_S = 0.05
 
+_is_alone = ContextVar("is_alone", default=False)
+
+
+@contextmanager
+def without_helpers() -> Iterator[None]:
+    """Keeps the work within to this process, where its last digits do not depend on the timing."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
 
 def on_all_cores(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
     """Returns the result of the work for each item. All three must be picklable."""
     limit = current_limit()
-    if limit is None or limit.on_tick or len(items) < 2 or usable_cores() < 2:
+    if limit is None or limit.on_tick or _is_alone.get() or min(len(items), usable_cores()) < 2:
         return [work(item) for item in items]
     return _Shared(work, items, limit).results()
 
@@ -115,8 +128,7 @@ def _taken(pop: Callable[[], int]) -> int | None:
 def _serve(connection: Connection) -> None:
     """Answers each item with a list of its result, or with an empty one if there is none."""
     work: Any = None
-    with limited_to(math.inf) as limit:
-        limit.on_tick = lambda: None  # which keeps it from having helpers of its own
+    with limited_to(math.inf), without_helpers():
         while True:
             kind, content = connection.receive()
             results = []

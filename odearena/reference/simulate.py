@@ -9,6 +9,7 @@ from odearena.model.arrays import Array
 from odearena.model.experiment import lay_out
 from odearena.model.problem import Problem
 from odearena.reference.at_guess import takes_jacobian
+from odearena.reference.helpers import without_helpers
 from odearena.reference.misfit import fitted_sigmas
 from odearena.reference.settling import settled
 from odearena.reference.solver import ReferenceSolver
@@ -118,12 +119,14 @@ def _noise_shape(problem: Problem) -> Array:
     return np.asarray(shape)
 
 
+@without_helpers()
 def _true_sigmas(problem: Problem) -> tuple[Array, Array]:
     """Returns each reading's fitted sigma at the truth, and each column's root mean square."""
     sigmas = np.where(problem.weights > 0, fitted_sigmas(problem, problem.truth), np.nan)
     return sigmas, np.sqrt(np.nanmean(sigmas**2, axis=0))
 
 
+@without_helpers()  # one seed must give the same bits, by which a stored run knows its problem
 def _true_outputs(problem: Problem) -> Array:
     """Returns the outputs at the true parameters by row and column, with NaN in the gaps."""
     jacobian = takes_jacobian(problem, identify=False)

@@ -78,18 +78,18 @@ def current_limit() -> TimeLimit | None:
 
 
 @contextmanager
-def limited_to(seconds: float, report: Callable[[str], None] | None = None) -> Iterator[TimeLimit]:
+def limited_to(seconds: float, report: Callable[[str], None] | None = None) -> Iterator[None]:
     """Sets one limit for all the solves within. Without it, each solve has the default limit."""
     limit = TimeLimit(seconds, report)
     token = _current.set(limit)
     try:
-        yield limit
+        yield
     finally:
         _current.reset(token)
         limit.dismiss_helpers()
 
 
-def reference_limit(seconds: float, problem: object) -> AbstractContextManager[TimeLimit]:
+def reference_limit(seconds: float, problem: object) -> AbstractContextManager[None]:
     """Sets such a limit, and prints the reference's progress under the problem's name."""
     return limited_to(seconds, lambda progress: tell(f"{problem}: {progress}"))
 

@@ -154,6 +154,16 @@ def test_helpers_solve_courses_as_this_process_does(with_helpers, fed, tmp_path,
     assert found.gradient.own_error < 1e-9
 
 
+def test_simulated_readings_do_not_depend_on_how_long_they_take(with_helpers, monkeypatch):
+    started = []
+    monkeypatch.setattr(helpers._Shared, "_ask_when_due", lambda _: started.append(True))
+    with limited_to(600):
+        problem = load_problem("spirals:n=4")
+        assert not started
+        ReferenceSolver(problem).trajectories(problem.guess, 1e-6)
+    assert started
+
+
 def with_pid(item):
     if item == "fails":
         raise NoReferenceError(f"no solution in {os.getpid()}")
