@@ -16,7 +16,18 @@ from odearena.model.problem import Problem
 from odearena.model.timed_switches import timed_switches
 from odearena.model.vectorised import vectorised
 from odearena.programs.contract import Backend
+from odearena.reference.equations import equations_of
 from odearena.store.measurement import Outcome
+
+_AT_THE_START = (
+    "the rate is singular at the start, where it divides by zero or takes a root or a fitted power "
+    "of zero, so its derivative there is not finite; write the term in a form that stays finite, "
+    "as x^2/(K^2 + x^2) does, or start just above zero"
+)
+_AT_SOME_TIME = (
+    "the rate has a term like (t - lag)^b, which a library may not get past if it is infinite at "
+    "the lag; write the term's integral in an observable, or keep its exponent above 0"
+)
 
 
 def outcome_of(error: BaseException) -> Outcome:
@@ -49,18 +60,17 @@ def unfollowed_switch(problem: Problem, backend: Backend) -> str:
 
 
 def explained(failure: str, problem: Problem) -> str:
-    """A solver's message, with its advice replaced if the rate is singular at the start.
+    """A solver's message, with other advice if the rate is singular at the start or at some time.
 
     A library can only say that it met a NaN, and guess why. The model's graph may show the cause.
     """
-    may_be_singular = re.search("not finite|gave up|shrank|limit of", failure)
-    if not (may_be_singular and _starts_singular(problem)):
+    if not re.search("not finite|gave up|shrank|limit of", failure):
         return failure
-    return (
-        f"{failure.partition(';')[0]}; the rate is singular at the start, where it divides by zero "
-        "or takes a root or a fitted power of zero, so its derivative there is not finite; write "
-        "the term in a form that stays finite, as x^2/(K^2 + x^2) does, or start just above zero"
-    )
+    if _starts_singular(problem):
+        return f"{failure.partition(';')[0]}; {_AT_THE_START}"
+    if equations_of(problem).warp:  # the rate may well be finite there, so other advice stands
+        return f"{failure.rstrip('.')}; {_AT_SOME_TIME}"
+    return failure
 
 
 def _starts_singular(problem: Problem) -> bool:

@@ -239,6 +239,13 @@ def test_a_singular_start_is_named_and_no_blow_up_is_suggested(backend):
     assert explained(str(failure.value), odearena.load("pendulum")) == str(failure.value)
 
 
+def test_a_rate_that_is_infinite_after_a_lag_is_named():
+    problem, _ = case("singular", "weibull-fitted-lag")
+    with pytest.raises(SolverError) as failure:
+        objective(problem, "scipy-fd").loss_and_gradient(problem.guess)
+    assert "infinite at the lag" in explained(str(failure.value), problem)
+
+
 def test_diffsol_refuses_what_it_lacks_and_what_it_would_hang_on(make_problem):
     lacking = make_problem(one_state("atan(k*y)"), DECAY_DATA)
     with pytest.raises(UnsupportedError, match="atan"):
