@@ -4,6 +4,7 @@ It knows as much of version 1 of the format as the published collection uses.
 """
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,13 @@ import roadrunner
 from petab.v1.math import sympify_petab
 
 _SETTLED = 1e9  # a time by which each model of the collection has reached its steady state
-_SCALES = {"lin": lambda x: x, "log": math.log, "log10": math.log10}
-_SLOPES = {"lin": lambda x: 1.0, "log": lambda x: 1 / x, "log10": lambda x: 1 / x / math.log(10)}
+_Function = Callable[[float], float]
+# For each transformation of an observable, these are its function and the slope of that.
+_SCALES: dict[str, tuple[_Function, _Function]] = {
+    "lin": (lambda x: x, lambda x: 1.0),
+    "log": (math.log, lambda x: 1 / x),
+    "log10": (math.log10, lambda x: 1 / x / math.log(10)),
+}
 
 
 def log_likelihood(file: Path) -> float:
@@ -97,10 +103,10 @@ def _term(problem: Any, row: Any, formulas: Any, solver: Any, nominal: dict[str,
     known[name] = evaluated(observable)
     sigma = evaluated(noise)
     about = problem.observable_df.loc[name].dropna()
-    scale = about.get("observableTransformation", "lin")
+    scale, slope = _SCALES[about.get("observableTransformation", "lin")]
     if about.get("noiseDistribution", "normal") != "normal":
         raise NotImplementedError(f"{name} has noise that is not normal")
     reading = row["measurement"]
-    residual = (_SCALES[scale](known[name]) - _SCALES[scale](reading)) / sigma
-    density = _SLOPES[scale](reading) / (sigma * math.sqrt(math.tau))
+    residual = (scale(known[name]) - scale(reading)) / sigma
+    density = slope(reading) / (sigma * math.sqrt(math.tau))
     return float(math.log(density) - residual**2 / 2)
