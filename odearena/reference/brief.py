@@ -320,5 +320,8 @@ def _measured(
     rates = np.diff(before, axis=0) @ gains / np.diff(edges)[:, None]
     peaks = trajectory.peaks[: equations.states]
     strengths = np.abs(gains).sum(axis=0) / np.where(peaks > 0, peaks, np.inf)
-    time = epoch_of(trajectory.experiment) + (edges[0] + edges[-1]) / 2
+    # Its place is its centre of mass, since the steps around it need not lie evenly.
+    weights = np.abs(departures[:, np.abs(departures).sum(axis=0).argmax()])
+    centre = edges[0] + cell * np.average(np.arange(_CELLS) + 0.5, weights=weights)
+    time = epoch_of(trajectory.experiment) + centre
     return _Stretch(Perturbation(first, -rates), float(time), strengths)
