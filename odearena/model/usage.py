@@ -12,7 +12,7 @@ from odearena.model.graph import Graph
 def conditions_of_use(
     graph: Graph, roots: Sequence[int], varying: Collection[int], wanted: Collection[int]
 ) -> dict[int, int]:
-    """For each `wanted` node, a condition that holds wherever it affects a root.
+    """Returns a condition for each `wanted` node, which holds wherever that node affects a root.
 
     No condition uses one of the `varying` nodes, so each holds for a whole step or not at all.
     """
@@ -40,7 +40,7 @@ class _Vanishing:
         self._conditions: dict[int, int] = {}
 
     def lets_through(self, node: int, argument: int) -> int:
-        """The condition under which the node's argument with that number affects it."""
+        """Returns the condition under which the node's argument with that number affects it."""
         graph = self._graph
         op, args, *_ = graph.nodes[node]
         if op == "where" and argument and self._is_settled(args[0]):

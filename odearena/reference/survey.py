@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from odearena.base.errors import NoReferenceError
-from odearena.model.arrays import Array, norm
+from odearena.model.arrays import Array, finite_or_zero, norm
 from odearena.model.model import Parameter
 from odearena.model.problem import Problem
 from odearena.reference.equations import StepEquations, equations_of
@@ -100,7 +100,7 @@ def initial_states(problem: Problem) -> list[Array]:
     states = []
     for experiment in problem.experiments:
         y = initial(experiment.times[0], experiment.inputs[0], experiment.own(guess))
-        states.append(np.nan_to_num(y, posinf=0, neginf=0))
+        states.append(finite_or_zero(y))
     return states
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from odearena.base.errors import NoReferenceError
-from odearena.model.arrays import Array, Indices, Mask
+from odearena.model.arrays import Array, Indices, Mask, finite_or_zero
 from odearena.model.features import ROUNDING, SAMPLES, overshoot, shortest, subdivide
 from odearena.reference.equations import StepEquations
 from odearena.reference.linearised import Point
@@ -266,4 +266,4 @@ def saltation(equations: StepEquations, crossing: Crossing, y: Array, p: Array) 
     turns_back = approach * departure < 0
     if (turns_back & equations.is_jump[crossing.surfaces]).any():
         raise NoReferenceError(STICKS)
-    return np.asarray(np.nan_to_num(jumps / approach[:, None], posinf=0, neginf=0))
+    return finite_or_zero(jumps / approach[:, None])
